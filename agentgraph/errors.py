@@ -1,0 +1,70 @@
+"""The exceptions that agentgraph raises."""
+
+from typing import Any
+
+
+class AgentGraphError(Exception):
+    """Base of every error here. `run` is the run that it stopped, if there is one."""
+
+    run: Any = None
+
+
+class GraphError(AgentGraphError):
+    """A graph, a node or a tool is defined or used wrongly."""
+
+
+class StateError(AgentGraphError):
+    """A value is invalid, or would not come back equal from the journal."""
+
+
+class StepLimitError(AgentGraphError):
+    """A run used up its steps."""
+
+
+class AnswerError(AgentGraphError):
+    """An answer names no open question or has the wrong type."""
+
+
+class ConflictError(AgentGraphError):
+    """Someone else has the run, or its status does not allow the request."""
+
+
+class DriftError(AgentGraphError):
+    """The code changed in a way that a stored run cannot follow."""
+
+
+class ReplayError(DriftError):
+    """Today's code did something else than the recorded run."""
+
+
+class StoreError(AgentGraphError):
+    """A store cannot be read or written, or does not hold the run."""
+
+
+class ModelError(AgentGraphError):
+    """A model gave no usable reply. `status` and `code` are the server's, where it sent them."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        code: str | None = None,
+        retryable: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.retryable = retryable
+
+
+class InDoubtError(AgentGraphError):
+    """Raise this from an effect that cannot tell whether it took place, such as on a timeout."""
+
+
+class EffectError(AgentGraphError):
+    """A person chose to fail an effect that was in doubt."""
+
+
+class AgentGraphWarning(UserWarning):
+    """Something was cut short or dropped, and the run went on."""

@@ -1,0 +1,52 @@
+"""What every model takes and gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from agentgraph.journal.usage import Usage
+from agentgraph.models.messages import Message
+
+Finish = Literal["stop", "tool_calls", "length", "content_filter", "refusal"]
+OnText = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class ToolSpec:
+    """A tool as a model sees it. `parameters` is a JSON schema."""
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = field(default_factory=lambda: {"type": "object", "properties": {}})
+
+
+@dataclass(frozen=True)
+class Request:
+    """One question to a model.
+
+    `tool_choice` is `auto`, `none`, `required` or a tool's name. `response_format` is `text`,
+    `json` (any JSON object) or the JSON schema of an object.
+    """
+
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec] = ()
+    tool_choice: str = "auto"
+    response_format: Literal["text", "json"] | dict[str, Any] = "text"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A model's message, its cost, and why it ended. A refusal's words are the message's text."""
+
+    message: Message
+    usage: Usage = field(default_factory=Usage)
+    finish: Finish = "stop"
+
+
+@runtime_checkable
+class Model(Protocol):
+    """Anything that answers a request."""
+
+    async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
+        """Answer `request`, or raise `ModelError`. With `on_text`, stream the text to it."""
+        ...
