@@ -1,0 +1,154 @@
+"""Answering one request: prompt in, tokens chosen under a grammar, reply out. It all blocks."""
+
+import codecs
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import llguidance.hf
+import torch
+from llguidance import LLMatcher
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from agentgraph.errors import ModelError
+from agentgraph.journal.usage import Usage
+from agentgraph.models.base import Finish, OnText, Reply, Request
+from agentgraph.models.local.calls import ReplySplitter
+from agentgraph.models.local.chat import ChatFormat, Turn
+from agentgraph.models.local.files import first_line
+from agentgraph.models.local.grammar import callable_tools, reply_grammar
+from agentgraph.models.local.network import CachedNetwork
+from agentgraph.models.local.weights import load_network
+from agentgraph.models.messages import Message
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen, and how many."""
+
+    max_tokens: int
+    temperature: float
+    seed: int | None
+
+
+class Generator:
+    """A loaded model. It answers one request at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if not self._tokenizer.chat_template:
+            raise ValueError("it has no chat template, so choose an instruction-tuned model")
+        network = load_network(folder)
+        config = network.config.get_text_config()
+        self._network = CachedNetwork(network)
+        self._window: int = (
+            getattr(config, "max_position_embeddings", None) or self._tokenizer.model_max_length
+        )
+        ends = network.generation_config.eos_token_id
+        ends = [self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+        self._end_tokens = [token for token in dict.fromkeys(ends) if token is not None]
+        self._vocabulary = llguidance.hf.from_tokenizer(
+            self._tokenizer, max(config.vocab_size, len(self._tokenizer)), self._end_tokens
+        )
+        self._special_ids = {
+            token.content: token_id
+            for token_id, token in self._tokenizer.added_tokens_decoder.items()
+            if token.special or self._vocabulary.is_special_token(token_id)
+        }
+        self._format = ChatFormat(self._apply_template, self._special_ids)
+
+    def reply(
+        self, request: Request, sampling: Sampling, on_text: OnText, checkpoint: Callable[[], None]
+    ) -> Reply:
+        """Answer `request`. `checkpoint` is called often, and may raise to stop the work."""
+        prompt = self._encode(request)
+        matcher = self._matcher(request)
+        cached = self._network.rewind(prompt)
+        limit = min(sampling.max_tokens, self._window - len(prompt))
+
+        syntax = self._format.syntax
+        splitter = ReplySplitter(syntax.marker if callable_tools(request) else None)
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")  # A token may end mid-character.
+        written, ended = 0, False
+        for token in self._tokens(prompt[cached:], matcher, sampling, checkpoint):
+            written += 1
+            ended = token in self._end_tokens
+            if not ended:
+                on_text(splitter.feed(decoder.decode(self._vocabulary.decode_bytes([token]))))
+            if ended or written == limit:
+                break
+
+        usage = Usage(len(prompt), written, cached_input_tokens=cached)
+        if not ended:
+            return Reply(Message("assistant", splitter.text), usage, "length")
+        on_text(splitter.flush())
+        calls = syntax.read(splitter.markup) if splitter.markup else ()
+        finish: Finish = "tool_calls" if calls else "stop"
+        return Reply(Message("assistant", splitter.text, calls), usage, finish)
+
+    def _apply_template(self, turns: list[Turn], tools: list[Turn] | None, open_turn: bool) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            turns, tools, add_generation_prompt=open_turn, tokenize=False, enable_thinking=False
+        )
+        return text
+
+    def _encode(self, request: Request) -> list[int]:
+        prompt = [
+            token
+            for piece in self._format.render(request)
+            for token in self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+        ]
+        if len(prompt) >= self._window:
+            raise ModelError(
+                f"The prompt has {len(prompt)} tokens, and the model's context window holds "
+                f"{self._window}. Shorten the history or the tool results.",
+                code="context_length_exceeded",
+            )
+        return prompt
+
+    def _matcher(self, request: Request) -> LLMatcher:
+        grammar = reply_grammar(request, self._format.syntax, self._special_ids)
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        _check(matcher)
+        return matcher
+
+    def _tokens(
+        self,
+        unread: list[int],
+        matcher: LLMatcher,
+        sampling: Sampling,
+        checkpoint: Callable[[], None],
+    ) -> Iterator[int]:
+        """The reply's tokens. Those that the grammar forces cost no pass of their own."""
+        randomness = torch.Generator()
+        randomness.manual_seed(randomness.seed() if sampling.seed is None else sampling.seed)
+        while not matcher.is_stopped():
+            tokens = matcher.compute_ff_tokens()
+            if not tokens:
+                logits = self._network.read(unread, checkpoint)
+                unread = []
+                mask = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
+                logits = logits.masked_fill(mask[: len(logits)] == 0, -torch.inf)
+                tokens = [_choose(logits, sampling.temperature, randomness)]
+            matcher.consume_tokens(tokens)
+            _check(matcher)
+            unread += tokens
+            yield from tokens
+        yield self._end_tokens[0]
+
+
+def _choose(logits: Tensor, temperature: float, randomness: torch.Generator) -> int:
+    if temperature == 0:
+        return int(logits.argmax())
+    chances = torch.softmax((logits - logits.max()).double() / temperature, dim=0)
+    return int(torch.multinomial(chances, 1, generator=randomness))
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise ModelError(
+            f"The local model cannot be held to a schema ({first_line(matcher.get_error())}). "
+            "Correct or simplify the tools' parameters or the response format."
+        )

@@ -1,0 +1,152 @@
+"""`LocalModel`: the asynchronous front of a model that computes on another thread."""
+
+import asyncio
+import math
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from agentgraph.errors import ModelError
+from agentgraph.models.base import OnText, Reply, Request
+from agentgraph.models.local.files import first_line, model_folder
+from agentgraph.models.local.grammar import callable_tools
+
+if TYPE_CHECKING:
+    from agentgraph.models.local.generator import Generator
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_PACKAGES = ("torch", "transformers", "llguidance")
+
+# One request already uses every core, and torch crawls when its threads compete. So all models
+# share one thread, which also keeps requests from different loops out of each other's cache.
+_WORKER = ThreadPoolExecutor(1, "agentgraph-local-model")
+
+
+class LocalModel:
+    """A transformers chat model that runs on this machine's CPU, from a hub id or a folder.
+
+    It is downloaded and loaded at the first request. A grammar holds its replies to the tool
+    choice and the schemas. `max_tokens` bounds one reply. At temperature 0 it always takes the
+    likeliest token; above that, `seed` makes its choices repeatable.
+    """
+
+    wants_example = True
+    """Asks `ReActAgent` for a worked example, without which a small model skips the tools."""
+
+    def __init__(
+        self,
+        id_or_folder: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        max_tokens: int = 512,
+        temperature: float = 0,
+        seed: int | None = None,
+    ) -> None:
+        self.name = os.fspath(id_or_folder)
+        if not self.name:
+            raise ModelError(f"A local model needs a folder or a hub id, such as {DEFAULT_MODEL}.")
+        if not isinstance(max_tokens, int) or max_tokens < 1:
+            raise ModelError(f"max_tokens must be a whole number above 0, not {max_tokens!r}.")
+        if not 0 <= temperature < math.inf:
+            raise ModelError(f"temperature must be a number from 0 up, not {temperature!r}.")
+        self.max_tokens = max_tokens
+        self.temperature = temperature
+        self.seed = seed
+        self._lock = threading.Lock()
+        self._loading: Future[Generator] | None = None
+
+    def __repr__(self) -> str:
+        return f"LocalModel({self.name!r})"
+
+    async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
+        """Answer `request`, or raise `ModelError`. With `on_text`, stream the text to it."""
+        _check_request(request)
+        generator = await asyncio.wrap_future(self._load_once())
+        loop = asyncio.get_running_loop()
+        pieces: asyncio.Queue[str | None] = asyncio.Queue()
+        abandoned = threading.Event()
+
+        def send(piece: str | None) -> None:
+            with suppress(RuntimeError):  # The loop may have closed since a cancellation.
+                loop.call_soon_threadsafe(pieces.put_nowait, piece)
+
+        def checkpoint() -> None:
+            if abandoned.is_set() or loop.is_closed():
+                raise CancelledError
+
+        work = _WORKER.submit(self._reply, generator, request, send, checkpoint)
+        work.add_done_callback(lambda _: send(None))
+        try:
+            while (piece := await pieces.get()) is not None:
+                if piece and on_text:
+                    on_text(piece)
+            return work.result()
+        finally:
+            abandoned.set()
+            work.cancel()
+
+    def _reply(
+        self, generator: "Generator", request: Request, send: OnText, checkpoint: Callable[[], None]
+    ) -> Reply:
+        from agentgraph.models.local.generator import Sampling
+
+        sampling = Sampling(self.max_tokens, self.temperature, self.seed)
+        try:
+            return generator.reply(request, sampling, send, checkpoint)
+        except (ModelError, CancelledError):
+            raise
+        except Exception as error:
+            raise ModelError(f"{self.name} failed to reply: {first_line(error)}.") from error
+
+    def _load_once(self) -> "Future[Generator]":
+        with self._lock:
+            if self._loading is None or (self._loading.done() and self._loading.exception()):
+                self._loading = Future()
+                # A running future ignores cancellation, so one caller cannot stop it for all.
+                self._loading.set_running_or_notify_cancel()
+                # A daemon, so that Ctrl-C does not wait for the rest of a download.
+                threading.Thread(target=self._load, args=[self._loading], daemon=True).start()
+            return self._loading
+
+    def _load(self, loading: "Future[Generator]") -> None:
+        try:
+            _check_packages()
+            folder = model_folder(self.name)
+            loading.set_result(_WORKER.submit(_open, folder).result())
+        except ModelError as error:
+            loading.set_exception(error)
+        except Exception as error:
+            failure = ModelError(f"{self.name} could not be loaded: {first_line(error)}.")
+            failure.__cause__ = error
+            loading.set_exception(failure)
+
+
+def _open(folder: Path) -> "Generator":
+    from agentgraph.models.local.generator import Generator
+
+    return Generator(folder)
+
+
+def _check_packages() -> None:
+    if missing := [name for name in _PACKAGES if find_spec(name) is None]:
+        raise ModelError(
+            f"The local model needs {', '.join(missing)}. "
+            'In your clone of agentgraph, run: pip install ".[local]"'
+        )
+
+
+def _check_request(request: Request) -> None:
+    if not request.messages:
+        raise ModelError("The request has no messages. Give it at least one.")
+    if any(message.images for message in request.messages):
+        raise ModelError("The local model reads no images. Remove them, or use a vision model.")
+    if request.tool_choice not in ("auto", "none") and not callable_tools(request):
+        offered = ", ".join(tool.name for tool in request.tools) or "none"
+        raise ModelError(
+            f"tool_choice {request.tool_choice!r} matches no tool (offered: {offered}). "
+            "Add the tool, or use 'auto'."
+        )
