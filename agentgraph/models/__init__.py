@@ -2,6 +2,25 @@
 
 from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Model, Reply, Request, ToolSpec
+from agentgraph.models.local import LocalModel
 from agentgraph.models.messages import Image, Message, ToolCall
+from agentgraph.models.openai_chat import OpenAIChat
+from agentgraph.models.openai_responses import OpenAIResponses
+from agentgraph.models.resolve import configured_model, default_model, resolve_model
 
-__all__ = ["Image", "Message", "Model", "Reply", "Request", "ToolCall", "ToolSpec", "Usage"]
+__all__ = [
+    "Image",
+    "LocalModel",
+    "Message",
+    "Model",
+    "OpenAIChat",
+    "OpenAIResponses",
+    "Reply",
+    "Request",
+    "ToolCall",
+    "ToolSpec",
+    "Usage",
+    "configured_model",
+    "default_model",
+    "resolve_model",
+]

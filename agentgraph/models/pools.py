@@ -1,0 +1,61 @@
+"""One connection pool for each event loop, shared by all models and closed with its loop.
+
+A connection works only in the loop that opened it, and only that loop can close it.
+"""
+
+import asyncio
+import atexit
+import os
+from collections.abc import AsyncGenerator
+from functools import cache
+from weakref import WeakKeyDictionary
+
+import httpx2
+import openai
+
+# Loading the certificates takes tens of milliseconds, too long to repeat for each loop.
+_tls_context = cache(httpx2.create_ssl_context)
+
+
+class Pool:
+    """The HTTP client of one loop, and the SDK client that each owner has built on it."""
+
+    def __init__(self) -> None:
+        self.http = openai.DefaultAsyncHttpxClient(verify=_tls_context())
+        self.clients: WeakKeyDictionary[object, openai.AsyncOpenAI] = WeakKeyDictionary()
+        self.process = os.getpid()
+        self.lifetime = self._live()
+
+    async def _live(self) -> AsyncGenerator[None, None]:
+        # A loop has no hook for its shutdown, except that it closes its open generators.
+        loop = asyncio.get_running_loop()
+        try:
+            yield
+        finally:
+            _pools.pop(loop, None)
+            await self.http.aclose()
+
+
+_pools: dict[asyncio.AbstractEventLoop, Pool] = {}
+
+
+async def current_pool() -> Pool:
+    """The pool of the running loop."""
+    loop = asyncio.get_running_loop()
+    pool = _pools.get(loop)
+    if pool is None:
+        # A loop that was closed without a shutdown leaves its sockets to the garbage collector.
+        for other in list(_pools):
+            if other.is_closed():
+                _pools.pop(other, None)
+        pool = _pools[loop] = Pool()
+        await anext(pool.lifetime)
+    return pool
+
+
+@atexit.register
+def _close_idle_pools() -> None:
+    for loop, pool in list(_pools.items()):
+        # The sockets that a forked process inherits are still its parent's.
+        if pool.process == os.getpid() and not loop.is_closed() and not loop.is_running():
+            loop.run_until_complete(pool.lifetime.aclose())

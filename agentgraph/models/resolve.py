@@ -1,0 +1,71 @@
+"""From a string such as "openai:gpt-4.1-mini" to a model."""
+
+import re
+
+from agentgraph.errors import ModelError
+from agentgraph.models.base import Model
+from agentgraph.models.endpoint import KEY, check_url
+from agentgraph.models.hosted import DEFAULT_NAME
+from agentgraph.models.local import LocalModel
+from agentgraph.models.openai_chat import OpenAIChat
+from agentgraph.models.openai_responses import OpenAIResponses
+from agentgraph.models.settings import from_environment, setting
+from agentgraph.text import redact
+
+_MODEL = "AGENTGRAPH_MODEL"
+_FORMS = "openai:NAME, openai-responses:NAME, ollama:NAME, local, local:ID or auto"
+_OLLAMA_PORT = 11434
+
+
+def resolve_model(model: str | Model) -> Model:
+    """The model that a string names. A model is returned as it is."""
+    if not isinstance(model, str):
+        if isinstance(model, type) or not isinstance(model, Model):
+            raise ModelError(
+                f"A {type(model).__name__} is not a model. "
+                f"Pass an object with a generate method, or one of {_FORMS}."
+            )
+        return model
+    provider, colon, name = (part.strip() for part in model.partition(":"))
+    match provider:
+        case "auto" if not colon:
+            return resolve_model(default_model()[0])
+        case "local" if not colon:
+            return LocalModel()
+        case "local" if name:
+            return LocalModel(name)
+        case "openai" if name:
+            return OpenAIChat(name)
+        case "openai-responses" if name:
+            return OpenAIResponses(name)
+        case "ollama" if name:
+            return OpenAIChat(name, base_url=_ollama_url())
+    raise ModelError(f"Unknown model {redact(model)!r}. Use {_FORMS}.")
+
+
+def configured_model() -> str | None:
+    """`AGENTGRAPH_MODEL` from the environment or `.env`, if it is set."""
+    return setting(_MODEL) or None
+
+
+def default_model() -> tuple[str, str]:
+    """The model string that "auto" stands for here, and the reason in a few words."""
+    configured = configured_model()
+    if configured and configured != "auto":
+        return configured, f"{_MODEL} is set"
+    if setting(KEY):
+        return f"openai:{DEFAULT_NAME}", f"{KEY} is set"
+    return "local", f"no {KEY} was found"
+
+
+def _ollama_url() -> str:
+    """`OLLAMA_HOST` as a base URL. As in Ollama, its scheme, host and port are each optional."""
+    scheme, _, rest = from_environment("OLLAMA_HOST").rpartition("://")
+    host, slash, path = rest.partition("/")
+    if not scheme and not re.search(r":\d+$", host):
+        host += f":{_OLLAMA_PORT}"
+    # The server reads the same variable, where 0.0.0.0 means every interface.
+    host = re.sub(r"^(0\.0\.0\.0)?(?=:\d+$)", "127.0.0.1", host)
+    url = f"{scheme or 'http'}://{host}{slash}{path}".rstrip("/").removesuffix("/v1") + "/v1"
+    check_url(url, "OLLAMA_HOST")
+    return url
