@@ -1,0 +1,123 @@
+"""One model across loops and threads, and ready-made SDK clients."""
+
+import asyncio
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from agentgraph.models import OpenAIChat, Request
+from tests.loopback import completion, error_response
+from tests.models.asking import HELLO, ONCE, ask, chat, error_of, streamed_or_not
+
+REQUEST = Request([HELLO])
+
+
+@pytest.fixture(autouse=True)
+def always_ok(server):
+    server.then = completion("ok")
+
+
+def python(code, *arguments):
+    command = [sys.executable, "-X", "dev", "-c", code, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+def test_a_loop_keeps_one_connection_between_its_runs_and_closes_it(server):
+    server.play(error_response(503))
+    model = chat(server, retry=ONCE.copy(stop=lambda state: state.attempt_number > 1))
+    with asyncio.Runner() as runner:
+        for on_text in (None, len, len, None):
+            assert runner.run(model.generate(REQUEST, on_text)).message.text == "ok"
+        runner.run(chat(server).generate(REQUEST))
+    assert (len(server.requests), server.connections) == (6, 1)
+    assert server.all_closed()
+
+
+def test_many_threads_with_many_loops_each(server):
+    model = chat(server)
+    with ThreadPoolExecutor(4) as threads:
+        replies = list(threads.map(lambda n: ask(model, stream=n % 2), range(12)))
+    assert [reply.message.text for reply in replies] == ["ok"] * 12
+    assert server.all_closed()
+
+
+def test_nothing_is_printed_at_exit(server):
+    code = """if True:
+        import asyncio, atexit, sys
+        from agentgraph.models import Message, OpenAIChat, Request
+
+        model, request = OpenAIChat(base_url=sys.argv[1]), Request([Message(role="user")])
+        idle = asyncio.new_event_loop()
+        atexit.register(idle.close)
+        for run in (asyncio.run, idle.run_until_complete) * 2:
+            print(run(model.generate(request, len)).message.text)
+    """
+    # Debug mode reports a slow step, such as importing the SDK, through this logger.
+    quiet = "import logging; logging.getLogger('asyncio').setLevel('ERROR')\n"
+    assert python(quiet + code, server.url) == ["ok"] * 4
+    assert server.connections == 3
+
+
+def test_building_models_loads_no_sdk(server):
+    code = """if True:
+        import sys
+        from agentgraph.models import OpenAIResponses, resolve_model
+
+        OpenAIResponses(base_url=sys.argv[1], api_key="key")
+        for name in ("openai:m", "ollama:m", "local"):
+            resolve_model(name)
+        print(*{"openai", "httpx2", "dotenv", "torch"} & sys.modules.keys())
+    """
+    assert python(code, server.url) == []
+
+
+@streamed_or_not
+@pytest.mark.parametrize("kind", [openai.AsyncAzureOpenAI, openai.AzureOpenAI])
+def test_an_azure_client(server, kind, stream):
+    client = kind(azure_endpoint=server.url.removesuffix("/v1"), api_key="key", api_version="7")
+    model = OpenAIChat("mine", client=client)
+    assert [ask(model, stream=stream).message.text for _ in range(2)] == ["ok", "ok"]
+    assert server.requests[1].path == "/openai/deployments/mine/chat/completions?api-version=7"
+    assert server.requests[1].headers["api-key"] == "key"
+    if kind is openai.AzureOpenAI:
+        assert server.connections == 1
+        client.close()
+    assert server.all_closed()
+
+
+def test_a_client_keeps_its_own_transport_across_loops(server):
+    http = openai.DefaultAsyncHttpxClient(headers={"X-Mine": "yes"})
+    client = openai.AsyncOpenAI(base_url=server.url, api_key="key", http_client=http)
+    model = OpenAIChat(client=client)
+    assert [ask(model).message.text for _ in range(2)] == ["ok", "ok"]
+    assert server.requests[1].headers["x-mine"] == "yes"
+    assert server.all_closed()
+
+
+def test_a_client_neither_retries_nor_shows_its_token(server):
+    async def token():
+        return "fetched-token"
+
+    server.then = error_response(500, "Cannot check fetched-token")
+    client = openai.AsyncOpenAI(base_url=server.url, api_key=token, max_retries=5)
+    assert "Cannot check [redacted]" in str(error_of(OpenAIChat(client=client, retry=ONCE)))
+    assert len(server.requests) == 1
+
+
+def test_an_azure_access_token_is_not_shown(server):
+    token = "eyJhbGciOi.eyJzdWIi.c2lnbmVk"
+    server.then = error_response(401, f"{token} has expired")
+    client = openai.AsyncAzureOpenAI(
+        base_url=server.url, azure_ad_token_provider=lambda: token, api_version="7"
+    )
+    assert "[redacted] has expired" in str(error_of(OpenAIChat(client=client)))
+    assert server.requests[0].headers["authorization"] == f"Bearer {token}"
+
+
+def test_something_else_as_a_client():
+    assert "Pass a client of the openai SDK" in str(error_of(OpenAIChat(client="azure")))
