@@ -34,7 +34,13 @@ class DriftError(AgentGraphError):
 
 
 class ReplayError(DriftError):
-    """Today's code did something else than the recorded run."""
+    """Today's code parts from a recorded run at `step`, in `node`. `diff` shows how."""
+
+    def __init__(self, message: str, step: int = 0, node: str = "", diff: str = "") -> None:
+        super().__init__(message)
+        self.step = step
+        self.node = node
+        self.diff = diff
 
 
 class StoreError(AgentGraphError):

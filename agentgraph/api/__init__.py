@@ -1,0 +1,1 @@
+"""The public `Graph`, `Run` and `Store`, which join the layers below."""

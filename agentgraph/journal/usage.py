@@ -1,6 +1,7 @@
 """Token counts."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from operator import sub
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,3 +24,6 @@ class Usage:
             self.total_tokens + other.total_tokens,
             self.cached_input_tokens + other.cached_input_tokens,
         )
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*map(sub, astuple(self), astuple(other)))

@@ -1,0 +1,1 @@
+"""The step loop, `Context` and retries: the only code that runs nodes."""

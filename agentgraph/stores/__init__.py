@@ -1,0 +1,1 @@
+"""Where journals are kept. A backend holds lines and owners, and knows nothing of their meaning."""

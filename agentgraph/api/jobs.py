@@ -1,0 +1,282 @@
+"""What each verb of a graph does, whichever host it runs on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+from agentgraph.api.run import Run
+from agentgraph.api.store import Store, open_store
+from agentgraph.errors import ConflictError, DriftError, GraphError, StoreError
+from agentgraph.graph.paths import behind
+from agentgraph.graph.plan import Plan
+from agentgraph.journal.events import Parent, QuestionAnswered, RunResumed, RunStarted
+from agentgraph.journal.failure import Failure
+from agentgraph.journal.fold import Inheritance, Record
+from agentgraph.journal.steps import Step
+from agentgraph.runtime.drift import carry_over, catch_up_all, refuse
+from agentgraph.runtime.driver import DrivenHost, InlineHost
+from agentgraph.runtime.execution import Execution
+from agentgraph.runtime.hosts import Host, Listener
+from agentgraph.runtime.questions import answer_events
+from agentgraph.runtime.world import REAL_WORLD, World
+from agentgraph.runtime.writer import Writer
+from agentgraph.state.patch import Patch, diff
+
+RunRef = str | Run[Any]
+DEFAULT_MAX_STEPS = 10_000
+
+# The default stores, by the ids of their runs. Each lasts as long as a `Run` refers to it.
+_default_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
+
+
+def locate(run: RunRef, store: Store | None) -> tuple[str, Store]:
+    """The id of a run, and the store to look for it in."""
+    if isinstance(run, Run):
+        return run.id, _checked(store) or run.store
+    if found := _checked(store) or _default_stores.get(run):
+        return run, found
+    raise StoreError(
+        f"There is no run {run!r} in memory. Pass its store=, or keep its Run in a variable: "
+        "without a store, a run lasts as long as that."
+    )
+
+
+def _checked(store: Store | None) -> Store | None:
+    if store is None or isinstance(store, Store):
+        return store
+    raise StoreError(f"store= takes a Store, not a {type(store).__name__}. Pass open_store(path).")
+
+
+class Job:
+    """One call of a verb. `opening` creates or claims the run, and gives the state to go on from."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        deps: Any,
+        store: Store,
+        run_id: str,
+        opening: Callable[[Writer], Awaitable[Any]],
+        world: World = REAL_WORLD,
+    ) -> None:
+        self.plan = plan
+        self.deps = deps
+        self.store = store
+        self.run_id = run_id
+        self.opening = opening
+        self.world = world
+        self._writer: Writer | None = None
+        self._run: Run[Any] | None = None
+
+    @property
+    def run(self) -> Run[Any] | None:
+        """The run, once this call has begun to advance it."""
+        if self._writer and (self._run is None or self._run.record is not self._writer.record):
+            self._run = Run(self._writer.record, self.store, self.plan.drafts.whole)
+        return self._run
+
+    async def on(self, host: Host) -> Run[Any]:
+        """Do the job."""
+        writer = Writer(self.store.backend, host, self.run_id)
+        try:
+            state = await self.opening(writer)
+            self._writer = writer
+            await Execution(writer, self.world).run(self.plan, state, self.deps)
+        except BaseException as error:
+            self.mark(error)
+            raise
+        finally:
+            writer.release()
+        assert self.run is not None
+        return self.run
+
+    def wait(self, listener: Listener | None = None) -> Run[Any]:
+        """Do the job for a sync caller."""
+        host = DrivenHost(listener) if self.plan.needs_loop else InlineHost(listener)
+        try:
+            return host.run(self.on(host))
+        except BaseException as error:
+            self.mark(error)
+            raise
+
+    def mark(self, error: BaseException) -> None:
+        """Put the run on the exception that ended it."""
+        if run := self.run:
+            with suppress(AttributeError):
+                object.__setattr__(error, "run", run)
+
+
+def start(
+    plan: Plan,
+    given: Any,
+    deps: Any,
+    store: Store | None,
+    max_steps: int,
+    after: RunRef | None = None,
+    *,
+    node: str | None = None,
+    error: Failure | None = None,
+    run_id: str | None = None,
+    world: World = REAL_WORLD,
+) -> Job:
+    """A new run on the state `given`, at the graph's start or at `node`."""
+    _check_limit(max_steps)
+    state, document = plan.drafts.adopt(given)
+    parent_id, store = locate(after, store) if after is not None else (None, _checked(store))
+
+    async def opening(writer: Writer) -> Any:
+        parent, inherited = None, Inheritance()
+        if parent_id is not None:
+            if isinstance(after, Run) and after.store is store and _is_as_stored(after.record):
+                record = after.record
+            else:
+                record = await writer.load(parent_id)
+            parent, inherited = Parent(parent_id, len(record.events), "after"), record.bequest()
+        event = RunStarted(
+            shape=plan.shape,
+            node=node or plan.shape.nodes[0],
+            patch=_opening_patch(inherited, document),
+            max_steps=max_steps,
+            parent=parent,
+            error=error,
+        )
+        await writer.create(event, inherited)
+        return state
+
+    return _new_run(plan, deps, store, opening, run_id, world)
+
+
+def _is_as_stored(record: Record) -> bool:
+    return record.status == "done" and not record.previewed
+
+
+def _new_run(
+    plan: Plan,
+    deps: Any,
+    store: Store | None,
+    opening: Callable[[Writer], Awaitable[Any]],
+    run_id: str | None = None,
+    world: World = REAL_WORLD,
+) -> Job:
+    job = Job(plan, deps, store or open_store(), run_id or os.urandom(8).hex(), opening, world)
+    if run_id is None and not job.store.backend.durable:
+        _default_stores[job.run_id] = job.store
+    return job
+
+
+def _opening_patch(inherited: Inheritance, document: dict[str, Any]) -> Patch:
+    if inherited.state:
+        return list(diff(inherited.state, document, []))
+    return [{"op": "set", "path": [], "value": document}]
+
+
+def _check_limit(max_steps: int) -> None:
+    if type(max_steps) is not int or max_steps < 1:
+        raise GraphError(f"max_steps must be a positive integer, not {max_steps!r}.")
+
+
+def resume(
+    plan: Plan,
+    run: RunRef,
+    answers: Mapping[str, Any],
+    by: str | None,
+    deps: Any,
+    store: Store | None,
+) -> Job:
+    """Go on with a paused run."""
+    run_id, store = locate(run, store)
+
+    async def opening(writer: Writer) -> Any:
+        await writer.claim()
+        if (status := writer.record.status) != "paused":
+            advice = "" if status == "done" else " Use recover."
+            raise ConflictError(f"Run {run_id} is {_describe(status)}, not paused.{advice}")
+        return _go_on(plan, deps, writer, answer_events(writer.record, answers, by), None)
+
+    return Job(plan, deps, store, run_id, opening)
+
+
+def recover(plan: Plan, run: RunRef, max_steps: int | None, deps: Any, store: Store | None) -> Job:
+    """Go on with a run that crashed, failed or was cancelled."""
+    if max_steps is not None:
+        _check_limit(max_steps)
+    run_id, store = locate(run, store)
+
+    async def opening(writer: Writer) -> Any:
+        await writer.claim()
+        if (status := writer.record.status) in ("paused", "done"):
+            advice = " Answer its questions with resume." if status == "paused" else ""
+            raise ConflictError(
+                f"Run {run_id} is {status}, so there is nothing to recover.{advice}"
+            )
+        return _go_on(plan, deps, writer, [], max_steps)
+
+    return Job(plan, deps, store, run_id, opening)
+
+
+def _describe(status: str) -> str:
+    return "crashed" if status == "running" else status
+
+
+def _go_on(
+    plan: Plan, deps: Any, writer: Writer, answers: list[QuestionAnswered], max_steps: int | None
+) -> Any:
+    state, changes = catch_up_all(plan, writer.record, deps)
+    for change in changes:
+        writer.add(change)
+    for answer in answers:
+        writer.add(answer)
+    writer.add(RunResumed(max_steps=max_steps or writer.record.max_steps))
+    return state
+
+
+def fork(
+    plan: Plan, run: RunRef, at: int, changes: Mapping[str, Any], deps: Any, store: Store | None
+) -> Job:
+    """A new run that begins where step `at` of another began."""
+    parent_id, store = locate(run, store)
+
+    async def opening(writer: Writer) -> Any:
+        step = _fork_point(plan, await writer.load(parent_id), at)
+        record = await writer.load(parent_id, step.events)
+        stored, _, _, problems = carry_over(plan, record.top, record.top.state)
+        refuse(problems, parent_id)
+        state, document = plan.drafts.adopt({**dict(stored), **changes})
+        inherited = record.bequest()
+        event = RunStarted(
+            shape=plan.shape,
+            node=step.node,
+            patch=_opening_patch(inherited, document),
+            max_steps=record.max_steps,
+            parent=Parent(parent_id, step.events, "fork", step.index),
+            error=record.top.arrived_by,
+        )
+        await writer.create(event, inherited)
+        return state
+
+    return _new_run(plan, deps, store, opening)
+
+
+def _fork_point(plan: Plan, record: Record, at: int) -> Step:
+    """Step `at`, or the last one before it that is not already past a guard's edge."""
+    visits = record.top.visits
+    if type(at) is not int or not -len(visits) <= at < len(visits):
+        raise GraphError(
+            f"Run {record.id} has no step {at!r}. Give a number from 0 to {len(visits) - 1}."
+        )
+    _, _, renamed, problems = carry_over(plan, record.top, record.top.state)
+    refuse(problems, record.id)
+    guarded = {node for guard in plan.shape.guards for node in behind(plan.shape, guard)}
+    for step in reversed(visits[: visits[at].index + 1]):
+        name = record.top.renamed.get(step.node, step.node)
+        name = renamed.get(name) or name
+        if name in plan.nodes and name not in guarded:
+            return replace(step, node=name)
+    raise DriftError(
+        f"Run {record.id} has no step before its guards to fork from. Start a new run."
+    )

@@ -1,0 +1,122 @@
+"""A run's events as they happen."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import Any, Generic, Self, TypeVar
+
+from agentgraph.api.jobs import Job
+from agentgraph.errors import ConflictError
+from agentgraph.journal.events import Event
+from agentgraph.runtime.driver import DrivenHost
+from agentgraph.runtime.hosts import Host, Listener
+
+R_co = TypeVar("R_co", covariant=True)
+
+
+class _HasRun(Generic[R_co]):
+    _get_run: Callable[[], R_co | None]
+
+    @property
+    def run(self) -> R_co:
+        """The run so far, from the first event on."""
+        if (run := self._get_run()) is None:
+            raise ConflictError("The run has not begun. Read an event from the stream first.")
+        return run
+
+
+class Stream(_HasRun[R_co]):
+    """An iterator of events. The run keeps in step with it, and leaving early cancels the run."""
+
+    def __init__(
+        self, events: Generator[Event, None, None], get_run: Callable[[], R_co | None]
+    ) -> None:
+        self._events = events
+        self._get_run = get_run
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        return next(self._events)
+
+    def close(self) -> None:
+        """Cancel the run, unless it has stopped."""
+        self._events.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncStream(_HasRun[R_co]):
+    """The async twin of `Stream`."""
+
+    def __init__(
+        self, events: AsyncGenerator[Event, None], get_run: Callable[[], R_co | None]
+    ) -> None:
+        self._events = events
+        self._get_run = get_run
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        return await anext(self._events)
+
+    async def aclose(self) -> None:
+        """Cancel the run, unless it has stopped."""
+        await self._events.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+def events_of(job: Job, listener: Listener | None) -> Generator[Event, None, None]:
+    """Do `job` for a sync reader."""
+    host = DrivenHost(listener, streaming=True)
+    try:
+        yield from host.drive(job.on(host))
+    except BaseException as error:
+        job.mark(error)
+        raise
+
+
+class _QueueHost(Host):
+    def __init__(self, listener: Listener | None) -> None:
+        super().__init__(listener, self._put)
+        self.queue: asyncio.Queue[Event | None] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+
+    def _put(self, event: Event | None) -> None:
+        self._loop.call_soon_threadsafe(self.queue.put_nowait, event)
+
+    def end(self, _: object) -> None:
+        self._put(None)
+
+    async def between_steps(self) -> None:
+        await asyncio.sleep(0)
+        await self.queue.join()
+
+
+async def async_events_of(job: Job, listener: Listener | None) -> AsyncGenerator[Event, None]:
+    """Do `job` for an async reader."""
+    host = _QueueHost(listener)
+    task: asyncio.Task[Any] = asyncio.create_task(job.on(host))
+    task.add_done_callback(host.end)
+    try:
+        while event := await host.queue.get():
+            yield event
+            host.queue.task_done()
+    except BaseException as error:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        job.mark(error)
+        raise
+    await task

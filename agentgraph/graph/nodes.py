@@ -1,0 +1,157 @@
+"""The words that a graph is written in: `END`, `node`, `Guard` and `Migration`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Final, Protocol, TypeVar, cast, overload
+
+from agentgraph.errors import GraphError
+
+if TYPE_CHECKING:
+    from tenacity import BaseRetrying
+
+    from agentgraph.graph.plan import Plan
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+
+class End(Enum):
+    """The type of `END`."""
+
+    END = "END"
+
+    def __repr__(self) -> str:
+        return "END"
+
+
+END: Final = End.END
+
+
+class Planned(Protocol):
+    """A graph, or anything that runs as one."""
+
+    @property
+    def plan(self) -> Plan:
+        """Its checked table."""
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Every visit to `protects` must come by way of the edge `label` of `node`."""
+
+    node: Function
+    label: str | None
+    _: KW_ONLY
+    protects: Function
+
+
+@dataclass(frozen=True, kw_only=True)
+class Migration:
+    """How runs that were stored before a change of code catch up with it.
+
+    `state` edits the stored JSON, in place or by returning the new one. `nodes` maps old names to
+    new ones, and to None for a node that is gone.
+    """
+
+    state: Callable[[dict[str, Any]], dict[str, Any] | None] | None = None
+    nodes: Mapping[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    """A node's own function and what `node` adds to it."""
+
+    fn: Function
+    name: str
+    retry: BaseRetrying | None = None
+    timeout: float | None = None
+    calls: tuple[Planned, ...] = ()
+
+
+@overload
+def node(
+    fn: F,
+    *,
+    name: str | None = None,
+    retry: BaseRetrying | None = None,
+    timeout: float | None = None,
+    calls: Sequence[Planned] = (),
+) -> F: ...
+@overload
+def node(
+    *,
+    name: str | None = None,
+    retry: BaseRetrying | None = None,
+    timeout: float | None = None,
+    calls: Sequence[Planned] = (),
+) -> Callable[[F], F]: ...
+def node(
+    fn: Function | None = None,
+    *,
+    name: str | None = None,
+    retry: BaseRetrying | None = None,
+    timeout: float | None = None,
+    calls: Sequence[Planned] = (),
+) -> Any:
+    """`fn` with options for its place in a graph. Also a decorator; the result is still callable.
+
+    `retry` is a `tenacity.Retrying`, `timeout` is in seconds for each attempt, and `calls` lists
+    the child graphs to draw with it.
+    """
+    if fn is None:
+        return functools.partial(node, name=name, retry=retry, timeout=timeout, calls=calls)
+    if not callable(fn):
+        raise GraphError(f"node() takes a function, not {fn!r}. Give a name as node(fn, name=...).")
+    given = options_of(fn)
+    wrapper = _wrap(fn)
+    vars(wrapper)["__node__"] = (
+        wrapper,
+        NodeOptions(
+            fn,
+            given.name if name is None else name,
+            given.retry if retry is None else retry,
+            given.timeout if timeout is None else timeout,
+            tuple(calls) or given.calls,
+        ),
+    )
+    return wrapper
+
+
+def _wrap(fn: Function) -> Function:
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await fn(*args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    return functools.wraps(fn)(call_async if is_async(fn) else call)
+
+
+def options_of(fn: Function) -> NodeOptions:
+    """The options of a function, whether or not it went through `node`."""
+    wrapper, options = getattr(fn, "__node__", (None, None))
+    if options is None:
+        return NodeOptions(fn, name_of(fn))
+    if wrapper is fn:
+        return cast(NodeOptions, options)
+    # A method or a further decorator carries the options along, and must itself be what runs.
+    return NodeOptions(fn, options.name, options.retry, options.timeout, options.calls)
+
+
+def name_of(fn: Function) -> str:
+    """What to call a function, partial or callable object."""
+    if isinstance(fn, functools.partial):
+        return name_of(fn.func)
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def is_async(fn: Function) -> bool:
+    """Whether calling `fn` only makes a coroutine."""
+    if isinstance(fn, functools.partial):
+        return is_async(fn.func)
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)

@@ -1,0 +1,247 @@
+"""The events of a run, and their form as lines of JSON."""
+
+import time
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal, get_args
+
+from pydantic import ConfigDict, TypeAdapter
+from pydantic_core import from_json
+
+from agentgraph.errors import StateError, StoreError
+from agentgraph.graph.shape import Shape
+from agentgraph.journal.failure import Failure
+from agentgraph.journal.usage import Usage
+from agentgraph.state.patch import Patch
+
+FORMAT = 1
+MAX_EVENT_BYTES = 64 * 2**20
+Status = Literal["running", "paused", "done", "failed", "cancelled"]
+
+
+@dataclass(slots=True, kw_only=True)
+class BaseEvent:
+    """`seq` counts a run's events from 0. `scope` is 0, or the number of a child graph's call."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    run_id: str = ""
+    seq: int = 0
+    at: float = field(default_factory=time.time)
+    scope: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Parent:
+    """The run that this one follows or forks. Patches build on its first `events` events."""
+
+    id: str
+    events: int
+    relation: Literal["after", "fork"]
+    step: int | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class RunStarted(BaseEvent):
+    """The first event: the graph, the first node, the input and, in a fork, that node's `ctx.error`."""
+
+    kind: Literal["run_started"] = "run_started"
+    format: int = FORMAT
+    shape: Shape
+    node: str
+    patch: Patch
+    max_steps: int
+    parent: Parent | None = None
+    error: Failure | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class ChildStarted(BaseEvent):
+    """A node calls a child graph. `shape` is given once, then as the scope that first had it."""
+
+    kind: Literal["child_started"] = "child_started"
+    key: str
+    digest: str
+    child: int
+    shape: Shape | int
+    patch: Patch
+
+
+@dataclass(slots=True, kw_only=True)
+class CodeChanged(BaseEvent):
+    """The run goes on under another shape, at `node`, with its state migrated by `patch`."""
+
+    kind: Literal["code_changed"] = "code_changed"
+    shape: Shape
+    node: str | None
+    patch: Patch
+    renamed: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(slots=True, kw_only=True)
+class StepFinished(BaseEvent):
+    """A node's edits are committed and an edge is taken; an error edge if there is an `error`."""
+
+    kind: Literal["step_finished"] = "step_finished"
+    node: str
+    edge: str | None
+    target: str | None
+    patch: Patch
+    error: Failure | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class AttemptFailed(BaseEvent):
+    """A node raised. `culprits` are the keys of the effects and children that may run again."""
+
+    kind: Literal["attempt_failed"] = "attempt_failed"
+    error: Failure
+    retrying: bool
+    culprits: list[str]
+
+
+@dataclass(slots=True, kw_only=True)
+class EffectStarted(BaseEvent):
+    """An effect is about to run. `arguments` patches those of the last effect of this `name`."""
+
+    kind: Literal["effect_started"] = "effect_started"
+    key: str
+    digest: str
+    name: str
+    idempotent: bool
+    arguments: Patch
+
+
+@dataclass(slots=True, kw_only=True)
+class EffectFinished(BaseEvent):
+    """An effect returned."""
+
+    kind: Literal["effect_finished"] = "effect_finished"
+    key: str
+    digest: str
+    result: Any
+    usage: Usage | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class EffectFailed(BaseEvent):
+    """An effect raised, or without an `error`, was stopped before it began."""
+
+    kind: Literal["effect_failed"] = "effect_failed"
+    key: str
+    digest: str
+    error: Failure | None
+    retrying: bool
+
+
+@dataclass(slots=True, kw_only=True)
+class QuestionAsked(BaseEvent):
+    """A node needs an answer that fits `schema`. `in_doubt` is the key of an interrupted effect."""
+
+    kind: Literal["question_asked"] = "question_asked"
+    id: str
+    key: str
+    prompt: str
+    about: Any
+    schema: dict[str, Any]
+    in_doubt: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class QuestionAnswered(BaseEvent):
+    """A question got its answer."""
+
+    kind: Literal["question_answered"] = "question_answered"
+    id: str
+    answer: Any
+    by: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class AnswerRejected(BaseEvent):
+    """An answer fitted the schema but not a validator of its type, so the question is open again."""
+
+    kind: Literal["answer_rejected"] = "answer_rejected"
+    id: str
+    reason: str
+
+
+@dataclass(slots=True, kw_only=True)
+class RunResumed(BaseEvent):
+    """A stopped run goes on."""
+
+    kind: Literal["run_resumed"] = "run_resumed"
+    max_steps: int
+
+
+@dataclass(slots=True, kw_only=True)
+class RunStopped(BaseEvent):
+    """The run is done, has failed, was cancelled, or is paused on the questions in `waiting`."""
+
+    kind: Literal["run_stopped"] = "run_stopped"
+    status: Status
+    waiting: list[str] = field(default_factory=list)
+    error: Failure | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Progress(BaseEvent):
+    """What a node passed to `ctx.emit`. It goes to listeners and streams, not to the journal."""
+
+    kind: Literal["progress"] = "progress"
+    node: str
+    data: Any
+
+
+Stored = (
+    RunStarted
+    | ChildStarted
+    | CodeChanged
+    | StepFinished
+    | AttemptFailed
+    | EffectStarted
+    | EffectFinished
+    | EffectFailed
+    | QuestionAsked
+    | QuestionAnswered
+    | AnswerRejected
+    | RunResumed
+    | RunStopped
+)
+Event = Stored | Progress
+_KINDS = {cls.__dataclass_fields__["kind"].default: cls for cls in get_args(Stored)}
+
+
+@cache
+def _adapter(kind: str) -> TypeAdapter[Stored]:
+    return TypeAdapter(_KINDS[kind])
+
+
+def encode(event: Stored) -> bytes:
+    """One line of JSON."""
+    try:
+        line = _adapter(event.kind).serializer.to_json(event)
+    except ValueError as error:
+        raise StateError(f"A {event.kind} event cannot be stored: {error}") from None
+    if len(line) > MAX_EVENT_BYTES:
+        raise StateError(
+            f"A {event.kind} event of {len(line) / 2**20:.0f} MiB is over the limit of "
+            f"{MAX_EVENT_BYTES >> 20} MiB. Keep large data in a file, and its path in the state."
+        )
+    return line
+
+
+def decode(line: bytes) -> Stored:
+    """The event in a line. Raises ValueError if there is none."""
+    if len(line) > MAX_EVENT_BYTES:
+        raise ValueError(f"an event is over the limit of {MAX_EVENT_BYTES >> 20} MiB")
+    data = from_json(line, allow_inf_nan=False)
+    kind = data.get("kind") if isinstance(data, dict) else None
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise ValueError("it is not an event of a known kind")
+    if isinstance(version := data.get("format"), int) and version > FORMAT:
+        raise StoreError(
+            f"This run is in journal format {version}, and this agentgraph reads up to {FORMAT}. "
+            "Upgrade agentgraph."
+        )
+    return _adapter(kind).validator.validate_python(data)  # type: ignore[no-any-return]

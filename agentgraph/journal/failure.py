@@ -1,0 +1,101 @@
+"""An exception as data, and back again without importing anything."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import isfinite
+from typing import Any
+
+from agentgraph.text import SECRET_NAME, encodable, known_secrets, redact, shorten
+
+_LONGEST_TEXT = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """An exception's classes, most specific first, and those of its contents that are plain."""
+
+    classes: tuple[str, ...]
+    message: str
+    args: tuple[Any, ...] = ()
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        """`error`, with known keys taken out."""
+        secrets = known_secrets()
+
+        def clean(value: Any) -> Any:
+            if isinstance(value, str):
+                return shorten(encodable(redact(value, secrets)), _LONGEST_TEXT)
+            return value
+
+        message = clean(_message(error))
+        attributes = vars(error) | ({"errno": error.errno} if isinstance(error, OSError) else {})
+        return cls(
+            tuple(_path(base) for base in type(error).__mro__ if issubclass(base, BaseException)),
+            message,
+            tuple(map(clean, error.args)) if all(map(_is_plain, error.args)) else (message,),
+            {
+                name: clean(value)
+                for name, value in attributes.items()
+                if _is_plain(value) and not name.startswith("_") and not SECRET_NAME.search(name)
+            },
+        )
+
+    @property
+    def name(self) -> str:
+        """The name of the exception's class."""
+        return self.classes[0].rpartition(".")[2] if self.classes else "Exception"
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.message}" if self.message else self.name
+
+    def rebuild(self) -> Exception:
+        """An exception of the nearest class that is loaded, with the same message."""
+        loaded = {_path(cls): cls for cls in _family(Exception)}
+        for path in self.classes:
+            # Classes written in C may refuse to be made or subclassed this way.
+            with suppress(KeyError, TypeError, AttributeError):
+                error = self._fill(loaded[path])
+                if _message(error) == self.message:
+                    return error
+                members = {"__str__": lambda _: self.message, "__module__": type(error).__module__}
+                stand_in = type(type(error).__name__, (type(error),), members)
+                stand_in.__qualname__ = type(error).__qualname__
+                return self._fill(stand_in)
+        return Exception(self.message)
+
+    def _fill(self, cls: type[Exception]) -> Exception:
+        error = cls.__new__(cls)
+        error.args = self.args
+        for name, value in self.attributes.items():
+            if not name.startswith("_"):
+                object.__setattr__(error, name, value)
+        return error
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return type(error).__name__
+
+
+def _path(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _family(cls: type[Exception]) -> Iterator[type[Exception]]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        if _path(subclass) != _path(cls):  # a stand-in
+            yield from _family(subclass)
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        value is None
+        or type(value) in (str, int, bool)
+        or (type(value) is float and isfinite(value))
+    )

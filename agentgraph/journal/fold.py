@@ -1,0 +1,229 @@
+"""The fold: all that is known of a run follows from its events, applied in order."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentgraph.journal import events as ev
+from agentgraph.journal.failure import Failure
+from agentgraph.journal.steps import Activity, Effect, Question, Step, Track
+from agentgraph.journal.usage import Usage
+from agentgraph.state.patch import apply
+from agentgraph.state.values import clone
+
+
+@dataclass(slots=True)
+class Inheritance:
+    """What a run's first patches build on: its parent's state and last effect arguments."""
+
+    state: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    def absorb(self, events: Iterable[ev.Stored]) -> None:
+        """Move past the events of one more ancestor."""
+        for event in events:
+            if isinstance(event, ev.EffectStarted):
+                self.arguments[event.name] = apply(self.arguments.get(event.name), event.arguments)
+            elif (
+                isinstance(event, ev.RunStarted | ev.StepFinished | ev.CodeChanged)
+                and not event.scope
+            ):
+                self.state = apply(self.state, event.patch)
+
+
+class Record:
+    """A run as far as its events go."""
+
+    def __init__(self, start: ev.RunStarted, inherited: Inheritance) -> None:
+        self.id = start.run_id
+        self.start = start
+        self.inherited = inherited
+        self.events: list[ev.Stored] = [start]
+        self.status: ev.Status = "running"
+        self.error: Failure | None = None
+        self.usage = Usage()
+        self.max_steps = start.max_steps
+        self.waiting: list[str] = []
+        self.questions: dict[str, Question] = {}
+        self.arguments: dict[str, Any] = clone(inherited.arguments)
+        self._last_effects: dict[str, Any] = dict(inherited.arguments)
+        self.top = Track(
+            start.shape,
+            apply(clone(inherited.state), start.patch),
+            Step(0, start.node, start.at, 1),
+            prologues={0: start.patch},
+            base=inherited.state,
+            arrived_by=start.error,
+        )
+        self.tracks = [self.top]
+        self.previewed = False
+
+    def bequest(self) -> Inheritance:
+        """What a run that follows this one inherits."""
+        return Inheritance(clone(self.top.state), clone(self.arguments))
+
+    def apply(self, event: ev.Stored) -> None:
+        """Take in the next event."""
+        self.events.append(event)
+        track = self.tracks[event.scope]
+        match event:
+            case ev.StepFinished():
+                self._finish_step(track, event)
+            case ev.RunStopped():
+                self.status, self.waiting, self.error = event.status, event.waiting, event.error
+            case ev.RunResumed():
+                self._resume(event)
+            case ev.CodeChanged():
+                _change_code(track, event)
+            case ev.QuestionAnswered():
+                question = self.questions[event.id]
+                question.answer, question.answered_by = event.answer, event.by
+                question.answered_at = event.at
+            case ev.AnswerRejected():
+                question = self.questions[event.id]
+                question.answer = question.answered_by = question.answered_at = None
+            case _:
+                self._note_activity(track, _current(track), event)
+
+    def preview(self, change: ev.CodeChanged) -> None:
+        """Show the run as it would be under other code, though the journal does not say so yet."""
+        _change_code(self.tracks[change.scope], change)
+        self.previewed = True
+
+    def _finish_step(self, track: Track, event: ev.StepFinished) -> None:
+        step = _current(track)
+        step.edge, step.target, step.error = event.edge, event.target, event.error
+        step.patch, step.seconds = event.patch, event.at - step.started
+        track.steps.append(step)
+        track.arrived_by = event.error
+        if event.patch:
+            track.state = apply(track.state, event.patch)
+        target = event.target
+        track.current = (
+            None if target is None else Step(step.index + 1, target, event.at, event.seq + 1)
+        )
+
+    def _resume(self, event: ev.RunResumed) -> None:
+        # Time spent stopped belongs to no step.
+        stopped = next(e for e in reversed(self.events[:-1]) if not isinstance(e, _WHILE_STOPPED))
+        for track in self.tracks:
+            if track.current:
+                track.current.started += event.at - stopped.at
+        if self.status == "failed" and self.top.current:
+            _forgive(self.top.current.activity)
+        self.status, self.waiting, self.error = "running", [], None
+        self.max_steps = event.max_steps
+
+    def _note_activity(self, track: Track, step: Step, event: ev.Stored) -> None:
+        activity = step.activity
+        match event:
+            case ev.EffectStarted():
+                self._start_effect(activity, event)
+            case ev.EffectFinished() | ev.EffectFailed():
+                self._end_effect(activity, event)
+            case ev.QuestionAsked():
+                question = Question(
+                    event.id,
+                    event.key,
+                    event.prompt,
+                    event.about,
+                    step.node,
+                    event.schema,
+                    event.in_doubt,
+                    event.at,
+                    event.scope,
+                )
+                self.questions[event.id] = question
+                activity.questions.append(question)
+            case ev.AttemptFailed():
+                activity.errors.append(event.error)
+                activity.culprits = event.culprits
+                if event.retrying:
+                    activity.retries += 1
+                    activity.spent += 1
+                    _release_culprits(activity)
+            case ev.ChildStarted() if event.child == len(self.tracks):
+                shape = (
+                    self.tracks[event.shape].shape if isinstance(event.shape, int) else event.shape
+                )
+                child = Track(
+                    shape,
+                    apply({}, event.patch),
+                    Step(0, shape.nodes[0], event.at, event.seq + 1),
+                    event.child,
+                    (*track.address, (step.index, event.key)),
+                    prologues={0: event.patch},
+                )
+                self.tracks.append(child)
+                activity.children[event.key, event.digest] = child
+            case _:
+                raise ValueError(f"a {event.kind} event cannot come here")
+
+    def _start_effect(self, activity: Activity, event: ev.EffectStarted) -> None:
+        name, patch = event.name, event.arguments
+        self.arguments[name] = apply(self.arguments.get(name), patch)
+        replaces_all = bool(patch) and patch[0]["op"] == "set" and not patch[0]["path"]
+        base = None if replaces_all else self._last_effects.get(name)
+        effect = Effect(event.key, name, event.digest, event.idempotent, event.at, patch, base)
+        self._last_effects[name] = effect
+        if earlier := activity.effect(event.key, event.digest):
+            effect = earlier
+        else:
+            activity.effects.setdefault(event.key, []).append(effect)
+        effect.status, effect.attempt, effect.started = "started", activity.retries, event.at
+        effect.starts += 1
+
+    def _end_effect(self, activity: Activity, event: ev.EffectFinished | ev.EffectFailed) -> None:
+        effect = activity.effect(event.key, event.digest)
+        if effect is None:
+            raise ValueError(f"the effect {event.key!r} ends before it starts")
+        effect.seconds = event.at - effect.started
+        if isinstance(event, ev.EffectFinished):
+            effect.status, effect.result, effect.usage = "done", event.result, event.usage
+            if event.usage:
+                self.usage += event.usage
+        elif event.error is None:
+            effect.status = "due"
+        else:
+            effect.status = "due" if event.retrying else "failed"
+            effect.errors.append(event.error)
+            effect.spent += 1
+
+
+_WHILE_STOPPED = (ev.QuestionAnswered, ev.CodeChanged)
+
+
+def _current(track: Track) -> Step:
+    if track.current is None:
+        raise ValueError("there are events after END")
+    return track.current
+
+
+def _change_code(track: Track, event: ev.CodeChanged) -> None:
+    index = len(track.steps)
+    track.shape = event.shape
+    track.state = apply(track.state, event.patch)
+    track.prologues[index] = [*track.prologues.get(index, []), *event.patch]
+    renamed = event.renamed
+    track.renamed = renamed | {old: renamed.get(new, new) for old, new in track.renamed.items()}
+    if track.current and event.node:
+        track.current.node = event.node
+
+
+def _forgive(activity: Activity) -> None:
+    """Give a visit that failed for good a new start."""
+    activity.spent = 0
+    activity.recoveries += 1
+    _release_culprits(activity)
+
+
+def _release_culprits(activity: Activity) -> None:
+    """Let the effects and children that failed an attempt run again."""
+    culprits, activity.culprits = set(activity.culprits), []
+    for key in culprits:
+        for effect in activity.effects.get(key, ()):
+            if effect.status == "failed":
+                effect.status, effect.spent = "due", 0
+    for (key, _), child in activity.children.items():
+        if key in culprits and child.current:
+            _forgive(child.current.activity)

@@ -1,0 +1,69 @@
+"""From stored lines to a record, and from a record to lines that stand alone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pydantic import ValidationError
+
+from agentgraph.errors import StoreError
+from agentgraph.journal.events import EffectStarted, RunStarted, Stored, decode, encode
+from agentgraph.journal.fold import Inheritance, Record
+from agentgraph.state.patch import Patch, apply
+from agentgraph.state.values import clone
+
+
+def decode_lines(lines: Sequence[bytes], source: str) -> tuple[RunStarted, list[Stored]]:
+    """A journal's first event and all its events, checked to be one run with no gaps."""
+    events: list[Stored] = []
+    for seq, line in enumerate(lines):
+        with damage_in(f"{source}, event {seq}"):
+            events.append(event := decode(line))
+            if event.seq != seq or event.run_id != events[0].run_id:
+                raise ValueError("an event is missing, out of order or from another run")
+    if not events or not isinstance(events[0], RunStarted):
+        raise StoreError(f"{source} is not a journal: it does not begin with run_started.")
+    return events[0], events
+
+
+def fold(lines: Sequence[bytes], inherited: Inheritance, source: str) -> Record:
+    """The run that `lines` tell of."""
+    start, events = decode_lines(lines, source)
+    with damage_in(source):
+        record = Record(start, inherited)
+        for event in events[1:]:
+            record.apply(event)
+        if (
+            not isinstance(record.top.state, dict)
+            or not set(record.waiting) <= record.questions.keys()
+        ):
+            raise ValueError("its events do not fit together")
+    return record
+
+
+@contextmanager
+def damage_in(source: str) -> Iterator[None]:
+    """Report whatever bad data raises as damage to `source`."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError) as error:
+        reason = str(error)
+        if isinstance(error, ValidationError):
+            problem = error.errors()[0]
+            reason = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        raise StoreError(f"{source} is damaged: {reason}. Restore it from a copy.") from None
+
+
+def standalone_lines(record: Record) -> Iterator[bytes]:
+    """The run's events, with what it inherited written out, so that it needs no parent."""
+    parent = record.start.parent and replace(record.start.parent, events=0)
+    state = apply(clone(record.inherited.state), record.start.patch)
+    whole: Patch = [{"op": "set", "path": [], "value": state}]
+    yield encode(replace(record.start, patch=whole, parent=parent))
+    seen: set[str] = set()
+    for event in record.events[1:]:
+        if isinstance(event, EffectStarted) and event.name not in seen:
+            seen.add(event.name)
+            arguments = apply(clone(record.inherited.arguments.get(event.name)), event.arguments)
+            event = replace(event, arguments=[{"op": "set", "path": [], "value": arguments}])
+        yield encode(event)

@@ -1,0 +1,190 @@
+"""What the fold makes of events: steps, with their effects, questions and children."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from agentgraph.graph.shape import Shape
+from agentgraph.journal.failure import Failure
+from agentgraph.journal.usage import Usage
+from agentgraph.state.patch import Patch, apply
+from agentgraph.state.values import clone
+
+
+@dataclass(slots=True, eq=False)
+class Effect:
+    """One call to the outside. `started` is in doubt once its run has stopped; `due` may run again."""
+
+    key: str
+    name: str
+    digest: str = field(repr=False)
+    idempotent: bool = field(repr=False)
+    started: float = field(repr=False)
+    patch: Patch = field(repr=False)
+    base: "Effect | Any" = field(repr=False)
+    status: Literal["started", "done", "failed", "due"] = "started"
+    result: Any = None
+    errors: list[Failure] = field(default_factory=list, repr=False)
+    usage: Usage | None = field(default=None, repr=False)
+    seconds: float = field(default=0.0, repr=False)
+    starts: int = field(default=0, repr=False)
+    spent: int = field(default=0, repr=False)
+    attempt: int = field(default=0, repr=False)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments by parameter name, as JSON, with secrets masked."""
+        patches = []
+        link: Any = self
+        while isinstance(link, Effect):
+            patches.append(link.patch)
+            link = link.base
+        arguments: dict[str, Any] = clone(link)
+        for patch in reversed(patches):
+            arguments = apply(arguments, patch)
+        return arguments
+
+    @property
+    def error(self) -> Failure | None:
+        """What it raised, if that is how it ended."""
+        return self.errors[-1] if self.status == "failed" else None
+
+
+@dataclass(slots=True, eq=False)
+class Question:
+    """Something that a node asked. Answer it by `id`, with a value that fits `schema`."""
+
+    id: str
+    key: str
+    prompt: str
+    about: Any
+    node: str = field(repr=False)
+    schema: dict[str, Any] = field(repr=False)
+    in_doubt: str | None = field(repr=False)
+    asked_at: float = field(repr=False)
+    scope: int = field(repr=False)
+    answer: Any = field(default=None, repr=False)
+    answered_at: float | None = field(default=None, repr=False)
+    answered_by: str | None = field(default=None, repr=False)
+
+    @property
+    def answered(self) -> bool:
+        """Whether `answer` holds an answer."""
+        return self.answered_at is not None
+
+
+@dataclass(slots=True, eq=False)
+class Activity:
+    """All that a node did through `ctx` in one visit, and each attempt that failed."""
+
+    effects: dict[str, list[Effect]] = field(default_factory=dict)
+    questions: list[Question] = field(default_factory=list)
+    children: dict[tuple[str, str], "Track"] = field(default_factory=dict)
+    errors: list[Failure] = field(default_factory=list)
+    culprits: list[str] = field(default_factory=list)
+    retries: int = 0
+    spent: int = 0
+    recoveries: int = 0
+
+    def effect(self, key: str, digest: str) -> Effect | None:
+        """The effect with this identity, if it ever started."""
+        return next((e for e in self.effects.get(key, ()) if e.digest == digest), None)
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One visit to one node. `events` is how many events the run had before it."""
+
+    index: int
+    node: str
+    started: float = field(repr=False)
+    events: int = field(repr=False)
+    edge: str | None = None
+    target: str | None = field(default=None, repr=False)
+    patch: Patch = field(default_factory=list)
+    error: Failure | None = field(default=None, repr=False)
+    seconds: float = field(default=0.0, repr=False)
+    _activity: Activity | None = field(default=None, repr=False)
+
+    @property
+    def activity(self) -> Activity:
+        """The working record that the fold and the runtime share."""
+        if self._activity is None:
+            self._activity = Activity()
+        return self._activity
+
+    @property
+    def effects(self) -> list[Effect]:
+        """Its effects, in the order in which their keys first started."""
+        return (
+            [e for same in self._activity.effects.values() for e in same] if self._activity else []
+        )
+
+    @property
+    def questions(self) -> list[Question]:
+        """What it asked, answered or not."""
+        return list(self._activity.questions) if self._activity else []
+
+    @property
+    def children(self) -> list["Track"]:
+        """The child graphs that it called."""
+        return list(self._activity.children.values()) if self._activity else []
+
+    @property
+    def failures(self) -> list[Failure]:
+        """The error of each attempt that neither returned nor took an error edge."""
+        return list(self._activity.errors) if self._activity else []
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens of its effects and children."""
+        own = (effect.usage for effect in self.effects if effect.usage)
+        below = (step.usage for child in self.children for step in child.visits)
+        return sum([*own, *below], Usage())
+
+
+@dataclass(slots=True, eq=False)
+class Track:
+    """One graph's way through a run: the run's own, or that of a child.
+
+    `state` is the JSON after the last step. `current` is the visit under way, and None at END.
+    `address` is the visit and key of each call that led here.
+    """
+
+    shape: Shape = field(repr=False)
+    state: dict[str, Any] = field(repr=False)
+    current: Step | None
+    scope: int = 0
+    address: tuple[tuple[int, str], ...] = ()
+    steps: list[Step] = field(default_factory=list, repr=False)
+    # The patches that came before the step with a given index: the input, and migrations.
+    prologues: dict[int, Patch] = field(default_factory=dict, repr=False)
+    renamed: dict[str, str] = field(default_factory=dict, repr=False)
+    base: dict[str, Any] = field(default_factory=dict, repr=False)
+    arrived_by: Failure | None = field(default=None, repr=False)
+
+    @property
+    def key(self) -> str:
+        """The key that the parent's node called it by."""
+        return self.address[-1][1] if self.address else ""
+
+    @property
+    def visits(self) -> list[Step]:
+        """The finished steps, then the one under way."""
+        return [*self.steps, self.current] if self.current else self.steps
+
+    def state_before(self, index: int) -> dict[str, Any]:
+        """The JSON that the step with this index was given."""
+        if index == len(self.steps):
+            return clone(self.state)  # type: ignore[no-any-return]
+        state: dict[str, Any] = clone(self.base)
+        for step in self.steps[:index]:
+            state = apply(apply(state, self.prologues.get(step.index, [])), step.patch)
+        return apply(state, self.prologues.get(index, []))  # type: ignore[no-any-return]
+
+    def walk(self) -> Iterator["Track"]:
+        """This track and all below it."""
+        yield self
+        for step in self.visits:
+            for child in step.children:
+                yield from child.walk()

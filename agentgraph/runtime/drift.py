@@ -1,0 +1,139 @@
+"""Whether a stored run can go on under today's code, and what it takes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from agentgraph.errors import DriftError, StateError
+from agentgraph.graph.paths import behind, describe_guard
+from agentgraph.graph.plan import Plan
+from agentgraph.graph.shape import GuardShape
+from agentgraph.journal.events import CodeChanged
+from agentgraph.journal.fold import Record
+from agentgraph.journal.steps import Track
+from agentgraph.runtime.arguments import as_json
+from agentgraph.state.patch import diff
+from agentgraph.state.schema import incompatibilities
+from agentgraph.state.values import clone
+
+
+def catch_up(plan: Plan, track: Track, run_id: str) -> tuple[Any, CodeChanged | None]:
+    """The track's state under `plan`, and the event that records any difference.
+
+    Raises `DriftError`, having changed nothing, unless going on is provably fine.
+    """
+    state, document, renamed, problems = carry_over(plan, track, track.state)
+    old, new = track.shape, plan.shape
+    node = (renamed.get(track.current.node) or track.current.node) if track.current else None
+    if node and old != new and not problems:
+        if node in plan.nodes:
+            problems += _bypassed_guards(plan, track, node, renamed)
+        else:
+            problems.append(f"it stands at the node {node}, which the graph does not have")
+    refuse(problems, run_id)
+    patch = list(diff(track.state, document, []))
+    if not patch and old == new:
+        return state, None
+    kept = {before: after for before, after in renamed.items() if after}
+    return state, CodeChanged(scope=track.scope, shape=new, node=node, patch=patch, renamed=kept)
+
+
+def catch_up_all(plan: Plan, record: Record, deps: Any) -> tuple[Any, list[CodeChanged]]:
+    """`catch_up` for a run, and for each child under way whose graph its node declares.
+
+    Deps with a method `drift_from(state)` can name changes of their own, such as a missing tool.
+    """
+    changes = []
+
+    def descend(plan: Plan, track: Track) -> Any:
+        state, change = catch_up(plan, track, record.id)
+        if change:
+            changes.append(change)
+        if track.current:
+            node = plan.nodes[change.node if change and change.node else track.current.node]
+            declared = {child.plan.shape.name: child.plan for child in node.options.calls}
+            for child in track.current.children:
+                if child.shape.name in declared:
+                    descend(declared[child.shape.name], child)
+        return state
+
+    state = descend(plan, record.top)
+    has_say = record.top.current and hasattr(type(deps), "drift_from")
+    if has_say and (problems := list(deps.drift_from(state))):
+        raise DriftError(f"Run {record.id} cannot go on with these deps: {'; '.join(problems)}.")
+    return state, changes
+
+
+def refuse(problems: list[str], run_id: str) -> None:
+    """Raise `DriftError` if there are problems."""
+    if problems:
+        raise DriftError(
+            f"Run {run_id} cannot go on under this code: {'; '.join(problems)}. "
+            "Undo the change, or add a Migration to the graph."
+        )
+
+
+def carry_over(
+    plan: Plan, track: Track, stored: dict[str, Any]
+) -> tuple[Any, Any, dict[str, str | None], list[str]]:
+    """A stored state under today's code: the model, its JSON, renamed nodes, and what forbids it."""
+    old, new = track.shape, plan.shape
+    if old.version > new.version:
+        return (
+            None,
+            None,
+            {},
+            [f"it has had {old.version} migrations, and the graph has {new.version}"],
+        )
+    migrations = plan.migrations[old.version :]
+    names: dict[str, str | None] = {name: name for name in old.nodes}
+    for migration in migrations:
+        names = {was: now and migration.nodes.get(now, now) for was, now in names.items()}
+    problems = [
+        f"the node {now} was removed or renamed"
+        for now in names.values()
+        if now and now not in plan.nodes
+    ]
+    renamed = {was: now for was, now in names.items() if was != now}
+    edits = [migration.state for migration in migrations if migration.state]
+    if not edits and old.fields != new.fields:
+        problems += incompatibilities(old.fields, new.fields)
+    if problems:
+        return None, None, renamed, problems
+    data = clone(stored)
+    try:
+        for edit in edits:
+            returned = edit(data)
+            data = as_json(data if returned is None else returned, "The migrated state")
+    except Exception as error:
+        return None, None, renamed, [f"a migration raised {type(error).__name__}: {error}"]
+    try:
+        codec = plan.drafts.whole
+        state, document = codec.settle(codec.decode(data, strict=True if edits else None))
+    except StateError as error:
+        return None, None, renamed, [str(error)]
+    problems += (
+        f"field {'.'.join(map(str, change['path']))!r} would be dropped"
+        for change in diff(data, document, [])
+        if change["op"] == "remove"
+    )
+    return state, document, renamed, problems
+
+
+def _bypassed_guards(
+    plan: Plan, track: Track, node: str, renamed: dict[str, str | None]
+) -> Iterator[str]:
+    for guard in plan.shape.guards:
+        if node in behind(plan.shape, guard) and not _holds_pass(track, guard, renamed):
+            yield f"it stands at {node}, past {describe_guard(guard)}, and never took that edge"
+
+
+def _holds_pass(track: Track, guard: GuardShape, renamed: dict[str, str | None]) -> bool:
+    """Whether the run took the guarded edge since it last left the protected node."""
+    for step in reversed(track.steps):
+        name = track.renamed.get(step.node, step.node)
+        name = renamed.get(name) or name
+        if (name, step.edge) == (guard.node, guard.label):
+            return True
+        if name == guard.protects:
+            break
+    return False

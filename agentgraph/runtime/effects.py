@@ -1,0 +1,183 @@
+"""Effects: journal the intent, make the call, journal the result, and never guess in between."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import ConfigDict, create_model
+
+from agentgraph.errors import EffectError, InDoubtError, StateError
+from agentgraph.journal.events import EffectFailed, EffectFinished, EffectStarted
+from agentgraph.journal.failure import Failure
+from agentgraph.journal.steps import Effect
+from agentgraph.journal.usage import Usage
+from agentgraph.runtime.arguments import arguments_patch
+from agentgraph.runtime.attempt import Attempt
+from agentgraph.runtime.questions import ask
+from agentgraph.runtime.retries import with_retries
+from agentgraph.runtime.signals import Halt
+from agentgraph.runtime.world import Intent
+from agentgraph.state.codec import Codec
+
+if TYPE_CHECKING:
+    from tenacity import BaseRetrying
+
+
+class EffectCall:
+    """One `ctx.effect` in one attempt of a node."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        intent: Intent,
+        call: Callable[[], Awaitable[Any]],
+        retry: BaseRetrying | None,
+    ) -> None:
+        self.attempt = attempt
+        self.execution = attempt.execution
+        self.activity = attempt.step.activity
+        self.intent = intent
+        self.call = call
+        self.retry = retry
+
+    async def result(self) -> Any:
+        """The recorded outcome if there is one, else that of running it now."""
+        while True:
+            effect = self.activity.effect(self.intent.key, self.intent.digest)
+            if effect and effect.status == "done":
+                return self.intent.result.decode(effect.result)
+            if effect and effect.error:
+                raise effect.error.rebuild()
+            if doubtful := self._doubtful(effect):
+                choice = await self._ask_about(doubtful)
+                if choice == "fail":
+                    raise EffectError(
+                        f"The effect {self.intent.key!r} was in doubt, and was given up."
+                    )
+                if choice != "retry":
+                    if effect is None:
+                        self._add_start()
+                    return await self._finish(choice.result)
+            try:
+                return await self._run(effect.spent if effect else 0)
+            except InDoubtError:
+                if self.intent.idempotent:
+                    raise
+
+    def _doubtful(self, effect: Effect | None) -> Effect | None:
+        """The earlier call under this key that running now might repeat."""
+        if self.intent.idempotent:
+            return None
+        if effect:
+            return effect if effect.status == "started" else None
+        # A retry may choose other arguments. A node that is merely replayed should not.
+        return next(
+            (
+                other
+                for other in reversed(self.activity.effects.get(self.intent.key, ()))
+                if other.status == "started"
+                or (other.status == "done" and other.attempt == self.activity.retries)
+            ),
+            None,
+        )
+
+    async def _ask_about(self, doubtful: Effect) -> Any:
+        key = self.intent.key
+        story = (
+            "already ran with other arguments"
+            if doubtful.status == "done"
+            else "was interrupted and may or may not have taken place"
+        )
+        prompt = (
+            f'The effect {key!r} {story}. Answer "retry" to run it again, '
+            '{"result": ...} to go on with that result, or "fail".'
+        )
+        # The counts make each doubt a new question, so that one answer never covers two runs.
+        about = {
+            "effect": doubtful.name,
+            "arguments": doubtful.arguments,
+            "starts": sum(effect.starts for effect in self.activity.effects[key]),
+            "recoveries": self.activity.recoveries,
+        }
+        return await ask(
+            self.attempt, key, prompt, _choices(self.intent.result), about, in_doubt=key
+        )
+
+    async def _run(self, spent: int) -> Any:
+        passes = () if self.intent.idempotent else (InDoubtError,)
+        try:
+            if self.retry is None:
+                value = await self._try()
+            else:
+                value = await with_retries(
+                    self.retry, self._try, self._retrying, self.execution, spent, passes
+                )
+        except Exception as error:
+            if not isinstance(error, passes):
+                await self._fail(error, retrying=False)
+            raise
+        return await self._finish(value)
+
+    async def _try(self) -> Any:
+        stand_in = self.execution.world.stand_in(self.attempt.track, self.intent)
+        self._add_start()
+        try:
+            await self.execution.writer.flush(sync=True)
+            self.execution.check()
+        except BaseException:
+            self.attempt.add(
+                EffectFailed(
+                    key=self.intent.key, digest=self.intent.digest, error=None, retrying=True
+                )
+            )
+            raise
+        return stand_in() if stand_in else await self.call()
+
+    def _add_start(self) -> None:
+        intent = self.intent
+        earlier = self.execution.writer.record.arguments.get(intent.name)
+        event = EffectStarted(
+            key=intent.key,
+            digest=intent.digest,
+            name=intent.name,
+            idempotent=intent.idempotent,
+            arguments=arguments_patch(earlier, intent.arguments, self.execution.secrets),
+        )
+        try:
+            self.attempt.add(event)
+        except StateError as error:
+            raise Halt(error) from None
+
+    async def _retrying(self, error: Exception) -> None:
+        await self._fail(error, retrying=True)
+
+    async def _fail(self, error: Exception, retrying: bool) -> None:
+        key, digest = self.intent.key, self.intent.digest
+        self.attempt.add(
+            EffectFailed(key=key, digest=digest, error=Failure.of(error), retrying=retrying)
+        )
+        await self.execution.writer.flush()
+
+    async def _finish(self, value: Any) -> Any:
+        key, digest = self.intent.key, self.intent.digest
+        try:
+            result, data = self.intent.result.settle(value)
+            usage = getattr(result, "usage", None)
+            usage = usage if isinstance(usage, Usage) else None
+            self.attempt.add(EffectFinished(key=key, digest=digest, result=data, usage=usage))
+        except StateError as error:
+            # It ran, so no handler may treat it as failed. It stays in doubt.
+            problem = f"The effect {key!r} ran, but {error} Check its function's return annotation."
+            raise Halt(StateError(problem)) from None
+        await self.execution.writer.flush()
+        return result
+
+
+@lru_cache(maxsize=128)
+def _choices(result: Codec) -> Any:
+    accept = create_model(
+        "Accept", __config__=ConfigDict(extra="forbid"), result=(result.hint, ...)
+    )
+    return Literal["retry", "fail"] | accept

@@ -1,0 +1,29 @@
+"""How the engine stops a node. No signal is an `Exception`, so a node's handlers let it pass."""
+
+
+class Signal(BaseException):
+    """Base of the engine's signals."""
+
+
+class Pause(Signal):
+    """The run cannot go on until the questions with these ids are answered."""
+
+    def __init__(self, waiting: list[str]) -> None:
+        super().__init__("the run is waiting for an answer; let this exception pass")
+        self.waiting = waiting
+
+
+class Stop(Signal):
+    """The run was asked to stop, and is at a point where nothing is in doubt."""
+
+
+class Halt(Signal):
+    """The run must end with `error`, which no retry, handler or error edge may absorb.
+
+    With `waiting`, it stays paused on those questions instead of failing.
+    """
+
+    def __init__(self, error: Exception, waiting: list[str] | None = None) -> None:
+        super().__init__(str(error))
+        self.error = error
+        self.waiting = waiting

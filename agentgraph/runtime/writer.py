@@ -1,0 +1,139 @@
+"""A run's journal as its owner sees it: the record, and the way to the store."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from threading import RLock
+from typing import TypeVar
+
+from agentgraph.errors import AgentGraphError
+from agentgraph.journal.events import RunStarted, RunStopped, Stored, encode
+from agentgraph.journal.fold import Inheritance, Record
+from agentgraph.runtime.hosts import Host
+from agentgraph.runtime.signals import Halt
+from agentgraph.stores.base import Backend, Position
+from agentgraph.stores.loading import load_record
+
+T = TypeVar("T")
+
+
+class Writer:
+    """`add` applies an event to the record at once; `flush` stores and publishes what was added."""
+
+    record: Record
+
+    def __init__(self, backend: Backend, host: Host, run_id: str) -> None:
+        self.backend = backend
+        self.host = host
+        self.run_id = run_id
+        self.cancel_requested = False
+        self.waited_for: list[str] = []
+        self._token: int | None = None
+        self._unstored: list[tuple[int, bytes]] = []
+        self._stored = self._synced = self._sync_wanted = 0
+        self._published = 0
+        self._lock = RLock()
+
+    async def create(self, start: RunStarted, inherited: Inheritance) -> None:
+        """Begin a new run."""
+        start.run_id = self.run_id
+        line = encode(start)
+        record = Record(start, inherited)
+        parent = start.parent.id if start.parent and start.parent.events else None
+
+        def create() -> None:
+            self._token = self.backend.create(
+                self.run_id, start.shape.name, parent, [line], position_of(record)
+            )
+            self.record, self._stored = record, 1
+
+        await self._use_store(create)
+
+    async def claim(self) -> None:
+        """Take over a stored run, and only then read it."""
+
+        def claim() -> None:
+            self._token = self.backend.claim(self.run_id)
+            self.record = load_record(self.backend, self.run_id)
+            self._stored = self._published = len(self.record.events)
+            self.waited_for = self.record.waiting
+
+        await self._use_store(claim)
+
+    async def load(self, run_id: str, events: int | None = None) -> Record:
+        """Read another run from the same store."""
+        return await self._use_store(lambda: load_record(self.backend, run_id, events))
+
+    def add(self, event: Stored) -> None:
+        """Make `event` the run's next."""
+        event.run_id, event.seq = self.run_id, len(self.record.events)
+        line = encode(event)
+        self._unstored.append((event.seq, line))
+        self.record.apply(event)
+
+    async def flush(self, sync: bool = False) -> None:
+        """Store what was added; with `sync`, so that it survives a power cut."""
+        if sync:
+            self._sync_wanted = len(self.record.events)
+        try:
+            if self.backend.durable:
+                await self.host.wait_for_store(self._store)
+            else:
+                self._store()
+            if self.host.listeners:
+                self._publish()
+        except Exception as error:
+            raise Halt(error) from None
+
+    def abandon(self, event: RunStopped) -> None:
+        """Store a last event without waiting, for a run that was interrupted at any line."""
+        # If the store fails too, the run counts as crashed and the interruption is what matters.
+        with suppress(AgentGraphError):
+            self._store()
+            self.record = load_record(self.backend, self.run_id)
+            if self.record.status == "running":
+                self.add(event)
+                self.store_now()
+                self._publish()
+
+    def store_now(self) -> None:
+        """Store what was added so that it survives a power cut, blocking the caller."""
+        self._sync_wanted = len(self.record.events)
+        self._store()
+
+    def release(self) -> None:
+        """Give up the run, however it ended."""
+        if self._token is not None:
+            with suppress(AgentGraphError):
+                self.backend.release(self.run_id, self._token)
+
+    async def _use_store(self, fn: Callable[[], T]) -> T:
+        return await self.host.wait_for_store(fn) if self.backend.durable else fn()
+
+    def _store(self) -> None:
+        with self._lock:
+            position, batch = position_of(self.record), self._unstored[:]
+            sync = self._sync_wanted > self._synced
+            if not (batch or sync) or self._token is None:
+                return
+            seq = batch[0][0] if batch else self._stored
+            lines = [line for _, line in batch]
+            self.cancel_requested = self.backend.append(
+                self.run_id, self._token, seq, lines, position, sync
+            )
+            del self._unstored[: len(batch)]
+            self._stored = seq + len(batch)
+            if sync:
+                self._synced = self._stored
+
+    def _publish(self) -> None:
+        events = self.record.events
+        while self._published < self._stored:
+            self._published += 1
+            self.host.publish(events[self._published - 1])
+
+
+def position_of(record: Record) -> Position:
+    """Where the run stands."""
+    top = record.top
+    node = top.current.node if top.current else None
+    return Position(record.status, node, len(top.steps), record.usage.total_tokens)

@@ -1,0 +1,78 @@
+"""The base class of every state, and how a draft of one stays private."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+Copiers = Mapping[str, Callable[[Any], Any]]
+
+
+class State(BaseModel):
+    """The data that moves along a graph's edges: a pydantic model that holds only JSON data."""
+
+    # In a draft: the committed values that it still shares, and how to copy each.
+    __slots__ = ("__draft_of__",)
+
+    model_config = ConfigDict(extra="forbid", ser_json_bytes="base64", val_json_bytes="base64")
+
+    def __copy__(self) -> Self:
+        unshare(self)
+        return super().__copy__()
+
+    def __iter__(self) -> Any:
+        unshare(self)
+        return super().__iter__()
+
+
+S = TypeVar("S", bound=State)
+_origin = vars(State)["__draft_of__"]
+_set = object.__setattr__
+
+
+class CopyOnRead:
+    """Gives a draft its own copy of a mutable field when a node first reads it.
+
+    A step therefore pays nothing for the fields that it leaves alone.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, state: State | None, owner: type | None = None) -> Any:
+        if state is None or self.name not in state.__dict__:
+            raise AttributeError(self.name)
+        value = state.__dict__[self.name]
+        try:
+            shared, copiers = _origin.__get__(state)
+        except AttributeError:
+            return value
+        if value is shared[self.name] and self.name in copiers:
+            value = state.__dict__[self.name] = copiers[self.name](value)
+        return value
+
+    def __set__(self, state: State, value: Any) -> None:
+        state.__dict__[self.name] = value
+
+
+def unshare(state: State) -> None:
+    """Make a draft copy every field that it still shares."""
+    for name in list(state.__dict__):
+        getattr(state, name)
+
+
+def assemble(cls: type[S], values: dict[str, Any]) -> S:
+    """A state that holds `values`, which are valid already."""
+    state = object.__new__(cls)
+    _set(state, "__dict__", values)
+    _set(state, "__pydantic_fields_set__", set(values))
+    _set(state, "__pydantic_extra__", None)
+    _set(state, "__pydantic_private__", None)
+    return state
+
+
+def lazy_draft(state: S, copiers: Copiers) -> S:
+    """A draft that shares the fields of `state` until they are read."""
+    draft = assemble(type(state), state.__dict__.copy())
+    _origin.__set__(draft, (state.__dict__, copiers))
+    return draft

@@ -1,0 +1,130 @@
+"""Turning one typed value into JSON and back, and proving that nothing is lost on the way."""
+
+import dataclasses
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
+
+from agentgraph.errors import StateError
+from agentgraph.text import redact, shorten
+
+MAX_DEPTH = 100
+_BYTES_AS_BASE64 = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+_FIX = "Use JSON data of the declared type, and keep live objects and secrets in deps."
+
+
+class Codec:
+    """Stores values of one type. `name` is how errors speak of such a value."""
+
+    def __init__(self, hint: Any, name: str, config: ConfigDict = _BYTES_AS_BASE64) -> None:
+        self.hint = hint
+        self.name = name
+        # Inside a list any type takes a config, even one that brings its own.
+        self._adapter: TypeAdapter[list[Any]] = TypeAdapter(list[hint], config=config)
+        self._validator = self._adapter.validator
+        self._serializer = self._adapter.serializer
+
+    @cached_property
+    def json_schema(self) -> dict[str, Any]:
+        """The JSON schema of a stored value."""
+        listed = self._adapter.json_schema(by_alias=False)
+        return listed["items"] | ({"$defs": listed["$defs"]} if "$defs" in listed else {})  # type: ignore[no-any-return]
+
+    @property
+    def core_schema(self) -> Any:
+        """How pydantic validates a list of these values."""
+        return self._adapter.core_schema
+
+    def settle(self, value: Any) -> tuple[Any, Any]:
+        """Validate `value`, and give it as it comes back from JSON, along with that JSON."""
+        try:
+            valid = self._validator.validate_python([value], by_alias=False, by_name=True)
+        except ValidationError as error:
+            raise self._invalid(error) from None
+        try:
+            text = self._serializer.to_json(valid, by_alias=False, round_trip=True, warnings=False)
+            data = from_json(text, allow_inf_nan=False)
+        except (ValueError, TypeError) as error:
+            raise StateError(f"{self.name} cannot be stored: {error}. {_FIX}") from None
+        if len(text) > 2 * MAX_DEPTH and text.count(b"[") + text.count(b"{") > MAX_DEPTH:
+            check_depth(data[0], self.name)
+        try:
+            decoded = self._validator.validate_json(text, by_alias=False, by_name=True)
+        except ValidationError as error:
+            raise self._invalid(error, " once it is stored as JSON") from None
+        if valid != decoded and (loss := _first_loss(valid[0], decoded[0], self.name)):
+            raise StateError(redact(f"{loss} from the journal. {_FIX}"))
+        return decoded[0], data[0]
+
+    def decode(self, data: Any, *, strict: bool | None = None) -> Any:
+        """The value that the JSON `data` stands for."""
+        try:
+            return self._validator.validate_json(
+                to_json([data]), strict=strict, by_alias=False, by_name=True
+            )[0]
+        except ValidationError as error:
+            raise self._invalid(error) from None
+
+    def _invalid(self, error: ValidationError, when: str = "") -> StateError:
+        problems = [
+            f"{'.'.join(map(str, (self.name, *problem['loc'][1:])))} is invalid{when}: "
+            + problem["msg"]
+            + (" (NaN and infinity become null)" if when and problem["input"] is None else "")
+            for problem in error.errors()[:5]
+        ]
+        return StateError(redact("; ".join(problems)))
+
+
+def check_depth(data: Any, name: str) -> None:
+    """Refuse JSON that nests deeper than the journal allows."""
+    level = [data]
+    for _ in range(MAX_DEPTH):
+        level = [
+            item
+            for value in level
+            if type(value) in (list, dict)
+            for item in (value.values() if type(value) is dict else value)
+        ]
+        if not level:
+            return
+    if any(type(value) in (list, dict) for value in level):
+        raise StateError(f"{name} nests deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+
+
+def _first_loss(value: Any, decoded: Any, where: str, revalidate: bool = True) -> str | None:
+    """Where and how `decoded` differs from `value`."""
+    parts = _paired_parts(value, decoded, where) if type(value) is type(decoded) else None
+    if parts is None:
+        if value == decoded:
+            return None
+        return f"{where} is {_describe(value)}, which would come back as {_describe(decoded)}"
+    loss = next(filter(None, (_first_loss(*part) for part in parts)), None)
+    if loss and revalidate and isinstance(value, BaseModel) and not value.__pydantic_private__:
+        # A model that was edited in place has yet to meet its own validators, which may tidy it.
+        try:
+            tidied = value.model_validate(dict(value), by_alias=False, by_name=True)
+        except ValidationError:
+            return loss
+        return _first_loss(tidied, decoded, where, revalidate=False)
+    return loss
+
+
+def _paired_parts(value: Any, decoded: Any, where: str) -> Iterable[tuple[Any, Any, str]] | None:
+    if isinstance(value, list | tuple) and len(value) == len(decoded):
+        return ((item, decoded[i], f"{where}[{i}]") for i, item in enumerate(value))
+    if isinstance(value, dict) and value.keys() == decoded.keys():
+        return ((item, decoded[key], f"{where}[{key!r}]") for key, item in value.items())
+    if isinstance(value, BaseModel):
+        names = [*dict(value), *(value.__pydantic_private__ or ())]
+    elif dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
+    else:
+        return None
+    return ((getattr(value, n), getattr(decoded, n, None), f"{where}.{n}") for n in names)
+
+
+def _describe(value: Any) -> str:
+    return f"the {type(value).__name__} {shorten(redact(repr(value)), 60)}"

@@ -1,0 +1,135 @@
+"""The protocol that every backend follows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from agentgraph.errors import ConflictError, StoreError
+from agentgraph.journal.events import Status
+
+
+class Position(NamedTuple):
+    """Where a run stands after an append, kept beside its journal so that lists are cheap."""
+
+    status: Status
+    node: str | None
+    steps: int
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    """A run as a list shows it. A `running` one that is not `owned` has crashed."""
+
+    id: str
+    graph: str
+    status: Status
+    node: str | None
+    steps: int
+    tokens: int
+    created: float
+    updated: float
+    parent: str | None
+    target: str | None
+    owned: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """Which runs to list, newest first. `prefix` is the start of an id."""
+
+    statuses: Sequence[Status] = ()
+    graph: str | None = None
+    parent: str | None = None
+    prefix: str = ""
+    limit: int | None = None
+    offset: int = 0
+
+
+class Backend(Protocol):
+    """Append-only journals, each with at most one owner. Safe to share between threads.
+
+    An owner holds a token, and an append with any other token is refused. `durable` backends
+    outlive the process, and may block.
+    """
+
+    name: str
+    durable: bool
+
+    def create(
+        self,
+        run_id: str,
+        graph: str,
+        parent: str | None,
+        lines: Sequence[bytes],
+        position: Position,
+    ) -> int:
+        """Add a run with its first lines, and give the token of its owner, the caller."""
+
+    def claim(self, run_id: str) -> int:
+        """Become the owner and give the token. `ConflictError` while another owner is alive."""
+
+    def append(
+        self,
+        run_id: str,
+        token: int,
+        seq: int,
+        lines: Sequence[bytes],
+        position: Position,
+        sync: bool,
+    ) -> bool:
+        """Store all of `lines` from `seq` on, or none. An owner may repeat lines that it stored.
+
+        With `sync` they survive a power cut. Any status but `running` ends the claim. Returns
+        whether someone asked to cancel the run.
+        """
+
+    def release(self, run_id: str, token: int) -> None:
+        """End a claim, if it still holds."""
+
+    def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
+        """A slice of a run's lines."""
+
+    def runs(self, query: Query) -> list[RunInfo]:
+        """The runs that match."""
+
+    def request_cancel(self, run_id: str) -> None:
+        """Ask the present owner to stop."""
+
+    def set_target(self, run_id: str, target: str) -> None:
+        """Note where the run's code is. This stays out of the journal, and so out of exports."""
+
+    def delete(self, run_id: str) -> None:
+        """Remove a run. `ConflictError` if it is owned or is another run's parent."""
+
+    def close(self) -> None:
+        """Let go of every resource and claim."""
+
+
+def missing(run_id: str, store: str) -> StoreError:
+    """The error for an unknown id."""
+    return StoreError(f"There is no run {run_id!r} in {store}. Check the id and the store.")
+
+
+def taken(run_id: str) -> ConflictError:
+    """The error for a run whose owner is alive."""
+    return ConflictError(f"Run {run_id} is being advanced by another caller. Wait, or cancel it.")
+
+
+def fenced(run_id: str) -> ConflictError:
+    """The error for an append by a former owner."""
+    return ConflictError(f"Run {run_id} was taken over by another caller, so this one stopped.")
+
+
+def exists(run_id: str, store: str) -> ConflictError:
+    """The error for an id that is in use."""
+    return ConflictError(
+        f"Run {run_id} is already in {store}. Delete it first, or use another store."
+    )
+
+
+def has_child(run_id: str, child: str) -> ConflictError:
+    """The error for deleting a parent."""
+    return ConflictError(
+        f"Run {child} builds on run {run_id}. Delete it first, or both at once with cascade."
+    )

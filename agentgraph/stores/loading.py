@@ -1,0 +1,24 @@
+"""Reading a run, and as much of its ancestors as it builds on."""
+
+from agentgraph.journal.events import Stored
+from agentgraph.journal.fold import Inheritance, Record
+from agentgraph.journal.reading import damage_in, decode_lines, fold
+from agentgraph.stores.base import Backend
+
+
+def load_record(backend: Backend, run_id: str, events: int | None = None) -> Record:
+    """The run, or the run as it was after its first `events` events."""
+    source = f"Run {run_id} in {backend.name}"
+    lines = backend.read(run_id, 0, events)
+    parent = decode_lines(lines[:1], source)[0].parent
+    ancestors: dict[str, list[Stored]] = {}
+    while parent and parent.events and parent.id not in ancestors:
+        start, ancestors[parent.id] = decode_lines(
+            backend.read(parent.id, 0, parent.events), f"Run {parent.id} in {backend.name}"
+        )
+        parent = start.parent
+    inherited = Inheritance()
+    with damage_in(source):
+        for ancestor in reversed(ancestors.values()):
+            inherited.absorb(ancestor)
+    return fold(lines, inherited, source)

@@ -1,0 +1,107 @@
+"""Opening a SQLite store's file, and saying what is wrong when that or a later call fails."""
+
+import sqlite3
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from agentgraph.errors import StoreError
+
+APPLICATION_ID = int.from_bytes(b"agph")
+SCHEMA_VERSION = 1
+BUSY_SECONDS = 10.0
+
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE runs (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    graph TEXT NOT NULL,
+    status TEXT NOT NULL,
+    node TEXT,
+    steps INTEGER NOT NULL,
+    tokens INTEGER NOT NULL,
+    created REAL NOT NULL,
+    updated REAL NOT NULL,
+    parent TEXT REFERENCES runs (id),
+    target TEXT,
+    owner TEXT,
+    token INTEGER NOT NULL DEFAULT 1,
+    cancel_requested INTEGER NOT NULL DEFAULT 0,
+    events INTEGER NOT NULL
+);
+CREATE INDEX runs_by_status ON runs (status);
+CREATE INDEX runs_by_graph ON runs (graph);
+CREATE INDEX runs_by_parent ON runs (parent);
+CREATE TABLE events (
+    run INTEGER NOT NULL REFERENCES runs (number) ON DELETE CASCADE,
+    seq INTEGER NOT NULL,
+    crc32 INTEGER NOT NULL,
+    line TEXT NOT NULL,
+    UNIQUE (run, seq)
+);
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {SCHEMA_VERSION};
+COMMIT;
+"""
+
+_ADVICE = {
+    sqlite3.SQLITE_FULL: "cannot grow: the disk is full. Free some space, then recover the run",
+    sqlite3.SQLITE_IOERR: "cannot be written; the disk may be full. Fix that, then recover the run",
+    sqlite3.SQLITE_BUSY: "is locked by another program. Close that program and try again",
+    sqlite3.SQLITE_NOTADB: "is not an agentgraph store. Choose another file",
+    sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a copy",
+    sqlite3.SQLITE_READONLY: "is read-only. Check its permissions and its folder's",
+    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check that it is a file that you may write",
+}
+
+
+def explain(error: sqlite3.Error | OSError, path: Path) -> StoreError:
+    """The error for a user."""
+    advice = _ADVICE.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "cannot be used")
+    return StoreError(f"The store {path} {advice} ({error}).")
+
+
+def connect(path: Path, locks: Path) -> sqlite3.Connection:
+    """Open the store, making it if need be. Someone else's file is left as it was."""
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if path.parent.name == ".agentgraph":
+            (path.parent / ".gitignore").write_text("*\n")
+        # Never reopen it by hand: closing any descriptor drops this process's SQLite locks.
+        with suppress(FileExistsError):
+            path.touch(mode=0o600, exist_ok=False)
+    db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    try:
+        is_blank = _is_blank(db, path)
+        locks.mkdir(mode=0o700, exist_ok=True)
+        if is_blank:
+            # Two processes that switch to WAL at once fail without waiting for each other.
+            with FileLock(locks / "setup.lock", mode=0o600):
+                if _is_blank(db, path):
+                    path.chmod(0o600)
+                    db.execute("PRAGMA journal_mode = WAL")
+                    db.executescript(_SCHEMA)
+        db.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _is_blank(db: sqlite3.Connection, path: Path) -> bool:
+    application, version, tables = db.execute(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)"
+        " FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if not (application or version or tables):
+        return True
+    if application != APPLICATION_ID:
+        raise StoreError(f"{path} is another program's database, not a store. Choose another file.")
+    if version > SCHEMA_VERSION:
+        raise StoreError(
+            f"The store {path} is in format {version}, newer than this agentgraph's "
+            f"{SCHEMA_VERSION}. Upgrade agentgraph."
+        )
+    return False
