@@ -1,0 +1,7 @@
+"""Functions that a model can call."""
+
+from agentgraph.tools.signature import IdempotencyKey
+from agentgraph.tools.tool import Tool, tool
+from agentgraph.tools.workspace import Workspace
+
+__all__ = ["IdempotencyKey", "Tool", "Workspace", "tool"]

@@ -1,0 +1,212 @@
+"""One call of an agent's verb: its options in, the graph's arguments out, the run absorbed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
+
+from agentgraph.agent.conversation import closed_state
+from agentgraph.agent.display import Display, Update
+from agentgraph.agent.output import TEXT, output_for
+from agentgraph.agent.reply import AgentRun
+from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.api.jobs import DEFAULT_MAX_STEPS, RunRef, locate
+from agentgraph.api.run import Run
+from agentgraph.api.store import Store
+from agentgraph.api.streams import AsyncStream, Stream
+from agentgraph.errors import ConflictError, GraphError, StateError
+from agentgraph.journal.events import Event
+from agentgraph.models import Image, Message
+from agentgraph.models.history import history_problem
+from agentgraph.runtime.hosts import Listener
+from agentgraph.tools.tool import Tools, by_name
+from agentgraph.tools.workspace import join, split
+
+if TYPE_CHECKING:
+    from agentgraph.agent.agent import Agent
+
+DisplayMode = Literal["detailed", "off"]
+
+
+class Options(TypedDict, total=False):
+    """What any one call may set, leaving the agent as it is. `on_event` gets each of its events."""
+
+    tools: Tools | None
+    response_format: Any
+    display: DisplayMode | None
+    on_event: Listener | None
+
+
+class RunOptions(Options, total=False):
+    """What a new run may set besides. `after` is a stored run whose conversation it continues."""
+
+    tool_choice: str | None
+    max_iterations: int | None
+    images: Sequence[Image]
+    after: RunRef | None
+
+
+class Call:
+    """Checks the options as it is made. As a context, it hands even a failed run to the conversation."""
+
+    def __init__(self, agent: Agent, options: Mapping[str, Any], streaming: bool = False) -> None:
+        if unknown := options.keys() - RunOptions.__optional_keys__:
+            raise TypeError(
+                f"There is no option {min(unknown)!r}. Use {', '.join(sorted(RunOptions.__optional_keys__))}."
+            )
+        self._agent = agent
+        self._given = given = {name: value for name, value in options.items() if value is not None}
+        tools = by_name(given.get("tools", agent.tools))
+        self._limit = given.get("max_iterations", agent.max_iterations)
+        self._choice = given.get("tool_choice", "auto")
+        mode = given.get("display", agent.display)
+        if problem := _problem(agent, tools, self._choice, self._limit, mode):
+            raise GraphError(problem)
+        self._display = Display(agent.labels) if mode == "detailed" else None
+        self.deps = AgentDeps(
+            agent.model,
+            tools,
+            agent.system_prompt or "",
+            agent.approver,
+            output_for(given.get("response_format", agent.response_format)),
+            streaming or mode == "detailed" or "on_event" in given,
+        )
+        self._is_new = False
+        self._run_id: str | None = None
+        self._run: AgentRun | None = None
+        self._stream: Stream[Run[AgentState]] | AsyncStream[Run[AgentState]] | None = None
+
+    def starting(self, query: str) -> dict[str, Any]:
+        """The arguments of the graph's `run`."""
+        agent, conversation = self._agent, self._agent.conversation
+        if not isinstance(query, str):
+            raise TypeError(
+                f"A query is a string, not a {type(query).__name__}. Pass images as images=[...]."
+            )
+        messages, workspace, usage = (
+            conversation.messages,
+            conversation.workspace,
+            conversation.usage,
+        )
+        after, store = self._given.get("after"), agent.store
+        if after is None:
+            self._is_new, after = True, self._last_stored()
+        else:
+            after = agent.graph.load(after, store=store)
+            earlier = closed_state(after)
+            messages, usage = earlier.messages, earlier.earlier_usage + after.usage
+            workspace = join(earlier.workspace, earlier.live, conversation.objects)
+        _check_history(messages)
+        store = store or (after.store if after else None)
+        data, live = split(workspace, self.deps.objects, bool(store and store.backend.durable))
+        state = agent.graph.state_type(
+            messages=[
+                *messages,
+                Message(role="user", text=query, images=tuple(self._given.get("images", ()))),
+            ],
+            first=len(messages),
+            workspace=data,
+            live=live,
+            earlier_usage=usage,
+            tools=list(self.deps.tools),
+            tool_choice=self._choice,
+            structured=self.deps.output is not TEXT,
+            max_iterations=self._limit,
+        )
+        if self._display:
+            self._display.show(Update("query", query))
+        max_steps = max(DEFAULT_MAX_STEPS, self._limit * len(agent.plan.nodes) + 1)
+        return {"state": state, "after": after, "max_steps": max_steps, **self._common(store)}
+
+    def _last_stored(self) -> Run[AgentState] | None:
+        """The agent's last run, if the next can build on it."""
+        last, store = self._agent.conversation.last, self._agent.store
+        if last is None or not self._agent.messages or store not in (None, last.store):
+            return None
+        return last if last.id in last.store else None
+
+    def continuing(self, run: RunRef) -> dict[str, Any]:
+        """The arguments of the graph's `resume`, `recover` and `fork`."""
+        conversation = self._agent.conversation
+        run_id, store = locate(run, self._agent.store)
+        self.deps = replace(self.deps, objects=dict(conversation.objects))
+        if known := conversation.unfinished.get(run_id):
+            self.deps = replace(self.deps, objects=known.deps.objects)
+            if "tools" in known.overridden - self._given.keys():
+                self.deps = replace(self.deps, tools=known.deps.tools)
+            if "response_format" in known.overridden - self._given.keys():
+                self.deps = replace(self.deps, output=known.deps.output)
+            self._given = dict.fromkeys(known.overridden) | self._given
+        return {"id": run_id, **self._common(store)}
+
+    def _common(self, store: Store | None) -> dict[str, Any]:
+        return {"deps": self.deps, "store": store, "on_event": self._listen}
+
+    def _listen(self, event: Event) -> None:
+        self._run_id = event.run_id
+        if self._display:
+            self._display(event)
+        if listener := self._given.get("on_event"):
+            listener(event)
+
+    def follow(self, stream: Stream[Run[AgentState]] | AsyncStream[Run[AgentState]]) -> None:
+        """Take the run from `stream`."""
+        self._stream = stream
+
+    def run_so_far(self) -> AgentRun | None:
+        """The run, once it has begun."""
+        if self._run is None and self._stream is not None:
+            with suppress(ConflictError):
+                return self.wrap(self._stream.run)
+        return self._run
+
+    def wrap(self, run: Run[AgentState]) -> AgentRun:
+        """`run` with its output."""
+        return AgentRun(run, self.deps.output, self._agent.answers_last)
+
+    def finish(self, run: Run[AgentState]) -> AgentRun:
+        """Note the run that the graph returned."""
+        self._run = self.wrap(run)
+        return self._run
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        failed = getattr(error, "run", None)
+        if isinstance(failed, Run) and failed.id == self._run_id:
+            vars(error)["run"] = self.finish(failed)
+        self._run = self.run_so_far()
+        if self._run:
+            overridden = self._given.keys() & {"tools", "response_format"}
+            self._agent.conversation.absorb(self._run, self.deps, overridden, self._is_new)
+
+
+def _problem(
+    agent: Agent, tools: Mapping[str, Any], choice: Any, limit: Any, display: Any
+) -> str | None:
+    if reserved := agent.reserved_tools & tools.keys():
+        return f"{type(agent).__name__} has its own tool {min(reserved)}. Give yours another name."
+    if type(limit) is not int or limit < 1:
+        return f"max_iterations must be a positive integer, not {limit!r}."
+    if display not in ("detailed", "off"):
+        return f'display must be "detailed" or "off", not {display!r}.'
+    if choice not in ("auto", "none") and not tools:
+        return f"tool_choice={choice!r} forces a call, but there are no tools. Give the agent one."
+    if choice not in ("auto", "none", "required", *tools):
+        return f"tool_choice={choice!r} names no tool. Use auto, none, required or: {', '.join(tools)}."
+    return None
+
+
+def _check_history(messages: Sequence[Any]) -> None:
+    for message in messages:
+        if not isinstance(message, Message):
+            raise StateError(
+                f"The history holds a {type(message).__name__}. Use Message(role=..., text=...)."
+            )
+    if problem := history_problem(messages):
+        raise StateError(
+            f"No provider would accept this history: {problem}. Mend agent.messages, or reset it."
+        )

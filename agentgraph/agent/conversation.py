@@ -1,0 +1,91 @@
+"""What an agent carries from one run to the next."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from agentgraph.agent.acting import observe, record_failure, record_result
+from agentgraph.agent.approving import keyed
+from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.api.run import Run
+from agentgraph.journal.usage import Usage
+from agentgraph.models import Message
+from agentgraph.state.values import clone, identical
+from agentgraph.tools.results import ToolResult
+from agentgraph.tools.workspace import join
+
+
+@dataclass
+class Unfinished:
+    """What a run that may yet go on has contributed so far, and the deps and options that it needs."""
+
+    run: Run[AgentState]
+    deps: AgentDeps
+    overridden: set[str]
+    messages: list[Message]
+    workspace: dict[str, Any]
+    usage: Usage
+
+
+class Conversation:
+    """The history, workspace and usage so far. The history is always one that a provider accepts."""
+
+    def __init__(self, messages: Iterable[Message], workspace: Mapping[str, Any]) -> None:
+        self.messages = list(messages)
+        self.workspace = dict(workspace)
+        self.usage = Usage()
+        self.last: Run[AgentState] | None = None
+        self.objects: dict[str, Any] = {}
+        self.unfinished: dict[str, Unfinished] = {}
+
+    def absorb(
+        self, run: Run[AgentState], deps: AgentDeps, overridden: set[str], is_new: bool
+    ) -> None:
+        """Take in what a run has done, however it stopped. `is_new` if it began with this call."""
+        state = closed_state(run)
+        messages, workspace = state.messages, join(state.workspace, state.live, deps.objects)
+        known = self.unfinished.pop(run.id, None)
+        if known and self.messages[: len(known.messages)] == known.messages:
+            # Other runs may have come while this one waited. Keep their turns and their changes.
+            self.messages[: len(known.messages)] = messages
+            for key in known.workspace.keys() - workspace.keys():
+                self.workspace.pop(key, None)
+            for key, value in workspace.items():
+                if not identical(known.workspace.get(key, ...), value):
+                    self.workspace[key] = value
+        else:
+            self.messages[:] = messages
+            self.workspace.clear()
+            self.workspace.update(workspace)
+        if known:
+            self.usage += run.usage - known.usage
+        elif is_new or self.usage != Usage():
+            self.usage += run.usage
+        else:
+            self.usage = state.earlier_usage + run.usage
+        self.last, self.objects = run, deps.objects
+        if run.status != "done":
+            before = join(clone(state.workspace), state.live, deps.objects)
+            self.unfinished[run.id] = Unfinished(run, deps, overridden, messages, before, run.usage)
+
+
+def closed_state(run: Run[AgentState]) -> AgentState:
+    """A copy of the run's state in which every call has a result: its real one, if it got that far."""
+    state = run.state_before(len(run.steps))
+    if not state.calls:
+        return state
+    current = run.current
+    effects = {e.key: e for e in current.effects} if current and current.node == "act" else {}
+    for key, call in keyed(state.calls):
+        effect = effects.get(key)
+        if call.id in state.results or effect is None:
+            continue
+        if effect.status == "done":
+            result = effect.result
+            record_result(state, call, result if isinstance(result, str) else ToolResult(**result))
+        elif effect.status == "started":
+            state.refuse(call, "This call was interrupted. It may or may not have taken effect.")
+        elif effect.errors:
+            record_failure(state, call, effect.errors[-1])
+    observe(state)
+    return state

@@ -1,0 +1,64 @@
+"""What an agent's nodes emit as they work, and how it is printed."""
+
+import sys
+from dataclasses import dataclass
+from typing import Literal, TextIO
+
+from agentgraph.journal.events import Event, Progress, RunStopped
+from agentgraph.text import redact, shorten, visible
+
+Kind = Literal["query", "thought", "text", "answer", "call", "result"]
+_LONGEST_LINE = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """The `data` of an agent's `Progress` events: a piece of text, and whether `more` of it follows."""
+
+    kind: Kind
+    text: str
+    more: bool = False
+
+
+class Display:
+    """A listener that prints updates, each block under the label of its kind."""
+
+    def __init__(self, labels: dict[Kind, str]) -> None:
+        self._labels = labels
+        self._open: tuple[int, Kind] | None = None
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Progress) and isinstance(event.data, Update):
+            self.show(event.data, event.scope)
+        elif isinstance(event, RunStopped):
+            self._end_block()
+
+    def show(self, update: Update, scope: int = 0) -> None:
+        """Print one update. A sub-agent's, whose scope is not 0, are indented."""
+        label, text = self._labels.get(update.kind), update.text
+        if label is None:
+            return
+        margin = "    " if scope else ""
+        if update.kind in ("call", "result"):
+            text = shorten(text, _LONGEST_LINE)
+        if self._open != (scope, update.kind) and (text or update.kind == "result"):
+            self._end_block()
+            self._open = scope, update.kind
+            text = margin + label + text.lstrip(" \n")
+        # Indented, so that no text can pass for a line of the display's own.
+        write(text.replace("\n", f"\n{margin}  " if label or scope else "\n"))
+        if not update.more:
+            self._end_block()
+
+    def _end_block(self) -> None:
+        if self._open:
+            write("\n")
+        self._open = None
+
+
+def write(text: str, screen: TextIO | None = None) -> None:
+    """Print text at once, with control characters shown and keys hidden."""
+    screen = screen or sys.stdout
+    encoding = screen.encoding or "utf-8"
+    screen.write(visible(redact(text)).encode(encoding, "backslashreplace").decode(encoding))
+    screen.flush()

@@ -1,0 +1,92 @@
+"""`response_format`: what to ask the model for, and how to read its reply."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_origin
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
+
+from agentgraph.errors import GraphError
+from agentgraph.state.schema import violation
+from agentgraph.tools import schemas
+
+_FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_WRAPPER = "value"
+
+
+@dataclass(frozen=True)
+class Output:
+    """`format` goes into the request. `parse` gives the output, or raises ValueError."""
+
+    format: Literal["text", "json"] | dict[str, Any]
+    parse: Callable[[str], Any]
+
+
+TEXT = Output("text", str)
+
+
+def output_for(given: Any) -> Output:
+    """The `Output` for any kind of `response_format`."""
+    if given is str or (isinstance(given, str) and given == "text"):
+        return TEXT
+    if isinstance(given, str):
+        if given == "json":
+            return Output("json", _json_in)
+        given = schemas.parsed(
+            given, f'response_format={given[:20]!r} is neither "text" nor "json", and'
+        )
+    if schemas.is_schema(given):
+        schema = schemas.checked_schema(given, "response_format")
+        return _structured(schema, lambda data: _fitting(schema, data))
+    if isinstance(given, Mapping | list):
+        given = schemas.type_like(given)
+    elif not (isinstance(given, type) or get_origin(given)):
+        raise GraphError(
+            f'response_format cannot be {given!r}. Give "text", "json", a type, a schema or an example dict.'
+        )
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(schemas.for_pydantic(given))
+        return _structured(schemas.schema_of(adapter), lambda data: _validated(adapter, data))
+    except PydanticUserError as error:
+        raise GraphError(
+            f"response_format must be JSON data. {str(error).splitlines()[0]}"
+        ) from None
+
+
+def _structured(schema: dict[str, Any], check: Callable[[Any], Any]) -> Output:
+    if schema.get("type") == "object" or "properties" in schema:
+        return Output(schema, lambda text: check(_json_in(text)))
+
+    # Providers take only an object at the top.
+    def parse(text: str) -> Any:
+        data = _json_in(text)
+        return check(
+            data[_WRAPPER] if isinstance(data, dict) and list(data) == [_WRAPPER] else data
+        )
+
+    inner = {key: value for key, value in schema.items() if key != "$defs"}
+    outer = {"type": "object", "properties": {_WRAPPER: inner}, "required": [_WRAPPER]}
+    return Output(outer | {key: schema[key] for key in schema.keys() & {"$defs"}}, parse)
+
+
+def _json_in(text: str) -> Any:
+    fenced = _FENCE.fullmatch(text.strip())
+    try:
+        return from_json(fenced.group(1) if fenced else text, allow_inf_nan=False)
+    except ValueError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
+
+
+def _fitting(schema: dict[str, Any], data: Any) -> Any:
+    if problem := violation(schema, data):
+        raise ValueError(problem)
+    return data
+
+
+def _validated(adapter: TypeAdapter[Any], data: Any) -> Any:
+    try:
+        return adapter.validate_json(to_json(data))
+    except ValidationError as error:
+        raise ValueError(schemas.complaints(error)) from None

@@ -1,0 +1,46 @@
+"""A run of an agent."""
+
+from typing import Any
+
+from agentgraph.agent.output import TEXT, Output
+from agentgraph.agent.state import AgentState
+from agentgraph.api.run import Run
+from agentgraph.errors import ConflictError, StepLimitError
+
+
+class AgentRun(Run[AgentState]):
+    """A `Run` with the agent's `output`. `str()` of it is the text."""
+
+    def __init__(self, run: Run[AgentState], output: Output, answer_only: bool) -> None:
+        super().__init__(run.record, run.store, run._codec)
+        self._output = output
+        self._answer_only = answer_only or output is not TEXT
+
+    @property
+    def text(self) -> str:
+        """The model's texts in this run, joined by newlines; for ReAct or a format, the last alone."""
+        state = self.state
+        if self._answer_only:
+            return state.answer or ""
+        own = state.messages[state.first :]
+        return "\n".join(m.text for m in own if m.role == "assistant" and m.text.strip())
+
+    @property
+    def output(self) -> Any:
+        """The text, or what `response_format` makes of it. Only a run that is done has one."""
+        if self.status != "done":
+            advice = "Answer run.questions with resume" if self.status == "paused" else "Recover it"
+            error: Exception = ConflictError(
+                f"Run {self.id} is {self.status}, so it has no output. {advice}."
+            )
+        elif self._output is not TEXT and self.state.answer is None:
+            error = StepLimitError(
+                f"Run {self.id} reached max_iterations with no answer to parse. Raise the limit."
+            )
+        else:
+            return self._output.parse(self.text)
+        vars(error)["run"] = self
+        raise error
+
+    def __str__(self) -> str:
+        return self.text

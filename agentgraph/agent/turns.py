@@ -1,0 +1,61 @@
+"""One run at a time on one conversation, across threads and event loops."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
+
+from agentgraph.errors import ConflictError
+
+_held: ContextVar[tuple[Future[None], ...]] = ContextVar("turns", default=())
+
+
+class Turns:
+    """A queue in which each run waits for the one before it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._threads: dict[Future[None], int] = {}
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        """Block until it is the caller's turn."""
+        with self._queue(blocks_thread=True) as earlier:
+            for turn in earlier:
+                turn.result()
+            yield
+
+    @asynccontextmanager
+    async def atake(self) -> AsyncIterator[None]:
+        """Wait until it is the caller's turn."""
+        with self._queue(blocks_thread=False) as earlier:
+            for turn in earlier:
+                if not turn.done():
+                    await asyncio.wrap_future(turn)
+            yield
+
+    @contextmanager
+    def _queue(self, blocks_thread: bool) -> Iterator[list[Future[None]]]:
+        mine: Future[None] = Future()
+        mine.set_running_or_notify_cancel()  # so that a waiter's cancellation does not reach it
+        thread = threading.get_ident()
+        held = [turn for turn in _held.get() if not turn.done()]
+        with self._lock:
+            if any(turn in self._threads for turn in held) or (
+                blocks_thread and thread in self._threads.values()
+            ):
+                raise ConflictError(
+                    "This agent is in a run that cannot end while this call waits for it. "
+                    "Finish or close that run first, or use a second agent."
+                )
+            earlier = list(reversed(self._threads))
+            self._threads[mine] = thread
+        try:
+            _held.set((*held, mine))
+            yield earlier
+        finally:
+            with self._lock:
+                del self._threads[mine]
+            mine.set_result(None)

@@ -1,0 +1,102 @@
+"""A model that plays a script. It is for tests, and is no language model."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from agentgraph.journal.usage import Usage
+from agentgraph.models.base import OnText, Reply, Request
+from agentgraph.models.history import history_problem
+from agentgraph.models.messages import Message, ToolCall
+from agentgraph.text import shorten
+
+Played = str | ToolCall | Sequence[str | ToolCall] | Reply | BaseException | type[BaseException]
+Line = Played | Callable[[Request], Any]
+
+
+class ScriptError(AssertionError):
+    """The script ran out, or got a request that a real provider would reject."""
+
+
+def call(name: str, /, **arguments: Any) -> ToolCall:
+    """A tool call for a script."""
+    return raw_call(name, json.dumps(to_jsonable_python(arguments), ensure_ascii=False))
+
+
+def raw_call(name: str, arguments: str) -> ToolCall:
+    """A tool call with exactly this text as its arguments, which need not be JSON."""
+    return ToolCall("", name, arguments)
+
+
+class ScriptedModel:
+    """Answers each request with the next line of `script`, and keeps them all in `requests`.
+
+    A line is a text, a `call(...)`, a list of both, a whole `Reply`, an exception to raise, or a
+    function from the request to one of those. A function in the place of the script answers every
+    request. Each reply costs `usage`.
+    """
+
+    name = "scripted"
+
+    def __init__(
+        self, script: Iterable[Line] | Callable[[Request], Any] = (), *, usage: Usage | None = None
+    ) -> None:
+        self.requests: list[Request] = []
+        self._always = script if callable(script) else None
+        self._lines: list[Line] = (
+            [] if callable(script) else [script] if isinstance(script, str) else list(script)
+        )
+        self._usage = usage or Usage()
+        self._calls = 0
+
+    async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
+        """Play the next line."""
+        self.requests.append(request)
+        number = len(self.requests)
+        if problem := _request_problem(request):
+            raise ScriptError(f"A provider would reject request {number}: {problem}.")
+        if self._always is None and number > len(self._lines):
+            last = request.messages[-1]
+            raise ScriptError(
+                f"The script ran out: it has {len(self._lines)} replies, and this is request {number}. "
+                f"Its last message is the {last.role}'s: {shorten(last.text, 200)!r}"
+            )
+        line = self._always or self._lines[number - 1]
+        if callable(line) and not isinstance(line, type):
+            line = line(request)
+        reply = self._reply(await line if inspect.isawaitable(line) else line)
+        if on_text and reply.message.text:
+            on_text(reply.message.text)
+        return reply
+
+    def _reply(self, line: Any) -> Reply:
+        if isinstance(line, BaseException | type):
+            raise line
+        if isinstance(line, Reply):
+            return line
+        parts = line if isinstance(line, list | tuple) else [line]
+        if not all(isinstance(part, str | ToolCall) for part in parts):
+            raise ScriptError(
+                f"A script cannot play {line!r}. Use a text, call(...) or a list of both."
+            )
+        calls = tuple(self._numbered(part) for part in parts if isinstance(part, ToolCall))
+        text = "".join(part for part in parts if isinstance(part, str))
+        message = Message(role="assistant", text=text, tool_calls=calls)
+        return Reply(message, self._usage, "tool_calls" if calls else "stop")
+
+    def _numbered(self, call: ToolCall) -> ToolCall:
+        self._calls += 1
+        return call if call.id else replace(call, id=f"call_{self._calls}")
+
+
+def _request_problem(request: Request) -> str | None:
+    names = [tool.name for tool in request.tools]
+    if not request.messages:
+        return "it has no messages"
+    if request.tool_choice not in ("auto", "none", *names, *(["required"] if names else [])):
+        return f"tool_choice is {request.tool_choice!r}, and the tools are {names}"
+    return history_problem(request.messages)

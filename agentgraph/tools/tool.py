@@ -1,0 +1,191 @@
+"""`tool`: a function, with what a model needs to call it and what the agent needs to know."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    get_args,
+    overload,
+)
+
+from agentgraph.errors import GraphError
+from agentgraph.graph.hints import defining_function
+from agentgraph.graph.nodes import name_of
+from agentgraph.graph.policies import policy_problem
+from agentgraph.models.base import ToolSpec
+from agentgraph.tools.signature import IdempotencyKey, Signature
+from agentgraph.tools.workspace import Workspace
+
+if TYPE_CHECKING:
+    from tenacity import BaseRetrying
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Approval = Literal["never", "once", "always"]
+_LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+class ToolOptions(TypedDict, total=False):
+    """See `tool`."""
+
+    name: str | None
+    description: str | None
+    parameters: Any
+    example: Mapping[str, Any] | None
+    requires_approval: Approval
+    idempotent: bool
+    read_only: bool
+    retry: BaseRetrying | None
+    timeout: float | None
+
+
+class Tool(Generic[P, R]):
+    """What `tool` returns. Calling it calls the function."""
+
+    def __init__(
+        self,
+        fn: Callable[P, R],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        parameters: Any = None,
+        example: Mapping[str, Any] | None = None,
+        requires_approval: Approval = "never",
+        idempotent: bool = False,
+        read_only: bool = False,
+        retry: BaseRetrying | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise GraphError(f"A tool is a function, not {fn!r}.")
+        self.fn = fn
+        self.name = self.__name__ = name_of(fn) if name is None else name
+        self.__doc__ = inspect.getdoc(defining_function(fn)) or (
+            None
+            if inspect.isroutine(fn) or isinstance(fn, functools.partial)
+            else inspect.getdoc(fn)
+        )
+        self.requires_approval = requires_approval
+        self.read_only = read_only
+        self.idempotent = idempotent or read_only
+        self.retry = retry
+        self.timeout = timeout
+        self._check_options(parameters, example)
+        self._options: ToolOptions = {
+            "name": name,
+            "description": description,
+            "parameters": parameters,
+            "example": example,
+            "requires_approval": requires_approval,
+            "idempotent": idempotent,
+            "read_only": read_only,
+            "retry": retry,
+            "timeout": timeout,
+        }
+        self._signature = Signature(fn, self.name)
+        self.uses_workspace = self._signature.uses_workspace
+        summary, described = _read_docstring(self.__doc__)
+        self.parameters = self._signature.parameters(parameters, example, described)
+        self.description = summary if description is None else description
+        self.spec = ToolSpec(self.name, self.description, self.parameters.schema)
+
+    def _check_options(self, parameters: Any, example: Any) -> None:
+        problem = policy_problem(self.retry)
+        if not (isinstance(self.name, str) and _LEGAL_NAME.fullmatch(self.name)):
+            problem = (
+                "needs a name of 1 to 64 letters, digits, _ or -. Give one with tool(fn, name=...)."
+            )
+        elif self.requires_approval not in get_args(Approval):
+            problem = f'has requires_approval={self.requires_approval!r}. Use "never", "once" or "always".'
+        elif self.timeout is not None and not self.timeout > 0:
+            problem = f"has the timeout {self.timeout!r}. Give a positive number of seconds."
+        elif parameters is not None and example is not None:
+            problem = "has both parameters and an example. Give one."
+        elif example is not None and not isinstance(example, Mapping):
+            problem = 'needs a dict of arguments as its example, such as {"a": 0}.'
+        if problem:
+            raise GraphError(f"The tool {self.name!r} {problem}")
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.fn(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Tool[..., R]:
+        """On a method, the tool of the bound method."""
+        if instance is None or not self._signature.is_method:
+            return self
+        return Tool(self.fn.__get__(instance, owner), **self._options)
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+    def prepare(self, values: Mapping[str, Any], workspace: Workspace, key: str) -> Callable[[], R]:
+        """The call of the function on validated arguments."""
+        return self._signature.bind(
+            values, {Workspace: workspace, IdempotencyKey: IdempotencyKey(key)}
+        )
+
+
+@overload
+def tool(fn: Callable[P, R], **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(fn: Callable[..., Any] | None = None, **options: Unpack[ToolOptions]) -> Any:
+    """Make a tool of a function, sync or async. Also a decorator; a bare function is a tool too.
+
+    Args:
+        name, description: For the model. By default, the function's name and docstring.
+        parameters: A pydantic model, a JSON schema, or a name, type and description for each
+            argument. By default they come from the signature and docstring.
+        example: Arguments to take the types from, such as `{"a": 0, "b": 0}`.
+        requires_approval: `never`, `always`, or `once`, which lets a person approve all further
+            calls in the run.
+        idempotent: It is safe to run again after an interruption.
+        read_only: It changes nothing, so it is idempotent and runs beside others of its kind.
+        retry: A `tenacity.Retrying`.
+        timeout: Seconds for each attempt.
+    """
+    if fn is None:
+        return functools.partial(tool, **options)
+    if isinstance(fn, Tool):
+        return Tool(fn.fn, **(fn._options | options))
+    return Tool(fn, **options)
+
+
+Tools = Callable[..., Any] | Iterable[Callable[..., Any]]
+
+
+def by_name(tools: Tools) -> dict[str, Tool[..., Any]]:
+    """One tool or several, bare functions too, by their names."""
+    found: dict[str, Tool[..., Any]] = {}
+    for given in tools if isinstance(tools, Iterable) and not isinstance(tools, str) else [tools]:
+        made = given if isinstance(given, Tool) else Tool(given)
+        if made.name in found:
+            raise GraphError(
+                f"Two tools have the name {made.name!r}. Rename one with tool(fn, name=...)."
+            )
+        if made._signature.is_method:
+            raise GraphError(
+                f"The tool {made.name!r} is a method. Take it from an instance, not the class."
+            )
+        found[made.name] = made
+    return found
+
+
+def _read_docstring(text: str | None) -> tuple[str, dict[str, str | None]]:
+    if not text or "\n" not in text:
+        return text or "", {}
+    from docstring_parser import parse
+
+    parts = parse(text)
+    return (parts.description or "").strip(), {p.arg_name: p.description for p in parts.params}
