@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from functools import lru_cache
 from os import PathLike
-from typing import TYPE_CHECKING, Any, ClassVar, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 from agentgraph.agent.approvals import Approver, ask_user
 from agentgraph.agent.call import Call, DisplayMode, Options, RunOptions
@@ -138,6 +138,13 @@ class Agent:
     def plan(self) -> Plan:
         """Its graph's checked table."""
         return self._graph.plan
+
+    def __copy__(self) -> Self:
+        """An agent with the same options, whose conversation goes on apart from this one's."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin.conversation, twin._turns = Conversation(self.messages, self.workspace), Turns()
+        return twin
 
     def reset(self) -> None:
         """Forget the history. The workspace and usage stay."""

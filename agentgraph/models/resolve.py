@@ -1,6 +1,7 @@
 """From a string such as "openai:gpt-4.1-mini" to a model."""
 
 import re
+from contextvars import ContextVar
 
 from agentgraph.errors import ModelError
 from agentgraph.models.base import Model
@@ -16,6 +17,9 @@ _MODEL = "AGENTGRAPH_MODEL"
 _FORMS = "openai:NAME, openai-responses:NAME, ollama:NAME, local, local:ID or auto"
 _OLLAMA_PORT = 11434
 
+# What "auto" stands for, where a caller has settled it: a stored run keeps its first model.
+settled_auto: ContextVar[str | None] = ContextVar("settled_auto", default=None)
+
 
 def resolve_model(model: str | Model) -> Model:
     """The model that a string names. A model is returned as it is."""
@@ -29,7 +33,7 @@ def resolve_model(model: str | Model) -> Model:
     provider, colon, name = (part.strip() for part in model.partition(":"))
     match provider:
         case "auto" if not colon:
-            return resolve_model(default_model()[0])
+            return resolve_model(settled_auto.get() or default_model()[0])
         case "local" if not colon:
             return LocalModel()
         case "local" if name:
