@@ -1,0 +1,58 @@
+"""Telling model calls and tool calls from other effects, by their JSON alone."""
+
+from typing import Any, Literal
+
+from agentgraph.journal.steps import Effect, Step
+from agentgraph.state.patch import apply
+from agentgraph.state.values import clone
+
+Kind = Literal["model", "tool", "effect"]
+
+
+def shown_effects(step: Step) -> list[Effect]:
+    """A step's effects, without an agent's check of the arguments that it is about to ask about."""
+    return [e for e in step.effects if not (e.name == "validate" and e.key.startswith("validate "))]
+
+
+def reply_of(effect: Effect) -> dict[str, Any] | None:
+    """The message that a model call returned. None for any other effect."""
+    result = effect.result
+    message = result.get("message") if isinstance(result, dict) and "finish" in result else None
+    return message if isinstance(message, dict) and message.get("role") == "assistant" else None
+
+
+def request_in(arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """The request among the arguments of a model call. None for any other effect."""
+    request = arguments.get("request")
+    is_request = isinstance(request, dict) and {"messages", "tool_choice"} <= request.keys()
+    return request if is_request else None
+
+
+def kind_of(effect: Effect, arguments: dict[str, Any]) -> Kind:
+    """What an effect with these arguments is."""
+    if request_in(arguments):
+        return "model"
+    is_tool = list(arguments) == ["arguments"] and effect.key.partition(":")[0] == effect.name
+    return "tool" if is_tool else "effect"
+
+
+class ArgumentReader:
+    """Gives effects' arguments in turn. `Effect.arguments` would apply every earlier patch anew."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[Effect | None, Any]] = {}
+
+    def read(self, effect: Effect) -> dict[str, Any]:
+        """The arguments of `effect`. They hold until the next call."""
+        last, arguments = self._last.get(effect.name, (None, None))
+        patches = []
+        link: Any = effect
+        while isinstance(link, Effect) and link is not last:
+            patches.append(link.patch)
+            link = link.base
+        if not isinstance(link, Effect):
+            arguments = clone(link)
+        for patch in reversed(patches):
+            arguments = apply(arguments, patch)
+        self._last[effect.name] = effect, arguments
+        return arguments if isinstance(arguments, dict) else {}

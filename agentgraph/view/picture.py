@@ -1,0 +1,125 @@
+"""`Picture`, and the functions that draw one."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+
+from agentgraph.errors import AgentGraphError
+from agentgraph.graph.shape import Edge, Shape
+from agentgraph.journal.events import Status
+from agentgraph.journal.fold import Record
+from agentgraph.view.diagram import Diagram, Note
+from agentgraph.view.marking import CoverageMarker, Marker, run_diagram, traffic_diagram
+from agentgraph.view.mermaid import to_mermaid
+from agentgraph.view.regions import Region
+
+Destination = str | PathLike[str] | None
+_SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".mmd", ".html")
+
+
+class PictureError(AgentGraphError):
+    """A picture cannot be saved where, or as what, it was asked to be."""
+
+
+class Picture:
+    """A drawing of a graph or of runs. A notebook shows it inline."""
+
+    def __init__(self, diagram: Diagram, page: Callable[[], str] | None = None) -> None:
+        self._diagram = diagram
+        self._page = page
+
+    @cached_property
+    def dot(self) -> str:
+        """Its Graphviz source."""
+        from agentgraph.view.dot import to_dot
+
+        return to_dot(self._diagram)
+
+    @cached_property
+    def svg(self) -> str:
+        """The drawing as SVG."""
+        from agentgraph.view.dot import to_svg
+
+        return to_svg(self.dot, self._diagram.top.title)
+
+    @property
+    def mermaid(self) -> str:
+        """The drawing as a Mermaid flowchart."""
+        return to_mermaid(self._diagram)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write it in the format that the suffix names, making the folder if need be."""
+        path = Path(path)
+        content = self._content(check_suffix(path, is_run=self._page is not None))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        except OSError as error:
+            raise PictureError(
+                f"Cannot write {path}: {error.strerror}. Choose another path."
+            ) from None
+
+    def _content(self, suffix: str) -> bytes:
+        from agentgraph.view.dot import render
+
+        if suffix in (".png", ".pdf"):
+            return render(self.dot, suffix[1:])
+        if suffix == ".html" and self._page:
+            return self._page().encode()
+        return (
+            self.svg if suffix == ".svg" else self.dot if suffix == ".dot" else self.mermaid
+        ).encode()
+
+    def _repr_svg_(self) -> str:
+        return self.svg
+
+    def __repr__(self) -> str:
+        return f"<Picture of {self._diagram.top.title}>"
+
+
+def check_suffix(path: str | PathLike[str], *, is_run: bool = True) -> str:
+    """The suffix of `path` in lower case, if a picture can be saved under it."""
+    suffix = Path(path).suffix.lower()
+    if suffix == ".html" and not is_run:
+        raise PictureError(f"Cannot draw {path}: an .html page steps through one run. Use .svg.")
+    if suffix not in _SUFFIXES:
+        choices = ", ".join(_SUFFIXES if is_run else _SUFFIXES[:-1])
+        raise PictureError(f"Cannot draw {path}: its suffix names no format. Use one of {choices}.")
+    return suffix
+
+
+def saved(picture: Picture, path: Destination) -> Picture:
+    """`picture`, once it is written to `path`, if there is one."""
+    if path is not None:
+        picture.save(path)
+    return picture
+
+
+def draw_graph(shape: Shape, path: Destination = None) -> Picture:
+    """A graph, with the children that its nodes declare."""
+    return saved(Picture(Diagram(Marker().group(Region(shape)))), path)
+
+
+def draw_run(record: Record, path: Destination = None) -> Picture:
+    """A run's path on its graph. The edge numbered n leads into step n."""
+    region = Region(record.top.shape).add(record)
+    return saved(Picture(run_diagram(record, region)), path)
+
+
+def draw_traffic(shape: Shape, records: Iterable[Record], path: Destination = None) -> Picture:
+    """Many runs on one graph: edges as wide as they are busy, nodes with failures, time and tokens."""
+    region, statuses = Region(shape), Counter[Status]()
+    for record in records:
+        region.add(record)
+        statuses[record.status] += 1
+    return saved(Picture(traffic_diagram(region, statuses)), path)
+
+
+def draw_coverage(shape: Shape, taken: Mapping[Edge, int], path: Destination = None) -> Picture:
+    """A graph with the edges that were never `taken` in red."""
+    region, covered = Region(shape), sum(bool(taken.get(edge)) for edge in shape.edges)
+    tone: Status = "done" if covered == len(shape.edges) else "failed"
+    badge = Note(f"{covered} of {len(shape.edges)} edges taken", tone)
+    return saved(Picture(Diagram(CoverageMarker(region, taken).group(region), [badge])), path)

@@ -1,0 +1,185 @@
+"""Counting what runs did on each node and edge.
+
+All calls of one child graph from one node share a region, so a fan-out of any width is one box.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from agentgraph.graph.shape import Edge, Shape
+from agentgraph.journal.events import Status
+from agentgraph.journal.fold import Record
+from agentgraph.journal.steps import Step, Track
+from agentgraph.view.effects import shown_effects
+
+_NUMBERS_KEPT = 4
+
+
+@dataclass(slots=True)
+class Crossings:
+    """How often an edge was taken, and the numbers of the first few and the last time."""
+
+    count: int = 0
+    first: list[int] = field(default_factory=list)
+    last: int = 0
+
+    def add(self, number: int) -> None:
+        """Count one more."""
+        self.count += 1
+        self.last = number
+        if self.count <= _NUMBERS_KEPT:
+            self.first.append(number)
+
+    def __str__(self) -> str:
+        if self.count <= _NUMBERS_KEPT:
+            return ", ".join(map(str, self.first))
+        return f"{self.first[0]}, {self.first[1]} … {self.last}"
+
+
+@dataclass(slots=True)
+class Visits:
+    """What happened in one node. `stops` counts the runs and children that stand in it."""
+
+    count: int = 0
+    seconds: float = 0.0
+    tokens: int = 0
+    errors: int = 0
+    retries: int = 0
+    effects: Counter[str] = field(default_factory=Counter)
+    failed_effects: Counter[str] = field(default_factory=Counter)
+    stops: Counter[Status] = field(default_factory=Counter)
+
+    def add(self, step: Step) -> None:
+        """Count one more."""
+        self.count += 1
+        self.seconds += step.seconds
+        self.errors += step.error is not None
+        if step.failures:
+            self.retries += step.activity.retries
+        if step.effects or step.children:
+            self.tokens += step.usage.total_tokens
+        for effect in shown_effects(step):
+            (self.failed_effects if effect.error else self.effects)[effect.name] += 1
+
+
+@dataclass(slots=True)
+class Tally:
+    """The counts of one region. `starts` counts its runs, or calls, by their first node."""
+
+    nodes: defaultdict[str, Visits] = field(default_factory=lambda: defaultdict(Visits))
+    edges: defaultdict[Edge, Crossings] = field(default_factory=lambda: defaultdict(Crossings))
+    starts: Counter[str] = field(default_factory=Counter)
+    ends: int = 0
+
+
+class Region:
+    """A graph's place in a picture, with an id for each part. Runs to compare get a `side` each."""
+
+    def __init__(self, shape: Shape, id: str = "g") -> None:
+        self.shape = shape
+        self.id = id
+        self.nodes: dict[str, str] = {}
+        self.edges: dict[Edge, str] = {}
+        self.children: dict[tuple[str, str, tuple[str, ...]], Region] = {}
+        self.sides = (Tally(), Tally())
+        self.include(shape)
+
+    @property
+    def tally(self) -> Tally:
+        """The counts, where there is nothing to compare."""
+        return self.sides[0]
+
+    def include(self, shape: Shape) -> None:
+        """Make room for all that `shape` has."""
+        for name in shape.nodes:
+            self.node_id(name)
+        for edge in shape.edges:
+            self.edge_id(edge)
+        for name, shapes in shape.calls.items():
+            for called in shapes:
+                self.child(name, called)
+
+    def node_id(self, name: str | None) -> str:
+        """The id of a node or of END. One that the code no longer has is added."""
+        if name is None:
+            return f"{self.id}_end"
+        return self.nodes.setdefault(name, f"{self.id}_n{len(self.nodes)}")
+
+    def edge_id(self, edge: Edge) -> str:
+        """The id of an edge. One that the code no longer has is added."""
+        if edge not in self.edges:
+            self.node_id(edge.source)
+            self.node_id(edge.target)
+            self.edges[edge] = f"{self.id}_e{len(self.edges)}"
+        return self.edges[edge]
+
+    def child(self, node: str, shape: Shape) -> "Region":
+        """The region of the calls of `shape` from `node`."""
+        key = (node, shape.name, shape.nodes)
+        if key not in self.children:
+            self.children[key] = Region(shape, f"{self.id}_{len(self.children)}")
+        return self.children[key]
+
+    def walk(self) -> Iterator["Region"]:
+        """This region and all below it."""
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    def add(self, record: Record, side: int = 0) -> "Region":
+        """Count a run."""
+        self._add_track(record.top, record, side, is_live=True)
+        return self
+
+    def _add_track(self, track: Track, record: Record, side: int, is_live: bool) -> None:
+        tally = self.sides[side]
+        for step in track.visits:
+            name = node_of(track, step)
+            self.node_id(name)
+            tally.nodes[name].add(step)
+            if not step.index:
+                tally.starts[name] += 1
+            if step is track.current:
+                tally.nodes[name].stops[status_of(track, record, is_live)] += 1
+            else:
+                self.edge_id(edge := edge_of(track, step))
+                tally.edges[edge].add(step.index + 1)
+            for child in step.children:
+                below = self.child(name, child.shape)
+                below._add_track(child, record, side, is_live and step is track.current)
+        tally.ends += track.current is None
+
+
+def node_of(track: Track, step: Step) -> str:
+    """What today's code calls the node of `step`."""
+    return track.renamed.get(step.node, step.node)
+
+
+def edge_of(track: Track, step: Step) -> Edge:
+    """The edge that a finished step took."""
+    target = step.target and track.renamed.get(step.target, step.target)
+    return Edge(node_of(track, step), step.edge, target, step.error is not None)
+
+
+def status_of(track: Track, record: Record, is_live: bool) -> Status:
+    """Where a run or a child stands. A child is not live once its caller has moved on."""
+    step = track.current
+    if step is None:
+        return "done"
+    if track is record.top:
+        return record.status
+    if len(step.failures) > step.activity.retries + step.activity.recoveries:
+        return "failed"
+    if not is_live:
+        return "cancelled"
+    if record.status == "failed":
+        return "paused" if any(not q.answered for q in step.questions) else "cancelled"
+    return record.status
+
+
+def seconds_of(record: Record) -> float:
+    """How long a run has been at work. Time spent paused is left out."""
+    current = record.top.current
+    unfinished = max(record.events[-1].at - current.started, 0) if current else 0
+    return sum(step.seconds for step in record.top.steps) + unfinished

@@ -1,0 +1,125 @@
+"""A run as plain text: a row for each step, and what the step did beneath it."""
+
+from collections.abc import Iterator
+
+from agentgraph.journal.fold import Record
+from agentgraph.journal.steps import Effect, Question, Step, Track
+from agentgraph.view.effects import ArgumentReader, kind_of, reply_of, shown_effects
+from agentgraph.view.regions import seconds_of, status_of
+from agentgraph.view.wording import change_line, counted, duration, json_line, one_line
+
+_HEADINGS = ("step", "node", "edge", "time", "tokens")
+_MOST_DETAILS = 12
+_MOST_CHILDREN = 5
+_INDENT = " " * 6
+
+
+def step_table(record: Record) -> str:
+    """Every step of a run and of its children, then its status. Long values are cut."""
+    heading = f"Run {record.id} of {record.top.shape.name}"
+    if parent := record.start.parent:
+        is_fork = parent.relation == "fork"
+        heading += (
+            f", forked from step {parent.step} of {parent.id}"
+            if is_fork
+            else f", after {parent.id}"
+        )
+    lines = _Table(record).track(record.top, is_live=True)
+    return "\n".join([one_line(heading, 200), *lines, _outcome(record)])
+
+
+class _Table:
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._arguments = ArgumentReader()
+
+    def track(self, track: Track, is_live: bool) -> Iterator[str]:
+        rows = [self._row(track, step, is_live) for step in track.visits]
+        widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
+        if track is self._record.top:
+            yield _aligned(_HEADINGS, widths)
+        for step, row in zip(track.visits, rows, strict=True):
+            yield _aligned(row, widths)
+            details = self._details(step, is_live and step is track.current)
+            yield from (_INDENT + line for line in details)
+
+    def _row(self, track: Track, step: Step, is_live: bool) -> tuple[str, ...]:
+        if step is track.current:
+            edge, time = f"({status_of(track, self._record, is_live)})", ""
+        else:
+            edge, time = (
+                f"{step.edge or ''} -> {step.target or 'END'}".strip(),
+                duration(step.seconds),
+            )
+        tokens = step.usage.total_tokens
+        name = one_line(step.node, 60)
+        return str(step.index), name, one_line(edge, 80), time, f"{tokens:,}" if tokens else ""
+
+    def _details(self, step: Step, is_live: bool) -> Iterator[str]:
+        yield from _some([self._effect(effect) for effect in shown_effects(step)], "effect")
+        yield from _some([_question(question) for question in step.questions], "question")
+        attempts = [f"attempt {n} raised {e}" for n, e in enumerate(step.failures, 1)]
+        yield from _some([one_line(line, 200) for line in attempts], "attempt")
+        yield from self._children(step, is_live)
+        if step.error:
+            yield one_line(f"raised {step.error}", 200)
+        yield from _some([change_line(change) for change in step.patch], "change")
+
+    def _children(self, step: Step, is_live: bool) -> Iterator[str]:
+        shown = children = step.children
+        if len(children) > _MOST_CHILDREN:
+            shown = sorted(children, key=lambda child: child.current is None)[:_MOST_CHILDREN]
+        for child in shown:
+            yield one_line(f"child {child.key}: {child.shape.name}", 200)
+            yield from self.track(child, is_live)
+        if hidden := len(children) - len(shown):
+            yield f"and {counted(hidden, 'more call')}"
+
+    def _effect(self, effect: Effect) -> str:
+        arguments = self._arguments.read(effect)
+        kind = kind_of(effect, arguments)
+        line = f"{kind} {one_line(effect.key, 60)}"
+        if kind != "model":
+            line += f" {json_line(arguments['arguments'] if kind == 'tool' else arguments)}"
+        if effect.starts > 1:
+            line += f" ({effect.starts} tries)"
+        if effect.error:
+            return f"{line} raised {one_line(str(effect.error), 200)}"
+        if effect.status != "done":
+            return f"{line} has not finished"
+        if reply := reply_of(effect):
+            said = [json_line(reply["text"])] if reply.get("text") else []
+            calls = (f"{c['name']}({c['arguments']})" for c in reply.get("tool_calls", ()))
+            return f"{line} -> {one_line(' '.join([*said, *calls]), 200)}"
+        result = effect.result
+        if kind == "tool" and isinstance(result, dict):
+            result = result.get("text", result)
+        return f"{line} -> {json_line(result)}"
+
+
+def _question(question: Question) -> str:
+    line = f"question {question.id} {json_line(question.prompt)}"
+    if not question.answered:
+        return f"{line} is open"
+    by = f" by {one_line(question.answered_by, 60)}" if question.answered_by else ""
+    return f"{line} -> {json_line(question.answer)}{by}"
+
+
+def _some(lines: list[str], noun: str) -> list[str]:
+    hidden = len(lines) - _MOST_DETAILS
+    return lines if hidden < 2 else [*lines[:_MOST_DETAILS], f"and {hidden:,} more {noun}s"]
+
+
+def _aligned(row: tuple[str, ...], widths: list[int]) -> str:
+    cells = (f"{c:{side}{w}}" for c, side, w in zip(row, "><<>>", widths, strict=True))
+    return "  ".join(cells).rstrip()
+
+
+def _outcome(record: Record) -> str:
+    current = record.top.current
+    where = f" in {one_line(current.node, 60)}" if current else ""
+    facts = [counted(len(record.top.steps), "step"), duration(seconds_of(record))]
+    if record.usage.total_tokens:
+        facts.append(counted(record.usage.total_tokens, "token"))
+    error = f": {one_line(str(record.error), 400)}" if record.error else ""
+    return f"{record.status}{where} after {', '.join(facts)}{error}"
