@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from agentgraph.journal.events import Event
 from agentgraph.runtime.hosts import Host, Listener, boxed, in_thread, unbox
+from agentgraph.runtime.signals import Signal
 
 T = TypeVar("T")
 
@@ -113,7 +114,7 @@ class DrivenHost(Host):
 
         def serve() -> None:
             if not outcome.done():
-                outcome.set_result(boxed(lambda: context.run(fn), Exception))
+                outcome.set_result(boxed(lambda: context.run(fn), Exception, Signal))
 
         self._outbox.append(serve)
         self._loop.stop()

@@ -133,7 +133,7 @@ class EffectCall:
                 )
             )
             raise
-        return stand_in() if stand_in else await self.call()
+        return await (self.execution.settle(stand_in()) if stand_in else self.call())
 
     def _add_start(self) -> None:
         intent = self.intent

@@ -64,7 +64,7 @@ async def in_thread(fn: Callable[[], T]) -> T:
     return unbox(await asyncio.wrap_future(outcome))
 
 
-def boxed(fn: Callable[[], T], catch: type[BaseException]) -> tuple[Any, BaseException | None]:
+def boxed(fn: Callable[[], T], *catch: type[BaseException]) -> tuple[Any, BaseException | None]:
     """What `fn` returns, or what it raises."""
     try:
         return fn(), None

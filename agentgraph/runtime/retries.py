@@ -48,6 +48,8 @@ async def with_retries(
         error = state.outcome.exception() if state.outcome else None
         rejected = tenacity.TryAgain("the retry policy rejected the result")
         await on_retry(error if isinstance(error, Exception) else rejected)
+        if not execution.world.sleeps:
+            state.start_time -= state.upcoming_sleep  # or `stop_after_delay` would spin
         if policy.before_sleep:
             await execution.settle(policy.before_sleep(state))
 
