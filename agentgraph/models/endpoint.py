@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from agentgraph.errors import ModelError
-from agentgraph.models.settings import from_environment, read_dotenv
+from agentgraph.models.settings import from_environment, read_dotenv, setting
 from agentgraph.text import register_secret
 
 KEY = "OPENAI_API_KEY"
@@ -44,6 +44,13 @@ def find_endpoint(base_url: str | None, api_key: str | None) -> Endpoint:
             f"Put that server's key in .env too, or export {BASE_URL}."
         )
     raise ModelError(f"There is no API key. Set {KEY} in the environment or in .env.")
+
+
+def configured_url() -> str:
+    """Where a model with no `base_url` of its own sends its requests."""
+    url = setting(BASE_URL) or _OPENAI_URL
+    check_url(url, BASE_URL)
+    return url
 
 
 def address(url: str) -> str:

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
+from urllib.parse import urlsplit
 
 from agentgraph.errors import ModelError
 from agentgraph.models.base import OnText, Reply, Request
-from agentgraph.models.endpoint import address, check_url, find_endpoint
+from agentgraph.models.endpoint import address, check_url, configured_url, find_endpoint
 from agentgraph.models.quirks import known_quirks
 from agentgraph.models.reader import Reader
 from agentgraph.models.writer import Options, Writer
@@ -77,6 +78,12 @@ class HostedModel:
     def name(self) -> str:
         """The model's name on its server."""
         return self._options.name
+
+    @property
+    def host(self) -> str:
+        """The host that its requests go to."""
+        url = self._client.base_url if self._client else self._base_url or configured_url()
+        return urlsplit(str(url)).hostname or ""
 
     def __repr__(self) -> str:
         where = f", base_url={address(self._base_url)!r}" if self._base_url else ""
