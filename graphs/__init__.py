@@ -1,0 +1,1 @@
+"""The example graphs and agents. `agentgraph run NAME` runs the module of that name."""

@@ -1,0 +1,108 @@
+"""Exit codes, and the one place where an exception or a warning becomes a line."""
+
+import sys
+import sysconfig
+import traceback
+import warnings
+from contextvars import ContextVar
+from enum import IntEnum
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer.core import TyperGroup
+
+import agentgraph
+from agentgraph.cli.output import note, one_line
+from agentgraph.errors import AgentGraphError
+from agentgraph.journal.failure import Failure
+from agentgraph.text import redact, shorten
+
+_LONGEST_MESSAGE = 2000
+_wants_traceback = ContextVar("wants_traceback", default=False)
+
+
+class ExitCode(IntEnum):
+    """How a command ended. `REFUSED` is bad usage, or any other mistake that kept it from starting."""
+
+    DONE = 0
+    FAILED = 1
+    REFUSED = 2
+    PAUSED = 3
+    CANCELLED = 4
+    INTERRUPTED = 130
+
+
+class UsageError(AgentGraphError):
+    """A command cannot do what it was asked. The message names the cause and the fix."""
+
+
+def _note_traceback(given: bool) -> None:
+    _wants_traceback.set(given or _wants_traceback.get())
+
+
+def common_options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--traceback",
+            callback=_note_traceback,
+            expose_value=False,
+            help="Show the traceback of an error.",
+        ),
+    ] = False,
+) -> None:
+    """The options that every command takes, before or after its name."""
+
+
+class Commands(TyperGroup):
+    """Hands the common options to every command, and ends each mistake with one line."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for command in self.commands.values():
+            command.params += self.params
+
+    def main(self, args: Any = None, *more: Any, **options: Any) -> NoReturn:
+        args = (sys.argv[1:] if args is None else args) or ["--help"]
+        _wants_traceback.set(False)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            try:
+                code = super().main(args, *more, **{**options, "standalone_mode": False})
+            except Exception as error:
+                report(error)
+                code = ExitCode.REFUSED
+        sys.exit(int(code or ExitCode.DONE))
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    note(f"Warning: {one_line(str(message))}")
+
+
+def report(error: BaseException) -> None:
+    """Print an error as one line, after its traceback if that was asked for."""
+    if _wants_traceback.get():
+        note("".join(traceback.format_exception(error)).rstrip())
+    note(f"Error: {shorten(one_line(redact(_describe(error))), _LONGEST_MESSAGE)}")
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, typer.TyperException):
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "agentgraph"
+        return f"{error.format_message().rstrip('.')}. See: {command} --help"
+    if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
+        return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
+    text = str(error) if isinstance(error, AgentGraphError) else str(Failure.of(error))
+    frames = traceback.extract_tb(error.__traceback__)
+    if frame := next(filter(_is_users, reversed(frames)), None):
+        return f"{text} ({frame.filename}, line {frame.lineno}, in {frame.name})"
+    return text
+
+
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    return not frame.filename.startswith("<") and not any(
+        Path(frame.filename).is_relative_to(folder) for folder in [*libraries, *agentgraph.__path__]
+    )

@@ -1,0 +1,93 @@
+"""What kind of answer a question takes, and how typed text becomes one."""
+
+import json
+from typing import Any
+
+from agentgraph import Run
+from agentgraph.cli.errors import UsageError
+from agentgraph.journal.steps import Question
+from agentgraph.state.schema import violation
+
+_YES_OR_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
+_TYPES = {
+    "string": "text",
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "yes or no",
+    "null": "null",
+}
+
+
+def _options(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    """The alternatives in a schema, each followed to its definition."""
+    known = schema.get("$defs", {})
+    options = schema.get("anyOf", [schema])
+    return [known.get(option.get("$ref", "").rpartition("/")[2], option) for option in options]
+
+
+def takes_decision(question: Question) -> bool:
+    """Whether a `Decision` answers it, and so can carry a reason."""
+    fields = {"approved", "permanent", "reason"}
+    return any(set(option.get("properties", ())) == fields for option in _options(question.schema))
+
+
+def is_approval(question: Question) -> bool:
+    """Whether it is an agent's request to call a tool."""
+    about = question.about
+    return takes_decision(question) and isinstance(about, dict) and "arguments" in about
+
+
+def may_be_permanent(question: Question) -> bool:
+    """Whether one approval may cover all further calls of the tool."""
+    return is_approval(question) and question.about.get("requires_approval") == "once"
+
+
+def is_yes_or_no(question: Question) -> bool:
+    """Whether `approve` and `deny` may answer it."""
+    types = [option.get("type") for option in _options(question.schema)]
+    is_bool = "boolean" in types and all(kind in ("boolean", "null") for kind in types)
+    return is_bool or takes_decision(question)
+
+
+def wanted(question: Question) -> str:
+    """The answers that a question takes, in words where there are any."""
+    words: list[str] = []
+    for option in _options(question.schema):
+        if "enum" in option:
+            words += (json.dumps(value, ensure_ascii=False) for value in option["enum"])
+        elif option.keys() == {"type"} and str(option["type"]) in _TYPES:
+            words.append(_TYPES[option["type"]])
+        else:
+            return f"JSON that fits {json.dumps(question.schema, ensure_ascii=False)}"
+    return " or ".join(words)
+
+
+def read_answer(question: Question, text: str) -> Any:
+    """The first reading of `text` that fits the question: as JSON, as yes or no, or as it stands."""
+    readings: list[Any] = []
+    try:
+        readings.append(json.loads(text))
+    except ValueError:
+        if text.lstrip().startswith(("{", "[")) and violation(question.schema, text):
+            raise UsageError(
+                f"The answer is not valid JSON. The question takes {wanted(question)}."
+            ) from None
+    if is_yes_or_no(question) and (word := text.strip().lower()) in _YES_OR_NO:
+        readings.append(_YES_OR_NO[word])
+    readings.append(text)
+    fitting = (value for value in readings if not violation(question.schema, value))
+    return next(fitting, readings[0])  # if none fits, the engine says why
+
+
+def open_question(run: Run[Any], name: str | None) -> Question:
+    """The open question that an id, the start of one, or a key names; with no name, the only one."""
+    found = run.questions
+    if name is not None:
+        found = [q for q in run.questions if name in (q.id, q.key)] or [
+            q for q in run.questions if name and q.id.startswith(name)
+        ]
+    if len(found) == 1:
+        return found[0]
+    listed = ", ".join(f"{question.id} ({question.key})" for question in found or run.questions)
+    problem = f"{len(found)} open questions" if found else f"no open question {name!r}"
+    raise UsageError(f"Run {run.id} has {problem}. Name one with --question: {listed}.")

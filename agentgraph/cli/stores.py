@@ -1,0 +1,39 @@
+"""Opening the store that a command names, without making one by accident."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from agentgraph import Store, open_store
+from agentgraph.cli.errors import UsageError
+from agentgraph.cli.options import DEFAULT_STORE
+from agentgraph.stores.base import RunInfo
+
+
+def is_missing(location: str) -> bool:
+    """Whether opening `location` would make a new file."""
+    is_file = location != ":memory:" and "://" not in location
+    return is_file and not Path(location).expanduser().exists()
+
+
+def existing_store(location: str) -> Store:
+    """The store at `location`, for a command that has no use for an empty one."""
+    if is_missing(location):
+        raise UsageError(
+            f"There is no store at {location}. Start a run here, or name a store with --store."
+        )
+    return open_store(location)
+
+
+@contextmanager
+def stored_run(location: str, name: str) -> Iterator[tuple[Store, RunInfo]]:
+    """An existing store, and the run in it that an id, the start of one, or `last` stands for."""
+    with existing_store(location) as store:
+        yield store, store.find(name)
+
+
+def command_line(location: str, *words: str) -> str:
+    """A command to paste into a shell, for the store at `location`."""
+    store = [] if location == DEFAULT_STORE else ["--store", location]
+    return shlex.join(["agentgraph", *words, *store])

@@ -1,0 +1,76 @@
+"""A run as JSON for scripts, and what a person can do with it next."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from textwrap import indent
+from typing import Any
+
+from agentgraph import Run
+from agentgraph.cli.output import one_line, readable_json
+from agentgraph.cli.questions import is_approval, is_yes_or_no, may_be_permanent, wanted
+from agentgraph.cli.stores import command_line
+from agentgraph.journal.steps import Question
+from agentgraph.stores.base import RunInfo
+from agentgraph.view.wording import counted
+
+
+def status_of(info: RunInfo) -> str:
+    """A run's status, which is `crashed` for one that says `running` and has no owner."""
+    return "crashed" if info.status == "running" and not info.owned else info.status
+
+
+def headline(run: Run[Any], status: str) -> str:
+    """Such as `Run 1f2e… paused at review: 1 step`."""
+    where = f" at {run.current.node}" if run.current else ""
+    tokens = f", {counted(run.usage.total_tokens, 'token')}" if run.usage.total_tokens else ""
+    return one_line(f"Run {run.id} {status}{where}: {counted(len(run.steps), 'step')}{tokens}")
+
+
+def run_json(run: Run[Any], status: str) -> dict[str, Any]:
+    """What every command that shows or advances a run prints with `--json`."""
+    return {
+        "id": run.id,
+        "graph": run.record.top.shape.name,
+        "status": status,
+        "node": run.current and run.current.node,
+        "path": run.path,
+        "state": run.record.top.state,
+        "questions": [question_json(question) for question in run.questions],
+        "error": run.error and {"type": run.error.name, "message": run.error.message},
+        "usage": asdict(run.usage),
+        "parent": run.parent and run.parent.id,
+    }
+
+
+def question_json(question: Question) -> dict[str, Any]:
+    """A question, with all that it takes to answer it."""
+    names = ("id", "key", "node", "prompt", "about", "schema", "in_doubt")
+    return {name: getattr(question, name) for name in names}
+
+
+def next_moves(run: Run[Any], status: str, location: str, has_origin: bool = True) -> Iterator[str]:
+    """Lines with a run's open questions, and the commands that take it further."""
+    target = [] if has_origin else ["--target", "TARGET"]
+    can_go_on = run.store.backend.durable
+    for question in run.questions:
+        yield one_line(f"Question {question.id} ({question.key}): {question.prompt}")
+        if question.about is not None:
+            about = question.about["arguments"] if is_approval(question) else question.about
+            yield indent(readable_json(about), "    ")
+        if not (is_yes_or_no(question) or question.in_doubt):
+            yield f"    The answer is {wanted(question)}."
+        # Always by the question's id, so that a command run twice never answers the next question.
+        for verb, *words in _answers(question) if can_go_on else ():
+            named = [run.id, "--question", question.id]
+            yield "  " + command_line(location, verb, *named, *words, *target)
+    if status in ("crashed", "failed", "cancelled") and can_go_on:
+        yield f"To go on with it: {command_line(location, 'recover', run.id, *target)}"
+
+
+def _answers(question: Question) -> list[list[str]]:
+    if question.in_doubt:
+        return [["answer", word] for word in ("retry", '{"result": VALUE}', "fail")]
+    if not is_yes_or_no(question):
+        return [["answer", "VALUE"]]
+    always = [["approve", "--always"]] if may_be_permanent(question) else []
+    return [["approve"], *always, ["deny"]]

@@ -1,0 +1,160 @@
+"""From a name such as `quadratic`, `file.py:name` or `module:name` to a graph or an agent."""
+
+from __future__ import annotations
+
+import inspect
+import pkgutil
+import sys
+from importlib import import_module, invalidate_caches
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+from zlib import crc32
+
+from agentgraph.api.graph import Graph
+from agentgraph.errors import AgentGraphError
+
+if TYPE_CHECKING:
+    from agentgraph.agent import Agent
+
+_BUNDLED = "agentgraph.graphs"
+
+
+class TargetError(AgentGraphError):
+    """A target names no graph or agent, or cannot be used as asked."""
+
+
+class Code(NamedTuple):
+    """A graph or an agent, a name for it with no relative path, and its module's `DEFAULT_INPUT`."""
+
+    subject: Graph[Any, Any] | Agent
+    name: str
+    default_input: Any
+
+
+def bundled_names() -> list[str]:
+    """The examples that run by name."""
+    return sorted(module.name for module in pkgutil.iter_modules(import_module(_BUNDLED).__path__))
+
+
+def load_code(target: str, folder: Path) -> Code:
+    """Import `target` as seen from `folder`. What the user's code raises passes through."""
+    source, _, name = target.rpartition(":")
+    if not source or target.endswith(".py"):
+        source, name = target, ""
+    if source.endswith(".py"):
+        path = (folder / Path(source).expanduser()).resolve()
+        module, absolute = _run_file(path), str(path)
+    elif name and all(part.isidentifier() for part in source.split(".")):
+        module, absolute = _import(source, folder), source
+    elif target in bundled_names():
+        module = import_module(f"{_BUNDLED}.{target}")
+        subject = getattr(module, "agent", None) or module.graph
+        return Code(subject, target, getattr(module, "DEFAULT_INPUT", None))
+    else:
+        raise TargetError(
+            f"There is no target {target!r}. Use file.py:name, module:name, "
+            f"or one of {', '.join(bundled_names())}."
+        )
+    name = name or _only_subject(module, source)
+    subject = _subject(module, source, name)
+    return Code(subject, f"{absolute}:{name}", getattr(module, "DEFAULT_INPUT", None))
+
+
+def _search_first(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    invalidate_caches()
+
+
+def _import(name: str, folder: Path) -> ModuleType:
+    _search_first(folder)
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and something that it imports is not
+        raise TargetError(
+            f"There is no module {name!r} in {folder} or installed. For a file, write file.py:name."
+        ) from None
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Run the file afresh, so that a process that lives long still gets today's code."""
+    if not path.is_file():
+        raise TargetError(f"There is no file {path}. Check the path.")
+    spec = spec_from_file_location(_module_name(path), path)
+    assert spec is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    # Not the spec's loader, whose cache misses an edit made within the same second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _module_name(path: Path) -> str:
+    """The name that the file's siblings import it by, unless another module has that name."""
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    _search_first(root)
+    _search_first(path.parent)
+    top = find_spec(parts[0]) if parts[0].isidentifier() and parts[0] != "__main__" else None
+    if top and top.origin and Path(top.origin) in (path, root / parts[0] / "__init__.py"):
+        return ".".join(parts)
+    return f"target_{crc32(bytes(path)):08x}"
+
+
+def _is_subject(value: object) -> bool:
+    if isinstance(value, Graph):
+        return True
+    from agentgraph.agent import Agent
+
+    return isinstance(value, Agent)
+
+
+def _subject_names(module: ModuleType) -> list[str]:
+    """One name for each graph and agent in a module."""
+    found = {id(value): name for name, value in vars(module).items() if _is_subject(value)}
+    return list(found.values())
+
+
+def _only_subject(module: ModuleType, source: str) -> str:
+    names = _subject_names(module)
+    if not names:
+        raise TargetError(
+            f"{source} has no Graph or Agent at its top level. Assign one to a name, "
+            f"or name a function that returns one: {source}:FUNCTION."
+        )
+    if len(names) > 1:
+        raise TargetError(f"{source} has {', '.join(names)}. Name one, as in {source}:{names[-1]}.")
+    return names[0]
+
+
+def _subject(module: ModuleType, source: str, name: str) -> Any:
+    if not hasattr(module, name):
+        names = ", ".join(_subject_names(module))
+        advice = f"Use one of: {names}" if names else "Name a Graph, an Agent or a function"
+        raise TargetError(f"{source} has no {name!r}. {advice}.")
+    value, verb = getattr(module, name), "is"
+    if callable(value) and not inspect.isclass(value):
+        if _needs_arguments(value) or inspect.iscoroutinefunction(value):
+            raise TargetError(
+                f"{source}:{name} cannot be called to get a Graph or Agent. "
+                "Name a plain function without arguments."
+            )
+        value, verb = value(), "returned"
+    if not _is_subject(value):
+        raise TargetError(
+            f"{source}:{name} {verb} a {type(value).__name__}. "
+            "Name a Graph, an Agent, or a function that returns one."
+        )
+    return value
+
+
+def _needs_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    return False
