@@ -16,12 +16,12 @@ def plan_prompt(query: str, step: int) -> str:
     """Ask for the Thought of a step. Steps count from 0."""
     if step == 0:
         return "Plan only your first step, in one sentence."
-    return "Plan only your next step, in one sentence."
+    return f"Plan only your next step, in one sentence. The request was: {query}"
 
 
 def answer_prompt(query: str) -> str:
     """Ask for the final answer."""
-    return f"State the final answer, using the results above. The request was: {query}"
+    return f"The request was: {query}\nState the final answer, or say that there is none."
 
 
 def _step(query: str, step: int, thought: str, call: ToolCall, result: str) -> list[Message]:
@@ -41,7 +41,7 @@ EXAMPLE: tuple[Message, ...] = (
     *_step(
         _QUERY,
         0,
-        "I will call listRivers for Peru.",
+        "I will call listRivers with country = Peru.",
         ToolCall("example1", "listRivers", '{"country": "Peru"}'),
         '["Huallaga", "Ucayali"]',
     ),
@@ -55,7 +55,7 @@ EXAMPLE: tuple[Message, ...] = (
     *_step(
         _QUERY,
         2,
-        "I have the answer, so I will call finalAnswer.",
+        "The result is Ucayali, so I will call finalAnswer.",
         ToolCall("example3", "finalAnswer"),
         FINAL_ANSWER_RESULT,
     ),

@@ -19,8 +19,10 @@ TOOLS_PROMPT = """You have access to the following tools:
 <tools>{tools}</tools>
 
 To call tools, reply in this format:
-<tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>"""
-AFTER_RESULTS = "Use this result to answer me. Call another tool only if something is left to do."
+<tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
+
+When no tool is needed, reply in plain words."""
+AFTER_RESULTS = "Now answer me in a plain sentence, unless a step of my request is still undone."
 
 # A Unicode noncharacter. It marks where a prompt is cut, so no special token forms across it.
 _CUT = "\ufdd0"
@@ -108,17 +110,18 @@ def _native_turn(message: Message) -> Turn:
 def _generic_turns(messages: Sequence[Message], tools: list[Turn]) -> list[Turn]:
     """Tools, calls and results written out as text, for a template that would drop them."""
     turns = []
-    for message, following in zip(messages, [*messages[1:], None], strict=True):
+    for message in messages:
         if message.role == "tool":
             result = message.text.replace("</tool_response>", r"<\/tool_response>")
             turns.append({"role": "user", "content": f"<tool_response>{result}</tool_response>"})
-            # With no instruction after a result, a small model makes the same call again.
-            if following is None or following.role == "assistant":
-                turns.append({"role": "user", "content": AFTER_RESULTS})
             continue
         calls = [(call.name, _arguments(call)) for call in message.tool_calls]
         parts = [message.text, GENERIC_SYNTAX.write(calls) if calls else ""]
         turns.append({"role": message.role, "content": "\n".join(filter(None, parts))})
+    # With no instruction after a result, a small model calls tools for ever. Earlier results get
+    # none: having seen it answered with a call, the model would copy that.
+    if messages[-1].role == "tool":
+        turns.append({"role": "user", "content": AFTER_RESULTS})
     if tools:
         listing = TOOLS_PROMPT.format(tools=to_json([tool["function"] for tool in tools]))
         turns.insert(int(turns[0]["role"] == "system"), {"role": "system", "content": listing})
@@ -168,7 +171,7 @@ def _learn_syntax(template: Template, special_tokens: Collection[str]) -> CallSy
 
     def text_between_parts(reply: Message) -> list[str]:
         text = _try_render(template, [question, reply], tools, False)
-        if not text.startswith(prompt) or call.id in text:
+        if not text.startswith(prompt) or call.arguments not in text or call.id in text:
             return []
         return re.split(f"{call.name}|{re.escape(call.arguments)}", text[len(prompt) :])
 

@@ -37,9 +37,7 @@ class Generator:
     """A loaded model. It answers one request at a time."""
 
     def __init__(self, folder: Path) -> None:
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if not self._tokenizer.chat_template:
-            raise ValueError("it has no chat template, so choose an instruction-tuned model")
+        self._tokenizer = _load_tokenizer(folder)
         network = load_network(folder)
         config = network.config.get_text_config()
         self._network = CachedNetwork(network)
@@ -137,6 +135,13 @@ class Generator:
             unread += tokens
             yield from tokens
         yield self._end_tokens[0]
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if not tokenizer.chat_template:
+        raise ValueError("it has no chat template, so choose an instruction-tuned model")
+    return tokenizer
 
 
 def _choose(logits: Tensor, temperature: float, randomness: torch.Generator) -> int:
