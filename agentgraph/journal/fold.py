@@ -79,6 +79,7 @@ class Record:
                 question = self.questions[event.id]
                 question.answer, question.answered_by = event.answer, event.by
                 question.answered_at = event.at
+                self.waiting = [id for id in self.waiting if id != event.id]
             case ev.AnswerRejected():
                 question = self.questions[event.id]
                 question.answer = question.answered_by = question.answered_at = None

@@ -44,20 +44,31 @@ class Codec:
             valid = self._validator.validate_python([value], by_alias=False, by_name=True)
         except ValidationError as error:
             raise self._invalid(error) from None
+        decoded, data = self._round_trip(valid)
+        if valid != decoded:
+            # A model that was edited in place meets its validators only now, and they may tidy it.
+            # What they make of it must then be stable.
+            self._refuse_loss(valid, decoded, tidy=True)
+            valid, (decoded, data) = decoded, self._round_trip(decoded)
+            self._refuse_loss(valid, decoded, tidy=False)
+        return decoded[0], data[0]
+
+    def _round_trip(self, values: list[Any]) -> tuple[list[Any], list[Any]]:
         try:
-            text = self._serializer.to_json(valid, by_alias=False, round_trip=True, warnings=False)
+            text = self._serializer.to_json(values, by_alias=False, round_trip=True, warnings=False)
             data = from_json(text, allow_inf_nan=False)
         except (ValueError, TypeError) as error:
             raise StateError(f"{self.name} cannot be stored: {error}. {_FIX}") from None
         if len(text) > 2 * MAX_DEPTH and text.count(b"[") + text.count(b"{") > MAX_DEPTH:
             check_depth(data[0], self.name)
         try:
-            decoded = self._validator.validate_json(text, by_alias=False, by_name=True)
+            return self._validator.validate_json(text, by_alias=False, by_name=True), data
         except ValidationError as error:
             raise self._invalid(error, " once it is stored as JSON") from None
-        if valid != decoded and (loss := _first_loss(valid[0], decoded[0], self.name)):
+
+    def _refuse_loss(self, values: list[Any], decoded: list[Any], tidy: bool) -> None:
+        if loss := _first_loss(values[0], decoded[0], self.name, tidy):
             raise StateError(redact(f"{loss} from the journal. {_FIX}"))
-        return decoded[0], data[0]
 
     def decode(self, data: Any, *, strict: bool | None = None) -> Any:
         """The value that the JSON `data` stands for."""
@@ -94,21 +105,20 @@ def check_depth(data: Any, name: str) -> None:
         raise StateError(f"{name} nests deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
 
 
-def _first_loss(value: Any, decoded: Any, where: str, revalidate: bool = True) -> str | None:
+def _first_loss(value: Any, decoded: Any, where: str, tidy: bool) -> str | None:
     """Where and how `decoded` differs from `value`."""
     parts = _paired_parts(value, decoded, where) if type(value) is type(decoded) else None
     if parts is None:
         if value == decoded:
             return None
         return f"{where} is {_describe(value)}, which would come back as {_describe(decoded)}"
-    loss = next(filter(None, (_first_loss(*part) for part in parts)), None)
-    if loss and revalidate and isinstance(value, BaseModel) and not value.__pydantic_private__:
-        # A model that was edited in place has yet to meet its own validators, which may tidy it.
+    loss = next(filter(None, (_first_loss(*part, tidy) for part in parts)), None)
+    if loss and tidy and isinstance(value, BaseModel) and not value.__pydantic_private__:
         try:
             tidied = value.model_validate(dict(value), by_alias=False, by_name=True)
         except ValidationError:
             return loss
-        return _first_loss(tidied, decoded, where, revalidate=False)
+        return _first_loss(tidied, decoded, where, tidy=False)
     return loss
 
 

@@ -1,0 +1,333 @@
+import asyncio
+import functools
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+
+import pytest
+import tenacity
+
+from agentgraph import (
+    END,
+    AnswerError,
+    EffectError,
+    Graph,
+    GraphError,
+    InDoubtError,
+    StateError,
+    Usage,
+    node,
+)
+from tests.kit import Box, Outside, answer, only, tries
+
+
+@dataclass
+class Receipt:
+    day: date
+    usage: Usage = Usage(2, 3)  # noqa: RUF009
+
+
+class DeclinedError(Exception):
+    def __init__(self, code, *, bank):
+        super().__init__(f"{bank} says {code}")
+        self.code = code
+
+
+def test_a_finished_effect_comes_from_the_journal_by_its_annotation():
+    calls, seen = [], []
+
+    async def charge(amount, *, note) -> Receipt:
+        calls.append((amount, note))
+        return Receipt(date(2020, 1, 2))
+
+    async def pay(state, ctx):
+        seen.append(await ctx.effect("charge", charge, 5, note="hi"))
+        await ctx.ask("ok", "OK?", answer=bool)
+
+    graph = only(pay)
+    run = answer(graph, graph.run(Box()), True)
+    assert calls == [(5, "hi")]
+    assert seen == [Receipt(date(2020, 1, 2))] * 2
+    assert run.steps[0].effects[0].arguments == {"amount": 5, "note": "hi"}
+    assert run.usage == run.steps[0].usage == Usage(2, 3, 5)
+
+
+def test_effects_are_found_by_key_and_visit_not_by_position():
+    outside, order = Outside(), ["a", "b"]
+
+    async def work(state, ctx):
+        state.value = {key: await ctx.effect(key, outside, key) for key in order}
+        await ctx.ask("again", "Again?", answer=bool)
+        state.count += 1
+        return "again" if state.count < 2 else "done"
+
+    graph = Graph(Box, {work: {"again": work, "done": END}})
+    run = graph.run(Box())
+    order.reverse()
+    run = answer(graph, answer(graph, run, True), True)
+    assert outside.calls == ["a", "b", "b", "a"]
+    assert run.state.value == {"a": "a", "b": "b"}
+
+
+def test_a_retried_node_repeats_only_the_effect_that_raised():
+    first, second = Outside(), Outside(OSError())
+
+    @node(retry=tries(2))
+    async def work(state, ctx):
+        state.items = [await ctx.effect("first", first, 1), await ctx.effect("second", second, 2)]
+
+    assert only(work).run(Box()).state.items == [1, 2]
+    assert (first.calls, second.calls) == ([1], [2, 2])
+
+
+@pytest.mark.parametrize("again", ["retry", "recover"])
+def test_a_handled_failure_stays_failed_when_the_node_runs_again(again):
+    main_bank, other_bank, mail = Outside(OSError()), Outside(), Outside(OSError())
+
+    async def pay(state, ctx):
+        try:
+            await ctx.effect("main", main_bank, 5)
+        except OSError:
+            await ctx.effect("other", other_bank, 5)
+        await ctx.effect("mail", mail)
+
+    if again == "retry":
+        only(node(pay, retry=tries(2))).run(Box())
+    else:
+        with pytest.raises(OSError) as caught:
+            only(pay).run(Box())
+        only(pay).recover(caught.value.run)
+    assert (main_bank.calls, other_bank.calls, len(mail.calls)) == ([5], [5], 2)
+
+
+def test_a_raised_effect_raises_alike_on_resume_without_running():
+    bank, seen = Outside(DeclinedError(51, bank="Acme")), []
+
+    async def pay(state, ctx):
+        try:
+            await ctx.effect("charge", bank)
+        except DeclinedError as error:
+            seen.append((type(error), str(error), error.code))
+        await ctx.ask("ok", "OK?", answer=bool)
+
+    graph = only(pay)
+    answer(graph, graph.run(Box()), True)
+    assert seen == [(DeclinedError, "Acme says 51", 51)] * 2
+    assert len(bank.calls) == 1
+
+
+def test_an_effect_has_its_own_retry_policy_for_errors_and_results():
+    outside = Outside(OSError("down"), "bad", "good")
+    retry = tenacity.retry_if_exception_type() | tenacity.retry_if_result(lambda r: r == "bad")
+
+    async def work(state, ctx):
+        state.value = await ctx.effect("get", outside, retry=tries(3, retry=retry))
+
+    run = only(work).run(Box())
+    assert (run.state.value, len(run.steps[0].effects[0].errors)) == ("good", 2)
+
+
+def test_a_retry_with_other_arguments_gets_its_own_result():
+    outside, amounts = Outside(), iter([1, 2])
+
+    @node(retry=tries(2))
+    async def work(state, ctx):
+        state.count = await ctx.effect("get", functools.partial(outside, next(amounts)))
+        assert state.count == 2
+
+    assert (only(work).run(Box()).state.count, outside.calls) == (2, [1, 2])
+
+
+def test_arguments_that_change_on_resume_neither_get_the_old_result_nor_pay_twice():
+    outside = Outside()
+
+    async def pay(state, ctx):
+        state.value = await ctx.effect("charge", outside, str(uuid.uuid4()))
+        await ctx.ask("ok", "OK?", answer=bool)
+
+    graph = only(pay)
+    run = answer(graph, graph.run(Box()), True)
+    assert "already ran with other arguments" in run.questions[0].prompt
+    assert answer(graph, run, {"result": "kept"}).state.value == "kept"
+    assert len(outside.calls) == 1
+
+
+def interrupted(idempotent=False, times=1):
+    outside = Outside(*[KeyboardInterrupt()] * times)
+
+    def charge(amount: int) -> int:
+        return outside(amount)
+
+    async def pay(state, ctx):
+        state.count = await ctx.effect("charge", charge, 5, idempotent=idempotent)
+
+    graph = only(node(pay, retry=tries(3)))
+    with pytest.raises(KeyboardInterrupt) as caught:
+        graph.run(Box())
+    return graph, graph.recover(caught.value.run), outside.calls
+
+
+def test_an_interrupted_idempotent_effect_runs_again():
+    _, run, calls = interrupted(idempotent=True)
+    assert (run.status, calls) == ("done", [5, 5])
+
+
+@pytest.mark.parametrize(
+    ("choice", "count", "calls"), [("retry", 5, [5, 5]), ({"result": 7}, 7, [5])]
+)
+def test_any_other_is_in_doubt_until_a_person_decides(choice, count, calls):
+    graph, run, made = interrupted()
+    (question,) = run.questions
+    assert (question.in_doubt, question.about["arguments"], made) == ("charge", {"amount": 5}, [5])
+    for wrong in (True, "yes", {"result": "seven"}):
+        with pytest.raises(AnswerError):
+            answer(graph, run, wrong)
+    assert (answer(graph, run, choice).state.count, made) == (count, calls)
+
+
+def test_failing_a_doubt_is_not_retried_and_recover_asks_again():
+    graph, run, calls = interrupted()
+    with pytest.raises(EffectError):
+        answer(graph, run, "fail")
+    assert (graph.recover(run).questions[0].in_doubt, calls) == ("charge", [5])
+
+
+def test_one_answer_covers_one_doubt():
+    graph, run, calls = interrupted(times=2)
+    with pytest.raises(KeyboardInterrupt):
+        answer(graph, run, "retry")
+    assert (graph.recover(run).status, calls) == ("paused", [5, 5])
+
+
+def test_an_effect_cut_off_by_a_timeout_is_in_doubt_for_the_retry():
+    calls = []
+
+    async def charge():
+        calls.append(1)
+        await asyncio.sleep(60)
+
+    @node(timeout=0.2, retry=tries(3))
+    async def pay(state, ctx):
+        await ctx.effect("charge", charge)
+
+    assert (only(pay).run(Box()).questions[0].in_doubt, calls) == ("charge", [1])
+
+
+def test_an_effect_can_declare_itself_in_doubt():
+    outside = Outside(InDoubtError("no reply"))
+
+    async def pay(state, ctx):
+        await ctx.effect("charge", outside, retry=tries(3))
+
+    assert (only(pay).run(Box()).questions[0].in_doubt, len(outside.calls)) == ("charge", 1)
+
+
+def test_a_result_that_cannot_be_stored_is_never_taken_for_a_failure():
+    outside = Outside(object())
+
+    @node(retry=tries(3))
+    async def work(state, ctx):
+        with suppress(Exception):
+            await ctx.effect("get", outside)
+
+    graph = only(work)
+    with pytest.raises(StateError, match="'get' ran, but") as caught:
+        graph.run(Box())
+    assert (graph.recover(caught.value.run).questions[0].in_doubt, len(outside.calls)) == ("get", 1)
+
+
+def test_the_idempotency_key_is_stable_within_a_visit_and_new_elsewhere():
+    outside = Outside(OSError())
+
+    @node(retry=tries(2))
+    async def pay(state, ctx):
+        await ctx.effect("charge", outside, ctx.idempotency_key("charge"))
+        state.count += 1
+        return "again" if state.count < 2 else "done"
+
+    graph = Graph(Box, {pay: {"again": pay, "done": END}})
+    graph.fork(graph.run(Box()), at=1)
+    assert outside.calls[0] == outside.calls[1]
+    assert len(set(outside.calls)) == 3
+
+
+async def twice(state, ctx):
+    for _ in range(2):
+        await ctx.effect("send", print)
+
+
+async def forgets_await(state, ctx):
+    if ctx.ask("ok", "OK?", answer=bool):
+        state.value = "approved"
+
+
+async def calls_it_itself(state, ctx):
+    await ctx.effect("send", len("x"))
+
+
+async def retries_forever(state, ctx):
+    await ctx.effect("send", print, retry=tenacity.Retrying())
+
+
+async def passes_an_object(state, ctx):
+    await ctx.effect("send", print, object())
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (twice, "uses the key 'send' twice"),
+        (forgets_await, r"never awaited ctx.ask\('ok'\)"),
+        (calls_it_itself, "no function"),
+        (retries_forever, "never stops"),
+        (passes_an_object, "is not JSON data"),
+    ],
+)
+def test_mistakes_with_ctx_fail_the_run_past_any_error_edge(fn, message):
+    with pytest.raises((GraphError, StateError), match=message):
+        Graph(Box, {fn: {None: END, Exception: END}}).run(Box())
+
+
+def test_no_key_reaches_the_journal(monkeypatch, tmp_path):
+    monkeypatch.setenv("ACME_API_KEY", "from-the-environment")
+
+    @dataclass
+    class Client:
+        key: str
+
+    @dataclass
+    class Deps:
+        client: Client
+
+    def send(client, url, api_key, headers):
+        raise OSError(f"401 for {url}")
+
+    async def work(state, ctx):
+        url = "https://example.com/?k=from-the-environment"
+        await ctx.effect(
+            "send", send, ctx.deps.client, url, "by-its-name", {"Authorization": "in-a-header"}
+        )
+
+    with pytest.raises(OSError) as caught:
+        only(work, deps=Deps).run(Box(), deps=Deps(Client("inside-deps")))
+    run = caught.value.run
+    run.store.export(run.id, tmp_path / "run.jsonl")
+    text = (tmp_path / "run.jsonl").read_text()
+    assert "401 for https://example.com/?k=[redacted]" in text
+    for secret in ("from-the-environment", "by-its-name", "in-a-header", "inside-deps"):
+        assert secret not in text
+
+
+def test_an_effect_that_a_plain_asyncio_gather_left_running_finishes_before_the_pause():
+    calls = []
+
+    async def slow():
+        await asyncio.sleep(0.02)
+        calls.append(1)
+
+    async def work(state, ctx):
+        await asyncio.gather(ctx.effect("slow", slow), ctx.ask("ok", "OK?", answer=bool))
+
+    graph = only(work)
+    assert (answer(graph, graph.run(Box()), True).status, calls) == ("done", [1])

@@ -1,0 +1,358 @@
+import copy
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from enum import Enum
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    PrivateAttr,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from agentgraph import END, Graph, State, StateError, node
+from agentgraph.state.patch import apply, diff
+from tests.kit import Box, only, tries
+
+
+class Colour(Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Address(BaseModel):
+    city: Annotated[str, AfterValidator(str.strip)] = ""
+    lines: list[str] = []
+
+
+class Flat(Address):
+    floor: int = 0
+
+
+@dataclass
+class Point:
+    x: int
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+class Rich(State):
+    anything: Any = None
+    number: float = 0
+    raw: bytes = b""
+    pair: tuple[int, str] = (0, "")
+    tags: set[str] = set()
+    by_number: dict[int, list[int]] = {}
+    when: datetime | None = None
+    price: Decimal = Decimal(0)
+    colour: Colour = Colour.RED
+    address: Address = Address()
+    points: list[Point] = []
+    short: list[int] = Field([], max_length=2)
+    secret: SecretStr | None = None
+    aliased: int = Field(0, alias="Aliased")
+    pet: Cat | Dog = Field(Cat(), discriminator="kind")
+
+
+class Checked(Rich):
+    """The same fields, on the path that validates the whole model."""
+
+    low: int = 0
+    high: int = 0
+
+    @model_validator(mode="after")
+    def ordered(self):
+        if self.low > self.high:
+            raise ValueError("low is above high")
+        return self
+
+
+both = pytest.mark.parametrize("cls", [Rich, Checked])
+
+
+def assign(cls, **values):
+    def edit(state):
+        for name, value in values.items():
+            setattr(state, name, value)
+
+    return only(edit, cls).run(cls())
+
+
+@both
+def test_rich_values_are_the_same_in_memory_and_from_the_journal(cls):
+    values = {
+        "raw": b"\xff\x00",
+        "pair": (1, "a"),
+        "tags": {"x", "y"},
+        "by_number": {1: [2]},
+        "when": datetime(2020, 1, 2, tzinfo=UTC),
+        "price": Decimal("1.10"),
+        "colour": Colour.BLUE,
+        "address": Address(city="Oslo"),
+        "points": [Point(1)],
+        "aliased": 3,
+        "pet": Dog(),
+    }
+    seen = []
+
+    def edit(state):
+        for name, value in values.items():
+            setattr(state, name, value)
+
+    def look(state):
+        seen.append({name: getattr(state, name) for name in values})
+
+    graph = Graph(cls, {edit: look, look: END})
+    graph.fork(graph.run(cls()), at=1)
+    assert seen == [values, values]
+
+
+@both
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("number", float("nan")),
+        ("number", float("inf")),
+        ("number", "many"),
+        ("anything", float("nan")),
+        ("anything", b"bytes"),
+        ("anything", (1, 2)),
+        ("anything", {1: "one"}),
+        ("anything", {"deep": [{1, 2}]}),
+        ("anything", datetime(2020, 1, 2)),
+        ("anything", object()),
+        ("anything", "\ud800"),
+        ("anything", Address()),
+        ("address", Flat(floor=3)),
+        ("secret", SecretStr("hunter2-hunter2")),
+        ("short", [1, 2, 3]),
+    ],
+)
+def test_a_value_that_would_not_come_back_is_refused(cls, name, value):
+    with pytest.raises(StateError, match=cls.__name__) as caught:
+        assign(cls, **{name: value})
+    assert "hunter2" not in str(caught.value)
+    assert caught.value.run.state == cls()
+
+
+@both
+def test_edits_in_place_are_validated_and_tidied(cls):
+    def tidy(state):
+        state.address.city = " Oslo "
+
+    def spoil(state):
+        state.address.lines.append(5)
+
+    assert only(tidy, cls).run(cls()).state.address.city == "Oslo"
+    with pytest.raises(StateError, match=r"address.lines.0 is invalid"):
+        only(spoil, cls).run(cls())
+
+
+def test_cross_field_validators_hold_after_each_step_and_not_within_it():
+    assert assign(Checked, low=5, high=9).state.low == 5
+    with pytest.raises(StateError, match="low is above high"):
+        assign(Checked, low=5)
+
+
+def test_a_field_validator_that_reads_another_field_runs_when_that_one_changes():
+    def below_limit(value, info):
+        assert value <= info.data["limit"], "over the limit"
+        return value
+
+    class Budget(State):
+        limit: int = 10
+        spent: Annotated[int, AfterValidator(below_limit)] = 5
+
+    with pytest.raises(StateError, match="over the limit"):
+        assign(Budget, limit=1)
+
+
+def test_a_validator_that_changes_a_value_every_time_is_refused():
+    class Cents(State):
+        amount: int = 0
+
+        @field_validator("amount")
+        @classmethod
+        def to_cents(cls, value):
+            return value * 100
+
+    with pytest.raises(StateError, match="would come back as"):
+        assign(Cents, amount=1)
+
+
+def test_private_and_excluded_attributes_are_refused_once_they_matter():
+    class Private(State):
+        hidden: int = Field(0, exclude=True)
+        _cache: int = PrivateAttr(0)
+
+    assert assign(Private).status == "done"
+    for cls, name in [(Private, "_cache"), (Private, "hidden"), (Rich, "_stray")]:
+        with pytest.raises(StateError, match=name):
+            assign(cls, **{name: 1})
+
+
+def test_a_cached_property_is_fresh_in_each_step():
+    class Cached(State):
+        count: int = 1
+
+        @cached_property
+        def double(self):
+            return self.count * 2
+
+    def grow(state):
+        state.count = state.double
+
+    again = node(grow, name="again")
+    assert Graph(Cached, {grow: again, again: END}).run(Cached()).state.count == 4
+
+
+@both
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda s: s.by_number,
+        lambda s: s.model_copy().by_number,
+        lambda s: copy.copy(s).by_number,
+        lambda s: dict(s)["by_number"],
+    ],
+)
+def test_a_failed_attempt_changes_nothing(cls, reach):
+    seen = []
+
+    @node(retry=tries(2))
+    def edit(state):
+        seen.append(state.model_dump()["by_number"])
+        if len(seen) == 1:
+            reach(state)[1].append(99)
+            raise OSError
+
+    given = cls(by_number={1: [2]})
+    assert only(edit, cls).run(given).state == given
+    assert seen == [{1: [2]}, {1: [2]}]
+
+
+def test_nothing_outside_a_step_can_change_the_state():
+    leaked, given = [], Box(items=[[1]])
+
+    def first(state):
+        state.items[0].append(2)
+        state.value = {"mine": []}
+        leaked.append(state)
+
+    def second(state):
+        leaked[0].items[0].append("late")
+        leaked[0].value["mine"].append("late")
+        state.count = len(state.items[0]) + len(state.value["mine"])
+
+    run = Graph(Box, {first: second, second: END}).run(given)
+    assert given == Box(items=[[1]])
+    assert run.state == Box(items=[[1, 2]], value={"mine": []}, count=2)
+    assert run.state_before(0) == given
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(1, True), (1, 1.0), ([0], [False]), ({"a": 1, "b": 2}, {"b": 2, "a": 1})]
+)
+def test_changes_that_equality_hides_are_kept(before, after):
+    def edit(state):
+        state.value, state.items = after, [after]
+
+    state = only(edit).run(Box(value=before, items=[before])).state
+    assert repr((state.value, state.items)) == repr((after, [after]))
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda s, text: s.items.append(text),
+        lambda s, text: setattr(s, "items", [*s.items, {"text": text}]),
+        lambda s, text: s.items.insert(0, text),
+        lambda s, text: s.value["threads"][0]["posts"].append(text),
+        lambda s, text: s.value.update(log=s.value["log"] + text),
+        lambda s, text: s.value.update({str(s.count): text}),
+        lambda s, text: setattr(s, "items", [*s.items[-40:], text]),
+    ],
+)
+def test_the_journal_grows_with_what_was_added(grow, tmp_path):
+    def step(state):
+        state.count += 1
+        grow(state, f"{state.count:1000}")
+        return "again" if state.count < 100 else "done"
+
+    run = Graph(Box, {step: {"again": step, "done": END}}).run(
+        Box(value={"threads": [{"posts": []}], "log": ""})
+    )
+    run.store.export(run.id, tmp_path / "run.jsonl")
+    assert (tmp_path / "run.jsonl").stat().st_size < 150_000
+
+
+def test_nesting_has_a_limit():
+    def nested(levels):
+        return json.loads("[" * levels + "]" * levels)
+
+    assert assign(Box, value=nested(90)).state.value == nested(90)
+    with pytest.raises(StateError, match="deeper than the limit of 100"):
+        assign(Box, value=nested(120))
+    loop = []
+    loop.append(loop)
+    for value in (nested(500), loop):
+        with pytest.raises(StateError, match="cannot be stored"):
+            assign(Box, value=value)
+
+
+def test_an_event_has_a_size_limit():
+    with pytest.raises(StateError, match="over the limit of 64 MiB") as caught:
+        assign(Box, value="x" * 65 * 2**20)
+    assert caught.value.run.status == "failed"
+
+
+def test_another_state_class_is_refused():
+    with pytest.raises(StateError, match="runs on Rich, not on Checked"):
+        only(lambda state: None, Rich).run(Checked())
+
+
+leaves = st.sampled_from([None, True, False, 0, 1, 1.0, -0.0, 0.0, "", "a", "x" * 90, "x" * 95])
+documents = st.recursive(
+    leaves,
+    lambda inner: st.lists(inner, max_size=5) | st.dictionaries(st.sampled_from("abc"), inner),
+    max_leaves=15,
+)
+
+
+@given(documents, documents)
+def test_a_patch_gives_exactly_the_new_document(old, new):
+    patch = json.loads(json.dumps(list(diff(old, new, []))))
+    assert json.dumps(apply(copy.deepcopy(old), patch)) == json.dumps(new)
+
+
+@given(st.lists(st.lists(documents, max_size=4), min_size=1, max_size=5))
+def test_each_step_and_the_journal_see_what_the_last_step_wrote(values):
+    seen = []
+
+    def step(state):
+        seen.append(json.dumps(state.items))
+        state.items[:] = copy.deepcopy(values[state.count])
+        state.count += 1
+        return "again" if state.count < len(values) else "done"
+
+    run = Graph(Box, {step: {"again": step, "done": END}}).run(Box())
+    stored = run.store.load(run.id)
+    expected = [json.dumps(value) for value in [[], *values]]
+    assert seen == expected[:-1]
+    assert [json.dumps(stored.state_before(i)["items"]) for i in range(len(expected))] == expected

@@ -1,0 +1,151 @@
+"""What every backend must do."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from agentgraph import ConflictError, StoreError, open_store
+from agentgraph.stores.base import Position, Query
+
+RUNNING = Position("running", "a", 0, 0)
+PAUSED = Position("paused", "b", 1, 7)
+
+
+@pytest.fixture(params=[":memory:", "runs.db"])
+def backend(request):
+    with open_store(request.param) as store:
+        yield store.backend
+
+
+def add(backend, run_id, graph="g", parent=None, position=PAUSED):
+    token = backend.create(run_id, graph, parent, [b"0"], RUNNING)
+    backend.append(run_id, token, 1, [b"1"], position, False)
+    return token
+
+
+def ids(backend, **query):
+    return [run.id for run in backend.runs(Query(**query))]
+
+
+def test_lines_come_back_exactly_and_in_slices(backend):
+    lines = [b'{"a":1}', '"é\\u0000 \'; DROP TABLE runs; --"'.encode(), b'"' + b"x" * 2**20 + b'"']
+    token = backend.create("r", "g", None, lines[:1], RUNNING)
+    backend.append("r", token, 1, lines[1:], RUNNING, True)
+    assert (backend.read("r"), backend.read("r", 1, 2), backend.read("r", 3)) == (
+        lines,
+        lines[1:2],
+        [],
+    )
+
+
+def test_an_owner_may_repeat_lines_but_not_skip_any(backend):
+    token = add(backend, "r", position=RUNNING)
+    backend.append("r", token, 1, [b"1", b"2"], RUNNING, False)
+    backend.append("r", token, 3, [], RUNNING, True)
+    with pytest.raises(ConflictError):
+        backend.append("r", token, 4, [b"4"], RUNNING, False)
+    assert backend.read("r") == [b"0", b"1", b"2"]
+
+
+def test_a_run_has_one_owner_until_it_stops_or_is_released(backend):
+    token = add(backend, "r", position=RUNNING)
+    with pytest.raises(ConflictError):
+        backend.claim("r")
+    backend.release("r", token)
+    token = backend.claim("r")
+    assert backend.runs(Query())[0].owned
+    backend.append("r", token, 2, [b"2"], PAUSED, True)
+    assert not backend.runs(Query())[0].owned
+    assert backend.claim("r") > token
+
+
+def test_a_former_owner_can_neither_append_nor_release(backend):
+    old = add(backend, "r")
+    with pytest.raises(ConflictError):
+        backend.append("r", old, 2, [b"late"], RUNNING, False)
+    new = backend.claim("r")
+    backend.release("r", old)
+    with pytest.raises(ConflictError):
+        backend.append("r", old, 2, [b"late"], RUNNING, False)
+    backend.append("r", new, 2, [b"2"], RUNNING, False)
+    assert backend.read("r") == [b"0", b"1", b"2"]
+
+
+def test_one_of_many_simultaneous_claims_wins(backend):
+    add(backend, "r")
+    barrier = threading.Barrier(8)
+
+    def claim(_):
+        barrier.wait()
+        try:
+            return backend.claim("r")
+        except ConflictError:
+            return None
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(list(filter(None, pool.map(claim, range(8))))) == 1
+
+
+def test_a_request_to_cancel_reaches_the_present_owner_alone(backend):
+    token = add(backend, "r", position=RUNNING)
+    assert not backend.append("r", token, 2, [b"2"], RUNNING, False)
+    backend.request_cancel("r")
+    assert backend.append("r", token, 3, [b"3"], PAUSED, False)
+    assert not backend.append("r", backend.claim("r"), 4, [b"4"], RUNNING, False)
+
+
+def test_lists_are_filtered_paged_and_newest_first(backend):
+    add(backend, "aa")
+    add(backend, "ab", graph="h'; --", parent="aa", position=Position("done", None, 2, 9))
+    add(backend, "b%")
+    backend.set_target("ab", "app.py:graph")
+    assert ids(backend) == ["b%", "ab", "aa"]
+    assert ids(backend, statuses=["paused", "failed"]) == ["b%", "aa"]
+    assert (
+        ids(backend, graph="h'; --")
+        == ids(backend, parent="aa")
+        == ids(backend, limit=1, offset=1)
+        == ["ab"]
+    )
+    assert (ids(backend, prefix="a"), ids(backend, prefix="%"), ids(backend, prefix="_")) == (
+        ["ab", "aa"],
+        [],
+        [],
+    )
+    (info,) = backend.runs(Query(prefix="ab"))
+    assert (info.status, info.node, info.steps, info.tokens, info.target) == (
+        "done",
+        None,
+        2,
+        9,
+        "app.py:graph",
+    )
+    assert info.created <= info.updated
+
+
+def test_ids_are_unique_and_parents_exist(backend):
+    add(backend, "r")
+    with pytest.raises(ConflictError):
+        add(backend, "r")
+    with pytest.raises(StoreError):
+        add(backend, "orphan", parent="nobody")
+    assert ids(backend) == ["r"]
+
+
+@pytest.mark.parametrize("verb", ["read", "claim", "request_cancel", "delete"])
+def test_an_unknown_run_is_named(backend, verb):
+    with pytest.raises(StoreError, match="no run 'nobody'"):
+        getattr(backend, verb)("nobody")
+
+
+def test_delete_spares_parents_and_owned_runs(backend):
+    add(backend, "parent")
+    token = add(backend, "child", parent="parent", position=RUNNING)
+    for run_id in ("parent", "child"):
+        with pytest.raises(ConflictError):
+            backend.delete(run_id)
+    backend.release("child", token)
+    backend.delete("child")
+    add(backend, "next")
+    assert (ids(backend), backend.read("next")) == (["next", "parent"], [b"0", b"1"])
