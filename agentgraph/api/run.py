@@ -102,13 +102,21 @@ class Run(Generic[S_co]):
         return list(self.record.events)
 
     def draw(self, path: str | PathLike[str] | None = None) -> Picture:
-        """The graph with this run's path on it, saved if there is a `path`, by its suffix."""
+        """The graph with this run's path on it, saved if there is a `path`, by its suffix.
+
+        With `.html` that is a self-contained page that steps through the run.
+        """
         from agentgraph.view import draw_run
 
         return draw_run(self.record, path)
 
     def _repr_svg_(self) -> str:
         return self.draw().svg
+
+    def _repr_html_(self) -> str:
+        from agentgraph.view.page import notebook_frame
+
+        return notebook_frame(self.record)
 
     def __repr__(self) -> str:
         where = f" at {self.current.node}" if self.current else ""

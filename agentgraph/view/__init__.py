@@ -1,23 +1,29 @@
 """Journal in; pictures, pages, text or spans out. Nothing here runs a node or reads a store."""
 
+from agentgraph.view.diff import diff_text
 from agentgraph.view.picture import (
     Picture,
     PictureError,
     check_suffix,
     draw_coverage,
+    draw_diff,
     draw_graph,
     draw_run,
     draw_traffic,
 )
+from agentgraph.view.spans import trace_run
 from agentgraph.view.table import step_table
 
 __all__ = [
     "Picture",
     "PictureError",
     "check_suffix",
+    "diff_text",
     "draw_coverage",
+    "draw_diff",
     "draw_graph",
     "draw_run",
     "draw_traffic",
     "step_table",
+    "trace_run",
 ]

@@ -88,8 +88,10 @@ def to_svg(dot: str, title: str) -> str:
 def _add_group(dot: graphviz.Digraph, group: Group) -> None:
     for box in group.boxes:
         dot.node(box.id, id=box.id, **_box_attributes(box))
+    spine = _spine(group)
     for arrow in group.arrows:
-        dot.edge(arrow.source, arrow.target, id=arrow.id, **_arrow_attributes(arrow))
+        weight = "20" if arrow.id in spine else "1"
+        dot.edge(arrow.source, arrow.target, id=arrow.id, weight=weight, **_arrow_attributes(arrow))
     for caller, child in group.children:
         colours, name = PALETTE[child.tone], f"cluster_{child.id}"
         with dot.subgraph(name=name) as cluster:
@@ -110,9 +112,18 @@ def _add_group(dot: graphviz.Digraph, group: Group) -> None:
             style="dotted",
             arrowhead="vee",
             penwidth="1.5",
-            minlen="2",
             color=colours.line,
         )
+
+
+def _spine(group: Group) -> set[str]:
+    """The arrows to keep in a straight line: from the start, each node's first way onward."""
+    end, seen, spine = group.boxes[-1].id, [group.boxes[0].id], set()
+    while onward := [a for a in group.arrows if a.source == seen[-1] and a.target not in seen]:
+        arrow = min(onward, key=lambda arrow: (arrow.on_error, arrow.target == end))
+        spine.add(arrow.id)
+        seen.append(arrow.target)
+    return spine
 
 
 def _box_attributes(box: Box) -> dict[str, str]:
@@ -142,7 +153,7 @@ def _arrow_attributes(arrow: Arrow) -> dict[str, str]:
     rows += (_text(f"guards {name}", guard_colour, 10) for name in arrow.guards)
     attributes = {"color": colours.line, "penwidth": f"{marks.width:.1f}"}
     if rows:
-        attributes["label"] = _table(rows, margin=3)
+        attributes["label"] = _table(rows, margin=4)
     if arrow.on_error:
         attributes["style"] = "dashed"
     if arrow.guards:

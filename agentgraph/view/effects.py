@@ -36,6 +36,12 @@ def kind_of(effect: Effect, arguments: dict[str, Any]) -> Kind:
     return "tool" if is_tool else "effect"
 
 
+def tool_text(effect: Effect) -> Any:
+    """What a tool call gave the model, without its images and its changes to the workspace."""
+    result = effect.result
+    return result.get("text", result) if isinstance(result, dict) else result
+
+
 class ArgumentReader:
     """Gives effects' arguments in turn. `Effect.arguments` would apply every earlier patch anew."""
 

@@ -7,7 +7,7 @@ from agentgraph.graph.shape import Edge
 from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
 from agentgraph.view.diagram import Arrow, Box, Diagram, Group, Marks, Note, Tone
-from agentgraph.view.regions import Region, Visits, seconds_of
+from agentgraph.view.regions import Region, Visits, totals
 from agentgraph.view.wording import counted, duration, times
 
 BOLD = 2.0
@@ -173,9 +173,7 @@ class CoverageMarker(Marker):
 
 def run_diagram(record: Record, region: Region) -> Diagram:
     """The diagram of a run that `region` has counted."""
-    facts = [counted(len(record.top.steps), "step"), duration(seconds_of(record))]
-    if record.usage.total_tokens:
-        facts.append(counted(record.usage.total_tokens, "token"))
+    facts = totals(record)
     if record.status == "failed" and record.error:
         facts.insert(0, record.error.name)
     badge = Note(record.status, record.status)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 
@@ -11,8 +11,10 @@ from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
 from agentgraph.view.diagram import Diagram, Note
+from agentgraph.view.diff import diff_diagram
 from agentgraph.view.marking import CoverageMarker, Marker, run_diagram, traffic_diagram
 from agentgraph.view.mermaid import to_mermaid
+from agentgraph.view.page import run_page
 from agentgraph.view.regions import Region
 
 Destination = str | PathLike[str] | None
@@ -90,8 +92,7 @@ def check_suffix(path: str | PathLike[str], *, is_run: bool = True) -> str:
     return suffix
 
 
-def saved(picture: Picture, path: Destination) -> Picture:
-    """`picture`, once it is written to `path`, if there is one."""
+def _saved(picture: Picture, path: Destination) -> Picture:
     if path is not None:
         picture.save(path)
     return picture
@@ -99,13 +100,18 @@ def saved(picture: Picture, path: Destination) -> Picture:
 
 def draw_graph(shape: Shape, path: Destination = None) -> Picture:
     """A graph, with the children that its nodes declare."""
-    return saved(Picture(Diagram(Marker().group(Region(shape)))), path)
+    return _saved(Picture(Diagram(Marker().group(Region(shape)))), path)
 
 
 def draw_run(record: Record, path: Destination = None) -> Picture:
     """A run's path on its graph. The edge numbered n leads into step n."""
     region = Region(record.top.shape).add(record)
-    return saved(Picture(run_diagram(record, region)), path)
+    return _saved(Picture(run_diagram(record, region), partial(run_page, record)), path)
+
+
+def draw_diff(first: Record, second: Record, path: Destination = None) -> Picture:
+    """Two runs on one graph, with what only one of them took in its own colour."""
+    return _saved(Picture(diff_diagram(first, second)), path)
 
 
 def draw_traffic(shape: Shape, records: Iterable[Record], path: Destination = None) -> Picture:
@@ -114,7 +120,7 @@ def draw_traffic(shape: Shape, records: Iterable[Record], path: Destination = No
     for record in records:
         region.add(record)
         statuses[record.status] += 1
-    return saved(Picture(traffic_diagram(region, statuses)), path)
+    return _saved(Picture(traffic_diagram(region, statuses)), path)
 
 
 def draw_coverage(shape: Shape, taken: Mapping[Edge, int], path: Destination = None) -> Picture:
@@ -122,4 +128,4 @@ def draw_coverage(shape: Shape, taken: Mapping[Edge, int], path: Destination = N
     region, covered = Region(shape), sum(bool(taken.get(edge)) for edge in shape.edges)
     tone: Status = "done" if covered == len(shape.edges) else "failed"
     badge = Note(f"{covered} of {len(shape.edges)} edges taken", tone)
-    return saved(Picture(Diagram(CoverageMarker(region, taken).group(region), [badge])), path)
+    return _saved(Picture(Diagram(CoverageMarker(region, taken).group(region), [badge])), path)

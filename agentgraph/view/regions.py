@@ -12,6 +12,7 @@ from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Step, Track
 from agentgraph.view.effects import shown_effects
+from agentgraph.view.wording import counted, duration
 
 _NUMBERS_KEPT = 4
 
@@ -178,8 +179,14 @@ def status_of(track: Track, record: Record, is_live: bool) -> Status:
     return record.status
 
 
-def seconds_of(record: Record) -> float:
-    """How long a run has been at work. Time spent paused is left out."""
+def totals(record: Record) -> list[str]:
+    """A run's steps, time and tokens in words."""
+    facts = [counted(len(record.top.steps), "step"), duration(_seconds_at_work(record))]
+    tokens = record.usage.total_tokens
+    return [*facts, counted(tokens, "token")] if tokens else facts
+
+
+def _seconds_at_work(record: Record) -> float:
     current = record.top.current
     unfinished = max(record.events[-1].at - current.started, 0) if current else 0
     return sum(step.seconds for step in record.top.steps) + unfinished

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Step, Track
-from agentgraph.view.effects import ArgumentReader, kind_of, reply_of, shown_effects
-from agentgraph.view.regions import seconds_of, status_of
+from agentgraph.view.effects import ArgumentReader, kind_of, reply_of, shown_effects, tool_text
+from agentgraph.view.regions import status_of, totals
 from agentgraph.view.wording import change_line, counted, duration, json_line, one_line
 
 _HEADINGS = ("step", "node", "edge", "time", "tokens")
@@ -25,7 +25,7 @@ def step_table(record: Record) -> str:
             else f", after {parent.id}"
         )
     lines = _Table(record).track(record.top, is_live=True)
-    return "\n".join([one_line(heading, 200), *lines, _outcome(record)])
+    return "\n".join([one_line(heading, 200), *lines, outcome(record)])
 
 
 class _Table:
@@ -91,10 +91,7 @@ class _Table:
             said = [json_line(reply["text"])] if reply.get("text") else []
             calls = (f"{c['name']}({c['arguments']})" for c in reply.get("tool_calls", ()))
             return f"{line} -> {one_line(' '.join([*said, *calls]), 200)}"
-        result = effect.result
-        if kind == "tool" and isinstance(result, dict):
-            result = result.get("text", result)
-        return f"{line} -> {json_line(result)}"
+        return f"{line} -> {json_line(tool_text(effect) if kind == 'tool' else effect.result)}"
 
 
 def _question(question: Question) -> str:
@@ -115,11 +112,10 @@ def _aligned(row: tuple[str, ...], widths: list[int]) -> str:
     return "  ".join(cells).rstrip()
 
 
-def _outcome(record: Record) -> str:
+def outcome(record: Record) -> str:
+    """How a run stands, in one line."""
     current = record.top.current
     where = f" in {one_line(current.node, 60)}" if current else ""
-    facts = [counted(len(record.top.steps), "step"), duration(seconds_of(record))]
-    if record.usage.total_tokens:
-        facts.append(counted(record.usage.total_tokens, "token"))
+    facts = totals(record)
     error = f": {one_line(str(record.error), 400)}" if record.error else ""
     return f"{record.status}{where} after {', '.join(facts)}{error}"

@@ -1,0 +1,65 @@
+// The graph, with the current node and edge lit.
+
+const SMALLEST_LEGIBLE_SCALE = 0.9;
+const LARGEST_SCALE = 1.3;
+
+class PicturePane {
+  #canvas = h("div.canvas", { tabindex: 0, role: "group", "aria-label": "Graph" });
+  #fit = button("Fit", () => this.#toggleFit());
+  #fitsWhole = false;
+  #source = "";
+  #svg = null;
+  #lit = [];
+  element = h("section.picture", this.#canvas, this.#fit);
+
+  /** `onPick` gets the id of a node or an edge that was clicked. */
+  constructor(onPick) {
+    this.#canvas.onclick = ({ target }) => onPick(target.closest("g.node, g.edge")?.id);
+    new ResizeObserver(() => this.#resize()).observe(this.element);
+  }
+
+  show(source) {
+    if (source === this.#source) return;
+    this.#source = source;
+    this.#svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
+    const { scrollLeft, scrollTop } = this.#canvas;
+    this.#canvas.replaceChildren(this.#svg);
+    this.#resize();
+    this.#canvas.scrollTo(scrollLeft, scrollTop);
+  }
+
+  light({ box, arrow }) {
+    for (const part of this.#lit) part.classList.remove("current");
+    this.#lit = [box, arrow].map((id) => id && this.#svg.getElementById(id)).filter(Boolean);
+    for (const part of this.#lit) part.classList.add("current");
+    this.#reveal();
+  }
+
+  #toggleFit() {
+    this.#fitsWhole = !this.#fitsWhole;
+    this.#fit.textContent = this.#fitsWhole ? "Enlarge" : "Fit";
+    this.#resize();
+  }
+
+  #resize() {
+    if (!this.#svg) return;
+    const { width, height } = this.#svg.viewBox.baseVal;
+    const room = this.element.getBoundingClientRect();
+    const whole = Math.min((room.width - 32) / width, (room.height - 32) / height, LARGEST_SCALE);
+    const scale = Math.max(whole, this.#fitsWhole ? 0.01 : SMALLEST_LEGIBLE_SCALE);
+    this.#svg.setAttribute("width", width * scale);
+    this.#svg.setAttribute("height", height * scale);
+    this.#fit.hidden = whole >= SMALLEST_LEGIBLE_SCALE;
+    this.#reveal();
+  }
+
+  // Not scrollIntoView, which would also scroll the page, or the notebook around it.
+  #reveal() {
+    const node = this.#lit[0]?.getBoundingClientRect();
+    const room = this.#canvas.getBoundingClientRect();
+    if (!node) return;
+    const offCentre = (low, high) =>
+      node[low] < room[low] || node[high] > room[high] ? (node[low] + node[high] - room[low] - room[high]) / 2 : 0;
+    this.#canvas.scrollBy(offCentre("left", "right"), offCentre("top", "bottom"));
+  }
+}

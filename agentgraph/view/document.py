@@ -1,0 +1,111 @@
+"""A run as the JSON that the viewer reads.
+
+States and effects' arguments stay patches, which the browser applies when asked. Written out, a
+conversation's requests would cost the square of its length.
+"""
+
+from typing import Any
+
+from agentgraph.journal.fold import Record
+from agentgraph.journal.steps import Effect, Question, Step, Track
+from agentgraph.view.effects import ArgumentReader, kind_of, shown_effects
+from agentgraph.view.marking import run_diagram
+from agentgraph.view.regions import Region, edge_of, node_of, status_of, totals
+from agentgraph.view.wording import duration
+
+
+def run_document(record: Record) -> dict[str, Any]:
+    """All that the viewer shows of a run. `tracks` is keyed by scope, and 0 is the run's own."""
+    from agentgraph.view.dot import to_dot, to_svg
+
+    region = Region(record.top.shape).add(record)
+    writer = _Writer(record)
+    writer.add_track(record.top, region, is_live=True)
+    parent, name = record.start.parent, record.top.shape.name
+    return {
+        "id": record.id,
+        "graph": name,
+        "status": record.status,
+        "error": record.error and str(record.error),
+        "totals": totals(record),
+        "started": record.start.at,
+        "parent": parent and {"id": parent.id, "step": parent.step},
+        "events": len(record.events),
+        "svg": to_svg(to_dot(run_diagram(record, region), for_viewer=True), name),
+        "tracks": writer.tracks,
+        "arguments": writer.arguments,
+    }
+
+
+class _Writer:
+    def __init__(self, record: Record) -> None:
+        self.tracks: dict[int, dict[str, Any]] = {}
+        # Each is a patch, with the index of the entry that it builds on, or the value itself.
+        self.arguments: list[dict[str, Any]] = []
+        self._indexes: dict[Effect, int] = {}
+        self._reader = ArgumentReader()
+        self._record = record
+
+    def add_track(self, track: Track, region: Region, is_live: bool) -> None:
+        self.tracks[track.scope] = {
+            "key": track.key,
+            "graph": track.shape.name,
+            "status": status_of(track, self._record, is_live),
+            "base": track.base,
+            "prologues": track.prologues,
+            "steps": [self._step(track, step, region, is_live) for step in track.visits],
+        }
+
+    def _step(self, track: Track, step: Step, region: Region, is_live: bool) -> dict[str, Any]:
+        name, is_current = node_of(track, step), step is track.current
+        for child in step.children:
+            self.add_track(child, region.child(name, child.shape), is_live and is_current)
+        parts: dict[str, Any] = {
+            "edge": step.edge,
+            "target": step.target,
+            "patch": step.patch,
+            "error": step.error and str(step.error),
+            "failures": [str(failure) for failure in step.failures],
+            "effects": [self._effect(effect) for effect in shown_effects(step)],
+            "questions": [_question(question) for question in step.questions],
+            "children": [child.scope for child in step.children],
+            "tokens": step.usage.total_tokens,
+        }
+        if not is_current:
+            parts |= {"arrow": region.edge_id(edge_of(track, step)), "time": duration(step.seconds)}
+        return {"node": step.node, "box": region.node_id(name)} | {
+            key: value for key, value in parts.items() if value
+        }
+
+    def _effect(self, effect: Effect) -> dict[str, Any]:
+        return {
+            "kind": kind_of(effect, self._reader.read(effect)),
+            "key": effect.key,
+            "name": effect.name,
+            "status": effect.status,
+            "arguments": self._index_of(effect),
+            "result": effect.result,
+            "errors": [str(failure) for failure in effect.errors],
+            "time": duration(effect.seconds),
+            "usage": effect.usage,
+        }
+
+    def _index_of(self, effect: Effect) -> int:
+        chain = []
+        link: Any = effect
+        while isinstance(link, Effect) and link not in self._indexes:
+            chain.append(link)
+            link = link.base
+        for link in reversed(chain):
+            base = link.base
+            start = {"after": self._indexes[base]} if isinstance(base, Effect) else {"base": base}
+            self._indexes[link] = len(self.arguments)
+            self.arguments.append(start | {"patch": link.patch})
+        return self._indexes[effect]
+
+
+def _question(question: Question) -> dict[str, Any]:
+    asked = {"id": question.id, "prompt": question.prompt, "about": question.about}
+    if not question.answered:
+        return asked
+    return asked | {"answer": question.answer, "by": question.answered_by}
