@@ -1,0 +1,1 @@
+"""The web interface over a store: runs, the viewer, and an inbox of open questions."""

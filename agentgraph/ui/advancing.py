@@ -1,0 +1,65 @@
+"""Resuming and forking runs, with code that the user named or ran and no other."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from agentgraph.api.store import Store
+from agentgraph.errors import ConflictError
+from agentgraph.stores.base import RunInfo
+from agentgraph.targets import Origin
+
+
+class Advancer:
+    """`targets` has the code, by graph name, for runs whose own is not on record."""
+
+    def __init__(self, store: Store, targets: Mapping[str, str]) -> None:
+        self._store = store
+        self._targets = targets
+
+    def obstacle(self, info: RunInfo) -> str | None:
+        """Why a run cannot be resumed or forked from here, if it cannot."""
+        if Origin.of(info) or info.graph in self._targets:
+            return None
+        return (
+            "This run was imported or started from Python, so its code is not on record. "
+            "To answer or fork it, name the code: agentgraph ui file.py:name"
+        )
+
+    def resume(self, info: RunInfo, answers: Mapping[str, Any]) -> str:
+        """Store the answers and give the run's id, while the run goes on."""
+        return self._start(info, "resume", answers=answers, by="agentgraph ui")
+
+    def fork(self, info: RunInfo, at: int, changes: Mapping[str, Any]) -> str:
+        """Begin a fork and give its id, while it goes on."""
+        return self._start(info, "fork", at=at, changes=changes)
+
+    def _start(self, info: RunInfo, verb: str, **options: Any) -> str:
+        if obstacle := self.obstacle(info):
+            raise ConflictError(obstacle)
+        job = {
+            "store": self._store.backend.name,
+            "id": info.id,
+            "target": None if Origin.of(info) else self._targets[info.graph],
+            "verb": verb,
+            "options": options,
+        }
+        worker = subprocess.Popen(
+            [sys.executable, "-P", "-m", "agentgraph.ui.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        threading.Thread(target=worker.wait, daemon=True).start()
+        assert worker.stdin and worker.stdout
+        with worker.stdin:
+            worker.stdin.write(json.dumps(job).encode())
+        with worker.stdout:
+            outcome = json.loads(worker.stdout.readline() or "{}")
+        if "id" not in outcome:
+            silence = "The run's code exited as it was loaded. See the server's terminal."
+            raise ConflictError(outcome.get("error", silence))
+        return str(outcome["id"])

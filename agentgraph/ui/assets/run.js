@@ -1,0 +1,57 @@
+// One run: the viewer, kept up to date, with its relatives, its open questions and forking.
+
+function runPage(id, query, signal) {
+  let latest = null;
+  let run = null;
+  const relatives = h("div.relatives");
+  const asking = h("div.asking");
+  const viewer = new Viewer({
+    linkTo: (step) => runAddress(id, step),
+    tools: h("a", { href: serverUrl(`${runPath(id)}.html`), download: `${id}.html` }, "Save as one file"),
+    notices: relatives,
+    lead: asking,
+    actionsFor: (row) => !row.parent && forkForm(run.id, row.index, latest.obstacle),
+  });
+  const drawRelatives = redrawn(relatives, relativesLines);
+  const forms = new Map();
+  const formFor = (question) => {
+    const key = questionKey(question);
+    if (!forms.has(key)) forms.set(key, card("Waiting", `in ${question.node}`, [], questionForm(question)));
+    return forms.get(key);
+  };
+  const drawQuestions = redrawn(asking, (questions) => questions.map(formFor));
+  keepFresh(signal, async () => {
+    latest = await request(runPath(run?.id ?? id), { query: { seen: run?.events }, signal });
+    const { document: newer, summary, offspring, questions } = latest;
+    const isFirst = run === null;
+    const hasCrashed = summary.status === "crashed" && (newer ?? run).status === "running";
+    run = newer ?? run;
+    if (hasCrashed) {
+      for (const part of [run, ...Object.values(run.tracks)]) if (part.status === "running") part.status = "crashed";
+    }
+    if (newer || hasCrashed) viewer.show(run, isFirst ? query.step : undefined);
+    drawRelatives({ parent: run.parent, offspring });
+    drawQuestions(questions);
+  });
+  return { title: `Run ${id}`, element: viewer.element, viewer };
+}
+
+function relativesLines({ parent, offspring }) {
+  return [
+    parent && h("span", parent.step === null ? "Follows " : `Forked from step ${parent.step} of `, runLink(parent.id, parent.step)),
+    offspring.map((run) => h("span", run.step === null ? "Continued by " : `Forked at step ${run.step} as `, runLink(run.id), " ", badge(run.status))),
+  ];
+}
+
+function forkForm(id, at, obstacle) {
+  const changes = h("textarea", { rows: 3, placeholder: '{"field": "new value"}', "aria-label": "Changes to the state" });
+  const fork = async () => {
+    const forked = await request(`${runPath(id)}/fork`, { body: { at, changes: changes.value.trim() || "{}" } });
+    location.hash = runAddress(forked.id);
+  };
+  const form = () => [
+    h("p.facts", "A new run starts here, with any fields that you change. Its effects take place for real, and approvals are asked for again."),
+    sendingControls((send) => h("div.answers", changes, button("Fork", () => send(fork), "primary"))),
+  ];
+  return h("section", h("h3", "Fork"), disclosure("Fork from this step", obstacle ? () => h("p.facts", obstacle) : form));
+}
