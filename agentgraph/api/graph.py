@@ -260,19 +260,11 @@ class Graph(Generic[S, D]):
         Raises `ReplayError` where the two first part. `deps` are needed only by nodes that use them
         outside an effect.
         """
-        replay = Replay(run.record)
-        try:
-            return replay.job(self.plan, self.deps_for(deps, absent=True)).wait()
-        except Exception as error:
-            return replay.settle(error)
+        return Replay(run, self.plan).wait(self.deps_for(deps, absent=True))
 
     async def areplay(self, run: Run[Any], *, deps: D | None = None) -> Run[S]:
         """The async twin of `replay`."""
-        replay = Replay(run.record)
-        try:
-            return await replay.job(self.plan, self.deps_for(deps, absent=True)).on(Host())
-        except Exception as error:
-            return replay.settle(error)
+        return await Replay(run, self.plan).on(Host(), self.deps_for(deps, absent=True))
 
     def load(self, id: RunRef, *, store: Store | None = None) -> Run[S]:
         """A stored run with its typed state. `DriftError` if this code could not go on with it."""

@@ -2,51 +2,78 @@
 
 from __future__ import annotations
 
-import difflib
-import json
+import re
+from collections import Counter
 from collections.abc import Callable
-from itertools import islice
+from functools import partial
 from typing import Any, NoReturn
 
 from agentgraph.api import jobs
+from agentgraph.api.absent import AbsentDepsError
+from agentgraph.api.divergence import divergence, show_change
+from agentgraph.api.recording import Recording, state_after
 from agentgraph.api.run import Run
-from agentgraph.errors import EffectError, GraphError, ReplayError, StateError
+from agentgraph.api.turnstile import Turnstile
+from agentgraph.errors import DriftError, GraphError, InDoubtError, StateError
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.fold import Record
+from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect, Question, Step, Track
 from agentgraph.runtime.arguments import masked
-from agentgraph.runtime.drift import carry_over, refuse
+from agentgraph.runtime.hosts import Host
 from agentgraph.runtime.signals import Halt, Stop
 from agentgraph.runtime.world import UNANSWERED, Intent, World
 from agentgraph.state.values import identical
-from agentgraph.text import known_secrets, shorten, visible
+from agentgraph.text import known_secrets
 
-_LONGEST_DIFF = 60
+_ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secrets in deps."
 
 
 class Replay(World):
-    """A world that only repeats `record`. Each effect gives its last outcome, with no retries or waits."""
+    """A world that only repeats `run`: each effect's outcomes in their order, with no waits."""
 
     sleeps = False
     asks_responders = False
 
-    def __init__(self, record: Record) -> None:
-        self.record = record
-        self._tracks = {track.address: track for track in record.tracks}
-        self._renamed: dict[str, str | None] = {}
+    def __init__(self, run: Run[Any], plan: Plan) -> None:
+        if not isinstance(run, Run):
+            raise GraphError(
+                f"replay takes a Run, not a {type(run).__name__}. "
+                "Get one from store.load(id) or load_run(path)."
+            )
+        self.record = run.record
+        self._recording = Recording(run.record, plan)
+        self._tracks = {track.address: track for track in run.record.tracks}
+        self._calls: Counter[Effect] = Counter()
+        self._turnstile = Turnstile()
 
-    def job(self, plan: Plan, deps: Any) -> jobs.Job:
+    def wait(self, deps: Any) -> Run[Any]:
+        """Replay for a sync caller."""
+        try:
+            run = self._job(deps).wait()
+        except Exception as error:
+            return self._settle(error)
+        return self._conclude(run)
+
+    async def on(self, host: Host, deps: Any) -> Run[Any]:
+        """Replay on the caller's event loop."""
+        try:
+            run = await self._job(deps).on(host)
+        except Exception as error:
+            return self._settle(error)
+        return self._conclude(run)
+
+    def _job(self, deps: Any) -> jobs.Job:
         """The run again, under the same id, in a store of its own."""
-        record, start = self.record, self.record.start
-        at_start = Track(start.shape, record.top.state_before(0), None)
-        state, _, renamed, problems = carry_over(plan, at_start, at_start.state)
-        refuse(problems, record.id)
-        began_midway = start.node != start.shape.nodes[0]
-        node = (renamed.get(start.node) or start.node) if began_midway else None
-        self._renamed = renamed
+        record, start, plan = self.record, self.record.start, self._recording.plan
+        first = record.top.visits[0]
+        node = None
+        if start.node != start.shape.nodes[0]:
+            node = self._recording.name(first, first.node)
+            if node not in plan.nodes:
+                raise divergence(record.id, record.top, first, "is no longer in the graph")
         return jobs.start(
             plan,
-            state,
+            self._recording.state(first, record.top.state_before(0))[0],
             deps,
             None,
             record.max_steps,
@@ -56,56 +83,61 @@ class Replay(World):
             world=self,
         )
 
-    def settle(self, error: Exception) -> Run[Any]:
+    def _conclude(self, run: Run[Any], error: Exception | None = None) -> Run[Any]:
+        """The replayed run, if it stopped where and as the recorded one did. Else raise."""
+        if run.current is None or run.status == "cancelled":
+            return run
+        track = _innermost(run.record.top)
+        assert track.current is not None
+        then, now = self._ending(self.record.top.current, run), _ending(run.status, run.error)
+        if then != now:
+            what = f"raised {run.error}" if run.error else "paused"
+            change = show_change(then, now)
+            found = self._divergence(track, f"{what}, unlike the recorded step", diff=change)
+        elif skipped := self._skipped(self._step(track), track.current):
+            found = self._divergence(track, f"left out the recorded {skipped}")
+        else:
+            return run
+        found.run = run
+        raise found from error
+
+    def _settle(self, error: Exception) -> Run[Any]:
         """The replayed run, if `error` is the very failure that was recorded. Else raise."""
         run: Run[Any] | None = getattr(error, "run", None)
-        if run is None or run.current is None or isinstance(error, ReplayError | GraphError):
+        if run is None or isinstance(error, DriftError | AbsentDepsError):
             raise error
-        then, now = self.record.error, run.error
-        recorded = self.record.top.current
-        if (
-            then
-            and now
-            and recorded
-            and (then.name, recorded.index) == (now.name, run.current.index)
-        ):
-            return run
-        divergence = self._divergence(
-            run.record.top, f"raised {now}, which the recorded step did not"
-        )
-        divergence.run = run
-        raise divergence from error
+        return self._conclude(run, error)
+
+    def _ending(self, recorded: Step | None, run: Run[Any]) -> dict[str, Any]:
+        if recorded is None or recorded.index != len(run.steps):
+            return _ending("finished", None)
+        return _ending(self.record.status, self.record.error)
 
     def entering(self, track: Track, step: Step) -> None:
         recorded = self._tracks.get(track.address)
         if recorded is None:
             self._diverge(track, f"began the child {track.key!r}, which was not recorded")
         if track.address and step.index == 0:
-            self._compare_states(track, recorded.state_before(0), "was given another state")
+            self._compare_states(track, recorded.state_before(0), "was given another state", step)
         expected = self._step(track)
-        if self._name(track, expected.node) != step.node:
+        if self._name(track, expected, expected.node) != step.node:
             self._diverge(track, f"is where the recording has {expected.node}")
-        if (
-            expected is recorded.current
-            and self.record.status in ("running", "cancelled")
-            and not track.address
-        ):
+        if expected is self.record.top.current and self.record.status in ("running", "cancelled"):
             raise Stop
 
     def left(self, track: Track, step: Step) -> None:
         recorded = self._tracks[track.address]
         if step.index >= len(recorded.steps):
-            ending = self.record.error or f"is {self.record.status} here"
-            self._diverge(track, f"finished, but the recording ends: {ending}", step)
+            ending = self.record.error or f"it is {self.record.status}"
+            self._diverge(track, f"finished, but the recording stops here: {ending}", step)
         then = recorded.steps[step.index]
-        if skipped := _done_in(then) - _done_in(step, ever=True):
-            self._diverge(track, f"left out the recorded {min(skipped)}", step)
-        if (then.edge, self._name(track, then.target)) != (step.edge, step.target):
-            self._diverge(track, "took another edge", step, _diff(_way(then), _way(step)))
+        target = self._name(track, then, then.target)
+        if (then.edge, target, bool(then.error)) != (step.edge, step.target, bool(step.error)):
+            self._diverge(track, "took another edge", step, show_change(_way(then), _way(step)))
+        if skipped := self._skipped(then, step):
+            self._diverge(track, f"left out the recorded {skipped}", step)
         if not identical(then.patch, step.patch):
-            self._compare_states(
-                track, recorded.state_before(step.index + 1), "left another state", step
-            )
+            self._compare_states(track, state_after(recorded, then), "left another state", step)
 
     def stand_in(self, track: Track, intent: Intent) -> Callable[[], Any]:
         step = self._step(track)
@@ -114,11 +146,17 @@ class Replay(World):
             self._diverge(track, f"ran the effect {intent.key!r}, which was not recorded")
         effect = step.activity.effect(intent.key, intent.digest)
         if effect is None:
-            change = _diff(same_key[-1].arguments, masked(intent.arguments, known_secrets()))
-            self._diverge(track, f"gave the effect {intent.key!r} other arguments", diff=change)
-        return lambda: self._outcome(track, step, effect, intent)
+            change = show_change(same_key[-1].arguments, masked(intent.arguments, known_secrets()))
+            what = f"gave the effect {intent.key!r} other arguments"
+            self._diverge(track, what, diff=change or _ONLY_A_SECRET)
+        return partial(self._outcome, track, step, effect, intent)
 
-    def _outcome(self, track: Track, step: Step, effect: Effect, intent: Intent) -> Any:
+    async def _outcome(self, track: Track, step: Step, effect: Effect, intent: Intent) -> Any:
+        recorded, call = self._tracks[track.address], self._calls[effect]
+        self._calls[effect] += 1
+        await self._turnstile.wait(self._recording.place(recorded, effect, call))
+        if call < len(errors := self._recording.retried_errors(recorded, step, effect)):
+            raise errors[call].rebuild()
         if effect.status == "done":
             try:
                 return intent.result.decode(effect.result)
@@ -126,42 +164,56 @@ class Replay(World):
                 self._diverge(track, f"cannot use the recorded result of {effect.key!r}: {error}")
         if effect.errors and effect.status != "started":
             raise effect.errors[-1].rebuild()
-        doubts = [question for question in step.questions if question.in_doubt == effect.key]
-        if doubts and doubts[-1].answer == "fail":
-            raise EffectError(f"The effect {effect.key!r} was in doubt, and was given up.")
-        if not doubts and (failure := step.error or next(reversed(step.failures), None)):
-            raise failure.rebuild()  # the node's timeout cut it off
-        raise Stop
+        if _doubts(step, effect.key):
+            raise InDoubtError
+        # A timeout cut it off: the node's, a parent node's, or one that the node handled.
+        failures = (step.error, *step.failures[-1:], self.record.error)
+        timeout = next((f for f in failures if f and f.name == "TimeoutError"), None)
+        raise timeout.rebuild() if timeout else TimeoutError()
 
     def answer(self, track: Track, question: Question) -> Any:
+        step = self._step(track)
+        if question.in_doubt:
+            # Any other answer gave the effect an outcome, so the doubt does not come up.
+            answers = [doubt.answer for doubt in _doubts(step, question.in_doubt)]
+            return "fail" if answers[-1:] == ["fail"] else UNANSWERED
         if recorded := self.record.questions.get(question.id):
             return recorded.answer if recorded.answered else UNANSWERED
-        for asked in reversed(self._step(track).questions):
-            if asked.key == question.key:
-                change = _diff(_asked(asked), _asked(question))
+        for asked in reversed(step.questions):
+            if asked.key == question.key and not asked.in_doubt:
+                change = show_change(_asked(asked), _asked(question))
                 self._diverge(track, f"asked {question.key!r} differently", diff=change)
         raise Halt(self._divergence(track, f"asked {question.key!r}, which was not recorded"))
 
     def _step(self, track: Track) -> Step:
+        """The recorded step that matches the one under way."""
         recorded = self._tracks[track.address]
         index = len(track.steps)
         step = recorded.steps[index] if index < len(recorded.steps) else recorded.current
         assert step is not None, "`left` compares the targets"
         return step
 
-    def _name(self, track: Track, node: str | None) -> str | None:
-        return node if track.address or node is None else self._renamed.get(node) or node
+    def _name(self, track: Track, step: Step, node: str | None) -> str | None:
+        return node if track.address else self._recording.name(step, node)
 
-    def _compare_states(
-        self, track: Track, then: dict[str, Any], what: str, step: Step | None = None
-    ) -> None:
-        touched = {change["path"][0] for change in step.patch if change["path"]} if step else set()
+    @staticmethod
+    def _skipped(then: Step, now: Step) -> str | None:
+        # What came before a `recover` may be the work of code that was since mended.
+        if then.activity.recoveries:
+            return None
+        return min(_done_in(then) - _done_in(now), default=None)
+
+    def _compare_states(self, track: Track, then: dict[str, Any], what: str, step: Step) -> None:
         # A field that is new, and still has its default, is no change of behaviour.
-        now = {
-            name: value for name, value in track.state.items() if name in then or name in touched
-        }
+        compared = {*then, *(change["path"][0] for change in step.patch if change["path"])}
+        if not track.address:
+            recorded = self.record.top.steps[step.index]
+            then = self._recording.state(recorded, then)[1]
+            if self._recording.is_migrated(recorded):
+                compared = {*then}
+        then, now = ({k: v for k, v in s.items() if k in compared} for s in (then, track.state))
         if then != now:
-            self._diverge(track, what, step, _diff(then, now))
+            self._diverge(track, what, step, show_change(then, now))
 
     def _diverge(
         self, track: Track, what: str, step: Step | None = None, diff: str = ""
@@ -170,23 +222,23 @@ class Replay(World):
 
     def _divergence(
         self, track: Track, what: str, step: Step | None = None, diff: str = ""
-    ) -> ReplayError:
+    ) -> DriftError:
         step = step or track.current
         assert step is not None
-        inside = "".join(f"step {index}, child {key!r}, " for index, key in track.address)
-        message = visible(
-            f"Run {self.record.id} diverges at {inside}step {step.index}: {step.node} {what}."
-        )
-        return ReplayError(f"{message}\n{diff}".rstrip(), step.index, step.node, diff)
+        return divergence(self.record.id, track, step, what, diff)
 
 
-def _done_in(step: Step, ever: bool = False) -> set[str]:
-    """What a step did through `ctx`: `ever`, or else surely in its last attempt."""
-    if step.failures and not ever:
-        last = step.activity.retries
-        return {
-            f"effect {e.key!r}" for e in step.effects if e.attempt == last and e.status == "done"
-        }
+def _innermost(track: Track) -> Track:
+    """The child whose error ended the step under way in `track`, or else `track`."""
+    assert track.current is not None
+    failures = track.current.failures[-1:]
+    for child in track.current.children if failures else ():
+        if child.current and child.current.failures[-1:] == failures:
+            return _innermost(child)
+    return track
+
+
+def _done_in(step: Step) -> set[str]:
     return {
         *(f"effect {effect.key!r}" for effect in step.effects),
         *(f"question {question.key!r}" for question in step.questions if not question.in_doubt),
@@ -194,19 +246,19 @@ def _done_in(step: Step, ever: bool = False) -> set[str]:
     }
 
 
+def _doubts(step: Step, key: str) -> list[Question]:
+    return [question for question in step.questions if question.in_doubt == key]
+
+
+def _ending(status: str, error: Failure | None) -> dict[str, Any]:
+    # An address in a message differs from one process to the next.
+    return {"step": status} | ({"error": re.sub("0x[0-9a-f]+", "0x", str(error))} if error else {})
+
+
 def _way(step: Step) -> dict[str, Any]:
-    return {"edge": step.edge, "to": step.target or "END"} | (
-        {"error": str(step.error)} if step.error else {}
-    )
+    way = {"edge": step.edge, "to": step.target or "END"}
+    return way | ({"error": str(step.error)} if step.error else {})
 
 
 def _asked(question: Question) -> dict[str, Any]:
     return {"prompt": question.prompt, "about": question.about, "answer": question.schema}
-
-
-def _diff(then: Any, now: Any) -> str:
-    def lines(value: Any) -> list[str]:
-        return json.dumps(value, indent=2, ensure_ascii=False).replace("\\n", "\\n\n").split("\n")
-
-    found = difflib.unified_diff(lines(then), lines(now), "recorded", "now", n=2, lineterm="")
-    return "\n".join(visible(shorten(line, 400)) for line in islice(found, _LONGEST_DIFF))
