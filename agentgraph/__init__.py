@@ -3,39 +3,55 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from agentgraph.api.graph import Graph, Table
-from agentgraph.api.run import Run
-from agentgraph.api.store import Store, load_run, open_store
-from agentgraph.errors import (
-    AgentGraphError,
-    AgentGraphWarning,
-    AnswerError,
-    ConflictError,
-    DriftError,
-    EffectError,
-    GraphError,
-    InDoubtError,
-    ModelError,
-    ReplayError,
-    StateError,
-    StepLimitError,
-    StoreError,
-)
-from agentgraph.graph.nodes import END, Guard, Migration, node
-from agentgraph.journal.usage import Usage
-from agentgraph.runtime.context import Context
-from agentgraph.state.base import State
-
 if TYPE_CHECKING:
     from agentgraph.agent import Agent, Decision, ReActAgent
+    from agentgraph.api.graph import Graph, Table
+    from agentgraph.api.run import Run
+    from agentgraph.api.store import Store, load_run, open_store
+    from agentgraph.errors import (
+        AgentGraphError,
+        AgentGraphWarning,
+        AnswerError,
+        ConflictError,
+        DriftError,
+        EffectError,
+        GraphError,
+        InDoubtError,
+        ModelError,
+        ReplayError,
+        StateError,
+        StepLimitError,
+        StoreError,
+    )
+    from agentgraph.graph.nodes import END, Guard, Migration, node
+    from agentgraph.journal.usage import Usage
+    from agentgraph.runtime.context import Context
+    from agentgraph.state.base import State
     from agentgraph.tools import Workspace, tool
 else:
-    # On first use, so that a program with only graphs does not wait for the agent layer.
+    # Names load on first use: pytest imports this package for its plugin in every project, and a
+    # program with only graphs should not wait for the agent layer. The rest are in `errors`.
+    _MODULES = {
+        "agent": ("Agent", "Decision", "ReActAgent"),
+        "api.graph": ("Graph", "Table"),
+        "api.run": ("Run",),
+        "api.store": ("Store", "load_run", "open_store"),
+        "graph.nodes": ("END", "Guard", "Migration", "node"),
+        "journal.usage": ("Usage",),
+        "runtime.context": ("Context",),
+        "state.base": ("State",),
+        "tools": ("Workspace", "tool"),
+    }
+
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'agentgraph' has no attribute {name!r}")
-        layer = "tools" if name in ("Workspace", "tool") else "agent"
-        return getattr(import_module(f"agentgraph.{layer}"), name)
+        module = next((module for module, names in _MODULES.items() if name in names), "errors")
+        value = globals()[name] = getattr(import_module(f"agentgraph.{module}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [
