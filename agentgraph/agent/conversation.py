@@ -32,6 +32,7 @@ class Conversation:
 
     def __init__(self, messages: Iterable[Message], workspace: Mapping[str, Any]) -> None:
         self.messages = list(messages)
+        self.opening = tuple(self.messages)
         self.workspace = dict(workspace)
         self.usage = Usage()
         self.last: Run[AgentState] | None = None

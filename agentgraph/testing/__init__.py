@@ -1,5 +1,35 @@
-"""Tools for testing nodes, graphs and agents."""
+"""Tools for testing nodes, graphs and agents. None of them needs pytest."""
 
+from agentgraph.testing.agents import agent_deps, agent_state
+from agentgraph.testing.cases import Case, CaseReport, CaseResult, arun_cases, run_cases
+from agentgraph.testing.crashes import CrashReport, check_crashes
+from agentgraph.testing.given import in_turn
+from agentgraph.testing.recorded_step import RecordedStep
+from agentgraph.testing.recorder import Recorder
+from agentgraph.testing.routes import Route, covering_routes
+from agentgraph.testing.running import NodeResult, run_graph, run_node
 from agentgraph.testing.scripted import ScriptedModel, ScriptError, call, raw_call
 
-__all__ = ["ScriptError", "ScriptedModel", "call", "raw_call"]
+__all__ = [
+    "Case",
+    "CaseReport",
+    "CaseResult",
+    "CrashReport",
+    "NodeResult",
+    "RecordedStep",
+    "Recorder",
+    "Route",
+    "ScriptError",
+    "ScriptedModel",
+    "agent_deps",
+    "agent_state",
+    "arun_cases",
+    "call",
+    "check_crashes",
+    "covering_routes",
+    "in_turn",
+    "raw_call",
+    "run_cases",
+    "run_graph",
+    "run_node",
+]

@@ -19,7 +19,7 @@ Line = Played | Callable[[Request], Any]
 
 
 class ScriptError(AssertionError):
-    """The script ran out, or got a request that a real provider would reject."""
+    """What a test gave ran out or was never used, or a provider would reject a request."""
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
@@ -68,12 +68,13 @@ class ScriptedModel:
         line = self._always or self._lines[number - 1]
         if callable(line) and not isinstance(line, type):
             line = line(request)
-        reply = self._reply(await line if inspect.isawaitable(line) else line)
+        reply = self.reply_for(await line if inspect.isawaitable(line) else line)
         if on_text and reply.message.text:
             on_text(reply.message.text)
         return reply
 
-    def _reply(self, line: Any) -> Reply:
+    def reply_for(self, line: Any) -> Reply:
+        """The reply that a line stands for."""
         if isinstance(line, BaseException | type):
             raise line
         if isinstance(line, Reply):

@@ -1,0 +1,173 @@
+"""Counting the edges that a process takes, in a form that several processes can add up."""
+
+import inspect
+import os
+import pkgutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from agentgraph.agent import Agent
+from agentgraph.api.graph import Graph, build_observers
+from agentgraph.errors import GraphError
+from agentgraph.graph.hints import defining_function
+from agentgraph.graph.nodes import Function, options_of
+from agentgraph.graph.plan import Plan
+from agentgraph.graph.shape import Edge, Shape
+from agentgraph.journal.events import StepFinished
+from agentgraph.runtime.arguments import digest_of
+from agentgraph.runtime.execution import step_observers
+from agentgraph.testing.lone import LonePlan, table_plan
+
+
+@dataclass
+class GraphTally:
+    """One table, however often and under whatever names it was built.
+
+    `file` defines its first node. `functions` has the `_identity` of each node's functions, and
+    `counts` says how often each of the shape's edges was taken.
+    """
+
+    shape: Shape
+    file: str
+    functions: dict[str, set[str]]
+    counts: list[int]
+
+
+@dataclass
+class Tally:
+    """The graphs by fingerprint, the labels that lone nodes returned, and what was selected."""
+
+    graphs: dict[str, GraphTally] = field(default_factory=dict)
+    lone: dict[str, list[str | None]] = field(default_factory=dict)
+    selected: dict[str, str] = field(default_factory=dict)
+    problems: set[str] = field(default_factory=set)
+
+    def to_json(self) -> bytes:
+        """The tally, to send to another process."""
+        return TypeAdapter(Tally).dump_json(self)
+
+    def add_json(self, text: bytes) -> None:
+        """Add the tally of another process."""
+        other = TypeAdapter(Tally).validate_json(text)
+        for fingerprint, theirs in other.graphs.items():
+            ours = self.graphs.setdefault(fingerprint, theirs)
+            if ours is not theirs:
+                ours.counts = [a + b for a, b in zip(ours.counts, theirs.counts, strict=True)]
+                for node, identities in theirs.functions.items():
+                    ours.functions[node] |= identities
+        for identity, labels in other.lone.items():
+            self.lone.setdefault(identity, []).extend(labels)
+        self.selected |= other.selected
+        self.problems |= other.problems
+
+    def taken(self, graph: GraphTally) -> Counter[Edge]:
+        """How often each edge was taken, by a run or by its node alone."""
+        taken = Counter(dict(zip(graph.shape.edges, graph.counts, strict=True)))
+        for edge in graph.shape.edges:
+            for identity in () if edge.on_error else graph.functions[edge.source]:
+                taken[edge] += self.lone.get(identity, []).count(edge.label)
+        return taken
+
+
+class Collector:
+    """Fills `tally` from `start` until `stop`."""
+
+    def __init__(self) -> None:
+        self.tally = Tally()
+        # The plans are kept, so that no id of a plan or a function is used twice.
+        self._seen: dict[int, tuple[Plan, str]] = {}
+
+    def start(self) -> None:
+        """Listen to every graph that is built and every step that is taken."""
+        build_observers.append(self._on_build)
+        step_observers.append(self._on_step)
+
+    def stop(self) -> None:
+        """Stop listening."""
+        build_observers.remove(self._on_build)
+        step_observers.remove(self._on_step)
+
+    def select(self, selectors: Sequence[str]) -> None:
+        """Report only the graphs, agents and tables at the top of these modules and packages."""
+        for selector in selectors:
+            try:
+                plans = list(_plans_in(selector))
+                if not plans:
+                    raise GraphError("it has no Graph, Agent or table at its top level")
+            except Exception as error:
+                self.tally.problems.add(
+                    f"--graph-cov-only={selector} selects nothing: {error}. "
+                    "Give a MODULE, a PACKAGE or MODULE:NAME."
+                )
+                continue
+            for plan in plans:
+                self.tally.selected.setdefault(self._register(plan), plan.shape.name)
+
+    def _on_build(self, plan: Plan) -> None:
+        self._register(plan)
+
+    def _on_step(self, plan: Plan, event: StepFinished) -> None:
+        if isinstance(plan, LonePlan):
+            self._seen[id(plan)] = plan, ""
+            identity = _identity(plan.nodes[event.node].options.fn)
+            self.tally.lone.setdefault(identity, []).append(event.edge)
+        else:
+            edge = Edge(event.node, event.edge, event.target, event.error is not None)
+            graph = self.tally.graphs[self._register(plan)]
+            graph.counts[graph.shape.edges.index(edge)] += 1
+
+    def _register(self, plan: Plan) -> str:
+        if id(plan) not in self._seen:
+            shape = plan.shape
+            functions = {name: row.options.fn for name, row in plan.nodes.items()}
+            sources = [_source(fn) for fn in functions.values()]
+            fingerprint = digest_of(sources, repr(shape.edges))
+            graph = self.tally.graphs.setdefault(
+                fingerprint, GraphTally(shape, sources[0][0], {}, [0] * len(shape.edges))
+            )
+            for name, fn in functions.items():
+                graph.functions.setdefault(name, set()).add(_identity(fn))
+            self._seen[id(plan)] = plan, fingerprint
+        return self._seen[id(plan)][1]
+
+
+def _source(fn: Function) -> tuple[str, str, int]:
+    """Where a function is written, under whatever name its module was imported."""
+    code = getattr(defining_function(fn), "__code__", None)
+    if code is None:
+        return "", type(fn).__qualname__, 0
+    return str(Path(code.co_filename).resolve()), code.co_qualname, code.co_firstlineno
+
+
+def _identity(fn: Function) -> str:
+    """The same in every process for a plain function. A closure or object equals only itself."""
+    while (inner := options_of(fn).fn) is not fn:
+        fn = inner
+    fn = fn.__func__ if inspect.ismethod(fn) else fn
+    source = _source(fn)
+    is_plain = inspect.isfunction(fn) and "<locals>" not in source[1]
+    return str(source) if is_plain else f"{os.getpid()}:{id(fn)}"
+
+
+def _plans_in(selector: str) -> Iterator[Plan]:
+    name, _, attribute = selector.partition(":")
+    module = import_module(name)
+    if attribute:
+        yield from _plans_among([(attribute, getattr(module, attribute))])
+        return
+    yield from _plans_among(vars(module).items())
+    for below in pkgutil.iter_modules(getattr(module, "__path__", ())):
+        if below.name != "__main__":
+            yield from _plans_in(f"{name}.{below.name}")
+
+
+def _plans_among(values: Iterable[tuple[str, Any]]) -> Iterator[Plan]:
+    values = list(values)
+    yield from (value.plan for _, value in values if isinstance(value, Graph | Agent))
+    yield from filter(None, (table_plan(name, value) for name, value in values))

@@ -1,0 +1,143 @@
+"""The outside of a run under test: answers and the outcomes of effects, given by key."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, get_args
+
+from agentgraph.errors import StateError
+from agentgraph.journal.steps import Question, Track
+from agentgraph.models.base import Reply
+from agentgraph.runtime.signals import Halt
+from agentgraph.runtime.world import UNANSWERED, Intent, World
+from agentgraph.testing.scripted import ScriptedModel, ScriptError
+from agentgraph.tools.results import ToolResult, render
+
+
+@dataclass(frozen=True)
+class InTurn:
+    """What `in_turn` returns."""
+
+    values: tuple[Any, ...]
+
+
+def in_turn(*values: Any) -> InTurn:
+    """Outcomes or answers for one key, one for each use: `in_turn(TimeoutError, "ok")`."""
+    return InTurn(values)
+
+
+def full_key(track: Track, key: str) -> str:
+    """`key` after the keys of the children that it is inside, as in `research/search`."""
+    return "/".join([*(child for _, child in track.address), key])
+
+
+class Supply:
+    """The values that a test gave for one kind of key, and how often each key was wanted."""
+
+    def __init__(self, kind: str, values: Mapping[str, Any] | None) -> None:
+        if not isinstance(values, Mapping | None):
+            raise ScriptError(f"Give {kind}s as a dict by key, not as a {type(values).__name__}.")
+        self.kind = kind
+        self.values = values or {}
+        self.wanted: Counter[str] = Counter()
+
+    def take(self, key: str, default: Any) -> Any:
+        """The next value for `key`, or `default` if the test gave none."""
+        self.wanted[key] += 1
+        value = self.values.get(key, default)
+        if not isinstance(value, InTurn):
+            return value
+        if self.wanted[key] > len(value.values):
+            raise ScriptError(
+                f"The {self.kind} {key!r} ran out: in_turn has {len(value.values)}, and one more "
+                "is wanted. Add one."
+            )
+        return value.values[self.wanted[key] - 1]
+
+    def unused(self) -> list[str]:
+        """A sentence for each value that was given and never taken."""
+        used = ", ".join(map(repr, self.wanted))
+        advice = f"Use one of these keys: {used}." if used else "Remove it: none was wanted."
+        problems = []
+        for key, value in self.values.items():
+            if not self.wanted[key]:
+                problems.append(f"The {self.kind} {key!r} was given but never used. {advice}")
+            elif isinstance(value, InTurn) and self.wanted[key] < len(value.values):
+                problems.append(
+                    f"The {self.kind} {key!r} used {self.wanted[key]} of its {len(value.values)} "
+                    "values. Remove the rest."
+                )
+        return problems
+
+
+_NOT_GIVEN = object()
+
+
+class GivenWorld(World):
+    """Uses what the test gave. Other effects run for real, other questions pause, nothing sleeps."""
+
+    sleeps = False
+
+    def __init__(
+        self, answers: Mapping[str, Any] | None, effects: Mapping[str, Any] | None = None
+    ) -> None:
+        self._answers = Supply("answer", answers)
+        self._effects = Supply("effect", effects)
+        self._model = ScriptedModel()
+
+    def unused(self) -> str:
+        """What was given and never used, if anything."""
+        return "\n".join([*self._answers.unused(), *self._effects.unused()])
+
+    def answer(self, track: Track, question: Question) -> Any:
+        return _or_halt(lambda: self.known_answer(track, question))
+
+    def known_answer(self, track: Track, question: Question) -> Any:
+        """The next answer for this question's key, or `UNANSWERED`."""
+        key = full_key(track, question.key)
+        is_plain = not isinstance(self._answers.values.get(key), InTurn)
+        if question.in_doubt and is_plain and self._answers.wanted[key]:
+            return UNANSWERED  # or "retry" would never end
+        return self._answers.take(key, UNANSWERED)
+
+    def stand_in(self, track: Track, intent: Intent) -> Callable[[], Any] | None:
+        given = _or_halt(lambda: self._effects.take(full_key(track, intent.key), _NOT_GIVEN))
+        return None if given is _NOT_GIVEN else partial(self._outcome, intent, given)
+
+    def _outcome(self, intent: Intent, given: Any) -> Any:
+        if _is_error(given):
+            raise given
+        return _or_halt(lambda: self._result(intent, given))
+
+    def _result(self, intent: Intent, given: Any) -> Any:
+        codec = intent.result
+        if isinstance(given, list | tuple) and any(map(_is_error, given)):
+            raise ScriptError(
+                f"The effect {intent.key!r} is given a list that holds an exception. "
+                "For one outcome after another, write in_turn(...)."
+            )
+        try:
+            if codec.hint is Reply:
+                return self._model.reply_for(given)
+            if ToolResult in get_args(codec.hint) and not isinstance(given, ToolResult):
+                text, images = render(given)
+                return ToolResult(text=text, images=images) if images else text
+            return codec.settle(given)[0]
+        except StateError as error:
+            raise StateError(
+                f"{intent.name} could not return what is given for {intent.key!r}: {error}. "
+                "Give a value of its return type."
+            ) from None
+
+
+def _is_error(value: Any) -> bool:
+    return issubclass(value if isinstance(value, type) else type(value), BaseException)
+
+
+def _or_halt(work: Callable[[], Any]) -> Any:
+    """A mistake in the test must not pass for a failure that the node handles."""
+    try:
+        return work()
+    except (ScriptError, StateError) as error:
+        raise Halt(error) from None

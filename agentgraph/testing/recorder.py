@@ -1,0 +1,137 @@
+"""Recording a test's runs once, and replaying them ever after."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack, overload
+
+from agentgraph.agent import Agent, AgentRun
+from agentgraph.agent.call import Call, RunOptions
+from agentgraph.api.divergence import divergence, show_change
+from agentgraph.api.graph import D, Graph
+from agentgraph.api.recording import Recording
+from agentgraph.api.run import Run
+from agentgraph.api.store import load_run
+from agentgraph.graph.plan import Plan
+from agentgraph.runtime.questions import checked_answer
+from agentgraph.state.base import S
+from agentgraph.testing.answering import answers_by_id, given_answers
+from agentgraph.testing.given import GivenWorld
+from agentgraph.testing.scripted import ScriptError
+
+Answers = Mapping[str, Any] | None
+
+
+class Recorder:
+    """What the `recorded` fixture gives. Its runs are kept in `folder` as `name.jsonl`, `name.2.jsonl`, ...
+
+    Only with `record` does anything run for real.
+    """
+
+    def __init__(self, folder: Path, name: str, *, record: bool) -> None:
+        self._folder = folder
+        self._name = name
+        self._record = record
+        self._runs = 0
+
+    @overload
+    def __call__(
+        self,
+        subject: Agent,
+        given: str,
+        /,
+        *,
+        answers: Answers = None,
+        **options: Unpack[RunOptions],
+    ) -> AgentRun: ...
+    @overload
+    def __call__(
+        self, subject: Graph[S, D], given: S, /, *, answers: Answers = None, deps: D | None = None
+    ) -> Run[S]: ...
+    def __call__(
+        self, subject: Any, given: Any, /, *, answers: Answers = None, **options: Any
+    ) -> Run[Any]:
+        """Run an agent on a query, or a graph on a state. `answers` are by key."""
+        __tracebackhide__ = True
+        self._runs += 1
+        path = self._folder / f"{self._name}{f'.{self._runs}' if self._runs > 1 else ''}.jsonl"
+        world = GivenWorld(answers)
+        if self._record:
+            run = _record(subject, given, world, options, path)
+        elif not path.exists():
+            raise ScriptError(f"There is no recording {path}. Run pytest with --record to make it.")
+        elif isinstance(subject, Agent):
+            # As `agent.run` does it, so that the conversation goes on to the test's next run.
+            with Call(subject, options) as call:
+                state = call.starting(given)["state"]
+                replay = partial(subject.graph.replay, deps=call.deps)
+                run = call.finish(_replay(subject.plan, state, world, path, replay))
+        else:
+            replay = partial(subject.replay, deps=options.get("deps"))
+            run = _replay(subject.plan, given, world, path, replay)
+        if run.status == "failed" and run.error:
+            error = run.error.rebuild()
+            vars(error)["run"] = run
+            raise error
+        if unused := world.unused():
+            raise ScriptError(unused)
+        return run
+
+
+def _record(
+    subject: Any, given: Any, world: GivenWorld, options: dict[str, Any], path: Path
+) -> Run[Any]:
+    def keep(run: Run[Any]) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        run.store.export(run.id, path)
+
+    try:
+        run: Run[Any] = subject.run(given, **options)
+        while answers := answers_by_id(world, run):
+            again = options.keys() & {"deps", "display", "on_event"}
+            run = subject.resume(run, answers, **{name: options[name] for name in again})
+    except Exception as error:
+        if isinstance(failed := getattr(error, "run", None), Run):
+            keep(failed)
+        raise
+    keep(run)
+    return run
+
+
+def _replay(
+    plan: Plan, state: Any, world: GivenWorld, path: Path, replay: Callable[[Run[Any]], Run[Any]]
+) -> Run[Any]:
+    __tracebackhide__ = True
+    try:
+        recorded = load_run(path)
+        _check_input(plan, state, recorded)
+        _check_answers(world, recorded)
+        return replay(recorded)
+    except Exception as error:
+        error.add_note(
+            f"The recording is {path}. If the change is meant, run pytest with --record."
+        )
+        raise
+
+
+def _check_input(plan: Plan, state: Any, recorded: Run[Any]) -> None:
+    top = recorded.record.top
+    then = Recording(recorded.record, plan).state(top.visits[0], top.state_before(0))[1]
+    now = plan.drafts.adopt(state)[1]
+    chosen = state.keys() if isinstance(state, dict) else state.model_fields_set
+    # A default that is made anew each time, such as an id, is no other input.
+    made = {name for name, field in plan.drafts.cls.model_fields.items() if field.default_factory}
+    then, now = ({k: v for k, v in s.items() if k in chosen or k not in made} for s in (then, now))
+    if then != now:
+        change = show_change(then, now)
+        raise divergence(recorded.id, top, top.visits[0], "is given another input", change)
+
+
+def _check_answers(world: GivenWorld, recorded: Run[Any]) -> None:
+    questions = list(recorded.record.questions.values())
+    for question, answer in given_answers(world, recorded, questions):
+        if (now := checked_answer(question, answer)) != question.answer or not question.answered:
+            raise ScriptError(
+                f"The test gives another answer to {question.key!r} than the recorded one.\n"
+                + show_change(question.answer, now)
+            )

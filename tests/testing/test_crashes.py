@@ -1,0 +1,115 @@
+from itertools import count
+
+import pytest
+
+from agentgraph import Agent, Context, GraphError, ReActAgent
+from agentgraph.testing import (
+    ScriptedModel,
+    ScriptError,
+    agent_deps,
+    agent_state,
+    call,
+    check_crashes,
+    in_turn,
+)
+from tests.kit import Box, only
+from tests.testing.shop import Bank, Order, guarded_add, shop
+
+
+def check(node):
+    return check_crashes(only(node, deps=Bank), Box(), make_deps=Bank, observe=lambda b: b.paid)
+
+
+@pytest.mark.parametrize("errors", [0, 2, 3])
+def test_a_sound_graph_pays_once_wherever_it_crashes(errors):
+    banks = []
+
+    def make_bank():
+        banks.append(Bank(*(ConnectionError(n) for n in range(errors))))
+        return banks[-1]
+
+    report = check_crashes(shop, Order(), make_deps=make_bank, answers={"ok": in_turn(True)})
+    assert report.in_doubt == ["pay"]
+    assert report.crashes == len(banks) - 2 >= len(report.run.events)
+    assert {tuple(bank.paid) for bank in banks} == {(5,) if errors < 3 else ()}
+
+
+def test_finds_a_call_outside_an_effect():
+    async def pay(box, ctx):
+        ctx.deps.pay(5)
+
+    with pytest.raises(
+        AssertionError, match=r"event 0 \(run_started\).*step 0 \(pay\).*ctx.effect"
+    ):
+        check(pay)
+
+
+def test_finds_an_effect_that_is_not_as_idempotent_as_it_says():
+    async def pay(box, ctx):
+        await ctx.effect("pay", ctx.deps.pay, 5, idempotent=True)
+
+    with pytest.raises(AssertionError, match=r'"observed": \[\n\+    5,'):
+        check(pay)
+
+
+@pytest.mark.parametrize("changing", ["key", "argument"])
+def test_finds_an_effect_whose_identity_changes(changing):
+    async def pay(box, ctx):
+        n = next(ctx.deps)
+        await ctx.effect(f"pay{n if changing == 'key' else ''}", str, n)
+
+    with pytest.raises(AssertionError, match="the effect str in pay ran again"):
+        check_crashes(only(pay, deps=count), Box(), make_deps=count)
+
+
+def test_tells_chance_from_a_crash():
+    numbers = count()
+
+    def draw(box):
+        box.count = next(numbers)
+
+    with pytest.raises(AssertionError, match="with no crash at all"):
+        check_crashes(only(draw), Box())
+
+
+def test_children_side_by_side():
+    async def both(box, ctx: Context[Bank]):
+        await ctx.gather(ctx.call("a", shop, Order(amount=1)), ctx.call("b", shop, Order(amount=2)))
+
+    report = check_crashes(
+        only(both, deps=Bank),
+        Box(),
+        make_deps=Bank,
+        answers={"a/ok": True, "b/ok": True},
+        observe=lambda bank: sorted(bank.paid),
+    )
+    assert report.run.status == "done"
+
+
+@pytest.mark.parametrize(
+    ("cls", "script"),
+    [
+        (Agent, [call("add", a=1), "2"]),
+        (ReActAgent, ["Add.", call("add", a=1), "Done.", call("finalAnswer"), "2"]),
+    ],
+)
+def test_the_agents_are_crash_safe(cls, script):
+    report = check_crashes(
+        cls(ScriptedModel()).graph,
+        agent_state(),
+        make_deps=lambda: agent_deps(guarded_add, model=ScriptedModel(script)),
+        answers={"add": True},
+    )
+    assert (report.run.state.answer, report.in_doubt) == ("2", ["add"])
+
+
+def test_a_run_that_does_not_finish_proves_nothing():
+    with pytest.raises(ScriptError, match="pauses on 'ok'"):
+        check_crashes(shop, Order(), make_deps=Bank)
+    with pytest.raises(ZeroDivisionError):
+        check_crashes(only(lambda box: 1 / 0), Box())
+
+
+def test_bound_deps_are_never_used():
+    with pytest.raises(GraphError, match="Pass make_deps="):
+        check_crashes(shop.bind(Bank()), Order())

@@ -1,0 +1,199 @@
+import asyncio
+from functools import partial
+
+import pytest
+from tenacity import Retrying, stop_after_delay, wait_fixed
+
+from agentgraph import (
+    END,
+    AnswerError,
+    Context,
+    Graph,
+    GraphError,
+    InDoubtError,
+    StateError,
+    node,
+)
+from agentgraph.testing import ScriptError, in_turn, run_graph, run_node
+from tests.kit import Box, only
+from tests.testing.shop import Bank, Order, Receipt, apologise, pay, review, shop, triage
+
+
+def test_gives_edge_state_and_changes_and_leaves_the_input_alone():
+    order = Order()
+    result = run_node(triage, order)
+    assert (result.edge, result.changes) == ("valid", {"notes": ["seen"]})
+    assert (result.state, order) == (Order(notes=["seen"]), Order())
+    assert (result.paused, result.questions, result.effects) == (False, [], [])
+
+
+@pytest.mark.parametrize("label", ["anything", None])
+def test_a_node_without_annotations_may_return_any_label(label):
+    assert run_node(lambda box: label, Box()).edge == label
+
+
+def test_a_partial_is_a_node():
+    def add(box, *, step):
+        box.count += step
+
+    assert run_node(partial(add, step=3), Box()).changes == {"count": 3}
+
+
+def test_the_engines_rules_hold():
+    def mislabelled(box) -> None:
+        return "oops"
+
+    def mistyped(box):
+        box.count = "many"
+
+    with pytest.raises(GraphError, match="returned 'oops', which has no edge"):
+        run_node(mislabelled, Box())
+    with pytest.raises(StateError, match=r"Box\.count is invalid"):
+        run_node(mistyped, Box())
+    with pytest.raises(GraphError, match="takes the state Order"):
+        run_node(triage, Box())
+
+
+def test_wrong_arguments_are_named():
+    with pytest.raises(StateError, match="not a dict"):
+        run_node(triage, {})
+    with pytest.raises(GraphError, match="use run_graph"):
+        run_node(shop, Order())
+    with pytest.raises(ScriptError, match="as a dict by key"):
+        run_node(review, Order(), answers=[True])
+    with pytest.raises(GraphError, match="takes an exception"):
+        run_node(apologise, Order(), error=KeyError)
+
+
+def test_an_open_question_is_reported():
+    result = run_node(review, Order())
+    assert (result.paused, result.edge, result.changes) == (True, None, {})
+    assert [(q.key, q.prompt, q.answered) for q in result.questions] == [("ok", "Pay 5?", False)]
+
+
+def test_answers_are_given_by_key_and_checked_strictly():
+    assert run_node(review, Order(), answers={"ok": False}).edge == "no"
+    with pytest.raises(AnswerError, match="not of type 'boolean'"):
+        run_node(review, Order(), answers={"ok": "no"})
+
+
+def test_what_is_never_used_is_an_error():
+    with pytest.raises(ScriptError, match=r"answer 'okay' was given but never used.*keys: 'ok'"):
+        run_node(review, Order(), answers={"okay": True})
+    with pytest.raises(ScriptError, match="effect 'pay' was given but never used"):
+        run_node(triage, Order(), effects={"pay": 1})
+    with pytest.raises(ScriptError, match="used 1 of its 2"):
+        run_node(pay, Order(), effects={"pay": in_turn({"number": 1}, {"number": 2})})
+
+
+def test_a_given_effect_needs_no_deps_and_gets_its_functions_type():
+    result = run_node(pay, Order(), effects={"pay": {"number": 7}})
+    assert result.changes == {"receipt": Receipt(number=7)}
+    assert [(e.key, e.arguments) for e in result.effects] == [("pay", {"amount": 5})]
+    with pytest.raises(StateError, match="pay could not return what is given for 'pay'"):
+        run_node(pay, Order(), effects={"pay": "receipt"})
+
+
+def test_a_given_effect_needs_no_deps_without_annotations_either():
+    async def fetch(box, ctx):
+        box.value = await ctx.effect("get", ctx.deps.client.get, "/a")
+
+    assert run_node(fetch, Box(), effects={"get": [1, 2]}).changes == {"value": [1, 2]}
+    with pytest.raises(GraphError, match=r"ctx\.deps\.client\.get.*Pass deps="):
+        run_node(fetch, Box())
+
+
+def test_other_effects_run_against_deps():
+    bank = Bank()
+    assert run_node(pay, Order(), deps=bank).state.receipt.number == 1
+    assert bank.paid == [5]
+    with pytest.raises(GraphError, match=r"ctx\.deps\.pay.*Pass deps=") as raised:
+        run_node(pay, Order(), effects={"pya": 1})
+    assert "'pya' was given but never used" in raised.value.__notes__[-1]
+
+
+def test_retries_do_not_sleep():
+    result = run_node(pay, Order(), effects={"pay": in_turn(OSError("a"), KeyError, {"number": 1})})
+    assert [str(failure) for failure in result.failures] == ["OSError: a", "KeyError"]
+    assert (result.effects[0].starts, result.state.receipt.number) == (3, 1)
+
+
+def test_a_given_exception_is_raised_at_every_try():
+    error = ConnectionError("down")
+    with pytest.raises(ConnectionError) as raised:
+        run_node(pay, Order(), effects={"pay": error})
+    assert raised.value is error
+    assert len(error.run.current.failures) == 3
+
+
+def test_skipped_waits_count_towards_a_deadline():
+    patient = node(pay, retry=Retrying(stop=stop_after_delay(100), wait=wait_fixed(30)))
+    with pytest.raises(OSError) as raised:
+        run_node(patient, Order(), effects={"pay": OSError()})
+    assert len(raised.value.run.current.failures) == 5
+
+
+def test_a_mistake_in_the_outcomes_is_not_retried():
+    with pytest.raises(ScriptError, match="'pay' ran out"):
+        run_node(pay, Order(), effects={"pay": in_turn(OSError)})
+    with pytest.raises(ScriptError, match="write in_turn"):
+        run_node(pay, Order(), effects={"pay": [OSError(), {"number": 1}]})
+
+
+def test_an_effect_in_doubt_asks_under_its_own_key():
+    doubt = {"pay": InDoubtError()}
+    assert run_node(pay, Order(), effects=doubt).questions[0].in_doubt == "pay"
+    settled = run_node(pay, Order(), effects=doubt, answers={"pay": {"result": {"number": 9}}})
+    assert settled.state.receipt.number == 9
+    assert run_node(pay, Order(), effects=doubt, answers={"pay": "retry"}).paused
+
+
+def test_the_node_gets_the_very_error():
+    error = OSError("down")
+
+    async def handle(box, ctx: Context):
+        box.value = ctx.error is error
+
+    assert run_node(handle, Box(), error=error).changes == {"value": True}
+
+
+def test_keys_inside_a_child_follow_the_childs_key():
+    async def parent(box, ctx: Context[Bank]):
+        box.count = (await ctx.call("first", shop, Order())).receipt.number
+
+    result = run_node(
+        parent, Box(), answers={"first/ok": True}, effects={"first/pay": {"number": 4}}
+    )
+    assert result.changes == {"count": 4}
+    assert [e.key for e in result.effects] == ["pay"]
+
+
+def test_works_inside_an_event_loop():
+    async def test():
+        return run_node(review, Order(), answers={"ok": True}).edge
+
+    assert asyncio.run(test()) == "yes"
+
+
+def test_a_graph_starts_at_any_node_and_stops_before_another():
+    run = run_graph(shop, Order(), start=review, stop_before="pay", answers={"ok": True})
+    assert (run.path, run.status, run.current.node) == (["review"], "cancelled", "pay")
+
+
+def test_a_graph_takes_error_edges():
+    run = run_graph(shop, Order(), start=pay, effects={"pay": ConnectionError("down")})
+    assert (run.path, run.state.notes) == (["pay", "apologise"], ["sorry: down"])
+
+
+def test_stopping_before_the_start_goes_once_round_a_loop():
+    def count(box):
+        box.count += 1
+        return "again"
+
+    graph = Graph(Box, {count: {"again": count, "stop": END}})
+    assert run_graph(graph, Box(), stop_before=count).state.count == 1
+
+
+def test_an_unknown_node_is_refused():
+    with pytest.raises(GraphError, match=r"pay is not one node.*these: <lambda>"):
+        run_graph(only(lambda box: None), Box(), start=pay)
