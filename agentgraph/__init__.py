@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from agentgraph.agent import Agent, Decision, ReActAgent
+    from agentgraph.agent import Agent, Decision, Limits, ReActAgent
     from agentgraph.api.graph import Graph, Table
     from agentgraph.api.run import Run
     from agentgraph.api.store import Store, load_run, open_store
@@ -17,11 +17,13 @@ if TYPE_CHECKING:
         EffectError,
         GraphError,
         InDoubtError,
+        MCPError,
         ModelError,
         ReplayError,
         StateError,
         StepLimitError,
         StoreError,
+        TokenLimitError,
     )
     from agentgraph.graph.nodes import END, Guard, Migration, node
     from agentgraph.journal.usage import Usage
@@ -32,7 +34,7 @@ else:
     # Names load on first use: pytest imports this package for its plugin in every project, and a
     # program with only graphs should not wait for the agent layer. The rest are in `errors`.
     _MODULES = {
-        "agent": ("Agent", "Decision", "ReActAgent"),
+        "agent": ("Agent", "Decision", "Limits", "ReActAgent"),
         "api.graph": ("Graph", "Table"),
         "api.run": ("Run",),
         "api.store": ("Store", "load_run", "open_store"),
@@ -69,6 +71,8 @@ __all__ = [
     "GraphError",
     "Guard",
     "InDoubtError",
+    "Limits",
+    "MCPError",
     "Migration",
     "ModelError",
     "ReActAgent",
@@ -80,6 +84,7 @@ __all__ = [
     "Store",
     "StoreError",
     "Table",
+    "TokenLimitError",
     "Usage",
     "Workspace",
     "load_run",

@@ -21,6 +21,10 @@ class StepLimitError(AgentGraphError):
     """A run used up its steps."""
 
 
+class TokenLimitError(AgentGraphError):
+    """A run used up its tokens, or a request cannot be made to fit its budget."""
+
+
 class AnswerError(AgentGraphError):
     """An answer names no open question or has the wrong type."""
 
@@ -62,6 +66,10 @@ class ModelError(AgentGraphError):
         self.status = status
         self.code = code
         self.retryable = retryable
+
+
+class MCPError(AgentGraphError):
+    """An MCP server cannot be reached, refused a call, or reported that its tool failed."""
 
 
 class InDoubtError(AgentGraphError):

@@ -8,26 +8,31 @@ from agentgraph.agent.acting import act, observe
 from agentgraph.agent.agent import Agent, ReActAgent
 from agentgraph.agent.approvals import Decision, ask_user
 from agentgraph.agent.approving import approve
+from agentgraph.agent.asking import ask_model
+from agentgraph.agent.compacting import compact
 from agentgraph.agent.display import Update
 from agentgraph.agent.react import finalize, think
 from agentgraph.agent.reply import AgentRun
 from agentgraph.agent.state import AgentDeps, AgentState
-from agentgraph.agent.tables import AGENT, APPROVAL_GUARD, REACT
+from agentgraph.agent.tables import AGENT, REACT
+from agentgraph.agent.window import Limits
 
 __all__ = [
     "AGENT",
-    "APPROVAL_GUARD",
     "REACT",
     "Agent",
     "AgentDeps",
     "AgentRun",
     "AgentState",
     "Decision",
+    "Limits",
     "ReActAgent",
     "Update",
     "act",
     "approve",
+    "ask_model",
     "ask_user",
+    "compact",
     "finalize",
     "general",
     "observe",

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from agentgraph.agent.approving import keyed
 from agentgraph.agent.display import Update
 from agentgraph.agent.state import AgentDeps, AgentState
-from agentgraph.errors import AgentGraphWarning, InDoubtError
+from agentgraph.errors import AgentGraphWarning, InDoubtError, TokenLimitError
 from agentgraph.journal.failure import Failure
 from agentgraph.models import Message, ToolCall
 from agentgraph.runtime.context import Context
@@ -19,6 +19,7 @@ from agentgraph.state.patch import apply, diff
 from agentgraph.text import shorten
 from agentgraph.tools.parameters import ArgumentError, as_shown, json_object, read_arguments
 from agentgraph.tools.results import ToolResult, render
+from agentgraph.tools.signature import Caller
 from agentgraph.tools.tool import Tool
 from agentgraph.tools.workspace import LiveObjectError, Workspace, join, split
 
@@ -98,15 +99,15 @@ async def _run(
 ) -> None:
     tool = invocation.tool
     try:
-        # The model's own words identify the call, since validating them may add a random default.
-        result = await ctx.effect(
-            key,
-            invocation,
-            json_object(call.arguments),
-            idempotent=tool.idempotent,
-            retry=tool.retry,
-        )
-    except LiveObjectError:
+        if tool.delegates:  # the child journals its own effects
+            result = await invocation({})
+        else:
+            # The model's own words identify the call, since validation may add a random default.
+            given = json_object(call.arguments)
+            result = await ctx.effect(
+                key, invocation, given, idempotent=tool.idempotent, retry=tool.retry
+            )
+    except (LiveObjectError, TokenLimitError):
         raise
     except Exception as error:
         record_failure(state, call, Failure.of(error))
@@ -174,9 +175,7 @@ class _Invocation:
         values = deepcopy(self._values) if tool.retry else self._values
         try:
             async with asyncio.timeout(tool.timeout) as deadline:
-                return await ctx.invoke(
-                    tool.prepare(values, workspace, ctx.idempotency_key(self._key))
-                )
+                return await ctx.invoke(tool.prepare(values, workspace, Caller(ctx, self._key)))
         except TimeoutError:
             if not deadline.expired():
                 raise

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
@@ -11,11 +10,12 @@ from agentgraph.agent.approvals import Approver, ask_user
 from agentgraph.agent.call import Call, DisplayMode, Options, RunOptions
 from agentgraph.agent.conversation import Conversation
 from agentgraph.agent.display import Kind
-from agentgraph.agent.react import FINAL_ANSWER
+from agentgraph.agent.react import FINAL_ANSWER, reserved_tokens
 from agentgraph.agent.reply import AgentRun
 from agentgraph.agent.state import AgentDeps, AgentState
-from agentgraph.agent.tables import AGENT, APPROVAL_GUARD, REACT
+from agentgraph.agent.tables import AGENT, REACT, agent_graph
 from agentgraph.agent.turns import Turns
+from agentgraph.agent.window import Limits
 from agentgraph.api.graph import Graph, Table
 from agentgraph.api.jobs import RunRef
 from agentgraph.api.run import Run
@@ -27,6 +27,9 @@ from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Event
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message, Model, resolve_model
+from agentgraph.runtime.context import Context
+from agentgraph.tools.signature import Caller
+from agentgraph.tools.skills import Skills
 from agentgraph.tools.tool import Tools, by_name
 
 if TYPE_CHECKING:
@@ -44,13 +47,20 @@ class Agent:
         max_iterations: The most model calls in one run.
         display: `detailed` prints calls, results and text as they come; `off` prints nothing.
         store: Where runs are kept, so that another process can go on with them.
+        skills: A folder of skills, which the model reads as it needs them.
+        limits: Budgets for a request's context, a tool's result and a run's tokens.
         table, state, migrations: A changed copy of the agent's table, and a subclass of its state.
-        name: What its runs are listed under.
+        name: What its runs are listed under, and its name as a tool.
     """
 
     default_table: ClassVar[Table[AgentState, AgentDeps]] = AGENT
     default_max_iterations: ClassVar[int] = 25
-    labels: ClassVar[dict[Kind, str]] = {"text": "", "call": "[Call] ", "result": "[Result] "}
+    labels: ClassVar[dict[Kind, str]] = {
+        "text": "",
+        "call": "[Call] ",
+        "result": "[Result] ",
+        "context": "[Context] ",
+    }
     reserved_tools: ClassVar[frozenset[str]] = frozenset()
     answers_last: ClassVar[bool] = False
 
@@ -67,6 +77,8 @@ class Agent:
         max_iterations: int | None = None,
         display: DisplayMode = "detailed",
         store: Store | None = None,
+        skills: Skills | str | PathLike[str] | None = None,
+        limits: Limits | None = None,
         table: Table[Any, AgentDeps] | None = None,
         state: type[AgentState] = AgentState,
         migrations: Sequence[Migration] = (),
@@ -88,12 +100,12 @@ class Agent:
         self.store = store
         self.conversation = Conversation(messages, workspace or {})
         self._turns = Turns()
-        name = name or type(self).__name__
+        self.name = name or type(self).__name__
+        self.skills = skills if isinstance(skills, Skills | None) else Skills(skills)
+        self._limits = limits or Limits()
         table = self.default_table if table is None else table
-        if state is AgentState and not migrations and (table is AGENT or table is REACT):
-            self._graph = _default_graph(table is REACT, name)
-        else:
-            self._graph = _build(state, table, migrations, name)
+        has_budget = self._limits.context_tokens is not None
+        self._graph = agent_graph(state, table, migrations, self.name, has_budget)
         Call(self, {})  # so that a bad option raises here
 
     @property
@@ -128,6 +140,20 @@ class Agent:
     def usage(self) -> Usage:
         """The tokens of all its runs, failed ones included."""
         return self.conversation.usage
+
+    @property
+    def context_tokens(self) -> int:
+        """The input tokens of its last request, as the provider counted them."""
+        return self.conversation.window.used
+
+    @property
+    def limits(self) -> Limits:
+        """What it may send and spend."""
+        return self._limits
+
+    def reserved_tokens(self) -> int:
+        """What its own prompts take of a context budget."""
+        return 0
 
     @property
     def graph(self) -> Graph[AgentState, AgentDeps]:
@@ -190,6 +216,25 @@ class Agent:
                             yield event
 
         return AsyncStream(events(), call.run_so_far)
+
+    async def call(
+        self, ctx: Context[Any], key: str, query: str, **options: Unpack[RunOptions]
+    ) -> Any:
+        """From a node: the output for `query`, worked out as the child `key` of the node's run.
+
+        It is a new conversation on a copy of the workspace, and leaves the agent as it is.
+        """
+        return await Call(self, options).as_child(ctx, key, query)
+
+    def delegation(self) -> Callable[..., Any]:
+        """The function of the tool that this agent makes."""
+
+        async def delegate(caller: Caller, query: str) -> Any:
+            return await self.call(caller.ctx, caller.key, query)
+
+        delegate.__name__ = self.name
+        delegate.__doc__ = f"Give a task to an agent with these instructions: {self.system_prompt}"
+        return delegate
 
     def resume(
         self,
@@ -288,24 +333,10 @@ class ReActAgent(Agent):
         "call": "[Action] ",
         "result": "[Observation] ",
         "answer": "[Answer] ",
+        "context": "[Context] ",
     }
     reserved_tools = frozenset({FINAL_ANSWER.name})
     answers_last = True
 
-
-def _build(
-    state: type[AgentState],
-    table: Table[Any, AgentDeps],
-    migrations: Sequence[Migration],
-    name: str,
-) -> Graph[AgentState, AgentDeps]:
-    if not (isinstance(state, type) and issubclass(state, AgentState)):
-        raise GraphError(f"An agent's state is a subclass of AgentState, not {state!r}.")
-    return Graph(
-        state, table, deps=AgentDeps, guards=[APPROVAL_GUARD], migrations=migrations, name=name
-    )
-
-
-@lru_cache(maxsize=64)
-def _default_graph(is_react: bool, name: str) -> Graph[AgentState, AgentDeps]:
-    return _build(AgentState, REACT if is_react else AGENT, (), name)
+    def reserved_tokens(self) -> int:
+        return reserved_tokens(self.model)

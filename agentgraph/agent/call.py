@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
 
-from agentgraph.agent.conversation import closed_state
+from agentgraph.agent.approvals import ask_user
+from agentgraph.agent.conversation import Conversation, closed_state
 from agentgraph.agent.display import Display, Update
 from agentgraph.agent.output import TEXT, output_for
 from agentgraph.agent.reply import AgentRun
@@ -16,10 +17,11 @@ from agentgraph.api.jobs import DEFAULT_MAX_STEPS, RunRef, locate
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream
-from agentgraph.errors import ConflictError, GraphError, StateError
+from agentgraph.errors import ConflictError, GraphError, StateError, StepLimitError
 from agentgraph.journal.events import Event
 from agentgraph.models import Image, Message
 from agentgraph.models.history import history_problem
+from agentgraph.runtime.context import Context
 from agentgraph.runtime.hosts import Listener
 from agentgraph.tools.tool import Tools, by_name
 from agentgraph.tools.workspace import join, split
@@ -59,6 +61,8 @@ class Call:
         self._agent = agent
         self._given = given = {name: value for name, value in options.items() if value is not None}
         tools = by_name(given.get("tools", agent.tools))
+        if agent.skills:
+            tools = by_name([*tools.values(), *agent.skills.tools])
         self._limit = given.get("max_iterations", agent.max_iterations)
         self._choice = given.get("tool_choice", "auto")
         mode = given.get("display", agent.display)
@@ -68,10 +72,14 @@ class Call:
         self.deps = AgentDeps(
             agent.model,
             tools,
-            agent.system_prompt or "",
+            "\n\n".join(
+                filter(None, [agent.system_prompt, agent.skills.prompt if agent.skills else ""])
+            ),
             agent.approver,
             output_for(given.get("response_format", agent.response_format)),
             streaming or mode == "detailed" or "on_event" in given,
+            limits=agent.limits,
+            reserved_tokens=agent.reserved_tokens() if agent.limits.context_tokens else 0,
         )
         self._is_new = False
         self._run_id: str | None = None
@@ -81,44 +89,76 @@ class Call:
     def starting(self, query: str) -> dict[str, Any]:
         """The arguments of the graph's `run`."""
         agent, conversation = self._agent, self._agent.conversation
-        if not isinstance(query, str):
-            raise TypeError(
-                f"A query is a string, not a {type(query).__name__}. Pass images as images=[...]."
-            )
-        messages, workspace, usage = (
-            conversation.messages,
-            conversation.workspace,
-            conversation.usage,
-        )
         after, store = self._given.get("after"), agent.store
+        earlier: Conversation | AgentState
         if after is None:
-            self._is_new, after = True, self._last_stored()
+            self._is_new, after, earlier = True, self._last_stored(), conversation
+            workspace, usage = conversation.workspace, conversation.usage
         else:
             after = agent.graph.load(after, store=store)
             earlier = closed_state(after)
-            messages, usage = earlier.messages, earlier.earlier_usage + after.usage
             workspace = join(earlier.workspace, earlier.live, conversation.objects)
-        _check_history(messages)
+            usage = earlier.earlier_usage + after.usage
+        _check_history(earlier.messages)
         store = store or (after.store if after else None)
-        data, live = split(workspace, self.deps.objects, bool(store and store.backend.durable))
-        state = agent.graph.state_type(
-            messages=[
-                *messages,
-                Message(role="user", text=query, images=tuple(self._given.get("images", ()))),
-            ],
-            first=len(messages),
-            workspace=data,
-            live=live,
-            earlier_usage=usage,
-            tools=list(self.deps.tools),
-            tool_choice=self._choice,
-            structured=self.deps.output is not TEXT,
-            max_iterations=self._limit,
+        durable = bool(store and store.backend.durable)
+        state = self._state(
+            query, earlier.messages, workspace, durable, earlier_usage=usage, window=earlier.window
         )
         if self._display:
             self._display.show(Update("query", query))
         max_steps = max(DEFAULT_MAX_STEPS, self._limit * len(agent.plan.nodes) + 1)
         return {"state": state, "after": after, "max_steps": max_steps, **self._common(store)}
+
+    async def as_child(self, ctx: Context[Any], key: str, query: str) -> Any:
+        """Answer `query` in a new conversation inside the run that `ctx` belongs to."""
+        agent, deps = self._agent, self.deps
+        above = ctx.deps if isinstance(ctx.deps, AgentDeps) else AgentDeps(deps.model)
+        own_ceiling = deps.limits.run_tokens and deps.limits.run_tokens + ctx.usage.total_tokens
+        ceiling = min(filter(None, [above.limits.run_tokens, own_ceiling]), default=None)
+        deps = replace(
+            deps,
+            model=above.model if agent.chooses_model else deps.model,
+            approver=above.approver if deps.approver is ask_user else deps.approver,
+            streaming=above.streaming,
+            limits=replace(deps.limits, run_tokens=ceiling),
+        )
+        given = self._state(query, [], agent.workspace, ctx.durable)
+        # The query identifies the call, so that it goes on after a change to the agent's options.
+        given.model_fields_set.intersection_update({"messages"})
+        state = await ctx.call(key, agent.graph, given, deps=deps)
+        if state.answer is None:
+            raise StepLimitError(
+                f"{agent.name} reached max_iterations={self._limit} before it had an answer."
+            )
+        return deps.output.parse(state.answer)
+
+    def _state(
+        self,
+        query: str,
+        history: Sequence[Message],
+        workspace: Mapping[str, Any],
+        durable: bool,
+        **carried: Any,
+    ) -> AgentState:
+        if not isinstance(query, str):
+            raise TypeError(
+                f"A query is a string, not a {type(query).__name__}. Pass images as images=[...]."
+            )
+        data, live = split(workspace, self.deps.objects, durable)
+        images = tuple(self._given.get("images", ()))
+        cls: type[AgentState] = self._agent.plan.drafts.cls
+        return cls(
+            messages=[*history, Message(role="user", text=query, images=images)],
+            first=len(history),
+            workspace=data,
+            live=live,
+            tools=tuple(self.deps.tools),
+            tool_choice=self._choice,
+            structured=self.deps.output is not TEXT,
+            max_iterations=self._limit,
+            **carried,
+        )
 
     def _last_stored(self) -> Run[AgentState] | None:
         """The agent's last run, if the next can build on it."""

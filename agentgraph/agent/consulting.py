@@ -4,11 +4,13 @@ import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from agentgraph.agent.display import Kind, Update
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentDeps, AgentState
-from agentgraph.errors import AgentGraphWarning, ModelError
+from agentgraph.agent.window import estimate_request, sent_messages
+from agentgraph.errors import AgentGraphWarning, ModelError, TokenLimitError
 from agentgraph.models import Message, Reply, Request, ToolSpec
 from agentgraph.runtime.context import Context
 from agentgraph.text import shorten
@@ -26,21 +28,77 @@ class _ModelCall:
 
     __name__ = "model"
 
-    def __init__(self, ctx: Context[AgentDeps], kind: Kind) -> None:
+    def __init__(self, ctx: Context[Any], deps: AgentDeps, kind: Kind | None) -> None:
         self._ctx = ctx
+        self._deps = deps
         self._kind = kind
         self.has_streamed = False
 
     async def __call__(self, request: Request) -> Reply:
-        deps = self._ctx.deps
-        return await deps.model.generate(request, on_text=self._pass_on if deps.streaming else None)
+        ceiling, used = self._deps.limits.run_tokens, self._ctx.usage.total_tokens
+        if ceiling is not None and used >= ceiling:
+            raise TokenLimitError(
+                f"The run has used {used} tokens, and its ceiling is run_tokens={ceiling}. "
+                "Raise that, then recover the run."
+            )
+        on_text = self._pass_on if self._kind and self._deps.streaming else None
+        return await self._deps.model.generate(request, on_text=on_text)
 
     def _pass_on(self, text: str) -> None:
         self.has_streamed = True
-        self._ctx.emit(Update(self._kind, text, more=True))
+        self._ctx.emit(Update(self._kind or "text", text, more=True))
+
+
+async def generate(
+    ctx: Context[Any], key: str, deps: AgentDeps, request: Request, kind: Kind | None = None
+) -> Reply:
+    """One model call, as an effect. With a `kind`, its text is emitted as updates of that kind."""
+    call = _ModelCall(ctx, deps, kind)
+    reply = await ctx.effect(key, call, request, idempotent=True)
+    if kind:
+        ctx.emit(Update(kind, "" if call.has_streamed else reply.message.text))
+    return reply
+
+
+class Consulted(NamedTuple):
+    """A usable message, the number of model calls that it took, and the input tokens of the first."""
+
+    message: Message
+    model_calls: int
+    input_tokens: int
 
 
 async def consult(
+    ctx: Context[Any],
+    key: str,
+    deps: AgentDeps,
+    request: Request,
+    kind: Kind | None = None,
+    *,
+    output: Output = TEXT,
+    tries: int = MAX_TRIES,
+) -> Consulted:
+    """A reply that obeys the tool choice and `output`. Any other goes back with what is wrong."""
+    choice = request.tool_choice
+    problem, input_tokens = "", 0
+    request = request if request.tools else replace(request, tool_choice="auto")
+    for number in range(1, tries + 1):
+        reply = await generate(ctx, key if number == 1 else f"{key}:{number}", deps, request, kind)
+        input_tokens = input_tokens or reply.usage.input_tokens
+        message = _within_choice(reply.message, choice)
+        if reply.finish in _CUT_SHORT and not message.tool_calls:
+            _report_cut(reply, is_fatal=output is not TEXT or choice not in ("auto", "none"))
+        if not (problem := _problem(message, reply, choice, output, kind)):
+            return Consulted(message, number, input_tokens)
+        said = [Message(role="assistant", text=message.text)] if message.text else []
+        correction = Message(role="user", text=f"That reply cannot be used: {problem}")
+        request = replace(request, messages=[*request.messages, *said, correction])
+    raise ModelError(
+        f"The model gave no usable reply in {tries} tries. It was last told: {shorten(problem, 500)}"
+    )
+
+
+async def take_turn(
     state: AgentState,
     ctx: Context[AgentDeps],
     key: str,
@@ -51,35 +109,19 @@ async def consult(
     tool_choice: str,
     output: Output = TEXT,
     tries: int = MAX_TRIES,
-) -> tuple[Message, int]:
-    """Add to the history a reply that obeys `tool_choice` and `output`; give it and the calls made.
-
-    A reply that does not obey goes back to the model with what is wrong, and stays out of the history.
-    """
-    corrections: list[Message] = []
-    problem = ""
-    for number in range(1, tries + 1):
-        messages = [*preamble, *state.messages, *corrections]
-        request = Request(messages, tools, tool_choice if tools else "auto", output.format)
-        call = _ModelCall(ctx, kind)
-        reply = await ctx.effect(
-            key if number == 1 else f"{key}:{number}", call, request, idempotent=True
-        )
-        ctx.emit(Update(kind, "" if call.has_streamed else reply.message.text))
-        message = _within_choice(reply.message, tool_choice)
-        needs_more = output is not TEXT or tool_choice not in ("auto", "none")
-        if reply.finish in _CUT_SHORT and not message.tool_calls:
-            _report_cut(reply, is_fatal=needs_more)
-        problem = _problem(message, reply, tool_choice, output, kind)
-        if not problem:
-            message = _with_new_ids(message, messages)
-            state.messages.append(message)
-            return message, number
-        said = [Message(role="assistant", text=message.text)] if message.text else []
-        corrections += [*said, Message(role="user", text=f"That reply cannot be used: {problem}")]
-    raise ModelError(
-        f"The model gave no usable reply in {tries} tries. It was last told: {shorten(problem, 500)}"
-    )
+) -> Consulted:
+    """Add the model's next message to the history. Replies that could not be used stay out of it."""
+    limits = ctx.deps.limits
+    sent = [*preamble, *sent_messages(state.messages, state.first, state.window, limits)]
+    request = Request(sent, tools, tool_choice, output.format)
+    turn = await consult(ctx, key, ctx.deps, request, kind, output=output, tries=tries)
+    turn = turn._replace(message=_with_new_ids(turn.message, [*preamble, *state.messages]))
+    state.messages.append(turn.message)
+    estimated = estimate_request(request) if limits.context_tokens else 0
+    state.window = replace(state.window, used=turn.input_tokens, estimated=estimated)
+    for call in turn.message.tool_calls:
+        ctx.emit(Update("call", f"{call.name}({call.arguments})"))
+    return turn
 
 
 def _within_choice(message: Message, tool_choice: str) -> Message:
@@ -109,7 +151,9 @@ def _report_cut(reply: Reply, is_fatal: bool) -> None:
     warnings.warn(what, AgentGraphWarning, stacklevel=2)
 
 
-def _problem(message: Message, reply: Reply, tool_choice: str, output: Output, kind: Kind) -> str:
+def _problem(
+    message: Message, reply: Reply, tool_choice: str, output: Output, kind: Kind | None
+) -> str:
     if message.tool_calls:
         return ""
     if tool_choice not in ("auto", "none"):
@@ -147,9 +191,3 @@ def system_message(*parts: str) -> list[Message]:
     """One system message of the parts that are not empty, or none."""
     text = "\n\n".join(filter(None, parts))
     return [Message(role="system", text=text)] if text else []
-
-
-def announce_calls(message: Message, ctx: Context[AgentDeps]) -> None:
-    """Emit each call of a reply."""
-    for call in message.tool_calls:
-        ctx.emit(Update("call", f"{call.name}({call.arguments})"))

@@ -1,18 +1,21 @@
 """What an agent carries from one run to the next."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from agentgraph.agent.acting import observe, record_failure, record_result
 from agentgraph.agent.approving import keyed
 from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.agent.window import Window
 from agentgraph.api.run import Run
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message
 from agentgraph.state.values import clone, identical
 from agentgraph.tools.results import ToolResult
 from agentgraph.tools.workspace import join
+
+_INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
 
 
 @dataclass
@@ -36,8 +39,17 @@ class Conversation:
         self.workspace = dict(workspace)
         self.usage = Usage()
         self.last: Run[AgentState] | None = None
+        self._window = Window()
+        self._left_out: list[Message] = []
         self.objects: dict[str, Any] = {}
         self.unfinished: dict[str, Unfinished] = {}
+
+    @property
+    def window(self) -> Window:
+        """The last run's window, unless the messages that it leaves out have been edited since."""
+        if self.messages[: len(self._left_out)] == self._left_out:
+            return self._window
+        return replace(self._window, start=0, summary="")
 
     def absorb(
         self, run: Run[AgentState], deps: AgentDeps, overridden: set[str], is_new: bool
@@ -65,6 +77,7 @@ class Conversation:
         else:
             self.usage = state.earlier_usage + run.usage
         self.last, self.objects = run, deps.objects
+        self._window, self._left_out = state.window, messages[: state.window.start]
         if run.status != "done":
             before = join(clone(state.workspace), state.live, deps.objects)
             self.unfinished[run.id] = Unfinished(run, deps, overridden, messages, before, run.usage)
@@ -79,13 +92,16 @@ def closed_state(run: Run[AgentState]) -> AgentState:
     effects = {e.key: e for e in current.effects} if current and current.node == "act" else {}
     for key, call in keyed(state.calls):
         effect = effects.get(key)
-        if call.id in state.results or effect is None:
+        if call.id in state.results:
             continue
-        if effect.status == "done":
+        if effect is None:
+            if current and key in current.activity.child_keys:
+                state.refuse(call, _INTERRUPTED)
+        elif effect.status == "done":
             result = effect.result
             record_result(state, call, result if isinstance(result, str) else ToolResult(**result))
         elif effect.status == "started":
-            state.refuse(call, "This call was interrupted. It may or may not have taken effect.")
+            state.refuse(call, _INTERRUPTED)
         elif effect.errors:
             record_failure(state, call, effect.errors[-1])
     observe(state)

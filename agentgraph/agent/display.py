@@ -7,7 +7,7 @@ from typing import Literal, TextIO
 from agentgraph.journal.events import Event, Progress, RunStopped
 from agentgraph.text import redact, shorten, visible
 
-Kind = Literal["query", "thought", "text", "answer", "call", "result"]
+Kind = Literal["query", "thought", "text", "answer", "call", "result", "context"]
 _LONGEST_LINE = 2000
 
 

@@ -3,7 +3,7 @@
 import warnings
 from typing import Literal
 
-from agentgraph.agent.consulting import MAX_TRIES, announce_calls, consult, system_message
+from agentgraph.agent.consulting import MAX_TRIES, system_message, take_turn
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.errors import AgentGraphWarning
 from agentgraph.runtime.context import Context
@@ -13,7 +13,7 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
     """Ask the model what to do next."""
     deps = ctx.deps
     is_chosen = state.tool_choice == "none" or state.iterations == 0
-    message, model_calls = await consult(
+    turn = await take_turn(
         state,
         ctx,
         "model",
@@ -22,11 +22,10 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
         tools=[tool.spec for tool in deps.tools.values()],
         tool_choice=state.tool_choice if is_chosen else "auto",
         output=deps.output,
-        tries=max(1, min(MAX_TRIES, state.max_iterations - state.iterations)),
+        tries=min(MAX_TRIES, state.iterations_left()),
     )
-    state.iterations += model_calls
-    announce_calls(message, ctx)
-    return "tools" if message.tool_calls else "answer"
+    state.iterations += turn.model_calls
+    return "tools" if turn.message.tool_calls else "answer"
 
 
 def finalize(state: AgentState) -> None:

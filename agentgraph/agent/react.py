@@ -3,11 +3,12 @@
 from typing import Literal
 
 from agentgraph.agent import prompts
-from agentgraph.agent.consulting import announce_calls, consult, system_message
+from agentgraph.agent.consulting import system_message, take_turn
 from agentgraph.agent.display import Update
 from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.agent.window import estimate_request
 from agentgraph.errors import StepLimitError
-from agentgraph.models import Message, ToolSpec
+from agentgraph.models import Message, Model, Request, ToolSpec
 from agentgraph.runtime.context import Context
 
 FINAL_ANSWER = ToolSpec("finalAnswer", prompts.FINAL_ANSWER_DESCRIPTION)
@@ -18,22 +19,22 @@ _CALL_IT_ALONE = (
 
 async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", "finalAnswer"]:
     """Have the model plan its next step (the Thought), then carry it out (the Action)."""
+    state.iterations_left()
     preamble, tools = _preamble(ctx.deps), _tools(state, ctx.deps)
     state.messages.append(
         Message(role="user", text=prompts.plan_prompt(state.query, state.iterations))
     )
-    await consult(
+    await take_turn(
         state, ctx, "thought", "thought", preamble=preamble, tools=tools, tool_choice="none"
     )
 
     is_named = state.iterations == 0 and state.tool_choice in ctx.deps.tools
     choice = state.tool_choice if is_named else "required"
     state.messages.append(Message(role="user", text=prompts.ACT_PROMPT))
-    action, _ = await consult(
+    action, *_ = await take_turn(
         state, ctx, "action", "thought", preamble=preamble, tools=tools, tool_choice=choice
     )
     state.iterations += 1
-    announce_calls(action, ctx)
 
     finals = [call for call in action.tool_calls if call.name == FINAL_ANSWER.name]
     if len(finals) == len(action.tool_calls):
@@ -63,7 +64,7 @@ async def finalize(state: AgentState, ctx: Context[AgentDeps]) -> None:
         Message(role="user", text=prompts.answer_prompt(state.query)),
     ]
     deps = ctx.deps
-    answer, _ = await consult(
+    answer, *_ = await take_turn(
         state,
         ctx,
         "answer",
@@ -74,6 +75,12 @@ async def finalize(state: AgentState, ctx: Context[AgentDeps]) -> None:
         output=deps.output,
     )
     state.answer = answer.text
+
+
+def reserved_tokens(model: Model) -> int:
+    """What ReAct adds to a request, beside the user's system prompt, tools and history."""
+    step = Message(role="user", text=prompts.answer_prompt("") * 4)
+    return estimate_request(Request([*_preamble(AgentDeps(model)), step], [FINAL_ANSWER]))
 
 
 def _preamble(deps: AgentDeps) -> list[Message]:

@@ -1,5 +1,6 @@
 """A run of an agent."""
 
+from itertools import pairwise
 from typing import Any
 
 from agentgraph.agent.output import TEXT, Output
@@ -22,8 +23,18 @@ class AgentRun(Run[AgentState]):
         state = self.state
         if self._answer_only:
             return state.answer or ""
-        own = state.messages[state.first :]
-        return "\n".join(m.text for m in own if m.role == "assistant" and m.text.strip())
+        texts: list[str] = []
+        for before, message in pairwise(state.messages[state.first :]):
+            if (before.role, message.role) == ("assistant", "user"):
+                texts = []  # a node of the user's sent that answer back
+            elif message.role == "assistant" and message.text.strip():
+                texts.append(message.text)
+        return "\n".join(texts)
+
+    @property
+    def context_tokens(self) -> int:
+        """The input tokens of the last request, as the provider counted them."""
+        return self.state.window.used
 
     @property
     def output(self) -> Any:

@@ -8,6 +8,8 @@ from typing import Any
 
 from agentgraph.agent.approvals import Approver
 from agentgraph.agent.output import TEXT, Output
+from agentgraph.agent.window import Limits, Window
+from agentgraph.errors import StepLimitError
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message, Model, ToolCall
 from agentgraph.state.base import State
@@ -23,10 +25,12 @@ class AgentState(State):
     """Handles for the workspace's objects that are not JSON."""
     earlier_usage: Usage = Usage()
     """The tokens of the conversation's earlier runs."""
+    window: Window = Window()
+    """How much of `messages` goes to the model, and the size of the last request."""
 
     first: int = 0
     """The index of this run's query in `messages`."""
-    tools: list[str] = []
+    tools: tuple[str, ...] = ()
     tool_choice: str = "auto"
     structured: bool = False
     max_iterations: int = 25
@@ -54,6 +58,15 @@ class AgentState(State):
         """The calls that the model has just asked for."""
         return self.messages[-1].tool_calls if self.messages else ()
 
+    def iterations_left(self) -> int:
+        """How many more there may be. Raises if a changed table comes back to `think` with none."""
+        if self.iterations >= self.max_iterations:
+            raise StepLimitError(
+                f"The agent came back to think after max_iterations={self.max_iterations}. "
+                "Raise the limit, or have your node give way when state.iterations reaches it."
+            )
+        return self.max_iterations - self.iterations
+
     def refuse(self, call: ToolCall, reason: str) -> None:
         """Keep `call` from running, and tell the model why."""
         self.results[call.id] = Message(
@@ -72,6 +85,8 @@ class AgentDeps:
     output: Output = TEXT
     streaming: bool = False
     objects: dict[str, Any] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+    reserved_tokens: int = 0
 
     def drift_from(self, state: AgentState) -> Iterator[str]:
         """What a stored run was begun with, and these deps lack."""

@@ -1,11 +1,17 @@
 """The two agents' control flow, whole."""
 
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
 from agentgraph.agent import general, react
 from agentgraph.agent.acting import act, observe
 from agentgraph.agent.approving import approve
+from agentgraph.agent.compacting import compact
 from agentgraph.agent.state import AgentDeps, AgentState
-from agentgraph.api.graph import Table
-from agentgraph.graph.nodes import END, Guard
+from agentgraph.api.graph import Graph, Table
+from agentgraph.errors import GraphError
+from agentgraph.graph.nodes import END, Guard, Migration, options_of
 
 REACT: Table[AgentState, AgentDeps] = {
     react.think: {"tools": approve, "finalAnswer": react.finalize},
@@ -23,4 +29,46 @@ AGENT: Table[AgentState, AgentDeps] = {
     general.finalize: END,
 }
 
-APPROVAL_GUARD = Guard(approve, "approved", protects=act)
+
+def agent_graph(
+    state: type[AgentState],
+    table: Table[Any, AgentDeps],
+    migrations: Sequence[Migration],
+    name: str,
+    has_budget: bool,
+) -> Graph[AgentState, AgentDeps]:
+    """The graph of a table, in which no call can reach `act` but through `approve`."""
+    if state is AgentState and not migrations and (table is AGENT or table is REACT):
+        return _standard_graph(table is REACT, name, has_budget)
+    if not (isinstance(state, type) and issubclass(state, AgentState)):
+        raise GraphError(f"An agent's state is a subclass of AgentState, not {state!r}.")
+    acting = [row for row in table if callable(row) and options_of(row).fn is act] or [act]
+    guards = [Guard(approve, "approved", protects=row) for row in acting]
+    table = _with_compaction(table) if has_budget and compact not in table else table
+    return Graph(state, table, deps=AgentDeps, guards=guards, migrations=migrations, name=name)
+
+
+@lru_cache(maxsize=64)
+def _standard_graph(is_react: bool, name: str, has_budget: bool) -> Graph[AgentState, AgentDeps]:
+    return agent_graph(AgentState, dict(REACT if is_react else AGENT), (), name, has_budget)
+
+
+def _with_compaction(table: Table[Any, AgentDeps]) -> Table[Any, AgentDeps]:
+    """`table` with `compact` on every way into `think`."""
+    think = next((row for row in table if options_of(row).name == "think"), None)
+    if think is None:
+        raise GraphError(
+            "A context budget needs a node named think. Or put `compact` in the table yourself."
+        )
+
+    def redirect(row: Any) -> Any:
+        if isinstance(row, dict):
+            return {label: redirect(target) for label, target in row.items()}
+        return compact if row in (think, options_of(think).fn) else row
+
+    changed: Table[Any, AgentDeps] = {}
+    for fn, row in table.items():
+        if fn is think:
+            changed[compact] = {"fits": think, "trimmed": think, "summarized": think}
+        changed[fn] = redirect(row)
+    return changed

@@ -154,9 +154,11 @@ class Record:
                     event.child,
                     (*track.address, (step.index, event.key)),
                     prologues={0: event.patch},
+                    attempt=activity.retries,
                 )
                 self.tracks.append(child)
                 activity.children[event.key, event.digest] = child
+                activity.child_keys.add(event.key)
             case _:
                 raise ValueError(f"a {event.kind} event cannot come here")
 

@@ -80,6 +80,7 @@ class Activity:
     effects: dict[str, list[Effect]] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
     children: dict[tuple[str, str], "Track"] = field(default_factory=dict)
+    child_keys: set[str] = field(default_factory=set)
     errors: list[Failure] = field(default_factory=list)
     culprits: list[str] = field(default_factory=list)
     retries: int = 0
@@ -161,6 +162,7 @@ class Track:
     prologues: dict[int, Patch] = field(default_factory=dict, repr=False)
     renamed: dict[str, str] = field(default_factory=dict, repr=False)
     base: dict[str, Any] = field(default_factory=dict, repr=False)
+    attempt: int = field(default=0, repr=False)
     arrived_by: Failure | None = field(default=None, repr=False)
 
     @property

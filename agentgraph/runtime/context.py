@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 from agentgraph.graph.plan import Plan
 from agentgraph.graph.policies import policy_problem
 from agentgraph.journal.events import Progress
+from agentgraph.journal.usage import Usage
 from agentgraph.runtime.arguments import intent_of
 from agentgraph.runtime.attempt import Attempt
 from agentgraph.runtime.children import call_child
@@ -63,6 +64,11 @@ class Context(Generic[D_co]):
     def run_id(self) -> str:
         """The id of the run."""
         return self._attempt.execution.writer.run_id
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens that the whole run has used so far."""
+        return self._attempt.execution.writer.record.usage
 
     @property
     def durable(self) -> bool:

@@ -16,10 +16,11 @@ from agentgraph.state.schema import incompatibilities
 from agentgraph.state.values import clone
 
 
-def catch_up(plan: Plan, track: Track, run_id: str) -> tuple[Any, CodeChanged | None]:
+def catch_up(plan: Plan, track: Track, run_id: str, deps: Any) -> tuple[Any, CodeChanged | None]:
     """The track's state under `plan`, and the event that records any difference.
 
-    Raises `DriftError`, having changed nothing, unless going on is provably fine.
+    Raises `DriftError`, having changed nothing, unless going on is provably fine. Deps with a
+    method `drift_from(state)` can name changes of their own, such as a missing tool.
     """
     state, document, renamed, problems = carry_over(plan, track, track.state)
     old, new = track.shape, plan.shape
@@ -30,6 +31,8 @@ def catch_up(plan: Plan, track: Track, run_id: str) -> tuple[Any, CodeChanged | 
         else:
             problems.append(f"it stands at the node {node}, which the graph does not have")
     refuse(problems, run_id)
+    if node and hasattr(type(deps), "drift_from") and (lacks := list(deps.drift_from(state))):
+        raise DriftError(f"Run {run_id} cannot go on with these deps: {'; '.join(lacks)}.")
     patch = list(diff(track.state, document, []))
     if not patch and old == new:
         return state, None
@@ -38,14 +41,11 @@ def catch_up(plan: Plan, track: Track, run_id: str) -> tuple[Any, CodeChanged | 
 
 
 def catch_up_all(plan: Plan, record: Record, deps: Any) -> tuple[Any, list[CodeChanged]]:
-    """`catch_up` for a run, and for each child under way whose graph its node declares.
-
-    Deps with a method `drift_from(state)` can name changes of their own, such as a missing tool.
-    """
+    """`catch_up` for a run, and for each child under way whose graph its node declares."""
     changes = []
 
-    def descend(plan: Plan, track: Track) -> Any:
-        state, change = catch_up(plan, track, record.id)
+    def descend(plan: Plan, track: Track, deps: Any = None) -> Any:
+        state, change = catch_up(plan, track, record.id, deps)
         if change:
             changes.append(change)
         if track.current:
@@ -56,11 +56,7 @@ def catch_up_all(plan: Plan, record: Record, deps: Any) -> tuple[Any, list[CodeC
                     descend(declared[child.shape.name], child)
         return state
 
-    state = descend(plan, record.top)
-    has_say = record.top.current and hasattr(type(deps), "drift_from")
-    if has_say and (problems := list(deps.drift_from(state))):
-        raise DriftError(f"Run {record.id} cannot go on with these deps: {'; '.join(problems)}.")
-    return state, changes
+    return descend(plan, record.top, deps), changes
 
 
 def refuse(problems: list[str], run_id: str) -> None:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any, get_args, get_origin
 
@@ -10,6 +11,7 @@ from pydantic import PydanticUserError
 
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import resolve
+from agentgraph.runtime.context import Context
 from agentgraph.tools import schemas
 from agentgraph.tools.parameters import (
     Parameters,
@@ -24,7 +26,15 @@ class IdempotencyKey(str):
     """A tool's parameter of this type gets a value that is the same each time one call is tried."""
 
 
-_SUPPLIED = (Workspace, IdempotencyKey)
+@dataclass(frozen=True)
+class Caller:
+    """What a tool that runs a child graph gets: the calling node's `ctx`, and the call's key."""
+
+    ctx: Context[Any]
+    key: str
+
+
+_SUPPLIED = (Workspace, IdempotencyKey, Caller)
 
 
 class Signature:
@@ -51,6 +61,8 @@ class Signature:
             n: kind for n, hint in self._hints.items() if (kind := _supplied_kind(hint))
         }
         self.uses_workspace = Workspace in self._supplied.values()
+        self.uses_key = IdempotencyKey in self._supplied.values()
+        self.delegates = Caller in self._supplied.values()
         self._packed: tuple[str, TypedParameters] | None = None
 
     def _hint(self, parameter: Parameter) -> Any:

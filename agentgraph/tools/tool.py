@@ -19,12 +19,14 @@ from typing import (
     overload,
 )
 
+from agentgraph.api.graph import Graph
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import defining_function
 from agentgraph.graph.nodes import name_of
 from agentgraph.graph.policies import policy_problem
 from agentgraph.models.base import ToolSpec
-from agentgraph.tools.signature import IdempotencyKey, Signature
+from agentgraph.tools.graphs import Delegate, graph_function
+from agentgraph.tools.signature import Caller, IdempotencyKey, Signature
 from agentgraph.tools.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -95,6 +97,11 @@ class Tool(Generic[P, R]):
         }
         self._signature = Signature(fn, self.name)
         self.uses_workspace = self._signature.uses_workspace
+        self.delegates = self._signature.delegates
+        if self.delegates and (retry or timeout):
+            raise GraphError(
+                f"The tool {self.name!r} is a graph or an agent. Set retry and timeout on its nodes or tools."
+            )
         summary, described = _read_docstring(self.__doc__)
         self.parameters = self._signature.parameters(parameters, example, described)
         self.description = summary if description is None else description
@@ -129,19 +136,30 @@ class Tool(Generic[P, R]):
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
 
-    def prepare(self, values: Mapping[str, Any], workspace: Workspace, key: str) -> Callable[[], R]:
+    def prepare(
+        self, values: Mapping[str, Any], workspace: Workspace, caller: Caller
+    ) -> Callable[[], R]:
         """The call of the function on validated arguments."""
+        key = (
+            IdempotencyKey(caller.ctx.idempotency_key(caller.key))
+            if self._signature.uses_key
+            else None
+        )
         return self._signature.bind(
-            values, {Workspace: workspace, IdempotencyKey: IdempotencyKey(key)}
+            values, {Workspace: workspace, IdempotencyKey: key, Caller: caller}
         )
 
 
 @overload
+def tool(fn: Graph[Any, Any] | Delegate, **options: Unpack[ToolOptions]) -> Tool[..., Any]: ...
+@overload
 def tool(fn: Callable[P, R], **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
 @overload
 def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-def tool(fn: Callable[..., Any] | None = None, **options: Unpack[ToolOptions]) -> Any:
+def tool(fn: ToolLike | None = None, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool of a function, sync or async. Also a decorator; a bare function is a tool too.
+
+    So is an agent or a graph, which runs as a child: its approvals and tokens are the caller's.
 
     Args:
         name, description: For the model. By default, the function's name and docstring.
@@ -159,17 +177,28 @@ def tool(fn: Callable[..., Any] | None = None, **options: Unpack[ToolOptions]) -
         return functools.partial(tool, **options)
     if isinstance(fn, Tool):
         return Tool(fn.fn, **(fn._options | options))
-    return Tool(fn, **options)
+    if isinstance(fn, Graph):
+        function, required = graph_function(fn)
+        return Tool(
+            function,
+            **(
+                options
+                if options.keys() & {"parameters", "example"}
+                else options | {"parameters": required}
+            ),
+        )
+    return Tool(fn.delegation() if isinstance(fn, Delegate) else fn, **options)
 
 
-Tools = Callable[..., Any] | Iterable[Callable[..., Any]]
+ToolLike = Callable[..., Any] | Graph[Any, Any] | Delegate
+Tools = ToolLike | Iterable[ToolLike]
 
 
 def by_name(tools: Tools) -> dict[str, Tool[..., Any]]:
     """One tool or several, bare functions too, by their names."""
     found: dict[str, Tool[..., Any]] = {}
     for given in tools if isinstance(tools, Iterable) and not isinstance(tools, str) else [tools]:
-        made = given if isinstance(given, Tool) else Tool(given)
+        made = given if isinstance(given, Tool) else tool(given)
         if made.name in found:
             raise GraphError(
                 f"Two tools have the name {made.name!r}. Rename one with tool(fn, name=...)."

@@ -1,8 +1,10 @@
 import asyncio
 import threading
+import uuid
 from typing import Literal
 
 import pytest
+from pydantic import Field
 
 from agentgraph import (
     END,
@@ -170,3 +172,25 @@ def test_a_changed_child_is_drift_and_the_old_code_can_still_go_on(declared):
     assert post.calls == []
     finished = answer(old, run, True, deps=post) if declared else old.recover(run, deps=post)
     assert finished.state.value == [True]
+
+
+def test_a_child_is_the_same_call_despite_a_random_default_but_not_after_an_edit():
+    class Stamped(Order):
+        stamp: str = Field(default_factory=lambda: uuid.uuid4().hex)
+        notes: list[str] = []
+
+    child, post, notes = Graph(Stamped, {ship: END}, deps=Outside), Outside(), ["first"]
+
+    async def outer(state, ctx):
+        order = Stamped(item="a")
+        order.notes.extend(notes)
+        await ctx.call("ship", child, order)
+        await ctx.ask("ok", "OK?", answer=bool)
+
+    graph = only(outer, deps=Outside)
+    run = graph.run(Box(), deps=post)
+    notes.append("second")
+    with pytest.raises(DriftError, match="has already run the effect 'ship'"):
+        answer(graph, run, True, deps=post)
+    notes.pop()
+    assert (graph.recover(run, deps=post).status, post.calls) == ("done", ["a"])

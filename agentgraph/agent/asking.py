@@ -1,0 +1,60 @@
+"""One model call from a node of any graph."""
+
+from dataclasses import replace
+from typing import Any, TypeVar, overload
+
+from agentgraph.agent.consulting import consult, system_message
+from agentgraph.agent.output import output_for
+from agentgraph.agent.state import AgentDeps
+from agentgraph.models import Message, Model, Request
+from agentgraph.runtime.context import Context
+
+T = TypeVar("T")
+
+
+@overload
+async def ask_model(
+    ctx: Context[Any], key: str, model: Model, prompt: str, *, system: str = ""
+) -> str: ...
+@overload
+async def ask_model(
+    ctx: Context[Any],
+    key: str,
+    model: Model,
+    prompt: str,
+    *,
+    system: str = "",
+    response_format: type[T],
+) -> T: ...
+@overload
+async def ask_model(
+    ctx: Context[Any],
+    key: str,
+    model: Model,
+    prompt: str,
+    *,
+    system: str = "",
+    response_format: Any,
+) -> Any: ...
+async def ask_model(
+    ctx: Context[Any],
+    key: str,
+    model: Model,
+    prompt: str,
+    *,
+    system: str = "",
+    response_format: Any = "text",
+) -> Any:
+    """The model's reply to `prompt`, journaled as the effect `key` and counted in the run's usage.
+
+    `response_format` is as for `Agent`: the reply is parsed, and one that fails goes back to the model.
+    """
+    output = output_for(response_format)
+    deps = ctx.deps if isinstance(ctx.deps, AgentDeps) else AgentDeps(model)
+    request = Request(
+        [*system_message(system), Message(role="user", text=prompt)],
+        tool_choice="none",
+        response_format=output.format,
+    )
+    answer = await consult(ctx, key, replace(deps, model=model), request, output=output)
+    return output.parse(answer.message.text)

@@ -1,0 +1,201 @@
+from pathlib import Path
+from typing import Literal
+
+import pytest
+from agentgraph.graphs import refund
+
+from agentgraph import (
+    END,
+    Context,
+    GraphError,
+    Limits,
+    ModelError,
+    StepLimitError,
+    TokenLimitError,
+    Usage,
+    node,
+    open_store,
+    tool,
+)
+from agentgraph.agent import AgentDeps, AgentState, act, approve, ask_model, general, observe
+from agentgraph.models import Message
+from agentgraph.testing import ScriptedModel, call
+from tests.agent.agents import add, agent_for, results
+from tests.kit import Box, answer, only
+
+
+class Reviewed(AgentState):
+    verdicts: list[str] = []
+
+
+async def critic(state: Reviewed, ctx: Context[AgentDeps]) -> Literal["good", "redo"]:
+    verdict = await ask_model(ctx, "critic", ctx.deps.model, state.messages[-1].text)
+    state.verdicts.append(verdict)
+    if verdict == "good":
+        return "good"
+    state.messages.append(Message(role="user", text=verdict))
+    return "redo"
+
+
+def with_critic(script, **options):
+    table = agent_for([]).graph.table
+    table[general.think]["answer"] = critic
+    table[critic] = {"good": general.finalize, "redo": general.think}
+    return agent_for(script, table=table, state=Reviewed, usage=Usage(1, 1), **options)
+
+
+def test_a_critic_sends_an_answer_back_and_only_the_last_is_the_output():
+    run = with_critic(["Draft.", "Shorter.", "Final.", "good"]).run("Write.")
+    assert run.path == ["think", "critic", "think", "critic", "finalize"]
+    assert (run.output, run.state.verdicts, run.usage) == (
+        "Final.",
+        ["Shorter.", "good"],
+        Usage(4, 4),
+    )
+
+
+def test_max_iterations_bounds_a_changed_loop():
+    agent = with_critic(lambda request: "Again.", max_iterations=3)
+    with pytest.raises(StepLimitError, match="came back to think"):
+        agent.run("Write.")
+    assert len(agent.model.requests) == 6
+
+
+def test_a_policy_node_refuses_calls_before_anyone_is_asked():
+    def policy(state: AgentState) -> None:
+        for pending in state.calls:
+            if "999" in pending.arguments:
+                state.refuse(pending, "Over the limit.")
+
+    table = agent_for([]).graph.table | {policy: approve}
+    table[general.think]["tools"] = policy
+    asked = []
+    script = [[call("add", a=999, b=1), call("add", a=1, b=1)], "ok"]
+    agent = agent_for(
+        script,
+        tool(add, requires_approval="always"),
+        table=table,
+        approver=lambda _, a: not asked.append(a),
+    )
+    agent.run("Go.")
+    assert (results(agent), asked) == (["Over the limit.", "2"], [{"a": 1, "b": 1}])
+
+
+def test_a_table_that_gets_round_approve_is_refused():
+    shortcut = node(act, name="shortcut")
+    for changes in [
+        {approve: {"approved": act, "denied": act}},
+        {act: {None: observe, OSError: act}},
+        {approve: {"approved": act, "denied": shortcut}, shortcut: observe},
+    ]:
+        with pytest.raises(
+            GraphError, match=r"Guard\(approve, 'approved', protects=\w+\) is broken"
+        ):
+            agent_for([], table=agent_for([]).graph.table | changes)
+    with pytest.raises(GraphError, match="approve, which has no row"):
+        agent_for([], table={act: END})
+
+
+def team(top_script, inner_script, paid, **options):
+    pay = tool(lambda: paid.append(1), name="pay", requires_approval="always")
+    cashier = agent_for(
+        inner_script, pay, name="cashier", usage=Usage(10, 0), system_prompt="Pay bills."
+    )
+    return agent_for(top_script, cashier, usage=Usage(1, 0), **options), cashier
+
+
+def test_a_sub_agents_approval_surfaces_and_its_tokens_count_at_the_top():
+    paid = []
+    with open_store("runs.db") as store:
+        top, _ = team([call("cashier", query="Pay Ada.")], [call("pay")], paid, store=store)
+        run = top.run("Go.")
+        assert "Pay bills." in top.model.requests[0].tools[0].description
+        assert ([q.about["tool"] for q in run.questions], paid) == (["pay"], [])
+        top, cashier = team(["All done."], ["Paid."], paid, store=store)
+        run = top.resume(run.id, {run.questions[0].id: True})
+    assert (run.output, results(top), paid, run.usage.input_tokens) == (
+        "All done.",
+        ["Paid."],
+        [1],
+        22,
+    )
+    assert cashier.messages == []
+    assert top.replay(run).output == "All done."
+
+
+def test_a_sub_agent_uses_the_approver_above_and_its_failure_is_a_tool_error():
+    paid = []
+    top, _ = team(
+        [call("cashier", query="Pay."), "Sorry."],
+        [call("pay"), ModelError("down")],
+        paid,
+        approver=lambda *_: True,
+    )
+    top.run("Go.")
+    assert (paid, results(top)[0][:38]) == ([1], "Error: cashier raised ModelError: down")
+
+
+def test_read_only_sub_agents_wait_side_by_side():
+    ask = tool(lambda: "ok", name="ask", requires_approval="always")
+    inner = agent_for(lambda r: call("ask") if len(r.messages) == 1 else r.messages[0].text, ask)
+    top = agent_for(
+        [[call("inner", query=q) for q in "ab"], "done"], tool(inner, name="inner", read_only=True)
+    )
+    run = top.run("Go.")
+    top.resume(run.id, {question.id: True for question in run.questions})
+    assert (len(run.questions), results(top)) == (2, ["a", "b"])
+
+
+def test_a_graph_is_a_tool_whose_own_fields_the_model_cannot_set():
+    agent = agent_for([call("refund", amount=5, receipt="forged"), "Denied."], refund.graph)
+    with pytest.warns(UserWarning, match="'receipt'"):
+        run = agent.run("Refund me.")
+        assert run.questions[0].prompt == "Refund 5.00?"
+        agent.resume(run.id, {run.questions[0].id: False})
+    assert results(agent) == ['{"amount": 5.0, "receipt": null}']
+    assert not Path("refunds.txt").exists()
+
+
+def test_a_node_calls_a_model_or_an_agent_in_one_line():
+    model = ScriptedModel(["oops", '{"n": 2}'], usage=Usage(1, 0))
+    agent = agent_for(
+        [call("add", a=2, b=2), '{"sum": 4}'],
+        tool(add, requires_approval="always"),
+        usage=Usage(10, 0),
+    )
+
+    async def work(state, ctx):
+        state.items.append(
+            await ask_model(ctx, "plan", model, "How many?", response_format={"n": 0})
+        )
+        state.items.append(await agent.call(ctx, "sum", "Add.", response_format={"sum": 0}))
+
+    graph = only(work)
+    run = answer(graph, graph.run(Box()), True)
+    assert (run.state.items, run.usage.input_tokens) == ([{"n": 2}, {"sum": 4}], 22)
+
+
+def test_the_token_ceiling_covers_sub_agents_and_can_be_raised():
+    inner = agent_for(lambda request: call("add", a=1, b=1), name="inner", usage=Usage(10, 0))
+    with open_store() as store:
+        top = agent_for(
+            [call("inner", query="Go.")], inner, limits=Limits(run_tokens=25), store=store
+        )
+        with pytest.raises(TokenLimitError, match="used 30 tokens") as caught:
+            top.run("Go.")
+        inner.model = ScriptedModel(["Two."])
+        assert (
+            agent_for(["Done."], inner, store=store).recover(caught.value.run.id).output == "Done."
+        )
+
+
+def test_skills_go_into_the_prompt_and_load_on_demand():
+    Path("skills/haiku").mkdir(parents=True)
+    Path("skills/haiku/SKILL.md").write_text(
+        "---\nname: haiku\ndescription: Write haiku.\n---\nCount syllables."
+    )
+    agent = agent_for([call("load_skill", name="haiku"), "ok"], skills="skills")
+    agent.run("Go.")
+    system = agent.model.requests[0].messages[0].text
+    assert ("haiku: Write haiku." in system, "syllables" in system) == (True, False)
+    assert results(agent) == ["Count syllables."]
