@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--graph-cov-only",
         action="append",
         metavar="MODULE[:NAME]",
-        help="Cover only the graphs, agents and tables of this module or package. Repeatable.",
+        help="Cover only the graphs and agents of this module or package. Repeatable.",
     )
     add(
         "--graph-cov-fail-under",

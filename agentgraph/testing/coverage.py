@@ -4,11 +4,10 @@ import inspect
 import os
 import pkgutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -22,7 +21,8 @@ from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import StepFinished
 from agentgraph.runtime.arguments import digest_of
 from agentgraph.runtime.execution import step_observers
-from agentgraph.testing.lone import LonePlan, table_plan
+from agentgraph.target_code import load_code
+from agentgraph.testing.lone import LonePlan
 
 
 @dataclass
@@ -41,11 +41,11 @@ class GraphTally:
 
 @dataclass
 class Tally:
-    """The graphs by fingerprint, the labels that lone nodes returned, and what was selected."""
+    """The graphs by fingerprint, the labels that lone nodes returned, and the selected graphs' names."""
 
     graphs: dict[str, GraphTally] = field(default_factory=dict)
     lone: dict[str, list[str | None]] = field(default_factory=dict)
-    selected: dict[str, str] = field(default_factory=dict)
+    selected: dict[str, set[str]] = field(default_factory=dict)
     problems: set[str] = field(default_factory=set)
 
     def to_json(self) -> bytes:
@@ -94,20 +94,21 @@ class Collector:
         step_observers.remove(self._on_step)
 
     def select(self, selectors: Sequence[str]) -> None:
-        """Report only the graphs, agents and tables at the top of these modules and packages."""
+        """Report only the graphs and agents at the top of these modules and packages."""
         for selector in selectors:
             try:
                 plans = list(_plans_in(selector))
                 if not plans:
-                    raise GraphError("it has no Graph, Agent or table at its top level")
+                    raise GraphError("it has no Graph or Agent at its top level")
             except Exception as error:
+                reason = str(error).rstrip(".")
                 self.tally.problems.add(
-                    f"--graph-cov-only={selector} selects nothing: {error}. "
+                    f"--graph-cov-only={selector} selects nothing: {reason}. "
                     "Give a MODULE, a PACKAGE or MODULE:NAME."
                 )
                 continue
             for plan in plans:
-                self.tally.selected.setdefault(self._register(plan), plan.shape.name)
+                self.tally.selected.setdefault(self._register(plan), set()).add(plan.shape.name)
 
     def _on_build(self, plan: Plan) -> None:
         self._register(plan)
@@ -156,18 +157,11 @@ def _identity(fn: Function) -> str:
 
 
 def _plans_in(selector: str) -> Iterator[Plan]:
-    name, _, attribute = selector.partition(":")
-    module = import_module(name)
-    if attribute:
-        yield from _plans_among([(attribute, getattr(module, attribute))])
+    if ":" in selector:
+        yield load_code(selector, Path.cwd()).subject.plan
         return
-    yield from _plans_among(vars(module).items())
+    module = import_module(selector)
+    yield from (value.plan for value in vars(module).values() if isinstance(value, Graph | Agent))
     for below in pkgutil.iter_modules(getattr(module, "__path__", ())):
         if below.name != "__main__":
-            yield from _plans_in(f"{name}.{below.name}")
-
-
-def _plans_among(values: Iterable[tuple[str, Any]]) -> Iterator[Plan]:
-    values = list(values)
-    yield from (value.plan for _, value in values if isinstance(value, Graph | Agent))
-    yield from filter(None, (table_plan(name, value) for name, value in values))
+            yield from _plans_in(f"{selector}.{below.name}")

@@ -29,7 +29,8 @@ class CoverageReport:
         rows = []
         for fingerprint, graph in tally.graphs.items():
             if fingerprint in tally.selected or not tally.selected:
-                shape = replace(graph.shape, name=tally.selected.get(fingerprint, graph.shape.name))
+                names = tally.selected.get(fingerprint, {graph.shape.name})
+                shape = replace(graph.shape, name="+".join(sorted(names)))
                 file = Path(graph.file)
                 file = file.relative_to(root) if file.is_relative_to(root) else file
                 rows.append(_Row(shape, file, tally.taken(graph)))

@@ -10,7 +10,7 @@ from typing import Any
 from agentgraph.api.run import Run
 from agentgraph.errors import GraphError, StoreError
 from agentgraph.target_code import bundled_names
-from agentgraph.targets import OWN_MODEL, Target
+from agentgraph.targets import Target
 from agentgraph.testing.recorded_step import RecordedStep
 
 _WIDTH = 88  # that of ruff and black
@@ -108,7 +108,7 @@ def _target_arguments(target: Target, folder: Path) -> list[str]:
     arguments = [_literal(code)]
     if target.agent:
         # It is never called, but a prompt may depend on it.
-        arguments.append(f"model={_literal(OWN_MODEL if origin.keeps_model else origin.model)}")
+        arguments.append(f"model={_literal(origin.model_option)}")
     if code not in bundled_names():
         way = Path(os.path.relpath(home.resolve(), folder.resolve())).as_posix()
         arguments.append("folder=HERE" + ("" if way == "." else f" / {_literal(way)}"))

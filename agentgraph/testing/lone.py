@@ -1,11 +1,9 @@
-"""Plans for nodes and tables that come without a graph, worked out from their annotations."""
+"""The plan for a node that comes without a graph, worked out from its annotations."""
 
 import inspect
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from agentgraph.errors import GraphError
 from agentgraph.graph.hints import labels_of, resolve
 from agentgraph.graph.nodes import END, Function, options_of
 from agentgraph.graph.plan import Plan, build_plan
@@ -39,27 +37,9 @@ def lone_plan(node: Function, state: type[State], deps: Any) -> LonePlan:
     return LonePlan(plan.shape, {name: row}, plan.drafts, (), plan.needs_loop)
 
 
-def table_plan(name: str, table: Any) -> Plan | None:
-    """The plan of a table whose nodes declare their state. None for anything else."""
-    if not (isinstance(table, Mapping) and table and all(map(inspect.isfunction, table))):
-        return None
-    states = [hint for node in table if _is_state(hint := _hint(node, 0))]
-    if not states:
-        return None
-    deps = next((hint for hint in map(deps_type_of, table) if hint is not Any), Any)
-    try:
-        return build_plan(name, max(states, key=lambda cls: len(cls.__mro__)), table, deps, ())
-    except GraphError:
-        return None
-
-
 def deps_type_of(node: Function) -> Any:
     """The `D` of a node's `Context[D]`, or Any."""
     return next(iter(get_args(_hint(node, 1))), Any)
-
-
-def _is_state(hint: Any) -> bool:
-    return isinstance(hint, type) and issubclass(hint, State)
 
 
 def _hint(node: Function, place: int | str) -> Any:
