@@ -40,6 +40,15 @@ def bundled_names() -> list[str]:
 
 def load_code(target: str, folder: Path) -> Code:
     """Import `target` as seen from `folder`. What the user's code raises passes through."""
+    try:
+        return _load_code(target, folder)
+    except SystemExit:
+        raise TargetError(
+            f'{target} exits as it is loaded. Put its script part under if __name__ == "__main__".'
+        ) from None
+
+
+def _load_code(target: str, folder: Path) -> Code:
     source, _, name = target.rpartition(":")
     if not source or target.endswith(".py"):
         source, name = target, ""
@@ -146,7 +155,7 @@ def _subject(module: ModuleType, source: str, name: str) -> Any:
         value, verb = value(), "returned"
     if not _is_subject(value):
         raise TargetError(
-            f"{source}:{name} {verb} a {type(value).__name__}. "
+            f"{source}:{name} {verb} a value of type {type(value).__name__}. "
             "Name a Graph, an Agent, or a function that returns one."
         )
     return value

@@ -25,8 +25,10 @@ from agentgraph.target_code import TargetError, load_code
 if TYPE_CHECKING:
     from agentgraph.agent import Agent
 
-__all__ = ["OWN_MODEL", "Origin", "Target", "TargetError", "load_target", "target_of"]
+__all__ = ["ASKED_FOR", "OWN_MODEL", "Origin", "Target", "TargetError", "load_target", "target_of"]
 
+ASKED_FOR = "--model names it"
+"""The `model_reason` of a model that the caller named."""
 OWN_MODEL = "code"
 """In the place of a model string: the model that the agent's code names."""
 
@@ -44,6 +46,11 @@ class Origin:
     model: str
     keeps_model: bool = False
     identity: str | None = None
+
+    @property
+    def model_option(self) -> str:
+        """What to give `--model` for the same model again."""
+        return OWN_MODEL if self.keeps_model else self.model
 
     @classmethod
     def of(cls, info: RunInfo) -> Origin | None:
@@ -79,10 +86,11 @@ class Target:
         *,
         store: Store,
         after: str | None = None,
+        max_steps: int | None = None,
         on_event: Listener | None = None,
     ) -> Run[Any]:
         """Start a run on an agent's query or a graph's state."""
-        return self._advance("run", store, on_event, given, after=after)
+        return self._advance("run", store, on_event, given, after=after, **self._limit(max_steps))
 
     def resume(
         self,
@@ -96,9 +104,16 @@ class Target:
         """Go on with a paused run."""
         return self._advance("resume", store, on_event, id, answers, by=by)
 
-    def recover(self, id: str, *, store: Store, on_event: Listener | None = None) -> Run[Any]:
+    def recover(
+        self,
+        id: str,
+        *,
+        store: Store,
+        max_steps: int | None = None,
+        on_event: Listener | None = None,
+    ) -> Run[Any]:
         """Go on with a run that crashed, failed or was cancelled."""
-        return self._advance("recover", store, on_event, id)
+        return self._advance("recover", store, on_event, id, **self._limit(max_steps))
 
     def fork(
         self,
@@ -115,6 +130,18 @@ class Target:
     def load(self, id: str, *, store: Store) -> Run[Any]:
         """A stored run with its typed state. `DriftError` if this code could not go on with it."""
         return self._call("load", store, id)
+
+    def _limit(self, max_steps: int | None) -> dict[str, int]:
+        if max_steps is None:
+            return {}
+        if self.agent:
+            raise TargetError("--max-steps is for graphs. An agent's limit is its max_iterations.")
+        return {"max_steps": max_steps}
+
+    def replay(self, run: Run[Any]) -> Run[Any]:
+        """Run this code on a run's recorded effects and answers."""
+        with _auto_means(self.origin.model):
+            return self.subject.replay(run)
 
     def _advance(
         self, verb: str, store: Store, on_event: Listener | None, /, *args: Any, **options: Any
@@ -141,13 +168,13 @@ class Target:
         return run
 
 
-def load_target(target: str, model: str | None = None) -> Target:
-    """Load a bundled name, `file.py`, `file.py:name` or `module:name`.
+def load_target(target: str, model: str | None = None, folder: Path | None = None) -> Target:
+    """Load a bundled name, `file.py`, `file.py:name` or `module:name`, as seen from `folder` or here.
 
     An agent gets `model`, else `AGENTGRAPH_MODEL`, else the model that its code names, else OpenAI
     if there is a key, else the embedded one.
     """
-    return _load_choosing(target, Path.cwd(), model)
+    return _load_choosing(target, folder.resolve() if folder else Path.cwd(), model)
 
 
 def target_of(info: RunInfo, target: str | None = None, model: str | None = None) -> Target:
@@ -169,22 +196,22 @@ def target_of(info: RunInfo, target: str | None = None, model: str | None = None
         return _load_choosing(origin.code, Path(origin.folder), model)
     loaded = _load(origin, "the run began with it")
     if origin.identity and loaded.origin.identity not in (None, origin.identity):
-        fix = OWN_MODEL if origin.keeps_model else origin.model
         raise TargetError(
             f"Run {info.id} began with {origin.identity}, and would go on with "
-            f"{loaded.origin.identity}. Undo that change, or accept it with --model {fix}."
+            f"{loaded.origin.identity}. Undo that change, or accept it with --model {origin.model_option}."
         )
     return loaded
 
 
 def _load_choosing(code: str, folder: Path, asked: str | None) -> Target:
-    from agentgraph.models import configured_model, default_model
+    from agentgraph.models import configured_model, default_model, resolve_model
 
-    if asked in (None, "auto", OWN_MODEL):
+    if asked is None or asked in ("auto", OWN_MODEL):
         model, reason = default_model()
         keeps_model = asked == OWN_MODEL or (asked is None and configured_model() in (None, "auto"))
     else:
-        model, reason, keeps_model = asked or "", "--model names it", False
+        resolve_model(asked)  # a graph would notice a bad name late, or never
+        model, reason, keeps_model = asked, ASKED_FOR, False
     target = _load(Origin(code, str(folder), model, keeps_model), reason)
     if target.origin.keeps_model:
         return replace(target, model_reason="the agent's code names it")

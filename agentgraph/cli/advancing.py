@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,9 +14,9 @@ from agentgraph.cli.errors import ExitCode, report
 from agentgraph.cli.output import note, one_line, print_json, readable_json, say, stdout_reserved
 from agentgraph.cli.pictures import check_picture, leave_picture
 from agentgraph.cli.summaries import headline, next_moves, run_json
-from agentgraph.journal.events import Event, StepFinished
+from agentgraph.journal.events import Event, RunStarted, StepFinished
 from agentgraph.runtime.hosts import Listener
-from agentgraph.targets import Target
+from agentgraph.targets import ASKED_FOR, Target
 
 _EXIT_CODES = {"done": ExitCode.DONE, "paused": ExitCode.PAUSED, "cancelled": ExitCode.CANCELLED}
 
@@ -57,14 +58,9 @@ class Outcome:
         """What a command that ends with this run exits with."""
         if isinstance(self.error, KeyboardInterrupt):
             return ExitCode.INTERRUPTED
+        if self.error and self.run.status == "paused":  # the answer was rejected
+            return ExitCode.REFUSED
         return ExitCode.FAILED if self.error else _EXIT_CODES[self.run.status]
-
-    def report_error(self) -> None:
-        """Print what stopped the run, if it did not stop by itself."""
-        if isinstance(self.error, KeyboardInterrupt):
-            note("\nInterrupted.")
-        elif self.error:
-            report(self.error)
 
 
 @dataclass(frozen=True)
@@ -76,17 +72,21 @@ class Presentation:
     as_json: bool
     here: Path = field(default_factory=Path.cwd)
 
+    def __post_init__(self) -> None:
+        if self.picture:
+            check_picture(self.picture)
+
     def advance(self, target: Target, verb: Callable[[Listener], Run[Any]]) -> NoReturn:
         """Call one of the target's verbs, show how the run went, and exit."""
-        picture = self.picture and self.here / self.picture.expanduser()
-        if picture:
-            check_picture(picture)
         announce_model(target)
         with stdout_reserved(self.as_json):
-            outcome = Outcome.of(verb, None if target.agent else _note_step)
+            outcome = Outcome.of(verb, partial(_note_progress, target))
         run, status = outcome.run, outcome.status
-        outcome.report_error()
-        picture = leave_picture(run, picture, target.origin.folder)
+        if outcome.error:
+            report(outcome.error)
+        picture = leave_picture(
+            run, self.picture and self.here / self.picture, target.origin.folder
+        )
         if self.as_json:
             extra = {"output": _output(run), "picture": picture and str(picture)}
             print_json(run_json(run, status) | extra)
@@ -109,10 +109,15 @@ def announce_model(target: Target) -> None:
     if target.agent:
         model = origin.identity if origin.keeps_model else origin.model
         note(f"Model: {model}, because {target.model_reason}")
+    elif target.model_reason == ASKED_FOR:
+        note(f'Model: {origin.model}, for any agent in the graph whose model is "auto"')
 
 
-def _note_step(event: Event) -> None:
-    if isinstance(event, StepFinished) and not event.scope:
+def _note_progress(target: Target, event: Event) -> None:
+    if isinstance(event, RunStarted) and event.parent and event.parent.relation == "fork":
+        # From behind a guard, this is an earlier step than the one that was asked for.
+        note(f"Forked from step {event.parent.step} ({event.node}) of run {event.parent.id}")
+    elif isinstance(event, StepFinished) and not event.scope and not target.agent:
         edge = f" --{event.edge}--> " if event.edge else " --> "
         note(one_line(f"{event.node}{edge}{event.target or 'END'}"))
 

@@ -2,7 +2,20 @@
 
 import typer
 
-from agentgraph.cli import export, run
+from agentgraph.cli import (
+    answering,
+    chat,
+    check,
+    continuing,
+    diff,
+    draw,
+    export,
+    housekeeping,
+    listing,
+    replay,
+    run,
+    ui,
+)
 from agentgraph.cli.errors import Commands, common_options
 
 app = typer.Typer(
@@ -16,4 +29,20 @@ app = typer.Typer(
 )
 
 app.command("run")(run.run)
+app.command("chat")(chat.chat)
+app.command("runs")(listing.runs)
+app.command("show")(listing.show)
+app.command("draw")(draw.draw)
+app.command("diff")(diff.diff)
+app.command("ui")(ui.ui)
+app.command("approve")(answering.approve)
+app.command("deny")(answering.deny)
+app.command("answer")(answering.answer)
+app.command("recover")(continuing.recover)
+app.command("fork")(continuing.fork)
+app.command("replay")(replay.replay)
+app.command("cancel")(housekeeping.cancel)
+app.command("delete")(housekeeping.delete)
+app.command("check")(check.check)
+app.command("import")(housekeeping.import_run)
 app.command("export")(export.export)

@@ -4,8 +4,10 @@ import sys
 import sysconfig
 import traceback
 import warnings
+from contextlib import suppress
 from contextvars import ContextVar
 from enum import IntEnum
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -53,6 +55,11 @@ def common_options(
     ] = False,
 ) -> None:
     """The options that every command takes, before or after its name."""
+    from agentgraph.models.settings import read_dotenv
+
+    # Reading it marks its keys as secrets. A command that needs the file reports a bad one.
+    with suppress(AgentGraphError):
+        read_dotenv()
 
 
 class Commands(TyperGroup):
@@ -84,7 +91,10 @@ def report(error: BaseException) -> None:
     """Print an error as one line, after its traceback if that was asked for."""
     if _wants_traceback.get():
         note("".join(traceback.format_exception(error)).rstrip())
-    note(f"Error: {shorten(one_line(redact(_describe(error))), _LONGEST_MESSAGE)}")
+    if isinstance(error, KeyboardInterrupt):
+        note("\nInterrupted.")
+    else:
+        note(f"Error: {shorten(one_line(redact(_describe(error))), _LONGEST_MESSAGE)}")
 
 
 def _describe(error: BaseException) -> str:
@@ -95,14 +105,20 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
     text = str(error) if isinstance(error, AgentGraphError) else str(Failure.of(error))
-    frames = traceback.extract_tb(error.__traceback__)
-    if frame := next(filter(_is_users, reversed(frames)), None):
+    if frame := _users_frame(error):
         return f"{text} ({frame.filename}, line {frame.lineno}, in {frame.name})"
     return text
 
 
-def _is_users(frame: traceback.FrameSummary) -> bool:
+def _users_frame(error: BaseException) -> traceback.FrameSummary | None:
+    """The innermost line of the user's code; if that is installed, the line that we called."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename[:1] != "<"]
     libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    return not frame.filename.startswith("<") and not any(
-        Path(frame.filename).is_relative_to(folder) for folder in [*libraries, *agentgraph.__path__]
-    )
+    ours = list(agentgraph.__path__)
+    own = [frame for frame in frames if not _is_in(frame, libraries + ours)]
+    called = list(takewhile(lambda frame: not _is_in(frame, ours), reversed(frames)))
+    return next(reversed(own or called), None)
+
+
+def _is_in(frame: traceback.FrameSummary, folders: list[str]) -> bool:
+    return any(map(Path(frame.filename).is_relative_to, folders))

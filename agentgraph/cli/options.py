@@ -36,4 +36,7 @@ DrawOption = Annotated[
         "--draw", metavar="FILE", help="Where the run's picture goes; the suffix is its format."
     ),
 ]
+MaxStepsOption = Annotated[
+    int | None, Option(min=1, metavar="N", help="The most steps that a graph's run may take.")
+]
 JsonOption = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]

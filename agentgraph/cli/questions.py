@@ -5,6 +5,8 @@ from typing import Any
 
 from agentgraph import Run
 from agentgraph.cli.errors import UsageError
+from agentgraph.cli.inputs import parse_json
+from agentgraph.cli.output import note
 from agentgraph.journal.steps import Question
 from agentgraph.state.schema import violation
 
@@ -66,17 +68,37 @@ def read_answer(question: Question, text: str) -> Any:
     """The first reading of `text` that fits the question: as JSON, as yes or no, or as it stands."""
     readings: list[Any] = []
     try:
-        readings.append(json.loads(text))
-    except ValueError:
+        readings.append(parse_json(text))
+    except ValueError as error:
         if text.lstrip().startswith(("{", "[")) and violation(question.schema, text):
-            raise UsageError(
-                f"The answer is not valid JSON. The question takes {wanted(question)}."
-            ) from None
+            raise UsageError(f"The answer is not JSON: {error}. Mind the shell's quotes.") from None
     if is_yes_or_no(question) and (word := text.strip().lower()) in _YES_OR_NO:
         readings.append(_YES_OR_NO[word])
     readings.append(text)
     fitting = (value for value in readings if not violation(question.schema, value))
     return next(fitting, readings[0])  # if none fits, the engine says why
+
+
+def decision(question: Question, approved: bool, reason: str, always: bool = False) -> Any:
+    """The answer that approves or denies."""
+    if not is_yes_or_no(question):
+        takes = 'retry, fail or {"result": ...}' if question.in_doubt else wanted(question)
+        raise UsageError(
+            f"The question {question.key!r} is no yes or no question. "
+            f"Use agentgraph answer with {takes}."
+        )
+    if always and not may_be_permanent(question):
+        raise UsageError(
+            f"The question {question.key!r} must be approved each time. Leave out --always, "
+            'which is for tools with requires_approval="once".'
+        )
+    if takes_decision(question):
+        return {"approved": approved, "permanent": always, "reason": reason}
+    if reason:
+        note(
+            f"Warning: The question {question.key!r} takes only yes or no, so --reason is dropped."
+        )
+    return approved
 
 
 def open_question(run: Run[Any], name: str | None) -> Question:

@@ -12,6 +12,7 @@ from agentgraph.cli.options import (
     DEFAULT_STORE,
     DrawOption,
     JsonOption,
+    MaxStepsOption,
     ModelOption,
     StoreOption,
     TargetArgument,
@@ -32,6 +33,7 @@ InputArgument = Annotated[
 def run(
     name: TargetArgument,
     argument: InputArgument = None,
+    max_steps: MaxStepsOption = None,
     model: ModelOption = None,
     location: StoreOption = DEFAULT_STORE,
     picture: DrawOption = None,
@@ -47,7 +49,10 @@ def run(
     elif not (isinstance(given, str) and given.strip()):
         raise UsageError(f'An agent needs a query, as in: agentgraph run {name} "Hello"')
     with open_store(location) as store:
-        presentation.advance(target, lambda listen: target.run(given, store=store, on_event=listen))
+        presentation.advance(
+            target,
+            lambda listen: target.run(given, store=store, max_steps=max_steps, on_event=listen),
+        )
 
 
 def _state(graph: Graph[Any, Any], given: Any) -> Any:

@@ -12,9 +12,10 @@ from agentgraph.stores.base import RunInfo
 
 
 def is_missing(location: str) -> bool:
-    """Whether opening `location` would make a new file."""
-    is_file = location != ":memory:" and "://" not in location
-    return is_file and not Path(location).expanduser().exists()
+    """Whether opening `location` would make a new store on disk."""
+    path = Path(location).expanduser()
+    is_path = location != ":memory:" and "://" not in location
+    return is_path and (not path.exists() or (path.is_file() and not path.stat().st_size))
 
 
 def existing_store(location: str) -> Store:
@@ -24,6 +25,12 @@ def existing_store(location: str) -> Store:
             f"There is no store at {location}. Start a run here, or name a store with --store."
         )
     return open_store(location)
+
+
+def store_or_empty(location: str) -> Store:
+    """The store at `location`. The default one counts as empty until a run makes it."""
+    is_unused = location == DEFAULT_STORE and is_missing(location)
+    return open_store() if is_unused else existing_store(location)
 
 
 @contextmanager

@@ -43,8 +43,9 @@ def run_json(run: Run[Any], status: str) -> dict[str, Any]:
 
 
 def question_json(question: Question) -> dict[str, Any]:
-    """A question, with all that it takes to answer it."""
-    names = ("id", "key", "node", "prompt", "about", "schema", "in_doubt")
+    """A question, with all that it takes to answer it, and any answer that it has."""
+    names: tuple[str, ...] = ("id", "key", "node", "prompt", "about", "schema", "in_doubt")
+    names += ("answer", "answered_at", "answered_by")
     return {name: getattr(question, name) for name in names}
 
 

@@ -1,0 +1,120 @@
+"""`agentgraph chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from typing import Annotated
+
+from typer import Exit, Option
+
+from agentgraph import AgentGraphError, Store, open_store
+from agentgraph.cli.advancing import Outcome, announce_model
+from agentgraph.cli.errors import ExitCode, UsageError, report
+from agentgraph.cli.options import DEFAULT_STORE, ModelOption, StoreOption, TargetArgument
+from agentgraph.cli.output import note, say
+from agentgraph.cli.stores import command_line, stored_run
+from agentgraph.cli.summaries import next_moves
+from agentgraph.targets import Target, load_target, target_of
+
+_HELP = "/new forgets the history, and /quit or Ctrl-D leaves. Ctrl-C stops a turn."
+
+
+def chat(
+    name: TargetArgument,
+    after: Annotated[
+        str | None, Option(metavar="RUN", help="Go on with the conversation of this stored run.")
+    ] = None,
+    model: ModelOption = None,
+    location: StoreOption = DEFAULT_STORE,
+) -> None:
+    """Talk with an agent. Each turn is a stored run."""
+    if after is None:
+        target = load_target(name, model)
+    else:
+        with stored_run(location, after) as (store, info):
+            target, after = target_of(info, name, model), info.id
+            target.load(after, store=store)  # so that another graph's run is refused at once
+    conversation = _Chat(target, location, after)
+    announce_model(target)
+    with open_store(location) as store:
+        code = conversation.hold(store)
+    if conversation.last and store.backend.durable:
+        command = command_line(location, "chat", name, "--after", conversation.last)
+        note(f"To go on with this chat: {command}")
+    raise Exit(code)
+
+
+class _Chat:
+    """The turns of one conversation. `last` is the id of its latest run."""
+
+    def __init__(self, target: Target, location: str, after: str | None) -> None:
+        if target.agent is None:
+            raise UsageError(f"{target.name} is a graph, and only agents chat. Use agentgraph run.")
+        self._target, self._agent, self._location = target, target.agent, location
+        self._agent.display = "detailed"
+        self.last = self._after = after
+
+    def hold(self, store: Store) -> ExitCode:
+        """Take turns until the user leaves or a run pauses."""
+        worst = ExitCode.DONE
+        for line in _lines():
+            if line in ("/quit", "/exit"):
+                break
+            if line == "/new":
+                self._agent.reset()
+                self.last = self._after = None
+                note("The history is forgotten.")
+            elif line.startswith("/") and line[1:].isalpha():
+                note(f"There is no command {line}. {_HELP}")
+            elif (code := self._turn(line, store)) == ExitCode.PAUSED:
+                return code
+            elif code and not sys.stdin.isatty():  # a script cannot see that a turn failed
+                worst = code
+        return worst
+
+    def _turn(self, query: str, store: Store) -> ExitCode:
+        try:
+            outcome = Outcome.of(
+                lambda listen: self._target.run(
+                    query, store=store, after=self._after, on_event=listen
+                )
+            )
+        except (AgentGraphError, KeyboardInterrupt) as error:  # before the run began
+            report(error)
+            return ExitCode.FAILED
+        run = outcome.run
+        self.last, self._after = run.id, None
+        if outcome.error:
+            report(outcome.error)
+        turn, total = run.usage, self._agent.usage
+        note(
+            f"Tokens: {turn.input_tokens:,} in, {turn.output_tokens:,} out; "
+            f"{total.total_tokens:,} in this chat"
+        )
+        if run.status == "paused":
+            say("\n".join(next_moves(run, run.status, self._location)))
+        return outcome.exit_code
+
+
+def _lines() -> Iterator[str]:
+    """What the user types, until the input ends."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        with suppress(ImportError):
+            import_module("readline")  # gives input() its editing keys
+        note(_HELP)
+    while True:
+        try:
+            line = input("\nYou: " if is_terminal else "").strip()
+        except EOFError:
+            if is_terminal:
+                note()
+            return
+        except KeyboardInterrupt:
+            if not is_terminal:
+                raise
+            note(f"\n{_HELP}")
+        else:
+            if line:
+                yield line

@@ -1,0 +1,72 @@
+"""`agentgraph cancel`, `import` and `delete`. None of them loads any code."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from agentgraph import load_run, open_store
+from agentgraph.cli.errors import UsageError
+from agentgraph.cli.options import DEFAULT_STORE, JsonOption, RunArgument, StoreOption
+from agentgraph.cli.output import one_line, print_json, say
+from agentgraph.cli.pictures import default_picture
+from agentgraph.cli.stores import stored_run
+from agentgraph.cli.summaries import run_json, status_of
+from agentgraph.targets import Origin
+
+
+def cancel(
+    run: RunArgument, location: StoreOption = DEFAULT_STORE, as_json: JsonOption = False
+) -> None:
+    """Cancel a run, even one that another process has."""
+    with stored_run(location, run) as (store, info):
+        cancelled = store.cancel(info.id)
+    if as_json:
+        print_json(run_json(cancelled, cancelled.status))
+    elif cancelled.status == "running":
+        say(f"Asked run {info.id} to stop. It will, before its next effect or step.")
+    else:
+        say(f"Run {info.id} is {cancelled.status}.")
+
+
+def import_run(
+    file: Annotated[Path, Argument(metavar="FILE", help="A file that `export` wrote.")],
+    location: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """Add an exported run to the store."""
+    load_run(file)  # so that a bad file makes no store
+    with open_store(location) as store:
+        run = store.import_run(file)
+        info = store.find(run.id)
+    if as_json:
+        print_json(run_json(run, status_of(info)))
+    else:
+        say(one_line(f"Imported run {run.id} of {info.graph}, which is {status_of(info)}."))
+
+
+def delete(
+    run: RunArgument,
+    cascade: Annotated[
+        bool, Option("--cascade", help="Also delete its forks and the later turns of its chat.")
+    ] = False,
+    location: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete a run and its picture."""
+    with stored_run(location, run) as (store, info):
+        if not cascade and (children := store.runs(parent=info.id, limit=1)):
+            raise UsageError(
+                f"Run {children[0].id} builds on run {info.id}. Delete it first, or add --cascade."
+            )
+        family = [info]
+        for parent in family:
+            family += store.runs(parent=parent.id)
+        deleted = store.delete(info.id, cascade=cascade)
+    for member in family:
+        if origin := Origin.of(member):
+            default_picture(origin.folder, member.id).unlink(missing_ok=True)
+    if as_json:
+        print_json({"deleted": deleted})
+    else:
+        say("\n".join(f"Deleted run {run_id}" for run_id in deleted))

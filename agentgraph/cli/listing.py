@@ -1,0 +1,130 @@
+"""`agentgraph runs` and `show`."""
+
+from dataclasses import asdict
+from datetime import datetime
+from enum import StrEnum
+from typing import Annotated, Any, get_args
+
+from typer import Option
+
+from agentgraph import Store
+from agentgraph.cli.options import DEFAULT_STORE, JsonOption, RunArgument, StoreOption
+from agentgraph.cli.output import note, one_line, print_json, readable_json, say
+from agentgraph.cli.stores import store_or_empty, stored_run
+from agentgraph.cli.summaries import next_moves, question_json, run_json, status_of
+from agentgraph.journal.events import Status
+from agentgraph.journal.steps import Step
+from agentgraph.stores.base import RunInfo
+from agentgraph.targets import Origin
+from agentgraph.text import shorten, visible
+from agentgraph.view import step_table
+
+ListedStatus = StrEnum("ListedStatus", [*get_args(Status), "crashed"])  # type: ignore[misc]
+_MOST = 10**9  # so that a page's offset fits the store's integers
+
+
+def runs(
+    statuses: Annotated[
+        list[ListedStatus] | None, Option("--status", help="Only runs in this status. Repeatable.")
+    ] = None,
+    graph: Annotated[str | None, Option(metavar="NAME", help="Only runs of this graph.")] = None,
+    limit: Annotated[int, Option(min=1, max=_MOST, metavar="N", help="Runs on a page.")] = 20,
+    page: Annotated[int, Option(min=1, max=_MOST, metavar="N", help="Which page.")] = 1,
+    location: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """List stored runs, newest first."""
+    wanted = {status.value for status in statuses or ()}
+    with store_or_empty(location) as store:
+        found = _matching(store, wanted, graph, (page - 1) * limit, limit + 1)
+    if as_json:
+        print_json([_info_json(info) for info in found[:limit]])
+    elif found:
+        say(_table(found[:limit]))
+    else:
+        note("No runs match." if wanted or graph or page > 1 else "There are no runs yet.")
+    if len(found) > limit:
+        note(f"There are more: add --page {page + 1}")
+
+
+def _matching(
+    store: Store, wanted: set[str], graph: str | None, offset: int, limit: int
+) -> list[RunInfo]:
+    stored: list[Any] = ["running" if status == "crashed" else status for status in wanted]
+    if "running" not in stored:
+        return store.runs(status=stored, graph=graph, limit=limit, offset=offset)
+    # Only a look at each owner tells a crashed run from a running one.
+    found = [info for info in store.runs(status=stored, graph=graph) if status_of(info) in wanted]
+    return found[offset : offset + limit]
+
+
+def _info_json(info: RunInfo) -> dict[str, Any]:
+    origin = Origin.of(info)
+    fields = asdict(info) | {"status": status_of(info), "target": origin and origin.code}
+    del fields["owned"]
+    return fields
+
+
+def _table(found: list[RunInfo]) -> str:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    numbers = (Column(name, justify="right") for name in ("STEPS", "TOKENS"))
+    table = Table("RUN", "GRAPH", "STATUS", "AT", *numbers, "UPDATED", box=None, pad_edge=False)
+    for info in found:
+        when = f"{datetime.fromtimestamp(info.updated):%Y-%m-%d %H:%M}"
+        cells = (
+            info.id,
+            info.graph,
+            status_of(info),
+            info.node or "",
+            info.steps,
+            info.tokens,
+            when,
+        )
+        table.add_row(*(Text(shorten(visible(one_line(str(cell))), 40)) for cell in cells))
+    # Wide enough that no id is ever cut or wrapped.
+    console = Console(width=200, color_system=None)
+    with console.capture() as captured:
+        console.print(table)
+    return "\n".join(map(str.rstrip, captured.get().splitlines()))
+
+
+def show(
+    run: RunArgument,
+    with_state: Annotated[bool, Option("--state", help="Also print its whole state.")] = False,
+    location: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a run's steps and open questions."""
+    with stored_run(location, run) as (store, info):
+        loaded, origin = store.load(info.id), Origin.of(info)
+    status = status_of(info) if loaded.status == info.status else loaded.status
+    if as_json:
+        steps = [_step_json(step) for step in loaded.record.top.visits]
+        print_json(run_json(loaded, status) | {"target": origin and origin.code, "steps": steps})
+        return
+    say(step_table(loaded.record))
+    if status == "crashed":
+        say("It has crashed: the process that ran it is gone.")
+    if origin:
+        model = f", on {origin.identity}" if origin.identity else ""
+        say(one_line(f"Target: {origin.code}{model}"))
+    if with_state:
+        say(readable_json(loaded.state))
+    for line in next_moves(loaded, status, location, has_origin=origin is not None):
+        say(line)
+
+
+def _step_json(step: Step) -> dict[str, Any]:
+    return {
+        "index": step.index,
+        "node": step.node,
+        "edge": step.edge,
+        "seconds": step.seconds,
+        "usage": asdict(step.usage),
+        "changes": step.patch,
+        "effects": [{"key": e.key, "status": e.status, "result": e.result} for e in step.effects],
+        "questions": [question_json(question) for question in step.questions],
+    }

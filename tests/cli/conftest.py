@@ -1,0 +1,24 @@
+import sys
+
+import pytest
+
+from tests.loopback import Loopback
+
+
+@pytest.fixture(autouse=True)
+def own_imports(tmp_path, monkeypatch):
+    """What one test loads as a target is gone before the next."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A loopback server that every `openai:` model talks to."""
+    with Loopback() as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "loopback-key-0123")
+        yield server
