@@ -2,13 +2,16 @@
 
 import os
 import re
+from functools import lru_cache
 
 MASK = "[redacted]"
 _SHORTEST_SECRET = 8
-SECRET_NAME = re.compile(
+_LONGER_THAN_A_WORD = 16
+_SECRET_NAME = re.compile(
     r"(api.?key|access.?key|secret(.?key)?|passw(or)?d|token|authorization|credentials?)$", re.I
 )
 _KEY_SHAPE = re.compile(r"\bsk-[A-Za-z0-9_*-]{16,}")
+_DATABASE_URL = re.compile(r"postgres(?:ql)?://\S+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # C0 and C1 controls but tab and newline, direction overrides, and what XML cannot hold.
 _CONTROL = re.compile(
@@ -23,10 +26,18 @@ def register_secret(secret: str) -> None:
     _given_secrets.add(secret)
 
 
+@lru_cache(maxsize=4096)
+def is_secret_name(name: str) -> bool:
+    """Whether a variable, parameter or key with this name should be taken to hold a secret."""
+    return bool(_SECRET_NAME.search(name))
+
+
 def known_secrets() -> list[str]:
     """The registered keys and those in the environment, longest first."""
-    from_environment = {os.environ[name] for name in os.environ if SECRET_NAME.search(name)}
-    found = (s for s in from_environment | _given_secrets if len(s) >= _SHORTEST_SECRET)
+    from_environment = {os.environ[name] for name in os.environ if is_secret_name(name)}
+    # A password such as "postgres" is also a word, which must survive in a tool's result.
+    keys = {s for s in from_environment if len(s) >= _LONGER_THAN_A_WORD or not s.isalpha()}
+    found = (s for s in keys | _given_secrets if len(s) >= _SHORTEST_SECRET)
     return sorted(found, key=len, reverse=True)
 
 
@@ -34,7 +45,18 @@ def redact(text: str, secrets: list[str] | None = None) -> str:
     """`text` without the keys that this process knows, or anything shaped like one."""
     for secret in known_secrets() if secrets is None else secrets:
         text = text.replace(secret, MASK)
-    return _KEY_SHAPE.sub(MASK, text)
+    return without_password(_KEY_SHAPE.sub(MASK, text) if "sk-" in text else text)
+
+
+def without_password(text: str) -> str:
+    """`text` with the passwords taken out of any PostgreSQL URLs in it."""
+
+    def strip(url: re.Match[str]) -> str:
+        address, _, query = re.sub(r"(://[^:@/]*):.*@", r"\1@", url.group()).partition("?")
+        kept = [pair for pair in query.split("&") if pair and "password=" not in pair]
+        return f"{address}?{'&'.join(kept)}" if kept else address
+
+    return _DATABASE_URL.sub(strip, text) if "postgres" in text else text
 
 
 def encodable(text: str) -> str:

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "tests.servers"]
 
 settings.register_profile(
     "seeded",
@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 def clean_surroundings(tmp_path, monkeypatch):
     """No test sees the developer's keys or .env, or writes into the checkout."""
     for name in list(os.environ):
-        if name.startswith(("OPENAI_", "OLLAMA_")) or name in (
+        if name.startswith(("OPENAI_", "OLLAMA_", "TEMPORAL_")) or name in (
             "AGENTGRAPH_MODEL",
             "AGENTGRAPH_STORE",
         ):

@@ -219,6 +219,30 @@ def recover(plan: Plan, run: RunRef, max_steps: int | None, deps: Any, store: St
     return Job(plan, deps, store, run_id, opening)
 
 
+def take_over(plan: Plan, run_id: str, token: int, deps: Any, store: Store, world: World) -> Job:
+    """Go on with a running run that the caller has claimed, and holds `token` for."""
+
+    async def opening(writer: Writer) -> Any:
+        await writer.claim(token)
+        return _go_on(plan, deps, writer, [], None)
+
+    return Job(plan, deps, store, run_id, opening, world)
+
+
+def open_only(store: Store, run_id: str, opening: Callable[[Writer], Awaitable[Any]]) -> None:
+    """Store what `opening` adds and take no step, so that another owner can go on with the run."""
+    writer = Writer(store.backend, host := InlineHost(), run_id)
+
+    async def open_run() -> None:
+        await opening(writer)
+
+    try:
+        host.run(open_run())
+        writer.store_now()
+    finally:
+        writer.release()
+
+
 def _describe(status: str) -> str:
     return "crashed" if status == "running" else status
 

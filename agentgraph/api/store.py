@@ -128,15 +128,34 @@ class Store:
 
 
 def open_store(location: str | PathLike[str] = ":memory:") -> Store:
-    """Open the SQLite store in a file, making it if need be, or a new store in `:memory:`."""
+    """Open the store in a SQLite file or at a `postgresql://` URL, making it if need be.
+
+    `:memory:` gives a new store that lasts as long as this process.
+    """
     location = os.fspath(location)
     if location == ":memory:":
         return Store(MemoryBackend())
+    if location.startswith(("postgresql://", "postgres://")):
+        return Store(_postgres_backend(location))
     if scheme := re.match(r"[a-z][a-z0-9+]+://", location, re.IGNORECASE):
-        raise StoreError(f"There is no store for {scheme.group()} URLs. Give the path of a file.")
+        raise StoreError(
+            f"There is no store for {scheme.group()} URLs. "
+            "Give the path of a file, or a postgresql:// URL."
+        )
     from agentgraph.stores.sqlite import SqliteBackend
 
     return Store(SqliteBackend(Path(location)))
+
+
+def _postgres_backend(url: str) -> Backend:
+    try:
+        from agentgraph.stores.postgres import PostgresBackend
+    except ImportError:
+        raise StoreError(
+            "A PostgreSQL store needs the postgres extra. "
+            'In your clone of agentgraph, run: pip install ".[postgres]"'
+        ) from None
+    return PostgresBackend(url)
 
 
 def load_run(path: str | PathLike[str]) -> Run[dict[str, Any]]:

@@ -12,10 +12,11 @@ from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import RunStopped, StepFinished
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Track
-from agentgraph.runtime.signals import Halt, Pause, Signal, Stop
+from agentgraph.runtime.signals import Halt, Pause, Signal, Stop, Suspend
 from agentgraph.runtime.visit import Visit
 from agentgraph.runtime.world import World
 from agentgraph.runtime.writer import Writer
+from agentgraph.stores.base import UnreachableError
 from agentgraph.text import known_secrets
 
 # Called with every finished step in this process. Edge coverage listens here.
@@ -29,11 +30,13 @@ class Execution:
         self.writer = writer
         self.world = world
         self.shapes: dict[int, tuple[int, Shape]] = {}
+        self.latest_arguments: dict[str, dict[str, Any]] = {}
         self._halted: Signal | None = None
 
     async def run(self, plan: Plan, state: Any, deps: Any) -> None:
         """Advance the run until it stops, and journal how. Raises the error of one that fails."""
         error: Exception | None = None
+        stopped: RunStopped | None
         try:
             try:
                 await self.writer.flush()
@@ -41,6 +44,8 @@ class Execution:
                 stopped = RunStopped(status="done")
             except Pause as pause:
                 stopped = RunStopped(status="paused", waiting=list(dict.fromkeys(pause.waiting)))
+            except Suspend:
+                stopped = None
             except Stop:
                 stopped = RunStopped(status="cancelled")
             except (Halt, Exception) as raised:
@@ -48,7 +53,10 @@ class Execution:
                 stopped = RunStopped(status="failed", error=Failure.of(error))
                 if isinstance(raised, Halt) and raised.waiting:
                     stopped = RunStopped(status="paused", waiting=raised.waiting)
-            self.writer.add(stopped)
+                elif isinstance(raised, Halt) and isinstance(error, UnreachableError):
+                    stopped = None
+            if stopped:
+                self.writer.add(stopped)
             try:
                 await self.writer.flush(sync=True)
             except Halt as halt:

@@ -17,6 +17,10 @@ class Stop(Signal):
     """The run was asked to stop, and is at a point where nothing is in doubt."""
 
 
+class Suspend(Stop):
+    """This owner's turn is over, between two steps. The run stays `running`, for the next owner."""
+
+
 class Halt(Signal):
     """The run must end with `error`, which no retry, handler or error edge may absorb.
 

@@ -42,7 +42,7 @@ class World:
         return UNANSWERED
 
     def entering(self, track: Track, step: Step) -> None:
-        """A node is about to run."""
+        """A node is about to run. Raising `Suspend` here leaves it to the run's next owner."""
 
     def left(self, track: Track, step: Step) -> None:
         """A node's step was committed."""

@@ -31,6 +31,7 @@ class Writer:
         self._unstored: list[tuple[int, bytes]] = []
         self._stored = self._synced = self._sync_wanted = 0
         self._published = 0
+        self._let_go = False
         self._lock = RLock()
 
     async def create(self, start: RunStarted, inherited: Inheritance) -> None:
@@ -48,11 +49,11 @@ class Writer:
 
         await self._use_store(create)
 
-    async def claim(self) -> None:
-        """Take over a stored run, and only then read it."""
+    async def claim(self, token: int | None = None) -> None:
+        """Take over a stored run, and only then read it. `token` is that of a claim already made."""
 
         def claim() -> None:
-            self._token = self.backend.claim(self.run_id)
+            self._token = self.backend.claim(self.run_id) if token is None else token
             self.record = load_record(self.backend, self.run_id)
             self._stored = self._published = len(self.record.events)
             self.waited_for = self.record.waiting
@@ -102,7 +103,7 @@ class Writer:
 
     def release(self) -> None:
         """Give up the run, however it ended."""
-        if self._token is not None:
+        if self._token is not None and not self._let_go:
             with suppress(AgentGraphError):
                 self.backend.release(self.run_id, self._token)
 
@@ -122,6 +123,7 @@ class Writer:
             )
             del self._unstored[: len(batch)]
             self._stored = seq + len(batch)
+            self._let_go = position.status != "running"
             if sync:
                 self._synced = self._stored
 

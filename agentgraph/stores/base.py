@@ -19,7 +19,10 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class RunInfo:
-    """A run as a list shows it. A `running` one that is not `owned` has crashed."""
+    """A run as a list shows it.
+
+    A `running` one that is not `owned` waits for a worker if it is `scheduled`, and else has crashed.
+    """
 
     id: str
     graph: str
@@ -32,6 +35,7 @@ class RunInfo:
     parent: str | None
     target: str | None
     owned: bool
+    scheduled: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +108,10 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Let go of every resource and claim."""
+
+
+class UnreachableError(StoreError):
+    """A store's server is away. That is no fault of a run's, so the run stays `running`."""
 
 
 def missing(run_id: str, store: str) -> StoreError:

@@ -12,9 +12,10 @@ RUNNING = Position("running", "a", 0, 0)
 PAUSED = Position("paused", "b", 1, 7)
 
 
-@pytest.fixture(params=[":memory:", "runs.db"])
+@pytest.fixture(params=[":memory:", "runs.db", "postgres"])
 def backend(request):
-    with open_store(request.param) as store:
+    location = request.getfixturevalue("database") if request.param == "postgres" else request.param
+    with open_store(location) as store:
         yield store.backend
 
 

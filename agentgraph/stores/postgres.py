@@ -1,0 +1,253 @@
+"""Journals in PostgreSQL, which any number of machines may share.
+
+Every statement is safe to repeat, and every commit is synchronous, so a restart of the server
+loses nothing that a caller was told is stored.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from uuid import UUID, uuid4
+
+import psycopg
+
+from agentgraph.errors import StoreError
+from agentgraph.journal.events import Status
+from agentgraph.stores import base
+from agentgraph.stores.base import Position, Query, RunInfo
+from agentgraph.stores.postgres_owner import IS_FREE, Owner
+from agentgraph.stores.postgres_schema import prepare
+from agentgraph.stores.postgres_server import Server
+
+_ADD_LINES = """
+INSERT INTO agentgraph.events
+SELECT number, %(seq)s + place - 1, line
+FROM run, unnest(%(lines)b::bytea[]) WITH ORDINALITY AS given (line, place)
+ON CONFLICT DO NOTHING
+"""
+_CREATE = f"""
+WITH run AS (
+    INSERT INTO agentgraph.runs (id, graph, status, node, steps, tokens, parent, events, owner, claim)
+    SELECT %(id)s, %(graph)s, %(status)s, %(node)s, %(steps)s, %(tokens)s, %(parent)s, %(end)s,
+        %(me)s, %(claim)s
+    ON CONFLICT (id) DO UPDATE SET claim = runs.claim WHERE runs.claim = excluded.claim
+    RETURNING number, token
+), added AS ({_ADD_LINES})
+SELECT token FROM run
+"""
+_APPEND = f"""
+WITH run AS (
+    UPDATE agentgraph.runs
+    SET status = %(status)s, node = %(node)s, steps = %(steps)s, tokens = %(tokens)s,
+        updated = now(), events = greatest(events, %(end)s), scheduled = leased,
+        owner = CASE WHEN %(status)s = 'running' THEN owner END
+    WHERE id = %(id)s AND token = %(token)s AND owner IS NOT NULL AND events >= %(seq)s
+    RETURNING number, cancel_requested
+), added AS ({_ADD_LINES})
+SELECT cancel_requested FROM run
+"""
+_TAKE = "UPDATE agentgraph.runs SET owner = %(me)s, claim = %(claim)s, token = token + 1"
+_CLAIM = f"""
+{_TAKE}, leased = false, cancel_requested = false
+WHERE id = %(id)s AND (claim = %(claim)s OR {IS_FREE})
+RETURNING token
+"""
+# A request to cancel stays, since it may have been made of a worker that died before it saw it.
+_LEASE = f"""
+{_TAKE}, leased = true, scheduled = true, epoch = %(epoch)s
+WHERE id = %(id)s AND status = 'running'
+    AND (claim = %(claim)s OR epoch < %(epoch)s AND (leased OR {IS_FREE}))
+RETURNING token
+"""
+_READ = """
+SELECT events, line FROM agentgraph.runs LEFT JOIN agentgraph.events
+    ON run = number AND seq >= %(start)s AND seq < coalesce(%(stop)s, events)
+WHERE id = %(id)s ORDER BY seq
+"""
+_LIST = f"""
+SELECT id, graph, status, node, steps, tokens, date_part('epoch', created),
+    date_part('epoch', updated), parent, target, NOT {IS_FREE}, scheduled
+FROM agentgraph.runs
+"""
+_DELETE = f"""
+DELETE FROM agentgraph.runs WHERE id = %(id)s AND {IS_FREE}
+    AND NOT EXISTS (SELECT FROM agentgraph.runs WHERE parent = %(id)s)
+"""
+
+
+class Standing(NamedTuple):
+    """A run's status, and the highest epoch that it was leased with."""
+
+    status: Status
+    epoch: int
+
+
+class PostgresBackend:
+    """See `Backend`. Besides, a scheduler can `lease` its runs. `id` tells it from other stores."""
+
+    durable = True
+
+    def __init__(self, url: str) -> None:
+        self._server = server = Server(url)
+        self.name = server.name
+        try:
+            with server.connect() as connection:
+                self.id = prepare(connection, self.name)
+        except psycopg.Error as error:
+            raise server.explain(error) from None
+        server.open()
+        self._owner = Owner(server)
+        self._claims: dict[tuple[str, int], UUID] = {}
+        self._close = weakref.finalize(self, _close, server, self._owner)
+
+    def _query(self, statement: str, **values: Any) -> list[tuple[Any, ...]]:
+        return self._server.query(statement, {"me": self._owner.key, **values})
+
+    def _row(self, run_id: str, statement: str, **values: Any) -> tuple[Any, ...]:
+        for row in self._query(statement, id=run_id, **values):
+            return row
+        raise base.missing(run_id, self.name)
+
+    def _take(self, run_id: str, statement: str, **values: Any) -> int | None:
+        """The token of the claim that `statement` makes, if it makes one."""
+        self._owner.enrol()
+        claim = uuid4()
+        try:
+            rows = self._query(statement, id=run_id, claim=claim, **values)
+        except BaseException:
+            self._owner.release(run_id, claim)  # it may have been committed all the same
+            raise
+        if not rows:
+            return None
+        token: int = rows[0][0]
+        self._claims[run_id, token] = claim
+        return token
+
+    def create(
+        self,
+        run_id: str,
+        graph: str,
+        parent: str | None,
+        lines: Sequence[bytes],
+        position: Position,
+    ) -> int:
+        if parent is not None:
+            self._require(parent)
+        token = self._take(
+            run_id, _CREATE, graph=graph, parent=parent, **_batch(0, lines, position)
+        )
+        if token is None:
+            raise base.exists(run_id, self.name)
+        return token
+
+    def claim(self, run_id: str) -> int:
+        if (token := self._take(run_id, _CLAIM)) is None:
+            self._require(run_id)
+            raise base.taken(run_id)
+        return token
+
+    def lease(self, run_id: str, epoch: int) -> int | None:
+        """Claim a running run for a scheduler, and give the token; or None if it may not be had.
+
+        The scheduler judges its own workers, so a higher epoch displaces a lower one, dead or
+        alive, and a lower one never gets the run back. A live owner by `claim` is left alone.
+        """
+        return self._take(run_id, _LEASE, epoch=epoch)
+
+    def standing(self, run_id: str) -> Standing | None:
+        """What a scheduler needs to know of a run, if there is one."""
+        rows = self._query("SELECT status, epoch FROM agentgraph.runs WHERE id = %(id)s", id=run_id)
+        return Standing(*rows[0]) if rows else None
+
+    def _require(self, run_id: str) -> None:
+        if self.standing(run_id) is None:
+            raise base.missing(run_id, self.name)
+
+    def append(
+        self,
+        run_id: str,
+        token: int,
+        seq: int,
+        lines: Sequence[bytes],
+        position: Position,
+        sync: bool,
+    ) -> bool:
+        rows = self._query(_APPEND, id=run_id, token=token, **_batch(seq, lines, position))
+        if position.status == "running":
+            if not rows:
+                raise base.fenced(run_id)
+        else:
+            # This ends the claim, so a repeat after a lost reply is refused though all is stored.
+            if not rows and self.read(run_id, seq, seq + len(lines)) != (list(lines) or None):
+                raise base.fenced(run_id)
+            self._claims.pop((run_id, token), None)
+        return any(cancel for (cancel,) in rows)
+
+    def release(self, run_id: str, token: int) -> None:
+        if claim := self._claims.pop((run_id, token), None):
+            self._owner.release(run_id, claim)
+
+    def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
+        rows = self._query(_READ, id=run_id, start=start, stop=stop)
+        if not rows:
+            raise base.missing(run_id, self.name)
+        lines = [line for _, line in rows if line is not None]
+        if len(lines) != len(range(rows[0][0])[start:stop]):
+            raise StoreError(
+                f"Run {run_id} in {self.name} is damaged: an event was lost. "
+                "Restore it from a copy; other runs are not affected."
+            )
+        return lines
+
+    def runs(self, query: Query) -> list[RunInfo]:
+        conditions = {
+            "status = ANY(%(statuses)s)": bool(query.statuses),
+            "graph = %(graph)s": query.graph is not None,
+            "parent = %(parent)s": query.parent is not None,
+            "id >= %(prefix)s AND id < %(prefix)s || chr(127)": bool(query.prefix),
+        }
+        where = " AND ".join(sql for sql, applies in conditions.items() if applies) or "true"
+        rows = self._query(
+            f"{_LIST} WHERE {where} ORDER BY number DESC LIMIT %(limit)s OFFSET %(offset)s",
+            statuses=list(query.statuses),
+            graph=query.graph,
+            parent=query.parent,
+            prefix=query.prefix,
+            limit=query.limit,
+            offset=query.offset,
+        )
+        return [RunInfo(*row) for row in rows]
+
+    def request_cancel(self, run_id: str) -> None:
+        self._set(run_id, "cancel_requested", True)
+
+    def set_target(self, run_id: str, target: str) -> None:
+        self._set(run_id, "target", target)
+
+    def set_scheduled(self, run_id: str) -> None:
+        """Note that a scheduler is to go on with the run. That holds until another owner appends."""
+        self._set(run_id, "scheduled", True)
+
+    def _set(self, run_id: str, column: str, value: object) -> None:
+        statement = f"UPDATE agentgraph.runs SET {column} = %(value)s WHERE id = %(id)s RETURNING 1"
+        self._row(run_id, statement, value=value)
+
+    def delete(self, run_id: str) -> None:
+        self._require(run_id)
+        self._query(_DELETE, id=run_id)
+        if self.standing(run_id):
+            children = self.runs(Query(parent=run_id, limit=1))
+            raise base.has_child(run_id, children[0].id) if children else base.taken(run_id)
+
+    def close(self) -> None:
+        self._close()
+
+
+def _batch(seq: int, lines: Sequence[bytes], position: Position) -> dict[str, Any]:
+    return {"seq": seq, "end": seq + len(lines), "lines": list(lines), **position._asdict()}
+
+
+def _close(server: Server, owner: Owner) -> None:
+    if server.is_ours:
+        owner.close()
+        server.close()
