@@ -1,0 +1,43 @@
+"""The systems, and an entry: one system's way to do one workload."""
+
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+OURS = "agentgraph"
+FLOOR = "floor"
+# Each system, and the package that must be there for it to run.
+SYSTEMS = {
+    OURS: "agentgraph",
+    FLOOR: "openai",
+    "Burr": "burr",
+    "pydantic-graph": "pydantic_graph",
+    "LangGraph": "langgraph",
+    "LangChain": "langchain",
+    "openai-agents": "agents",
+    "pydantic-ai": "pydantic_ai",
+}
+
+
+def is_installed(system):
+    return find_spec(SYSTEMS[system]) is not None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`function` is in the system's file in `systems/`, unless `file` names another."""
+
+    system: str
+    function: str
+    variant: str = ""
+    options: dict = field(default_factory=dict, compare=False)
+    file: str = ""
+
+    @property
+    def label(self):
+        return f"{self.system}, {self.variant}" if self.variant else self.system
+
+    @property
+    def address(self):
+        """What a worker needs to find and call it."""
+        module = f"tests.benchmarks.systems.{self.file or self.system.lower().replace('-', '_')}"
+        return {"module": module, "function": self.function, "options": self.options}

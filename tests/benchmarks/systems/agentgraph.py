@@ -1,0 +1,111 @@
+"""agentgraph, with its default settings."""
+
+from typing import Literal
+
+from agentgraph import END, Context, Graph, State, open_store
+from tests.benchmarks import job as work
+
+
+class Counter(State):
+    limit: int
+    count: int = 0
+
+
+def ping(counter: Counter) -> None:
+    counter.count += 1
+
+
+def pong(counter: Counter) -> Literal["again", "done"]:
+    counter.count += 1
+    return "again" if counter.count < counter.limit else "done"
+
+
+def loop_graph(first=ping, second=pong, state=Counter):
+    return Graph(state, {first: second, second: {"again": first, "done": END}})
+
+
+def loop(job):
+    graph = loop_graph()
+    yield lambda: graph.run(Counter(limit=job.size), max_steps=job.size).state.count
+
+
+def concurrent(job, nodes):
+    graph = loop_graph(*map(work.as_async, (ping, pong))) if nodes == "async" else loop_graph()
+
+    async def one_run():
+        return (await graph.arun(Counter(limit=work.STEPS_PER_CONCURRENT_RUN))).state.count
+
+    yield lambda: work.at_once(one_run, job.size)
+
+
+def chat_parts(items):
+    """A state with a history, the node that adds to it, and a function that reads its texts."""
+    from agentgraph.models import Message
+
+    item_type, new_item, text_of = {
+        "messages": (Message, lambda n: Message("user", work.message_text(n)), lambda m: m.text),
+        "dicts": (dict[str, str], work.message_dict, lambda m: m["content"]),
+    }[items]
+
+    class Chat(State):
+        limit: int
+        messages: list[item_type] = []
+
+    def speak(chat: Chat) -> Literal["again", "done"]:
+        chat.messages.append(new_item(len(chat.messages)))
+        return "again" if len(chat.messages) < chat.limit else "done"
+
+    return Chat, speak, lambda run: [text_of(message) for message in run.state.messages]
+
+
+def history(job, items):
+    chat, speak, texts_of = chat_parts(items)
+    graph = Graph(chat, {speak: {"again": speak, "done": END}})
+    with open_store(job.database) as store:
+        yield lambda: texts_of(graph.run(chat(limit=job.size), store=store, max_steps=job.size))
+
+
+def new_agent(url, tools=(work.add,), **options):
+    from agentgraph import Agent
+    from agentgraph.models import OpenAIChat
+
+    model = OpenAIChat(work.MODEL, base_url=url, api_key=work.API_KEY)
+    return Agent(model, work.SYSTEM_PROMPT, tools, display="off", **options)
+
+
+def tool_loop(job):
+    agent = new_agent(job.url, max_iterations=job.size)
+
+    def converse():
+        agent.reset()
+        return agent.run(work.query(job.size)).output
+
+    yield converse
+
+
+def fan_out(job, branches):
+    class Item(State):
+        number: int
+
+    class Batch(State):
+        width: int
+        results: list[int] = []
+
+    async def square(number: int) -> int:
+        return number * number
+
+    async def square_item(item: Item) -> None:
+        item.number *= item.number
+
+    child = Graph(Item, {square_item: END})
+
+    async def by_effects(batch: Batch, ctx: Context[None]) -> None:
+        effects = (ctx.effect(str(n), square, n) for n in range(batch.width))
+        batch.results = await ctx.gather(*effects)
+
+    async def by_children(batch: Batch, ctx: Context[None]) -> None:
+        children = (ctx.call(str(n), child, Item(number=n)) for n in range(batch.width))
+        batch.results = [item.number for item in await ctx.gather(*children)]
+
+    graph = Graph(Batch, {by_effects if branches == "effects" else by_children: END})
+    yield lambda: graph.run(Batch(width=job.size)).state.results

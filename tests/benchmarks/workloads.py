@@ -1,0 +1,110 @@
+"""The six workloads that we run beside the peers: who takes part, and the goals."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tests.benchmarks import job
+from tests.benchmarks.entries import FLOOR, OURS, Entry
+from tests.benchmarks.goals import Faster, FileUnder, Within
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Times are shown in `unit`, and divided by the size if `per` names what the size counts."""
+
+    title: str
+    size: int
+    expected: Callable
+    entries: list
+    goals: list
+    unit: str = "ms"
+    per: str = ""
+    rounds: int = 1
+    shows: tuple = ()
+    new_process: bool = False
+
+
+def entries(function, *systems, **variants):
+    """An entry for each system. A keyword argument makes one for each of an option's values."""
+    options = [(name, value) for name, values in variants.items() for value in values]
+    return [
+        Entry(system, function, f"{name}: {value}" if name else "", {name: value} if name else {})
+        for system in systems
+        for name, value in options or [(None, None)]
+    ]
+
+
+GRAPH_SYSTEMS = (OURS, "Burr", "pydantic-graph", "LangGraph")
+
+WORKLOADS = {
+    "loop": Workload(
+        "Two-node loop of {size:,} steps, in memory",
+        5_000,
+        int,
+        entries("loop", *GRAPH_SYSTEMS, FLOOR),
+        [Faster(2, "Burr"), Faster(12, "LangGraph")],
+        unit="µs",
+        per="step",
+    ),
+    "history": Workload(
+        "{size:,} steps that each add a 1 KB message, on SQLite",
+        1_000,
+        job.texts,
+        [
+            *entries("history", OURS, items=["messages", "dicts"]),
+            *entries("history", "Burr"),
+            *entries("history", "LangGraph", channel=["reducer", "delta"]),
+            *entries("history", FLOOR, synchronous=["normal", "full"]),
+        ],
+        [Faster(10, "Burr"), Faster(10, "LangGraph"), FileUnder(3)],
+        unit="µs",
+        per="step",
+        shows=("file", "fsyncs"),
+    ),
+    "tool-loop": Workload(
+        "{size}-turn tool loop over loopback HTTP",
+        20,
+        job.answer,
+        [
+            *entries("tool_loop", OURS, "LangChain", "openai-agents", "pydantic-ai"),
+            *entries("tool_loop", FLOOR, sdk=["create", "post"]),
+        ],
+        [Faster(3), Within(1.3, FLOOR)],
+        per="turn",
+        rounds=5,
+    ),
+    "concurrent": Workload(
+        f"{{size:,}} concurrent {job.STEPS_PER_CONCURRENT_RUN}-step runs",
+        1_000,
+        lambda size: [job.STEPS_PER_CONCURRENT_RUN] * size,
+        [
+            *entries("concurrent", OURS, "Burr", nodes=["async", "sync"]),
+            *entries("concurrent", "pydantic-graph", "LangGraph", FLOOR),
+        ],
+        [Faster(3, "Burr"), Within(1, "Burr", "peak")],
+        shows=("peak",),
+    ),
+    "fan-out": Workload(
+        "{size:,}-way fan-out",
+        1_000,
+        job.squares,
+        [
+            *entries("fan_out", OURS, branches=["effects", "graphs"]),
+            *entries("fan_out", "pydantic-graph", FLOOR),
+            *entries("fan_out", "LangGraph", nodes=["async", "sync"]),
+        ],
+        [Faster(3, "pydantic-graph"), Faster(3, "LangGraph")],
+        rounds=2,
+    ),
+    "start": Workload(
+        "New process: import, build, run {size} steps",
+        10,
+        int,
+        [
+            *entries("loop", *GRAPH_SYSTEMS),
+            Entry(FLOOR, "loop_after_imports", "import pydantic and networkx"),
+        ],
+        [Faster(1), Within(1.2, FLOOR)],
+        new_process=True,
+    ),
+}
