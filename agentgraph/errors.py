@@ -51,6 +51,10 @@ class StoreError(AgentGraphError):
     """A store cannot be read or written, or does not hold the run."""
 
 
+class SchedulerError(AgentGraphError):
+    """Temporal cannot be reached, or cannot be used as asked."""
+
+
 class ModelError(AgentGraphError):
     """A model gave no usable reply. `status` and `code` are the server's, where it sent them."""
 

@@ -98,6 +98,8 @@ def declared_parameters(
 
 def explicit_parameters(given: Any, owner: str) -> Parameters:
     """Parameters from a pydantic model, a JSON schema, or a name, type and description for each."""
+    if isinstance(given, SchemaParameters):
+        return given
     if isinstance(given, type) and issubclass(given, BaseModel):
         return TypedParameters(given)
     if isinstance(given, str):

@@ -1,6 +1,7 @@
 """JSON schemas for models to read, and types from the ways in which users describe data."""
 
 import json
+import re
 import sys
 import typing
 from collections.abc import Mapping
@@ -58,6 +59,9 @@ def is_schema(value: Any) -> bool:
 def checked_schema(schema: Mapping[str, Any], owner: str) -> dict[str, Any]:
     """A copy of a user's schema, if it is a valid one that refers to nothing outside itself."""
     from jsonschema import Draft202012Validator, SchemaError, validators
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
 
     try:
         text = json.dumps(dict(schema))
@@ -69,6 +73,12 @@ def checked_schema(schema: Mapping[str, Any], owner: str) -> dict[str, Any]:
         ) from None
     if text.count('"$ref": "') != text.count('"$ref": "#'):
         raise GraphError(f"{owner} refers to another document. Put that schema under $defs.")
+    resolver = Registry().resolver_with_root(DRAFT202012.create_resource(copy))
+    for reference in map(json.loads, re.findall(r'"\$ref": ("#(?:[^"\\]|\\.)*")', text)):
+        try:
+            resolver.lookup(reference)
+        except Unresolvable:
+            raise GraphError(f"{owner} refers to {reference!r}, which it lacks.") from None
     return copy
 
 

@@ -91,7 +91,7 @@ def _manifest_in(folder: Path) -> list[Path]:
 def _parse(text: str) -> tuple[str, str, str]:
     if not (parts := _FRONT_MATTER.match(text)):
         raise ValueError("it must begin with a name and a description between two lines of ---.")
-    fields = _fields(parts[1])
+    fields = _fields(parts[1].replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
     name, description = (_one_line(fields, key) for key in ("name", "description"))
     if not _NAME.fullmatch(name):
         raise ValueError(

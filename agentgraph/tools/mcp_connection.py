@@ -1,0 +1,146 @@
+"""A connection to an MCP server, on an event loop of its own.
+
+The SDK needs one task to hold a connection open, on a loop that keeps running. The loops of sync
+runs stop between runs, and a user's own exception would leave that task inside an ExceptionGroup.
+"""
+
+import asyncio
+import os
+from concurrent.futures import Future, InvalidStateError
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import anyio
+import mcp
+from anyio.abc import TaskStatus
+from anyio.from_thread import start_blocking_portal
+from mcp import types
+from mcp.shared.exceptions import SessionNotFoundError
+
+from agentgraph.errors import MCPError
+from agentgraph.tools.mcp_content import content_of
+from agentgraph.tools.mcp_failures import call_failure, connect_failure
+from agentgraph.tools.mcp_tools import Content
+from agentgraph.tools.mcp_transports import Transport, responses
+
+MAX_PAGES = 200
+_EXPIRED_SESSION_SECONDS = 60
+
+
+class _Session(NamedTuple):
+    client: mcp.Client
+    lifetime: anyio.CancelScope
+
+
+class Connection:
+    """Starts to connect when it is made. `listing` gives the server's tools, or an `MCPError`."""
+
+    _session: _Session
+
+    def __init__(self, transport: Transport, connect_timeout: float) -> None:
+        self.listing: Future[list[types.Tool]] = Future()
+        self._transport = transport
+        self._connect_timeout = connect_timeout
+        self._process = os.getpid()
+        self._renewing = asyncio.Lock()
+        self._thread = ExitStack()
+        self._portal = self._thread.enter_context(start_blocking_portal())
+        self._serving = self._portal.start_task_soon(self._serve)
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Content:
+        """Call a tool from any loop. Cancelling this tells the server to stop."""
+        if os.getpid() != self._process:
+            raise MCPError("An MCP connection does not survive a fork. Connect in this process.")
+        try:
+            result = self._portal.start_task_soon(self._call, name, arguments)
+        except RuntimeError:  # another thread has just closed it
+            raise self._ended() from None
+        return content_of(await asyncio.wrap_future(result))
+
+    def close(self) -> None:
+        """End the session and the thread. Calls that are under way are in doubt."""
+        if os.getpid() == self._process:
+            self._serving.cancel()
+            self._thread.close()
+            self.listing.cancel()
+
+    async def _serve(self) -> None:
+        async with anyio.create_task_group() as self._sessions:
+            with suppress(InvalidStateError):  # whoever waited for the listing was cancelled
+                try:
+                    self.listing.set_result(await self._connect())
+                except MCPError as error:
+                    self.listing.set_exception(error)
+            await anyio.sleep_forever()
+
+    async def _connect(self) -> list[types.Tool]:
+        responses.set([])
+        try:
+            with anyio.move_on_after(self._connect_timeout):
+                session: _Session = await self._sessions.start(self._hold_session)
+                listing = await _list_tools(session.client)
+                self._session = session
+                return listing
+            raise TimeoutError(
+                f"it did not answer in {self._connect_timeout} s. If it is only slow to start, "
+                "raise connect_timeout"
+            )
+        except Exception as error:
+            raise connect_failure(self._transport, error, responses.get()) from None
+
+    async def _hold_session(self, *, task_status: TaskStatus[_Session]) -> None:
+        with anyio.CancelScope() as lifetime:
+            # A result that breaks its output schema is still the result of a call that took place.
+            async with mcp.Client(
+                self._transport.open(), cache=None, validate_tool_results=False
+            ) as client:
+                task_status.started(_Session(client, lifetime))
+                await anyio.sleep_forever()
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        session = self._session
+        with suppress(SessionNotFoundError):
+            return await self._send(session, name, arguments)
+        # The server restarted or forgot an idle session, and did nothing with the call.
+        async with self._renewing:
+            if self._session is session and not self._serving.done():
+                await self._connect()
+                # Not at once, so that other calls on it are refused too, and not cut off.
+                session.lifetime.deadline = anyio.current_time() + _EXPIRED_SESSION_SECONDS
+        try:
+            return await self._send(self._session, name, arguments)
+        except SessionNotFoundError:
+            raise MCPError(
+                f"The MCP server {self._transport.label} refused the call: it keeps losing its sessions."
+            ) from None
+
+    async def _send(
+        self, session: _Session, name: str, arguments: dict[str, Any]
+    ) -> types.CallToolResult:
+        if self._serving.done() or self._transport.has_ended():
+            raise self._ended()
+        responses.set([])
+        try:
+            return await session.client.call_tool(name, arguments)
+        except SessionNotFoundError:
+            raise
+        except Exception as error:
+            raise call_failure(self._transport, error, responses.get()) from None
+
+    def _ended(self) -> MCPError:
+        return MCPError(
+            f"The MCP server {self._transport.label} has ended, so the call was not sent. "
+            f"Close it and connect again.{self._transport.last_words()}"
+        )
+
+
+async def _list_tools(client: mcp.Client) -> list[types.Tool]:
+    if client.server_capabilities.tools is None:
+        raise LookupError("it offers no tools")
+    tools, cursor = list[types.Tool](), None
+    for _ in range(MAX_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        if not (cursor := page.next_cursor):
+            return tools
+    raise LookupError(f"its list of tools has not ended after {MAX_PAGES} pages")

@@ -1,0 +1,88 @@
+"""What went wrong with an MCP request, and whether a call may have taken place even so."""
+
+import httpx2
+import mcp
+from mcp import types
+from mcp.shared.exceptions import ConnectionClosedError
+from pydantic import ValidationError
+
+from agentgraph.errors import InDoubtError, MCPError
+from agentgraph.text import redact, shorten, visible
+from agentgraph.tools.mcp_transports import Transport
+
+_BEFORE_SENDING = (
+    httpx2.ConnectError,
+    httpx2.ConnectTimeout,
+    httpx2.PoolTimeout,
+    httpx2.ProxyError,
+)
+# The SDK and proxies use these codes for an answer that was lost or could not be read.
+_NO_ANSWER = {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.PARSE_ERROR}
+_HINTS = {
+    401: " Check the credentials in `headers`.",
+    403: " Check the credentials in `headers`.",
+    404: " Check the URL, which often ends in /mcp.",
+    405: " Check the URL, which often ends in /mcp.",
+}
+
+
+def connect_failure(
+    transport: Transport, error: BaseException, responses: list[httpx2.Response]
+) -> MCPError:
+    """The error for a server that did not start or answer."""
+    return MCPError(
+        f"Cannot connect to the MCP server {transport.label}: "
+        f"{_reason(error, responses)}{transport.last_words()}"
+    )
+
+
+def call_failure(
+    transport: Transport, error: Exception, responses: list[httpx2.Response]
+) -> MCPError | InDoubtError:
+    """The error for a call without a result. It is in doubt unless it is known not to have run."""
+    reason = _reason(error, responses)
+    if not responses and isinstance(error.__cause__, _BEFORE_SENDING):
+        return MCPError(f"The call did not reach the MCP server {transport.label}: {reason}")
+    if _is_refusal(error, responses):
+        return MCPError(f"The MCP server {transport.label} refused the call: {reason}")
+    return InDoubtError(
+        f"The MCP server {transport.label} gave no result, and the call may have taken place: "
+        f"{reason}{transport.last_words()}"
+    )
+
+
+def _is_refusal(error: Exception, responses: list[httpx2.Response]) -> bool:
+    if not isinstance(error, mcp.MCPError) or isinstance(error, ConnectionClosedError):
+        return False
+    if responses:
+        last = responses[-1]
+        if last.is_client_error or last.is_redirect:
+            return True
+        # A gateway's 502 or 504, or a web page, says nothing of what the server behind it did.
+        kind = last.headers.get("content-type", "").lower()
+        if last.status_code != 200 or not kind.startswith(
+            ("application/json", "text/event-stream")
+        ):
+            return False
+    return error.code not in _NO_ANSWER
+
+
+def _reason(error: BaseException, responses: list[httpx2.Response]) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    hint = ""
+    if isinstance(error.__cause__, httpx2.RequestError):
+        text = str(error.__cause__) or type(error.__cause__).__name__
+        hint = " Check that the server is running."
+    elif isinstance(error, ConnectionClosedError):
+        text = "the connection closed"
+    elif isinstance(error, ValidationError):
+        text = "its answer does not follow the protocol"
+    elif isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError):
+        text, hint = str(error), " Check the command and `cwd`."
+    elif responses and responses[-1].is_error:
+        status = responses[-1].status_code
+        text, hint = f"HTTP {status}, {error}", _HINTS.get(status, "")
+    else:
+        text = str(error) or type(error).__name__
+    return f"{shorten(visible(redact(text)), 1000).rstrip('.')}.{hint}"

@@ -1,0 +1,180 @@
+"""The two ways to reach an MCP server, and what each can tell about a request that failed."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import httpx2
+from mcp import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+
+from agentgraph.errors import GraphError, ModelError
+from agentgraph.models.endpoint import address, check_url
+from agentgraph.text import is_secret_name, redact, register_secret, shorten, visible
+
+MAX_EVENT_BYTES = 2**25  # the SDK's own limit is too small for a screenshot
+_KEPT_LINES = 10
+_ALSO_is_secret_name = re.compile(r"(key|auth|cookie|[_-]pat)$", re.IGNORECASE)
+_TOKEN_SHAPE = re.compile(r"(?=[\w-]*\d)[\w-]{20,}")
+_log = logging.getLogger("agentgraph.mcp")
+# Without a handler, Python would print the SDK's traceback for each stray line from a server.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+# The HTTP responses to the current task's request, whose status the SDK's errors leave out.
+responses: ContextVar[list[httpx2.Response]] = ContextVar("responses")
+
+
+class StdioTransport:
+    """A server that runs as a child process."""
+
+    def __init__(self, command: list[str], env: dict[str, str], cwd: Path | None) -> None:
+        _register_secrets(env.items())
+        self._parameters = StdioServerParameters(
+            command=command[0], args=command[1:], env=env, cwd=cwd
+        )
+        # Enough to tell servers apart. Later arguments often hold a key or a database's password.
+        words = [command[0], *[word for word in command[1:3] if not word.startswith("-")][:1]]
+        self.label = repr(redact(" ".join(shorten(Path(address(w)).name, 60) for w in words)))
+        self._stderr: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._reader: threading.Thread | None = None
+        self._incoming: Any = None
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Any]:
+        """The streams of a new process, which has ended when the block has."""
+        self._stderr.clear()
+        self._incoming = None
+        read_end, write_end = os.pipe()
+        self._reader = threading.Thread(target=self._read_stderr, args=(read_end,), daemon=True)
+        self._reader.start()
+        with os.fdopen(write_end, "w") as stderr:
+            async with stdio_client(self._parameters, stderr) as streams:
+                stderr.close()  # the child has its own copy, and the reader ends with that one
+                self._incoming = streams[0]
+                yield streams
+
+    def _read_stderr(self, descriptor: int) -> None:
+        with os.fdopen(descriptor, encoding="utf-8", errors="replace") as pipe:
+            while line := pipe.readline(2**16):
+                if shown := shorten(visible(redact(line.rstrip())), 300):
+                    self._stderr.append(shown)
+                    _log.debug("%s: %s", self.label, shown)
+
+    def has_ended(self) -> bool:
+        """Whether the server has closed its output, so that nothing can be asked of it."""
+        return self._incoming is not None and not self._incoming.statistics().open_send_streams
+
+    def last_words(self) -> str:
+        """The end of the server's stderr, to close an error's message with."""
+        if self._reader and self.has_ended():
+            self._reader.join(1)
+        lines = self._stderr.copy()
+        return "\n  ".join([" Its stderr ends:", *lines]) if lines else ""
+
+
+class HTTPTransport:
+    """A server at a URL."""
+
+    def __init__(self, url: str, headers: dict[str, str], connect_timeout: float) -> None:
+        try:
+            check_url(url, "The target")
+        except ModelError:
+            raise GraphError(
+                'An MCP server is a URL, such as "http://localhost:8000/mcp", '
+                'or a command as a list, such as ["python", "server.py"].'
+            ) from None
+        parts = urlsplit(url)
+        password = ("password", unquote(parts.password or ""))
+        _register_secrets([*headers.items(), *parse_qsl(parts.query), password])
+        for token in _TOKEN_SHAPE.findall(" ".join([parts.path, parts.query, *headers.values()])):
+            register_secret(token)
+        for name, value in headers.items():
+            if not re.fullmatch(r"[ -~]*", value) or value != value.strip():
+                raise GraphError(
+                    f"The header {name!r} holds a line break, a character outside ASCII, "
+                    "or a space at one end. Copy its value again."
+                )
+        self.label = redact(address(url))
+        self._url = url
+        self._headers = headers
+        # Reading has no limit here, because each tool has its own.
+        self._timeout = httpx2.Timeout(connect_timeout, read=None)
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Any]:
+        """The streams of a new session."""
+        async with (
+            httpx2.AsyncClient(
+                headers=self._headers, timeout=self._timeout, event_hooks={"response": [_note]}
+            ) as http,
+            streamable_http_client(
+                self._url,
+                http_client=http,
+                max_sse_event_size=MAX_EVENT_BYTES,
+                keep_open_on_network_error=True,
+            ) as streams,
+        ):
+            yield streams
+
+    def has_ended(self) -> bool:
+        """Never: a server that is down may be back for the next request."""
+        return False
+
+    def last_words(self) -> str:
+        """Nothing, since the server's log is elsewhere."""
+        return ""
+
+
+Transport = StdioTransport | HTTPTransport
+
+
+def transport_for(
+    target: str | Sequence[str | os.PathLike[str]],
+    env: Mapping[str, str] | None,
+    cwd: str | os.PathLike[str] | None,
+    headers: Mapping[str, str] | None,
+    connect_timeout: float,
+) -> Transport:
+    """The transport for the options of `MCPServer`, which are checked here."""
+    for name, value in [*(env or {}).items(), *(headers or {}).items()]:
+        if not isinstance(value, str):
+            raise GraphError(f"The value of {name!r} must be a string, not {type(value).__name__}.")
+    if isinstance(target, str):
+        transport = HTTPTransport(target, dict(headers or {}), connect_timeout)
+        if env or cwd:
+            raise GraphError("env and cwd are for a command. A server at a URL takes headers.")
+        return transport
+    if headers:
+        raise GraphError("headers are for a URL. A command takes env.")
+    if not (
+        isinstance(target, Sequence)
+        and target
+        and all(isinstance(word, str | os.PathLike) for word in target)
+    ):
+        raise GraphError('A command is a list of strings, such as ["python", "server.py"].')
+    command = [os.fspath(word) for word in target]
+    return StdioTransport(command, dict(env or {}), Path(cwd) if cwd else None)
+
+
+async def _note(response: httpx2.Response) -> None:
+    if response.request.method == "POST":
+        responses.get([]).append(response)
+
+
+def _register_secrets(pairs: Iterable[tuple[str, str]]) -> None:
+    for name, value in pairs:
+        if is_secret_name(name) or _ALSO_is_secret_name(name):
+            register_secret(value)
+            # A server may echo the token without its "Bearer", or one cookie of several.
+            for part in re.split(r"[\s;]+", value):
+                register_secret(part)
