@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from agentgraph.cli.errors import UsageError
-from agentgraph.cli.options import DEFAULT_STORE, JsonOption, RunArgument, StoreOption
+from agentgraph.cli.options import DEFAULT_STORE, JsonOption, RunArgument, StoreOption, TargetOption
 from agentgraph.cli.output import print_json, say
+from agentgraph.cli.replay import export_test
 from agentgraph.cli.stores import stored_run
 
 
@@ -16,11 +17,26 @@ def export(
     file: Annotated[
         Path | None, Argument(metavar="FILE", help="Where to write it; by default ID.jsonl.")
     ] = None,
+    tests: Annotated[
+        Path | None,
+        Option("--pytest", metavar="DIR", help="Write it there, with a test that replays it."),
+    ] = None,
+    step: Annotated[
+        int | None, Option(metavar="N", help="With --pytest, test only the node of this step.")
+    ] = None,
+    code: TargetOption = None,
     location: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a run to a JSON Lines file."""
+    """Write a run to a JSON Lines file, or as a test."""
+    if tests and file:
+        raise UsageError("--pytest names the files itself. Leave out FILE.")
+    if not tests and (step is not None or code):
+        raise UsageError("--step and --target are for a test. Add --pytest DIR.")
     with stored_run(location, run) as (store, info):
+        if tests:
+            export_test(store, info, tests, step, code, as_json)
+            return
         file = file or Path(f"{info.id}.jsonl")
         if file.resolve() == Path(store.backend.name):
             raise UsageError(f"{file} is the store itself. Export to another file.")

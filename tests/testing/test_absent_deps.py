@@ -101,3 +101,10 @@ def test_any_other_use_asks_for_deps_and_is_no_divergence(use, path):
         graph.replay(run)
     assert not isinstance(raised.value, ReplayError)
     assert graph.replay(run, deps=services()).state == run.state
+
+
+def test_a_method_written_in_c_can_be_named():
+    async def commit(box, ctx: Context[sqlite3.Connection]):
+        await ctx.effect("commit", ctx.deps.commit)
+
+    assert run_node(commit, Box(), effects={"commit": None}).effects[0].name == "commit"

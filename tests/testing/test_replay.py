@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from tenacity import retry_if_result
 
 from agentgraph import (
     END,
@@ -323,3 +324,29 @@ def test_a_run_that_was_resumed_under_new_code():
     today = build(node(triage, name="sort"), node(review, name="check"), migrations=migrations)
     run = answer(today, shop.run(Order(), deps=Bank()), True, deps=Bank())
     assert today.replay(run).path == ["sort", "check", "pay"]
+
+
+def test_a_limited_gather_that_failed_begins_no_more_than_it_did():
+    async def work(box, ctx):
+        has_failed = asyncio.Event()
+
+        async def job(number):
+            if number == 1:
+                has_failed.set()
+                raise KeyError(number)
+            await has_failed.wait()
+
+        await ctx.gather(*(ctx.effect(str(n), job, n) for n in range(5)), limit=2)
+
+    graph = Graph(Box, {work: {None: END, KeyError: END}})
+    [step] = graph.replay(graph.run(Box())).steps
+    assert (step.edge, [effect.key for effect in step.effects]) == ("KeyError", ["0", "1"])
+
+
+def test_results_that_a_policy_rejected():
+    outside, policy = Outside(None, 4), tries(2, retry=retry_if_result(lambda got: got is None))
+
+    async def poll(box, ctx):
+        box.value = await ctx.effect("poll", outside, retry=policy)
+
+    assert only(poll).replay(only(poll).run(Box())).state.value == 4

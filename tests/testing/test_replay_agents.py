@@ -3,7 +3,7 @@ import pytest
 from agentgraph import Agent, Decision, ReActAgent, ReplayError, Workspace, tool
 from agentgraph.testing import ScriptedModel, call
 from tests.kit import tries
-from tests.testing.shop import add
+from tests.testing.shop import add, guarded_add
 
 
 def agent(script=(), prompt="Be brief.", tools=add, cls=Agent, **options):
@@ -54,3 +54,21 @@ def test_a_later_turn_of_a_react_conversation():
     talker.run("1+1?")
     run = talker.run("Sure?")
     assert agent(cls=ReActAgent).replay(run.store.load(run.id)).output == "Still 2"
+
+
+def test_a_sub_agents_changed_prompt():
+    def team(prompt, outer=(), inner=()):
+        return agent(outer, tools=tool(agent(inner, prompt), name="helper", description="Helps."))
+
+    run = team("Add.", [call("helper", query="1+1?"), "2"], [call("add", a=1), "2"]).run("1+1?")
+    assert team("Add.").replay(run).output == "2"
+    with pytest.raises(ReplayError, match="step 2, child 'helper', step 0: think gave the effect"):
+        team("Guess.").replay(run)
+
+
+def test_a_pause_a_live_workspace_and_a_format():
+    options = {"approver": None, "workspace": {"live": object()}, "response_format": {"sum": 0}}
+    asker = agent([call("add", a=1), '{"sum": 2}'], tools=guarded_add, **options)
+    run = asker.run("1+1?")
+    assert asker.replay(run).questions[0].key == "add"
+    assert asker.replay(asker.resume(run, {run.questions[0].id: True})).output == {"sum": 2}
