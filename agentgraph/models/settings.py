@@ -3,7 +3,7 @@
 import os
 
 from agentgraph.errors import ModelError
-from agentgraph.text import SECRET_NAME, register_secret
+from agentgraph.text import is_secret_name, register_secret
 
 
 def from_environment(name: str) -> str:
@@ -24,7 +24,7 @@ def read_dotenv() -> dict[str, str]:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
     else:
         settings = {name: value.strip() for name, value in values.items() if value}
-        for name in filter(SECRET_NAME.search, settings):
+        for name in filter(is_secret_name, settings):
             register_secret(settings[name])
         return {name: value for name, value in settings.items() if value}
     # Raised out here, because a decoding error holds the file's bytes, keys included.
