@@ -24,7 +24,8 @@ from agentgraph.text import is_secret_name, redact, register_secret, shorten, vi
 
 MAX_EVENT_BYTES = 2**25  # the SDK's own limit is too small for a screenshot
 _KEPT_LINES = 10
-_ALSO_is_secret_name = re.compile(r"(key|auth|cookie|[_-]pat)$", re.IGNORECASE)
+_ALSO_SECRET_NAME = re.compile(r"(key|auth|cookie|[_-]pat)$", re.IGNORECASE)
+_LAUNCHER = re.compile(r"(python[\d.]*|node|npx|uvx|bunx?)(\.\w+)?", re.IGNORECASE)
 _TOKEN_SHAPE = re.compile(r"(?=[\w-]*\d)[\w-]{20,}")
 _log = logging.getLogger("agentgraph.mcp")
 # Without a handler, Python would print the SDK's traceback for each stray line from a server.
@@ -42,9 +43,7 @@ class StdioTransport:
         self._parameters = StdioServerParameters(
             command=command[0], args=command[1:], env=env, cwd=cwd
         )
-        # Enough to tell servers apart. Later arguments often hold a key or a database's password.
-        words = [command[0], *[word for word in command[1:3] if not word.startswith("-")][:1]]
-        self.label = repr(redact(" ".join(shorten(Path(address(w)).name, 60) for w in words)))
+        self.label = _label(command)
         self._stderr: deque[str] = deque(maxlen=_KEPT_LINES)
         self._reader: threading.Thread | None = None
         self._incoming: Any = None
@@ -166,6 +165,15 @@ def transport_for(
     return StdioTransport(command, dict(env or {}), Path(cwd) if cwd else None)
 
 
+def _label(command: list[str]) -> str:
+    """The program, and what a launcher runs. Other arguments often hold a key or a password."""
+    words = [Path(command[0]).name]
+    rest = [word for word in command[1:] if word not in ("-m", "-u", "-y")]
+    if _LAUNCHER.fullmatch(words[0]) and rest and not rest[0].startswith("-"):
+        words.append(Path(rest[0]).name)
+    return repr(redact(" ".join(words)))
+
+
 async def _note(response: httpx2.Response) -> None:
     if response.request.method == "POST":
         responses.get([]).append(response)
@@ -173,7 +181,7 @@ async def _note(response: httpx2.Response) -> None:
 
 def _register_secrets(pairs: Iterable[tuple[str, str]]) -> None:
     for name, value in pairs:
-        if is_secret_name(name) or _ALSO_is_secret_name(name):
+        if is_secret_name(name) or _ALSO_SECRET_NAME.search(name):
             register_secret(value)
             # A server may echo the token without its "Bearer", or one cookie of several.
             for part in re.split(r"[\s;]+", value):
