@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -144,7 +145,10 @@ class Replay(World):
         same_key = step.activity.effects.get(intent.key)
         if not same_key:
             self._diverge(track, f"ran the effect {intent.key!r}, which was not recorded")
-        effect = step.activity.effect(intent.key, intent.digest)
+        # Failing that, the same values may be passed by keyword now, which changes the digest.
+        effect = step.activity.effect(intent.key, intent.digest) or next(
+            (e for e in same_key if _text(e.arguments) == _text(intent.arguments)), None
+        )
         if effect is None:
             change = show_change(same_key[-1].arguments, masked(intent.arguments, known_secrets()))
             what = f"gave the effect {intent.key!r} other arguments"
@@ -244,6 +248,10 @@ def _done_in(step: Step) -> set[str]:
         *(f"question {question.key!r}" for question in step.questions if not question.in_doubt),
         *(f"child {child.key!r}" for child in step.children),
     }
+
+
+def _text(arguments: dict[str, Any]) -> str:
+    return json.dumps(arguments, sort_keys=True)
 
 
 def _doubts(step: Step, key: str) -> list[Question]:

@@ -29,8 +29,9 @@ class CoverageReport:
         rows = []
         for fingerprint, graph in tally.graphs.items():
             if fingerprint in tally.selected or not tally.selected:
-                names = tally.selected.get(fingerprint, {graph.shape.name})
-                shape = replace(graph.shape, name="+".join(sorted(names)))
+                first, *others = sorted(tally.selected.get(fingerprint, {graph.shape.name}))
+                more = f" and {len(others)} more" if others else ""
+                shape = replace(graph.shape, name=first + more)
                 file = Path(graph.file)
                 file = file.relative_to(root) if file.is_relative_to(root) else file
                 rows.append(_Row(shape, file, tally.taken(graph)))

@@ -350,3 +350,10 @@ def test_results_that_a_policy_rejected():
         box.value = await ctx.effect("poll", outside, retry=policy)
 
     assert only(poll).replay(only(poll).run(Box())).state.value == 4
+
+
+def test_an_argument_may_become_a_keyword():
+    async def pay(order, ctx):
+        order.receipt = await ctx.effect("pay", ctx.deps.pay, amount=order.amount)
+
+    assert build(pay=pay).replay(paid()).state.receipt.number == 1
