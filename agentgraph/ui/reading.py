@@ -82,7 +82,7 @@ class Reader:
 
 
 def _summary(info: RunInfo) -> Json:
-    has_crashed = info.status == "running" and not info.owned
+    has_crashed = info.status == "running" and not (info.owned or info.scheduled)
     fields = ("id", "graph", "node", "steps", "tokens", "created", "parent")
     status = "crashed" if has_crashed else info.status
     return {name: getattr(info, name) for name in fields} | {"status": status}

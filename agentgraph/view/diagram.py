@@ -20,7 +20,7 @@ class Colours:
 
 PALETTE: dict[Tone, Colours] = {
     "plain": Colours("#64748b", "#f8fafc", "#0f172a"),
-    "dim": Colours("#cbd5e1", "#ffffff", "#7c8aa0"),
+    "dim": Colours("#b9c4d4", "#ffffff", "#6b7a90"),
     "taken": Colours("#4f46e5", "#eef2ff", "#312e81"),
     "missed": Colours("#dc2626", "#ffffff", "#b91c1c"),
     "first": Colours("#0284c7", "#e0f2fe", "#075985"),

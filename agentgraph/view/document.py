@@ -86,6 +86,7 @@ class _Writer:
             "arguments": self._index_of(effect),
             "result": effect.result,
             "errors": [str(failure) for failure in effect.errors],
+            "tries": effect.starts,
             "time": duration(effect.seconds),
             "usage": effect.usage,
         }

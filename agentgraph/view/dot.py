@@ -20,6 +20,7 @@ _GUARD = "#0f766e"
 _LONGEST_TEXT = 48
 _MOST_BOXES_IN_A_ROW = 8
 _PNG_DPI = 144
+_WIDE = 3
 _graphviz_lock = threading.Lock()  # the C library has global state
 
 
@@ -34,8 +35,8 @@ def to_dot(diagram: Diagram, *, for_viewer: bool = False) -> str:
             "fontname": _FONT,
             "compound": "true",
             "pad": "0.1" if for_viewer else "0.3",
-            "nodesep": "0.4",
-            "ranksep": "0.3",
+            "nodesep": "0.22" if is_row else "0.35",
+            "ranksep": "0.22",
         },
         node_attr={"fontname": _FONT, "fontsize": "15", "shape": "box", "style": "rounded,filled"},
         edge_attr={"fontname": _FONT, "fontsize": "12", "arrowsize": "0.75"},
@@ -143,6 +144,7 @@ def _box_attributes(box: Box) -> dict[str, str]:
 
 def _arrow_attributes(arrow: Arrow) -> dict[str, str]:
     marks, colours = arrow.marks, PALETTE[arrow.marks.tone]
+    is_wide = marks.width > _WIDE
     rows = []
     if marks.count:
         rows.append(_text(marks.count, colours.line, 13, bold=True))
@@ -153,7 +155,9 @@ def _arrow_attributes(arrow: Arrow) -> dict[str, str]:
     rows += (_text(f"guards {name}", guard_colour, 10) for name in arrow.guards)
     attributes = {"color": colours.line, "penwidth": f"{marks.width:.1f}"}
     if rows:
-        attributes["label"] = _table(rows, margin=4)
+        attributes["label"] = _table(rows, margin=6 if arrow.guards or is_wide else 3)
+    if is_wide:  # a head grows with its line
+        attributes["arrowsize"] = "0.5"
     if arrow.on_error:
         attributes["style"] = "dashed"
     if arrow.guards:

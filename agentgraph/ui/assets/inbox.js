@@ -62,14 +62,13 @@ const isDecision = (option) => Object.keys(option.properties ?? {}).sort().join(
 const takesOnly = (options, type) => options.every((option) => [type, "null"].includes(option.type));
 
 function verdictControls(question, options, answer) {
-  const reason = options.some(isDecision) && h("input", { placeholder: "Reason (optional)", "aria-label": "Reason" });
-  const decide = (approved, permanent = false) => {
-    const verdict = reason ? { approved, permanent, reason: reason.value } : approved;
-    answer(JSON.stringify(verdict), approved ? "Approved." : "Denied.");
-  };
+  if (!options.some(isDecision)) return [button("Yes", () => answer("true"), "primary"), button("No", () => answer("false"), "danger")];
+  const reason = h("input", { placeholder: "Reason (optional)", "aria-label": "Reason" });
+  const decide = (approved, permanent = false) =>
+    answer(JSON.stringify({ approved, permanent, reason: reason.value }), approved ? "Approved." : "Denied.");
   return [
     button("Approve", () => decide(true), "primary"),
-    reason && question.about?.requires_approval === "once" && button("Approve always", () => decide(true, true)),
+    question.about?.requires_approval === "once" && button("Approve always", () => decide(true, true)),
     button("Deny", () => decide(false), "danger"),
     reason,
   ];

@@ -10,6 +10,7 @@ function runPage(id, query, signal) {
     tools: h("a", { href: serverUrl(`${runPath(id)}.html`), download: `${id}.html` }, "Save as one file"),
     notices: relatives,
     lead: asking,
+    showsQuestion: (question) => !latest.questions.some((open) => open.id === question.id),
     actionsFor: (row) => !row.parent && forkForm(run.id, row.index, latest.obstacle),
   });
   const drawRelatives = redrawn(relatives, relativesLines);

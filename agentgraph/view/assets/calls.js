@@ -16,13 +16,15 @@ function valueBlock(value) {
   return line.length <= 60 ? h("pre", line) : jsonBlock(value);
 }
 
-function effectCard(run, effect) {
+/** `told` are the errors that the step shows already. */
+function effectCard(run, effect, told = []) {
   const { kind, usage, status } = effect;
   const facts = [
-    usage && h("span", `${usage.input_tokens.toLocaleString("en")} in · ${counted(usage.output_tokens, "token")} out`),
+    usage && h("span", `${counted(usage.input_tokens, "token")} in, ${usage.output_tokens.toLocaleString("en")} out`),
+    effect.tries > 1 && h("span", `${effect.tries} tries`),
     status === "done" ? h("span", effect.time) : badge(UNFINISHED[status], status === "failed" ? "failed" : "paused"),
   ];
-  const errors = paged(effect.errors, errorBlock);
+  const errors = paged(effect.errors.filter((error) => !told.includes(error)), errorBlock);
   if (kind === "model") return card("Model", effect.key, facts, errors, modelCall(run, effect));
   const given = argumentsOf(run, effect);
   if (kind === "tool") {

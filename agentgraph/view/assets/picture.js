@@ -1,7 +1,7 @@
 // The graph, with the current node and edge lit.
 
-const SMALLEST_LEGIBLE_SCALE = 0.9;
-const LARGEST_SCALE = 1.3;
+const SMALLEST_LEGIBLE_SCALE = 0.75;
+const LARGEST_SCALE = 1.2;
 
 class PicturePane {
   #canvas = h("div.canvas", { tabindex: 0, role: "group", "aria-label": "Graph" });
@@ -45,8 +45,10 @@ class PicturePane {
     if (!this.#svg) return;
     const { width, height } = this.#svg.viewBox.baseVal;
     const room = this.element.getBoundingClientRect();
-    const whole = Math.min((room.width - 32) / width, (room.height - 32) / height, LARGEST_SCALE);
-    const scale = Math.max(whole, this.#fitsWhole ? 0.01 : SMALLEST_LEGIBLE_SCALE);
+    const across = (room.width - 32) / width;
+    const whole = Math.max(Math.min(across, (room.height - 32) / height, LARGEST_SCALE), 0.01);
+    const scrolled = Math.max(Math.min(across, 1), SMALLEST_LEGIBLE_SCALE);
+    const scale = this.#fitsWhole || whole >= SMALLEST_LEGIBLE_SCALE ? whole : scrolled;
     this.#svg.setAttribute("width", width * scale);
     this.#svg.setAttribute("height", height * scale);
     this.#fit.hidden = whole >= SMALLEST_LEGIBLE_SCALE;

@@ -2,8 +2,8 @@
 
 const VERBS = { set: "set to", append: "gains", remove: "removed" };
 
-/** `linkTo` gives the address of a row's id, and `select` goes there. */
-function stepParts(run, row, { linkTo, select }) {
+/** `linkTo` gives the address of a row's id, and `select` goes there. `showsQuestion` picks among its questions. */
+function stepParts(run, row, { linkTo, select, showsQuestion = () => true }) {
   const { step, track, index } = row;
   const link = (id, ...content) => {
     const onclick = (event) => {
@@ -17,7 +17,7 @@ function stepParts(run, row, { linkTo, select }) {
     const { key, graph, steps, status } = run.tracks[scope];
     return h("p.child", link(`${scope}.0`, key), h("span.facts", `${graph} · ${counted(steps.length, "step")}`), badge(status));
   };
-  const section = (title, items, build) => items && h("section", h("h3", title), paged(items, build));
+  const section = (title, items, build) => items?.length && h("section", h("h3", title), paged(items, build));
   const facts = [step.time, step.tokens && counted(step.tokens, "token")].filter(Boolean).join(" · ");
   return [
     h(
@@ -27,8 +27,8 @@ function stepParts(run, row, { linkTo, select }) {
     ),
     step.error && errorBlock(step.error),
     section("Failed attempts", step.failures?.map((text, i) => [i + 1, text]), ([n, text]) => field(`Attempt ${n}`, errorBlock(text))),
-    section("Calls", step.effects, (effect) => effectCard(run, effect)),
-    section("Questions", step.questions, questionCard),
+    section("Calls", step.effects, (effect) => effectCard(run, effect, step.failures)),
+    section("Questions", step.questions?.filter(showsQuestion), questionCard),
     section("Children", step.children, childLine),
     step.arrow && (section("Changes", step.patch, changeBlock) ?? h("section", h("h3", "Changes"), h("p.facts", "None."))),
     h(

@@ -25,8 +25,9 @@ class Timeline {
     this.#sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
     const top = rows.indexOf(selected) * ROW_HEIGHT;
     if (hasMoved && top >= 0) {
+      // With a row to spare on either side.
       const { scrollTop, clientHeight } = this.element;
-      this.element.scrollTop = Math.min(top, Math.max(scrollTop, top + ROW_HEIGHT - clientHeight));
+      this.element.scrollTop = Math.min(top - ROW_HEIGHT, Math.max(scrollTop, top + 2 * ROW_HEIGHT - clientHeight));
     }
     this.element.setAttribute("aria-activedescendant", `row-${selected?.id}`);
     this.#draw();
@@ -83,6 +84,6 @@ function gistOf({ step, track }) {
     replies.find((reply) => reply?.text)?.text ||
     replies.flatMap((reply) => reply?.tool_calls ?? []).map((call) => `calls ${call.name}`).join(", ") ||
     effects.map((effect) => effect.name).join(", ") ||
-    [...new Set(step.patch?.map((change) => change.path[0]))].join(", ");
+    (step.patch ? `changes ${[...new Set(step.patch.map((change) => change.path[0] ?? "state"))].join(", ")}` : "");
   return [track.key, gist.slice(0, 200)].filter(Boolean).join(" · ");
 }

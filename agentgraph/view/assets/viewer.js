@@ -25,7 +25,7 @@ class Viewer {
 
   /**
    * `linkTo(id)` is the address of a step. `tools` go beside the heading, `notices` beneath it,
-   * `lead` above the step, and `actionsFor(row)` gives what goes at its foot.
+   * `lead` above the step, and `actionsFor(row)` gives what goes at its foot. See also `stepParts`.
    */
   constructor(options) {
     this.#options = options;
@@ -113,7 +113,7 @@ class Viewer {
     const shown = JSON.stringify([row.id, row.step, !row.step.arrow && row.track.status, children]);
     if (shown !== this.#shownStep) {
       this.#shownStep = shown;
-      fill(this.#step, stepParts(this.#run, row, { linkTo: this.#options.linkTo, select: (id) => this.select(id) }));
+      fill(this.#step, stepParts(this.#run, row, { ...this.#options, select: (id) => this.select(id) }));
     }
     if (hasMoved) {
       fill(this.#stepActions, this.#options.actionsFor?.(row));

@@ -1,0 +1,73 @@
+"""`agentgraph draw`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from agentgraph.cli.errors import UsageError
+from agentgraph.cli.options import DEFAULT_STORE, StoreOption
+from agentgraph.cli.output import say
+from agentgraph.cli.pictures import check_picture
+from agentgraph.cli.stores import existing_store, stored_run
+from agentgraph.target_code import bundled_names, load_code
+from agentgraph.view import Picture, draw_traffic
+
+_RUN_NAME = re.compile(r"last|[0-9a-f]+", re.IGNORECASE)
+
+
+def draw(
+    name: Annotated[
+        str,
+        Argument(
+            metavar="TARGET|RUN",
+            help="A graph or agent, as for run; or a run's id, the start of it, or 'last'.",
+        ),
+    ],
+    file: Annotated[
+        Path | None,
+        Argument(
+            metavar="[FILE]",
+            help="The suffix is the format: .svg, .png, .pdf, .dot, .mmd or, for a run, .html. "
+            "By default graph.svg, runs.svg or run.svg.",
+        ),
+    ] = None,
+    with_runs: Annotated[
+        bool, Option("--runs", help="Mark the target's graph with its stored runs.")
+    ] = False,
+    limit: Annotated[
+        int, Option(min=1, max=10**9, metavar="N", help="With --runs: how many of the newest.")
+    ] = 1000,
+    location: StoreOption = DEFAULT_STORE,
+) -> None:
+    """Draw a graph, one run, or the traffic of many runs."""
+    is_run = bool(_RUN_NAME.fullmatch(name)) and name not in bundled_names()
+    if is_run and with_runs:
+        raise UsageError(f"--runs takes a graph or an agent, and {name} names a run. Leave it out.")
+    file = (
+        file or Path(f"{'run' if is_run else 'runs' if with_runs else 'graph'}.svg")
+    ).expanduser()
+    check_picture(file)
+    picture = _run(name, location) if is_run else _graph(name, location, limit if with_runs else 0)
+    picture.save(file)
+    say(f"Picture: {file}")
+
+
+def _run(name: str, location: str) -> Picture:
+    with stored_run(location, name) as (store, info):
+        return store.load(info.id).draw()
+
+
+def _graph(name: str, location: str, runs: int) -> Picture:
+    subject = load_code(name, Path.cwd()).subject
+    if not runs:
+        return subject.draw()
+    shape = subject.plan.shape
+    with existing_store(location) as store:
+        found = store.runs(graph=shape.name, limit=runs)
+        if not found:
+            raise UsageError(
+                f"There is no run of {shape.name} in {location}. Run it, or leave out --runs."
+            )
+        return draw_traffic(shape, (store.load(info.id).record for info in found))

@@ -1,0 +1,19 @@
+"""A real server on a free loopback port, in a thread."""
+
+import threading
+from contextlib import contextmanager
+
+from agentgraph.ui.server import Server
+
+
+@contextmanager
+def serving(store, targets=None):
+    """Gives the URL that `agentgraph ui` would print."""
+    server = Server(store, targets or {})
+    thread = threading.Thread(target=server.serve)
+    thread.start()
+    try:
+        yield server.url
+    finally:
+        server.stop()
+        thread.join()
