@@ -33,8 +33,9 @@ def one_line(text: str) -> str:
 
 
 def readable_json(value: Any) -> str:
-    """Indented JSON for people, with letters of any alphabet as they are."""
-    return json.dumps(value, indent=2, ensure_ascii=False)
+    """Indented JSON for people, with letters of any alphabet as they are if stdout can hold them."""
+    is_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
+    return json.dumps(value, indent=2, ensure_ascii=not is_unicode)
 
 
 def print_json(value: Any) -> None:

@@ -169,6 +169,12 @@ def test_json_is_alone_on_stdout_whatever_the_code_prints():
     assert err.splitlines()[:3] == ["loading", "node", "program"]
 
 
+def test_the_state_is_json_in_an_ascii_locale_too(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    with process("run", "counter.py", '{"label": "Zoë"}') as running:
+        assert json.loads(running.communicate(timeout=PATIENCE)[0])["label"] == "Zoë"
+
+
 def test_help_loads_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "agentgraph", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
