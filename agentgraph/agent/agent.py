@@ -222,7 +222,8 @@ class Agent:
     ) -> Any:
         """From a node: the output for `query`, worked out as the child `key` of the node's run.
 
-        It is a new conversation on a copy of the workspace, and leaves the agent as it is.
+        It is a new conversation on a copy of the workspace, and leaves the agent as it is. If
+        its model is "auto", it uses that of the agent above, or the node's deps if they are a model.
         """
         return await Call(self, options).as_child(ctx, key, query)
 

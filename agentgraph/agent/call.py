@@ -19,7 +19,7 @@ from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.errors import ConflictError, GraphError, StateError, StepLimitError
 from agentgraph.journal.events import Event
-from agentgraph.models import Image, Message
+from agentgraph.models import Image, Message, Model
 from agentgraph.models.history import history_problem
 from agentgraph.runtime.context import Context
 from agentgraph.runtime.hosts import Listener
@@ -113,7 +113,9 @@ class Call:
     async def as_child(self, ctx: Context[Any], key: str, query: str) -> Any:
         """Answer `query` in a new conversation inside the run that `ctx` belongs to."""
         agent, deps = self._agent, self.deps
-        above = ctx.deps if isinstance(ctx.deps, AgentDeps) else AgentDeps(deps.model)
+        above = ctx.deps
+        if not isinstance(above, AgentDeps):
+            above = AgentDeps(above if isinstance(above, Model) else deps.model)
         own_ceiling = deps.limits.run_tokens and deps.limits.run_tokens + ctx.usage.total_tokens
         ceiling = min(filter(None, [above.limits.run_tokens, own_ceiling]), default=None)
         deps = replace(

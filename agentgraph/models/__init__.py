@@ -6,9 +6,10 @@ from agentgraph.models.local import LocalModel
 from agentgraph.models.messages import Image, Message, ToolCall
 from agentgraph.models.openai_chat import OpenAIChat
 from agentgraph.models.openai_responses import OpenAIResponses
-from agentgraph.models.resolve import configured_model, default_model, resolve_model
+from agentgraph.models.resolve import AutoModel, configured_model, default_model, resolve_model
 
 __all__ = [
+    "AutoModel",
     "Image",
     "LocalModel",
     "Message",

@@ -4,7 +4,7 @@ import re
 from contextvars import ContextVar
 
 from agentgraph.errors import ModelError
-from agentgraph.models.base import Model
+from agentgraph.models.base import Model, OnText, Reply, Request
 from agentgraph.models.endpoint import KEY, check_url
 from agentgraph.models.hosted import DEFAULT_NAME
 from agentgraph.models.local import LocalModel
@@ -45,6 +45,23 @@ def resolve_model(model: str | Model) -> Model:
         case "ollama" if name:
             return OpenAIChat(name, base_url=_ollama_url())
     raise ModelError(f"Unknown model {redact(model)!r}. Use {_FORMS}.")
+
+
+class AutoModel:
+    """The model that "auto" stands for when a request is made, for a graph to be bound to.
+
+    `resolve_model("auto")` chooses at once, which at the top of a module is once for all runs.
+    """
+
+    def __init__(self) -> None:
+        self._models: dict[str, Model] = {}
+
+    async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
+        """Pass `request` on. Each model is made once, so a local one is loaded once."""
+        name = settled_auto.get() or default_model()[0]
+        if name not in self._models:
+            self._models[name] = resolve_model(name)
+        return await self._models[name].generate(request, on_text=on_text)
 
 
 def configured_model() -> str | None:
