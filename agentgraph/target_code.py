@@ -135,6 +135,11 @@ def _only_subject(module: ModuleType, source: str) -> str:
             f"{source} has no Graph or Agent at its top level. Assign one to a name, "
             f"or name a function that returns one: {source}:FUNCTION."
         )
+    # A child that another subject declares is not what the file is for.
+    plans = {name: getattr(module, name).plan for name in names}
+    rows = [row for plan in plans.values() for row in plan.nodes.values()]
+    children = {id(child.plan) for row in rows for child in row.options.calls}
+    names = [name for name in names if id(plans[name]) not in children]
     if len(names) > 1:
         raise TargetError(f"{source} has {', '.join(names)}. Name one, as in {source}:{names[-1]}.")
     return names[0]

@@ -45,7 +45,7 @@ def test_a_file_imports_its_siblings(module):
 @pytest.mark.parametrize(
     ("source", "target", "message"),
     [
-        ("", "refnud", "or one of calculator, files, "),
+        ("", "refnud", "or one of calculator, "),
         ("", "gone.py", "There is no file"),
         ("", "gone.away:graph", "There is no module 'gone.away'"),
         ("", "mine.py", "mine.py has no Graph or Agent"),
