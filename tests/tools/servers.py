@@ -1,0 +1,58 @@
+"""Starting the test server, and calling its tools through an agent."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from agentgraph.testing import call
+from tests.agent.agents import agent_for
+
+PATIENCE = 60  # Seconds after which a wait, which may include starting Python, has failed.
+COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
+needs_mcp = pytest.mark.skipif(
+    find_spec("mcp") is None, reason='needs the mcp extra: pip install ".[mcp]"'
+)
+
+
+@contextmanager
+def http_server(*arguments, port=0, cwd=None):
+    """The URL of a server on 127.0.0.1."""
+    command = [*COMMAND, "--http", str(port), *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=cwd) as process:
+        try:
+            yield f"http://127.0.0.1:{int(process.stdout.readline())}/mcp"
+        finally:
+            process.kill()
+
+
+def result_of(source, name, /, **arguments):
+    """The message that a model gets for one approved call of a tool in `source.tools`."""
+    agent = agent_for([call(name, **arguments), "ok"], source.tools, approver=lambda *_: True)
+    assert agent.run("Go.").status == "done"
+    return agent.messages[-2]
+
+
+def calls(folder="."):
+    file = Path(folder, "calls")
+    return file.read_text(encoding="utf-8").split() if file.exists() else []
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
