@@ -90,7 +90,7 @@ class Target:
         on_event: Listener | None = None,
     ) -> Run[Any]:
         """Start a run on an agent's query or a graph's state."""
-        return self._advance("run", store, on_event, given, after=after, **self._limit(max_steps))
+        return self._advance("run", store, on_event, given, after=after, **self.limit(max_steps))
 
     def resume(
         self,
@@ -113,7 +113,7 @@ class Target:
         on_event: Listener | None = None,
     ) -> Run[Any]:
         """Go on with a run that crashed, failed or was cancelled."""
-        return self._advance("recover", store, on_event, id, **self._limit(max_steps))
+        return self._advance("recover", store, on_event, id, **self.limit(max_steps))
 
     def fork(
         self,
@@ -131,7 +131,8 @@ class Target:
         """A stored run with its typed state. `DriftError` if this code could not go on with it."""
         return self._call("load", store, id)
 
-    def _limit(self, max_steps: int | None) -> dict[str, int]:
+    def limit(self, max_steps: int | None) -> dict[str, int]:
+        """`max_steps` as an option of the subject's verbs."""
         if max_steps is None:
             return {}
         if self.agent:
@@ -184,6 +185,11 @@ def target_of(info: RunInfo, target: str | None = None, model: str | None = None
     """
     origin = Origin.of(info)
     if origin is None:
+        if target is None and info.scheduled:
+            raise TargetError(
+                f"Run {info.id} belongs to workers, which have its code. "
+                "Add --temporal ADDRESS, or name the code with --target to go on here."
+            )
         if target is None:
             raise TargetError(
                 f"Run {info.id} was imported or started from Python, so its code is not on record. "

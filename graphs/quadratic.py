@@ -74,4 +74,6 @@ def _real_value(text: str) -> Decimal | None:
     return Decimal(match["real"] or 0)
 
 
-agent = ReActAgent("auto", SYSTEM_PROMPT, [solveQuadraticEquation, smallestRealNumber])
+agent = ReActAgent(
+    "auto", SYSTEM_PROMPT, [solveQuadraticEquation, smallestRealNumber], name="quadratic"
+)

@@ -203,20 +203,25 @@ def resume(
 
 def recover(plan: Plan, run: RunRef, max_steps: int | None, deps: Any, store: Store | None) -> Job:
     """Go on with a run that crashed, failed or was cancelled."""
-    if max_steps is not None:
-        _check_limit(max_steps)
     run_id, store = locate(run, store)
 
     async def opening(writer: Writer) -> Any:
-        await writer.claim()
-        if (status := writer.record.status) in ("paused", "done"):
-            advice = " Answer its questions with resume." if status == "paused" else ""
-            raise ConflictError(
-                f"Run {run_id} is {status}, so there is nothing to recover.{advice}"
-            )
+        await claim_to_recover(writer, max_steps)
         return _go_on(plan, deps, writer, [], max_steps)
 
     return Job(plan, deps, store, run_id, opening)
+
+
+async def claim_to_recover(writer: Writer, max_steps: int | None) -> None:
+    """Claim a run, and refuse it or the new limit unless they are fit for `recover`."""
+    if max_steps is not None:
+        _check_limit(max_steps)
+    await writer.claim()
+    if (status := writer.record.status) in ("paused", "done"):
+        advice = " Answer its questions with resume." if status == "paused" else ""
+        raise ConflictError(
+            f"Run {writer.run_id} is {status}, so there is nothing to recover.{advice}"
+        )
 
 
 def take_over(plan: Plan, run_id: str, token: int, deps: Any, store: Store, world: World) -> Job:

@@ -70,6 +70,7 @@ class Presentation:
     location: str
     picture: Path | None
     as_json: bool
+    temporal: str | None = None
     here: Path = field(default_factory=Path.cwd)
 
     def __post_init__(self) -> None:
@@ -81,19 +82,22 @@ class Presentation:
         announce_model(target)
         with stdout_reserved(self.as_json):
             outcome = Outcome.of(verb, partial(_note_progress, target))
+        self.conclude(outcome, target.origin.folder, _result(target, outcome.run))
+
+    def conclude(self, outcome: Outcome, folder: str, result: str | None) -> NoReturn:
+        """Show how a run went, and exit. `result` is what to print if it is done."""
         run, status = outcome.run, outcome.status
         if outcome.error:
             report(outcome.error)
-        picture = leave_picture(
-            run, self.picture and self.here / self.picture, target.origin.folder
-        )
+        picture = leave_picture(run, self.picture and self.here / self.picture, folder)
         if self.as_json:
             extra = {"output": _output(run), "picture": picture and str(picture)}
             print_json(run_json(run, status) | extra)
         else:
-            _say_result(target, run)
+            if result is not None and status == "done":
+                say(result)
             note(headline(run, status))
-            for line in next_moves(run, status, self.location):
+            for line in next_moves(run, status, self.location, temporal=self.temporal):
                 (say if status == "paused" else note)(line)
             if picture:
                 note(f"Picture: {self._as_typed(picture)}")
@@ -118,8 +122,13 @@ def _note_progress(target: Target, event: Event) -> None:
         # From behind a guard, this is an earlier step than the one that was asked for.
         note(f"Forked from step {event.parent.step} ({event.node}) of run {event.parent.id}")
     elif isinstance(event, StepFinished) and not event.scope and not target.agent:
-        edge = f" --{event.edge}--> " if event.edge else " --> "
-        note(one_line(f"{event.node}{edge}{event.target or 'END'}"))
+        note_step(event)
+
+
+def note_step(event: StepFinished) -> None:
+    """Say which edge a step took."""
+    edge = f" --{event.edge}--> " if event.edge else " --> "
+    note(one_line(f"{event.node}{edge}{event.target or 'END'}"))
 
 
 def _output(run: Run[Any]) -> Any:
@@ -130,10 +139,9 @@ def _output(run: Run[Any]) -> Any:
         return None
 
 
-def _say_result(target: Target, run: Run[Any]) -> None:
+def _result(target: Target, run: Run[Any]) -> str | None:
     if run.status != "done":
-        return
+        return None
     if target.agent is None:
-        say(readable_json(run.record.top.state))
-    elif target.agent.display == "off":
-        say(str(run))
+        return readable_json(run.record.top.state)
+    return str(run) if target.agent.display == "off" else None

@@ -18,8 +18,10 @@ from agentgraph.cli.options import (
     RunArgument,
     StoreOption,
     TargetOption,
+    TemporalOption,
 )
 from agentgraph.cli.questions import decision, open_question, read_answer
+from agentgraph.cli.scheduling import client_for, follow
 from agentgraph.cli.stores import stored_run
 from agentgraph.journal.steps import Question
 
@@ -48,11 +50,12 @@ def approve(
     code: TargetOption = None,
     model: ModelOption = None,
     location: StoreOption = DEFAULT_STORE,
+    temporal: TemporalOption = None,
     picture: DrawOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Say yes to a paused run's question, and go on."""
-    shown = Presentation(location, picture, as_json)
+    shown = Presentation(location, picture, as_json, temporal)
     _resume(run, question, lambda q: decision(q, True, reason, always), by, code, model, shown)
 
 
@@ -64,11 +67,12 @@ def deny(
     code: TargetOption = None,
     model: ModelOption = None,
     location: StoreOption = DEFAULT_STORE,
+    temporal: TemporalOption = None,
     picture: DrawOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Say no to a paused run's question, and go on."""
-    shown = Presentation(location, picture, as_json)
+    shown = Presentation(location, picture, as_json, temporal)
     _resume(run, question, lambda q: decision(q, False, reason), by, code, model, shown)
 
 
@@ -85,11 +89,12 @@ def answer(
     code: TargetOption = None,
     model: ModelOption = None,
     location: StoreOption = DEFAULT_STORE,
+    temporal: TemporalOption = None,
     picture: DrawOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Answer a paused run's question, and go on."""
-    shown = Presentation(location, picture, as_json)
+    shown = Presentation(location, picture, as_json, temporal)
     _resume(run, question, lambda q: read_answer(q, read_text(value)), by, code, model, shown)
 
 
@@ -104,8 +109,13 @@ def _resume(
 ) -> NoReturn:
     with stored_run(presentation.location, run) as (store, info):
         require_status(info, presentation.location, "paused", otherwise="it takes no answer")
-        question = open_question(store.load(info.id), question_name)
+        paused = store.load(info.id)
+        question = open_question(paused, question_name)
         answers, by = {question.id: answer_to(question)}, by or _login()
+        if presentation.temporal is not None:
+            client = client_for(store, presentation.temporal, code, model)
+            client.answer(info.id, answers, by=by)
+            follow(presentation, client, info.id, len(paused.events))
         with taken_up(info, code, model, presentation.as_json) as target:
             presentation.advance(
                 target,

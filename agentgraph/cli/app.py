@@ -15,6 +15,7 @@ from agentgraph.cli import (
     replay,
     run,
     ui,
+    worker,
 )
 from agentgraph.cli.errors import Commands, common_options
 
@@ -35,6 +36,7 @@ app.command("show")(listing.show)
 app.command("draw")(draw.draw)
 app.command("diff")(diff.diff)
 app.command("ui")(ui.ui)
+app.command("worker")(worker.worker)
 app.command("approve")(answering.approve)
 app.command("deny")(answering.deny)
 app.command("answer")(answering.answer)

@@ -19,14 +19,16 @@ from agentgraph.cli.options import (
     RunArgument,
     StoreOption,
     TargetOption,
+    TemporalOption,
 )
 from agentgraph.cli.output import note, stdout_reserved
+from agentgraph.cli.scheduling import client_for, follow
 from agentgraph.cli.stores import command_line, stored_run
 from agentgraph.cli.summaries import status_of
 from agentgraph.stores.base import RunInfo
 from agentgraph.targets import Origin, Target, target_of
 
-_FITTING_COMMAND = {"running": "cancel", "paused": "show", "done": "show"}
+_FITTING_COMMAND = {"running": "cancel", "queued": "show", "paused": "show", "done": "show"}
 
 
 @contextmanager
@@ -64,11 +66,12 @@ def recover(
     code: TargetOption = None,
     model: ModelOption = None,
     location: StoreOption = DEFAULT_STORE,
+    temporal: TemporalOption = None,
     picture: DrawOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Go on with a run that crashed, failed or was cancelled."""
-    presentation = Presentation(location, picture, as_json)
+    presentation = Presentation(location, picture, as_json, temporal)
     with stored_run(location, run) as (store, info):
         require_status(
             info,
@@ -76,8 +79,13 @@ def recover(
             "crashed",
             "failed",
             "cancelled",
+            "queued",
             otherwise="there is nothing to recover",
         )
+        if temporal is not None:
+            client, seen = client_for(store, temporal, code, model), len(store.load(info.id).events)
+            client.recover(info.id, max_steps=max_steps)
+            follow(presentation, client, info.id, seen)
         with taken_up(info, code, model, as_json) as target:
             presentation.advance(
                 target,

@@ -7,20 +7,30 @@ from typer import Argument, Option
 
 from agentgraph import load_run, open_store
 from agentgraph.cli.errors import UsageError
-from agentgraph.cli.options import DEFAULT_STORE, JsonOption, RunArgument, StoreOption
+from agentgraph.cli.options import (
+    DEFAULT_STORE,
+    JsonOption,
+    RunArgument,
+    StoreOption,
+    TemporalOption,
+)
 from agentgraph.cli.output import one_line, print_json, say
 from agentgraph.cli.pictures import default_picture
+from agentgraph.cli.scheduling import client_for
 from agentgraph.cli.stores import stored_run
 from agentgraph.cli.summaries import run_json, status_of
 from agentgraph.targets import Origin
 
 
 def cancel(
-    run: RunArgument, location: StoreOption = DEFAULT_STORE, as_json: JsonOption = False
+    run: RunArgument,
+    location: StoreOption = DEFAULT_STORE,
+    temporal: TemporalOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Cancel a run, even one that another process has."""
     with stored_run(location, run) as (store, info):
-        cancelled = store.cancel(info.id)
+        cancelled = (store if temporal is None else client_for(store, temporal)).cancel(info.id)
     if as_json:
         print_json(run_json(cancelled, cancelled.status))
     elif cancelled.status == "running":

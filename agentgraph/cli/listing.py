@@ -19,7 +19,7 @@ from agentgraph.targets import Origin
 from agentgraph.text import shorten, visible
 from agentgraph.view import step_table
 
-ListedStatus = StrEnum("ListedStatus", [*get_args(Status), "crashed"])  # type: ignore[misc]
+ListedStatus = StrEnum("ListedStatus", [*get_args(Status), "crashed", "queued"])  # type: ignore[misc]
 _MOST = 10**9  # so that a page's offset fits the store's integers
 
 
@@ -50,7 +50,7 @@ def runs(
 def _matching(
     store: Store, wanted: set[str], graph: str | None, offset: int, limit: int
 ) -> list[RunInfo]:
-    stored: list[Any] = ["running" if status == "crashed" else status for status in wanted]
+    stored: list[Any] = ["running" if status in ("crashed", "queued") else status for status in wanted]
     if "running" not in stored:
         return store.runs(status=stored, graph=graph, limit=limit, offset=offset)
     # Only a look at each owner tells a crashed run from a running one.
@@ -61,7 +61,7 @@ def _matching(
 def _info_json(info: RunInfo) -> dict[str, Any]:
     origin = Origin.of(info)
     fields = asdict(info) | {"status": status_of(info), "target": origin and origin.code}
-    del fields["owned"]
+    del fields["owned"], fields["scheduled"]
     return fields
 
 
@@ -113,7 +113,8 @@ def show(
         say(one_line(f"Target: {origin.code}{model}"))
     if with_state:
         say(readable_json(loaded.state))
-    for line in next_moves(loaded, status, location, has_origin=origin is not None):
+    temporal = "ADDRESS" if info.scheduled else None
+    for line in next_moves(loaded, status, location, origin is not None, temporal):
         say(line)
 
 

@@ -19,7 +19,21 @@ TargetOption = Annotated[
     Option("--target", metavar="TARGET", help="The code to use, if not what the run began with."),
 ]
 StoreOption = Annotated[
-    str, Option("--store", metavar="FILE", envvar="AGENTGRAPH_STORE", help="Where runs are kept.")
+    str,
+    Option(
+        "--store",
+        metavar="STORE",
+        envvar="AGENTGRAPH_STORE",
+        help="Where runs are kept: a file, or a postgresql:// URL.",
+    ),
+]
+TemporalOption = Annotated[
+    str | None,
+    Option(
+        "--temporal",
+        metavar="ADDRESS",
+        help="Leave the run to workers, through Temporal's HOST:PORT.",
+    ),
 ]
 ModelOption = Annotated[
     str | None,

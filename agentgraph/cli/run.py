@@ -1,8 +1,9 @@
 """`agentgraph run`."""
 
+import json
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 from agentgraph import Graph, open_store
 from agentgraph.cli.advancing import Presentation
@@ -16,8 +17,10 @@ from agentgraph.cli.options import (
     ModelOption,
     StoreOption,
     TargetArgument,
+    TemporalOption,
 )
-from agentgraph.cli.output import stdout_reserved
+from agentgraph.cli.output import say, stdout_reserved
+from agentgraph.cli.scheduling import client_for, follow, require_shared
 from agentgraph.targets import load_target
 
 InputArgument = Annotated[
@@ -36,11 +39,23 @@ def run(
     max_steps: MaxStepsOption = None,
     model: ModelOption = None,
     location: StoreOption = DEFAULT_STORE,
+    temporal: TemporalOption = None,
+    key: Annotated[
+        str | None,
+        Option("--key", metavar="TEXT", help="With --temporal: the same key starts no second run."),
+    ] = None,
+    detach: Annotated[
+        bool, Option("--detach", help="With --temporal: print the run's id, and do not wait.")
+    ] = False,
     picture: DrawOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run a graph or an agent, and draw the run."""
-    presentation = Presentation(location, picture, as_json)
+    presentation = Presentation(location, picture, as_json, temporal)
+    if temporal is not None:
+        require_shared(location)
+    elif key is not None or detach:
+        raise UsageError("--key and --detach are for runs on workers. Add --temporal ADDRESS.")
     with stdout_reserved(as_json):
         target = load_target(name, model)
     given = target.default_input if argument is None else read_text(argument)
@@ -49,6 +64,13 @@ def run(
     elif not (isinstance(given, str) and given.strip()):
         raise UsageError(f'An agent needs a query, as in: agentgraph run {name} "Hello"')
     with open_store(location) as store:
+        if temporal is not None:
+            client = client_for(store, temporal, model)
+            id = client.submit(target.subject, given, key=key, **target.limit(max_steps))
+            if not detach:
+                follow(presentation, client, id, 0, target)
+            say(json.dumps({"id": id}) if as_json else id)
+            return
         presentation.advance(
             target,
             lambda listen: target.run(given, store=store, max_steps=max_steps, on_event=listen),

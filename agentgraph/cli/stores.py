@@ -1,5 +1,6 @@
 """Opening the store that a command names, without making one by accident."""
 
+import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from agentgraph import Store, open_store
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.options import DEFAULT_STORE
 from agentgraph.stores.base import RunInfo
+from agentgraph.text import without_password
 
 
 def is_missing(location: str) -> bool:
@@ -42,5 +44,8 @@ def stored_run(location: str, name: str) -> Iterator[tuple[Store, RunInfo]]:
 
 def command_line(location: str, *words: str) -> str:
     """A command to paste into a shell, for the store at `location`."""
-    store = [] if location == DEFAULT_STORE else ["--store", location]
+    shown = without_password(location)
+    # A URL without its password may not work, so leave it to the variable that has all of it.
+    is_secret_default = shown != location == os.environ.get("AGENTGRAPH_STORE")
+    store = [] if location == DEFAULT_STORE or is_secret_default else ["--store", shown]
     return shlex.join(["agentgraph", *words, *store])

@@ -15,8 +15,10 @@ from agentgraph.view.wording import counted
 
 
 def status_of(info: RunInfo) -> str:
-    """A run's status, which is `crashed` for one that says `running` and has no owner."""
-    return "crashed" if info.status == "running" and not info.owned else info.status
+    """A run's status, which is `queued` or `crashed` for one that says `running` and has no owner."""
+    if info.status == "running" and not info.owned:
+        return "queued" if info.scheduled else "crashed"
+    return info.status
 
 
 def headline(run: Run[Any], status: str) -> str:
@@ -49,9 +51,13 @@ def question_json(question: Question) -> dict[str, Any]:
     return {name: getattr(question, name) for name in names}
 
 
-def next_moves(run: Run[Any], status: str, location: str, has_origin: bool = True) -> Iterator[str]:
+def next_moves(
+    run: Run[Any], status: str, location: str, has_origin: bool = True, temporal: str | None = None
+) -> Iterator[str]:
     """Lines with a run's open questions, and the commands that take it further."""
     target = [] if has_origin else ["--target", "TARGET"]
+    if temporal:
+        target = ["--temporal", temporal]
     can_go_on = run.store.backend.durable
     for question in run.questions:
         yield one_line(f"Question {question.id} ({question.key}): {question.prompt}")

@@ -172,6 +172,8 @@ class PostgresBackend:
         position: Position,
         sync: bool,
     ) -> bool:
+        if (run_id, token) not in self._claims:  # even if the server has yet to hear of the release
+            raise base.fenced(run_id)
         rows = self._query(_APPEND, id=run_id, token=token, **_batch(seq, lines, position))
         if position.status == "running":
             if not rows:

@@ -1,0 +1,19 @@
+"""Runs on many machines: PostgreSQL keeps the journals, and Temporal says which worker goes on.
+
+The journal is the only truth. Nothing but ids and counters passes through Temporal.
+"""
+
+from importlib.util import find_spec
+
+from agentgraph.errors import SchedulerError
+
+if not all(map(find_spec, ("temporalio", "psycopg", "psycopg_pool"))):
+    raise SchedulerError(
+        "Workers and their clients need the temporal extra. "
+        'In your clone of agentgraph, run: pip install ".[temporal]"'
+    )
+
+from agentgraph.distributed.client import Client
+from agentgraph.distributed.worker import Worker
+
+__all__ = ["Client", "SchedulerError", "Worker"]

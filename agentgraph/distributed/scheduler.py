@@ -1,0 +1,105 @@
+"""The connection to Temporal, and the names that a store's runs have there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import Client
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.envconfig import ClientConfig
+from temporalio.service import RPCError, RPCStatusCode
+
+from agentgraph.api.store import Store
+from agentgraph.distributed.workflow import HEARTBEAT_TIMEOUT, RunWorkflow, Turn
+from agentgraph.errors import SchedulerError
+from agentgraph.stores.postgres import PostgresBackend
+from agentgraph.text import redact, register_secret
+
+
+class Scheduler:
+    """Temporal at `address`, for the runs of one store.
+
+    Every name includes the store's id, so that stores can share a namespace and never mix.
+    """
+
+    def __init__(self, store: Store, address: str) -> None:
+        if not (isinstance(store, Store) and isinstance(store.backend, PostgresBackend)):
+            raise SchedulerError(
+                "Workers share their runs through PostgreSQL. Give a store at a postgresql:// URL."
+            )
+        if not address.strip() or "@" in address or "/" in address:
+            raise SchedulerError(
+                "Give Temporal's address as HOST:PORT, and any key in TEMPORAL_API_KEY."
+            )
+        self.backend = store.backend
+        self.address = address
+        self._client: Client | None = None
+
+    def queue(self, graph: str) -> str:
+        """The task queue of a graph's runs. A worker polls those of the graphs that it has."""
+        return f"agentgraph-{self.backend.id}-{graph}"
+
+    def _workflow_id(self, run_id: str) -> str:
+        return f"agentgraph-{self.backend.id}-{run_id}"
+
+    async def connect(self) -> Client:
+        """The SDK's client. Its namespace, TLS and API key come from the SDK's own configuration."""
+        if self._client is None:
+            with self.explaining():
+                config = ClientConfig.load_client_connect_config()
+                config["target_host"] = self.address
+                if key := config.get("api_key"):
+                    register_secret(key)
+                self._client = await Client.connect(**config)
+        return self._client
+
+    async def schedule(self, run_id: str, graph: str, *, hint: bool) -> None:
+        """See that the run has an open workflow. With `hint`, one that waits looks again at once."""
+        client = await self.connect()
+        with self.explaining(f" Run {run_id} is stored, and goes on when a worker next starts."):
+            await client.start_workflow(
+                RunWorkflow.run,
+                args=[Turn(run_id), 0],
+                id=self._workflow_id(run_id),
+                task_queue=self.queue(graph),
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                start_signal="hint" if hint else None,
+                # A worker can also die holding a workflow task, and the default is 10 s.
+                task_timeout=HEARTBEAT_TIMEOUT - timedelta(seconds=1),
+            )
+
+    async def obstacle(self, run_id: str, graph: str) -> str | None:
+        """Why no worker takes the run, if Temporal knows of a reason."""
+        client = await self.connect()
+        with self.explaining():
+            queue = await client.workflow_service.describe_task_queue(
+                DescribeTaskQueueRequest(
+                    namespace=client.namespace,
+                    task_queue=TaskQueue(name=self.queue(graph)),
+                    task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+                )
+            )
+            if not queue.pollers:
+                return f"No worker serves {graph} for this store. Start one with agentgraph worker."
+            try:
+                found = await client.get_workflow_handle(self._workflow_id(run_id)).describe()
+            except RPCError as error:
+                if error.status != RPCStatusCode.NOT_FOUND:
+                    raise
+                return "Temporal does not know of the run. Recover it through Temporal."
+        failures = (activity.last_failure for activity in found.raw_description.pending_activities)
+        return next((f.message for f in failures if f.HasField("application_failure_info")), None)
+
+    @contextmanager
+    def explaining(self, consequence: str = "") -> Iterator[None]:
+        """Turn what the SDK raises into an error for a user."""
+        try:
+            yield
+        except (RPCError, RuntimeError, ValueError, OSError) as error:
+            raise SchedulerError(
+                f"Temporal at {self.address} cannot be used ({redact(' '.join(str(error).split()))}). "
+                f"Check the server, the address and the TEMPORAL_* settings.{consequence}"
+            ) from None

@@ -1,0 +1,59 @@
+"""Graphs and agents, as clients and workers need them."""
+
+import copy
+from typing import Any
+
+from agentgraph.agent import Agent
+from agentgraph.agent.approvals import ask_user
+from agentgraph.agent.call import Call
+from agentgraph.api import jobs
+from agentgraph.api.graph import Graph
+from agentgraph.api.store import Store
+from agentgraph.errors import GraphError
+
+Subject = Graph[Any, Any] | Agent
+_GRAPH_OPTIONS = {"after", "max_steps"}
+_AGENT_OPTIONS = {"after", "images", "max_iterations", "tool_choice"}
+
+
+def name_of(subject: Subject) -> str:
+    """The name by which a run finds the workers that have its code."""
+    if not isinstance(subject, Graph | Agent):
+        raise GraphError(f"Workers run a Graph or an Agent, not a {type(subject).__name__}.")
+    name = subject.plan.shape.name
+    if isinstance(subject, Agent) and name in ("Agent", "ReActAgent"):
+        raise GraphError(
+            f'Workers find an agent by its name, and all unnamed ones are "{name}". Give it name=.'
+        )
+    return name
+
+
+def deps_for_run(subject: Subject) -> Any:
+    """The deps of one turn on a worker."""
+    return (subject if isinstance(subject, Graph) else _unattended(subject).graph).deps_for(None)
+
+
+def new_run(subject: Subject, given: Any, store: Store, id: str, options: Any) -> jobs.Job:
+    """The job that would start a run on a graph's state or an agent's query. It needs no deps."""
+    allowed = _GRAPH_OPTIONS if isinstance(subject, Graph) else _AGENT_OPTIONS
+    if unknown := options.keys() - allowed:
+        raise TypeError(
+            f"{name_of(subject)} cannot be submitted with {min(unknown)!r}. "
+            f"Use {', '.join(sorted(allowed))}."
+        )
+    if isinstance(subject, Agent):
+        agent = _unattended(subject)
+        agent.store = store
+        options = Call(agent, options).starting(given)
+        given = options["state"]
+    max_steps = options.get("max_steps", jobs.DEFAULT_MAX_STEPS)
+    return jobs.start(subject.plan, given, None, store, max_steps, options.get("after"), run_id=id)
+
+
+def _unattended(agent: Agent) -> Agent:
+    """A copy that shares no conversation, prints nothing, and pauses where it would prompt."""
+    twin = copy.copy(agent)
+    twin.display = "off"
+    if twin.approver is ask_user:
+        twin.approver = None
+    return twin
