@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any
 
-from agentgraph.text import SECRET_NAME, encodable, known_secrets, redact, shorten
+from agentgraph.text import encodable, is_secret_name, known_secrets, redact, shorten
 
 _LONGEST_TEXT = 20_000
 
@@ -39,7 +39,7 @@ class Failure:
             {
                 name: clean(value)
                 for name, value in attributes.items()
-                if _is_plain(value) and not name.startswith("_") and not SECRET_NAME.search(name)
+                if _is_plain(value) and not name.startswith("_") and not is_secret_name(name)
             },
         )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from agentgraph.journal.usage import Usage
 from agentgraph.models.messages import Message
@@ -13,7 +13,9 @@ OnText = Callable[[str], object]
 
 @dataclass(frozen=True)
 class ToolSpec:
-    """A tool as a model sees it. `parameters` is a JSON schema."""
+    """A tool as a model sees it. `parameters` is a JSON schema, which is never edited."""
+
+    never_changes: ClassVar[bool] = True
 
     name: str
     description: str = ""

@@ -4,7 +4,7 @@ import base64
 import mimetypes
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict
 from pydantic.dataclasses import dataclass
@@ -55,6 +55,8 @@ class Echo:
 @dataclass(frozen=True, config=_CONFIG)
 class Message:
     """One turn. A `tool` message is the result of the call that `tool_call_id` names."""
+
+    compares_exactly: ClassVar[bool] = True  # so a commit may check a long history with ==
 
     role: Literal["system", "user", "assistant", "tool"]
     text: Text = ""

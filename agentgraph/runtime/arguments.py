@@ -1,23 +1,23 @@
 """An effect's identity: its function's name and result type, and its arguments as JSON."""
 
 import functools
-import hashlib
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any, get_args, get_origin
 from weakref import WeakKeyDictionary
 
 from pydantic import PydanticUserError
-from pydantic_core import from_json, to_json
 
-from agentgraph.errors import GraphError, StateError
+from agentgraph.errors import GraphError
 from agentgraph.graph.hints import defining_function, resolve
 from agentgraph.graph.nodes import name_of
+from agentgraph.runtime.forms import form_of, hash_of
 from agentgraph.runtime.world import Intent
-from agentgraph.state.codec import Codec, check_depth
+from agentgraph.state.codec import Codec
 from agentgraph.state.patch import Patch, diff
-from agentgraph.text import MASK, SECRET_NAME, redact
+from agentgraph.text import MASK, is_secret_name, redact
 
 _SMALL_ARGUMENTS = 400
 
@@ -29,17 +29,6 @@ class _Callee:
 
 
 _callees: WeakKeyDictionary[Callable[..., Any], _Callee] = WeakKeyDictionary()
-
-
-def digest_of(*values: Any) -> str:
-    """A hash of JSON values, whatever the order of their keys."""
-    return hashlib.sha256(to_json(_sorted(list(values)))).hexdigest()[:32]
-
-
-def _sorted(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _sorted(value[key]) for key in sorted(value)}
-    return [_sorted(item) for item in value] if type(value) is list else value
 
 
 def intent_of(
@@ -55,54 +44,16 @@ def intent_of(
         args, kwargs = (*fn.args, *args), {**fn.keywords, **kwargs}
         fn = fn.func
     callee = _callee(fn)
-    names = callee.parameters[inspect.ismethod(fn) or not inspect.isroutine(fn) :]
-    named = {names[i] if i < len(names) else str(i): value for i, value in enumerate(args)}
-    arguments = {
-        name: _stand_for_deps(value, deps)
-        or as_json(value, f"The argument {name} of the effect {key!r}")
-        for name, value in {**named, **kwargs}.items()
-    }
-    # Parameter names stay out, so that renaming one does not make a finished effect look new.
-    values = list(arguments.values())
-    digest = digest_of(values[: len(args)], {name: arguments[name] for name in kwargs})
+    names = callee.parameters[not inspect.isfunction(fn) :]
+    positional = [names[i] if i < len(names) else str(i) for i in range(len(args))]
+    arguments, hashables = {}, []
+    for name, value in (*zip(positional, args, strict=True), *sorted(kwargs.items())):
+        value = _stand_for_deps(value, deps) or value
+        arguments[name], hashable = form_of(value, f"The argument {name} of the effect {key!r}")
+        hashables.append(hashable)
+    # Positional names stay out, so that renaming one does not make a finished effect look new.
+    digest = hash_of([hashables, sorted(kwargs)])
     return Intent(key, name_of(fn), digest, arguments, idempotent, callee.result)
-
-
-def as_json(value: Any, name: str) -> Any:
-    """`value` as JSON that is the same in every process."""
-    if value is None or type(value) in (bool, int):
-        return value
-    try:
-        text = to_json(
-            _steady(value), bytes_mode="base64", inf_nan_mode="strings", fallback=_name_callable
-        )
-        data = from_json(text)
-    except ValueError as error:
-        raise StateError(
-            f"{name} is not JSON data ({redact(str(error))}), so a change in it could not be told. "
-            "Pass data, or keep the object in deps."
-        ) from None
-    check_depth(data, name)
-    return data
-
-
-def _steady(value: Any) -> Any:
-    """Put sets in order, and leave iterators unread."""
-    if isinstance(value, set | frozenset):
-        return sorted(map(_steady, value), key=repr)
-    if isinstance(value, Iterator):
-        raise ValueError("it is an iterator, which can be read only once")
-    if type(value) in (list, tuple):
-        return [_steady(item) for item in value]
-    if type(value) is dict:
-        return {key: _steady(item) for key, item in value.items()}
-    return value
-
-
-def _name_callable(value: Any) -> str:
-    if callable(value):
-        return f"<{name_of(value)}>"
-    raise ValueError(f"it holds a {type(value).__name__}")
 
 
 def _stand_for_deps(value: Any, deps: Any) -> str | None:
@@ -118,13 +69,19 @@ def _stand_for_deps(value: Any, deps: Any) -> str | None:
 
 
 def _callee(fn: Callable[..., Any]) -> _Callee:
+    cls = type(fn)
+    # Most are plain functions, methods or callable objects, which are found with no unwrapping.
+    plain = fn if cls is FunctionType else fn.__func__ if cls is MethodType else cls.__call__  # type: ignore[attr-defined]
+    if type(plain) is FunctionType and (known := _callees.get(plain)):
+        return known
     source = defining_function(fn)
     if not inspect.isfunction(source):
         return _Callee((), _codec(source if inspect.isclass(source) else Any))
-    if source not in _callees:
-        code = source.__code__
-        _callees[source] = _Callee(code.co_varnames[: code.co_argcount], _result_codec(source))
-    return _callees[source]
+    code = source.__code__
+    callee = _Callee(code.co_varnames[: code.co_argcount], _result_codec(source))
+    if type(plain) is FunctionType and defining_function(plain) is source:
+        _callees[plain] = callee
+    return callee
 
 
 def _result_codec(fn: Callable[..., Any]) -> Codec:
@@ -167,7 +124,7 @@ def arguments_patch(earlier: Any, arguments: dict[str, Any], secrets: list[str])
     Large ones are stored as a patch of the `earlier` call's, or a growing prompt would cost its square.
     """
     patch: Patch = [{"op": "set", "path": [], "value": arguments}]
-    if earlier is not None and len(to_json(arguments)) > _SMALL_ARGUMENTS:
+    if earlier is not None and _room_left(arguments, _SMALL_ARGUMENTS) < 0:
         patch = list(diff(earlier, arguments, []))
     for change in patch:
         if "value" in change:
@@ -175,10 +132,20 @@ def arguments_patch(earlier: Any, arguments: dict[str, Any], secrets: list[str])
     return patch
 
 
+def _room_left(value: Any, room: int) -> int:
+    """Roughly the characters of `room` that JSON leaves free, looking no further once there are none."""
+    if type(value) not in (list, dict):
+        return room - (len(value) if type(value) is str else 0) - 10
+    for item in value.values() if type(value) is dict else value:
+        if (room := _room_left(item, room - 1)) < 0:
+            break
+    return room
+
+
 def masked(value: Any, secrets: list[str], name: str | int = "", *, by_name: bool = True) -> Any:
     """JSON without known keys and, `by_name`, without the text under a name such as `password`."""
     if type(value) is str:
-        return MASK if by_name and SECRET_NAME.search(str(name)) else redact(value, secrets)
+        return MASK if by_name and is_secret_name(str(name)) else redact(value, secrets)
     if type(value) is dict:
         return {key: masked(item, secrets, key, by_name=by_name) for key, item in value.items()}
     if type(value) is list:

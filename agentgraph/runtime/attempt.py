@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from agentgraph.errors import GraphError, StateError
 from agentgraph.journal.events import Stored
 from agentgraph.journal.steps import Step, Track
-from agentgraph.runtime.arguments import digest_of
+from agentgraph.runtime.forms import digest_of
 from agentgraph.runtime.signals import Halt, Pause, Signal, Stop
 
 if TYPE_CHECKING:

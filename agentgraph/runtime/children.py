@@ -5,9 +5,9 @@ from typing import Any
 from agentgraph.errors import DriftError
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import ChildStarted
-from agentgraph.runtime.arguments import digest_of
 from agentgraph.runtime.attempt import Attempt
 from agentgraph.runtime.drift import catch_up
+from agentgraph.runtime.forms import digest_of
 from agentgraph.runtime.signals import Halt
 from agentgraph.state.patch import Patch
 from agentgraph.state.values import clone

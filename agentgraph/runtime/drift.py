@@ -10,7 +10,7 @@ from agentgraph.graph.shape import GuardShape
 from agentgraph.journal.events import CodeChanged
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Track
-from agentgraph.runtime.arguments import as_json
+from agentgraph.runtime.forms import form_of
 from agentgraph.state.patch import diff
 from agentgraph.state.schema import incompatibilities
 from agentgraph.state.values import clone
@@ -99,7 +99,7 @@ def carry_over(
     try:
         for edit in edits:
             returned = edit(data)
-            data = as_json(data if returned is None else returned, "The migrated state")
+            data = clone(form_of(data if returned is None else returned, "The migrated state")[0])
     except Exception as error:
         return None, None, renamed, [f"a migration raised {type(error).__name__}: {error}"]
     try:

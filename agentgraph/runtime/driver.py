@@ -17,8 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from agentgraph.journal.events import Event
-from agentgraph.runtime.hosts import Host, Listener, boxed, in_thread, unbox
+from agentgraph.runtime.hosts import Host, Listener
 from agentgraph.runtime.signals import Signal
+from agentgraph.runtime.threads import boxed, in_thread, unbox
 
 T = TypeVar("T")
 

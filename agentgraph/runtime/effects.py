@@ -137,7 +137,9 @@ class EffectCall:
 
     def _add_start(self) -> None:
         intent = self.intent
-        earlier = self.execution.writer.record.arguments.get(intent.name)
+        # The record's copy would do, but this one shares its unchanged parts with the new arguments.
+        latest = self.execution.latest_arguments
+        earlier = latest.get(intent.name) or self.execution.writer.record.arguments.get(intent.name)
         event = EffectStarted(
             key=intent.key,
             digest=intent.digest,
@@ -149,6 +151,7 @@ class EffectCall:
             self.attempt.add(event)
         except StateError as error:
             raise Halt(error) from None
+        latest[intent.name] = intent.arguments
 
     async def _retrying(self, error: Exception) -> None:
         await self._fail(error, retrying=True)

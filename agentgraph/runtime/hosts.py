@@ -1,13 +1,11 @@
 """Where a run's sync code executes, and where its events go."""
 
 import asyncio
-import contextvars
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from agentgraph.journal.events import Event
+from agentgraph.runtime.threads import in_thread, start_in_thread, unbox
 
 T = TypeVar("T")
 Listener = Callable[[Event], object]
@@ -27,9 +25,9 @@ class Host:
 
     async def wait_for_store(self, fn: Callable[[], T]) -> T:
         """Make a blocking call to a store. Once begun it is seen through, even if cancelled."""
-        done = asyncio.get_running_loop().run_in_executor(None, fn)
+        done = start_in_thread(fn)
         try:
-            return await asyncio.shield(done)
+            return unbox(await asyncio.shield(done))
         except asyncio.CancelledError:
             await asyncio.wait([done])
             raise
@@ -44,37 +42,3 @@ class Host:
         """Tell the listeners."""
         for listener in self.listeners:
             listener(event)
-
-
-async def in_thread(fn: Callable[[], T]) -> T:
-    """Run `fn` in a thread of its own.
-
-    A pool would let a few slow calls starve every other run, and one that timed out would keep
-    the process from exiting.
-    """
-    # Boxed, because a future cannot carry every exception (StopIteration, KeyboardInterrupt).
-    outcome: Future[tuple[T, BaseException | None]] = Future()
-    context = contextvars.copy_context()
-
-    def work() -> None:
-        if outcome.set_running_or_notify_cancel():
-            outcome.set_result(boxed(lambda: context.run(fn), BaseException))
-
-    threading.Thread(target=work, daemon=True, name="agentgraph").start()
-    return unbox(await asyncio.wrap_future(outcome))
-
-
-def boxed(fn: Callable[[], T], *catch: type[BaseException]) -> tuple[Any, BaseException | None]:
-    """What `fn` returns, or what it raises."""
-    try:
-        return fn(), None
-    except catch as error:
-        return None, error
-
-
-def unbox(outcome: tuple[T, BaseException | None]) -> T:
-    """Return or raise what `boxed` gave."""
-    value, error = outcome
-    if error is not None:
-        raise error
-    return value

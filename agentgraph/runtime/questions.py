@@ -10,8 +10,9 @@ from agentgraph.errors import AnswerError, ConflictError, StateError
 from agentgraph.journal.events import AnswerRejected, QuestionAnswered, QuestionAsked
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question
-from agentgraph.runtime.arguments import as_json, codec_for, masked
+from agentgraph.runtime.arguments import codec_for, masked
 from agentgraph.runtime.attempt import Attempt
+from agentgraph.runtime.forms import form_of
 from agentgraph.runtime.signals import Halt, Pause
 from agentgraph.runtime.world import UNANSWERED
 from agentgraph.state.codec import check_depth
@@ -33,7 +34,7 @@ async def ask(
     """The answer to this very question, or else a pause."""
     execution, writer = attempt.execution, attempt.execution.writer
     codec = codec_for(answer_type, "the answer")
-    about = attempt.guarded(lambda: as_json(about, f"What the question {key!r} is about"))
+    about = attempt.guarded(lambda: form_of(about, f"What the question {key!r} is about")[0])
     schema = codec.json_schema
     id = attempt.identify(key, encodable(prompt), about, outline(schema))[:12]
     if id not in writer.record.questions:

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 from functools import lru_cache
-from typing import Annotated, Any, Generic, get_origin
+from typing import Annotated, Any, Generic, get_args, get_origin
 
 from pydantic import Field
 from pydantic.fields import FieldInfo
@@ -11,7 +11,7 @@ from agentgraph.errors import StateError
 from agentgraph.state.base import CopyOnRead, S, State, assemble, lazy_draft
 from agentgraph.state.codec import Codec
 from agentgraph.state.patch import Patch, diff
-from agentgraph.state.values import copier_for, identical, starts_with
+from agentgraph.state.values import compares_exactly, copier_for, identical, starts_with
 
 Document = dict[str, Any]
 _DELETED = object()
@@ -31,7 +31,13 @@ class Drafts(Generic[S]):
         self._codecs: dict[str, Codec] = {}
         fields = cls.model_fields
         self._copiers = {n: c for n, f in fields.items() if (c := copier_for(f.annotation))}
-        self._appendable = {name for name, field in fields.items() if _is_plain_list(field)}
+        self._appendable = {
+            name: _equal_prefix
+            if any(map(compares_exactly, get_args(field.annotation)))
+            else starts_with
+            for name, field in fields.items()
+            if _is_plain_list(field)
+        }
         for name in self._copiers:
             setattr(cls, name, CopyOnRead(name))
 
@@ -65,7 +71,8 @@ class Drafts(Generic[S]):
             if value is before or value is _DELETED:
                 continue
             codec = self._codecs.get(name) or self._codec(name)
-            if name in self._appendable and type(value) is list and starts_with(value, before):
+            extends = type(value) is list and self._appendable.get(name)
+            if extends and extends(value, before):
                 if len(value) > len(before):
                     tail, data = codec.settle(value[len(before) :])
                     values[name] = before + tail
@@ -111,6 +118,17 @@ class Drafts(Generic[S]):
 def drafts_for(cls: type[S]) -> Drafts[S]:
     """The one `Drafts` of a state class."""
     return Drafts(cls)
+
+
+def _equal_prefix(items: list[Any], prefix: list[Any]) -> bool:
+    """`starts_with`, many times faster, for items whose equality is exact."""
+    # Taking the tail off and putting it back costs less than a copy of the head.
+    tail = items[len(prefix) :]
+    del items[len(prefix) :]
+    try:
+        return items == prefix
+    finally:
+        items += tail
 
 
 def _is_plain_list(field: FieldInfo) -> bool:

@@ -1,6 +1,8 @@
 """Patches: the difference between two JSON documents, as the journal stores it."""
 
 from collections.abc import Iterator
+from itertools import takewhile
+from operator import is_
 from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
@@ -53,7 +55,7 @@ def _keeps_order(old: dict[str, Any], new: dict[str, Any]) -> bool:
 
 def _diff_lists(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
     shorter = min(len(old), len(new))
-    head = tail = 0
+    head, tail = sum(takewhile(bool, map(is_, old, new))), 0
     while head < shorter and identical(old[head], new[head]):
         head += 1
     while tail < shorter - head and identical(old[-1 - tail], new[-1 - tail]):

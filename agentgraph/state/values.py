@@ -7,6 +7,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
+from itertools import chain
 from operator import is_
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -17,6 +18,7 @@ from pydantic import BaseModel
 _ATOMS = frozenset(
     {str, int, float, bool, NoneType, bytes, Decimal, UUID, date, datetime, time, timedelta}
 )
+_SHORT_LIST = 8
 _WRAPPERS = (Union, UnionType, tuple, frozenset)
 
 
@@ -42,9 +44,10 @@ def _frozen_fields(cls: type) -> list[Any] | None:
             return None if cls.__private_attributes__ else _annotations(cls)
     elif dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen:  # type: ignore[attr-defined]
         try:
-            return list(get_type_hints(cls).values())
+            hints = get_type_hints(cls)
         except NameError:
             return None
+        return [hints[field.name] for field in dataclasses.fields(cls)]
     return None
 
 
@@ -61,10 +64,21 @@ def clone(value: Any) -> Any:
     if cls in _ATOMS:
         return value
     if cls is list:
+        if _are_flat_dicts(value):
+            return list(map(dict.copy, value))
         return [item if type(item) in _ATOMS else clone(item) for item in value]
     if cls is dict:
         return {key: item if type(item) in _ATOMS else clone(item) for key, item in value.items()}
     return value if _is_immutable_class(cls) else deepcopy(value)
+
+
+def _are_flat_dicts(items: list[Any]) -> bool:
+    """Whether this is a long list of plain records, such as messages, which C can handle whole."""
+    return (
+        len(items) > _SHORT_LIST
+        and set(map(type, items)) == {dict}
+        and _ATOMS.issuperset(map(type, chain.from_iterable(map(dict.values, items))))
+    )
 
 
 def copier_for(hint: Any) -> Callable[[Any], Any] | None:
@@ -108,5 +122,24 @@ def identical(old: Any, new: Any) -> bool:
 def starts_with(items: list[Any], prefix: list[Any]) -> bool:
     """Whether the first of `items` are identical to `prefix`."""
     return len(items) >= len(prefix) and (
-        all(map(is_, prefix, items)) or all(map(identical, prefix, items))
+        all(map(is_, prefix, items))
+        or _are_shallow_copies(prefix, items[: len(prefix)])
+        or all(map(identical, prefix, items))
     )
+
+
+def _are_shallow_copies(old: list[Any], new: list[Any]) -> bool:
+    """Whether these are dicts that hold the very same keys and values."""
+    if len(old) <= _SHORT_LIST or {*map(type, old), *map(type, new)} != {dict}:
+        return False
+    flat = chain.from_iterable
+    return (
+        list(map(len, old)) == list(map(len, new))
+        and all(map(is_, flat(map(dict.values, old)), flat(map(dict.values, new))))
+        and all(map(is_, flat(old), flat(new)))
+    )
+
+
+def compares_exactly(hint: Any) -> bool:
+    """Whether equal values of this type are stored alike, as 0.0 and -0.0 are not."""
+    return hint in (str, int) or getattr(hint, "__dict__", {}).get("compares_exactly", False)

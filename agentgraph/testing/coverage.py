@@ -19,8 +19,8 @@ from agentgraph.graph.nodes import Function, options_of
 from agentgraph.graph.plan import Plan
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import StepFinished
-from agentgraph.runtime.arguments import digest_of
 from agentgraph.runtime.execution import step_observers
+from agentgraph.runtime.forms import digest_of
 from agentgraph.target_code import load_code
 from agentgraph.testing.lone import LonePlan
 

@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from agentgraph import END, Graph, State, StateError, node
+from agentgraph.models import Message
 from agentgraph.state.patch import apply, diff
 from tests.kit import Box, only, tries
 
@@ -356,3 +357,40 @@ def test_each_step_and_the_journal_see_what_the_last_step_wrote(values):
     expected = [json.dumps(value) for value in [[], *values]]
     assert seen == expected[:-1]
     assert [json.dumps(stored.state_before(i)["items"]) for i in range(len(expected))] == expected
+
+
+def test_drafts_share_messages_and_notice_a_replaced_one():
+    class Chat(State):
+        messages: list[Message] = []
+
+    seen = []
+
+    def look(state):
+        seen.append(state.messages[0])
+        state.messages.append(Message(role="user", text="added"))
+
+    def edit(state):
+        look(state)
+        state.messages[1] = Message(role="user", text="edited")
+
+    run = Graph(Chat, {look: edit, edit: END}).run(
+        Chat(messages=[Message(role="user", text="first")])
+    )
+    assert seen[0] is seen[1]
+    assert [message.text for message in run.state.messages] == ["first", "edited", "added"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda items: items[3].update(a=True),
+        lambda items: items[3].update(a=items[3].pop("a")),
+        lambda items: items[3].update(c=items[4].pop("a")),
+        lambda items: items[3].update(c=items[3].pop("b")),
+    ],
+)
+def test_an_edit_inside_a_long_list_of_records_is_kept(edit):
+    expected = [{"a": 1, "b": 1} for _ in range(20)]
+    run = only(lambda state: edit(state.items)).run(Box(items=expected))
+    edit(expected)
+    assert json.dumps(run.state.items) == json.dumps(expected)

@@ -47,7 +47,7 @@ def test_the_intent_is_committed_with_a_full_sync_before_the_effect_starts():
             ((line,),) = sql("SELECT line FROM events ORDER BY seq DESC LIMIT 1")
             return [
                 "effect_started" in line,
-                *store.backend._db.execute("PRAGMA synchronous").fetchone(),
+                *store.backend._writer.db.execute("PRAGMA synchronous").fetchone(),
             ]
 
         async def work(state, ctx):
@@ -160,7 +160,7 @@ def test_a_full_disk_harms_no_run_and_the_run_recovers_later():
 
     with open_store("runs.db") as store:
         earlier = graph.run(Box(value=1), store=store)
-        store.backend._db.execute("PRAGMA max_page_count = 40")
+        store.backend._writer.db.execute("PRAGMA max_page_count = 40")
         with pytest.raises(StoreError, match="the disk is full") as caught:
             only(grow).run(Box(), store=store)
     with open_store("runs.db") as store:

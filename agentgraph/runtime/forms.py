@@ -1,0 +1,117 @@
+"""Any argument as JSON, and as a digest that is the same in every process."""
+
+import dataclasses
+import hashlib
+import weakref
+from collections.abc import Iterator
+from functools import lru_cache
+from math import isfinite
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import from_json, to_json
+
+from agentgraph.errors import StateError
+from agentgraph.graph.nodes import name_of
+from agentgraph.state.codec import MAX_DEPTH
+from agentgraph.state.values import is_immutable
+from agentgraph.text import MASK, redact
+
+Form = tuple[Any, Any]
+"""A value's JSON, and JSON to hash for it: with sorted keys, and digests for known parts."""
+
+# The forms of live objects that never change, so that a long history is not encoded for each call.
+_known: dict[int, Form] = {}
+
+
+def form_of(value: Any, name: str) -> Form:
+    """The form of `value`, whose JSON may be shared and must not be edited."""
+    try:
+        return _form(value, MAX_DEPTH)
+    except ValueError as error:
+        raise StateError(
+            f"{name} is not JSON data ({redact(str(error))}), so a change in it could not be told. "
+            "Pass data, or keep the object in deps."
+        ) from None
+
+
+def digest_of(*values: Any) -> str:
+    """A hash of values, whatever the order of their keys."""
+    return hash_of(form_of(values, "A value")[1])
+
+
+def hash_of(hashable: Any) -> str:
+    """The hash of the second half of a form."""
+    try:
+        return hashlib.sha256(to_json(hashable)).hexdigest()[:32]
+    except ValueError as error:
+        raise StateError(f"Some text cannot be stored as JSON: {error}.") from None
+
+
+def _form(value: Any, depth: int) -> Form:
+    cls: Any = type(value)
+    if (
+        cls is str
+        or cls is int
+        or cls is bool
+        or value is None
+        or (cls is float and isfinite(value))
+    ):
+        return value, value
+    if depth == 0:
+        raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+    if cls is list or cls is tuple:
+        forms = [_known.get(id(item)) or _form(item, depth - 1) for item in value]
+        return [form[0] for form in forms], [form[1] for form in forms]
+    if cls is dict:
+        parts = {
+            key if type(key) is str else str(_leaf(key)): _form(item, depth - 1)
+            for key, item in value.items()
+        }
+        return {key: form[0] for key, form in parts.items()}, {
+            key: parts[key][1] for key in sorted(parts)
+        }
+    if dataclasses.is_dataclass(cls):
+        return _known.get(id(value)) or _dataclass_form(value, depth)
+    if isinstance(value, set | frozenset):
+        return _form(sorted(value, key=repr), depth)
+    if isinstance(value, BaseModel):
+        return _form(value.model_dump(warnings=False), depth - 1)
+    return _form(_leaf(value), depth - 1)
+
+
+def _dataclass_form(value: Any, depth: int) -> Form:
+    cls: type = type(value)
+    names, hidden, never_changes = _describe(cls)
+    data, hashable = _form({name: getattr(value, name) for name in names}, depth)
+    form = data | dict.fromkeys(hidden, MASK), [hash_of(hashable)]
+    if never_changes:
+        _known[id(value)] = form
+        weakref.finalize(value, _known.pop, id(value), None).atexit = False
+    return form
+
+
+@lru_cache(maxsize=1024)
+def _describe(cls: type) -> tuple[list[str], list[str], bool]:
+    """A dataclass's fields, those that it keeps out of its repr, and whether its form can be kept."""
+    fields = dataclasses.fields(cls)
+    never_changes = getattr(cls, "never_changes", False) or is_immutable(cls)
+    return (
+        [field.name for field in fields],
+        [field.name for field in fields if not field.repr],
+        never_changes and hasattr(cls, "__weakref__"),
+    )
+
+
+def _leaf(value: Any) -> Any:
+    if isinstance(value, Iterator):
+        raise ValueError("it is an iterator, which can be read only once")
+    return from_json(
+        to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_name_callable)
+    )
+
+
+def _name_callable(value: Any) -> str:
+    if callable(value):
+        return f"<{name_of(value)}>"
+    raise ValueError(f"it holds a {type(value).__name__}")

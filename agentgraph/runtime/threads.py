@@ -1,0 +1,115 @@
+"""Threads for sync code that must not block an event loop.
+
+A bounded pool would let a few slow calls starve every other run, and the standard one keeps the
+process from exiting while a call that timed out hangs. This one grows only while calls wait.
+"""
+
+import asyncio
+import contextvars
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Outcome = tuple[T, BaseException | None]
+"""Boxed, because a future cannot carry every exception (StopIteration, KeyboardInterrupt)."""
+
+_IDLE_SECONDS = 30
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Outcome[Any]]]] = (
+            SimpleQueue()
+        )
+        self._lock = threading.Lock()
+        self._idle = 0
+        self._finished: dict[asyncio.AbstractEventLoop, deque[Any]] = {}
+
+    def submit(self, fn: Callable[[], T], future: asyncio.Future[Outcome[T]]) -> None:
+        self._calls.put((fn, future))
+        self._grow()
+
+    def _grow(self) -> None:
+        """See to it that some thread will take a waiting call."""
+        with self._lock:
+            if self._idle or self._calls.empty():
+                return
+            self._idle += 1
+        try:
+            threading.Thread(target=self._serve, daemon=True, name="agentgraph").start()
+        except RuntimeError:  # no more threads, so the call waits for a busy one
+            with self._lock:
+                self._idle -= 1
+
+    def _serve(self) -> None:
+        while self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        try:
+            fn, future = self._calls.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            with self._lock:
+                self._idle -= (leaving := self._calls.empty())
+            return not leaving
+        with self._lock:
+            self._idle -= 1
+        self._grow()
+        outcome = (None, None) if future.cancelled() else boxed(fn, BaseException)
+        loop = future.get_loop()
+        with self._lock:
+            self._idle += 1
+            finished = self._finished.setdefault(loop, deque())
+            finished.append((future, outcome))
+            is_first = len(finished) == 1
+        if is_first:  # one wake-up serves all that finish before the loop turns
+            try:
+                loop.call_soon_threadsafe(self._deliver, loop)
+            except RuntimeError:  # the loop has closed
+                self._deliver(loop)
+        return True
+
+    def _deliver(self, loop: asyncio.AbstractEventLoop) -> None:
+        with self._lock:
+            finished = self._finished.pop(loop)
+        for future, outcome in finished:
+            with suppress(asyncio.InvalidStateError, RuntimeError):
+                future.set_result(outcome)
+
+
+_pools: dict[int, _Pool] = {}  # by process, since a forked child has none of the threads
+
+
+def start_in_thread(fn: Callable[[], T]) -> asyncio.Future[Outcome[T]]:
+    """Begin `fn` in another thread, with the caller's context variables."""
+    future: asyncio.Future[Outcome[T]] = asyncio.get_running_loop().create_future()
+    context = contextvars.copy_context()
+    pool = _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), _Pool())
+    pool.submit(lambda: context.run(fn), future)
+    return future
+
+
+async def in_thread(fn: Callable[[], T]) -> T:
+    """The result of `fn`, run in another thread."""
+    return unbox(await start_in_thread(fn))
+
+
+def boxed(fn: Callable[[], T], *catch: type[BaseException]) -> Outcome[Any]:
+    """What `fn` returns, or what it raises."""
+    try:
+        return fn(), None
+    except catch as error:
+        return None, error
+
+
+def unbox(outcome: Outcome[T]) -> T:
+    """Return or raise what `boxed` gave."""
+    value, error = outcome
+    if error is not None:
+        raise error
+    return value
