@@ -29,7 +29,7 @@ class Entry:
     system: str
     function: str
     variant: str = ""
-    options: dict = field(default_factory=dict, compare=False)
+    options: dict = field(default_factory=dict, hash=False)
     file: str = ""
 
     @property
@@ -41,3 +41,9 @@ class Entry:
         """What a worker needs to find and call it."""
         module = f"tests.benchmarks.systems.{self.file or self.system.lower().replace('-', '_')}"
         return {"module": module, "function": self.function, "options": self.options}
+
+
+def at_scale(function, **options):
+    """An entry for one of the jobs that only we run."""
+    variant = ", ".join(f"{name}: {value}" for name, value in options.items())
+    return Entry(OURS, function, variant, options, "agentgraph_at_scale")

@@ -6,9 +6,14 @@ imports next to nothing.
 """
 
 import time
+from functools import wraps
 
 STEPS_PER_CONCURRENT_RUN = 10
+STEPS_BESIDE_LARGE_STATE = 200
+TURNS = 20
+FEW_TURNS = 3
 MESSAGE_BYTES = 1024
+FEW_FSYNCS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
 MODEL = "loopback"
 API_KEY = "unused"
 SYSTEM_PROMPT = "Use the tool."
@@ -44,7 +49,12 @@ def message_text(number):
 
 
 def message_dict(number):
-    return {"role": "user", "content": message_text(number)}
+    # With a "role" key, LangGraph's delta channel would also pay to build message objects.
+    return {"speaker": "user", "content": message_text(number)}
+
+
+def contents(message_dicts):
+    return [message["content"] for message in message_dicts]
 
 
 def add(a: int, b: int) -> int:
@@ -79,10 +89,12 @@ def at_once(start_run, count):
     return asyncio.run(gather())
 
 
-def as_async(function):
-    """An async function with the name, signature and body of a sync one."""
-    from functools import wraps
+def in_style(style, *functions):
+    """Sync functions as they are or, if `style` is "async", their async twins."""
+    return [_as_async(function) if style == "async" else function for function in functions]
 
+
+def _as_async(function):
     @wraps(function)
     async def twin(*args, **kwargs):
         return function(*args, **kwargs)

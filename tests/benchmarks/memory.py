@@ -3,8 +3,6 @@
 import math
 from pathlib import Path
 
-MIB = 2**20
-
 
 def resident():
     return _status("VmRSS")

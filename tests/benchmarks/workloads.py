@@ -34,14 +34,19 @@ def entries(function, *systems, **variants):
     ]
 
 
-GRAPH_SYSTEMS = (OURS, "Burr", "pydantic-graph", "LangGraph")
+STYLES = ["async", "sync"]
+LOOPS = [
+    *entries("loop", OURS, "Burr"),
+    *entries("loop", "pydantic-graph", nodes=["steps", "classes"]),
+    *entries("loop", "LangGraph"),
+]
 
 WORKLOADS = {
     "loop": Workload(
         "Two-node loop of {size:,} steps, in memory",
         5_000,
         int,
-        entries("loop", *GRAPH_SYSTEMS, FLOOR),
+        [*LOOPS, Entry(FLOOR, "loop")],
         [Faster(2, "Burr"), Faster(12, "LangGraph")],
         unit="µs",
         per="step",
@@ -52,8 +57,8 @@ WORKLOADS = {
         job.texts,
         [
             *entries("history", OURS, items=["messages", "dicts"]),
-            *entries("history", "Burr"),
-            *entries("history", "LangGraph", channel=["reducer", "delta"]),
+            *entries("history", "Burr", setup=["default", "tuned"]),
+            *entries("history", "LangGraph", setup=["default", "delta channel", "tuned"]),
             *entries("history", FLOOR, synchronous=["normal", "full"]),
         ],
         [Faster(10, "Burr"), Faster(10, "LangGraph"), FileUnder(3)],
@@ -63,10 +68,11 @@ WORKLOADS = {
     ),
     "tool-loop": Workload(
         "{size}-turn tool loop over loopback HTTP",
-        20,
+        job.TURNS,
         job.answer,
         [
-            *entries("tool_loop", OURS, "LangChain", "openai-agents", "pydantic-ai"),
+            *entries("tool_loop", OURS, "openai-agents", "pydantic-ai", tool=STYLES),
+            *entries("tool_loop", "LangChain"),
             *entries("tool_loop", FLOOR, sdk=["create", "post"]),
         ],
         [Faster(3), Within(1.3, FLOOR)],
@@ -78,8 +84,10 @@ WORKLOADS = {
         1_000,
         lambda size: [job.STEPS_PER_CONCURRENT_RUN] * size,
         [
-            *entries("concurrent", OURS, "Burr", nodes=["async", "sync"]),
-            *entries("concurrent", "pydantic-graph", "LangGraph", FLOOR),
+            *entries("concurrent", OURS, "Burr", nodes=STYLES),
+            *entries("concurrent", "pydantic-graph", nodes=["classes"]),
+            *entries("concurrent", "LangGraph", nodes=["async"]),
+            *entries("concurrent", FLOOR),
         ],
         [Faster(3, "Burr"), Within(1, "Burr", "peak")],
         shows=("peak",),
@@ -91,7 +99,7 @@ WORKLOADS = {
         [
             *entries("fan_out", OURS, branches=["effects", "graphs"]),
             *entries("fan_out", "pydantic-graph", FLOOR),
-            *entries("fan_out", "LangGraph", nodes=["async", "sync"]),
+            *entries("fan_out", "LangGraph", nodes=STYLES),
         ],
         [Faster(3, "pydantic-graph"), Faster(3, "LangGraph")],
         rounds=2,
@@ -101,7 +109,7 @@ WORKLOADS = {
         10,
         int,
         [
-            *entries("loop", *GRAPH_SYSTEMS),
+            *LOOPS,
             Entry(FLOOR, "loop_after_imports", "import pydantic and networkx"),
         ],
         [Faster(1), Within(1.2, FLOOR)],

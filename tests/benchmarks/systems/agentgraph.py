@@ -1,5 +1,6 @@
 """agentgraph, with its default settings."""
 
+from functools import cache
 from typing import Literal
 
 from agentgraph import END, Context, Graph, State, open_store
@@ -30,7 +31,7 @@ def loop(job):
 
 
 def concurrent(job, nodes):
-    graph = loop_graph(*map(work.as_async, (ping, pong))) if nodes == "async" else loop_graph()
+    graph = loop_graph(*work.in_style(nodes, ping, pong))
 
     async def one_run():
         return (await graph.arun(Counter(limit=work.STEPS_PER_CONCURRENT_RUN))).state.count
@@ -38,6 +39,7 @@ def concurrent(job, nodes):
     yield lambda: work.at_once(one_run, job.size)
 
 
+@cache  # So that the warm-up builds the validators, as for a class at the top of a module.
 def chat_parts(items):
     """A state with a history, the node that adds to it, and a function that reads its texts."""
     from agentgraph.models import Message
@@ -73,8 +75,8 @@ def new_agent(url, tools=(work.add,), **options):
     return Agent(model, work.SYSTEM_PROMPT, tools, display="off", **options)
 
 
-def tool_loop(job):
-    agent = new_agent(job.url, max_iterations=job.size)
+def tool_loop(job, tool):
+    agent = new_agent(job.url, work.in_style(tool, work.add), max_iterations=job.size)
 
     def converse():
         agent.reset()

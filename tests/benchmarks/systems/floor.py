@@ -63,7 +63,7 @@ def history(job, synchronous):
         messages = [work.message_dict(number) for number in range(job.size)]
         for message in messages:
             db.execute("INSERT INTO log VALUES (?)", [json.dumps(message)])
-        return [message["content"] for message in messages]
+        return work.contents(messages)
 
     yield insert
     db.close()

@@ -1,0 +1,96 @@
+"""Each job at its usual size and at ten times it. Nothing may grow faster than its job."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tests.benchmarks import job
+from tests.benchmarks.entries import OURS, Entry, at_scale
+from tests.benchmarks.markdown import amount, number, section, spread, table, verdict
+from tests.benchmarks.measuring import measure
+from tests.benchmarks.processes import model_server
+
+FACTOR = 10
+NOISE_ALLOWANCE = 1.3
+MOST_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Growth:
+    """With `is_flat`, ten times the size is no more work, so it should take no more time."""
+
+    title: str
+    entry: Entry
+    size: int
+    expected: Callable = job.texts
+    is_flat: bool = False
+
+
+GROWTHS = [
+    Growth("Steps", Entry(OURS, "loop"), 10_000, int),
+    *(
+        Growth(f"History of {items}, SQLite", Entry(OURS, "history", "", {"items": items}), 1_000)
+        for items in ("messages", "dicts")
+    ),
+    Growth(
+        f"Messages before {job.FEW_TURNS} turns of an agent",
+        at_scale("long_conversation"),
+        1_000,
+        lambda _: job.answer(job.FEW_TURNS),
+    ),
+    *(
+        Growth(
+            f"KB of untouched state{', with a model_validator' * validator}: {timed}",
+            at_scale("large_state", validator=validator, timed=timed),
+            1_000,
+            is_flat=timed == "steps",
+        )
+        for validator in (False, True)
+        for timed in ("steps", "whole run")
+    ),
+    Growth("Nodes: build and run", at_scale("long_chain"), 100, int),
+    Growth(
+        f"Tools: build and take {job.TURNS} turns",
+        at_scale("many_tools"),
+        20,
+        lambda _: job.answer(job.TURNS),
+    ),
+    *(
+        Growth(f"Steps of a stored run: {verb}", at_scale("long_run", verb=verb), 1_000)
+        for verb in ("load", "resume", "replay")
+    ),
+]
+
+
+def report(settings):
+    with model_server() as url:
+        rows = [row for growth in GROWTHS for row in _rows(growth, settings, url)]
+    method = (
+        f"A job {FACTOR} times the size may take {FACTOR} times the CPU time and heap, and the steps "
+        f"beside an untouched state no more time at all, within {NOISE_ALLOWANCE}x for noise. "
+        f"A run beside such a state has {job.STEPS_BESIDE_LARGE_STATE} steps. The heap is the peak "
+        "of what the job allocates, by tracemalloc; the process's peak includes the setup."
+    )
+    return section("Growth", method, table(rows))
+
+
+def _rows(growth, settings, url):
+    size, repeats = settings.size(growth.size), min(settings.repeats, MOST_REPEATS)
+    cases = [(growth.entry, size), (growth.entry, size * FACTOR)]
+    usual, large = measure(cases, growth.expected, repeats, trace_heap=True, url=url).values()
+    allowed = {"cpu": 1 if growth.is_flat else FACTOR, "heap": FACTOR}
+
+    def judged(name):
+        ratio = large.median(name) / usual.median(name)
+        return f"{number(ratio)}x, {verdict(ratio <= allowed[name] * NOISE_ALLOWANCE)}"
+
+    for samples, (_, case_size) in zip((usual, large), cases, strict=True):
+        yield {
+            "Job": growth.title if samples is usual else "",
+            "Size": f"{case_size:,}",
+            "CPU time": spread(samples, "cpu", "ms"),
+            "Wall time": spread(samples, "wall", "ms"),
+            "Heap": amount(samples.median("heap"), "MiB"),
+            "Process": amount(samples.median("peak"), "MiB"),
+            "Time grew": judged("cpu") if samples is large else "",
+            "Heap grew": judged("heap") if samples is large else "",
+        }
