@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from docs.reference import api_page
 from tests.loopback import Loopback, completion, tool_call
 
 ROOT = Path(__file__).parents[2]
@@ -76,3 +77,7 @@ def test_the_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\(docs/([\w-]+\.md)", text_of(ROOT / "README.md")))
     assert listed == {page.name for page in PAGES if page.parent.name == "docs"}
+
+
+def test_the_api_page_is_up_to_date_and_every_public_name_has_a_docstring():
+    assert text_of(ROOT / "docs" / "api.md") == api_page(), "run: python -m docs.reference"
