@@ -11,7 +11,7 @@ _SECRET_NAME = re.compile(
     r"(api.?key|access.?key|secret(.?key)?|passw(or)?d|token|authorization|credentials?)$", re.I
 )
 _KEY_SHAPE = re.compile(r"\bsk-[A-Za-z0-9_*-]{16,}")
-_DATABASE_URL = re.compile(r"postgres(?:ql)?://\S+")
+_DATABASE_URL = re.compile(r"postgres(?:ql)?:/\S+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # C0 and C1 controls but tab and newline, direction overrides, and what XML cannot hold.
 _CONTROL = re.compile(
@@ -52,7 +52,7 @@ def without_password(text: str) -> str:
     """`text` with the passwords taken out of any PostgreSQL URLs in it."""
 
     def strip(url: re.Match[str]) -> str:
-        address, _, query = re.sub(r"(://[^:@/]*):.*@", r"\1@", url.group()).partition("?")
+        address, _, query = re.sub(r"(:/+[^:@/]*):.*@", r"\1@", url.group()).partition("?")
         kept = [pair for pair in query.split("&") if pair and "password=" not in pair]
         return f"{address}?{'&'.join(kept)}" if kept else address
 

@@ -18,6 +18,7 @@ from agentgraph.journal.events import RunResumed, RunStopped, Stored, decode
 from agentgraph.journal.reading import damage_in
 from agentgraph.runtime.driver import DrivenHost
 from agentgraph.runtime.questions import answer_events
+from agentgraph.runtime.threads import in_thread
 from agentgraph.runtime.writer import Writer
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
@@ -101,7 +102,7 @@ class Client:
             self._scheduler.backend.set_scheduled(id)
             return graph or self._store.find(id).graph
 
-        await self._scheduler.schedule(id, await asyncio.to_thread(store), hint=not graph)
+        await self._scheduler.schedule(id, await in_thread(store), hint=not graph)
 
     def cancel(self, id: str) -> Run[dict[str, Any]]:
         """Cancel a run. One that a worker has stops before its next effect or step."""
@@ -109,7 +110,7 @@ class Client:
 
     async def acancel(self, id: str) -> Run[dict[str, Any]]:
         """The async twin of `cancel`."""
-        run = await asyncio.to_thread(self._store.cancel, id)
+        run = await in_thread(lambda: self._store.cancel(id))
         # The journal has it. The hint only closes a waiting workflow sooner than its timer would.
         with suppress(SchedulerError):
             await self._scheduler.schedule(id, run.record.start.shape.name, hint=True)
@@ -128,7 +129,7 @@ class Client:
         """The async twin of `stream`."""
         tail = _Tail(self._store, id, start)
         while True:
-            for event in await asyncio.to_thread(tail.read):
+            for event in await in_thread(tail.read):
                 yield event
             if tail.has_ended:
                 return
@@ -146,9 +147,9 @@ class Client:
         backend, pause = self._scheduler.backend, _SHORTEST_PAUSE
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
-            standing = await asyncio.to_thread(backend.standing, id)
+            standing = await in_thread(lambda: backend.standing(id))
             if standing is None or standing.status != "running":
-                run = await asyncio.to_thread(self._store.load, id)
+                run = await in_thread(lambda: self._store.load(id))
                 if run.status != "running":  # unless someone has answered it meanwhile
                     return run
             if deadline is not None and time.monotonic() >= deadline:
@@ -161,7 +162,7 @@ class Client:
 
     async def aobstacle(self, id: str) -> str | None:
         """The async twin of `obstacle`."""
-        info = await asyncio.to_thread(self._store.find, id)
+        info = await in_thread(lambda: self._store.find(id))
         if info.status != "running" or info.owned:
             return None
         return await self._scheduler.obstacle(info.id, info.graph)

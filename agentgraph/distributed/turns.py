@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import time
 
 from agentgraph.api import jobs
@@ -27,9 +28,16 @@ class Tenure(World):
     """
 
     def __init__(
-        self, store: Store, backend: PostgresBackend, turn: Turn, attempt: int, seconds: float
+        self,
+        store: Store,
+        backend: PostgresBackend,
+        turn: Turn,
+        attempt: int,
+        seconds: float,
+        draining: threading.Event,
     ) -> None:
-        self.must_leave = False
+        self.is_dismissed = False
+        self._draining = draining
         self._store = store
         self._backend = backend
         self._run_id = turn.run_id
@@ -37,6 +45,11 @@ class Tenure(World):
         self._deadline = time.monotonic() + seconds
         self._has_stepped = False
         self._token: int | None = None
+
+    @property
+    def must_leave(self) -> bool:
+        """Whether Temporal has dismissed this attempt, or the worker drains."""
+        return self.is_dismissed or self._draining.is_set()
 
     def entering(self, track: Track, step: Step) -> None:
         # Time ends no turn inside a child graph, since that would restart its caller's timeout.

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio import activity
@@ -59,6 +60,7 @@ class Worker:
         self._concurrency = concurrency
         self._grace = grace
         self._turn_seconds = turn_seconds
+        self._draining = threading.Event()
 
     def serve(self) -> None:
         """Serve until SIGTERM or Ctrl-C, then drain. Call it from the main thread."""
@@ -74,6 +76,7 @@ class Worker:
 
     async def aserve(self) -> None:
         """Serve until cancelled, then drain: each run goes back to Temporal after its present step."""
+        self._draining.clear()
         with _loop_for_runs() as loop, self._scheduler.explaining():
             pollers = [await self._poller(name, loop) for name in self._subjects]
             async with AsyncExitStack() as stack:
@@ -84,6 +87,7 @@ class Worker:
                     log.info("Serving %s.", ", ".join(self._subjects))
                     await asyncio.Event().wait()
                 finally:
+                    self._draining.set()
                     log.info("Draining.")
                     await asyncio.gather(*(poller.shutdown() for poller in pollers))
 
@@ -108,7 +112,7 @@ class Worker:
         @activity.defn(name=ADVANCE)
         async def advance(turn: Turn) -> Verdict:
             attempt, backend = activity.info().attempt, self._scheduler.backend
-            tenure = Tenure(self._store, backend, turn, attempt, self._turn_seconds)
+            tenure = Tenure(self._store, backend, turn, attempt, self._turn_seconds, self._draining)
             served = asyncio.run_coroutine_threadsafe(tenure.serve(subject), loop)
             try:
                 return await _attend(tenure, asyncio.wrap_future(served))
@@ -124,7 +128,7 @@ class Worker:
     async def _schedule_strays(self) -> None:
         """Tell Temporal of the runs whose client died between storing them and doing so."""
         for name in self._subjects:
-            for info in await asyncio.to_thread(self._store.runs, status="running", graph=name):
+            for info in await in_thread(partial(self._store.runs, status="running", graph=name)):
                 if info.scheduled and not info.owned:
                     try:
                         await self._scheduler.schedule(info.id, name, hint=False)
@@ -140,13 +144,12 @@ async def _attend(tenure: Tenure, verdict: asyncio.Future[Verdict]) -> Verdict:
             await asyncio.wait([verdict], timeout=_BEAT_SECONDS)
         except asyncio.CancelledError:
             # If Temporal has merely lost faith, an effect under way still deserves to be stored.
-            tenure.must_leave = True
+            tenure.is_dismissed = True
             if activity.is_worker_shutdown():
                 await in_thread(tenure.give_up)
                 verdict.cancel()
                 raise
         activity.heartbeat()
-        tenure.must_leave |= activity.is_worker_shutdown()
     return verdict.result()
 
 

@@ -20,7 +20,7 @@ PATIENCE_SECONDS = 60.0
 
 # A machine that loses power closes no socket, so both ends probe. They give up after about 10 s.
 _CLIENT_DEFAULTS = {
-    "application_name": "agentgraph",
+    "fallback_application_name": "agentgraph",
     "connect_timeout": "10",
     "keepalives_idle": "4",
     "keepalives_interval": "2",

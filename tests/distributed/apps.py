@@ -24,6 +24,7 @@ def lines(name):
 
 def pay(reference: str) -> str:
     """Not idempotent: each call adds a line to the ledger."""
+    note("payers", os.getpid())
     time.sleep(0.02)
     note("ledger", reference)
     time.sleep(0.02)
