@@ -33,12 +33,13 @@ def ui(
         raise UsageError(
             'The web interface needs the ui extra. In your clone of agentgraph, run: pip install ".[ui]"'
         )
+    from agentgraph.ui.advancing import Advancer
     from agentgraph.ui.server import Server
 
     targets = _by_graph_name(names or [])
     # The default store is made, so that a first run can be watched as it happens.
     with (open_store if location == DEFAULT_STORE else existing_store)(location) as store:
-        server = Server(store, targets, port)
+        server = Server(store, Advancer(location, targets), port)
         with suppress(KeyboardInterrupt):
             say(server.url)
             note(

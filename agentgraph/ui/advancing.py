@@ -7,21 +7,22 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from agentgraph.api.store import Store
 from agentgraph.errors import ConflictError
 from agentgraph.stores.base import RunInfo
 from agentgraph.targets import Origin
 
 
 class Advancer:
-    """`targets` has the code, by graph name, for runs whose own is not on record."""
+    """Works on the store at `location`. `targets` has the code, by graph name, of runs with none."""
 
-    def __init__(self, store: Store, targets: Mapping[str, str]) -> None:
-        self._store = store
+    def __init__(self, location: str, targets: Mapping[str, str]) -> None:
+        self._location = location
         self._targets = targets
 
     def obstacle(self, info: RunInfo) -> str | None:
         """Why a run cannot be resumed or forked from here, if it cannot."""
+        if info.scheduled:
+            return "This run belongs to workers. Answer it with the command line and --temporal."
         if Origin.of(info) or info.graph in self._targets:
             return None
         return (
@@ -41,7 +42,7 @@ class Advancer:
         if obstacle := self.obstacle(info):
             raise ConflictError(obstacle)
         job = {
-            "store": self._store.backend.name,
+            "store": self._location,
             "id": info.id,
             "target": None if Origin.of(info) else self._targets[info.graph],
             "verb": verb,

@@ -1,6 +1,6 @@
 """The routes. GET only reads, and each POST hands one job to a worker."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -50,9 +50,8 @@ class _Forking(BaseModel):
     changes: pydantic.Json[dict[str, Any]]
 
 
-def create_app(store: Store, token: str, targets: Mapping[str, str]) -> ASGIApp:
-    """The ASGI app over a store in a file. `targets` is as for `Advancer`."""
-    advancer = Advancer(store, targets)
+def create_app(store: Store, token: str, advancer: Advancer) -> ASGIApp:
+    """The ASGI app over a store."""
     reader = Reader(store, advancer)
     page = Page.extending_viewer(
         read_assets("agentgraph.ui", _SCRIPTS), read_assets("agentgraph.ui", ["ui.css"])

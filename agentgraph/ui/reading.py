@@ -82,9 +82,9 @@ class Reader:
 
 
 def _summary(info: RunInfo) -> Json:
-    has_crashed = info.status == "running" and not (info.owned or info.scheduled)
+    is_unattended = info.status == "running" and not info.owned
     fields = ("id", "graph", "node", "steps", "tokens", "created", "parent")
-    status = "crashed" if has_crashed else info.status
+    status = ("queued" if info.scheduled else "crashed") if is_unattended else info.status
     return {name: getattr(info, name) for name in fields} | {"status": status}
 
 

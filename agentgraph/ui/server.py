@@ -2,12 +2,12 @@
 
 import secrets
 import socket
-from collections.abc import Mapping
 
 import uvicorn
 
 from agentgraph.api.store import Store
 from agentgraph.errors import AgentGraphError
+from agentgraph.ui.advancing import Advancer
 from agentgraph.ui.app import create_app
 
 _HOST = "127.0.0.1"
@@ -16,18 +16,20 @@ _HOST = "127.0.0.1"
 class Server:
     """Listens as soon as it is made, so `url` works at once. Port 0 takes any that is free."""
 
-    def __init__(self, store: Store, targets: Mapping[str, str], port: int = 0) -> None:
+    def __init__(self, store: Store, advancer: Advancer, port: int = 0) -> None:
         try:
             self._socket = socket.create_server((_HOST, port))
         except OSError as error:
             raise AgentGraphError(
                 f"Cannot listen on port {port}: {error.strerror}. Choose another with --port."
             ) from None
+        # Connections inherit this. Without it, each reply waits 40 ms for a delayed ACK.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         token = secrets.token_urlsafe(24)
         self.url = f"http://{_HOST}:{self._socket.getsockname()[1]}/?token={token}"
         # An access log would hold the token.
         config = uvicorn.Config(
-            create_app(store, token, targets),
+            create_app(store, token, advancer),
             access_log=False,
             log_config=None,
             lifespan="off",

@@ -40,7 +40,7 @@ def run_document(record: Record) -> dict[str, Any]:
 class _Writer:
     def __init__(self, record: Record) -> None:
         self.tracks: dict[int, dict[str, Any]] = {}
-        # Each is a patch, with the index of the entry that it builds on, or the value itself.
+        # Each is a patch on an earlier entry (`after`) or on a value (`base`).
         self.arguments: list[dict[str, Any]] = []
         self._indexes: dict[Effect, int] = {}
         self._reader = ArgumentReader()

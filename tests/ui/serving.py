@@ -3,13 +3,14 @@
 import threading
 from contextlib import contextmanager
 
+from agentgraph.ui.advancing import Advancer
 from agentgraph.ui.server import Server
 
 
 @contextmanager
 def serving(store, targets=None):
     """Gives the URL that `agentgraph ui` would print."""
-    server = Server(store, targets or {})
+    server = Server(store, Advancer(store.backend.name, targets or {}))
     thread = threading.Thread(target=server.serve)
     thread.start()
     try:

@@ -25,12 +25,14 @@ function runPage(id, query, signal) {
     latest = await request(runPath(run?.id ?? id), { query: { seen: run?.events }, signal });
     const { document: newer, summary, offspring, questions } = latest;
     const isFirst = run === null;
-    const hasCrashed = summary.status === "crashed" && (newer ?? run).status === "running";
     run = newer ?? run;
-    if (hasCrashed) {
-      for (const part of [run, ...Object.values(run.tracks)]) if (part.status === "running") part.status = "crashed";
+    // A journal says "running" also of a run that has crashed, or is queued for a worker.
+    const isActive = (part) => ["running", "crashed", "queued"].includes(part.status);
+    const isMislabelled = isActive(run) && isActive(summary) && run.status !== summary.status;
+    if (isMislabelled) {
+      for (const part of [run, ...Object.values(run.tracks)].filter(isActive)) part.status = summary.status;
     }
-    if (newer || hasCrashed) viewer.show(run, isFirst ? query.step : undefined);
+    if (newer || isMislabelled) viewer.show(run, isFirst ? query.step : undefined);
     drawRelatives({ parent: run.parent, offspring });
     drawQuestions(questions);
   });
