@@ -12,6 +12,7 @@ from tests.benchmarks.processes import model_server
 FACTOR = 10
 NOISE_ALLOWANCE = 1.3
 MOST_REPEATS = 3
+SMALLEST_RISE = 2**20  # Allocators hide less than this in pages that they already hold.
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,10 @@ def report(settings):
     with model_server() as url:
         rows = [row for growth in GROWTHS for row in _rows(growth, settings, url)]
     method = (
-        f"A job {FACTOR} times the size may take {FACTOR} times the CPU time and heap, and the steps "
+        f"A job {FACTOR} times the size may take {FACTOR} times the CPU time and memory, and the steps "
         f"beside an untouched state no more time at all, within {NOISE_ALLOWANCE}x for noise. "
-        f"A run beside such a state has {job.STEPS_BESIDE_LARGE_STATE} steps. The heap is the peak "
-        "of what the job allocates, by tracemalloc; the process's peak includes the setup."
+        f"A run beside such a state has {job.STEPS_BESIDE_LARGE_STATE} steps. Memory is the most that "
+        "the job added to the resident size of its process, and counts as at least 1 MiB."
     )
     return section("Growth", method, table(rows))
 
@@ -76,21 +77,27 @@ def report(settings):
 def _rows(growth, settings, url):
     size, repeats = settings.size(growth.size), min(settings.repeats, MOST_REPEATS)
     cases = [(growth.entry, size), (growth.entry, size * FACTOR)]
-    usual, large = measure(cases, growth.expected, repeats, trace_heap=True, url=url).values()
-    allowed = {"cpu": 1 if growth.is_flat else FACTOR, "heap": FACTOR}
+    usual, large = measure(cases, growth.expected, repeats, url=url).values()
+    time = _judged(large.median("cpu") / usual.median("cpu"), 1 if growth.is_flat else FACTOR)
+    memory = _judged(_rise(large) / _rise(usual), FACTOR)
+    return [_row(growth.title, size, usual), _row("", size * FACTOR, large, time, memory)]
 
-    def judged(name):
-        ratio = large.median(name) / usual.median(name)
-        return f"{number(ratio)}x, {verdict(ratio <= allowed[name] * NOISE_ALLOWANCE)}"
 
-    for samples, (_, case_size) in zip((usual, large), cases, strict=True):
-        yield {
-            "Job": growth.title if samples is usual else "",
-            "Size": f"{case_size:,}",
-            "CPU time": spread(samples, "cpu", "ms"),
-            "Wall time": spread(samples, "wall", "ms"),
-            "Heap": amount(samples.median("heap"), "MiB"),
-            "Process": amount(samples.median("peak"), "MiB"),
-            "Time grew": judged("cpu") if samples is large else "",
-            "Heap grew": judged("heap") if samples is large else "",
-        }
+def _rise(samples):
+    return max(*samples.values("rise"), SMALLEST_RISE)
+
+
+def _judged(ratio, allowed):
+    return f"{number(ratio)}x, {verdict(ratio <= allowed * NOISE_ALLOWANCE)}"
+
+
+def _row(title, size, samples, time_grew="", memory_grew=""):
+    return {
+        "Job": title,
+        "Size": f"{size:,}",
+        "CPU time": spread(samples, "cpu", "ms"),
+        "Wall time": spread(samples, "wall", "ms"),
+        "Memory": amount(_rise(samples), "MiB"),
+        "Time grew": time_grew,
+        "Memory grew": memory_grew,
+    }

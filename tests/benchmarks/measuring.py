@@ -51,11 +51,8 @@ def interleave(samplers, repeats):
     return samples
 
 
-def measure(cases, expected, repeats, *, trace_heap=False, **request):
-    """Samples by case, which is an entry and a size. Each case has a warmed-up process.
-
-    With `trace_heap`, one more run finds the heap's peak: tracing would spoil the times.
-    """
+def measure(cases, expected, repeats, **request):
+    """Samples by case, which is an entry and a size. Each case has a warmed-up process."""
     with ExitStack() as stack:
 
         def warmed_up(entry, size):
@@ -64,20 +61,14 @@ def measure(cases, expected, repeats, *, trace_heap=False, **request):
             sample(**{**request, "size": even(min(size / 2, 100)), "rounds": 1})
             wanted = digest(expected(size))
 
-            def checked(**more):
-                measured = sample(size=size, **{**request, **more})
+            def checked():
+                measured = sample(size=size, **request)
                 check_result(entry, measured["result"], wanted)
                 return measured
 
             return checked
 
-        samplers = {case: warmed_up(*case) for case in cases}
-        samples = interleave(samplers, repeats)
-        for case, sampler in samplers.items() if trace_heap else ():
-            heap = sampler(trace_heap=True, rounds=1)["heap"]
-            for measured in samples[case]:
-                measured["heap"] = heap
-        return samples
+        return interleave({case: warmed_up(*case) for case in cases}, repeats)
 
 
 def measure_new_processes(cases, expected, repeats):

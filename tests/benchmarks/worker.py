@@ -1,24 +1,22 @@
 """The process of one system. Each line of its input asks for a sample, which it prints as JSON."""
 
-import gc
 import hashlib
 import json
 import sys
 import tempfile
-import tracemalloc
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 
 from tests.benchmarks.job import Job
-from tests.benchmarks.memory import peak_resident
+from tests.benchmarks.memory import peak_resident, resident, settle
 
 
 def digest(result):
     return hashlib.sha256(json.dumps(result).encode()).hexdigest()
 
 
-def sample(module, function, options, size, url=None, rounds=1, trace_heap=False):
+def sample(module, function, options, size, url=None, rounds=1):
     """Set a workload up afresh, and measure the mean of `rounds` calls."""
     workload = contextmanager(getattr(import_module(module), function))
     with tempfile.TemporaryDirectory(prefix="agentgraph-benchmark-") as folder:
@@ -26,17 +24,15 @@ def sample(module, function, options, size, url=None, rounds=1, trace_heap=False
         with workload(job, **options) as run:
             if rounds > 1:
                 run()  # Opens the connections that the rounds share.
-            gc.collect()
-            if trace_heap:
-                tracemalloc.start()
+            settle()
+            before = resident()
             cpu = wall = 0
             for _ in range(rounds):
                 job.stopwatch.start()
                 result = run()
                 round_cpu, round_wall = job.stopwatch.stop()
                 cpu, wall = cpu + round_cpu, wall + round_wall
-            memory = {"heap": tracemalloc.get_traced_memory()[1], "peak": peak_resident()}
-            tracemalloc.stop()
+            memory = {"peak": peak_resident(), "rise": peak_resident() - before}
         file_size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
     times = {"cpu": cpu / rounds, "wall": wall / rounds}
     return {**times, **memory, "file": file_size, "result": digest(result), **job.notes}
