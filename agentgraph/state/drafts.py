@@ -2,32 +2,31 @@
 
 from copy import deepcopy
 from functools import lru_cache
-from typing import Annotated, Any, Generic, get_args, get_origin
-
-from pydantic import Field
-from pydantic.fields import FieldInfo
+from typing import Any, Generic, get_args, get_origin
 
 from agentgraph.errors import StateError
 from agentgraph.state.base import CopyOnRead, S, State, assemble, lazy_draft
 from agentgraph.state.codec import Codec
-from agentgraph.state.patch import Patch, diff
-from agentgraph.state.values import compares_exactly, copier_for, identical, starts_with
+from agentgraph.state.hooks import can_take_apart, field_hint, whole_checks
+from agentgraph.state.patch import Patch, apply, diff
+from agentgraph.state.values import clone, compares_exactly, copier_for, identical, starts_with
+from agentgraph.text import redact
 
 Document = dict[str, Any]
-_DELETED = object()
 
 
 class Drafts(Generic[S]):
     """Drafts and commits for one state class. A committed state is never changed again.
 
-    Where no validator looks across fields, the whole model is valid exactly when each field is,
-    so a commit handles only the fields that changed, and only the new end of a list.
+    A commit validates the fields that changed, or only the new end of a list, and then runs the
+    model's validators. A class that cannot be taken apart like that is validated whole.
     """
 
     def __init__(self, cls: type[S]) -> None:
         self.cls = cls
         self.whole = Codec(cls, cls.__name__)
-        self._field_by_field = _has_independent_fields(cls)
+        self._field_by_field = can_take_apart(cls)
+        self._checks = whole_checks(cls)
         self._codecs: dict[str, Codec] = {}
         fields = cls.model_fields
         self._copiers = {n: c for n, f in fields.items() if (c := copier_for(f.annotation))}
@@ -36,7 +35,7 @@ class Drafts(Generic[S]):
             if any(map(compares_exactly, get_args(field.annotation)))
             else starts_with
             for name, field in fields.items()
-            if _is_plain_list(field)
+            if (hint := field_hint(cls, name)) is list or get_origin(hint) is list
         }
         for name in self._copiers:
             setattr(cls, name, CopyOnRead(name))
@@ -59,16 +58,50 @@ class Drafts(Generic[S]):
 
     def commit(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         """The state after a node's edits to `draft`, and the patch that takes `document` there."""
+        if not self._field_by_field:
+            return self._commit_whole(state, document, draft)
+        committed, patch = self._commit_fields(state, document, draft)
+        if not (self._checks and patch):
+            return committed, patch
+        checked = self._check(committed)
+        if not self._differs(committed, checked):
+            return committed, patch
+        # A validator derived a value. It must derive the same when the state is read back.
+        committed, more = self._commit_fields(committed, apply(clone(document), patch), checked)
+        if more and self._differs(committed, self._check(committed)):
+            raise StateError(
+                f"A validator of {self.cls.__name__} changes it each time it runs, so it would "
+                "not come back equal from the journal. Set that value in a node."
+            )
+        return committed, patch + more
+
+    def _check(self, state: S) -> S:
+        """A draft of `state` that the model's validators have passed, and perhaps edited."""
+        draft = self.draft(state)
+        try:
+            for check in self._checks:
+                draft = check(draft)
+        except (ValueError, AssertionError) as error:
+            raise StateError(redact(f"{self.cls.__name__} is invalid: {error}")) from None
+        if type(draft) is not self.cls:
+            raise StateError(f"A model validator of {self.cls.__name__} must return self.")
+        return draft
+
+    def _differs(self, state: S, draft: S) -> bool:
+        return any(
+            draft.__dict__.get(name) != value
+            for name, value in state.__dict__.items()
+            if draft.__dict__.get(name) is not value
+        )
+
+    def _commit_fields(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         old, edited = state.__dict__, draft.__dict__
         if edited.keys() != old.keys():
             self._refuse_stray_attributes(draft)
-        if not self._field_by_field:
-            return self._commit_whole(state, document, draft)
         values = {}
         patch: Patch = []
         for name, before in old.items():
-            value = edited.get(name, _DELETED)
-            if value is before or value is _DELETED:
+            if (value := edited[name]) is before:
                 continue
             codec = self._codecs.get(name) or self._codec(name)
             extends = type(value) is list and self._appendable.get(name)
@@ -83,6 +116,7 @@ class Drafts(Generic[S]):
         return (assemble(self.cls, old | values) if patch else state), patch
 
     def _commit_whole(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
+        self._refuse_stray_attributes(draft)
         values = {name: draft.__dict__[name] for name in self.cls.model_fields}
         committed, data = self.whole.settle(values | (draft.__pydantic_extra__ or {}))
         for name, value in (draft.__pydantic_private__ or {}).items():
@@ -105,11 +139,9 @@ class Drafts(Generic[S]):
         )
 
     def _codec(self, name: str) -> Codec:
-        field = self.cls.model_fields[name]
-        hint: Any = field.rebuild_annotation()
-        if field.discriminator is not None:
-            hint = Annotated[hint, Field(discriminator=field.discriminator)]
-        codec = Codec(hint, f"{self.cls.__name__}.{name}", self.cls.model_config)
+        codec = Codec(
+            field_hint(self.cls, name), f"{self.cls.__name__}.{name}", self.cls.model_config
+        )
         self._codecs[name] = codec
         return codec
 
@@ -129,30 +161,3 @@ def _equal_prefix(items: list[Any], prefix: list[Any]) -> bool:
         return items == prefix
     finally:
         items += tail
-
-
-def _is_plain_list(field: FieldInfo) -> bool:
-    return (get_origin(field.annotation) or field.annotation) is list and not field.metadata
-
-
-def _has_independent_fields(cls: type[State]) -> bool:
-    hooks = cls.__pydantic_decorators__
-    return not (
-        hooks.model_validators
-        or hooks.field_validators
-        or hooks.root_validators
-        or hooks.validators
-        or hooks.model_serializers
-        or hooks.field_serializers
-        or cls.__pydantic_post_init__
-        or cls.__pydantic_custom_init__
-        or cls.model_config.get("extra") == "allow"
-        or any(field.exclude or field.exclude_if for field in cls.model_fields.values())
-        or _sees_other_fields(cls.__pydantic_core_schema__)
-    )
-
-
-def _sees_other_fields(schema: Any) -> bool:
-    if isinstance(schema, dict):
-        return schema.get("type") == "with-info" or any(map(_sees_other_fields, schema.values()))
-    return isinstance(schema, list | tuple) and any(map(_sees_other_fields, schema))

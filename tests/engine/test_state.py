@@ -72,7 +72,7 @@ class Rich(State):
 
 
 class Checked(Rich):
-    """The same fields, on the path that validates the whole model."""
+    """The same fields, with a validator across two more."""
 
     low: int = 0
     high: int = 0
@@ -84,7 +84,16 @@ class Checked(Rich):
         return self
 
 
-both = pytest.mark.parametrize("cls", [Rich, Checked])
+class Whole(Checked):
+    """The same again, in a class that can only be validated whole."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def unchanged(cls, data):
+        return data
+
+
+every_kind = pytest.mark.parametrize("cls", [Rich, Checked, Whole])
 
 
 def assign(cls, **values):
@@ -95,7 +104,7 @@ def assign(cls, **values):
     return only(edit, cls).run(cls())
 
 
-@both
+@every_kind
 def test_rich_values_are_the_same_in_memory_and_from_the_journal(cls):
     values = {
         "raw": b"\xff\x00",
@@ -124,7 +133,7 @@ def test_rich_values_are_the_same_in_memory_and_from_the_journal(cls):
     assert seen == [values, values]
 
 
-@both
+@every_kind
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -152,7 +161,7 @@ def test_a_value_that_would_not_come_back_is_refused(cls, name, value):
     assert caught.value.run.state == cls()
 
 
-@both
+@every_kind
 def test_edits_in_place_are_validated_and_tidied(cls):
     def tidy(state):
         state.address.city = " Oslo "
@@ -165,10 +174,34 @@ def test_edits_in_place_are_validated_and_tidied(cls):
         only(spoil, cls).run(cls())
 
 
-def test_cross_field_validators_hold_after_each_step_and_not_within_it():
-    assert assign(Checked, low=5, high=9).state.low == 5
+@pytest.mark.parametrize("cls", [Checked, Whole])
+def test_cross_field_validators_hold_after_each_step_and_not_within_it(cls):
+    assert assign(cls, low=5, high=9).state.low == 5
     with pytest.raises(StateError, match="low is above high"):
-        assign(Checked, low=5)
+        assign(cls, low=5)
+
+
+def test_validators_may_derive_and_tidy_values_if_they_settle():
+    class Cart(State):
+        prices: list[int] = []
+        total: int = 0
+        visits: int = 0
+
+        @field_validator("prices")
+        @classmethod
+        def in_order(cls, prices):
+            return sorted(prices)
+
+        @model_validator(mode="after")
+        def add_up(self):
+            self.total = sum(self.prices)
+            self.visits += self.total > 100
+            return self
+
+    run = only(lambda cart: cart.prices.append(1), Cart).run(Cart(prices=[5]))
+    assert run.store.load(run.id).state == {"prices": [1, 5], "total": 6, "visits": 0}
+    with pytest.raises(StateError, match="changes it each time"):
+        assign(Cart, prices=[101])
 
 
 def test_a_field_validator_that_reads_another_field_runs_when_that_one_changes():
@@ -223,7 +256,7 @@ def test_a_cached_property_is_fresh_in_each_step():
     assert Graph(Cached, {grow: again, again: END}).run(Cached()).state.count == 4
 
 
-@both
+@every_kind
 @pytest.mark.parametrize(
     "reach",
     [

@@ -1,0 +1,61 @@
+"""A state class's validators, taken apart so that a commit can run only those that it must."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WrapValidator
+
+from agentgraph.state.base import State
+
+_FIELD_VALIDATORS: dict[str, Callable[[Any], Any]] = {
+    "after": AfterValidator,
+    "before": BeforeValidator,
+    "plain": PlainValidator,
+    "wrap": WrapValidator,
+}
+_OWN_SCOPE = ("model", "dataclass", "typed-dict")
+
+
+def can_take_apart(cls: type[State]) -> bool:
+    """Whether validating each field alone and then calling `whole_checks` validates the model."""
+    hooks = cls.__pydantic_decorators__
+    return not (
+        any(hook.info.mode != "after" for hook in hooks.model_validators.values())
+        or hooks.root_validators
+        or hooks.validators
+        or hooks.model_serializers
+        or hooks.field_serializers
+        or cls.__pydantic_post_init__
+        or cls.__pydantic_custom_init__
+        or cls.model_config.get("extra") == "allow"
+        or any(field.exclude or field.exclude_if for field in cls.model_fields.values())
+        or _takes_info(cls.__pydantic_core_schema__, cls)
+    )
+
+
+def _takes_info(schema: Any, cls: type) -> bool:
+    """Whether a validator of `cls` itself can see other fields through its `info`."""
+    if isinstance(schema, list | tuple):
+        return any(_takes_info(part, cls) for part in schema)
+    if not isinstance(schema, dict) or (
+        schema.get("type") in _OWN_SCOPE and schema.get("cls") is not cls
+    ):
+        return False
+    return schema.get("type") == "with-info" or any(_takes_info(p, cls) for p in schema.values())
+
+
+def field_hint(cls: type[State], name: str) -> Any:
+    """A field's type, with all that validates it alone."""
+    field = cls.model_fields[name]
+    hint: Any = field.rebuild_annotation()
+    if field.discriminator is not None:
+        hint = Annotated[hint, Field(discriminator=field.discriminator)]
+    for hook in cls.__pydantic_decorators__.field_validators.values():
+        if {name, "*"}.intersection(hook.info.fields):
+            hint = Annotated[hint, _FIELD_VALIDATORS[hook.info.mode](hook.func)]
+    return hint
+
+
+def whole_checks(cls: type[State]) -> list[Callable[[Any], Any]]:
+    """The model validators, in order."""
+    return [hook.func for hook in cls.__pydantic_decorators__.model_validators.values()]
