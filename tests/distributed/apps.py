@@ -5,7 +5,9 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
 
 from agentgraph import END, Agent, Context, Graph, State, Workspace, tool
 from agentgraph.testing import ScriptedModel, call
@@ -97,6 +99,19 @@ async def call_gated(job: Job, ctx: Context) -> None:
 
 
 nested = Graph(Job, {call_gated: END}, name="nested")
+
+
+def _even(number: int) -> int:
+    if number % 2:
+        raise ValueError("it is odd")
+    return number
+
+
+async def ask_steps(job: Job, ctx: Context) -> None:
+    job.steps = await ctx.ask("steps", "How many?", answer=Annotated[int, AfterValidator(_even)])
+
+
+picky = Graph(Job, {ask_steps: END}, name="picky")
 
 
 async def misbehave(job: Job) -> None:

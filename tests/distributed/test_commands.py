@@ -93,6 +93,13 @@ def test_an_agents_answer_is_the_result(via, serving):
     assert apps.lines("ledger") == ["a", "b"]
 
 
+def test_an_answer_that_the_workers_validator_rejects_leaves_the_question_open(via, serving):
+    with serving(apps.picky):
+        cli("run", f"{apps.__file__}:picky", *via, code=3)
+        assert "it is odd" in cli("answer", "last", "3", *via, code=2).stderr
+        assert cli_json("answer", "last", "4", *via)["state"]["steps"] == 4
+
+
 def test_a_detached_run_is_queued_once_and_can_be_cancelled_or_taken_here(via):
     submit = ["run", "refund", "--detach", "--key", "order-1", *via]
     id = cli(*submit).stdout.strip()
