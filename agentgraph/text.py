@@ -10,7 +10,8 @@ _LONGER_THAN_A_WORD = 16
 _SECRET_NAME = re.compile(
     r"(api.?key|access.?key|secret(.?key)?|passw(or)?d|token|authorization|credentials?)$", re.I
 )
-_KEY_SHAPE = re.compile(r"\bsk-[A-Za-z0-9_*-]{16,}")
+_KEY_SHAPE = re.compile(r"\bsk-[A-Za-z0-9_-]{0,60}?[A-Za-z0-9*]{20}[A-Za-z0-9_*-]*")
+_URL_PASSWORD = re.compile(r"(\bpostgres(?:ql)?://[\w.%-]*:)[^\s/\"']{1,200}(?=@)")
 _DATABASE_URL = re.compile(r"postgres(?:ql)?:/\S+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # C0 and C1 controls but tab and newline, direction overrides, and what XML cannot hold.
@@ -43,9 +44,17 @@ def known_secrets() -> list[str]:
 
 def redact(text: str, secrets: list[str] | None = None) -> str:
     """`text` without the keys that this process knows, or anything shaped like one."""
-    for secret in known_secrets() if secrets is None else secrets:
+    text = without(known_secrets() if secrets is None else secrets, text)
+    if "postgres" in text:
+        text = _URL_PASSWORD.sub(rf"\1{MASK}", text)
+    return _KEY_SHAPE.sub(MASK, text) if "sk-" in text else text
+
+
+def without(secrets: list[str], text: str) -> str:
+    """`text` with a mask for exactly these secrets. What a person approves may lose nothing else."""
+    for secret in secrets:
         text = text.replace(secret, MASK)
-    return without_password(_KEY_SHAPE.sub(MASK, text) if "sk-" in text else text)
+    return text
 
 
 def without_password(text: str) -> str:

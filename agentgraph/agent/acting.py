@@ -8,7 +8,7 @@ from copy import deepcopy
 from itertools import groupby
 from typing import Any, Literal
 
-from agentgraph.agent.approving import keyed
+from agentgraph.agent.approving import keyed, validated
 from agentgraph.agent.display import Update
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.errors import AgentGraphWarning, InDoubtError, TokenLimitError
@@ -24,6 +24,7 @@ from agentgraph.tools.tool import Tool
 from agentgraph.tools.workspace import LiveObjectError, Workspace, join, split
 
 MAX_CONCURRENT_CALLS = 16
+_PLAIN = (str, int, float, bool)
 
 
 async def act(state: AgentState, ctx: Context[AgentDeps]) -> None:
@@ -61,6 +62,11 @@ async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: To
     else:
         try:
             values = _arguments(state, tool, call)
+            if tool.delegates and any(type(value) not in _PLAIN for value in values.values()):
+                # A child goes on only if it is given the same state, random defaults included.
+                values = tool.parameters.validate(
+                    state.approved.get(call.id) or await validated(ctx, key, tool, call) or {}
+                )
         except ArgumentError as error:
             schema = json.dumps(tool.spec.parameters, ensure_ascii=False)
             state.refuse(
@@ -112,6 +118,8 @@ async def _run(
     except Exception as error:
         record_failure(state, call, Failure.of(error))
     else:
+        if invocation.refusal:
+            raise invocation.refusal
         record_result(state, call, result)
 
 
@@ -152,6 +160,7 @@ class _Invocation:
         self._ctx = ctx
         self._key = key
         self._values = values
+        self.refusal: LiveObjectError | None = None
 
     async def __call__(self, arguments: dict[str, Any]) -> ToolResult | str:
         state, ctx, tool = self._state, self._ctx, self.tool
@@ -160,11 +169,16 @@ class _Invocation:
             return ToolResult(text=text, images=images) if images else text
         workspace = Workspace(join(state.workspace, state.live, ctx.deps.objects))
         text, images = render(await self._call(workspace))
-        data, handles = split(workspace, ctx.deps.objects, ctx.durable, known=state.workspace)
-        patch, live = (
-            list(diff(state.workspace, data, [])),
-            None if handles == state.live else handles,
-        )
+        try:
+            data, handles = split(workspace, ctx.deps.objects, ctx.durable, known=state.workspace)
+        except LiveObjectError as error:
+            # The tool has done its work, so the journal must not say that it raised.
+            self.refusal = error
+            return ToolResult(
+                text=f"{text}\nIts changes to the workspace were lost.", images=images
+            )
+        patch = list(diff(state.workspace, data, []))
+        live = None if handles == state.live else handles
         if tool.read_only and (patch or live is not None):
             raise PermissionError("a read_only tool cannot change the workspace")
         return ToolResult(text=text, images=images, workspace=patch, live=live)

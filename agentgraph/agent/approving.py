@@ -54,12 +54,17 @@ class _Validation:
             return None
 
 
+async def validated(
+    ctx: Context[AgentDeps], key: str, tool: Tool[..., Any], call: ToolCall
+) -> dict[str, Any] | None:
+    """A call's valid arguments as JSON, or None. They are the same each time the node runs."""
+    return await ctx.effect(f"validate {key}", _Validation(tool), call.arguments, idempotent=True)
+
+
 async def _decide(
     state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall, tool: Tool[..., Any]
 ) -> None:
-    arguments = await ctx.effect(
-        f"validate {key}", _Validation(tool), call.arguments, idempotent=True
-    )
+    arguments = await validated(ctx, key, tool, call)
     if arguments is None:
         return  # there is nothing to approve, and `act` tells the model what is wrong
     may_be_trusted = tool.requires_approval == "once"

@@ -22,7 +22,7 @@ from agentgraph.journal.events import Event
 from agentgraph.models import Image, Message, Model
 from agentgraph.models.history import history_problem
 from agentgraph.runtime.context import Context
-from agentgraph.runtime.hosts import Listener
+from agentgraph.runtime.hosts import Host, Listener
 from agentgraph.tools.tool import Tools, by_name
 from agentgraph.tools.workspace import join, split
 
@@ -68,6 +68,7 @@ class Call:
         mode = given.get("display", agent.display)
         if problem := _problem(agent, tools, self._choice, self._limit, mode):
             raise GraphError(problem)
+        self._host = Host(given.get("on_event"))
         self._display = Display(agent.labels) if mode == "detailed" else None
         self.deps = AgentDeps(
             agent.model,
@@ -190,8 +191,7 @@ class Call:
         self._run_id = event.run_id
         if self._display:
             self._display(event)
-        if listener := self._given.get("on_event"):
-            listener(event)
+        self._host.publish(event)
 
     def follow(self, stream: Stream[Run[AgentState]] | AsyncStream[Run[AgentState]]) -> None:
         """Take the run from `stream`."""

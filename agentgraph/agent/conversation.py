@@ -11,7 +11,7 @@ from agentgraph.agent.window import Window
 from agentgraph.api.run import Run
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message
-from agentgraph.state.values import clone, identical
+from agentgraph.state.values import clone, identical, starts_with
 from agentgraph.tools.results import ToolResult
 from agentgraph.tools.workspace import join
 
@@ -58,18 +58,15 @@ class Conversation:
         state = closed_state(run)
         messages, workspace = state.messages, join(state.workspace, state.live, deps.objects)
         known = self.unfinished.pop(run.id, None)
-        if known and self.messages[: len(known.messages)] == known.messages:
+        own = messages[state.first :]
+        if known:
             # Other runs may have come while this one waited. Keep their turns and their changes.
-            self.messages[: len(known.messages)] = messages
-            for key in known.workspace.keys() - workspace.keys():
-                self.workspace.pop(key, None)
-            for key, value in workspace.items():
-                if not identical(known.workspace.get(key, ...), value):
-                    self.workspace[key] = value
+            self._replace_turns(known.messages, own, messages)
+            workspace_now = _merged(known.workspace, workspace, self.workspace)
         else:
-            self.messages[:] = messages
-            self.workspace.clear()
-            self.workspace.update(workspace)
+            self.messages[:], workspace_now = messages, workspace
+        self.workspace.clear()
+        self.workspace.update(workspace_now)
         if known:
             self.usage += run.usage - known.usage
         elif is_new or self.usage != Usage():
@@ -80,7 +77,38 @@ class Conversation:
         self._window, self._left_out = state.window, messages[: state.window.start]
         if run.status != "done":
             before = join(clone(state.workspace), state.live, deps.objects)
-            self.unfinished[run.id] = Unfinished(run, deps, overridden, messages, before, run.usage)
+            self.unfinished[run.id] = Unfinished(run, deps, overridden, own, before, run.usage)
+
+    def _replace_turns(self, old: list[Message], new: list[Message], whole: list[Message]) -> None:
+        for start in reversed(range(len(self.messages))):
+            if self.messages[start] == old[0] and self.messages[start : start + len(old)] == old:
+                self.messages[start : start + len(old)] = new
+                return
+        self.messages += new if self.messages else whole
+
+
+def _merged(before: Any, after: Any, now: Any) -> Any:
+    """`now` with the changes from `before` to `after`. Where both changed one value, `after` wins."""
+    if identical(before, after):
+        return dict(now) if type(now) is dict else now
+    if type(before) is type(after) is type(now) is dict:
+        kept = {key: value for key, value in now.items() if key in after or key not in before}
+        changed = {
+            key: value for key, value in after.items() if not identical(before.get(key, ...), value)
+        }
+        return kept | {
+            key: _merged(
+                before.get(key, type(value)() if type(value) in (list, dict) else ...),
+                value,
+                now[key],
+            )
+            if key in now
+            else value
+            for key, value in changed.items()
+        }
+    if type(before) is type(after) is type(now) is list and starts_with(after, before):
+        return now + after[len(before) :]
+    return after
 
 
 def closed_state(run: Run[AgentState]) -> AgentState:
@@ -95,7 +123,7 @@ def closed_state(run: Run[AgentState]) -> AgentState:
         if call.id in state.results:
             continue
         if effect is None:
-            if current and key in current.activity.child_keys:
+            if current and key in current.activity.children:
                 state.refuse(call, _INTERRUPTED)
         elif effect.status == "done":
             result = effect.result

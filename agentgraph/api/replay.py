@@ -143,6 +143,8 @@ class Replay(World):
     def stand_in(self, track: Track, intent: Intent) -> Callable[[], Any]:
         step = self._step(track)
         same_key = step.activity.effects.get(intent.key)
+        if not same_key and _doubts(step, intent.key):  # left over from an earlier visit
+            return _raise_doubt
         if not same_key:
             self._diverge(track, f"ran the effect {intent.key!r}, which was not recorded")
         # Failing that, the same values may be passed by keyword now, which changes the digest.
@@ -252,6 +254,10 @@ def _done_in(step: Step) -> set[str]:
 
 def _text(arguments: dict[str, Any]) -> str:
     return json.dumps(arguments, sort_keys=True)
+
+
+def _raise_doubt() -> NoReturn:
+    raise InDoubtError
 
 
 def _doubts(step: Step, key: str) -> list[Question]:

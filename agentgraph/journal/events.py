@@ -61,7 +61,6 @@ class ChildStarted(BaseEvent):
 
     kind: Literal["child_started"] = "child_started"
     key: str
-    digest: str
     child: int
     shape: Shape | int
     patch: Patch
@@ -102,12 +101,13 @@ class AttemptFailed(BaseEvent):
 
 @dataclass(slots=True, kw_only=True)
 class EffectStarted(BaseEvent):
-    """An effect is about to run. `arguments` patches those of the last effect of this `name`."""
+    """An effect is about to run. `arguments` patches those of the last effect of its `series`."""
 
     kind: Literal["effect_started"] = "effect_started"
     key: str
     digest: str
     name: str
+    series: str
     idempotent: bool
     arguments: Patch
 

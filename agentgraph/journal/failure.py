@@ -3,22 +3,43 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from math import isfinite
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
+
+from pydantic_core import PydanticCustomError, ValidationError
 
 from agentgraph.text import encodable, is_secret_name, known_secrets, redact, shorten
 
 _LONGEST_TEXT = 20_000
+_MOST_PARTS = 100
+_BUILT_IN = (
+    "errno",
+    "strerror",
+    "filename",
+    "filename2",
+    "reason",
+    "encoding",
+    "start",
+    "end",
+    "name",
+    "title",
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """An exception's classes, most specific first, and those of its contents that are plain."""
+    """An exception's classes, most specific first, and those of its contents that are plain.
+
+    `parts` are the members of a group, or the problems in a pydantic `ValidationError`.
+    """
 
     classes: tuple[str, ...]
     message: str
     args: tuple[Any, ...] = ()
     attributes: dict[str, Any] = field(default_factory=dict)
+    parts: tuple["Failure", ...] = ()
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -31,7 +52,9 @@ class Failure:
             return value
 
         message = clean(_message(error))
-        attributes = vars(error) | ({"errno": error.errno} if isinstance(error, OSError) else {})
+        attributes = {
+            name: getattr(error, name) for name in _BUILT_IN if _has_built_in(error, name)
+        } | vars(error)
         return cls(
             tuple(_path(base) for base in type(error).__mro__ if issubclass(base, BaseException)),
             message,
@@ -41,7 +64,16 @@ class Failure:
                 for name, value in attributes.items()
                 if _is_plain(value) and not name.startswith("_") and not is_secret_name(name)
             },
+            tuple(islice(cls._parts_of(error), _MOST_PARTS)),
         )
+
+    @classmethod
+    def _parts_of(cls, error: BaseException) -> Iterator["Failure"]:
+        if isinstance(error, BaseExceptionGroup):
+            yield from map(cls.of, error.exceptions)
+        elif isinstance(error, ValidationError):
+            for problem in error.errors():
+                yield cls((problem["type"],), encodable(redact(problem["msg"])), problem["loc"])
 
     @property
     def name(self) -> str:
@@ -56,9 +88,9 @@ class Failure:
         loaded = {_path(cls): cls for cls in _family(Exception)}
         for path in self.classes:
             # Classes written in C may refuse to be made or subclassed this way.
-            with suppress(KeyError, TypeError, AttributeError):
+            with suppress(LookupError, TypeError, ValueError, AttributeError):
                 error = self._fill(loaded[path])
-                if _message(error) == self.message:
+                if _message(error) == self.message or isinstance(error, ValidationError):
                     return error
                 members = {"__str__": lambda _: self.message, "__module__": type(error).__module__}
                 stand_in = type(type(error).__name__, (type(error),), members)
@@ -67,12 +99,30 @@ class Failure:
         return Exception(self.message)
 
     def _fill(self, cls: type[Exception]) -> Exception:
+        if cls is ValidationError:
+            problems: list[Any] = [
+                {"type": PydanticCustomError(p.classes[0], p.message), "loc": p.args, "input": None}
+                for p in self.parts
+            ]
+            return ValidationError.from_exception_data(self.attributes["title"], problems)
+        if issubclass(cls, ExceptionGroup):
+            members = [part.rebuild() for part in self.parts]
+            return ExceptionGroup.__new__(cls, self.message.rpartition(" (")[0], members)
         error = cls.__new__(cls)
         error.args = self.args
         for name, value in self.attributes.items():
             if not name.startswith("_"):
                 object.__setattr__(error, name, value)
         return error
+
+
+def _has_built_in(error: BaseException, name: str) -> bool:
+    """Whether `error` has a value in this slot of a class written in C, which `vars` does not show."""
+    slot = getattr(type(error), name, None)
+    return (
+        isinstance(slot, MemberDescriptorType | GetSetDescriptorType)
+        and getattr(error, name, None) is not None
+    )
 
 
 def _message(error: BaseException) -> str:

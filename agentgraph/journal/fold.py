@@ -23,7 +23,9 @@ class Inheritance:
         """Move past the events of one more ancestor."""
         for event in events:
             if isinstance(event, ev.EffectStarted):
-                self.arguments[event.name] = apply(self.arguments.get(event.name), event.arguments)
+                self.arguments[event.series] = apply(
+                    self.arguments.get(event.series), event.arguments
+                )
             elif (
                 isinstance(event, ev.RunStarted | ev.StepFinished | ev.CodeChanged)
                 and not event.scope
@@ -57,6 +59,8 @@ class Record:
         )
         self.tracks = [self.top]
         self.previewed = False
+        # Effects that began and never ended, by node and key. A later visit must not repeat one.
+        self.unsettled: dict[tuple[str, ...], Effect] = {}
 
     def bequest(self) -> Inheritance:
         """What a run that follows this one inherits."""
@@ -96,6 +100,9 @@ class Record:
         step.edge, step.target, step.error = event.edge, event.target, event.error
         step.patch, step.seconds = event.patch, event.at - step.started
         track.steps.append(step)
+        for question in step.questions if self.unsettled else ():
+            if question.in_doubt and question.answer == "fail":
+                self.unsettled.pop((*track.route, step.node, question.in_doubt), None)
         track.arrived_by = event.error
         if event.patch:
             track.state = apply(track.state, event.patch)
@@ -110,8 +117,12 @@ class Record:
         for track in self.tracks:
             if track.current:
                 track.current.started += event.at - stopped.at
-        if self.status == "failed" and self.top.current:
-            _forgive(self.top.current.activity)
+        current = self.top.current
+        was_cancelled_after_failing = (
+            self.status == "cancelled" and current and current.activity.gave_up
+        )
+        if current and (self.status == "failed" or was_cancelled_after_failing):
+            _forgive(current.activity)
         self.status, self.waiting, self.error = "running", [], None
         self.max_steps = event.max_steps
 
@@ -119,9 +130,12 @@ class Record:
         activity = step.activity
         match event:
             case ev.EffectStarted():
-                self._start_effect(activity, event)
+                effect = self._start_effect(activity, event)
+                if not effect.idempotent:
+                    self.unsettled[*track.route, step.node, event.key] = effect
             case ev.EffectFinished() | ev.EffectFailed():
                 self._end_effect(activity, event)
+                self.unsettled.pop((*track.route, step.node, event.key), None)
             case ev.QuestionAsked():
                 question = Question(
                     event.id,
@@ -139,6 +153,7 @@ class Record:
             case ev.AttemptFailed():
                 activity.errors.append(event.error)
                 activity.culprits = event.culprits
+                activity.gave_up = None if event.retrying else event.error
                 if event.retrying:
                     activity.retries += 1
                     activity.spent += 1
@@ -147,34 +162,40 @@ class Record:
                 shape = (
                     self.tracks[event.shape].shape if isinstance(event.shape, int) else event.shape
                 )
+                same_key = activity.children.setdefault(event.key, [])
+                # A retry that gives a child another state gets a new child, with new questions.
+                label = f"{event.key} ({len(same_key) + 1})" if same_key else event.key
                 child = Track(
                     shape,
                     apply({}, event.patch),
                     Step(0, shape.nodes[0], event.at, event.seq + 1),
                     event.child,
-                    (*track.address, (step.index, event.key)),
+                    (*track.address, (step.index, label)),
                     prologues={0: event.patch},
+                    route=(*track.route, step.node, event.key),
                     attempt=activity.retries,
                 )
                 self.tracks.append(child)
-                activity.children[event.key, event.digest] = child
-                activity.child_keys.add(event.key)
+                same_key.append(child)
             case _:
                 raise ValueError(f"a {event.kind} event cannot come here")
 
-    def _start_effect(self, activity: Activity, event: ev.EffectStarted) -> None:
-        name, patch = event.name, event.arguments
-        self.arguments[name] = apply(self.arguments.get(name), patch)
+    def _start_effect(self, activity: Activity, event: ev.EffectStarted) -> Effect:
+        series, patch = event.series, event.arguments
+        self.arguments[series] = apply(self.arguments.get(series), patch)
         replaces_all = bool(patch) and patch[0]["op"] == "set" and not patch[0]["path"]
-        base = None if replaces_all else self._last_effects.get(name)
-        effect = Effect(event.key, name, event.digest, event.idempotent, event.at, patch, base)
-        self._last_effects[name] = effect
+        base = None if replaces_all else self._last_effects.get(series)
+        effect = Effect(
+            event.key, event.name, event.digest, event.idempotent, event.at, patch, base
+        )
+        self._last_effects[series] = effect
         if earlier := activity.effect(event.key, event.digest):
             effect = earlier
         else:
             activity.effects.setdefault(event.key, []).append(effect)
         effect.status, effect.attempt, effect.started = "started", activity.retries, event.at
         effect.starts += 1
+        return effect
 
     def _end_effect(self, activity: Activity, event: ev.EffectFinished | ev.EffectFailed) -> None:
         effect = activity.effect(event.key, event.digest)
@@ -204,7 +225,7 @@ def _current(track: Track) -> Step:
 
 def _change_code(track: Track, event: ev.CodeChanged) -> None:
     index = len(track.steps)
-    track.shape = event.shape
+    track.first_shape, track.shape = track.first_shape or track.shape, event.shape
     track.state = apply(track.state, event.patch)
     track.prologues[index] = [*track.prologues.get(index, []), *event.patch]
     renamed = event.renamed
@@ -215,7 +236,7 @@ def _change_code(track: Track, event: ev.CodeChanged) -> None:
 
 def _forgive(activity: Activity) -> None:
     """Give a visit that failed for good a new start."""
-    activity.spent = 0
+    activity.spent, activity.gave_up = 0, None
     activity.recoveries += 1
     _release_culprits(activity)
 
@@ -227,6 +248,6 @@ def _release_culprits(activity: Activity) -> None:
         for effect in activity.effects.get(key, ()):
             if effect.status == "failed":
                 effect.status, effect.spent = "due", 0
-    for (key, _), child in activity.children.items():
-        if key in culprits and child.current:
-            _forgive(child.current.activity)
+        for child in activity.children.get(key, ()):
+            if child.current:
+                _forgive(child.current.activity)

@@ -62,8 +62,8 @@ def standalone_lines(record: Record) -> Iterator[bytes]:
     yield encode(replace(record.start, patch=whole, parent=parent))
     seen: set[str] = set()
     for event in record.events[1:]:
-        if isinstance(event, EffectStarted) and event.name not in seen:
-            seen.add(event.name)
-            arguments = apply(clone(record.inherited.arguments.get(event.name)), event.arguments)
+        if isinstance(event, EffectStarted) and event.series not in seen:
+            seen.add(event.series)
+            arguments = apply(clone(record.inherited.arguments.get(event.series)), event.arguments)
             event = replace(event, arguments=[{"op": "set", "path": [], "value": arguments}])
         yield encode(event)

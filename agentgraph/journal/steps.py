@@ -79,10 +79,10 @@ class Activity:
 
     effects: dict[str, list[Effect]] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
-    children: dict[tuple[str, str], "Track"] = field(default_factory=dict)
-    child_keys: set[str] = field(default_factory=set)
+    children: dict[str, list["Track"]] = field(default_factory=dict)
     errors: list[Failure] = field(default_factory=list)
     culprits: list[str] = field(default_factory=list)
+    gave_up: Failure | None = None
     retries: int = 0
     spent: int = 0
     recoveries: int = 0
@@ -129,7 +129,9 @@ class Step:
     @property
     def children(self) -> list["Track"]:
         """The child graphs that it called."""
-        return list(self._activity.children.values()) if self._activity else []
+        return (
+            [c for same in self._activity.children.values() for c in same] if self._activity else []
+        )
 
     @property
     def failures(self) -> list[Failure]:
@@ -149,7 +151,7 @@ class Track:
     """One graph's way through a run: the run's own, or that of a child.
 
     `state` is the JSON after the last step. `current` is the visit under way, and None at END.
-    `address` is the visit and key of each call that led here.
+    `address` is the visit and key of each call that led here, and `route` is their nodes and keys.
     """
 
     shape: Shape = field(repr=False)
@@ -162,6 +164,8 @@ class Track:
     prologues: dict[int, Patch] = field(default_factory=dict, repr=False)
     renamed: dict[str, str] = field(default_factory=dict, repr=False)
     base: dict[str, Any] = field(default_factory=dict, repr=False)
+    first_shape: Shape | None = field(default=None, repr=False)  # if it has changed since
+    route: tuple[str, ...] = field(default=(), repr=False)
     attempt: int = field(default=0, repr=False)
     arrived_by: Failure | None = field(default=None, repr=False)
 

@@ -17,7 +17,7 @@ from agentgraph.runtime.forms import form_of, hash_of
 from agentgraph.runtime.world import Intent
 from agentgraph.state.codec import Codec
 from agentgraph.state.patch import Patch, diff
-from agentgraph.text import MASK, is_secret_name, redact
+from agentgraph.text import MASK, is_secret_name, redact, without
 
 _SMALL_ARGUMENTS = 400
 
@@ -64,6 +64,9 @@ def _stand_for_deps(value: Any, deps: Any) -> str | None:
         return "<deps>"
     for name in [*getattr(deps, "__dict__", ()), *getattr(deps, "__slots__", ())]:
         if getattr(deps, name, None) is value:
+            return f"<deps.{name}>"
+    for name, held in deps.items() if isinstance(deps, Mapping) else ():
+        if held is value:
             return f"<deps.{name}>"
     return None
 
@@ -127,8 +130,11 @@ def arguments_patch(earlier: Any, arguments: dict[str, Any], secrets: list[str])
     if earlier is not None and _room_left(arguments, _SMALL_ARGUMENTS) < 0:
         patch = list(diff(earlier, arguments, []))
     for change in patch:
+        path = change["path"]
+        change["path"] = for_a_person(path, secrets)
         if "value" in change:
-            change["value"] = masked(change["value"], secrets, *change["path"][-1:])
+            is_secret = any(is_secret_name(str(part)) for part in path)
+            change["value"] = masked(change["value"], secrets, is_secret)
     return patch
 
 
@@ -142,12 +148,27 @@ def _room_left(value: Any, room: int) -> int:
     return room
 
 
-def masked(value: Any, secrets: list[str], name: str | int = "", *, by_name: bool = True) -> Any:
-    """JSON without known keys and, `by_name`, without the text under a name such as `password`."""
+def masked(value: Any, secrets: list[str], is_secret: bool = False) -> Any:
+    """JSON without keys, and without any text under a name such as `password`."""
     if type(value) is str:
-        return MASK if by_name and is_secret_name(str(name)) else redact(value, secrets)
+        return MASK if is_secret else redact(value, secrets)
     if type(value) is dict:
-        return {key: masked(item, secrets, key, by_name=by_name) for key, item in value.items()}
+        return {
+            without(secrets, key): masked(item, secrets, is_secret or _names_secret(key, item))
+            for key, item in value.items()
+        }
+    return [masked(item, secrets, is_secret) for item in value] if type(value) is list else value
+
+
+def _names_secret(name: str, value: Any) -> bool:
+    is_schema = type(value) is dict and "type" in value  # of a tool's parameter with that name
+    return is_secret_name(name) and not is_schema
+
+
+def for_a_person(value: Any, secrets: list[str]) -> Any:
+    """JSON without exactly the known keys, so that nothing else can hide from an approver."""
+    if type(value) is dict:
+        return {without(secrets, key): for_a_person(item, secrets) for key, item in value.items()}
     if type(value) is list:
-        return [masked(item, secrets, by_name=by_name) for item in value]
-    return value
+        return [for_a_person(item, secrets) for item in value]
+    return without(secrets, value) if type(value) is str else value

@@ -33,7 +33,7 @@ class Attempt:
         self._running: dict[asyncio.Future[None], asyncio.Task[Any] | None] = {}
         self._paused_tasks: set[asyncio.Task[Any] | None] = set()
         self._raised: list[tuple[str, Exception]] = []
-        self._last_key: str | None = None
+        self._unhandled: set[str] = set()
         self._closed = False
 
     def add(self, event: Stored) -> None:
@@ -83,7 +83,7 @@ class Attempt:
         task = asyncio.current_task()
         if task in self._paused_tasks:
             raise Pause(self.waiting)
-        self._last_key = key
+        self._unhandled.clear()
         done = asyncio.get_running_loop().create_future()
         self._running[done] = task
         try:
@@ -94,6 +94,7 @@ class Attempt:
             self.execution.halt(signal)
         except Exception as error:
             self._raised.append((key, error))
+            self._unhandled.add(key)
             raise
         finally:
             del self._running[done]
@@ -160,21 +161,21 @@ class Attempt:
                 self._unstarted[label].close()
         return forgotten
 
-    def culprits(self, error: BaseException) -> list[str]:
-        """The keys whose errors led to `error`.
+    def blame(self, error: Exception, others: list[BaseException]) -> None:
+        """Count the errors of a gather's other branches as causes of the one that it raises."""
+        causes = {id(cause) for other in others for cause in _causes(other, set())}
+        self._raised += [(key, error) for key, raised in self._raised if id(raised) in causes]
 
-        An effect whose error the node handled stays failed when the node runs again. Otherwise a
-        payment that failed over to a second bank could go through at both.
+    def culprits(self, error: BaseException) -> list[str]:
+        """The keys that may run again after `error`: its causes, and failures that nothing followed.
+
+        One whose error the node handled by doing something else stays failed. Otherwise a payment
+        that failed over to a second bank could go through at both.
         """
         causes = {id(cause) for cause in _causes(error, set())}
         return [
-            key for key, raised in self._raised if id(raised) in causes or key == self._last_key
+            key for key, raised in self._raised if id(raised) in causes or key in self._unhandled
         ]
-
-    def blame(self, error: Exception, others: list[BaseException]) -> None:
-        """Count the errors of a gather's other branches as causes of the one that it raises."""
-        keys = [key for other in others for key in self.culprits(other)]
-        self._raised += [(key, error) for key in keys]
 
 
 def _causes(error: BaseException | None, seen: set[int]) -> list[BaseException]:
@@ -182,5 +183,7 @@ def _causes(error: BaseException | None, seen: set[int]) -> list[BaseException]:
         return []
     seen.add(id(error))
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    linked = (error.__cause__, error.__context__, *members)
-    return [error, *(cause for link in linked for cause in _causes(link, seen))]
+    return [
+        error,
+        *(cause for link in (error.__cause__, *members) for cause in _causes(link, seen)),
+    ]

@@ -5,9 +5,9 @@ from typing import Any
 from agentgraph.errors import DriftError
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import ChildStarted
+from agentgraph.journal.steps import Track
 from agentgraph.runtime.attempt import Attempt
-from agentgraph.runtime.drift import catch_up
-from agentgraph.runtime.forms import digest_of
+from agentgraph.runtime.drift import carry_over, catch_up, refuse
 from agentgraph.runtime.signals import Halt
 from agentgraph.state.patch import Patch
 from agentgraph.state.values import clone
@@ -17,36 +17,60 @@ MAX_NESTING = 20
 
 async def call_child(attempt: Attempt, key: str, plan: Plan, given: Any, deps: Any) -> Any:
     """The child's final state. A child that began earlier goes on from where it was."""
-    execution, activity = attempt.execution, attempt.step.activity
+    execution, writer = attempt.execution, attempt.execution.writer
     if len(attempt.track.address) >= MAX_NESTING:
         attempt.misuse(
             f"calls graphs more than {MAX_NESTING} deep. End the recursion sooner, or loop."
         )
     state, document = plan.drafts.adopt(given)
-    digest = digest_of({name: document[name] for name in _chosen(given) & document.keys()})
-    if track := activity.children.get((key, digest)):
-        try:
-            state, change = catch_up(plan, track, execution.writer.run_id, deps)
-        except DriftError as error:
-            raise Halt(error) from None
-        if change:
-            execution.writer.add(change)
-    else:
-        _refuse_repeat(attempt, key)
-        record = execution.writer.record
-        scope = len(record.tracks)
+    try:
+        if track := _earlier_call(attempt, key, plan, given, state):
+            state, change = catch_up(plan, track, writer.run_id, deps)
+            if change:
+                writer.add(change)
+    except DriftError as error:
+        raise Halt(error) from None
+    if track is None:
+        scope = len(writer.record.tracks)
         first_use = execution.shapes.setdefault(id(plan.shape), (scope, plan.shape))[0]
         shape = plan.shape if first_use == scope else first_use
         patch: Patch = [{"op": "set", "path": [], "value": document}]
-        attempt.add(ChildStarted(key=key, digest=digest, child=scope, shape=shape, patch=patch))
-        track = record.tracks[scope]
-        await execution.writer.flush()
+        attempt.add(ChildStarted(key=key, child=scope, shape=shape, patch=patch))
+        track = writer.record.tracks[scope]
+        await writer.flush()
+    elif track.current and (failure := track.current.activity.gave_up):
+        raise failure.rebuild()  # like an effect, it runs again only by a retry or `recover`
     await execution.advance(plan, track, state, deps)
     return plan.drafts.whole.decode(track.state)
 
 
+def _earlier_call(attempt: Attempt, key: str, plan: Plan, given: Any, state: Any) -> Track | None:
+    """The child of this visit that has this key and was given this state."""
+    activity = attempt.step.activity
+    earlier = activity.children.get(key, ())
+    for child in reversed(earlier):
+        recorded = child.prologues[0][0]["value"]
+        first = Track(child.first_shape or child.shape, recorded, None)
+        then, _, _, problems = carry_over(plan, first, recorded)
+        refuse(problems, attempt.execution.writer.run_id)
+        if all(
+            getattr(then, name) == getattr(state, name) for name in _chosen(given) & recorded.keys()
+        ):
+            return child
+    # A retry may choose another state. A node that is merely replayed would do the work twice.
+    for child in (child for child in earlier if child.attempt == activity.retries):
+        for step in (step for track in child.walk() for step in track.visits):
+            for effect in (effect for effect in step.effects if not effect.idempotent):
+                raise DriftError(
+                    f"{attempt.step.node} gives its child {key!r} another state than before, and "
+                    f"that child has already run the effect {effect.key!r}. Compute the child's state "
+                    "the same way each time (take times and random values from an effect), then recover."
+                )
+    return None
+
+
 def _chosen(given: Any) -> set[str]:
-    """The fields that the caller set or edited. A new field or a random default is the same call."""
+    """The fields that the caller set or edited. A random default leaves it the same call."""
     if isinstance(given, dict):
         return set(given)
     return given.model_fields_set | {  # type: ignore[no-any-return]
@@ -55,19 +79,3 @@ def _chosen(given: Any) -> set[str]:
         if clone(value := getattr(given, name)) is not value
         and value != field.get_default(call_default_factory=True, validated_data=vars(given))
     }
-
-
-def _refuse_repeat(attempt: Attempt, key: str) -> None:
-    """A replayed node that gives a child another state would have it do its work a second time."""
-    activity = attempt.step.activity
-    for (earlier_key, _), child in activity.children.items() if key in activity.child_keys else ():
-        if earlier_key != key or child.attempt != activity.retries:
-            continue
-        for step in (step for track in child.walk() for step in track.visits):
-            for effect in (effect for effect in step.effects if not effect.idempotent):
-                problem = (
-                    f"{attempt.step.node} gives its child {key!r} another state than before, and that "
-                    f"child has already run the effect {effect.key!r}. Compute the child's state "
-                    "the same way each time (take times and random values from an effect), then recover."
-                )
-                raise Halt(DriftError(problem))

@@ -72,16 +72,15 @@ class EffectCall:
             return None
         if effect:
             return effect if effect.status == "started" else None
+        track, key = self.attempt.track, self.intent.key
+        unsettled = self.execution.writer.record.unsettled
+        if earlier := unsettled.get((*track.route, self.attempt.step.node, key)):
+            return earlier
         # A retry may choose other arguments. A node that is merely replayed should not.
-        return next(
-            (
-                other
-                for other in reversed(self.activity.effects.get(self.intent.key, ()))
-                if other.status == "started"
-                or (other.status == "done" and other.attempt == self.activity.retries)
-            ),
-            None,
-        )
+        for other in self.activity.effects.get(key, ()):
+            if other.status == "done" and other.attempt == self.activity.retries:
+                return other
+        return None
 
     async def _ask_about(self, doubtful: Effect) -> Any:
         key = self.intent.key
@@ -98,7 +97,7 @@ class EffectCall:
         about = {
             "effect": doubtful.name,
             "arguments": doubtful.arguments,
-            "starts": sum(effect.starts for effect in self.activity.effects[key]),
+            "starts": sum(effect.starts for effect in self.activity.effects.get(key, ())),
             "recoveries": self.activity.recoveries,
         }
         return await ask(
@@ -137,13 +136,17 @@ class EffectCall:
 
     def _add_start(self) -> None:
         intent = self.intent
+        # A side call, such as a critic's, must not come between a conversation's growing prompts.
+        track = self.attempt.track
+        series = f"{len(track.address)}/{track.shape.name}/{self.attempt.step.node}/{intent.name}"
         # The record's copy would do, but this one shares its unchanged parts with the new arguments.
         latest = self.execution.latest_arguments
-        earlier = latest.get(intent.name) or self.execution.writer.record.arguments.get(intent.name)
+        earlier = latest.get(series) or self.execution.writer.record.arguments.get(series)
         event = EffectStarted(
             key=intent.key,
             digest=intent.digest,
             name=intent.name,
+            series=series,
             idempotent=intent.idempotent,
             arguments=arguments_patch(earlier, intent.arguments, self.execution.secrets),
         )
@@ -151,7 +154,7 @@ class EffectCall:
             self.attempt.add(event)
         except StateError as error:
             raise Halt(error) from None
-        latest[intent.name] = intent.arguments
+        latest[series] = intent.arguments
 
     async def _retrying(self, error: Exception) -> None:
         await self._fail(error, retrying=True)

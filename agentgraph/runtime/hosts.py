@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
+from agentgraph.errors import GraphError
+from agentgraph.graph.nodes import is_async
 from agentgraph.journal.events import Event
 from agentgraph.runtime.threads import in_thread, start_in_thread, unbox
 
@@ -18,6 +20,8 @@ class Host:
     def __init__(self, *listeners: Listener | None) -> None:
         self.listeners = [listener for listener in listeners if listener]
         self._steps = 0
+        if any(map(is_async, self.listeners)):
+            raise GraphError("on_event takes a plain function. To await events, use astream.")
 
     async def call(self, fn: Callable[[], T]) -> T:
         """Run a user's sync function."""

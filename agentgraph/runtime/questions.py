@@ -10,7 +10,7 @@ from agentgraph.errors import AnswerError, ConflictError, StateError
 from agentgraph.journal.events import AnswerRejected, QuestionAnswered, QuestionAsked
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question
-from agentgraph.runtime.arguments import codec_for, masked
+from agentgraph.runtime.arguments import codec_for, for_a_person
 from agentgraph.runtime.attempt import Attempt
 from agentgraph.runtime.forms import form_of
 from agentgraph.runtime.signals import Halt, Pause
@@ -39,8 +39,8 @@ async def ask(
     id = attempt.identify(key, encodable(prompt), about, outline(schema))[:12]
     if id not in writer.record.questions:
         secrets = execution.secrets
-        prompt = encodable(redact(prompt, secrets))
-        about = masked(about, secrets, by_name=False)
+        prompt = encodable(for_a_person(prompt, secrets))
+        about = for_a_person(about, secrets)
         attempt.add(
             QuestionAsked(
                 id=id, key=key, prompt=prompt, about=about, schema=schema, in_doubt=in_doubt

@@ -1,9 +1,15 @@
 """JSON schemas: whether data fits one, and whether it means the same under another."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from datetime import date, datetime, time, timedelta
+from functools import cache, partial
 from typing import Any
+from uuid import UUID
+
+from pydantic import TypeAdapter
 
 Schema = dict[str, Any]
+_FORMATS = {"date": date, "date-time": datetime, "time": time, "duration": timedelta, "uuid": UUID}
 _STRUCTURE = {"type", "format", "$ref", "enum", "const", "required"}
 _NAMED = {"properties", "$defs"}
 _NESTED = {"items", "additionalProperties"}
@@ -18,12 +24,30 @@ def violation(schema: Schema, data: Any) -> str | None:
 
     cls = validators.validator_for(schema, default=Draft202012Validator)
     # An empty registry, or a reference in the schema would be fetched from the network.
-    error = best_match(cls(schema, registry=Registry()).iter_errors(data))
+    error = best_match(
+        cls(schema, registry=Registry(), format_checker=_formats()).iter_errors(data)
+    )
     if error is None:
         return None
     where = ".".join(map(str, error.absolute_path))
     message = "; ".join(option.message for option in error.context or ()) or error.message
     return f"{where}: {message}" if where else message
+
+
+@cache
+def _formats() -> Any:
+    """Checks of the formats that pydantic writes into a schema, by pydantic's own parsers."""
+    from jsonschema import FormatChecker
+
+    checker = FormatChecker(formats=())
+    for name, hint in _FORMATS.items():
+        adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        checker.checks(name, raises=ValueError)(partial(_parses, adapter.validate_strings))
+    return checker
+
+
+def _parses(parse: Callable[[str], Any], value: object) -> bool:
+    return not isinstance(value, str) or parse(value) is not None
 
 
 def outline(schema: Schema) -> Schema:

@@ -1,6 +1,6 @@
 """A tool's parameters: the schema that the model sees, and the check of what it sends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Protocol
 
@@ -45,9 +45,13 @@ class TypedParameters:
     def validate(self, given: dict[str, Any]) -> dict[str, Any]:
         try:
             valid = self.model.model_validate_json(to_json(given))
+            # pydantic makes an Iterable lazy, so it would be checked late and could be read once.
+            values = {
+                self._renames.get(name, name): list(value) if isinstance(value, Iterator) else value
+                for name, value in valid.__dict__.items()
+            }
         except ValidationError as error:
             raise ArgumentError(schemas.complaints(error)) from None
-        values = {self._renames.get(name, name): value for name, value in valid.__dict__.items()}
         for name, value in values.items():
             if type(given.get(name)) is bool and type(value) in (int, float):
                 raise ArgumentError(f"{name}: Input should be a number")

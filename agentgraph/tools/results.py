@@ -1,6 +1,7 @@
 """What a tool's call gives back, as the journal keeps it and the model reads it."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -34,10 +35,15 @@ def render(value: Any) -> tuple[str, tuple[Image, ...]]:
 def _text(value: Any) -> str:
     if isinstance(value, str):
         return str.__str__(value)
-    try:
-        data = to_jsonable_python(value, fallback=_describe)
-    except (ValueError, TypeError):
-        return repr(value)
+    # The tool has done its work, so nothing that goes wrong here may pass for its failure.
+    for spell in (_as_json, repr):
+        with suppress(Exception):
+            return spell(value)
+    return f"The call succeeded, but its result, of type {type(value).__name__}, cannot be written as text."
+
+
+def _as_json(value: Any) -> str:
+    data = to_jsonable_python(value, fallback=_describe)
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
 
 

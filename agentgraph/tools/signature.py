@@ -12,6 +12,7 @@ from pydantic import PydanticUserError
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import resolve
 from agentgraph.runtime.context import Context
+from agentgraph.text import is_secret_name, redact
 from agentgraph.tools import schemas
 from agentgraph.tools.parameters import (
     Parameters,
@@ -47,14 +48,17 @@ class Signature:
         self.is_method = (
             inspect.isfunction(fn) and bool(every) and every[0].name == "self" and _in_class(fn)
         )
-        # What a partial has bound is the author's choice, and never the model's.
-        bound = fn.keywords if isinstance(fn, functools.partial) else {}
+        # What a partial has bound, or a key given as a default, is never the model's to see or set.
+        bound = set(fn.keywords if isinstance(fn, functools.partial) else ())
+        bound |= {
+            p.name for p in every if p.kind is not p.POSITIONAL_ONLY and _defaults_to_secret(p)
+        }
         self._named = {
             p.name: p
             for p in every[self.is_method :]
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in bound
         }
-        self._bound = set(bound)
+        self._bound = bound
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
         self._hints = {name: self._hint(parameter) for name, parameter in self._named.items()}
         self._supplied = {
@@ -135,6 +139,15 @@ class Signature:
 
 def _default(parameter: Parameter | None) -> Any:
     return ... if parameter is None or parameter.default is Parameter.empty else parameter.default
+
+
+def _defaults_to_secret(parameter: Parameter) -> bool:
+    default = parameter.default
+    return (
+        isinstance(default, str)
+        and bool(default)
+        and (is_secret_name(parameter.name) or redact(default) != default)
+    )
 
 
 def _supplied_kind(hint: Any) -> type | None:

@@ -117,6 +117,8 @@ class Tool(Generic[P, R]):
             problem = f'has requires_approval={self.requires_approval!r}. Use "never", "once" or "always".'
         elif self.timeout is not None and not self.timeout > 0:
             problem = f"has the timeout {self.timeout!r}. Give a positive number of seconds."
+        elif inspect.isasyncgenfunction(self.fn) or inspect.isgeneratorfunction(self.fn):
+            problem = "is a generator, whose work would begin after it returns. Return a list."
         elif parameters is not None and example is not None:
             problem = "has both parameters and an example. Give one."
         elif example is not None and not isinstance(example, Mapping):

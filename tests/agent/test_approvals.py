@@ -235,3 +235,17 @@ def test_the_default_approver_asks_in_a_real_terminal(typed, ending):
         'pay with:\n{\n  "amount": 0.0,\n  "note": "\\x9b2J"\n}\nApprove? [y]es, [n]o, [a]lways'
         in done.stderr
     )
+
+
+def test_two_paused_runs_both_end_up_in_the_history_and_the_workspace():
+    @tool(requires_approval="always")
+    def thank(workspace: Workspace, name: str):
+        workspace.setdefault("thanked", []).append(name)
+        workspace[name] = True
+        return f"thanked {name}"
+
+    agent = agent_for([call("thank", name="ada"), call("thank", name="bob"), "One.", "Two."], thank)
+    for run in [agent.run("Thank."), agent.run("Thank.")]:
+        agent.resume(run.id, {run.questions[0].id: True})
+    assert (results(agent), len(agent.messages)) == (["thanked ada", "thanked bob"], 8)
+    assert agent.workspace == {"thanked": ["ada", "bob"], "ada": True, "bob": True}

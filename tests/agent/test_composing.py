@@ -1,8 +1,10 @@
+import uuid
 from pathlib import Path
 from typing import Literal
 
 import pytest
 from agentgraph.graphs import refund
+from pydantic import BaseModel, Field
 
 from agentgraph import (
     END,
@@ -10,6 +12,7 @@ from agentgraph import (
     GraphError,
     Limits,
     ModelError,
+    State,
     StepLimitError,
     TokenLimitError,
     Usage,
@@ -199,3 +202,26 @@ def test_skills_go_into_the_prompt_and_load_on_demand():
     system = agent.model.requests[0].messages[0].text
     assert ("haiku: Write haiku." in system, "syllables" in system) == (True, False)
     assert results(agent) == ["Count syllables."]
+
+
+def test_a_graph_tool_with_a_random_default_goes_on_after_its_question():
+    class Line(BaseModel):
+        id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+    class Basket(State):
+        line: Line
+
+    async def confirm(basket, ctx):
+        await ctx.ask("ok", "OK?", answer=bool)
+
+    agent = agent_for([call("Basket", line={}), "Done."], only(confirm, Basket))
+    assert answer(agent, agent.run("Go."), True).output == "Done."
+
+
+def test_side_calls_leave_a_conversations_journal_linear():
+    def size(turns):
+        agent = with_critic(["y" * 1000, "good"] * turns)
+        store = [agent.run("x" * 1000) for _ in range(turns)][-1].store
+        return sum(len(line) for run in store.runs() for line in store.backend.read(run.id))
+
+    assert size(30) < 3.2 * size(10)

@@ -5,6 +5,7 @@ import functools
 import json
 import threading
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 from enum import Enum
@@ -13,7 +14,7 @@ from typing import Annotated, NotRequired, TypedDict
 import pytest
 from pydantic import BaseModel, Field
 
-from agentgraph import AgentGraphWarning, GraphError, Workspace, tool
+from agentgraph import AgentGraphWarning, GraphError, StateError, Workspace, open_store, tool
 from agentgraph.models import Image
 from agentgraph.testing import call, raw_call
 from agentgraph.tools import IdempotencyKey
@@ -338,3 +339,36 @@ def test_a_tool_runs_with_the_very_defaults_that_were_approved():
     (question,) = (run := agent.run("Go.")).questions
     agent.resume(run.id, {question.id: True})
     assert results(agent) == [question.about["arguments"]["reference"]]
+
+
+def test_an_approved_iterable_arrives_whole():
+    @tool(requires_approval="always")
+    def total(numbers: Iterable[int]) -> int:
+        return sum(numbers)
+
+    assert outcome(total, call("total", numbers=[1, 2]), approver=lambda *_: True) == "3"
+
+
+def test_a_key_given_as_a_default_stays_with_the_function():
+    def send(to: str, api_key: str = "a-key-in-the-code"):
+        return api_key == "a-key-in-the-code"
+
+    assert list(tool(send).spec.parameters["properties"]) == ["to"]
+    assert outcome(send, call("send", to="ada")) == "true"
+
+
+def test_a_tool_that_finished_is_never_taken_for_one_that_raised():
+    outside = Outside()
+
+    @tool(retry=tries(3))
+    def charge(workspace: Workspace):
+        workspace["when"] = date(2020, 1, 2)
+        outside()
+        return 10**5000
+
+    with open_store("runs.db") as store:
+        agent = agent_for([call("charge"), "ok"], charge, store=store)
+        with pytest.raises(StateError, match="'when'") as caught:
+            agent.run("Go.")
+        agent.recover(caught.value.run.id)
+    assert (len(outside.calls), results(agent)[0][:18]) == (1, "The call succeeded")

@@ -194,3 +194,76 @@ def test_a_child_is_the_same_call_despite_a_random_default_but_not_after_an_edit
         answer(graph, run, True, deps=post)
     notes.pop()
     assert (graph.recover(run, deps=post).status, post.calls) == ("done", ["a"])
+
+
+def test_a_childs_handled_failure_stays_a_failure_on_resume():
+    post, courier = Outside(OSError("closed")), Outside()
+
+    async def send(state, ctx):
+        try:
+            await ctx.call("post", child, Box())
+        except OSError as error:
+            await ctx.effect("courier", courier, str(error))
+        await ctx.ask("ok", "OK?", answer=bool)
+
+    child, graph = only(lambda state: post()), only(send)
+    assert answer(graph, graph.run(Box()), True).status == "done"
+    assert (len(post.calls), courier.calls) == (1, ["closed"])
+
+
+def test_a_retry_that_gives_a_child_another_state_gets_no_old_approval():
+    amounts, post = [10], Outside()
+
+    async def pay(state, ctx):
+        if await ctx.ask("pay", "Pay?", answer=bool):
+            await ctx.effect("pay", post, state.count)
+
+    @node(retry=tries(2))
+    async def outer(state, ctx):
+        await ctx.call("pay", only(pay), Box(count=amounts[0]))
+        amounts[0] = 9999
+        raise OSError
+
+    graph = only(outer)
+    assert (answer(graph, graph.run(Box()), True).status, post.calls) == ("paused", [10])
+
+
+def test_a_doubt_in_one_child_is_asked_before_the_next_child_repeats_it():
+    calls = []
+
+    async def wire():
+        calls.append(1)
+        await asyncio.sleep(60)
+
+    async def pay(state, ctx):
+        await ctx.effect("wire", wire)
+
+    child = only(pay)
+
+    @node(timeout=0.5, retry=tries(2))
+    async def outer(state, ctx):
+        await ctx.call("pay", child, Box(value=uuid.uuid4().hex))
+
+    assert (only(outer).run(Box()).questions[0].in_doubt, calls) == ("wire", [1])
+
+
+def test_a_child_that_gets_its_parents_state_survives_a_new_field():
+    class Tagged(Order):
+        tags: set[str] = set("abcdefgh")
+
+    class Bigger(Tagged):
+        stamp: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+    def build(cls):
+        child = Graph(cls, {ship: confirm, confirm: {"yes": END, "no": END}}, deps=Outside)
+
+        async def outer(state, ctx):
+            await ctx.call("ship", child, state)
+
+        return only(outer, cls, deps=Outside).bind(post)
+
+    post = Outside()
+    assert (
+        answer(build(Bigger), build(Tagged).run(Tagged(item="a")), True).status,
+        post.calls,
+    ) == ("done", ["a"])

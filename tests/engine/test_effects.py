@@ -4,9 +4,11 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 
 import pytest
 import tenacity
+from pydantic import TypeAdapter
 
 from agentgraph import (
     END,
@@ -331,3 +333,106 @@ def test_an_effect_that_a_plain_asyncio_gather_left_running_finishes_before_the_
 
     graph = only(work)
     assert (answer(graph, graph.run(Box()), True).status, calls) == ("done", [1])
+
+
+def test_an_error_inside_a_handler_does_not_revive_the_effect_that_it_handled():
+    main_bank, other_bank, mail = Outside(OSError()), Outside(), Outside(KeyError())
+
+    @node(retry=tries(2))
+    async def pay(state, ctx):
+        try:
+            await ctx.effect("main", main_bank, 5)
+        except OSError:
+            await ctx.effect("other", other_bank, 5)
+            await ctx.effect("mail", mail)
+
+    only(pay).run(Box())
+    assert (main_bank.calls, other_bank.calls, len(mail.calls)) == ([5], [5], 2)
+
+
+@pytest.mark.parametrize("choice", ["retry", {"result": None}, "fail"])
+def test_a_doubt_that_an_error_edge_left_behind_is_asked_on_the_next_visit(choice):
+    calls = []
+
+    async def wire():
+        calls.append(1)
+        await asyncio.sleep(60 * (len(calls) == 1))
+
+    @node(timeout=0.5)
+    async def pay(state, ctx):
+        await ctx.effect("wire", wire)
+
+    graph = Graph(Box, {pay: {None: END, TimeoutError: pay, EffectError: END}})
+    run = graph.run(Box())
+    assert (run.steps[0].edge, run.questions[0].in_doubt, calls) == ("TimeoutError", "wire", [1])
+    assert graph.replay(run).status == "paused"
+    assert (answer(graph, run, choice).status, len(calls)) == ("done", 1 + (choice == "retry"))
+
+
+def test_recover_after_a_cancel_still_runs_the_failed_effect_again():
+    outside = Outside(OSError())
+
+    async def pay(state, ctx):
+        await ctx.effect("pay", outside)
+
+    with pytest.raises(OSError) as caught:
+        only(pay).run(Box())
+    run = caught.value.run
+    assert only(pay).recover(run.store.cancel(run.id)).status == "done"
+
+
+@pytest.mark.parametrize(
+    ("fail", "look"),
+    [
+        (
+            lambda: TypeAdapter(list[int]).validate_python(["x"]),
+            lambda e: [(p["type"], p["loc"], p["msg"]) for p in e.errors()],
+        ),
+        (
+            lambda: Outside(ExceptionGroup("two", [KeyError(1), OSError("b")]))(),
+            lambda e: (str(e), repr(e.exceptions)),
+        ),
+        (lambda: Path("missing").read_text(), lambda e: (str(e), e.filename, e.strerror, e.errno)),
+        (lambda: b"\xff".decode(), lambda e: (str(e), e.reason, e.start)),
+    ],
+)
+def test_errors_written_in_c_come_back_from_the_journal_too(fail, look):
+    seen = []
+
+    async def work(state, ctx):
+        try:
+            await ctx.effect("fail", fail)
+        except Exception as error:
+            seen.append((type(error).__name__, look(error)))
+        await ctx.ask("ok", "OK?", answer=bool)
+
+    graph = only(work)
+    answer(graph, graph.run(Box()), True)
+    assert seen[0] == seen[1]
+
+
+def test_text_anywhere_under_a_secret_name_is_masked_and_other_text_is_kept():
+    plain = (
+        '{"db":"postgres://db:5432/shop","admin":"ops@example.com"} sk-1234-fix-the-login-redirect'
+    )
+    url = "postgres://app:;./drop_all.sh;@db/shop"
+
+    async def work(state, ctx):
+        await ctx.effect(
+            "send",
+            lambda **_: None,
+            password=["a"],
+            secret={"value": "b"},
+            note=plain,
+            url="postgres://me:pw@db",
+        )
+        await ctx.ask("ok", url, answer=bool, about=url)
+
+    run = only(work).run(Box())
+    assert run.current.effects[0].arguments == {
+        "password": ["[redacted]"],
+        "secret": {"value": "[redacted]"},
+        "note": plain,
+        "url": "postgres://me:[redacted]@db",
+    }
+    assert run.questions[0].about == run.questions[0].prompt == url

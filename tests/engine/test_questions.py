@@ -62,6 +62,7 @@ def test_an_answer_arrives_as_its_type(kind, given, received):
         (str, object()),
         (Literal["a"], "b"),
         (Booking, {}),
+        (date, "tomorrow"),
     ],
 )
 def test_a_wrong_answer_leaves_the_journal_as_it_was(kind, given):
