@@ -46,19 +46,17 @@ class ArgumentReader:
     """Gives effects' arguments in turn. `Effect.arguments` would apply every earlier patch anew."""
 
     def __init__(self) -> None:
-        self._last: dict[str, tuple[Effect | None, Any]] = {}
+        self._newest: dict[Effect, Any] = {}  # of each chain of patches
 
     def read(self, effect: Effect) -> dict[str, Any]:
         """The arguments of `effect`. They hold until the next call."""
-        last, arguments = self._last.get(effect.name, (None, None))
         patches = []
         link: Any = effect
-        while isinstance(link, Effect) and link is not last:
+        while isinstance(link, Effect) and link not in self._newest:
             patches.append(link.patch)
             link = link.base
-        if not isinstance(link, Effect):
-            arguments = clone(link)
+        arguments = self._newest.pop(link) if isinstance(link, Effect) else clone(link)
         for patch in reversed(patches):
             arguments = apply(arguments, patch)
-        self._last[effect.name] = effect, arguments
+        self._newest[effect] = arguments
         return arguments if isinstance(arguments, dict) else {}

@@ -32,13 +32,20 @@ def timed(work):
 
 
 def opening_time(browser, url, selector):
-    def visit():
-        page.goto("about:blank")
-        page.goto(url)
-        page.wait_for_selector(selector)
-
-    with closing(browser.new_page()) as page:
-        return timed(visit)
+    """From navigation until `selector` is there, and the CPU time of the page's main thread."""
+    waits, costs = [], []
+    for _ in range(REPEATS):
+        with closing(browser.new_page()) as page:
+            began = time.perf_counter()
+            page.goto(url)
+            page.wait_for_selector(selector)
+            waits.append(time.perf_counter() - began)
+            session = page.context.new_cdp_session(page)
+            session.send("Performance.enable")
+            metrics = session.send("Performance.getMetrics")["metrics"]
+            costs += (metric["value"] for metric in metrics if metric["name"] == "ThreadTime")
+    wait, cost = (amount(statistics.median(values), "ms") for values in (waits, costs))
+    return f"{wait} ({cost} of CPU)"
 
 
 def conversation(rounds):
@@ -48,9 +55,12 @@ def conversation(rounds):
     return agent.run("Go", max_iterations=rounds + 1)
 
 
-def long_runs(browser):
+def long_runs():
     runs = [("Loop", samples.counter.run(samples.Count(until=n))) for n in (1_000, 10_000)]
-    runs += [("Agent", conversation(rounds)) for rounds in (250, 2_500)]
+    return runs + [("Agent", conversation(rounds)) for rounds in (250, 2_500)]
+
+
+def drawing(browser, runs):
     for name, run in runs:
         run.store.export(run.id, journal := Path(f"{run.id}.jsonl"))
         page = Path("run.html").resolve()
@@ -97,7 +107,8 @@ def long_list(browser):
 
 
 if __name__ == "__main__":
+    runs = long_runs()
     with TemporaryDirectory() as scratch, chdir(scratch), chromium() as browser:
         print(f"Medians of {REPEATS}, at a load average of {os.getloadavg()[0]:.1f}.\n")
         print(table(list(long_list(browser))), end="\n\n", flush=True)
-        print(table(list(long_runs(browser))))
+        print(table(list(drawing(browser, runs))))

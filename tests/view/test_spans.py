@@ -58,7 +58,9 @@ def test_an_agent_follows_the_genai_conventions():
 def test_content_is_left_out_unless_asked_for():
     spans = [*spans_of(react_run()), *spans_of(failed_run()), *spans_of(payer().run("Pay"))]
     everything = "".join(span.to_json() for span in spans)
-    assert not [text for text in ("x^2", "smallest root", "bank", "kettle", "Acme") if text in everything]
+    assert not [
+        text for text in ("x^2", "smallest root", "bank", "kettle", "Acme") if text in everything
+    ]
 
 
 def test_content_on_request():

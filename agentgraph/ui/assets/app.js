@@ -17,14 +17,20 @@ function navigate() {
   page?.element.remove();
   const isInbox = section === "inbox";
   if (isInbox) page = inboxPage(query, leaving.signal);
-  else page = id ? runPage(decodeURIComponent(id), query, leaving.signal) : runsPage(query, leaving.signal);
+  else
+    page = id
+      ? runPage(decodeURIComponent(id), query, leaving.signal)
+      : runsPage(query, leaving.signal);
   tabs.inbox.ariaCurrent = isInbox ? "page" : null;
   tabs.runs.ariaCurrent = isInbox ? null : "page";
   document.title = `${visible(page.title)} · agentgraph`;
   document.body.append(page.element);
 }
 
-document.body.append(h("nav.top", h("b", "agentgraph"), tabs.runs, tabs.inbox, h("code.facts", store), themeButton()), connectionProblem);
+document.body.append(
+  h("nav.top", h("b", "agentgraph"), tabs.runs, tabs.inbox, h("code.facts", store), themeButton()),
+  connectionProblem,
+);
 addEventListener("hashchange", navigate);
 addEventListener("keydown", (event) => page.viewer?.onKey(event));
 navigate();

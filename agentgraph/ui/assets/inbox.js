@@ -27,8 +27,17 @@ const questionKey = ({ run, id, rejections }) => `${run.id} ${id} ${rejections.l
 
 function inboxCard(question) {
   const { run } = question;
-  const facts = [h("span", `in ${question.node}`), runLink(run.id), h("span", localTime(question.asked_at))];
-  return card(isApproval(question) ? "Approval" : "Question", run.graph, facts, questionForm(question));
+  const facts = [
+    h("span", `in ${question.node}`),
+    runLink(run.id),
+    h("span", localTime(question.asked_at)),
+  ];
+  return card(
+    isApproval(question) ? "Approval" : "Question",
+    run.graph,
+    facts,
+    questionForm(question),
+  );
 }
 
 function questionForm(question) {
@@ -38,48 +47,79 @@ function questionForm(question) {
   const controls = (send) => {
     const answer = (json, told = "Answered.") =>
       send(async () => {
-        await request(`${runPath(question.run.id)}/answer`, { body: { question: question.id, answer: json } });
+        await request(`${runPath(question.run.id)}/answer`, {
+          body: { question: question.id, answer: json },
+        });
         fill(outcome, told);
       });
     const isYesOrNo = options.some(isDecision) || takesOnly(options, "boolean");
-    return h("div.answers", (isYesOrNo ? verdictControls : typedControls)(question, options, answer), outcome);
+    return h(
+      "div.answers",
+      (isYesOrNo ? verdictControls : typedControls)(question, options, answer),
+      outcome,
+    );
   };
   return [
     h("p.text.prompt", question.prompt),
     // Never cut short, since what is approved has to be seen whole.
     about !== null && h("pre", pretty(about)),
-    question.rejections.length > 0 && errorBlock(`The last answer was refused: ${question.rejections.at(-1)}`),
+    question.rejections.length > 0 &&
+      errorBlock(`The last answer was refused: ${question.rejections.at(-1)}`),
     question.obstacle ? h("p.facts", question.obstacle) : sendingControls(controls),
   ];
 }
 
 /** The alternatives in a JSON schema, each followed to its definition. */
 function optionsOf(schema) {
-  return (schema.anyOf ?? [schema]).map((option) => schema.$defs?.[option.$ref?.split("/").at(-1)] ?? option);
+  return (schema.anyOf ?? [schema]).map(
+    (option) => schema.$defs?.[option.$ref?.split("/").at(-1)] ?? option,
+  );
 }
 
-const isDecision = (option) => Object.keys(option.properties ?? {}).sort().join() === "approved,permanent,reason";
-const takesOnly = (options, type) => options.every((option) => [type, "null"].includes(option.type));
+const isDecision = (option) =>
+  Object.keys(option.properties ?? {})
+    .sort()
+    .join() === "approved,permanent,reason";
+const takesOnly = (options, type) =>
+  options.every((option) => [type, "null"].includes(option.type));
 
 function verdictControls(question, options, answer) {
-  if (!options.some(isDecision)) return [button("Yes", () => answer("true"), "primary"), button("No", () => answer("false"), "danger")];
+  if (!options.some(isDecision))
+    return [
+      button("Yes", () => answer("true"), "primary"),
+      button("No", () => answer("false"), "danger"),
+    ];
   const reason = h("input", { placeholder: "Reason (optional)", "aria-label": "Reason" });
   const decide = (approved, permanent = false) =>
-    answer(JSON.stringify({ approved, permanent, reason: reason.value }), approved ? "Approved." : "Denied.");
+    answer(
+      JSON.stringify({ approved, permanent, reason: reason.value }),
+      approved ? "Approved." : "Denied.",
+    );
   return [
     button("Approve", () => decide(true), "primary"),
-    question.about?.requires_approval === "once" && button("Approve always", () => decide(true, true)),
+    question.about?.requires_approval === "once" &&
+      button("Approve always", () => decide(true, true)),
     button("Deny", () => decide(false), "danger"),
     reason,
   ];
 }
 
 function typedControls({ schema }, options, answer) {
-  const choicesOf = (option) => option.enum ?? ("const" in option ? [option.const] : option.type === "null" ? [null] : []);
-  const choice = (value) => button((typeof value === "string" && value) || pretty(value), () => answer(JSON.stringify(value)));
+  const choicesOf = (option) =>
+    option.enum ?? ("const" in option ? [option.const] : option.type === "null" ? [null] : []);
+  const choice = (value) =>
+    button((typeof value === "string" && value) || pretty(value), () =>
+      answer(JSON.stringify(value)),
+    );
   const open = options.filter((option) => choicesOf(option).length === 0);
   const isText = takesOnly(open, "string");
-  const text = h("textarea", { rows: 2, "aria-label": "Answer", placeholder: isText ? "Text" : `JSON: ${open.map((option) => option.type ?? "any value").join(" or ")}` });
+  const text = h("textarea", {
+    rows: 2,
+    "aria-label": "Answer",
+    placeholder: isText
+      ? "Text"
+      : `JSON: ${open.map((option) => option.type ?? "any value").join(" or ")}`,
+  });
   return [
     options.flatMap(choicesOf).map(choice),
     open.length > 0 && [

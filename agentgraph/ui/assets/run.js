@@ -7,7 +7,11 @@ function runPage(id, query, signal) {
   const asking = h("div.asking");
   const viewer = new Viewer({
     linkTo: (step) => runAddress(id, step),
-    tools: h("a", { href: serverUrl(`${runPath(id)}.html`), download: `${id}.html` }, "Save as one file"),
+    tools: h(
+      "a",
+      { href: serverUrl(`${runPath(id)}.html`), download: `${id}.html` },
+      "Save as one file",
+    ),
     notices: relatives,
     lead: asking,
     showsQuestion: (question) => !latest.questions.some((open) => open.id === question.id),
@@ -17,7 +21,8 @@ function runPage(id, query, signal) {
   const forms = new Map();
   const formFor = (question) => {
     const key = questionKey(question);
-    if (!forms.has(key)) forms.set(key, card("Waiting", `in ${question.node}`, [], questionForm(question)));
+    if (!forms.has(key))
+      forms.set(key, card("Waiting", `in ${question.node}`, [], questionForm(question)));
     return forms.get(key);
   };
   const drawQuestions = redrawn(asking, (questions) => questions.map(formFor));
@@ -30,7 +35,8 @@ function runPage(id, query, signal) {
     const isActive = (part) => ["running", "crashed", "queued"].includes(part.status);
     const isMislabelled = isActive(run) && isActive(summary) && run.status !== summary.status;
     if (isMislabelled) {
-      for (const part of [run, ...Object.values(run.tracks)].filter(isActive)) part.status = summary.status;
+      for (const part of [run, ...Object.values(run.tracks)].filter(isActive))
+        part.status = summary.status;
     }
     if (newer || isMislabelled) viewer.show(run, isFirst ? query.step : undefined);
     drawRelatives({ parent: run.parent, offspring });
@@ -41,20 +47,52 @@ function runPage(id, query, signal) {
 
 function relativesLines({ parent, offspring }) {
   return [
-    parent && h("span", parent.step === null ? "Follows " : `Forked from step ${parent.step} of `, runLink(parent.id, parent.step)),
-    offspring.map((run) => h("span", run.step === null ? "Continued by " : `Forked at step ${run.step} as `, runLink(run.id), " ", badge(run.status))),
+    parent &&
+      h(
+        "span",
+        parent.step === null ? "Follows " : `Forked from step ${parent.step} of `,
+        runLink(parent.id, parent.step),
+      ),
+    offspring.map((run) =>
+      h(
+        "span",
+        run.step === null ? "Continued by " : `Forked at step ${run.step} as `,
+        runLink(run.id),
+        " ",
+        badge(run.status),
+      ),
+    ),
   ];
 }
 
 function forkForm(id, at, obstacle) {
-  const changes = h("textarea", { rows: 3, placeholder: '{"field": "new value"}', "aria-label": "Changes to the state" });
+  const changes = h("textarea", {
+    rows: 3,
+    placeholder: '{"field": "new value"}',
+    "aria-label": "Changes to the state",
+  });
   const fork = async () => {
-    const forked = await request(`${runPath(id)}/fork`, { body: { at, changes: changes.value.trim() || "{}" } });
+    const forked = await request(`${runPath(id)}/fork`, {
+      body: { at, changes: changes.value.trim() || "{}" },
+    });
     location.hash = runAddress(forked.id);
   };
   const form = () => [
-    h("p.facts", "A new run starts here, with any fields that you change. Its effects take place for real, and approvals are asked for again."),
-    sendingControls((send) => h("div.answers", changes, button("Fork", () => send(fork), "primary"))),
+    h(
+      "p.facts",
+      "A new run starts here, with any fields that you change. Its effects take place for real, and approvals are asked for again.",
+    ),
+    sendingControls((send) =>
+      h(
+        "div.answers",
+        changes,
+        button("Fork", () => send(fork), "primary"),
+      ),
+    ),
   ];
-  return h("section", h("h3", "Fork"), disclosure("Fork from this step", obstacle ? () => h("p.facts", obstacle) : form));
+  return h(
+    "section",
+    h("h3", "Fork"),
+    disclosure("Fork from this step", obstacle ? () => h("p.facts", obstacle) : form),
+  );
 }

@@ -5,9 +5,15 @@ const COLUMNS = ["Run", "Graph", "Status", "Steps", "Tokens", "Builds on", "Star
 
 function runsPage(query, signal) {
   const list = h("div");
-  const draw = redrawn(list, ({ runs, more }) => [runs.length ? runTable(runs, query) : noRuns(query), pager("runs", query, more)]);
+  const draw = redrawn(list, ({ runs, more }) => [
+    runs.length ? runTable(runs, query) : noRuns(query),
+    pager("runs", query, more),
+  ]);
   keepFresh(signal, async () => draw(await request("runs", { query, signal })));
-  return { title: "Runs", element: h("main.page", h("div.bar", h("h1", "Runs"), filters(query)), list) };
+  return {
+    title: "Runs",
+    element: h("main.page", h("div.bar", h("h1", "Runs"), filters(query)), list),
+  };
 }
 
 function filters(query) {
@@ -15,10 +21,29 @@ function filters(query) {
     event.preventDefault();
     location.hash = address("runs", Object.fromEntries(new FormData(form)));
   };
-  const input = (name, label) => h("input", { name, value: query[name] ?? "", placeholder: label, "aria-label": label, size: 14 });
-  const status = h("select", { name: "status", "aria-label": "Status", onchange: apply }, h("option", { value: "" }, "Any status"), STATUSES.map((name) => h("option", name)));
+  const input = (name, label) =>
+    h("input", {
+      name,
+      value: query[name] ?? "",
+      placeholder: label,
+      "aria-label": label,
+      size: 14,
+    });
+  const status = h(
+    "select",
+    { name: "status", "aria-label": "Status", onchange: apply },
+    h("option", { value: "" }, "Any status"),
+    STATUSES.map((name) => h("option", name)),
+  );
   status.value = query.status ?? "";
-  const form = h("form.filters", { onsubmit: apply }, status, input("graph", "Graph name"), input("prefix", "Start of an id"), h("button.plain", "Filter"));
+  const form = h(
+    "form.filters",
+    { onsubmit: apply },
+    status,
+    input("graph", "Graph name"),
+    input("prefix", "Start of an id"),
+    h("button.plain", "Filter"),
+  );
   return form;
 }
 
@@ -27,17 +52,42 @@ function runTable(runs, query) {
     h(
       "tr",
       h("td", runLink(run.id)),
-      h("td", h("a.quiet", { href: address("runs", { status: query.status, graph: run.graph }), title: "Only this graph" }, run.graph)),
+      h(
+        "td",
+        h(
+          "a.quiet",
+          {
+            href: address("runs", { status: query.status, graph: run.graph }),
+            title: "Only this graph",
+          },
+          run.graph,
+        ),
+      ),
       h("td", badge(run.status), run.node && h("span.facts", ` in ${run.node}`)),
       h("td", run.steps.toLocaleString("en")),
       h("td", run.tokens && run.tokens.toLocaleString("en")),
       h("td", run.parent && runLink(run.parent)),
       h("td.facts", localTime(run.created)),
     );
-  return h("table", h("thead", h("tr", COLUMNS.map((name) => h("th", name)))), h("tbody", runs.map(line)));
+  return h(
+    "table",
+    h(
+      "thead",
+      h(
+        "tr",
+        COLUMNS.map((name) => h("th", name)),
+      ),
+    ),
+    h("tbody", runs.map(line)),
+  );
 }
 
 function noRuns(query) {
   const isFiltered = Object.values(query).some(Boolean);
-  return h("p.empty", isFiltered ? "No run matches." : ["No runs yet. Start one with ", h("code", "agentgraph run refund")]);
+  return h(
+    "p.empty",
+    isFiltered
+      ? "No run matches."
+      : ["No runs yet. Start one with ", h("code", "agentgraph run refund")],
+  );
 }

@@ -20,17 +20,35 @@ function valueBlock(value) {
 function effectCard(run, effect, told = []) {
   const { kind, usage, status } = effect;
   const facts = [
-    usage && h("span", `${counted(usage.input_tokens, "token")} in, ${usage.output_tokens.toLocaleString("en")} out`),
+    usage &&
+      h(
+        "span",
+        `${counted(usage.input_tokens, "token")} in, ${usage.output_tokens.toLocaleString("en")} out`,
+      ),
     effect.tries > 1 && h("span", `${effect.tries} tries`),
-    status === "done" ? h("span", effect.time) : badge(UNFINISHED[status], status === "failed" ? "failed" : "paused"),
+    status === "done"
+      ? h("span", effect.time)
+      : badge(UNFINISHED[status], status === "failed" ? "failed" : "paused"),
   ];
-  const errors = paged(effect.errors.filter((error) => !told.includes(error)), errorBlock);
+  const errors = paged(
+    effect.errors.filter((error) => !told.includes(error)),
+    errorBlock,
+  );
   if (kind === "model") return card("Model", effect.key, facts, errors, modelCall(run, effect));
   const given = argumentsOf(run, effect);
   if (kind === "tool") {
     const { result } = effect;
-    const text = status === "done" && field("Result", textBlock(result?.text ?? String(result), "pre"), images(result?.images));
-    return card("Tool", effect.name, facts, field("Arguments", valueBlock(given.arguments)), errors, text);
+    const text =
+      status === "done" &&
+      field("Result", textBlock(result?.text ?? String(result), "pre"), images(result?.images));
+    return card(
+      "Tool",
+      effect.name,
+      facts,
+      field("Arguments", valueBlock(given.arguments)),
+      errors,
+      text,
+    );
   }
   const title = effect.key === effect.name ? effect.key : `${effect.key} (${effect.name})`;
   const result = status === "done" && field("Result", valueBlock(effect.result));
@@ -51,11 +69,15 @@ function requestParts({ messages, tools = [], tool_choice, response_format }) {
     paged(messages, messageBlock),
     field("Tool choice", h("code", tool_choice)),
     response_format !== "text" && field("Format", valueBlock(response_format)),
-    tools.length > 0 && disclosure(`Tools: ${tools.map((tool) => tool.name).join(", ")}`, () => jsonBlock(tools)),
+    tools.length > 0 &&
+      disclosure(`Tools: ${tools.map((tool) => tool.name).join(", ")}`, () => jsonBlock(tools)),
   ];
 }
 
-const isMessage = (value) => typeof value?.role === "string" && typeof value.text === "string" && Array.isArray(value.tool_calls);
+const isMessage = (value) =>
+  typeof value?.role === "string" &&
+  typeof value.text === "string" &&
+  Array.isArray(value.tool_calls);
 const messageBlock = (message) => field(message.role, messageParts(message));
 
 function messageParts({ reasoning, text, is_error, tool_calls = [], images: pictures }) {
@@ -69,10 +91,13 @@ function messageParts({ reasoning, text, is_error, tool_calls = [], images: pict
 
 /** Embedded images are shown. Any other is only named, since the page loads nothing. */
 function images(list = []) {
-  return list.map(({ url }) => (url.startsWith("data:image/") ? h("img", { src: url, alt: "An image" }) : h("pre", url)));
+  return list.map(({ url }) =>
+    url.startsWith("data:image/") ? h("img", { src: url, alt: "An image" }) : h("pre", url),
+  );
 }
 
-const isApproval = ({ about }) => typeof about?.tool === "string" && "arguments" in about && "call_id" in about;
+const isApproval = ({ about }) =>
+  typeof about?.tool === "string" && "arguments" in about && "call_id" in about;
 
 function questionCard(question) {
   const { about, answer } = question;
@@ -81,14 +106,19 @@ function questionCard(question) {
   const verdict = isCall && isAnswered && (answer?.approved ?? answer);
   let mark = isAnswered ? badge("answered", "done") : badge("open", "paused");
   if (isCall && isAnswered) {
-    mark = verdict ? badge(answer.permanent ? "approved always" : "approved", "done") : badge("denied", "failed");
+    mark = verdict
+      ? badge(answer.permanent ? "approved always" : "approved", "done")
+      : badge("denied", "failed");
   }
   return card(
     isCall ? "Approval" : "Question",
     isCall && about.tool,
     [question.by && h("span", `by ${question.by}`), mark],
     textBlock(question.prompt),
-    about !== null && field(isCall ? "Arguments" : "About", jsonBlock(isCall ? about.arguments : about)),
-    isCall ? answer?.reason && field("Reason", textBlock(answer.reason)) : isAnswered && field("Answer", valueBlock(answer)),
+    about !== null &&
+      field(isCall ? "Arguments" : "About", jsonBlock(isCall ? about.arguments : about)),
+    isCall
+      ? answer?.reason && field("Reason", textBlock(answer.reason))
+      : isAnswered && field("Answer", valueBlock(answer)),
   );
 }

@@ -32,11 +32,13 @@ function fill(element, ...children) {
   return element;
 }
 
-const button = (label, onclick, kind = "plain") => h(`button.${kind}`, { type: "button", onclick }, label);
+const button = (label, onclick, kind = "plain") =>
+  h(`button.${kind}`, { type: "button", onclick }, label);
 const badge = (text, tone = text) => h("span.badge", { "data-tone": tone }, text);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const pretty = (value) => JSON.stringify(value, null, 2);
-const localTime = (seconds) => new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+const localTime = (seconds) =>
+  new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
 /** Text as it was written, with a button for the rest if it is long. */
 function textBlock(text, selector = "p.text") {
@@ -51,7 +53,9 @@ const jsonBlock = (value) => textBlock(pretty(value), "pre");
 /** A closed section whose content is built when it is first opened. */
 function disclosure(summary, build) {
   const details = h("details", h("summary", summary));
-  details.addEventListener("toggle", () => details.append(h("div.inside", build())), { once: true });
+  details.addEventListener("toggle", () => details.append(h("div.inside", build())), {
+    once: true,
+  });
   return details;
 }
 
@@ -60,7 +64,9 @@ function paged(items, build, start = 0) {
   const end = start + ITEMS_AT_ONCE;
   const built = items.slice(start, end).map(build);
   if (end >= items.length) return built;
-  const more = button(`Show more (${items.length - end} left)`, () => more.replaceWith(...paged(items, build, end)));
+  const more = button(`Show more (${items.length - end} left)`, () =>
+    more.replaceWith(...paged(items, build, end)),
+  );
   return [...built, more];
 }
 

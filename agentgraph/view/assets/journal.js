@@ -25,7 +25,8 @@ function applyPatch(document, patch = []) {
     for (const part of path) [parent, key] = [parent[key], part];
     const old = parent[key];
     if (op === "set") parent[key] = clone(value);
-    else if (op === "splice") parent[key] = old.slice(0, start).concat(clone(value), old.slice(stop));
+    else if (op === "splice")
+      parent[key] = old.slice(0, start).concat(clone(value), old.slice(stop));
     else if (op === "append" && typeof old === "string") parent[key] += value;
     else if (op === "append") for (const item of clone(value)) old.push(item);
     else if (Array.isArray(parent)) parent.splice(key, 1);
@@ -47,7 +48,10 @@ function stateBefore(track, index) {
 function argumentsOf(run, effect) {
   const chain = [run.arguments[effect.arguments]];
   while ("after" in chain.at(-1)) chain.push(run.arguments[chain.at(-1).after]);
-  return chain.reduceRight((value, link) => applyPatch(value, link.patch), clone(chain.at(-1).base));
+  return chain.reduceRight(
+    (value, link) => applyPatch(value, link.patch),
+    clone(chain.at(-1).base),
+  );
 }
 
 /** Every step in order, each followed by those of its children. `id` is what a link names. */

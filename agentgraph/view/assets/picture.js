@@ -61,7 +61,9 @@ class PicturePane {
     const room = this.#canvas.getBoundingClientRect();
     if (!node) return;
     const offCentre = (low, high) =>
-      node[low] < room[low] || node[high] > room[high] ? (node[low] + node[high] - room[low] - room[high]) / 2 : 0;
+      node[low] < room[low] || node[high] > room[high]
+        ? (node[low] + node[high] - room[low] - room[high]) / 2
+        : 0;
     this.#canvas.scrollBy(offCentre("left", "right"), offCentre("top", "bottom"));
   }
 }

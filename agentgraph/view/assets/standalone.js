@@ -2,7 +2,8 @@
 
 const run = parseJson(document.getElementById("data").textContent);
 const linkedStep = () => location.hash.match(/^#step=(.+)/)?.[1];
-const origin = ({ id, step }) => (step === null ? `Follows run ${id}` : `Forked from step ${step} of run ${id}`);
+const origin = ({ id, step }) =>
+  step === null ? `Follows run ${id}` : `Forked from step ${step} of run ${id}`;
 const viewer = new Viewer({
   linkTo: (id) => `#step=${id}`,
   tools: themeButton(),

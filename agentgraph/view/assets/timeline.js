@@ -27,7 +27,10 @@ class Timeline {
     if (hasMoved && top >= 0) {
       // With a row to spare on either side.
       const { scrollTop, clientHeight } = this.element;
-      this.element.scrollTop = Math.min(top - ROW_HEIGHT, Math.max(scrollTop, top + 2 * ROW_HEIGHT - clientHeight));
+      this.element.scrollTop = Math.min(
+        top - ROW_HEIGHT,
+        Math.max(scrollTop, top + 2 * ROW_HEIGHT - clientHeight),
+      );
     }
     this.element.setAttribute("aria-activedescendant", `row-${selected?.id}`);
     this.#draw();
@@ -37,12 +40,16 @@ class Timeline {
     const { scrollTop, clientHeight } = this.element;
     const first = Math.max(Math.floor(scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
     const end = Math.ceil((scrollTop + clientHeight) / ROW_HEIGHT) + SPARE_ROWS;
-    fill(this.#sheet, this.#rows.slice(first, end).map((row, offset) => this.#row(row, first + offset)));
+    fill(
+      this.#sheet,
+      this.#rows.slice(first, end).map((row, offset) => this.#row(row, first + offset)),
+    );
   }
 
   #row(row, position) {
     const { step, track } = row;
-    const hasFailed = step.error || step.failures || step.effects?.some((effect) => effect.errors.length);
+    const hasFailed =
+      step.error || step.failures || step.effects?.some((effect) => effect.errors.length);
     const element = h(
       "div.row",
       {
@@ -54,9 +61,17 @@ class Timeline {
         onclick: () => this.#onSelect(row),
       },
       h("span.number", `${row.index}`),
-      h("span.what", h("span.line", h("b", step.node), step.edge && h("span.label", step.edge)), h("span.gist", gistOf(row))),
+      h(
+        "span.what",
+        h("span.line", h("b", step.node), step.edge && h("span.label", step.edge)),
+        h("span.gist", gistOf(row)),
+      ),
       step.children && this.#foldMark(row),
-      !step.arrow ? badge(track.status) : hasFailed ? badge(step.error ? "error" : "raised", "failed") : h("span.time", step.time),
+      !step.arrow
+        ? badge(track.status)
+        : hasFailed
+          ? badge(step.error ? "error" : "raised", "failed")
+          : h("span.time", step.time),
     );
     element.classList.toggle("nested", row.depth > 0);
     element.style.top = `${position * ROW_HEIGHT}px`;
@@ -69,21 +84,32 @@ class Timeline {
       event.stopPropagation();
       this.#folding.toggle(row);
     };
-    return h("span.fold", { onclick }, `${this.#folding.isOpen(row) ? "▾" : "▸"} ${row.step.children.length}`);
+    return h(
+      "span.fold",
+      { onclick },
+      `${this.#folding.isOpen(row) ? "▾" : "▸"} ${row.step.children.length}`,
+    );
   }
 }
 
 /** The most telling thing that a step did, in a few words. */
 function gistOf({ step, track }) {
   const effects = step.effects ?? [];
-  const replies = effects.filter((effect) => effect.kind === "model").map((effect) => effect.result?.message);
+  const replies = effects
+    .filter((effect) => effect.kind === "model")
+    .map((effect) => effect.result?.message);
   const gist =
     step.error ||
     step.failures?.at(-1) ||
     step.questions?.[0].prompt ||
     replies.find((reply) => reply?.text)?.text ||
-    replies.flatMap((reply) => reply?.tool_calls ?? []).map((call) => `calls ${call.name}`).join(", ") ||
+    replies
+      .flatMap((reply) => reply?.tool_calls ?? [])
+      .map((call) => `calls ${call.name}`)
+      .join(", ") ||
     effects.map((effect) => effect.name).join(", ") ||
-    (step.patch ? `changes ${[...new Set(step.patch.map((change) => change.path[0] ?? "state"))].join(", ")}` : "");
+    (step.patch
+      ? `changes ${[...new Set(step.patch.map((change) => change.path[0] ?? "state"))].join(", ")}`
+      : "");
   return [track.key, gist.slice(0, 200)].filter(Boolean).join(" · ");
 }

@@ -16,7 +16,12 @@ class Viewer {
   #stepActions = h("div");
   #pane = h("section.detail", { tabindex: 0, "aria-label": "The selected step" });
   #position = h("span.facts", { role: "status" });
-  #search = h("input", { type: "search", placeholder: "Search ( / )", "aria-label": "Search steps", oninput: () => this.#filter() });
+  #search = h("input", {
+    type: "search",
+    placeholder: "Search ( / )",
+    "aria-label": "Search steps",
+    oninput: () => this.#filter(),
+  });
   #picture = new PicturePane((id) => this.#pick(id));
   #timeline = new Timeline((row) => this.select(row.id), {
     isOpen: (row) => this.#isOpen(row),
@@ -29,11 +34,23 @@ class Viewer {
    */
   constructor(options) {
     this.#options = options;
-    const stepper = (label, text, by) => h("button.plain", { "aria-label": label, onclick: () => this.#move(by) }, text);
-    const controls = h("div.controls", this.#search, this.#position, stepper("Previous step", "←", -1), stepper("Next step", "→", 1));
+    const stepper = (label, text, by) =>
+      h("button.plain", { "aria-label": label, onclick: () => this.#move(by) }, text);
+    const controls = h(
+      "div.controls",
+      this.#search,
+      this.#position,
+      stepper("Previous step", "←", -1),
+      stepper("Next step", "→", 1),
+    );
     this.element = h(
       "main.viewer",
-      h("header.run", h("div.bar", this.#heading, h("div.tools", options.tools)), this.#error, options.notices),
+      h(
+        "header.run",
+        h("div.bar", this.#heading, h("div.tools", options.tools)),
+        this.#error,
+        options.notices,
+      ),
       this.#picture.element,
       h("section.timeline", controls, this.#timeline.element),
       fill(this.#pane, options.lead, this.#step, this.#stepActions),
@@ -43,7 +60,9 @@ class Viewer {
   /** Show a run, or the same run further on. A reader who was at its end stays at its end. */
   show(run, wanted) {
     const before = this.#selected;
-    const follows = before ? before === this.#listed.at(-1) && !before.step.arrow : run.status !== "done";
+    const follows = before
+      ? before === this.#listed.at(-1) && !before.step.arrow
+      : run.status !== "done";
     this.#run = run;
     this.#rows = rowsOf(run);
     fill(
@@ -57,7 +76,10 @@ class Viewer {
     fill(this.#error, run.error && errorBlock(run.error));
     this.#picture.show(run.svg);
     this.#list();
-    const standing = run.status === "running" ? this.#listed.at(-1) : this.#listed.findLast((row) => !row.step.arrow);
+    const standing =
+      run.status === "running"
+        ? this.#listed.at(-1)
+        : this.#listed.findLast((row) => !row.step.arrow);
     const natural = follows ? (standing ?? this.#listed.at(-1)) : this.#find(before?.id);
     this.#go(this.#find(wanted) ?? natural ?? this.#rows[0]);
   }
@@ -86,7 +108,9 @@ class Viewer {
           ArrowLeft: previous,
           "/": () => this.#search.focus(),
           ...(!this.#pane.contains(target) && { ...vertical, ...ends }),
-          ...(!target.matches("a, button, summary") && { Enter: () => this.#toggle(this.#selected) }),
+          ...(!target.matches("a, button, summary") && {
+            Enter: () => this.#toggle(this.#selected),
+          }),
         };
     if (!keys[key] || !this.#selected) return;
     event.preventDefault();
@@ -109,11 +133,17 @@ class Viewer {
     this.#timeline.show(this.#listed, row);
     this.#picture.light(row.step);
     // Left as it is while it is unchanged, so that a live update closes nothing that was opened.
-    const children = row.step.children?.map((scope) => [this.#run.tracks[scope].status, this.#run.tracks[scope].steps.length]);
+    const children = row.step.children?.map((scope) => [
+      this.#run.tracks[scope].status,
+      this.#run.tracks[scope].steps.length,
+    ]);
     const shown = JSON.stringify([row.id, row.step, !row.step.arrow && row.track.status, children]);
     if (shown !== this.#shownStep) {
       this.#shownStep = shown;
-      fill(this.#step, stepParts(this.#run, row, { ...this.#options, select: (id) => this.select(id) }));
+      fill(
+        this.#step,
+        stepParts(this.#run, row, { ...this.#options, select: (id) => this.select(id) }),
+      );
     }
     if (hasMoved) {
       fill(this.#stepActions, this.#options.actionsFor?.(row));
@@ -141,7 +171,10 @@ class Viewer {
   }
 
   #move(by) {
-    const at = Math.max(0, Math.min(this.#listed.indexOf(this.#selected) + by, this.#listed.length - 1));
+    const at = Math.max(
+      0,
+      Math.min(this.#listed.indexOf(this.#selected) + by, this.#listed.length - 1),
+    );
     this.select(this.#listed[at]?.id);
   }
 

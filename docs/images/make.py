@@ -1,0 +1,67 @@
+"""Makes the pictures and screenshots in this folder. Every agent in them plays a script.
+
+From the top of a clone, with the `test` and `ui` extras and Chromium: python -m docs.images.make
+"""
+
+import sys
+from contextlib import chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from agentgraph.graphs import refund
+
+from agentgraph import open_store
+from agentgraph.view import draw_diff, draw_traffic
+from tests.browser import chromium
+from tests.ui.serving import serving
+from tests.view import samples
+
+FOLDER = Path(sys.argv[1] if len(sys.argv) > 1 else Path(__file__).parent).resolve()
+# The screenshots click nothing that would load these.
+TARGETS = dict.fromkeys(["refund", "payments", "orders", "ReActAgent"], "")
+
+
+def draw_pictures():
+    samples.react_run().draw(FOLDER / "react-run.svg")
+    refund.graph.draw(FOLDER / "refund-graph.svg")
+    samples.failed_run().draw(FOLDER / "failed-run.svg")
+    samples.fan_out.run(samples.Batch(width=1000)).draw(FOLDER / "fan-out.svg")
+    usual, late = (samples.orders.run(samples.Order(trouble=t)) for t in ("none", "timeout"))
+    draw_diff(usual.record, late.record, FOLDER / "diff.svg")
+    runs = [samples.orders.run(samples.Order(trouble=t)) for t in ["none"] * 80 + ["timeout"] * 17]
+    runs += [samples.failed_run() for _ in range(3)]
+    draw_traffic(samples.orders.shape, [run.record for run in runs], FOLDER / "traffic.svg")
+
+
+def take_screenshots(browser, store):
+    for trouble in ("none", "timeout", "empty"):
+        order = samples.orders.run(samples.Order(trouble=trouble), store=store)
+    samples.orders.fork(order, at=0, changes={"trouble": "none"})
+    failed = samples.failed_run(store)
+    react = samples.react_run(store)
+    refund.graph.run(refund.Ticket(amount=250), store=store)
+    paused = samples.payer(store).run("Pay this week's invoices.")
+
+    def shoot(name, url, ready, height=720, scheme="light"):
+        page = browser.new_page(viewport={"width": 1280, "height": height}, color_scheme=scheme)
+        page.goto(url)
+        page.wait_for_selector(ready)
+        page.evaluate("document.querySelector('.top code')?.replaceChildren('.agentgraph/runs.db')")
+        page.screenshot(path=FOLDER / f"{name}.png")
+
+    react.draw("run.html")
+    shoot("viewer", Path("run.html").resolve().as_uri() + "#step=4", ".card", 760)
+    samples.pipeline().run(samples.Count()).draw("large.html")
+    shoot("viewer-large", Path("large.html").resolve().as_uri() + "#step=16", ".current", 640)
+    with serving(store, TARGETS) as url:
+        shoot("ui-runs", url, "tbody tr", 520)
+        shoot("ui-inbox", f"{url}#/inbox", ".card", 520)
+        shoot("ui-paused", f"{url}#/runs/{paused.id}", ".asking .card", 760)
+        shoot("ui-failed", f"{url}#/runs/{failed.id}", ".card", 640, "dark")
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch, chdir(scratch):
+        draw_pictures()
+        with open_store("runs.db") as store, chromium() as browser:
+            take_screenshots(browser, store)
