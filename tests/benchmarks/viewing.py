@@ -32,20 +32,15 @@ def timed(work):
 
 
 def opening_time(browser, url, selector):
-    """From navigation until `selector` is there, and the CPU time of the page's main thread."""
-    waits, costs = [], []
+    """The median time, in a new tab, from navigation until `selector` is there."""
+    times = []
     for _ in range(REPEATS):
         with closing(browser.new_page()) as page:
             began = time.perf_counter()
             page.goto(url)
             page.wait_for_selector(selector)
-            waits.append(time.perf_counter() - began)
-            session = page.context.new_cdp_session(page)
-            session.send("Performance.enable")
-            metrics = session.send("Performance.getMetrics")["metrics"]
-            costs += (metric["value"] for metric in metrics if metric["name"] == "ThreadTime")
-    wait, cost = (amount(statistics.median(values), "ms") for values in (waits, costs))
-    return f"{wait} ({cost} of CPU)"
+            times.append(time.perf_counter() - began)
+    return amount(statistics.median(times), "ms")
 
 
 def conversation(rounds):
