@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO
 
-from agentgraph.runtime.arguments import masked
+from agentgraph.runtime.arguments import for_a_person
 from agentgraph.text import known_secrets, redact, visible
 
 
@@ -40,7 +40,7 @@ def readable_json(value: Any) -> str:
 
 def print_json(value: Any) -> None:
     """Print JSON for a script. It is ASCII, so it holds no control characters."""
-    print(json.dumps(masked(value, known_secrets(), by_name=False), indent=2), flush=True)
+    print(json.dumps(for_a_person(value, known_secrets()), indent=2), flush=True)
 
 
 @contextmanager
