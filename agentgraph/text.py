@@ -33,13 +33,17 @@ def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
-def known_secrets() -> list[str]:
-    """The registered keys and those in the environment, longest first."""
-    from_environment = {os.environ[name] for name in os.environ if is_secret_name(name)}
+def secrets_in_environment() -> set[str]:
+    """The values of the environment variables that are named like secrets."""
+    values = {os.environ[name] for name in os.environ if is_secret_name(name)}
     # A password such as "postgres" is also a word, which must survive in a tool's result.
-    keys = {s for s in from_environment if len(s) >= _LONGER_THAN_A_WORD or not s.isalpha()}
-    found = (s for s in keys | _given_secrets if len(s) >= _SHORTEST_SECRET)
-    return sorted(found, key=len, reverse=True)
+    return {value for value in values if len(value) >= _LONGER_THAN_A_WORD or not value.isalpha()}
+
+
+def known_secrets(environment: set[str] | None = None) -> list[str]:
+    """The registered keys and those in the `environment`, longest first."""
+    keys = _given_secrets | (secrets_in_environment() if environment is None else environment)
+    return sorted((key for key in keys if len(key) >= _SHORTEST_SECRET), key=len, reverse=True)
 
 
 def redact(text: str, secrets: list[str] | None = None) -> str:

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -25,3 +26,19 @@ def clean_surroundings(tmp_path, monkeypatch):
         ):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def kept_modules():
+    kept = {}
+    yield kept
+    sys.modules.update(kept)
+
+
+@pytest.fixture
+def pytester(kept_modules, pytester):
+    """pytester unloads all that a test imported, which would leave two copies of lazy libraries."""
+    yield pytester
+    for name, module in list(sys.modules.items()):
+        if not str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(pytester.path)):
+            kept_modules[name] = module

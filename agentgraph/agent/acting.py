@@ -165,10 +165,10 @@ class _Invocation:
     async def __call__(self, arguments: dict[str, Any]) -> ToolResult | str:
         state, ctx, tool = self._state, self._ctx, self.tool
         if not tool.uses_workspace:
-            text, images = render(await self._call(Workspace()))
+            text, images = render(await self._call(Workspace()), ctx.redact)
             return ToolResult(text=text, images=images) if images else text
         workspace = Workspace(join(state.workspace, state.live, ctx.deps.objects))
-        text, images = render(await self._call(workspace))
+        text, images = render(await self._call(workspace), ctx.redact)
         try:
             data, handles = split(workspace, ctx.deps.objects, ctx.durable, known=state.workspace)
         except LiveObjectError as error:

@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias
 from typing_extensions import TypeVar
 
 from agentgraph.api import jobs
-from agentgraph.api.absent import Absent
 from agentgraph.api.jobs import DEFAULT_MAX_STEPS, RunRef
-from agentgraph.api.replay import Replay
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream, async_events_of, events_of
@@ -260,10 +258,14 @@ class Graph(Generic[S, D]):
         Raises `ReplayError` where the two first part. `deps` are needed only by nodes that use them
         outside an effect.
         """
+        from agentgraph.api.replay import Replay
+
         return Replay(run, self.plan).wait(self.deps_for(deps, absent=True))
 
     async def areplay(self, run: Run[Any], *, deps: D | None = None) -> Run[S]:
         """The async twin of `replay`."""
+        from agentgraph.api.replay import Replay
+
         return await Replay(run, self.plan).on(Host(), self.deps_for(deps, absent=True))
 
     def load(self, id: RunRef, *, store: Store | None = None) -> Run[S]:
@@ -282,6 +284,8 @@ class Graph(Generic[S, D]):
         if inherited is not None:
             return inherited
         if absent:
+            from agentgraph.api.absent import Absent
+
             return Absent(self.deps_type)
         name = self.deps_type.__name__
         raise GraphError(

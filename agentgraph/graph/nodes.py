@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Final, Protocol, TypeVar, cast, overload
 
 from agentgraph.errors import GraphError
@@ -152,6 +153,8 @@ def name_of(fn: Function) -> str:
 
 def is_async(fn: Function) -> bool:
     """Whether calling `fn` only makes a coroutine."""
+    if type(fn) is FunctionType and fn.__code__.co_flags & inspect.CO_COROUTINE:
+        return True
     if isinstance(fn, functools.partial):
         return is_async(fn.func)
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)

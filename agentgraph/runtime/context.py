@@ -18,6 +18,7 @@ from agentgraph.runtime.effects import EffectCall
 from agentgraph.runtime.gathering import gather
 from agentgraph.runtime.questions import Responder, ask
 from agentgraph.state.base import S
+from agentgraph.text import redact
 
 if TYPE_CHECKING:
     from tenacity import BaseRetrying
@@ -219,6 +220,10 @@ class Context(Generic[D_co]):
     def idempotency_key(self, key: str) -> str:
         """A value for an outside service to spot repeats by: the same whenever this visit runs again."""
         return self._attempt.identify("idempotency", key)
+
+    def redact(self, text: str) -> str:
+        """`text` without the keys that this process knows, for putting outside text into state."""
+        return redact(text, self._attempt.execution.secrets)
 
     async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a sync or async function without blocking other runs. Nothing is journaled."""

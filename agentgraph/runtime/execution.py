@@ -17,7 +17,7 @@ from agentgraph.runtime.visit import Visit
 from agentgraph.runtime.world import World
 from agentgraph.runtime.writer import Writer
 from agentgraph.stores.base import UnreachableError
-from agentgraph.text import known_secrets
+from agentgraph.text import known_secrets, secrets_in_environment
 
 # Called with every finished step in this process. Edge coverage listens here.
 step_observers: list[Callable[[Plan, StepFinished], None]] = []
@@ -113,10 +113,14 @@ class Execution:
             id for id in self.writer.waited_for if not self.writer.record.questions[id].answered
         ]
 
-    @cached_property
+    @property
     def secrets(self) -> list[str]:
-        """The keys to keep out of the journal."""
-        return known_secrets()
+        """The keys to keep out of the journal. A model registers its own only as it is first used."""
+        return known_secrets(self._environment)
+
+    @cached_property
+    def _environment(self) -> set[str]:
+        return secrets_in_environment()
 
     async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a sync or async function, without blocking a shared loop."""

@@ -28,7 +28,7 @@ class Writer:
         self.cancel_requested = False
         self.waited_for: list[str] = []
         self._token: int | None = None
-        self._unstored: list[tuple[int, bytes]] = []
+        self._unstored: list[bytes] = []
         self._stored = self._synced = self._sync_wanted = 0
         self._published = 0
         self._let_go = False
@@ -67,8 +67,7 @@ class Writer:
     def add(self, event: Stored) -> None:
         """Make `event` the run's next."""
         event.run_id, event.seq = self.run_id, len(self.record.events)
-        line = encode(event)
-        self._unstored.append((event.seq, line))
+        self._unstored.append(encode(event))
         self.record.apply(event)
 
     async def flush(self, sync: bool = False) -> None:
@@ -112,17 +111,16 @@ class Writer:
 
     def _store(self) -> None:
         with self._lock:
-            position, batch = position_of(self.record), self._unstored[:]
+            position, lines = position_of(self.record), self._unstored[:]
             sync = self._sync_wanted > self._synced
-            if not (batch or sync) or self._token is None:
+            if not (lines or sync) or self._token is None:
                 return
-            seq = batch[0][0] if batch else self._stored
-            lines = [line for _, line in batch]
+            seq = self._stored
             self.cancel_requested = self.backend.append(
                 self.run_id, self._token, seq, lines, position, sync
             )
-            del self._unstored[: len(batch)]
-            self._stored = seq + len(batch)
+            # In one statement, so that Ctrl-C cannot come between the two.
+            self._stored, self._unstored[: len(lines)] = seq + len(lines), ()
             self._let_go = position.status != "running"
             if sync:
                 self._synced = self._stored

@@ -13,6 +13,7 @@ from agentgraph.state.values import clone, compares_exactly, copier_for, identic
 from agentgraph.text import redact
 
 Document = dict[str, Any]
+_HUGE = 2**63
 
 
 class Drafts(Generic[S]):
@@ -30,12 +31,14 @@ class Drafts(Generic[S]):
         self._codecs: dict[str, Codec] = {}
         fields = cls.model_fields
         self._copiers = {n: c for n, f in fields.items() if (c := copier_for(f.annotation))}
+        hints = {name: field_hint(cls, name) for name in fields}
+        self._bare = {name: hint for name, hint in hints.items() if hint is int or hint is bool}
         self._appendable = {
             name: _equal_prefix
             if any(map(compares_exactly, get_args(field.annotation)))
             else starts_with
             for name, field in fields.items()
-            if (hint := field_hint(cls, name)) is list or get_origin(hint) is list
+            if hints[name] is list or get_origin(hints[name]) is list
         }
         for name in self._copiers:
             setattr(cls, name, CopyOnRead(name))
@@ -103,6 +106,12 @@ class Drafts(Generic[S]):
         for name, before in old.items():
             if (value := edited[name]) is before:
                 continue
+            if type(value) is self._bare.get(name) and -_HUGE < value < _HUGE:
+                # A plain int or bool is valid as it is, and comes back from JSON as it is.
+                if value != before:
+                    values[name] = value
+                    patch.append({"op": "set", "path": [name], "value": value})
+                continue
             codec = self._codecs.get(name) or self._codec(name)
             extends = type(value) is list and self._appendable.get(name)
             if extends and extends(value, before):
@@ -154,10 +163,4 @@ def drafts_for(cls: type[S]) -> Drafts[S]:
 
 def _equal_prefix(items: list[Any], prefix: list[Any]) -> bool:
     """`starts_with`, many times faster, for items whose equality is exact."""
-    # Taking the tail off and putting it back costs less than a copy of the head.
-    tail = items[len(prefix) :]
-    del items[len(prefix) :]
-    try:
-        return items == prefix
-    finally:
-        items += tail
+    return items[: len(prefix)] == prefix

@@ -1,6 +1,7 @@
 """What a tool's call gives back, as the journal keeps it and the model reads it."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -23,7 +24,7 @@ class ToolResult(BaseModel):
     live: dict[str, str] | None = None
 
 
-def render(value: Any) -> tuple[str, tuple[Image, ...]]:
+def render(value: Any, redact: Callable[[str], str] = redact) -> tuple[str, tuple[Image, ...]]:
     """Any return value as text, with its images set apart."""
     parts = value if isinstance(value, list | tuple) else [value]
     images = tuple(part for part in parts if isinstance(part, Image))
