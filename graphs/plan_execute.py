@@ -15,7 +15,10 @@ MOST_PLANS = 3
 AT_ONCE = 4
 PLANNER = (
     "Split the goal into as few tasks as you can, numbered from 1. A task's needs are the numbers "
-    "of the tasks whose results it uses. A task that uses none has the needs []."
+    "of the earlier tasks whose results it uses. A plan to compare the Nile with the Rhine:\n"
+    '{"tasks": [{"number": 1, "instruction": "How long is the Nile?", "needs": []}, '
+    '{"number": 2, "instruction": "How long is the Rhine?", "needs": []}, '
+    '{"number": 3, "instruction": "Which river is longer?", "needs": [1, 2]}]}'
 )
 
 # Give it tools, and their approvals surface in the run of the whole plan.

@@ -14,7 +14,10 @@ PRICES = {"chair": 89.0, "desk": 240.0, "lamp": 34.5}
 SUPERVISOR = (
     "You lead a shop's team. The clerk looks up the price of one item. The accountant multiplies "
     "a known price by a quantity, and writes invoices. Say who works next, and what they must do. "
-    "Choose nobody once the reports settle the request."
+    "Choose nobody once the reports settle the request. For 3 rugs, you would say in turn:\n"
+    'With no report: {"worker": "clerk", "task": "What does one rug cost?"}\n'
+    'After the clerk reports: {"worker": "accountant", "task": "Multiply the price 20 by 3."}\n'
+    'After the accountant reports: {"worker": "nobody", "task": ""}'
 )
 
 
@@ -87,7 +90,7 @@ async def supervise(
 
 @node(calls=[clerk])
 async def ask_clerk(job: Job, ctx: Context[Model]) -> None:
-    report = await clerk.call(ctx, "clerk", job.briefing(f"Your task: {job.task}"))
+    report = await clerk.call(ctx, "clerk", job.task)
     job.reports.append(f"The clerk reports: {report}")
 
 
