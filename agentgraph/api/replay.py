@@ -15,12 +15,12 @@ from agentgraph.api.divergence import divergence, show_change
 from agentgraph.api.recording import Recording, state_after
 from agentgraph.api.run import Run
 from agentgraph.api.turnstile import Turnstile
-from agentgraph.errors import DriftError, GraphError, InDoubtError, StateError
+from agentgraph.errors import DriftError, GraphError, InDoubtError, ReplayError, StateError
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect, Question, Step, Track
-from agentgraph.runtime.arguments import masked
 from agentgraph.runtime.hosts import Host
+from agentgraph.runtime.masking import masked
 from agentgraph.runtime.signals import Halt, Stop
 from agentgraph.runtime.world import UNANSWERED, Intent, World
 from agentgraph.state.values import identical
@@ -49,6 +49,7 @@ class Replay(World):
 
     def wait(self, deps: Any) -> Run[Any]:
         """Replay for a sync caller."""
+        __tracebackhide__ = True
         try:
             run = self._job(deps).wait()
         except Exception as error:
@@ -57,6 +58,7 @@ class Replay(World):
 
     async def on(self, host: Host, deps: Any) -> Run[Any]:
         """Replay on the caller's event loop."""
+        __tracebackhide__ = True
         try:
             run = await self._job(deps).on(host)
         except Exception as error:
@@ -86,6 +88,7 @@ class Replay(World):
 
     def _conclude(self, run: Run[Any], error: Exception | None = None) -> Run[Any]:
         """The replayed run, if it stopped where and as the recorded one did. Else raise."""
+        __tracebackhide__ = True
         if run.current is None or run.status == "cancelled":
             return run
         track = _innermost(run.record.top)
@@ -104,6 +107,9 @@ class Replay(World):
 
     def _settle(self, error: Exception) -> Run[Any]:
         """The replayed run, if `error` is the very failure that was recorded. Else raise."""
+        __tracebackhide__ = True
+        if isinstance(error, ReplayError):
+            raise error.with_traceback(None)  # the engine's frames would bury the diff
         run: Run[Any] | None = getattr(error, "run", None)
         if run is None or isinstance(error, DriftError | AbsentDepsError):
             raise error

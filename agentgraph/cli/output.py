@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TextIO
 
-from agentgraph.runtime.arguments import for_a_person
+from agentgraph.runtime.masking import for_a_person
 from agentgraph.text import known_secrets, redact, visible
 
 

@@ -13,8 +13,8 @@ from agentgraph.journal.events import EffectFailed, EffectFinished, EffectStarte
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect
 from agentgraph.journal.usage import Usage
-from agentgraph.runtime.arguments import arguments_patch
 from agentgraph.runtime.attempt import Attempt
+from agentgraph.runtime.masking import arguments_patch
 from agentgraph.runtime.questions import ask
 from agentgraph.runtime.retries import with_retries
 from agentgraph.runtime.signals import Halt

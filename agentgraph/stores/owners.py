@@ -16,10 +16,9 @@ class Owners:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._me = uuid.uuid4().hex
-        self._mine = self.lock(self._me)
+        self._mine = self._lock(self._me)
 
-    def lock(self, name: str) -> FileLock:
-        """The lock of this name."""
+    def _lock(self, name: str) -> FileLock:
         return FileLock(self._folder / name, mode=0o600, thread_local=False)
 
     def enrol(self) -> str:
@@ -37,7 +36,7 @@ class Owners:
         if not (owner.isalnum() and (self._folder / owner).exists()):
             return False
         try:
-            with self.lock(owner).acquire(blocking=False):
+            with self._lock(owner).acquire(blocking=False):
                 pass
         except Timeout:
             return True

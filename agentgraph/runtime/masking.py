@@ -1,0 +1,61 @@
+"""Keeping secrets out of the JSON that effects and questions put in the journal."""
+
+from typing import Any
+
+from agentgraph.state.patch import Patch, diff
+from agentgraph.text import MASK, is_secret_name, redact, without
+
+_SMALL_ARGUMENTS = 400
+
+
+def arguments_patch(earlier: Any, arguments: dict[str, Any], secrets: list[str]) -> Patch:
+    """The journal's form of `arguments`, without secrets.
+
+    Large ones are stored as a patch of the `earlier` call's, or a growing prompt would cost its square.
+    """
+    patch: Patch = [{"op": "set", "path": [], "value": arguments}]
+    if earlier is not None and _room_left(arguments, _SMALL_ARGUMENTS) < 0:
+        patch = list(diff(earlier, arguments, []))
+    for change in patch:
+        path = change["path"]
+        change["path"] = for_a_person(path, secrets)
+        if "value" in change:
+            is_secret = any(is_secret_name(str(part)) for part in path)
+            change["value"] = masked(change["value"], secrets, is_secret)
+    return patch
+
+
+def _room_left(value: Any, room: int) -> int:
+    """Roughly the characters of `room` that JSON leaves free, looking no further once there are none."""
+    if type(value) not in (list, dict):
+        return room - (len(value) if type(value) is str else 0) - 10
+    for item in value.values() if type(value) is dict else value:
+        if (room := _room_left(item, room - 1)) < 0:
+            break
+    return room
+
+
+def masked(value: Any, secrets: list[str], is_secret: bool = False) -> Any:
+    """JSON without keys, and without any text under a name such as `password`."""
+    if type(value) is str:
+        return MASK if is_secret else redact(value, secrets)
+    if type(value) is dict:
+        return {
+            without(secrets, key): masked(item, secrets, is_secret or _names_secret(key, item))
+            for key, item in value.items()
+        }
+    return [masked(item, secrets, is_secret) for item in value] if type(value) is list else value
+
+
+def _names_secret(name: str, value: Any) -> bool:
+    is_schema = type(value) is dict and "type" in value  # of a tool's parameter with that name
+    return is_secret_name(name) and not is_schema
+
+
+def for_a_person(value: Any, secrets: list[str]) -> Any:
+    """JSON without exactly the known keys, so that nothing else can hide from an approver."""
+    if type(value) is dict:
+        return {without(secrets, key): for_a_person(item, secrets) for key, item in value.items()}
+    if type(value) is list:
+        return [for_a_person(item, secrets) for item in value]
+    return without(secrets, value) if type(value) is str else value
