@@ -1,6 +1,7 @@
 """Writes api.md and the architecture page's pictures from the code: python -m docs.reference"""
 
 import ast
+import dataclasses
 import inspect
 import re
 from importlib import import_module
@@ -68,6 +69,10 @@ def call_form(name, value):
         and (issubclass(value, BaseException) or value.__name__ in MADE_FOR_YOU)
     ):
         return name
+    if hasattr(value, "__pydantic_fields__") and dataclasses.is_dataclass(value):
+        # Its signature is a placeholder until its first use.
+        fields = dataclasses.fields(value)
+        return f"{name}({', '.join(f.name + '=' * (f.default is not dataclasses.MISSING) for f in fields)})"
     names = []
     for parameter in inspect.signature(value).parameters.values():
         if parameter.name != "self":

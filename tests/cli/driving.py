@@ -10,9 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from textwrap import dedent
 
+import psutil
 from typer.testing import CliRunner
 
 from agentgraph.cli.app import app
+from tests.servers import eventually
 
 PATIENCE = 120  # Seconds after which a test that waits for a process has failed.
 COMMAND = [sys.executable, "-m", "agentgraph"]
@@ -82,6 +84,12 @@ class Terminal:
 
     def type(self, keys):
         os.write(self._descriptor, keys.encode())
+
+    def press_ctrl_c(self):
+        # Python misses a signal that comes after its prompt and before its read, so wait for the read.
+        process = psutil.Process(self._process.pid)
+        eventually(lambda: process.status() == psutil.STATUS_SLEEPING)
+        self.type("\x03")
 
     def exit_code(self):
         return self._process.wait(PATIENCE)

@@ -57,7 +57,8 @@ def asking(**types):
     asks = ", ".join(f"ctx.ask({key!r}, '{key}?', answer={hint})" for key, hint in types.items())
     return f"""
 from datetime import date
-from typing import Literal
+from typing import Annotated, Literal
+from pydantic import AfterValidator
 from agentgraph import END, Context, Graph, State
 
 class Form(State):

@@ -125,7 +125,7 @@ def test_a_wrong_answer_leaves_the_run_paused(hint, typed, message):
 
 
 def test_an_answer_that_only_its_type_rejects_is_asked_again():
-    pause_on(it="date")
+    pause_on(it="Annotated[str, AfterValidator(date.fromisoformat)]")
     result = cli("answer", "last", "tomorrow", code=2)
     assert "is still open" in result.stderr
     assert len(offered(result, "answer")) == 1
@@ -152,7 +152,7 @@ def test_ctrl_c_at_the_approval_runs_nothing(server):
     mail(server, "ada")
     with terminal("run", "mailer.py", "Go") as screen:
         screen.expect("if you like: ")
-        screen.type("\x03")
+        screen.press_ctrl_c()
         assert "Traceback" not in screen.expect("Picture: ")
         assert screen.exit_code() == 130
     assert cli_json("recover", "last", code=3)["node"] == "approve"

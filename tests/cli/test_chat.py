@@ -67,7 +67,7 @@ def test_on_a_terminal_it_streams_asks_and_survives_ctrl_c(server):
         screen.expect("You: ")
         screen.type("A story\n")
         screen.expect("Once upon")
-        screen.type("\x03")
+        screen.press_ctrl_c()
         screen.expect("Interrupted.")
         released.set()
         screen.expect("You: ")
