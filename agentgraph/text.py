@@ -8,7 +8,9 @@ MASK = "[redacted]"
 _SHORTEST_SECRET = 8
 _LONGER_THAN_A_WORD = 16
 _SECRET_NAME = re.compile(
-    r"(api.?key|access.?key|secret(.?key)?|passw(or)?d|token|authorization|credentials?)$", re.I
+    r"((api|access|private).?key|secret(.?key)?|passw(or)?d|passphrase|token|authorization"
+    r"|credentials?)$",
+    re.I,
 )
 _KEY_SHAPE = re.compile(r"\bsk-[A-Za-z0-9_-]{0,60}?[A-Za-z0-9*]{20}[A-Za-z0-9_*-]*")
 _URL_PASSWORD = re.compile(r"(\bpostgres(?:ql)?://[\w.%-]*:)[^\s/\"']{1,200}(?=@)")

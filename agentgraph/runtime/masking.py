@@ -6,6 +6,8 @@ from agentgraph.state.patch import Patch, diff
 from agentgraph.text import MASK, is_secret_name, redact, without
 
 _SMALL_ARGUMENTS = 400
+_COOKIES = ("cookie", "cookies", "set-cookie")
+_SCHEMA_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
 
 
 def arguments_patch(earlier: Any, arguments: dict[str, Any], secrets: list[str]) -> Patch:
@@ -20,7 +22,7 @@ def arguments_patch(earlier: Any, arguments: dict[str, Any], secrets: list[str])
         path = change["path"]
         change["path"] = for_a_person(path, secrets)
         if "value" in change:
-            is_secret = any(is_secret_name(str(part)) for part in path)
+            is_secret = any(_names_secret(str(part)) for part in path)
             change["value"] = masked(change["value"], secrets, is_secret)
     return patch
 
@@ -47,9 +49,14 @@ def masked(value: Any, secrets: list[str], is_secret: bool = False) -> Any:
     return [masked(item, secrets, is_secret) for item in value] if type(value) is list else value
 
 
-def _names_secret(name: str, value: Any) -> bool:
-    is_schema = type(value) is dict and "type" in value  # of a tool's parameter with that name
-    return is_secret_name(name) and not is_schema
+def _names_secret(name: str, value: Any = None) -> bool:
+    return (is_secret_name(name) or name.lower() in _COOKIES) and not _is_schema(value)
+
+
+def _is_schema(value: Any) -> bool:
+    """Whether this describes a tool's parameter. Credentials have a `type` too, such as "bearer"."""
+    kind = value.get("type") if type(value) is dict else None
+    return (kind[0] if type(kind) is list and kind else kind) in _SCHEMA_TYPES
 
 
 def for_a_person(value: Any, secrets: list[str]) -> Any:

@@ -436,3 +436,30 @@ def test_text_anywhere_under_a_secret_name_is_masked_and_other_text_is_kept():
         "url": "postgres://me:[redacted]@db",
     }
     assert run.questions[0].about == run.questions[0].prompt == url
+
+
+def journaled(**arguments):
+    async def work(state, ctx):
+        await ctx.effect("send", lambda **_: None, **arguments)
+
+    return only(work).run(Box()).steps[0].effects[0].arguments
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"credentials": {"type": "service_account", "pem": "hidden"}},
+        {"authorization": {"type": "bearer", "value": "hidden"}},
+        {"private_key": "hidden"},
+        {"passphrase": "hidden"},
+        {"headers": {"Cookie": "session=hidden"}},
+    ],
+)
+def test_credentials_in_their_usual_forms_are_masked(arguments):
+    assert "hidden" not in str(journaled(**arguments))
+
+
+@pytest.mark.parametrize("kind", ["string", ["string", "null"]])
+def test_the_schema_of_a_parameter_with_a_secret_name_is_kept(kind):
+    properties = {"password": {"type": kind, "description": "The new one."}}
+    assert journaled(properties=properties) == {"properties": properties}
