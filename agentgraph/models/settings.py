@@ -1,9 +1,13 @@
 """Settings from the environment and from `.env`. Reading them never changes `os.environ`."""
 
 import os
+import re
+from pathlib import Path
 
 from agentgraph.errors import ModelError
 from agentgraph.text import is_secret_name, register_secret
+
+_OUR_SETTING = re.compile(r"\b(OPENAI_(API_KEY|BASE_URL)|AGENTGRAPH_MODEL)\b")
 
 
 def from_environment(name: str) -> str:
@@ -13,19 +17,29 @@ def from_environment(name: str) -> str:
 
 def read_dotenv() -> dict[str, str]:
     """The non-blank values of the nearest `.env`, in the working directory or above it."""
-    from dotenv import dotenv_values, find_dotenv
+    from dotenv import find_dotenv
+    from dotenv.parser import parse_stream
 
     path = ".env"
     try:
-        path = find_dotenv(usecwd=True)
-        # With interpolation, a downloaded .env could copy a key out of the environment.
-        values = dotenv_values(path, interpolate=False, encoding="utf-8-sig") if path else {}
+        if not (path := find_dotenv(usecwd=True)):
+            return {}
+        # Not interpolated, or a downloaded .env could copy a key out of the environment.
+        with Path(path).open(encoding="utf-8-sig") as file:
+            lines = list(parse_stream(file))
     except (OSError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
     else:
-        settings = {name: value.strip() for name, value in values.items() if value}
+        settings = {line.key: (line.value or "").strip() for line in lines if line.key}
         for name in filter(is_secret_name, settings):
             register_secret(settings[name])
+        # Skipping a mistyped server would send its key and its prompts to OpenAI.
+        for line in lines:
+            if line.error and (ours := _OUR_SETTING.search(line.original.string)):
+                raise ModelError(
+                    f"Cannot read {ours[0]} in {path}. "
+                    f"Write it as {ours[0]}=value, and close any quotes in the file."
+                )
         return {name: value for name, value in settings.items() if value}
     # Raised out here, because a decoding error holds the file's bytes, keys included.
     raise ModelError(f"Cannot read {path}: {cause}. Make it a readable UTF-8 file, or remove it.")

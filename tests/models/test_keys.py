@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from agentgraph import ModelError
 from agentgraph.models import OpenAIChat, resolve_model
+from agentgraph.models.endpoint import configured_url
 from tests.loopback import Response, completion, error_response, event_stream
 from tests.models.asking import ask, chat, error_of
 
@@ -140,3 +142,17 @@ def test_a_password_in_the_url_is_not_shown(server):
     model = OpenAIChat("m", base_url=server.url.replace("://", "://me:hunter2@"))
     assert repr(model) == f"OpenAIChat('m', base_url='{server.url}')"
     assert str(error_of(model)).startswith(f"{server.url} answered 400")
+
+
+@pytest.mark.parametrize(
+    "line", ['OPENAI_BASE_URL="{}', "OPENAI_BASE_URL: {}", "set OPENAI_BASE_URL={}"]
+)
+def test_a_mistyped_server_in_dotenv_is_not_taken_for_openai(server, line):
+    Path(".env").write_text(f"{line.format(server.url)}\nOPENAI_API_KEY=saved-key\n")
+    with pytest.raises(ModelError, match="Write it as OPENAI_BASE_URL=value"):
+        configured_url()
+
+
+def test_another_programs_malformed_line_in_dotenv_is_skipped(server):
+    Path(".env").write_text(f"source other.sh\nOPENAI_BASE_URL={server.url}\n")
+    assert configured_url() == server.url
