@@ -19,7 +19,7 @@ LAYERS = [
     {"journal"},
     {"graph"},
     {"state"},
-    {"errors", "text"},
+    {"errors", "extras", "text"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from agentgraph.api.run import Run
 from agentgraph.errors import ConflictError, StoreError
+from agentgraph.extras import how_to_install
 from agentgraph.journal.events import RunStopped, Status, encode
 from agentgraph.runtime.driver import InlineHost
 from agentgraph.runtime.writer import Writer, position_of
@@ -152,8 +153,7 @@ def _postgres_backend(url: str) -> Backend:
         from agentgraph.stores.postgres import PostgresBackend
     except ImportError:
         raise StoreError(
-            "A PostgreSQL store needs the postgres extra. "
-            'In your clone of agentgraph, run: pip install ".[postgres]"'
+            f"A PostgreSQL store needs the postgres extra. {how_to_install('postgres')}"
         ) from None
     return PostgresBackend(url)
 

@@ -12,6 +12,7 @@ from agentgraph.cli.errors import UsageError
 from agentgraph.cli.options import DEFAULT_STORE, StoreOption
 from agentgraph.cli.output import note, say
 from agentgraph.cli.stores import existing_store
+from agentgraph.extras import how_to_install
 from agentgraph.target_code import load_code
 
 
@@ -30,9 +31,7 @@ def ui(
 ) -> None:
     """Browse, answer and fork runs in a web browser."""
     if not (find_spec("starlette") and find_spec("uvicorn")):
-        raise UsageError(
-            'The web interface needs the ui extra. In your clone of agentgraph, run: pip install ".[ui]"'
-        )
+        raise UsageError(f"The web interface needs the ui extra. {how_to_install('ui')}")
     from agentgraph.ui.advancing import Advancer
     from agentgraph.ui.server import Server
 

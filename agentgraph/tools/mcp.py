@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
 from agentgraph.errors import GraphError, MCPError
+from agentgraph.extras import how_to_install
 from agentgraph.runtime.threads import in_thread
 from agentgraph.tools.mcp_tools import Content, ToolRules
 from agentgraph.tools.tool import Approval, Tool
@@ -52,9 +53,7 @@ class MCPServer:
         connect_timeout: float = 30,
     ) -> None:
         if find_spec("mcp") is None:
-            raise MCPError(
-                'MCP needs the mcp extra. In your clone of agentgraph, run: pip install ".[mcp]"'
-            )
+            raise MCPError(f"MCP needs the mcp extra. {how_to_install('mcp')}")
         from agentgraph.tools.mcp_transports import transport_for
 
         if not connect_timeout > 0:

@@ -6,6 +6,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from agentgraph.errors import AgentGraphError
+from agentgraph.extras import how_to_install
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Step, Track
@@ -50,7 +51,7 @@ class _Tracing:
             from opentelemetry import trace
         except ImportError:
             raise AgentGraphError(
-                'Tracing needs OpenTelemetry. In a clone of agentgraph, run: pip install ".[otel]"'
+                f"Tracing needs the otel extra. {how_to_install('otel')}"
             ) from None
         self._api = trace
         self._tracer = trace.get_tracer("agentgraph", tracer_provider=provider)

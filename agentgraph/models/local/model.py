@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentgraph.errors import ModelError
+from agentgraph.extras import how_to_install
 from agentgraph.models.base import OnText, Reply, Request
 from agentgraph.models.local.files import first_line, model_folder
 from agentgraph.models.local.grammar import callable_tools
@@ -133,10 +134,7 @@ def _open(folder: Path) -> "Generator":
 
 def _check_packages() -> None:
     if missing := [name for name in _PACKAGES if find_spec(name) is None]:
-        raise ModelError(
-            f"The local model needs {', '.join(missing)}. "
-            'In your clone of agentgraph, run: pip install ".[local]"'
-        )
+        raise ModelError(f"The local model needs {', '.join(missing)}. {how_to_install('local')}")
 
 
 def _check_request(request: Request) -> None:
