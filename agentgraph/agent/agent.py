@@ -304,11 +304,13 @@ class Agent:
 
     def replay(self, run: Run[Any], **options: Unpack[Options]) -> AgentRun:
         """Run today's prompts and nodes on a recorded run's replies, results and answers."""
+        __tracebackhide__ = True
         call = Call(self, options)
         return call.wrap(self._graph.replay(run, deps=call.deps))
 
     async def areplay(self, run: Run[Any], **options: Unpack[Options]) -> AgentRun:
         """The async twin of `replay`."""
+        __tracebackhide__ = True
         call = Call(self, options)
         return call.wrap(await self._graph.areplay(run, deps=call.deps))
 

@@ -260,12 +260,14 @@ class Graph(Generic[S, D]):
         """
         from agentgraph.api.replay import Replay
 
+        __tracebackhide__ = True
         return Replay(run, self.plan).wait(self.deps_for(deps, absent=True))
 
     async def areplay(self, run: Run[Any], *, deps: D | None = None) -> Run[S]:
         """The async twin of `replay`."""
         from agentgraph.api.replay import Replay
 
+        __tracebackhide__ = True
         return await Replay(run, self.plan).on(Host(), self.deps_for(deps, absent=True))
 
     def load(self, id: RunRef, *, store: Store | None = None) -> Run[S]:

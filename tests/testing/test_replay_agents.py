@@ -72,3 +72,10 @@ def test_a_pause_a_live_workspace_and_a_format():
     run = asker.run("1+1?")
     assert asker.replay(run).questions[0].key == "add"
     assert asker.replay(asker.resume(run, {run.questions[0].id: True})).output == {"sum": 2}
+
+
+def test_pytest_shows_a_divergence_without_the_engines_frames():
+    run = Agent(ScriptedModel(["5"]), "Be brief.", display="off").run("2+3?")
+    with pytest.raises(ReplayError) as caught:
+        Agent(ScriptedModel(), "Be kind.").replay(run)
+    assert [str(entry.path) for entry in caught.traceback.filter(caught)] == [__file__]
