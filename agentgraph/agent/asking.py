@@ -6,6 +6,7 @@ from typing import Any, TypeVar, overload
 from agentgraph.agent.consulting import consult, system_message
 from agentgraph.agent.output import output_for
 from agentgraph.agent.state import AgentDeps
+from agentgraph.errors import GraphError
 from agentgraph.models import Message, Model, Request
 from agentgraph.runtime.context import Context
 
@@ -49,6 +50,16 @@ async def ask_model(
 
     `response_format` is as for `Agent`: the reply is parsed, and one that fails goes back to the model.
     """
+    if not isinstance(prompt, str):
+        raise GraphError(
+            f"ask_model's prompt is a string, not a {type(prompt).__name__}. "
+            "Write ask_model(ctx, key, model, prompt)."
+        )
+    if isinstance(model, str):
+        raise GraphError(
+            "ask_model takes a model, not its name. "
+            "Make one with agentgraph.models.resolve_model(name), and keep it in deps."
+        )
     output = output_for(response_format)
     deps = ctx.deps if isinstance(ctx.deps, AgentDeps) else AgentDeps(model)
     request = Request(

@@ -13,7 +13,7 @@ from agentgraph.agent.display import Display, Update
 from agentgraph.agent.output import TEXT, output_for
 from agentgraph.agent.reply import AgentRun
 from agentgraph.agent.state import AgentDeps, AgentState
-from agentgraph.api.jobs import DEFAULT_MAX_STEPS, RunRef, locate
+from agentgraph.api.jobs import DEFAULT_MAX_STEPS, RunRef, checked_store, locate
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream
@@ -58,6 +58,7 @@ class Call:
             raise TypeError(
                 f"There is no option {min(unknown)!r}. Use {', '.join(sorted(RunOptions.__optional_keys__))}."
             )
+        checked_store(agent.store)
         self._agent = agent
         self._given = given = {name: value for name, value in options.items() if value is not None}
         tools = by_name(given.get("tools", agent.tools))
@@ -231,6 +232,11 @@ def _problem(
 ) -> str | None:
     if reserved := agent.reserved_tools & tools.keys():
         return f"{type(agent).__name__} has its own tool {min(reserved)}. Give yours another name."
+    if not (agent.approver is None or callable(agent.approver)):
+        return (
+            f"approver is a function, not {agent.approver!r}. "
+            "Pass one that takes (tool, arguments), or None to pause the run."
+        )
     if type(limit) is not int or limit < 1:
         return f"max_iterations must be a positive integer, not {limit!r}."
     if display not in ("detailed", "off"):

@@ -37,8 +37,8 @@ _default_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
 def locate(run: RunRef, store: Store | None) -> tuple[str, Store]:
     """The id of a run, and the store to look for it in."""
     if isinstance(run, Run):
-        return run.id, _checked(store) or run.store
-    if found := _checked(store) or _default_stores.get(run):
+        return run.id, checked_store(store) or run.store
+    if found := checked_store(store) or _default_stores.get(run):
         return run, found
     raise StoreError(
         f"There is no run {run!r} in memory. Pass its store=, or keep its Run in a variable: "
@@ -46,7 +46,8 @@ def locate(run: RunRef, store: Store | None) -> tuple[str, Store]:
     )
 
 
-def _checked(store: Store | None) -> Store | None:
+def checked_store(store: Store | None) -> Store | None:
+    """`store`, unless it is something else, such as a path."""
     if store is None or isinstance(store, Store):
         return store
     raise StoreError(f"store= takes a Store, not a {type(store).__name__}. Pass open_store(path).")
@@ -127,7 +128,7 @@ def start(
     """A new run on the state `given`, at the graph's start or at `node`."""
     _check_limit(max_steps)
     state, document = plan.drafts.adopt(given)
-    parent_id, store = locate(after, store) if after is not None else (None, _checked(store))
+    parent_id, store = locate(after, store) if after is not None else (None, checked_store(store))
 
     async def opening(writer: Writer) -> Any:
         parent, inherited = None, Inheritance()

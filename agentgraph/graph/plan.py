@@ -118,6 +118,12 @@ class _Builder:
 
     def find(self, fn: Any, user: str) -> str | None:
         """The name of the row that `fn` means. A bare function also means its one `node(fn)`."""
+        if isinstance(fn, list | tuple | set):
+            self.problems.append(
+                f"{user} a {type(fn).__name__}, which is not one node. To choose, write "
+                '{"label": node}; to work side by side, use ctx.gather in a node.'
+            )
+            return None
         if not callable(fn):
             self.problems.append(f"{user} {fn!r}, which is not a node. Use the function, or END.")
             return None

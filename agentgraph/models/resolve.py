@@ -24,7 +24,11 @@ settled_auto: ContextVar[str | None] = ContextVar("settled_auto", default=None)
 def resolve_model(model: str | Model) -> Model:
     """The model that a string names. A model is returned as it is."""
     if not isinstance(model, str):
-        if isinstance(model, type) or not isinstance(model, Model):
+        if isinstance(model, type):
+            raise ModelError(
+                f"{model.__name__} is a class, not a model. Pass {model.__name__}(...)."
+            )
+        if not isinstance(model, Model):
             raise ModelError(
                 f"A {type(model).__name__} is not a model. "
                 f"Pass an object with a generate method, or one of {_FORMS}."
@@ -44,7 +48,10 @@ def resolve_model(model: str | Model) -> Model:
             return OpenAIResponses(name)
         case "ollama" if name:
             return OpenAIChat(name, base_url=_ollama_url())
-    raise ModelError(f"Unknown model {redact(model)!r}. Use {_FORMS}.")
+    raise ModelError(
+        f"Unknown model {redact(model)!r}. Use {_FORMS}. "
+        "For another OpenAI-compatible server, use OpenAIChat(NAME, base_url=...)."
+    )
 
 
 class AutoModel:

@@ -115,6 +115,8 @@ class Context(Generic[D_co]):
         the run to ask what to do.
         """
         attempt = self._attempt
+        if callable(key):
+            attempt.misuse('gives ctx.effect no key. Write ctx.effect("name", fn, x).')
         if not callable(fn):
             attempt.misuse(
                 f"gives ctx.effect({key!r}) no function. Write (key, fn, x), not (key, fn(x))."
@@ -179,6 +181,11 @@ class Context(Generic[D_co]):
         It gets `deps`, else those that it is bound to, else this node's.
         """
         attempt = self._attempt
+        if not hasattr(graph, "deps_for"):
+            attempt.misuse(
+                f"gives ctx.call({key!r}) no graph. Write (key, graph, state), "
+                "or for an agent, agent.call(ctx, key, query)."
+            )
 
         async def work() -> Any:
             child_deps = attempt.guarded(lambda: graph.deps_for(deps, attempt.deps))

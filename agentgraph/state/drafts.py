@@ -48,6 +48,8 @@ class Drafts(Generic[S]):
         if type(state) is self.cls:
             assert isinstance(state, State)
             self._refuse_stray_attributes(state)
+        elif state is self.cls:
+            raise StateError(f"A run takes a state, not its class. Pass {self.cls.__name__}(...).")
         elif not isinstance(state, dict):
             raise StateError(
                 f"This graph runs on {self.cls.__name__}, not on {type(state).__name__}. "

@@ -24,6 +24,10 @@ class ScriptError(AssertionError):
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
     """A tool call for a script."""
+    if not isinstance(name, str):
+        raise TypeError(
+            f'call takes a tool\'s name. Write call("{getattr(name, "__name__", "NAME")}", ...).'
+        )
     return raw_call(name, json.dumps(to_jsonable_python(arguments), ensure_ascii=False))
 
 

@@ -70,7 +70,10 @@ class Tool(Generic[P, R]):
         timeout: float | None = None,
     ) -> None:
         if not callable(fn):
-            raise GraphError(f"A tool is a function, not {fn!r}.")
+            raise GraphError(
+                f"A tool is a function, not {fn!r}. Pass the function itself, "
+                "and any option by keyword, as in tool(fn, description=...)."
+            )
         self.fn = fn
         self.name = self.__name__ = name_of(fn) if name is None else name
         self.__doc__ = inspect.getdoc(defining_function(fn)) or (
