@@ -20,6 +20,7 @@ from agentgraph import (
     StateError,
     Usage,
     node,
+    open_store,
 )
 from tests.kit import Box, Outside, answer, only, tries
 
@@ -463,3 +464,47 @@ def test_credentials_in_their_usual_forms_are_masked(arguments):
 def test_the_schema_of_a_parameter_with_a_secret_name_is_kept(kind):
     properties = {"password": {"type": kind, "description": "The new one."}}
     assert journaled(properties=properties) == {"properties": properties}
+
+
+def test_a_secret_that_changes_among_large_arguments_is_masked():
+    async def work(state, ctx):
+        for key in ("first", "second"):
+            await ctx.effect(key, lambda **_: None, body="x" * 1000, password=key)
+
+    effects = only(work).run(Box()).steps[0].effects
+    assert [effect.arguments["password"] for effect in effects] == ["[redacted]"] * 2
+
+
+def test_an_errors_attribute_with_a_secret_name_is_not_journaled():
+    error = DeclinedError(51, bank="Acme")
+    error.token = "hidden"
+    with pytest.raises(DeclinedError) as caught:
+        only(lambda state: Outside(error)()).run(Box())
+    assert caught.value.run.error.attributes == {"code": 51}
+
+
+def test_the_same_value_under_another_keyword_is_another_call():
+    arguments = {"credit": 5}
+
+    async def book(state, ctx):
+        await ctx.effect("book", lambda **_: None, **arguments)
+        await ctx.ask("ok", "OK?", answer=bool)
+
+    graph = only(book)
+    run = graph.run(Box())
+    arguments = {"debit": 5}
+    assert [question.in_doubt for question in answer(graph, run, True).questions] == ["book"]
+
+
+def test_a_cancel_from_outside_stops_the_next_effect_and_leaves_no_doubt():
+    outside, store = Outside(), open_store()
+
+    async def pay(state, ctx):
+        if not outside.calls:
+            outside("cancel")
+            store.cancel(ctx.run_id)
+        await ctx.effect("pay", outside, "pay")
+
+    run = only(pay).run(Box(), store=store)
+    assert (run.status, outside.calls) == ("cancelled", ["cancel"])
+    assert (only(pay).recover(run).status, outside.calls) == ("done", ["cancel", "pay"])

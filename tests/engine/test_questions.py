@@ -205,3 +205,27 @@ def test_the_attempts_of_a_policy_are_counted_across_a_pause():
     with pytest.raises(OSError):
         answer(graph, graph.run(Box()), True)
     assert len(attempts) == 4
+
+
+def test_a_question_that_the_run_has_stopped_asking_takes_no_answer():
+    prompt = "Refund 5?"
+
+    async def ask(state, ctx):
+        await ctx.ask("refund", prompt, answer=bool)
+
+    graph = only(ask)
+    first = graph.run(Box())
+    prompt = "Refund 500?"
+    graph.resume(first, {})
+    with pytest.raises(AnswerError, match="has no open question"):
+        answer(graph, first, True)
+
+
+def test_a_question_loses_the_known_keys(monkeypatch):
+    monkeypatch.setenv("ACME_API_KEY", "acme-12345")
+
+    async def ask(state, ctx):
+        await ctx.ask("ok", "Use acme-12345?", answer=bool, about={"acme-12345": ["acme-12345"]})
+
+    (question,) = only(ask).run(Box()).questions
+    assert (question.prompt, question.about) == ("Use [redacted]?", {"[redacted]": ["[redacted]"]})

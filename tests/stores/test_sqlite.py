@@ -3,6 +3,7 @@ import sqlite3
 import stat
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -54,6 +55,43 @@ def test_the_intent_is_committed_with_a_full_sync_before_the_effect_starts():
             state.value = await ctx.effect("look", look)
 
         assert only(work).run(Box(), store=store).state.value == [True, 2]
+
+
+def last_commit_was_synced(store):
+    return store.backend._writer.db.execute("PRAGMA synchronous").fetchone() == (2,)
+
+
+def test_a_run_that_stops_is_committed_with_a_full_sync():
+    with open_store("runs.db") as store:
+        only(lambda state: None).run(Box(), store=store)
+        assert last_commit_was_synced(store)
+
+
+def test_a_shared_commit_syncs_if_any_write_asks_and_refuses_only_the_fenced_one():
+    running = Position("running", "a", 0, 0)
+    with open_store("runs.db") as store, ThreadPoolExecutor(2) as pool:
+        backend, names = store.backend, ("leader", "synced", "fenced")
+        for name in names:
+            backend.create(name, "g", None, [b"0"], running)
+        with backend._writer._lock:  # so that the next write of this thread commits all three
+            synced = pool.submit(backend.append, "synced", 1, 1, [b"1"], running, True)
+            fenced = pool.submit(backend.append, "fenced", 99, 1, [b"1"], running, False)
+            while len(backend._writer._waiting) < 2 and not (synced.done() or fenced.done()):
+                time.sleep(0.001)
+            backend.append("leader", 1, 1, [b"1"], running, False)
+            assert last_commit_was_synced(store)
+            assert [len(backend.read(name)) for name in names] == [2, 2, 1]
+        assert synced.exception() is None
+        assert isinstance(fenced.exception(), ConflictError)
+
+
+def test_a_deleted_run_leaves_no_text_in_the_file():
+    with open_store("runs.db") as store:
+        run = graph.run(Box(value="forget me " * 2000), store=store)
+    assert b"forget me" in Path("runs.db").read_bytes()
+    with open_store("runs.db") as store:
+        store.delete(run.id)
+    assert b"forget me" not in Path("runs.db").read_bytes()
 
 
 def test_many_can_create_the_store_at_once():
@@ -185,3 +223,9 @@ except StoreError as error:
     assert "disk may be full" in subprocess.check_output([sys.executable, "-c", script], text=True)
     with open_store("runs.db") as store:
         assert store.load(store.find("last").id).state == {"text": ""}
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+def test_opening_uses_nothing_deprecated(tmp_path):
+    with open_store(tmp_path / "runs.db") as store:
+        assert not store.runs()
