@@ -159,3 +159,27 @@ def test_a_migration_can_retire_a_node_that_the_run_has_left():
         migrations=[Migration(nodes={"triage": None})],
     )
     assert answer(graph, build(Ticket).run(Ticket()), True).status == "done"
+
+
+def test_a_new_guard_is_not_met_by_an_edge_that_an_earlier_visit_used_up():
+    def pay(state):
+        return "again"
+
+    def screen(state):
+        return "clear"
+
+    rows = {screen: {"clear": review}, review: {"yes": pay, "no": END}}
+    old = Graph(Ticket, {**rows, pay: {"again": review}})
+    new = Graph(
+        Ticket, {**rows, pay: {"again": screen}}, guards=[Guard(screen, "clear", protects=pay)]
+    )
+    run = answer(old, old.run(Ticket()), True)
+    refused(new, run, "stands at review, past Guard")
+
+
+def test_a_run_after_one_that_was_loaded_under_newer_code_stores_its_whole_state():
+    New = model(amount=(int, 0), notes=(list[str], ["new"]))
+    done = answer(build(Ticket), build(Ticket).run(Ticket()), True)
+    loaded = build(New).load(done)
+    run = build(New).run(loaded.state, after=loaded)
+    assert run.store.load(run.id).state == {"amount": 250, "notes": ["new"]}

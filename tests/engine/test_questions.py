@@ -229,3 +229,16 @@ def test_a_question_loses_the_known_keys(monkeypatch):
 
     (question,) = only(ask).run(Box()).questions
     assert (question.prompt, question.about) == ("Use [redacted]?", {"[redacted]": ["[redacted]"]})
+
+
+def test_resume_refuses_a_failed_run_and_repeats_nothing():
+    outside = Outside(OSError())
+
+    async def pay(state, ctx):
+        await ctx.effect("pay", outside, 5)
+
+    with pytest.raises(OSError) as caught:
+        only(pay).run(Box())
+    with pytest.raises(ConflictError, match=r"is failed, not paused\. Use recover"):
+        only(pay).resume(caught.value.run, {})
+    assert outside.calls == [5]
