@@ -72,7 +72,7 @@ def connect(path: Path, locks: Path) -> sqlite3.Connection:
         # Never reopen it by hand: closing any descriptor drops this process's SQLite locks.
         with suppress(FileExistsError):
             path.touch(mode=0o600, exist_ok=False)
-    db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     try:
         is_blank = _is_blank(db, path)
         locks.mkdir(mode=0o700, exist_ok=True)
