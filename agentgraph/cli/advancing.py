@@ -114,7 +114,7 @@ def announce_model(target: Target) -> None:
         model = origin.identity if origin.keeps_model else origin.model
         note(f"Model: {model}, because {target.model_reason}")
     elif target.model_reason == ASKED_FOR:
-        note(f'Model: {origin.model}, for any agent in the graph whose model is "auto"')
+        note(f"Model: {origin.model}, wherever the graph leaves the choice open")
 
 
 def _note_progress(target: Target, event: Event) -> None:

@@ -26,7 +26,7 @@ def resolve_model(model: str | Model) -> Model:
     if not isinstance(model, str):
         if isinstance(model, type):
             raise ModelError(
-                f"{model.__name__} is a class, not a model. Pass {model.__name__}(...)."
+                f"{model.__name__} is a class, not a model. Pass {model.__name__}(...), or one of {_FORMS}."
             )
         if not isinstance(model, Model):
             raise ModelError(

@@ -76,7 +76,10 @@ def _form(value: Any, depth: int) -> Form:
     if isinstance(value, set | frozenset):
         return _form(sorted(value, key=repr), depth)
     if isinstance(value, BaseModel):
-        return _form(value.model_dump(warnings=False), depth - 1)
+        data, hashable = _form(value.model_dump(warnings=False), depth - 1)
+        fields = type(value).model_fields
+        hidden = {name: MASK for name, field in fields.items() if not field.repr}
+        return (data | hidden if hidden else data), hashable
     return _form(_leaf(value), depth - 1)
 
 

@@ -13,6 +13,8 @@ def write_journal(record: Record, path: Path) -> None:
     content = b"".join(line + b"\n" for line in standalone_lines(record))
     try:
         path.touch(mode=0o600)
+        if path.is_file():  # and not, say, /dev/stdout
+            path.chmod(0o600)
         path.write_bytes(content)
     except OSError as error:
         raise StoreError(f"{path} cannot be written: {error.strerror}.") from None

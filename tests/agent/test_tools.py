@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 from enum import Enum
+from pathlib import Path
 from typing import Annotated, NotRequired, TypedDict
 
 import pytest
@@ -278,7 +279,9 @@ def test_any_result_reaches_the_model_as_text(value, text):
 
 
 def test_images_travel_in_queries_and_results():
-    image = Image.from_bytes(b"png")
+    Path("shot.PNG").write_bytes(b"png")
+    image = Image.from_file("shot.PNG")
+    assert image == Image("data:image/png;base64,cG5n")
     agent = agent_for([call("shot"), "ok"], tool(lambda: ["The screen", image], name="shot"))
     agent.run("Look.", images=[image])
     query, _, result = agent.model.requests[1].messages

@@ -2,13 +2,13 @@ import asyncio
 import functools
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 
 import pytest
 import tenacity
-from pydantic import TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter
 
 from agentgraph import (
     END,
@@ -508,3 +508,21 @@ def test_a_cancel_from_outside_stops_the_next_effect_and_leaves_no_doubt():
     run = only(pay).run(Box(), store=store)
     assert (run.status, outside.calls) == ("cancelled", ["cancel"])
     assert (only(pay).recover(run).status, outside.calls) == ("done", ["cancel", "pay"])
+
+
+def test_a_field_that_is_kept_out_of_the_repr_is_kept_out_of_the_journal():
+    class Login(BaseModel):
+        user: str
+        pin: str = Field(repr=False)
+
+    @dataclass
+    class Card:
+        number: str = field(repr=False)
+
+    async def work(state, ctx):
+        await ctx.effect("send", lambda login, card: None, Login(user="ada", pin="1"), Card("2"))
+
+    assert only(work).run(Box()).steps[0].effects[0].arguments == {
+        "login": {"user": "ada", "pin": "[redacted]"},
+        "card": {"number": "[redacted]"},
+    }
