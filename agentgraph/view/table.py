@@ -78,7 +78,7 @@ class _Table:
     def _effect(self, effect: Effect) -> str:
         arguments = self._arguments.read(effect)
         kind = kind_of(effect, arguments)
-        line = f"{kind} {one_line(effect.key, 60)}"
+        line = kind if effect.key == kind == "model" else f"{kind} {one_line(effect.key, 60)}"
         if kind != "model":
             line += f" {json_line(arguments['arguments'] if kind == 'tool' else arguments)}"
         if effect.starts > 1:

@@ -42,9 +42,18 @@ def place(path: list[str | int]) -> str:
     return one_line("".join(parts).removeprefix("."), 80) or "state"
 
 
+def _briefly(value: Any) -> Any:
+    """`value` with the empty parts of its messages left out."""
+    if isinstance(value, list):
+        return [_briefly(item) for item in value]
+    if isinstance(value, dict) and {"role", "text", "tool_calls"} <= value.keys():
+        return {name: part for name, part in value.items() if part}
+    return value
+
+
 def change_line(change: Change) -> str:
     """One edit of a patch, as the Python statement that would make it."""
-    where, value = place(change["path"]), json_line(change.get("value"))
+    where, value = place(change["path"]), json_line(_briefly(change.get("value")))
     match change["op"]:
         case "set":
             return f"{where} = {value}"
