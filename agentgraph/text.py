@@ -13,7 +13,7 @@ _SECRET_NAME = re.compile(
     re.I,
 )
 _KEY_SHAPE = re.compile(r"\bsk-[A-Za-z0-9_-]{0,60}?[A-Za-z0-9*]{20}[A-Za-z0-9_*-]*")
-_URL_PASSWORD = re.compile(r"(\bpostgres(?:ql)?://[\w.%-]*:)[^\s/\"']{1,200}(?=@)")
+_URL_PASSWORD = re.compile(r"(\bpostgres(?:ql)?://?[\w.%-]*:)[^\s/\"']{1,200}(?=@)")
 _DATABASE_URL = re.compile(r"postgres(?:ql)?:/\S+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # C0 and C1 controls but tab and newline, direction overrides, and what XML cannot hold.

@@ -12,6 +12,7 @@ from agentgraph.cli.output import say
 from agentgraph.cli.pictures import check_picture
 from agentgraph.cli.stores import existing_store, stored_run
 from agentgraph.target_code import bundled_names, load_code
+from agentgraph.text import without_password
 from agentgraph.view import Picture, draw_traffic
 
 _RUN_NAME = re.compile(r"last|[0-9a-f]+", re.IGNORECASE)
@@ -68,6 +69,7 @@ def _graph(name: str, location: str, runs: int) -> Picture:
         found = store.runs(graph=shape.name, limit=runs)
         if not found:
             raise UsageError(
-                f"There is no run of {shape.name} in {location}. Run it, or leave out --runs."
+                f"There is no run of {shape.name} in {without_password(location)}. "
+                "Run it, or leave out --runs."
             )
         return draw_traffic(shape, (store.load(info.id).record for info in found))

@@ -50,7 +50,9 @@ def runs(
 def _matching(
     store: Store, wanted: set[str], graph: str | None, offset: int, limit: int
 ) -> list[RunInfo]:
-    stored: list[Any] = ["running" if status in ("crashed", "queued") else status for status in wanted]
+    stored: list[Any] = [
+        "running" if status in ("crashed", "queued") else status for status in wanted
+    ]
     if "running" not in stored:
         return store.runs(status=stored, graph=graph, limit=limit, offset=offset)
     # Only a look at each owner tells a crashed run from a running one.

@@ -42,6 +42,7 @@ def test_the_commands_work_without_temporal_and_show_no_password(database, monke
         paused,
         cli("draw", "refund", "all.svg", "--runs", *at),
         cli("draw", "counted.svg", *at, database, code=2),
+        cli("draw", "calculator", "--runs", "--store", f"{database}?password={PASSWORD}", code=2),
         cli("show", id, *at),
         cli("replay", id, *at),
         cli("export", id, "run.jsonl", *at),
