@@ -2,7 +2,7 @@
 
 from agentgraph import Agent, Workspace, tool
 
-DEFAULT_INPUT = "Write a note with the title wifi: the network is called Orchard."
+DEFAULT_INPUT = 'Write a note. Its title is "wifi" and its text is "The network is called Orchard".'
 
 
 def write_note(workspace: Workspace, title: str, text: str) -> str:

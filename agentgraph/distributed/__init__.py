@@ -6,11 +6,11 @@ The journal is the only truth. Nothing but ids and counters passes through Tempo
 from importlib.util import find_spec
 
 from agentgraph.errors import SchedulerError
+from agentgraph.extras import how_to_install
 
 if not all(map(find_spec, ("temporalio", "psycopg", "psycopg_pool"))):
     raise SchedulerError(
-        "Workers and their clients need the temporal extra. "
-        'In your clone of agentgraph, run: pip install ".[temporal]"'
+        f"Workers and their clients need the temporal extra. {how_to_install('temporal')}"
     )
 
 from agentgraph.distributed.client import Client
