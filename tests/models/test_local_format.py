@@ -182,3 +182,12 @@ def test_only_text_is_streamed(reply, text, markup, size):
     pieces = [splitter.feed(reply[n : n + size]) for n in range(0, len(reply), size)]
     assert "".join(pieces) + splitter.flush() == splitter.text == text
     assert splitter.markup == markup
+
+
+def test_a_reply_that_loops_ends_before_its_first_repeated_call():
+    one, other = ("add", {"a": 1}), ("add", {"a": [{"x": 1}, {"name": "b"}]})
+    text = GENERIC_SYNTAX.write([one, other, one, one])
+    found = [GENERIC_SYNTAX.before_repeat(text[:end]) for end in range(len(text))]
+    assert [json.loads(call.arguments) for call in next(filter(None, found))] == [one[1], other[1]]
+    text = GENERIC_SYNTAX.write([one, other])
+    assert not any(GENERIC_SYNTAX.before_repeat(text[:end]) for end in range(len(text) + 1))

@@ -49,6 +49,20 @@ class CallSyntax:
                 return tuple(calls)
             position = end + len(self.separator)
 
+    def before_repeat(self, text: str) -> tuple[ToolCall, ...]:
+        """The calls in unfinished `text` before one that repeats another, or none if none does.
+
+        A small model that has repeated a call goes on repeating it until its tokens run out.
+        """
+        if self.separator is None or self.separator not in text:
+            return ()
+        try:
+            *earlier, last = self.read(text.rpartition(self.separator)[0])
+        except ValueError:  # the separator's characters came inside some arguments
+            return ()
+        is_repeat = any((c.name, c.arguments) == (last.name, last.arguments) for c in earlier)
+        return tuple(earlier) if is_repeat else ()
+
 
 GENERIC_SYNTAX = CallSyntax(
     opening='<tool_call>[{"name": "',

@@ -21,7 +21,7 @@ from agentgraph.models.local.files import first_line
 from agentgraph.models.local.grammar import callable_tools, reply_grammar
 from agentgraph.models.local.network import CachedNetwork
 from agentgraph.models.local.weights import load_network
-from agentgraph.models.messages import Message
+from agentgraph.models.messages import Message, ToolCall
 
 
 @dataclass(frozen=True)
@@ -70,19 +70,21 @@ class Generator:
         splitter = ReplySplitter(syntax.marker if callable_tools(request) else None)
         decoder = codecs.getincrementaldecoder("utf-8")("replace")  # A token may end mid-character.
         written, ended = 0, False
+        calls: tuple[ToolCall, ...] = ()
         for token in self._tokens(prompt[cached:], matcher, sampling, checkpoint):
             written += 1
             ended = token in self._end_tokens
             if not ended:
                 on_text(splitter.feed(decoder.decode(self._vocabulary.decode_bytes([token]))))
-            if ended or written == limit:
+                calls = syntax.before_repeat(splitter.markup)
+            if ended or calls or written == limit:
                 break
 
         usage = Usage(len(prompt), written, cached_input_tokens=cached)
-        if not ended:
+        if not (ended or calls):
             return Reply(Message("assistant", splitter.text), usage, "length")
         on_text(splitter.flush())
-        calls = syntax.read(splitter.markup) if splitter.markup else ()
+        calls = calls or (syntax.read(splitter.markup) if splitter.markup else ())
         finish: Finish = "tool_calls" if calls else "stop"
         return Reply(Message("assistant", splitter.text, calls), usage, finish)
 
