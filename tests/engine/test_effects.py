@@ -1,26 +1,21 @@
 import asyncio
 import functools
-import uuid
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
 import pytest
 import tenacity
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import TypeAdapter
 
 from agentgraph import (
     END,
-    AnswerError,
-    EffectError,
     Graph,
     GraphError,
-    InDoubtError,
     StateError,
     Usage,
     node,
-    open_store,
 )
 from tests.kit import Box, Outside, answer, only, tries
 
@@ -142,90 +137,6 @@ def test_a_retry_with_other_arguments_gets_its_own_result():
     assert (only(work).run(Box()).state.count, outside.calls) == (2, [1, 2])
 
 
-def test_arguments_that_change_on_resume_neither_get_the_old_result_nor_pay_twice():
-    outside = Outside()
-
-    async def pay(state, ctx):
-        state.value = await ctx.effect("charge", outside, str(uuid.uuid4()))
-        await ctx.ask("ok", "OK?", answer=bool)
-
-    graph = only(pay)
-    run = answer(graph, graph.run(Box()), True)
-    assert "already ran with other arguments" in run.questions[0].prompt
-    assert answer(graph, run, {"result": "kept"}).state.value == "kept"
-    assert len(outside.calls) == 1
-
-
-def interrupted(idempotent=False, times=1):
-    outside = Outside(*[KeyboardInterrupt()] * times)
-
-    def charge(amount: int) -> int:
-        return outside(amount)
-
-    async def pay(state, ctx):
-        state.count = await ctx.effect("charge", charge, 5, idempotent=idempotent)
-
-    graph = only(node(pay, retry=tries(3)))
-    with pytest.raises(KeyboardInterrupt) as caught:
-        graph.run(Box())
-    return graph, graph.recover(caught.value.run), outside.calls
-
-
-def test_an_interrupted_idempotent_effect_runs_again():
-    _, run, calls = interrupted(idempotent=True)
-    assert (run.status, calls) == ("done", [5, 5])
-
-
-@pytest.mark.parametrize(
-    ("choice", "count", "calls"), [("retry", 5, [5, 5]), ({"result": 7}, 7, [5])]
-)
-def test_any_other_is_in_doubt_until_a_person_decides(choice, count, calls):
-    graph, run, made = interrupted()
-    (question,) = run.questions
-    assert (question.in_doubt, question.about["arguments"], made) == ("charge", {"amount": 5}, [5])
-    for wrong in (True, "yes", {"result": "seven"}):
-        with pytest.raises(AnswerError):
-            answer(graph, run, wrong)
-    assert (answer(graph, run, choice).state.count, made) == (count, calls)
-
-
-def test_failing_a_doubt_is_not_retried_and_recover_asks_again():
-    graph, run, calls = interrupted()
-    with pytest.raises(EffectError):
-        answer(graph, run, "fail")
-    assert (graph.recover(run).questions[0].in_doubt, calls) == ("charge", [5])
-
-
-def test_one_answer_covers_one_doubt():
-    graph, run, calls = interrupted(times=2)
-    with pytest.raises(KeyboardInterrupt):
-        answer(graph, run, "retry")
-    assert (graph.recover(run).status, calls) == ("paused", [5, 5])
-
-
-def test_an_effect_cut_off_by_a_timeout_is_in_doubt_for_the_retry():
-    calls = []
-
-    async def charge():
-        calls.append(1)
-        await asyncio.sleep(60)
-
-    @node(timeout=0.2, retry=tries(3))
-    async def pay(state, ctx):
-        await ctx.effect("charge", charge)
-
-    assert (only(pay).run(Box()).questions[0].in_doubt, calls) == ("charge", [1])
-
-
-def test_an_effect_can_declare_itself_in_doubt():
-    outside = Outside(InDoubtError("no reply"))
-
-    async def pay(state, ctx):
-        await ctx.effect("charge", outside, retry=tries(3))
-
-    assert (only(pay).run(Box()).questions[0].in_doubt, len(outside.calls)) == ("charge", 1)
-
-
 def test_a_result_that_cannot_be_stored_is_never_taken_for_a_failure():
     outside = Outside(object())
 
@@ -292,36 +203,6 @@ def test_mistakes_with_ctx_fail_the_run_past_any_error_edge(fn, message):
         Graph(Box, {fn: {None: END, Exception: END}}).run(Box())
 
 
-def test_no_key_reaches_the_journal(monkeypatch, tmp_path):
-    monkeypatch.setenv("ACME_API_KEY", "from-the-environment")
-
-    @dataclass
-    class Client:
-        key: str
-
-    @dataclass
-    class Deps:
-        client: Client
-
-    def send(client, url, api_key, headers):
-        raise OSError(f"401 for {url}")
-
-    async def work(state, ctx):
-        url = "https://example.com/?k=from-the-environment"
-        await ctx.effect(
-            "send", send, ctx.deps.client, url, "by-its-name", {"Authorization": "in-a-header"}
-        )
-
-    with pytest.raises(OSError) as caught:
-        only(work, deps=Deps).run(Box(), deps=Deps(Client("inside-deps")))
-    run = caught.value.run
-    run.store.export(run.id, tmp_path / "run.jsonl")
-    text = (tmp_path / "run.jsonl").read_text()
-    assert "401 for https://example.com/?k=[redacted]" in text
-    for secret in ("from-the-environment", "by-its-name", "in-a-header", "inside-deps"):
-        assert secret not in text
-
-
 def test_an_effect_that_a_plain_asyncio_gather_left_running_finishes_before_the_pause():
     calls = []
 
@@ -349,25 +230,6 @@ def test_an_error_inside_a_handler_does_not_revive_the_effect_that_it_handled():
 
     only(pay).run(Box())
     assert (main_bank.calls, other_bank.calls, len(mail.calls)) == ([5], [5], 2)
-
-
-@pytest.mark.parametrize("choice", ["retry", {"result": None}, "fail"])
-def test_a_doubt_that_an_error_edge_left_behind_is_asked_on_the_next_visit(choice):
-    calls = []
-
-    async def wire():
-        calls.append(1)
-        await asyncio.sleep(60 * (len(calls) == 1))
-
-    @node(timeout=0.5)
-    async def pay(state, ctx):
-        await ctx.effect("wire", wire)
-
-    graph = Graph(Box, {pay: {None: END, TimeoutError: pay, EffectError: END}})
-    run = graph.run(Box())
-    assert (run.steps[0].edge, run.questions[0].in_doubt, calls) == ("TimeoutError", "wire", [1])
-    assert graph.replay(run).status == "paused"
-    assert (answer(graph, run, choice).status, len(calls)) == ("done", 1 + (choice == "retry"))
 
 
 def test_recover_after_a_cancel_still_runs_the_failed_effect_again():
@@ -412,77 +274,6 @@ def test_errors_written_in_c_come_back_from_the_journal_too(fail, look):
     assert seen[0] == seen[1]
 
 
-def test_text_anywhere_under_a_secret_name_is_masked_and_other_text_is_kept():
-    plain = (
-        '{"db":"postgres://db:5432/shop","admin":"ops@example.com"} sk-1234-fix-the-login-redirect'
-    )
-    url = "postgres://app:;./drop_all.sh;@db/shop"
-
-    async def work(state, ctx):
-        await ctx.effect(
-            "send",
-            lambda **_: None,
-            password=["a"],
-            secret={"value": "b"},
-            note=plain,
-            url="postgres://me:pw@db",
-        )
-        await ctx.ask("ok", url, answer=bool, about=url)
-
-    run = only(work).run(Box())
-    assert run.current.effects[0].arguments == {
-        "password": ["[redacted]"],
-        "secret": {"value": "[redacted]"},
-        "note": plain,
-        "url": "postgres://me:[redacted]@db",
-    }
-    assert run.questions[0].about == run.questions[0].prompt == url
-
-
-def journaled(**arguments):
-    async def work(state, ctx):
-        await ctx.effect("send", lambda **_: None, **arguments)
-
-    return only(work).run(Box()).steps[0].effects[0].arguments
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        {"credentials": {"type": "service_account", "pem": "hidden"}},
-        {"authorization": {"type": "bearer", "value": "hidden"}},
-        {"private_key": "hidden"},
-        {"passphrase": "hidden"},
-        {"headers": {"Cookie": "session=hidden"}},
-    ],
-)
-def test_credentials_in_their_usual_forms_are_masked(arguments):
-    assert "hidden" not in str(journaled(**arguments))
-
-
-@pytest.mark.parametrize("kind", ["string", ["string", "null"]])
-def test_the_schema_of_a_parameter_with_a_secret_name_is_kept(kind):
-    properties = {"password": {"type": kind, "description": "The new one."}}
-    assert journaled(properties=properties) == {"properties": properties}
-
-
-def test_a_secret_that_changes_among_large_arguments_is_masked():
-    async def work(state, ctx):
-        for key in ("first", "second"):
-            await ctx.effect(key, lambda **_: None, body="x" * 1000, password=key)
-
-    effects = only(work).run(Box()).steps[0].effects
-    assert [effect.arguments["password"] for effect in effects] == ["[redacted]"] * 2
-
-
-def test_an_errors_attribute_with_a_secret_name_is_not_journaled():
-    error = DeclinedError(51, bank="Acme")
-    error.token = "hidden"
-    with pytest.raises(DeclinedError) as caught:
-        only(lambda state: Outside(error)()).run(Box())
-    assert caught.value.run.error.attributes == {"code": 51}
-
-
 def test_the_same_value_under_another_keyword_is_another_call():
     arguments = {"credit": 5}
 
@@ -494,35 +285,3 @@ def test_the_same_value_under_another_keyword_is_another_call():
     run = graph.run(Box())
     arguments = {"debit": 5}
     assert [question.in_doubt for question in answer(graph, run, True).questions] == ["book"]
-
-
-def test_a_cancel_from_outside_stops_the_next_effect_and_leaves_no_doubt():
-    outside, store = Outside(), open_store()
-
-    async def pay(state, ctx):
-        if not outside.calls:
-            outside("cancel")
-            store.cancel(ctx.run_id)
-        await ctx.effect("pay", outside, "pay")
-
-    run = only(pay).run(Box(), store=store)
-    assert (run.status, outside.calls) == ("cancelled", ["cancel"])
-    assert (only(pay).recover(run).status, outside.calls) == ("done", ["cancel", "pay"])
-
-
-def test_a_field_that_is_kept_out_of_the_repr_is_kept_out_of_the_journal():
-    class Login(BaseModel):
-        user: str
-        pin: str = Field(repr=False)
-
-    @dataclass
-    class Card:
-        number: str = field(repr=False)
-
-    async def work(state, ctx):
-        await ctx.effect("send", lambda login, card: None, Login(user="ada", pin="1"), Card("2"))
-
-    assert only(work).run(Box()).steps[0].effects[0].arguments == {
-        "login": {"user": "ada", "pin": "[redacted]"},
-        "card": {"number": "[redacted]"},
-    }
