@@ -225,7 +225,7 @@ class Agent:
         It is a new conversation on a copy of the workspace, and leaves the agent as it is. If
         its model is "auto", it uses that of the agent above, or the node's deps if they are a model.
         """
-        return await Call(self, options).as_child(ctx, key, query)
+        return await Call(self, options).as_child(self._graph, ctx, key, query)
 
     def delegation(self) -> Callable[..., Any]:
         """The function of the tool that this agent makes."""

@@ -13,6 +13,7 @@ from agentgraph.agent.display import Display, Update
 from agentgraph.agent.output import TEXT, output_for
 from agentgraph.agent.reply import AgentRun
 from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.api.graph import Graph
 from agentgraph.api.jobs import DEFAULT_MAX_STEPS, RunRef, checked_store, locate
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
@@ -112,7 +113,9 @@ class Call:
         max_steps = max(DEFAULT_MAX_STEPS, self._limit * len(agent.plan.nodes) + 1)
         return {"state": state, "after": after, "max_steps": max_steps, **self._common(store)}
 
-    async def as_child(self, ctx: Context[Any], key: str, query: str) -> Any:
+    async def as_child(
+        self, graph: Graph[AgentState, AgentDeps], ctx: Context[Any], key: str, query: str
+    ) -> Any:
         """Answer `query` in a new conversation inside the run that `ctx` belongs to."""
         agent, deps = self._agent, self.deps
         above = ctx.deps
@@ -130,7 +133,7 @@ class Call:
         given = self._state(query, [], agent.workspace, ctx.durable)
         # The query identifies the call, so that it goes on after a change to the agent's options.
         given.model_fields_set.intersection_update({"messages"})
-        state = await ctx.call(key, agent.graph, given, deps=deps)
+        state = await ctx.call(key, graph, given, deps=deps)
         if state.answer is None:
             raise StepLimitError(
                 f"{agent.name} reached max_iterations={self._limit} before it had an answer."

@@ -92,20 +92,14 @@ def _merged(before: Any, after: Any, now: Any) -> Any:
     if identical(before, after):
         return dict(now) if type(now) is dict else now
     if type(before) is type(after) is type(now) is dict:
-        kept = {key: value for key, value in now.items() if key in after or key not in before}
-        changed = {
-            key: value for key, value in after.items() if not identical(before.get(key, ...), value)
-        }
-        return kept | {
-            key: _merged(
-                before.get(key, type(value)() if type(value) in (list, dict) else ...),
-                value,
-                now[key],
-            )
-            if key in now
-            else value
-            for key, value in changed.items()
-        }
+        merged = {key: value for key, value in now.items() if key in after or key not in before}
+        for key, value in after.items():
+            if identical(before.get(key, ...), value):
+                continue
+            # A list or dict that both runs began counts as one that both added to.
+            empty = type(value)() if type(value) in (list, dict) else ...
+            merged[key] = _merged(before.get(key, empty), value, now[key]) if key in now else value
+        return merged
     if type(before) is type(after) is type(now) is list and starts_with(after, before):
         return now + after[len(before) :]
     return after

@@ -18,14 +18,14 @@ from agentgraph.journal.events import Parent, QuestionAnswered, RunResumed, RunS
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
-from agentgraph.runtime.drift import carry_over, catch_up_all, refuse
+from agentgraph.runtime.drift import carry_over, catch_up_all, name_today
 from agentgraph.runtime.driver import DrivenHost, InlineHost
 from agentgraph.runtime.execution import Execution
 from agentgraph.runtime.hosts import Host, Listener
 from agentgraph.runtime.questions import answer_events
 from agentgraph.runtime.world import REAL_WORLD, World
 from agentgraph.runtime.writer import Writer
-from agentgraph.state.patch import Patch, diff
+from agentgraph.state.patch import Patch, diff, whole
 
 RunRef = str | Run[Any]
 DEFAULT_MAX_STEPS = 10_000
@@ -173,7 +173,7 @@ def _new_run(
 def _opening_patch(inherited: Inheritance, document: dict[str, Any]) -> Patch:
     if inherited.state:
         return list(diff(inherited.state, document, []))
-    return [{"op": "set", "path": [], "value": document}]
+    return whole(document)
 
 
 def _check_limit(max_steps: int) -> None:
@@ -274,8 +274,7 @@ def fork(
     async def opening(writer: Writer) -> Any:
         step = _fork_point(plan, await writer.load(parent_id), at)
         record = await writer.load(parent_id, step.events)
-        stored, _, _, problems = carry_over(plan, record.top, record.top.state)
-        refuse(problems, parent_id)
+        stored, _, _ = carry_over(plan, record.top.shape, record.top.state, parent_id)
         state, document = plan.drafts.adopt({**dict(stored), **changes})
         inherited = record.bequest()
         event = RunStarted(
@@ -299,12 +298,10 @@ def _fork_point(plan: Plan, record: Record, at: int) -> Step:
         raise GraphError(
             f"Run {record.id} has no step {at!r}. Give a number from 0 to {len(visits) - 1}."
         )
-    _, _, renamed, problems = carry_over(plan, record.top, record.top.state)
-    refuse(problems, record.id)
+    _, _, renamed = carry_over(plan, record.top.shape, record.top.state, record.id)
     guarded = {node for guard in plan.shape.guards for node in behind(plan.shape, guard)}
     for step in reversed(visits[: visits[at].index + 1]):
-        name = record.top.renamed.get(step.node, step.node)
-        name = renamed.get(name) or name
+        name = name_today(record.top, step, renamed)
         if name in plan.nodes and name not in guarded:
             return replace(step, node=name)
     raise DriftError(

@@ -9,7 +9,7 @@ from agentgraph.journal.events import CodeChanged, EffectFailed, EffectFinished
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Step, Track
-from agentgraph.runtime.drift import carry_over, refuse
+from agentgraph.runtime.drift import carry_over
 from agentgraph.state.patch import apply
 
 
@@ -50,8 +50,7 @@ class Recording:
         """A state from the time of `step` as today's model, and as its JSON."""
         # Without nodes, since one that is gone matters only if the run comes to it.
         shape = replace(self._shape_at(step), nodes=())
-        state, document, _, problems = carry_over(self.plan, Track(shape, stored, None), stored)
-        refuse(problems, self.record.id)
+        state, document, _ = carry_over(self.plan, shape, stored, self.record.id)
         return state, document
 
     def retried_errors(self, track: Track, step: Step, effect: Effect) -> list[Failure]:

@@ -7,9 +7,9 @@ from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import ChildStarted
 from agentgraph.journal.steps import Track
 from agentgraph.runtime.attempt import Attempt
-from agentgraph.runtime.drift import carry_over, catch_up, refuse
+from agentgraph.runtime.drift import carry_over, catch_up
 from agentgraph.runtime.signals import Halt
-from agentgraph.state.patch import Patch
+from agentgraph.state.patch import whole
 from agentgraph.state.values import clone
 
 MAX_NESTING = 20
@@ -34,8 +34,7 @@ async def call_child(attempt: Attempt, key: str, plan: Plan, given: Any, deps: A
         scope = len(writer.record.tracks)
         first_use = execution.shapes.setdefault(id(plan.shape), (scope, plan.shape))[0]
         shape = plan.shape if first_use == scope else first_use
-        patch: Patch = [{"op": "set", "path": [], "value": document}]
-        attempt.add(ChildStarted(key=key, child=scope, shape=shape, patch=patch))
+        attempt.add(ChildStarted(key=key, child=scope, shape=shape, patch=whole(document)))
         track = writer.record.tracks[scope]
         await writer.flush()
     elif track.current and (failure := track.current.activity.gave_up):
@@ -50,9 +49,8 @@ def _earlier_call(attempt: Attempt, key: str, plan: Plan, given: Any, state: Any
     earlier = activity.children.get(key, ())
     for child in reversed(earlier):
         recorded = child.prologues[0][0]["value"]
-        first = Track(child.first_shape or child.shape, recorded, None)
-        then, _, _, problems = carry_over(plan, first, recorded)
-        refuse(problems, attempt.execution.writer.run_id)
+        shape = child.first_shape or child.shape
+        then, _, _ = carry_over(plan, shape, recorded, attempt.execution.writer.run_id)
         if all(
             getattr(then, name) == getattr(state, name) for name in _chosen(given) & recorded.keys()
         ):

@@ -6,14 +6,16 @@ from typing import Any
 from agentgraph.errors import DriftError, StateError
 from agentgraph.graph.paths import behind, describe_guard
 from agentgraph.graph.plan import Plan
-from agentgraph.graph.shape import GuardShape
+from agentgraph.graph.shape import GuardShape, Shape
 from agentgraph.journal.events import CodeChanged
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Track
+from agentgraph.journal.steps import Step, Track
 from agentgraph.runtime.forms import form_of
 from agentgraph.state.patch import diff
 from agentgraph.state.schema import incompatibilities
 from agentgraph.state.values import clone
+
+Renamed = dict[str, str | None]
 
 
 def catch_up(plan: Plan, track: Track, run_id: str, deps: Any) -> tuple[Any, CodeChanged | None]:
@@ -22,15 +24,14 @@ def catch_up(plan: Plan, track: Track, run_id: str, deps: Any) -> tuple[Any, Cod
     Raises `DriftError`, having changed nothing, unless going on is provably fine. Deps with a
     method `drift_from(state)` can name changes of their own, such as a missing tool.
     """
-    state, document, renamed, problems = carry_over(plan, track, track.state)
     old, new = track.shape, plan.shape
+    state, document, renamed = carry_over(plan, old, track.state, run_id)
     node = (renamed.get(track.current.node) or track.current.node) if track.current else None
-    if node and old != new and not problems:
-        if node in plan.nodes:
-            problems += _bypassed_guards(plan, track, node, renamed)
-        else:
-            problems.append(f"it stands at the node {node}, which the graph does not have")
-    refuse(problems, run_id)
+    if node and old != new:
+        if node not in plan.nodes:
+            raise _drift(run_id, f"it stands at the node {node}, which the graph does not have")
+        if bypassed := list(_bypassed_guards(plan, track, node, renamed)):
+            raise _drift(run_id, *bypassed)
     if node and hasattr(type(deps), "drift_from") and (lacks := list(deps.drift_from(state))):
         raise DriftError(f"Run {run_id} cannot go on with these deps: {'; '.join(lacks)}.")
     patch = list(diff(track.state, document, []))
@@ -59,29 +60,27 @@ def catch_up_all(plan: Plan, record: Record, deps: Any) -> tuple[Any, list[CodeC
     return descend(plan, record.top, deps), changes
 
 
-def refuse(problems: list[str], run_id: str) -> None:
-    """Raise `DriftError` if there are problems."""
-    if problems:
-        raise DriftError(
-            f"Run {run_id} cannot go on under this code: {'; '.join(problems)}. "
-            "Undo the change, or add a Migration to the graph."
-        )
+def _drift(run_id: str, *problems: str) -> DriftError:
+    return DriftError(
+        f"Run {run_id} cannot go on under this code: {'; '.join(problems)}. "
+        "Undo the change, or add a Migration to the graph."
+    )
 
 
 def carry_over(
-    plan: Plan, track: Track, stored: dict[str, Any]
-) -> tuple[Any, Any, dict[str, str | None], list[str]]:
-    """A stored state under today's code: the model, its JSON, renamed nodes, and what forbids it."""
-    old, new = track.shape, plan.shape
+    plan: Plan, old: Shape, stored: dict[str, Any], run_id: str
+) -> tuple[Any, Any, Renamed]:
+    """A state that was stored under `old`, as today's model and its JSON, and the renamed nodes.
+
+    Raises `DriftError` if it does not fit.
+    """
+    new = plan.shape
     if old.version > new.version:
-        return (
-            None,
-            None,
-            {},
-            [f"it has had {old.version} migrations, and the graph has {new.version}"],
+        raise _drift(
+            run_id, f"it has had {old.version} migrations, and the graph has {new.version}"
         )
     migrations = plan.migrations[old.version :]
-    names: dict[str, str | None] = {name: name for name in old.nodes}
+    names: Renamed = {name: name for name in old.nodes}
     for migration in migrations:
         names = {was: now and migration.nodes.get(now, now) for was, now in names.items()}
     problems = [
@@ -94,40 +93,45 @@ def carry_over(
     if not edits and old.fields != new.fields:
         problems += incompatibilities(old.fields, new.fields)
     if problems:
-        return None, None, renamed, problems
+        raise _drift(run_id, *problems)
     data = clone(stored)
     try:
         for edit in edits:
             returned = edit(data)
             data = clone(form_of(data if returned is None else returned, "The migrated state")[0])
     except Exception as error:
-        return None, None, renamed, [f"a migration raised {type(error).__name__}: {error}"]
+        raise _drift(run_id, f"a migration raised {type(error).__name__}: {error}") from None
     try:
         codec = plan.drafts.whole
         state, document = codec.settle(codec.decode(data, strict=True if edits else None))
     except StateError as error:
-        return None, None, renamed, [str(error)]
-    problems += (
+        raise _drift(run_id, str(error)) from None
+    dropped = [
         f"field {'.'.join(map(str, change['path']))!r} would be dropped"
         for change in diff(data, document, [])
         if change["op"] == "remove"
-    )
-    return state, document, renamed, problems
+    ]
+    if dropped:
+        raise _drift(run_id, *dropped)
+    return state, document, renamed
 
 
-def _bypassed_guards(
-    plan: Plan, track: Track, node: str, renamed: dict[str, str | None]
-) -> Iterator[str]:
+def name_today(track: Track, step: Step, renamed: Renamed) -> str:
+    """The name of a step's node after the migrations that the run has had, and then `renamed`."""
+    name = track.renamed.get(step.node, step.node)
+    return renamed.get(name) or name
+
+
+def _bypassed_guards(plan: Plan, track: Track, node: str, renamed: Renamed) -> Iterator[str]:
     for guard in plan.shape.guards:
         if node in behind(plan.shape, guard) and not _holds_pass(track, guard, renamed):
             yield f"it stands at {node}, past {describe_guard(guard)}, and never took that edge"
 
 
-def _holds_pass(track: Track, guard: GuardShape, renamed: dict[str, str | None]) -> bool:
+def _holds_pass(track: Track, guard: GuardShape, renamed: Renamed) -> bool:
     """Whether the run took the guarded edge since it last left the protected node."""
     for step in reversed(track.steps):
-        name = track.renamed.get(step.node, step.node)
-        name = renamed.get(name) or name
+        name = name_today(track, step, renamed)
         if (name, step.edge) == (guard.node, guard.label):
             return True
         if name == guard.protects:

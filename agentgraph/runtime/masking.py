@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agentgraph.state.patch import Patch, diff
+from agentgraph.state.patch import Patch, diff, whole
 from agentgraph.text import MASK, is_secret_name, redact, without
 
 _SMALL_ARGUMENTS = 400
@@ -15,7 +15,7 @@ def arguments_patch(earlier: Any, arguments: dict[str, Any], secrets: list[str])
 
     Large ones are stored as a patch of the `earlier` call's, or a growing prompt would cost its square.
     """
-    patch: Patch = [{"op": "set", "path": [], "value": arguments}]
+    patch = whole(arguments)
     if earlier is not None and _room_left(arguments, _SMALL_ARGUMENTS) < 0:
         patch = list(diff(earlier, arguments, []))
     for change in patch:

@@ -26,6 +26,11 @@ class Change(TypedDict):
 Patch = list[Change]
 
 
+def whole(document: Any) -> Patch:
+    """The patch that gives `document`, whatever came before."""
+    return [{"op": "set", "path": [], "value": document}]
+
+
 def diff(old: Any, new: Any, path: Path) -> Iterator[Change]:
     """The changes that turn `old` into exactly `new`, key order included."""
     cls = type(old) if type(old) is type(new) else None
