@@ -9,7 +9,7 @@ _SHORTEST_SECRET = 8
 _LONGER_THAN_A_WORD = 16
 _SECRET_NAME = re.compile(
     r"((api|access|private).?key|secret(.?key)?|passw(or)?d|passphrase|token|authorization"
-    r"|credentials?)$",
+    r"|credentials?|cookies?|auth|[_-]pat)$",
     re.I,
 )
 _KEY_SHAPE = re.compile(r"\bsk-[A-Za-z0-9_-]{0,60}?[A-Za-z0-9*]{20}[A-Za-z0-9_*-]*")
@@ -30,14 +30,17 @@ def register_secret(secret: str) -> None:
 
 
 @lru_cache(maxsize=4096)
-def is_secret_name(name: str) -> bool:
-    """Whether a variable, parameter or key with this name should be taken to hold a secret."""
-    return bool(_SECRET_NAME.search(name))
+def names_a_secret(name: str, for_server: bool = False) -> bool:
+    """Whether a variable, parameter or key with this name should be taken to hold a secret.
+
+    Among the settings that go to a server any `key` is one, while in data it is mostly not.
+    """
+    return bool(_SECRET_NAME.search(name)) or (for_server and name.lower().endswith("key"))
 
 
 def secrets_in_environment() -> set[str]:
     """The values of the environment variables that are named like secrets."""
-    values = {os.environ[name] for name in os.environ if is_secret_name(name)}
+    values = {os.environ[name] for name in os.environ if names_a_secret(name)}
     # A password such as "postgres" is also a word, which must survive in a tool's result.
     return {value for value in values if len(value) >= _LONGER_THAN_A_WORD or not value.isalpha()}
 

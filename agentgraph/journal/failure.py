@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import PydanticCustomError, ValidationError
 
-from agentgraph.text import encodable, is_secret_name, known_secrets, redact, shorten
+from agentgraph.text import encodable, known_secrets, names_a_secret, redact, shorten
 
 _LONGEST_TEXT = 20_000
 _MOST_PARTS = 100
@@ -62,7 +62,7 @@ class Failure:
             {
                 name: clean(value)
                 for name, value in attributes.items()
-                if _is_plain(value) and not name.startswith("_") and not is_secret_name(name)
+                if _is_plain(value) and not name.startswith("_") and not names_a_secret(name)
             },
             tuple(islice(cls._parts_of(error), _MOST_PARTS)),
         )

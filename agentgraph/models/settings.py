@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from agentgraph.errors import ModelError
-from agentgraph.text import is_secret_name, register_secret
+from agentgraph.text import names_a_secret, register_secret
 
 _OUR_SETTING = re.compile(r"\b(OPENAI_(API_KEY|BASE_URL)|AGENTGRAPH_MODEL)\b")
 
@@ -31,7 +31,7 @@ def read_dotenv() -> dict[str, str]:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
     else:
         settings = {line.key: (line.value or "").strip() for line in lines if line.key}
-        for name in filter(is_secret_name, settings):
+        for name in filter(names_a_secret, settings):
             register_secret(settings[name])
         # Skipping a mistyped server would send its key and its prompts to OpenAI.
         for line in lines:

@@ -3,10 +3,9 @@
 from typing import Any
 
 from agentgraph.state.patch import Patch, diff, whole
-from agentgraph.text import MASK, is_secret_name, redact, without
+from agentgraph.text import MASK, names_a_secret, redact, without
 
 _SMALL_ARGUMENTS = 400
-_COOKIES = ("cookie", "cookies", "set-cookie")
 _SCHEMA_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
 
 
@@ -22,7 +21,7 @@ def arguments_patch(earlier: Any, arguments: dict[str, Any], secrets: list[str])
         path = change["path"]
         change["path"] = for_a_person(path, secrets)
         if "value" in change:
-            is_secret = any(_names_secret(str(part)) for part in path)
+            is_secret = any(names_a_secret(str(part)) for part in path)
             change["value"] = masked(change["value"], secrets, is_secret)
     return patch
 
@@ -43,14 +42,14 @@ def masked(value: Any, secrets: list[str], is_secret: bool = False) -> Any:
         return MASK if is_secret else redact(value, secrets)
     if type(value) is dict:
         return {
-            without(secrets, key): masked(item, secrets, is_secret or _names_secret(key, item))
+            without(secrets, key): masked(item, secrets, is_secret or _is_secret(key, item))
             for key, item in value.items()
         }
     return [masked(item, secrets, is_secret) for item in value] if type(value) is list else value
 
 
-def _names_secret(name: str, value: Any = None) -> bool:
-    return (is_secret_name(name) or name.lower() in _COOKIES) and not _is_schema(value)
+def _is_secret(name: str, value: Any) -> bool:
+    return names_a_secret(name) and not _is_schema(value)
 
 
 def _is_schema(value: Any) -> bool:

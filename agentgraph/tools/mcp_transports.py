@@ -20,11 +20,10 @@ from mcp.client.streamable_http import streamable_http_client
 
 from agentgraph.errors import GraphError, ModelError
 from agentgraph.models.endpoint import address, check_url
-from agentgraph.text import is_secret_name, redact, register_secret, shorten, visible
+from agentgraph.text import names_a_secret, redact, register_secret, shorten, visible
 
 MAX_EVENT_BYTES = 2**25  # the SDK's own limit is too small for a screenshot
 _KEPT_LINES = 10
-_ALSO_SECRET_NAME = re.compile(r"(key|auth|cookie|[_-]pat)$", re.IGNORECASE)
 _LAUNCHER = re.compile(r"(python[\d.]*|node|npx|uvx|bunx?)(\.\w+)?", re.IGNORECASE)
 _TOKEN_SHAPE = re.compile(r"(?=[\w-]*\d)[\w-]{20,}")
 _log = logging.getLogger("agentgraph.mcp")
@@ -181,7 +180,7 @@ async def _note(response: httpx2.Response) -> None:
 
 def _register_secrets(pairs: Iterable[tuple[str, str]]) -> None:
     for name, value in pairs:
-        if is_secret_name(name) or _ALSO_SECRET_NAME.search(name):
+        if names_a_secret(name, for_server=True):
             register_secret(value)
             # A server may echo the token without its "Bearer", or one cookie of several.
             for part in re.split(r"[\s;]+", value):

@@ -12,7 +12,7 @@ from pydantic import PydanticUserError
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import resolve
 from agentgraph.runtime.context import Context
-from agentgraph.text import is_secret_name, redact
+from agentgraph.text import names_a_secret, redact
 from agentgraph.tools import schemas
 from agentgraph.tools.parameters import (
     Parameters,
@@ -146,7 +146,7 @@ def _defaults_to_secret(parameter: Parameter) -> bool:
     return (
         isinstance(default, str)
         and bool(default)
-        and (is_secret_name(parameter.name) or redact(default) != default)
+        and (names_a_secret(parameter.name) or redact(default) != default)
     )
 
 
