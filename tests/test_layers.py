@@ -45,11 +45,17 @@ def test_imports_point_down():
     assert upward == []
 
 
-def test_importing_loads_no_sdk_drawing_library_or_cli_framework():
-    program = "import sys; from agentgraph import *; import agentgraph.testing; print(*sys.modules)"
+def test_a_run_loads_no_sdk_drawing_library_or_cli_framework():
+    program = (
+        "import sys; from agentgraph import *; import agentgraph.testing;"
+        "Agent(agentgraph.testing.ScriptedModel(['hi']), display='off').run('hi');"
+        "print(*sys.modules)"
+    )
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     heavy = {
         "openai",
+        "aiohttp",
+        "networkx",
         "torch",
         "transformers",
         "mcp",
