@@ -1,11 +1,11 @@
-"""Resuming and forking runs, with code that the user named or ran and no other."""
+"""Resuming, recovering and forking runs, with code that the user named or ran and no other."""
 
 import json
 import subprocess
 import sys
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from agentgraph.errors import ConflictError
 from agentgraph.stores.base import RunInfo
@@ -20,25 +20,23 @@ class Advancer:
         self._targets = targets
 
     def obstacle(self, info: RunInfo) -> str | None:
-        """Why a run cannot be resumed or forked from here, if it cannot."""
+        """Why a run cannot be taken up from here, if it cannot."""
         if info.scheduled:
-            return "This run belongs to workers. Answer it with the command line and --temporal."
+            return (
+                "This run belongs to workers. Use the command line, "
+                "with --temporal to answer or recover it, or --target to fork it."
+            )
         if Origin.of(info) or info.graph in self._targets:
             return None
         return (
             "This run was imported or started from Python, so its code is not on record. "
-            "To answer or fork it, name the code: agentgraph ui file.py:name"
+            "To answer, recover or fork it, name the code: agentgraph ui file.py:name"
         )
 
-    def resume(self, info: RunInfo, answers: Mapping[str, Any]) -> str:
-        """Store the answers and give the run's id, while the run goes on."""
-        return self._start(info, "resume", answers=answers, by="agentgraph ui")
-
-    def fork(self, info: RunInfo, at: int, changes: Mapping[str, Any]) -> str:
-        """Begin a fork and give its id, while it goes on."""
-        return self._start(info, "fork", at=at, changes=changes)
-
-    def _start(self, info: RunInfo, verb: str, **options: Any) -> str:
+    def start(
+        self, info: RunInfo, verb: Literal["resume", "recover", "fork"], **options: Any
+    ) -> str:
+        """Call a `Target`'s verb in a new process. Gives the id of the run as soon as it is going."""
         if obstacle := self.obstacle(info):
             raise ConflictError(obstacle)
         job = {

@@ -17,9 +17,9 @@ from agentgraph.api.store import Store
 from agentgraph.errors import AgentGraphError, ConflictError, StoreError
 from agentgraph.journal.events import Status
 from agentgraph.ui.advancing import Advancer
-from agentgraph.ui.guard import Guard
+from agentgraph.ui.gate import Gate
 from agentgraph.ui.reading import Json, Reader
-from agentgraph.view.page import Page, read_assets, run_page
+from agentgraph.view.page import read_assets, run_page, viewer_page
 
 _SCRIPTS = ("server.js", "runs.js", "inbox.js", "run.js", "app.js")
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
@@ -33,19 +33,20 @@ class _Listing(BaseModel):
     page: _Count = 0
 
 
-class _Viewing(BaseModel):
+class _Naming(BaseModel):
     id: str
+
+
+class _Viewing(_Naming):
     seen: _Count = 0
 
 
-class _Answering(BaseModel):
-    id: str
+class _Answering(_Naming):
     question: str
     answer: pydantic.Json[Any]  # as text, so that the browser rounds no number
 
 
-class _Forking(BaseModel):
-    id: str
+class _Forking(_Naming):
     at: StrictInt
     changes: pydantic.Json[dict[str, Any]]
 
@@ -53,19 +54,24 @@ class _Forking(BaseModel):
 def create_app(store: Store, token: str, advancer: Advancer) -> ASGIApp:
     """The ASGI app over a store."""
     reader = Reader(store, advancer)
-    page = Page.extending_viewer(
-        read_assets("agentgraph.ui", _SCRIPTS), read_assets("agentgraph.ui", ["ui.css"])
+    script, style = read_assets("agentgraph.ui", _SCRIPTS), read_assets("agentgraph.ui", ["ui.css"])
+    shell = viewer_page(
+        "agentgraph", {"store": store.backend.name}, script, style, may_connect=True
     )
-    shell = page.html("agentgraph", {"store": store.backend.name}, may_connect=True)
 
     def answer(given: _Answering) -> Json:
         info = store.find(given.id)
         if given.question not in store.load(info.id).record.waiting:
             raise ConflictError("This question is no longer open. Open the run to see why.")
-        return {"id": advancer.resume(info, {given.question: given.answer})}
+        answers = {given.question: given.answer}
+        return {"id": advancer.start(info, "resume", answers=answers, by="agentgraph ui")}
+
+    def recover(given: _Naming) -> Json:
+        return {"id": advancer.start(store.find(given.id), "recover")}
 
     def fork(given: _Forking) -> Json:
-        return {"id": advancer.fork(store.find(given.id), given.at, given.changes)}
+        info = store.find(given.id)
+        return {"id": advancer.start(info, "fork", at=given.at, changes=given.changes)}
 
     def download(request: Request) -> Response:
         record = store.load(store.find(request.path_params["id"]).id).record
@@ -82,9 +88,10 @@ def create_app(store: Store, token: str, advancer: Advancer) -> ASGIApp:
         route("inbox", _Listing, lambda q: reader.inbox(q.page)),
         route("runs/{id}", _Viewing, lambda q: reader.run(q.id, q.seen)),
         route("runs/{id}/answer", _Answering, answer, "POST"),
+        route("runs/{id}/recover", _Naming, recover, "POST"),
         route("runs/{id}/fork", _Forking, fork, "POST"),
     ]
-    return Guard(Starlette(routes=routes, exception_handlers={AgentGraphError: _refuse}), token)
+    return Gate(Starlette(routes=routes, exception_handlers={AgentGraphError: _refuse}), token)
 
 
 def _endpoint(

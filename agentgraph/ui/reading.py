@@ -12,7 +12,7 @@ from agentgraph.stores.base import Query, RunInfo
 from agentgraph.ui.advancing import Advancer
 from agentgraph.view.document import run_document
 
-PAGE_SIZE = 50
+_PAGE_SIZE = 50
 _MOST_COUNTED = 100
 
 Json = dict[str, Any]
@@ -25,7 +25,7 @@ class Reader:
         self._store = store
         self._advancer = advancer
         # Pages ask again and again, and a run's `RunInfo` changes whenever the run does.
-        self._questions = lru_cache(4 * PAGE_SIZE)(self._read_questions)
+        self._questions = lru_cache(4 * _PAGE_SIZE)(self._read_questions)
 
     def waiting(self) -> int:
         """How many runs are paused, up to a hundred."""
@@ -55,7 +55,7 @@ class Reader:
             "summary": _summary(info),
             "document": run_document(self._store.load(info.id).record) if is_newer else None,
             "questions": self._questions(info) if info.status == "paused" else [],
-            "offspring": list(map(self._child, self._store.runs(parent=info.id, limit=PAGE_SIZE))),
+            "offspring": list(map(self._child, self._store.runs(parent=info.id, limit=_PAGE_SIZE))),
             "obstacle": self._advancer.obstacle(info),
         }
 
@@ -63,9 +63,11 @@ class Reader:
         self, status: Status | None, graph: str, prefix: str, page: int
     ) -> tuple[list[RunInfo], bool]:
         statuses = [status] if status else []
-        query = Query(statuses, graph or None, None, prefix, PAGE_SIZE + 1, page * PAGE_SIZE)
+        query = Query(
+            statuses, graph or None, prefix=prefix, limit=_PAGE_SIZE + 1, offset=page * _PAGE_SIZE
+        )
         found = self._store.backend.runs(query)
-        return found[:PAGE_SIZE], len(found) > PAGE_SIZE
+        return found[:_PAGE_SIZE], len(found) > _PAGE_SIZE
 
     def _child(self, info: RunInfo) -> Json:
         start, _ = decode_lines(self._store.backend.read(info.id, 0, 1), f"Run {info.id}")

@@ -1,4 +1,4 @@
-"""The process that resumes or forks one run: a job on stdin, one line of outcome on stdout.
+"""The process that advances one run: a job on stdin, one line of outcome on stdout.
 
 A process of its own gives the user's code its working folder, today's modules and a fresh
 conversation. It has no terminal to prompt on, and it outlives a server that is stopped.
@@ -29,8 +29,7 @@ def _work(job: dict[str, Any], outcome: TextIO) -> None:
         target = target_of(info, job["target"])
         if target.agent:
             target.agent.display = "off"
-        verb = target.fork if job["verb"] == "fork" else target.resume
-        verb(info.id, **job["options"], store=store, on_event=announce)
+        getattr(target, job["verb"])(info.id, **job["options"], store=store, on_event=announce)
 
 
 def _tell(outcome: TextIO, **facts: str) -> None:

@@ -9,7 +9,7 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Step, Track
 from agentgraph.state.patch import Path
 from agentgraph.state.values import identical
-from agentgraph.view.regions import edge_of, node_of
+from agentgraph.view.facts import edge_of, node_of
 
 ABSENT: Any = object()
 

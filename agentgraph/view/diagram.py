@@ -7,6 +7,7 @@ from typing import Literal
 from agentgraph.journal.events import Status
 
 Tone = Literal["plain", "dim", "taken", "missed", "first", "second"] | Status
+LONGEST_TEXT = 48
 
 
 @dataclass(frozen=True, slots=True)

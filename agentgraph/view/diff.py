@@ -7,9 +7,9 @@ from agentgraph.graph.shape import Edge
 from agentgraph.journal.fold import Record
 from agentgraph.view.comparing import ABSENT, Comparison, Difference, differences
 from agentgraph.view.diagram import Diagram, Marks, Note, Tone
+from agentgraph.view.facts import node_of, outcome
 from agentgraph.view.marking import BOLD, Marker
-from agentgraph.view.regions import Region, node_of
-from agentgraph.view.table import outcome
+from agentgraph.view.regions import Region
 from agentgraph.view.wording import counted, json_line, one_line, place, times
 
 _SIDES: tuple[tuple[str, Tone], ...] = (("A", "first"), ("B", "second"))
@@ -80,8 +80,7 @@ def _rest(comparison: Comparison, position: int) -> Iterator[str]:
 
 
 class _DiffMarker(Marker):
-    def __init__(self, top: Region, parting: str | None) -> None:
-        self._top = top
+    def __init__(self, parting: str | None) -> None:
         self._parting = parting
 
     def node(self, region: Region, name: str) -> Marks:
@@ -89,7 +88,7 @@ class _DiffMarker(Marker):
         marks = _marks([times(v.count) if v.count else "" for v in visits])
         for (side, _), visit in zip(_SIDES, visits, strict=True):
             marks.notes += (Note(f"{side} {status} here", status) for status in visit.stops)
-        if region is self._top and name == self._parting:
+        if region.is_top and name == self._parting:
             marks.tone = "paused"
             marks.notes.append(Note("the paths part here", "paused"))
         return marks
@@ -142,4 +141,4 @@ def diff_diagram(first: Record, second: Record) -> Diagram:
         Note(f"{name} {record.id[:8]} {record.status}", tone)
         for (name, tone), record in zip(_SIDES, (first, second), strict=True)
     ]
-    return Diagram(_DiffMarker(region, parting).group(region), badges, caption)
+    return Diagram(_DiffMarker(parting).group(region), badges, caption)

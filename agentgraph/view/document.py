@@ -1,16 +1,19 @@
 """A run as the JSON that the viewer reads.
 
 States and effects' arguments stay patches, which the browser applies when asked. Written out, a
-conversation's requests would cost the square of its length.
+conversation's requests would cost the square of its length. What a run inherits is left out, since it
+may hold what the run has dropped, and a page is made to be passed on.
 """
 
 from typing import Any
 
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Step, Track
+from agentgraph.state.patch import whole
 from agentgraph.view.effects import ArgumentReader, kind_of, shown_effects
+from agentgraph.view.facts import edge_of, node_of, statuses_of, totals
 from agentgraph.view.marking import run_diagram
-from agentgraph.view.regions import Region, edge_of, node_of, status_of, totals
+from agentgraph.view.regions import Region
 from agentgraph.view.wording import duration
 
 
@@ -20,7 +23,7 @@ def run_document(record: Record) -> dict[str, Any]:
 
     region = Region(record.top.shape).add(record)
     writer = _Writer(record)
-    writer.add_track(record.top, region, is_live=True)
+    writer.add_track(record.top, region)
     parent, name = record.start.parent, record.top.shape.name
     return {
         "id": record.id,
@@ -40,26 +43,25 @@ def run_document(record: Record) -> dict[str, Any]:
 class _Writer:
     def __init__(self, record: Record) -> None:
         self.tracks: dict[int, dict[str, Any]] = {}
-        # Each is a patch on an earlier entry (`after`) or on a value (`base`).
+        # Each is a patch on an earlier entry (`after`), or else on nothing.
         self.arguments: list[dict[str, Any]] = []
         self._indexes: dict[Effect, int] = {}
         self._reader = ArgumentReader()
-        self._record = record
+        self._statuses = statuses_of(record)
 
-    def add_track(self, track: Track, region: Region, is_live: bool) -> None:
+    def add_track(self, track: Track, region: Region) -> None:
         self.tracks[track.scope] = {
             "key": track.key,
             "graph": track.shape.name,
-            "status": status_of(track, self._record, is_live),
-            "base": track.base,
-            "prologues": track.prologues,
-            "steps": [self._step(track, step, region, is_live) for step in track.visits],
+            "status": self._statuses[track],
+            "prologues": track.prologues | {0: whole(track.state_before(0))},
+            "steps": [self._step(track, step, region) for step in track.visits],
         }
 
-    def _step(self, track: Track, step: Step, region: Region, is_live: bool) -> dict[str, Any]:
-        name, is_current = node_of(track, step), step is track.current
+    def _step(self, track: Track, step: Step, region: Region) -> dict[str, Any]:
+        name = node_of(track, step)
         for child in step.children:
-            self.add_track(child, region.child(name, child.shape), is_live and is_current)
+            self.add_track(child, region.child(name, child.shape))
         parts: dict[str, Any] = {
             "edge": step.edge,
             "target": step.target,
@@ -71,7 +73,7 @@ class _Writer:
             "children": [child.scope for child in step.children],
             "tokens": step.usage.total_tokens,
         }
-        if not is_current:
+        if step is not track.current:
             parts |= {"arrow": region.edge_id(edge_of(track, step)), "time": duration(step.seconds)}
         return {"node": step.node, "box": region.node_id(name)} | {
             key: value for key, value in parts.items() if value
@@ -98,10 +100,12 @@ class _Writer:
             chain.append(link)
             link = link.base
         for link in reversed(chain):
-            base = link.base
-            start = {"after": self._indexes[base]} if isinstance(base, Effect) else {"base": base}
             self._indexes[link] = len(self.arguments)
-            self.arguments.append(start | {"patch": link.patch})
+            self.arguments.append(
+                {"after": self._indexes[link.base], "patch": link.patch}
+                if isinstance(link.base, Effect)
+                else {"patch": whole(link.arguments)}
+            )
         return self._indexes[effect]
 
 

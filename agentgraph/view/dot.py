@@ -11,13 +11,12 @@ from xml.dom import minidom
 import graphviz
 import pygraphviz
 
-from agentgraph.view.diagram import PALETTE, Arrow, Box, Diagram, Group, Note
+from agentgraph.view.diagram import LONGEST_TEXT, PALETTE, Arrow, Box, Diagram, Group, Note
 from agentgraph.view.wording import one_line
 
 _FONT = "Helvetica,Arial,sans-serif"
 _MUTED = "#475569"
 _GUARD = "#0f766e"
-_LONGEST_TEXT = 48
 _MOST_BOXES_IN_A_ROW = 8
 _PNG_DPI = 144
 _WIDE = 3
@@ -82,7 +81,7 @@ def to_svg(dot: str, title: str) -> str:
         if tooltip.parentNode:
             tooltip.parentNode.removeChild(tooltip)
     svg.setAttribute("role", "img")
-    svg.setAttribute("aria-label", f"The graph {one_line(title, _LONGEST_TEXT)}")
+    svg.setAttribute("aria-label", f"The graph {one_line(title, LONGEST_TEXT)}")
     return svg.toxml() + "\n"
 
 
@@ -105,16 +104,29 @@ def _add_group(dot: graphviz.Digraph, group: Group) -> None:
                 margin="14",
             )
             _add_group(cluster, child)
+            _add_wall(cluster, child)
         dot.edge(
             caller,
             child.boxes[0].id,
             id=f"{child.id}_call",
             lhead=name,
+            weight="10",
             style="dotted",
             arrowhead="vee",
             penwidth="1.5",
             color=colours.line,
         )
+
+
+def _add_wall(cluster: graphviz.Digraph, group: Group) -> None:
+    """An unseen edge down a child's right side.
+
+    Graphviz lets an edge bulge, label and all, until it meets another edge. No border stops it.
+    """
+    foot = f"{group.id}_wall"
+    with cluster.subgraph(graph_attr={"rank": "max"}) as bottom:
+        bottom.node(foot, shape="point", width="0", style="invis")
+    cluster.edge(group.boxes[0].id, foot, weight="0", style="invis")
 
 
 def _spine(group: Group) -> set[str]:
@@ -186,7 +198,7 @@ def _note(note: Note, colour: str) -> str:
     return _text(note.text, PALETTE[note.tone].line if note.tone else colour, 11, bool(note.tone))
 
 
-def _text(text: str, colour: str, size: int, bold: bool = False, width: int = _LONGEST_TEXT) -> str:
+def _text(text: str, colour: str, size: int, bold: bool = False, width: int = LONGEST_TEXT) -> str:
     # Graphviz expands \N and its like even in an HTML label, and rejects an empty element.
     escaped = html.escape(graphviz.escape(one_line(text, width))) or " "
     escaped = f"<b>{escaped}</b>" if bold else escaped

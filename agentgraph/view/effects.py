@@ -1,6 +1,6 @@
 """Telling model calls and tool calls from other effects, by their JSON alone."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 from agentgraph.journal.steps import Effect, Step
 from agentgraph.state.patch import apply
@@ -15,25 +15,28 @@ def shown_effects(step: Step) -> list[Effect]:
 
 
 def reply_of(effect: Effect) -> dict[str, Any] | None:
-    """The message that a model call returned. None for any other effect."""
-    result = effect.result
-    message = result.get("message") if isinstance(result, dict) and "finish" in result else None
-    return message if isinstance(message, dict) and message.get("role") == "assistant" else None
-
-
-def request_in(arguments: dict[str, Any]) -> dict[str, Any] | None:
-    """The request among the arguments of a model call. None for any other effect."""
-    request = arguments.get("request")
-    is_request = isinstance(request, dict) and {"messages", "tool_choice"} <= request.keys()
-    return request if is_request else None
+    """The message that a model call returned. None for any other result."""
+    match effect.result:
+        case {"message": message, "finish": _} if is_message(message):
+            return message
+    return None
 
 
 def kind_of(effect: Effect, arguments: dict[str, Any]) -> Kind:
     """What an effect with these arguments is."""
-    if request_in(arguments):
-        return "model"
-    is_tool = list(arguments) == ["arguments"] and effect.key.partition(":")[0] == effect.name
-    return "tool" if is_tool else "effect"
+    match arguments:
+        case {"request": {"messages": [*_, last], "tool_choice": str()}} if is_message(last):
+            return "model"
+        case {"arguments": _, **others} if not others:
+            is_named_so = effect.key.partition(":")[0] == effect.name
+            if is_named_so and isinstance(tool_text(effect), str | None):
+                return "tool"
+    return "effect"
+
+
+def is_message(value: Any) -> TypeGuard[dict[str, Any]]:
+    """Whether this is the JSON of a `Message`."""
+    return isinstance(value, dict) and {"role", "text", "tool_calls"} <= value.keys()
 
 
 def tool_text(effect: Effect) -> Any:

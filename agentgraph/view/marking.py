@@ -1,13 +1,14 @@
 """From counts to a diagram. Each kind of picture is one way to mark nodes and edges."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from agentgraph.graph.shape import Edge
+from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
 from agentgraph.view.diagram import Arrow, Box, Diagram, Group, Marks, Note, Tone
-from agentgraph.view.regions import Region, Visits, totals
+from agentgraph.view.facts import totals
+from agentgraph.view.regions import Region, Visits
 from agentgraph.view.wording import counted, duration, times
 
 BOLD = 2.0
@@ -55,7 +56,7 @@ class Marker:
             for (node, _, _), child in region.children.items()
         ]
         title = region.shape.name
-        if calls > 1 and region.id != "g":
+        if calls > 1 and not region.is_top:
             title += f" {times(calls)}"
         return Group(region.id, title, start_marks.tone, boxes, arrows, children)
 
@@ -153,22 +154,26 @@ class TrafficMarker(PathMarker):
 class CoverageMarker(Marker):
     """Tests: the edges that none of them took stand out."""
 
-    def __init__(self, top: Region, taken: Mapping[Edge, int]) -> None:
-        self._top = top
+    def __init__(self, taken: Mapping[Edge, int]) -> None:
         self._taken = taken
 
     def node(self, region: Region, name: str) -> Marks:
-        if region is not self._top:
+        if not region.is_top:
             return Marks()
         is_reached = any(n and name in (e.source, e.target) for e, n in self._taken.items())
         return Marks("done" if is_reached else "missed")
 
     def edge(self, region: Region, edge: Edge) -> Marks:
-        if region is not self._top:
+        if not region.is_top:
             return Marks()
         if count := self._taken.get(edge):
             return Marks("done", times(count))
         return Marks("missed", notes=[Note("never taken")], width=BOLD)
+
+
+def graph_diagram(shape: Shape) -> Diagram:
+    """The diagram of a graph alone."""
+    return Diagram(Marker().group(Region(shape)))
 
 
 def run_diagram(record: Record, region: Region) -> Diagram:
@@ -180,10 +185,21 @@ def run_diagram(record: Record, region: Region) -> Diagram:
     return Diagram(PathMarker().group(region), [badge], " · ".join(facts))
 
 
-def traffic_diagram(region: Region, statuses: Counter[Status]) -> Diagram:
-    """The diagram of the runs that `region` has counted."""
+def traffic_diagram(shape: Shape, records: Iterable[Record]) -> Diagram:
+    """The diagram of many runs, which are read one at a time."""
+    region, statuses = Region(shape), Counter[Status]()
+    for record in records:
+        region.add(record)
+        statuses[record.status] += 1
     badges = [Note(f"{count:,} {status}", status) for status, count in statuses.most_common()]
     return Diagram(TrafficMarker(region).group(region), badges, counted(statuses.total(), "run"))
+
+
+def coverage_diagram(shape: Shape, taken: Mapping[Edge, int]) -> Diagram:
+    """The diagram of how often tests have `taken` each edge."""
+    covered, edges = sum(bool(taken.get(edge)) for edge in shape.edges), len(shape.edges)
+    badge = Note(f"{covered} of {edges} edges taken", "done" if covered == edges else "failed")
+    return Diagram(CoverageMarker(taken).group(Region(shape)), [badge])
 
 
 def _repeated(text: str, count: int) -> str:

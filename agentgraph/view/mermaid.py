@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from agentgraph.view.diagram import PALETTE, Arrow, Box, Diagram, Group
+from agentgraph.view.diagram import LONGEST_TEXT, PALETTE, Arrow, Box, Diagram, Group
 from agentgraph.view.wording import one_line
 
 # Mermaid reads HTML, Markdown, maths and directives in a label, but never in an entity code.
@@ -55,6 +55,6 @@ def _arrow(arrow: Arrow) -> str:
 
 
 def _label(*lines: str) -> str:
-    shown = (one_line(line.strip(), 48) for line in lines if line.strip())
+    shown = (one_line(line.strip(), LONGEST_TEXT) for line in lines if line.strip())
     escaped = (_PUNCTUATION.sub(lambda match: f"#{ord(match.group())};", line) for line in shown)
     return f'"{"<br>".join(escaped) or " "}"'

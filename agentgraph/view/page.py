@@ -4,7 +4,6 @@ import base64
 import hashlib
 import html
 from collections.abc import Iterable
-from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
 
@@ -15,6 +14,7 @@ from agentgraph.view.document import run_document
 from agentgraph.view.wording import one_line
 
 _SCRIPTS = ("dom.js", "journal.js", "picture.js", "timeline.js", "calls.js", "step.js", "viewer.js")
+_STYLES = ("base.css", "viewer.css")
 
 
 def read_assets(package: str, names: Iterable[str]) -> str:
@@ -22,29 +22,22 @@ def read_assets(package: str, names: Iterable[str]) -> str:
     return "\n".join((files(package) / "assets" / name).read_text("utf-8") for name in names)
 
 
-@dataclass(frozen=True, slots=True)
-class Page:
-    """The viewer's code and styles, with more of each. The scripts share one scope."""
+def viewer_page(
+    title: str, data: Any, script: str, style: str = "", *, may_connect: bool = False
+) -> str:
+    """A page with the viewer, the `script` that starts it, and `data` as JSON for that script.
 
-    script: str
-    style: str
-
-    @classmethod
-    def extending_viewer(cls, script: str, style: str = "") -> "Page":
-        """The viewer, followed by the code that starts it."""
-        scripts = read_assets("agentgraph.view", _SCRIPTS)
-        styles = read_assets("agentgraph.view", ["base.css", "viewer.css"])
-        return cls(f'"use strict";\n{scripts}\n{script}', f"{styles}\n{style}")
-
-    def html(self, title: str, data: Any = None, *, may_connect: bool = False) -> str:
-        """The page, with `data` as JSON for the script. `may_connect` lets it call its own server."""
-        policy = (
-            f"default-src 'none'; script-src {_digest(self.script)}; style-src {_digest(self.style)}; "
-            "img-src data:; base-uri 'none'; form-action 'none'"
-        ) + ("; connect-src 'self'" if may_connect else "")
-        # Without a `<`, nothing in the data can end its element.
-        payload = to_json(data).decode().replace("<", "\\u003c")
-        return f"""<!doctype html>
+    The scripts share one scope. `may_connect` lets them call the page's own server.
+    """
+    script = f'"use strict";\n{read_assets("agentgraph.view", _SCRIPTS)}\n{script}'
+    style = f"{read_assets('agentgraph.view', _STYLES)}\n{style}"
+    policy = (
+        f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
+        "img-src data:; base-uri 'none'; form-action 'none'"
+    ) + ("; connect-src 'self'" if may_connect else "")
+    # Without a `<`, nothing in the data can end its element.
+    payload = to_json(data).decode().replace("<", "\\u003c")
+    return f"""<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
@@ -52,12 +45,12 @@ class Page:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,">
 <title>{html.escape(one_line(title, 120))}</title>
-<style>{self.style}</style>
+<style>{style}</style>
 </head>
 <body>
 <noscript>This page needs JavaScript.</noscript>
 <script type="application/json" id="data">{payload}</script>
-<script>{self.script}</script>
+<script>{script}</script>
 </body>
 </html>
 """
@@ -69,8 +62,8 @@ def _digest(text: str) -> str:
 
 def run_page(record: Record) -> str:
     """The page that steps through a run."""
-    page = Page.extending_viewer(read_assets("agentgraph.view", ["standalone.js"]))
-    return page.html(f"{record.top.shape.name} · run {record.id}", run_document(record))
+    script = read_assets("agentgraph.view", ["standalone.js"])
+    return viewer_page(f"{record.top.shape.name} · run {record.id}", run_document(record), script)
 
 
 def notebook_frame(record: Record) -> str:

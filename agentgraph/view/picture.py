@@ -1,6 +1,5 @@
 """`Picture`, and the functions that draw one."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from os import PathLike
@@ -8,14 +7,14 @@ from pathlib import Path
 
 from agentgraph.errors import AgentGraphError
 from agentgraph.graph.shape import Edge, Shape
-from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
-from agentgraph.view.diagram import Diagram, Note
+from agentgraph.view.diagram import LONGEST_TEXT, Diagram
 from agentgraph.view.diff import diff_diagram
-from agentgraph.view.marking import CoverageMarker, Marker, run_diagram, traffic_diagram
+from agentgraph.view.marking import coverage_diagram, graph_diagram, run_diagram, traffic_diagram
 from agentgraph.view.mermaid import to_mermaid
 from agentgraph.view.page import run_page
 from agentgraph.view.regions import Region
+from agentgraph.view.wording import one_line
 
 Destination = str | PathLike[str] | None
 _SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".mmd", ".html")
@@ -64,21 +63,24 @@ class Picture:
             ) from None
 
     def _content(self, suffix: str) -> bytes:
+        match suffix:
+            case ".svg":
+                return self.svg.encode()
+            case ".dot":
+                return self.dot.encode()
+            case ".mmd":
+                return self.mermaid.encode()
+            case ".html" if self._page:
+                return self._page().encode()
         from agentgraph.view.dot import render
 
-        if suffix in (".png", ".pdf"):
-            return render(self.dot, suffix[1:])
-        if suffix == ".html" and self._page:
-            return self._page().encode()
-        return (
-            self.svg if suffix == ".svg" else self.dot if suffix == ".dot" else self.mermaid
-        ).encode()
+        return render(self.dot, suffix[1:])
 
     def _repr_svg_(self) -> str:
         return self.svg
 
     def __repr__(self) -> str:
-        return f"<Picture of {self._diagram.top.title}>"
+        return f"<Picture of {one_line(self._diagram.top.title, LONGEST_TEXT)}>"
 
 
 def check_suffix(path: str | PathLike[str], *, is_run: bool = True) -> str:
@@ -100,7 +102,7 @@ def _saved(picture: Picture, path: Destination) -> Picture:
 
 def draw_graph(shape: Shape, path: Destination = None) -> Picture:
     """A graph, with the children that its nodes declare."""
-    return _saved(Picture(Diagram(Marker().group(Region(shape)))), path)
+    return _saved(Picture(graph_diagram(shape)), path)
 
 
 def draw_run(record: Record, path: Destination = None) -> Picture:
@@ -116,16 +118,9 @@ def draw_diff(first: Record, second: Record, path: Destination = None) -> Pictur
 
 def draw_traffic(shape: Shape, records: Iterable[Record], path: Destination = None) -> Picture:
     """Many runs on one graph: edges as wide as they are busy, nodes with failures, time and tokens."""
-    region, statuses = Region(shape), Counter[Status]()
-    for record in records:
-        region.add(record)
-        statuses[record.status] += 1
-    return _saved(Picture(traffic_diagram(region, statuses)), path)
+    return _saved(Picture(traffic_diagram(shape, records)), path)
 
 
 def draw_coverage(shape: Shape, taken: Mapping[Edge, int], path: Destination = None) -> Picture:
     """A graph with the edges that were never `taken` in red."""
-    region, covered = Region(shape), sum(bool(taken.get(edge)) for edge in shape.edges)
-    tone: Status = "done" if covered == len(shape.edges) else "failed"
-    badge = Note(f"{covered} of {len(shape.edges)} edges taken", tone)
-    return _saved(Picture(Diagram(CoverageMarker(region, taken).group(region), [badge])), path)
+    return _saved(Picture(coverage_diagram(shape, taken)), path)

@@ -12,9 +12,10 @@ from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Step, Track
 from agentgraph.view.effects import shown_effects
-from agentgraph.view.wording import counted, duration
+from agentgraph.view.facts import edge_of, node_of, statuses_of
 
 _NUMBERS_KEPT = 4
+_TOP = "g"
 
 
 @dataclass(slots=True)
@@ -56,7 +57,7 @@ class Visits:
         self.count += 1
         self.seconds += step.seconds
         self.errors += step.error is not None
-        if step.failures:
+        if step.failures:  # asking a step for its activity makes one
             self.retries += step.activity.retries
         if step.effects or step.children:
             self.tokens += step.usage.total_tokens
@@ -77,7 +78,7 @@ class Tally:
 class Region:
     """A graph's place in a picture, with an id for each part. Runs to compare get a `side` each."""
 
-    def __init__(self, shape: Shape, id: str = "g") -> None:
+    def __init__(self, shape: Shape, id: str = _TOP) -> None:
         self.shape = shape
         self.id = id
         self.nodes: dict[str, str] = {}
@@ -85,6 +86,11 @@ class Region:
         self.children: dict[tuple[str, str, tuple[str, ...]], Region] = {}
         self.sides = (Tally(), Tally())
         self.include(shape)
+
+    @property
+    def is_top(self) -> bool:
+        """Whether this is the picture's own graph, and no child."""
+        return self.id == _TOP
 
     @property
     def tally(self) -> Tally:
@@ -130,10 +136,10 @@ class Region:
 
     def add(self, record: Record, side: int = 0) -> "Region":
         """Count a run."""
-        self._add_track(record.top, record, side, is_live=True)
+        self._add_track(record.top, statuses_of(record), side)
         return self
 
-    def _add_track(self, track: Track, record: Record, side: int, is_live: bool) -> None:
+    def _add_track(self, track: Track, statuses: dict[Track, Status], side: int) -> None:
         tally = self.sides[side]
         for step in track.visits:
             name = node_of(track, step)
@@ -142,51 +148,10 @@ class Region:
             if not step.index:
                 tally.starts[name] += 1
             if step is track.current:
-                tally.nodes[name].stops[status_of(track, record, is_live)] += 1
+                tally.nodes[name].stops[statuses[track]] += 1
             else:
                 self.edge_id(edge := edge_of(track, step))
                 tally.edges[edge].add(step.index + 1)
             for child in step.children:
-                below = self.child(name, child.shape)
-                below._add_track(child, record, side, is_live and step is track.current)
+                self.child(name, child.shape)._add_track(child, statuses, side)
         tally.ends += track.current is None
-
-
-def node_of(track: Track, step: Step) -> str:
-    """What today's code calls the node of `step`."""
-    return track.renamed.get(step.node, step.node)
-
-
-def edge_of(track: Track, step: Step) -> Edge:
-    """The edge that a finished step took."""
-    target = step.target and track.renamed.get(step.target, step.target)
-    return Edge(node_of(track, step), step.edge, target, step.error is not None)
-
-
-def status_of(track: Track, record: Record, is_live: bool) -> Status:
-    """Where a run or a child stands. A child is not live once its caller has moved on."""
-    step = track.current
-    if step is None:
-        return "done"
-    if track is record.top:
-        return record.status
-    if len(step.failures) > step.activity.retries + step.activity.recoveries:
-        return "failed"
-    if not is_live:
-        return "cancelled"
-    if record.status == "failed":
-        return "paused" if any(not q.answered for q in step.questions) else "cancelled"
-    return record.status
-
-
-def totals(record: Record) -> list[str]:
-    """A run's steps, time and tokens in words."""
-    facts = [counted(len(record.top.steps), "step"), duration(_seconds_at_work(record))]
-    tokens = record.usage.total_tokens
-    return [*facts, counted(tokens, "token")] if tokens else facts
-
-
-def _seconds_at_work(record: Record) -> float:
-    current = record.top.current
-    unfinished = max(record.events[-1].at - current.started, 0) if current else 0
-    return sum(step.seconds for step in record.top.steps) + unfinished

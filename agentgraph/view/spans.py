@@ -14,11 +14,10 @@ from agentgraph.view.effects import (
     ArgumentReader,
     kind_of,
     reply_of,
-    request_in,
     shown_effects,
     tool_text,
 )
-from agentgraph.view.regions import status_of
+from agentgraph.view.facts import statuses_of
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
@@ -40,7 +39,7 @@ def trace_run(
         model: Such as `"openai:gpt-4.1-mini"`. A journal does not say which model answered.
         content: Whether to include messages, tool arguments and results, and errors' texts.
     """
-    _Tracing(record, provider, model, content).track(record.top, None, is_live=True)
+    _Tracing(record, provider, model, content).track(record.top, None, record.events[-1].at)
 
 
 class _Tracing:
@@ -56,15 +55,17 @@ class _Tracing:
         self._api = trace
         self._tracer = trace.get_tracer("agentgraph", tracer_provider=provider)
         self._record = record
+        self._statuses = statuses_of(record)
         self._content = content
         self._arguments = ArgumentReader()
         self._provider, _, self._model = model.partition(":") if ":" in model else ("", "", model)
 
-    def track(self, track: Track, parent: Span | None, is_live: bool) -> None:
+    def track(self, track: Track, parent: Span | None, until: float) -> None:
+        """The spans of a run or a child. A step that never finished lasts `until` then."""
         record, name = self._record, track.shape.name
         is_agent = {"think", "approve", "act", "observe"} <= set(track.shape.nodes)
         kind = "agent" if is_agent else "workflow"
-        status = status_of(track, record, is_live)
+        status = self._statuses[track]
         attributes = {
             "gen_ai.operation.name": f"invoke_{kind}",
             f"gen_ai.{kind}.name": name,
@@ -74,16 +75,17 @@ class _Tracing:
             "agentgraph.parent.id": record.start.parent and record.start.parent.id,
         }
         visits = track.visits
-        began = self._began(visits[0]) if visits else record.start.at
+        began = self._began(visits[0])
         span = self._start(f"invoke_{kind} {name}", parent, began, attributes)
-        ends = [self._step(track, step, span, is_live, status == "failed") for step in visits]
+        ends = [self._step(track, step, span, until) for step in visits]
         error = None
         if status == "failed" and track.current:
             error = record.error if track is record.top else track.current.failures[-1]
-        self._end(span, max(ends, default=began), error)
+        self._end(span, max(ends), error)
 
-    def _step(self, track: Track, step: Step, parent: Span, is_live: bool, failed: bool) -> float:
+    def _step(self, track: Track, step: Step, parent: Span, until: float) -> float:
         is_current = step is track.current
+        ended = until if is_current else step.started + step.seconds
         attributes = {
             "agentgraph.node": step.node,
             "agentgraph.step": step.index,
@@ -93,7 +95,7 @@ class _Tracing:
         for effect in shown_effects(step):
             self._effect(effect, span)
         for child in step.children:
-            self.track(child, span, is_live and is_current)
+            self.track(child, span, ended)
         for question in step.questions:
             about = {"agentgraph.question.id": question.id, "agentgraph.key": question.key}
             span.add_event("question_asked", about, _nanoseconds(question.asked_at))
@@ -101,22 +103,21 @@ class _Tracing:
                 span.add_event("question_answered", about, _nanoseconds(question.answered_at))
         if step.failures:
             span.set_attribute("agentgraph.failed_attempts", len(step.failures))
-        ended = self._record.events[-1].at if is_current else step.started + step.seconds
-        is_cause = is_current and failed and step.failures
+        is_cause = is_current and self._statuses[track] == "failed" and step.failures
         self._end(span, ended, step.failures[-1] if is_cause else step.error)
         return ended
 
     def _effect(self, effect: Effect, parent: Span) -> None:
         arguments = self._arguments.read(effect)
         attributes: Attributes = {"agentgraph.key": effect.key, "agentgraph.tries": effect.starts}
-        name = f"effect {effect.name}"
-        if request := request_in(arguments):
+        kind, name = kind_of(effect, arguments), f"effect {effect.name}"
+        if kind == "model":
             name = f"chat {self._model}".strip()
-            attributes |= self._chat(effect, request)
-        elif kind_of(effect, arguments) == "tool":
+            attributes |= self._chat(effect, arguments["request"])
+        elif kind == "tool":
             name = f"execute_tool {effect.name}"
             attributes |= self._tool(effect, arguments["arguments"])
-        span = self._start(name, parent, effect.started, attributes, is_client=bool(request))
+        span = self._start(name, parent, effect.started, attributes, is_client=kind == "model")
         self._end(span, effect.started + effect.seconds, effect.error)
 
     def _chat(self, effect: Effect, request: dict[str, Any]) -> Attributes:
@@ -180,11 +181,11 @@ class _Tracing:
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
-    text = message.get("text", "")
+    text = message["text"]
     parts: list[dict[str, Any]] = [{"type": "text", "content": text}] if text else []
     if message["role"] == "tool":
         parts = [{"type": "tool_call_response", "id": message["tool_call_id"], "response": text}]
-    parts += ({"type": "tool_call", **call} for call in message.get("tool_calls", ()))
+    parts += ({"type": "tool_call", **call} for call in message["tool_calls"])
     return {"role": message["role"], "parts": parts}
 
 

@@ -1,12 +1,21 @@
 """A run as plain text: a row for each step, and what the step did beneath it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Step, Track
-from agentgraph.view.effects import ArgumentReader, kind_of, reply_of, shown_effects, tool_text
-from agentgraph.view.regions import status_of, totals
-from agentgraph.view.wording import change_line, counted, duration, json_line, one_line
+from agentgraph.state.patch import Change
+from agentgraph.view.effects import (
+    ArgumentReader,
+    is_message,
+    kind_of,
+    reply_of,
+    shown_effects,
+    tool_text,
+)
+from agentgraph.view.facts import outcome, statuses_of
+from agentgraph.view.wording import counted, duration, json_line, one_line, place
 
 _HEADINGS = ("step", "node", "edge", "time", "tokens")
 _MOST_DETAILS = 12
@@ -24,54 +33,51 @@ def step_table(record: Record) -> str:
             if is_fork
             else f", after {parent.id}"
         )
-    lines = _Table(record).track(record.top, is_live=True)
+    lines = _Table(record).track(record.top)
     return "\n".join([one_line(heading, 200), *lines, outcome(record)])
 
 
 class _Table:
     def __init__(self, record: Record) -> None:
-        self._record = record
+        self._statuses = statuses_of(record)
         self._arguments = ArgumentReader()
 
-    def track(self, track: Track, is_live: bool) -> Iterator[str]:
-        rows = [self._row(track, step, is_live) for step in track.visits]
+    def track(self, track: Track) -> Iterator[str]:
+        rows = [self._row(track, step) for step in track.visits]
         widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
-        if track is self._record.top:
+        if not track.scope:
             yield _aligned(_HEADINGS, widths)
         for step, row in zip(track.visits, rows, strict=True):
             yield _aligned(row, widths)
-            details = self._details(step, is_live and step is track.current)
-            yield from (_INDENT + line for line in details)
+            yield from (_INDENT + line for line in self._details(step))
 
-    def _row(self, track: Track, step: Step, is_live: bool) -> tuple[str, ...]:
+    def _row(self, track: Track, step: Step) -> tuple[str, ...]:
         if step is track.current:
-            edge, time = f"({status_of(track, self._record, is_live)})", ""
+            edge, time = f"({self._statuses[track]})", ""
         else:
-            edge, time = (
-                f"{step.edge or ''} -> {step.target or 'END'}".strip(),
-                duration(step.seconds),
-            )
+            edge = f"{step.edge or ''} -> {step.target or 'END'}".strip()
+            time = duration(step.seconds)
         tokens = step.usage.total_tokens
         name = one_line(step.node, 60)
         return str(step.index), name, one_line(edge, 80), time, f"{tokens:,}" if tokens else ""
 
-    def _details(self, step: Step, is_live: bool) -> Iterator[str]:
+    def _details(self, step: Step) -> Iterator[str]:
         yield from _some([self._effect(effect) for effect in shown_effects(step)], "effect")
         yield from _some([_question(question) for question in step.questions], "question")
         attempts = [f"attempt {n} raised {e}" for n, e in enumerate(step.failures, 1)]
         yield from _some([one_line(line, 200) for line in attempts], "attempt")
-        yield from self._children(step, is_live)
+        yield from self._children(step)
         if step.error:
             yield one_line(f"raised {step.error}", 200)
-        yield from _some([change_line(change) for change in step.patch], "change")
+        yield from _some([_change(change) for change in step.patch], "change")
 
-    def _children(self, step: Step, is_live: bool) -> Iterator[str]:
+    def _children(self, step: Step) -> Iterator[str]:
         shown = children = step.children
         if len(children) > _MOST_CHILDREN:
             shown = sorted(children, key=lambda child: child.current is None)[:_MOST_CHILDREN]
         for child in shown:
             yield one_line(f"child {child.key}: {child.shape.name}", 200)
-            yield from self.track(child, is_live)
+            yield from self.track(child)
         if hidden := len(children) - len(shown):
             yield f"and {counted(hidden, 'more call')}"
 
@@ -87,19 +93,40 @@ class _Table:
             return f"{line} raised {one_line(str(effect.error), 200)}"
         if effect.status != "done":
             return f"{line} has not finished"
-        if reply := reply_of(effect):
-            said = [json_line(reply["text"])] if reply.get("text") else []
-            calls = (f"{c['name']}({c['arguments']})" for c in reply.get("tool_calls", ()))
+        if kind == "model" and (reply := reply_of(effect)):
+            said = [json_line(reply["text"])] if reply["text"] else []
+            calls = (f"{c['name']}({c['arguments']})" for c in reply["tool_calls"])
             return f"{line} -> {one_line(' '.join([*said, *calls]), 200)}"
         return f"{line} -> {json_line(tool_text(effect) if kind == 'tool' else effect.result)}"
 
 
 def _question(question: Question) -> str:
-    line = f"question {question.id} {json_line(question.prompt)}"
+    line = f"question {one_line(question.id, 60)} {json_line(question.prompt)}"
     if not question.answered:
         return f"{line} is open"
     by = f" by {one_line(question.answered_by, 60)}" if question.answered_by else ""
     return f"{line} -> {json_line(question.answer)}{by}"
+
+
+def _change(change: Change) -> str:
+    """One edit of a patch, as the Python statement that would make it."""
+    where, value = place(change["path"]), json_line(_briefly(change.get("value")))
+    match change["op"]:
+        case "set":
+            return f"{where} = {value}"
+        case "append":
+            return f"{where} += {value}"
+        case "splice":
+            return f"{where}[{change['start']}:{change['stop']}] = {value}"
+        case "remove":
+            return f"del {where}"
+
+
+def _briefly(value: Any) -> Any:
+    """`value` with the empty parts of its messages left out."""
+    if isinstance(value, list):
+        return [_briefly(item) for item in value]
+    return {name: part for name, part in value.items() if part} if is_message(value) else value
 
 
 def _some(lines: list[str], noun: str) -> list[str]:
@@ -110,12 +137,3 @@ def _some(lines: list[str], noun: str) -> list[str]:
 def _aligned(row: tuple[str, ...], widths: list[int]) -> str:
     cells = (f"{c:{side}{w}}" for c, side, w in zip(row, "><<>>", widths, strict=True))
     return "  ".join(cells).rstrip()
-
-
-def outcome(record: Record) -> str:
-    """How a run stands, in one line."""
-    current = record.top.current
-    where = f" in {one_line(current.node, 60)}" if current else ""
-    facts = totals(record)
-    error = f": {one_line(str(record.error), 400)}" if record.error else ""
-    return f"{record.status}{where} after {', '.join(facts)}{error}"

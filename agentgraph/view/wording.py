@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from agentgraph.state.patch import Change
+from agentgraph.state.patch import Path
 from agentgraph.text import shorten, visible
 
 
@@ -36,30 +36,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
 
 
-def place(path: list[str | int]) -> str:
+def place(path: Path) -> str:
     """A place in the state, such as `items[2].name`."""
     parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
     return one_line("".join(parts).removeprefix("."), 80) or "state"
-
-
-def _briefly(value: Any) -> Any:
-    """`value` with the empty parts of its messages left out."""
-    if isinstance(value, list):
-        return [_briefly(item) for item in value]
-    if isinstance(value, dict) and {"role", "text", "tool_calls"} <= value.keys():
-        return {name: part for name, part in value.items() if part}
-    return value
-
-
-def change_line(change: Change) -> str:
-    """One edit of a patch, as the Python statement that would make it."""
-    where, value = place(change["path"]), json_line(_briefly(change.get("value")))
-    match change["op"]:
-        case "set":
-            return f"{where} = {value}"
-        case "append":
-            return f"{where} += {value}"
-        case "splice":
-            return f"{where}[{change['start']}:{change['stop']}] = {value}"
-        case "remove":
-            return f"del {where}"

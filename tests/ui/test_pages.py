@@ -44,6 +44,36 @@ async def fill(form: Form, ctx: Context[None]) -> None:
 graph = Graph(Form, {fill: END})
 """
 
+# Fails or kills its process for as long as the file `trouble` says so.
+FLAKY = """
+import os
+from pathlib import Path
+from agentgraph import END, Context, Graph, State
+
+class Parcel(State):
+    receipt: str = ""
+
+def post() -> str:
+    trouble = Path("trouble").read_text()
+    if trouble == "crash":
+        os._exit(1)
+    if trouble:
+        raise ConnectionError(trouble)
+    return "posted"
+
+async def send(parcel: Parcel, ctx: Context[None]) -> None:
+    parcel.receipt = await ctx.effect("post", post)
+
+graph = Graph(Parcel, {send: END})
+"""
+
+
+def run_flaky(trouble):
+    Path("flaky.py").write_text(FLAKY)
+    Path("trouble").write_text(trouble)
+    words = ["-m", "agentgraph", "run", "flaky.py", "{}", "--store", "runs.db"]
+    assert subprocess.run([sys.executable, *words]).returncode == 1
+
 
 def click(scope, name):
     scope.get_by_role("button", name=name, exact=True).click()
@@ -90,14 +120,46 @@ def test_a_running_run_updates_live(page, url, store):
     expect(page.locator("details[open] pre")).to_contain_text('"n": 1')
 
 
-def test_a_run_whose_process_died_shows_as_crashed(page, url, store):
-    program = (
-        "import os, agentgraph; from tests.view.samples import *; "
-        "counter.run(Count(), store=agentgraph.open_store('runs.db'), on_event=lambda _: os._exit(1))"
-    )
-    subprocess.run([sys.executable, "-c", program])
+def test_a_failed_run_is_recovered_as_often_as_it_takes(page, url, store):
+    run_flaky("no line")
+    page.goto(f"{url}#/runs/last")
+    Path("trouble").write_text("still no line")
+    click(page, "Recover")
+    expect(page.locator("header.run .error")).to_have_text("ConnectionError: still no line")
+    Path("trouble").write_text("")
+    click(page, "Recover")
+    expect(status(page)).to_have_text("done")
+    expect(page.get_by_role("button", name="Recover")).to_have_count(0)
+    assert store.load(store.find("last").id).state == {"receipt": "posted"}
+
+
+def test_a_crashed_run_is_recovered_and_asks_about_its_effect_in_doubt(page, url, store):
+    run_flaky("crash")
     page.goto(f"{url}#/runs/last")
     expect(status(page)).to_have_text("crashed")
+    Path("trouble").write_text("")
+    click(page, "Recover")
+    expect(page.locator(".prompt")).to_contain_text("may or may not have taken place")
+    click(page, "retry")
+    expect(status(page)).to_have_text("done")
+
+
+def test_the_page_of_the_last_run_keeps_to_that_run(page, url, store):
+    shown = samples.counter.run(Count(), store=store)
+    page.goto(f"{url}#/runs/last")
+    expect(status(page)).to_have_text("done")
+    samples.counter.run(Count(), store=store)
+    page.keyboard.press("End")
+    assert page.url.endswith(f"#/runs/{shown.id}?step=2")
+    with page.expect_download() as saving:
+        page.get_by_role("link", name="Save as one file").click()
+    assert shown.id in saving.value.path().read_text("utf-8")
+
+
+def test_a_run_that_is_not_there_says_so(page, url):
+    page.goto(f"{url}#/runs/abc")
+    expect(page.get_by_role("alert")).to_contain_text("There is no run 'abc'")
+    page.get_by_label("Search steps").fill("anything")
 
 
 def test_approving_in_the_inbox_continues_the_run(page, url, store):
@@ -130,6 +192,13 @@ def test_yes_or_no(page, url, store):
     click(page, "No")
     expect(status(page)).to_have_text("done")
     assert store.load(run.id).path == ["triage", "review"]
+
+
+def test_a_question_that_takes_only_none_has_one_button(page, url, store):
+    Path("wait.py").write_text(SURVEY.replace('Literal["small", "large"]', "None"))
+    load_target("wait.py").run({}, store=store)
+    page.goto(f"{url}#/inbox")
+    expect(page.locator(".card", has_text="Which size?").locator("button")).to_have_text(["null"])
 
 
 def test_typed_answers_are_checked_and_keep_their_digits(page, url, store):

@@ -3,7 +3,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
 from pathlib import Path
@@ -13,8 +12,10 @@ import pytest
 from agentgraph.graphs import refund
 from typer.testing import CliRunner
 
+from agentgraph import open_store
 from agentgraph.cli.app import app
 from agentgraph.targets import load_target
+from tests.servers import PASSWORD, eventually
 from tests.view import samples
 
 
@@ -37,10 +38,7 @@ def answer(client, run, value, **options):
 
 
 def stopped(store, id):
-    for _ in range(1200):
-        if store.find(id).status != "running":
-            break
-        time.sleep(0.05)
+    eventually(lambda: store.find(id).status != "running")
     return store.load(id)
 
 
@@ -70,7 +68,7 @@ def test_a_request_needs_the_token_and_our_own_host_and_origin(client, store, op
 def test_get_changes_nothing(client, store):
     run = paused_refund(store)
     before, query = store.runs(), {"question": run.questions[0].id, "answer": "true", "at": 0}
-    for verb in ("answer", "fork"):
+    for verb in ("answer", "recover", "fork"):
         assert client.get(f"/api/runs/{run.id}/{verb}", params=query).status_code == 405
     for path in ("/", "/api/runs", "/api/inbox", f"/api/runs/{run.id}", f"/runs/{run.id}.html"):
         assert client.get(path).status_code == 200
@@ -113,6 +111,36 @@ def test_code_that_was_neither_named_nor_recorded_is_not_loaded(client, store):
     assert response.status_code == 409
     assert "agentgraph ui file.py:name" in response.json()["error"]
     assert store.find(run.id).status == "paused"
+
+
+def test_a_run_that_belongs_to_workers_is_left_to_them(url, database):
+    from tests.ui.serving import serving
+
+    targets = {"refund": "refund", "orders": "tests.view.samples:orders"}
+    with open_store(database) as store, serving(store, targets) as at, client_for(at) as client:
+        paused, failed = paused_refund(store), samples.failed_run(store)
+        for run in (paused, failed):
+            store.backend.set_scheduled(run.id)  # as `distributed.Client` does
+        before = store.runs()
+        for response in (
+            answer(client, paused, True),
+            client.post(f"/api/runs/{failed.id}/recover", json={}),
+            client.post(f"/api/runs/{failed.id}/fork", json={"at": 0, "changes": "{}"}),
+        ):
+            assert response.status_code == 409
+            assert "belongs to workers" in response.json()["error"]
+        assert store.runs() == before
+        assert "--temporal" in client.get("/api/inbox").json()["questions"][0]["obstacle"]
+        assert PASSWORD not in client.get("/").text
+
+
+def test_a_cancelled_run_is_recovered_and_a_paused_one_is_not(client, store):
+    run = paused_refund(store)
+    refused = client.post(f"/api/runs/{run.id}/recover", json={})
+    assert (refused.status_code, store.load(run.id).events) == (409, run.events)
+    store.cancel(run.id)
+    assert client.post(f"/api/runs/{run.id}/recover", json={}).json()["id"] == run.id
+    eventually(lambda: store.find(run.id).status == "paused")
 
 
 def test_an_agent_that_would_prompt_pauses_instead(client, store):

@@ -162,6 +162,23 @@ def echo(text: str) -> str:
     return text
 
 
+def lookalikes():
+    """A run whose effects resemble a tool call and a model call, and are neither."""
+
+    def search(arguments: dict) -> dict:
+        return {"hits": 3}
+
+    def complete(request: dict) -> dict:
+        return {"finish": "stop", "message": {"role": "assistant", "tool_calls": [{"id": "1"}]}}
+
+    async def work(note: Note, ctx: Context[None]) -> None:
+        await ctx.effect("search", search, {"for": "cats"})
+        request = {"messages": [{"role": "tool", "content": "Hi"}], "tool_choice": {"type": "any"}}
+        await ctx.effect("complete", complete, request)
+
+    return Graph(Note, {work: END}).run(Note())
+
+
 def hostile_graph(name=HOSTILE):
     """`name` is the name of the graph, a node and an edge, and HOSTILE is in all that it stores."""
 

@@ -73,6 +73,23 @@ def test_a_request_is_rebuilt_from_patches_even_across_runs(page):
     )
 
 
+def test_a_page_holds_no_message_that_the_conversation_has_dropped():
+    agent = Agent(ScriptedModel(["Noted.", "One.", "Two."]), "Be brief. " * 200, display="off")
+    agent.run("My diagnosis is private.")
+    agent.run("First?")
+    agent.messages = agent.messages[-2:]
+    agent.run("Second?").draw("run.html")
+    text = Path("run.html").read_text("utf-8")
+    assert ("First?" in text, "diagnosis" in text) == (True, False)
+
+
+def test_the_page_of_a_fork_holds_no_value_that_the_fork_replaced():
+    order = samples.orders.run(samples.Order(item="medicine"))
+    samples.orders.fork(order, at=0, changes={"item": "kettle"}).draw("run.html")
+    text = Path("run.html").read_text("utf-8")
+    assert ("kettle" in text, "medicine" in text) == (True, False)
+
+
 def test_the_state_is_what_the_engine_had_after_every_kind_of_change(page):
     class Bag(State):
         value: Any = None

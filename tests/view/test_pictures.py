@@ -1,5 +1,6 @@
 # ruff: noqa: RUF001  (pictures write counts with the multiplication sign)
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from agentgraph.graphs import refund
+from agentgraph.graphs import plan_execute, refund, supervisor
 
 from agentgraph import END, Context, Graph, node, open_store
 from agentgraph.view import PictureError, draw_coverage, draw_diff, draw_traffic
@@ -107,6 +108,23 @@ def test_a_fork_starts_at_its_own_first_node():
 def test_a_declared_child_is_in_the_static_picture():
     assert list(parts(fan_out.draw(), "cluster")) == ["counter"]
     assert "tick" in parts(fan_out.draw(), "node")
+
+
+@pytest.mark.parametrize("example", [supervisor, plan_execute])
+def test_the_labels_of_a_child_stay_inside_its_box(example):
+    groups = {g.get("id"): g for g in ElementTree.fromstring(example.graph.draw().svg).iter()}
+    outline = groups["g_0"].find(f"{SVG}path").get("d")
+    right = max(map(float, re.findall(r"([\d.]+),", outline)))
+    labels = [
+        text
+        for id, group in groups.items()
+        if str(id).startswith("g_0_e")
+        for text in group.iter(f"{SVG}text")
+    ]
+    assert "answer" in [label.text for label in labels]
+    for label in labels:
+        width = len(label.text) * float(label.get("font-size")) * 0.6
+        assert float(label.get("x")) + width < right, label.text
 
 
 def test_a_fan_out_is_one_box_with_a_count():
@@ -217,7 +235,9 @@ def test_names_stay_text(name):
 
 
 def test_control_characters_are_written_out():
-    assert r"a\u202eb\x00\n" in parts(hostile_graph("a\u202eb\x00\n").draw(), "node")
+    picture = hostile_graph("a\u202eb\x00\n").draw()
+    assert r"a\u202eb\x00\n" in parts(picture, "node")
+    assert repr(picture).isprintable()
 
 
 def test_mermaid():

@@ -3,9 +3,19 @@ import sys
 
 import pytest
 
-from agentgraph import AgentGraphError
+from agentgraph import END, AgentGraphError, Context, Graph
 from agentgraph.view import trace_run
-from tests.view.samples import Batch, failed_run, fan_out, payer, react_run
+from tests.view.samples import (
+    Batch,
+    Order,
+    failed_run,
+    fan_out,
+    lookalikes,
+    orders,
+    payer,
+    react_run,
+    report,
+)
 
 sdk = pytest.importorskip("opentelemetry.sdk.trace", reason='needs pip install ".[test]"')
 export = pytest.importorskip("opentelemetry.sdk.trace.export")
@@ -98,6 +108,23 @@ def test_children_nest():
         "step spread",
         "invoke_workflow fan_out",
     ]
+
+
+def test_a_child_that_failed_ends_with_the_step_that_called_it():
+    async def buy(batch: Batch, ctx: Context[None]) -> str:
+        await ctx.call("order", orders, Order(trouble="broken"))
+        return "bought"
+
+    graph = Graph(Batch, {buy: {"bought": END, ConnectionError: report}, report: END})
+    spans = spans_of(graph.run(Batch()))
+    [child], [caller] = named(spans, "invoke_workflow orders"), named(spans, "step buy")
+    assert child.attributes["agentgraph.status"] == "failed"
+    assert child.end_time <= caller.end_time
+
+
+def test_effects_that_only_resemble_an_agents_are_plain_effects():
+    spans = spans_of(lookalikes(), content=True)
+    assert [span.name for span in spans[:2]] == ["effect search", "effect complete"]
 
 
 def test_a_step_spans_its_question_and_answer():

@@ -1,8 +1,9 @@
 import re
+from pathlib import Path
 
 from agentgraph.graphs import refund
 
-from agentgraph import END, Context, Graph
+from agentgraph import END, Context, Graph, open_store
 from agentgraph.view import diff_text, step_table
 from tests.view.samples import (
     Batch,
@@ -13,6 +14,7 @@ from tests.view.samples import (
     failed_run,
     fan_out,
     hostile_graph,
+    lookalikes,
     orders,
     payer,
     react_run,
@@ -88,6 +90,19 @@ def test_text_holds_no_control_character_and_no_forged_line():
     for text in (step_table(run.record), diff_text(run.record, counter.run(Count()).record)):
         assert r"a\x1b[2J\u202e\ndone" in text
         assert text.replace("\n", "").isprintable()
+
+
+def test_an_imported_question_id_stays_text():
+    run = refund.graph.run(refund.Ticket(amount=5))
+    run.store.export(run.id, file := Path("run.jsonl"))
+    file.write_text(file.read_text().replace(run.questions[0].id, r"\u001b[2J"))
+    assert r'question \x1b[2J "Refund 5.00?" is open' in table(open_store().import_run(file))
+
+
+def test_effects_that_only_resemble_an_agents_are_plain_effects():
+    search, complete = table(lookalikes())[3:5]
+    assert search == 'effect search {"arguments": {"for": "cats"}} -> {"hits": 3}'
+    assert complete.startswith('effect complete {"request": ')
 
 
 def test_like_runs_have_no_difference():

@@ -81,6 +81,7 @@ const isDecision = (option) =>
     .sort()
     .join() === "approved,permanent,reason";
 const takesOnly = (options, type) =>
+  options.some((option) => option.type === type) &&
   options.every((option) => [type, "null"].includes(option.type));
 
 function verdictControls(question, options, answer) {

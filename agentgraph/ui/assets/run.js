@@ -1,19 +1,21 @@
-// One run: the viewer, kept up to date, with its relatives, its open questions and forking.
+// One run: the viewer, kept up to date, with its relatives, its open questions,
+// recovering and forking.
 
-function runPage(id, query, signal) {
+const RECOVERABLE = ["failed", "crashed", "cancelled"];
+
+/** `name` is an id, its start, or "last". */
+function runPage(name, query, signal) {
   let latest = null;
   let run = null;
   const relatives = h("div.relatives");
   const asking = h("div.asking");
+  const recovering = h("div.asking");
+  const tools = h("div");
   const viewer = new Viewer({
-    linkTo: (step) => runAddress(id, step),
-    tools: h(
-      "a",
-      { href: serverUrl(`${runPath(id)}.html`), download: `${id}.html` },
-      "Save as one file",
-    ),
+    linkTo: (step) => runAddress(run.id, step),
+    tools,
     notices: relatives,
-    lead: asking,
+    lead: [recovering, asking],
     showsQuestion: (question) => !latest.questions.some((open) => open.id === question.id),
     actionsFor: (row) => !row.parent && forkForm(run.id, row.index, latest.obstacle),
   });
@@ -26,11 +28,13 @@ function runPage(id, query, signal) {
     return forms.get(key);
   };
   const drawQuestions = redrawn(asking, (questions) => questions.map(formFor));
+  const drawRecovery = redrawn(recovering, recoveryCard);
   keepFresh(signal, async () => {
-    latest = await request(runPath(run?.id ?? id), { query: { seen: run?.events }, signal });
-    const { document: newer, summary, offspring, questions } = latest;
+    latest = await request(runPath(run?.id ?? name), { query: { seen: run?.events }, signal });
+    const { document: newer, summary, offspring, questions, obstacle } = latest;
     const isFirst = run === null;
     run = newer ?? run;
+    if (isFirst) fill(tools, saveLink(run.id));
     // A journal says "running" also of a run that has crashed, or is queued for a worker.
     const isActive = (part) => ["running", "crashed", "queued"].includes(part.status);
     const isMislabelled = isActive(run) && isActive(summary) && run.status !== summary.status;
@@ -41,9 +45,14 @@ function runPage(id, query, signal) {
     if (newer || isMislabelled) viewer.show(run, isFirst ? query.step : undefined);
     drawRelatives({ parent: run.parent, offspring });
     drawQuestions(questions);
+    // With its count of events, a run that has failed again gets a fresh button.
+    drawRecovery({ ...summary, obstacle, events: run.events });
   });
-  return { title: `Run ${id}`, element: viewer.element, viewer };
+  return { title: `Run ${name}`, element: viewer.element, viewer };
 }
+
+const saveLink = (id) =>
+  h("a", { href: serverUrl(`${runPath(id)}.html`), download: `${id}.html` }, "Save as one file");
 
 function relativesLines({ parent, offspring }) {
   return [
@@ -63,6 +72,24 @@ function relativesLines({ parent, offspring }) {
       ),
     ),
   ];
+}
+
+function recoveryCard({ id, status, node, obstacle }) {
+  if (!RECOVERABLE.includes(status)) return null;
+  const recover = () => request(`${runPath(id)}/recover`, { body: {} });
+  const form = [
+    h(
+      "p.facts",
+      "Recovering goes on from here with today's code. An effect that finished does not run again, and one that raised does.",
+    ),
+    sendingControls((send) =>
+      h(
+        "div.answers",
+        button("Recover", () => send(recover), "primary"),
+      ),
+    ),
+  ];
+  return card("Stopped", node && `in ${node}`, [], obstacle ? h("p.facts", obstacle) : form);
 }
 
 function forkForm(id, at, obstacle) {

@@ -66,7 +66,9 @@ async function keepFresh(signal, refresh) {
 function redrawn(element, build) {
   let shown;
   return (data) => {
-    if (shown === (shown = JSON.stringify(data))) return;
+    const json = JSON.stringify(data);
+    if (json === shown) return;
+    shown = json;
     const focused = element.contains(document.activeElement) && document.activeElement.href;
     fill(element, build(data));
     [...element.querySelectorAll("a")]

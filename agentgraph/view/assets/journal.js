@@ -37,7 +37,7 @@ function applyPatch(document, patch = []) {
 
 /** The state that a track's step was given. */
 function stateBefore(track, index) {
-  let state = applyPatch(clone(track.base), track.prologues[0]);
+  let state = applyPatch(null, track.prologues[0]);
   for (let i = 0; i < index; i++) {
     state = applyPatch(applyPatch(state, track.steps[i].patch), track.prologues[i + 1]);
   }
@@ -48,10 +48,7 @@ function stateBefore(track, index) {
 function argumentsOf(run, effect) {
   const chain = [run.arguments[effect.arguments]];
   while ("after" in chain.at(-1)) chain.push(run.arguments[chain.at(-1).after]);
-  return chain.reduceRight(
-    (value, link) => applyPatch(value, link.patch),
-    clone(chain.at(-1).base),
-  );
+  return chain.reduceRight((value, link) => applyPatch(value, link.patch), null);
 }
 
 /** Every step in order, each followed by those of its children. `id` is what a link names. */

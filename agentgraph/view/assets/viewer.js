@@ -161,7 +161,7 @@ class Viewer {
   #filter() {
     this.#list();
     const stays = !this.#search.value || this.#listed.includes(this.#selected);
-    this.select(((!stays && this.#listed[0]) || this.#selected).id);
+    this.select(((!stays && this.#listed[0]) || this.#selected)?.id);
   }
 
   #leaveSearch() {

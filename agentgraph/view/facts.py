@@ -1,0 +1,59 @@
+"""What every view says alike: a step's place in today's graph, and how a run stands."""
+
+from agentgraph.graph.shape import Edge
+from agentgraph.journal.events import Status
+from agentgraph.journal.fold import Record
+from agentgraph.journal.steps import Step, Track
+from agentgraph.view.wording import counted, duration, one_line
+
+
+def node_of(track: Track, step: Step) -> str:
+    """What today's code calls the node of `step`."""
+    return track.renamed.get(step.node, step.node)
+
+
+def edge_of(track: Track, step: Step) -> Edge:
+    """The edge that a finished step took."""
+    target = step.target and track.renamed.get(step.target, step.target)
+    return Edge(node_of(track, step), step.edge, target, step.error is not None)
+
+
+def statuses_of(record: Record) -> dict[Track, Status]:
+    """Where a run and each of its children stands."""
+    awaited = {record.top}
+    for track in record.tracks:  # a caller comes before its children
+        if track in awaited and track.current:
+            awaited.update(track.current.children)
+    return {track: _status(track, record, track in awaited) for track in record.tracks}
+
+
+def _status(track: Track, record: Record, is_awaited: bool) -> Status:
+    step = track.current
+    if step is None:
+        return "done"
+    if track is record.top:
+        return record.status
+    if len(step.failures) > step.activity.retries + step.activity.recoveries:
+        return "failed"
+    if not is_awaited:
+        return "cancelled"
+    if record.status == "failed":
+        return "paused" if any(not q.answered for q in step.questions) else "cancelled"
+    return record.status
+
+
+def totals(record: Record) -> list[str]:
+    """A run's steps, time at work and tokens in words."""
+    steps, current = record.top.steps, record.top.current
+    unfinished = max(record.events[-1].at - current.started, 0) if current else 0
+    facts = [counted(len(steps), "step"), duration(sum(s.seconds for s in steps) + unfinished)]
+    tokens = record.usage.total_tokens
+    return [*facts, counted(tokens, "token")] if tokens else facts
+
+
+def outcome(record: Record) -> str:
+    """How a run stands, in one line."""
+    current = record.top.current
+    where = f" in {one_line(current.node, 60)}" if current else ""
+    error = f": {one_line(str(record.error), 400)}" if record.error else ""
+    return f"{record.status}{where} after {', '.join(totals(record))}{error}"
