@@ -2,6 +2,7 @@
 
 import os
 import re
+from fnmatch import fnmatch
 from pathlib import Path
 
 from agentgraph import Agent, tool
@@ -9,6 +10,7 @@ from agentgraph import Agent, tool
 DEFAULT_INPUT = "Which files are in this folder?"
 MOST_CHARACTERS = 20_000
 MOST_NAMES = 200
+PRIVATE_NAMES = (".*", "*.env", "*.env.*", "*.key", "*.pem", "id_*sa", "id_ed25519")
 
 
 @tool(read_only=True)
@@ -57,10 +59,10 @@ def _is_allowed(path: Path) -> bool:
 
 
 def _is_private(path: Path) -> bool:
-    """Hidden files such as `.env`, and the files of a run store, known by its folder of locks."""
-    is_hidden = path.name != ".." and (path.name.startswith(".") or path.name.endswith(".env"))
+    """Hidden files, keys, and the files of a run store, known by its folder of locks."""
+    is_secret = path.name != ".." and any(fnmatch(path.name.lower(), p) for p in PRIVATE_NAMES)
     store = re.sub(r"-(wal|shm|journal|locks)$", "", path.name)
-    return is_hidden or (path.parent / f"{store}-locks").is_dir()
+    return is_secret or (path.parent / f"{store}-locks").is_dir()
 
 
 agent = Agent(

@@ -59,7 +59,8 @@ class SkillFolder:
     def _inside(self, path: Path) -> Path | None:
         """Where `path` ends up after `..` and links, unless that is outside or hidden (`.env`)."""
         real = Path(os.path.realpath(path))
-        if not real.is_relative_to(self.root):
+        # After a loop of links, `realpath` leaves the rest of a path unresolved.
+        if not real.is_relative_to(self.root) or Path(os.path.realpath(real)) != real:
             return None
         parts = real.relative_to(self.root).parts
         return None if any(part.startswith(".") for part in parts) else real

@@ -15,7 +15,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "work/docs").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "work")
     Path("docs/plan.txt").write_text("Plant pears.")
-    for name in (".env", "docs/.env.local", "prod.env"):
+    for name in (".env", "docs/.env.local", "prod.env", "docs/site.PEM", "id_rsa"):
         Path(name).write_text("KEY=private")
     Path("up").symlink_to(tmp_path)
     Path("link.txt").symlink_to("../outside.txt")
@@ -58,7 +58,7 @@ def test_it_writes_only_with_approval(approved):
      "up/outside.txt", "link.txt", "dangling.txt", "hard.txt", "pipe", "loop",
      "loop/../link.txt", ".env", "docs/../.env", "docs/.env.local", "prod.env", "settings.txt",
      ".git/hooks/pre-commit", ".agentgraph", ".agentgraph/runs.db", "docs/runs.db",
-     "docs/runs.db-wal", "docs/runs.db-locks/a"],
+     "docs/runs.db-wal", "docs/runs.db-locks/a", "docs/site.PEM", "id_rsa", "prod.env.old"],
 )  # fmt: skip
 def test_it_never_leaves_the_folder_or_touches_private_files(path, tmp_path):
     path = path.format(above=tmp_path)

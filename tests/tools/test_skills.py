@@ -156,12 +156,13 @@ def test_wrong_folders_raise():
 def test_nothing_is_read_or_listed_from_outside_the_folder():
     for path in ("skills/forms-private/a", "private/a", "skills/forms/.env", "skills/forms/.git/a"):
         write(path, "classified")
-    links = {"file": "../../private/a", "folder": "../../private", "env": ".env"}
+    links = {"file": "../../private/a", "folder": "../../private", "env": ".env", "loop": "loop"}
     for name, destination in links.items():
         Path("skills/forms", name).symlink_to(destination)
     outside = ["../forms-private/a", str(Path("private/a").resolve()), "../missing"]
     for path in [*outside, "file", "folder/a", "env", ".env", ".git/a"]:
         assert "is hidden, or leads outside" in read(path)
+    assert "classified" not in read("loop/../file") + read("loop/../folder/a")
     assert load("forms") == "Use a pen.\nPress hard."
 
 
