@@ -56,7 +56,7 @@ class MCPServer:
             raise MCPError(f"MCP needs the mcp extra. {how_to_install('mcp')}")
         from agentgraph.tools.mcp_transports import transport_for
 
-        if not connect_timeout > 0:
+        if not (isinstance(connect_timeout, int | float) and connect_timeout > 0):
             raise GraphError(f"connect_timeout is {connect_timeout!r}. Give a positive number.")
         self._transport = transport_for(target, env, cwd, headers, connect_timeout)
         self._rules = ToolRules(only, prefix, requires_approval, read_only, idempotent, timeout)

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 from agentgraph.errors import AgentGraphWarning, GraphError
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from mcp.types import Tool as Listed
 
 Content = str | list[str | Image]
-Caller = Callable[[str, dict[str, Any]], Awaitable[Content]]
+Sender = Callable[[str, dict[str, Any]], Awaitable[Content]]
 _LONGEST_NAME = 64
 
 
@@ -35,13 +36,15 @@ class ToolRules:
     timeout: float | None
 
     def __post_init__(self) -> None:
-        for option in ("only", "read_only", "idempotent"):
+        for option, blanket in {"only": NoneType, "read_only": bool, "idempotent": bool}.items():
+            names = getattr(self, option)
             # `in` would match any part of a string, and take a dict's False for a yes.
-            if isinstance(getattr(self, option), str | Mapping):
+            is_list = isinstance(names, Collection) and not isinstance(names, str | Mapping)
+            if not (is_list or isinstance(names, blanket)):
                 raise GraphError(f'{option} takes a list of names, as in {option}=["search"].')
 
-    def tools(self, listing: Sequence[Listed], caller: Caller) -> tuple[Tool[..., Any], ...]:
-        """A tool for each wanted entry of `listing`, which calls `caller`."""
+    def tools(self, listing: Sequence[Listed], send: Sender) -> tuple[Tool[..., Any], ...]:
+        """A tool for each wanted entry of `listing`, whose calls go to `send`."""
         self._check_names([listed.name for listed in listing])
         tools, origins = [], dict[str, str]()
         for listed in listing:
@@ -55,7 +58,7 @@ class ToolRules:
                 )
             origins[name] = listed.name
             if parameters := self._parameters(listed):
-                tools.append(self._tool(listed, name, parameters, caller))
+                tools.append(self._tool(listed, name, parameters, send))
         return tuple(tools)
 
     def _check_names(self, known: list[str]) -> None:
@@ -86,10 +89,10 @@ class ToolRules:
             return None
 
     def _tool(
-        self, listed: Listed, name: str, parameters: SchemaParameters, caller: Caller
+        self, listed: Listed, name: str, parameters: SchemaParameters, send: Sender
     ) -> Tool[..., Any]:
         async def call(**arguments: Any) -> Content:
-            return await caller(listed.name, arguments)
+            return await send(listed.name, arguments)
 
         approval = self.requires_approval
         if isinstance(approval, Mapping):

@@ -7,12 +7,11 @@ import os
 import re
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
 
 import httpx2
 from mcp import StdioServerParameters, stdio_client
@@ -20,12 +19,12 @@ from mcp.client.streamable_http import streamable_http_client
 
 from agentgraph.errors import GraphError, ModelError
 from agentgraph.models.endpoint import address, check_url
-from agentgraph.text import names_a_secret, redact, register_secret, shorten, visible
+from agentgraph.text import redact, shorten, visible
+from agentgraph.tools.mcp_secrets import hide_in_command, hide_in_request
 
 MAX_EVENT_BYTES = 2**25  # the SDK's own limit is too small for a screenshot
 _KEPT_LINES = 10
 _LAUNCHER = re.compile(r"(python[\d.]*|node|npx|uvx|bunx?)(\.\w+)?", re.IGNORECASE)
-_TOKEN_SHAPE = re.compile(r"(?=[\w-]*\d)[\w-]{20,}")
 _log = logging.getLogger("agentgraph.mcp")
 # Without a handler, Python would print the SDK's traceback for each stray line from a server.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -38,7 +37,7 @@ class StdioTransport:
     """A server that runs as a child process."""
 
     def __init__(self, command: list[str], env: dict[str, str], cwd: Path | None) -> None:
-        _register_secrets(env.items())
+        hide_in_command(command, env)
         self._parameters = StdioServerParameters(
             command=command[0], args=command[1:], env=env, cwd=cwd
         )
@@ -91,11 +90,7 @@ class HTTPTransport:
                 'An MCP server is a URL, such as "http://localhost:8000/mcp", '
                 'or a command as a list, such as ["python", "server.py"].'
             ) from None
-        parts = urlsplit(url)
-        password = ("password", unquote(parts.password or ""))
-        _register_secrets([*headers.items(), *parse_qsl(parts.query), password])
-        for token in _TOKEN_SHAPE.findall(" ".join([parts.path, parts.query, *headers.values()])):
-            register_secret(token)
+        hide_in_request(url, headers)
         for name, value in headers.items():
             if not re.fullmatch(r"[ -~]*", value) or value != value.strip():
                 raise GraphError(
@@ -176,12 +171,3 @@ def _label(command: list[str]) -> str:
 async def _note(response: httpx2.Response) -> None:
     if response.request.method == "POST":
         responses.get([]).append(response)
-
-
-def _register_secrets(pairs: Iterable[tuple[str, str]]) -> None:
-    for name, value in pairs:
-        if names_a_secret(name, for_server=True):
-            register_secret(value)
-            # A server may echo the token without its "Bearer", or one cookie of several.
-            for part in re.split(r"[\s;]+", value):
-                register_secret(part)

@@ -1,9 +1,7 @@
 """Starting the test server, and calling its tools through an agent."""
 
-import os
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +11,6 @@ import pytest
 from agentgraph.testing import call
 from tests.agent.agents import agent_for
 
-PATIENCE = 60  # Seconds after which a wait, which may include starting Python, has failed.
 COMMAND = [sys.executable, Path(__file__).with_name("mcp_server.py")]
 needs_mcp = pytest.mark.skipif(
     find_spec("mcp") is None, reason='needs the mcp extra: pip install ".[mcp]"'
@@ -41,18 +38,3 @@ def result_of(source, name, /, **arguments):
 def calls(folder="."):
     file = Path(folder, "calls")
     return file.read_text(encoding="utf-8").split() if file.exists() else []
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def is_alive(pid):
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True

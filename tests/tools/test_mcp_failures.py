@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -10,23 +9,18 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
+from uuid import uuid4
 
 import pytest
+from psutil import Process, pid_exists
 
 from agentgraph import InDoubtError, MCPError, open_store
 from agentgraph.testing import call
 from agentgraph.tools import MCPServer
 from tests.agent.agents import agent_for, results
 from tests.kit import answer
-from tests.tools.servers import (
-    COMMAND,
-    calls,
-    http_server,
-    is_alive,
-    needs_mcp,
-    result_of,
-    wait_until,
-)
+from tests.servers import eventually
+from tests.tools.servers import COMMAND, calls, http_server, needs_mcp, result_of
 
 pytestmark = needs_mcp
 SILENT = [
@@ -72,22 +66,58 @@ def test_a_server_that_fails_to_start_is_quoted_safely(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--token", "SECRET"],
+        ["--api-key=SECRET"],
+        ["--header", "Authorization: Bearer SECRET"],
+        ['{"Authorization": "Bearer SECRET"}'],
+        ["mysql://ada:SECRET@127.0.0.1/shop"],
+        ["http://127.0.0.1/mcp?page=1&access_token=SECRET"],
+    ],
+)
+def test_a_secret_in_a_command_is_not_quoted_from_its_usage_message(words):
+    secret = uuid4().hex[:12]
+    words = [word.replace("SECRET", secret) for word in words]
+    program = "import sys; sys.exit('unknown: ' + ' '.join(sys.argv[1:]))"
+    with pytest.raises(MCPError, match=r"unknown: --no-auth /srv/notes .*\[redacted\]") as caught:
+        MCPServer([sys.executable, "-c", program, "--no-auth", "/srv/notes", *words]).connect()
+    assert secret not in str(caught.value)
+
+
+def test_a_secret_inside_a_variables_value_stays_out_of_results():
+    env = {"DATABASE_URL": "mysql://ada:tr0ub4dor@127.0.0.1/shop"}
+    with MCPServer(COMMAND, env=env) as server:
+        assert described(server)["env"]["DATABASE_URL"] == "mysql://[redacted]@127.0.0.1/shop"
+
+
+def test_the_secrets_of_a_url_reach_no_log(caplog):
+    caplog.set_level("DEBUG")
+    with http_server() as url:
+        url = url.replace("//", "//ada:pass%2Bphrase@") + "?key=open%2Bbarley"
+        with MCPServer(url) as server:
+            assert result_of(server, "add", a=1, b=2).text == "3"
+    assert "/mcp?key=[redacted]" in caplog.text
+    assert [word in caplog.text for word in ("barley", "phrase")] == [False, False]
+
+
 def test_a_server_that_never_answers_is_ended():
     with pytest.raises(MCPError, match=r"did not answer in 0\.3 s.* raise connect_timeout"):
         MCPServer(SILENT, connect_timeout=0.3).connect()
-    assert not any(map(is_alive, silent_pids()))
+    assert not any(map(pid_exists, silent_pids()))
 
 
 def test_cancelling_the_start_ends_the_server():
     async def main():
         starting = asyncio.create_task(MCPServer(SILENT).__aenter__())
-        await asyncio.to_thread(wait_until, silent_pids)
+        await asyncio.to_thread(eventually, silent_pids)
         starting.cancel()
         with pytest.raises(asyncio.CancelledError):
             await starting
 
     asyncio.run(main())
-    assert [is_alive(pid) for pid in silent_pids()] == [False]
+    assert [pid_exists(pid) for pid in silent_pids()] == [False]
 
 
 def test_ctrl_c_during_the_start_ends_the_server():
@@ -96,10 +126,10 @@ def test_ctrl_c_during_the_start_ends_the_server():
     with subprocess.Popen(
         [sys.executable, "-c", restore + program], stderr=subprocess.PIPE
     ) as user:
-        wait_until(silent_pids)
+        eventually(silent_pids)
         user.send_signal(signal.SIGINT)
         assert user.communicate()[1].endswith(b"\nKeyboardInterrupt\n")
-    assert [is_alive(pid) for pid in silent_pids()] == [False]
+    assert [pid_exists(pid) for pid in silent_pids()] == [False]
 
 
 def test_a_url_where_nothing_listens_is_shown_without_its_secrets():
@@ -144,7 +174,7 @@ def test_a_timeout_cancels_the_call_and_leaves_it_in_doubt(target):
     with MCPServer(target, requires_approval="never", timeout=1) as server:
         run = agent_for([call("hang")], server.tools).run("Go.")
         assert "may or may not have taken place" in run.questions[0].prompt
-        wait_until(lambda: calls() == ["hang", "cancelled"])
+        eventually(lambda: calls() == ["hang", "cancelled"])
         assert result_of(server, "add", a=1, b=2).text == "3"
 
 
@@ -154,7 +184,7 @@ def test_a_call_cut_off_by_a_death_is_in_doubt_and_the_next_never_left(target):
         run = agent.run("Go.")
         assert "may or may not have taken place" in run.questions[0].prompt
         if target is not COMMAND:
-            wait_until(lambda: not listens(target))
+            eventually(lambda: not listens(target))
         assert answer(agent, run, {"result": "gone"}).output == "ok"
     expected = "was not sent" if target is COMMAND else "did not reach"
     assert (expected in results(agent)[1], calls()) == (True, ["die"])
@@ -206,7 +236,7 @@ def test_closing_leaves_a_call_under_way_in_doubt(target):
     with ThreadPoolExecutor() as pool:
         with MCPServer(target) as server:
             hanging = pool.submit(asyncio.run, direct(server, "hang"))
-            wait_until(calls)
+            eventually(calls)
         assert isinstance(hanging.exception(), InDoubtError)
     with pytest.raises(MCPError, match="is not connected"):
         asyncio.run(direct(server, "add", a=1, b=2))
@@ -227,7 +257,7 @@ def test_the_users_exception_comes_out_bare_and_the_server_is_gone():
         with pytest.raises(MCPError, match="Close it first"):
             server.connect()
         raise KeyError("mine")
-    assert [is_alive(pid) for pid in pids] == [False, False]
+    assert [pid_exists(pid) for pid in pids] == [False, False]
 
 
 def test_a_stubborn_server_ends_with_a_program_that_never_closed_it():
@@ -239,8 +269,8 @@ print(asyncio.run(server.tools[0]()))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     pid = json.loads(done.stdout)["pid"]
-    if survived := is_alive(pid):
-        os.kill(pid, signal.SIGKILL)
+    if survived := pid_exists(pid):
+        Process(pid).kill()
     assert (survived, done.stderr) == (False, b"")
 
 
