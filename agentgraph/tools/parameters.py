@@ -1,14 +1,23 @@
 """A tool's parameters: the schema that the model sees, and the check of what it sends."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Protocol
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, create_model
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    RootModel,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+)
 from pydantic.fields import FieldInfo
 from pydantic_core import from_json, to_json, to_jsonable_python
 
 from agentgraph.errors import GraphError, StateError
+from agentgraph.journal.failure import Failure
 from agentgraph.state.codec import check_depth
 from agentgraph.state.schema import violation
 from agentgraph.tools import schemas
@@ -31,11 +40,17 @@ class Parameters(Protocol):
         """The values to pass, by the function's parameter names. Raises `ArgumentError`."""
 
 
+class _Values(dict[str, Any]):
+    """Valid arguments, of which those not in `sent` are defaults."""
+
+    sent: set[str]
+
+
 class TypedParameters:
     """Parameters that are the fields of a pydantic model."""
 
     def __init__(self, model: type[BaseModel], renames: Mapping[str, str] | None = None) -> None:
-        self.model = model
+        self._model = model
         self.schema = schemas.schema_of(TypeAdapter(model))
         is_open = model.model_config.get("extra") == "allow"
         self.names = None if is_open else set(self.schema["properties"])
@@ -43,19 +58,28 @@ class TypedParameters:
         self.passes = {self._renames.get(name, name) for name in model.model_fields}
 
     def validate(self, given: dict[str, Any]) -> dict[str, Any]:
+        """See `Parameters`."""
         try:
-            valid = self.model.model_validate_json(to_json(given))
+            # By name too, since approved values come back under the names that this gave them.
+            valid = self._model.model_validate_json(to_json(given), by_name=True)
             # pydantic makes an Iterable lazy, so it would be checked late and could be read once.
             values = {
                 self._renames.get(name, name): list(value) if isinstance(value, Iterator) else value
-                for name, value in valid.__dict__.items()
+                for name, value in vars(valid).items()
             }
         except ValidationError as error:
             raise ArgumentError(schemas.complaints(error)) from None
         for name, value in values.items():
             if type(given.get(name)) is bool and type(value) in (int, float):
                 raise ArgumentError(f"{name}: Input should be a number")
-        return values | (valid.__pydantic_extra__ or {})
+        checked = _Values(values | (valid.model_extra or {}))
+        checked.sent = valid.model_fields_set
+        return checked
+
+    def instance(self, values: Mapping[str, Any]) -> BaseModel:
+        """What `validate` gave, as an instance of the model."""
+        sent = values.sent if isinstance(values, _Values) else None
+        return self._model.model_construct(sent, **values)
 
 
 class SchemaParameters:
@@ -73,6 +97,7 @@ class SchemaParameters:
         self.names = None if is_open else self.passes
 
     def validate(self, given: dict[str, Any]) -> dict[str, Any]:
+        """See `Parameters`."""
         if problem := violation(self.schema, given):
             raise ArgumentError(problem)
         return given
@@ -140,7 +165,7 @@ def read_arguments(text: str, parameters: Parameters) -> tuple[dict[str, Any], l
     )
     given = {name: value for name, value in given.items() if name not in dropped}
     try:
-        return parameters.validate(given), dropped
+        return _checked(given, parameters), dropped
     except ArgumentError as error:
         # Some models send an object or a list as a string of JSON.
         properties = parameters.schema["properties"]
@@ -150,7 +175,16 @@ def read_arguments(text: str, parameters: Parameters) -> tuple[dict[str, Any], l
         }
         if unpacked == given:
             raise error from None
-        return parameters.validate(unpacked), dropped
+        return _checked(unpacked, parameters), dropped
+
+
+def _checked(given: dict[str, Any], parameters: Parameters) -> dict[str, Any]:
+    try:
+        return parameters.validate(given)
+    except ArgumentError:
+        raise
+    except Exception as error:  # a validator is the tool's own code, and the input is the model's
+        raise ArgumentError(f"checking them raised {Failure.of(error)}") from None
 
 
 def _takes_text(schema: Any) -> bool:
@@ -185,8 +219,24 @@ def _unpack(value: Any) -> Any:
 def as_shown(values: Mapping[str, Any]) -> dict[str, Any]:
     """Validated arguments as JSON, for a person to approve and for the journal."""
     shown: dict[str, Any] = to_jsonable_python(dict(values), inf_nan_mode="strings", fallback=repr)
-    # A set has no order of its own, and this must read the same in every process.
-    for name, value in values.items():
-        if isinstance(value, set | frozenset):
-            shown[name].sort(key=repr)
+    _sort_sets(values, shown)
     return shown
+
+
+def _sort_sets(value: Any, shown: Any) -> None:
+    """A set has no order of its own, and what was approved must read the same in every process."""
+    if isinstance(value, RootModel):
+        value = value.root
+    pairs: Iterable[tuple[Any, Any]] = ()
+    if isinstance(shown, list) and isinstance(value, Collection):
+        pairs = zip(value, shown, strict=False)
+    elif isinstance(shown, dict) and isinstance(value, Mapping):
+        pairs = zip(value.values(), shown.values(), strict=False)
+    elif isinstance(shown, dict):  # a model or a dataclass
+        fields = getattr(value, "__pydantic_fields__", {})
+        names: dict[str, str] = {field.serialization_alias: name for name, field in fields.items()}
+        pairs = ((getattr(value, names.get(key) or key, None), part) for key, part in shown.items())
+    for pair in pairs:
+        _sort_sets(*pair)
+    if isinstance(value, set | frozenset) and isinstance(shown, list):
+        shown.sort(key=repr)

@@ -8,6 +8,7 @@ from inspect import Parameter
 from typing import Any, get_args, get_origin
 
 from pydantic import PydanticUserError
+from pydantic.fields import FieldInfo
 
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import resolve
@@ -49,16 +50,18 @@ class Signature:
             inspect.isfunction(fn) and bool(every) and every[0].name == "self" and _in_class(fn)
         )
         # What a partial has bound, or a key given as a default, is never the model's to see or set.
-        bound = set(fn.keywords if isinstance(fn, functools.partial) else ())
-        bound |= {
-            p.name for p in every if p.kind is not p.POSITIONAL_ONLY and _defaults_to_secret(p)
+        defaults = {
+            p.name: p.default.default if isinstance(p.default, FieldInfo) else p.default
+            for p in every
         }
+        self._secrets = {name: v for name, v in defaults.items() if _holds_secret(name, v)}
+        self._bound = {*self._secrets, *(fn.keywords if isinstance(fn, functools.partial) else ())}
+        self._positional = [p for p in every[self.is_method :] if p.kind is p.POSITIONAL_ONLY]
         self._named = {
             p.name: p
             for p in every[self.is_method :]
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in bound
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in self._bound
         }
-        self._bound = bound
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
         self._hints = {name: self._hint(parameter) for name, parameter in self._named.items()}
         self._supplied = {
@@ -124,16 +127,15 @@ class Signature:
         """The function's call on the model's `values` and the agent's `supplies`."""
         if self._packed:
             name, parameters = self._packed
-            values = {name: parameters.model.model_construct(**values)}
+            values = {name: parameters.instance(values)}
         kwargs = {
             name: value
             for name, value in values.items()
             if name in self._named or (self._takes_any and name not in self._bound)
         }
+        kwargs |= self._secrets
         kwargs |= {name: supplies[kind] for name, kind in self._supplied.items()}
-        args = [
-            kwargs.pop(n, p.default) for n, p in self._named.items() if p.kind is p.POSITIONAL_ONLY
-        ]
+        args = [kwargs.pop(p.name, p.default) for p in self._positional]
         return functools.partial(self._fn, *args, **kwargs)
 
 
@@ -141,13 +143,13 @@ def _default(parameter: Parameter | None) -> Any:
     return ... if parameter is None or parameter.default is Parameter.empty else parameter.default
 
 
-def _defaults_to_secret(parameter: Parameter) -> bool:
-    default = parameter.default
-    return (
-        isinstance(default, str)
-        and bool(default)
-        and (names_a_secret(parameter.name) or redact(default) != default)
-    )
+def _holds_secret(name: str, value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(_holds_secret(str(key), item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return any(_holds_secret(name, item) for item in value)
+    is_text = isinstance(value, str) and bool(value)
+    return is_text and (names_a_secret(name) or redact(value) != value)
 
 
 def _supplied_kind(hint: Any) -> type | None:
