@@ -1,14 +1,14 @@
 """Finding a model's files: in a folder, in the hub's cache, or on the hub."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from agentgraph.errors import ModelError
 
-_SETTINGS = (
-    "config.json",
+_REQUIRED = ("config.json", "tokenizer.json")
+_OPTIONAL = (
     "generation_config.json",
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -22,12 +22,16 @@ def model_folder(id_or_folder: str) -> Path:
     folder = Path(id_or_folder).expanduser()
     if not folder.is_dir():
         folder = _cached(id_or_folder) or _download(id_or_folder)
-    if missing := _missing_files(folder):
+    _refuse_if_missing(id_or_folder, _missing_files(folder))
+    return folder
+
+
+def _refuse_if_missing(model: str, missing: list[str]) -> None:
+    if missing:
         raise ModelError(
-            f"{id_or_folder} has no {', '.join(missing)}. Choose a transformers chat model "
+            f"{model} has no {', '.join(missing)}. Choose a transformers chat model "
             "with safetensors weights."
         )
-    return folder
 
 
 def _weight_files(folder: Path) -> list[str]:
@@ -38,7 +42,7 @@ def _weight_files(folder: Path) -> list[str]:
 
 
 def _missing_files(folder: Path) -> list[str]:
-    needed = ["config.json", "tokenizer.json", *_weight_files(folder)]
+    needed = [*_REQUIRED, *_weight_files(folder)]
     return [name for name in needed if not (folder / name).is_file()]
 
 
@@ -64,20 +68,35 @@ def _download(model_id: str) -> Path:
 
     try:
         offered = set(list_repo_files(model_id))
-        if "config.json" not in offered or offered.isdisjoint({_WEIGHTS, _WEIGHTS_INDEX}):
-            raise FileNotFoundError("it has no config.json with safetensors weights")
+        needed = [*_REQUIRED, _WEIGHTS_INDEX if _WEIGHTS_INDEX in offered else _WEIGHTS]
+        _refuse_if_missing(model_id, [name for name in needed if name not in offered])
         # The weights come last, so a cache that has them has everything.
-        for name in (*_SETTINGS, _WEIGHTS_INDEX):
+        for name in (*_REQUIRED, *_OPTIONAL, _WEIGHTS_INDEX):
             if name in offered:
                 folder = Path(hf_hub_download(model_id, name)).parent
+        _remove_abandoned_parts(folder.parents[1])
         for name in _weight_files(folder):
             hf_hub_download(model_id, name)
+    except ModelError:
+        raise
     except Exception as error:  # The hub's errors and its HTTP client's share no base.
         raise ModelError(
             f"{model_id} is not a folder and could not be downloaded ({first_line(error)}). "
             "Check the name and the connection; a gated model also needs HF_TOKEN."
         ) from error
     return folder
+
+
+def _remove_abandoned_parts(repository: Path) -> None:
+    """A process that ends mid-download leaves gigabytes, which the hub neither resumes nor removes."""
+    from filelock import FileLock
+
+    locks = repository.parent / ".locks" / repository.name
+    for part in repository.glob("blobs/*.incomplete"):
+        # A download that is under way holds this lock.
+        lock = FileLock(locks / f"{part.name.partition('.')[0]}.lock", blocking=False)
+        with suppress(OSError), lock:
+            part.unlink()
 
 
 def first_line(error: BaseException | str) -> str:
