@@ -12,8 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 from zlib import crc32
 
-from agentgraph.api.graph import Graph
-from agentgraph.errors import AgentGraphError
+from agentgraph import AgentGraphError, Graph
 
 if TYPE_CHECKING:
     from agentgraph.agent import Agent
@@ -54,7 +53,7 @@ def _load_code(target: str, folder: Path) -> Code:
         source, name = target, ""
     if source.endswith(".py"):
         path = (folder / Path(source).expanduser()).resolve()
-        module, absolute = _run_file(path), str(path)
+        module, absolute = _import_file(path), str(path)
     elif name and all(part.isidentifier() for part in source.split(".")):
         module, absolute = _import(source, folder), source
     elif target in bundled_names():
@@ -89,16 +88,24 @@ def _import(name: str, folder: Path) -> ModuleType:
         ) from None
 
 
-def _run_file(path: Path) -> ModuleType:
-    """Run the file afresh, so that a process that lives long still gets today's code."""
+def _import_file(path: Path) -> ModuleType:
+    """The file's module. As with `import`, its package comes first, and it runs only once."""
     if not path.is_file():
         raise TargetError(f"There is no file {path}. Check the path.")
-    spec = spec_from_file_location(_module_name(path), path)
-    assert spec is not None
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    # Not the spec's loader, whose cache misses an edit made within the same second.
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    return module
+    name = _module_name(path)
+    if package := name.rpartition(".")[0]:
+        import_module(package)
+    if name not in sys.modules:
+        spec = spec_from_file_location(name, path)
+        assert spec is not None
+        module = sys.modules[name] = module_from_spec(spec)
+        try:
+            # Not the spec's loader, whose cache misses an edit made within the same second.
+            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
 
 
 def _module_name(path: Path) -> str:

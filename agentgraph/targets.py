@@ -14,9 +14,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agentgraph.api.graph import Graph
-from agentgraph.api.run import Run
-from agentgraph.api.store import Store
+from agentgraph import Graph, Run, Store
 from agentgraph.journal.events import Event
 from agentgraph.runtime.hosts import Listener
 from agentgraph.stores.base import RunInfo

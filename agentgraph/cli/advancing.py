@@ -1,6 +1,6 @@
 """What every command that advances a run does around it: progress, outcome, picture, exit code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,15 @@ from typer import Exit
 
 from agentgraph import AgentGraphError, Run
 from agentgraph.cli.errors import ExitCode, report
-from agentgraph.cli.output import note, one_line, print_json, readable_json, say, stdout_reserved
-from agentgraph.cli.pictures import check_picture, leave_picture
-from agentgraph.cli.summaries import headline, next_moves, run_json
+from agentgraph.cli.options import DEFAULT_STORE, DrawOption, JsonOption, ModelOption, StoreOption
+from agentgraph.cli.output import note, one_line, print_json, readable_json, say
+from agentgraph.cli.pictures import leave_picture
+from agentgraph.cli.summaries import headline, offer_next_moves, run_json
 from agentgraph.journal.events import Event, RunStarted, StepFinished
-from agentgraph.runtime.hosts import Listener
 from agentgraph.targets import ASKED_FOR, Target
+
+Verb = Callable[..., Run[Any]]
+"""One of a target's verbs, with all its arguments but `on_event`."""
 
 _EXIT_CODES = {"done": ExitCode.DONE, "paused": ExitCode.PAUSED, "cancelled": ExitCode.CANCELLED}
 
@@ -29,19 +32,16 @@ class Outcome:
     error: BaseException | None = None
 
     @classmethod
-    def of(
-        cls, verb: Callable[[Listener], Run[Any]], listener: Listener | None = None
-    ) -> "Outcome":
+    def of(cls, verb: Verb, on_event: Callable[[Event], None] = lambda _: None) -> "Outcome":
         """Call `verb`. An error from before the run began is a refusal, and passes through."""
         begun: set[str] = set()
 
         def listen(event: Event) -> None:
             begun.add(event.run_id)
-            if listener:
-                listener(event)
+            on_event(event)
 
         try:
-            return cls(verb(listen))
+            return cls(verb(on_event=listen))
         except BaseException as error:
             run = getattr(error, "run", None)
             if isinstance(run, Run) and run.id in begun:
@@ -63,29 +63,30 @@ class Outcome:
         return ExitCode.FAILED if self.error else _EXIT_CODES[self.run.status]
 
 
-@dataclass(frozen=True)
-class Presentation:
-    """How the user wants a run shown. `here` is where they typed the command."""
+@dataclass(frozen=True, kw_only=True)
+class Advancing:
+    """The options of every command that advances a run. `here` is where the command was typed."""
 
-    location: str
-    picture: Path | None
-    as_json: bool
-    temporal: str | None = None
-    here: Path = field(default_factory=Path.cwd)
+    model: ModelOption = None
+    location: StoreOption = DEFAULT_STORE
+    picture: DrawOption = None
+    as_json: JsonOption = False
+    here: Path = field(init=False, default_factory=Path.cwd)
 
-    def __post_init__(self) -> None:
-        if self.picture:
-            check_picture(self.picture)
-
-    def advance(self, target: Target, verb: Callable[[Listener], Run[Any]]) -> NoReturn:
+    def advance(self, target: Target, verb: Verb) -> NoReturn:
         """Call one of the target's verbs, show how the run went, and exit."""
         announce_model(target)
-        with stdout_reserved(self.as_json):
-            outcome = Outcome.of(verb, partial(_note_progress, target))
-        self.conclude(outcome, target.origin.folder, _result(target, outcome.run))
+        outcome = Outcome.of(verb, partial(_note_progress, target))
+        is_said = target.agent is not None and target.agent.display != "off"
+        self.conclude(outcome, Path(target.origin.folder), is_said=is_said)
 
-    def conclude(self, outcome: Outcome, folder: str, result: str | None) -> NoReturn:
-        """Show how a run went, and exit. `result` is what to print if it is done."""
+    def conclude(
+        self, outcome: Outcome, folder: Path, *, is_said: bool = False, via: Sequence[str] = ()
+    ) -> NoReturn:
+        """Show how a run that worked in `folder` went, and exit.
+
+        Its result `is_said` if an agent printed it on the way. The commands offered end with `via`.
+        """
         run, status = outcome.run, outcome.status
         if outcome.error:
             report(outcome.error)
@@ -94,11 +95,11 @@ class Presentation:
             extra = {"output": _output(run), "picture": picture and str(picture)}
             print_json(run_json(run, status) | extra)
         else:
-            if result is not None and status == "done":
-                say(result)
+            if status == "done" and not is_said:
+                text = _agents_text(run)
+                say(readable_json(run.record.top.state) if text is None else text)
             note(headline(run, status))
-            for line in next_moves(run, status, self.location, temporal=self.temporal):
-                (say if status == "paused" else note)(line)
+            offer_next_moves(run, status, self.location, via)
             if picture:
                 note(f"Picture: {self._as_typed(picture)}")
         raise Exit(outcome.exit_code)
@@ -121,27 +122,36 @@ def _note_progress(target: Target, event: Event) -> None:
     if isinstance(event, RunStarted) and event.parent and event.parent.relation == "fork":
         # From behind a guard, this is an earlier step than the one that was asked for.
         note(f"Forked from step {event.parent.step} ({event.node}) of run {event.parent.id}")
-    elif isinstance(event, StepFinished) and not event.scope and not target.agent:
+    elif not target.agent:
         note_step(event)
 
 
-def note_step(event: StepFinished) -> None:
-    """Say which edge a step took."""
-    edge = f" --{event.edge}--> " if event.edge else " --> "
-    note(one_line(f"{event.node}{edge}{event.target or 'END'}"))
+def note_step(event: Event) -> None:
+    """Say which edge was taken, if `event` ends one of the run's own steps."""
+    if isinstance(event, StepFinished) and not event.scope:
+        edge = f" --{event.edge}--> " if event.edge else " --> "
+        note(one_line(f"{event.node}{edge}{event.target or 'END'}"))
+
+
+def _agents_text(run: Run[Any]) -> str | None:
+    """The text of a run that is done, unless it is a graph's."""
+    from agentgraph.agent import AgentRun, AgentState
+
+    if isinstance(run, AgentRun):
+        return run.text
+    # Where only workers have the code, its fields alone tell an agent's state from a graph's.
+    if isinstance(state := run.state, dict) and state.keys() >= AgentState.model_fields.keys():
+        return state["answer"] or ""
+    return None
 
 
 def _output(run: Run[Any]) -> Any:
-    """An agent's output as JSON. A graph has none, nor has a run that is not done."""
-    try:
-        return to_jsonable_python(getattr(run, "output", None))
-    except AgentGraphError:
-        return None
+    """An agent's output as JSON; without its code, its text. Other runs have none."""
+    from agentgraph.agent import AgentRun
 
-
-def _result(target: Target, run: Run[Any]) -> str | None:
     if run.status != "done":
         return None
-    if target.agent is None:
-        return readable_json(run.record.top.state)
-    return str(run) if target.agent.display == "off" else None
+    try:
+        return to_jsonable_python(run.output) if isinstance(run, AgentRun) else _agents_text(run)
+    except AgentGraphError:  # it reached its limit with no answer to parse
+        return None

@@ -1,5 +1,7 @@
 """The table of commands."""
 
+from collections.abc import Callable
+
 import typer
 
 from agentgraph.cli import (
@@ -17,7 +19,7 @@ from agentgraph.cli import (
     ui,
     worker,
 )
-from agentgraph.cli.errors import Commands, common_options
+from agentgraph.cli.group import Commands, common_options, spread
 
 app = typer.Typer(
     cls=Commands,
@@ -29,22 +31,26 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-app.command("run")(run.run)
-app.command("chat")(chat.chat)
-app.command("runs")(listing.runs)
-app.command("show")(listing.show)
-app.command("draw")(draw.draw)
-app.command("diff")(diff.diff)
-app.command("ui")(ui.ui)
-app.command("worker")(worker.worker)
-app.command("approve")(answering.approve)
-app.command("deny")(answering.deny)
-app.command("answer")(answering.answer)
-app.command("recover")(continuing.recover)
-app.command("fork")(continuing.fork)
-app.command("replay")(replay.replay)
-app.command("cancel")(housekeeping.cancel)
-app.command("delete")(housekeeping.delete)
-app.command("check")(check.check)
-app.command("import")(housekeeping.import_run)
-app.command("export")(export.export)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run.run,
+    "chat": chat.chat,
+    "runs": listing.runs,
+    "show": listing.show,
+    "draw": draw.draw,
+    "diff": diff.diff,
+    "ui": ui.ui,
+    "worker": worker.worker,
+    "approve": answering.approve,
+    "deny": answering.deny,
+    "answer": answering.answer,
+    "recover": continuing.recover,
+    "fork": continuing.fork,
+    "replay": replay.replay,
+    "cancel": housekeeping.cancel,
+    "delete": housekeeping.delete,
+    "check": check.check,
+    "import": housekeeping.import_run,
+    "export": export.export,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(spread(command))

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import Annotated
 
@@ -12,9 +13,9 @@ from agentgraph import AgentGraphError, Store, open_store
 from agentgraph.cli.advancing import Outcome, announce_model
 from agentgraph.cli.errors import ExitCode, UsageError, report
 from agentgraph.cli.options import DEFAULT_STORE, ModelOption, StoreOption, TargetArgument
-from agentgraph.cli.output import note, say
+from agentgraph.cli.output import note
 from agentgraph.cli.stores import command_line, stored_run
-from agentgraph.cli.summaries import next_moves
+from agentgraph.cli.summaries import offer_next_moves
 from agentgraph.targets import Target, load_target, target_of
 
 _HELP = "/new forgets the history, and /quit or Ctrl-D leaves. Ctrl-C stops a turn."
@@ -59,7 +60,7 @@ class _Chat:
         """Take turns until the user leaves or a run pauses."""
         worst = ExitCode.DONE
         for line in _lines():
-            if line in ("/quit", "/exit"):
+            if line == "/quit":
                 break
             if line == "/new":
                 self._agent.reset()
@@ -75,11 +76,7 @@ class _Chat:
 
     def _turn(self, query: str, store: Store) -> ExitCode:
         try:
-            outcome = Outcome.of(
-                lambda listen: self._target.run(
-                    query, store=store, after=self._after, on_event=listen
-                )
-            )
+            outcome = Outcome.of(partial(self._target.run, query, store=store, after=self._after))
         except (AgentGraphError, KeyboardInterrupt) as error:  # before the run began
             report(error)
             return ExitCode.FAILED
@@ -93,7 +90,7 @@ class _Chat:
             f"{total.total_tokens:,} in this chat"
         )
         if run.status == "paused":
-            say("\n".join(next_moves(run, run.status, self._location)))
+            offer_next_moves(run, run.status, self._location)
         return outcome.exit_code
 
 

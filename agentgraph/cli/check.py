@@ -7,7 +7,7 @@ from typer import Exit
 from agentgraph import DriftError, Store, StoreError
 from agentgraph.cli.errors import ExitCode
 from agentgraph.cli.options import DEFAULT_STORE, JsonOption, StoreOption, TargetArgument
-from agentgraph.cli.output import one_line, print_json, say, stdout_reserved
+from agentgraph.cli.output import one_line, print_json, say
 from agentgraph.cli.stores import store_or_empty
 from agentgraph.cli.summaries import status_of
 from agentgraph.stores.base import RunInfo
@@ -19,12 +19,11 @@ def check(
     name: TargetArgument, location: StoreOption = DEFAULT_STORE, as_json: JsonOption = False
 ) -> None:
     """List the unfinished runs that this code would strand."""
-    with stdout_reserved(as_json):
-        target = load_target(name)
-        with store_or_empty(location) as store:
-            unfinished = store.runs(status=("running", "paused", "failed", "cancelled"))
-            own = [info for info in unfinished if _belongs_to(target, info)]
-            stranded = [(info, why) for info in own if (why := _obstacle(target, store, info))]
+    target = load_target(name)
+    with store_or_empty(location) as store:
+        unfinished = store.runs(status=("running", "paused", "failed", "cancelled"))
+        own = [info for info in unfinished if _belongs_to(target, info)]
+        stranded = [(info, why) for info in own if (why := _obstacle(target, store, info))]
     passed_over = len(unfinished) - len(own)
     if as_json:
         listed = [{"id": i.id, "status": status_of(i), "reason": why} for i, why in stranded]

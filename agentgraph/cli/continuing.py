@@ -1,40 +1,65 @@
 """`agentgraph recover` and `fork`, and how any command takes up a stored run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from typer import Option
 
-from agentgraph.cli.advancing import Presentation
+from agentgraph import Store
+from agentgraph.cli.advancing import Advancing, Verb
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.inputs import parse_json
-from agentgraph.cli.options import (
-    DEFAULT_STORE,
-    DrawOption,
-    JsonOption,
-    MaxStepsOption,
-    ModelOption,
-    RunArgument,
-    StoreOption,
-    TargetOption,
-    TemporalOption,
-)
-from agentgraph.cli.output import note, stdout_reserved
+from agentgraph.cli.options import MaxStepsOption, RunArgument, TargetOption, TemporalOption
+from agentgraph.cli.output import note
 from agentgraph.cli.scheduling import client_for, follow
 from agentgraph.cli.stores import command_line, stored_run
 from agentgraph.cli.summaries import status_of
 from agentgraph.stores.base import RunInfo
 from agentgraph.targets import Origin, Target, target_of
 
+if TYPE_CHECKING:
+    from agentgraph.distributed import Client
+
+_RECOVERABLE = ("crashed", "failed", "cancelled", "queued")
 _FITTING_COMMAND = {"running": "cancel", "queued": "show", "paused": "show", "done": "show"}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Continuing(Advancing):
+    """The options of every command that goes on from a stored run."""
+
+    code: TargetOption = None
+
+    def require(self, info: RunInfo, *statuses: str, otherwise: str) -> None:
+        """Refuse a run in any other status, before its code is loaded."""
+        if (status := status_of(info)) not in statuses:
+            command = command_line(self.location, _FITTING_COMMAND.get(status, "recover"), info.id)
+            advice = "Wait for it, or stop it with" if status == "running" else "Try"
+            raise UsageError(f"Run {info.id} is {status}, so {otherwise}. {advice}: {command}")
+
+    def go_on(self, store: Store, info: RunInfo, verb: Verb, **arguments: Any) -> NoReturn:
+        """Call `verb`, a method of `Target`, on the run in this process, and exit."""
+        with taken_up(info, self.code, self.model) as target:
+            self.advance(target, partial(verb, target, info.id, store=store, **arguments))
+
+    def hand_over(
+        self, store: Store, info: RunInfo, temporal: str, request: Callable[["Client"], None]
+    ) -> NoReturn:
+        """Make a `request` of the workers, follow the run from there, and exit."""
+        client = client_for(store, temporal, self.code, self.model)
+        seen = len(store.load(info.id).events)
+        request(client)
+        self.conclude(
+            follow(client, info.id, seen, self.location), self.here, via=["--temporal", temporal]
+        )
+
+
 @contextmanager
-def taken_up(
-    info: RunInfo, code: str | None, model: str | None, as_json: bool = False
-) -> Iterator[Target]:
+def taken_up(info: RunInfo, code: str | None, model: str | None) -> Iterator[Target]:
     """A stored run's target. Unless `code` names other code, work in the folder where it began."""
     origin, here = Origin.of(info), Path.cwd()
     folder = Path(origin.folder) if origin and code is None else here
@@ -43,56 +68,25 @@ def taken_up(
             f"Run {info.id} began in {folder}, which is gone. Name its code with --target."
         )
     if origin and Path(origin.folder) != here:
-        note(
-            f"Working in {folder}. The run began {'there' if code is None else 'in ' + origin.folder}."
-        )
+        began = "there" if code is None else f"in {origin.folder}"
+        note(f"Working in {folder}. The run began {began}.")
     with chdir(folder):
-        with stdout_reserved(as_json):
-            target = target_of(info, code, model)
-        yield target
-
-
-def require_status(info: RunInfo, location: str, *allowed: str, otherwise: str) -> None:
-    """Refuse a run in any other status, before its code is loaded."""
-    if (status := status_of(info)) not in allowed:
-        command = command_line(location, _FITTING_COMMAND.get(status, "recover"), info.id)
-        advice = "Wait for it, or stop it with" if status == "running" else "Try"
-        raise UsageError(f"Run {info.id} is {status}, so {otherwise}. {advice}: {command}")
+        yield target_of(info, code, model)
 
 
 def recover(
     run: RunArgument,
     max_steps: MaxStepsOption = None,
-    code: TargetOption = None,
-    model: ModelOption = None,
-    location: StoreOption = DEFAULT_STORE,
     temporal: TemporalOption = None,
-    picture: DrawOption = None,
-    as_json: JsonOption = False,
+    *,
+    options: Continuing,
 ) -> None:
     """Go on with a run that crashed, failed or was cancelled."""
-    presentation = Presentation(location, picture, as_json, temporal)
-    with stored_run(location, run) as (store, info):
-        require_status(
-            info,
-            location,
-            "crashed",
-            "failed",
-            "cancelled",
-            "queued",
-            otherwise="there is nothing to recover",
-        )
-        if temporal is not None:
-            client, seen = client_for(store, temporal, code, model), len(store.load(info.id).events)
-            client.recover(info.id, max_steps=max_steps)
-            follow(presentation, client, info.id, seen)
-        with taken_up(info, code, model, as_json) as target:
-            presentation.advance(
-                target,
-                lambda listen: target.recover(
-                    info.id, store=store, max_steps=max_steps, on_event=listen
-                ),
-            )
+    with stored_run(options.location, run) as (store, info):
+        options.require(info, *_RECOVERABLE, otherwise="there is nothing to recover")
+        if temporal is None:
+            options.go_on(store, info, Target.recover, max_steps=max_steps)
+        options.hand_over(store, info, temporal, lambda c: c.recover(info.id, max_steps=max_steps))
 
 
 def fork(
@@ -104,22 +98,13 @@ def fork(
         list[str] | None,
         Option("--set", metavar="FIELD=JSON", help="Change a field of the state. Repeatable."),
     ] = None,
-    code: TargetOption = None,
-    model: ModelOption = None,
-    location: StoreOption = DEFAULT_STORE,
-    picture: DrawOption = None,
-    as_json: JsonOption = False,
+    *,
+    options: Continuing,
 ) -> None:
     """Start a new run from a step of another."""
-    presentation = Presentation(location, picture, as_json)
     changes = dict(map(_change, settings or ()))
-    with stored_run(location, run) as (store, info), taken_up(info, code, model, as_json) as target:
-        presentation.advance(
-            target,
-            lambda listen: target.fork(
-                info.id, at=at, changes=changes, store=store, on_event=listen
-            ),
-        )
+    with stored_run(options.location, run) as (store, info):
+        options.go_on(store, info, Target.fork, at=at, changes=changes)
 
 
 def _change(setting: str) -> tuple[str, Any]:

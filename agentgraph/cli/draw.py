@@ -9,7 +9,7 @@ from typer import Argument, Option
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.options import DEFAULT_STORE, StoreOption
 from agentgraph.cli.output import say
-from agentgraph.cli.pictures import check_picture
+from agentgraph.cli.pictures import checked_picture
 from agentgraph.cli.stores import existing_store, stored_run
 from agentgraph.target_code import bundled_names, load_code
 from agentgraph.text import without_password
@@ -30,6 +30,7 @@ def draw(
         Path | None,
         Argument(
             metavar="[FILE]",
+            callback=checked_picture,
             help="The suffix is the format: .svg, .png, .pdf, .dot, .mmd or, for a run, .html. "
             "By default graph.svg, runs.svg or run.svg.",
         ),
@@ -46,12 +47,13 @@ def draw(
     is_run = bool(_RUN_NAME.fullmatch(name)) and name not in bundled_names()
     if is_run and with_runs:
         raise UsageError(f"--runs takes a graph or an agent, and {name} names a run. Leave it out.")
-    file = (
-        file or Path(f"{'run' if is_run else 'runs' if with_runs else 'graph'}.svg")
-    ).expanduser()
-    check_picture(file)
-    picture = _run(name, location) if is_run else _graph(name, location, limit if with_runs else 0)
-    picture.save(file)
+    if is_run:
+        picture, default = _run(name, location), "run.svg"
+    elif with_runs:
+        picture, default = _traffic(name, location, limit), "runs.svg"
+    else:
+        picture, default = load_code(name, Path.cwd()).subject.draw(), "graph.svg"
+    picture.save(file := file or Path(default))
     say(f"Picture: {file}")
 
 
@@ -60,13 +62,10 @@ def _run(name: str, location: str) -> Picture:
         return store.load(info.id).draw()
 
 
-def _graph(name: str, location: str, runs: int) -> Picture:
-    subject = load_code(name, Path.cwd()).subject
-    if not runs:
-        return subject.draw()
-    shape = subject.plan.shape
+def _traffic(name: str, location: str, limit: int) -> Picture:
+    shape = load_code(name, Path.cwd()).subject.plan.shape
     with existing_store(location) as store:
-        found = store.runs(graph=shape.name, limit=runs)
+        found = store.runs(graph=shape.name, limit=limit)
         if not found:
             raise UsageError(
                 f"There is no run of {shape.name} in {without_password(location)}. "

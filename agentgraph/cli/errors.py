@@ -1,27 +1,22 @@
-"""Exit codes, and the one place where an exception or a warning becomes a line."""
+"""Exit codes, and the one place where an exception becomes a line."""
 
-import sys
 import sysconfig
 import traceback
-import warnings
-from contextlib import suppress
 from contextvars import ContextVar
 from enum import IntEnum
 from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
 
 import typer
-from typer.core import TyperGroup
 
 import agentgraph
+from agentgraph import AgentGraphError
 from agentgraph.cli.output import note, one_line
-from agentgraph.errors import AgentGraphError
 from agentgraph.journal.failure import Failure
 from agentgraph.text import redact, shorten
 
 _LONGEST_MESSAGE = 2000
-_wants_traceback = ContextVar("wants_traceback", default=False)
+wants_traceback = ContextVar("wants_traceback", default=False)
 
 
 class ExitCode(IntEnum):
@@ -39,57 +34,9 @@ class UsageError(AgentGraphError):
     """A command cannot do what it was asked. The message names the cause and the fix."""
 
 
-def _note_traceback(given: bool) -> None:
-    _wants_traceback.set(given or _wants_traceback.get())
-
-
-def common_options(
-    _: Annotated[
-        bool,
-        typer.Option(
-            "--traceback",
-            callback=_note_traceback,
-            expose_value=False,
-            help="Show the traceback of an error.",
-        ),
-    ] = False,
-) -> None:
-    """The options that every command takes, before or after its name."""
-    from agentgraph.models.settings import read_dotenv
-
-    # Reading it marks its keys as secrets. A command that needs the file reports a bad one.
-    with suppress(AgentGraphError):
-        read_dotenv()
-
-
-class Commands(TyperGroup):
-    """Hands the common options to every command, and ends each mistake with one line."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        for command in self.commands.values():
-            command.params += self.params
-
-    def main(self, args: Any = None, *more: Any, **options: Any) -> NoReturn:
-        args = (sys.argv[1:] if args is None else args) or ["--help"]
-        _wants_traceback.set(False)
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            try:
-                code = super().main(args, *more, **{**options, "standalone_mode": False})
-            except Exception as error:
-                report(error)
-                code = ExitCode.REFUSED
-        sys.exit(int(code or ExitCode.DONE))
-
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    note(f"Warning: {one_line(str(message))}")
-
-
 def report(error: BaseException) -> None:
     """Print an error as one line, after its traceback if that was asked for."""
-    if _wants_traceback.get():
+    if wants_traceback.get():
         note("".join(traceback.format_exception(error)).rstrip())
     if isinstance(error, KeyboardInterrupt):
         note("\nInterrupted.")

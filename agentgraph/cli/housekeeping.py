@@ -74,8 +74,10 @@ def delete(
             family += store.runs(parent=parent.id)
         deleted = store.delete(info.id, cascade=cascade)
     for member in family:
-        if origin := Origin.of(member):
-            default_picture(origin.folder, member.id).unlink(missing_ok=True)
+        origin = Origin.of(member)
+        # A run that workers had, or that went on with --target, left its picture where the user was.
+        for folder in (Path.cwd(), *([Path(origin.folder)] if origin else [])):
+            default_picture(folder, member.id).unlink(missing_ok=True)
     if as_json:
         print_json({"deleted": deleted})
     else:

@@ -11,7 +11,7 @@ from agentgraph import Store
 from agentgraph.cli.options import DEFAULT_STORE, JsonOption, RunArgument, StoreOption
 from agentgraph.cli.output import note, one_line, print_json, readable_json, say
 from agentgraph.cli.stores import store_or_empty, stored_run
-from agentgraph.cli.summaries import next_moves, question_json, run_json, status_of
+from agentgraph.cli.summaries import offer_next_moves, question_json, run_json, status_of
 from agentgraph.journal.events import Status
 from agentgraph.journal.steps import Step
 from agentgraph.stores.base import RunInfo
@@ -115,9 +115,8 @@ def show(
         say(one_line(f"Target: {origin.code}{model}"))
     if with_state:
         say(readable_json(loaded.state))
-    temporal = "ADDRESS" if info.scheduled else None
-    for line in next_moves(loaded, status, location, origin is not None, temporal):
-        say(line)
+    via = ["--temporal", "ADDRESS"] if info.scheduled else [] if origin else ["--target", "TARGET"]
+    offer_next_moves(loaded, status, location, via)
 
 
 def _step_json(step: Step) -> dict[str, Any]:

@@ -5,11 +5,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from agentgraph.cli.output import reserve_stdout
+from agentgraph.cli.pictures import checked_picture
+
 DEFAULT_STORE = ".agentgraph/runs.db"
-_TARGET_FORMS = "a bundled name, file.py, file.py:name or module:name"
+STORE_VARIABLE = "AGENTGRAPH_STORE"
 
 TargetArgument = Annotated[
-    str, Argument(metavar="TARGET", help=f"The graph or agent: {_TARGET_FORMS}.")
+    str,
+    Argument(
+        metavar="TARGET",
+        help="The graph or agent: a bundled name, file.py, file.py:name or module:name.",
+    ),
 ]
 RunArgument = Annotated[
     str, Argument(metavar="RUN", help="A run's id, the start of it, or 'last'.")
@@ -23,7 +30,7 @@ StoreOption = Annotated[
     Option(
         "--store",
         metavar="STORE",
-        envvar="AGENTGRAPH_STORE",
+        envvar=STORE_VARIABLE,
         help="Where runs are kept: a file, or a postgresql:// URL.",
     ),
 ]
@@ -47,10 +54,24 @@ ModelOption = Annotated[
 DrawOption = Annotated[
     Path | None,
     Option(
-        "--draw", metavar="FILE", help="Where the run's picture goes; the suffix is its format."
+        "--draw",
+        metavar="FILE",
+        callback=checked_picture,
+        help="Where the picture goes; the suffix is its format.",
     ),
 ]
 MaxStepsOption = Annotated[
     int | None, Option(min=1, metavar="N", help="The most steps that a graph's run may take.")
 ]
-JsonOption = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on stdout.")]
+
+
+def _prepare_for_json(wanted: bool) -> bool:
+    if wanted:
+        reserve_stdout()
+    return wanted
+
+
+JsonOption = Annotated[
+    bool,
+    Option("--json", callback=_prepare_for_json, help="Print JSON, and nothing else, on stdout."),
+]

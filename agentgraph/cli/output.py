@@ -3,27 +3,39 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from typing import Any, TextIO
 
 from agentgraph.runtime.masking import for_a_person
-from agentgraph.text import known_secrets, redact, visible
+from agentgraph.text import known_secrets, redact, visible, without
+
+diversion = ExitStack()
+"""Closing this undoes `reserve_stdout`."""
 
 
-def say(text: str = "") -> None:
+def say(text: str) -> None:
     """Print a result."""
-    _write(text, sys.stdout)
+    _write(redact(text), sys.stdout)
+
+
+def say_in_full(text: str) -> None:
+    """Print what a person is to decide on. Text must not escape them by looking like a key."""
+    _write(without(known_secrets(), text), sys.stdout)
 
 
 def note(text: str = "") -> None:
     """Print a remark."""
-    _write(text, sys.stderr)
+    _write(redact(text), sys.stderr)
+
+
+def warn(text: str) -> None:
+    """Print a warning."""
+    note(f"Warning: {one_line(text)}")
 
 
 def _write(text: str, screen: TextIO) -> None:
     encoding = screen.encoding or "utf-8"
-    safe = visible(redact(text)).encode(encoding, "backslashreplace").decode(encoding)
+    safe = visible(text).encode(encoding, "backslashreplace").decode(encoding)
     print(safe, file=screen, flush=True)
 
 
@@ -38,24 +50,18 @@ def readable_json(value: Any) -> str:
     return json.dumps(value, indent=2, ensure_ascii=not is_unicode)
 
 
-def print_json(value: Any) -> None:
-    """Print JSON for a script. It is ASCII, so it holds no control characters."""
-    print(json.dumps(for_a_person(value, known_secrets()), indent=2), flush=True)
-
-
-@contextmanager
-def stdout_reserved(reserved: bool) -> Iterator[None]:
-    """Send to stderr whatever the user's code, or a program that it starts, prints meanwhile."""
-    if not reserved:
-        yield
-        return
+def reserve_stdout() -> None:
+    """Until `print_json`, send to stderr what the user's code, or a program that it starts, prints."""
     sys.stdout.flush()
     saved = os.dup(1)
+    diversion.callback(os.close, saved)
+    diversion.callback(os.dup2, saved, 1)
+    diversion.callback(sys.stdout.flush)
     os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+    diversion.enter_context(redirect_stdout(sys.stderr))
+
+
+def print_json(value: Any) -> None:
+    """Print JSON for a script. It is ASCII, so it holds no control characters."""
+    diversion.close()
+    print(json.dumps(for_a_person(value, known_secrets()), indent=2), flush=True)

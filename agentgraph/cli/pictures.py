@@ -6,27 +6,30 @@ from typing import Any
 
 from agentgraph import AgentGraphError, Run
 from agentgraph.cli.errors import UsageError
-from agentgraph.cli.output import note, one_line
+from agentgraph.cli.output import warn
 from agentgraph.view import check_suffix
 
 
-def default_picture(folder: str, run_id: str) -> Path:
+def default_picture(folder: Path, run_id: str) -> Path:
     """Where the picture goes of a run that works in `folder`."""
-    return Path(folder, ".agentgraph", f"{run_id}.svg")
+    return folder / ".agentgraph" / f"{run_id}.svg"
 
 
-def check_picture(path: Path) -> None:
-    """Refuse a path that could not take the picture, before a run is spent on it."""
-    check_suffix(path)
+def checked_picture(path: Path | None) -> Path | None:
+    """`path`, unless it could not take a picture, which is best known before a run is spent on it."""
+    if path is None:
+        return None
+    check_suffix(path := path.expanduser())
     nearest = next(place for place in (path, *path.parents) if place.exists())
     fits = nearest.is_file() if nearest == path else nearest.is_dir()
     if not (fits and os.access(nearest, os.W_OK)):
         raise UsageError(
             f"Cannot draw {path}, because of {nearest}. Choose a path that you may write."
         )
+    return path
 
 
-def leave_picture(run: Run[Any], path: Path | None, folder: str) -> Path | None:
+def leave_picture(run: Run[Any], path: Path | None, folder: Path) -> Path | None:
     """Draw the run and give the path. A failure is a warning, since the run itself is safe."""
     try:
         if path is None:
@@ -36,6 +39,6 @@ def leave_picture(run: Run[Any], path: Path | None, folder: str) -> Path | None:
                 ignore.write_text("*\n")
         run.draw(path)
     except (OSError, AgentGraphError) as error:
-        note(f"Warning: The run's picture was not saved: {one_line(str(error))}")
+        warn(f"The run's picture was not saved: {error}")
         return None
     return path

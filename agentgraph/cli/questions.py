@@ -6,7 +6,7 @@ from typing import Any
 from agentgraph import Run
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.inputs import parse_json
-from agentgraph.cli.output import note
+from agentgraph.cli.output import warn
 from agentgraph.journal.steps import Question
 from agentgraph.state.schema import violation
 
@@ -95,9 +95,7 @@ def decision(question: Question, approved: bool, reason: str, always: bool = Fal
     if takes_decision(question):
         return {"approved": approved, "permanent": always, "reason": reason}
     if reason:
-        note(
-            f"Warning: The question {question.key!r} takes only yes or no, so --reason is dropped."
-        )
+        warn(f"The question {question.key!r} takes only yes or no, so --reason is dropped.")
     return approved
 
 

@@ -1,25 +1,16 @@
 """`agentgraph run`."""
 
-import json
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from agentgraph import Graph, open_store
-from agentgraph.cli.advancing import Presentation
+from agentgraph.cli.advancing import Advancing, Outcome
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.inputs import parse_json, read_text
-from agentgraph.cli.options import (
-    DEFAULT_STORE,
-    DrawOption,
-    JsonOption,
-    MaxStepsOption,
-    ModelOption,
-    StoreOption,
-    TargetArgument,
-    TemporalOption,
-)
-from agentgraph.cli.output import say, stdout_reserved
+from agentgraph.cli.options import MaxStepsOption, TargetArgument, TemporalOption
+from agentgraph.cli.output import print_json, say
 from agentgraph.cli.scheduling import client_for, follow, require_shared
 from agentgraph.targets import load_target
 
@@ -37,8 +28,6 @@ def run(
     name: TargetArgument,
     argument: InputArgument = None,
     max_steps: MaxStepsOption = None,
-    model: ModelOption = None,
-    location: StoreOption = DEFAULT_STORE,
     temporal: TemporalOption = None,
     key: Annotated[
         str | None,
@@ -47,34 +36,34 @@ def run(
     detach: Annotated[
         bool, Option("--detach", help="With --temporal: print the run's id, and do not wait.")
     ] = False,
-    picture: DrawOption = None,
-    as_json: JsonOption = False,
+    *,
+    options: Advancing,
 ) -> None:
     """Run a graph or an agent, and draw the run."""
-    presentation = Presentation(location, picture, as_json, temporal)
     if temporal is not None:
-        require_shared(location)
+        require_shared(options.location)
     elif key is not None or detach:
         raise UsageError("--key and --detach are for runs on workers. Add --temporal ADDRESS.")
-    with stdout_reserved(as_json):
-        target = load_target(name, model)
+    target = load_target(name, options.model)
     given = target.default_input if argument is None else read_text(argument)
     if isinstance(target.subject, Graph):
         given = _state(target.subject, "{}" if given is None else given)
     elif not (isinstance(given, str) and given.strip()):
         raise UsageError(f'An agent needs a query, as in: agentgraph run {name} "Hello"')
-    with open_store(location) as store:
-        if temporal is not None:
-            client = client_for(store, temporal, model)
-            id = client.submit(target.subject, given, key=key, **target.limit(max_steps))
-            if not detach:
-                follow(presentation, client, id, 0, target)
-            say(json.dumps({"id": id}) if as_json else id)
-            return
-        presentation.advance(
-            target,
-            lambda listen: target.run(given, store=store, max_steps=max_steps, on_event=listen),
-        )
+    with open_store(options.location) as store:
+        if temporal is None:
+            options.advance(target, partial(target.run, given, store=store, max_steps=max_steps))
+        client = client_for(store, temporal, options.model)
+        id = client.submit(target.subject, given, key=key, **target.limit(max_steps))
+        if not detach:
+            outcome = follow(client, id, 0, options.location)
+            if target.agent and outcome.status == "done":  # only its code can parse its output
+                outcome = Outcome(target.load(id, store=store))
+            options.conclude(outcome, options.here, via=["--temporal", temporal])
+    if options.as_json:
+        print_json({"id": id})
+    else:
+        say(id)
 
 
 def _state(graph: Graph[Any, Any], given: Any) -> Any:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import threading
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING
 
 from typer import Exit
 
-from agentgraph import AgentGraphError, AnswerError, Run, Store
-from agentgraph.cli.advancing import Outcome, Presentation, note_step
+from agentgraph import AgentGraphError, AnswerError, Store
+from agentgraph.cli.advancing import Outcome, note_step
 from agentgraph.cli.errors import ExitCode, UsageError
-from agentgraph.cli.output import note, readable_json
+from agentgraph.cli.output import note
 from agentgraph.cli.stores import command_line
-from agentgraph.journal.events import AnswerRejected, StepFinished
-from agentgraph.targets import Target
+from agentgraph.journal.events import AnswerRejected
 
 if TYPE_CHECKING:
     from agentgraph.distributed import Client
@@ -43,10 +41,8 @@ def client_for(store: Store, temporal: str, *local_options: str | None) -> Clien
     return Client(store, temporal)
 
 
-def follow(
-    presentation: Presentation, client: Client, id: str, start: int, target: Target | None = None
-) -> NoReturn:
-    """Show a run from event `start` until it stops, as if it ran here, and exit."""
+def follow(client: Client, id: str, start: int, location: str) -> Outcome:
+    """Show a run's steps from event `start` until it stops, as if it ran here."""
     error: Exception | None = None
     explainer = threading.Timer(_QUIET_SECONDS, _note_obstacle, [client, id])
     explainer.daemon = True
@@ -54,24 +50,16 @@ def follow(
     try:
         note(f"Run {id} is with the workers.")
         for event in client.stream(id, start=start):
-            if isinstance(event, StepFinished) and not event.scope:
-                note_step(event)
-            elif isinstance(event, AnswerRejected):
+            note_step(event)
+            if isinstance(event, AnswerRejected):
                 error = AnswerError(f"The question is still open, because {event.reason}.")
-        run: Run[Any] = client.wait(id)
+        run = client.wait(id)
     except KeyboardInterrupt:
-        note(f"\nThe run goes on. To stop it: {command_line(presentation.location, 'cancel', id)}")
+        note(f"\nThe run goes on. To stop it: {command_line(location, 'cancel', id)}")
         raise Exit(ExitCode.INTERRUPTED) from None
     finally:
         explainer.cancel()
-    if run.status == "failed":
-        error = AgentGraphError(str(run.error))
-    state = run.record.top.state
-    # With no code at hand, only its fields tell an agent's state from a graph's.
-    result = state["answer"] if {"messages", "answer"} <= state.keys() else readable_json(state)
-    if target and target.agent and run.status == "done":
-        run = target.load(id, store=run.store)
-    presentation.conclude(Outcome(run, error), str(Path.cwd()), result)
+    return Outcome(run, AgentGraphError(str(run.error)) if run.status == "failed" else error)
 
 
 def _note_obstacle(client: Client, id: str) -> None:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from agentgraph import Store, open_store
 from agentgraph.cli.errors import UsageError
-from agentgraph.cli.options import DEFAULT_STORE
+from agentgraph.cli.options import DEFAULT_STORE, STORE_VARIABLE
 from agentgraph.stores.base import RunInfo
 from agentgraph.text import without_password
 
 
-def is_missing(location: str) -> bool:
+def _is_missing(location: str) -> bool:
     """Whether opening `location` would make a new store on disk."""
     path = Path(location).expanduser()
     is_path = location != ":memory:" and "://" not in location
@@ -22,7 +22,7 @@ def is_missing(location: str) -> bool:
 
 def existing_store(location: str) -> Store:
     """The store at `location`, for a command that has no use for an empty one."""
-    if is_missing(location):
+    if _is_missing(location):
         raise UsageError(
             f"There is no store at {location}. Start a run here, or name a store with --store."
         )
@@ -31,7 +31,7 @@ def existing_store(location: str) -> Store:
 
 def store_or_empty(location: str) -> Store:
     """The store at `location`. The default one counts as empty until a run makes it."""
-    is_unused = location == DEFAULT_STORE and is_missing(location)
+    is_unused = location == DEFAULT_STORE and _is_missing(location)
     return open_store() if is_unused else existing_store(location)
 
 
@@ -45,7 +45,8 @@ def stored_run(location: str, name: str) -> Iterator[tuple[Store, RunInfo]]:
 def command_line(location: str, *words: str) -> str:
     """A command to paste into a shell, for the store at `location`."""
     shown = without_password(location)
+    is_implied = location == (os.environ.get(STORE_VARIABLE) or DEFAULT_STORE)
     # A URL without its password may not work, so leave it to the variable that has all of it.
-    is_secret_default = shown != location == os.environ.get("AGENTGRAPH_STORE")
-    store = [] if location == DEFAULT_STORE or is_secret_default else ["--store", shown]
+    is_left_out = is_implied and (location == DEFAULT_STORE or shown != location)
+    store = [] if is_left_out else ["--store", shown]
     return shlex.join(["agentgraph", *words, *store])

@@ -1,12 +1,12 @@
 """A run as JSON for scripts, and what a person can do with it next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from textwrap import indent
 from typing import Any
 
 from agentgraph import Run
-from agentgraph.cli.output import one_line, readable_json
+from agentgraph.cli.output import note, one_line, readable_json, say, say_in_full
 from agentgraph.cli.questions import is_approval, is_yes_or_no, may_be_permanent, wanted
 from agentgraph.cli.stores import command_line
 from agentgraph.journal.steps import Question
@@ -51,27 +51,26 @@ def question_json(question: Question) -> dict[str, Any]:
     return {name: getattr(question, name) for name in names}
 
 
-def next_moves(
-    run: Run[Any], status: str, location: str, has_origin: bool = True, temporal: str | None = None
-) -> Iterator[str]:
-    """Lines with a run's open questions, and the commands that take it further."""
-    target = [] if has_origin else ["--target", "TARGET"]
-    if temporal:
-        target = ["--temporal", temporal]
+def offer_next_moves(run: Run[Any], status: str, location: str, via: Sequence[str] = ()) -> None:
+    """Print a run's open questions, and the commands that take it further, each ending with `via`."""
     can_go_on = run.store.backend.durable
     for question in run.questions:
-        yield one_line(f"Question {question.id} ({question.key}): {question.prompt}")
-        if question.about is not None:
-            about = question.about["arguments"] if is_approval(question) else question.about
-            yield indent(readable_json(about), "    ")
-        if not (is_yes_or_no(question) or question.in_doubt):
-            yield f"    The answer is {wanted(question)}."
+        say_in_full("\n".join(_question_lines(question)))
         # Always by the question's id, so that a command run twice never answers the next question.
+        named = [run.id, "--question", question.id]
         for verb, *words in _answers(question) if can_go_on else ():
-            named = [run.id, "--question", question.id]
-            yield "  " + command_line(location, verb, *named, *words, *target)
+            say("  " + command_line(location, verb, *named, *words, *via))
     if status in ("crashed", "failed", "cancelled") and can_go_on:
-        yield f"To go on with it: {command_line(location, 'recover', run.id, *target)}"
+        note(f"To go on with it: {command_line(location, 'recover', run.id, *via)}")
+
+
+def _question_lines(question: Question) -> Iterator[str]:
+    yield one_line(f"Question {question.id} ({question.key}): {question.prompt}")
+    if question.about is not None:
+        about = question.about["arguments"] if is_approval(question) else question.about
+        yield indent(readable_json(about), "    ")
+    if not (is_yes_or_no(question) or question.in_doubt):
+        yield f"    The answer is {wanted(question)}."
 
 
 def _answers(question: Question) -> list[list[str]]:

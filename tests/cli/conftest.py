@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from tests.cli.driving import forget_modules_in
 from tests.loopback import Loopback
 
 
@@ -10,9 +11,7 @@ def own_imports(tmp_path, monkeypatch):
     """What one test loads as a target is gone before the next."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
-            del sys.modules[name]
+    forget_modules_in(tmp_path)
 
 
 @pytest.fixture

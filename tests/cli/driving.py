@@ -20,9 +20,16 @@ PATIENCE = 120  # Seconds after which a test that waits for a process has failed
 COMMAND = [sys.executable, "-m", "agentgraph"]
 
 
+def forget_modules_in(folder):
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(f"{folder}{os.sep}"):
+            del sys.modules[name]
+
+
 def cli(*words, code=0, stdin=None):
     """Run a command in this process, and check its exit code."""
     result = CliRunner().invoke(app, words, stdin, prog_name="agentgraph", catch_exceptions=False)
+    forget_modules_in(Path.cwd())  # the next command would be a new process
     assert result.exit_code == code, result.output
     return result
 

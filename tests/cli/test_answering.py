@@ -157,3 +157,11 @@ def test_ctrl_c_at_the_approval_runs_nothing(server):
         assert screen.exit_code() == 130
     assert cli_json("recover", "last", code=3)["node"] == "approve"
     assert not Path("sent.txt").exists()
+
+
+def test_a_call_cannot_hide_from_its_approver_by_looking_like_a_key(server):
+    disguised = "postgres://a:eve,mallory@ sk-and-everyone0in0the0address0book"
+    mail(server, f"{disguised} loopback-key-0123")
+    paused = cli("run", "mailer.py", "Go", code=3)
+    for result in (paused, cli("show", "last")):
+        assert f'"to": "{disguised} [redacted]"' in result.stdout.partition("\nQuestion ")[2]

@@ -181,3 +181,28 @@ def test_help_loads_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "approve" in result.stdout
     assert not loaded & {"openai", "torch", "graphviz", "networkx", "rich", "agentgraph.agent"}
+
+
+def test_json_is_alone_on_stdout_though_a_validator_prints():
+    validator = """
+    @model_validator(mode="after")
+    def check(self):
+        print("checking")
+        return self
+
+def double"""
+    write("counter.py", "from pydantic import model_validator" + COUNTER)
+    edit("counter.py", "\ndef double", validator)
+    assert cli_json("run", "counter.py", '{"n": 1}')["state"]["n"] == 2
+
+
+def test_a_picture_may_go_in_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("home").resolve()))
+    cli("run", "counter.py", "--draw=~/run.dot")
+    assert Path("home/run.dot").exists()
+
+
+def test_the_commands_name_the_default_store_if_the_variable_names_another(monkeypatch):
+    monkeypatch.setenv("AGENTGRAPH_STORE", "other.db")
+    [approve] = offered(cli("run", "refund", "--store", ".agentgraph/runs.db", code=3), "approve")
+    assert cli_json(*approve)["status"] == "done"

@@ -87,6 +87,17 @@ def test_delete_never_orphans_a_child():
     assert [path.stem for path in Path(".agentgraph").glob("*.svg")] == [other]
 
 
+def test_delete_removes_the_picture_that_a_run_left_here(monkeypatch):
+    run = refund()
+    Path("there").mkdir()
+    monkeypatch.chdir("there")
+    store = ["--store", "../.agentgraph/runs.db"]
+    cli("deny", run, "--target", "refund", *store)
+    monkeypatch.chdir("..")
+    cli("delete", run)
+    assert list(Path().rglob("*.svg")) == []
+
+
 @pytest.fixture
 def paused_form():
     write("form.py", asking(go="bool"))

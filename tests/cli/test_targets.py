@@ -180,3 +180,24 @@ def test_targets_serve_other_programs_than_the_command():
         target = target_of(store.find(run.id))
         run = target.resume(run.id, {run.questions[0].id: False}, store=store, by="web")
     assert run.path == ["triage", "review"]
+
+
+def test_a_file_that_its_package_imports():
+    write("shop/__init__.py", "from .main import graph")
+    write("shop/parts.py", COUNTER)
+    write("shop/main.py", "print('loading')\nfrom .parts import graph")
+    assert cli("run", "shop/main.py", "--json").stderr.count("loading") == 1
+
+
+def test_two_targets_in_one_file_share_its_module():
+    write("both.py", COUNTER + "other = Graph(Count, {double: END}, name='other')")
+    one, other = (load_target(f"both.py:{name}").subject for name in ("graph", "other"))
+    assert one.state_type is other.state_type
+
+
+def test_a_file_that_failed_to_load_is_tried_again():
+    write("count.py", "1 / 0")
+    with pytest.raises(ZeroDivisionError):
+        load_target("count.py")
+    write("count.py", COUNTER)
+    assert load_target("count.py").name == "Count"
