@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from agentgraph.agent import AgentDeps, AgentState
 from agentgraph.agent.approvals import Approver
 from agentgraph.agent.output import output_for
-from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.models import Message, Model, ToolCall
 from agentgraph.testing.scripted import ScriptedModel
 from agentgraph.tools.parameters import as_shown, read_arguments

@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from agentgraph import GraphError, Store, open_store
 from agentgraph.agent import Agent, AgentRun, ask_user
-from agentgraph.api.store import Store, open_store
-from agentgraph.errors import GraphError
 from agentgraph.journal.failure import Failure
 from agentgraph.runtime.driver import DrivenHost
-from agentgraph.testing.answering import answers_by_id
 from agentgraph.testing.given import GivenWorld
 from agentgraph.text import redact, shorten, visible
 
@@ -125,6 +123,10 @@ async def arun_cases(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
+    if not isinstance(agent, Agent):
+        raise GraphError(
+            f"run_cases takes an Agent, not a {type(agent).__name__}. For a graph, use run_graph."
+        )
     cases = list(cases)
     if not cases or not all(isinstance(case, Case) for case in cases):
         raise GraphError('Give one or more cases, such as [Case("What is 2+2?", "4")].')
@@ -169,7 +171,7 @@ async def _run_case(agent: Agent, case: Case) -> CaseResult:
     try:
         given = GivenWorld(case.answers)
         run = await agent.arun(case.query)
-        while answers := answers_by_id(given, run):
+        while answers := given.answers_to(run.questions, run):
             run = await agent.aresume(run, answers)
     except Exception as error:
         run, problem = getattr(error, "run", None) or run, str(Failure.of(error))

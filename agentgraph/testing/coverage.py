@@ -11,9 +11,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from agentgraph import Graph, GraphError
 from agentgraph.agent import Agent
-from agentgraph.api.graph import Graph, build_observers
-from agentgraph.errors import GraphError
+from agentgraph.api.graph import build_observers
 from agentgraph.graph.hints import defining_function
 from agentgraph.graph.nodes import Function, options_of
 from agentgraph.graph.plan import Plan

@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from agentgraph.errors import AgentGraphError
+from agentgraph import AgentGraphError
 from agentgraph.testing.coverage import Collector
 from agentgraph.testing.coverage_report import CoverageReport
 

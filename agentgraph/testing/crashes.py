@@ -1,25 +1,21 @@
 """Crashing a run at every point of its journal, to prove that recovery changes nothing."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from agentgraph import Graph, GraphError, Run, Store, StoreError
 from agentgraph.api import jobs
 from agentgraph.api.divergence import show_change
-from agentgraph.api.graph import Graph
-from agentgraph.api.run import Run
-from agentgraph.api.store import Store
-from agentgraph.errors import GraphError, StoreError
 from agentgraph.journal.events import EffectFailed, EffectFinished
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question, Track
-from agentgraph.models.base import Reply
+from agentgraph.models import Reply
 from agentgraph.runtime.world import Intent
 from agentgraph.state.base import S
-from agentgraph.stores.base import Position
 from agentgraph.stores.memory import MemoryBackend
 from agentgraph.testing.given import GivenWorld
 from agentgraph.testing.running import finish, plan_of
@@ -118,17 +114,9 @@ class _CrashingBackend(MemoryBackend):
         self.crash_at = crash_at
         self.points = 0
 
-    def append(
-        self,
-        run_id: str,
-        token: int,
-        seq: int,
-        lines: Sequence[bytes],
-        position: Position,
-        sync: bool,
-    ) -> bool:
+    def append(self, *args: Any, **options: Any) -> bool:
         self._pass_point()
-        cancelled = super().append(run_id, token, seq, lines, position, sync)
+        cancelled = super().append(*args, **options)
         self._pass_point()
         return cancelled
 

@@ -7,8 +7,7 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from agentgraph.api.run import Run
-from agentgraph.errors import GraphError, StoreError
+from agentgraph import GraphError, Run, StoreError
 from agentgraph.target_code import bundled_names
 from agentgraph.targets import Target
 from agentgraph.testing.recorded_step import RecordedStep

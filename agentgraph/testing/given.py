@@ -1,17 +1,17 @@
 """The outside of a run under test: answers and the outcomes of effects, given by key."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
-from agentgraph.errors import StateError
+from agentgraph import Run, StateError
 from agentgraph.journal.steps import Question, Track
-from agentgraph.models.base import Reply
+from agentgraph.models import Reply
 from agentgraph.runtime.signals import Halt
 from agentgraph.runtime.world import UNANSWERED, Intent, World
-from agentgraph.testing.scripted import ScriptedModel, ScriptError
+from agentgraph.testing.scripted import ScriptedModel, ScriptError, is_error
 from agentgraph.tools.results import ToolResult, render
 
 
@@ -27,12 +27,12 @@ def in_turn(*values: Any) -> InTurn:
     return InTurn(values)
 
 
-def full_key(track: Track, key: str) -> str:
+def _full_key(track: Track, key: str) -> str:
     """`key` after the keys of the children that it is inside, as in `research/search`."""
     return "/".join([*(child for _, child in track.address), key])
 
 
-class Supply:
+class _Supply:
     """The values that a test gave for one kind of key, and how often each key was wanted."""
 
     def __init__(self, kind: str, values: Mapping[str, Any] | None) -> None:
@@ -82,8 +82,8 @@ class GivenWorld(World):
     def __init__(
         self, answers: Mapping[str, Any] | None, effects: Mapping[str, Any] | None = None
     ) -> None:
-        self._answers = Supply("answer", answers)
-        self._effects = Supply("effect", effects)
+        self._answers = _Supply("answer", answers)
+        self._effects = _Supply("effect", effects)
         self._model = ScriptedModel()
 
     def unused(self) -> str:
@@ -91,28 +91,32 @@ class GivenWorld(World):
         return "\n".join([*self._answers.unused(), *self._effects.unused()])
 
     def answer(self, track: Track, question: Question) -> Any:
-        return _or_halt(lambda: self.known_answer(track, question))
+        return _or_halt(lambda: self._answer_to(track, question))
 
-    def known_answer(self, track: Track, question: Question) -> Any:
-        """The next answer for this question's key, or `UNANSWERED`."""
-        key = full_key(track, question.key)
+    def answers_to(self, questions: Iterable[Question], run: Run[Any]) -> dict[str, Any]:
+        """The answers that the test gave for these questions of `run`, by id, as `resume` takes them."""
+        found = {q.id: self._answer_to(run.record.tracks[q.scope], q) for q in questions}
+        return {id: answer for id, answer in found.items() if answer is not UNANSWERED}
+
+    def _answer_to(self, track: Track, question: Question) -> Any:
+        key = _full_key(track, question.key)
         is_plain = not isinstance(self._answers.values.get(key), InTurn)
         if question.in_doubt and is_plain and self._answers.wanted[key]:
             return UNANSWERED  # or "retry" would never end
         return self._answers.take(key, UNANSWERED)
 
     def stand_in(self, track: Track, intent: Intent) -> Callable[[], Any] | None:
-        given = _or_halt(lambda: self._effects.take(full_key(track, intent.key), _NOT_GIVEN))
+        given = _or_halt(lambda: self._effects.take(_full_key(track, intent.key), _NOT_GIVEN))
         return None if given is _NOT_GIVEN else partial(self._outcome, intent, given)
 
     def _outcome(self, intent: Intent, given: Any) -> Any:
-        if _is_error(given):
+        if is_error(given):
             raise given
         return _or_halt(lambda: self._result(intent, given))
 
     def _result(self, intent: Intent, given: Any) -> Any:
         codec = intent.result
-        if isinstance(given, list | tuple) and any(map(_is_error, given)):
+        if isinstance(given, list | tuple) and any(map(is_error, given)):
             raise ScriptError(
                 f"The effect {intent.key!r} is given a list that holds an exception. "
                 "For one outcome after another, write in_turn(...)."
@@ -129,10 +133,6 @@ class GivenWorld(World):
                 f"{intent.name} could not return what is given for {intent.key!r}: {error}. "
                 "Give a value of its return type."
             ) from None
-
-
-def _is_error(value: Any) -> bool:
-    return issubclass(value if isinstance(value, type) else type(value), BaseException)
 
 
 def _or_halt(work: Callable[[], Any]) -> Any:

@@ -3,14 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from agentgraph import Graph, GraphError, Run
 from agentgraph.agent import Agent
 from agentgraph.api import jobs
 from agentgraph.api.divergence import divergence
-from agentgraph.api.graph import Graph
 from agentgraph.api.recording import Recording, state_after
 from agentgraph.api.replay import Replay
-from agentgraph.api.run import Run
-from agentgraph.errors import GraphError
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.steps import Question, Step, Track
 from agentgraph.runtime.signals import Stop

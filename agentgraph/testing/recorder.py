@@ -5,17 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack, overload
 
+from agentgraph import Graph, Run, load_run
 from agentgraph.agent import Agent, AgentRun
 from agentgraph.agent.call import Call, RunOptions
 from agentgraph.api.divergence import divergence, show_change
-from agentgraph.api.graph import D, Graph
+from agentgraph.api.graph import D
 from agentgraph.api.recording import Recording
-from agentgraph.api.run import Run
-from agentgraph.api.store import load_run
 from agentgraph.graph.plan import Plan
 from agentgraph.runtime.questions import checked_answer
 from agentgraph.state.base import S
-from agentgraph.testing.answering import answers_by_id, given_answers
 from agentgraph.testing.given import GivenWorld
 from agentgraph.testing.scripted import ScriptError
 
@@ -87,7 +85,7 @@ def _record(
 
     try:
         run: Run[Any] = subject.run(given, **options)
-        while answers := answers_by_id(world, run):
+        while answers := world.answers_to(run.questions, run):
             again = options.keys() & {"deps", "display", "on_event"}
             run = subject.resume(run, answers, **{name: options[name] for name in again})
     except Exception as error:
@@ -117,19 +115,26 @@ def _replay(
 def _check_input(plan: Plan, state: Any, recorded: Run[Any]) -> None:
     top = recorded.record.top
     then = Recording(recorded.record, plan).state(top.visits[0], top.state_before(0))[1]
-    now = plan.drafts.adopt(state)[1]
+    adopted, now = plan.drafts.adopt(state)
     chosen = state.keys() if isinstance(state, dict) else state.model_fields_set
-    # A default that is made anew each time, such as an id, is no other input.
-    made = {name for name, field in plan.drafts.cls.model_fields.items() if field.default_factory}
-    then, now = ({k: v for k, v in s.items() if k in chosen or k not in made} for s in (then, now))
+    # A default that is made anew each time, such as an id, is no other input. An empty one is.
+    made = {
+        name
+        for name, field in plan.drafts.cls.model_fields.items()
+        if field.default_factory
+        and name not in chosen
+        and field.get_default(call_default_factory=True, validated_data=dict(adopted))
+    }
+    then, now = ({k: v for k, v in s.items() if k not in made} for s in (then, now))
     if then != now:
         change = show_change(then, now)
         raise divergence(recorded.id, top, top.visits[0], "is given another input", change)
 
 
 def _check_answers(world: GivenWorld, recorded: Run[Any]) -> None:
-    questions = list(recorded.record.questions.values())
-    for question, answer in given_answers(world, recorded, questions):
+    questions = recorded.record.questions
+    for id, answer in world.answers_to(questions.values(), recorded).items():
+        question = questions[id]
         if (now := checked_answer(question, answer)) != question.answer or not question.answered:
             raise ScriptError(
                 f"The test gives another answer to {question.key!r} than the recorded one.\n"

@@ -1,12 +1,14 @@
 """Ways through a graph that together take every edge."""
 
-from collections import deque
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
-from agentgraph.api.run import Run
+from agentgraph import Run
 from agentgraph.graph.nodes import Planned
-from agentgraph.graph.shape import Edge, Shape
+from agentgraph.graph.shape import Edge
+
+_END = "END"
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,31 +40,28 @@ def covering_routes(graph: Planned) -> list[Route]:
 
     They follow from the table alone, so the data that would take one may not exist.
     """
+    import networkx as nx
+
     shape = graph.plan.shape
+    network: nx.DiGraph[str] = nx.DiGraph()
+    # Reversed, so that of two edges between the same nodes the first is kept.
+    network.add_edges_from((e.source, e.target or _END, {"edge": e}) for e in reversed(shape.edges))
+
+    def shortest(source: str, target: str) -> list[Edge]:
+        nodes = nx.shortest_path(network, source, target)
+        return [network.edges[hop]["edge"] for hop in pairwise(nodes)]
+
     routes: list[list[Edge]] = []
     untaken = dict.fromkeys(shape.edges)
     while untaken:
         first = next(iter(untaken))
-        route = [*_shortest(shape, shape.nodes[0], first.source), first]
+        route = [*shortest(shape.nodes[0], first.source), first]
         while (node := route[-1].target) is not None:
             fresh = (edge for edge in untaken if edge.source == node and edge not in route)
-            route.append(next(fresh, None) or _shortest(shape, node, None)[0])
+            route.append(next(fresh, None) or shortest(node, _END)[0])
         untaken = {edge: None for edge in untaken if edge not in route}
         routes.append(route)
     for route in routes[:]:
         if set(route) <= {edge for other in routes if other is not route for edge in other}:
             routes.remove(route)
     return [Route(tuple(route)) for route in routes]
-
-
-def _shortest(shape: Shape, source: str, target: str | None) -> list[Edge]:
-    """The fewest edges from `source` to `target`, which a sound graph is sure to reach."""
-    ways: dict[str | None, list[Edge]] = {source: []}
-    queue: deque[str | None] = deque([source])
-    while target not in ways:
-        node = queue.popleft()
-        for edge in shape.edges:
-            if edge.source == node and edge.target not in ways:
-                ways[edge.target] = [*ways[node], edge]
-                queue.append(edge.target)
-    return ways[target]

@@ -5,12 +5,10 @@ from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any, Generic
 
-from agentgraph.agent.state import AgentDeps
+from agentgraph import Graph, GraphError, Run, StateError
+from agentgraph.agent import AgentDeps
 from agentgraph.api import jobs
 from agentgraph.api.absent import Absent
-from agentgraph.api.graph import Graph
-from agentgraph.api.run import Run
-from agentgraph.errors import GraphError, StateError
 from agentgraph.graph.nodes import Function, options_of
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.failure import Failure

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from agentgraph.journal.usage import Usage
-from agentgraph.models.base import OnText, Reply, Request
+from agentgraph import Usage
+from agentgraph.models import Message, Reply, Request, ToolCall
+from agentgraph.models.base import OnText
 from agentgraph.models.history import history_problem
-from agentgraph.models.messages import Message, ToolCall
 from agentgraph.text import shorten
 
 Played = str | ToolCall | Sequence[str | ToolCall] | Reply | BaseException | type[BaseException]
@@ -46,14 +46,12 @@ class ScriptedModel:
 
     name = "scripted"
 
-    def __init__(
-        self, script: Iterable[Line] | Callable[[Request], Any] = (), *, usage: Usage | None = None
-    ) -> None:
+    def __init__(self, script: Iterable[Line] | Line = (), *, usage: Usage | None = None) -> None:
         self.requests: list[Request] = []
         self._always = script if callable(script) else None
-        self._lines: list[Line] = (
-            [] if callable(script) else [script] if isinstance(script, str) else list(script)
-        )
+        self._lines: list[Any] = [script]  # a lone line needs no list
+        if isinstance(script, Iterable) and not isinstance(script, str):
+            self._lines = list(script)
         self._usage = usage or Usage()
         self._calls = 0
 
@@ -79,7 +77,7 @@ class ScriptedModel:
 
     def reply_for(self, line: Any) -> Reply:
         """The reply that a line stands for."""
-        if isinstance(line, BaseException | type):
+        if is_error(line):
             raise line
         if isinstance(line, Reply):
             return line
@@ -96,6 +94,11 @@ class ScriptedModel:
     def _numbered(self, call: ToolCall) -> ToolCall:
         self._calls += 1
         return call if call.id else replace(call, id=f"call_{self._calls}")
+
+
+def is_error(value: Any) -> bool:
+    """Whether a test gave an exception, or a class of them, to be raised."""
+    return issubclass(value if isinstance(value, type) else type(value), BaseException)
 
 
 def _request_problem(request: Request) -> str | None:

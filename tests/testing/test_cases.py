@@ -94,6 +94,8 @@ def test_a_terminal_shows_a_bar(monkeypatch, capsys, progress):
 
 
 def test_bad_arguments():
+    with pytest.raises(GraphError, match="takes an Agent, not a Graph"):
+        run_cases(echo().graph, [Case("a", "a")])
     with pytest.raises(GraphError, match="one or more cases"):
         run_cases(echo(), [])
     with pytest.raises(GraphError, match="concurrency must be"):

@@ -56,3 +56,13 @@ def test_a_failure_is_raised_both_times():
 def test_a_pause_is_returned_both_times():
     for record in (True, False):
         assert recorder(record)(shop, Order(), deps=Bank()).questions[0].key == "ok"
+
+
+def test_an_input_that_was_taken_out_is_another_input():
+    class Cart(State):
+        items: list[str] = Field(default_factory=list)
+
+    graph = only(lambda state: None, Cart)
+    recorder(record=True)(graph, Cart(items=["tea"]))
+    with pytest.raises(ReplayError, match="another input"):
+        recorder()(graph, Cart())

@@ -45,3 +45,13 @@ def test_rejects_what_a_provider_would():
 def test_a_line_of_another_type_is_refused():
     with pytest.raises(ScriptError, match="cannot play 42"):
         ask(ScriptedModel([42]))
+    with pytest.raises(ScriptError, match="cannot play <class 'str'>"):
+        ask(ScriptedModel([str]))
+
+
+def test_a_script_of_one_line_needs_no_list():
+    assert ask(ScriptedModel("Hi")).message.text == "Hi"
+    assert ask(ScriptedModel(call("add"))).message.tool_calls[0].name == "add"
+    for error in (ModelError("busy"), TimeoutError):
+        with pytest.raises((ModelError, TimeoutError)):
+            ask(ScriptedModel(error))
