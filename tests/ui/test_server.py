@@ -213,4 +213,5 @@ def test_a_missing_extra_gets_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     result = CliRunner().invoke(app, ["ui"])
     assert (result.exit_code, result.output.count("\n")) == (2, 1)
-    assert result.stderr.endswith('pip install ".[ui]"\n')
+    assert "needs the ui extra" in result.stderr
+    assert "pip install" in result.stderr

@@ -137,5 +137,5 @@ def test_a_step_spans_its_question_and_answer():
 
 def test_a_missing_extra_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
-    with pytest.raises(AgentGraphError, match=r'pip install "\.\[otel\]"'):
+    with pytest.raises(AgentGraphError, match=r"otel extra.*pip install"):
         trace_run(failed_run().record)

@@ -80,7 +80,7 @@ function recoveryCard({ id, status, node, obstacle }) {
   const form = [
     h(
       "p.facts",
-      "Recovering goes on from here with today's code. An effect that finished does not run again, and one that raised does.",
+      "The run goes on where it stopped, with today's code. An effect whose error stopped it runs again, and a finished one does not.",
     ),
     sendingControls((send) =>
       h(
