@@ -51,10 +51,11 @@ def _describe(error: BaseException) -> str:
         return f"{error.format_message().rstrip('.')}. See: {command} --help"
     if isinstance(error, SyntaxError) and error.filename and Path(error.filename).is_file():
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
-    text = str(error) if isinstance(error, AgentGraphError) else str(Failure.of(error))
-    if frame := _users_frame(error):
-        return f"{text} ({frame.filename}, line {frame.lineno}, in {frame.name})"
-    return text
+    frame = _users_frame(error)
+    place = frame and f"{frame.filename}, line {frame.lineno}, in {frame.name}"
+    if isinstance(error, AgentGraphError):  # its fix comes last, and may be a command to copy
+        return f"{place}: {error}" if place else str(error)
+    return f"{Failure.of(error)} ({place})" if place else str(Failure.of(error))
 
 
 def _users_frame(error: BaseException) -> traceback.FrameSummary | None:

@@ -1,8 +1,10 @@
+import sys
 from pathlib import Path
 
 import pytest
 
 from agentgraph import open_store
+from agentgraph.extras import how_to_install
 from agentgraph.targets import load_target, target_of
 from tests.cli.driving import cli, cli_json, edit, refusal, write
 from tests.cli.samples import COUNTER, MAILER
@@ -201,3 +203,14 @@ def test_a_file_that_failed_to_load_is_tried_again():
         load_target("count.py")
     write("count.py", COUNTER)
     assert load_target("count.py").name == "Count"
+
+
+def test_a_command_that_an_error_offers_ends_its_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "opentelemetry", None)
+    write(
+        "traced.py",
+        COUNTER + "from agentgraph.view import trace_run\ntrace_run(graph.run(Count()))",
+    )
+    line = refusal("run", "traced.py")
+    assert "traced.py, line 12" in line
+    assert line.endswith(how_to_install("otel"))
