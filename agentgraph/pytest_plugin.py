@@ -18,6 +18,7 @@ _LONGEST_NAME = 100
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add `--record` and the options of edge coverage."""
     add = parser.getgroup("agentgraph").addoption
     add("--record", action="store_true", help="Run `recorded` runs for real, and keep them.")
     add("--graph-cov", action="store_true", help="List the edges of graphs that no test took.")
@@ -44,11 +45,12 @@ def _percent(text: str) -> float:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    # This early, to see the graphs that a conftest builds.
+    """Start coverage this early, to see the graphs that a conftest builds."""
     _start_coverage(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Start coverage if it was asked for too late for the hook above, as by a conftest."""
     _start_coverage(config, config.option)
 
 
@@ -63,6 +65,7 @@ def _start_coverage(config: pytest.Config, options: Namespace) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_assertrepr_compare(op: str, left: Any, right: Any) -> list[str] | None:
+    """Explain a failed `run.path == [...]` with the run's steps."""
     if op != "==" or "agentgraph.api.run" not in sys.modules:
         return None
     from agentgraph.api.run import NodePath

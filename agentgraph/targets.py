@@ -23,8 +23,6 @@ from agentgraph.target_code import TargetError, load_code
 if TYPE_CHECKING:
     from agentgraph.agent import Agent
 
-__all__ = ["ASKED_FOR", "OWN_MODEL", "Origin", "Target", "TargetError", "load_target", "target_of"]
-
 ASKED_FOR = "--model names it"
 """The `model_reason` of a model that the caller named."""
 OWN_MODEL = "code"

@@ -24,11 +24,13 @@ class CoveragePlugin:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
+        """Add the tally of an xdist worker."""
         if output := getattr(node, "workeroutput", {}).get(_OUTPUT):
             self._has_workers = True
             self._collector.tally.add_json(output)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Make the report and fail the session if need be; in a worker, hand over the tally."""
         config, tally = session.config, self._collector.tally
         if config.option.collectonly:
             return
@@ -57,6 +59,7 @@ class CoveragePlugin:
                 self._failures.append(f"The pictures cannot be saved in {folder}: {error}")
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        """Print the report."""
         if self._lines or self._failures:
             terminalreporter.section("graph coverage")
         for line in self._lines:
