@@ -180,9 +180,15 @@ class _Tail:
         self._id = id
         self._start = start
         self._next = max(start - 1, 0)  # the event before may be the one that stopped the run
+        self._has_begun = False
 
     def read(self) -> list[Stored]:
         lines = self._store.backend.read(self._id, self._next)
+        if not (
+            lines or self._has_begun
+        ):  # `start` is past the end, where the run may have stopped
+            self._next = 0
+        self._has_begun = True
         with damage_in(f"Run {self._id} in {self._store.backend.name}"):
             events = [decode(line) for line in lines]
         self._next += len(events)

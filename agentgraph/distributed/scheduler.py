@@ -1,5 +1,6 @@
 """The connection to Temporal, and the names that a store's runs have there."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,10 +14,13 @@ from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from agentgraph.api.store import Store
+from agentgraph.distributed.failures import explain
 from agentgraph.distributed.workflow import HEARTBEAT_TIMEOUT, RunWorkflow, Turn
 from agentgraph.errors import SchedulerError
 from agentgraph.stores.postgres import PostgresBackend
-from agentgraph.text import redact, register_secret
+from agentgraph.text import register_secret
+
+_ADDRESS = r"([\w.-]+|\[[\w:.]+\])(:\d+)?"
 
 
 class Scheduler:
@@ -30,12 +34,12 @@ class Scheduler:
             raise SchedulerError(
                 "Workers share their runs through PostgreSQL. Give a store at a postgresql:// URL."
             )
-        if not address.strip() or "@" in address or "/" in address:
+        if not (isinstance(address, str) and re.fullmatch(_ADDRESS, address)):
             raise SchedulerError(
                 "Give Temporal's address as HOST:PORT, and any key in TEMPORAL_API_KEY."
             )
         self.backend = store.backend
-        self.address = address
+        self._address = address
         self._client: Client | None = None
 
     def queue(self, graph: str) -> str:
@@ -50,7 +54,7 @@ class Scheduler:
         if self._client is None:
             with self.explaining():
                 config = ClientConfig.load_client_connect_config()
-                config["target_host"] = self.address
+                config["target_host"] = self._address
                 if key := config.get("api_key"):
                     register_secret(key)
                 self._client = await Client.connect(**config)
@@ -59,7 +63,7 @@ class Scheduler:
     async def schedule(self, run_id: str, graph: str, *, hint: bool) -> None:
         """See that the run has an open workflow. With `hint`, one that waits looks again at once."""
         client = await self.connect()
-        with self.explaining(f" Run {run_id} is stored, and goes on when a worker next starts."):
+        with self.explaining(f" Run {run_id} is stored, and goes on once a worker finds it."):
             await client.start_workflow(
                 RunWorkflow.run,
                 args=[Turn(run_id), 0],
@@ -100,6 +104,5 @@ class Scheduler:
             yield
         except (RPCError, RuntimeError, ValueError, OSError) as error:
             raise SchedulerError(
-                f"Temporal at {self.address} cannot be used ({redact(' '.join(str(error).split()))}). "
-                f"Check the server, the address and the TEMPORAL_* settings.{consequence}"
+                f"Temporal at {self._address} cannot be used: {explain(error)}{consequence}"
             ) from None

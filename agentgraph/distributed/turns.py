@@ -52,12 +52,14 @@ class Tenure(World):
         return self.is_dismissed or self._draining.is_set()
 
     def entering(self, track: Track, step: Step) -> None:
+        """Hand the run back before a step, if the turn is over."""
         # Time ends no turn inside a child graph, since that would restart its caller's timeout.
         is_due = self._has_stepped and not track.scope and time.monotonic() >= self._deadline
         if self.must_leave or is_due:
             raise Suspend
 
     def left(self, track: Track, step: Step) -> None:
+        """Note the progress: time ends no turn that has made none."""
         self._has_stepped = True
 
     async def serve(self, subject: Subject) -> Verdict:

@@ -6,8 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from datetime import timedelta
-from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from temporalio import activity
 from temporalio import worker as sdk
@@ -18,11 +17,13 @@ from agentgraph.distributed.scheduler import Scheduler
 from agentgraph.distributed.subjects import Subject, deps_for_run, name_of
 from agentgraph.distributed.turns import Tenure, log
 from agentgraph.distributed.workflow import ADVANCE, RunWorkflow, Turn, Verdict
-from agentgraph.errors import GraphError, SchedulerError
+from agentgraph.errors import GraphError, SchedulerError, StoreError
 from agentgraph.journal.failure import Failure
 from agentgraph.runtime.threads import in_thread
+from agentgraph.stores.base import RunInfo
 
 _BEAT_SECONDS = 0.5
+_SWEEP_SECONDS = 60
 _RETRY_AFTER_REFUSAL = timedelta(seconds=5)
 
 
@@ -83,9 +84,8 @@ class Worker:
                 for poller in pollers:
                     await stack.enter_async_context(poller)
                 try:
-                    await self._schedule_strays()
                     log.info("Serving %s.", ", ".join(self._subjects))
-                    await asyncio.Event().wait()
+                    await self._schedule_strays()
                 finally:
                     self._draining.set()
                     log.info("Draining.")
@@ -125,16 +125,27 @@ class Worker:
 
         return advance
 
-    async def _schedule_strays(self) -> None:
-        """Tell Temporal of the runs whose client died between storing them and doing so."""
-        for name in self._subjects:
-            for info in await in_thread(partial(self._store.runs, status="running", graph=name)):
-                if info.scheduled and not info.owned:
-                    try:
-                        await self._scheduler.schedule(info.id, name, hint=False)
-                    except SchedulerError as error:
-                        log.warning("%s", error)
-                        return
+    async def _schedule_strays(self) -> NoReturn:
+        """Keep telling Temporal of queued runs, whose client may have died before it could."""
+        told: set[RunInfo] = set()
+        while True:
+            try:
+                queued = await in_thread(self._queued)
+                told &= queued  # each once, or a long backlog would flood Temporal
+                for info in sorted(queued - told, key=lambda info: info.created):
+                    await self._scheduler.schedule(info.id, info.graph, hint=False)
+                    told.add(info)
+            except (SchedulerError, StoreError) as error:
+                log.warning("%s", error)
+            await asyncio.sleep(_SWEEP_SECONDS)
+
+    def _queued(self) -> set[RunInfo]:
+        return {
+            info
+            for name in self._subjects
+            for info in self._store.runs(status="running", graph=name)
+            if info.scheduled and not info.owned
+        }
 
 
 async def _attend(tenure: Tenure, verdict: asyncio.Future[Verdict]) -> Verdict:

@@ -4,6 +4,7 @@ import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 from agentgraph.graphs import refund
@@ -23,6 +24,7 @@ from agentgraph.errors import SchedulerError
 from agentgraph.testing import ScriptedModel
 from tests.distributed import apps
 from tests.distributed.apps import Job, lines
+from tests.loopback import Loopback
 from tests.servers import PATIENCE, eventually, free_ports
 
 
@@ -92,7 +94,8 @@ def test_a_stream_is_the_journal_and_can_be_taken_up_again(client, serving, stor
     with serving(refund.graph):
         id = client.submit(refund.graph, refund.Ticket(amount=1))
         before = list(client.stream(id))
-        assert list(client.stream(id, start=len(before))) == []
+        for start in (len(before), len(before) + 5):
+            assert list(client.stream(id, start=start)) == []
         client.answer(id, {before[-1].waiting[0]: True})
         after = list(client.stream(id, start=len(before)))
     assert (before[-1].status, after[-1].status) == ("paused", "done")
@@ -157,6 +160,17 @@ def test_a_run_that_temporal_never_heard_of_is_found_by_the_next_worker(
         with pytest.raises(TypeError):
             client.submit(apps.counter, Job())
     with serving(apps.counter):
+        assert wait(client, store.find("last").id).status == "done"
+
+
+def test_a_worker_that_already_serves_finds_such_a_run_too(client, serving, store, monkeypatch):
+    monkeypatch.setattr("agentgraph.distributed.worker._SWEEP_SECONDS", 0.1)
+    with serving(apps.counter):
+        wait(client, client.submit(apps.counter, Job()))
+        with monkeypatch.context() as broken:
+            broken.setattr(client._scheduler, "schedule", None)
+            with pytest.raises(TypeError):
+                client.submit(apps.counter, Job())
         assert wait(client, store.find("last").id).status == "done"
 
 
@@ -263,10 +277,9 @@ def test_mistakes_are_refused_before_anything_is_stored(client, store, temporal)
         client.wait("nobody")
     with pytest.raises(SchedulerError, match="postgresql://"):
         Client(open_store(), temporal.address)
-    with pytest.raises(SchedulerError, match="HOST:PORT"):
-        Client(store, "")
-    with pytest.raises(SchedulerError, match="Check the server, the address"):
-        Client(store, f"127.0.0.1:{free_ports(1)[0]}").submit(apps.counter, Job())
+    for address in ("", None, "127.0.0.1:port", "http://127.0.0.1:1"):
+        with pytest.raises(SchedulerError, match="HOST:PORT"):
+            Client(store, address).submit(apps.counter, Job())
     place = {"store": store, "temporal": temporal.address}
     with pytest.raises(GraphError, match="needs deps"):
         Worker(Graph(refund.Ticket, refund.graph.table, deps=refund.Bank), **place)
@@ -275,17 +288,36 @@ def test_mistakes_are_refused_before_anything_is_stored(client, store, temporal)
     assert store.runs() == []
 
 
+def test_an_address_without_temporal_is_explained_in_plain_words(store):
+    from agentgraph.distributed import Client, Worker
+
+    closed = f"127.0.0.1:{free_ports(1)[0]}"
+    expected = (
+        f"Temporal at {closed} cannot be used: nothing listens there. "
+        "Check the address, or start a server for a trial with `temporal server start-dev`."
+    )
+    with pytest.raises(SchedulerError) as submitting:
+        Client(store, closed).submit(apps.counter, Job())
+    with pytest.raises(SchedulerError) as serving:
+        asyncio.run(Worker(apps.counter, store=store, temporal=closed).aserve())
+    assert str(submitting.value) == str(serving.value) == expected
+    with Loopback() as web, pytest.raises(SchedulerError, match=r"not its web UI[^{]*$"):
+        Client(store, urlsplit(web.url).netloc).submit(apps.counter, Job())
+    assert store.runs() == []
+
+
 def test_the_sdks_own_settings_apply(store, temporal, monkeypatch):
     from agentgraph.distributed import Client, Worker
 
     monkeypatch.setenv("TEMPORAL_NAMESPACE", "elsewhere")
-    with pytest.raises(SchedulerError, match="elsewhere"):
+    unknown = r"has no namespace 'elsewhere'\. Create it, or correct TEMPORAL_NAMESPACE"
+    with pytest.raises(SchedulerError, match=unknown):
         Client(store, temporal.address).submit(apps.counter, Job())
-    with pytest.raises(SchedulerError, match="elsewhere"):
+    with pytest.raises(SchedulerError, match=unknown):
         asyncio.run(Worker(apps.counter, store=store, temporal=temporal.address).aserve())
     monkeypatch.delenv("TEMPORAL_NAMESPACE")
     monkeypatch.setenv("TEMPORAL_API_KEY", "a-key-for-loopback")  # which turns TLS on
-    with pytest.raises(SchedulerError) as refused:
+    with pytest.raises(SchedulerError, match=r"TEMPORAL_TLS=false\.$") as refused:
         Client(store, temporal.address).submit(apps.counter, Job())
     assert "a-key-for-loopback" not in str(refused.value)
     monkeypatch.setenv("TEMPORAL_TLS", "false")

@@ -137,10 +137,10 @@ def test_mistakes_get_one_line(via, monkeypatch):
     assert not Path("runs.db").exists()
     with process("worker", "refund", "--temporal", f"127.0.0.1:{free_ports(1)[0]}") as worker:
         [line] = worker.stderr.read().splitlines()
-        assert (worker.wait(), "Check the server" in line) == (2, True)
+        assert (worker.wait(), "nothing listens there" in line) == (2, True)
     monkeypatch.setitem(sys.modules, "temporalio", None)
     monkeypatch.delitem(sys.modules, "agentgraph.distributed", raising=False)
-    assert refusal("worker", "refund", *via).endswith('pip install ".[temporal]"')
+    assert "temporalio>=" in refusal("worker", "refund", *via).partition("pip install")[2]
 
 
 def test_the_examples_of_the_deployment_page(via, database, temporal, monkeypatch):
