@@ -103,11 +103,6 @@ class PostgresBackend:
     def _query(self, statement: str, **values: Any) -> list[tuple[Any, ...]]:
         return self._server.query(statement, {"me": self._owner.key, **values})
 
-    def _row(self, run_id: str, statement: str, **values: Any) -> tuple[Any, ...]:
-        for row in self._query(statement, id=run_id, **values):
-            return row
-        raise base.missing(run_id, self.name)
-
     def _take(self, run_id: str, statement: str, **values: Any) -> int | None:
         """The token of the claim that `statement` makes, if it makes one."""
         self._owner.enrol()
@@ -232,7 +227,8 @@ class PostgresBackend:
 
     def _set(self, run_id: str, column: str, value: object) -> None:
         statement = f"UPDATE agentgraph.runs SET {column} = %(value)s WHERE id = %(id)s RETURNING 1"
-        self._row(run_id, statement, value=value)
+        if not self._query(statement, id=run_id, value=value):
+            raise base.missing(run_id, self.name)
 
     def delete(self, run_id: str) -> None:
         self._require(run_id)

@@ -29,7 +29,7 @@ def test_making_one_imports_no_heavy_package():
 
 def test_a_missing_extra_is_one_line_with_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ModelError, match=r'^[^\n]*needs torch.*pip install "\.\[local\]"$'):
+    with pytest.raises(ModelError, match=r"^[^\n]*needs torch.*pip install.*torch>=.*$"):
         asyncio.run(LocalModel().generate(Request(HELLO)))
 
 

@@ -195,5 +195,5 @@ def test_a_url_is_shown_whole_but_for_its_password(url, shown):
 def test_a_missing_extra_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
     monkeypatch.delitem(sys.modules, "agentgraph.stores.postgres", raising=False)
-    with pytest.raises(StoreError, match=r'pip install "\.\[postgres\]"$'):
+    with pytest.raises(StoreError, match=r"postgres extra.*pip install.*psycopg"):
         open_store(f"postgresql://127.0.0.1:{free_ports(1)[0]}/runs")

@@ -15,5 +15,5 @@ def test_importing_loads_neither_the_sdk_nor_yaml():
 
 def test_a_missing_extra_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    with pytest.raises(MCPError, match=r'Run `pip install "anyio.*pip install "\.\[mcp\]"$'):
+    with pytest.raises(MCPError, match=r"mcp extra.*pip install.*anyio.*mcp"):
         MCPServer(["server"])
