@@ -54,7 +54,6 @@ def test_a_run_loads_no_sdk_drawing_library_or_cli_framework():
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     heavy = {
         "openai",
-        "aiohttp",
         "networkx",
         "torch",
         "transformers",

@@ -23,7 +23,7 @@ from agentgraph.journal.events import Event
 from agentgraph.models import Image, Message, Model
 from agentgraph.models.history import history_problem
 from agentgraph.runtime.context import Context
-from agentgraph.runtime.hosts import Host, Listener
+from agentgraph.runtime.hosts import Listener, checked_listeners
 from agentgraph.tools.tool import Tools, by_name
 from agentgraph.tools.workspace import join, split
 
@@ -70,8 +70,8 @@ class Call:
         mode = given.get("display", agent.display)
         if problem := _problem(agent, tools, self._choice, self._limit, mode):
             raise GraphError(problem)
-        self._host = Host(given.get("on_event"))
         self._display = Display(agent.labels) if mode == "detailed" else None
+        self._listeners = checked_listeners(self._display, given.get("on_event"))
         self.deps = AgentDeps(
             agent.model,
             tools,
@@ -85,7 +85,6 @@ class Call:
             reserved_tokens=agent.reserved_tokens() if agent.limits.context_tokens else 0,
         )
         self._is_new = False
-        self._run_id: str | None = None
         self._run: AgentRun | None = None
         self._stream: Stream[Run[AgentState]] | AsyncStream[Run[AgentState]] | None = None
 
@@ -189,13 +188,12 @@ class Call:
         return {"id": run_id, **self._common(store)}
 
     def _common(self, store: Store | None) -> dict[str, Any]:
-        return {"deps": self.deps, "store": store, "on_event": self._listen}
+        listener = self._listen if self._listeners else None
+        return {"deps": self.deps, "store": store, "on_event": listener}
 
     def _listen(self, event: Event) -> None:
-        self._run_id = event.run_id
-        if self._display:
-            self._display(event)
-        self._host.publish(event)
+        for listener in self._listeners:
+            listener(event)
 
     def follow(self, stream: Stream[Run[AgentState]] | AsyncStream[Run[AgentState]]) -> None:
         """Take the run from `stream`."""
@@ -222,7 +220,7 @@ class Call:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         failed = getattr(error, "run", None)
-        if isinstance(failed, Run) and failed.id == self._run_id:
+        if isinstance(failed, Run):
             vars(error)["run"] = self.finish(failed)
         self._run = self.run_so_far()
         if self._run:

@@ -133,9 +133,9 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Run[S]:
         """The async twin of `run`."""
-        return await jobs.start(self.plan, state, self.deps_for(deps), store, max_steps, after).on(
-            Host(on_event)
-        )
+        return await jobs.start(
+            self.plan, state, self.deps_for(deps), store, max_steps, after
+        ).await_(on_event)
 
     def stream(
         self,
@@ -189,8 +189,8 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Run[S]:
         """The async twin of `resume`."""
-        return await jobs.resume(self.plan, id, answers, by, self.deps_for(deps), store).on(
-            Host(on_event)
+        return await jobs.resume(self.plan, id, answers, by, self.deps_for(deps), store).await_(
+            on_event
         )
 
     def recover(
@@ -215,8 +215,8 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Run[S]:
         """The async twin of `recover`."""
-        return await jobs.recover(self.plan, id, max_steps, self.deps_for(deps), store).on(
-            Host(on_event)
+        return await jobs.recover(self.plan, id, max_steps, self.deps_for(deps), store).await_(
+            on_event
         )
 
     def fork(
@@ -248,8 +248,8 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Run[S]:
         """The async twin of `fork`."""
-        return await jobs.fork(self.plan, id, at, changes or {}, self.deps_for(deps), store).on(
-            Host(on_event)
+        return await jobs.fork(self.plan, id, at, changes or {}, self.deps_for(deps), store).await_(
+            on_event
         )
 
     def replay(self, run: Run[Any], *, deps: D | None = None) -> Run[S]:

@@ -18,6 +18,7 @@ from agentgraph.journal.events import Parent, QuestionAnswered, RunResumed, RunS
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
+from agentgraph.runtime.detached import DetachedHost
 from agentgraph.runtime.drift import carry_over, catch_up_all, name_today
 from agentgraph.runtime.driver import DrivenHost, InlineHost
 from agentgraph.runtime.execution import Execution
@@ -101,6 +102,17 @@ class Job:
         host = DrivenHost(listener) if self.plan.needs_loop else InlineHost(listener)
         try:
             return host.run(self.on(host))
+        except BaseException as error:
+            self.mark(error)
+            raise
+
+    async def await_(self, listener: Listener | None = None) -> Run[Any]:
+        """Do the job for an async caller. A listener is called on the caller's loop."""
+        if self.plan.needs_loop or listener:
+            return await self.on(Host(listener))
+        host = DetachedHost()
+        try:
+            return await host.run_in_thread(self.on(host))
         except BaseException as error:
             self.mark(error)
             raise

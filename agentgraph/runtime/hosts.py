@@ -7,21 +7,27 @@ from typing import TypeVar
 from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import is_async
 from agentgraph.journal.events import Event
-from agentgraph.runtime.threads import in_thread, start_in_thread, unbox
+from agentgraph.runtime.threads import in_thread, seen_through
 
 T = TypeVar("T")
 Listener = Callable[[Event], object]
 _STEPS_PER_TURN = 16
 
 
+def checked_listeners(*given: Listener | None) -> list[Listener]:
+    """The listeners among `given`, unless calling one would not run it."""
+    listeners = list(filter(None, given))
+    if any(map(is_async, listeners)):
+        raise GraphError("on_event takes a plain function. To await events, use astream.")
+    return listeners
+
+
 class Host:
     """The host of a run on the caller's event loop, which other work shares and must not block."""
 
     def __init__(self, *listeners: Listener | None) -> None:
-        self.listeners = [listener for listener in listeners if listener]
+        self.listeners = checked_listeners(*listeners)
         self._steps = 0
-        if any(map(is_async, self.listeners)):
-            raise GraphError("on_event takes a plain function. To await events, use astream.")
 
     async def call(self, fn: Callable[[], T]) -> T:
         """Run a user's sync function."""
@@ -29,12 +35,7 @@ class Host:
 
     async def wait_for_store(self, fn: Callable[[], T]) -> T:
         """Make a blocking call to a store. Once begun it is seen through, even if cancelled."""
-        done = start_in_thread(fn)
-        try:
-            return unbox(await asyncio.shield(done))
-        except asyncio.CancelledError:
-            await asyncio.wait([done])
-            raise
+        return await seen_through(fn)
 
     async def between_steps(self) -> None:
         """Let other tasks run, and a cancellation arrive, even if no node ever waits."""

@@ -8,6 +8,7 @@ import asyncio
 import contextvars
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -47,6 +48,9 @@ class _Pool:
                 self._idle -= 1
 
     def _serve(self) -> None:
+        # Hand the GIL back to the thread that started this one. If its calls only compute, it
+        # keeps the GIL and the pool stays small; if they block, this thread is soon at work.
+        time.sleep(0.00005)
         while self._serve_one():
             pass
 
@@ -97,6 +101,16 @@ def start_in_thread(fn: Callable[[], T]) -> asyncio.Future[Outcome[T]]:
 async def in_thread(fn: Callable[[], T]) -> T:
     """The result of `fn`, run in another thread."""
     return unbox(await start_in_thread(fn))
+
+
+async def seen_through(fn: Callable[[], T]) -> T:
+    """Like `in_thread`, but a cancellation waits until `fn` has ended."""
+    done = start_in_thread(fn)
+    try:
+        return unbox(await asyncio.shield(done))
+    except asyncio.CancelledError:
+        await asyncio.wait([done])
+        raise
 
 
 def boxed(fn: Callable[[], T], *catch: type[BaseException]) -> Outcome[Any]:

@@ -6,6 +6,7 @@ import signal
 import sqlite3
 import threading
 import time
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
@@ -313,6 +314,54 @@ def test_a_run_that_never_waits_can_still_be_cancelled():
             return task.cancelled(), store.runs()[0].status
 
     assert asyncio.run(main()) == (True, "cancelled")
+
+
+@pytest.mark.parametrize("location", [":memory:", "runs.db"])
+def test_cancelling_does_not_wait_for_a_sync_node_and_its_late_result_is_dropped(location):
+    entered, release, returned = threading.Event(), threading.Event(), threading.Event()
+
+    def hang(state):
+        entered.set()
+        release.wait(10)
+        state.count = 99
+        returned.set()
+
+    graph = Graph(Box, {count: {"again": count, "done": hang}, hang: END})
+
+    async def main():
+        task = asyncio.create_task(graph.arun(Box(value=2), store=store))
+        await asyncio.to_thread(entered.wait, 10)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError) as caught:
+            await task
+        return caught.value.run
+
+    with open_store(location) as store:
+        run = asyncio.run(main())
+        assert (store.load(run.id).status, returned.is_set()) == ("cancelled", False)
+        release.set()
+        assert returned.wait(10)
+        assert (run.status, store.load(run.id).state["count"]) == ("cancelled", 2)
+        assert asyncio.run(graph.arecover(run)).state.count == 99
+
+
+def test_sync_nodes_see_the_callers_context_and_listeners_stay_on_its_loop():
+    request, seen, threads = ContextVar("request"), [], set()
+
+    def look(state):
+        seen.append(request.get())
+        request.set("changed")
+
+    again = node(look, name="again")
+    graph = Graph(Box, {look: again, again: END})
+
+    async def main():
+        request.set("mine")
+        await graph.arun(Box())
+        await graph.arun(Box(), on_event=lambda _: threads.add(threading.current_thread()))
+
+    asyncio.run(main())
+    assert (seen, threads) == (["mine"] * 4, {threading.current_thread()})
 
 
 def test_the_default_store_lasts_as_long_as_its_run():

@@ -1,0 +1,58 @@
+"""Running a graph that never waits for an async caller, with one trip to a thread for all its steps."""
+
+import asyncio
+import contextvars
+import threading
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
+from functools import partial
+from types import coroutine
+from typing import Any, TypeVar
+
+from agentgraph.runtime.driver import InlineHost
+from agentgraph.runtime.threads import Outcome, boxed, in_thread, seen_through, unbox
+
+T = TypeVar("T")
+
+
+class DetachedHost(InlineHost):
+    """The job is suspended while a node runs, so a cancellation need not wait for that node."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._job_lock = threading.Lock()
+        self._is_cancelled = False
+
+    async def call(self, fn: Callable[[], T]) -> T:
+        return unbox(await _outside_the_job(fn))
+
+    async def run_in_thread(self, job: Coroutine[Any, Any, T]) -> T:
+        """The result of `job`."""
+        try:
+            return await in_thread(partial(self._drive, job))  # type: ignore[no-any-return]
+        except asyncio.CancelledError as cancellation:
+            self._is_cancelled = True
+            await seen_through(partial(self._cancel, job, cancellation))
+            raise
+
+    def _drive(self, job: Coroutine[Any, Any, Any]) -> Any:
+        outcome = None
+        while True:
+            with self._job_lock:
+                if self._is_cancelled:
+                    return None
+                try:
+                    fn = job.send(outcome)
+                except StopIteration as finished:
+                    return finished.value
+            outcome = boxed(partial(contextvars.copy_context().run, fn), BaseException)
+
+    def _cancel(self, job: Coroutine[Any, Any, Any], cancellation: BaseException) -> None:
+        # A job that has just ended refuses with a RuntimeError.
+        with self._job_lock, suppress(asyncio.CancelledError, RuntimeError):
+            job.throw(cancellation)
+
+
+@coroutine
+def _outside_the_job(fn: Callable[[], T]) -> Generator[Any, Outcome[T], Outcome[T]]:
+    return (yield fn)
