@@ -19,7 +19,8 @@ LAYERS = [
     {"journal"},
     {"graph"},
     {"state"},
-    {"errors", "extras", "text"},
+    {"server_secrets"},
+    {"errors", "extras", "redaction", "text"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, TextIO
 
 from agentgraph.journal.events import Event, Progress, RunStopped
-from agentgraph.text import redact, shorten, visible
+from agentgraph.redaction import redact
+from agentgraph.text import shorten, visible
 
 Kind = Literal["query", "thought", "text", "answer", "call", "result", "context"]
 _LONGEST_LINE = 2000

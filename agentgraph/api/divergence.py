@@ -6,7 +6,8 @@ from typing import Any
 
 from agentgraph.errors import ReplayError
 from agentgraph.journal.steps import Step, Track
-from agentgraph.text import redact, visible
+from agentgraph.redaction import redact
+from agentgraph.text import visible
 
 _MOST_LINES = 60
 _WIDEST_LINE = 160

@@ -19,12 +19,12 @@ from agentgraph.errors import DriftError, GraphError, InDoubtError, ReplayError,
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect, Question, Step, Track
+from agentgraph.redaction import known_secrets
 from agentgraph.runtime.hosts import Host
 from agentgraph.runtime.masking import masked
 from agentgraph.runtime.signals import Halt, Stop
 from agentgraph.runtime.world import UNANSWERED, Intent, World
 from agentgraph.state.values import identical
-from agentgraph.text import known_secrets
 
 _ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secrets in deps."
 

@@ -6,8 +6,8 @@ import sys
 from contextlib import ExitStack, redirect_stdout
 from typing import Any, TextIO
 
-from agentgraph.runtime.masking import for_a_person
-from agentgraph.text import known_secrets, redact, visible, without
+from agentgraph.redaction import for_a_person, known_secrets, redact, without
+from agentgraph.text import visible
 
 diversion = ExitStack()
 """Closing this undoes `reserve_stdout`."""

@@ -2,7 +2,8 @@
 
 import re
 
-from agentgraph.text import redact, shorten
+from agentgraph.redaction import redact
+from agentgraph.text import shorten
 
 # The first pattern that is found gives the cause and the fix.
 _EXPLANATIONS = {

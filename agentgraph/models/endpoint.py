@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from agentgraph.errors import ModelError
 from agentgraph.models.settings import from_environment, read_dotenv, setting
-from agentgraph.text import register_secret
+from agentgraph.redaction import register_secret
 
 KEY = "OPENAI_API_KEY"
 BASE_URL = "OPENAI_BASE_URL"

@@ -60,7 +60,7 @@ class Exchange:
                 raise failure.to_error(self._connection.address, self._connection.key_fix)
 
     async def _receive(self, reader: Reader) -> Reply:
-        async with aclosing(self._connection.post(self.writer.path, self._body)) as pieces:
+        async with aclosing(self._connection.post(self._body)) as pieces:
             async for piece in pieces:
                 reader.feed(piece)
                 if reader.done:

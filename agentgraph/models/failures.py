@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from agentgraph.errors import ModelError
 from agentgraph.models.wire import Json, as_dict, as_dicts, as_text, to_text
-from agentgraph.text import MASK, redact, shorten, visible
+from agentgraph.redaction import MASK, redact
+from agentgraph.text import shorten, visible
 
 TOOL_USE_FAILED = "tool_use_failed"
 _LONGEST_WAIT = 120

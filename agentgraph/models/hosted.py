@@ -11,7 +11,7 @@ from agentgraph.models.endpoint import address, check_url, configured_url, find_
 from agentgraph.models.quirks import known_quirks
 from agentgraph.models.reader import Reader
 from agentgraph.models.writer import Options, Writer
-from agentgraph.text import register_secret
+from agentgraph.redaction import register_secret
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI, OpenAI
@@ -103,9 +103,9 @@ class HostedModel:
 
     def _connect(self) -> tuple["Connection", Writer]:
         target = self._client or find_endpoint(self._base_url, self._api_key)
-        from agentgraph.models.connection import Connection
+        from agentgraph.models.connection import connect
 
-        connection = Connection(target, self._timeout)
+        connection = connect(target, self._writer_type.path, self._timeout)
         producer = f"{connection.address}{self._writer_type.path} {self.name}"
         quirks = known_quirks(connection.address, self.name)
         self._link = connection, self._writer_type(self._options, producer, quirks)

@@ -11,7 +11,7 @@ from agentgraph.models.local import LocalModel
 from agentgraph.models.openai_chat import OpenAIChat
 from agentgraph.models.openai_responses import OpenAIResponses
 from agentgraph.models.settings import from_environment, setting
-from agentgraph.text import redact
+from agentgraph.redaction import redact
 
 _MODEL = "AGENTGRAPH_MODEL"
 _FORMS = "openai:NAME, openai-responses:NAME, ollama:NAME, local, local:ID or auto"

@@ -11,6 +11,7 @@ from agentgraph.graph.plan import Plan
 from agentgraph.graph.policies import policy_problem
 from agentgraph.journal.events import Progress
 from agentgraph.journal.usage import Usage
+from agentgraph.redaction import redact
 from agentgraph.runtime.arguments import intent_of
 from agentgraph.runtime.attempt import Attempt
 from agentgraph.runtime.children import call_child
@@ -18,7 +19,6 @@ from agentgraph.runtime.effects import EffectCall
 from agentgraph.runtime.gathering import gather
 from agentgraph.runtime.questions import Responder, ask
 from agentgraph.state.base import S
-from agentgraph.text import redact
 
 if TYPE_CHECKING:
     from tenacity import BaseRetrying

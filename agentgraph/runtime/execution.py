@@ -12,12 +12,12 @@ from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import RunStopped, StepFinished
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Track
+from agentgraph.redaction import known_secrets, secrets_in_environment
 from agentgraph.runtime.signals import Halt, Pause, Signal, Stop, Suspend
 from agentgraph.runtime.visit import Visit
 from agentgraph.runtime.world import World
 from agentgraph.runtime.writer import Writer
 from agentgraph.stores.base import UnreachableError
-from agentgraph.text import known_secrets, secrets_in_environment
 
 # Called with every finished step in this process. Edge coverage listens here.
 step_observers: list[Callable[[Plan, StepFinished], None]] = []

@@ -13,9 +13,9 @@ from pydantic_core import from_json, to_json
 
 from agentgraph.errors import StateError
 from agentgraph.graph.nodes import name_of
+from agentgraph.redaction import MASK, redact
 from agentgraph.state.codec import MAX_DEPTH
 from agentgraph.state.values import is_immutable
-from agentgraph.text import MASK, redact
 
 Form = tuple[Any, Any]
 """A value's JSON, and JSON to hash for it: with sorted keys, and digests for known parts."""

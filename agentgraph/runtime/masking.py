@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from agentgraph.redaction import MASK, for_a_person, names_a_secret, redact, without
 from agentgraph.state.patch import Patch, diff, whole
-from agentgraph.text import MASK, names_a_secret, redact, without
 
 _SMALL_ARGUMENTS = 400
 _SCHEMA_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
@@ -56,12 +56,3 @@ def _is_schema(value: Any) -> bool:
     """Whether this describes a tool's parameter. Credentials have a `type` too, such as "bearer"."""
     kind = value.get("type") if type(value) is dict else None
     return (kind[0] if type(kind) is list and kind else kind) in _SCHEMA_TYPES
-
-
-def for_a_person(value: Any, secrets: list[str]) -> Any:
-    """JSON without exactly the known keys, so that nothing else can hide from an approver."""
-    if type(value) is dict:
-        return {without(secrets, key): for_a_person(item, secrets) for key, item in value.items()}
-    if type(value) is list:
-        return [for_a_person(item, secrets) for item in value]
-    return without(secrets, value) if type(value) is str else value

@@ -10,15 +10,15 @@ from agentgraph.errors import AnswerError, ConflictError, StateError
 from agentgraph.journal.events import AnswerRejected, QuestionAnswered, QuestionAsked
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question
+from agentgraph.redaction import for_a_person, redact
 from agentgraph.runtime.arguments import codec_for
 from agentgraph.runtime.attempt import Attempt
 from agentgraph.runtime.forms import form_of
-from agentgraph.runtime.masking import for_a_person
 from agentgraph.runtime.signals import Halt, Pause
 from agentgraph.runtime.world import UNANSWERED
 from agentgraph.state.codec import check_depth
 from agentgraph.state.schema import outline, violation
-from agentgraph.text import encodable, redact, shorten
+from agentgraph.text import encodable, shorten
 
 Responder = Callable[[], Any]
 

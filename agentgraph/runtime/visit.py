@@ -15,12 +15,13 @@ from agentgraph.graph.shape import Edge
 from agentgraph.journal.events import AttemptFailed
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Step, Track
+from agentgraph.redaction import redact
 from agentgraph.runtime.attempt import Attempt
 from agentgraph.runtime.context import Context
 from agentgraph.runtime.retries import with_retries
 from agentgraph.runtime.signals import Halt
 from agentgraph.state.patch import Patch
-from agentgraph.text import redact, shorten
+from agentgraph.text import shorten
 
 if TYPE_CHECKING:
     from agentgraph.runtime.execution import Execution

@@ -5,12 +5,12 @@ from functools import lru_cache
 from typing import Any, Generic, get_args, get_origin
 
 from agentgraph.errors import StateError
+from agentgraph.redaction import redact
 from agentgraph.state.base import CopyOnRead, S, State, assemble, lazy_draft
 from agentgraph.state.codec import Codec
 from agentgraph.state.hooks import can_take_apart, field_hint, whole_checks
 from agentgraph.state.patch import Patch, apply, diff
 from agentgraph.state.values import clone, compares_exactly, copier_for, identical, starts_with
-from agentgraph.text import redact
 
 Document = dict[str, Any]
 _HUGE = 2**63

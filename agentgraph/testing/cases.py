@@ -10,9 +10,10 @@ from typing import Any
 from agentgraph import GraphError, Store, open_store
 from agentgraph.agent import Agent, AgentRun, ask_user
 from agentgraph.journal.failure import Failure
+from agentgraph.redaction import redact
 from agentgraph.runtime.driver import DrivenHost
 from agentgraph.testing.given import GivenWorld
-from agentgraph.text import redact, shorten, visible
+from agentgraph.text import shorten, visible
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from mcp.shared.exceptions import ConnectionClosedError
 from pydantic import ValidationError
 
 from agentgraph.errors import InDoubtError, MCPError
-from agentgraph.text import redact, shorten, visible
+from agentgraph.redaction import redact
+from agentgraph.text import shorten, visible
 from agentgraph.tools.mcp_transports import Transport
 
 _BEFORE_SENDING = (

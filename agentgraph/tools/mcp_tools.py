@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from agentgraph.errors import AgentGraphWarning, GraphError
 from agentgraph.models.messages import Image
-from agentgraph.text import encodable, redact, shorten, visible
+from agentgraph.redaction import redact
+from agentgraph.text import encodable, shorten, visible
 from agentgraph.tools.parameters import SchemaParameters
 from agentgraph.tools.tool import Approval, Tool
 

@@ -19,8 +19,9 @@ from mcp.client.streamable_http import streamable_http_client
 
 from agentgraph.errors import GraphError, ModelError
 from agentgraph.models.endpoint import address, check_url
-from agentgraph.text import redact, shorten, visible
-from agentgraph.tools.mcp_secrets import hide_in_command, hide_in_request
+from agentgraph.redaction import redact
+from agentgraph.server_secrets import hide_in_command, hide_in_request, hide_tokens
+from agentgraph.text import shorten, visible
 
 MAX_EVENT_BYTES = 2**25  # the SDK's own limit is too small for a screenshot
 _KEPT_LINES = 10
@@ -91,6 +92,7 @@ class HTTPTransport:
                 'or a command as a list, such as ["python", "server.py"].'
             ) from None
         hide_in_request(url, headers)
+        hide_tokens(url, headers)
         for name, value in headers.items():
             if not re.fullmatch(r"[ -~]*", value) or value != value.strip():
                 raise GraphError(

@@ -9,8 +9,9 @@ from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_jsonable_python
 
 from agentgraph.models.messages import Image
+from agentgraph.redaction import redact
 from agentgraph.state.patch import Patch
-from agentgraph.text import encodable, redact
+from agentgraph.text import encodable
 
 
 class ToolResult(BaseModel):

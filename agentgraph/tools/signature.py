@@ -12,8 +12,8 @@ from pydantic.fields import FieldInfo
 
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import resolve
+from agentgraph.redaction import names_a_secret, redact
 from agentgraph.runtime.context import Context
-from agentgraph.text import names_a_secret, redact
 from agentgraph.tools import schemas
 from agentgraph.tools.parameters import (
     Parameters,

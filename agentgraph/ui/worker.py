@@ -14,8 +14,9 @@ from agentgraph.api.store import open_store
 from agentgraph.errors import AgentGraphError
 from agentgraph.journal.events import Event
 from agentgraph.journal.failure import Failure
+from agentgraph.redaction import redact
 from agentgraph.targets import Origin, target_of
-from agentgraph.text import redact, visible
+from agentgraph.text import visible
 
 
 def _work(job: dict[str, Any], outcome: TextIO) -> None:

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from agentgraph.models import OpenAIChat, Request
-from tests.loopback import completion, error_response
+from agentgraph.models import Message, OpenAIChat, Request
+from tests.loopback import Loopback, Response, completion, error_response
 from tests.models.asking import HELLO, ONCE, ask, chat, error_of, streamed_or_not
 
 REQUEST = Request([HELLO])
@@ -36,6 +36,17 @@ def test_a_loop_keeps_one_connection_between_its_runs_and_closes_it(server):
         runner.run(chat(server).generate(REQUEST))
     assert (len(server.requests), server.connections) == (6, 1)
     assert server.all_closed()
+
+
+def test_later_requests_go_where_the_first_did_with_its_credentials(server):
+    model = chat(server, api_key="its-own")
+    with Loopback(then=completion("ok")) as other:
+        server.then = Response(status=307, headers={"Location": f"{other.url}/moved"})
+        for text in ("short", "somewhat longer"):
+            assert ask(model, Message("user", text)).message.text == "ok"
+            assert other.requests[-1].json["messages"][0]["content"] == text
+    assert [r.headers["authorization"] for r in server.requests] == ["Bearer its-own"] * 2
+    assert [r.headers.get("authorization") for r in other.requests] == [None, None]
 
 
 def test_many_threads_with_many_loops_each(server):

@@ -66,9 +66,15 @@ FAILURES = {
 
 @streamed_or_not
 @pytest.mark.parametrize("kind", FAILURES)
-def test_each_failure_is_named_and_retried_if_it_may_pass(server, kind, stream):
+@pytest.mark.parametrize("is_first", [True, False], ids=["first", "later"])
+def test_each_failure_is_named_and_retried_if_it_may_pass(server, kind, stream, is_first):
     server.then, words, retryable = FAILURES[kind]
-    error = error_of(chat(server, retry=THRICE), stream=stream)
+    model = chat(server, retry=THRICE)
+    if not is_first:
+        server.play(completion("ok"))
+        ask(model)
+        server.requests.clear()
+    error = error_of(model, stream=stream)
     assert str(error).startswith(server.url)
     assert words in str(error)
     assert (error.retryable, len(server.requests)) == (retryable, 3 if retryable else 1)
@@ -83,11 +89,12 @@ def test_status_and_code(server, api, code, expected):
 
 
 def test_a_server_that_has_stopped():
-    with Loopback() as stopped:
-        model = chat(stopped)
-    error = error_of(model)
-    assert "could not be reached" in str(error)
-    assert error.retryable
+    with Loopback(completion("ok")) as stopped:
+        fresh, used = chat(stopped), chat(stopped)
+        ask(used)
+    for error in map(error_of, (fresh, used)):
+        assert "could not be reached" in str(error)
+        assert error.retryable
 
 
 @pytest.fixture
@@ -99,10 +106,12 @@ def stall():
 
 
 def test_timeout(server, stall):
-    server.play(stall)
-    error = error_of(chat(server, timeout=0.05))
-    assert "raise timeout" in str(error)
-    assert error.retryable
+    server.play(stall, completion("ok"), stall)
+    model = chat(server, timeout=0.5)
+    first, _, later = error_of(model), ask(model), error_of(model)
+    for error in (first, later):
+        assert "raise timeout" in str(error)
+        assert error.retryable
 
 
 def test_the_default_policy_retries(server):

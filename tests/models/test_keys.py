@@ -4,6 +4,7 @@ import logging
 import os
 from pathlib import Path
 
+import openai
 import pytest
 
 from agentgraph import ModelError
@@ -129,6 +130,26 @@ def test_an_echoed_key_shows_nowhere(server, caplog, response):
     assert (error.__cause__, error.__context__) == (None, None)
     assert "01234" not in f"{error!r} {vars(error)} {model!r}".replace(server.url, "")
     assert KEY not in caplog.text
+
+
+@pytest.mark.parametrize("status", [200, 401])
+@pytest.mark.parametrize("way", ["url", "environment", "client", "sync client"])
+def test_any_credentials_that_a_server_echoes_are_hidden(server, monkeypatch, caplog, way, status):
+    caplog.set_level(logging.INFO)
+    secret = f"pass-{status}-{len(way)}"
+    headers = {"Authorization": f"Token {secret}"}
+    if way == "url":
+        model = OpenAIChat(base_url=server.url.replace("://", f"://me:{secret}@"))
+    elif way == "environment":
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"Authorization: Token {secret}")
+        model = OpenAIChat(api_key="unused")
+    else:
+        kind = openai.AsyncOpenAI if way == "client" else openai.OpenAI
+        model = OpenAIChat(client=kind(base_url=server.url, api_key="k", default_headers=headers))
+    server.then = lambda sent: error_response(status, sent.headers["authorization"].split()[1])
+    assert ": [redacted]." in str(error_of(model))
+    assert secret not in caplog.text
 
 
 @pytest.mark.parametrize("key", ["first-half\nsecond-half", "“quoted-half”"])

@@ -2,11 +2,12 @@
 
 import logging
 import re
+from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from urllib.parse import unquote, unquote_plus, urlsplit
 
-from agentgraph.text import names_a_secret, redact, register_secret
+from agentgraph.redaction import names_a_secret, redact, register_secret
 
 _TOKEN_SHAPE = re.compile(r"(?=[\w-]*\d)[\w-]{20,}")
 _LOGIN = re.compile(r"://([^/:@\s]*:[^/\s]+)@")
@@ -27,16 +28,24 @@ def hide_in_command(command: Sequence[str], env: Mapping[str, str]) -> None:
 
 
 def hide_in_request(url: str, headers: Mapping[str, str]) -> None:
-    """Register what is named or shaped like a secret, and keep it out of the libraries' logs."""
+    """Register what is named like a secret, and keep it out of the libraries' logs."""
     parts = urlsplit(url)
     query = re.findall(r"([^&=]+)=([^&]*)", parts.query)
     decoded = [(unquote_plus(name), unquote_plus(value)) for name, value in query]
     passwords = [("password", spell(parts.password or "")) for spell in (str, unquote)]
+    if parts.password:
+        login = unquote(f"{parts.username}:{parts.password}")
+        register_secret(b64encode(login.encode()).decode())
     _hide_named([*headers.items(), *query, *decoded, *passwords], for_server=True)
-    for token in _TOKEN_SHAPE.findall(" ".join([parts.path, parts.query, *headers.values()])):
-        register_secret(token)
     for name in _LOGGERS_OF_URLS:
         logging.getLogger(name).addFilter(_redact_record)
+
+
+def hide_tokens(url: str, headers: Mapping[str, str]) -> None:
+    """Register what is shaped like a token, for a server that may take its key under any name."""
+    parts = urlsplit(url)
+    for token in _TOKEN_SHAPE.findall(" ".join([parts.path, parts.query, *headers.values()])):
+        register_secret(token)
 
 
 def _hide_named(pairs: Iterable[tuple[str, str]], *, for_server: bool) -> None:
