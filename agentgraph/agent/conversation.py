@@ -11,7 +11,8 @@ from agentgraph.agent.window import Window
 from agentgraph.api.run import Run
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message
-from agentgraph.state.values import clone, identical, starts_with
+from agentgraph.state.comparing import identical, starts_with
+from agentgraph.state.values import clone
 from agentgraph.tools.results import ToolResult
 from agentgraph.tools.workspace import join
 
@@ -64,7 +65,9 @@ class Conversation:
             self._replace_turns(known.messages, own, messages)
             workspace_now = _merged(known.workspace, workspace, self.workspace)
         else:
-            self.messages[:], workspace_now = messages, workspace
+            # Earlier messages stay the same objects, whose encodings are cached.
+            kept = state.first if self.messages == messages[: state.first] else 0
+            self.messages[kept:], workspace_now = messages[kept:], workspace
         self.workspace.clear()
         self.workspace.update(workspace_now)
         if known:

@@ -24,7 +24,7 @@ from agentgraph.runtime.hosts import Host
 from agentgraph.runtime.masking import masked
 from agentgraph.runtime.signals import Halt, Stop
 from agentgraph.runtime.world import UNANSWERED, Intent, World
-from agentgraph.state.values import identical
+from agentgraph.state.comparing import identical
 
 _ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secrets in deps."
 
@@ -211,9 +211,9 @@ class Replay(World):
     @staticmethod
     def _skipped(then: Step, now: Step) -> str | None:
         # What came before a `recover` may be the work of code that was since mended.
-        if then.activity.recoveries:
+        if not (done := _done_in(then)) or then.activity.recoveries:
             return None
-        return min(_done_in(then) - _done_in(now), default=None)
+        return min(done - _done_in(now), default=None)
 
     def _compare_states(self, track: Track, then: dict[str, Any], what: str, step: Step) -> None:
         # A field that is new, and still has its default, is no change of behaviour.

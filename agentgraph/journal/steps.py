@@ -89,7 +89,10 @@ class Activity:
 
     def effect(self, key: str, digest: str) -> Effect | None:
         """The effect with this identity, if it ever started."""
-        return next((e for e in self.effects.get(key, ()) if e.digest == digest), None)
+        for effect in self.effects.get(key, ()):
+            if effect.digest == digest:
+                return effect
+        return None
 
 
 @dataclass(slots=True, eq=False)

@@ -6,12 +6,20 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict
+from pydantic import ConfigDict, GetPydanticSchema
 from pydantic.dataclasses import dataclass
+from pydantic_core import core_schema
 
 from agentgraph.text import encodable
 
-Text = Annotated[str, BeforeValidator(lambda v: encodable(v) if isinstance(v, str) else v)]
+_TEXT = core_schema.json_or_python_schema(
+    json_schema=core_schema.str_schema(),  # JSON cannot hold a lone surrogate
+    python_schema=core_schema.no_info_before_validator_function(
+        lambda value: encodable(value) if isinstance(value, str) else value,
+        core_schema.str_schema(),
+    ),
+)
+Text = Annotated[str, GetPydanticSchema(lambda *_: _TEXT)]
 _CONFIG = ConfigDict(extra="forbid", defer_build=True)
 
 

@@ -94,7 +94,7 @@ def carry_over(
         problems += incompatibilities(old.fields, new.fields)
     if problems:
         raise _drift(run_id, *problems)
-    data = clone(stored)
+    data = clone(stored) if edits else stored
     try:
         for edit in edits:
             returned = edit(data)

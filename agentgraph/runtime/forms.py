@@ -20,6 +20,7 @@ from agentgraph.state.values import is_immutable
 Form = tuple[Any, Any]
 """A value's JSON, and JSON to hash for it: with sorted keys, and digests for known parts."""
 
+_AS_THEY_ARE = frozenset({str, int, bool, type(None)})
 # The forms of live objects that never change, so that a long history is not encoded for each call.
 _known: dict[int, Form] = {}
 
@@ -50,27 +51,20 @@ def hash_of(hashable: Any) -> str:
 
 def _form(value: Any, depth: int) -> Form:
     cls: Any = type(value)
-    if (
-        cls is str
-        or cls is int
-        or cls is bool
-        or value is None
-        or (cls is float and isfinite(value))
-    ):
+    if cls in _AS_THEY_ARE or (cls is float and isfinite(value)):
         return value, value
     if depth == 0:
         raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
     if cls is list or cls is tuple:
+        if not value:
+            return [], []
         forms = [_known.get(id(item)) or _form(item, depth - 1) for item in value]
         return [form[0] for form in forms], [form[1] for form in forms]
     if cls is dict:
-        parts = {
-            key if type(key) is str else str(_leaf(key)): _form(item, depth - 1)
-            for key, item in value.items()
-        }
-        return {key: form[0] for key, form in parts.items()}, {
-            key: parts[key][1] for key in sorted(parts)
-        }
+        return _mapping_form(
+            {key if type(key) is str else str(_leaf(key)): item for key, item in value.items()},
+            depth,
+        )
     if dataclasses.is_dataclass(cls):
         return _known.get(id(value)) or _dataclass_form(value, depth)
     if isinstance(value, set | frozenset):
@@ -83,11 +77,22 @@ def _form(value: Any, depth: int) -> Form:
     return _form(_leaf(value), depth - 1)
 
 
+def _mapping_form(data: dict[str, Any], depth: int) -> Form:
+    """The form of `data`, which becomes its first half."""
+    hashable = {}
+    for key in sorted(data):
+        if type(item := data[key]) in _AS_THEY_ARE:
+            hashable[key] = item
+        else:
+            data[key], hashable[key] = _form(item, depth - 1)
+    return data, hashable
+
+
 def _dataclass_form(value: Any, depth: int) -> Form:
     cls: type = type(value)
     names, hidden, never_changes = _describe(cls)
-    data, hashable = _form({name: getattr(value, name) for name in names}, depth)
-    form = data | dict.fromkeys(hidden, MASK), [hash_of(hashable)]
+    data, hashable = _mapping_form({name: getattr(value, name) for name in names}, depth)
+    form = data | hidden, [hash_of(hashable)]
     if never_changes:
         _known[id(value)] = form
         weakref.finalize(value, _known.pop, id(value), None).atexit = False
@@ -95,13 +100,13 @@ def _dataclass_form(value: Any, depth: int) -> Form:
 
 
 @lru_cache(maxsize=1024)
-def _describe(cls: type) -> tuple[list[str], list[str], bool]:
-    """A dataclass's fields, those that it keeps out of its repr, and whether its form can be kept."""
+def _describe(cls: type) -> tuple[list[str], dict[str, str], bool]:
+    """A dataclass's fields, masks for those that its repr hides, and whether its form can be kept."""
     fields = dataclasses.fields(cls)
     never_changes = getattr(cls, "never_changes", False) or is_immutable(cls)
     return (
         [field.name for field in fields],
-        [field.name for field in fields if not field.repr],
+        {field.name: MASK for field in fields if not field.repr},
         never_changes and hasattr(cls, "__weakref__"),
     )
 

@@ -39,7 +39,7 @@ async def gather(
         workers = min(limit or len(branches), len(branches))
         if workers == 1:
             await work(drain=True)
-        else:
+        elif workers:
             async with asyncio.TaskGroup() as group:
                 for _ in range(workers):
                     group.create_task(work(drain=workers < len(branches)))

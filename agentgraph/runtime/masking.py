@@ -28,10 +28,12 @@ def arguments_patch(earlier: Any, arguments: dict[str, Any], secrets: list[str])
 
 def _room_left(value: Any, room: int) -> int:
     """Roughly the characters of `room` that JSON leaves free, looking no further once there are none."""
-    if type(value) not in (list, dict):
-        return room - (len(value) if type(value) is str else 0) - 10
     for item in value.values() if type(value) is dict else value:
-        if (room := _room_left(item, room - 1)) < 0:
+        if type(item) is list or type(item) is dict:
+            room = _room_left(item, room - 1)
+        else:
+            room -= 11 + (len(item) if type(item) is str else 0)
+        if room < 0:
             break
     return room
 

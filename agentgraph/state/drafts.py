@@ -1,16 +1,17 @@
 """A step as a transaction: draft a state, let a node edit it, commit the difference."""
 
-from copy import deepcopy
 from functools import lru_cache
+from operator import eq
 from typing import Any, Generic, get_args, get_origin
 
 from agentgraph.errors import StateError
 from agentgraph.redaction import redact
 from agentgraph.state.base import CopyOnRead, S, State, assemble, lazy_draft
 from agentgraph.state.codec import Codec
+from agentgraph.state.comparing import compares_exactly, identical, is_exact_record
 from agentgraph.state.hooks import can_take_apart, field_hint, whole_checks
 from agentgraph.state.patch import Patch, apply, diff
-from agentgraph.state.values import clone, compares_exactly, copier_for, identical, starts_with
+from agentgraph.state.values import clone, copier_for
 
 Document = dict[str, Any]
 _HUGE = 2**63
@@ -33,13 +34,15 @@ class Drafts(Generic[S]):
         self._copiers = {n: c for n, f in fields.items() if (c := copier_for(f.annotation))}
         hints = {name: field_hint(cls, name) for name in fields}
         self._bare = {name: hint for name, hint in hints.items() if hint is int or hint is bool}
-        self._appendable = {
-            name: _equal_prefix
-            if any(map(compares_exactly, get_args(field.annotation)))
-            else starts_with
+        # How to compare each list that may be validated from its old end on. `==` is far faster.
+        self._lists = {
+            name: eq if any(map(compares_exactly, get_args(field.annotation))) else identical
             for name, field in fields.items()
             if hints[name] is list or get_origin(hints[name]) is list
         }
+        self._histories = [
+            name for name in self._lists if any(map(is_exact_record, get_args(hints[name])))
+        ]
         for name in self._copiers:
             setattr(cls, name, CopyOnRead(name))
 
@@ -55,11 +58,17 @@ class Drafts(Generic[S]):
                 f"This graph runs on {self.cls.__name__}, not on {type(state).__name__}. "
                 f"Pass a {self.cls.__name__}."
             )
-        return self.whole.settle(state)
+        adopted, document = self.whole.settle(state)
+        given = state if isinstance(state, dict) else state.__dict__
+        for name in self._histories:
+            # The same objects as in the last run, so that what is cached for each is found again.
+            if type(items := given.get(name)) is list and items == adopted.__dict__[name]:
+                adopted.__dict__[name] = items.copy()
+        return adopted, document
 
     def draft(self, state: S) -> S:
         """A copy of a committed state for one attempt of one node."""
-        return lazy_draft(state, self._copiers) if self._field_by_field else deepcopy(state)
+        return lazy_draft(state, self._copiers) if self._field_by_field else clone(state)
 
     def commit(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         """The state after a node's edits to `draft`, and the patch that takes `document` there."""
@@ -115,13 +124,15 @@ class Drafts(Generic[S]):
                     patch.append({"op": "set", "path": [name], "value": value})
                 continue
             codec = self._codecs.get(name) or self._codec(name)
-            extends = type(value) is list and self._appendable.get(name)
-            if extends and extends(value, before):
-                if len(value) > len(before):
-                    tail, data = codec.settle(value[len(before) :])
-                    values[name] = before + tail
+            is_same = self._lists.get(name, identical)
+            if name in self._lists and type(value) is list and len(value) > len(before):
+                tail = value[len(before) :]
+                if is_same(grown := before + tail, value):
+                    grown[len(before) :], data = codec.settle(tail)
+                    values[name] = grown
                     patch.append({"op": "append", "path": [name], "value": data})
-            elif not identical(before, value):
+                    continue
+            if type(value) is not type(before) or not is_same(before, value):
                 values[name], data = codec.settle(value)
                 patch += diff(document[name], data, [name])
         return (assemble(self.cls, old | values) if patch else state), patch
@@ -161,8 +172,3 @@ class Drafts(Generic[S]):
 def drafts_for(cls: type[S]) -> Drafts[S]:
     """The one `Drafts` of a state class."""
     return Drafts(cls)
-
-
-def _equal_prefix(items: list[Any], prefix: list[Any]) -> bool:
-    """`starts_with`, many times faster, for items whose equality is exact."""
-    return items[: len(prefix)] == prefix

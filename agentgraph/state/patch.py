@@ -7,7 +7,8 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from agentgraph.state.values import clone, identical
+from agentgraph.state.comparing import identical, starts_with
+from agentgraph.state.values import clone
 
 Path = list[str | int]
 _SHORT_TEXT = 80
@@ -61,6 +62,8 @@ def _keeps_order(old: dict[str, Any], new: dict[str, Any]) -> bool:
 def _diff_lists(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
     shorter = min(len(old), len(new))
     head, tail = sum(takewhile(bool, map(is_, old, new))), 0
+    if head < len(old) and starts_with(new, old):
+        head = len(old)
     while head < shorter and identical(old[head], new[head]):
         head += 1
     while tail < shorter - head and identical(old[-1 - tail], new[-1 - tail]):

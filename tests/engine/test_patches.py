@@ -1,14 +1,17 @@
 import copy
 import json
+from dataclasses import dataclass
+from typing import Any
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import BaseModel
 
-from agentgraph import END, Graph, State
+from agentgraph import END, Graph, State, node
 from agentgraph.models import Message
 from agentgraph.state.patch import apply, diff
-from tests.kit import Box, only
+from tests.kit import Box, only, tries
 
 
 @pytest.mark.parametrize(
@@ -115,3 +118,59 @@ def test_an_edit_inside_a_long_list_of_records_is_kept(edit):
     run = only(lambda state: edit(state.items)).run(Box(items=expected))
     edit(expected)
     assert json.dumps(run.state.items) == json.dumps(expected)
+
+
+class Note(BaseModel):
+    value: Any = 1
+    tags: set[str] = {"a"}
+
+
+@dataclass
+class Slip:
+    value: Any = 1
+    parts: tuple[list[int], ...] = ([0],)
+
+
+@dataclass(slots=True)
+class Card:
+    value: Any = 1
+
+
+class Shelf(State):
+    notes: list[Note] = []
+    slips: list[Slip] = []
+    cards: list[Card] = []
+
+
+@given(
+    st.integers(1, 20),
+    st.integers(0, 19),
+    documents,
+    st.sampled_from(["notes", "slips", "cards", "tags", "parts", "nothing"]),
+)
+def test_an_edit_inside_any_record_is_kept_and_a_failed_one_is_not(length, place, value, where):
+    def filled():
+        return Shelf(
+            notes=[Note() for _ in range(length)],
+            slips=[Slip(parts=([0],)) for _ in range(length)],
+            cards=[Card() for _ in range(length)],
+        )
+
+    def edit(shelf):
+        seen.append(shelf.model_dump_json())
+        note, slip, _ = (items[place % length] for items in (shelf.notes, shelf.slips, shelf.cards))
+        if where == "tags":
+            note.tags.clear()
+        elif where == "parts":
+            slip.parts[0].append(1)
+        elif where != "nothing":
+            getattr(shelf, where)[place % length].value = copy.deepcopy(value)
+        if len(seen) == 1:
+            raise OSError
+
+    seen, expected = [], filled()
+    run = only(node(edit, retry=tries(2)), Shelf).run(filled())
+    edit(expected)
+    assert seen == [filled().model_dump_json()] * 3
+    assert run.state.model_dump_json() == expected.model_dump_json()
+    assert where != "nothing" or run.steps[0].patch == []
