@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import sys
 from argparse import ArgumentTypeError, Namespace
+from collections.abc import Generator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
@@ -18,9 +20,9 @@ _LONGEST_NAME = 100
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    """Add `--record` and the options of edge coverage."""
+    """Add `--graph-record` and the options of edge coverage."""
     add = parser.getgroup("agentgraph").addoption
-    add("--record", action="store_true", help="Run `recorded` runs for real, and keep them.")
+    add("--graph-record", action="store_true", help="Run `recorded` runs for real, and keep them.")
     add("--graph-cov", action="store_true", help="List the edges of graphs that no test took.")
     add(
         "--graph-cov-only",
@@ -43,10 +45,19 @@ def _percent(text: str) -> float:
     return float(text)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """Start coverage this early, to see the graphs that a conftest builds."""
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser
+) -> Generator[None, Any, Any]:
+    """Start coverage before a conftest builds graphs. Add `--record` after it, if the name is free."""
     _start_coverage(early_config, early_config.known_args_namespace)
+    results = yield
+    with suppress(pytest.UsageError):  # the project's own option wants a value
+        if parser.parse_known_and_unknown_args(["--record"])[1]:
+            parser.getgroup("agentgraph").addoption(
+                "--record", action="store_true", dest="graph_record", help="Same as --graph-record."
+            )
+    return results
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -98,4 +109,4 @@ def recorded(request: pytest.FixtureRequest) -> Recorder:
     if name != test:
         name += f"-{crc32(test.encode()):08x}"  # or two parameters could share a file
     folder = request.path.parent / "recordings" / request.path.stem
-    return Recorder(folder, name, record=request.config.getoption("record"))
+    return Recorder(folder, name, record=request.config.getoption("graph_record"))

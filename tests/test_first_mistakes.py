@@ -1,5 +1,6 @@
 """What a beginner gets wrong first. Each error names the fix."""
 
+import operator
 import re
 
 import pytest
@@ -49,3 +50,19 @@ def test_the_error_names_the_fix(fix):
 def test_a_scripted_call_takes_a_name():
     with pytest.raises(TypeError, match=re.escape('call("add", ...)')):
         call(add)
+
+
+HABITS = {
+    "Write state.n,": lambda: Count()["n"],
+    "not state['n']": lambda: operator.setitem(Count(), "n", 1),
+    "graph.run(state)": lambda: Graph(Count, {add: END}).invoke(Count()),
+    "Edit graph.table": lambda: Graph(Count, {add: END}).add_node(add),
+    "Read run.state": lambda: Graph(Count, {add: END}).run(Count()).output,
+    "no attribute 'rnu'": lambda: Graph(Count, {add: END}).rnu,
+}
+
+
+@pytest.mark.parametrize("fix", HABITS)
+def test_a_habit_from_another_framework_is_corrected(fix):
+    with pytest.raises((TypeError, AttributeError), match=re.escape(fix)):
+        HABITS[fix]()

@@ -17,7 +17,8 @@ from agentgraph.models import Message, ToolCall
 from agentgraph.runtime.context import Context
 from agentgraph.state.patch import apply, diff
 from agentgraph.text import shorten
-from agentgraph.tools.parameters import ArgumentError, as_shown, json_object, read_arguments
+from agentgraph.tools.arguments import as_shown, json_object, read_arguments
+from agentgraph.tools.parameters import ArgumentError
 from agentgraph.tools.results import ToolResult, render
 from agentgraph.tools.signature import Caller
 from agentgraph.tools.tool import Tool

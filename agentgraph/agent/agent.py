@@ -17,7 +17,7 @@ from agentgraph.agent.tables import AGENT, REACT, agent_graph
 from agentgraph.agent.turns import Turns
 from agentgraph.agent.window import Limits
 from agentgraph.api.graph import Graph, Table
-from agentgraph.api.jobs import RunRef
+from agentgraph.api.locating import RunRef
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream

@@ -10,7 +10,8 @@ from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.errors import AnswerError
 from agentgraph.models import ToolCall
 from agentgraph.runtime.context import Context
-from agentgraph.tools.parameters import ArgumentError, as_shown, read_arguments
+from agentgraph.tools.arguments import as_shown, read_arguments
+from agentgraph.tools.parameters import ArgumentError
 from agentgraph.tools.tool import Tool
 
 

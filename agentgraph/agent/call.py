@@ -14,10 +14,11 @@ from agentgraph.agent.output import TEXT, output_for
 from agentgraph.agent.reply import AgentRun
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.api.graph import Graph
-from agentgraph.api.jobs import DEFAULT_MAX_STEPS, RunRef, checked_store, locate
+from agentgraph.api.locating import RunRef, checked_store, locate
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream
+from agentgraph.api.verbs import DEFAULT_MAX_STEPS
 from agentgraph.errors import ConflictError, GraphError, StateError, StepLimitError
 from agentgraph.journal.events import Event
 from agentgraph.models import Image, Message, Model

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
-from agentgraph.api import jobs
-from agentgraph.api.jobs import DEFAULT_MAX_STEPS, RunRef
+from agentgraph.api import verbs
+from agentgraph.api.locating import RunRef, locate
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream, async_events_of, events_of
+from agentgraph.api.verbs import DEFAULT_MAX_STEPS
 from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import End, Guard, Migration
 from agentgraph.graph.plan import Plan, build_plan
@@ -39,6 +40,13 @@ Table: TypeAlias = dict[
     NodeFunction[S, D] | End | dict[Label | type[Exception], NodeFunction[S, D] | End],
 ]
 
+# For the habits that other frameworks teach.
+_INSTEAD = {
+    "invoke": "Use graph.run(state)",
+    "ainvoke": "Use await graph.arun(state)",
+    "compile": "It is ready to run as it is built",
+    **dict.fromkeys(["add_node", "add_edge"], "Edit graph.table, and build a new Graph from that"),
+}
 # Called with every graph that this process builds. Edge coverage listens here.
 build_observers: list[Callable[[Plan], None]] = []
 
@@ -104,6 +112,13 @@ class Graph(Generic[S, D]):
     def _repr_svg_(self) -> str:
         return self.draw().svg
 
+    if not TYPE_CHECKING:  # so that type checkers still find a misspelt name
+
+        def __getattr__(self, name: str) -> Any:
+            if name in _INSTEAD:
+                raise AttributeError(f"A Graph has no {name}. {_INSTEAD[name]}.")
+            return object.__getattribute__(self, name)
+
     def __repr__(self) -> str:
         return f"<Graph {self.shape.name}: {', '.join(self.shape.nodes)}>"
 
@@ -118,7 +133,7 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Run[S]:
         """Run until END or a pause. With `after`, only what differs from that run's state is stored."""
-        return jobs.start(self.plan, state, self.deps_for(deps), store, max_steps, after).wait(
+        return verbs.start(self.plan, state, self.deps_for(deps), store, max_steps, after).wait(
             on_event
         )
 
@@ -133,7 +148,7 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Run[S]:
         """The async twin of `run`."""
-        return await jobs.start(
+        return await verbs.start(
             self.plan, state, self.deps_for(deps), store, max_steps, after
         ).await_(on_event)
 
@@ -148,7 +163,7 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Stream[Run[S]]:
         """Like `run`, but yield the events as they happen. The stream's `run` is the run."""
-        job = jobs.start(self.plan, state, self.deps_for(deps), store, max_steps, after)
+        job = verbs.start(self.plan, state, self.deps_for(deps), store, max_steps, after)
         return Stream(events_of(job, on_event), lambda: job.run)
 
     def astream(
@@ -162,7 +177,7 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> AsyncStream[Run[S]]:
         """The async twin of `stream`."""
-        job = jobs.start(self.plan, state, self.deps_for(deps), store, max_steps, after)
+        job = verbs.start(self.plan, state, self.deps_for(deps), store, max_steps, after)
         return AsyncStream(async_events_of(job, on_event), lambda: job.run)
 
     def resume(
@@ -176,7 +191,7 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Run[S]:
         """Go on with a paused run, given answers by question id. `by` says who gave them."""
-        return jobs.resume(self.plan, id, answers, by, self.deps_for(deps), store).wait(on_event)
+        return verbs.resume(self.plan, id, answers, by, self.deps_for(deps), store).wait(on_event)
 
     async def aresume(
         self,
@@ -189,7 +204,7 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Run[S]:
         """The async twin of `resume`."""
-        return await jobs.resume(self.plan, id, answers, by, self.deps_for(deps), store).await_(
+        return await verbs.resume(self.plan, id, answers, by, self.deps_for(deps), store).await_(
             on_event
         )
 
@@ -203,7 +218,7 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Run[S]:
         """Go on with a run that crashed, failed or was cancelled. `max_steps` replaces its limit."""
-        return jobs.recover(self.plan, id, max_steps, self.deps_for(deps), store).wait(on_event)
+        return verbs.recover(self.plan, id, max_steps, self.deps_for(deps), store).wait(on_event)
 
     async def arecover(
         self,
@@ -215,7 +230,7 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Run[S]:
         """The async twin of `recover`."""
-        return await jobs.recover(self.plan, id, max_steps, self.deps_for(deps), store).await_(
+        return await verbs.recover(self.plan, id, max_steps, self.deps_for(deps), store).await_(
             on_event
         )
 
@@ -233,7 +248,7 @@ class Graph(Generic[S, D]):
 
         A fork inherits no approval: from behind a guard, it begins at the guard's node instead.
         """
-        return jobs.fork(self.plan, id, at, changes or {}, self.deps_for(deps), store).wait(
+        return verbs.fork(self.plan, id, at, changes or {}, self.deps_for(deps), store).wait(
             on_event
         )
 
@@ -248,9 +263,9 @@ class Graph(Generic[S, D]):
         on_event: Listener | None = None,
     ) -> Run[S]:
         """The async twin of `fork`."""
-        return await jobs.fork(self.plan, id, at, changes or {}, self.deps_for(deps), store).await_(
-            on_event
-        )
+        return await verbs.fork(
+            self.plan, id, at, changes or {}, self.deps_for(deps), store
+        ).await_(on_event)
 
     def replay(self, run: Run[Any], *, deps: D | None = None) -> Run[S]:
         """Run today's code on a run's recorded effects and answers. No effect takes place.
@@ -272,7 +287,7 @@ class Graph(Generic[S, D]):
 
     def load(self, id: RunRef, *, store: Store | None = None) -> Run[S]:
         """A stored run with its typed state. `DriftError` if this code could not go on with it."""
-        run_id, store = jobs.locate(id, store)
+        run_id, store = locate(id, store)
         record = load_record(store.backend, run_id)
         for change in catch_up_all(self.plan, record, self.bound_deps)[1]:
             record.preview(change)

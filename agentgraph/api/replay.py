@@ -9,9 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from agentgraph.api import jobs
+from agentgraph.api import verbs
 from agentgraph.api.absent import AbsentDepsError
 from agentgraph.api.divergence import divergence, show_change
+from agentgraph.api.job import Job
 from agentgraph.api.recording import Recording, state_after
 from agentgraph.api.run import Run
 from agentgraph.api.turnstile import Turnstile
@@ -65,7 +66,7 @@ class Replay(World):
             return self._settle(error)
         return self._conclude(run)
 
-    def _job(self, deps: Any) -> jobs.Job:
+    def _job(self, deps: Any) -> Job:
         """The run again, under the same id, in a store of its own."""
         record, start, plan = self.record, self.record.start, self._recording.plan
         first = record.top.visits[0]
@@ -74,7 +75,7 @@ class Replay(World):
             node = self._recording.name(first, first.node)
             if node not in plan.nodes:
                 raise divergence(record.id, record.top, first, "is no longer in the graph")
-        return jobs.start(
+        return verbs.start(
             plan,
             self._recording.state(first, record.top.state_before(0))[0],
             deps,

@@ -118,6 +118,13 @@ class Run(Generic[S_co]):
 
         return notebook_frame(self.record)
 
+    if not TYPE_CHECKING:  # so that type checkers still find a misspelt name
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "output" and not hasattr(type(self), name):
+                raise AttributeError("Only an agent's run has an output. Read run.state.")
+            return object.__getattribute__(self, name)
+
     def __repr__(self) -> str:
         where = f" at {self.current.node}" if self.current else ""
         return f"<Run {self.id} {self.status}{where}, {len(self.record.top.steps)} steps>"

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
-from agentgraph.api.jobs import Job
+from agentgraph.api.job import Job
 from agentgraph.errors import ConflictError
 from agentgraph.journal.events import Event
 from agentgraph.runtime.driver import DrivenHost

@@ -9,7 +9,6 @@ from agentgraph.cli.errors import ExitCode
 from agentgraph.cli.options import DEFAULT_STORE, JsonOption, StoreOption, TargetArgument
 from agentgraph.cli.output import one_line, print_json, say
 from agentgraph.cli.stores import store_or_empty
-from agentgraph.cli.summaries import status_of
 from agentgraph.stores.base import RunInfo
 from agentgraph.targets import Origin, Target, load_target
 from agentgraph.view.wording import counted
@@ -26,12 +25,12 @@ def check(
         stranded = [(info, why) for info in own if (why := _obstacle(target, store, info))]
     passed_over = len(unfinished) - len(own)
     if as_json:
-        listed = [{"id": i.id, "status": status_of(i), "reason": why} for i, why in stranded]
+        listed = [{"id": i.id, "status": i.standing, "reason": why} for i, why in stranded]
         counts = {"checked": len(own), "passed_over": passed_over}
         print_json({"graph": target.name, **counts, "stranded": listed})
     else:
         for info, why in stranded:
-            say(one_line(f"Stranded ({status_of(info)}): {why}"))
+            say(one_line(f"Stranded ({info.standing}): {why}"))
         say(
             f"{target.name} builds. It would strand {len(stranded)} of its "
             f"{counted(len(own), 'unfinished run')}. "

@@ -17,7 +17,6 @@ from agentgraph.cli.options import MaxStepsOption, RunArgument, TargetOption, Te
 from agentgraph.cli.output import note
 from agentgraph.cli.scheduling import client_for, follow
 from agentgraph.cli.stores import command_line, stored_run
-from agentgraph.cli.summaries import status_of
 from agentgraph.stores.base import RunInfo
 from agentgraph.targets import Origin, Target, target_of
 
@@ -36,7 +35,7 @@ class Continuing(Advancing):
 
     def require(self, info: RunInfo, *statuses: str, otherwise: str) -> None:
         """Refuse a run in any other status, before its code is loaded."""
-        if (status := status_of(info)) not in statuses:
+        if (status := info.standing) not in statuses:
             command = command_line(self.location, _FITTING_COMMAND.get(status, "recover"), info.id)
             advice = "Wait for it, or stop it with" if status == "running" else "Try"
             raise UsageError(f"Run {info.id} is {status}, so {otherwise}. {advice}: {command}")

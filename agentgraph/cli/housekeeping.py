@@ -18,7 +18,7 @@ from agentgraph.cli.output import one_line, print_json, say
 from agentgraph.cli.pictures import default_picture
 from agentgraph.cli.scheduling import client_for
 from agentgraph.cli.stores import stored_run
-from agentgraph.cli.summaries import run_json, status_of
+from agentgraph.cli.summaries import run_json
 from agentgraph.targets import Origin
 
 
@@ -50,9 +50,9 @@ def import_run(
         run = store.import_run(file)
         info = store.find(run.id)
     if as_json:
-        print_json(run_json(run, status_of(info)))
+        print_json(run_json(run, info.standing))
     else:
-        say(one_line(f"Imported run {run.id} of {info.graph}, which is {status_of(info)}."))
+        say(one_line(f"Imported run {run.id} of {info.graph}, which is {info.standing}."))
 
 
 def delete(

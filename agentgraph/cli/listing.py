@@ -11,7 +11,7 @@ from agentgraph import Store
 from agentgraph.cli.options import DEFAULT_STORE, JsonOption, RunArgument, StoreOption
 from agentgraph.cli.output import note, one_line, print_json, readable_json, say
 from agentgraph.cli.stores import store_or_empty, stored_run
-from agentgraph.cli.summaries import offer_next_moves, question_json, run_json, status_of
+from agentgraph.cli.summaries import offer_next_moves, question_json, run_json
 from agentgraph.journal.events import Status
 from agentgraph.journal.steps import Step
 from agentgraph.stores.base import RunInfo
@@ -56,13 +56,13 @@ def _matching(
     if "running" not in stored:
         return store.runs(status=stored, graph=graph, limit=limit, offset=offset)
     # Only a look at each owner tells a crashed run from a running one.
-    found = [info for info in store.runs(status=stored, graph=graph) if status_of(info) in wanted]
+    found = [info for info in store.runs(status=stored, graph=graph) if info.standing in wanted]
     return found[offset : offset + limit]
 
 
 def _info_json(info: RunInfo) -> dict[str, Any]:
     origin = Origin.of(info)
-    fields = asdict(info) | {"status": status_of(info), "target": origin and origin.code}
+    fields = asdict(info) | {"status": info.standing, "target": origin and origin.code}
     del fields["owned"], fields["scheduled"]
     return fields
 
@@ -79,7 +79,7 @@ def _table(found: list[RunInfo]) -> str:
         cells = (
             info.id,
             info.graph,
-            status_of(info),
+            info.standing,
             info.node or "",
             info.steps,
             info.tokens,
@@ -102,7 +102,7 @@ def show(
     """Show a run's steps and open questions."""
     with stored_run(location, run) as (store, info):
         loaded, origin = store.load(info.id), Origin.of(info)
-    status = status_of(info) if loaded.status == info.status else loaded.status
+    status = info.standing if loaded.status == info.status else loaded.status
     if as_json:
         steps = [_step_json(step) for step in loaded.record.top.visits]
         print_json(run_json(loaded, status) | {"target": origin and origin.code, "steps": steps})

@@ -10,15 +10,7 @@ from agentgraph.cli.output import note, one_line, readable_json, say, say_in_ful
 from agentgraph.cli.questions import is_approval, is_yes_or_no, may_be_permanent, wanted
 from agentgraph.cli.stores import command_line
 from agentgraph.journal.steps import Question
-from agentgraph.stores.base import RunInfo
 from agentgraph.view.wording import counted
-
-
-def status_of(info: RunInfo) -> str:
-    """A run's status, which is `queued` or `crashed` for one that says `running` and has no owner."""
-    if info.status == "running" and not info.owned:
-        return "queued" if info.scheduled else "crashed"
-    return info.status
 
 
 def headline(run: Run[Any], status: str) -> str:

@@ -21,7 +21,7 @@ def ui(
         list[str] | None,
         Argument(
             metavar="[TARGET]...",
-            help="The code for answering and forking runs that were started from Python.",
+            help="The code for answering, recovering and forking runs that were started from Python.",
         ),
     ] = None,
     port: Annotated[
@@ -29,7 +29,7 @@ def ui(
     ] = 0,
     location: StoreOption = DEFAULT_STORE,
 ) -> None:
-    """Browse, answer and fork runs in a web browser."""
+    """Browse, answer, recover and fork runs in a web browser."""
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise UsageError(f"The web interface needs the ui extra. {how_to_install('ui')}")
     from agentgraph.ui.advancing import Advancer

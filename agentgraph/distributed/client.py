@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from agentgraph.api import jobs
+from agentgraph.api import verbs
+from agentgraph.api.job import open_only
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.distributed.scheduler import Scheduler
@@ -58,7 +59,7 @@ class Client:
         def create() -> None:
             job = new_run(subject, given, self._store, id, options)
             with suppress(ConflictError):  # the key was submitted before
-                jobs.open_only(self._store, id, job.opening)
+                open_only(self._store, id, job.opening)
 
         await self._hand_over(id, create, graph=name)
         return id
@@ -78,7 +79,7 @@ class Client:
                 writer.add(event)
             writer.add(RunResumed(max_steps=writer.record.max_steps))
 
-        await self._hand_over(id, lambda: jobs.open_only(self._store, id, opening))
+        await self._hand_over(id, lambda: open_only(self._store, id, opening))
 
     def recover(self, id: str, *, max_steps: int | None = None) -> None:
         """Have a worker go on with a run that failed, was cancelled, or crashed outside a worker."""
@@ -88,10 +89,10 @@ class Client:
         """The async twin of `recover`."""
 
         async def opening(writer: Writer) -> None:
-            await jobs.claim_to_recover(writer, max_steps)
+            await verbs.claim_to_recover(writer, max_steps)
             writer.add(RunResumed(max_steps=max_steps or writer.record.max_steps))
 
-        await self._hand_over(id, lambda: jobs.open_only(self._store, id, opening))
+        await self._hand_over(id, lambda: open_only(self._store, id, opening))
 
     async def _hand_over(self, id: str, commit: Callable[[], None], graph: str = "") -> None:
         """Change the journal, then tell Temporal. `graph` is given for a new run."""

@@ -6,8 +6,9 @@ from typing import Any
 from agentgraph.agent import Agent
 from agentgraph.agent.approvals import ask_user
 from agentgraph.agent.call import Call
-from agentgraph.api import jobs
+from agentgraph.api import verbs
 from agentgraph.api.graph import Graph
+from agentgraph.api.job import Job
 from agentgraph.api.store import Store
 from agentgraph.errors import GraphError
 
@@ -33,7 +34,7 @@ def deps_for_run(subject: Subject) -> Any:
     return (subject if isinstance(subject, Graph) else _unattended(subject).graph).deps_for(None)
 
 
-def new_run(subject: Subject, given: Any, store: Store, id: str, options: Any) -> jobs.Job:
+def new_run(subject: Subject, given: Any, store: Store, id: str, options: Any) -> Job:
     """The job that would start a run on a graph's state or an agent's query. It needs no deps."""
     allowed = _GRAPH_OPTIONS if isinstance(subject, Graph) else _AGENT_OPTIONS
     if unknown := options.keys() - allowed:
@@ -46,8 +47,8 @@ def new_run(subject: Subject, given: Any, store: Store, id: str, options: Any) -
         agent.store = store
         options = Call(agent, options).starting(given)
         given = options["state"]
-    max_steps = options.get("max_steps", jobs.DEFAULT_MAX_STEPS)
-    return jobs.start(subject.plan, given, None, store, max_steps, options.get("after"), run_id=id)
+    max_steps = options.get("max_steps", verbs.DEFAULT_MAX_STEPS)
+    return verbs.start(subject.plan, given, None, store, max_steps, options.get("after"), run_id=id)
 
 
 def _unattended(agent: Agent) -> Agent:

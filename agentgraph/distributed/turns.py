@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 
-from agentgraph.api import jobs
+from agentgraph.api import verbs
 from agentgraph.api.store import Store
 from agentgraph.distributed.subjects import Subject, deps_for_run
 from agentgraph.distributed.workflow import Turn, Verdict
@@ -71,7 +71,7 @@ class Tenure(World):
         if self.must_leave:  # `give_up` may have come too early to see the token
             await host.wait_for_store(self.give_up)
             return Verdict("go on")
-        job = jobs.take_over(subject.plan, run_id, self._token, deps, self._store, self)
+        job = verbs.take_over(subject.plan, run_id, self._token, deps, self._store, self)
         try:
             run = await job.on(host)
         except asyncio.CancelledError:

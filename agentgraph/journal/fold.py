@@ -62,6 +62,13 @@ class Record:
         # Effects that began and never ended, by node and key. A later visit must not repeat one.
         self.unsettled: dict[tuple[str, ...], Effect] = {}
 
+    def after(self, events: int) -> "Record":
+        """The run as it was after its first `events` events."""
+        earlier = Record(self.start, self.inherited)
+        for event in self.events[1:events]:
+            earlier.apply(event)
+        return earlier
+
     def bequest(self) -> Inheritance:
         """What a run that follows this one inherits."""
         return Inheritance(clone(self.top.state), clone(self.arguments))

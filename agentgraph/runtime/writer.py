@@ -60,9 +60,9 @@ class Writer:
 
         await self._use_store(claim)
 
-    async def load(self, run_id: str, events: int | None = None) -> Record:
+    async def load(self, run_id: str) -> Record:
         """Read another run from the same store."""
-        return await self._use_store(lambda: load_record(self.backend, run_id, events))
+        return await self._use_store(lambda: load_record(self.backend, run_id))
 
     def add(self, event: Stored) -> None:
         """Make `event` the run's next."""

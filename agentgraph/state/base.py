@@ -1,7 +1,7 @@
 """The base class of every state, and how a draft of one stays private."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -23,6 +23,13 @@ class State(BaseModel):
     def __iter__(self) -> Any:
         unshare(self)
         return super().__iter__()
+
+    if not TYPE_CHECKING:  # so that type checkers still refuse it
+
+        def __getitem__(self, name: object, *_: object) -> NoReturn:
+            raise TypeError(f"A state is not a dict. Write state.{name}, not state[{name!r}].")
+
+        __setitem__ = __getitem__
 
 
 S = TypeVar("S", bound=State)

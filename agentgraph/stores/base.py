@@ -19,10 +19,7 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class RunInfo:
-    """A run as a list shows it.
-
-    A `running` one that is not `owned` waits for a worker if it is `scheduled`, and else has crashed.
-    """
+    """A run as a list shows it. One that is `scheduled` belongs to workers."""
 
     id: str
     graph: str
@@ -36,6 +33,13 @@ class RunInfo:
     target: str | None
     owned: bool
     scheduled: bool = False
+
+    @property
+    def standing(self) -> str:
+        """`status`, but `queued` or `crashed` for a `running` one that has no owner."""
+        if self.status == "running" and not self.owned:
+            return "queued" if self.scheduled else "crashed"
+        return self.status
 
 
 @dataclass(frozen=True, slots=True)

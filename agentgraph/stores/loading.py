@@ -6,10 +6,10 @@ from agentgraph.journal.reading import damage_in, decode_lines, fold
 from agentgraph.stores.base import Backend
 
 
-def load_record(backend: Backend, run_id: str, events: int | None = None) -> Record:
-    """The run, or the run as it was after its first `events` events."""
+def load_record(backend: Backend, run_id: str) -> Record:
+    """The run as far as it is stored."""
     source = f"Run {run_id} in {backend.name}"
-    lines = backend.read(run_id, 0, events)
+    lines = backend.read(run_id)
     parent = decode_lines(lines[:1], source)[0].parent
     ancestors: dict[str, list[Stored]] = {}
     while parent and parent.events and parent.id not in ancestors:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from agentgraph import Graph, GraphError, Run, Store, StoreError
-from agentgraph.api import jobs
+from agentgraph.api import verbs
 from agentgraph.api.divergence import show_change
+from agentgraph.api.job import Job
 from agentgraph.journal.events import EffectFailed, EffectFinished
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question, Track
@@ -146,9 +147,9 @@ class _Trial(GivenWorld):
         self._interrupted: set[tuple[int, str]] = set()
         self._lost: dict[tuple[int, str, str], EffectFinished | EffectFailed] = {}
 
-    def start(self, state: Any) -> jobs.Job:
-        limit = jobs.DEFAULT_MAX_STEPS
-        return jobs.start(
+    def start(self, state: Any) -> Job:
+        limit = verbs.DEFAULT_MAX_STEPS
+        return verbs.start(
             self._plan, state, self._deps, self._store, limit, run_id=_RUN_ID, world=self
         )
 
@@ -162,7 +163,7 @@ class _Trial(GivenWorld):
         self._note_losses(stored, job.run.record)
         self.backend.crash_at = None
         if stored.status == "running":
-            job = jobs.recover(self._plan, _RUN_ID, None, self._deps, self._store)
+            job = verbs.recover(self._plan, _RUN_ID, None, self._deps, self._store)
             job.world = self
             with suppress(Exception):
                 job.wait()

@@ -5,7 +5,7 @@ from typing import Any
 
 from agentgraph import Graph, GraphError, Run
 from agentgraph.agent import Agent
-from agentgraph.api import jobs
+from agentgraph.api import verbs
 from agentgraph.api.divergence import divergence
 from agentgraph.api.recording import Recording, state_after
 from agentgraph.api.replay import Replay
@@ -56,7 +56,7 @@ class RecordedStep:
         """
         __tracebackhide__ = True
         plan, given = self._graph.plan, GivenWorld(answers, effects)
-        job = jobs.start(
+        job = verbs.start(
             plan,
             self.state,
             self._graph.deps_for(deps, absent=True),

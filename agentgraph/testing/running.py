@@ -7,8 +7,9 @@ from typing import Any, Generic
 
 from agentgraph import Graph, GraphError, Run, StateError
 from agentgraph.agent import AgentDeps
-from agentgraph.api import jobs
+from agentgraph.api import verbs
 from agentgraph.api.absent import Absent
+from agentgraph.api.job import Job
 from agentgraph.graph.nodes import Function, options_of
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.failure import Failure
@@ -83,8 +84,8 @@ def run_node(
     if deps is None and deps_type is not NoneType:
         deps = agent_deps() if deps_type is AgentDeps else Absent(deps_type)
     world = GivenWorld(answers, effects)
-    limit = jobs.DEFAULT_MAX_STEPS
-    job = jobs.start(plan, state, deps, None, limit, error=_arrival(error), world=world)
+    limit = verbs.DEFAULT_MAX_STEPS
+    job = verbs.start(plan, state, deps, None, limit, error=_arrival(error), world=world)
     return NodeResult.of(finish(job, world))
 
 
@@ -107,12 +108,14 @@ def run_graph(
     plan = plan_of(graph)
     world = _StoppingWorld(answers, effects)
     world.stop_before = None if stop_before is None else _name_in(plan, stop_before)
-    job = jobs.start(
+    # Bound deps are often the real ones, which a mistyped key in `effects` must not reach.
+    unbound = graph if graph.deps_type is AgentDeps else graph.bind(None)
+    job = verbs.start(
         plan,
         state,
-        graph.deps_for(deps, absent=True),
+        unbound.deps_for(deps, absent=True),
         None,
-        jobs.DEFAULT_MAX_STEPS,
+        verbs.DEFAULT_MAX_STEPS,
         node=None if start is None else _name_in(plan, start),
         error=_arrival(error),
         world=world,
@@ -129,7 +132,7 @@ def plan_of(graph: Graph[Any, Any]) -> Plan:
     return graph.plan
 
 
-def finish(job: jobs.Job, world: GivenWorld) -> Run[Any]:
+def finish(job: Job, world: GivenWorld) -> Run[Any]:
     """Do `job`, and insist that it uses all that the test gave."""
     __tracebackhide__ = True
     try:

@@ -84,10 +84,8 @@ class Reader:
 
 
 def _summary(info: RunInfo) -> Json:
-    is_unattended = info.status == "running" and not info.owned
     fields = ("id", "graph", "node", "steps", "tokens", "created", "parent")
-    status = ("queued" if info.scheduled else "crashed") if is_unattended else info.status
-    return {name: getattr(info, name) for name in fields} | {"status": status}
+    return {name: getattr(info, name) for name in fields} | {"status": info.standing}
 
 
 def _question(question: Question) -> Json:

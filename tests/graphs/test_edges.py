@@ -53,4 +53,5 @@ def test_refund(route):
     ticket = refund.Ticket(amount=0 if route.labels("triage") == ["spam"] else 250)
     approvals = [label == "yes" for label in route.labels("review")]
     answers = {"refund": in_turn(*approvals)} if approvals else {}
-    assert Route.of(run_graph(refund.graph, ticket, answers=answers)) == route
+    run = run_graph(refund.graph, ticket, deps=refund.graph.bound_deps, answers=answers)
+    assert Route.of(run) == route

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 
 def test_unused_it_loads_neither_pydantic_nor_the_engine(pytester, run_pytest):
     pytester.makepyfile("""
@@ -66,3 +68,26 @@ def test_recorded_runs_for_real_only_on_request(pytester, run_pytest, flow):
     assert len(list(pytester.path.glob("recordings/test_mail/test_sends-*.jsonl"))) == 3
     run_pytest().assert_outcomes(passed=3)
     assert len(sent.read_text().split()) == 3
+
+
+@pytest.mark.parametrize(("action", "own"), [("store_true", "--record"), ("store", "--record=all")])
+def test_a_projects_own_record_option_works_and_records_nothing(
+    pytester, run_pytest, flow, action, own
+):
+    pytester.makeconftest(
+        f"def pytest_addoption(parser): parser.addoption('--record', action='{action}')"
+    )
+    pytester.makepyfile(
+        test_mail="""
+        from flow import Letter, graph
+
+        def test_theirs(request):
+            assert request.config.getoption("record")
+
+        def test_ours(recorded):
+            assert recorded(graph, Letter()).state.receipt == "ih"
+        """
+    )
+    run_pytest(own).assert_outcomes(passed=1, failed=1)
+    assert not (pytester.path / "sent.txt").exists()
+    run_pytest(own, "--graph-record").assert_outcomes(passed=2)

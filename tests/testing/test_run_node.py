@@ -185,6 +185,14 @@ def test_a_graph_takes_error_edges():
     assert (run.path, run.state.notes) == (["pay", "apologise"], ["sorry: down"])
 
 
+def test_a_mistyped_effect_does_not_reach_the_deps_that_a_graph_is_bound_to():
+    bank = Bank()
+    with pytest.raises(GraphError, match="Pass deps=") as caught:
+        run_graph(shop.bind(bank), Order(), start=pay, effects={"pya": Receipt(number=1)})
+    assert "'pya' was given but never used" in caught.value.__notes__[-1]
+    assert bank.paid == []
+
+
 def test_stopping_before_the_start_goes_once_round_a_loop():
     def count(box):
         box.count += 1

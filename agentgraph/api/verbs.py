@@ -1,127 +1,30 @@
-"""What each verb of a graph does, whichever host it runs on."""
+"""How each verb of a graph opens its run: by creating it, or by claiming it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-from weakref import WeakValueDictionary
 
+from agentgraph.api.job import Job
+from agentgraph.api.locating import RunRef, checked_store, locate, remember
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store, open_store
-from agentgraph.errors import ConflictError, DriftError, GraphError, StoreError
+from agentgraph.errors import ConflictError, DriftError, GraphError
 from agentgraph.graph.paths import behind
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Parent, QuestionAnswered, RunResumed, RunStarted
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
-from agentgraph.runtime.detached import DetachedHost
 from agentgraph.runtime.drift import carry_over, catch_up_all, name_today
-from agentgraph.runtime.driver import DrivenHost, InlineHost
-from agentgraph.runtime.execution import Execution
-from agentgraph.runtime.hosts import Host, Listener
 from agentgraph.runtime.questions import answer_events
 from agentgraph.runtime.world import REAL_WORLD, World
 from agentgraph.runtime.writer import Writer
 from agentgraph.state.patch import Patch, diff, whole
 
-RunRef = str | Run[Any]
 DEFAULT_MAX_STEPS = 10_000
-
-# The default stores, by the ids of their runs. Each lasts as long as a `Run` refers to it.
-_default_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
-
-
-def locate(run: RunRef, store: Store | None) -> tuple[str, Store]:
-    """The id of a run, and the store to look for it in."""
-    if isinstance(run, Run):
-        return run.id, checked_store(store) or run.store
-    if found := checked_store(store) or _default_stores.get(run):
-        return run, found
-    raise StoreError(
-        f"There is no run {run!r} in memory. Pass its store=, or keep its Run in a variable: "
-        "without a store, a run lasts as long as that."
-    )
-
-
-def checked_store(store: Store | None) -> Store | None:
-    """`store`, unless it is something else, such as a path."""
-    if store is None or isinstance(store, Store):
-        return store
-    raise StoreError(f"store= takes a Store, not a {type(store).__name__}. Pass open_store(path).")
-
-
-class Job:
-    """One call of a verb. `opening` creates or claims the run, and gives the state to go on from."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        deps: Any,
-        store: Store,
-        run_id: str,
-        opening: Callable[[Writer], Awaitable[Any]],
-        world: World = REAL_WORLD,
-    ) -> None:
-        self.plan = plan
-        self.deps = deps
-        self.store = store
-        self.run_id = run_id
-        self.opening = opening
-        self.world = world
-        self._writer: Writer | None = None
-        self._run: Run[Any] | None = None
-
-    @property
-    def run(self) -> Run[Any] | None:
-        """The run, once this call has begun to advance it."""
-        if self._writer and (self._run is None or self._run.record is not self._writer.record):
-            self._run = Run(self._writer.record, self.store, self.plan.drafts.whole)
-        return self._run
-
-    async def on(self, host: Host) -> Run[Any]:
-        """Do the job."""
-        writer = Writer(self.store.backend, host, self.run_id)
-        try:
-            state = await self.opening(writer)
-            self._writer = writer
-            await Execution(writer, self.world).run(self.plan, state, self.deps)
-        except BaseException as error:
-            self.mark(error)
-            raise
-        finally:
-            writer.release()
-        assert self.run is not None
-        return self.run
-
-    def wait(self, listener: Listener | None = None) -> Run[Any]:
-        """Do the job for a sync caller."""
-        host = DrivenHost(listener) if self.plan.needs_loop else InlineHost(listener)
-        try:
-            return host.run(self.on(host))
-        except BaseException as error:
-            self.mark(error)
-            raise
-
-    async def await_(self, listener: Listener | None = None) -> Run[Any]:
-        """Do the job for an async caller. A listener is called on the caller's loop."""
-        if self.plan.needs_loop or listener:
-            return await self.on(Host(listener))
-        host = DetachedHost()
-        try:
-            return await host.run_in_thread(self.on(host))
-        except BaseException as error:
-            self.mark(error)
-            raise
-
-    def mark(self, error: BaseException) -> None:
-        """Put the run on the exception that ended it."""
-        if run := self.run:
-            with suppress(AttributeError):
-                object.__setattr__(error, "run", run)
 
 
 def start(
@@ -177,8 +80,8 @@ def _new_run(
     world: World = REAL_WORLD,
 ) -> Job:
     job = Job(plan, deps, store or open_store(), run_id or os.urandom(8).hex(), opening, world)
-    if run_id is None and not job.store.backend.durable:
-        _default_stores[job.run_id] = job.store
+    if run_id is None:
+        remember(job.run_id, job.store)
     return job
 
 
@@ -247,20 +150,6 @@ def take_over(plan: Plan, run_id: str, token: int, deps: Any, store: Store, worl
     return Job(plan, deps, store, run_id, opening, world)
 
 
-def open_only(store: Store, run_id: str, opening: Callable[[Writer], Awaitable[Any]]) -> None:
-    """Store what `opening` adds and take no step, so that another owner can go on with the run."""
-    writer = Writer(store.backend, host := InlineHost(), run_id)
-
-    async def open_run() -> None:
-        await opening(writer)
-
-    try:
-        host.run(open_run())
-        writer.store_now()
-    finally:
-        writer.release()
-
-
 def _describe(status: str) -> str:
     return "crashed" if status == "running" else status
 
@@ -284,8 +173,9 @@ def fork(
     parent_id, store = locate(run, store)
 
     async def opening(writer: Writer) -> Any:
-        step = _fork_point(plan, await writer.load(parent_id), at)
-        record = await writer.load(parent_id, step.events)
+        parent = await writer.load(parent_id)
+        step = _fork_point(plan, parent, at)
+        record = parent.after(step.events)
         stored, _, _ = carry_over(plan, record.top.shape, record.top.state, parent_id)
         state, document = plan.drafts.adopt({**dict(stored), **changes})
         inherited = record.bequest()
