@@ -53,7 +53,7 @@ def report(settings):
         "in turns. Every sample's result is checked. A figure is the median, then the least and the "
         "most. Goals are judged on CPU time, against a rival's best variant. A tuned peer has SQLite in "
         "WAL mode with `synchronous = NORMAL`; tuned LangGraph also has the delta channel, with no "
-        "snapshots. Burr runs as if installed alone, without its optional plugins."
+        "snapshots. Burr runs as if installed alone, unless it is marked as with plugins."
     )
     columns = ("System, as run here", "Validates", "Isolation", "Keeps", "fsync")
     rows = [dict(zip(columns, (name, *row), strict=True)) for name, row in GUARANTEES.items()]

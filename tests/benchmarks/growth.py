@@ -1,5 +1,6 @@
 """Each job at its usual size and at ten times it. Nothing may grow faster than its job."""
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -80,7 +81,12 @@ def _rows(growth, settings, url):
     usual, large = measure(cases, growth.expected, repeats, url=url).values()
     time = _judged(large.median("cpu") / usual.median("cpu"), 1 if growth.is_flat else FACTOR)
     memory = _judged(_rise(large) / _rise(usual), FACTOR)
-    return [_row(growth.title, size, usual), _row("", size * FACTOR, large, time, memory)]
+    own = "" if growth.is_flat else f"{number(_own_time(large) / _own_time(usual))}x"
+    return [_row(growth.title, size, usual), _row("", size * FACTOR, large, time, own, memory)]
+
+
+def _own_time(samples):
+    return statistics.median(sample["cpu"] - sample["gc"] for sample in samples)
 
 
 def _rise(samples):
@@ -91,7 +97,7 @@ def _judged(ratio, allowed):
     return f"{number(ratio)}x, {verdict(ratio <= allowed * NOISE_ALLOWANCE)}"
 
 
-def _row(title, size, samples, time_grew="", memory_grew=""):
+def _row(title, size, samples, time_grew="", own_time_grew="", memory_grew=""):
     return {
         "Job": title,
         "Size": f"{size:,}",
@@ -99,5 +105,6 @@ def _row(title, size, samples, time_grew="", memory_grew=""):
         "Wall time": spread(samples, "wall", "ms"),
         "Memory": amount(_rise(samples), "MiB"),
         "Time grew": time_grew,
+        "Without the garbage collector's": own_time_grew,
         "Memory grew": memory_grew,
     }

@@ -85,6 +85,7 @@ WORKLOADS = {
         lambda size: [job.STEPS_PER_CONCURRENT_RUN] * size,
         [
             *entries("concurrent", OURS, "Burr", nodes=STYLES),
+            Entry("Burr", "concurrent", "with plugins", {"nodes": "async"}, "burr_with_plugins"),
             *entries("concurrent", "pydantic-graph", nodes=["classes"]),
             *entries("concurrent", "LangGraph", nodes=["async"]),
             *entries("concurrent", FLOOR),
@@ -110,6 +111,7 @@ WORKLOADS = {
         int,
         [
             *LOOPS,
+            Entry("Burr", "loop", "with plugins", file="burr_with_plugins"),
             Entry(FLOOR, "loop_after_imports", "import pydantic and networkx"),
         ],
         [Faster(1), Within(1.2, FLOOR)],
