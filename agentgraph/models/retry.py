@@ -33,7 +33,14 @@ async def with_retries(
     least_wait: Callable[[], float],
 ) -> T:
     """The result of `send`. The policy sees only `ModelError`s, so never a cancellation."""
-    policy = policy or _DEFAULT
+    failures: list[ModelError] = []
+    if policy is None:
+        # Nearly every request needs no retry, so tenacity is set up only after a failure.
+        policy = _DEFAULT
+        try:
+            return await send()
+        except ModelError as error:
+            failures.append(error)
     waits: list[float] = []
     # A policy keeps its progress on itself and sleeps by blocking, so each call has a copy.
     attempts = policy.copy(
@@ -49,6 +56,8 @@ async def with_retries(
         elif waits:
             await asyncio.to_thread(policy.sleep, float(waits.pop()))
         try:
+            if failures:
+                raise failures.pop()
             return await send()
         except ModelError:
             if not may_repeat():

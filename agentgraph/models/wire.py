@@ -42,7 +42,7 @@ def arguments_text(value: object) -> str:
 def parse_object(text: str) -> Json | None:
     """The object that `text` holds, if it is strictly JSON."""
     try:
-        value = json.loads(text, parse_constant=_refuse)
+        value = _STRICT_DECODER.decode(text)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
@@ -50,3 +50,6 @@ def parse_object(text: str) -> Json | None:
 
 def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
+
+
+_STRICT_DECODER = json.JSONDecoder(parse_constant=_refuse)

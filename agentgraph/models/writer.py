@@ -3,11 +3,10 @@
 import hashlib
 import json
 import re
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from agentgraph.errors import ModelError
 from agentgraph.models.base import Request, ToolSpec
@@ -15,6 +14,7 @@ from agentgraph.models.messages import Message, ToolCall
 from agentgraph.models.quirks import Quirk
 from agentgraph.models.schemas import is_strict, object_schema
 from agentgraph.models.wire import Json, parse_object, to_text
+from agentgraph.state.memo import Memo
 
 T = TypeVar("T")
 _BRIDGE = Message(role="assistant", text="I have the results.")
@@ -34,24 +34,6 @@ class Options:
     extra_body: Json
 
 
-class EncodedOnce(Generic[T]):
-    """The JSON of immutable values, kept for as long as each value lives."""
-
-    def __init__(self, encode: Callable[[T], list[Json]]) -> None:
-        self._encode = encode
-        # By identity, because hashing and comparing would cost as much as the saving.
-        self._known: dict[int, tuple[bytes, object]] = {}
-
-    def __call__(self, value: T) -> bytes:
-        """The items that `value` becomes, separated by commas."""
-        key = id(value)
-        entry = self._known.get(key)
-        if entry is None:
-            watcher = weakref.ref(value, lambda _: self._known.pop(key, None))
-            entry = self._known[key] = (to_text(self._encode(value))[1:-1].encode(), watcher)
-        return entry[0]
-
-
 class Writer(ABC):
     """Turns requests into bodies for one model on one server with the given quirks."""
 
@@ -62,8 +44,7 @@ class Writer(ABC):
         self.options = options
         self.producer = producer
         self.quirks = quirks
-        self._message = EncodedOnce(self.message_items)
-        self._tool = EncodedOnce(self._tool_items)
+        self._written: Memo[bytes] = Memo()
 
     @abstractmethod
     def message_items(self, message: Message) -> list[Json]:
@@ -100,8 +81,8 @@ class Writer(ABC):
         }
         fields = _merged(fields, self.options.extra_body)
         lists = {
-            self.history_field: [self._message(message) for message in self._arranged(messages)],
-            "tools": [self._tool(tool) for tool in tools],
+            self.history_field: self._encoded(self._arranged(messages), self.message_items),
+            "tools": self._encoded(tools, self._tool_items),
         }
         parts = []
         for name, items in lists.items():
@@ -109,6 +90,15 @@ class Writer(ABC):
             if items:
                 parts += [f',"{name}":['.encode(), b",".join(items), b"]"]
         return b"".join([to_text(fields)[:-1].encode(), *parts, b"}"])
+
+    def _encoded(self, values: Sequence[T], items_of: Callable[[T], list[Json]]) -> list[bytes]:
+        """The items that each immutable value becomes, separated by commas. Each is written once."""
+        written = self._written
+        return [
+            written.by_id(id(value))
+            or written.remember(value, to_text(items_of(value))[1:-1].encode())
+            for value in values
+        ]
 
     def echo_of(self, message: Message) -> Any:
         """The JSON that came with `message`, if it came from this very model and server."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import weakref
 from collections.abc import Iterator
 from functools import lru_cache
 from math import isfinite
@@ -15,6 +14,7 @@ from agentgraph.errors import StateError
 from agentgraph.graph.nodes import name_of
 from agentgraph.redaction import MASK, redact
 from agentgraph.state.codec import MAX_DEPTH
+from agentgraph.state.memo import Memo
 from agentgraph.state.values import is_immutable
 
 Form = tuple[Any, Any]
@@ -22,7 +22,7 @@ Form = tuple[Any, Any]
 
 _AS_THEY_ARE = frozenset({str, int, bool, type(None)})
 # The forms of live objects that never change, so that a long history is not encoded for each call.
-_known: dict[int, Form] = {}
+_known: Memo[Form] = Memo()
 
 
 def form_of(value: Any, name: str) -> Form:
@@ -58,7 +58,7 @@ def _form(value: Any, depth: int) -> Form:
     if cls is list or cls is tuple:
         if not value:
             return [], []
-        forms = [_known.get(id(item)) or _form(item, depth - 1) for item in value]
+        forms = [_known.by_id(id(item)) or _form(item, depth - 1) for item in value]
         return [form[0] for form in forms], [form[1] for form in forms]
     if cls is dict:
         return _mapping_form(
@@ -66,7 +66,7 @@ def _form(value: Any, depth: int) -> Form:
             depth,
         )
     if dataclasses.is_dataclass(cls):
-        return _known.get(id(value)) or _dataclass_form(value, depth)
+        return _known.by_id(id(value)) or _dataclass_form(value, depth)
     if isinstance(value, set | frozenset):
         return _form(sorted(value, key=repr), depth)
     if isinstance(value, BaseModel):
@@ -93,10 +93,7 @@ def _dataclass_form(value: Any, depth: int) -> Form:
     names, hidden, never_changes = _describe(cls)
     data, hashable = _mapping_form({name: getattr(value, name) for name in names}, depth)
     form = data | hidden, [hash_of(hashable)]
-    if never_changes:
-        _known[id(value)] = form
-        weakref.finalize(value, _known.pop, id(value), None).atexit = False
-    return form
+    return _known.remember(value, form) if never_changes else form
 
 
 @lru_cache(maxsize=1024)

@@ -41,17 +41,15 @@ def _room_left(value: Any, room: int) -> int:
 def masked(value: Any, secrets: list[str], is_secret: bool = False) -> Any:
     """JSON without keys, and without any text under a name such as `password`."""
     if type(value) is str:
-        return MASK if is_secret else redact(value, secrets)
+        return MASK if is_secret else value and redact(value, secrets)
     if type(value) is dict:
         return {
-            without(secrets, key): masked(item, secrets, is_secret or _is_secret(key, item))
+            without(secrets, key): masked(
+                item, secrets, is_secret or (names_a_secret(key) and not _is_schema(item))
+            )
             for key, item in value.items()
         }
     return [masked(item, secrets, is_secret) for item in value] if type(value) is list else value
-
-
-def _is_secret(name: str, value: Any) -> bool:
-    return names_a_secret(name) and not _is_schema(value)
 
 
 def _is_schema(value: Any) -> bool:

@@ -119,6 +119,12 @@ def test_the_default_policy_retries(server):
     assert ask(chat(server, retry=None)).message.text == "ok"
 
 
+@pytest.mark.parametrize(("status", "attempts"), [(400, 1), (503, 4)])
+def test_the_default_policy_gives_up(server, status, attempts):
+    server.then = error_response(status)
+    assert (error_of(chat(server, retry=None)).status, len(server.requests)) == (status, attempts)
+
+
 def waits_after(server, *headers):
     waits = []
     server.play(*(error_response(429, headers=h) for h in headers), completion("ok"))
