@@ -33,6 +33,18 @@ def can_take_apart(cls: type[State]) -> bool:
     )
 
 
+def may_link_its_parts(cls: type) -> bool:
+    """Whether a model or dataclass runs code that could keep one object in two places."""
+    hooks = getattr(cls, "__pydantic_decorators__", None)
+    return bool(
+        hasattr(cls, "__post_init__")
+        or getattr(cls, "__pydantic_post_init__", None)
+        or getattr(cls, "__pydantic_custom_init__", None)
+        or (hooks and (hooks.model_validators or hooks.root_validators or hooks.validators))
+        or _takes_info(getattr(cls, "__pydantic_core_schema__", None), cls)
+    )
+
+
 def _takes_info(schema: Any, cls: type) -> bool:
     """Whether a validator of `cls` itself can see other fields through its `info`."""
     if isinstance(schema, list | tuple):

@@ -14,6 +14,8 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
+from agentgraph.state.hooks import may_link_its_parts
+
 _ATOMS = frozenset(
     {str, int, float, bool, NoneType, bytes, Decimal, UUID, date, datetime, time, timedelta}
 )
@@ -72,31 +74,45 @@ def clone(value: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _copier_of_class(cls: type) -> Callable[[Any], Any]:
+def _copier_of_class(cls: type[Any]) -> Callable[[Any], Any]:
     """`deepcopy` is right for all, but ten times slower, and hides which parts are unchanged."""
     if is_immutable(cls):
         return lambda value: value
     if cls is tuple or cls is set:
         return lambda items: cls(map(clone, items))
+    if not _is_plain_record(cls):
+        return deepcopy
     if issubclass(cls, BaseModel):
-        return _clone_model
-    if dataclasses.is_dataclass(cls):
-        return partial(_clone_attributes, [field.name for field in dataclasses.fields(cls)])
-    return deepcopy
+        return partial(_clone_model, len(cls.model_fields))
+    return partial(_clone_dataclass, dict.fromkeys(f.name for f in dataclasses.fields(cls)))
 
 
-def _clone_model(model: BaseModel) -> BaseModel:
+def _is_plain_record(cls: type) -> bool:
+    """Whether a value of this class is only its fields, so that each can be copied alone."""
+    return (
+        (issubclass(cls, BaseModel) or dataclasses.is_dataclass(cls))
+        and cls.__new__ is object.__new__
+        and getattr(cls, "__deepcopy__", None) in (None, BaseModel.__deepcopy__)
+        and not may_link_its_parts(cls)
+    )
+
+
+def _clone_model(fields: int, model: BaseModel) -> BaseModel:
+    if len(model.__dict__) > fields:  # a cached property, which may point into a field
+        return deepcopy(model)
     twin = object.__new__(type(model))
     _set(twin, "__dict__", clone(model.__dict__))
     _set(twin, "__pydantic_fields_set__", model.__pydantic_fields_set__.copy())
     _set(twin, "__pydantic_extra__", clone(model.__pydantic_extra__))
-    _set(twin, "__pydantic_private__", clone(model.__pydantic_private__))
+    _set(twin, "__pydantic_private__", None)
     return twin
 
 
-def _clone_attributes(fields: list[str], value: Any) -> Any:
+def _clone_dataclass(fields: dict[str, None], value: Any) -> Any:
+    if hasattr(value, "__dict__") and value.__dict__.keys() != fields.keys():
+        return deepcopy(value)
     twin = object.__new__(type(value))
-    for name in dict.fromkeys([*fields, *getattr(value, "__dict__", ())]):
+    for name in fields:
         _set(twin, name, clone(getattr(value, name)))
     return twin
 
