@@ -10,7 +10,7 @@ from types import coroutine
 from typing import Any, TypeVar
 
 from agentgraph.runtime.driver import InlineHost
-from agentgraph.runtime.threads import Outcome, boxed, in_thread, seen_through, unbox
+from agentgraph.runtime.threads import Outcome, boxed, seen_through, start_in_thread, unbox
 
 T = TypeVar("T")
 
@@ -21,17 +21,18 @@ class DetachedHost(InlineHost):
     def __init__(self) -> None:
         super().__init__()
         self._job_lock = threading.Lock()
-        self._is_cancelled = False
+        self._awaited: asyncio.Future[Outcome[Any]]
 
     async def call(self, fn: Callable[[], T]) -> T:
         return unbox(await _outside_the_job(fn))
 
     async def run_in_thread(self, job: Coroutine[Any, Any, T]) -> T:
         """The result of `job`."""
+        with self._job_lock:
+            self._awaited = start_in_thread(partial(self._drive, job))
         try:
-            return await in_thread(partial(self._drive, job))  # type: ignore[no-any-return]
+            return unbox(await self._awaited)  # type: ignore[no-any-return]
         except asyncio.CancelledError as cancellation:
-            self._is_cancelled = True
             await seen_through(partial(self._cancel, job, cancellation))
             raise
 
@@ -39,13 +40,22 @@ class DetachedHost(InlineHost):
         outcome = None
         while True:
             with self._job_lock:
-                if self._is_cancelled:
-                    return None
+                if self._is_unwanted():
+                    break
                 try:
                     fn = job.send(outcome)
                 except StopIteration as finished:
                     return finished.value
+            if self._is_unwanted():  # since the store may have taken long
+                break
             outcome = boxed(partial(contextvars.copy_context().run, fn), BaseException)
+        if not self._awaited.cancelled():  # the loop has closed, so its task cannot do this
+            self._cancel(job, asyncio.CancelledError())
+        return None
+
+    def _is_unwanted(self) -> bool:
+        # The future knows of a cancellation at once, and its task only when the loop next turns.
+        return self._awaited.cancelled() or self._awaited.get_loop().is_closed()
 
     def _cancel(self, job: Coroutine[Any, Any, Any], cancellation: BaseException) -> None:
         # A job that has just ended refuses with a RuntimeError.

@@ -15,6 +15,7 @@ import tenacity
 
 from agentgraph import END, Context, Graph, GraphError, StepLimitError, StoreError, node, open_store
 from tests.kit import Box, Outside, answer, only, tries
+from tests.servers import eventually
 
 
 def count(state: Box) -> Literal["again", "done"]:
@@ -392,3 +393,54 @@ def test_a_listener_that_raises_fails_the_run_before_the_effect_and_leaves_no_do
         graph.run(Box(), on_event=listener)
     assert outside.calls == []
     assert (graph.recover(caught.value.run).state.value, outside.calls) == (None, [1])
+
+
+def test_a_run_cancelled_while_it_stores_a_step_begins_no_further_node(monkeypatch):
+    storing, release, paid = threading.Event(), threading.Event(), threading.Event()
+
+    def pay(state):
+        paid.set()
+
+    def append(*arguments):
+        if arguments[4].node == "pay":
+            storing.set()
+            release.wait(10)
+        return real_append(*arguments)
+
+    graph = Graph(Box, {count: {"again": count, "done": pay}, pay: END})
+
+    async def main():
+        task = asyncio.create_task(graph.arun(Box(value=1), store=store))
+        await asyncio.to_thread(storing.wait, 10)
+        task.cancel()
+        release.set()
+        was_paid = paid.wait(0.2)  # on the loop, so the task has yet to hear of it
+        with pytest.raises(asyncio.CancelledError) as caught:
+            await task
+        return caught.value.run, was_paid
+
+    with open_store("runs.db") as store:
+        real_append = store.backend.append
+        monkeypatch.setattr(store.backend, "append", append)
+        run, was_paid = asyncio.run(main())
+        assert (was_paid, store.load(run.id).status, run.path) == (False, "cancelled", ["count"])
+
+
+def test_a_run_does_not_outlive_its_loop():
+    entered, release = threading.Event(), threading.Event()
+
+    def hang(state):
+        entered.set()
+        release.wait(10)
+
+    graph = Graph(Box, {hang: count, count: {"again": count, "done": END}})
+    store, loop = open_store(), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)  # it would complain of the pending task
+    task = loop.create_task(graph.arun(Box(value=5), store=store))
+    loop.run_until_complete(asyncio.sleep(0))
+    assert entered.wait(10)
+    loop.close()
+    release.set()
+    eventually(lambda: store.runs()[0].status != "running")
+    run = store.load(store.runs()[0].id)
+    assert (run.status, run.path, task.done()) == ("cancelled", [], False)
