@@ -20,6 +20,12 @@ from agentgraph.models.settings import from_environment
 from agentgraph.server_secrets import hide_in_request
 
 SdkClient = openai.OpenAI | openai.AsyncOpenAI
+_NO_WAY_THERE = (
+    httpx2.ConnectError,
+    httpx2.ProxyError,
+    httpx2.TooManyRedirects,
+    httpx2.UnsupportedProtocol,
+)
 _UNREACHABLE = "Check the base URL, the network, and that the server is running."
 
 
@@ -84,9 +90,13 @@ class _ToEndpoint(Connection):
             client = openai.AsyncOpenAI(base_url=url, api_key=key, http_client=http)
             _hide_credentials(client)
             response = await self._through_sdk(client, content=body)
-            self._like_the_first = _template([*response.history, response][0].request)
+            own_cookie = self._endpoint.trusted and "cookie" in map(
+                str.lower, client.default_headers
+            )
+            self._like_the_first = _template([*response.history, response][0].request, own_cookie)
             return _pieces(response)
-        response = await http.send(self._like_the_first(content=body), stream=True)
+        request = self._like_the_first(content=body, cookies=http.cookies)
+        response = await http.send(request, stream=True)
         if not response.is_success:
             text = b"".join([piece async for piece in _pieces(response)]).decode(errors="replace")
             raise http_failure(response.status_code, response.headers, text)
@@ -139,7 +149,7 @@ def connect(target: Endpoint | SdkClient, path: str, timeout: float | None) -> C
 def _network_failure(error: BaseException) -> Failure:
     if isinstance(error, httpx2.TimeoutException):
         return Failure("did not answer in time", fix="Try again, or raise timeout.", retryable=True)
-    if isinstance(error, httpx2.ConnectError | httpx2.ProxyError):
+    if isinstance(error, _NO_WAY_THERE):
         return Failure("could not be reached", str(error), _UNREACHABLE, retryable=True)
     return Failure("dropped the connection", str(error), retryable=True)
 
@@ -150,12 +160,11 @@ def _hide_credentials(client: SdkClient) -> None:
     hide_in_request(str(client.base_url), headers | {"api_key": client.api_key})
 
 
-def _template(first: httpx2.Request) -> Callable[..., httpx2.Request]:
-    # Left out are the length, and the SDK's description of this machine.
+def _template(first: httpx2.Request, own_cookie: bool) -> Callable[..., httpx2.Request]:
+    # Left out are the length, the SDK's description of this machine, and a server's cookies.
+    left_out = (b"content-length", b"x-stainless-", *([] if own_cookie else [b"cookie"]))
     headers = [
-        (name, value)
-        for name, value in first.headers.raw
-        if not name.lower().startswith((b"content-length", b"x-stainless-"))
+        (name, value) for name, value in first.headers.raw if not name.lower().startswith(left_out)
     ]
     return partial(httpx2.Request, "POST", first.url, headers=headers, extensions=first.extensions)
 

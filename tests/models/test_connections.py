@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import openai
 import pytest
@@ -132,3 +133,28 @@ def test_an_azure_access_token_is_not_shown(server):
 
 def test_something_else_as_a_client():
     assert "Pass a client of the openai SDK" in str(error_of(OpenAIChat(client="azure")))
+
+
+@pytest.mark.parametrize("own", [None, "mine=1"])
+def test_each_request_has_the_servers_latest_cookie_or_the_users_own(server, monkeypatch, own):
+    def answer(request):
+        response = completion("ok")(request)
+        cookie = {"Set-Cookie": f"turn={len(server.requests)}"}
+        return replace(response, headers={**response.headers, **cookie})
+
+    async def main():
+        for model in (OpenAIChat(api_key="k"), OpenAIChat(api_key="k")):
+            await model.generate(REQUEST)
+            await model.generate(REQUEST)
+
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"Cookie: {own}" if own else "")
+    server.then = answer
+    asyncio.run(main())
+    expected = [own] * 4 if own else [None, "turn=1", "turn=2", "turn=3"]
+    assert [request.headers.get("cookie") for request in server.requests] == expected
+
+
+def test_endless_redirects_point_to_the_base_url(server):
+    server.then = Response(status=307, headers={"Location": f"{server.url}/again"})
+    assert "Check the base URL" in str(error_of(chat(server)))
