@@ -13,6 +13,7 @@ _TOKEN_SHAPE = re.compile(r"(?=[\w-]*\d)[\w-]{20,}")
 _LOGIN = re.compile(r"://([^/:@\s]*:[^/\s]+)@")
 # As in --token=VALUE, Authorization: Bearer VALUE and {"password": "VALUE"}.
 _SETTING = re.compile(r"""([\w-]+)["']?\s*[:=]\s*["']?(?:(?:Bearer|Basic) )?(?=([^\s"'&;]+))""")
+_SCHEME = re.compile(r"^[A-Z][A-Za-z]* (?=\S)")
 _LOGGERS_OF_URLS = ("httpx2", "mcp.client.streamable_http")
 
 
@@ -52,7 +53,7 @@ def _hide_named(pairs: Iterable[tuple[str, str]], *, for_server: bool) -> None:
     for name, value in pairs:
         if names_a_secret(name, for_server):
             # A server may echo the token without its "Bearer", or one cookie of several.
-            for part in (value, *re.split(r"[\s;]+", value)):
+            for part in (value, *re.split(r"[\s;]+", _SCHEME.sub("", value))):
                 register_secret(part)
 
 

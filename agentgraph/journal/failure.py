@@ -63,7 +63,7 @@ class Failure:
             {
                 name: clean(value)
                 for name, value in attributes.items()
-                if _is_plain(value) and not name.startswith("_") and not names_a_secret(name)
+                if _is_plain(value) and not name.startswith("_") and not _is_secret(name, value)
             },
             tuple(islice(cls._parts_of(error), _MOST_PARTS)),
         )
@@ -115,6 +115,11 @@ class Failure:
             if not name.startswith("_"):
                 object.__setattr__(error, name, value)
         return error
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    """A flag such as `needs_auth` is none, and a resumed node may read it."""
+    return names_a_secret(name) and not isinstance(value, bool | None)
 
 
 def _has_built_in(error: BaseException, name: str) -> bool:

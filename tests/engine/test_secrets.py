@@ -123,3 +123,14 @@ def test_a_field_that_is_kept_out_of_the_repr_is_kept_out_of_the_journal():
         "login": {"user": "ada", "pin": "[redacted]"},
         "card": {"number": "[redacted]"},
     }
+
+
+def test_an_errors_flag_is_no_secret_whatever_its_name():
+    def refuse(state):
+        error = PermissionError()
+        error.needs_auth, error.cookie, error.auth, error.password = True, None, "me:mine", 1234
+        raise error
+
+    with pytest.raises(PermissionError) as caught:
+        only(refuse).run(Box())
+    assert caught.value.run.error.attributes == {"needs_auth": True, "cookie": None}

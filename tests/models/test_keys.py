@@ -177,3 +177,10 @@ def test_a_mistyped_server_in_dotenv_is_not_taken_for_openai(server, line):
 def test_another_programs_malformed_line_in_dotenv_is_skipped(server):
     Path(".env").write_text(f"source other.sh\nOPENAI_BASE_URL={server.url}\n")
     assert configured_url() == server.url
+
+
+def test_the_name_of_an_authentication_scheme_is_no_secret(server):
+    headers = {"Authorization": "Negotiate ticket-12345"}
+    client = openai.AsyncOpenAI(base_url=server.url, api_key="k", default_headers=headers)
+    server.then = error_response(400, "Negotiate with ticket-12345")
+    assert "Negotiate with [redacted]" in str(error_of(OpenAIChat(client=client)))
