@@ -15,7 +15,7 @@ from pydantic import (
 )
 from pydantic.dataclasses import dataclass as checked_dataclass
 
-from agentgraph import State, node
+from agentgraph import END, Graph, State, node
 from agentgraph.models import Message
 from tests.kit import only, tries
 
@@ -174,6 +174,7 @@ class Chat(State):
 def test_a_history_is_validated_and_not_shared_with_the_caller():
     def clear_the_callers(state):
         given.messages.clear()
+        assert state.messages == [Message("user", "a")]
         state.messages.append(Message("assistant", "b"))
 
     given = Chat(messages=[Message("user", "a")])
@@ -183,3 +184,32 @@ def test_a_history_is_validated_and_not_shared_with_the_caller():
         assert state.messages == [Message("user", "a")]
 
     only(look, Chat).run({"messages": [{"role": "user", "text": "a"}]})
+
+
+class Options(BaseModel):
+    level: int = 0
+
+
+def test_a_failed_attempt_marks_no_field_as_set():
+    def edit(options):
+        seen.append(set(options.model_fields_set))
+        options.model_fields_set.clear()
+
+    seen = []
+    edited(Options, Options(), edit)
+    assert seen == [{"level"}] * 2
+
+
+def test_the_next_node_sees_an_appended_item_as_it_was_stored():
+    class Order(State):
+        lines: list[Line] = []
+
+    def add(state):
+        state.lines.append(kept)
+
+    def look(state):
+        kept.quantity = 2
+        assert state.lines == [Line(1)]
+
+    kept = Line(1)
+    Graph(Order, {add: look, look: END}).run(Order())

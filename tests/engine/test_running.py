@@ -444,3 +444,16 @@ def test_a_run_does_not_outlive_its_loop():
     eventually(lambda: store.runs()[0].status != "running")
     run = store.load(store.runs()[0].id)
     assert (run.status, run.path, task.done()) == ("cancelled", [], False)
+
+
+@pytest.mark.parametrize("kind", [asyncio.CancelledError, KeyboardInterrupt, SystemExit])
+def test_an_interruption_in_a_sync_node_cancels_an_async_callers_run(kind):
+    def interrupt(state):
+        raise kind("from the node")
+
+    async def main():
+        with pytest.raises(kind, match="from the node") as caught:
+            await only(interrupt).arun(Box())
+        return caught.value.run.status, caught.value.run.error.name
+
+    assert asyncio.run(main()) == ("cancelled", kind.__name__)
