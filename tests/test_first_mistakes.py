@@ -2,6 +2,7 @@
 
 import operator
 import re
+from functools import partial, wraps
 
 import pytest
 
@@ -18,6 +19,10 @@ def add(count: Count) -> None:
     count.n += 1
 
 
+def divide(a: int, b: int) -> float:
+    return a / b
+
+
 def in_a_node(work):
     async def step(count, ctx):
         await work(ctx)
@@ -32,6 +37,8 @@ MISTAKES = {
     "Pass ScriptedModel(...)": lambda: Agent(ScriptedModel),
     "OpenAIChat(NAME, base_url=...)": lambda: Agent("groq:llama"),
     "tool(fn, description=...)": lambda: tool("Adds numbers."),
+    "apply tool(...) last": lambda: tool(partial(tool(divide), b=2)),
+    "divide.fn": lambda: Agent(MODEL, tools=[wraps(tool(divide))(lambda a, b: 0)]),
     "use ctx.gather": lambda: Graph(Count, {add: [add, add]}),
     "Pass Count(...)": lambda: Graph(Count, {add: END}).run(Count),
     'ctx.effect("name", fn, x)': lambda: in_a_node(lambda ctx: ctx.effect(print, 1)),

@@ -139,9 +139,10 @@ def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -
 
 def record_failure(state: AgentState, call: ToolCall, failure: Failure) -> None:
     """Tell the model what a call raised."""
-    state.refuse(
-        call, f"Error: {call.name} raised {failure}\nCorrect the arguments, or try another way."
-    )
+    advice = "Correct the arguments, or try another way."
+    if any("Timeout" in name for name in failure.classes):
+        advice = "It may have taken effect. Repeat it only if doing it twice would do no harm."
+    state.refuse(call, f"Error: {call.name} raised {failure}\n{advice}")
 
 
 class _Invocation:

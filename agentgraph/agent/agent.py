@@ -190,7 +190,7 @@ class Agent:
         """The async twin of `run`."""
         async with self._turns.atake():
             with Call(self, options) as call:
-                return call.finish(await self._graph.arun(**call.starting(query)))
+                return call.finish(await self._graph.arun(**await call.astarting(query)))
 
     def stream(self, query: str, **options: Unpack[RunOptions]) -> Stream[AgentRun]:
         """Like `run`, but yield its events, with the text as it comes in `Progress` events."""
@@ -210,7 +210,7 @@ class Agent:
         async def events() -> AsyncGenerator[Event, None]:
             async with self._turns.atake():
                 with call:
-                    async with self._graph.astream(**call.starting(query)) as stream:
+                    async with self._graph.astream(**await call.astarting(query)) as stream:
                         call.follow(stream)
                         async for event in stream:
                             yield event

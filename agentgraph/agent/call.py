@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
 
 from agentgraph.agent.approvals import ask_user
@@ -25,6 +26,7 @@ from agentgraph.models import Image, Message, Model
 from agentgraph.models.history import history_problem
 from agentgraph.runtime.context import Context
 from agentgraph.runtime.hosts import Listener, checked_listeners
+from agentgraph.runtime.threads import in_thread
 from agentgraph.tools.tool import Tools, by_name
 from agentgraph.tools.workspace import join, split
 
@@ -113,6 +115,13 @@ class Call:
         max_steps = max(DEFAULT_MAX_STEPS, self._limit * len(agent.plan.nodes) + 1)
         return {"state": state, "after": after, "max_steps": max_steps, **self._common(store)}
 
+    async def astarting(self, query: str) -> dict[str, Any]:
+        """`starting`, off the event loop if it reads an earlier run from a disk."""
+        store = self._agent.store
+        if "after" in self._given or (store and store.backend.durable and self._agent.messages):
+            return await in_thread(partial(self.starting, query))
+        return self.starting(query)
+
     async def as_child(
         self, graph: Graph[AgentState, AgentDeps], ctx: Context[Any], key: str, query: str
     ) -> Any:
@@ -150,7 +159,8 @@ class Call:
     ) -> AgentState:
         if not isinstance(query, str):
             raise TypeError(
-                f"A query is a string, not a {type(query).__name__}. Pass images as images=[...]."
+                f"A query is a string, not a {type(query).__name__}. "
+                "Pass a history as Agent(messages=[...]), and images as images=[...]."
             )
         data, live = split(workspace, self.deps.objects, durable)
         images = tuple(self._given.get("images", ()))

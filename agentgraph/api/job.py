@@ -54,9 +54,9 @@ class Job:
             await Execution(writer, self.world).run(self.plan, state, self.deps)
         except BaseException as error:
             self.mark(error)
+            await writer.release_after(error)
             raise
-        finally:
-            writer.release()
+        await writer.release_after(None)
         assert self.run is not None
         return self.run
 

@@ -154,6 +154,7 @@ class Record:
                     event.in_doubt,
                     event.at,
                     event.scope,
+                    activity.retries,
                 )
                 self.questions[event.id] = question
                 activity.questions.append(question)

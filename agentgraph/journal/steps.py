@@ -63,6 +63,7 @@ class Question:
     in_doubt: str | None = field(repr=False)
     asked_at: float = field(repr=False)
     scope: int = field(repr=False)
+    attempt: int = field(default=0, repr=False)
     answer: Any = field(default=None, repr=False)
     answered_at: float | None = field(default=None, repr=False)
     answered_by: str | None = field(default=None, repr=False)

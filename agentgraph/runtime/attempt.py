@@ -7,11 +7,12 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from agentgraph.errors import GraphError, StateError
+from agentgraph.errors import DriftError, GraphError, StateError
 from agentgraph.journal.events import Stored
 from agentgraph.journal.steps import Step, Track
 from agentgraph.runtime.forms import digest_of
 from agentgraph.runtime.signals import Halt, Pause, Signal, Stop
+from agentgraph.runtime.trail import Trail, label_of
 
 if TYPE_CHECKING:
     from agentgraph.runtime.execution import Execution
@@ -28,6 +29,9 @@ class Attempt:
         self.step = step
         self.deps = deps
         self.waiting: list[str] = []
+        self.gathers = 0
+        self._trail = Trail(step.activity)
+        self._task = asyncio.current_task()
         self._keys: set[tuple[str, str]] = set()
         self._unstarted: dict[str, Coroutine[Any, Any, Any]] = {}
         self._running: dict[asyncio.Future[None], asyncio.Task[Any] | None] = {}
@@ -50,6 +54,11 @@ class Attempt:
         """End the run over a mistake in the node's code."""
         self.execution.halt(Halt(GraphError(f"{self.step.node} {problem}")))
 
+    def drifted(self, problem: str) -> NoReturn:
+        """End the run, because the node takes another way than before it stopped."""
+        fix = "Undo the change in its code or deps and recover the run, or else cancel it."
+        self.execution.halt(Halt(DriftError(f"{self.step.node} now {problem}. {fix}")))
+
     def guarded(self, prepare: Callable[[], T]) -> T:
         """Run the engine's own checks, whose errors are mistakes that no handler should hide."""
         try:
@@ -71,7 +80,8 @@ class Attempt:
                 f'such as f"{key}:{{i}}".'
             )
         self._keys.add((kind, key))
-        label = f"ctx.{kind}({key!r})"
+        label = label_of(kind, key)
+        self._trail.reach(label)
         self._unstarted[label] = coroutine = self._track(label, key, work)
         return coroutine
 
@@ -99,6 +109,15 @@ class Attempt:
         finally:
             del self._running[done]
             done.set_result(None)
+
+    def passed_over(self, key: str | None = None) -> str | None:
+        """What the node did earlier in this visit, and should have come to before anything new.
+
+        Branches that run side by side have no such order.
+        """
+        if self.gathers or asyncio.current_task() is not self._task:
+            return None
+        return self._trail.passed_over(asking_for=key)
 
     def pause(self, waiting: list[str]) -> NoReturn:
         """Stop the present branch of the node until these questions are answered."""
@@ -139,6 +158,8 @@ class Attempt:
             raise Pause(self.waiting)
         if forgotten:
             self.misuse(f"never awaited {forgotten[0]}. Put `await` before it.")
+        if unread := self._trail.passed_over(answers_only=True):
+            self.drifted(f"ends without coming to {unread}, so a person's answer would be ignored")
         return result
 
     async def _close(self, cancel: bool = False) -> list[str]:

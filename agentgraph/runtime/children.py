@@ -31,6 +31,10 @@ async def call_child(attempt: Attempt, key: str, plan: Plan, given: Any, deps: A
     except DriftError as error:
         raise Halt(error) from None
     if track is None:
+        if passed := attempt.passed_over():
+            attempt.drifted(
+                f"begins the child {key!r} without coming to {passed}, as it did before"
+            )
         scope = len(writer.record.tracks)
         first_use = execution.shapes.setdefault(id(plan.shape), (scope, plan.shape))[0]
         shape = plan.shape if first_use == scope else first_use

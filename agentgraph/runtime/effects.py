@@ -14,7 +14,7 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect
 from agentgraph.journal.usage import Usage
 from agentgraph.runtime.attempt import Attempt
-from agentgraph.runtime.masking import arguments_patch
+from agentgraph.runtime.masking import arguments_patch, masked
 from agentgraph.runtime.questions import ask
 from agentgraph.runtime.retries import with_retries
 from agentgraph.runtime.signals import Halt
@@ -50,8 +50,8 @@ class EffectCall:
                 return self.intent.result.decode(effect.result)
             if effect and effect.error:
                 raise effect.error.rebuild()
-            if doubtful := self._doubtful(effect):
-                choice = await self._ask_about(doubtful)
+            if doubt := self._doubt(effect):
+                choice = await self._ask_about(*doubt)
                 if choice == "fail":
                     raise EffectError(
                         f"The effect {self.intent.key!r} was in doubt, and was given up."
@@ -66,10 +66,31 @@ class EffectCall:
                 if self.intent.idempotent:
                     raise
 
-    def _doubtful(self, effect: Effect | None) -> Effect | None:
-        """The earlier call under this key that running now might repeat."""
+    def _doubt(self, effect: Effect | None) -> tuple[str, dict[str, Any]] | None:
+        """Why running now might repeat or defy something, and the call that a person should see."""
         if self.intent.idempotent:
             return None
+        if earlier := self._doubtful(effect):
+            story = (
+                "already ran with other arguments"
+                if earlier.status == "done"
+                else "was interrupted and may or may not have taken place"
+            )
+            return story, {"effect": earlier.name, "arguments": earlier.arguments}
+        if effect is None and (passed := self.attempt.passed_over(self.intent.key)):
+            story = (
+                f"is new, and the node has passed over {passed}, which it reached before it stopped"
+            )
+            arguments = masked(self.intent.arguments, self.execution.secrets)
+            return story, {
+                "effect": self.intent.name,
+                "arguments": arguments,
+                "passed_over": passed,
+            }
+        return None
+
+    def _doubtful(self, effect: Effect | None) -> Effect | None:
+        """The earlier call under this key that running now might repeat."""
         if effect:
             return effect if effect.status == "started" else None
         track, key = self.attempt.track, self.intent.key
@@ -82,21 +103,15 @@ class EffectCall:
                 return other
         return None
 
-    async def _ask_about(self, doubtful: Effect) -> Any:
+    async def _ask_about(self, story: str, call: dict[str, Any]) -> Any:
         key = self.intent.key
-        story = (
-            "already ran with other arguments"
-            if doubtful.status == "done"
-            else "was interrupted and may or may not have taken place"
-        )
+        retry = "run it" if "passed_over" in call else "run it again"
         prompt = (
-            f'The effect {key!r} {story}. Answer "retry" to run it again, '
+            f'The effect {key!r} {story}. Answer "retry" to {retry}, '
             '{"result": ...} to go on with that result, or "fail".'
         )
         # The counts make each doubt a new question, so that one answer never covers two runs.
-        about = {
-            "effect": doubtful.name,
-            "arguments": doubtful.arguments,
+        about = call | {
             "starts": sum(effect.starts for effect in self.activity.effects.get(key, ())),
             "recoveries": self.activity.recoveries,
         }

@@ -62,7 +62,7 @@ class Execution:
             except Halt as halt:
                 error = halt.error if error is None else error
         except BaseException as interruption:
-            self.writer.abandon(RunStopped(status="cancelled", error=Failure.of(interruption)))
+            await self.writer.abandon(interruption)
             raise
         if error is not None:
             raise error

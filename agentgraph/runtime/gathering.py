@@ -33,6 +33,7 @@ async def gather(
             if errors or not drain:
                 return
 
+    attempt.gathers += 1
     try:
         if attempt.is_paused_here():
             attempt.pause([])
@@ -44,6 +45,7 @@ async def gather(
                 for _ in range(workers):
                     group.create_task(work(drain=workers < len(branches)))
     finally:
+        attempt.gathers -= 1
         for _, branch in queue:
             if isinstance(branch, Coroutine):
                 branch.close()

@@ -109,7 +109,9 @@ async def seen_through(fn: Callable[[], T]) -> T:
     try:
         return unbox(await asyncio.shield(done))
     except asyncio.CancelledError:
-        await asyncio.wait([done])
+        while not done.done():  # some frameworks cancel again at every await
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([done])
         raise
 
 

@@ -1,5 +1,6 @@
 """A run's journal as its owner sees it: the record, and the way to the store."""
 
+from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
 from threading import RLock
@@ -7,6 +8,7 @@ from typing import TypeVar
 
 from agentgraph.errors import AgentGraphError
 from agentgraph.journal.events import RunStarted, RunStopped, Stored, encode
+from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.runtime.hosts import Host
 from agentgraph.runtime.signals import Halt
@@ -84,16 +86,31 @@ class Writer:
         except Exception as error:
             raise Halt(error) from None
 
-    def abandon(self, event: RunStopped) -> None:
-        """Store a last event without waiting, for a run that was interrupted at any line."""
-        # If the store fails too, the run counts as crashed and the interruption is what matters.
-        with suppress(AgentGraphError):
+    async def abandon(self, interruption: BaseException) -> None:
+        """Leave a run that was interrupted at any line as cancelled."""
+
+        def stop() -> None:
             self._store()
             self.record = load_record(self.backend, self.run_id)
             if self.record.status == "running":
-                self.add(event)
+                self.add(RunStopped(status="cancelled", error=Failure.of(interruption)))
                 self.store_now()
-                self._publish()
+
+        # If the store fails too, the run counts as crashed and the interruption is what matters.
+        with suppress(AgentGraphError):
+            await self._wind_up(stop, interruption)
+            self._publish()
+
+    async def release_after(self, error: BaseException | None) -> None:
+        """`release`, for an owner whose turn ended with `error` or with none."""
+        if self._token is not None and not self._let_go:
+            await self._wind_up(self.release, error)
+
+    async def _wind_up(self, fn: Callable[[], None], error: BaseException | None) -> None:
+        if isinstance(error, Exception | CancelledError | None):
+            await self._use_store(fn)
+        else:  # Ctrl-C, or a coroutine that is being closed, which may not wait
+            fn()
 
     def store_now(self) -> None:
         """Store what was added so that it survives a power cut, blocking the caller."""

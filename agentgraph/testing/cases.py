@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -187,7 +188,8 @@ def _judge(case: Case, run: AgentRun) -> str | None:
         keys = ", ".join(repr(question.key) for question in run.questions)
         return f"It paused on {keys}. Give the case answers." if keys else f"It is {run.status}."
     if isinstance(case.expect, str):
-        return None if case.expect in run.text else f"{case.expect!r} is not in {run.text!r}"
+        found = _stands_in(case.expect, run.text)
+        return None if found else f"{case.expect!r} is not in {run.text!r}"
     try:
         verdict = case.expect(run)
     except Exception as error:
@@ -200,3 +202,10 @@ def _judge(case: Case, run: AgentRun) -> str | None:
 
 def _line(text: str, width: int) -> str:
     return shorten(visible(redact(" ".join(text.split()))), width)
+
+
+def _stands_in(expected: str, text: str) -> bool:
+    """Whether `text` holds `expected`, and not only as part of another number: 5 is not in 15."""
+    before = r"(?<!\d)(?<!\d[.,])(?<!(?<!\w)[-\u2212])" if expected[:1].isdigit() else ""
+    after = r"(?!\d|,\d{3}|\.\d*[1-9])" if expected[-1:].isdigit() else ""
+    return bool(re.search(before + re.escape(expected) + after, text))

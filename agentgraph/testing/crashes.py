@@ -99,7 +99,8 @@ def _fault(expected: dict[str, Any], outcome: dict[str, Any]) -> str:
         )
     return (
         "the recovered run has another outcome. "
-        "A node runs again from its top, so put all that touches the outside in ctx.effect."
+        "A node runs again from its top, so put all that touches the outside in ctx.effect, "
+        "under the same key each time."
     )
 
 

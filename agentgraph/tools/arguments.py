@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
 from pydantic import (
@@ -15,6 +16,7 @@ from agentgraph.state.codec import check_depth
 from agentgraph.tools.parameters import ArgumentError, Parameters
 
 MAX_ARGUMENT_CHARACTERS = 2**22
+_MOST_GUESSES = _LONGEST_NAME = 100
 
 
 def read_arguments(text: str, parameters: Parameters) -> tuple[dict[str, Any], list[str]]:
@@ -23,6 +25,11 @@ def read_arguments(text: str, parameters: Parameters) -> tuple[dict[str, Any], l
     dropped = (
         [] if parameters.names is None else [name for name in given if name not in parameters.names]
     )
+    # Without a misspelt option, such as an amount, the tool would run on its default.
+    for name in dropped[:_MOST_GUESSES]:
+        unset = {known.lower(): known for known in (parameters.names or set()) - given.keys()}
+        for meant in get_close_matches(name[:_LONGEST_NAME].lower(), unset, n=1, cutoff=0.75):
+            raise ArgumentError(f"there is no {name!r}; did you mean {unset[meant]!r}?")
     given = {name: value for name, value in given.items() if name not in dropped}
     try:
         return _checked(given, parameters), dropped

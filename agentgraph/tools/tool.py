@@ -74,6 +74,11 @@ class Tool(Generic[P, R]):
                 f"A tool is a function, not {fn!r}. Pass the function itself, "
                 "and any option by keyword, as in tool(fn, description=...)."
             )
+        if inner := _wrapped_tool(fn):
+            raise GraphError(
+                f"A wrapper around the tool {name_of(inner)!r} would lose its options. Wrap its "
+                f"function, {name_of(inner)}.fn, and apply tool(...) last, as the topmost decorator."
+            )
         self.fn = fn
         self.name = self.__name__ = name_of(fn) if name is None else name
         self.__doc__ = inspect.getdoc(defining_function(fn)) or (
@@ -214,6 +219,16 @@ def by_name(tools: Tools) -> dict[str, Tool[..., Any]]:
             )
         found[made.name] = made
     return found
+
+
+def _wrapped_tool(fn: Any) -> Tool[..., Any] | None:
+    while fn is not None and not isinstance(fn, Tool):
+        fn = (
+            fn.func
+            if isinstance(fn, functools.partial)
+            else inspect.getattr_static(fn, "__wrapped__", None)
+        )
+    return fn
 
 
 def _read_docstring(text: str | None) -> tuple[str, dict[str, str | None]]:

@@ -244,6 +244,22 @@ def test_extra_arguments_are_dropped_with_a_warning():
         assert outcome(add, call("add", a=1, b=2, c=3)) == "3"
 
 
+@pytest.mark.parametrize("misspelt", ["amout", "Amount"])
+def test_a_misspelt_option_goes_back_to_the_model_instead_of_being_dropped(misspelt):
+    def refund(order: str, amount: int | None = None) -> str:
+        return "refunded in full"
+
+    said = outcome(refund, call("refund", order="A", **{misspelt: 5}))
+    assert "did not run" in said and "did you mean 'amount'?" in said
+
+
+def test_the_model_is_told_that_a_call_which_timed_out_may_have_taken_effect():
+    def pay() -> str:
+        raise TimeoutError("read timed out")
+
+    assert "may have taken effect" in outcome(pay, call("pay"))
+
+
 def test_arguments_as_providers_really_send_them():
     def visit(place: Place, note: str) -> str:
         return place.city + note

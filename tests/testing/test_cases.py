@@ -102,3 +102,15 @@ def test_bad_arguments():
         run_cases(echo(), [Case("a", "a")], concurrency=0)
     with pytest.raises(GraphError, match="not 4"):
         Case("2+2?", 4)
+
+
+@pytest.mark.parametrize(
+    ("reply", "passes"),
+    [
+        *((text, True) for text in ("5", "It is 5.", "x=5, so", "5.0", "Steps 1-5")),
+        *((text, False) for text in ("15", "50", "0.5", "5.5", "It is -5", "5,000")),
+    ],
+)
+def test_an_expected_number_is_not_found_inside_another(reply, passes):
+    report = run_cases(Agent(ScriptedModel(reply)), [Case("2+3?", "5")], progress=False)
+    assert report.results[0].passed == passes

@@ -52,13 +52,16 @@ def test_finds_an_effect_that_is_not_as_idempotent_as_it_says():
         check(pay)
 
 
-@pytest.mark.parametrize("changing", ["key", "argument"])
-def test_finds_an_effect_whose_identity_changes(changing):
+@pytest.mark.parametrize(
+    ("changing", "words"),
+    [("key", "under the same key each time"), ("argument", "the effect str in pay ran again")],
+)
+def test_finds_an_effect_whose_identity_changes(changing, words):
     async def pay(box, ctx):
         n = next(ctx.deps)
         await ctx.effect(f"pay{n if changing == 'key' else ''}", str, n)
 
-    with pytest.raises(AssertionError, match="the effect str in pay ran again"):
+    with pytest.raises(AssertionError, match=words):
         check_crashes(only(pay, deps=count), Box(), make_deps=count)
 
 
