@@ -50,7 +50,8 @@ async def call_child(attempt: Attempt, key: str, plan: Plan, given: Any, deps: A
 def _earlier_call(attempt: Attempt, key: str, plan: Plan, given: Any, state: Any) -> Track | None:
     """The child of this visit that has this key and was given this state."""
     activity = attempt.step.activity
-    earlier = activity.children.get(key, ())
+    if not (earlier := activity.children.get(key)):
+        return None
     for child in reversed(earlier):
         recorded = child.prologues[0][0]["value"]
         shape = child.first_shape or child.shape

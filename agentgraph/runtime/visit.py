@@ -86,9 +86,11 @@ class Visit:
                     f"in node {self._step.node!r} of run {self._execution.writer.run_id}"
                 )
             raise
-        if type(label) is not str:
+        if label is not None and type(label) is not str:
             label = plain(label)
-        if not (label is None or isinstance(label, str)) or label not in node.edges:
+            if not (label is None or isinstance(label, str)):
+                raise Halt(self._unknown_label(label))
+        if label not in node.edges:
             raise Halt(self._unknown_label(label))
         return node.edges[label], None
 

@@ -34,7 +34,16 @@ class State(BaseModel):
 
 S = TypeVar("S", bound=State)
 _origin = vars(State)["__draft_of__"]
-_set = object.__setattr__
+# A step makes two states, and a slot's own setter is twice as fast as `object.__setattr__`.
+_set_values, _set_fields_set, _set_extra, _set_private = (
+    vars(BaseModel)[slot].__set__
+    for slot in (
+        "__dict__",
+        "__pydantic_fields_set__",
+        "__pydantic_extra__",
+        "__pydantic_private__",
+    )
+)
 
 
 class CopyOnRead:
@@ -71,10 +80,10 @@ def unshare(state: State) -> None:
 def assemble(cls: type[S], values: dict[str, Any]) -> S:
     """A state that holds `values`, which are valid already."""
     state = object.__new__(cls)
-    _set(state, "__dict__", values)
-    _set(state, "__pydantic_fields_set__", set(values))
-    _set(state, "__pydantic_extra__", None)
-    _set(state, "__pydantic_private__", None)
+    _set_values(state, values)
+    _set_fields_set(state, set(values))
+    _set_extra(state, None)
+    _set_private(state, None)
     return state
 
 

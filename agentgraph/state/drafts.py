@@ -30,7 +30,7 @@ class Drafts(Generic[S]):
         self._field_by_field = can_take_apart(cls)
         self._checks = whole_checks(cls)
         self._codecs: dict[str, Codec] = {}
-        fields = cls.model_fields
+        fields = self._fields = cls.model_fields
         self._copiers = {n: c for n, f in fields.items() if (c := copier_for(f.annotation))}
         hints = {name: field_hint(cls, name) for name in fields}
         self._bare = {name: hint for name, hint in hints.items() if hint is int or hint is bool}
@@ -139,7 +139,7 @@ class Drafts(Generic[S]):
 
     def _commit_whole(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         self._refuse_stray_attributes(draft)
-        values = {name: draft.__dict__[name] for name in self.cls.model_fields}
+        values = {name: draft.__dict__[name] for name in self._fields}
         committed, data = self.whole.settle(values | (draft.__pydantic_extra__ or {}))
         for name, value in (draft.__pydantic_private__ or {}).items():
             if value != getattr(state, name, None) and value != getattr(committed, name, None):
@@ -147,7 +147,7 @@ class Drafts(Generic[S]):
         return committed, list(diff(document, data, []))
 
     def _refuse_stray_attributes(self, state: State) -> None:
-        fields = self.cls.model_fields
+        fields = self._fields
         for name in fields.keys() - state.__dict__.keys():
             raise StateError(f"{self.cls.__name__}.{name} has no value. Assign it one.")
         for name in state.__dict__.keys() - fields.keys():
