@@ -77,9 +77,10 @@ class Record:
         """Take in the next event."""
         self.events.append(event)
         track = self.tracks[event.scope]
+        if type(event) is ev.StepFinished:  # the commonest by far, and a class pattern is slow
+            self._finish_step(track, event)
+            return
         match event:
-            case ev.StepFinished():
-                self._finish_step(track, event)
             case ev.RunStopped():
                 self.status, self.waiting, self.error = event.status, event.waiting, event.error
             case ev.RunResumed():

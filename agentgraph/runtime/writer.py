@@ -128,7 +128,7 @@ class Writer:
 
     def _store(self) -> None:
         with self._lock:
-            position, lines = position_of(self.record), self._unstored[:]
+            position, lines = position_of(self.record), self._unstored.copy()
             sync = self._sync_wanted > self._synced
             if not (lines or sync) or self._token is None:
                 return
@@ -153,4 +153,5 @@ def position_of(record: Record) -> Position:
     """Where the run stands."""
     top = record.top
     node = top.current.node if top.current else None
-    return Position(record.status, node, len(top.steps), record.usage.total_tokens)
+    # Made for every step, and a named tuple's own constructor is written in Python.
+    return tuple.__new__(Position, (record.status, node, len(top.steps), record.usage.total_tokens))

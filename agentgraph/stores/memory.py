@@ -76,9 +76,10 @@ class MemoryBackend:
     ) -> bool:
         with self._lock:
             entry = self._entry(run_id)
-            if not entry.owned or entry.token != token or seq > len(entry.lines):
+            repeated = len(entry.lines) - seq
+            if not entry.owned or entry.token != token or repeated < 0:
                 raise base.fenced(run_id)
-            entry.lines += lines[len(entry.lines) - seq :]
+            entry.lines += lines[repeated:] if repeated else lines
             entry.position, entry.updated = position, time.time()
             entry.owned = position.status == "running"
             return entry.cancel_requested
