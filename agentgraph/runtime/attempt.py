@@ -11,6 +11,7 @@ from agentgraph.errors import DriftError, GraphError, StateError
 from agentgraph.journal.events import Stored
 from agentgraph.journal.steps import Step, Track
 from agentgraph.runtime.forms import digest_of
+from agentgraph.runtime.nesting import restore, running_node
 from agentgraph.runtime.signals import Halt, Pause, Signal, Stop
 from agentgraph.runtime.trail import Trail, label_of
 
@@ -30,6 +31,7 @@ class Attempt:
         self.deps = deps
         self.waiting: list[str] = []
         self.gathers = 0
+        self.closed = False
         self._trail = Trail(step.activity)
         self._task = asyncio.current_task()
         self._keys: set[tuple[str, str]] = set()
@@ -38,7 +40,6 @@ class Attempt:
         self._paused_tasks: set[asyncio.Task[Any] | None] = set()
         self._raised: list[tuple[str, Exception]] = []
         self._unhandled: set[str] = set()
-        self._closed = False
 
     def add(self, event: Stored) -> None:
         """Add an event to this graph's part of the journal."""
@@ -87,7 +88,7 @@ class Attempt:
 
     async def _track(self, label: str, key: str, work: Callable[[], Awaitable[T]]) -> T:
         self._unstarted.pop(label, None)
-        if self._closed:
+        if self.closed:
             raise asyncio.CancelledError(f"{label} began after {self.step.node} had ended")
         self.execution.check()
         task = asyncio.current_task()
@@ -96,6 +97,7 @@ class Attempt:
         self._unhandled.clear()
         done = asyncio.get_running_loop().create_future()
         self._running[done] = task
+        token = running_node.set(None)
         try:
             return await work()
         except Pause as pause:
@@ -107,6 +109,7 @@ class Attempt:
             self._unhandled.add(key)
             raise
         finally:
+            restore(token)
             del self._running[done]
             done.set_result(None)
 
@@ -136,6 +139,7 @@ class Attempt:
 
     async def run(self, body: Awaitable[T]) -> T:
         """Await the node. Whatever it does, it ends with nothing of its own still running."""
+        token = running_node.set(self)
         try:
             try:
                 result = await body
@@ -145,6 +149,8 @@ class Attempt:
                     self.execution.check()
                     raise Pause(self.waiting) from None
                 raise (group if isinstance(group, Exception) else errors) from None
+            finally:
+                restore(token)
         except (Exception, Signal):
             await self._close()
             self.execution.check()
@@ -163,7 +169,7 @@ class Attempt:
         return result
 
     async def _close(self, cancel: bool = False) -> list[str]:
-        self._closed = True
+        self.closed = True
         try:
             if self._running and not cancel:
                 await asyncio.wait(list(self._running))

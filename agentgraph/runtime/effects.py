@@ -15,6 +15,7 @@ from agentgraph.journal.steps import Effect
 from agentgraph.journal.usage import Usage
 from agentgraph.runtime.attempt import Attempt
 from agentgraph.runtime.masking import arguments_patch, masked
+from agentgraph.runtime.nesting import refuse_effect
 from agentgraph.runtime.questions import ask
 from agentgraph.runtime.retries import with_retries
 from agentgraph.runtime.signals import Halt
@@ -136,6 +137,8 @@ class EffectCall:
 
     async def _try(self) -> Any:
         stand_in = self.execution.world.stand_in(self.attempt.track, self.intent)
+        if not (stand_in or self.intent.idempotent):
+            refuse_effect(self.execution.starter, self.intent.name)
         self._add_start()
         try:
             await self.execution.writer.flush(sync=True)

@@ -13,6 +13,7 @@ from agentgraph.journal.events import RunStopped, StepFinished
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Track
 from agentgraph.redaction import known_secrets, secrets_in_environment
+from agentgraph.runtime.nesting import running_node
 from agentgraph.runtime.signals import Halt, Pause, Signal, Stop, Suspend
 from agentgraph.runtime.visit import Visit
 from agentgraph.runtime.world import World
@@ -29,6 +30,7 @@ class Execution:
     def __init__(self, writer: Writer, world: World) -> None:
         self.writer = writer
         self.world = world
+        self.starter = running_node.get()
         self.shapes: dict[int, tuple[int, Shape]] = {}
         self.latest_arguments: dict[str, dict[str, Any]] = {}
         self._halted: Signal | None = None
