@@ -17,6 +17,9 @@ from agentgraph.state.patch import Patch
 FORMAT = 1
 MAX_EVENT_BYTES = 64 * 2**20
 Status = Literal["running", "paused", "done", "failed", "cancelled"]
+# Where a call of `ctx` was made, if not in the node's one line of work: side by side with others,
+# or while handling an exception.
+Aside = Literal["branch", "error"] | None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -64,6 +67,7 @@ class ChildStarted(BaseEvent):
     child: int
     shape: Shape | int
     patch: Patch
+    aside: Aside = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -110,6 +114,7 @@ class EffectStarted(BaseEvent):
     series: str
     idempotent: bool
     arguments: Patch
+    aside: Aside = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -145,6 +150,7 @@ class QuestionAsked(BaseEvent):
     about: Any
     schema: dict[str, Any]
     in_doubt: str | None = None
+    aside: Aside = None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -156,6 +156,7 @@ class Record:
                     event.at,
                     event.scope,
                     activity.retries,
+                    event.aside,
                 )
                 self.questions[event.id] = question
                 activity.questions.append(question)
@@ -183,6 +184,7 @@ class Record:
                     prologues={0: event.patch},
                     route=(*track.route, step.node, event.key),
                     attempt=activity.retries,
+                    aside=event.aside,
                 )
                 self.tracks.append(child)
                 same_key.append(child)
@@ -203,6 +205,7 @@ class Record:
         else:
             activity.effects.setdefault(event.key, []).append(effect)
         effect.status, effect.attempt, effect.started = "started", activity.retries, event.at
+        effect.aside = event.aside
         effect.starts += 1
         return effect
 

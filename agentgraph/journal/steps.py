@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from agentgraph.graph.shape import Shape
+from agentgraph.journal.events import Aside
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.usage import Usage
 from agentgraph.state.patch import Patch, apply
@@ -30,6 +31,7 @@ class Effect:
     starts: int = field(default=0, repr=False)
     spent: int = field(default=0, repr=False)
     attempt: int = field(default=0, repr=False)
+    aside: Aside = field(default=None, repr=False)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -64,6 +66,7 @@ class Question:
     asked_at: float = field(repr=False)
     scope: int = field(repr=False)
     attempt: int = field(default=0, repr=False)
+    aside: Aside = field(default=None, repr=False)
     answer: Any = field(default=None, repr=False)
     answered_at: float | None = field(default=None, repr=False)
     answered_by: str | None = field(default=None, repr=False)
@@ -171,6 +174,7 @@ class Track:
     first_shape: Shape | None = field(default=None, repr=False)  # if it has changed since
     route: tuple[str, ...] = field(default=(), repr=False)
     attempt: int = field(default=0, repr=False)
+    aside: Aside = field(default=None, repr=False)
     arrived_by: Failure | None = field(default=None, repr=False)
 
     @property

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from agentgraph.errors import DriftError, GraphError, StateError
-from agentgraph.journal.events import Stored
+from agentgraph.errors import GraphError, StateError
+from agentgraph.journal.events import Aside, Stored
 from agentgraph.journal.steps import Step, Track
 from agentgraph.runtime.forms import digest_of
 from agentgraph.runtime.nesting import restore, running_node
@@ -34,6 +35,7 @@ class Attempt:
         self.closed = False
         self._trail = Trail(step.activity)
         self._task = asyncio.current_task()
+        self._callers_error = sys.exception()
         self._keys: set[tuple[str, str]] = set()
         self._unstarted: dict[str, Coroutine[Any, Any, Any]] = {}
         self._running: dict[asyncio.Future[None], asyncio.Task[Any] | None] = {}
@@ -54,11 +56,6 @@ class Attempt:
     def misuse(self, problem: str) -> NoReturn:
         """End the run over a mistake in the node's code."""
         self.execution.halt(Halt(GraphError(f"{self.step.node} {problem}")))
-
-    def drifted(self, problem: str) -> NoReturn:
-        """End the run, because the node takes another way than before it stopped."""
-        fix = "Undo the change in its code or deps and recover the run, or else cancel it."
-        self.execution.halt(Halt(DriftError(f"{self.step.node} now {problem}. {fix}")))
 
     def guarded(self, prepare: Callable[[], T]) -> T:
         """Run the engine's own checks, whose errors are mistakes that no handler should hide."""
@@ -113,14 +110,21 @@ class Attempt:
             del self._running[done]
             done.set_result(None)
 
-    def passed_over(self, key: str | None = None) -> str | None:
+    def aside(self) -> Aside:
+        """Why the call now being made might come at another point, or not at all, the next time."""
+        if sys.exception() is not self._callers_error:
+            return "error"
+        return "branch" if self._is_in_branch() else None
+
+    def _is_in_branch(self) -> bool:
+        return bool(self.gathers) or asyncio.current_task() is not self._task
+
+    def passed_over(self, key: str | None = None, answers_only: bool = False) -> str | None:
         """What the node did earlier in this visit, and should have come to before anything new.
 
         Branches that run side by side have no such order.
         """
-        if self.gathers or asyncio.current_task() is not self._task:
-            return None
-        return self._trail.passed_over(asking_for=key)
+        return None if self._is_in_branch() else self._trail.passed_over(key, answers_only)
 
     def pause(self, waiting: list[str]) -> NoReturn:
         """Stop the present branch of the node until these questions are answered."""
@@ -164,8 +168,8 @@ class Attempt:
             raise Pause(self.waiting)
         if forgotten:
             self.misuse(f"never awaited {forgotten[0]}. Put `await` before it.")
-        if unread := self._trail.passed_over(answers_only=True):
-            self.drifted(f"ends without coming to {unread}, so a person's answer would be ignored")
+        if unread := self._trail.unread_answer(self.step.node):
+            raise Halt(unread)
         return result
 
     async def _close(self, cancel: bool = False) -> list[str]:

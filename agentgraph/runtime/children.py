@@ -9,6 +9,7 @@ from agentgraph.journal.steps import Track
 from agentgraph.runtime.attempt import Attempt
 from agentgraph.runtime.drift import carry_over, catch_up
 from agentgraph.runtime.signals import Halt
+from agentgraph.runtime.trail import drift
 from agentgraph.state.patch import whole
 from agentgraph.state.values import clone
 
@@ -32,13 +33,13 @@ async def call_child(attempt: Attempt, key: str, plan: Plan, given: Any, deps: A
         raise Halt(error) from None
     if track is None:
         if passed := attempt.passed_over():
-            attempt.drifted(
-                f"begins the child {key!r} without coming to {passed}, as it did before"
-            )
+            problem = f"begins the child {key!r} without coming to {passed}, as it did before"
+            raise Halt(drift(attempt.step.node, problem))
         scope = len(writer.record.tracks)
         first_use = execution.shapes.setdefault(id(plan.shape), (scope, plan.shape))[0]
         shape = plan.shape if first_use == scope else first_use
-        attempt.add(ChildStarted(key=key, child=scope, shape=shape, patch=whole(document)))
+        patch, aside = whole(document), attempt.aside()
+        attempt.add(ChildStarted(key=key, child=scope, shape=shape, patch=patch, aside=aside))
         track = writer.record.tracks[scope]
         await writer.flush()
     elif track.current and (failure := track.current.activity.gave_up):

@@ -17,6 +17,7 @@ from agentgraph.runtime.attempt import Attempt
 from agentgraph.runtime.children import call_child
 from agentgraph.runtime.effects import EffectCall
 from agentgraph.runtime.gathering import gather
+from agentgraph.runtime.nesting import restore, running_node
 from agentgraph.runtime.questions import Responder, ask
 from agentgraph.state.base import S
 
@@ -214,15 +215,18 @@ class Context(Generic[D_co]):
         attempt = self._attempt
         writer = attempt.execution.writer
         if writer.host.listeners:
-            writer.host.publish(
-                Progress(
-                    run_id=writer.run_id,
-                    seq=len(writer.record.events),
-                    scope=attempt.track.scope,
-                    node=attempt.step.node,
-                    data=data,
-                )
+            event = Progress(
+                run_id=writer.run_id,
+                seq=len(writer.record.events),
+                scope=attempt.track.scope,
+                node=attempt.step.node,
+                data=data,
             )
+            token = running_node.set(None)  # what a listener starts is not the node's doing
+            try:
+                writer.host.publish(event)
+            finally:
+                restore(token)
 
     def idempotency_key(self, key: str) -> str:
         """A value for an outside service to spot repeats by: the same whenever this visit runs again."""

@@ -69,19 +69,22 @@ class EffectCall:
 
     def _doubt(self, effect: Effect | None) -> tuple[str, dict[str, Any]] | None:
         """Why running now might repeat or defy something, and the call that a person should see."""
-        if self.intent.idempotent:
-            return None
-        if earlier := self._doubtful(effect):
+        key, idempotent = self.intent.key, self.intent.idempotent
+        if not idempotent and (earlier := self._doubtful(effect)):
             story = (
                 "already ran with other arguments"
                 if earlier.status == "done"
                 else "was interrupted and may or may not have taken place"
             )
             return story, {"effect": earlier.name, "arguments": earlier.arguments}
-        if effect is None and (passed := self.attempt.passed_over(self.intent.key)):
+        # An idempotent effect repeats no harm, but may be just what a person has refused.
+        is_new = key not in self.activity.effects if idempotent else effect is None
+        if is_new and (passed := self.attempt.passed_over(key, answers_only=idempotent)):
             story = (
                 f"is new, and the node has passed over {passed}, which it reached before it stopped"
             )
+            if (unread := self.attempt.passed_over(key, answers_only=True)) not in (None, passed):
+                story += f", and has not read the answer in {unread}"
             arguments = masked(self.intent.arguments, self.execution.secrets)
             return story, {
                 "effect": self.intent.name,
@@ -167,6 +170,7 @@ class EffectCall:
             series=series,
             idempotent=intent.idempotent,
             arguments=arguments_patch(earlier, intent.arguments, self.execution.secrets),
+            aside=self.attempt.aside(),
         )
         try:
             self.attempt.add(event)

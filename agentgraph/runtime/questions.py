@@ -44,7 +44,13 @@ async def ask(
         about = for_a_person(about, secrets)
         attempt.add(
             QuestionAsked(
-                id=id, key=key, prompt=prompt, about=about, schema=schema, in_doubt=in_doubt
+                id=id,
+                key=key,
+                prompt=prompt,
+                about=about,
+                schema=schema,
+                in_doubt=in_doubt,
+                aside=attempt.aside(),
             )
         )
         await writer.flush()

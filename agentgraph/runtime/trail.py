@@ -5,8 +5,17 @@ not has changed, and might repeat an effect under another key or pass over a per
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from agentgraph.errors import DriftError
+from agentgraph.journal.events import Aside
 from agentgraph.journal.steps import Activity, Step
+
+
+class _Mark(NamedTuple):
+    label: str
+    holds_answer: bool
+    aside: Aside
 
 
 class Trail:
@@ -14,25 +23,44 @@ class Trail:
 
     def __init__(self, activity: Activity) -> None:
         self._activity = activity
-        self._holds_answer = dict(_marks(activity))
+        # What handled an error is no mark, since the error may not come again.
+        self._ahead = {mark.label: mark for mark in _marks(activity) if mark.aside != "error"}
 
     def reach(self, label: str) -> None:
         """The node has come to this call again."""
-        self._holds_answer.pop(label, None)
+        self._ahead.pop(label, None)
 
-    def passed_over(self, asking_for: str | None = None, answers_only: bool = False) -> str | None:
-        """The first mark not reached, unless a person waived it for an effect other than `asking_for`."""
-        if not self._holds_answer:
-            return None
+    def passed_over(self, asking_for: str | None, answers_only: bool) -> str | None:
+        """The first mark that should have come before anything new."""
+        for mark in self._open(asking_for) if self._ahead else ():
+            if not mark.aside and (mark.holds_answer or not answers_only):
+                return mark.label
+        return None
+
+    def unread_answer(self, node: str) -> DriftError | None:
+        """The error for a node that ends here, if it would ignore a person's answer."""
+        for mark in self._open(None) if self._ahead else ():
+            if mark.holds_answer:
+                return drift(
+                    node,
+                    f"ends without coming to {mark.label}, so a person's answer would be ignored",
+                )
+        return None
+
+    def _open(self, asking_for: str | None) -> list[_Mark]:
+        """The marks not reached, but for those waived for an effect other than `asking_for`."""
         waived = {
             question.about.get("passed_over")
             for question in self._activity.questions
             if question.in_doubt not in (None, asking_for) and question.answered
         }
-        for label, holds_answer in self._holds_answer.items():
-            if label not in waived and (holds_answer or not answers_only):
-                return label
-        return None
+        return [mark for mark in self._ahead.values() if mark.label not in waived]
+
+
+def drift(node: str, problem: str) -> DriftError:
+    """The error for a node that takes another way than before it stopped."""
+    fix = "Undo the change in its code or deps and recover the run, or else cancel it."
+    return DriftError(f"{node} now {problem}. {fix}")
 
 
 def label_of(kind: str, key: str) -> str:
@@ -40,20 +68,22 @@ def label_of(kind: str, key: str) -> str:
     return f"ctx.{kind}({key!r})"
 
 
-def _marks(activity: Activity) -> Iterator[tuple[str, bool]]:
+def _marks(activity: Activity) -> Iterator[_Mark]:
     # A retry may take another way, so what earlier attempts did is no mark.
     for key, effects in activity.effects.items():
-        if any(
-            e.status in ("started", "done") and not e.idempotent and e.attempt == activity.retries
-            for e in effects
-        ):
-            yield label_of("effect", key), False
-    for key, children in activity.children.items():
-        if children[-1].attempt == activity.retries:
-            steps: list[Step] = [step for track in children[-1].walk() for step in track.visits]
+        for e in effects:
+            if (
+                e.status in ("started", "done")
+                and not e.idempotent
+                and e.attempt == activity.retries
+            ):
+                yield _Mark(label_of("effect", key), False, e.aside)
+    for key, (*_, child) in activity.children.items():
+        if child.attempt == activity.retries:
+            steps: list[Step] = [step for track in child.walk() for step in track.visits]
             holds_answer = any(q.answered for step in steps for q in step.questions)
             if holds_answer or any(not e.idempotent for step in steps for e in step.effects):
-                yield label_of("call", key), holds_answer
+                yield _Mark(label_of("call", key), holds_answer, child.aside)
     for question in activity.questions:
         if question.answered and not question.in_doubt and question.attempt == activity.retries:
-            yield label_of("ask", question.key), True
+            yield _Mark(label_of("ask", question.key), True, question.aside)

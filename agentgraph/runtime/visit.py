@@ -20,6 +20,7 @@ from agentgraph.runtime.attempt import Attempt
 from agentgraph.runtime.context import Context
 from agentgraph.runtime.retries import with_retries
 from agentgraph.runtime.signals import Halt
+from agentgraph.runtime.trail import Trail
 from agentgraph.state.patch import Patch
 from agentgraph.text import shorten
 
@@ -117,6 +118,10 @@ class Visit:
         if node.takes_context:
             attempt = self._attempt = Attempt(self._execution, self._track, self._step, self._deps)
             return attempt.run(fn(draft, Context(attempt, self._arrived_by)))
+        # A visit that began earlier may have had a ctx then, and asked something.
+        step, events = self._step, self._execution.writer.record.events
+        if len(events) > step.events and (unread := Trail(step.activity).unread_answer(step.node)):
+            raise Halt(unread)
         if node.is_async:
             return fn(draft)  # type: ignore[no-any-return]
         return self._execution.writer.host.call(partial(fn, draft))

@@ -1,6 +1,7 @@
 """A node that takes another way when it runs again, which no check of names and types can see."""
 
 import asyncio
+from itertools import count
 
 import pytest
 
@@ -130,3 +131,108 @@ def test_a_retry_may_take_another_way():
 
     graph = only(work)
     assert (answer(graph, graph.run(Box()), True).status, bank.calls) == ("done", [1, 2])
+
+
+def test_a_denial_is_not_ignored_by_a_node_that_lost_its_ctx():
+    async def asking(state, ctx):
+        await ctx.ask("ok", "Pay?", answer=bool)
+
+    run = only(node(asking, name="review")).run(Box())
+    with pytest.raises(DriftError, match=r"ctx.ask\('ok'\)"):
+        answer(only(node(lambda state: None, name="review")), run, False)
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_a_doubt_names_an_unread_answer_before_any_effect_runs(idempotent):
+    bank, asks = Outside(), [True]
+
+    async def pay(state, ctx):
+        if asks[0]:
+            await ctx.effect("notify", str, 1)
+        if not asks[0] or await ctx.ask("ok", "Pay?", answer=bool):
+            await ctx.effect("pay", bank, 250, idempotent=idempotent)
+
+    graph = only(pay)
+    run = graph.run(Box())
+    asks[0] = False
+    run = answer(graph, run, False)
+    assert "ctx.ask('ok')" in run.questions[0].prompt
+    assert (run.questions[0].in_doubt, bank.calls) == ("pay", [])
+
+
+def test_an_idempotent_effect_may_have_other_arguments_before_a_question():
+    clock = count()
+
+    async def work(state, ctx):
+        await ctx.effect("log", str, next(clock), idempotent=True)
+        await ctx.ask("ok", "Go on?", answer=bool)
+
+    graph = only(work)
+    assert answer(graph, graph.run(Box()), True).status == "done"
+
+
+def shipping(outside):
+    async def ship(state, ctx):
+        await ctx.effect("ship", outside, "ship")
+
+    return only(ship)
+
+
+HANDLERS = {
+    "effect": lambda ctx: ctx.effect("alert", str, 1),
+    "question": lambda ctx: ctx.ask("skip", "Go on unpaid?", answer=bool, responder=lambda: False),
+    "child": lambda ctx: ctx.call("alert", shipping(Outside()), Box()),
+}
+
+
+@pytest.mark.parametrize("handler", HANDLERS)
+def test_a_recovered_node_need_not_come_to_what_handled_its_error(handler):
+    outside = Outside(ConnectionError())
+
+    async def work(state, ctx):
+        try:
+            await ctx.effect("charge", outside, "charge")
+        except ConnectionError:
+            await HANDLERS[handler](ctx)
+            raise
+        await ctx.call("ship", shipping(outside), Box())
+
+    graph = only(work)
+    with pytest.raises(ConnectionError) as failure:
+        graph.run(Box())
+    assert graph.recover(failure.value.run).status == "done"
+    assert outside.calls == ["charge", "charge", "ship"]
+
+
+def test_a_run_that_began_in_its_callers_handler_is_still_held_to_its_way():
+    key = ["pay"]
+
+    async def work(state, ctx):
+        await ctx.effect(key[0], str, 1)
+        await ctx.ask("close", "Close?", answer=bool)
+
+    graph = only(work)
+    try:
+        raise OSError
+    except OSError:
+        run = graph.run(Box())
+    key[0] = "charge"
+    assert answer(graph, run, True).questions[0].in_doubt == "charge"
+
+
+def test_a_resumed_node_need_not_wait_for_its_side_tasks():
+    outside = Outside()
+
+    async def work(state, ctx):
+        async def notify():
+            await ctx.effect("notify", outside, "notify")
+
+        task = asyncio.create_task(notify())
+        await ctx.effect("quote", asyncio.sleep, 0)
+        await ctx.ask("ok", "Ship?", answer=bool)
+        await ctx.call("ship", shipping(outside), Box())
+        await task
+
+    graph = only(work)
+    run = answer(graph, graph.run(Box()), True)
+    assert (run.status, outside.calls) == ("done", ["notify", "ship"])

@@ -135,3 +135,15 @@ def test_runs_beside_a_node_or_after_it_are_free(payer, paid):
 
     asyncio.run(main())
     assert len(paid) == 4
+
+
+def test_a_listener_may_run_an_agent(payer, paid):
+    async def report(state, ctx):
+        ctx.emit("Halfway.")
+
+    def listener(event):
+        if event.kind == "progress":
+            payer().run("Pay.")
+
+    assert Graph(Empty, {report: END}).run(Empty(), on_event=listener).status == "done"
+    assert paid == [1]
