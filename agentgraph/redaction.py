@@ -35,7 +35,8 @@ def names_a_secret(name: str, for_server: bool = False) -> bool:
 
 def secrets_in_environment() -> set[str]:
     """The values of the environment variables that are named like secrets."""
-    values = {os.environ[name] for name in os.environ if names_a_secret(name)}
+    # Another thread may unset a variable meanwhile.
+    values = {os.environ.get(name, "") for name in os.environ if names_a_secret(name)}
     # A password such as "postgres" is also a word, which must survive in a tool's result.
     return {value for value in values if len(value) >= _LONGER_THAN_A_WORD or not value.isalpha()}
 

@@ -134,3 +134,12 @@ def test_an_errors_flag_is_no_secret_whatever_its_name():
     with pytest.raises(PermissionError) as caught:
         only(refuse).run(Box())
     assert caught.value.run.error.attributes == {"needs_auth": True, "cookie": None}
+
+
+def test_a_variable_may_be_unset_while_secrets_are_looked_for(monkeypatch):
+    class Vanishing(dict):
+        def __iter__(self):
+            return iter(["GONE_API_KEY", *super().__iter__()])
+
+    monkeypatch.setattr("os.environ", Vanishing(ACME_API_KEY="from-the-environment"))
+    assert journaled(url="?k=from-the-environment") == {"url": "?k=[redacted]"}
