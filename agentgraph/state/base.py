@@ -34,7 +34,7 @@ class State(BaseModel):
 
 S = TypeVar("S", bound=State)
 _origin = vars(State)["__draft_of__"]
-# A step makes two states, and a slot's own setter is twice as fast as `object.__setattr__`.
+# A step makes two states, and a slot's own setter is faster than `object.__setattr__`.
 _set_values, _set_fields_set, _set_extra, _set_private = (
     vars(BaseModel)[slot].__set__
     for slot in (
