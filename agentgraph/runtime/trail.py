@@ -32,14 +32,14 @@ class Trail:
 
     def passed_over(self, asking_for: str | None, answers_only: bool) -> str | None:
         """The first mark that should have come before anything new."""
-        for mark in self._open(asking_for) if self._ahead else ():
+        for mark in self._open(asking_for):
             if not mark.aside and (mark.holds_answer or not answers_only):
                 return mark.label
         return None
 
     def unread_answer(self, node: str) -> DriftError | None:
         """The error for a node that ends here, if it would ignore a person's answer."""
-        for mark in self._open(None) if self._ahead else ():
+        for mark in self._open(None):
             if mark.holds_answer:
                 return drift(
                     node,
@@ -49,6 +49,8 @@ class Trail:
 
     def _open(self, asking_for: str | None) -> list[_Mark]:
         """The marks not reached, but for those waived for an effect other than `asking_for`."""
+        if not self._ahead:
+            return []
         waived = {
             question.about.get("passed_over")
             for question in self._activity.questions

@@ -89,9 +89,7 @@ class Visit:
             raise
         if label is not None and type(label) is not str:
             label = plain(label)
-            if not (label is None or isinstance(label, str)):
-                raise Halt(self._unknown_label(label))
-        if label not in node.edges:
+        if not (label is None or isinstance(label, str)) or label not in node.edges:
             raise Halt(self._unknown_label(label))
         return node.edges[label], None
 

@@ -4,12 +4,9 @@ import asyncio
 
 import pytest
 
-from agentgraph import END, Agent, Graph, GraphError, State, tool
+from agentgraph import Agent, GraphError, tool
 from agentgraph.testing import ScriptedModel, call
-
-
-class Empty(State):
-    pass
+from tests.kit import Box, answer, only
 
 
 @pytest.fixture
@@ -36,12 +33,11 @@ def graph_that(work):
         await work(ctx)
         await ctx.ask("ok", "Close it?", answer=bool)
 
-    return Graph(Empty, {settle: END})
+    return only(settle)
 
 
 def run_to_end(graph):
-    run = graph.run(Empty())
-    return graph.resume(run, {run.questions[0].id: True})
+    return answer(graph, graph.run(Box()), True)
 
 
 async def blocking(agent, ctx):
@@ -74,7 +70,7 @@ OUTSIDE_THE_JOURNAL = {
 def test_a_tool_that_a_resume_would_repeat_is_refused(way, payer, paid):
     graph = graph_that(lambda ctx: OUTSIDE_THE_JOURNAL[way](payer(), ctx))
     with pytest.raises(GraphError, match=r"^settle starts a run .* pay again.*agent\.call\("):
-        graph.run(Empty())
+        graph.run(Box())
     assert paid == []
 
 
@@ -103,7 +99,7 @@ def test_a_responder_may_run_an_agent(payer, paid):
     async def consult(state, ctx):
         await ctx.ask("ok", "Well?", answer=str, responder=lambda: output_of(payer()))
 
-    assert Graph(Empty, {consult: END}).run(Empty()).status == "done"
+    assert only(consult).run(Box()).status == "done"
     assert paid == [1]
 
 
@@ -121,15 +117,15 @@ def test_runs_beside_a_node_or_after_it_are_free(payer, paid):
             entered.set()
             await released.wait()
 
-        graph = Graph(Empty, {linger: END})
-        lingering = asyncio.create_task(graph.arun(Empty()))
+        graph = only(linger)
+        lingering = asyncio.create_task(graph.arun(Box()))
         await entered.wait()
         await payer().arun("Pay.")
         released.set()
         await lingering
         over.set()
         await tasks[0]
-        await graph.arun(Empty())
+        await graph.arun(Box())
         await payer().arun("Pay.")
         await tasks[1]
 
@@ -145,5 +141,5 @@ def test_a_listener_may_run_an_agent(payer, paid):
         if event.kind == "progress":
             payer().run("Pay.")
 
-    assert Graph(Empty, {report: END}).run(Empty(), on_event=listener).status == "done"
+    assert only(report).run(Box(), on_event=listener).status == "done"
     assert paid == [1]
