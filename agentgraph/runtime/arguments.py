@@ -73,6 +73,12 @@ def _callee(fn: Callable[..., Any]) -> _Callee:
     plain = fn if cls is FunctionType else fn.__func__ if cls is MethodType else cls.__call__  # type: ignore[attr-defined]
     if type(plain) is FunctionType and (known := _callees.get(plain)):
         return known
+    if "requires_approval" in getattr(fn, "__dict__", ()):  # a tool, or a wrapper around one
+        name = name_of(fn)
+        raise GraphError(
+            f"As an effect, the tool {name!r} would lose its approval, retry and timeout, which "
+            f"only an agent applies. Pass its function, {name}.fn, and approve with ctx.ask."
+        )
     source = defining_function(fn)
     if not inspect.isfunction(source):
         return _Callee((), _codec(source if inspect.isclass(source) else Any))

@@ -16,6 +16,7 @@ from agentgraph import (
     StateError,
     Usage,
     node,
+    tool,
 )
 from tests.kit import Box, Outside, answer, only, tries
 
@@ -201,6 +202,32 @@ async def passes_an_object(state, ctx):
 def test_mistakes_with_ctx_fail_the_run_past_any_error_edge(fn, message):
     with pytest.raises((GraphError, StateError), match=message):
         Graph(Box, {fn: {None: END, Exception: END}}).run(Box())
+
+
+@pytest.mark.parametrize(
+    "given",
+    [lambda pay: pay, functools.partial, lambda pay: functools.wraps(pay)(lambda: pay())],
+    ids=["itself", "partial", "wrapper"],
+)
+def test_a_tool_is_no_effect_since_its_approval_would_be_lost(given):
+    paid = []
+
+    @tool(requires_approval="always")
+    def pay() -> date:
+        paid.append(1)
+        return date.min
+
+    def paying_with(fn):
+        async def settle(state, ctx):
+            assert await ctx.effect("pay", fn) == date.min
+
+        return only(settle)
+
+    with pytest.raises(GraphError, match=r"'pay' would lose its approval.*pay\.fn"):
+        paying_with(given(pay)).run(Box())
+    assert paid == []
+    paying_with(pay.fn).run(Box())
+    assert paid == [1]
 
 
 def test_an_effect_that_a_plain_asyncio_gather_left_running_finishes_before_the_pause():
