@@ -54,7 +54,7 @@ class Connection(ABC):
             if isinstance(error, openai.APIConnectionError):
                 raise _network_failure(error.__cause__ or error) from None
             raise Failure("could not be asked", str(error)) from None
-        except (httpx2.HTTPError, OSError) as error:
+        except (httpx2.HTTPError, OSError, ExceptionGroup) as error:
             raise _network_failure(error) from None
 
     @abstractmethod
@@ -149,6 +149,8 @@ def connect(target: Endpoint | SdkClient, path: str, timeout: float | None) -> C
 def _network_failure(error: BaseException) -> Failure:
     if isinstance(error, httpx2.TimeoutException):
         return Failure("did not answer in time", fix="Try again, or raise timeout.", retryable=True)
+    if isinstance(error, ExceptionGroup):  # from connecting, as to a redirect's impossible port
+        return Failure("could not be reached", str(error.exceptions[0]), _UNREACHABLE)
     if isinstance(error, _NO_WAY_THERE):
         return Failure("could not be reached", str(error), _UNREACHABLE, retryable=True)
     return Failure("dropped the connection", str(error), retryable=True)

@@ -158,3 +158,13 @@ def test_each_request_has_the_servers_latest_cookie_or_the_users_own(server, mon
 def test_endless_redirects_point_to_the_base_url(server):
     server.then = Response(status=307, headers={"Location": f"{server.url}/again"})
     assert "Check the base URL" in str(error_of(chat(server)))
+
+
+@pytest.mark.parametrize("earlier_requests", [0, 1])
+def test_a_redirect_to_an_impossible_port_points_to_the_base_url(server, earlier_requests):
+    model = chat(server)
+    for _ in range(earlier_requests):
+        ask(model)
+    server.then = Response(status=307, headers={"Location": "http://127.0.0.1:99999/v1"})
+    message = str(error_of(model))
+    assert "port" in message and "Check the base URL" in message
