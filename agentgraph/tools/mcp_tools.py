@@ -95,6 +95,7 @@ class ToolRules:
         async def call(**arguments: Any) -> Content:
             return await send(listed.name, arguments)
 
+        call.__name__ = name  # what the journal calls it when a node uses it as an effect
         approval = self.requires_approval
         if isinstance(approval, Mapping):
             approval = approval.get(listed.name, "always")

@@ -66,11 +66,13 @@ def test_tools_work_from_any_thread_and_loop(server):
     assert threaded == asyncio.run(many()) == asyncio.run(many()) == list("12345678")
 
 
-def test_a_node_calls_a_tool_as_an_effect(server):
+def test_a_node_calls_the_function_of_a_tool_as_an_effect_under_the_tools_name(server):
     async def total(box: Box, ctx: Context[None]) -> None:
-        box.value = await ctx.effect("sum", server.tools[0], a=20, b=22)
+        box.value = await ctx.effect("sum", server.tools[0].fn, a=20, b=22)
 
-    assert only(total).run(Box()).state.value == "42"
+    run = only(total).run(Box())
+    assert run.state.value == "42"
+    assert [effect.name for effect in run.steps[0].effects] == ["add"]
 
 
 def test_wrong_arguments_go_back_to_the_model(server):
