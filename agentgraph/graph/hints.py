@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
@@ -41,6 +41,17 @@ def defining_function(fn: Callable[..., Any]) -> Callable[..., Any]:
             fn = type(fn).__call__
         else:
             return cast(Callable[..., Any], fn)
+
+
+def layers_of(fn: Any) -> Iterator[Any]:
+    """`fn`, then each callable under its partials and wrappers."""
+    while fn is not None:
+        yield fn
+        fn = (
+            fn.func
+            if isinstance(fn, functools.partial)
+            else inspect.getattr_static(fn, "__wrapped__", None)
+        )
 
 
 def labels_of(hint: Any) -> list[Any] | None:

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from pydantic import PydanticUserError
 
 from agentgraph.errors import GraphError
-from agentgraph.graph.hints import defining_function, resolve
+from agentgraph.graph.hints import defining_function, layers_of, resolve
 from agentgraph.graph.nodes import name_of
 from agentgraph.runtime.forms import form_of, hash_of
 from agentgraph.runtime.world import Intent
@@ -73,12 +73,7 @@ def _callee(fn: Callable[..., Any]) -> _Callee:
     plain = fn if cls is FunctionType else fn.__func__ if cls is MethodType else cls.__call__  # type: ignore[attr-defined]
     if type(plain) is FunctionType and (known := _callees.get(plain)):
         return known
-    if "requires_approval" in getattr(fn, "__dict__", ()):  # a tool, or a wrapper around one
-        name = name_of(fn)
-        raise GraphError(
-            f"As an effect, the tool {name!r} would lose its approval, retry and timeout, which "
-            f"only an agent applies. Pass its function, {name}.fn, and approve with ctx.ask."
-        )
+    _refuse_tool(fn)
     source = defining_function(fn)
     if not inspect.isfunction(source):
         return _Callee((), _codec(source if inspect.isclass(source) else Any))
@@ -87,6 +82,16 @@ def _callee(fn: Callable[..., Any]) -> _Callee:
     if type(plain) is FunctionType and defining_function(plain) is source:
         _callees[plain] = callee
     return callee
+
+
+def _refuse_tool(fn: Callable[..., Any]) -> None:
+    for layer in layers_of(fn):
+        if "requires_approval" in getattr(layer, "__dict__", ()):  # `Tool` is above the runtime
+            name = name_of(layer)
+            raise GraphError(
+                f"As an effect, the tool {name!r} would lose its approval, retry and timeout, which "
+                f"only an agent applies. Pass its function, {name}.fn, and approve with ctx.ask."
+            )
 
 
 def _result_codec(fn: Callable[..., Any]) -> Codec:

@@ -21,7 +21,7 @@ from typing import (
 
 from agentgraph.api.graph import Graph
 from agentgraph.errors import GraphError
-from agentgraph.graph.hints import defining_function
+from agentgraph.graph.hints import defining_function, layers_of
 from agentgraph.graph.nodes import name_of
 from agentgraph.graph.policies import policy_problem
 from agentgraph.models.base import ToolSpec
@@ -222,13 +222,7 @@ def by_name(tools: Tools) -> dict[str, Tool[..., Any]]:
 
 
 def _wrapped_tool(fn: Any) -> Tool[..., Any] | None:
-    while fn is not None and not isinstance(fn, Tool):
-        fn = (
-            fn.func
-            if isinstance(fn, functools.partial)
-            else inspect.getattr_static(fn, "__wrapped__", None)
-        )
-    return fn
+    return next((layer for layer in layers_of(fn) if isinstance(layer, Tool)), None)
 
 
 def _read_docstring(text: str | None) -> tuple[str, dict[str, str | None]]:

@@ -206,8 +206,13 @@ def test_mistakes_with_ctx_fail_the_run_past_any_error_edge(fn, message):
 
 @pytest.mark.parametrize(
     "given",
-    [lambda pay: pay, functools.partial, lambda pay: functools.wraps(pay)(lambda: pay())],
-    ids=["itself", "partial", "wrapper"],
+    [
+        lambda pay: pay,
+        functools.partial,
+        lambda pay: functools.wraps(pay)(lambda: pay()),
+        lambda pay: functools.wraps(functools.partial(pay))(lambda: pay()),
+    ],
+    ids=["itself", "partial", "wrapper", "wrapper of a partial"],
 )
 def test_a_tool_is_no_effect_since_its_approval_would_be_lost(given):
     paid = []
