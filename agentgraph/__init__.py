@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from agentgraph.api.graph import Graph, Table
     from agentgraph.api.run import Run
     from agentgraph.api.store import Store, load_run, open_store
+    from agentgraph.engine.context import Context
     from agentgraph.errors import (
         AgentGraphError,
         AgentGraphWarning,
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     )
     from agentgraph.graph.nodes import END, Guard, Migration, node
     from agentgraph.journal.usage import Usage
-    from agentgraph.runtime.context import Context
     from agentgraph.state.base import State
     from agentgraph.tools import Workspace, tool
 else:
@@ -40,7 +40,7 @@ else:
         "api.store": ("Store", "load_run", "open_store"),
         "graph.nodes": ("END", "Guard", "Migration", "node"),
         "journal.usage": ("Usage",),
-        "runtime.context": ("Context",),
+        "engine.context": ("Context",),
         "state.base": ("State",),
         "tools": ("Workspace", "tool"),
     }

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from agentgraph.extras import how_to_install
+from agentgraph.support.extras import how_to_install
 
 CLONE = Path(__file__).parents[1]
 EXTRAS = tomllib.loads((CLONE / "pyproject.toml").read_text())["project"]["optional-dependencies"]

@@ -4,13 +4,13 @@
 """
 
 from agentgraph.agent import general
-from agentgraph.agent.acting import act, observe
 from agentgraph.agent.agent import Agent, ReActAgent
 from agentgraph.agent.approvals import Decision, ask_user
-from agentgraph.agent.approving import approve
 from agentgraph.agent.asking import ask_model
-from agentgraph.agent.compacting import compact
 from agentgraph.agent.display import Update
+from agentgraph.agent.nodes.act import act, observe
+from agentgraph.agent.nodes.approve import approve
+from agentgraph.agent.nodes.compact import compact
 from agentgraph.agent.react import finalize, think
 from agentgraph.agent.reply import AgentRun
 from agentgraph.agent.state import AgentDeps, AgentState

@@ -21,13 +21,13 @@ from agentgraph.api.locating import RunRef
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream
+from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import Migration
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Event
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message, Model, resolve_model
-from agentgraph.runtime.context import Context
 from agentgraph.tools.signature import Caller
 from agentgraph.tools.skills import Skills
 from agentgraph.tools.tool import Tools, by_name

@@ -6,9 +6,9 @@ from typing import Any, TypeVar, overload
 from agentgraph.agent.consulting import consult, system_message
 from agentgraph.agent.output import output_for
 from agentgraph.agent.state import AgentDeps
+from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
 from agentgraph.models import Message, Model, Request
-from agentgraph.runtime.context import Context
 
 T = TypeVar("T")
 

@@ -20,13 +20,13 @@ from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.api.verbs import DEFAULT_MAX_STEPS
+from agentgraph.engine.context import Context
 from agentgraph.errors import ConflictError, GraphError, StateError, StepLimitError
+from agentgraph.executors.base import Listener, checked_listeners
+from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Event
 from agentgraph.models import Image, Message, Model
 from agentgraph.models.history import history_problem
-from agentgraph.runtime.context import Context
-from agentgraph.runtime.hosts import Listener, checked_listeners
-from agentgraph.runtime.threads import in_thread
 from agentgraph.tools.tool import Tools, by_name
 from agentgraph.tools.workspace import join, split
 

@@ -10,10 +10,10 @@ from agentgraph.agent.display import Kind, Update
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.agent.window import estimate_request, sent_messages
+from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, ModelError, TokenLimitError
 from agentgraph.models import Message, Reply, Request, ToolSpec
-from agentgraph.runtime.context import Context
-from agentgraph.text import shorten
+from agentgraph.support.text import shorten
 
 MAX_TRIES = 3
 _CUT_SHORT = {

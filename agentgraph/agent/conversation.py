@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agentgraph.agent.acting import observe, record_failure, record_result
-from agentgraph.agent.approving import keyed
+from agentgraph.agent.nodes.act import observe, record_failure, record_result
+from agentgraph.agent.nodes.approve import keyed
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.agent.window import Window
 from agentgraph.api.run import Run

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, TextIO
 
 from agentgraph.journal.events import Event, Progress, RunStopped
-from agentgraph.redaction import redact
-from agentgraph.text import shorten, visible
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import shorten, visible
 
 Kind = Literal["query", "thought", "text", "answer", "call", "result", "context"]
 _LONGEST_LINE = 2000

@@ -5,8 +5,8 @@ from typing import Literal
 
 from agentgraph.agent.consulting import MAX_TRIES, system_message, take_turn
 from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning
-from agentgraph.runtime.context import Context
 
 
 async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", "answer"]:

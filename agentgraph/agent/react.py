@@ -7,9 +7,9 @@ from agentgraph.agent.consulting import system_message, take_turn
 from agentgraph.agent.display import Update
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.agent.window import estimate_request
+from agentgraph.engine.context import Context
 from agentgraph.errors import StepLimitError
 from agentgraph.models import Message, Model, Request, ToolSpec
-from agentgraph.runtime.context import Context
 
 FINAL_ANSWER = ToolSpec("finalAnswer", prompts.FINAL_ANSWER_DESCRIPTION)
 _CALL_IT_ALONE = (

@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import Any
 
 from agentgraph.agent import general, react
-from agentgraph.agent.acting import act, observe
-from agentgraph.agent.approving import approve
-from agentgraph.agent.compacting import compact
+from agentgraph.agent.nodes.act import act, observe
+from agentgraph.agent.nodes.approve import approve
+from agentgraph.agent.nodes.compact import compact
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.api.graph import Graph, Table
 from agentgraph.errors import GraphError

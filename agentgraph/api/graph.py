@@ -17,13 +17,13 @@ from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream, async_events_of, events_of
 from agentgraph.api.verbs import DEFAULT_MAX_STEPS
+from agentgraph.engine.context import Context
+from agentgraph.engine.drift import catch_up_all
 from agentgraph.errors import GraphError
+from agentgraph.executors.base import Executor, Listener
 from agentgraph.graph.nodes import End, Guard, Migration
 from agentgraph.graph.plan import Plan, build_plan
 from agentgraph.graph.shape import Shape
-from agentgraph.runtime.context import Context
-from agentgraph.runtime.drift import catch_up_all
-from agentgraph.runtime.hosts import Host, Listener
 from agentgraph.state.base import S, State
 from agentgraph.stores.loading import load_record
 
@@ -273,17 +273,17 @@ class Graph(Generic[S, D]):
         Raises `ReplayError` where the two first part. `deps` are needed only by nodes that use them
         outside an effect.
         """
-        from agentgraph.api.replay import Replay
+        from agentgraph.replay.hooks import Replay
 
         __tracebackhide__ = True
         return Replay(run, self.plan).wait(self.deps_for(deps, absent=True))
 
     async def areplay(self, run: Run[Any], *, deps: D | None = None) -> Run[S]:
         """The async twin of `replay`."""
-        from agentgraph.api.replay import Replay
+        from agentgraph.replay.hooks import Replay
 
         __tracebackhide__ = True
-        return await Replay(run, self.plan).on(Host(), self.deps_for(deps, absent=True))
+        return await Replay(run, self.plan).on(Executor(), self.deps_for(deps, absent=True))
 
     def load(self, id: RunRef, *, store: Store | None = None) -> Run[S]:
         """A stored run with its typed state. `DriftError` if this code could not go on with it."""
@@ -301,7 +301,7 @@ class Graph(Generic[S, D]):
         if inherited is not None:
             return inherited
         if absent:
-            from agentgraph.api.absent import Absent
+            from agentgraph.replay.absent import Absent
 
             return Absent(self.deps_type)
         name = self.deps_type.__name__

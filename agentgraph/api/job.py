@@ -1,4 +1,4 @@
-"""One call of a verb, on whichever host suits its caller."""
+"""One call of a verb, on whichever executor suits its caller."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any
 
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
+from agentgraph.engine.hooks import NO_HOOKS, Hooks
+from agentgraph.engine.loop import Execution
+from agentgraph.engine.session import Writer
+from agentgraph.executors.base import Executor, Listener
+from agentgraph.executors.detached import DetachedExecutor
+from agentgraph.executors.sync import DrivenExecutor, InlineExecutor
 from agentgraph.graph.plan import Plan
-from agentgraph.runtime.detached import DetachedHost
-from agentgraph.runtime.driver import DrivenHost, InlineHost
-from agentgraph.runtime.execution import Execution
-from agentgraph.runtime.hosts import Host, Listener
-from agentgraph.runtime.world import REAL_WORLD, World
-from agentgraph.runtime.writer import Writer
 
 
 class Job:
@@ -27,14 +27,14 @@ class Job:
         store: Store,
         run_id: str,
         opening: Callable[[Writer], Awaitable[Any]],
-        world: World = REAL_WORLD,
+        hooks: Hooks = NO_HOOKS,
     ) -> None:
         self.plan = plan
         self.deps = deps
         self.store = store
         self.run_id = run_id
         self.opening = opening
-        self.world = world
+        self.hooks = hooks
         self._writer: Writer | None = None
         self._run: Run[Any] | None = None
 
@@ -45,13 +45,13 @@ class Job:
             self._run = Run(self._writer.record, self.store, self.plan.drafts.whole)
         return self._run
 
-    async def on(self, host: Host) -> Run[Any]:
+    async def on(self, executor: Executor) -> Run[Any]:
         """Do the job."""
-        writer = Writer(self.store.backend, host, self.run_id)
+        writer = Writer(self.store.backend, executor, self.run_id)
         try:
             state = await self.opening(writer)
             self._writer = writer
-            await Execution(writer, self.world).run(self.plan, state, self.deps)
+            await Execution(writer, self.hooks).run(self.plan, state, self.deps)
         except BaseException as error:
             self.mark(error)
             await writer.release_after(error)
@@ -62,9 +62,9 @@ class Job:
 
     def wait(self, listener: Listener | None = None) -> Run[Any]:
         """Do the job for a sync caller."""
-        host = DrivenHost(listener) if self.plan.needs_loop else InlineHost(listener)
+        executor = DrivenExecutor(listener) if self.plan.needs_loop else InlineExecutor(listener)
         try:
-            return host.run(self.on(host))
+            return executor.run(self.on(executor))
         except BaseException as error:
             self.mark(error)
             raise
@@ -72,10 +72,10 @@ class Job:
     async def await_(self, listener: Listener | None = None) -> Run[Any]:
         """Do the job for an async caller. A listener is called on the caller's loop."""
         if self.plan.needs_loop or listener:
-            return await self.on(Host(listener))
-        host = DetachedHost()
+            return await self.on(Executor(listener))
+        executor = DetachedExecutor()
         try:
-            return await host.run_in_thread(self.on(host))
+            return await executor.run_in_thread(self.on(executor))
         except BaseException as error:
             self.mark(error)
             raise
@@ -89,13 +89,13 @@ class Job:
 
 def open_only(store: Store, run_id: str, opening: Callable[[Writer], Awaitable[Any]]) -> None:
     """Store what `opening` adds and take no step, so that another owner can go on with the run."""
-    writer = Writer(store.backend, host := InlineHost(), run_id)
+    writer = Writer(store.backend, executor := InlineExecutor(), run_id)
 
     async def open_run() -> None:
         await opening(writer)
 
     try:
-        host.run(open_run())
+        executor.run(open_run())
         writer.store_now()
     finally:
         writer.release()

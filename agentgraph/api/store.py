@@ -11,15 +11,15 @@ from types import TracebackType
 from typing import Any, Self
 
 from agentgraph.api.run import Run
+from agentgraph.engine.session import Writer, position_of
 from agentgraph.errors import ConflictError, StoreError
-from agentgraph.extras import how_to_install
+from agentgraph.executors.sync import InlineExecutor
 from agentgraph.journal.events import RunStopped, Status, encode
-from agentgraph.runtime.driver import InlineHost
-from agentgraph.runtime.writer import Writer, position_of
 from agentgraph.stores.base import Backend, Query, RunInfo, missing, taken
 from agentgraph.stores.files import read_journal, write_journal
 from agentgraph.stores.loading import load_record
 from agentgraph.stores.memory import MemoryBackend
+from agentgraph.support.extras import how_to_install
 
 
 class Store:
@@ -63,9 +63,9 @@ class Store:
 
     def cancel(self, id: str) -> Run[dict[str, Any]]:
         """Cancel a run. One that is being advanced stops before its next effect or step."""
-        writer = Writer(self.backend, host := InlineHost(), id)
+        writer = Writer(self.backend, executor := InlineExecutor(), id)
         try:
-            while not self._claim_or_ask_to_cancel(writer, host):
+            while not self._claim_or_ask_to_cancel(writer, executor):
                 if self.find(id).owned:
                     return self.load(id)
             if writer.record.status == "done":
@@ -77,9 +77,9 @@ class Store:
         finally:
             writer.release()
 
-    def _claim_or_ask_to_cancel(self, writer: Writer, host: InlineHost) -> bool:
+    def _claim_or_ask_to_cancel(self, writer: Writer, executor: InlineExecutor) -> bool:
         try:
-            host.run(writer.claim())
+            executor.run(writer.claim())
         except ConflictError:
             self.backend.request_cancel(writer.run_id)
             return False

@@ -8,9 +8,9 @@ from typing import Any, Generic, Self, TypeVar
 
 from agentgraph.api.job import Job
 from agentgraph.errors import ConflictError
+from agentgraph.executors.base import Executor, Listener
+from agentgraph.executors.sync import DrivenExecutor
 from agentgraph.journal.events import Event
-from agentgraph.runtime.driver import DrivenHost
-from agentgraph.runtime.hosts import Host, Listener
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -80,15 +80,15 @@ class AsyncStream(_HasRun[R_co]):
 
 def events_of(job: Job, listener: Listener | None) -> Generator[Event, None, None]:
     """Do `job` for a sync reader."""
-    host = DrivenHost(listener, streaming=True)
+    executor = DrivenExecutor(listener, streaming=True)
     try:
-        yield from host.drive(job.on(host))
+        yield from executor.drive(job.on(executor))
     except BaseException as error:
         job.mark(error)
         raise
 
 
-class _QueueHost(Host):
+class _QueueExecutor(Executor):
     def __init__(self, listener: Listener | None) -> None:
         super().__init__(listener, self._put)
         self.queue: asyncio.Queue[Event | None] = asyncio.Queue()
@@ -107,13 +107,13 @@ class _QueueHost(Host):
 
 async def async_events_of(job: Job, listener: Listener | None) -> AsyncGenerator[Event, None]:
     """Do `job` for an async reader."""
-    host = _QueueHost(listener)
-    task: asyncio.Task[Any] = asyncio.create_task(job.on(host))
-    task.add_done_callback(host.end)
+    executor = _QueueExecutor(listener)
+    task: asyncio.Task[Any] = asyncio.create_task(job.on(executor))
+    task.add_done_callback(executor.end)
     try:
-        while event := await host.queue.get():
+        while event := await executor.queue.get():
             yield event
-            host.queue.task_done()
+            executor.queue.task_done()
     except BaseException as error:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)

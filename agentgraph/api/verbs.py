@@ -11,6 +11,10 @@ from agentgraph.api.job import Job
 from agentgraph.api.locating import RunRef, checked_store, locate, remember
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store, open_store
+from agentgraph.engine.drift import carry_over, catch_up_all, name_today
+from agentgraph.engine.hooks import NO_HOOKS, Hooks
+from agentgraph.engine.session import Writer
+from agentgraph.engine.waits import answer_events
 from agentgraph.errors import ConflictError, DriftError, GraphError
 from agentgraph.graph.paths import behind
 from agentgraph.graph.plan import Plan
@@ -18,10 +22,6 @@ from agentgraph.journal.events import Parent, QuestionAnswered, RunResumed, RunS
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
-from agentgraph.runtime.drift import carry_over, catch_up_all, name_today
-from agentgraph.runtime.questions import answer_events
-from agentgraph.runtime.world import REAL_WORLD, World
-from agentgraph.runtime.writer import Writer
 from agentgraph.state.patch import Patch, diff, whole
 
 DEFAULT_MAX_STEPS = 10_000
@@ -38,7 +38,7 @@ def start(
     node: str | None = None,
     error: Failure | None = None,
     run_id: str | None = None,
-    world: World = REAL_WORLD,
+    hooks: Hooks = NO_HOOKS,
 ) -> Job:
     """A new run on the state `given`, at the graph's start or at `node`."""
     _check_limit(max_steps)
@@ -64,7 +64,7 @@ def start(
         await writer.create(event, inherited)
         return state
 
-    return _new_run(plan, deps, store, opening, run_id, world)
+    return _new_run(plan, deps, store, opening, run_id, hooks)
 
 
 def _is_as_stored(record: Record) -> bool:
@@ -77,9 +77,9 @@ def _new_run(
     store: Store | None,
     opening: Callable[[Writer], Awaitable[Any]],
     run_id: str | None = None,
-    world: World = REAL_WORLD,
+    hooks: Hooks = NO_HOOKS,
 ) -> Job:
-    job = Job(plan, deps, store or open_store(), run_id or os.urandom(8).hex(), opening, world)
+    job = Job(plan, deps, store or open_store(), run_id or os.urandom(8).hex(), opening, hooks)
     if run_id is None:
         remember(job.run_id, job.store)
     return job
@@ -140,14 +140,14 @@ async def claim_to_recover(writer: Writer, max_steps: int | None) -> None:
         )
 
 
-def take_over(plan: Plan, run_id: str, token: int, deps: Any, store: Store, world: World) -> Job:
+def take_over(plan: Plan, run_id: str, token: int, deps: Any, store: Store, hooks: Hooks) -> Job:
     """Go on with a running run that the caller has claimed, and holds `token` for."""
 
     async def opening(writer: Writer) -> Any:
         await writer.claim(token)
         return _go_on(plan, deps, writer, [], None)
 
-    return Job(plan, deps, store, run_id, opening, world)
+    return Job(plan, deps, store, run_id, opening, hooks)
 
 
 def _describe(status: str) -> str:

@@ -16,7 +16,7 @@ from agentgraph.cli.output import note, one_line, print_json, readable_json, say
 from agentgraph.cli.pictures import leave_picture
 from agentgraph.cli.summaries import headline, offer_next_moves, run_json
 from agentgraph.journal.events import Event, RunStarted, StepFinished
-from agentgraph.targets import ASKED_FOR, Target
+from agentgraph.targets.target import ASKED_FOR, Target
 
 Verb = Callable[..., Run[Any]]
 """One of a target's verbs, with all its arguments but `on_event`."""

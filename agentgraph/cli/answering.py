@@ -14,7 +14,7 @@ from agentgraph.cli.options import RunArgument, TemporalOption
 from agentgraph.cli.questions import decision, open_question, read_answer
 from agentgraph.cli.stores import stored_run
 from agentgraph.journal.steps import Question
-from agentgraph.targets import Target
+from agentgraph.targets.target import Target
 
 ReasonOption = Annotated[str, Option(metavar="TEXT", help="Words for the model to read.")]
 

@@ -16,7 +16,7 @@ from agentgraph.cli.options import DEFAULT_STORE, ModelOption, StoreOption, Targ
 from agentgraph.cli.output import note
 from agentgraph.cli.stores import command_line, stored_run
 from agentgraph.cli.summaries import offer_next_moves
-from agentgraph.targets import Target, load_target, target_of
+from agentgraph.targets.target import Target, load_target, target_of
 
 _HELP = "/new forgets the history, and /quit or Ctrl-D leaves. Ctrl-C stops a turn."
 

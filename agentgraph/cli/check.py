@@ -10,7 +10,7 @@ from agentgraph.cli.options import DEFAULT_STORE, JsonOption, StoreOption, Targe
 from agentgraph.cli.output import one_line, print_json, say
 from agentgraph.cli.stores import store_or_empty
 from agentgraph.stores.base import RunInfo
-from agentgraph.targets import Origin, Target, load_target
+from agentgraph.targets.target import Origin, Target, load_target
 from agentgraph.view.wording import counted
 
 

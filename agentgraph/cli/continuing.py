@@ -18,7 +18,7 @@ from agentgraph.cli.output import note
 from agentgraph.cli.scheduling import client_for, follow
 from agentgraph.cli.stores import command_line, stored_run
 from agentgraph.stores.base import RunInfo
-from agentgraph.targets import Origin, Target, target_of
+from agentgraph.targets.target import Origin, Target, target_of
 
 if TYPE_CHECKING:
     from agentgraph.distributed import Client

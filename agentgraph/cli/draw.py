@@ -11,8 +11,8 @@ from agentgraph.cli.options import DEFAULT_STORE, StoreOption
 from agentgraph.cli.output import say
 from agentgraph.cli.pictures import checked_picture
 from agentgraph.cli.stores import existing_store, stored_run
-from agentgraph.redaction import without_password
-from agentgraph.target_code import bundled_names, load_code
+from agentgraph.support.secrets import without_password
+from agentgraph.targets.code import bundled_names, load_code
 from agentgraph.view import Picture, draw_traffic
 
 _RUN_NAME = re.compile(r"last|[0-9a-f]+", re.IGNORECASE)

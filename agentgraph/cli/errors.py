@@ -13,8 +13,8 @@ import agentgraph
 from agentgraph import AgentGraphError
 from agentgraph.cli.output import note, one_line
 from agentgraph.journal.failure import Failure
-from agentgraph.redaction import redact
-from agentgraph.text import shorten
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import shorten
 
 _LONGEST_MESSAGE = 2000
 wants_traceback = ContextVar("wants_traceback", default=False)

@@ -19,7 +19,7 @@ from agentgraph.cli.pictures import default_picture
 from agentgraph.cli.scheduling import client_for
 from agentgraph.cli.stores import stored_run
 from agentgraph.cli.summaries import run_json
-from agentgraph.targets import Origin
+from agentgraph.targets.target import Origin
 
 
 def cancel(

@@ -15,8 +15,8 @@ from agentgraph.cli.summaries import offer_next_moves, question_json, run_json
 from agentgraph.journal.events import Status
 from agentgraph.journal.steps import Step
 from agentgraph.stores.base import RunInfo
-from agentgraph.targets import Origin
-from agentgraph.text import shorten, visible
+from agentgraph.support.text import shorten, visible
+from agentgraph.targets.target import Origin
 from agentgraph.view import step_table
 
 ListedStatus = StrEnum("ListedStatus", [*get_args(Status), "crashed", "queued"])  # type: ignore[misc]

@@ -6,8 +6,8 @@ import sys
 from contextlib import ExitStack, redirect_stdout
 from typing import Any, TextIO
 
-from agentgraph.redaction import for_a_person, known_secrets, redact, without
-from agentgraph.text import visible
+from agentgraph.support.secrets import for_a_person, known_secrets, redact, without
+from agentgraph.support.text import visible
 
 diversion = ExitStack()
 """Closing this undoes `reserve_stdout`."""

@@ -18,7 +18,7 @@ from agentgraph.cli.options import (
 from agentgraph.cli.output import print_json, say
 from agentgraph.cli.stores import stored_run
 from agentgraph.stores.base import RunInfo
-from agentgraph.targets import Origin, Target
+from agentgraph.targets.target import Origin, Target
 from agentgraph.view.wording import counted
 
 

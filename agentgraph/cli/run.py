@@ -12,7 +12,7 @@ from agentgraph.cli.inputs import parse_json, read_text
 from agentgraph.cli.options import MaxStepsOption, TargetArgument, TemporalOption
 from agentgraph.cli.output import print_json, say
 from agentgraph.cli.scheduling import client_for, follow, require_shared
-from agentgraph.targets import load_target
+from agentgraph.targets.target import load_target
 
 InputArgument = Annotated[
     str | None,

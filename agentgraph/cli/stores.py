@@ -9,8 +9,8 @@ from pathlib import Path
 from agentgraph import Store, open_store
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.options import DEFAULT_STORE, STORE_VARIABLE
-from agentgraph.redaction import without_password
 from agentgraph.stores.base import RunInfo
+from agentgraph.support.secrets import without_password
 
 
 def _is_missing(location: str) -> bool:

@@ -12,8 +12,8 @@ from agentgraph.cli.errors import UsageError
 from agentgraph.cli.options import DEFAULT_STORE, StoreOption
 from agentgraph.cli.output import note, say
 from agentgraph.cli.stores import existing_store
-from agentgraph.extras import how_to_install
-from agentgraph.target_code import load_code
+from agentgraph.support.extras import how_to_install
+from agentgraph.targets.code import load_code
 
 
 def ui(

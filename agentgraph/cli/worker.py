@@ -12,7 +12,7 @@ from agentgraph.cli.advancing import announce_model
 from agentgraph.cli.options import DEFAULT_STORE, ModelOption, StoreOption
 from agentgraph.cli.output import note, one_line
 from agentgraph.cli.scheduling import require_shared
-from agentgraph.targets import load_target
+from agentgraph.targets.target import load_target
 
 
 def worker(

@@ -6,7 +6,7 @@ The journal is the only truth. Nothing but ids and counters passes through Tempo
 from importlib.util import find_spec
 
 from agentgraph.errors import SchedulerError
-from agentgraph.extras import how_to_install
+from agentgraph.support.extras import how_to_install
 
 if not all(map(find_spec, ("temporalio", "psycopg", "psycopg_pool"))):
     raise SchedulerError(

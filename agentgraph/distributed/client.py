@@ -14,13 +14,13 @@ from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.distributed.scheduler import Scheduler
 from agentgraph.distributed.subjects import Subject, name_of, new_run
+from agentgraph.engine.session import Writer
+from agentgraph.engine.waits import answer_events
 from agentgraph.errors import ConflictError, SchedulerError
+from agentgraph.executors.sync import DrivenExecutor
+from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import RunResumed, RunStopped, Stored, decode
 from agentgraph.journal.reading import damage_in
-from agentgraph.runtime.driver import DrivenHost
-from agentgraph.runtime.questions import answer_events
-from agentgraph.runtime.threads import in_thread
-from agentgraph.runtime.writer import Writer
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
@@ -44,7 +44,7 @@ class Client:
         A graph takes the options `after` and `max_steps`; an agent `after`, `images`,
         `max_iterations` and `tool_choice`.
         """
-        return DrivenHost().run(self.asubmit(subject, given, key=key, **options))
+        return DrivenExecutor().run(self.asubmit(subject, given, key=key, **options))
 
     async def asubmit(
         self, subject: Subject, given: Any, *, key: str | None = None, **options: Any
@@ -66,7 +66,7 @@ class Client:
 
     def answer(self, id: str, answers: Mapping[str, Any], *, by: str | None = None) -> None:
         """Answer a paused run's questions, by their ids, and have a worker go on with it."""
-        DrivenHost().run(self.aanswer(id, answers, by=by))
+        DrivenExecutor().run(self.aanswer(id, answers, by=by))
 
     async def aanswer(self, id: str, answers: Mapping[str, Any], *, by: str | None = None) -> None:
         """The async twin of `answer`."""
@@ -83,7 +83,7 @@ class Client:
 
     def recover(self, id: str, *, max_steps: int | None = None) -> None:
         """Have a worker go on with a run that failed, was cancelled, or crashed outside a worker."""
-        DrivenHost().run(self.arecover(id, max_steps=max_steps))
+        DrivenExecutor().run(self.arecover(id, max_steps=max_steps))
 
     async def arecover(self, id: str, *, max_steps: int | None = None) -> None:
         """The async twin of `recover`."""
@@ -107,7 +107,7 @@ class Client:
 
     def cancel(self, id: str) -> Run[dict[str, Any]]:
         """Cancel a run. One that a worker has stops before its next effect or step."""
-        return DrivenHost().run(self.acancel(id))
+        return DrivenExecutor().run(self.acancel(id))
 
     async def acancel(self, id: str) -> Run[dict[str, Any]]:
         """The async twin of `cancel`."""
@@ -141,7 +141,7 @@ class Client:
 
         After `timeout` seconds this raises `TimeoutError`, and the run goes on.
         """
-        return DrivenHost().run(self.await_run(id, timeout=timeout))
+        return DrivenExecutor().run(self.await_run(id, timeout=timeout))
 
     async def await_run(self, id: str, *, timeout: float | None = None) -> Run[dict[str, Any]]:
         """The async twin of `wait`."""
@@ -159,7 +159,7 @@ class Client:
 
     def obstacle(self, id: str) -> str | None:
         """Why a run that waits for a worker gets none, if Temporal knows of a reason."""
-        return DrivenHost().run(self.aobstacle(id))
+        return DrivenExecutor().run(self.aobstacle(id))
 
     async def aobstacle(self, id: str) -> str | None:
         """The async twin of `obstacle`."""

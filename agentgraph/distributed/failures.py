@@ -2,8 +2,8 @@
 
 import re
 
-from agentgraph.redaction import redact
-from agentgraph.text import shorten
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import shorten
 
 # The first pattern that is found gives the cause and the fix.
 _EXPLANATIONS = {

@@ -17,8 +17,8 @@ from agentgraph.api.store import Store
 from agentgraph.distributed.failures import explain
 from agentgraph.distributed.workflow import HEARTBEAT_TIMEOUT, RunWorkflow, Turn
 from agentgraph.errors import SchedulerError
-from agentgraph.redaction import register_secret
 from agentgraph.stores.postgres import PostgresBackend
+from agentgraph.support.secrets import register_secret
 
 _ADDRESS = r"([\w.-]+|\[[\w:.]+\])(:\d+)?"
 

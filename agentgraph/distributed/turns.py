@@ -9,19 +9,19 @@ from agentgraph.api import verbs
 from agentgraph.api.store import Store
 from agentgraph.distributed.subjects import Subject, deps_for_run
 from agentgraph.distributed.workflow import Turn, Verdict
+from agentgraph.engine.hooks import Hooks
+from agentgraph.engine.signals import Suspend
 from agentgraph.errors import ConflictError
+from agentgraph.executors.base import Executor
 from agentgraph.journal.failure import Failure
-from agentgraph.journal.steps import Step, Track
-from agentgraph.runtime.hosts import Host
-from agentgraph.runtime.signals import Suspend
-from agentgraph.runtime.world import World
+from agentgraph.journal.steps import Scope, Step
 from agentgraph.stores.postgres import PostgresBackend
 
 log = logging.getLogger("agentgraph.worker")
 _ATTEMPTS_PER_TURN = 2**31  # Temporal counts attempts in 32 bits
 
 
-class Tenure(World):
+class Tenure(Hooks):
     """One attempt at a turn. It lasts until the run stops, its time is up, or it `must_leave`.
 
     Its epoch is the turn's number, then the attempt's: a later one always outranks an earlier one.
@@ -51,37 +51,39 @@ class Tenure(World):
         """Whether Temporal has dismissed this attempt, or the worker drains."""
         return self.is_dismissed or self._draining.is_set()
 
-    def entering(self, track: Track, step: Step) -> None:
+    def entering(self, scope: Scope, step: Step) -> None:
         """Hand the run back before a step, if the turn is over."""
         # Time ends no turn inside a child graph, since that would restart its caller's timeout.
-        is_due = self._has_stepped and not track.scope and time.monotonic() >= self._deadline
+        is_due = self._has_stepped and not scope.number and time.monotonic() >= self._deadline
         if self.must_leave or is_due:
             raise Suspend
 
-    def left(self, track: Track, step: Step) -> None:
+    def left(self, scope: Scope, step: Step) -> None:
         """Note the progress: time ends no turn that has made none."""
         self._has_stepped = True
 
     async def serve(self, subject: Subject) -> Verdict:
         """Take the turn. An error means that this worker could not, and that another may try."""
-        run_id, host, deps = self._run_id, Host(), deps_for_run(subject)
-        self._token = await host.wait_for_store(lambda: self._backend.lease(run_id, self._epoch))
+        run_id, executor, deps = self._run_id, Executor(), deps_for_run(subject)
+        self._token = await executor.wait_for_store(
+            lambda: self._backend.lease(run_id, self._epoch)
+        )
         if self._token is None:
-            return await host.wait_for_store(self._verdict_from_store)
+            return await executor.wait_for_store(self._verdict_from_store)
         if self.must_leave:  # `give_up` may have come too early to see the token
-            await host.wait_for_store(self.give_up)
+            await executor.wait_for_store(self.give_up)
             return Verdict("go on")
         job = verbs.take_over(subject.plan, run_id, self._token, deps, self._store, self)
         try:
-            run = await job.on(host)
+            run = await job.on(executor)
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # even a node's sys.exit() must end only its own run
             log.warning("Run %s stopped: %s", run_id, Failure.of(error))
-            standing = await host.wait_for_store(lambda: self._backend.standing(run_id))
+            standing = await executor.wait_for_store(lambda: self._backend.standing(run_id))
             if standing and standing.status == "running" and not isinstance(error, ConflictError):
                 raise
-            return await host.wait_for_store(self._verdict_from_store)
+            return await executor.wait_for_store(self._verdict_from_store)
         if run.status == "running":
             return Verdict("go on")
         log.info("Run %s is %s.", run_id, run.status)

@@ -18,8 +18,8 @@ from agentgraph.distributed.subjects import Subject, deps_for_run, name_of
 from agentgraph.distributed.turns import Tenure, log
 from agentgraph.distributed.workflow import ADVANCE, RunWorkflow, Turn, Verdict
 from agentgraph.errors import GraphError, SchedulerError, StoreError
+from agentgraph.executors.threads import in_thread
 from agentgraph.journal.failure import Failure
-from agentgraph.runtime.threads import in_thread
 from agentgraph.stores.base import RunInfo
 
 _BEAT_SECONDS = 0.5

@@ -12,7 +12,7 @@ from agentgraph.graph.policies import policy_problem
 
 
 @dataclass(frozen=True)
-class Signature:
+class NodeSignature:
     """What a node takes and returns. `labels` is None where its annotation does not list them."""
 
     takes_context: bool
@@ -20,7 +20,7 @@ class Signature:
     problems: list[str]
 
 
-def read_signature(options: NodeOptions, state: type, deps: Any) -> Signature:
+def read_signature(options: NodeOptions, state: type, deps: Any) -> NodeSignature:
     """Inspect a node for a graph over `state` and `deps`."""
     fn, name = options.fn, options.name
     signature = inspect.signature(fn)
@@ -62,7 +62,7 @@ def read_signature(options: NodeOptions, state: type, deps: Any) -> Signature:
             f"{name} returns {_name(returns)}, but a node edits its state in place and returns "
             'the label of an edge. Declare `-> Literal["a", "b"]` or `-> None`.'
         )
-    return Signature(takes_context, labels, problems)
+    return NodeSignature(takes_context, labels, problems)
 
 
 def _context_problems(name: str, hint: Any, deps: Any) -> Iterator[str]:

@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic_core import PydanticCustomError, ValidationError
 
-from agentgraph.redaction import known_secrets, names_a_secret, redact
-from agentgraph.text import encodable, shorten
+from agentgraph.support.secrets import known_secrets, names_a_secret, redact
+from agentgraph.support.text import encodable, shorten
 
 _LONGEST_TEXT = 20_000
 _MOST_PARTS = 100

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentgraph.journal import events as ev
 from agentgraph.journal.failure import Failure
-from agentgraph.journal.steps import Activity, Effect, Question, Step, Track
+from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
 from agentgraph.journal.usage import Usage
 from agentgraph.state.patch import apply
 from agentgraph.state.values import clone
@@ -49,7 +49,7 @@ class Record:
         self.questions: dict[str, Question] = {}
         self.arguments: dict[str, Any] = clone(inherited.arguments)
         self._last_effects: dict[str, Any] = dict(inherited.arguments)
-        self.top = Track(
+        self.top = Scope(
             start.shape,
             apply(clone(inherited.state), start.patch),
             Step(0, start.node, start.at, 1),
@@ -57,7 +57,7 @@ class Record:
             base=inherited.state,
             arrived_by=start.error,
         )
-        self.tracks = [self.top]
+        self.scopes = [self.top]
         self.previewed = False
         # Effects that began and never ended, by node and key. A later visit must not repeat one.
         self.unsettled: dict[tuple[str, ...], Effect] = {}
@@ -76,9 +76,9 @@ class Record:
     def apply(self, event: ev.Stored) -> None:
         """Take in the next event."""
         self.events.append(event)
-        track = self.tracks[event.scope]
+        scope = self.scopes[event.scope]
         if type(event) is ev.StepFinished:  # the commonest by far, and a class pattern is slow
-            self._finish_step(track, event)
+            self._finish_step(scope, event)
             return
         match event:
             case ev.RunStopped():
@@ -86,7 +86,7 @@ class Record:
             case ev.RunResumed():
                 self._resume(event)
             case ev.CodeChanged():
-                _change_code(track, event)
+                _change_code(scope, event)
             case ev.QuestionAnswered():
                 question = self.questions[event.id]
                 question.answer, question.answered_by = event.answer, event.by
@@ -96,35 +96,35 @@ class Record:
                 question = self.questions[event.id]
                 question.answer = question.answered_by = question.answered_at = None
             case _:
-                self._note_activity(track, _current(track), event)
+                self._note_activity(scope, _current(scope), event)
 
     def preview(self, change: ev.CodeChanged) -> None:
         """Show the run as it would be under other code, though the journal does not say so yet."""
-        _change_code(self.tracks[change.scope], change)
+        _change_code(self.scopes[change.scope], change)
         self.previewed = True
 
-    def _finish_step(self, track: Track, event: ev.StepFinished) -> None:
-        step = _current(track)
+    def _finish_step(self, scope: Scope, event: ev.StepFinished) -> None:
+        step = _current(scope)
         step.edge, step.target, step.error = event.edge, event.target, event.error
         step.patch, step.seconds = event.patch, event.at - step.started
-        track.steps.append(step)
+        scope.steps.append(step)
         for question in step.questions if self.unsettled else ():
             if question.in_doubt and question.answer == "fail":
-                self.unsettled.pop((*track.route, step.node, question.in_doubt), None)
-        track.arrived_by = event.error
+                self.unsettled.pop((*scope.route, step.node, question.in_doubt), None)
+        scope.arrived_by = event.error
         if event.patch:
-            track.state = apply(track.state, event.patch)
+            scope.state = apply(scope.state, event.patch)
         target = event.target
-        track.current = (
+        scope.current = (
             None if target is None else Step(step.index + 1, target, event.at, event.seq + 1)
         )
 
     def _resume(self, event: ev.RunResumed) -> None:
         # Time spent stopped belongs to no step.
         stopped = next(e for e in reversed(self.events[:-1]) if not isinstance(e, _WHILE_STOPPED))
-        for track in self.tracks:
-            if track.current:
-                track.current.started += event.at - stopped.at
+        for scope in self.scopes:
+            if scope.current:
+                scope.current.started += event.at - stopped.at
         current = self.top.current
         was_cancelled_after_failing = (
             self.status == "cancelled" and current and current.activity.gave_up
@@ -134,16 +134,16 @@ class Record:
         self.status, self.waiting, self.error = "running", [], None
         self.max_steps = event.max_steps
 
-    def _note_activity(self, track: Track, step: Step, event: ev.Stored) -> None:
+    def _note_activity(self, scope: Scope, step: Step, event: ev.Stored) -> None:
         activity = step.activity
         match event:
             case ev.EffectStarted():
                 effect = self._start_effect(activity, event)
                 if not effect.idempotent:
-                    self.unsettled[*track.route, step.node, event.key] = effect
+                    self.unsettled[*scope.route, step.node, event.key] = effect
             case ev.EffectFinished() | ev.EffectFailed():
                 self._end_effect(activity, event)
-                self.unsettled.pop((*track.route, step.node, event.key), None)
+                self.unsettled.pop((*scope.route, step.node, event.key), None)
             case ev.QuestionAsked():
                 question = Question(
                     event.id,
@@ -168,25 +168,25 @@ class Record:
                     activity.retries += 1
                     activity.spent += 1
                     _release_culprits(activity)
-            case ev.ChildStarted() if event.child == len(self.tracks):
+            case ev.ChildStarted() if event.child == len(self.scopes):
                 shape = (
-                    self.tracks[event.shape].shape if isinstance(event.shape, int) else event.shape
+                    self.scopes[event.shape].shape if isinstance(event.shape, int) else event.shape
                 )
                 same_key = activity.children.setdefault(event.key, [])
                 # A retry that gives a child another state gets a new child, with new questions.
                 label = f"{event.key} ({len(same_key) + 1})" if same_key else event.key
-                child = Track(
+                child = Scope(
                     shape,
                     apply({}, event.patch),
                     Step(0, shape.nodes[0], event.at, event.seq + 1),
                     event.child,
-                    (*track.address, (step.index, label)),
+                    (*scope.address, (step.index, label)),
                     prologues={0: event.patch},
-                    route=(*track.route, step.node, event.key),
+                    route=(*scope.route, step.node, event.key),
                     attempt=activity.retries,
                     aside=event.aside,
                 )
-                self.tracks.append(child)
+                self.scopes.append(child)
                 same_key.append(child)
             case _:
                 raise ValueError(f"a {event.kind} event cannot come here")
@@ -229,21 +229,21 @@ class Record:
 _WHILE_STOPPED = (ev.QuestionAnswered, ev.CodeChanged)
 
 
-def _current(track: Track) -> Step:
-    if track.current is None:
+def _current(scope: Scope) -> Step:
+    if scope.current is None:
         raise ValueError("there are events after END")
-    return track.current
+    return scope.current
 
 
-def _change_code(track: Track, event: ev.CodeChanged) -> None:
-    index = len(track.steps)
-    track.first_shape, track.shape = track.first_shape or track.shape, event.shape
-    track.state = apply(track.state, event.patch)
-    track.prologues[index] = [*track.prologues.get(index, []), *event.patch]
+def _change_code(scope: Scope, event: ev.CodeChanged) -> None:
+    index = len(scope.steps)
+    scope.first_shape, scope.shape = scope.first_shape or scope.shape, event.shape
+    scope.state = apply(scope.state, event.patch)
+    scope.prologues[index] = [*scope.prologues.get(index, []), *event.patch]
     renamed = event.renamed
-    track.renamed = renamed | {old: renamed.get(new, new) for old, new in track.renamed.items()}
-    if track.current and event.node:
-        track.current.node = event.node
+    scope.renamed = renamed | {old: renamed.get(new, new) for old, new in scope.renamed.items()}
+    if scope.current and event.node:
+        scope.current.node = event.node
 
 
 def _forgive(activity: Activity) -> None:

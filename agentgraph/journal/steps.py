@@ -83,7 +83,7 @@ class Activity:
 
     effects: dict[str, list[Effect]] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
-    children: dict[str, list["Track"]] = field(default_factory=dict)
+    children: dict[str, list["Scope"]] = field(default_factory=dict)
     errors: list[Failure] = field(default_factory=list)
     culprits: list[str] = field(default_factory=list)
     gave_up: Failure | None = None
@@ -134,7 +134,7 @@ class Step:
         return list(self._activity.questions) if self._activity else []
 
     @property
-    def children(self) -> list["Track"]:
+    def children(self) -> list["Scope"]:
         """The child graphs that it called."""
         return (
             [c for same in self._activity.children.values() for c in same] if self._activity else []
@@ -154,7 +154,7 @@ class Step:
 
 
 @dataclass(slots=True, eq=False)
-class Track:
+class Scope:
     """One graph's way through a run: the run's own, or that of a child.
 
     `state` is the JSON after the last step. `current` is the visit under way, and None at END.
@@ -164,7 +164,7 @@ class Track:
     shape: Shape = field(repr=False)
     state: dict[str, Any] = field(repr=False)
     current: Step | None
-    scope: int = 0
+    number: int = 0
     address: tuple[tuple[int, str], ...] = ()
     steps: list[Step] = field(default_factory=list, repr=False)
     # The patches that came before the step with a given index: the input, and migrations.
@@ -196,8 +196,8 @@ class Track:
             state = apply(apply(state, self.prologues.get(step.index, [])), step.patch)
         return apply(state, self.prologues.get(index, []))  # type: ignore[no-any-return]
 
-    def walk(self) -> Iterator["Track"]:
-        """This track and all below it."""
+    def walk(self) -> Iterator["Scope"]:
+        """This scope and all below it."""
         yield self
         for step in self.visits:
             for child in step.children:

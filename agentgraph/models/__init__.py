@@ -4,8 +4,8 @@ from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Model, Reply, Request, ToolSpec
 from agentgraph.models.local import LocalModel
 from agentgraph.models.messages import Image, Message, ToolCall
-from agentgraph.models.openai_chat import OpenAIChat
-from agentgraph.models.openai_responses import OpenAIResponses
+from agentgraph.models.openai.chat import OpenAIChat
+from agentgraph.models.openai.responses import OpenAIResponses
 from agentgraph.models.resolve import AutoModel, configured_model, default_model, resolve_model
 
 __all__ = [

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, GetPydanticSchema
 from pydantic.dataclasses import dataclass
 from pydantic_core import core_schema
 
-from agentgraph.text import encodable
+from agentgraph.support.text import encodable
 
 _TEXT = core_schema.json_or_python_schema(
     json_schema=core_schema.str_schema(),  # JSON cannot hold a lone surrogate

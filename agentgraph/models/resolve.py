@@ -5,13 +5,13 @@ from contextvars import ContextVar
 
 from agentgraph.errors import ModelError
 from agentgraph.models.base import Model, OnText, Reply, Request
-from agentgraph.models.endpoint import KEY, check_url
-from agentgraph.models.hosted import DEFAULT_NAME
 from agentgraph.models.local import LocalModel
-from agentgraph.models.openai_chat import OpenAIChat
-from agentgraph.models.openai_responses import OpenAIResponses
+from agentgraph.models.openai.chat import OpenAIChat
+from agentgraph.models.openai.endpoint import KEY, check_url
+from agentgraph.models.openai.hosted import DEFAULT_NAME
+from agentgraph.models.openai.responses import OpenAIResponses
 from agentgraph.models.settings import from_environment, setting
-from agentgraph.redaction import redact
+from agentgraph.support.secrets import redact
 
 _MODEL = "AGENTGRAPH_MODEL"
 _FORMS = "openai:NAME, openai-responses:NAME, ollama:NAME, local, local:ID or auto"

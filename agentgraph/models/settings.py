@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from agentgraph.errors import ModelError
-from agentgraph.redaction import names_a_secret, register_secret
+from agentgraph.support.secrets import names_a_secret, register_secret
 
 _OUR_SETTING = re.compile(r"\b(OPENAI_(API_KEY|BASE_URL)|AGENTGRAPH_MODEL)\b")
 

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from agentgraph.errors import StateError
-from agentgraph.redaction import redact
-from agentgraph.text import shorten
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import shorten
 
 MAX_DEPTH = 100
 _BYTES_AS_BASE64 = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")

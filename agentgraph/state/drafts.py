@@ -5,13 +5,13 @@ from operator import eq
 from typing import Any, Generic, get_args, get_origin
 
 from agentgraph.errors import StateError
-from agentgraph.redaction import redact
 from agentgraph.state.base import CopyOnRead, S, State, assemble, lazy_draft
 from agentgraph.state.codec import Codec
 from agentgraph.state.comparing import compares_exactly, identical, is_exact_record
-from agentgraph.state.hooks import can_take_apart, field_hint, whole_checks
 from agentgraph.state.patch import Patch, apply, diff
+from agentgraph.state.validators import can_take_apart, field_hint, whole_checks
 from agentgraph.state.values import clone, copier_for
+from agentgraph.support.secrets import redact
 
 Document = dict[str, Any]
 _HUGE = 2**63

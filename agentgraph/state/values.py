@@ -14,7 +14,7 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from agentgraph.state.hooks import may_link_its_parts
+from agentgraph.state.validators import may_link_its_parts
 
 _ATOMS = frozenset(
     {str, int, float, bool, NoneType, bytes, Decimal, UUID, date, datetime, time, timedelta}

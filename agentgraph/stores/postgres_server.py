@@ -11,8 +11,8 @@ from psycopg_pool import ConnectionPool
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
 
 from agentgraph.errors import StoreError
-from agentgraph.redaction import without_password
 from agentgraph.stores.base import UnreachableError
+from agentgraph.support.secrets import without_password
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 POOL_SIZE = 8

@@ -15,7 +15,7 @@ from agentgraph.errors import StoreError
 from agentgraph.stores import base
 from agentgraph.stores.base import Position, Query, RunInfo
 from agentgraph.stores.owners import Owners
-from agentgraph.stores.sqlite_connection import Connection
+from agentgraph.stores.sqlite_connection import SharedConnection
 
 _INFO = "id, graph, status, node, steps, tokens, created, updated, parent, target, owner"
 
@@ -29,8 +29,10 @@ class SqliteBackend:
         self._path = path.expanduser().resolve()
         self.name = str(self._path)
         locks = self._path.with_name(self._path.name + "-locks")
-        self._writer = Connection(self._path, locks)
-        self._reader = Connection(self._path, locks)  # so that a read never waits for an fsync
+        self._writer = SharedConnection(self._path, locks)
+        self._reader = SharedConnection(
+            self._path, locks
+        )  # so that a read never waits for an fsync
         self._owners = Owners(locks)
         self._claims: dict[str, int] = {}
         self._claims_lock = threading.RLock()
@@ -213,6 +215,6 @@ def _insert(db: sqlite3.Connection, number: int | None, seq: int, lines: Sequenc
     )
 
 
-def _close(pid: int, *parts: Connection | Owners) -> None:
+def _close(pid: int, *parts: SharedConnection | Owners) -> None:
     for part in parts if os.getpid() == pid else ():
         part.close()

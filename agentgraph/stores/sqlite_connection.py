@@ -22,7 +22,7 @@ class _Write:
     outcome: tuple[Any, AgentGraphError | None] | None = None
 
 
-class Connection:
+class SharedConnection:
     """Transactions one at a time. Writes that wait together are committed together."""
 
     def __init__(self, path: Path, locks: Path) -> None:

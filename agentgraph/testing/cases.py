@@ -10,11 +10,11 @@ from typing import Any
 
 from agentgraph import GraphError, Store, open_store
 from agentgraph.agent import Agent, AgentRun, ask_user
+from agentgraph.executors.sync import DrivenExecutor
 from agentgraph.journal.failure import Failure
-from agentgraph.redaction import redact
-from agentgraph.runtime.driver import DrivenHost
-from agentgraph.testing.given import GivenWorld
-from agentgraph.text import shorten, visible
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import shorten, visible
+from agentgraph.testing.given import GivenHooks
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def run_cases(
     or notebook.
     """
     work = arun_cases(agent, cases, concurrency=concurrency, store=store, progress=progress)
-    return DrivenHost().run(work)
+    return DrivenExecutor().run(work)
 
 
 async def arun_cases(
@@ -171,7 +171,7 @@ def _fresh(agent: Agent, store: Store) -> Agent:
 async def _run_case(agent: Agent, case: Case) -> CaseResult:
     run, problem, began = None, None, time.perf_counter()
     try:
-        given = GivenWorld(case.answers)
+        given = GivenHooks(case.answers)
         run = await agent.arun(case.query)
         while answers := given.answers_to(run.questions, run):
             run = await agent.aresume(run, answers)

@@ -14,14 +14,14 @@ from pydantic import TypeAdapter
 from agentgraph import Graph, GraphError
 from agentgraph.agent import Agent
 from agentgraph.api.graph import build_observers
+from agentgraph.engine.forms import digest_of
+from agentgraph.engine.loop import step_observers
 from agentgraph.graph.hints import defining_function
 from agentgraph.graph.nodes import Function, options_of
 from agentgraph.graph.plan import Plan
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import StepFinished
-from agentgraph.runtime.execution import step_observers
-from agentgraph.runtime.forms import digest_of
-from agentgraph.target_code import load_code
+from agentgraph.targets.code import load_code
 from agentgraph.testing.lone import LonePlan
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agentgraph.graph.shape import Edge, Shape
+from agentgraph.support.text import visible
 from agentgraph.testing.coverage import Tally
-from agentgraph.text import visible
 
 
 @dataclass(frozen=True)

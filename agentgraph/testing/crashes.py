@@ -9,16 +9,16 @@ from typing import Any, Generic
 
 from agentgraph import Graph, GraphError, Run, Store, StoreError
 from agentgraph.api import verbs
-from agentgraph.api.divergence import show_change
 from agentgraph.api.job import Job
+from agentgraph.engine.hooks import Intent
 from agentgraph.journal.events import EffectFailed, EffectFinished
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Question, Track
+from agentgraph.journal.steps import Question, Scope
 from agentgraph.models import Reply
-from agentgraph.runtime.world import Intent
+from agentgraph.replay.divergence import show_change
 from agentgraph.state.base import S
 from agentgraph.stores.memory import MemoryBackend
-from agentgraph.testing.given import GivenWorld
+from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.running import finish, plan_of
 from agentgraph.testing.scripted import ScriptError
 
@@ -128,7 +128,7 @@ class _CrashingBackend(MemoryBackend):
         self.points += 1
 
 
-class _Trial(GivenWorld):
+class _Trial(GivenHooks):
     """One run, and a world that remembers what the crash kept from the journal."""
 
     def __init__(
@@ -151,7 +151,7 @@ class _Trial(GivenWorld):
     def start(self, state: Any) -> Job:
         limit = verbs.DEFAULT_MAX_STEPS
         return verbs.start(
-            self._plan, state, self._deps, self._store, limit, run_id=_RUN_ID, world=self
+            self._plan, state, self._deps, self._store, limit, run_id=_RUN_ID, hooks=self
         )
 
     def crash_and_recover(self, state: Any) -> Record:
@@ -165,7 +165,7 @@ class _Trial(GivenWorld):
         self.backend.crash_at = None
         if stored.status == "running":
             job = verbs.recover(self._plan, _RUN_ID, None, self._deps, self._store)
-            job.world = self
+            job.hooks = self
             with suppress(Exception):
                 job.wait()
         return self._store.load(_RUN_ID).record
@@ -174,26 +174,26 @@ class _Trial(GivenWorld):
         last, step = stored.events[-1], stored.top.current
         self.moment = f"with event {last.seq} ({last.kind}) the last one stored"
         self.moment += f", in step {step.index} ({step.node})" if step else ""
-        for track in stored.tracks:
-            effects = track.current.effects if track.current else []
-            self._interrupted |= {(track.scope, e.key) for e in effects if e.status != "failed"}
+        for scope in stored.scopes:
+            effects = scope.current.effects if scope.current else []
+            self._interrupted |= {(scope.number, e.key) for e in effects if e.status != "failed"}
         for event in in_memory.events[len(stored.events) :]:
             if isinstance(event, EffectFinished) or (
                 isinstance(event, EffectFailed) and event.error
             ):
                 self._lost[event.scope, event.key, event.digest] = event
 
-    def answer(self, track: Track, question: Question) -> Any:
-        if question.in_doubt and (track.scope, question.key) in self._interrupted:
-            self._interrupted.remove((track.scope, question.key))
+    def answer(self, scope: Scope, question: Question) -> Any:
+        if question.in_doubt and (scope.number, question.key) in self._interrupted:
+            self._interrupted.remove((scope.number, question.key))
             return "retry"  # and `stand_in` has the outcome of one that took place
         # An answer that the crash lost is given again.
         if question.id not in self._answered:
-            self._answered[question.id] = super().answer(track, question)
+            self._answered[question.id] = super().answer(scope, question)
         return self._answered[question.id]
 
-    def stand_in(self, track: Track, intent: Intent) -> Callable[[], Any] | None:
-        lost = self._lost.pop((track.scope, intent.key, intent.digest), None)
+    def stand_in(self, scope: Scope, intent: Intent) -> Callable[[], Any] | None:
+        lost = self._lost.pop((scope.number, intent.key, intent.digest), None)
         # An idempotent effect runs again, which tests that claim. A model would say something else.
         is_repeatable = intent.idempotent and intent.result.hint is not Reply
         if lost is None or (is_repeatable and isinstance(lost, EffectFinished)):
@@ -211,11 +211,11 @@ class _Trial(GivenWorld):
         took_place = {key for key, event in self._lost.items() if isinstance(event, EffectFinished)}
         effects = Counter(
             f"{effect.name} in {step.node}"
-            for track in record.tracks
-            for step in track.visits
+            for scope in record.scopes
+            for step in scope.visits
             for effect in step.effects
             if not effect.idempotent
-            and (effect.status == "done" or (track.scope, effect.key, effect.digest) in took_place)
+            and (effect.status == "done" or (scope.number, effect.key, effect.digest) in took_place)
         )
         return {
             "status": record.status,

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, get_args
 
 from agentgraph import Run, StateError
-from agentgraph.journal.steps import Question, Track
+from agentgraph.engine.hooks import UNANSWERED, Hooks, Intent
+from agentgraph.engine.signals import Halt
+from agentgraph.journal.steps import Question, Scope
 from agentgraph.models import Reply
-from agentgraph.runtime.signals import Halt
-from agentgraph.runtime.world import UNANSWERED, Intent, World
 from agentgraph.testing.scripted import ScriptedModel, ScriptError, is_error
 from agentgraph.tools.results import ToolResult, render
 
@@ -27,9 +27,9 @@ def in_turn(*values: Any) -> InTurn:
     return InTurn(values)
 
 
-def _full_key(track: Track, key: str) -> str:
+def _full_key(scope: Scope, key: str) -> str:
     """`key` after the keys of the children that it is inside, as in `research/search`."""
-    return "/".join([*(child for _, child in track.address), key])
+    return "/".join([*(child for _, child in scope.address), key])
 
 
 class _Supply:
@@ -74,7 +74,7 @@ class _Supply:
 _NOT_GIVEN = object()
 
 
-class GivenWorld(World):
+class GivenHooks(Hooks):
     """Uses what the test gave. Other effects run for real, other questions pause, nothing sleeps."""
 
     sleeps = False
@@ -90,23 +90,23 @@ class GivenWorld(World):
         """What was given and never used, if anything."""
         return "\n".join([*self._answers.unused(), *self._effects.unused()])
 
-    def answer(self, track: Track, question: Question) -> Any:
-        return _or_halt(lambda: self._answer_to(track, question))
+    def answer(self, scope: Scope, question: Question) -> Any:
+        return _or_halt(lambda: self._answer_to(scope, question))
 
     def answers_to(self, questions: Iterable[Question], run: Run[Any]) -> dict[str, Any]:
         """The answers that the test gave for these questions of `run`, by id, as `resume` takes them."""
-        found = {q.id: self._answer_to(run.record.tracks[q.scope], q) for q in questions}
+        found = {q.id: self._answer_to(run.record.scopes[q.scope], q) for q in questions}
         return {id: answer for id, answer in found.items() if answer is not UNANSWERED}
 
-    def _answer_to(self, track: Track, question: Question) -> Any:
-        key = _full_key(track, question.key)
+    def _answer_to(self, scope: Scope, question: Question) -> Any:
+        key = _full_key(scope, question.key)
         is_plain = not isinstance(self._answers.values.get(key), InTurn)
         if question.in_doubt and is_plain and self._answers.wanted[key]:
             return UNANSWERED  # or "retry" would never end
         return self._answers.take(key, UNANSWERED)
 
-    def stand_in(self, track: Track, intent: Intent) -> Callable[[], Any] | None:
-        given = _or_halt(lambda: self._effects.take(_full_key(track, intent.key), _NOT_GIVEN))
+    def stand_in(self, scope: Scope, intent: Intent) -> Callable[[], Any] | None:
+        given = _or_halt(lambda: self._effects.take(_full_key(scope, intent.key), _NOT_GIVEN))
         return None if given is _NOT_GIVEN else partial(self._outcome, intent, given)
 
     def _outcome(self, intent: Intent, given: Any) -> Any:

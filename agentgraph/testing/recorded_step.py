@@ -6,14 +6,14 @@ from typing import Any
 from agentgraph import Graph, GraphError, Run
 from agentgraph.agent import Agent
 from agentgraph.api import verbs
-from agentgraph.api.divergence import divergence
-from agentgraph.api.recording import Recording, state_after
-from agentgraph.api.replay import Replay
+from agentgraph.engine.hooks import UNANSWERED, Intent
+from agentgraph.engine.signals import Stop
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.steps import Question, Step, Track
-from agentgraph.runtime.signals import Stop
-from agentgraph.runtime.world import UNANSWERED, Intent
-from agentgraph.testing.given import GivenWorld
+from agentgraph.journal.steps import Question, Scope, Step
+from agentgraph.replay.divergence import divergence
+from agentgraph.replay.hooks import Replay
+from agentgraph.replay.recording import Recording, state_after
+from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.running import NodeResult, changes_between, finish
 
 
@@ -55,7 +55,7 @@ class RecordedStep:
         `answers` and `effects` replace or add to the recorded ones, as `run_node` takes them.
         """
         __tracebackhide__ = True
-        plan, given = self._graph.plan, GivenWorld(answers, effects)
+        plan, given = self._graph.plan, GivenHooks(answers, effects)
         job = verbs.start(
             plan,
             self.state,
@@ -65,7 +65,7 @@ class RecordedStep:
             node=self.node,
             error=self._arrived_by,
             run_id=self._run.id,
-            world=_StepReplay(self._run, plan, self._step, given),
+            hooks=_StepReplay(self._run, plan, self._step, given),
         )
         return NodeResult.of(finish(job, given))
 
@@ -73,30 +73,30 @@ class RecordedStep:
 class _StepReplay(Replay):
     """Leaves the step's edge and state for the test to judge."""
 
-    def __init__(self, run: Run[Any], plan: Plan, step: Step, given: GivenWorld) -> None:
+    def __init__(self, run: Run[Any], plan: Plan, step: Step, given: GivenHooks) -> None:
         super().__init__(run, plan)
         self._recorded = step
         self._given = given
 
-    def _step(self, track: Track) -> Step:
-        return super()._step(track) if track.address else self._recorded
+    def _step(self, scope: Scope) -> Step:
+        return super()._step(scope) if scope.address else self._recorded
 
-    def entering(self, track: Track, step: Step) -> None:
-        if track.address:
-            super().entering(track, step)
-        elif track.steps:
+    def entering(self, scope: Scope, step: Step) -> None:
+        if scope.address:
+            super().entering(scope, step)
+        elif scope.steps:
             raise Stop
         else:
             # The ids of its questions and its idempotency keys are made from this.
             step.index = self._recorded.index
 
-    def left(self, track: Track, step: Step) -> None:
-        if track.address:
-            super().left(track, step)
+    def left(self, scope: Scope, step: Step) -> None:
+        if scope.address:
+            super().left(scope, step)
 
-    def stand_in(self, track: Track, intent: Intent) -> Callable[[], Any]:
-        return self._given.stand_in(track, intent) or super().stand_in(track, intent)
+    def stand_in(self, scope: Scope, intent: Intent) -> Callable[[], Any]:
+        return self._given.stand_in(scope, intent) or super().stand_in(scope, intent)
 
-    def answer(self, track: Track, question: Question) -> Any:
-        given = self._given.answer(track, question)
-        return super().answer(track, question) if given is UNANSWERED else given
+    def answer(self, scope: Scope, question: Question) -> Any:
+        given = self._given.answer(scope, question)
+        return super().answer(scope, question) if given is UNANSWERED else given

@@ -8,13 +8,13 @@ from typing import Any, Unpack, overload
 from agentgraph import Graph, Run, load_run
 from agentgraph.agent import Agent, AgentRun
 from agentgraph.agent.call import Call, RunOptions
-from agentgraph.api.divergence import divergence, show_change
 from agentgraph.api.graph import D
-from agentgraph.api.recording import Recording
+from agentgraph.engine.waits import checked_answer
 from agentgraph.graph.plan import Plan
-from agentgraph.runtime.questions import checked_answer
+from agentgraph.replay.divergence import divergence, show_change
+from agentgraph.replay.recording import Recording
 from agentgraph.state.base import S
-from agentgraph.testing.given import GivenWorld
+from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.scripted import ScriptError
 
 Answers = Mapping[str, Any] | None
@@ -53,9 +53,9 @@ class Recorder:
         __tracebackhide__ = True
         self._runs += 1
         path = self._folder / f"{self._name}{f'.{self._runs}' if self._runs > 1 else ''}.jsonl"
-        world = GivenWorld(answers)
+        hooks = GivenHooks(answers)
         if self._record:
-            run = _record(subject, given, world, options, path)
+            run = _record(subject, given, hooks, options, path)
         elif not path.exists():
             raise ScriptError(f"There is no recording {path}. Run pytest with --record to make it.")
         elif isinstance(subject, Agent):
@@ -63,21 +63,21 @@ class Recorder:
             with Call(subject, options) as call:
                 state = call.starting(given)["state"]
                 replay = partial(subject.graph.replay, deps=call.deps)
-                run = call.finish(_replay(subject.plan, state, world, path, replay))
+                run = call.finish(_replay(subject.plan, state, hooks, path, replay))
         else:
             replay = partial(subject.replay, deps=options.get("deps"))
-            run = _replay(subject.plan, given, world, path, replay)
+            run = _replay(subject.plan, given, hooks, path, replay)
         if run.status == "failed" and run.error:
             error = run.error.rebuild()
             vars(error)["run"] = run
             raise error
-        if unused := world.unused():
+        if unused := hooks.unused():
             raise ScriptError(unused)
         return run
 
 
 def _record(
-    subject: Any, given: Any, world: GivenWorld, options: dict[str, Any], path: Path
+    subject: Any, given: Any, hooks: GivenHooks, options: dict[str, Any], path: Path
 ) -> Run[Any]:
     def keep(run: Run[Any]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +85,7 @@ def _record(
 
     try:
         run: Run[Any] = subject.run(given, **options)
-        while answers := world.answers_to(run.questions, run):
+        while answers := hooks.answers_to(run.questions, run):
             again = options.keys() & {"deps", "display", "on_event"}
             run = subject.resume(run, answers, **{name: options[name] for name in again})
     except Exception as error:
@@ -97,13 +97,13 @@ def _record(
 
 
 def _replay(
-    plan: Plan, state: Any, world: GivenWorld, path: Path, replay: Callable[[Run[Any]], Run[Any]]
+    plan: Plan, state: Any, hooks: GivenHooks, path: Path, replay: Callable[[Run[Any]], Run[Any]]
 ) -> Run[Any]:
     __tracebackhide__ = True
     try:
         recorded = load_run(path)
         _check_input(plan, state, recorded)
-        _check_answers(world, recorded)
+        _check_answers(hooks, recorded)
         return replay(recorded)
     except Exception as error:
         error.add_note(
@@ -131,9 +131,9 @@ def _check_input(plan: Plan, state: Any, recorded: Run[Any]) -> None:
         raise divergence(recorded.id, top, top.visits[0], "is given another input", change)
 
 
-def _check_answers(world: GivenWorld, recorded: Run[Any]) -> None:
+def _check_answers(hooks: GivenHooks, recorded: Run[Any]) -> None:
     questions = recorded.record.questions
-    for id, answer in world.answers_to(questions.values(), recorded).items():
+    for id, answer in hooks.answers_to(questions.values(), recorded).items():
         question = questions[id]
         if (now := checked_answer(question, answer)) != question.answer or not question.answered:
             raise ScriptError(

@@ -8,16 +8,16 @@ from typing import Any, Generic
 from agentgraph import Graph, GraphError, Run, StateError
 from agentgraph.agent import AgentDeps
 from agentgraph.api import verbs
-from agentgraph.api.absent import Absent
 from agentgraph.api.job import Job
+from agentgraph.engine.signals import Stop
 from agentgraph.graph.nodes import Function, options_of
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.failure import Failure
-from agentgraph.journal.steps import Effect, Question, Step, Track
-from agentgraph.runtime.signals import Stop
+from agentgraph.journal.steps import Effect, Question, Scope, Step
+from agentgraph.replay.absent import Absent
 from agentgraph.state.base import S, State
 from agentgraph.testing.agents import agent_deps
-from agentgraph.testing.given import GivenWorld
+from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.lone import deps_type_of, lone_plan
 from agentgraph.testing.scripted import ScriptError
 
@@ -49,7 +49,7 @@ class NodeResult(Generic[S]):
             changes=changes_between(top.state_before(0), top.state, run.state),
             paused=run.status == "paused",
             questions=list(run.record.questions.values()),
-            effects=[e for track in top.walk() for step in track.visits for e in step.effects],
+            effects=[e for scope in top.walk() for step in scope.visits for e in step.effects],
             failures=top.visits[0].failures,
             run=run,
         )
@@ -83,10 +83,10 @@ def run_node(
     plan = lone_plan(node, type(state), deps_type)
     if deps is None and deps_type is not NoneType:
         deps = agent_deps() if deps_type is AgentDeps else Absent(deps_type)
-    world = GivenWorld(answers, effects)
+    hooks = GivenHooks(answers, effects)
     limit = verbs.DEFAULT_MAX_STEPS
-    job = verbs.start(plan, state, deps, None, limit, error=_arrival(error), world=world)
-    return NodeResult.of(finish(job, world))
+    job = verbs.start(plan, state, deps, None, limit, error=_arrival(error), hooks=hooks)
+    return NodeResult.of(finish(job, hooks))
 
 
 def run_graph(
@@ -106,8 +106,8 @@ def run_graph(
     """
     __tracebackhide__ = True
     plan = plan_of(graph)
-    world = _StoppingWorld(answers, effects)
-    world.stop_before = None if stop_before is None else _name_in(plan, stop_before)
+    hooks = _StoppingHooks(answers, effects)
+    hooks.stop_before = None if stop_before is None else _name_in(plan, stop_before)
     # Bound deps are often the real ones, which a mistyped key in `effects` must not reach.
     unbound = graph if graph.deps_type is AgentDeps else graph.bind(None)
     job = verbs.start(
@@ -118,9 +118,9 @@ def run_graph(
         verbs.DEFAULT_MAX_STEPS,
         node=None if start is None else _name_in(plan, start),
         error=_arrival(error),
-        world=world,
+        hooks=hooks,
     )
-    return finish(job, world)
+    return finish(job, hooks)
 
 
 def plan_of(graph: Graph[Any, Any]) -> Plan:
@@ -132,18 +132,18 @@ def plan_of(graph: Graph[Any, Any]) -> Plan:
     return graph.plan
 
 
-def finish(job: Job, world: GivenWorld) -> Run[Any]:
+def finish(job: Job, hooks: GivenHooks) -> Run[Any]:
     """Do `job`, and insist that it uses all that the test gave."""
     __tracebackhide__ = True
     try:
         run = job.wait()
     except Exception as error:
-        if unused := world.unused():
+        if unused := hooks.unused():
             BaseException.__setattr__(
                 error, "__notes__", [*getattr(error, "__notes__", ()), unused]
             )
         raise
-    if unused := world.unused():
+    if unused := hooks.unused():
         raise ScriptError(unused)
     return run
 
@@ -153,12 +153,12 @@ def changes_between(before: dict[str, Any], after: dict[str, Any], state: State)
     return {name: getattr(state, name) for name in after if before.get(name, ...) != after[name]}
 
 
-class _StoppingWorld(GivenWorld):
+class _StoppingHooks(GivenHooks):
     stop_before: str | None = None
 
-    def entering(self, track: Track, step: Step) -> None:
+    def entering(self, scope: Scope, step: Step) -> None:
         # Not at the first step, so that a test can go once round a loop.
-        if step.node == self.stop_before and step.index and not track.address:
+        if step.node == self.stop_before and step.index and not scope.address:
             raise Stop
 
 

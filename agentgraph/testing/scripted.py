@@ -12,7 +12,7 @@ from agentgraph import Usage
 from agentgraph.models import Message, Reply, Request, ToolCall
 from agentgraph.models.base import OnText
 from agentgraph.models.history import history_problem
-from agentgraph.text import shorten
+from agentgraph.support.text import shorten
 
 Played = str | ToolCall | Sequence[str | ToolCall] | Reply | BaseException | type[BaseException]
 Line = Played | Callable[[Request], Any]

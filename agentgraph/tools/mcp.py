@@ -10,13 +10,13 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
 from agentgraph.errors import GraphError, MCPError
-from agentgraph.extras import how_to_install
-from agentgraph.runtime.threads import in_thread
+from agentgraph.executors.threads import in_thread
+from agentgraph.support.extras import how_to_install
 from agentgraph.tools.mcp_tools import Content, ToolRules
 from agentgraph.tools.tool import Approval, Tool
 
 if TYPE_CHECKING:
-    from agentgraph.tools.mcp_connection import Connection
+    from agentgraph.tools.mcp_connection import MCPConnection
 
 
 class MCPServer:
@@ -61,7 +61,7 @@ class MCPServer:
         self._transport = transport_for(target, env, cwd, headers, connect_timeout)
         self._rules = ToolRules(only, prefix, requires_approval, read_only, idempotent, timeout)
         self._connect_timeout = connect_timeout
-        self._connection: Connection | None = None
+        self._connection: MCPConnection | None = None
         self._tools: tuple[Tool[..., Any], ...] | None = None
 
     @property
@@ -110,12 +110,12 @@ class MCPServer:
     def __repr__(self) -> str:
         return f"<MCPServer {self._transport.label}>"
 
-    def _begin(self) -> Connection:
-        from agentgraph.tools.mcp_connection import Connection
+    def _begin(self) -> MCPConnection:
+        from agentgraph.tools.mcp_connection import MCPConnection
 
         if self._connection:
             raise MCPError(f"The MCP server {self._transport.label} is connected. Close it first.")
-        self._connection = Connection(self._transport, self._connect_timeout)
+        self._connection = MCPConnection(self._transport, self._connect_timeout)
         atexit.register(self.close)
         return self._connection
 

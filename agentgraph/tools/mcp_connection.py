@@ -32,7 +32,7 @@ class _Session(NamedTuple):
     lifetime: anyio.CancelScope
 
 
-class Connection:
+class MCPConnection:
     """Starts to connect when it is made. `listing` gives the server's tools, or an `MCPError`."""
 
     _session: _Session

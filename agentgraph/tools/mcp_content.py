@@ -6,8 +6,8 @@ from mcp import types
 
 from agentgraph.errors import MCPError
 from agentgraph.models.messages import Image
-from agentgraph.redaction import redact
-from agentgraph.text import visible
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import visible
 from agentgraph.tools.mcp_tools import Content
 
 # A provider refuses a whole request over an image of another type, and it would stay in the history.

@@ -7,8 +7,8 @@ from mcp.shared.exceptions import ConnectionClosedError
 from pydantic import ValidationError
 
 from agentgraph.errors import InDoubtError, MCPError
-from agentgraph.redaction import redact
-from agentgraph.text import shorten, visible
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import shorten, visible
 from agentgraph.tools.mcp_transports import Transport
 
 _BEFORE_SENDING = (

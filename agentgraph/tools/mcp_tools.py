@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from agentgraph.errors import AgentGraphWarning, GraphError
 from agentgraph.models.messages import Image
-from agentgraph.redaction import redact
-from agentgraph.text import encodable, shorten, visible
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import encodable, shorten, visible
 from agentgraph.tools.parameters import SchemaParameters
 from agentgraph.tools.tool import Approval, Tool
 

@@ -18,10 +18,10 @@ from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from agentgraph.errors import GraphError, ModelError
-from agentgraph.models.endpoint import address, check_url
-from agentgraph.redaction import redact
-from agentgraph.server_secrets import hide_in_command, hide_in_request, hide_tokens
-from agentgraph.text import shorten, visible
+from agentgraph.models.openai.endpoint import address, check_url
+from agentgraph.support.secrets import redact
+from agentgraph.support.server_secrets import hide_in_command, hide_in_request, hide_tokens
+from agentgraph.support.text import shorten, visible
 
 MAX_EVENT_BYTES = 2**25  # the SDK's own limit is too small for a screenshot
 _KEPT_LINES = 10

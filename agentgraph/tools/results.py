@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_jsonable_python
 
 from agentgraph.models.messages import Image
-from agentgraph.redaction import redact
 from agentgraph.state.patch import Patch
-from agentgraph.text import encodable
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import encodable
 
 
 class ToolResult(BaseModel):

@@ -10,10 +10,10 @@ from typing import Any, get_args, get_origin
 from pydantic import PydanticUserError
 from pydantic.fields import FieldInfo
 
+from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import resolve
-from agentgraph.redaction import names_a_secret, redact
-from agentgraph.runtime.context import Context
+from agentgraph.support.secrets import names_a_secret, redact
 from agentgraph.tools import schemas
 from agentgraph.tools.parameters import (
     Parameters,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agentgraph.errors import GraphError
-from agentgraph.text import shorten
+from agentgraph.support.text import shorten
 
 MANIFEST = "SKILL.md"
 MAX_MANIFEST_BYTES = 100_000

@@ -7,7 +7,7 @@ from typing import Any
 from agentgraph.errors import StateError
 from agentgraph.state.codec import MAX_DEPTH
 from agentgraph.state.values import clone
-from agentgraph.text import encodable
+from agentgraph.support.text import encodable
 
 
 class LiveObjectError(StateError):

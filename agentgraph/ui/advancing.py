@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from agentgraph.errors import ConflictError
 from agentgraph.stores.base import RunInfo
-from agentgraph.targets import Origin
+from agentgraph.targets.target import Origin
 
 
 class Advancer:

@@ -14,9 +14,9 @@ from agentgraph.api.store import open_store
 from agentgraph.errors import AgentGraphError
 from agentgraph.journal.events import Event
 from agentgraph.journal.failure import Failure
-from agentgraph.redaction import redact
-from agentgraph.targets import Origin, target_of
-from agentgraph.text import visible
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import visible
+from agentgraph.targets.target import Origin, target_of
 
 
 def _work(job: dict[str, Any], outcome: TextIO) -> None:

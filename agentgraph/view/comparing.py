@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Effect, Step, Track
+from agentgraph.journal.steps import Effect, Scope, Step
 from agentgraph.state.comparing import identical
 from agentgraph.state.patch import Path
 from agentgraph.view.facts import edge_of, node_of
@@ -39,7 +39,7 @@ class Comparison:
     """Two runs, step against step. A fork is laid against the step that it was forked from."""
 
     def __init__(self, first: Record, second: Record) -> None:
-        self.tracks = (first.top, second.top)
+        self.scopes = (first.top, second.top)
         lead = _fork_step(second, first) - _fork_step(first, second)
         self.starts = (
             min(max(lead, 0), len(first.top.steps)),
@@ -50,16 +50,16 @@ class Comparison:
     def states(self, position: int) -> list[Difference]:
         """How the states differ that the pair of steps at `position` was given."""
         first, second = (
-            track.state_before(min(start + position, len(track.steps)))
-            for track, start in zip(self.tracks, self.starts, strict=True)
+            scope.state_before(min(start + position, len(scope.steps)))
+            for scope, start in zip(self.scopes, self.starts, strict=True)
         )
         return list(differences(first, second, ["state"]))
 
     def fork_in_path(self) -> int | None:
         """The position of the first pair of steps that are not in one node, leaving by one edge."""
         ways = (
-            [node_of(track, s) if s is track.current else edge_of(track, s) for s in steps]
-            for track, steps in zip(self.tracks, self.steps, strict=True)
+            [node_of(scope, s) if s is scope.current else edge_of(scope, s) for s in steps]
+            for scope, steps in zip(self.scopes, self.steps, strict=True)
         )
         pairs = enumerate(zip_longest(*ways))
         return next((position for position, (one, other) in pairs if one != other), None)
@@ -109,5 +109,5 @@ def _effect_facts(effect: Effect, in_full: bool) -> dict[str, Any]:
     return facts | ({"error": str(effect.error)} if effect.error else {})
 
 
-def _child_facts(child: Track, in_full: bool) -> dict[str, Any]:
+def _child_facts(child: Scope, in_full: bool) -> dict[str, Any]:
     return {"steps": [_facts(step, in_full) for step in child.visits], "state": child.state}

@@ -65,16 +65,16 @@ def _list(found: list[Difference]) -> Iterator[str]:
 
 
 def _rest(comparison: Comparison, position: int) -> Iterator[str]:
-    for name, track, steps in zip("AB", comparison.tracks, comparison.steps, strict=True):
+    for name, scope, steps in zip("AB", comparison.scopes, comparison.steps, strict=True):
         rest, way = steps[position:], ""
         for step in rest[:_MOST_NODES]:
             arrow = f"--{one_line(step.edge, 40)}-->" if step.edge else "-->"
             way += (
-                f"{one_line(step.node, 40)} {'(unfinished)' if step is track.current else arrow} "
+                f"{one_line(step.node, 40)} {'(unfinished)' if step is scope.current else arrow} "
             )
         if len(rest) > _MOST_NODES:
             way += f"and {counted(len(rest) - _MOST_NODES, 'more step')}"
-        elif track.current is None:
+        elif scope.current is None:
             way += "END"
         yield f"  {name}  {way.rstrip()}"
 

@@ -8,7 +8,7 @@ may hold what the run has dropped, and a page is made to be passed on.
 from typing import Any
 
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Effect, Question, Step, Track
+from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.state.patch import whole
 from agentgraph.view.effects import ArgumentReader, kind_of, shown_effects
 from agentgraph.view.facts import edge_of, node_of, statuses_of, totals
@@ -18,7 +18,7 @@ from agentgraph.view.wording import duration
 
 
 def run_document(record: Record) -> dict[str, Any]:
-    """All that the viewer shows of a run. `tracks` is keyed by scope, and 0 is the run's own."""
+    """All that the viewer shows of a run. `scopes` is keyed by scope, and 0 is the run's own."""
     from agentgraph.view.dot import to_dot, to_svg
 
     region = Region(record.top.shape).add(record)
@@ -35,31 +35,31 @@ def run_document(record: Record) -> dict[str, Any]:
         "parent": parent and {"id": parent.id, "step": parent.step},
         "events": len(record.events),
         "svg": to_svg(to_dot(run_diagram(record, region), for_viewer=True), name),
-        "tracks": writer.tracks,
+        "tracks": writer.scopes,
         "arguments": writer.arguments,
     }
 
 
 class _Writer:
     def __init__(self, record: Record) -> None:
-        self.tracks: dict[int, dict[str, Any]] = {}
+        self.scopes: dict[int, dict[str, Any]] = {}
         # Each is a patch on an earlier entry (`after`), or else on nothing.
         self.arguments: list[dict[str, Any]] = []
         self._indexes: dict[Effect, int] = {}
         self._reader = ArgumentReader()
         self._statuses = statuses_of(record)
 
-    def add_track(self, track: Track, region: Region) -> None:
-        self.tracks[track.scope] = {
-            "key": track.key,
-            "graph": track.shape.name,
-            "status": self._statuses[track],
-            "prologues": track.prologues | {0: whole(track.state_before(0))},
-            "steps": [self._step(track, step, region) for step in track.visits],
+    def add_track(self, scope: Scope, region: Region) -> None:
+        self.scopes[scope.number] = {
+            "key": scope.key,
+            "graph": scope.shape.name,
+            "status": self._statuses[scope],
+            "prologues": scope.prologues | {0: whole(scope.state_before(0))},
+            "steps": [self._step(scope, step, region) for step in scope.visits],
         }
 
-    def _step(self, track: Track, step: Step, region: Region) -> dict[str, Any]:
-        name = node_of(track, step)
+    def _step(self, scope: Scope, step: Step, region: Region) -> dict[str, Any]:
+        name = node_of(scope, step)
         for child in step.children:
             self.add_track(child, region.child(name, child.shape))
         parts: dict[str, Any] = {
@@ -70,11 +70,11 @@ class _Writer:
             "failures": [str(failure) for failure in step.failures],
             "effects": [self._effect(effect) for effect in shown_effects(step)],
             "questions": [_question(question) for question in step.questions],
-            "children": [child.scope for child in step.children],
+            "children": [child.number for child in step.children],
             "tokens": step.usage.total_tokens,
         }
-        if step is not track.current:
-            parts |= {"arrow": region.edge_id(edge_of(track, step)), "time": duration(step.seconds)}
+        if step is not scope.current:
+            parts |= {"arrow": region.edge_id(edge_of(scope, step)), "time": duration(step.seconds)}
         return {"node": step.node, "box": region.node_id(name)} | {
             key: value for key, value in parts.items() if value
         }

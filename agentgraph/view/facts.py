@@ -3,35 +3,35 @@
 from agentgraph.graph.shape import Edge
 from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Step, Track
+from agentgraph.journal.steps import Scope, Step
 from agentgraph.view.wording import counted, duration, one_line
 
 
-def node_of(track: Track, step: Step) -> str:
+def node_of(scope: Scope, step: Step) -> str:
     """What today's code calls the node of `step`."""
-    return track.renamed.get(step.node, step.node)
+    return scope.renamed.get(step.node, step.node)
 
 
-def edge_of(track: Track, step: Step) -> Edge:
+def edge_of(scope: Scope, step: Step) -> Edge:
     """The edge that a finished step took."""
-    target = step.target and track.renamed.get(step.target, step.target)
-    return Edge(node_of(track, step), step.edge, target, step.error is not None)
+    target = step.target and scope.renamed.get(step.target, step.target)
+    return Edge(node_of(scope, step), step.edge, target, step.error is not None)
 
 
-def statuses_of(record: Record) -> dict[Track, Status]:
+def statuses_of(record: Record) -> dict[Scope, Status]:
     """Where a run and each of its children stands."""
     awaited = {record.top}
-    for track in record.tracks:  # a caller comes before its children
-        if track in awaited and track.current:
-            awaited.update(track.current.children)
-    return {track: _status(track, record, track in awaited) for track in record.tracks}
+    for scope in record.scopes:  # a caller comes before its children
+        if scope in awaited and scope.current:
+            awaited.update(scope.current.children)
+    return {scope: _status(scope, record, scope in awaited) for scope in record.scopes}
 
 
-def _status(track: Track, record: Record, is_awaited: bool) -> Status:
-    step = track.current
+def _status(scope: Scope, record: Record, is_awaited: bool) -> Status:
+    step = scope.current
     if step is None:
         return "done"
-    if track is record.top:
+    if scope is record.top:
         return record.status
     if len(step.failures) > step.activity.retries + step.activity.recoveries:
         return "failed"

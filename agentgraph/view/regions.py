@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Step, Track
+from agentgraph.journal.steps import Scope, Step
 from agentgraph.view.effects import shown_effects
 from agentgraph.view.facts import edge_of, node_of, statuses_of
 
@@ -139,19 +139,19 @@ class Region:
         self._add_track(record.top, statuses_of(record), side)
         return self
 
-    def _add_track(self, track: Track, statuses: dict[Track, Status], side: int) -> None:
+    def _add_track(self, scope: Scope, statuses: dict[Scope, Status], side: int) -> None:
         tally = self.sides[side]
-        for step in track.visits:
-            name = node_of(track, step)
+        for step in scope.visits:
+            name = node_of(scope, step)
             self.node_id(name)
             tally.nodes[name].add(step)
             if not step.index:
                 tally.starts[name] += 1
-            if step is track.current:
-                tally.nodes[name].stops[statuses[track]] += 1
+            if step is scope.current:
+                tally.nodes[name].stops[statuses[scope]] += 1
             else:
-                self.edge_id(edge := edge_of(track, step))
+                self.edge_id(edge := edge_of(scope, step))
                 tally.edges[edge].add(step.index + 1)
             for child in step.children:
                 self.child(name, child.shape)._add_track(child, statuses, side)
-        tally.ends += track.current is None
+        tally.ends += scope.current is None

@@ -6,10 +6,10 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from agentgraph.errors import AgentGraphError
-from agentgraph.extras import how_to_install
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Effect, Step, Track
+from agentgraph.journal.steps import Effect, Scope, Step
+from agentgraph.support.extras import how_to_install
 from agentgraph.view.effects import (
     ArgumentReader,
     kind_of,
@@ -39,7 +39,7 @@ def trace_run(
         model: Such as `"openai:gpt-4.1-mini"`. A journal does not say which model answered.
         content: Whether to include messages, tool arguments and results, and errors' texts.
     """
-    _Tracing(record, provider, model, content).track(record.top, None, record.events[-1].at)
+    _Tracing(record, provider, model, content).scope(record.top, None, record.events[-1].at)
 
 
 class _Tracing:
@@ -60,31 +60,31 @@ class _Tracing:
         self._arguments = ArgumentReader()
         self._provider, _, self._model = model.partition(":") if ":" in model else ("", "", model)
 
-    def track(self, track: Track, parent: Span | None, until: float) -> None:
+    def scope(self, scope: Scope, parent: Span | None, until: float) -> None:
         """The spans of a run or a child. A step that never finished lasts `until` then."""
-        record, name = self._record, track.shape.name
-        is_agent = {"think", "approve", "act", "observe"} <= set(track.shape.nodes)
+        record, name = self._record, scope.shape.name
+        is_agent = {"think", "approve", "act", "observe"} <= set(scope.shape.nodes)
         kind = "agent" if is_agent else "workflow"
-        status = self._statuses[track]
+        status = self._statuses[scope]
         attributes = {
             "gen_ai.operation.name": f"invoke_{kind}",
             f"gen_ai.{kind}.name": name,
             "agentgraph.run.id": record.id,
             "agentgraph.status": status,
-            "agentgraph.key": track.key,
+            "agentgraph.key": scope.key,
             "agentgraph.parent.id": record.start.parent and record.start.parent.id,
         }
-        visits = track.visits
+        visits = scope.visits
         began = self._began(visits[0])
         span = self._start(f"invoke_{kind} {name}", parent, began, attributes)
-        ends = [self._step(track, step, span, until) for step in visits]
+        ends = [self._step(scope, step, span, until) for step in visits]
         error = None
-        if status == "failed" and track.current:
-            error = record.error if track is record.top else track.current.failures[-1]
+        if status == "failed" and scope.current:
+            error = record.error if scope is record.top else scope.current.failures[-1]
         self._end(span, max(ends), error)
 
-    def _step(self, track: Track, step: Step, parent: Span, until: float) -> float:
-        is_current = step is track.current
+    def _step(self, scope: Scope, step: Step, parent: Span, until: float) -> float:
+        is_current = step is scope.current
         ended = until if is_current else step.started + step.seconds
         attributes = {
             "agentgraph.node": step.node,
@@ -95,7 +95,7 @@ class _Tracing:
         for effect in shown_effects(step):
             self._effect(effect, span)
         for child in step.children:
-            self.track(child, span, ended)
+            self.scope(child, span, ended)
         for question in step.questions:
             about = {"agentgraph.question.id": question.id, "agentgraph.key": question.key}
             span.add_event("question_asked", about, _nanoseconds(question.asked_at))
@@ -103,7 +103,7 @@ class _Tracing:
                 span.add_event("question_answered", about, _nanoseconds(question.answered_at))
         if step.failures:
             span.set_attribute("agentgraph.failed_attempts", len(step.failures))
-        is_cause = is_current and self._statuses[track] == "failed" and step.failures
+        is_cause = is_current and self._statuses[scope] == "failed" and step.failures
         self._end(span, ended, step.failures[-1] if is_cause else step.error)
         return ended
 

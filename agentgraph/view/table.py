@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Effect, Question, Step, Track
+from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.state.patch import Change
 from agentgraph.view.effects import (
     ArgumentReader,
@@ -33,7 +33,7 @@ def step_table(record: Record) -> str:
             if is_fork
             else f", after {parent.id}"
         )
-    lines = _Table(record).track(record.top)
+    lines = _Table(record).scope(record.top)
     return "\n".join([one_line(heading, 200), *lines, outcome(record)])
 
 
@@ -42,18 +42,18 @@ class _Table:
         self._statuses = statuses_of(record)
         self._arguments = ArgumentReader()
 
-    def track(self, track: Track) -> Iterator[str]:
-        rows = [self._row(track, step) for step in track.visits]
+    def scope(self, scope: Scope) -> Iterator[str]:
+        rows = [self._row(scope, step) for step in scope.visits]
         widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
-        if not track.scope:
+        if not scope.number:
             yield _aligned(_HEADINGS, widths)
-        for step, row in zip(track.visits, rows, strict=True):
+        for step, row in zip(scope.visits, rows, strict=True):
             yield _aligned(row, widths)
             yield from (_INDENT + line for line in self._details(step))
 
-    def _row(self, track: Track, step: Step) -> tuple[str, ...]:
-        if step is track.current:
-            edge, time = f"({self._statuses[track]})", ""
+    def _row(self, scope: Scope, step: Step) -> tuple[str, ...]:
+        if step is scope.current:
+            edge, time = f"({self._statuses[scope]})", ""
         else:
             edge = f"{step.edge or ''} -> {step.target or 'END'}".strip()
             time = duration(step.seconds)
@@ -77,7 +77,7 @@ class _Table:
             shown = sorted(children, key=lambda child: child.current is None)[:_MOST_CHILDREN]
         for child in shown:
             yield one_line(f"child {child.key}: {child.shape.name}", 200)
-            yield from self.track(child)
+            yield from self.scope(child)
         if hidden := len(children) - len(shown):
             yield f"and {counted(hidden, 'more call')}"
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from agentgraph.state.patch import Path
-from agentgraph.text import shorten, visible
+from agentgraph.support.text import shorten, visible
 
 
 def one_line(text: str, width: int) -> str:

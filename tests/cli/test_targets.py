@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from agentgraph import open_store
-from agentgraph.extras import how_to_install
-from agentgraph.targets import load_target, target_of
+from agentgraph.support.extras import how_to_install
+from agentgraph.targets.target import load_target, target_of
 from tests.cli.driving import cli, cli_json, edit, refusal, write
 from tests.cli.samples import COUNTER, MAILER
 from tests.loopback import completion, tool_call

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from agentgraph.targets import load_target
+from agentgraph.targets.target import load_target
 from tests.cli.driving import cli, cli_json, write
 from tests.distributed import apps
 

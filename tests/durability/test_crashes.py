@@ -215,8 +215,8 @@ def test_stopping_after_any_event_changes_neither_the_state_nor_the_effects(spec
         cut = load_run("cut.jsonl")
         ledger[:] = [
             effect.arguments["name"]
-            for track in cut.record.tracks
-            for step in track.visits
+            for scope in cut.record.scopes
+            for step in scope.visits
             for effect in step.effects
             for _ in range(len(effect.errors) + (effect.status == "done"))
         ]

@@ -5,7 +5,7 @@ from importlib import import_module
 
 import pytest
 
-from agentgraph.targets import load_target
+from agentgraph.targets.target import load_target
 from tests.cli.driving import cli_json
 from tests.loopback import Loopback, completion, tool_call
 

@@ -9,7 +9,7 @@ import pytest
 
 from agentgraph import ModelError
 from agentgraph.models import OpenAIChat, resolve_model
-from agentgraph.models.endpoint import configured_url
+from agentgraph.models.openai.endpoint import configured_url
 from tests.loopback import Response, completion, error_response, event_stream
 from tests.models.asking import ask, chat, error_of
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from agentgraph import ConflictError, StoreError, open_store
-from agentgraph.redaction import without_password
 from agentgraph.stores.base import Position
+from agentgraph.support.secrets import without_password
 from tests.distributed import apps
 from tests.distributed.apps import Job, lines
 from tests.servers import PASSWORD, eventually, free_ports, sql

@@ -8,7 +8,7 @@ import pytest
 from agentgraph.graphs import refund
 
 from agentgraph import Agent
-from agentgraph.targets import load_target
+from agentgraph.targets.target import load_target
 from agentgraph.testing import ScriptedModel
 from tests.view import samples
 from tests.view.samples import HOSTILE_SHOWN, Count, Note, Order

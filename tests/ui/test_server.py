@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from agentgraph import open_store
 from agentgraph.cli.app import app
-from agentgraph.targets import load_target
+from agentgraph.targets.target import load_target
 from tests.servers import PASSWORD, eventually
 from tests.view import samples
 

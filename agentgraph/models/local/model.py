@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentgraph.errors import ModelError
-from agentgraph.extras import how_to_install
 from agentgraph.models.base import OnText, Reply, Request
 from agentgraph.models.local.files import first_line, model_folder
 from agentgraph.models.local.grammar import callable_tools
+from agentgraph.support.extras import how_to_install
 
 if TYPE_CHECKING:
     from agentgraph.models.local.generator import Generator

@@ -1,0 +1,1 @@
+"""The nodes of an agent, each in a file of its name."""

@@ -1,0 +1,199 @@
+"""The `act` and `observe` nodes."""
+
+import asyncio
+import json
+import warnings
+from contextlib import suppress
+from copy import deepcopy
+from itertools import groupby
+from typing import Any, Literal
+
+from agentgraph.agent.display import Update
+from agentgraph.agent.nodes.approve import keyed, validated
+from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.engine.context import Context
+from agentgraph.errors import AgentGraphWarning, InDoubtError, TokenLimitError
+from agentgraph.journal.failure import Failure
+from agentgraph.models import Message, ToolCall
+from agentgraph.state.patch import apply, diff
+from agentgraph.support.text import shorten
+from agentgraph.tools.arguments import as_shown, json_object, read_arguments
+from agentgraph.tools.parameters import ArgumentError
+from agentgraph.tools.results import ToolResult, render
+from agentgraph.tools.signature import Caller
+from agentgraph.tools.tool import Tool
+from agentgraph.tools.workspace import LiveObjectError, Workspace, join, split
+
+MAX_CONCURRENT_CALLS = 16
+_PLAIN = (str, int, float, bool)
+
+
+async def act(state: AgentState, ctx: Context[AgentDeps]) -> None:
+    """Run the round's calls in order, with neighbours that are `read_only` side by side."""
+    tools = ctx.deps.tools
+    due = [(key, call) for key, call in keyed(state.calls) if call.id not in state.results]
+    for read_only, group in groupby(
+        due, lambda pair: pair[1].name in tools and tools[pair[1].name].read_only
+    ):
+        calls = list(group)
+        for batch in [calls] if read_only else [[one] for one in calls]:
+            await ctx.gather(
+                *(_answer(state, ctx, *one) for one in batch), limit=MAX_CONCURRENT_CALLS
+            )
+    state.results = {call.id: state.results[call.id] for call in state.calls}
+
+
+def observe(state: AgentState) -> Literal["continue", "limit"]:
+    """Hand the round's results to the model: exactly one for each call."""
+    for call in state.calls:
+        if call.id not in state.results:
+            state.refuse(call, "This call did not run.")
+    state.messages += [state.results[call.id] for call in state.calls]
+    if state.remarks:
+        state.messages.append(Message(role="user", text="\n".join(state.remarks)))
+    state.results, state.approved, state.remarks = {}, {}, []
+    return "limit" if state.iterations >= state.max_iterations else "continue"
+
+
+async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall) -> None:
+    tools = ctx.deps.tools
+    if (tool := tools.get(call.name)) is None:
+        others = f"Call one of these: {', '.join(tools)}." if tools else "There are no tools."
+        state.refuse(call, f"Error: there is no tool {shorten(call.name, 80)!r}. {others}")
+    else:
+        try:
+            values = _arguments(state, tool, call)
+            if tool.delegates and any(type(value) not in _PLAIN for value in values.values()):
+                # A child goes on only if it is given the same state, random defaults included.
+                values = tool.parameters.validate(
+                    state.approved.get(call.id) or await validated(ctx, key, tool, call) or {}
+                )
+        except ArgumentError as error:
+            schema = json.dumps(tool.spec.parameters, ensure_ascii=False)
+            state.refuse(
+                call,
+                f"Error: {tool.name} did not run, because of its arguments: {shorten(str(error), 1000)}. "
+                f"Call it again with JSON that fits this schema: {schema}",
+            )
+        else:
+            await _run(state, ctx, key, call, _Invocation(state, ctx, key, tool, values))
+    ctx.emit(Update("result", state.results[call.id].text))
+
+
+def _arguments(state: AgentState, tool: Tool[..., Any], call: ToolCall) -> dict[str, Any]:
+    """The values to pass: for a tool that needs approval, the very ones that were approved."""
+    values, dropped = read_arguments(call.arguments, tool.parameters)
+    if dropped:
+        names = shorten(", ".join(map(repr, dropped)), 200)
+        warnings.warn(
+            f"Dropped arguments that {tool.name} does not take: {names}.",
+            AgentGraphWarning,
+            stacklevel=1,
+        )
+    approved = state.approved.get(call.id)
+    if tool.requires_approval == "never" or as_shown(values) == approved:
+        return values
+    # A default such as the time differs each time it is made, so read what the person saw.
+    with suppress(ArgumentError):
+        values = tool.parameters.validate(approved) if approved is not None else values
+    if as_shown(values) != approved:
+        raise ArgumentError("they have not been approved")
+    return values
+
+
+async def _run(
+    state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall, invocation: "_Invocation"
+) -> None:
+    tool = invocation.tool
+    try:
+        if tool.delegates:  # the child journals its own effects
+            result = await invocation({})
+        else:
+            # The model's own words identify the call, since validation may add a random default.
+            given = json_object(call.arguments)
+            result = await ctx.effect(
+                key, invocation, given, idempotent=tool.idempotent, retry=tool.retry
+            )
+    except (LiveObjectError, TokenLimitError):
+        raise
+    except Exception as error:
+        record_failure(state, call, Failure.of(error))
+    else:
+        if invocation.refusal:
+            raise invocation.refusal
+        record_result(state, call, result)
+
+
+def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -> None:
+    """Put a finished call's result, and its changes to the workspace, into the state."""
+    if isinstance(result, str):
+        result = ToolResult(text=result)
+    if result.workspace:
+        state.workspace = apply(state.workspace, result.workspace)
+    if result.live is not None:
+        state.live = result.live
+    state.results[call.id] = Message(
+        role="tool", text=result.text, images=result.images, tool_call_id=call.id
+    )
+
+
+def record_failure(state: AgentState, call: ToolCall, failure: Failure) -> None:
+    """Tell the model what a call raised."""
+    advice = "Correct the arguments, or try another way."
+    if any("Timeout" in name for name in failure.classes):
+        advice = "It may have taken effect. Repeat it only if doing it twice would do no harm."
+    state.refuse(call, f"Error: {call.name} raised {failure}\n{advice}")
+
+
+class _Invocation:
+    """The effect: one try of one call, on a workspace of its own."""
+
+    def __init__(
+        self,
+        state: AgentState,
+        ctx: Context[AgentDeps],
+        key: str,
+        tool: Tool[..., Any],
+        values: dict[str, Any],
+    ) -> None:
+        self.__name__ = tool.name
+        self.tool = tool
+        self._state = state
+        self._ctx = ctx
+        self._key = key
+        self._values = values
+        self.refusal: LiveObjectError | None = None
+
+    async def __call__(self, arguments: dict[str, Any]) -> ToolResult | str:
+        state, ctx, tool = self._state, self._ctx, self.tool
+        if not tool.uses_workspace:
+            text, images = render(await self._call(Workspace()), ctx.redact)
+            return ToolResult(text=text, images=images) if images else text
+        workspace = Workspace(join(state.workspace, state.live, ctx.deps.objects))
+        text, images = render(await self._call(workspace), ctx.redact)
+        try:
+            data, handles = split(workspace, ctx.deps.objects, ctx.durable, known=state.workspace)
+        except LiveObjectError as error:
+            # The tool has done its work, so the journal must not say that it raised.
+            self.refusal = error
+            return ToolResult(
+                text=f"{text}\nIts changes to the workspace were lost.", images=images
+            )
+        patch = list(diff(state.workspace, data, []))
+        live = None if handles == state.live else handles
+        if tool.read_only and (patch or live is not None):
+            raise PermissionError("a read_only tool cannot change the workspace")
+        return ToolResult(text=text, images=images, workspace=patch, live=live)
+
+    async def _call(self, workspace: Workspace) -> Any:
+        ctx, tool = self._ctx, self.tool
+        # A copy, so that a retry does not see what a failed try did to its arguments.
+        values = deepcopy(self._values) if tool.retry else self._values
+        try:
+            async with asyncio.timeout(tool.timeout) as deadline:
+                return await ctx.invoke(tool.prepare(values, workspace, Caller(ctx, self._key)))
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            late = f"it timed out after {tool.timeout} s"
+            raise (TimeoutError(late) if tool.idempotent else InDoubtError(late)) from None

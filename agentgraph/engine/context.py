@@ -1,0 +1,241 @@
+"""What a node can ask of the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Generic, Protocol, overload
+
+from typing_extensions import TypeVar
+
+from agentgraph.engine.arguments import intent_of
+from agentgraph.engine.attempt import Attempt
+from agentgraph.engine.children import call_child
+from agentgraph.engine.effects import EffectCall
+from agentgraph.engine.gathering import gather
+from agentgraph.engine.nesting import restore, running_node
+from agentgraph.engine.waits import Responder, ask
+from agentgraph.graph.plan import Plan
+from agentgraph.graph.policies import policy_problem
+from agentgraph.journal.events import Progress
+from agentgraph.journal.usage import Usage
+from agentgraph.state.base import S
+from agentgraph.support.secrets import redact
+
+if TYPE_CHECKING:
+    from tenacity import BaseRetrying
+
+T = TypeVar("T")
+D_co = TypeVar("D_co", covariant=True, default=None)
+S_co = TypeVar("S_co", covariant=True)
+
+
+class Child(Protocol[S_co]):
+    """A graph, as `ctx.call` needs it."""
+
+    @property
+    def plan(self) -> Plan: ...
+    @property
+    def state_type(self) -> type[S_co]: ...
+    def deps_for(self, given: Any, inherited: Any) -> Any: ...
+
+
+class Context(Generic[D_co]):
+    """A node's way to the outside.
+
+    A node that is retried, resumed or recovered runs again from its top; only `ctx` remembers.
+    Each effect, question and child has a `key` that is unique within one visit to the node.
+    """
+
+    __slots__ = ("_attempt", "_error")
+
+    def __init__(self, attempt: Attempt, error: Exception | None) -> None:
+        self._attempt = attempt
+        self._error = error
+
+    @property
+    def deps(self) -> D_co:
+        """The live objects that the run was given."""
+        return self._attempt.deps  # type: ignore[no-any-return]
+
+    @property
+    def error(self) -> Exception | None:
+        """The exception whose edge led here, if one did."""
+        return self._error
+
+    @property
+    def run_id(self) -> str:
+        """The id of the run."""
+        return self._attempt.execution.writer.run_id
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens that the whole run has used so far."""
+        return self._attempt.execution.writer.record.usage
+
+    @property
+    def durable(self) -> bool:
+        """Whether the run's store outlives this process."""
+        return self._attempt.execution.writer.backend.durable
+
+    @overload
+    def effect(
+        self,
+        key: str,
+        fn: Callable[..., Awaitable[T]],
+        /,
+        *args: Any,
+        idempotent: bool = False,
+        retry: BaseRetrying | None = None,
+        **kwargs: Any,
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def effect(
+        self,
+        key: str,
+        fn: Callable[..., T],
+        /,
+        *args: Any,
+        idempotent: bool = False,
+        retry: BaseRetrying | None = None,
+        **kwargs: Any,
+    ) -> Coroutine[Any, Any, T]: ...
+    def effect(
+        self,
+        key: str,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        idempotent: bool = False,
+        retry: BaseRetrying | None = None,
+        **kwargs: Any,
+    ) -> Coroutine[Any, Any, Any]:
+        """Call `fn(*args, **kwargs)`, sync or async, and journal its result.
+
+        When the node runs again the result comes from the journal, decoded by `fn`'s return
+        annotation. If the call was interrupted, an `idempotent` one runs again; any other pauses
+        the run to ask what to do.
+        """
+        attempt = self._attempt
+        if callable(key):
+            attempt.misuse('gives ctx.effect no key. Write ctx.effect("name", fn, x).')
+        if not callable(fn):
+            attempt.misuse(
+                f"gives ctx.effect({key!r}) no function. Write (key, fn, x), not (key, fn(x))."
+            )
+        if problem := policy_problem(retry):
+            attempt.misuse(f"has an effect, {key!r}, that {problem}")
+
+        async def work() -> Any:
+            intent = attempt.guarded(
+                lambda: intent_of(key, fn, args, kwargs, idempotent, attempt.deps)
+            )
+            return await EffectCall(
+                attempt, intent, lambda: self.invoke(fn, *args, **kwargs), retry
+            ).result()
+
+        return attempt.begin("effect", key, work)
+
+    @overload
+    def ask(
+        self,
+        key: str,
+        prompt: str,
+        *,
+        answer: type[T],
+        about: Any = None,
+        responder: Responder | None = None,
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def ask(
+        self,
+        key: str,
+        prompt: str,
+        *,
+        answer: Any,
+        about: Any = None,
+        responder: Responder | None = None,
+    ) -> Coroutine[Any, Any, Any]: ...
+    def ask(
+        self,
+        key: str,
+        prompt: str,
+        *,
+        answer: Any,
+        about: Any = None,
+        responder: Responder | None = None,
+    ) -> Coroutine[Any, Any, Any]:
+        """Pause the run until it has an answer of type `answer`.
+
+        `about` is JSON data to show with the prompt. A `responder`, sync or async, is tried before
+        pausing: it returns the answer, or None to leave the question open.
+        """
+        attempt = self._attempt
+        return attempt.begin(
+            "ask", key, lambda: ask(attempt, key, prompt, answer, about, responder)
+        )
+
+    def call(
+        self, key: str, graph: Child[S], state: S, *, deps: Any = None
+    ) -> Coroutine[Any, Any, S]:
+        """Run a child graph inside this run's journal, and give its final state.
+
+        It gets `deps`, else those that it is bound to, else this node's.
+        """
+        attempt = self._attempt
+        if not hasattr(graph, "deps_for"):
+            attempt.misuse(
+                f"gives ctx.call({key!r}) no graph. Write (key, graph, state), "
+                "or for an agent, agent.call(ctx, key, query)."
+            )
+
+        async def work() -> Any:
+            child_deps = attempt.guarded(lambda: graph.deps_for(deps, attempt.deps))
+            return await call_child(attempt, key, graph.plan, state, child_deps)
+
+        return attempt.begin("call", key, work)
+
+    def gather(
+        self, *awaitables: Awaitable[T], limit: int | None = None
+    ) -> Coroutine[Any, Any, list[T]]:
+        """Run effects, questions, children or coroutines side by side, at most `limit` at a time.
+
+        Results come in order. If one fails or pauses, the finished work of the others is kept.
+        """
+        if limit is not None and limit < 1:
+            self._attempt.misuse(f"calls ctx.gather with limit={limit}. Give 1 or more, or None.")
+        for branch in awaitables:
+            if not isinstance(branch, Awaitable):
+                self._attempt.misuse(
+                    f"gives ctx.gather a {type(branch).__name__}. Write ctx.gather(*branches)."
+                )
+        return gather(self._attempt, awaitables, limit)
+
+    def emit(self, data: Any) -> None:
+        """Send `data` to the run's stream and listener as a `Progress` event. It is not stored."""
+        attempt = self._attempt
+        writer = attempt.execution.writer
+        if writer.executor.listeners:
+            event = Progress(
+                run_id=writer.run_id,
+                seq=len(writer.record.events),
+                scope=attempt.scope.number,
+                node=attempt.step.node,
+                data=data,
+            )
+            token = running_node.set(None)  # what a listener starts is not the node's doing
+            try:
+                writer.executor.publish(event)
+            finally:
+                restore(token)
+
+    def idempotency_key(self, key: str) -> str:
+        """A value for an outside service to spot repeats by: the same whenever this visit runs again."""
+        return self._attempt.identify("idempotency", key)
+
+    def redact(self, text: str) -> str:
+        """`text` without the keys that this process knows, for putting outside text into state."""
+        return redact(text, self._attempt.execution.secrets)
+
+    async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a sync or async function without blocking other runs. Nothing is journaled."""
+        return await self._attempt.execution.invoke(fn, *args, **kwargs)

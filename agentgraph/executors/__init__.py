@@ -1,0 +1,1 @@
+"""Where the sync code of a run executes, and where its events go."""

@@ -1,0 +1,49 @@
+"""Where a run's sync code executes, and where its events go."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from agentgraph.errors import GraphError
+from agentgraph.executors.threads import in_thread, seen_through
+from agentgraph.graph.nodes import is_async
+from agentgraph.journal.events import Event
+
+T = TypeVar("T")
+Listener = Callable[[Event], object]
+_STEPS_PER_TURN = 16
+
+
+def checked_listeners(*given: Listener | None) -> list[Listener]:
+    """The listeners among `given`, unless calling one would not run it."""
+    listeners = list(filter(None, given))
+    if any(map(is_async, listeners)):
+        raise GraphError("on_event takes a plain function. To await events, use astream.")
+    return listeners
+
+
+class Executor:
+    """The executor of a run on the caller's event loop, which other work shares and must not block."""
+
+    def __init__(self, *listeners: Listener | None) -> None:
+        self.listeners = checked_listeners(*listeners)
+        self._steps = 0
+
+    async def call(self, fn: Callable[[], T]) -> T:
+        """Run a user's sync function."""
+        return await in_thread(fn)
+
+    async def wait_for_store(self, fn: Callable[[], T]) -> T:
+        """Make a blocking call to a store. Once begun it is seen through, even if cancelled."""
+        return await seen_through(fn)
+
+    async def between_steps(self) -> None:
+        """Let other tasks run, and a cancellation arrive, even if no node ever waits."""
+        self._steps += 1
+        if not self._steps % _STEPS_PER_TURN:
+            await asyncio.sleep(0)
+
+    def publish(self, event: Event) -> None:
+        """Tell the listeners."""
+        for listener in self.listeners:
+            listener(event)

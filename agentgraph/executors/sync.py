@@ -1,0 +1,189 @@
+"""Running the async engine for a sync caller.
+
+The run gets a private event loop. Whenever it has sync code to run and nothing else to do, the
+loop stops and the caller's own thread runs that code. So there is no thread hop, Ctrl-C arrives at
+once, and the code may use thread-bound objects or start an event loop of its own.
+"""
+
+import asyncio
+import atexit
+import contextvars
+import os
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from agentgraph.engine.signals import Signal
+from agentgraph.executors.base import Executor, Listener
+from agentgraph.executors.threads import boxed, in_thread, unbox
+from agentgraph.journal.events import Event
+
+T = TypeVar("T")
+
+if sys.platform == "win32":
+    _BaseLoop = asyncio.ProactorEventLoop
+else:
+    _BaseLoop = asyncio.SelectorEventLoop
+
+
+class _Loop(_BaseLoop):
+    """A loop that knows whether a timer is pending, since a timeout cannot fire while it is stopped."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._timers: weakref.WeakValueDictionary[int, asyncio.TimerHandle] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def call_at(self, when: float, *args: Any, **kwargs: Any) -> asyncio.TimerHandle:  # type: ignore[override]
+        timer = super().call_at(when, *args, **kwargs)
+        self._timers[id(timer)] = timer
+        return timer
+
+    def has_timers(self) -> bool:
+        now = self.time()
+        return any(not t.cancelled() and t.when() > now for t in self._timers.values())
+
+
+# Loops are reused, so that a model's connections outlive one run. A forked child starts afresh.
+_idle_loops: dict[int, list[_Loop]] = {}
+
+
+@atexit.register
+def _close_idle_loops() -> None:
+    for loop in _idle_loops.pop(os.getpid(), []):
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+
+
+class InlineExecutor(Executor):
+    """The executor of a run that never waits, and so needs no event loop at all."""
+
+    async def call(self, fn: Callable[[], T]) -> T:
+        return fn()
+
+    async def wait_for_store(self, fn: Callable[[], T]) -> T:
+        return fn()
+
+    async def between_steps(self) -> None:
+        pass
+
+    def run(self, job: Coroutine[Any, Any, T]) -> T:
+        """The result of `job`."""
+        try:
+            job.send(None)
+        except StopIteration as finished:
+            return finished.value  # type: ignore[no-any-return]
+        job.close()
+        raise AssertionError("a run without an event loop had to wait")
+
+
+class DrivenExecutor(Executor):
+    """The executor of a run on a private loop. With `streaming`, `drive` yields its events."""
+
+    def __init__(self, *listeners: Listener | None, streaming: bool = False) -> None:
+        super().__init__(*listeners, self._hand_over if streaming else None)
+        self._streaming = streaming
+        self._winding_down = False
+        self._outbox: deque[Event | Callable[[], None]] = deque()
+        self._loop: _Loop
+        self._task: asyncio.Task[Any]
+
+    async def call(self, fn: Callable[[], T]) -> T:
+        if self._is_alone() and not self._loop.has_timers():
+            return await self._call_outside(fn)
+        return await in_thread(fn)
+
+    def _is_alone(self) -> bool:
+        return asyncio.current_task() is self._task and not self._winding_down
+
+    async def wait_for_store(self, fn: Callable[[], T]) -> T:
+        return fn()
+
+    async def between_steps(self) -> None:
+        if self._streaming and self._is_alone():
+            await self._call_outside(lambda: None)  # until the reader has caught up
+        else:
+            await super().between_steps()
+
+    async def _call_outside(self, fn: Callable[[], T]) -> T:
+        outcome: asyncio.Future[tuple[T, BaseException | None]] = self._loop.create_future()
+        context = contextvars.copy_context()
+
+        def serve() -> None:
+            if not outcome.done():
+                outcome.set_result(boxed(lambda: context.run(fn), Exception, Signal))
+
+        self._outbox.append(serve)
+        self._loop.stop()
+        return unbox(await outcome)
+
+    def _hand_over(self, event: Event) -> None:
+        self._outbox.append(event)
+        self._loop.call_soon_threadsafe(self._stop_loop)
+
+    def _stop_loop(self, _: object = None) -> None:
+        self._loop.stop()
+
+    def run(self, job: Coroutine[Any, Any, T]) -> T:
+        """The result of `job`."""
+        deque(self.drive(job), maxlen=0)
+        return self._task.result()  # type: ignore[no-any-return]
+
+    def drive(self, job: Coroutine[Any, Any, Any]) -> Generator[Event, None, None]:
+        """Run `job` to its end. If the caller is interrupted or walks away, cancel it."""
+        idle = _idle_loops.setdefault(os.getpid(), [])
+        try:
+            loop = self._loop = idle.pop()
+        except IndexError:
+            loop = self._loop = _Loop()
+        task = self._task = loop.create_task(job)
+        task.add_done_callback(self._stop_loop)
+        # A notebook's thread already runs a loop, so ours turns in another.
+        helper = ThreadPoolExecutor(1, "agentgraph") if has_running_loop() else None
+        turning = None
+
+        def turn() -> None:
+            nonlocal turning
+            if helper is None:
+                loop.run_forever()
+            else:
+                (turning := helper.submit(loop.run_forever)).result()
+
+        try:
+            while not task.done():
+                turn()
+                while self._outbox:
+                    item = self._outbox.popleft()
+                    if callable(item):
+                        item()
+                    else:
+                        yield item
+        except BaseException:
+            self._winding_down = True
+            loop.call_soon_threadsafe(task.cancel)
+            if turning:
+                turning.exception()
+            while not task.done():
+                turn()
+            if not task.cancelled():
+                task.exception()  # the caller's own exception takes its place
+            raise
+        finally:
+            if helper:
+                helper.shutdown(wait=False)
+            if task.done():
+                idle.append(loop)
+        task.result()
+
+
+def has_running_loop() -> bool:
+    """Whether this thread is inside an event loop."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

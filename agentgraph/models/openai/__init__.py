@@ -1,0 +1,1 @@
+"""The providers that speak OpenAI's two APIs."""

@@ -1,0 +1,167 @@
+"""Reading a reply of the Chat Completions API."""
+
+import re
+
+from agentgraph.models.base import Finish, OnText
+from agentgraph.models.openai.failures import RequestError, ended_early, not_a_reply, raise_if_error
+from agentgraph.models.openai.reader import CallDraft, Reader
+from agentgraph.models.openai.wire import Json, arguments_text, as_dict, as_dicts, as_text, to_text
+
+_CUT_SHORT: dict[Finish, re.Pattern[str]] = {
+    "length": re.compile("length|max_tokens|context_window"),
+    "content_filter": re.compile("content_filter|safety|sensitive|recitation"),
+    "refusal": re.compile("refusal"),
+}
+_BROKE_OFF = re.compile("error|abort|insufficient_system_resource|malformed_function_call")
+_GROWING_FIELDS = ("text", "summary")
+
+
+class ChatReader(Reader):
+    """A whole message is read like a stream's only delta."""
+
+    def __init__(self, producer: str, on_text: OnText | None) -> None:
+        super().__init__(producer, on_text)
+        self._has_choice = False
+        self._has_finish_reason = False
+        self._by_index: dict[int | None, CallDraft] = {}
+        self._reasoning_content: list[str] = []
+        self._reasoning_details: list[Json] = []
+        self._extra_content: Json = {}
+
+    def read_body(self, body: Json) -> None:
+        choice = self._first_choice(body)
+        message = choice.get("message")
+        # A filter may leave nothing of the message.
+        if not isinstance(message, dict) and self.finish == "stop":
+            raise not_a_reply(to_text(body))
+        message = as_dict(message)
+        self._read_message(message)
+        self._reasoning_details = as_dicts(message.get("reasoning_details"))
+        self.calls = [_draft(call) for call in as_dicts(message.get("tool_calls"))]
+
+    def read_event(self, event: Json) -> None:
+        choice = self._first_choice(event)
+        delta = as_dict(choice.get("delta"))
+        self._read_message(delta)
+        for detail in as_dicts(delta.get("reasoning_details")):
+            self._merge_detail(detail)
+        for fragment in as_dicts(delta.get("tool_calls")):
+            self._merge_call(fragment)
+
+    def check_stream(self) -> None:
+        # Snowflake sends no finish reason, and other servers no [DONE].
+        if not (self._has_finish_reason or (self.done and self._has_choice)):
+            raise ended_early()
+
+    def echo(self) -> Json:
+        fields = {
+            "reasoning_content": "".join(self._reasoning_content),
+            "reasoning_details": self._reasoning_details,
+            "extra_content": self._extra_content,
+        }
+        echo = {
+            "message": {name: value for name, value in fields.items() if value},
+            "calls": [{"name": call.name, "extra": call.extra} for call in self.calls],
+        }
+        return echo if echo["message"] or any(call.extra for call in self.calls) else {}
+
+    def _first_choice(self, document: Json) -> Json:
+        """Take in the usage and the finish reason, and give the choice that they belong to."""
+        if usage := document.get("usage") or as_dict(document.get("x_groq")).get("usage"):
+            self.read_usage(as_dict(usage))
+        choice = next((c for c in as_dicts(document.get("choices")) if not c.get("index")), {})
+        raise_if_error(choice)
+        self._has_choice |= bool(choice)
+        if reason := as_text(choice.get("finish_reason")).lower():
+            if _BROKE_OFF.search(reason):
+                raise RequestError("broke off its reply", reason, "Try again.", retryable=True)
+            self._has_finish_reason = True
+            self.finish = next((f for f, p in _CUT_SHORT.items() if p.search(reason)), self.finish)
+        return choice
+
+    def _read_message(self, message: Json) -> None:
+        self.add_text(as_text(message.get("content")))
+        for part in as_dicts(message.get("content")):
+            if part.get("type") == "thinking":
+                thinking = part.get("thinking")
+                self.reasoning.append(as_text(thinking))
+                self.reasoning += [as_text(piece.get("text")) for piece in as_dicts(thinking)]
+            else:
+                self.add_text(as_text(part.get("text")))
+        if refusal := as_text(message.get("refusal")):
+            self.finish = "refusal"
+            self.add_text(refusal)
+        reasoning_content = as_text(message.get("reasoning_content"))
+        self._reasoning_content.append(reasoning_content)
+        # Servers repeat the same reasoning under several names.
+        details = as_dicts(message.get("reasoning_details"))
+        self.reasoning.append(
+            reasoning_content
+            or as_text(message.get("reasoning"))
+            or "".join(as_text(detail.get(name)) for detail in details for name in _GROWING_FIELDS)
+        )
+        self._extra_content |= as_dict(message.get("extra_content"))
+
+    def _merge_detail(self, fragment: Json) -> None:
+        """Join the fragments of a reasoning block, which is closed by its signature or its data."""
+        block = self._reasoning_details[-1] if self._reasoning_details else {}
+        same_block = all(fragment.get(name) == block.get(name) for name in ("type", "index"))
+        if not block or not same_block or block.get("data") or block.get("signature"):
+            if not same_block or any(map(fragment.get, (*_GROWING_FIELDS, "data", "signature"))):
+                self._reasoning_details.append(fragment)
+            return
+        for name, value in fragment.items():
+            if name in _GROWING_FIELDS:
+                block[name] = as_text(block.get(name)) + as_text(value)
+            elif value or name not in block:
+                block[name] = value
+
+    def _merge_call(self, fragment: Json) -> None:
+        """Add a fragment to its call. An index may be missing, or be shared by several calls."""
+        piece, index = _draft(fragment), fragment.get("index")
+        if piece == CallDraft():
+            return
+        index = index if isinstance(index, int) else None
+        call = self._by_index.get(index)
+        if piece.id and not piece.name and (call is None or call.id != piece.id):
+            call = next((known for known in self.calls if known.id == piece.id), call)
+        if call is None or _starts_another(piece, call):
+            piece.name = piece.name or (call.name if call else "")
+            self.calls.append(piece)
+            self._by_index[index] = self._by_index[None] = piece
+            return
+        call.id = call.id or piece.id
+        call.extra = call.extra or piece.extra
+        if piece.name != call.name:
+            call.name += piece.name
+        if _opens_object(piece) and call.is_complete():
+            call.arguments = ""  # The server replaces a placeholder, or repeats itself.
+        call.arguments += piece.arguments
+
+
+def _draft(call: Json) -> CallDraft:
+    function = as_dict(call.get("function"))
+    return CallDraft(
+        as_text(call.get("id")),
+        as_text(function.get("name")),
+        arguments_text(function.get("arguments")),
+        as_dict(call.get("extra_content")) or None,
+    )
+
+
+def _opens_object(piece: CallDraft) -> bool:
+    return piece.arguments.lstrip().startswith("{")
+
+
+def _starts_another(piece: CallDraft, call: CallDraft) -> bool:
+    """Whether `piece` begins a new call, though it has the same index as `call`."""
+    if piece.name and call.name:
+        if piece.id and call.id and piece.id != call.id:
+            return True
+        if piece.name != call.name:
+            return bool(call.arguments)  # Before any arguments, it is the rest of the name.
+    if not _opens_object(piece) or not call.is_complete():
+        return False
+    is_repeat = bool(call.id) and piece.arguments == call.arguments
+    is_placeholder = call.arguments == "{}" and not piece.name
+    return not is_repeat and not is_placeholder

@@ -1,0 +1,87 @@
+"""One request on its way to a reply, through a server's refusals and passing failures."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
+
+from tenacity import Retrying
+
+from agentgraph.models.base import OnText, Reply, Request
+from agentgraph.models.openai.connection import Connection
+from agentgraph.models.openai.failures import RequestError
+from agentgraph.models.openai.quirks import suspected_quirks
+from agentgraph.models.openai.reader import Reader
+from agentgraph.models.openai.retry import with_retries
+from agentgraph.models.openai.writer import RequestWriter
+
+_DRAIN_SECONDS = 0.5
+
+
+class Exchange:
+    """Afterwards, `writer` respects each quirk that the server showed."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        writer: RequestWriter,
+        reader_type: type[Reader],
+        request: Request,
+        on_text: OnText | None,
+    ) -> None:
+        self.writer = writer
+        self._connection = connection
+        self._reader_type = reader_type
+        self._request = request
+        self._on_text = on_text
+        self._body = writer.write(request, stream=on_text is not None)
+        self._may_repeat = True
+        self._retry_after = 0.0
+
+    async def run(self, policy: Retrying | None) -> Reply:
+        """The reply, or the `ModelError` of the last attempt."""
+        return await with_retries(
+            policy, self._attempt, lambda: self._may_repeat, lambda: self._retry_after
+        )
+
+    async def _attempt(self) -> Reply:
+        while True:
+            reader = self._reader_type(self.writer.producer, self._on_text)
+            try:
+                return await self._receive(reader)
+            except RequestError as caught:
+                failure = caught
+            finally:
+                self._may_repeat = not reader.delivered_text
+            if reply := reader.salvage(failure, self._request):
+                return reply
+            if not (self._may_repeat and self._adapt(failure)):
+                self._retry_after = failure.retry_after
+                # Raised outside the handler, so that no exception with a key in it is chained.
+                raise failure.to_error(self._connection.address, self._connection.key_fix)
+
+    async def _receive(self, reader: Reader) -> Reply:
+        async with aclosing(self._connection.post(self._body)) as pieces:
+            async for piece in pieces:
+                reader.feed(piece)
+                if reader.done:
+                    await _drain(pieces)
+                    break
+        return reader.close()
+
+    def _adapt(self, failure: RequestError) -> bool:
+        """Write the request another way, if the failure names a quirk that changes it."""
+        for quirk in suspected_quirks(failure):
+            writer = self.writer.with_quirk(quirk)
+            body = writer.write(self._request, stream=self._on_text is not None)
+            if body != self._body:
+                self.writer, self._body = writer, body
+                return True
+        return False
+
+
+async def _drain(pieces: AsyncIterator[bytes]) -> None:
+    """Read to the end so that the connection can be reused, unless the server holds it open."""
+    with suppress(RequestError, TimeoutError):
+        async with asyncio.timeout(_DRAIN_SECONDS):
+            async for _ in pieces:
+                pass

@@ -1,0 +1,145 @@
+"""What went wrong with a request, whether a retry can help, and how to say it."""
+
+import json
+import math
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from agentgraph.errors import ModelError
+from agentgraph.models.openai.wire import Json, as_dict, as_dicts, as_text, to_text
+from agentgraph.support.secrets import MASK, redact
+from agentgraph.support.text import shorten, visible
+
+TOOL_USE_FAILED = "tool_use_failed"
+_LONGEST_WAIT = 120
+_LONGEST_DETAIL = 400
+# An Azure client's access tokens are known only to itself.
+_WEB_TOKEN = re.compile(r"\beyJ[\w-]+\.[\w.-]+")
+_PASSING_STATUSES = (408, 409, 429)
+_PASSING_CODES = re.compile(r"server_error|rate_limit|overloaded|timeout|unavailable|internal")
+
+
+@dataclass(eq=False)
+class RequestError(Exception):
+    """A failed exchange. Its words may hold a key, so callers get only `to_error()`."""
+
+    problem: str
+    detail: str = ""
+    fix: str = ""
+    status: int | None = None
+    code: str | None = None
+    retryable: bool = False
+    retry_after: float = 0
+    generation: str = ""
+
+    def to_error(self, address: str, key_fix: str) -> ModelError:
+        """The one-line error for the server at `address`. `key_fix` follows a refused key."""
+        # Redact first: a key that was cut in two is no longer recognised.
+        words = _WEB_TOKEN.sub(MASK, redact(self.detail)).split()
+        detail = shorten(" ".join(words), _LONGEST_DETAIL).rstrip(".")
+        fix = key_fix if self.status == 401 else self.fix
+        line = f"{address} {self.problem}{detail and ': '}{detail}. {fix}".strip()
+        return ModelError(
+            visible(redact(line)),
+            status=self.status,
+            code=self.code and redact(self.code),
+            retryable=self.retryable,
+        )
+
+
+def ended_early() -> RequestError:
+    """The failure of a stream that stopped before its reply was complete."""
+    return RequestError("ended its reply early", fix="Try again.", retryable=True)
+
+
+def not_a_reply(body: str) -> RequestError:
+    """The failure of a 200 whose body is something else, such as a web page."""
+    if not body.strip():
+        return ended_early()
+    fix = "Check that the base URL is that of an OpenAI-compatible API; most end in /v1."
+    return RequestError("sent something that is not a model's reply", body, fix)
+
+
+def http_failure(status: int, headers: Mapping[str, str], body: str) -> RequestError:
+    """The failure of a response with an error status."""
+    try:
+        value = json.loads(body)
+    except (ValueError, RecursionError):
+        value = body
+    # Gemini wraps its error in a list.
+    document = next(iter(as_dicts(value)), as_dict(value)) or {"message": body}
+    failure = reported_failure(document, status)
+    failure.retry_after = _retry_after(headers)
+    if failure.retryable and failure.retry_after > _LONGEST_WAIT:
+        failure.retryable = False
+        failure.fix = f"It asks you to wait {failure.retry_after:.0f} seconds."
+    return failure
+
+
+def raise_if_error(document: Json) -> None:
+    """Raise the error that a body or an event holds, in spite of its status 200."""
+    if document.get("error") or "error" in (document.get("type"), document.get("object")):
+        raise reported_failure(document)
+
+
+def reported_failure(document: Json, status: int | None = None) -> RequestError:
+    """The failure that an error document describes, whether nested under `error` or flat."""
+    error = as_dict(document.get("error")) or document
+    said = error.get("message") or error.get("error") or error.get("detail") or error
+    detail = "" if error == {"message": ""} else as_text(said) or to_text(said)
+    # OpenRouter keeps the words of the provider behind it apart.
+    if upstream := as_text(as_dict(error.get("metadata")).get("raw")):
+        detail += f" ({upstream})"
+    code = None if error.get("code") is None else str(error["code"])
+    kind = f"{code} {error.get('type')}"
+    problem = f"answered {status}" if status else "reported an error"
+    status = status or _status_in(error.get("status_code"), code)
+    if "insufficient_quota" in kind:
+        retryable = False
+    elif code == TOOL_USE_FAILED:
+        retryable = True
+    elif status:
+        retryable = status in _PASSING_STATUSES or status >= 500
+    else:
+        retryable = bool(_PASSING_CODES.search(kind))
+    return RequestError(
+        "refused the API key" if status == 401 else problem,
+        detail,
+        _fix(status, kind, detail),
+        status,
+        code,
+        retryable,
+        generation=as_text(error.get("failed_generation")),
+    )
+
+
+def _status_in(*values: object) -> int | None:
+    return next((int(str(v)) for v in values if re.fullmatch(r"[45]\d\d", str(v))), None)
+
+
+def _fix(status: int | None, kind: str, detail: str) -> str:
+    if "insufficient_quota" in kind:
+        return "Add credit to the account."
+    if "context_length" in kind:
+        return "Shorten the history, or use a model with a longer context."
+    if "v1/responses" in detail and status in (400, 404):
+        return 'Use OpenAIResponses, or "openai-responses:NAME".'
+    return "Check the model's name and the base URL." if status == 404 else ""
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """The seconds to wait, which a server gives in milliseconds, in seconds or as a date."""
+    from email.utils import mktime_tz, parsedate_tz
+
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        value = headers.get(name, "")
+        try:
+            date = parsedate_tz(value)
+            seconds = mktime_tz(date) - time.time() if date else float(value) * unit
+        except (ValueError, OverflowError):
+            continue
+        if math.isfinite(seconds):
+            return max(seconds, 0)
+    return 0

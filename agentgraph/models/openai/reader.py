@@ -1,0 +1,178 @@
+"""What reading a reply involves on either API."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from agentgraph.journal.usage import Usage
+from agentgraph.models.base import Finish, OnText, Reply, Request
+from agentgraph.models.messages import Echo, Message, ToolCall
+from agentgraph.models.openai.failures import TOOL_USE_FAILED, RequestError
+from agentgraph.models.openai.framing import Framer, parse_event
+from agentgraph.models.openai.wire import (
+    Json,
+    arguments_text,
+    as_dict,
+    first_count,
+    parse_object,
+    to_text,
+)
+from agentgraph.models.think_tags import ThinkSplitter
+from agentgraph.support.text import encodable
+
+# The two ways in which Groq quotes a call that it refused. The arguments may be broken.
+_FAILED_CALLS = (
+    r'\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(.*?)\s*\}?\s*\]?\s*$',
+    r"<function=([\w.-]+)[>=\s]*(.*?)>?\s*(?:</function>|$)",
+)
+
+
+@dataclass
+class CallDraft:
+    """A tool call while it arrives. `extra` is what the server wants back with it."""
+
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+    extra: Json | None = None
+
+    def is_complete(self) -> bool:
+        """Whether the arguments so far are a whole object."""
+        return parse_object(self.arguments) is not None
+
+
+class Reader(ABC):
+    """Builds one reply from the bytes of one response, and passes its text on as it comes."""
+
+    def __init__(self, producer: str, on_text: OnText | None) -> None:
+        self.done = False
+        self.delivered_text = False
+        self.calls: list[CallDraft] = []
+        self.reasoning: list[str] = []
+        self.usage = Usage()
+        self.finish: Finish = "stop"
+        self._producer = producer
+        self._on_text = on_text
+        self._framer = Framer()
+        self._splitter = ThinkSplitter()
+        self._text: list[str] = []
+        self._half_character = ""
+
+    @abstractmethod
+    def read_body(self, body: Json) -> None:
+        """Take in a reply that came whole."""
+
+    @abstractmethod
+    def read_event(self, event: Json) -> None:
+        """Take in one event of a stream, and set `done` if it is the last."""
+
+    @abstractmethod
+    def check_stream(self) -> None:
+        """Raise unless the stream that just ended held a complete reply."""
+
+    @abstractmethod
+    def echo(self) -> object:
+        """The JSON to keep for this server's later requests; empty if there is none."""
+
+    def feed(self, piece: bytes) -> None:
+        """Take in the next bytes of the body."""
+        self._read_events(self._framer.feed(piece))
+
+    def close(self) -> Reply:
+        """The reply, now that the body has ended."""
+        self._read_events(self._framer.close())
+        if self._framer.is_stream:
+            self.check_stream()
+        else:
+            self.read_body(self._framer.body())
+        return self._reply()
+
+    def salvage(self, failure: RequestError, request: Request) -> Reply | None:
+        """What the model wrote, where Groq found fault with its use of tools.
+
+        As a reply it gets the agent's own checks, which tell the model what to correct.
+        """
+        if failure.code != TOOL_USE_FAILED or not request.tools:
+            return None
+        if call := _failed_call(failure.generation):
+            self.calls.append(call)
+        elif "did not call a tool" not in failure.detail:
+            return None
+        elif not self._text:
+            self.add_text(failure.generation)
+        return self._reply()
+
+    def add_text(self, piece: str) -> None:
+        """Add to the message's text."""
+        piece, self._half_character = self._half_character + piece, ""
+        if not piece.isascii():
+            # A server that counts in UTF-16 may split an emoji between two events.
+            if "\ud800" <= piece[-1] <= "\udbff":
+                piece, self._half_character = piece[:-1], piece[-1]
+            piece = piece.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+        self._deliver(self._splitter.feed(piece))
+
+    def read_usage(self, usage: Json) -> None:
+        """Take in token counts under any of their names. Later counts replace earlier ones."""
+        details = as_dict(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+        counts = Usage(
+            first_count(usage.get("prompt_tokens"), usage.get("input_tokens")),
+            first_count(usage.get("completion_tokens"), usage.get("output_tokens")),
+            first_count(usage.get("total_tokens")),
+            first_count(
+                details.get("cached_tokens"),
+                *map(usage.get, ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")),
+            ),
+        )
+        if counts.total_tokens:
+            self.usage = counts
+
+    def _read_events(self, events: list[bytes]) -> None:
+        for data in events:
+            if data == b"[DONE]":
+                self.done = True
+            elif not self.done:
+                self.read_event(parse_event(data))
+
+    def _deliver(self, text: str) -> None:
+        if text:
+            self._text.append(text)
+            if self._on_text is not None:
+                self.delivered_text = True
+                self._on_text(text)
+
+    def _reply(self) -> Reply:
+        self._deliver(self._splitter.close() + encodable(self._half_character))
+        echo = self.echo()
+        message = Message(
+            role="assistant",
+            text="".join(self._text),
+            tool_calls=_finished(self.calls),
+            reasoning="".join(self.reasoning) or self._splitter.thought,
+            echo=Echo(self._producer, to_text(echo)) if echo else None,
+        )
+        finish = "tool_calls" if self.calls and self.finish == "stop" else self.finish
+        return Reply(message, self.usage, finish)
+
+
+def _finished(drafts: list[CallDraft]) -> tuple[ToolCall, ...]:
+    calls: dict[str, ToolCall] = {}
+    for draft in drafts:
+        call_id = draft.id
+        while not call_id.strip() or call_id in calls:
+            call_id = os.urandom(5).hex()[:9]  # The one shape that Mistral accepts too.
+        absent = draft.arguments.strip() in ("", "null")
+        calls[call_id] = ToolCall(call_id, draft.name, "{}" if absent else draft.arguments)
+    return tuple(calls.values())
+
+
+def _failed_call(generation: str) -> CallDraft | None:
+    call = parse_object(generation) or {}
+    if isinstance(call.get("name"), str):
+        arguments = call.get("arguments", call.get("parameters"))
+        return CallDraft(name=call["name"], arguments=arguments_text(arguments))
+    for pattern in _FAILED_CALLS:
+        if match := re.search(pattern, generation, re.S):
+            return CallDraft(name=match[1], arguments=match[2])
+    return None

@@ -1,0 +1,1 @@
+"""Running today's code on a recorded run."""

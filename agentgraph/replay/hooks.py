@@ -1,0 +1,285 @@
+"""Running today's code on a recorded run's effects and answers, until the two part."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+from agentgraph.api import verbs
+from agentgraph.api.job import Job
+from agentgraph.api.run import Run
+from agentgraph.engine.hooks import UNANSWERED, Hooks, Intent
+from agentgraph.engine.masking import masked
+from agentgraph.engine.signals import Halt, Stop
+from agentgraph.errors import DriftError, GraphError, InDoubtError, ReplayError, StateError
+from agentgraph.executors.base import Executor
+from agentgraph.graph.plan import Plan
+from agentgraph.journal.failure import Failure
+from agentgraph.journal.steps import Effect, Question, Scope, Step
+from agentgraph.replay.absent import AbsentDepsError
+from agentgraph.replay.divergence import divergence, show_change
+from agentgraph.replay.recording import Recording, state_after
+from agentgraph.replay.turnstile import Turnstile
+from agentgraph.state.comparing import identical
+from agentgraph.support.secrets import known_secrets
+
+_ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secrets in deps."
+
+
+class Replay(Hooks):
+    """A hooks that only repeats `run`: each effect's outcomes in their order, with no waits."""
+
+    sleeps = False
+    asks_responders = False
+
+    def __init__(self, run: Run[Any], plan: Plan) -> None:
+        if not isinstance(run, Run):
+            raise GraphError(
+                f"replay takes a Run, not a {type(run).__name__}. "
+                "Get one from store.load(id) or load_run(path)."
+            )
+        self.record = run.record
+        self._recording = Recording(run.record, plan)
+        self._scopes = {scope.address: scope for scope in run.record.scopes}
+        self._calls: Counter[Effect] = Counter()
+        self._turnstile = Turnstile()
+
+    def wait(self, deps: Any) -> Run[Any]:
+        """Replay for a sync caller."""
+        __tracebackhide__ = True
+        try:
+            run = self._job(deps).wait()
+        except Exception as error:
+            return self._settle(error)
+        return self._conclude(run)
+
+    async def on(self, executor: Executor, deps: Any) -> Run[Any]:
+        """Replay on the caller's event loop."""
+        __tracebackhide__ = True
+        try:
+            run = await self._job(deps).on(executor)
+        except Exception as error:
+            return self._settle(error)
+        return self._conclude(run)
+
+    def _job(self, deps: Any) -> Job:
+        """The run again, under the same id, in a store of its own."""
+        record, start, plan = self.record, self.record.start, self._recording.plan
+        first = record.top.visits[0]
+        node = None
+        if start.node != start.shape.nodes[0]:
+            node = self._recording.name(first, first.node)
+            if node not in plan.nodes:
+                raise divergence(record.id, record.top, first, "is no longer in the graph")
+        return verbs.start(
+            plan,
+            self._recording.state(first, record.top.state_before(0))[0],
+            deps,
+            None,
+            record.max_steps,
+            node=node,
+            error=start.error,
+            run_id=record.id,
+            hooks=self,
+        )
+
+    def _conclude(self, run: Run[Any], error: Exception | None = None) -> Run[Any]:
+        """The replayed run, if it stopped where and as the recorded one did. Else raise."""
+        __tracebackhide__ = True
+        if run.current is None or run.status == "cancelled":
+            return run
+        scope = _innermost(run.record.top)
+        assert scope.current is not None
+        then, now = self._ending(self.record.top.current, run), _ending(run.status, run.error)
+        if then != now:
+            what = f"raised {run.error}" if run.error else "paused"
+            change = show_change(then, now)
+            found = self._divergence(scope, f"{what}, unlike the recorded step", diff=change)
+        elif skipped := self._skipped(self._step(scope), scope.current):
+            found = self._divergence(scope, f"left out the recorded {skipped}")
+        else:
+            return run
+        found.run = run
+        raise found from error
+
+    def _settle(self, error: Exception) -> Run[Any]:
+        """The replayed run, if `error` is the very failure that was recorded. Else raise."""
+        __tracebackhide__ = True
+        if isinstance(error, ReplayError):
+            raise error.with_traceback(None)  # the engine's frames would bury the diff
+        run: Run[Any] | None = getattr(error, "run", None)
+        if run is None or isinstance(error, DriftError | AbsentDepsError):
+            raise error
+        return self._conclude(run, error)
+
+    def _ending(self, recorded: Step | None, run: Run[Any]) -> dict[str, Any]:
+        if recorded is None or recorded.index != len(run.steps):
+            return _ending("finished", None)
+        return _ending(self.record.status, self.record.error)
+
+    def entering(self, scope: Scope, step: Step) -> None:
+        recorded = self._scopes.get(scope.address)
+        if recorded is None:
+            self._diverge(scope, f"began the child {scope.key!r}, which was not recorded")
+        if scope.address and step.index == 0:
+            self._compare_states(scope, recorded.state_before(0), "was given another state", step)
+        expected = self._step(scope)
+        if self._name(scope, expected, expected.node) != step.node:
+            self._diverge(scope, f"is where the recording has {expected.node}")
+        if expected is self.record.top.current and self.record.status in ("running", "cancelled"):
+            raise Stop
+
+    def left(self, scope: Scope, step: Step) -> None:
+        recorded = self._scopes[scope.address]
+        if step.index >= len(recorded.steps):
+            ending = self.record.error or f"it is {self.record.status}"
+            self._diverge(scope, f"finished, but the recording stops here: {ending}", step)
+        then = recorded.steps[step.index]
+        target = self._name(scope, then, then.target)
+        if (then.edge, target, bool(then.error)) != (step.edge, step.target, bool(step.error)):
+            self._diverge(scope, "took another edge", step, show_change(_way(then), _way(step)))
+        if skipped := self._skipped(then, step):
+            self._diverge(scope, f"left out the recorded {skipped}", step)
+        if not identical(then.patch, step.patch):
+            self._compare_states(scope, state_after(recorded, then), "left another state", step)
+
+    def stand_in(self, scope: Scope, intent: Intent) -> Callable[[], Any]:
+        step = self._step(scope)
+        same_key = step.activity.effects.get(intent.key)
+        if not same_key and _doubts(step, intent.key):  # left over from an earlier visit
+            return _raise_doubt
+        if not same_key:
+            self._diverge(scope, f"ran the effect {intent.key!r}, which was not recorded")
+        # Failing that, the same values may be passed by keyword now, which changes the digest.
+        effect = step.activity.effect(intent.key, intent.digest) or next(
+            (e for e in same_key if _text(e.arguments) == _text(intent.arguments)), None
+        )
+        if effect is None:
+            change = show_change(same_key[-1].arguments, masked(intent.arguments, known_secrets()))
+            what = f"gave the effect {intent.key!r} other arguments"
+            self._diverge(scope, what, diff=change or _ONLY_A_SECRET)
+        return partial(self._outcome, scope, step, effect, intent)
+
+    async def _outcome(self, scope: Scope, step: Step, effect: Effect, intent: Intent) -> Any:
+        recorded, call = self._scopes[scope.address], self._calls[effect]
+        self._calls[effect] += 1
+        await self._turnstile.wait(self._recording.place(recorded, effect, call))
+        if call < len(errors := self._recording.retried_errors(recorded, step, effect)):
+            raise errors[call].rebuild()
+        if effect.status == "done":
+            try:
+                return intent.result.decode(effect.result)
+            except StateError as error:
+                self._diverge(scope, f"cannot use the recorded result of {effect.key!r}: {error}")
+        if effect.errors and effect.status != "started":
+            raise effect.errors[-1].rebuild()
+        if _doubts(step, effect.key):
+            raise InDoubtError
+        # A timeout cut it off: the node's, a parent node's, or one that the node handled.
+        failures = (step.error, *step.failures[-1:], self.record.error)
+        timeout = next((f for f in failures if f and f.name == "TimeoutError"), None)
+        raise timeout.rebuild() if timeout else TimeoutError()
+
+    def answer(self, scope: Scope, question: Question) -> Any:
+        step = self._step(scope)
+        if question.in_doubt:
+            # Any other answer gave the effect an outcome, so the doubt does not come up.
+            answers = [doubt.answer for doubt in _doubts(step, question.in_doubt)]
+            return "fail" if answers[-1:] == ["fail"] else UNANSWERED
+        if recorded := self.record.questions.get(question.id):
+            return recorded.answer if recorded.answered else UNANSWERED
+        for asked in reversed(step.questions):
+            if asked.key == question.key and not asked.in_doubt:
+                change = show_change(_asked(asked), _asked(question))
+                self._diverge(scope, f"asked {question.key!r} differently", diff=change)
+        raise Halt(self._divergence(scope, f"asked {question.key!r}, which was not recorded"))
+
+    def _step(self, scope: Scope) -> Step:
+        """The recorded step that matches the one under way."""
+        recorded = self._scopes[scope.address]
+        index = len(scope.steps)
+        step = recorded.steps[index] if index < len(recorded.steps) else recorded.current
+        assert step is not None, "`left` compares the targets"
+        return step
+
+    def _name(self, scope: Scope, step: Step, node: str | None) -> str | None:
+        return node if scope.address else self._recording.name(step, node)
+
+    @staticmethod
+    def _skipped(then: Step, now: Step) -> str | None:
+        # What came before a `recover` may be the work of code that was since mended.
+        if not (done := _done_in(then)) or then.activity.recoveries:
+            return None
+        return min(done - _done_in(now), default=None)
+
+    def _compare_states(self, scope: Scope, then: dict[str, Any], what: str, step: Step) -> None:
+        # A field that is new, and still has its default, is no change of behaviour.
+        compared = {*then, *(change["path"][0] for change in step.patch if change["path"])}
+        if not scope.address:
+            recorded = self.record.top.steps[step.index]
+            then = self._recording.state(recorded, then)[1]
+            if self._recording.is_migrated(recorded):
+                compared = {*then}
+        then, now = ({k: v for k, v in s.items() if k in compared} for s in (then, scope.state))
+        if then != now:
+            self._diverge(scope, what, step, show_change(then, now))
+
+    def _diverge(
+        self, scope: Scope, what: str, step: Step | None = None, diff: str = ""
+    ) -> NoReturn:
+        raise Halt(self._divergence(scope, what, step, diff))
+
+    def _divergence(
+        self, scope: Scope, what: str, step: Step | None = None, diff: str = ""
+    ) -> DriftError:
+        step = step or scope.current
+        assert step is not None
+        return divergence(self.record.id, scope, step, what, diff)
+
+
+def _innermost(scope: Scope) -> Scope:
+    """The child whose error ended the step under way in `scope`, or else `scope`."""
+    assert scope.current is not None
+    failures = scope.current.failures[-1:]
+    for child in scope.current.children if failures else ():
+        if child.current and child.current.failures[-1:] == failures:
+            return _innermost(child)
+    return scope
+
+
+def _done_in(step: Step) -> set[str]:
+    return {
+        *(f"effect {effect.key!r}" for effect in step.effects),
+        *(f"question {question.key!r}" for question in step.questions if not question.in_doubt),
+        *(f"child {child.key!r}" for child in step.children),
+    }
+
+
+def _text(arguments: dict[str, Any]) -> str:
+    return json.dumps(arguments, sort_keys=True)
+
+
+def _raise_doubt() -> NoReturn:
+    raise InDoubtError
+
+
+def _doubts(step: Step, key: str) -> list[Question]:
+    return [question for question in step.questions if question.in_doubt == key]
+
+
+def _ending(status: str, error: Failure | None) -> dict[str, Any]:
+    # An address in a message differs from one process to the next.
+    return {"step": status} | ({"error": re.sub("0x[0-9a-f]+", "0x", str(error))} if error else {})
+
+
+def _way(step: Step) -> dict[str, Any]:
+    way = {"edge": step.edge, "to": step.target or "END"}
+    return way | ({"error": str(step.error)} if step.error else {})
+
+
+def _asked(question: Question) -> dict[str, Any]:
+    return {"prompt": question.prompt, "about": question.about, "answer": question.schema}

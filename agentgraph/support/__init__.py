@@ -1,0 +1,1 @@
+"""Text, secrets and optional packages: what every layer needs."""
