@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from agentgraph.agent import Agent, Decision, Limits, ReActAgent
     from agentgraph.api.graph import Graph, Table
-    from agentgraph.api.run import Run
-    from agentgraph.api.store import Store, load_run, open_store
+    from agentgraph.api.run import Run, RunRef, Store, load_run, open_store
+    from agentgraph.api.streams import AsyncStream, Stream
     from agentgraph.engine.context import Context
     from agentgraph.errors import (
         AgentGraphError,
@@ -26,7 +26,9 @@ if TYPE_CHECKING:
         StoreError,
         TokenLimitError,
     )
-    from agentgraph.graph.nodes import END, Guard, Migration, node
+    from agentgraph.graph.nodes import END, Guard, Migration, node, node_options
+    from agentgraph.journal.failure import Failure
+    from agentgraph.journal.steps import Effect, Question, Step
     from agentgraph.journal.usage import Usage
     from agentgraph.state.base import State
     from agentgraph.tools import Workspace, tool
@@ -36,9 +38,11 @@ else:
     _MODULES = {
         "agent": ("Agent", "Decision", "Limits", "ReActAgent"),
         "api.graph": ("Graph", "Table"),
-        "api.run": ("Run",),
-        "api.store": ("Store", "load_run", "open_store"),
-        "graph.nodes": ("END", "Guard", "Migration", "node"),
+        "api.run": ("Run", "RunRef", "Store", "load_run", "open_store"),
+        "api.streams": ("AsyncStream", "Stream"),
+        "journal.failure": ("Failure",),
+        "journal.steps": ("Effect", "Question", "Step"),
+        "graph.nodes": ("END", "Guard", "Migration", "node", "node_options"),
         "journal.usage": ("Usage",),
         "engine.context": ("Context",),
         "state.base": ("State",),
@@ -62,11 +66,14 @@ __all__ = [
     "AgentGraphError",
     "AgentGraphWarning",
     "AnswerError",
+    "AsyncStream",
     "ConflictError",
     "Context",
     "Decision",
     "DriftError",
+    "Effect",
     "EffectError",
+    "Failure",
     "Graph",
     "GraphError",
     "Guard",
@@ -75,20 +82,25 @@ __all__ = [
     "MCPError",
     "Migration",
     "ModelError",
+    "Question",
     "ReActAgent",
     "ReplayError",
     "Run",
+    "RunRef",
     "State",
     "StateError",
+    "Step",
     "StepLimitError",
     "Store",
     "StoreError",
+    "Stream",
     "Table",
     "TokenLimitError",
     "Usage",
     "Workspace",
     "load_run",
     "node",
+    "node_options",
     "open_store",
     "tool",
 ]

@@ -30,9 +30,14 @@ BETWEEN_LAYERS = {
     "drift_from",
     "longest_result",
     "plan",
+    "functions",
+    "origin",
+    "activity",
+    "is_binding",
     "prepare",
     "reserved_tokens",
 }
+ONE_LAYER = dict.fromkeys(["api", "replay"], "api, replay")
 MADE_FOR_YOU = {
     "Context",
     "Run",
@@ -43,11 +48,18 @@ MADE_FOR_YOU = {
     "Model",
     "IdempotencyKey",
     "Picture",
+    "Effect",
+    "Question",
+    "Step",
+    "Failure",
+    "Stream",
+    "AsyncStream",
 }
 # These values have no docstring of their own to take.
 VALUES = {
     "END": "The target that ends a run.",
     "Table": "The type of a graph's table, as `Table[S, D]`.",
+    "RunRef": "The type of what names a run: its id, or the `Run`.",
     "AGENT": "`Agent`'s table.",
     "REACT": "`ReActAgent`'s table.",
 }
@@ -88,7 +100,13 @@ def rows(name, value):
         yield name, VALUES[name]
         return
     yield call_form(name, value), summary(value)
-    for member, part in vars(value).items() if inspect.isclass(value) else ():
+    # An agent's settings are in a base class that has no public name.
+    classes = [
+        c
+        for c in getattr(value, "__mro__", ())
+        if c is value or (name, c.__name__) == ("Agent", "AgentSettings")
+    ]
+    for member, part in (item for cls in classes for item in vars(cls).items()):
         is_public = not member.startswith("_") and member not in BETWEEN_LAYERS
         if is_public and (inspect.isfunction(part) or isinstance(part, property)):
             yield call_form(f"{name}.{member}", part), summary(getattr(value, member))
@@ -130,7 +148,8 @@ def draw_layers():
         for statement in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             match = re.match(r"agentgraph\.(\w+)", getattr(statement, "module", None) or "")
             if match and match[1] != own and (PACKAGE / match[1]).is_dir():
-                imports.add_edge(own, match[1])
+                imports.add_edge(*(ONE_LAYER.get(name, name) for name in (own, match[1])))
+    imports.remove_edges_from(list(nx.selfloop_edges(imports)))
     dot = graphviz.Digraph(
         graph_attr={"ranksep": "0.25", "pad": "0.2"},
         node_attr={"shape": "box", "style": "rounded", "fontname": "Helvetica", "height": "0.35"},

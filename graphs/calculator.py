@@ -1,6 +1,6 @@
 """An agent with two tools. Run this file itself to see what each tool choice does."""
 
-from agentgraph import Agent
+from agentgraph import Agent, tool
 
 DEFAULT_INPUT = "What is 1234 times 5678?"
 
@@ -18,7 +18,7 @@ def multiply(a: float, b: float) -> float:
 agent = Agent(
     "auto",
     "You are a calculator. Use your tools for all arithmetic, then state the result.",
-    [add, multiply],
+    [tool(add, read_only=True), tool(multiply, read_only=True)],
     name="calculator",
 )
 

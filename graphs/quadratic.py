@@ -4,7 +4,7 @@ import math
 import re
 from decimal import Context, Decimal, localcontext
 
-from agentgraph import ReActAgent
+from agentgraph import ReActAgent, tool
 
 DEFAULT_INPUT = "What is the smallest root of x^2+2x-3=0?"
 SYSTEM_PROMPT = (
@@ -75,5 +75,8 @@ def _real_value(text: str) -> Decimal | None:
 
 
 agent = ReActAgent(
-    "auto", SYSTEM_PROMPT, [solveQuadraticEquation, smallestRealNumber], name="quadratic"
+    "auto",
+    SYSTEM_PROMPT,
+    [tool(solveQuadraticEquation, read_only=True), tool(smallestRealNumber, read_only=True)],
+    name="quadratic",
 )

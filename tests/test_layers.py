@@ -3,24 +3,32 @@ import subprocess
 import sys
 from pathlib import Path
 
+import networkx as nx
+
+import agentgraph
+
 PACKAGE = Path(__file__).parents[1] / "agentgraph"
 LAYERS = [
     {"__init__", "__main__"},
     {"cli"},
     {"ui", "distributed", "testing", "pytest_plugin"},
-    {"targets", "target_code"},
+    {"targets"},
     {"agent"},
     {"tools"},
     {"models"},
-    {"api"},
+    {"api", "replay"},
     {"view"},
-    {"runtime"},
-    {"stores"},
+    {"engine"},
+    {"stores", "executors"},
     {"journal"},
     {"graph"},
     {"state"},
-    {"server_secrets"},
-    {"errors", "extras", "redaction", "text"},
+    {"support"},
+    {"errors"},
+]
+HOURS_READ = [
+    *("journal.events", "journal.fold", "journal.rules", "engine.session", "engine.attempt"),
+    *("engine.waits", "engine.effects", "engine.context", "engine.loop"),
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 
@@ -44,6 +52,48 @@ def test_imports_point_down():
             if package == "agentgraph" and DEPTH.get(part, DEPTH["agent"]) < own:
                 upward.append(f"{path.relative_to(PACKAGE)} imports {name}")
     assert upward == []
+
+
+def module_imports():
+    modules = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    return nx.DiGraph(
+        (module, name if name in modules else name.rpartition(".")[0])
+        for module, path in modules.items()
+        for name in imports_of(path)
+        if name.startswith("agentgraph.")
+    )
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert [c for c in nx.strongly_connected_components(module_imports()) if len(c) > 1] == []
+
+
+def test_each_file_of_the_hours_read_needs_only_those_before_it():
+    imports, names = module_imports(), [f"agentgraph.{name}" for name in HOURS_READ]
+    for place, name in enumerate(names):
+        assert not nx.descendants(imports, name) & set(names[place:]), name
+
+
+def test_the_top_has_no_loose_modules():
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__", "errors"}
+
+
+def test_agents_use_only_the_public_names_of_the_core():
+    beside = ("agent.", "tools.", "models.", "support.", "journal.events.", "view.Picture")
+    private = [
+        name
+        for path in (PACKAGE / "agent").rglob("*.py")
+        for name in imports_of(path)
+        if name.startswith("agentgraph.")
+        and not name.removeprefix("agentgraph.").startswith(beside)
+        and name.rpartition(".")[2] not in agentgraph.__all__
+    ]
+    assert private == []
 
 
 def test_a_run_loads_no_sdk_drawing_library_or_cli_framework():

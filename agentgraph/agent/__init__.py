@@ -8,10 +8,12 @@ from agentgraph.agent.agent import Agent, ReActAgent
 from agentgraph.agent.approvals import Decision, ask_user
 from agentgraph.agent.asking import ask_model
 from agentgraph.agent.display import Update
-from agentgraph.agent.nodes.act import act, observe
+from agentgraph.agent.nodes.act import act
 from agentgraph.agent.nodes.approve import approve
 from agentgraph.agent.nodes.compact import compact
-from agentgraph.agent.react import finalize, think
+from agentgraph.agent.nodes.observe import observe
+from agentgraph.agent.nodes.react_finalize import finalize
+from agentgraph.agent.nodes.react_think import think
 from agentgraph.agent.reply import AgentRun
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.agent.tables import AGENT, REACT

@@ -2,38 +2,30 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
+from typing import Any, Self, TypedDict
 
 from agentgraph.agent.approvals import ask_user
 from agentgraph.agent.conversation import Conversation, closed_state
 from agentgraph.agent.display import Display, Update
 from agentgraph.agent.output import TEXT, output_for
 from agentgraph.agent.reply import AgentRun
+from agentgraph.agent.settings import AgentSettings, DisplayMode
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.api.graph import Graph
-from agentgraph.api.locating import RunRef, checked_store, locate
-from agentgraph.api.run import Run
-from agentgraph.api.store import Store
+from agentgraph.api.run import Run, RunRef, Store
 from agentgraph.api.streams import AsyncStream, Stream
-from agentgraph.api.verbs import DEFAULT_MAX_STEPS
 from agentgraph.engine.context import Context
-from agentgraph.errors import ConflictError, GraphError, StateError, StepLimitError
-from agentgraph.executors.base import Listener, checked_listeners
-from agentgraph.executors.threads import in_thread
-from agentgraph.journal.events import Event
+from agentgraph.errors import ConflictError, GraphError, StateError, StepLimitError, StoreError
+from agentgraph.journal.events import Event, Listener
 from agentgraph.models import Image, Message, Model
 from agentgraph.models.history import history_problem
+from agentgraph.support.functions import checked_listeners
 from agentgraph.tools.tool import Tools, by_name
 from agentgraph.tools.workspace import join, split
-
-if TYPE_CHECKING:
-    from agentgraph.agent.agent import Agent
-
-DisplayMode = Literal["detailed", "off"]
 
 
 class Options(TypedDict, total=False):
@@ -57,12 +49,17 @@ class RunOptions(Options, total=False):
 class Call:
     """Checks the options as it is made. As a context, it hands even a failed run to the conversation."""
 
-    def __init__(self, agent: Agent, options: Mapping[str, Any], streaming: bool = False) -> None:
+    def __init__(
+        self, agent: AgentSettings, options: Mapping[str, Any], streaming: bool = False
+    ) -> None:
         if unknown := options.keys() - RunOptions.__optional_keys__:
             raise TypeError(
                 f"There is no option {min(unknown)!r}. Use {', '.join(sorted(RunOptions.__optional_keys__))}."
             )
-        checked_store(agent.store)
+        if not isinstance(agent.store, Store | None):
+            raise StoreError(
+                f"store= takes a Store, not a {type(agent.store).__name__}. Pass open_store(path)."
+            )
         self._agent = agent
         self._given = given = {name: value for name, value in options.items() if value is not None}
         tools = by_name(given.get("tools", agent.tools))
@@ -86,6 +83,7 @@ class Call:
             streaming or mode == "detailed" or "on_event" in given,
             limits=agent.limits,
             reserved_tokens=agent.reserved_tokens() if agent.limits.context_tokens else 0,
+            is_named=agent.is_named,
         )
         self._is_new = False
         self._run: AgentRun | None = None
@@ -100,26 +98,26 @@ class Call:
             self._is_new, after, earlier = True, self._last_stored(), conversation
             workspace, usage = conversation.workspace, conversation.usage
         else:
-            after = agent.graph.load(after, store=store)
+            after = agent.unbound.bind(self.deps).load(after, store=store)
             earlier = closed_state(after)
             workspace = join(earlier.workspace, earlier.live, conversation.objects)
             usage = earlier.earlier_usage + after.usage
         _check_history(earlier.messages)
         store = store or (after.store if after else None)
-        durable = bool(store and store.backend.durable)
+        durable = bool(store and store.durable)
         state = self._state(
             query, earlier.messages, workspace, durable, earlier_usage=usage, window=earlier.window
         )
         if self._display:
             self._display.show(Update("query", query))
-        max_steps = max(DEFAULT_MAX_STEPS, self._limit * len(agent.plan.nodes) + 1)
+        max_steps = max(Graph.DEFAULT_MAX_STEPS, self._limit * len(agent.unbound.shape.nodes) + 1)
         return {"state": state, "after": after, "max_steps": max_steps, **self._common(store)}
 
     async def astarting(self, query: str) -> dict[str, Any]:
         """`starting`, off the event loop if it reads an earlier run from a disk."""
         store = self._agent.store
-        if "after" in self._given or (store and store.backend.durable and self._agent.messages):
-            return await in_thread(partial(self.starting, query))
+        if "after" in self._given or (store and store.durable and self._agent.messages):
+            return await asyncio.to_thread(self.starting, query)
         return self.starting(query)
 
     async def as_child(
@@ -164,13 +162,14 @@ class Call:
             )
         data, live = split(workspace, self.deps.objects, durable)
         images = tuple(self._given.get("images", ()))
-        cls: type[AgentState] = self._agent.plan.drafts.cls
+        cls: type[AgentState] = self._agent.unbound.state_type
         return cls(
             messages=[*history, Message(role="user", text=query, images=images)],
             first=len(history),
             workspace=data,
             live=live,
             tools=tuple(self.deps.tools),
+            functions=self.deps.functions(),
             tool_choice=self._choice,
             structured=self.deps.output is not TEXT,
             max_iterations=self._limit,
@@ -187,7 +186,7 @@ class Call:
     def continuing(self, run: RunRef) -> dict[str, Any]:
         """The arguments of the graph's `resume`, `recover` and `fork`."""
         conversation = self._agent.conversation
-        run_id, store = locate(run, self._agent.store)
+        run_id = run.id if isinstance(run, Run) else run
         self.deps = replace(self.deps, objects=dict(conversation.objects))
         if known := conversation.unfinished.get(run_id):
             self.deps = replace(self.deps, objects=known.deps.objects)
@@ -196,7 +195,11 @@ class Call:
             if "response_format" in known.overridden - self._given.keys():
                 self.deps = replace(self.deps, output=known.deps.output)
             self._given = dict.fromkeys(known.overridden) | self._given
-        return {"id": run_id, **self._common(store)}
+        return {"id": run, **self._common(self._agent.store)}
+
+    def forked(self, changes: Mapping[str, Any] | None) -> dict[str, Any]:
+        """A fork's changes to the state. It asks anew, about this agent's functions."""
+        return {"functions": self.deps.functions(), **(changes or {})}
 
     def _common(self, store: Store | None) -> dict[str, Any]:
         listener = self._listen if self._listeners else None
@@ -240,7 +243,7 @@ class Call:
 
 
 def _problem(
-    agent: Agent, tools: Mapping[str, Any], choice: Any, limit: Any, display: Any
+    agent: AgentSettings, tools: Mapping[str, Any], choice: Any, limit: Any, display: Any
 ) -> str | None:
     if reserved := agent.reserved_tools & tools.keys():
         return f"{type(agent).__name__} has its own tool {min(reserved)}. Give yours another name."

@@ -16,6 +16,7 @@ from agentgraph.models import Message, Reply, Request, ToolSpec
 from agentgraph.support.text import shorten
 
 MAX_TRIES = 3
+_CUT_OFF = ("length", "content_filter")
 _CUT_SHORT = {
     "length": "The model's reply was truncated at its token limit",
     "content_filter": "The provider's content filter cut the model's reply",
@@ -28,10 +29,13 @@ class _ModelCall:
 
     __name__ = "model"
 
-    def __init__(self, ctx: Context[Any], deps: AgentDeps, kind: Kind | None) -> None:
+    def __init__(
+        self, ctx: Context[Any], deps: AgentDeps, kind: Kind | None, is_answer: bool
+    ) -> None:
         self._ctx = ctx
         self._deps = deps
         self._kind = kind
+        self._is_answer = is_answer
         self.has_streamed = False
 
     async def __call__(self, request: Request) -> Reply:
@@ -42,7 +46,15 @@ class _ModelCall:
                 "Raise that, then recover the run."
             )
         on_text = self._pass_on if self._kind and self._deps.streaming else None
-        return await self._deps.model.generate(request, on_text=on_text)
+        return self.checked(await self._deps.model.generate(request, on_text=on_text))
+
+    def checked(self, reply: Reply) -> Reply:
+        """`reply`, unless it is an answer that was cut off. As the effect's error, that can be retried."""
+        if self._is_answer and reply.finish in _CUT_OFF and not reply.message.tool_calls:
+            error = ModelError(_cut_short(reply), code=reply.finish)
+            vars(error).update(usage=reply.usage, text=reply.message.text)
+            raise error
+        return reply
 
     def _pass_on(self, text: str) -> None:
         self.has_streamed = True
@@ -50,11 +62,16 @@ class _ModelCall:
 
 
 async def generate(
-    ctx: Context[Any], key: str, deps: AgentDeps, request: Request, kind: Kind | None = None
+    ctx: Context[Any],
+    key: str,
+    deps: AgentDeps,
+    request: Request,
+    kind: Kind | None = None,
+    is_answer: bool = False,
 ) -> Reply:
     """One model call, as an effect. With a `kind`, its text is emitted as updates of that kind."""
-    call = _ModelCall(ctx, deps, kind)
-    reply = await ctx.effect(key, call, request, idempotent=True)
+    call = _ModelCall(ctx, deps, kind, is_answer)
+    reply = call.checked(await ctx.effect(key, call, request, idempotent=True))
     if kind:
         ctx.emit(Update(kind, "" if call.has_streamed else reply.message.text))
     return reply
@@ -82,12 +99,17 @@ async def consult(
     choice = request.tool_choice
     problem, input_tokens = "", 0
     request = request if request.tools else replace(request, tool_choice="auto")
+    is_thought = kind == "thought" and choice == "none"
     for number in range(1, tries + 1):
-        reply = await generate(ctx, key if number == 1 else f"{key}:{number}", deps, request, kind)
+        reply = await generate(
+            ctx, key if number == 1 else f"{key}:{number}", deps, request, kind, not is_thought
+        )
         input_tokens = input_tokens or reply.usage.input_tokens
         message = _within_choice(reply.message, choice)
         if reply.finish in _CUT_SHORT and not message.tool_calls:
-            _report_cut(reply, is_fatal=output is not TEXT or choice not in ("auto", "none"))
+            if output is not TEXT or choice not in ("auto", "none"):
+                raise ModelError(_cut_short(reply), code=reply.finish)
+            warnings.warn(_cut_short(reply), AgentGraphWarning, stacklevel=1)
         if not (problem := _problem(message, reply, choice, output, kind)):
             return Consulted(message, number, input_tokens)
         said = [Message(role="assistant", text=message.text)] if message.text else []
@@ -139,21 +161,21 @@ def _within_choice(message: Message, tool_choice: str) -> Message:
     )
 
 
-def _report_cut(reply: Reply, is_fatal: bool) -> None:
-    what = _CUT_SHORT[reply.finish]
-    what += (
-        ". Raise max_tokens."
-        if reply.finish == "length"
-        else f": {shorten(reply.message.text, 200)!r}"
-    )
-    if is_fatal:
-        raise ModelError(what, code=reply.finish)
-    warnings.warn(what, AgentGraphWarning, stacklevel=2)
+def _cut_short(reply: Reply) -> str:
+    if reply.finish == "length":
+        return f"{_CUT_SHORT['length']}. Raise max_tokens."
+    return f"{_CUT_SHORT[reply.finish]}: {shorten(reply.message.text, 200)!r}"
 
 
 def _problem(
     message: Message, reply: Reply, tool_choice: str, output: Output, kind: Kind | None
 ) -> str:
+    if (
+        reply.finish in _CUT_OFF
+        and reply.message.tool_calls
+        and (message.tool_calls or kind != "thought")
+    ):
+        return "it was cut off before its end, so none of its calls ran. Send less at a time."
     if message.tool_calls:
         return ""
     if tool_choice not in ("auto", "none"):

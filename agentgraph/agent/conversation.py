@@ -1,20 +1,20 @@
 """What an agent carries from one run to the next."""
 
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agentgraph.agent.nodes.act import observe, record_failure, record_result
+from agentgraph.agent.nodes.act import record_failure, record_result
 from agentgraph.agent.nodes.approve import keyed
+from agentgraph.agent.nodes.observe import observe
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.agent.window import Window
 from agentgraph.api.run import Run
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message
-from agentgraph.state.comparing import identical, starts_with
-from agentgraph.state.values import clone
 from agentgraph.tools.results import ToolResult
-from agentgraph.tools.workspace import join
+from agentgraph.tools.workspace import join, merged
 
 _INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
 
@@ -63,7 +63,7 @@ class Conversation:
         if known:
             # Other runs may have come while this one waited. Keep their turns and their changes.
             self._replace_turns(known.messages, own, messages)
-            workspace_now = _merged(known.workspace, workspace, self.workspace)
+            workspace_now = merged(known.workspace, workspace, self.workspace)
         else:
             # Earlier messages stay the same objects, whose encodings are cached.
             kept = state.first if self.messages == messages[: state.first] else 0
@@ -79,7 +79,7 @@ class Conversation:
         self.last, self.objects = run, deps.objects
         self._window, self._left_out = state.window, messages[: state.window.start]
         if run.status != "done":
-            before = join(clone(state.workspace), state.live, deps.objects)
+            before = join(deepcopy(state.workspace), state.live, deps.objects)
             self.unfinished[run.id] = Unfinished(run, deps, overridden, own, before, run.usage)
 
     def _replace_turns(self, old: list[Message], new: list[Message], whole: list[Message]) -> None:
@@ -88,24 +88,6 @@ class Conversation:
                 self.messages[start : start + len(old)] = new
                 return
         self.messages += new if self.messages else whole
-
-
-def _merged(before: Any, after: Any, now: Any) -> Any:
-    """`now` with the changes from `before` to `after`. Where both changed one value, `after` wins."""
-    if identical(before, after):
-        return dict(now) if type(now) is dict else now
-    if type(before) is type(after) is type(now) is dict:
-        merged = {key: value for key, value in now.items() if key in after or key not in before}
-        for key, value in after.items():
-            if identical(before.get(key, ...), value):
-                continue
-            # A list or dict that both runs began counts as one that both added to.
-            empty = type(value)() if type(value) in (list, dict) else ...
-            merged[key] = _merged(before.get(key, empty), value, now[key]) if key in now else value
-        return merged
-    if type(before) is type(after) is type(now) is list and starts_with(after, before):
-        return now + after[len(before) :]
-    return after
 
 
 def closed_state(run: Run[AgentState]) -> AgentState:
@@ -120,7 +102,7 @@ def closed_state(run: Run[AgentState]) -> AgentState:
         if call.id in state.results:
             continue
         if effect is None:
-            if current and key in current.activity.children:
+            if current and any(child.key == key for child in current.children):
                 state.refuse(call, _INTERRUPTED)
         elif effect.status == "done":
             result = effect.result

@@ -9,7 +9,6 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from agentgraph.errors import GraphError
-from agentgraph.state.schema import violation
 from agentgraph.tools import schemas
 
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
@@ -39,7 +38,7 @@ def output_for(given: Any) -> Output:
         )
     if schemas.is_schema(given):
         schema = schemas.checked_schema(given, "response_format")
-        return _structured(schema, lambda data: _fitting(schema, data))
+        return _structured(schema, lambda data: schemas.fitting(schema, data))
     if isinstance(given, Mapping | list):
         given = schemas.type_like(given)
     elif not (isinstance(given, type) or get_origin(given)):
@@ -77,12 +76,6 @@ def _json_in(text: str) -> Any:
         return from_json(fenced.group(1) if fenced else text, allow_inf_nan=False)
     except ValueError as error:
         raise ValueError(f"it is not valid JSON ({error})") from None
-
-
-def _fitting(schema: dict[str, Any], data: Any) -> Any:
-    if problem := violation(schema, data):
-        raise ValueError(problem)
-    return data
 
 
 def _validated(adapter: TypeAdapter[Any], data: Any) -> Any:

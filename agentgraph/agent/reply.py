@@ -13,7 +13,7 @@ class AgentRun(Run[AgentState]):
     """A `Run` with the agent's `output`. `str()` of it is the text."""
 
     def __init__(self, run: Run[AgentState], output: Output, answer_only: bool) -> None:
-        super().__init__(run.record, run.store, run._codec)
+        super().__init__(run.record, run.store, run.codec)
         self._output = output
         self._answer_only = answer_only or output is not TEXT
 
@@ -30,6 +30,11 @@ class AgentRun(Run[AgentState]):
             elif message.role == "assistant" and message.text.strip():
                 texts.append(message.text)
         return "\n".join(texts)
+
+    @property
+    def truncated(self) -> bool:
+        """Whether it ended at `max_iterations`, so that its text is not an answer."""
+        return self.status == "done" and self.state.answer is None
 
     @property
     def context_tokens(self) -> int:

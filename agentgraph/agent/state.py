@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+from zlib import crc32
 
 from agentgraph.agent.approvals import Approver
 from agentgraph.agent.output import TEXT, Output
@@ -13,6 +14,7 @@ from agentgraph.errors import StepLimitError
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message, Model, ToolCall
 from agentgraph.state.base import State
+from agentgraph.tools.origin import Origin
 from agentgraph.tools.tool import Tool
 
 
@@ -31,6 +33,8 @@ class AgentState(State):
     first: int = 0
     """The index of this run's query in `messages`."""
     tools: tuple[str, ...] = ()
+    functions: dict[str, Origin] = {}
+    """What was behind each tool that needs approval when the run began."""
     tool_choice: str = "auto"
     structured: bool = False
     max_iterations: int = 25
@@ -87,12 +91,33 @@ class AgentDeps:
     objects: dict[str, Any] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
     reserved_tokens: int = 0
+    is_named: bool = True
+
+    def functions(self) -> dict[str, Origin]:
+        """What is behind each tool that needs approval."""
+        owner = None if self.is_named else crc32(self.system_prompt.encode(errors="replace"))
+        return {
+            name: replace(tool.origin, owner=owner) if tool.origin.is_bound else tool.origin
+            for name, tool in self.tools.items()
+            if tool.requires_approval != "never"
+        }
 
     def drift_from(self, state: AgentState) -> Iterator[str]:
         """What a stored run was begun with, and these deps lack."""
         for name in state.tools:
             if name not in self.tools:
                 yield f"the tool {name} is gone, so put it back or pass tools="
+        now = self.functions()
+        for name, then in state.functions.items():
+            origin = now.get(name) or (self.tools[name].origin if name in self.tools else then)
+            if not origin.may_be(then):
+                whose = ", in an unnamed agent with another system prompt" * (
+                    origin.owner != then.owner
+                )
+                yield (
+                    f"the tool {name} was the function {then.module}.{then.name}{whose}, so go on with "
+                    f"that agent, or if this one may take its approvals, add Migration(tools=[{name!r}])"
+                )
         if state.structured and self.output is TEXT:
             yield "it was begun with a response_format, so pass that again"
         for key, handle in state.live.items():

@@ -1,32 +1,34 @@
 """The two agents' control flow, whole."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from agentgraph.agent import general, react
-from agentgraph.agent.nodes.act import act, observe
+from agentgraph.agent.nodes import finalize, react_finalize, react_think, think
+from agentgraph.agent.nodes.act import act
 from agentgraph.agent.nodes.approve import approve
 from agentgraph.agent.nodes.compact import compact
+from agentgraph.agent.nodes.observe import observe
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.api.graph import Graph, Table
 from agentgraph.errors import GraphError
-from agentgraph.graph.nodes import END, Guard, Migration, options_of
+from agentgraph.graph.nodes import END, Guard, Migration, node_options
 
 REACT: Table[AgentState, AgentDeps] = {
-    react.think: {"tools": approve, "finalAnswer": react.finalize},
+    react_think.think: {"tools": approve, "finalAnswer": react_finalize.finalize},
     approve: {"approved": act, "denied": observe},
     act: observe,
-    observe: {"continue": react.think, "limit": react.finalize},
-    react.finalize: END,
+    observe: {"continue": react_think.think, "limit": react_finalize.finalize},
+    react_finalize.finalize: END,
 }
 
 AGENT: Table[AgentState, AgentDeps] = {
-    general.think: {"tools": approve, "answer": general.finalize},
+    think.think: {"tools": approve, "answer": finalize.finalize},
     approve: {"approved": act, "denied": observe},
     act: observe,
-    observe: {"continue": general.think, "limit": general.finalize},
-    general.finalize: END,
+    observe: {"continue": think.think, "limit": finalize.finalize},
+    finalize.finalize: END,
 }
 
 
@@ -42,10 +44,22 @@ def agent_graph(
         return _standard_graph(table is REACT, name, has_budget)
     if not (isinstance(state, type) and issubclass(state, AgentState)):
         raise GraphError(f"An agent's state is a subclass of AgentState, not {state!r}.")
-    acting = [row for row in table if callable(row) and options_of(row).fn is act] or [act]
+    acting = [row for row in table if callable(row) and node_options(row).fn is act] or [act]
     guards = [Guard(approve, "approved", protects=row) for row in acting]
     table = _with_compaction(table) if has_budget and compact not in table else table
+    migrations = list(map(_forgetting_tools, migrations))
     return Graph(state, table, deps=AgentDeps, guards=guards, migrations=migrations, name=name)
+
+
+def _forgetting_tools(migration: Migration) -> Migration:
+    """`migration`, with a run's note of the functions behind its `tools` taken out."""
+
+    def edit(state: dict[str, Any]) -> dict[str, Any] | None:
+        for name in migration.tools:
+            state.get("functions", {}).pop(name, None)
+        return migration.state(state) if migration.state else None
+
+    return replace(migration, state=edit) if migration.tools else migration
 
 
 @lru_cache(maxsize=64)
@@ -55,8 +69,8 @@ def _standard_graph(is_react: bool, name: str, has_budget: bool) -> Graph[AgentS
 
 def _with_compaction(table: Table[Any, AgentDeps]) -> Table[Any, AgentDeps]:
     """`table` with `compact` on every way into `think`."""
-    think = next((row for row in table if options_of(row).name == "think"), None)
-    if think is None:
+    thinking = next((row for row in table if node_options(row).name == "think"), None)
+    if thinking is None:
         raise GraphError(
             "A context budget needs a node named think. Or put `compact` in the table yourself."
         )
@@ -64,11 +78,11 @@ def _with_compaction(table: Table[Any, AgentDeps]) -> Table[Any, AgentDeps]:
     def redirect(row: Any) -> Any:
         if isinstance(row, dict):
             return {label: redirect(target) for label, target in row.items()}
-        return compact if row in (think, options_of(think).fn) else row
+        return compact if row in (thinking, node_options(thinking).fn) else row
 
     changed: Table[Any, AgentDeps] = {}
     for fn, row in table.items():
-        if fn is think:
-            changed[compact] = {"fits": think, "trimmed": think, "summarized": think}
+        if fn is thinking:
+            changed[compact] = {"fits": thinking, "trimmed": thinking, "summarized": thinking}
         changed[fn] = redirect(row)
     return changed

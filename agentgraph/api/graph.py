@@ -7,23 +7,23 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from enum import Enum
 from os import PathLike
 from types import NoneType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeAlias
 
 from typing_extensions import TypeVar
 
 from agentgraph.api import verbs
-from agentgraph.api.locating import RunRef, locate
-from agentgraph.api.run import Run
-from agentgraph.api.store import Store
+from agentgraph.api.locating import locate
+from agentgraph.api.run import Run, RunRef, Store
 from agentgraph.api.streams import AsyncStream, Stream, async_events_of, events_of
 from agentgraph.api.verbs import DEFAULT_MAX_STEPS
 from agentgraph.engine.context import Context
 from agentgraph.engine.drift import catch_up_all
 from agentgraph.errors import GraphError
-from agentgraph.executors.base import Executor, Listener
+from agentgraph.executors.base import Executor
 from agentgraph.graph.nodes import End, Guard, Migration
 from agentgraph.graph.plan import Plan, build_plan
 from agentgraph.graph.shape import Shape
+from agentgraph.journal.events import Listener
 from agentgraph.state.base import S, State
 from agentgraph.stores.loading import load_record
 
@@ -57,6 +57,8 @@ class Graph(Generic[S, D]):
     `deps` is the type of the live objects that nodes find in `ctx.deps`. `name` labels its runs.
     Every verb takes `on_event`, which is called with each event once it is stored.
     """
+
+    DEFAULT_MAX_STEPS: ClassVar[int] = DEFAULT_MAX_STEPS
 
     def __init__(
         self,

@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from agentgraph.api.run import Run
-from agentgraph.api.store import Store
+from agentgraph.api.run import Run, Store
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
-from agentgraph.engine.loop import Execution
-from agentgraph.engine.session import Writer
-from agentgraph.executors.base import Executor, Listener
+from agentgraph.engine.loop import run as advance
+from agentgraph.engine.session import Session
+from agentgraph.executors.base import Executor
 from agentgraph.executors.detached import DetachedExecutor
 from agentgraph.executors.sync import DrivenExecutor, InlineExecutor
 from agentgraph.graph.plan import Plan
+from agentgraph.journal.events import Listener
 
 
 class Job:
@@ -26,7 +26,7 @@ class Job:
         deps: Any,
         store: Store,
         run_id: str,
-        opening: Callable[[Writer], Awaitable[Any]],
+        opening: Callable[[Session], Awaitable[Any]],
         hooks: Hooks = NO_HOOKS,
     ) -> None:
         self.plan = plan
@@ -35,28 +35,28 @@ class Job:
         self.run_id = run_id
         self.opening = opening
         self.hooks = hooks
-        self._writer: Writer | None = None
+        self._session: Session | None = None
         self._run: Run[Any] | None = None
 
     @property
     def run(self) -> Run[Any] | None:
         """The run, once this call has begun to advance it."""
-        if self._writer and (self._run is None or self._run.record is not self._writer.record):
-            self._run = Run(self._writer.record, self.store, self.plan.drafts.whole)
+        if self._session and (self._run is None or self._run.record is not self._session.record):
+            self._run = Run(self._session.record, self.store, self.plan.drafts.whole)
         return self._run
 
     async def on(self, executor: Executor) -> Run[Any]:
         """Do the job."""
-        writer = Writer(self.store.backend, executor, self.run_id)
+        session = Session(self.store.backend, executor, self.run_id, self.hooks)
         try:
-            state = await self.opening(writer)
-            self._writer = writer
-            await Execution(writer, self.hooks).run(self.plan, state, self.deps)
+            state = await self.opening(session)
+            self._session = session
+            await advance(session, self.plan, state, self.deps)
         except BaseException as error:
             self.mark(error)
-            await writer.release_after(error)
+            await session.release_after(error)
             raise
-        await writer.release_after(None)
+        await session.release_after(None)
         assert self.run is not None
         return self.run
 
@@ -87,15 +87,15 @@ class Job:
                 object.__setattr__(error, "run", run)
 
 
-def open_only(store: Store, run_id: str, opening: Callable[[Writer], Awaitable[Any]]) -> None:
+def open_only(store: Store, run_id: str, opening: Callable[[Session], Awaitable[Any]]) -> None:
     """Store what `opening` adds and take no step, so that another owner can go on with the run."""
-    writer = Writer(store.backend, executor := InlineExecutor(), run_id)
+    session = Session(store.backend, executor := InlineExecutor(), run_id)
 
     async def open_run() -> None:
-        await opening(writer)
+        await opening(session)
 
     try:
         executor.run(open_run())
-        writer.store_now()
+        session.store_now()
     finally:
-        writer.release()
+        session.release()

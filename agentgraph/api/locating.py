@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
 from weakref import WeakValueDictionary
 
-from agentgraph.api.run import Run
-from agentgraph.api.store import Store
+from agentgraph.api.run import Run, RunRef, Store
 from agentgraph.errors import StoreError
 
-RunRef = str | Run[Any]
 # The default stores, by the ids of their runs. Each lasts as long as a `Run` refers to it.
 _default_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
 

@@ -1,20 +1,31 @@
-"""A run, as its journal tells it."""
+"""A run as its journal tells it, and the store that gives runs. Neither needs a user's code."""
 
 from __future__ import annotations
 
+import os
+import re
+from collections.abc import Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from agentgraph.journal.events import Parent, Status, Stored
+from agentgraph.engine.session import Session, position_of
+from agentgraph.errors import ConflictError, StoreError
+from agentgraph.executors.sync import InlineExecutor
+from agentgraph.journal.events import Parent, RunStopped, Status, Stored, encode
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Question, Step
+from agentgraph.journal.steps import Effect, Question, Step
 from agentgraph.journal.usage import Usage
 from agentgraph.state.codec import Codec
-from agentgraph.state.values import clone
+from agentgraph.stores.base import Backend, Query, RunInfo, missing, taken
+from agentgraph.stores.files import read_journal, write_journal
+from agentgraph.stores.loading import load_record
+from agentgraph.stores.memory import MemoryBackend
+from agentgraph.support.extras import how_to_install
 
 if TYPE_CHECKING:
-    from agentgraph.api.store import Store
     from agentgraph.view import Picture
 
 S_co = TypeVar("S_co", covariant=True)
@@ -32,7 +43,7 @@ class Run(Generic[S_co]):
     def __init__(self, record: Record, store: Store, codec: Codec | None = None) -> None:
         self.record = record
         self.store = store
-        self._codec = codec
+        self.codec = codec
         self._decoded: tuple[int, Any] = (0, None)
 
     @property
@@ -49,15 +60,18 @@ class Run(Generic[S_co]):
     def state(self) -> S_co:
         """The state after the last finished step. From `store.load`, it is a dict of JSON."""
         if self._decoded[0] != len(self.record.events):
-            self._decoded = len(self.record.events), self._decode(self.record.top.state)
+            self._decoded = len(self.record.events), self.state_before(-1)
         return self._decoded[1]  # type: ignore[no-any-return]
 
     def state_before(self, step: int) -> S_co:
         """The state that `steps[step]` was given."""
-        return self._decode(self.record.top.state_before(range(len(self.steps) + 1)[step]))  # type: ignore[no-any-return]
-
-    def _decode(self, document: dict[str, Any]) -> Any:
-        return self._codec.decode(document) if self._codec else clone(document)
+        top = self.record.top
+        index = range(len(top.steps) + 1)[step]
+        if self.codec is None:
+            return top.state_before(index)  # type: ignore[return-value]
+        if index == len(top.steps):
+            return self.codec.decode(top.state, top.details)  # type: ignore[no-any-return]
+        return self.codec.decode(top.state_before(index), top.details_before(index))  # type: ignore[no-any-return]
 
     @property
     def steps(self) -> list[Step]:
@@ -80,6 +94,11 @@ class Run(Generic[S_co]):
     def questions(self) -> list[Question]:
         """The questions that a paused run waits for."""
         return [self.record.questions[id] for id in self.record.waiting]
+
+    @property
+    def in_doubt(self) -> list[Effect]:
+        """The irreversible effects that may or may not have taken place, even once it is done."""
+        return [e for step in self.record.top.every_step() for e in step.effects if e.in_doubt]
 
     @property
     def usage(self) -> Usage:
@@ -128,3 +147,152 @@ class Run(Generic[S_co]):
     def __repr__(self) -> str:
         where = f" at {self.current.node}" if self.current else ""
         return f"<Run {self.id} {self.status}{where}, {len(self.record.top.steps)} steps>"
+
+
+RunRef = str | Run[Any]
+
+
+class Store:
+    """A place for runs. Get one from `open_store`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    @property
+    def durable(self) -> bool:
+        """Whether its runs outlive this process."""
+        return self.backend.durable
+
+    def load(self, id: str) -> Run[dict[str, Any]]:
+        """A run, with its state as JSON. `graph.load` gives the typed state."""
+        return Run(load_record(self.backend, id), self)
+
+    def runs(
+        self,
+        *,
+        status: Status | Sequence[Status] = (),
+        graph: str | None = None,
+        parent: str | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> list[RunInfo]:
+        """The runs that match, newest first."""
+        statuses = (status,) if isinstance(status, str) else status
+        return self.backend.runs(Query(statuses, graph, parent, "", limit, offset))
+
+    def __contains__(self, id: str) -> bool:
+        return any(run.id == id for run in self.backend.runs(Query(prefix=id, limit=1)))
+
+    def find(self, name: str) -> RunInfo:
+        """The run that an id, the start of an id, or `last` stands for."""
+        name = name.strip().lower()
+        query = Query(limit=1) if name == "last" else Query(prefix=name, limit=2)
+        found = self.backend.runs(query) if name else []
+        if not found:
+            raise missing(name, self.backend.name)
+        if len(found) > 1:
+            raise StoreError(
+                f"{name!r} starts several ids, such as {found[0].id} and {found[1].id}. Type more of it."
+            )
+        return found[0]
+
+    def cancel(self, id: str) -> Run[dict[str, Any]]:
+        """Cancel a run. One that is being advanced stops before its next effect or step."""
+        session = Session(self.backend, executor := InlineExecutor(), id)
+        try:
+            while not self._claim_or_ask_to_cancel(session, executor):
+                if self.find(id).owned:
+                    return self.load(id)
+            if session.record.status == "done":
+                raise ConflictError(f"Run {id} is done, so there is nothing to cancel.")
+            if session.record.status != "cancelled":
+                session.add(RunStopped(status="cancelled"))
+                session.store_now()
+            return Run(session.record, self)
+        finally:
+            session.release()
+
+    def _claim_or_ask_to_cancel(self, session: Session, executor: InlineExecutor) -> bool:
+        try:
+            executor.run(session.claim())
+        except ConflictError:
+            self.backend.request_cancel(session.run_id)
+            return False
+        return True
+
+    def delete(self, id: str, *, cascade: bool = False) -> list[str]:
+        """Delete a run, and give the ids that went. Runs that build on it need `cascade`."""
+        doomed = [id]
+        for parent in doomed if cascade else ():
+            doomed += (child.id for child in self.runs(parent=parent))
+        for run_id in doomed:
+            if self.find(run_id).owned:
+                raise taken(run_id)
+        for run_id in reversed(doomed):
+            self.backend.delete(run_id)
+        return doomed
+
+    def export(self, id: str, path: str | PathLike[str]) -> None:
+        """Write a run to a JSON Lines file that needs nothing else."""
+        write_journal(load_record(self.backend, id), Path(path))
+
+    def import_run(self, path: str | PathLike[str]) -> Run[dict[str, Any]]:
+        """Add the run in an exported file."""
+        record = read_journal(Path(path))
+        lines, position = [encode(event) for event in record.events], position_of(record)
+        token = self.backend.create(record.id, record.start.shape.name, None, lines, position)
+        self.backend.release(record.id, token)
+        return Run(record, self)
+
+    def close(self) -> None:
+        """Close the store. `Run` objects stay readable."""
+        self.backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Store {self.backend.name}>"
+
+
+def open_store(location: str | PathLike[str] = ":memory:") -> Store:
+    """Open the store in a SQLite file or at a `postgresql://` URL, making it if need be.
+
+    `:memory:` gives a new store that lasts as long as this process.
+    """
+    location = os.fspath(location)
+    if location == ":memory:":
+        return Store(MemoryBackend())
+    if location.startswith(("postgresql://", "postgres://")):
+        return Store(_postgres_backend(location))
+    if scheme := re.match(r"[a-z][a-z0-9+]+://", location, re.IGNORECASE):
+        raise StoreError(
+            f"There is no store for {scheme.group()} URLs. "
+            "Give the path of a file, or a postgresql:// URL."
+        )
+    from agentgraph.stores.sqlite import SqliteBackend
+
+    return Store(SqliteBackend(Path(location)))
+
+
+def _postgres_backend(url: str) -> Backend:
+    try:
+        from agentgraph.stores.postgres import PostgresBackend
+    except ImportError:
+        raise StoreError(
+            f"A PostgreSQL store needs the postgres extra. {how_to_install('postgres')}"
+        ) from None
+    return PostgresBackend(url)
+
+
+def load_run(path: str | PathLike[str]) -> Run[dict[str, Any]]:
+    """The run in an exported file, in a store of its own in memory."""
+    return open_store().import_run(path)

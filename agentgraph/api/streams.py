@@ -8,9 +8,9 @@ from typing import Any, Generic, Self, TypeVar
 
 from agentgraph.api.job import Job
 from agentgraph.errors import ConflictError
-from agentgraph.executors.base import Executor, Listener
+from agentgraph.executors.base import Executor
 from agentgraph.executors.sync import DrivenExecutor
-from agentgraph.journal.events import Event
+from agentgraph.journal.events import Event, Listener
 
 R_co = TypeVar("R_co", covariant=True)
 

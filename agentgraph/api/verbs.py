@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from agentgraph.api.job import Job
-from agentgraph.api.locating import RunRef, checked_store, locate, remember
-from agentgraph.api.run import Run
-from agentgraph.api.store import Store, open_store
+from agentgraph.api.locating import checked_store, locate, remember
+from agentgraph.api.run import Run, RunRef, Store, open_store
+from agentgraph.engine.answers import answer_events
 from agentgraph.engine.drift import carry_over, catch_up_all, name_today
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
-from agentgraph.engine.session import Writer
-from agentgraph.engine.waits import answer_events
+from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError, DriftError, GraphError
 from agentgraph.graph.paths import behind
 from agentgraph.graph.plan import Plan
@@ -45,13 +43,13 @@ def start(
     state, document = plan.drafts.adopt(given)
     parent_id, store = locate(after, store) if after is not None else (None, checked_store(store))
 
-    async def opening(writer: Writer) -> Any:
+    async def opening(session: Session) -> Any:
         parent, inherited = None, Inheritance()
         if parent_id is not None:
             if isinstance(after, Run) and after.store is store and _is_as_stored(after.record):
                 record = after.record
             else:
-                record = await writer.load(parent_id)
+                record = await session.load(parent_id)
             parent, inherited = Parent(parent_id, len(record.events), "after"), record.bequest()
         event = RunStarted(
             shape=plan.shape,
@@ -60,8 +58,9 @@ def start(
             max_steps=max_steps,
             parent=parent,
             error=error,
+            details=plan.drafts.whole.details(state) or None,
         )
-        await writer.create(event, inherited)
+        await session.create(event, inherited)
         return state
 
     return _new_run(plan, deps, store, opening, run_id, hooks)
@@ -75,11 +74,11 @@ def _new_run(
     plan: Plan,
     deps: Any,
     store: Store | None,
-    opening: Callable[[Writer], Awaitable[Any]],
+    opening: Callable[[Session], Awaitable[Any]],
     run_id: str | None = None,
     hooks: Hooks = NO_HOOKS,
 ) -> Job:
-    job = Job(plan, deps, store or open_store(), run_id or os.urandom(8).hex(), opening, hooks)
+    job = Job(plan, deps, store or open_store(), run_id or hooks.new_id(), opening, hooks)
     if run_id is None:
         remember(job.run_id, job.store)
     return job
@@ -107,12 +106,12 @@ def resume(
     """Go on with a paused run."""
     run_id, store = locate(run, store)
 
-    async def opening(writer: Writer) -> Any:
-        await writer.claim()
-        if (status := writer.record.status) != "paused":
+    async def opening(session: Session) -> Any:
+        await session.claim()
+        if (status := session.record.status) != "paused":
             advice = "" if status == "done" else " Use recover."
             raise ConflictError(f"Run {run_id} is {_describe(status)}, not paused.{advice}")
-        return _go_on(plan, deps, writer, answer_events(writer.record, answers, by), None)
+        return _go_on(plan, deps, session, answer_events(session.record, answers, by), None)
 
     return Job(plan, deps, store, run_id, opening)
 
@@ -121,31 +120,31 @@ def recover(plan: Plan, run: RunRef, max_steps: int | None, deps: Any, store: St
     """Go on with a run that crashed, failed or was cancelled."""
     run_id, store = locate(run, store)
 
-    async def opening(writer: Writer) -> Any:
-        await claim_to_recover(writer, max_steps)
-        return _go_on(plan, deps, writer, [], max_steps)
+    async def opening(session: Session) -> Any:
+        await claim_to_recover(session, max_steps)
+        return _go_on(plan, deps, session, [], max_steps)
 
     return Job(plan, deps, store, run_id, opening)
 
 
-async def claim_to_recover(writer: Writer, max_steps: int | None) -> None:
+async def claim_to_recover(session: Session, max_steps: int | None) -> None:
     """Claim a run, and refuse it or the new limit unless they are fit for `recover`."""
     if max_steps is not None:
         _check_limit(max_steps)
-    await writer.claim()
-    if (status := writer.record.status) in ("paused", "done"):
+    await session.claim()
+    if (status := session.record.status) in ("paused", "done"):
         advice = " Answer its questions with resume." if status == "paused" else ""
         raise ConflictError(
-            f"Run {writer.run_id} is {status}, so there is nothing to recover.{advice}"
+            f"Run {session.run_id} is {status}, so there is nothing to recover.{advice}"
         )
 
 
 def take_over(plan: Plan, run_id: str, token: int, deps: Any, store: Store, hooks: Hooks) -> Job:
     """Go on with a running run that the caller has claimed, and holds `token` for."""
 
-    async def opening(writer: Writer) -> Any:
-        await writer.claim(token)
-        return _go_on(plan, deps, writer, [], None)
+    async def opening(session: Session) -> Any:
+        await session.claim(token)
+        return _go_on(plan, deps, session, [], None)
 
     return Job(plan, deps, store, run_id, opening, hooks)
 
@@ -155,14 +154,14 @@ def _describe(status: str) -> str:
 
 
 def _go_on(
-    plan: Plan, deps: Any, writer: Writer, answers: list[QuestionAnswered], max_steps: int | None
+    plan: Plan, deps: Any, session: Session, answers: list[QuestionAnswered], max_steps: int | None
 ) -> Any:
-    state, changes = catch_up_all(plan, writer.record, deps)
+    state, changes = catch_up_all(plan, session.record, deps)
     for change in changes:
-        writer.add(change)
+        session.add(change)
     for answer in answers:
-        writer.add(answer)
-    writer.add(RunResumed(max_steps=max_steps or writer.record.max_steps))
+        session.add(answer)
+    session.add(RunResumed(max_steps=max_steps or session.record.max_steps))
     return state
 
 
@@ -172,11 +171,13 @@ def fork(
     """A new run that begins where step `at` of another began."""
     parent_id, store = locate(run, store)
 
-    async def opening(writer: Writer) -> Any:
-        parent = await writer.load(parent_id)
+    async def opening(session: Session) -> Any:
+        parent = await session.load(parent_id)
         step = _fork_point(plan, parent, at)
         record = parent.after(step.events)
-        stored, _, _ = carry_over(plan, record.top.shape, record.top.state, parent_id)
+        stored, _, _ = carry_over(
+            plan, record.top.shape, record.top.state, parent_id, record.top.details
+        )
         state, document = plan.drafts.adopt({**dict(stored), **changes})
         inherited = record.bequest()
         event = RunStarted(
@@ -186,8 +187,9 @@ def fork(
             max_steps=record.max_steps,
             parent=Parent(parent_id, step.events, "fork", step.index),
             error=record.top.arrived_by,
+            details=plan.drafts.whole.details(state) or None,
         )
-        await writer.create(event, inherited)
+        await session.create(event, inherited)
         return state
 
     return _new_run(plan, deps, store, opening)

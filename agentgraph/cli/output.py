@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack, redirect_stdout
 from typing import Any, TextIO
 
-from agentgraph.support.secrets import for_a_person, known_secrets, redact, without
+from agentgraph.support.secrets import known_secrets, masked, redact, without
 from agentgraph.support.text import visible
 
 diversion = ExitStack()
@@ -64,4 +64,4 @@ def reserve_stdout() -> None:
 def print_json(value: Any) -> None:
     """Print JSON for a script. It is ASCII, so it holds no control characters."""
     diversion.close()
-    print(json.dumps(for_a_person(value, known_secrets()), indent=2), flush=True)
+    print(json.dumps(masked(value, known_secrets(), only_known=True), indent=2), flush=True)

@@ -10,12 +10,11 @@ from typing import Any
 
 from agentgraph.api import verbs
 from agentgraph.api.job import open_only
-from agentgraph.api.run import Run
-from agentgraph.api.store import Store
+from agentgraph.api.run import Run, Store
 from agentgraph.distributed.scheduler import Scheduler
 from agentgraph.distributed.subjects import Subject, name_of, new_run
-from agentgraph.engine.session import Writer
-from agentgraph.engine.waits import answer_events
+from agentgraph.engine.answers import answer_events
+from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError, SchedulerError
 from agentgraph.executors.sync import DrivenExecutor
 from agentgraph.executors.threads import in_thread
@@ -71,13 +70,13 @@ class Client:
     async def aanswer(self, id: str, answers: Mapping[str, Any], *, by: str | None = None) -> None:
         """The async twin of `answer`."""
 
-        async def opening(writer: Writer) -> None:
-            await writer.claim()
-            if (status := writer.record.status) != "paused":
+        async def opening(session: Session) -> None:
+            await session.claim()
+            if (status := session.record.status) != "paused":
                 raise ConflictError(f"Run {id} is {status}, so it takes no answer.")
-            for event in answer_events(writer.record, answers, by):
-                writer.add(event)
-            writer.add(RunResumed(max_steps=writer.record.max_steps))
+            for event in answer_events(session.record, answers, by):
+                session.add(event)
+            session.add(RunResumed(max_steps=session.record.max_steps))
 
         await self._hand_over(id, lambda: open_only(self._store, id, opening))
 
@@ -88,9 +87,9 @@ class Client:
     async def arecover(self, id: str, *, max_steps: int | None = None) -> None:
         """The async twin of `recover`."""
 
-        async def opening(writer: Writer) -> None:
-            await verbs.claim_to_recover(writer, max_steps)
-            writer.add(RunResumed(max_steps=max_steps or writer.record.max_steps))
+        async def opening(session: Session) -> None:
+            await verbs.claim_to_recover(session, max_steps)
+            session.add(RunResumed(max_steps=max_steps or session.record.max_steps))
 
         await self._hand_over(id, lambda: open_only(self._store, id, opening))
 

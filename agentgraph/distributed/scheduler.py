@@ -13,7 +13,7 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
-from agentgraph.api.store import Store
+from agentgraph.api.run import Store
 from agentgraph.distributed.failures import explain
 from agentgraph.distributed.workflow import HEARTBEAT_TIMEOUT, RunWorkflow, Turn
 from agentgraph.errors import SchedulerError

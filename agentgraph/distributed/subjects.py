@@ -9,7 +9,7 @@ from agentgraph.agent.call import Call
 from agentgraph.api import verbs
 from agentgraph.api.graph import Graph
 from agentgraph.api.job import Job
-from agentgraph.api.store import Store
+from agentgraph.api.run import Store
 from agentgraph.errors import GraphError
 
 Subject = Graph[Any, Any] | Agent

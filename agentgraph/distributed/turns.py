@@ -6,7 +6,7 @@ import threading
 import time
 
 from agentgraph.api import verbs
-from agentgraph.api.store import Store
+from agentgraph.api.run import Store
 from agentgraph.distributed.subjects import Subject, deps_for_run
 from agentgraph.distributed.workflow import Turn, Verdict
 from agentgraph.engine.hooks import Hooks

@@ -12,7 +12,7 @@ from temporalio import activity
 from temporalio import worker as sdk
 from temporalio.exceptions import ApplicationError
 
-from agentgraph.api.store import Store
+from agentgraph.api.run import Store
 from agentgraph.distributed.scheduler import Scheduler
 from agentgraph.distributed.subjects import Subject, deps_for_run, name_of
 from agentgraph.distributed.turns import Tenure, log

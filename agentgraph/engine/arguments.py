@@ -3,68 +3,59 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
-from dataclasses import dataclass
+from operator import is_
 from types import FunctionType, MethodType
 from typing import Any, get_args, get_origin
 from weakref import WeakKeyDictionary
 
 from pydantic import PydanticUserError
 
+from agentgraph.engine.deps import name_of_object, with_names
 from agentgraph.engine.forms import form_of, hash_of
-from agentgraph.engine.hooks import Intent
 from agentgraph.errors import GraphError
-from agentgraph.graph.hints import defining_function, layers_of, resolve
-from agentgraph.graph.nodes import name_of
+from agentgraph.graph.hints import resolve
+from agentgraph.journal.rules import Call
 from agentgraph.state.codec import Codec
+from agentgraph.state.patch import Patch, diff, whole
+from agentgraph.support.functions import defining_function, layers_of, name_of
+from agentgraph.support.secrets import masked, names_a_secret
 
-
-@dataclass(frozen=True, slots=True)
-class _Callee:
-    parameters: tuple[str, ...]
-    result: Codec
-
-
+_SMALL_ARGUMENTS = 400
+_Callee = tuple[tuple[str, ...], Codec]
+"""A function's parameters, and the codec of its result."""
 _callees: WeakKeyDictionary[Callable[..., Any], _Callee] = WeakKeyDictionary()
 
 
-def intent_of(
+def call_of(
     key: str,
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     idempotent: bool,
     deps: Any,
-) -> Intent:
-    """What identifies this call of `fn`."""
+) -> Call:
+    """What identifies this call of `fn`. What comes from deps is named, never stored."""
     while isinstance(fn, functools.partial):
         args, kwargs = (*fn.args, *args), {**fn.keywords, **kwargs}
         fn = fn.func
-    callee = _callee(fn)
-    names = callee.parameters[not inspect.isfunction(fn) :]
+    parameters, result = _callee(fn)
+    names = parameters[not inspect.isfunction(fn) :]
     positional = [names[i] if i < len(names) else str(i) for i in range(len(args))]
-    arguments, hashables = {}, []
+    arguments, by_value, by_name = {}, [], []
     for name, value in (*zip(positional, args, strict=True), *sorted(kwargs.items())):
-        value = _stand_for_deps(value, deps) or value
-        arguments[name], hashable = form_of(value, f"The argument {name} of the effect {key!r}")
-        hashables.append(hashable)
+        what = f"The argument {name} of the effect {key!r}"
+        value = name_of_object(value, deps) or value
+        form = named = form_of(value, what)
+        if (renamed := with_names(value, deps)) is not value:
+            named = form_of(renamed, what)
+        arguments[name] = named[0]
+        by_value.append(form[1])
+        by_name.append(named[1])
     # Positional names stay out, so that renaming one does not make a finished effect look new.
-    digest = hash_of([hashables, sorted(kwargs)])
-    return Intent(key, name_of(fn), digest, arguments, idempotent, callee.result)
-
-
-def _stand_for_deps(value: Any, deps: Any) -> str | None:
-    """A live object from deps is named, never stored."""
-    if value is None or isinstance(value, str | int | float | list | tuple | dict | set):
-        return "<deps>" if value is deps and isinstance(value, dict) else None
-    if value is deps:
-        return "<deps>"
-    for name in [*getattr(deps, "__dict__", ()), *getattr(deps, "__slots__", ())]:
-        if getattr(deps, name, None) is value:
-            return f"<deps.{name}>"
-    for name, held in deps.items() if isinstance(deps, Mapping) else ():
-        if held is value:
-            return f"<deps.{name}>"
-    return None
+    digest = hash_of([by_value, sorted(kwargs)])
+    alias = None if all(map(is_, by_value, by_name)) else hash_of([by_name, sorted(kwargs)])
+    is_tool = type(fn) is not FunctionType and hasattr(type(fn), "doubts_by_name")
+    return Call("effect", key, name_of(fn), digest, arguments, result, idempotent, alias, is_tool)
 
 
 def _callee(fn: Callable[..., Any]) -> _Callee:
@@ -76,9 +67,9 @@ def _callee(fn: Callable[..., Any]) -> _Callee:
     _refuse_tool(fn)
     source = defining_function(fn)
     if not inspect.isfunction(source):
-        return _Callee((), _codec(source if inspect.isclass(source) else Any))
+        return (), _codec(source if inspect.isclass(source) else Any)
     code = source.__code__
-    callee = _Callee(code.co_varnames[: code.co_argcount], _result_codec(source))
+    callee = code.co_varnames[: code.co_argcount], _result_codec(source)
     if type(plain) is FunctionType and defining_function(plain) is source:
         _callees[plain] = callee
     return callee
@@ -86,7 +77,7 @@ def _callee(fn: Callable[..., Any]) -> _Callee:
 
 def _refuse_tool(fn: Callable[..., Any]) -> None:
     for layer in layers_of(fn):
-        if "requires_approval" in getattr(layer, "__dict__", ()):  # `Tool` is above the runtime
+        if "requires_approval" in getattr(layer, "__dict__", ()):  # `Tool` is above the engine
             name = name_of(layer)
             raise GraphError(
                 f"As an effect, the tool {name!r} would lose its approval, retry and timeout, which "
@@ -126,3 +117,32 @@ def codec_for(hint: Any, name: str) -> Codec:
 @functools.lru_cache(maxsize=512)
 def _cached_codec(hint: Any, _: str, name: str) -> Codec:
     return Codec(hint, name)
+
+
+def arguments_patch(earlier: Any, arguments: dict[str, Any], secrets: list[str]) -> Patch:
+    """The journal's form of `arguments`, without secrets.
+
+    Large ones are stored as a patch of the `earlier` call's, or a growing prompt would cost its square.
+    """
+    patch = whole(arguments)
+    if earlier is not None and _room_left(arguments, _SMALL_ARGUMENTS) < 0:
+        patch = list(diff(earlier, arguments, []))
+    for change in patch:
+        path = change["path"]
+        change["path"] = masked(path, secrets, only_known=True)
+        if "value" in change:
+            is_secret = any(names_a_secret(str(part)) for part in path)
+            change["value"] = masked(change["value"], secrets, is_secret=is_secret)
+    return patch
+
+
+def _room_left(value: Any, room: int) -> int:
+    """Roughly the characters of `room` that JSON leaves free, looking no further once there are none."""
+    for item in value.values() if type(value) is dict else value:
+        if type(item) is list or type(item) is dict:
+            room = _room_left(item, room - 1)
+        else:
+            room -= 11 + (len(item) if type(item) is str else 0)
+        if room < 0:
+            break
+    return room

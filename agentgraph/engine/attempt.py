@@ -1,61 +1,82 @@
-"""One try of one node: the bookkeeping behind its `ctx`."""
-
-from __future__ import annotations
+"""One try of one node: its keys, its tasks and its branches."""
 
 import asyncio
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, NoReturn, TypeVar
 
 from agentgraph.engine.forms import digest_of
-from agentgraph.engine.nesting import restore, running_node
-from agentgraph.engine.signals import Halt, Pause, Signal, Stop
-from agentgraph.engine.trail import Trail, label_of
+from agentgraph.engine.nesting import Place, inside, restore
+from agentgraph.engine.session import Session
+from agentgraph.engine.signals import Halt, Pause, Stop
 from agentgraph.errors import GraphError, StateError
+from agentgraph.executors.base import Signal
 from agentgraph.journal.events import Aside, Stored
+from agentgraph.journal.rules import label_of, recorded_calls
 from agentgraph.journal.steps import Scope, Step
 
-if TYPE_CHECKING:
-    from agentgraph.engine.loop import Execution
-
 T = TypeVar("T")
+Task = asyncio.Task[Any] | None
+# The index of each branch of `ctx.gather` that the present code is in, from the node down.
+_branch: ContextVar[tuple[int, ...]] = ContextVar("branch", default=())
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.25, 10.0
 
 
 class Attempt:
-    """Makes sure that a node can neither swallow a signal nor leave work running behind it."""
+    """Makes sure that a node can neither swallow a signal nor leave work running behind it.
 
-    def __init__(self, execution: Execution, scope: Scope, step: Step, deps: Any) -> None:
-        self.execution = execution
+    An attempt that `held` a branch back was a rehearsal, and the one that follows is given it.
+    """
+
+    def __init__(
+        self, session: Session, scope: Scope, step: Step, deps: Any, rehearsal: "Attempt | None"
+    ) -> None:
+        self.session = session
         self.scope = scope
         self.step = step
         self.deps = deps
         self.waiting: list[str] = []
-        self.gathers = 0
-        self.closed = False
-        self._trail = Trail(step.activity)
-        self._task = asyncio.current_task()
+        self.held = False
+        self.ahead = (
+            recorded_calls(step.activity) if len(session.record.events) > step.events else {}
+        )
+        self._rehearsed = rehearsal is not None
+        self._emitted: Counter[tuple[int, ...]] | None = Counter() if self.ahead else None
+        if rehearsal:
+            self.ahead = {
+                label: own for label, own in self.ahead.items() if label in rehearsal.ahead
+            }
+            self._emitted = rehearsal._emitted
+        self._caught_up: asyncio.Event | None = None
+        self._closed = False
+        self._own_tasks: set[Task] = {asyncio.current_task()}
+        self._workers: Counter[Task] = Counter()  # the branches of gathers that each is in
+        self._callers: dict[Task, Task] = {}  # of each sheltered task
+        self._paused_tasks: set[Task] = set()
         self._callers_error = sys.exception()
-        self._keys: set[tuple[str, str]] = set()
+        self._keys: set[str] = set()
         self._unstarted: dict[str, Coroutine[Any, Any, Any]] = {}
-        self._running: dict[asyncio.Future[None], asyncio.Task[Any] | None] = {}
-        self._paused_tasks: set[asyncio.Task[Any] | None] = set()
-        self._raised: list[tuple[str, Exception]] = []
+        self._running: dict[asyncio.Future[Any], Task] = {}
+        self._raised: list[tuple[str, Exception, Task]] = []
         self._unhandled: set[str] = set()
 
     def add(self, event: Stored) -> None:
         """Add an event to this graph's part of the journal."""
         event.scope = self.scope.number
-        self.execution.writer.add(event)
+        self.session.add(event)
 
     def identify(self, *parts: Any) -> str:
         """A name for something in this visit that is the same whenever the visit runs again."""
         place = [list(call) for call in self.scope.address]
-        return digest_of(self.execution.writer.run_id, place, self.step.index, *parts)
+        return digest_of(self.session.run_id, place, self.step.index, *parts)
 
     def misuse(self, problem: str) -> NoReturn:
         """End the run over a mistake in the node's code."""
-        self.execution.halt(Halt(GraphError(f"{self.step.node} {problem}")))
+        self.session.halt(Halt(GraphError(f"{self.step.node} {problem}")))
 
     def guarded(self, prepare: Callable[[], T]) -> T:
         """Run the engine's own checks, whose errors are mistakes that no handler should hide."""
@@ -64,116 +85,41 @@ class Attempt:
         except (GraphError, StateError) as error:
             raise Halt(error) from None
 
-    def begin(
-        self, kind: str, key: str, work: Callable[[], Awaitable[T]]
-    ) -> Coroutine[Any, Any, T]:
-        """Reserve `key`, and give the coroutine that does `work` under it."""
-        if not isinstance(key, str) or not key:
-            self.misuse(
-                f"calls ctx.{kind} with the key {key!r}. Give a name as the first argument."
-            )
-        if (kind, key) in self._keys:
-            self.misuse(
-                f"uses the key {key!r} twice in one visit. Give each ctx.{kind} its own, "
-                f'such as f"{key}:{{i}}".'
-            )
-        self._keys.add((kind, key))
-        label = label_of(kind, key)
-        self._trail.reach(label)
-        self._unstarted[label] = coroutine = self._scope(label, key, work)
-        return coroutine
-
-    async def _scope(self, label: str, key: str, work: Callable[[], Awaitable[T]]) -> T:
-        self._unstarted.pop(label, None)
-        if self.closed:
-            raise asyncio.CancelledError(f"{label} began after {self.step.node} had ended")
-        self.execution.check()
-        task = asyncio.current_task()
-        if task in self._paused_tasks:
-            raise Pause(self.waiting)
-        self._unhandled.clear()
-        done = asyncio.get_running_loop().create_future()
-        self._running[done] = task
-        token = running_node.set(None)
-        try:
-            return await work()
-        except Pause as pause:
-            self.pause(pause.waiting)
-        except (Halt, Stop) as signal:
-            self.execution.halt(signal)
-        except Exception as error:
-            self._raised.append((key, error))
-            self._unhandled.add(key)
-            raise
-        finally:
-            restore(token)
-            del self._running[done]
-            done.set_result(None)
-
-    def aside(self) -> Aside:
-        """Why the call now being made might come at another point, or not at all, the next time."""
-        if sys.exception() is not self._callers_error:
-            return "error"
-        return "branch" if self._is_in_branch() else None
-
-    def _is_in_branch(self) -> bool:
-        return bool(self.gathers) or asyncio.current_task() is not self._task
-
-    def passed_over(self, key: str | None = None, answers_only: bool = False) -> str | None:
-        """What the node did earlier in this visit, and should have come to before anything new.
-
-        Branches that run side by side have no such order.
-        """
-        return None if self._is_in_branch() else self._trail.passed_over(key, answers_only)
-
-    def pause(self, waiting: list[str]) -> NoReturn:
-        """Stop the present branch of the node until these questions are answered."""
-        if waiting is not self.waiting:
-            self.waiting += waiting
-        self._paused_tasks.add(asyncio.current_task())
-        raise Pause(self.waiting)
-
-    def enter_branch(self) -> None:
-        """Let this task go on with the next branch of a gather, though the last one paused."""
-        self._paused_tasks.discard(asyncio.current_task())
-
-    def is_paused_here(self) -> bool:
-        """Whether this task already met an open question."""
-        return asyncio.current_task() in self._paused_tasks
-
     async def run(self, body: Awaitable[T]) -> T:
         """Await the node. Whatever it does, it ends with nothing of its own still running."""
-        token = running_node.set(self)
+        token = _branch.set(())
         try:
             try:
                 result = await body
             except BaseExceptionGroup as group:
-                _, errors = group.split(Signal)
-                if errors is None:
-                    self.execution.check()
-                    raise Pause(self.waiting) from None
-                raise (group if isinstance(group, Exception) else errors) from None
+                raise self._unwrapped(group) from None
             finally:
-                restore(token)
+                restore(_branch, token)
         except (Exception, Signal):
             await self._close()
-            self.execution.check()
+            self.session.check()
             raise
         except BaseException:
             await self._close(cancel=True)
             raise
         forgotten = await self._close()
-        self.execution.check()
-        if self.waiting:
+        self.session.check()
+        if self.waiting or self.held:
             raise Pause(self.waiting)
         if forgotten:
             self.misuse(f"never awaited {forgotten[0]}. Put `await` before it.")
-        if unread := self._trail.unread_answer(self.step.node):
-            raise Halt(unread)
         return result
 
+    def _unwrapped(self, group: BaseExceptionGroup[Any]) -> BaseException:
+        """What a TaskGroup raised, without signals. The attempt and the session remember those."""
+        if isinstance(group, Exception):
+            return group
+        return group.split(Signal)[1] or Pause(self.waiting)
+
     async def _close(self, cancel: bool = False) -> list[str]:
-        self.closed = True
+        self._closed = True
+        if self._caught_up:
+            self._caught_up.set()
         try:
             if self._running and not cancel:
                 await asyncio.wait(list(self._running))
@@ -192,10 +138,191 @@ class Attempt:
                 self._unstarted[label].close()
         return forgotten
 
-    def blame(self, error: Exception, others: list[BaseException]) -> None:
-        """Count the errors of a gather's other branches as causes of the one that it raises."""
-        causes = {id(cause) for other in others for cause in _causes(other, set())}
-        self._raised += [(key, error) for key, raised in self._raised if id(raised) in causes]
+    def begin(
+        self, kind: str, key: str, work: Callable[[Aside], Awaitable[T]]
+    ) -> Coroutine[Any, Any, T]:
+        """Reserve `key`, and give the coroutine that does `work` under it."""
+        if not isinstance(key, str) or not key:
+            self.misuse(
+                f"calls ctx.{kind} with the key {key!r}. Give a name as the first argument."
+            )
+        if (label := label_of(kind, key)) in self._keys:
+            self.misuse(
+                f"uses the key {key!r} twice in one visit. Give each ctx.{kind} its own, "
+                f'such as f"{key}:{{i}}".'
+            )
+        self._keys.add(label)
+        self.ahead.pop(label, None)
+        if self._caught_up and not self.ahead:
+            self._caught_up.set()
+        is_handling = sys.exception() is not self._callers_error
+        self._unstarted[label] = coroutine = self._start(label, key, work, is_handling)
+        return coroutine
+
+    async def _start(
+        self, label: str, key: str, work: Callable[[Aside], Awaitable[T]], is_handling: bool
+    ) -> T:
+        self._unstarted.pop(label, None)
+        task = asyncio.current_task()
+        if task in self._paused_tasks:
+            raise Pause(self.waiting)
+        if self._closed:
+            raise asyncio.CancelledError(f"{label} began after {self.step.node} had ended")
+        self.session.check()
+        self._unhandled.clear()
+        is_own = task in self._own_tasks
+        aside: Aside = "task" if not is_own else "branch" if _branch.get() else None
+        tracked = self._track(key, work, "error" if is_handling else aside, task)
+        if is_own:
+            self._running[done := asyncio.get_running_loop().create_future()] = task
+            try:
+                return await tracked
+            finally:
+                del self._running[done]
+                done.set_result(None)
+        # A TaskGroup cancels the rest when one task pauses or fails, which would leave them in doubt.
+        sheltered = asyncio.ensure_future(tracked)
+        self._running[sheltered], self._callers[sheltered] = sheltered, task
+        sheltered.add_done_callback(self._running.pop)
+        try:
+            return await asyncio.shield(sheltered)
+        except asyncio.CancelledError:
+            sheltered.add_done_callback(lambda done: done.cancelled() or done.exception())
+            if not self._is_unwinding():
+                sheltered.cancel()
+                await asyncio.wait([sheltered])
+            raise
+
+    async def _track(
+        self, key: str, work: Callable[[Aside], Awaitable[T]], aside: Aside, caller: Task
+    ) -> T:
+        token = inside.set(place := Place(self.step.node, self.session.halt, is_journaled=True))
+        try:
+            return await work(aside)
+        except Pause as pause:
+            self._pause(pause.waiting, caller)
+        except (Halt, Stop) as signal:
+            self.session.halt(signal)
+        except Exception as error:
+            self._raised.append((key, error, caller))
+            self._unhandled.add(key)
+            raise
+        finally:
+            place.is_running = False
+            restore(inside, token)
+
+    def _is_unwinding(self) -> bool:
+        """Whether a pause, or the error of some call, is on its way out of the node."""
+        return bool(self._paused_tasks) or any(
+            task is not None
+            and (
+                task.done() and not task.cancelled() and task.exception() is not None
+                if task not in self._own_tasks
+                else key in self._unhandled
+            )
+            for key, _, task in self._raised
+        )
+
+    def _pause(self, waiting: list[str], task: Task) -> NoReturn:
+        if waiting is not self.waiting:
+            self.waiting += waiting
+        self._paused_tasks.add(task)
+        raise Pause(self.waiting)
+
+    async def catch_up(self) -> None:
+        """Hold new work back while other branches may yet come to the calls that are `ahead`.
+
+        A branch of `ctx.gather` gives way, and the node runs once more.
+        """
+        if self._rehearsed:
+            return
+        caller = self._callers.get(asyncio.current_task())
+        if not self._workers[caller]:  # or else its gather does the waiting
+            await self._wait_for_tasks(caller is not None)
+        if self.ahead and (self._closed or _branch.get()):
+            self.held = True
+            raise Pause([])
+
+    async def _wait_for_tasks(self, is_in_one: bool) -> None:
+        """Nobody can tell when tasks are stuck, so they get twice the time that the visit has taken."""
+        marks = self.step.activity.marks()
+        if (
+            self.ahead
+            and not self._closed
+            and (is_in_one or any(m.aside == "task" for *_, m in marks))
+        ):
+            self._caught_up = self._caught_up or asyncio.Event()
+            taken = self.session.hooks.now() - self.step.started
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(_LEAST_PATIENCE + 2 * taken, _MOST_PATIENCE)):
+                    await self._caught_up.wait()
+
+    def is_echo(self) -> bool:
+        """Whether the rehearsal already emitted what the node's own code emits now."""
+        if self._emitted is None or ((place := inside.get()) and place.is_journaled):
+            return False
+        self._emitted[_branch.get()] += -1 if self._rehearsed else 1
+        return self._rehearsed and self._emitted[_branch.get()] >= 0
+
+    async def gather(self, branches: Sequence[Awaitable[Any]], limit: int | None) -> list[Any]:
+        """The results in order.
+
+        A branch that pauses stops no other. After one fails, those under way finish and no more begin.
+        """
+        results: list[Any] = [None] * len(branches)
+        errors: dict[int, BaseException] = {}
+        queue = iter(self.session.hooks.branch_order(len(branches)))
+        caller, above, paused = asyncio.current_task(), _branch.get(), False
+
+        async def work(drain: bool) -> None:
+            nonlocal paused
+            task = asyncio.current_task()
+            if caller in self._own_tasks:
+                self._own_tasks.add(task)
+            for index in queue:
+                token = _branch.set((*above, index))
+                self._workers[task] += 1
+                try:
+                    try:
+                        results[index] = await branches[index]
+                    except BaseExceptionGroup as group:
+                        raise self._unwrapped(group) from None
+                except Pause:
+                    paused = True
+                except (Exception, Signal) as error:
+                    errors[index] = error
+                finally:
+                    restore(_branch, token)
+                    self._workers[task] -= 1
+                    self._paused_tasks.discard(task)
+                if errors or not drain:
+                    return
+
+        try:
+            if caller in self._paused_tasks:
+                raise Pause(self.waiting)
+            workers = min(limit or len(branches), len(branches))
+            if workers == 1:
+                await work(drain=True)
+            elif workers:
+                async with asyncio.TaskGroup() as group:
+                    for _ in range(workers):
+                        group.create_task(work(drain=workers < len(branches)))
+        finally:
+            for index in queue:
+                if isinstance(unbegun := branches[index], Coroutine):
+                    unbegun.close()
+        self.session.check()
+        if errors:
+            first, *others = (errors[index] for index in sorted(errors))
+            if isinstance(first, Exception):  # the errors of the other branches count as its causes
+                self._raised += [(key, first, caller) for key in self._behind(others)]
+            raise first
+        if paused:
+            if self.held and caller not in self._own_tasks and not self._workers[caller]:
+                await self._wait_for_tasks(is_in_one=True)
+            self._pause([], caller)
+        return results
 
     def culprits(self, error: BaseException) -> list[str]:
         """The keys that may run again after `error`: its causes, and failures that nothing followed.
@@ -203,18 +330,14 @@ class Attempt:
         One whose error the node handled by doing something else stays failed. Otherwise a payment
         that failed over to a second bank could go through at both.
         """
-        causes = {id(cause) for cause in _causes(error, set())}
-        return [
-            key for key, raised in self._raised if id(raised) in causes or key in self._unhandled
-        ]
+        return sorted({*self._behind([error]), *self._unhandled})
 
-
-def _causes(error: BaseException | None, seen: set[int]) -> list[BaseException]:
-    if error is None or id(error) in seen:
-        return []
-    seen.add(id(error))
-    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    return [
-        error,
-        *(cause for link in (error.__cause__, *members) for cause in _causes(link, seen)),
-    ]
+    def _behind(self, errors: list[BaseException]) -> list[str]:
+        """The keys of the calls that raised these errors, or their causes."""
+        pending, seen = list(errors), set()
+        for error in pending:
+            if id(error) not in seen:
+                seen.add(id(error))
+                pending += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+                pending += [] if error.__cause__ is None else [error.__cause__]
+        return [key for key, raised, _ in self._raised if id(raised) in seen]

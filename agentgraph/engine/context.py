@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Protocol, overload
 
 from typing_extensions import TypeVar
 
-from agentgraph.engine.arguments import intent_of
+from agentgraph.engine.arguments import call_of
 from agentgraph.engine.attempt import Attempt
-from agentgraph.engine.children import call_child
-from agentgraph.engine.effects import EffectCall
-from agentgraph.engine.gathering import gather
-from agentgraph.engine.nesting import restore, running_node
+from agentgraph.engine.effects import run_effect
 from agentgraph.engine.waits import Responder, ask
 from agentgraph.graph.plan import Plan
-from agentgraph.graph.policies import policy_problem
-from agentgraph.journal.events import Progress
+from agentgraph.journal.events import Aside, Progress
+from agentgraph.journal.steps import Effect
 from agentgraph.journal.usage import Usage
 from agentgraph.state.base import S
+from agentgraph.support.retrying import policy_problem
 from agentgraph.support.secrets import redact
 
 if TYPE_CHECKING:
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 D_co = TypeVar("D_co", covariant=True, default=None)
 S_co = TypeVar("S_co", covariant=True)
+ChildRunner = Callable[[Attempt, str, Plan, Any, Any, Aside], Awaitable[Any]]
 
 
 class Child(Protocol[S_co]):
@@ -46,10 +46,14 @@ class Context(Generic[D_co]):
     Each effect, question and child has a `key` that is unique within one visit to the node.
     """
 
-    __slots__ = ("_attempt", "_error")
+    __slots__ = ("_attempt", "_error", "_plan", "_run_child")
 
-    def __init__(self, attempt: Attempt, error: Exception | None) -> None:
+    def __init__(
+        self, attempt: Attempt, plan: Plan, error: Exception | None, run_child: ChildRunner
+    ) -> None:
         self._attempt = attempt
+        self._plan = plan
+        self._run_child = run_child
         self._error = error
 
     @property
@@ -65,17 +69,17 @@ class Context(Generic[D_co]):
     @property
     def run_id(self) -> str:
         """The id of the run."""
-        return self._attempt.execution.writer.run_id
+        return self._attempt.session.run_id
 
     @property
     def usage(self) -> Usage:
         """The tokens that the whole run has used so far."""
-        return self._attempt.execution.writer.record.usage
+        return self._attempt.session.record.usage
 
     @property
     def durable(self) -> bool:
         """Whether the run's store outlives this process."""
-        return self._attempt.execution.writer.backend.durable
+        return self._attempt.session.backend.durable
 
     @overload
     def effect(
@@ -112,8 +116,8 @@ class Context(Generic[D_co]):
         """Call `fn(*args, **kwargs)`, sync or async, and journal its result.
 
         When the node runs again the result comes from the journal, decoded by `fn`'s return
-        annotation. If the call was interrupted, an `idempotent` one runs again; any other pauses
-        the run to ask what to do.
+        annotation. If the call was interrupted or timed out, an `idempotent` one may run again; any
+        other runs again only if a person says so.
         """
         attempt = self._attempt
         if callable(key):
@@ -125,13 +129,10 @@ class Context(Generic[D_co]):
         if problem := policy_problem(retry):
             attempt.misuse(f"has an effect, {key!r}, that {problem}")
 
-        async def work() -> Any:
-            intent = attempt.guarded(
-                lambda: intent_of(key, fn, args, kwargs, idempotent, attempt.deps)
-            )
-            return await EffectCall(
-                attempt, intent, lambda: self.invoke(fn, *args, **kwargs), retry
-            ).result()
+        def work(aside: Aside) -> Awaitable[Any]:
+            call = attempt.guarded(lambda: call_of(key, fn, args, kwargs, idempotent, attempt.deps))
+            invoke = partial(attempt.session.invoke, fn, *args, **kwargs)
+            return run_effect(attempt, call, invoke, retry, aside)
 
         return attempt.begin("effect", key, work)
 
@@ -171,7 +172,7 @@ class Context(Generic[D_co]):
         """
         attempt = self._attempt
         return attempt.begin(
-            "ask", key, lambda: ask(attempt, key, prompt, answer, about, responder)
+            "ask", key, partial(ask, attempt, self._plan, key, prompt, answer, about, responder)
         )
 
     def call(
@@ -188,11 +189,16 @@ class Context(Generic[D_co]):
                 "or for an agent, agent.call(ctx, key, query)."
             )
 
-        async def work() -> Any:
+        async def work(aside: Aside) -> Any:
             child_deps = attempt.guarded(lambda: graph.deps_for(deps, attempt.deps))
-            return await call_child(attempt, key, graph.plan, state, child_deps)
+            return await self._run_child(attempt, key, graph.plan, state, child_deps, aside)
 
         return attempt.begin("call", key, work)
+
+    def effects_of(self, key: str) -> list[Effect]:
+        """The irreversible effects that the child `key` has had, or may have, even if it failed."""
+        children = self._attempt.step.activity.children.get(key, ())
+        return [effect for child in children for effect in child.binding_effects()]
 
     def gather(
         self, *awaitables: Awaitable[T], limit: int | None = None
@@ -208,25 +214,23 @@ class Context(Generic[D_co]):
                 self._attempt.misuse(
                     f"gives ctx.gather a {type(branch).__name__}. Write ctx.gather(*branches)."
                 )
-        return gather(self._attempt, awaitables, limit)
+        return self._attempt.gather(awaitables, limit)
 
     def emit(self, data: Any) -> None:
         """Send `data` to the run's stream and listener as a `Progress` event. It is not stored."""
         attempt = self._attempt
-        writer = attempt.execution.writer
-        if writer.executor.listeners:
-            event = Progress(
-                run_id=writer.run_id,
-                seq=len(writer.record.events),
-                scope=attempt.scope.number,
-                node=attempt.step.node,
-                data=data,
+        session = attempt.session
+        if session.executor.listeners and not attempt.is_echo():
+            session.publish(
+                Progress(
+                    run_id=session.run_id,
+                    seq=len(session.record.events),
+                    at=session.hooks.now(),
+                    scope=attempt.scope.number,
+                    node=attempt.step.node,
+                    data=data,
+                )
             )
-            token = running_node.set(None)  # what a listener starts is not the node's doing
-            try:
-                writer.executor.publish(event)
-            finally:
-                restore(token)
 
     def idempotency_key(self, key: str) -> str:
         """A value for an outside service to spot repeats by: the same whenever this visit runs again."""
@@ -234,8 +238,8 @@ class Context(Generic[D_co]):
 
     def redact(self, text: str) -> str:
         """`text` without the keys that this process knows, for putting outside text into state."""
-        return redact(text, self._attempt.execution.secrets)
+        return redact(text, self._attempt.session.secrets)
 
     async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a sync or async function without blocking other runs. Nothing is journaled."""
-        return await self._attempt.execution.invoke(fn, *args, **kwargs)
+        return await self._attempt.session.invoke(fn, *args, **kwargs)

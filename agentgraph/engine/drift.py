@@ -1,6 +1,6 @@
 """Whether a stored run can go on under today's code, and what it takes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from agentgraph.engine.forms import form_of
@@ -11,6 +11,7 @@ from agentgraph.graph.shape import GuardShape, Shape
 from agentgraph.journal.events import CodeChanged
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Scope, Step
+from agentgraph.state.details import Details, with_details
 from agentgraph.state.patch import diff
 from agentgraph.state.schema import incompatibilities
 from agentgraph.state.values import clone
@@ -25,7 +26,12 @@ def catch_up(plan: Plan, scope: Scope, run_id: str, deps: Any) -> tuple[Any, Cod
     method `drift_from(state)` can name changes of their own, such as a missing tool.
     """
     old, new = scope.shape, plan.shape
-    state, document, renamed = carry_over(plan, old, scope.state, run_id)
+    if scope.current and old.name != new.name and not _is_renamed(plan, old):
+        raise DriftError(
+            f"Run {run_id} cannot go on under this code: it belongs to {old.name}, and this is "
+            f"{new.name}. If that was renamed, add Migration(renamed_from={old.name!r})."
+        )
+    state, document, renamed = carry_over(plan, old, scope.state, run_id, scope.details)
     node = (renamed.get(scope.current.node) or scope.current.node) if scope.current else None
     if node and old != new:
         if node not in plan.nodes:
@@ -68,7 +74,7 @@ def _drift(run_id: str, *problems: str) -> DriftError:
 
 
 def carry_over(
-    plan: Plan, old: Shape, stored: dict[str, Any], run_id: str
+    plan: Plan, old: Shape, stored: dict[str, Any], run_id: str, details: Details | None = None
 ) -> tuple[Any, Any, Renamed]:
     """A state that was stored under `old`, as today's model and its JSON, and the renamed nodes.
 
@@ -113,7 +119,8 @@ def carry_over(
     ]
     if dropped:
         raise _drift(run_id, *dropped)
-    return state, document, renamed
+    kept = {k: v for k, v in (details or {}).items() if stored.get(k[1:]) == document.get(k[1:])}
+    return with_details(state, kept), document, renamed
 
 
 def name_today(scope: Scope, step: Step, renamed: Renamed) -> str:
@@ -137,3 +144,39 @@ def _holds_pass(scope: Scope, guard: GuardShape, renamed: Renamed) -> bool:
         if name == guard.protects:
             break
     return False
+
+
+def _is_renamed(plan: Plan, old: Shape) -> bool:
+    """Whether a migration takes runs of that name to this graph."""
+    # A graph with no name of its own goes by its state's, so a change of state covers the name.
+    is_unnamed = plan.shape.name == plan.drafts.cls.__name__
+    return any(
+        migration.renamed_from == old.name or (is_unnamed and migration.state)
+        for migration in plan.migrations[old.version :]
+    )
+
+
+def earlier_child(
+    same_key: Sequence[Scope], plan: Plan, given: Any, state: Any, run_id: str
+) -> Scope | None:
+    """The child among these that was given this state."""
+    for child in reversed(same_key):
+        recorded = child.prologues[0][0]["value"]
+        shape = child.first_shape or child.shape
+        then, _, _ = carry_over(plan, shape, recorded, run_id, child.details_before(0))
+        chosen = _chosen(given) & recorded.keys()
+        if all(getattr(then, name) == getattr(state, name) for name in chosen):
+            return child
+    return None
+
+
+def _chosen(given: Any) -> set[str]:
+    """The fields that the caller set or edited. A random default leaves it the same call."""
+    if isinstance(given, dict):
+        return set(given)
+    return given.model_fields_set | {  # type: ignore[no-any-return]
+        name
+        for name, field in type(given).model_fields.items()
+        if clone(value := getattr(given, name)) is not value
+        and value != field.get_default(call_default_factory=True, validated_data=vars(given))
+    }

@@ -11,10 +11,10 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from agentgraph.errors import StateError
-from agentgraph.graph.nodes import name_of
 from agentgraph.state.codec import MAX_DEPTH
 from agentgraph.state.memo import Memo
 from agentgraph.state.values import is_immutable
+from agentgraph.support.functions import name_of
 from agentgraph.support.secrets import MASK, redact
 
 Form = tuple[Any, Any]

@@ -1,40 +1,36 @@
-"""The outside of a run, as the engine meets it. Replay and the testing kit put in their own."""
+"""All that a run takes from outside itself. Replay, tests and workers put in their own."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope, Step
-from agentgraph.state.codec import Codec
 
-
-@dataclass(frozen=True, slots=True)
-class Intent:
-    """An effect that a node wants. `arguments` is JSON by parameter name; `result` stores its value."""
-
-    key: str
-    name: str
-    digest: str
-    arguments: dict[str, Any]
-    idempotent: bool
-    result: Codec
-
-
-class Unanswered:
-    """The type of `UNANSWERED`."""
-
-
-UNANSWERED = Unanswered()
+UNANSWERED: Any = object()
 
 
 class Hooks:
-    """The real hooks: effects run, waits take time, and answers come from people."""
+    """As they are here, effects run, waits take time, and answers come from people."""
 
-    sleeps = True
     asks_responders = True
+    now: Callable[[], float] = staticmethod(time.time)
 
-    def stand_in(self, scope: Scope, intent: Intent) -> Callable[[], Any] | None:
-        """What to call in the place of an effect's own function, if anything."""
+    async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
+        """Let time pass, which `wait` does for real."""
+        await wait(seconds)
+
+    def new_id(self) -> str:
+        """The id of a new run. Those of its questions are made from it."""
+        return os.urandom(8).hex()
+
+    def branch_order(self, branches: int) -> Iterable[int]:
+        """The order in which the branches of a `ctx.gather` begin."""
+        return range(branches)
+
+    def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any] | None:
+        """What to call in the place of an effect's function. By waiting, it lets other branches by."""
         return None
 
     def answer(self, scope: Scope, question: Question) -> Any:

@@ -1,136 +1,254 @@
-"""The step loop."""
+"""The step loop: visits to nodes, their retries, and the children that they call."""
 
-import inspect
-from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any, NoReturn
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
-from agentgraph.engine.hooks import Hooks
-from agentgraph.engine.nesting import running_node
-from agentgraph.engine.session import Writer
-from agentgraph.engine.signals import Halt, Pause, Signal, Stop, Suspend
-from agentgraph.engine.visit import Visit
-from agentgraph.errors import StepLimitError
-from agentgraph.graph.nodes import is_async
-from agentgraph.graph.plan import Plan
-from agentgraph.graph.shape import Shape
-from agentgraph.journal.events import RunStopped, StepFinished
+from agentgraph.engine.attempt import Attempt
+from agentgraph.engine.context import Context
+from agentgraph.engine.drift import catch_up, earlier_child
+from agentgraph.engine.nesting import Place, inside, restore
+from agentgraph.engine.session import Session
+from agentgraph.engine.signals import Halt, Pause, Stop, Suspend
+from agentgraph.engine.waits import verdict_on
+from agentgraph.errors import DriftError, GraphError, StepLimitError
+from agentgraph.graph.hints import plain
+from agentgraph.graph.plan import Node, Plan
+from agentgraph.graph.shape import Edge
+from agentgraph.journal.events import Aside, AttemptFailed, ChildStarted, RunStopped, StepFinished
 from agentgraph.journal.failure import Failure
-from agentgraph.journal.steps import Scope
+from agentgraph.journal.rules import Ahead, Call, recorded_calls
+from agentgraph.journal.steps import Scope, Step
+from agentgraph.state.patch import Patch, whole
 from agentgraph.stores.base import UnreachableError
-from agentgraph.support.secrets import known_secrets, secrets_in_environment
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import shorten
 
+T = TypeVar("T")
+MAX_NESTING = 20
 # Called with every finished step in this process. Edge coverage listens here.
 step_observers: list[Callable[[Plan, StepFinished], None]] = []
 
 
-class Execution:
-    """One owner's turn with a run: from its start or resumption until it stops."""
-
-    def __init__(self, writer: Writer, hooks: Hooks) -> None:
-        self.writer = writer
-        self.hooks = hooks
-        self.starter = running_node.get()
-        self.shapes: dict[int, tuple[int, Shape]] = {}
-        self.latest_arguments: dict[str, dict[str, Any]] = {}
-        self._halted: Signal | None = None
-
-    async def run(self, plan: Plan, state: Any, deps: Any) -> None:
-        """Advance the run until it stops, and journal how. Raises the error of one that fails."""
-        error: Exception | None = None
-        stopped: RunStopped | None
+async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
+    """Advance the run until it stops, and journal how. Raises the error of one that fails."""
+    error: Exception | None = None
+    stopped: RunStopped | None
+    try:
         try:
-            try:
-                await self.writer.flush()
-                await self.advance(plan, self.writer.record.top, state, deps)
-                stopped = RunStopped(status="done")
-            except Pause as pause:
-                stopped = RunStopped(status="paused", waiting=list(dict.fromkeys(pause.waiting)))
-            except Suspend:
+            await session.flush()
+            await _advance(session, plan, session.record.top, state, deps)
+            stopped = RunStopped(status="done")
+        except Pause as pause:
+            stopped = RunStopped(status="paused", waiting=list(dict.fromkeys(pause.waiting)))
+        except Suspend:
+            stopped = None
+        except Stop:
+            stopped = RunStopped(status="cancelled")
+        except (Halt, Exception) as raised:
+            error = raised.error if isinstance(raised, Halt) else raised
+            stopped = RunStopped(status="failed", error=Failure.of(error))
+            if isinstance(raised, Halt) and raised.waiting:
+                stopped = RunStopped(status="paused", waiting=raised.waiting)
+            elif isinstance(raised, Halt) and isinstance(error, UnreachableError):
                 stopped = None
-            except Stop:
-                stopped = RunStopped(status="cancelled")
-            except (Halt, Exception) as raised:
-                error = raised.error if isinstance(raised, Halt) else raised
-                stopped = RunStopped(status="failed", error=Failure.of(error))
-                if isinstance(raised, Halt) and raised.waiting:
-                    stopped = RunStopped(status="paused", waiting=raised.waiting)
-                elif isinstance(raised, Halt) and isinstance(error, UnreachableError):
-                    stopped = None
-            if stopped:
-                self.writer.add(stopped)
-            try:
-                await self.writer.flush(sync=True)
-            except Halt as halt:
-                error = halt.error if error is None else error
-        except BaseException as interruption:
-            await self.writer.abandon(interruption)
-            raise
-        if error is not None:
-            raise error
+        if stopped:
+            session.add(stopped)
+        try:
+            await session.flush(sync=True)
+        except Halt as halt:
+            error = halt.error if error is None else error
+    except BaseException as interruption:
+        await session.abandon(interruption)
+        raise
+    if error is not None:
+        raise error
 
-    async def advance(self, plan: Plan, scope: Scope, state: Any, deps: Any) -> None:
-        """Take steps until `scope` reaches END."""
-        writer, hooks = self.writer, self.hooks
-        error = scope.arrived_by.rebuild() if scope.arrived_by else None
+
+async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> None:
+    """Take steps until `scope` reaches END."""
+    hooks, record, drafts = session.hooks, session.record, plan.drafts
+    error = scope.arrived_by.rebuild() if scope.arrived_by else None
+    place, has_details = Place("", session.halt), bool(drafts.detailed)
+    # The visit under way, which the functions below share.
+    step: Step | None
+    node: Node
+    attempt: Attempt | None
+    patch: Patch = []
+
+    async def with_context(rehearsal: Attempt | None = None) -> tuple[Any, Any]:
+        """The label that the node returns, and the draft that it edited."""
+        nonlocal attempt
+        assert step is not None
+        attempt, draft = Attempt(session, scope, step, deps, rehearsal), drafts.draft(before)
+        try:
+            context = Context(attempt, plan, error, _call_child)
+            return await attempt.run(node.options.fn(draft, context)), draft
+        except Pause:
+            # A pause may have cut the rehearsal short, and then it shows nothing.
+            if rehearsal or not attempt.held or (attempt.waiting and attempt.ahead):
+                raise
+        return await with_context(attempt)
+
+    async def one_try() -> Any:
+        """Run the node on a fresh draft, and commit that."""
+        nonlocal state, patch
+        state, patch = before, []
+        if node.takes_context:
+            label, draft = await _within_timeout(node, with_context())
+        else:
+            fn, draft = node.options.fn, drafts.draft(before)
+            work = fn(draft) if node.is_async else session.executor.call(partial(fn, draft))
+            label = await (work if node.options.timeout is None else _within_timeout(node, work))
+        state, patch = drafts.commit(before, scope.state, draft)
+        return label
+
+    def add_failure(error: Exception, retrying: bool) -> None:
+        culprits = attempt.culprits(error) if attempt else []
+        failure = Failure.of(error)
+        session.add(
+            AttemptFailed(scope=scope.number, error=failure, retrying=retrying, culprits=culprits)
+        )
+
+    async def retrying(error: Exception) -> None:
+        add_failure(error, retrying=True)
+        await session.flush()
+        session.check()
+
+    token = inside.set(place)
+    try:
         while step := scope.current:
-            self.check()
+            session.check()
             hooks.entering(scope, step)
-            if step.index >= writer.record.max_steps:
+            if step.index >= record.max_steps:
                 raise StepLimitError(
-                    f"Run {writer.run_id} reached max_steps={writer.record.max_steps} before "
+                    f"Run {session.run_id} reached max_steps={record.max_steps} before "
                     f"{step.node}. Look for a loop that never ends, or raise max_steps."
                 )
-            visit = Visit(self, plan, scope, step, state, deps, error)
-            edge, error = await visit.run()
-            state = visit.state
+            node, before, attempt, place.node = plan.nodes[step.node], state, None, step.node
+            if not node.takes_context and len(record.events) > step.events:
+                _refuse_unread_answer(step, recorded_calls(step.activity))  # it may have had a ctx
+            try:
+                if node.options.retry is None:
+                    label = await one_try()
+                else:
+                    spent = step.activity.spent
+                    label = await session.retry(node.options.retry, one_try, retrying, spent)
+                edge, error = _edge_for(node, label), None
+            except Exception as raised:
+                state, patch, error = before, [], raised
+                if not (way_out := node.edge_for_error(raised)):
+                    add_failure(raised, retrying=False)
+                    with suppress(AttributeError):  # a frozen exception
+                        raised.add_note(f"in node {step.node!r} of run {session.run_id}")
+                    raise
+                edge = way_out
+            if attempt:
+                _refuse_unread_answer(step, attempt.ahead, error)
             event = StepFinished(
                 scope=scope.number,
                 node=step.node,
                 edge=edge.label,
                 target=edge.target,
-                patch=visit.patch,
+                patch=patch,
                 error=None if error is None else Failure.of(error),
+                details=drafts.detail_changes(before, state, scope.details)
+                if has_details
+                else None,
             )
-            writer.add(event)
-            await writer.flush()
+            session.add(event)
+            await session.flush()
             hooks.left(scope, step)
             for observer in step_observers:
                 observer(plan, event)
-            await writer.executor.between_steps()
+            await session.executor.between_steps()
+    finally:
+        place.is_running = False
+        restore(inside, token)
 
-    def halt(self, signal: Signal) -> NoReturn:
-        """Raise `signal`, and again at every later check, in case the node swallows it."""
-        self._halted = self._halted or signal
-        raise self._halted
 
-    def check(self) -> None:
-        """Raise if the run must stop."""
-        if self._halted or self.writer.cancel_requested:
-            self.halt(Stop())
+def _within_timeout(node: Node, work: Awaitable[T]) -> Awaitable[T]:
+    if (seconds := node.options.timeout) is None:
+        return work
 
-    def still_waiting(self) -> list[str]:
-        """The questions that the run was paused on, and that have no answer yet."""
-        return [
-            id for id in self.writer.waited_for if not self.writer.record.questions[id].answered
-        ]
+    async def timed() -> T:
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                return await work
+        except TimeoutError as error:
+            if deadline.expired():
+                error.args = (f"{node.options.name} took longer than its timeout of {seconds} s",)
+            raise
 
-    @property
-    def secrets(self) -> list[str]:
-        """The keys to keep out of the journal. A model registers its own only as it is first used."""
-        return known_secrets(self._environment)
+    return timed()
 
-    @cached_property
-    def _environment(self) -> set[str]:
-        return secrets_in_environment()
 
-    async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a sync or async function, without blocking a shared loop."""
-        if is_async(fn):
-            return await fn(*args, **kwargs)
-        return await self.settle(await self.writer.executor.call(partial(fn, *args, **kwargs)))
+def _edge_for(node: Node, label: Any) -> Edge:
+    if label is not None and type(label) is not str:
+        label = plain(label)
+    if (label is None or isinstance(label, str)) and label in node.edges:
+        return node.edges[label]
+    if isinstance(label, Coroutine):
+        label.close()
+        problem = "a coroutine. Await it, in an `async def`."
+    else:
+        problem = (
+            f"{shorten(redact(repr(label)), 80)}, which has no edge. A node edits its state in place "
+            f"and returns one of its labels: {', '.join(map(repr, node.edges))}."
+        )
+    raise Halt(GraphError(f"{node.options.name} returned {problem}"))
 
-    @staticmethod
-    async def settle(value: Any) -> Any:
-        """`value`, awaited if it can be."""
-        return await value if inspect.isawaitable(value) else value
+
+def _refuse_unread_answer(step: Step, ahead: Ahead, error: Exception | None = None) -> None:
+    for label in filter(ahead.get, ahead):
+        how = "ends" if error is None else f"raises {Failure.of(error).name}"
+        raise Halt(
+            DriftError(
+                f"{step.node} now {how} without coming to {label}, so a person's answer would be "
+                "ignored. Undo the change in its code or deps and recover the run, or else cancel it."
+            )
+        )
+
+
+async def _call_child(
+    attempt: Attempt, key: str, plan: Plan, given: Any, deps: Any, aside: Aside
+) -> Any:
+    """The child's final state. A child that began earlier goes on from where it was."""
+    session, codec = attempt.session, plan.drafts.whole
+    if len(attempt.scope.address) >= MAX_NESTING:
+        attempt.misuse(
+            f"calls graphs more than {MAX_NESTING} deep. End the recursion sooner, or loop."
+        )
+    state, document = plan.drafts.adopt(given)
+    try:
+        same = attempt.step.activity.children.get(key, ())
+        if scope := earlier_child(same, plan, given, state, session.run_id):
+            state, change = catch_up(plan, scope, session.run_id, deps)
+            if change:
+                session.add(change)
+    except DriftError as error:
+        raise Halt(error) from None
+    call = Call("call", key, plan.shape.name, str(scope.number) if scope else "", document, codec)
+    verdict, found = await verdict_on(attempt, call, aside)
+    if verdict == "ask":
+        return found
+    if scope is None:
+        number = len(session.record.scopes)
+        first_use = session.shapes.setdefault(id(plan.shape), (number, plan.shape))[0]
+        shape = plan.shape if first_use == number else first_use
+        attempt.add(
+            ChildStarted(
+                key=key,
+                child=number,
+                shape=shape,
+                patch=whole(document),
+                aside=aside,
+                details=codec.details(state) or None,
+            )
+        )
+        scope = session.record.scopes[number]
+        await session.flush()
+    await _advance(session, plan, scope, state, deps)
+    return codec.decode(scope.state, scope.details)

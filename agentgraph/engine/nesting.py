@@ -1,34 +1,53 @@
-"""Runs that a node starts by itself, as `agent.run(...)`, and which its journal knows nothing of.
+"""Which run the present code is a part of, for what a node does without its `ctx`.
 
-A node with a `ctx` runs again from its top after every pause, and such a run would start again with
-it. So that run may do nothing irreversible. Inside an effect it is journaled, and free to.
+A run that a node starts by itself, as `agent.run(...)`, is not in that node's journal, and starts
+again whenever the node does. So it may do nothing irreversible. Inside an effect it is free to.
 """
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from contextvars import ContextVar, Token
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
 
-if TYPE_CHECKING:
-    from agentgraph.engine.attempt import Attempt
+from agentgraph.engine.signals import Halt
+from agentgraph.errors import GraphError
+from agentgraph.executors.base import Signal
 
-# The attempt whose own code is running, or None within the work that its `ctx` journals.
-running_node: ContextVar[Attempt | None] = ContextVar("running_node", default=None)
+T = TypeVar("T")
 
 
-def restore(token: Token[Attempt | None]) -> None:
-    """Undo a `running_node.set`."""
+@dataclass(slots=True)
+class Place:
+    """The code of a node, or of one of its calls of `ctx`, for as long as that `is_running`."""
+
+    node: str
+    halt: Callable[[Signal], NoReturn]
+    is_journaled: bool = False
+    is_running: bool = True
+    has_acted: bool = False
+
+    def refuse(self, problem: str) -> None:
+        """End the run, if it is still here, over a mistake in its code."""
+        if self.is_running:
+            self.halt(Halt(GraphError(f"{self.node} {problem}")))
+
+    def admit(self, effect: str) -> None:
+        """Let a run that was started here do something irreversible, or refuse."""
+        self.has_acted = True
+        if not self.is_journaled:
+            self.refuse(
+                f"starts a run of its own, which would call {effect} again each time the node runs. "
+                "Use agent.call(ctx, key, query) or ctx.call(key, graph, state), "
+                "or start that run inside a ctx.effect."
+            )
+
+
+inside: ContextVar[Place | None] = ContextVar("inside", default=None)
+
+
+def restore(variable: ContextVar[T], token: Token[T]) -> None:
+    """Undo a `variable.set`."""
     try:  # noqa: SIM105  (`suppress` would cost more than the rest, on every effect)
-        running_node.reset(token)
+        variable.reset(token)
     except ValueError:  # an abandoned coroutine, which the garbage collector closes from elsewhere
         pass
-
-
-def refuse_effect(starter: Attempt | None, name: str) -> None:
-    """End the run of `starter`, if that is still under way, before a run it started calls `name`."""
-    if starter and not starter.closed:
-        starter.misuse(
-            f"starts a run of its own, which would call {name} again each time the node runs. "
-            "Use agent.call(ctx, key, query) or ctx.call(key, graph, state), "
-            "or start that run inside a ctx.effect."
-        )

@@ -1,34 +1,53 @@
-"""A run's journal as its owner sees it: the record, and the way to the store."""
+"""One owner's turn with a run: its writes, its stop flag and its hooks."""
+
+from __future__ import annotations
 
 from asyncio import CancelledError
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import cached_property, partial
 from threading import RLock
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from agentgraph.engine.signals import Halt
-from agentgraph.errors import AgentGraphError
-from agentgraph.executors.base import Executor
-from agentgraph.journal.events import RunStarted, RunStopped, Stored, encode
+from agentgraph.engine.hooks import NO_HOOKS, Hooks
+from agentgraph.engine.nesting import inside, restore
+from agentgraph.engine.signals import Halt, Stop
+from agentgraph.errors import AgentGraphError, EffectError
+from agentgraph.executors.base import Executor, Signal
+from agentgraph.graph.shape import Shape
+from agentgraph.journal.events import Event, RunStarted, RunStopped, Stored, encode
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.stores.base import Backend, Position
 from agentgraph.stores.loading import load_record
+from agentgraph.support.functions import is_async
+from agentgraph.support.retrying import settled, with_retries
+from agentgraph.support.secrets import known_secrets, secrets_in_environment
+
+if TYPE_CHECKING:
+    from tenacity import BaseRetrying
 
 T = TypeVar("T")
 
 
-class Writer:
+class Session:
     """`add` applies an event to the record at once; `flush` stores and publishes what was added."""
 
     record: Record
 
-    def __init__(self, backend: Backend, executor: Executor, run_id: str) -> None:
+    def __init__(
+        self, backend: Backend, executor: Executor, run_id: str, hooks: Hooks = NO_HOOKS
+    ) -> None:
         self.backend = backend
         self.executor = executor
         self.run_id = run_id
-        self.cancel_requested = False
+        self.hooks = hooks
+        self.starter = inside.get()
         self.waited_for: list[str] = []
+        self.shapes: dict[int, tuple[int, Shape]] = {}
+        self.latest_arguments: dict[str, dict[str, Any]] = {}
+        self._halted: Signal | None = None
+        self._cancel_requested = False
         self._token: int | None = None
         self._unstored: list[bytes] = []
         self._stored = self._synced = self._sync_wanted = 0
@@ -38,7 +57,7 @@ class Writer:
 
     async def create(self, start: RunStarted, inherited: Inheritance) -> None:
         """Begin a new run."""
-        start.run_id = self.run_id
+        start.run_id, start.at = self.run_id, self.hooks.now()
         line = encode(start)
         record = Record(start, inherited)
         parent = start.parent.id if start.parent and start.parent.events else None
@@ -68,7 +87,7 @@ class Writer:
 
     def add(self, event: Stored) -> None:
         """Make `event` the run's next."""
-        event.run_id, event.seq = self.run_id, len(self.record.events)
+        event.run_id, event.seq, event.at = self.run_id, len(self.record.events), self.hooks.now()
         self._unstored.append(encode(event))
         self.record.apply(event)
 
@@ -85,6 +104,57 @@ class Writer:
                 self._publish()
         except Exception as error:
             raise Halt(error) from None
+
+    def halt(self, signal: Signal) -> NoReturn:
+        """Raise `signal`, and again at every later check, in case the node swallows it."""
+        self._halted = self._halted or signal
+        raise self._halted
+
+    def check(self) -> None:
+        """Raise if the run must stop."""
+        if self._halted or self._cancel_requested:
+            self.halt(Stop())
+
+    @property
+    def secrets(self) -> list[str]:
+        """The keys to keep out of the journal. A model registers its own only as it is first used."""
+        return known_secrets(self._environment)
+
+    @cached_property
+    def _environment(self) -> set[str]:
+        return secrets_in_environment()
+
+    async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a sync or async function, without blocking a shared loop."""
+        if is_async(fn):
+            return await fn(*args, **kwargs)
+        return await settled(await self.executor.call(partial(fn, *args, **kwargs)))
+
+    async def retry(
+        self,
+        policy: BaseRetrying,
+        attempt: Callable[[], Awaitable[T]],
+        on_retry: Callable[[Exception], Awaitable[None]],
+        spent: int,
+    ) -> T:
+        """`attempt` under a user's policy. What a person gave up is not retried."""
+        return await with_retries(
+            policy,
+            attempt,
+            may_retry=lambda error: not isinstance(error, EffectError),
+            on_retry=on_retry,
+            sleep=self.hooks.sleep,
+            invoke=self.invoke,
+            spent=spent,
+        )
+
+    def publish(self, event: Event) -> None:
+        """Tell the listeners. What they start is not the node's doing."""
+        token = inside.set(None)
+        try:
+            self.executor.publish(event)
+        finally:
+            restore(inside, token)
 
     async def abandon(self, interruption: BaseException) -> None:
         """Leave a run that was interrupted at any line as cancelled."""
@@ -133,7 +203,7 @@ class Writer:
             if not (lines or sync) or self._token is None:
                 return
             seq = self._stored
-            self.cancel_requested = self.backend.append(
+            self._cancel_requested = self.backend.append(
                 self.run_id, self._token, seq, lines, position, sync
             )
             # In one statement, so that Ctrl-C cannot come between the two.
@@ -146,7 +216,7 @@ class Writer:
         events = self.record.events
         while self._published < self._stored:
             self._published += 1
-            self.executor.publish(events[self._published - 1])
+            self.publish(events[self._published - 1])
 
 
 def position_of(record: Record) -> Position:

@@ -1,12 +1,13 @@
 """How the engine stops a node. No signal is an `Exception`, so a node's handlers let it pass."""
 
-
-class Signal(BaseException):
-    """Base of the engine's signals."""
+from agentgraph.executors.base import Signal
 
 
 class Pause(Signal):
-    """The run cannot go on until the questions with these ids are answered."""
+    """The run cannot go on until the questions with these ids are answered.
+
+    With none, a branch is only held back until its node has come to all that it did before.
+    """
 
     def __init__(self, waiting: list[str]) -> None:
         super().__init__("the run is waiting for an answer; let this exception pass")
@@ -31,3 +32,7 @@ class Halt(Signal):
         super().__init__(str(error))
         self.error = error
         self.waiting = waiting
+
+
+class Interrupt(Signal):
+    """A stand-in's way to leave its effect with no outcome, as a crash would."""

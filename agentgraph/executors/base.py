@@ -4,22 +4,16 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from agentgraph.errors import GraphError
 from agentgraph.executors.threads import in_thread, seen_through
-from agentgraph.graph.nodes import is_async
-from agentgraph.journal.events import Event
+from agentgraph.journal.events import Event, Listener
+from agentgraph.support.functions import checked_listeners
 
 T = TypeVar("T")
-Listener = Callable[[Event], object]
 _STEPS_PER_TURN = 16
 
 
-def checked_listeners(*given: Listener | None) -> list[Listener]:
-    """The listeners among `given`, unless calling one would not run it."""
-    listeners = list(filter(None, given))
-    if any(map(is_async, listeners)):
-        raise GraphError("on_event takes a plain function. To await events, use astream.")
-    return listeners
+class Signal(BaseException):
+    """What the engine raises through a node's code to stop it. An executor hands it back."""
 
 
 class Executor:

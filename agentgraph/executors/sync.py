@@ -16,10 +16,9 @@ from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from agentgraph.engine.signals import Signal
-from agentgraph.executors.base import Executor, Listener
+from agentgraph.executors.base import Executor, Signal
 from agentgraph.executors.threads import boxed, in_thread, unbox
-from agentgraph.journal.events import Event
+from agentgraph.journal.events import Event, Listener
 
 T = TypeVar("T")
 

@@ -126,6 +126,11 @@ def boxed(fn: Callable[[], T], *catch: type[BaseException]) -> Outcome[Any]:
 def unbox(outcome: Outcome[T]) -> T:
     """Return or raise what `boxed` gave."""
     value, error = outcome
-    if error is not None:
+    if error is None:
+        return value
+    context = error.__context__
+    try:
         raise error
-    return value
+    finally:
+        if context is not None:  # raising it in a handler would replace what led to it
+            error.__context__ = context

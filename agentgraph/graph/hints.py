@@ -1,11 +1,12 @@
 """Reading a function's annotations."""
 
-import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from types import NoneType, SimpleNamespace, UnionType
-from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from agentgraph.support.functions import defining_function
 
 
 def resolve(annotation: Any, fn: Callable[..., Any], names: Mapping[str, Any] | None = None) -> Any:
@@ -26,32 +27,6 @@ def resolve(annotation: Any, fn: Callable[..., Any], names: Mapping[str, Any] | 
                 continue
     holder = SimpleNamespace(__annotations__={"value": annotation})
     return get_type_hints(holder, module, local, include_extras=True)["value"]
-
-
-def defining_function(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """The function whose source defines a partial, method, wrapper or callable object."""
-    while True:
-        if isinstance(fn, functools.partial):
-            fn = fn.func
-        elif inspect.ismethod(fn):
-            fn = fn.__func__
-        elif (inner := inspect.unwrap(fn)) is not fn:
-            fn = inner
-        elif not inspect.isclass(fn) and inspect.isfunction(type(fn).__call__):
-            fn = type(fn).__call__
-        else:
-            return cast(Callable[..., Any], fn)
-
-
-def layers_of(fn: Any) -> Iterator[Any]:
-    """`fn`, then each callable under its partials and wrappers."""
-    while fn is not None:
-        yield fn
-        fn = (
-            fn.func
-            if isinstance(fn, functools.partial)
-            else inspect.getattr_static(fn, "__wrapped__", None)
-        )
 
 
 def labels_of(hint: Any) -> list[Any] | None:

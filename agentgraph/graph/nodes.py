@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, Final, Protocol, TypeVar, cast, overload
 
 from agentgraph.errors import GraphError
+from agentgraph.support.functions import Function, is_async, name_of
 
 if TYPE_CHECKING:
     from tenacity import BaseRetrying
 
-    from agentgraph.graph.plan import Plan
-
-Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 
@@ -37,7 +33,7 @@ class Planned(Protocol):
     """A graph, or anything that runs as one."""
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> Any:
         """Its checked table."""
 
 
@@ -56,11 +52,20 @@ class Migration:
     """How runs that were stored before a change of code catch up with it.
 
     `state` edits the stored JSON, in place or by returning the new one. `nodes` maps old names to
-    new ones, and to None for a node that is gone.
+    new ones, and to None for a node that is gone. `renamed_from` is the graph's or agent's old
+    name. `reworded` has the keys of questions whose answers hold under their new prompts, and
+    `tools` the names of an agent's tools whose approvals hold for their new functions.
     """
 
     state: Callable[[dict[str, Any]], dict[str, Any] | None] | None = None
     nodes: Mapping[str, str | None] = field(default_factory=dict)
+    renamed_from: str | None = None
+    reworded: Sequence[str] = ()
+    tools: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.reworded, str) or isinstance(self.tools, str):
+            raise GraphError('A Migration takes lists of names, as in reworded=["refund"].')
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,7 @@ def node(
         return functools.partial(node, name=name, retry=retry, timeout=timeout, calls=calls)
     if not callable(fn):
         raise GraphError(f"node() takes a function, not {fn!r}. Give a name as node(fn, name=...).")
-    given = options_of(fn)
+    given = node_options(fn)
     wrapper = _wrap(fn)
     vars(wrapper)["__node__"] = (
         wrapper,
@@ -133,7 +138,7 @@ def _wrap(fn: Function) -> Function:
     return functools.wraps(fn)(call_async if is_async(fn) else call)
 
 
-def options_of(fn: Function) -> NodeOptions:
+def node_options(fn: Function) -> NodeOptions:
     """The options of a function, whether or not it went through `node`."""
     wrapper, options = getattr(fn, "__node__", (None, None))
     if options is None:
@@ -142,19 +147,3 @@ def options_of(fn: Function) -> NodeOptions:
         return cast(NodeOptions, options)
     # A method or a further decorator carries the options along, and must itself be what runs.
     return NodeOptions(fn, options.name, options.retry, options.timeout, options.calls)
-
-
-def name_of(fn: Function) -> str:
-    """What to call a function, partial or callable object."""
-    if isinstance(fn, functools.partial):
-        return name_of(fn.func)
-    return getattr(fn, "__name__", type(fn).__name__)
-
-
-def is_async(fn: Function) -> bool:
-    """Whether calling `fn` only makes a coroutine."""
-    if type(fn) is FunctionType and fn.__code__.co_flags & inspect.CO_COROUTINE:
-        return True
-    if isinstance(fn, functools.partial):
-        return is_async(fn.func)
-    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)

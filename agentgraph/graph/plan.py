@@ -10,21 +10,14 @@ from pydantic.errors import PydanticUndefinedAnnotation
 
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import plain
-from agentgraph.graph.nodes import (
-    END,
-    Function,
-    Guard,
-    Migration,
-    NodeOptions,
-    is_async,
-    options_of,
-)
+from agentgraph.graph.nodes import END, Guard, Migration, NodeOptions, node_options
 from agentgraph.graph.paths import path_problems
 from agentgraph.graph.shape import Edge, GuardShape, Shape
 from agentgraph.graph.signatures import read_signature
 from agentgraph.state.base import State
 from agentgraph.state.drafts import Drafts, drafts_for
 from agentgraph.state.schema import outline
+from agentgraph.support.functions import Function, is_async
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +90,7 @@ def build_plan(
 class _Builder:
     def __init__(self, table: Mapping[Any, Any]) -> None:
         self.table = table
-        self.rows = {key: options_of(key) for key in table if callable(key)}
+        self.rows = {key: node_options(key) for key in table if callable(key)}
         self.edges: list[Edge] = []
         self.problems = [
             f"The row {key!r} is not a node. Use the function itself as the key."
@@ -129,7 +122,7 @@ class _Builder:
             return None
         if fn in self.rows:
             return self.rows[fn].name
-        options = options_of(fn)
+        options = node_options(fn)
         rows = self.by_function.get(options.fn, [])
         meant = [row for row in rows if options.fn is fn or row == options]
         if len(meant) == 1:

@@ -7,8 +7,9 @@ from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from agentgraph.graph.hints import labels_of, resolve
-from agentgraph.graph.nodes import NodeOptions, is_async
-from agentgraph.graph.policies import policy_problem
+from agentgraph.graph.nodes import NodeOptions
+from agentgraph.support.functions import is_async
+from agentgraph.support.retrying import policy_problem
 
 
 @dataclass(frozen=True)

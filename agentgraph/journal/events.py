@@ -1,6 +1,6 @@
 """The events of a run, and their form as lines of JSON."""
 
-import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, get_args
@@ -12,14 +12,15 @@ from agentgraph.errors import StateError, StoreError
 from agentgraph.graph.shape import Shape
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.usage import Usage
+from agentgraph.state.details import Details
 from agentgraph.state.patch import Patch
 
-FORMAT = 1
+FORMAT = 2
 MAX_EVENT_BYTES = 64 * 2**20
 Status = Literal["running", "paused", "done", "failed", "cancelled"]
-# Where a call of `ctx` was made, if not in the node's one line of work: side by side with others,
-# or while handling an exception.
-Aside = Literal["branch", "error"] | None
+# Where a call of `ctx` was made, if not in the node's one line of work: in a branch of
+# `ctx.gather`, in a task of the node's own making, or while handling an exception.
+Aside = Literal["branch", "task", "error"] | None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -30,7 +31,7 @@ class BaseEvent:
 
     run_id: str = ""
     seq: int = 0
-    at: float = field(default_factory=time.time)
+    at: float = 0.0
     scope: int = 0
 
 
@@ -55,6 +56,7 @@ class RunStarted(BaseEvent):
     patch: Patch
     max_steps: int
     parent: Parent | None = None
+    details: Details | None = None
     error: Failure | None = None
 
 
@@ -68,6 +70,7 @@ class ChildStarted(BaseEvent):
     shape: Shape | int
     patch: Patch
     aside: Aside = None
+    details: Details | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -91,6 +94,7 @@ class StepFinished(BaseEvent):
     target: str | None
     patch: Patch
     error: Failure | None = None
+    details: Patch | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -105,7 +109,10 @@ class AttemptFailed(BaseEvent):
 
 @dataclass(slots=True, kw_only=True)
 class EffectStarted(BaseEvent):
-    """An effect is about to run. `arguments` patches those of the last effect of its `series`."""
+    """An effect is about to run. `arguments` patches those of the last effect of its `series`.
+
+    `digest` is of the arguments' values, and `alias` of the same with names for those from deps.
+    """
 
     kind: Literal["effect_started"] = "effect_started"
     key: str
@@ -115,6 +122,7 @@ class EffectStarted(BaseEvent):
     idempotent: bool
     arguments: Patch
     aside: Aside = None
+    alias: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -126,6 +134,7 @@ class EffectFinished(BaseEvent):
     digest: str
     result: Any
     usage: Usage | None = None
+    details: Details | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -137,11 +146,12 @@ class EffectFailed(BaseEvent):
     digest: str
     error: Failure | None
     retrying: bool
+    usage: Usage | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class QuestionAsked(BaseEvent):
-    """A node needs an answer that fits `schema`. `in_doubt` is the key of an interrupted effect."""
+    """A node needs an answer that fits `schema`. `in_doubt` is the key of a call in doubt."""
 
     kind: Literal["question_asked"] = "question_asked"
     id: str
@@ -161,6 +171,7 @@ class QuestionAnswered(BaseEvent):
     id: str
     answer: Any
     by: str | None = None
+    details: Details | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -215,6 +226,7 @@ Stored = (
     | RunStopped
 )
 Event = Stored | Progress
+Listener = Callable[[Event], object]
 _KINDS = {cls.__dataclass_fields__["kind"].default: cls for cls in get_args(Stored)}
 
 

@@ -1,20 +1,35 @@
 """An exception as data, and back again without importing anything."""
 
+import ast
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import islice
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import partial
 from math import isfinite
-from types import GetSetDescriptorType, MemberDescriptorType
+from types import GetSetDescriptorType, MemberDescriptorType, NoneType
 from typing import Any
 
 from pydantic_core import PydanticCustomError, ValidationError
 
-from agentgraph.support.secrets import known_secrets, names_a_secret, redact
+from agentgraph.errors import StateError
+from agentgraph.journal.outcomes import is_from_a_gateway, names_a_doubt
+from agentgraph.support.secrets import known_secrets, redact
 from agentgraph.support.text import encodable, shorten
 
 _LONGEST_TEXT = 20_000
+_LONGEST_VALUE = 1_000_000
 _MOST_PARTS = 100
+_MOST_CAUSES = 16
+_DEEPEST = 20
+# Fewer names than elsewhere, since a resumed node may need a `page_token` or a `prior_auth`.
+_CREDENTIAL = re.compile(
+    r"((api|access|private).?key|secret(.?key)?|passw(or)?d|passphrase|authorization|credentials?"
+    r"|cookies?|(^_?|(access|refresh|auth|api|bearer|session|id).?)token|^_?auth)$",
+    re.I,
+)
+_ARGS = vars(BaseException)["args"]
 _BUILT_IN = (
     "errno",
     "strerror",
@@ -31,9 +46,11 @@ _BUILT_IN = (
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """An exception's classes, most specific first, and those of its contents that are plain.
+    """An exception's classes, most specific first, and its contents.
 
-    `parts` are the members of a group, or the problems in a pydantic `ValidationError`.
+    `attributes` has those that are JSON, `literals` those that Python can write out, such as bytes,
+    and `lost` the names of the rest. `parts` are the members of a group, or the problems in a
+    pydantic `ValidationError`. `unknown` marks a doubt that the classes do not show.
     """
 
     classes: tuple[str, ...]
@@ -41,63 +58,54 @@ class Failure:
     args: tuple[Any, ...] = ()
     attributes: dict[str, Any] = field(default_factory=dict)
     parts: tuple["Failure", ...] = ()
+    literals: dict[str, str] = field(default_factory=dict)
+    lost: tuple[str, ...] = ()
+    cause: "Failure | None" = field(default=None, compare=False)
+    unknown: bool = field(default=False, compare=False)
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        """`error`, with known keys taken out."""
-        secrets = known_secrets()
-
-        def clean(value: Any) -> Any:
-            if isinstance(value, str):
-                return shorten(encodable(redact(value, secrets)), _LONGEST_TEXT)
-            return value
-
-        message = clean(_message(error))
-        attributes = {
-            name: getattr(error, name) for name in _BUILT_IN if _has_built_in(error, name)
-        } | vars(error)
-        return cls(
-            tuple(_path(base) for base in type(error).__mro__ if issubclass(base, BaseException)),
-            message,
-            tuple(map(clean, error.args)) if all(map(_is_plain, error.args)) else (message,),
-            {
-                name: clean(value)
-                for name, value in attributes.items()
-                if _is_plain(value) and not name.startswith("_") and not _is_secret(name, value)
-            },
-            tuple(islice(cls._parts_of(error), _MOST_PARTS)),
-        )
-
-    @classmethod
-    def _parts_of(cls, error: BaseException) -> Iterator["Failure"]:
-        if isinstance(error, BaseExceptionGroup):
-            yield from map(cls.of, error.exceptions)
-        elif isinstance(error, ValidationError):
-            for problem in error.errors():
-                yield cls((problem["type"],), encodable(redact(problem["msg"])), problem["loc"])
+    def of(
+        cls, error: BaseException, outside: BaseException | None = None, unknown: bool = False
+    ) -> "Failure":
+        """`error` and its causes, with keys taken out. The chain ends before `outside`."""
+        return _failure(error, known_secrets(), {id(outside)}, unknown)
 
     @property
     def name(self) -> str:
         """The name of the exception's class."""
         return self.classes[0].rpartition(".")[2] if self.classes else "Exception"
 
+    @property
+    def leaves_doubt(self) -> bool:
+        """Whether a call that raised this may have taken place even so."""
+        links = filter(None, (self.cause, *self.parts))
+        return self.unknown or names_a_doubt(self.classes) or any(f.leaves_doubt for f in links)
+
     def __str__(self) -> str:
         return f"{self.name}: {self.message}" if self.message else self.name
 
     def rebuild(self) -> Exception:
-        """An exception of the nearest class that is loaded, with the same message."""
+        """An exception of the nearest class that is loaded. Reading what it `lost` is an error."""
         loaded = {_path(cls): cls for cls in _family(Exception)}
         for path in self.classes:
             # Classes written in C may refuse to be made or subclassed this way.
             with suppress(LookupError, TypeError, ValueError, AttributeError):
                 error = self._fill(loaded[path])
-                if _message(error) == self.message or isinstance(error, ValidationError):
+                if isinstance(error, ValidationError) or (
+                    _message(error) == self.message and not (self.lost or self.unknown)
+                ):
                     return error
-                members = {"__str__": lambda _: self.message, "__module__": type(error).__module__}
-                stand_in = type(type(error).__name__, (type(error),), members)
-                stand_in.__qualname__ = type(error).__qualname__
-                return self._fill(stand_in)
+                return self._fill(self._stand_in(type(error)))
         return Exception(self.message)
+
+    def _stand_in(self, cls: type[Exception]) -> type[Exception]:
+        members = {name: _Lost(self.name, name) for name in self.lost} | {
+            "__str__": lambda _: self.message,
+            "__module__": cls.__module__,
+            "__qualname__": cls.__qualname__,
+            "__failure__": self,
+        }
+        return type(cls.__name__, (cls,), members)
 
     def _fill(self, cls: type[Exception]) -> Exception:
         if cls is ValidationError:
@@ -110,16 +118,120 @@ class Failure:
             members = [part.rebuild() for part in self.parts]
             return ExceptionGroup.__new__(cls, self.message.rpartition(" (")[0], members)
         error = cls.__new__(cls)
-        error.args = self.args
-        for name, value in self.attributes.items():
-            if not name.startswith("_"):
-                object.__setattr__(error, name, value)
+        values = {"args": self.args, **deepcopy(self.attributes)}
+        for name, text in self.literals.items():
+            with suppress(SyntaxError, RecursionError):
+                values[name] = ast.literal_eval(text)
+        for name, value in values.items():
+            if not name.startswith("__"):
+                (_ARGS.__set__ if name == "args" else partial(_set, name))(error, value)
+        if self.cause:
+            _set("__cause__", error, self.cause.rebuild())
         return error
 
 
-def _is_secret(name: str, value: Any) -> bool:
-    """A flag such as `needs_auth` is none, and a resumed node may read it."""
-    return names_a_secret(name) and not isinstance(value, bool | None)
+class _Lost:
+    """An attribute that the journal could not keep. A resumed node must not take it for absent."""
+
+    def __init__(self, owner: str, name: str) -> None:
+        self._where = f"{owner}.{name}"
+
+    def __get__(self, error: object, owner: type | None = None) -> Any:
+        if error is None:
+            return self
+        raise StateError(
+            f"{self._where} is a live object or a secret, so it did not come back from the journal. "
+            "Catch the error inside the effect and return what the node needs, or raise an error "
+            "with that as a plain attribute."
+        )
+
+
+def _set(name: str, error: BaseException, value: Any) -> None:
+    object.__setattr__(error, name, value)
+
+
+def _failure(error: BaseException, secrets: list[str], seen: set[int], unknown: bool) -> Failure:
+    if isinstance(rebuilt_from := getattr(type(error), "__failure__", None), Failure):
+        return replace(rebuilt_from, unknown=rebuilt_from.unknown or unknown)
+    seen.add(id(error))
+
+    def clean(text: str) -> str:
+        return shorten(encodable(redact(text, secrets)), _LONGEST_TEXT)
+
+    message, args = clean(_message(error)), _ARGS.__get__(error)
+    contents = {name: getattr(error, name) for name in _slots(error)} | vars(error)
+    if not (plain_args := all(map(_is_plain, args))) and not isinstance(error, BaseExceptionGroup):
+        contents["args"] = args
+    attributes, literals, lost = {}, {}, []
+    for name, value in contents.items():
+        if name.startswith("__") or name == "run":  # the engine sets that one anew
+            continue
+        if (text := _literal(name, value, secrets)) is None:
+            lost.append(name)
+        elif _is_json(value):
+            attributes[name] = deepcopy(value)
+        else:
+            literals[name] = text
+    cause = error.__cause__ if error.__suppress_context__ else error.__context__
+    parts: list[Failure] = []
+    if isinstance(error, BaseExceptionGroup):
+        parts = [
+            _failure(part, secrets, set(seen), False) for part in error.exceptions[:_MOST_PARTS]
+        ]
+        unknown |= any(Failure.of(e).leaves_doubt for e in error.exceptions[_MOST_PARTS:])
+    elif isinstance(error, ValidationError):
+        problems = error.errors()[:_MOST_PARTS]
+        parts = [Failure((p["type"],), clean(p["msg"]), p["loc"]) for p in problems]
+    is_linked = cause is not None and id(cause) not in seen and len(seen) < _MOST_CAUSES
+    return Failure(
+        tuple(_path(base) for base in type(error).__mro__ if issubclass(base, BaseException)),
+        message,
+        tuple(clean(a) if type(a) is str else a for a in args) if plain_args else (message,),
+        attributes,
+        tuple(parts),
+        literals,
+        tuple(lost),
+        _failure(cause, secrets, seen, False) if cause is not None and is_linked else None,
+        unknown or is_from_a_gateway(error),
+    )
+
+
+def _literal(name: str, value: Any, secrets: list[str]) -> str | None:
+    """`value` as Python source, if it reads back exactly and holds no secret."""
+    if not _is_literal(name, value, _DEEPEST):
+        return None
+    text = ascii(value)
+    return (
+        text
+        if len(text) <= _LONGEST_VALUE and redact(repr(value), secrets) == repr(value)
+        else None
+    )
+
+
+def _is_literal(name: object, value: Any, depth: int) -> bool:
+    if type(value) not in (bool, NoneType) and _CREDENTIAL.search(str(name)):
+        return False
+    if _is_plain(value) or type(value) is bytes:
+        return True
+    if type(value) not in (list, tuple, set, dict) or not depth:
+        return False
+    if type(value) is dict:
+        return all(_is_literal("", k, 1) and _is_literal(k, v, depth - 1) for k, v in value.items())
+    return all(_is_literal("", item, depth - 1) for item in value)
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_json(key) and _is_json(v) for key, v in value.items())
+    if type(value) is list:
+        return all(map(_is_json, value))
+    return _is_plain(value) and (type(value) is not str or encodable(value) == value)
+
+
+def _slots(error: BaseException) -> Iterator[str]:
+    """The attributes that `vars` does not show."""
+    declared = (name for cls in type(error).__mro__ for name in vars(cls).get("__slots__", ()))
+    return (name for name in (*_BUILT_IN, *declared) if _has_built_in(error, name))
 
 
 def _has_built_in(error: BaseException, name: str) -> bool:

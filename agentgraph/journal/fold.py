@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from agentgraph.journal import events as ev
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
 from agentgraph.journal.usage import Usage
-from agentgraph.state.patch import apply
+from agentgraph.state.patch import apply, whole
 from agentgraph.state.values import clone
 
 
@@ -57,9 +58,11 @@ class Record:
             base=inherited.state,
             arrived_by=start.error,
         )
+        if start.details:
+            self.top.change_details(whole(start.details))
         self.scopes = [self.top]
         self.previewed = False
-        # Effects that began and never ended, by node and key. A later visit must not repeat one.
+        # What earlier visits did or may have done that the state does not tell, by node and key.
         self.unsettled: dict[tuple[str, ...], Effect] = {}
 
     def after(self, events: int) -> "Record":
@@ -86,11 +89,11 @@ class Record:
             case ev.RunResumed():
                 self._resume(event)
             case ev.CodeChanged():
-                _change_code(scope, event)
+                self._change_code(scope, event)
             case ev.QuestionAnswered():
                 question = self.questions[event.id]
                 question.answer, question.answered_by = event.answer, event.by
-                question.answered_at = event.at
+                question.answered_at, question.details = event.at, event.details
                 self.waiting = [id for id in self.waiting if id != event.id]
             case ev.AnswerRejected():
                 question = self.questions[event.id]
@@ -100,7 +103,7 @@ class Record:
 
     def preview(self, change: ev.CodeChanged) -> None:
         """Show the run as it would be under other code, though the journal does not say so yet."""
-        _change_code(self.scopes[change.scope], change)
+        self._change_code(self.scopes[change.scope], change)
         self.previewed = True
 
     def _finish_step(self, scope: Scope, event: ev.StepFinished) -> None:
@@ -108,16 +111,65 @@ class Record:
         step.edge, step.target, step.error = event.edge, event.target, event.error
         step.patch, step.seconds = event.patch, event.at - step.started
         scope.steps.append(step)
-        for question in step.questions if self.unsettled else ():
-            if question.in_doubt and question.answer == "fail":
-                self.unsettled.pop((*scope.route, step.node, question.in_doubt), None)
+        if event.seq > step.events:  # it did more than return
+            self._leave(scope, step, is_dropped=event.error is not None)
         scope.arrived_by = event.error
         if event.patch:
             scope.state = apply(scope.state, event.patch)
+        if event.details:
+            scope.change_details(event.details)
         target = event.target
         scope.current = (
             None if target is None else Step(step.index + 1, target, event.at, event.seq + 1)
         )
+
+    def _leave(self, scope: Scope, step: Step, is_dropped: bool) -> None:
+        """Keep what later visits must know. An error drops a node's edits, but not its effects."""
+        for (_, key), doubt in step.activity.doubts.items():
+            if doubt.answer == "fail":
+                self._settle(scope, step, key, doubt)
+        for effect in step.effects:
+            if effect.in_doubt or (is_dropped and effect.is_binding):
+                self.unsettled[*scope.route, step.node, effect.key] = effect
+        for child in step.children:
+            if is_dropped or child.current:
+                for visit in child.visits:
+                    self._leave(child, visit, is_dropped=True)
+
+    def _settle(self, scope: Scope, step: Step, key: str, doubt: Question) -> None:
+        """A person's answer is being acted on, so the effects that it was about are not in doubt."""
+        for effect in step.activity.effects.get(key, ()):
+            effect.unknown = False
+        shown = doubt.about.get("effect"), doubt.about.get("arguments")
+        for place, effect in list(self.unsettled.items()):
+            if place == (*scope.route, step.node, key) or (
+                effect.in_doubt and (effect.name, effect.arguments) == shown
+            ):
+                effect.unknown = False
+                if doubt.answer != "fail" or not effect.is_binding:
+                    del self.unsettled[place]
+
+    def _change_code(self, scope: Scope, event: ev.CodeChanged) -> None:
+        index, renamed = len(scope.steps), event.renamed
+        scope.first_shape, scope.shape = scope.first_shape or scope.shape, event.shape
+        before, scope.state = scope.state, apply(clone(scope.state), event.patch)
+        if stale := [
+            key for key in scope.details if before.get(key[1:]) != scope.state.get(key[1:])
+        ]:
+            scope.change_details([{"op": "remove", "path": [key]} for key in stale])
+        scope.prologues[index] = [*scope.prologues.get(index, []), *event.patch]
+        scope.renamed = renamed | {old: renamed.get(new, new) for old, new in scope.renamed.items()}
+        if scope.current and event.node:
+            scope.current.node = event.node
+        route, n = scope.route, len(scope.route)
+
+        def today(place: tuple[str, ...]) -> tuple[str, ...]:
+            is_below = len(place) > n and place[:n] == route
+            return (*route, renamed.get(place[n], place[n]), *place[n + 1 :]) if is_below else place
+
+        self.unsettled = {today(place): effect for place, effect in self.unsettled.items()}
+        for below in scope.walk():
+            below.route = today(below.route)
 
     def _resume(self, event: ev.RunResumed) -> None:
         # Time spent stopped belongs to no step.
@@ -138,12 +190,11 @@ class Record:
         activity = step.activity
         match event:
             case ev.EffectStarted():
-                effect = self._start_effect(activity, event)
-                if not effect.idempotent:
-                    self.unsettled[*scope.route, step.node, event.key] = effect
+                if doubt := activity.doubts.pop(("effect", event.key), None):
+                    self._settle(scope, step, event.key, doubt)
+                self._start_effect(activity, event)
             case ev.EffectFinished() | ev.EffectFailed():
                 self._end_effect(activity, event)
-                self.unsettled.pop((*scope.route, step.node, event.key), None)
             case ev.QuestionAsked():
                 question = Question(
                     event.id,
@@ -155,15 +206,23 @@ class Record:
                     event.in_doubt,
                     event.at,
                     event.scope,
-                    activity.retries,
-                    event.aside,
+                    scope.shape.version,
+                    seq=event.seq,
+                    aside=event.aside,
                 )
+                if event.in_doubt:
+                    activity.doubts["call" if "child" in event.about else "effect", event.key] = (
+                        question
+                    )
+                else:
+                    activity.asked.setdefault(event.key, []).append(question)
                 self.questions[event.id] = question
                 activity.questions.append(question)
             case ev.AttemptFailed():
                 activity.errors.append(event.error)
                 activity.culprits = event.culprits
                 activity.gave_up = None if event.retrying else event.error
+                scope.failed_at = None if event.retrying else event.seq
                 if event.retrying:
                     activity.retries += 1
                     activity.spent += 1
@@ -173,7 +232,8 @@ class Record:
                     self.scopes[event.shape].shape if isinstance(event.shape, int) else event.shape
                 )
                 same_key = activity.children.setdefault(event.key, [])
-                # A retry that gives a child another state gets a new child, with new questions.
+                activity.doubts.pop(("call", event.key), None)
+                # Another state under the same key makes a new child, with new questions.
                 label = f"{event.key} ({len(same_key) + 1})" if same_key else event.key
                 child = Scope(
                     shape,
@@ -183,45 +243,57 @@ class Record:
                     (*scope.address, (step.index, label)),
                     prologues={0: event.patch},
                     route=(*scope.route, step.node, event.key),
-                    attempt=activity.retries,
+                    seq=event.seq,
                     aside=event.aside,
                 )
+                if event.details:
+                    child.change_details(whole(event.details))
                 self.scopes.append(child)
                 same_key.append(child)
             case _:
                 raise ValueError(f"a {event.kind} event cannot come here")
 
-    def _start_effect(self, activity: Activity, event: ev.EffectStarted) -> Effect:
+    def _start_effect(self, activity: Activity, event: ev.EffectStarted) -> None:
         series, patch = event.series, event.arguments
         self.arguments[series] = apply(self.arguments.get(series), patch)
         replaces_all = bool(patch) and patch[0]["op"] == "set" and not patch[0]["path"]
         base = None if replaces_all else self._last_effects.get(series)
         effect = Effect(
-            event.key, event.name, event.digest, event.idempotent, event.at, patch, base
+            event.key,
+            event.name,
+            event.digest,
+            event.alias,
+            event.idempotent,
+            event.at,
+            patch,
+            base,
         )
         self._last_effects[series] = effect
         if earlier := activity.effect(event.key, event.digest):
             effect = earlier
         else:
             activity.effects.setdefault(event.key, []).append(effect)
-        effect.status, effect.attempt, effect.started = "started", activity.retries, event.at
-        effect.aside = event.aside
+        effect.status, effect.started, effect.unknown = "started", event.at, True
+        effect.seq, effect.aside, effect.expected = event.seq, event.aside, True
+        effect.idempotent = event.idempotent
         effect.starts += 1
-        return effect
 
     def _end_effect(self, activity: Activity, event: ev.EffectFinished | ev.EffectFailed) -> None:
         effect = activity.effect(event.key, event.digest)
         if effect is None:
             raise ValueError(f"the effect {event.key!r} ends before it starts")
-        effect.seconds = event.at - effect.started
+        effect.seconds, effect.unknown = event.at - effect.started, False
+        if event.usage:
+            self.usage += event.usage
+            effect.usage = effect.usage + event.usage if effect.usage else event.usage
         if isinstance(event, ev.EffectFinished):
-            effect.status, effect.result, effect.usage = "done", event.result, event.usage
-            if event.usage:
-                self.usage += event.usage
+            effect.status, effect.result, effect.details = "done", event.result, event.details
         elif event.error is None:
             effect.status = "due"
         else:
             effect.status = "due" if event.retrying else "failed"
+            effect.failed_at = None if event.retrying else event.seq
+            effect.unknown = event.error.leaves_doubt
             effect.errors.append(event.error)
             effect.spent += 1
 
@@ -235,31 +307,29 @@ def _current(scope: Scope) -> Step:
     return scope.current
 
 
-def _change_code(scope: Scope, event: ev.CodeChanged) -> None:
-    index = len(scope.steps)
-    scope.first_shape, scope.shape = scope.first_shape or scope.shape, event.shape
-    scope.state = apply(scope.state, event.patch)
-    scope.prologues[index] = [*scope.prologues.get(index, []), *event.patch]
-    renamed = event.renamed
-    scope.renamed = renamed | {old: renamed.get(new, new) for old, new in scope.renamed.items()}
-    if scope.current and event.node:
-        scope.current.node = event.node
-
-
 def _forgive(activity: Activity) -> None:
     """Give a visit that failed for good a new start."""
     activity.spent, activity.gave_up = 0, None
     activity.recoveries += 1
+    activity.doubts = {call: q for call, q in activity.doubts.items() if q.answer != "fail"}
     _release_culprits(activity)
 
 
 def _release_culprits(activity: Activity) -> None:
     """Let the effects and children that failed an attempt run again."""
     culprits, activity.culprits = set(activity.culprits), []
-    for key in culprits:
-        for effect in activity.effects.get(key, ()):
-            if effect.status == "failed":
-                effect.status, effect.spent = "due", 0
-        for child in activity.children.get(key, ()):
-            if child.current:
-                _forgive(child.current.activity)
+    released = standing = inf
+    for _, key, mark in activity.marks():
+        if key not in culprits:
+            standing = min(standing, mark.failed_at or inf)
+            continue
+        released, mark.failed_at = min(released, mark.failed_at or inf), None
+        if isinstance(mark, Effect) and mark.status == "failed":
+            mark.status, mark.spent = "due", 0
+        elif isinstance(mark, Scope) and mark.current:
+            _forgive(mark.current.activity)
+    # Only an error that stays in the journal is sure to come again, and its handler with it.
+    for _, _, mark in activity.marks():
+        follows_released = mark.seq > released and mark.aside in (None, "error")
+        if follows_released or (mark.aside == "error" and mark.seq < standing):
+            mark.expected = False

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pydantic import ValidationError
 
 from agentgraph.errors import StoreError
-from agentgraph.journal.events import EffectStarted, RunStarted, Stored, decode, encode
+from agentgraph.journal.events import FORMAT, EffectStarted, RunStarted, Stored, decode, encode
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.state.patch import apply, whole
 from agentgraph.state.values import clone
@@ -58,7 +58,7 @@ def standalone_lines(record: Record) -> Iterator[bytes]:
     """The run's events, with what it inherited written out, so that it needs no parent."""
     parent = record.start.parent and replace(record.start.parent, events=0)
     state = apply(clone(record.inherited.state), record.start.patch)
-    yield encode(replace(record.start, patch=whole(state), parent=parent))
+    yield encode(replace(record.start, format=FORMAT, patch=whole(state), parent=parent))
     seen: set[str] = set()
     for event in record.events[1:]:
         if isinstance(event, EffectStarted) and event.series not in seen:

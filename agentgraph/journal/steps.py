@@ -8,17 +8,33 @@ from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Aside
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.usage import Usage
+from agentgraph.state.details import Details
 from agentgraph.state.patch import Patch, apply
 from agentgraph.state.values import clone
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
+class Mark:
+    """Something that a node did through `ctx`, and should come to when it runs again.
+
+    `seq` and `failed_at` are places in the journal. It stops being `expected` if it was the node's
+    response to an error that may not come again.
+    """
+
+    seq: int = field(default=0, repr=False)
+    aside: Aside = field(default=None, repr=False)
+    expected: bool = field(default=True, repr=False)
+    failed_at: int | None = field(default=None, repr=False)
+
+
 @dataclass(slots=True, eq=False)
-class Effect:
-    """One call to the outside. `started` is in doubt once its run has stopped; `due` may run again."""
+class Effect(Mark):
+    """One call to the outside. One that is `started` has no outcome, and one that is `due` may run."""
 
     key: str
     name: str
     digest: str = field(repr=False)
+    alias: str | None = field(repr=False)
     idempotent: bool = field(repr=False)
     started: float = field(repr=False)
     patch: Patch = field(repr=False)
@@ -30,8 +46,18 @@ class Effect:
     seconds: float = field(default=0.0, repr=False)
     starts: int = field(default=0, repr=False)
     spent: int = field(default=0, repr=False)
-    attempt: int = field(default=0, repr=False)
-    aside: Aside = field(default=None, repr=False)
+    unknown: bool = field(default=False, repr=False)
+    details: Details | None = field(default=None, repr=False)
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether it is irreversible, and nobody knows if it took place."""
+        return self.unknown and not self.idempotent
+
+    @property
+    def is_binding(self) -> bool:
+        """Whether it is irreversible, and took place or may have."""
+        return not self.idempotent and (self.unknown or self.status == "done")
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -53,7 +79,7 @@ class Effect:
 
 
 @dataclass(slots=True, eq=False)
-class Question:
+class Question(Mark):
     """Something that a node asked. Answer it by `id`, with a value that fits `schema`."""
 
     id: str
@@ -65,11 +91,11 @@ class Question:
     in_doubt: str | None = field(repr=False)
     asked_at: float = field(repr=False)
     scope: int = field(repr=False)
-    attempt: int = field(default=0, repr=False)
-    aside: Aside = field(default=None, repr=False)
+    version: int = field(repr=False)
     answer: Any = field(default=None, repr=False)
     answered_at: float | None = field(default=None, repr=False)
     answered_by: str | None = field(default=None, repr=False)
+    details: Details | None = field(default=None, repr=False)
 
     @property
     def answered(self) -> bool:
@@ -84,6 +110,9 @@ class Activity:
     effects: dict[str, list[Effect]] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
     children: dict[str, list["Scope"]] = field(default_factory=dict)
+    asked: dict[str, list[Question]] = field(default_factory=dict)  # by the node itself
+    # The question about a call in doubt, by the call's kind and key, until its answer is acted on.
+    doubts: dict[tuple[str, str], Question] = field(default_factory=dict)
     errors: list[Failure] = field(default_factory=list)
     culprits: list[str] = field(default_factory=list)
     gave_up: Failure | None = None
@@ -91,12 +120,18 @@ class Activity:
     spent: int = 0
     recoveries: int = 0
 
-    def effect(self, key: str, digest: str) -> Effect | None:
-        """The effect with this identity, if it ever started."""
+    def effect(self, key: str, digest: str, alias: str | None = None) -> Effect | None:
+        """The effect with this key and these arguments, if it ever started."""
         for effect in self.effects.get(key, ()):
-            if effect.digest == digest:
+            if effect.digest == digest or (alias and effect.alias == alias):
                 return effect
         return None
+
+    def marks(self) -> Iterator[tuple[str, str, Mark]]:
+        """Each effect, child and question of the node's own, after its kind and key."""
+        yield from (("effect", key, e) for key, same in self.effects.items() for e in same)
+        yield from (("call", key, c) for key, same in self.children.items() for c in same)
+        yield from (("ask", key, q) for key, same in self.asked.items() for q in same)
 
 
 @dataclass(slots=True, eq=False)
@@ -116,7 +151,7 @@ class Step:
 
     @property
     def activity(self) -> Activity:
-        """The working record that the fold and the runtime share."""
+        """The working record that the fold and the engine share."""
         if self._activity is None:
             self._activity = Activity()
         return self._activity
@@ -154,7 +189,7 @@ class Step:
 
 
 @dataclass(slots=True, eq=False)
-class Scope:
+class Scope(Mark):
     """One graph's way through a run: the run's own, or that of a child.
 
     `state` is the JSON after the last step. `current` is the visit under way, and None at END.
@@ -173,9 +208,10 @@ class Scope:
     base: dict[str, Any] = field(default_factory=dict, repr=False)
     first_shape: Shape | None = field(default=None, repr=False)  # if it has changed since
     route: tuple[str, ...] = field(default=(), repr=False)
-    attempt: int = field(default=0, repr=False)
-    aside: Aside = field(default=None, repr=False)
     arrived_by: Failure | None = field(default=None, repr=False)
+    # What the state has beyond its JSON, and each change to that with the step that first saw it.
+    details: Details = field(default_factory=dict, repr=False)
+    detail_changes: list[tuple[int, Patch]] = field(default_factory=list, repr=False)
 
     @property
     def key(self) -> str:
@@ -196,9 +232,29 @@ class Scope:
             state = apply(apply(state, self.prologues.get(step.index, [])), step.patch)
         return apply(state, self.prologues.get(index, []))  # type: ignore[no-any-return]
 
+    def change_details(self, patch: Patch) -> None:
+        """Apply `patch` to `details`, from the next step on."""
+        self.details = apply(self.details, patch)
+        self.detail_changes.append((len(self.steps), patch))
+
+    def details_before(self, index: int) -> Details:
+        """The details of the state that the step with this index was given."""
+        details: Details = {}
+        for first, patch in self.detail_changes:
+            details = apply(details, patch) if first <= index else details
+        return details
+
     def walk(self) -> Iterator["Scope"]:
         """This scope and all below it."""
         yield self
         for step in self.visits:
             for child in step.children:
                 yield from child.walk()
+
+    def every_step(self) -> Iterator[Step]:
+        """The visits of this scope and of all below it."""
+        return (step for scope in self.walk() for step in scope.visits)
+
+    def binding_effects(self) -> list[Effect]:
+        """The irreversible effects in and below it that took place, or may have."""
+        return [e for step in self.every_step() for e in step.effects if e.is_binding]

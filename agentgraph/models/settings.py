@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from agentgraph.errors import ModelError
-from agentgraph.support.secrets import names_a_secret, register_secret
+from agentgraph.support.secrets import register_secret, secrets_among
 
 _OUR_SETTING = re.compile(r"\b(OPENAI_(API_KEY|BASE_URL)|AGENTGRAPH_MODEL)\b")
 
@@ -31,8 +31,8 @@ def read_dotenv() -> dict[str, str]:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
     else:
         settings = {line.key: (line.value or "").strip() for line in lines if line.key}
-        for name in filter(names_a_secret, settings):
-            register_secret(settings[name])
+        for secret in secrets_among(settings):
+            register_secret(secret)
         # Skipping a mistyped server would send its key and its prompts to OpenAI.
         for line in lines:
             if line.error and (ours := _OUR_SETTING.search(line.original.string)):

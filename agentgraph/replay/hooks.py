@@ -5,35 +5,34 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NoReturn
 
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.api.run import Run
-from agentgraph.engine.hooks import UNANSWERED, Hooks, Intent
-from agentgraph.engine.masking import masked
-from agentgraph.engine.signals import Halt, Stop
-from agentgraph.errors import DriftError, GraphError, InDoubtError, ReplayError, StateError
+from agentgraph.engine.hooks import UNANSWERED, Hooks
+from agentgraph.engine.signals import Halt, Interrupt, Stop
+from agentgraph.errors import DriftError, GraphError, ReplayError, StateError
 from agentgraph.executors.base import Executor
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.failure import Failure
+from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.replay.absent import AbsentDepsError
 from agentgraph.replay.divergence import divergence, show_change
 from agentgraph.replay.recording import Recording, state_after
 from agentgraph.replay.turnstile import Turnstile
 from agentgraph.state.comparing import identical
-from agentgraph.support.secrets import known_secrets
+from agentgraph.support.secrets import known_secrets, masked
 
 _ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secrets in deps."
 
 
 class Replay(Hooks):
-    """A hooks that only repeats `run`: each effect's outcomes in their order, with no waits."""
+    """Only repeats `run`: each effect's outcomes in their order, with no waits."""
 
-    sleeps = False
     asks_responders = False
 
     def __init__(self, run: Run[Any], plan: Plan) -> None:
@@ -47,6 +46,9 @@ class Replay(Hooks):
         self._scopes = {scope.address: scope for scope in run.record.scopes}
         self._calls: Counter[Effect] = Counter()
         self._turnstile = Turnstile()
+
+    async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
+        """No time passes."""
 
     def wait(self, deps: Any) -> Run[Any]:
         """Replay for a sync caller."""
@@ -147,38 +149,38 @@ class Replay(Hooks):
         if not identical(then.patch, step.patch):
             self._compare_states(scope, state_after(recorded, then), "left another state", step)
 
-    def stand_in(self, scope: Scope, intent: Intent) -> Callable[[], Any]:
+    def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any]:
         step = self._step(scope)
-        same_key = step.activity.effects.get(intent.key)
-        if not same_key and _doubts(step, intent.key):  # left over from an earlier visit
-            return _raise_doubt
+        same_key = step.activity.effects.get(call.key)
+        if not same_key and _last_doubt(step, call.key):  # the recorded run had more to ask about
+            return _interrupt
         if not same_key:
-            self._diverge(scope, f"ran the effect {intent.key!r}, which was not recorded")
+            self._diverge(scope, f"ran the effect {call.key!r}, which was not recorded")
         # Failing that, the same values may be passed by keyword now, which changes the digest.
-        effect = step.activity.effect(intent.key, intent.digest) or next(
-            (e for e in same_key if _text(e.arguments) == _text(intent.arguments)), None
+        effect = step.activity.effect(call.key, call.digest, call.alias) or next(
+            (e for e in same_key if _text(e.arguments) == _text(call.arguments)), None
         )
         if effect is None:
-            change = show_change(same_key[-1].arguments, masked(intent.arguments, known_secrets()))
-            what = f"gave the effect {intent.key!r} other arguments"
+            change = show_change(same_key[-1].arguments, masked(call.arguments, known_secrets()))
+            what = f"gave the effect {call.key!r} other arguments"
             self._diverge(scope, what, diff=change or _ONLY_A_SECRET)
-        return partial(self._outcome, scope, step, effect, intent)
+        return partial(self._outcome, scope, step, effect, call)
 
-    async def _outcome(self, scope: Scope, step: Step, effect: Effect, intent: Intent) -> Any:
-        recorded, call = self._scopes[scope.address], self._calls[effect]
+    async def _outcome(self, scope: Scope, step: Step, effect: Effect, call: Call) -> Any:
+        recorded, number = self._scopes[scope.address], self._calls[effect]
         self._calls[effect] += 1
-        await self._turnstile.wait(self._recording.place(recorded, effect, call))
-        if call < len(errors := self._recording.retried_errors(recorded, step, effect)):
-            raise errors[call].rebuild()
+        await self._turnstile.wait(self._recording.place(recorded, effect, number))
+        if number < len(errors := self._recording.retried_errors(recorded, step, effect)):
+            raise errors[number].rebuild()
         if effect.status == "done":
             try:
-                return intent.result.decode(effect.result)
+                return call.result.decode(effect.result, effect.details)
             except StateError as error:
                 self._diverge(scope, f"cannot use the recorded result of {effect.key!r}: {error}")
+        if effect.status != "failed" and _last_doubt(step, effect.key):
+            raise Interrupt
         if effect.errors and effect.status != "started":
             raise effect.errors[-1].rebuild()
-        if _doubts(step, effect.key):
-            raise InDoubtError
         # A timeout cut it off: the node's, a parent node's, or one that the node handled.
         failures = (step.error, *step.failures[-1:], self.record.error)
         timeout = next((f for f in failures if f and f.name == "TimeoutError"), None)
@@ -187,16 +189,25 @@ class Replay(Hooks):
     def answer(self, scope: Scope, question: Question) -> Any:
         step = self._step(scope)
         if question.in_doubt:
-            # Any other answer gave the effect an outcome, so the doubt does not come up.
-            answers = [doubt.answer for doubt in _doubts(step, question.in_doubt)]
-            return "fail" if answers[-1:] == ["fail"] else UNANSWERED
+            return self._ruling(scope, step, question.key)
         if recorded := self.record.questions.get(question.id):
-            return recorded.answer if recorded.answered else UNANSWERED
+            return recorded if recorded.answered else UNANSWERED
         for asked in reversed(step.questions):
             if asked.key == question.key and not asked.in_doubt:
                 change = show_change(_asked(asked), _asked(question))
                 self._diverge(scope, f"asked {question.key!r} differently", diff=change)
         raise Halt(self._divergence(scope, f"asked {question.key!r}, which was not recorded"))
+
+    def _ruling(self, scope: Scope, step: Step, key: str) -> Any:
+        """The answer to a doubt: "retry" for as long as the recording has outcomes to give."""
+        recorded, doubt = self._scopes[scope.address], _last_doubt(step, key)
+        if doubt is None or any(
+            self._calls[effect] < len(self._recording.retried_errors(recorded, step, effect))
+            for effect in step.activity.effects.get(key, ())
+        ):
+            unspent = step.activity.doubts.get(("call", key))
+            return unspent.answer if unspent and unspent.answered else "retry"
+        return doubt.answer if doubt.answered else UNANSWERED
 
     def _step(self, scope: Scope) -> Step:
         """The recorded step that matches the one under way."""
@@ -221,7 +232,7 @@ class Replay(Hooks):
         compared = {*then, *(change["path"][0] for change in step.patch if change["path"])}
         if not scope.address:
             recorded = self.record.top.steps[step.index]
-            then = self._recording.state(recorded, then)[1]
+            then = self._recording.state(recorded, then, is_after=True)[1]
             if self._recording.is_migrated(recorded):
                 compared = {*then}
         then, now = ({k: v for k, v in s.items() if k in compared} for s in (then, scope.state))
@@ -263,12 +274,14 @@ def _text(arguments: dict[str, Any]) -> str:
     return json.dumps(arguments, sort_keys=True)
 
 
-def _raise_doubt() -> NoReturn:
-    raise InDoubtError
+def _interrupt() -> NoReturn:
+    raise Interrupt
 
 
-def _doubts(step: Step, key: str) -> list[Question]:
-    return [question for question in step.questions if question.in_doubt == key]
+def _last_doubt(step: Step, key: str) -> Question | None:
+    """The doubt that the recorded call ended in: one that is still open, or was given up."""
+    doubts = [question for question in step.questions if question.in_doubt == key][-1:]
+    return next((doubt for doubt in doubts if doubt.answer in (None, "fail")), None)
 
 
 def _ending(status: str, error: Failure | None) -> dict[str, Any]:

@@ -46,11 +46,14 @@ class Recording:
         """Whether the graph has gained a migration since `step`."""
         return self._shape_at(step).version != self.plan.shape.version
 
-    def state(self, step: Step, stored: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def state(
+        self, step: Step, stored: dict[str, Any], is_after: bool = False
+    ) -> tuple[Any, dict[str, Any]]:
         """A state from the time of `step` as today's model, and as its JSON."""
         # Without nodes, since one that is gone matters only if the run comes to it.
         shape = replace(self._shape_at(step), nodes=())
-        state, document, _ = carry_over(self.plan, shape, stored, self.record.id)
+        details = self.record.top.details_before(step.index + is_after)
+        state, document, _ = carry_over(self.plan, shape, stored, self.record.id, details)
         return state, document
 
     def retried_errors(self, scope: Scope, step: Step, effect: Effect) -> list[Failure]:

@@ -9,6 +9,14 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from agentgraph.errors import StateError
+from agentgraph.state.details import (
+    Details,
+    detailed_fields,
+    details_of,
+    may_have_details,
+    with_details,
+)
+from agentgraph.state.validators import runs_code_as_made
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten
 
@@ -18,9 +26,16 @@ _FIX = "Use JSON data of the declared type, and keep live objects and secrets in
 
 
 class Codec:
-    """Stores values of one type. `name` is how errors speak of such a value."""
+    """Stores values of one type. `name` is how errors speak of such a value.
 
-    def __init__(self, hint: Any, name: str, config: ConfigDict = _BYTES_AS_BASE64) -> None:
+    A run's own state counts all its fields as set, so a codec that `is_whole` keeps no note of them.
+    """
+
+    def __init__(
+        self, hint: Any, name: str, config: ConfigDict = _BYTES_AS_BASE64, is_whole: bool = False
+    ) -> None:
+        self._is_whole = is_whole
+        self._has_details = bool(detailed_fields(hint)) if is_whole else may_have_details(hint)
         self.hint = hint
         self.name = name
         # Inside a list any type takes a config, even one that brings its own.
@@ -38,6 +53,10 @@ class Codec:
     def core_schema(self) -> Any:
         """How pydantic validates a list of these values."""
         return self._adapter.core_schema
+
+    def details(self, value: Any) -> Details:
+        """What the JSON of a valid value does not say."""
+        return details_of(value, self.name, not self._is_whole) if self._has_details else {}
 
     def settle(self, value: Any) -> tuple[Any, Any]:
         """Validate `value`, and give it as it comes back from JSON, along with that JSON."""
@@ -63,22 +82,28 @@ class Codec:
         if len(text) > 2 * MAX_DEPTH and text.count(b"[") + text.count(b"{") > MAX_DEPTH:
             check_depth(data[0], self.name)
         try:
-            return self._validator.validate_json(text, by_alias=False, by_name=True), data
+            (decoded,) = self._validator.validate_json(text, by_alias=False, by_name=True)
         except ValidationError as error:
             raise self._invalid(error, " once it is stored as JSON") from None
+        return [
+            with_details(decoded, self.details(values[0])) if self._has_details else decoded
+        ], data
 
     def _refuse_loss(self, values: list[Any], decoded: list[Any], tidy: bool) -> None:
         if loss := _first_loss(values[0], decoded[0], self.name, tidy):
             raise StateError(redact(f"{loss} from the journal. {_FIX}"))
 
-    def decode(self, data: Any, *, strict: bool | None = None) -> Any:
+    def decode(
+        self, data: Any, details: Details | None = None, *, strict: bool | None = None
+    ) -> Any:
         """The value that the JSON `data` stands for."""
         try:
-            return self._validator.validate_json(
+            (value,) = self._validator.validate_json(
                 to_json([data]), strict=strict, by_alias=False, by_name=True
-            )[0]
+            )
         except ValidationError as error:
             raise self._invalid(error) from None
+        return with_details(value, details)
 
     def _invalid(self, error: ValidationError, when: str = "") -> StateError:
         problems = [
@@ -114,7 +139,12 @@ def _first_loss(value: Any, decoded: Any, where: str, tidy: bool) -> str | None:
             return None
         return f"{where} is {_describe(value)}, which would come back as {_describe(decoded)}"
     loss = next(filter(None, (_first_loss(*part, tidy) for part in parts)), None)
-    if loss and tidy and isinstance(value, BaseModel) and not value.__pydantic_private__:
+    if (
+        loss
+        and tidy
+        and isinstance(value, BaseModel)
+        and not (value.__pydantic_private__ or runs_code_as_made(type(value)))
+    ):
         try:
             tidied = value.model_validate(dict(value), by_alias=False, by_name=True)
         except ValidationError:

@@ -12,6 +12,7 @@ from agentgraph.state.values import SHORT_LIST
 
 _flat = chain.from_iterable
 _MODEL_PARTS = [attrgetter(n) for n in ("__dict__", "__pydantic_extra__", "__pydantic_private__")]
+_FIELDS_SET = attrgetter("__pydantic_fields_set__")
 
 
 def identical(old: Any, new: Any) -> bool:
@@ -36,7 +37,9 @@ def identical(old: Any, new: Any) -> bool:
     if cls is set:
         return set(map(id, old)) == set(map(id, new))
     if isinstance(old, BaseModel):
-        return all(identical(part(old), part(new)) for part in _MODEL_PARTS)
+        return _FIELDS_SET(old) == _FIELDS_SET(new) and all(
+            identical(part(old), part(new)) for part in _MODEL_PARTS
+        )
     return dataclasses.is_dataclass(cls) and all(
         identical(getattr(old, name, ...), getattr(new, name, ...))
         for name in cls.__dataclass_fields__
@@ -55,7 +58,9 @@ def _all_identical(old: Sequence[Any], new: Sequence[Any]) -> bool:
     kinds = {*map(type, old), *map(type, new)} if len(old) > SHORT_LIST else set()
     cls = kinds.pop() if len(kinds) == 1 else object
     if issubclass(cls, BaseModel):
-        return all(_all_identical([*map(p, old)], [*map(p, new)]) for p in _MODEL_PARTS)
+        return [*map(_FIELDS_SET, old)] == [*map(_FIELDS_SET, new)] and all(
+            _all_identical([*map(p, old)], [*map(p, new)]) for p in _MODEL_PARTS
+        )
     if cls is not dict:
         return all(map(identical, old, new))
     return (

@@ -1,15 +1,17 @@
 """A step as a transaction: draft a state, let a node edit it, commit the difference."""
 
+from contextlib import suppress
 from functools import lru_cache
-from operator import eq
+from operator import eq, is_
 from typing import Any, Generic, get_args, get_origin
 
 from agentgraph.errors import StateError
 from agentgraph.state.base import CopyOnRead, S, State, assemble, lazy_draft
 from agentgraph.state.codec import Codec
 from agentgraph.state.comparing import compares_exactly, identical, is_exact_record
+from agentgraph.state.details import Details, detailed_fields, details_of
 from agentgraph.state.patch import Patch, apply, diff
-from agentgraph.state.validators import can_take_apart, field_hint, whole_checks
+from agentgraph.state.validators import can_take_apart, field_hint, runs_code_as_made, whole_checks
 from agentgraph.state.values import clone, copier_for
 from agentgraph.support.secrets import redact
 
@@ -26,7 +28,8 @@ class Drafts(Generic[S]):
 
     def __init__(self, cls: type[S]) -> None:
         self.cls = cls
-        self.whole = Codec(cls, cls.__name__)
+        self.whole = Codec(cls, cls.__name__, is_whole=True)
+        self.detailed = detailed_fields(cls)
         self._field_by_field = can_take_apart(cls)
         self._checks = whole_checks(cls)
         self._codecs: dict[str, Codec] = {}
@@ -75,7 +78,7 @@ class Drafts(Generic[S]):
         if not self._field_by_field:
             return self._commit_whole(state, document, draft)
         committed, patch = self._commit_fields(state, document, draft)
-        if not (self._checks and patch):
+        if not self._checks or committed is state:
             return committed, patch
         checked = self._check(committed)
         if not self._differs(committed, checked):
@@ -88,6 +91,27 @@ class Drafts(Generic[S]):
                 "not come back equal from the journal. Set that value in a node."
             )
         return committed, patch + more
+
+    def detail_changes(self, before: S, after: S, details: Details) -> Patch | None:
+        """The patch that takes `details` from those of one committed state to those of the next."""
+        changes: Patch = []
+        for name in self.detailed:
+            old, new, key = before.__dict__[name], after.__dict__[name], f".{name}"
+            if new is old:
+                continue
+            where = f"{self.cls.__name__}.{name}"
+            if type(old) is type(new) is list and len(new) > len(old) and all(map(is_, old, new)):
+                added = {f".{i}": details_of(new[i], where) for i in range(len(old), len(new))}
+                added = {index: found for index, found in added.items() if found}
+                if key in details:
+                    changes += (
+                        {"op": "set", "path": [key, i], "value": v} for i, v in added.items()
+                    )
+                elif added:
+                    changes.append({"op": "set", "path": [key], "value": added})
+            else:
+                changes += diff(details.get(key), details_of(new, where), [key])
+        return [c for c in changes if c.get("value") != {} or c["path"][0] in details] or None
 
     def _check(self, state: S) -> S:
         """A draft of `state` that the model's validators have passed, and perhaps edited."""
@@ -135,16 +159,33 @@ class Drafts(Generic[S]):
             if type(value) is not type(before) or not is_same(before, value):
                 values[name], data = codec.settle(value)
                 patch += diff(document[name], data, [name])
-        return (assemble(self.cls, old | values) if patch else state), patch
+        return (assemble(self.cls, old | values) if values else state), patch
 
     def _commit_whole(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         self._refuse_stray_attributes(draft)
         values = {name: draft.__dict__[name] for name in self._fields}
         committed, data = self.whole.settle(values | (draft.__pydantic_extra__ or {}))
+        if runs_code_as_made(self.cls):
+            self._refuse_undone_edits(state, draft, committed)
         for name, value in (draft.__pydantic_private__ or {}).items():
             if value != getattr(state, name, None) and value != getattr(committed, name, None):
                 raise self._not_a_field(name)
         return committed, list(diff(document, data, []))
+
+    def _refuse_undone_edits(self, state: S, draft: S, committed: S) -> None:
+        remade = committed
+        if not self.cls.__pydantic_custom_init__:  # then validators, which may tidy, are left out
+            remade = clone(draft)
+            with suppress(Exception):  # it may count on values that only validation gives
+                remade.model_post_init(None)
+        for name in self._fields:
+            edit = draft.__dict__[name]
+            if edit not in (state.__dict__[name], committed.__dict__[name], remade.__dict__[name]):
+                raise StateError(
+                    f"{self.cls.__name__}.{name} is set anew each time the state is made, so a node's "
+                    "edit to it would not come back from the journal. Fill it in the first node, or "
+                    "only where it has no value yet."
+                )
 
     def _refuse_stray_attributes(self, state: State) -> None:
         fields = self._fields

@@ -1,5 +1,6 @@
 """A state class's validators, taken apart so that a commit can run only those that it must."""
 
+import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -71,3 +72,10 @@ def field_hint(cls: type[State], name: str) -> Any:
 def whole_checks(cls: type[State]) -> list[Callable[[Any], Any]]:
     """The model validators, in order."""
     return [hook.func for hook in cls.__pydantic_decorators__.model_validators.values()]
+
+
+def runs_code_as_made(cls: Any) -> bool:
+    """Whether a model has code of its own that runs whenever one is made, or read from the journal."""
+    post_init = inspect.unwrap(cls.model_post_init)
+    is_own = post_init.__module__.partition(".")[0] != "pydantic"
+    return is_own or bool(cls.__pydantic_custom_init__)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from agentgraph.errors import AgentGraphError, StoreError
-from agentgraph.stores.sqlite_file import connect, explain
+from agentgraph.stores.sqlite_file import checkpoint, connect, explain
 
 T = TypeVar("T")
 
@@ -57,6 +57,8 @@ class SharedConnection:
                 with self.db:
                     self.db.execute(f"BEGIN {mode}")
                     yield self.db
+                if mode == "IMMEDIATE":
+                    checkpoint(self.db, self._path)
             except (sqlite3.Error, OSError) as error:
                 raise explain(error, self._path) from None
 

@@ -1,7 +1,8 @@
 """Opening a SQLite store's file, and saying what is wrong when that or a later call fails."""
 
+import os
 import sqlite3
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -11,6 +12,7 @@ from agentgraph.errors import StoreError
 APPLICATION_ID = int.from_bytes(b"agph")
 SCHEMA_VERSION = 1
 BUSY_SECONDS = 10.0
+LOG_BYTES = 4 * 2**20
 
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -46,6 +48,15 @@ PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
 
+# On macOS only a full fsync reaches the disk. Checkpoints are left to `checkpoint`.
+_SETTINGS = f"""
+PRAGMA foreign_keys = ON;
+PRAGMA secure_delete = ON;
+PRAGMA fullfsync = ON;
+PRAGMA wal_autocheckpoint = 0;
+PRAGMA journal_size_limit = {LOG_BYTES};
+"""
+
 _ADVICE = {
     sqlite3.SQLITE_FULL: "cannot grow: the disk is full. Free some space, then recover the run",
     sqlite3.SQLITE_IOERR: "cannot be written; the disk may be full. Fix that, then recover the run",
@@ -76,18 +87,34 @@ def connect(path: Path, locks: Path) -> sqlite3.Connection:
     try:
         is_blank = _is_blank(db, path)
         locks.mkdir(mode=0o700, exist_ok=True)
-        if is_blank:
+        # A copy that was restored from a backup has lost its WAL mode.
+        if is_blank or db.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
             # Two processes that switch to WAL at once fail without waiting for each other.
             with FileLock(locks / "setup.lock", mode=0o600):
-                if _is_blank(db, path):
+                if is_blank := _is_blank(db, path):
                     path.chmod(0o600)
-                    db.execute("PRAGMA journal_mode = WAL")
+                db.execute("PRAGMA journal_mode = WAL")
+                if is_blank:
                     db.executescript(_SCHEMA)
-        db.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")
+        db.executescript(_SETTINGS)
     except BaseException:
         db.close()
         raise
     return db
+
+
+def checkpoint(db: sqlite3.Connection, path: Path) -> None:
+    """Move the write-ahead log into the file, once it has outgrown `LOG_BYTES`.
+
+    Before SQLite 3.51.3, a checkpoint that begins just as another connection restarts the log can
+    lose commits. So `db` holds the write lock, which a restart needs, while a second one does it.
+    """
+    # The commit before this one stands, so a failure here is left for the next write to meet.
+    with suppress(sqlite3.Error, OSError):
+        if os.stat(f"{path}-wal").st_size > LOG_BYTES:  # noqa: PTH116  (on every commit)
+            with db, closing(sqlite3.connect(path, isolation_level=None)) as other:
+                db.execute("BEGIN IMMEDIATE")
+                other.executescript("PRAGMA fullfsync = ON; PRAGMA wal_checkpoint(PASSIVE);")
 
 
 def _is_blank(db: sqlite3.Connection, path: Path) -> bool:

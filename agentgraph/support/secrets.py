@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -13,9 +14,15 @@ _SECRET_NAME = re.compile(
     r"|credentials?|cookies?|auth|[_-]pat)$",
     re.I,
 )
-_KEY_SHAPE = re.compile(r"\bsk-[A-Za-z0-9_-]{0,60}?[A-Za-z0-9*]{20}[A-Za-z0-9_*-]*")
+# With both cases of letter, as an id or a file's name that begins with sk- seldom has.
+_KEY_SHAPE = re.compile(
+    r"\bsk-(?=[\w*-]{0,80}?[A-Z*])[A-Za-z0-9_-]{0,60}?[A-Za-z0-9*]{20}[A-Za-z0-9_*-]*"
+)
 _URL_PASSWORD = re.compile(r"(\bpostgres(?:ql)?://?[\w.%-]*:)[^\s/\"']{1,200}(?=@)")
+# A variable such as USE_AUTH more often names a method, or a file, than holds a secret.
+_NAME_OR_PATH = re.compile(r"[a-z]+\d?([_-][a-z]+\d?)*|[~.]?/[\w./-]+")
 _DATABASE_URL = re.compile(r"postgres(?:ql)?:/\S+")
+_SCHEMA_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
 _given_secrets: set[str] = set()
 
 
@@ -36,15 +43,29 @@ def names_a_secret(name: str, for_server: bool = False) -> bool:
 def secrets_in_environment() -> set[str]:
     """The values of the environment variables that are named like secrets."""
     # Another thread may unset a variable meanwhile.
-    values = {os.environ.get(name, "") for name in os.environ if names_a_secret(name)}
-    # A password such as "postgres" is also a word, which must survive in a tool's result.
-    return {value for value in values if len(value) >= _LONGER_THAN_A_WORD or not value.isalpha()}
+    return secrets_among(
+        {name: os.environ.get(name, "") for name in os.environ if names_a_secret(name)}
+    )
+
+
+def secrets_among(settings: Mapping[str, str]) -> set[str]:
+    """The values of those settings that are named like secrets."""
+    return {
+        value
+        for name, value in settings.items()
+        if names_a_secret(name)
+        and not (name.lower().endswith(("auth", "credentials")) and _NAME_OR_PATH.fullmatch(value))
+    }
 
 
 def known_secrets(environment: set[str] | None = None) -> list[str]:
     """The registered keys and those in the `environment`, longest first."""
     keys = _given_secrets | (secrets_in_environment() if environment is None else environment)
-    return sorted((key for key in keys if len(key) >= _SHORTEST_SECRET), key=len, reverse=True)
+    # A password such as "postgres" is also a word, which must survive in a tool's result.
+    telling = (
+        k for k in keys if len(k) >= (_LONGER_THAN_A_WORD if k.isalpha() else _SHORTEST_SECRET)
+    )
+    return sorted(telling, key=len, reverse=True)
 
 
 def redact(text: str, secrets: list[str] | None = None) -> str:
@@ -62,13 +83,33 @@ def without(secrets: list[str], text: str) -> str:
     return text
 
 
-def for_a_person(value: Any, secrets: list[str]) -> Any:
-    """JSON without exactly the known keys, so that nothing else can hide from an approver."""
-    if type(value) is dict:
-        return {without(secrets, key): for_a_person(item, secrets) for key, item in value.items()}
+def masked(
+    value: Any, secrets: list[str], only_known: bool = False, is_secret: bool = False
+) -> Any:
+    """JSON without keys, and without any text under a name such as `password`.
+
+    With `only_known` it loses `secrets` alone, so that nothing else can hide from an approver.
+    """
+    if type(value) is str:
+        if only_known:
+            return without(secrets, value)
+        return MASK if is_secret and value[:5] != "<deps" else value and redact(value, secrets)
     if type(value) is list:
-        return [for_a_person(item, secrets) for item in value]
-    return without(secrets, value) if type(value) is str else value
+        return [masked(item, secrets, only_known, is_secret) for item in value]
+    if type(value) is not dict:
+        return value
+    return {
+        without(secrets, key): masked(
+            item, secrets, only_known, is_secret or (names_a_secret(key) and not _is_schema(item))
+        )
+        for key, item in value.items()
+    }
+
+
+def _is_schema(value: Any) -> bool:
+    """Whether this describes a tool's parameter. Credentials have a `type` too, such as "bearer"."""
+    kind = value.get("type") if type(value) is dict else None
+    return (kind[0] if type(kind) is list and kind else kind) in _SCHEMA_TYPES
 
 
 def without_password(text: str) -> str:

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentgraph import Graph, Run, Store
-from agentgraph.executors.base import Listener
-from agentgraph.journal.events import Event
+from agentgraph.journal.events import Event, Listener
 from agentgraph.stores.base import RunInfo
 from agentgraph.targets.code import TargetError, load_code
 

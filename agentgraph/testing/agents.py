@@ -24,7 +24,9 @@ def agent_state(
         messages.append(ScriptedModel().reply_for(reply).message)
     tools = by_name(approved)
     approvals = {
-        call.id: as_shown(read_arguments(call.arguments, tools[call.name].parameters)[0])
+        call.id: as_shown(
+            read_arguments(call.arguments, tools[call.name].parameters, may_drop=False)[0]
+        )
         for call in messages[-1].tool_calls
         if call.name in tools
     }

@@ -16,11 +16,11 @@ from agentgraph.agent import Agent
 from agentgraph.api.graph import build_observers
 from agentgraph.engine.forms import digest_of
 from agentgraph.engine.loop import step_observers
-from agentgraph.graph.hints import defining_function
-from agentgraph.graph.nodes import Function, options_of
+from agentgraph.graph.nodes import node_options
 from agentgraph.graph.plan import Plan
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import StepFinished
+from agentgraph.support.functions import Function, defining_function
 from agentgraph.targets.code import load_code
 from agentgraph.testing.lone import LonePlan
 
@@ -148,7 +148,7 @@ def _source(fn: Function) -> tuple[str, str, int]:
 
 def _identity(fn: Function) -> str:
     """The same in every process for a plain function. A closure or object equals only itself."""
-    while (inner := options_of(fn).fn) is not fn:
+    while (inner := node_options(fn).fn) is not fn:
         fn = inner
     fn = fn.__func__ if inspect.ismethod(fn) else fn
     source = _source(fn)

@@ -10,9 +10,9 @@ from typing import Any, Generic
 from agentgraph import Graph, GraphError, Run, Store, StoreError
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
-from agentgraph.engine.hooks import Intent
 from agentgraph.journal.events import EffectFailed, EffectFinished
 from agentgraph.journal.fold import Record
+from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope
 from agentgraph.models import Reply
 from agentgraph.replay.divergence import show_change
@@ -129,7 +129,7 @@ class _CrashingBackend(MemoryBackend):
 
 
 class _Trial(GivenHooks):
-    """One run, and a world that remembers what the crash kept from the journal."""
+    """One run, and hooks that remember what the crash kept from the journal."""
 
     def __init__(
         self,
@@ -192,16 +192,16 @@ class _Trial(GivenHooks):
             self._answered[question.id] = super().answer(scope, question)
         return self._answered[question.id]
 
-    def stand_in(self, scope: Scope, intent: Intent) -> Callable[[], Any] | None:
-        lost = self._lost.pop((scope.number, intent.key, intent.digest), None)
+    def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any] | None:
+        lost = self._lost.pop((scope.number, call.key, call.digest), None)
         # An idempotent effect runs again, which tests that claim. A model would say something else.
-        is_repeatable = intent.idempotent and intent.result.hint is not Reply
+        is_repeatable = call.idempotent and call.result.hint is not Reply
         if lost is None or (is_repeatable and isinstance(lost, EffectFinished)):
             return None
 
         def outcome() -> Any:
             if isinstance(lost, EffectFinished):
-                return intent.result.decode(lost.result)
+                return call.result.decode(lost.result, lost.details)
             assert lost.error is not None
             raise lost.error.rebuild()
 

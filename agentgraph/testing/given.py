@@ -1,14 +1,15 @@
 """The outside of a run under test: answers and the outcomes of effects, given by key."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
 from agentgraph import Run, StateError
-from agentgraph.engine.hooks import UNANSWERED, Hooks, Intent
+from agentgraph.engine.hooks import UNANSWERED, Hooks
 from agentgraph.engine.signals import Halt
+from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope
 from agentgraph.models import Reply
 from agentgraph.testing.scripted import ScriptedModel, ScriptError, is_error
@@ -77,14 +78,15 @@ _NOT_GIVEN = object()
 class GivenHooks(Hooks):
     """Uses what the test gave. Other effects run for real, other questions pause, nothing sleeps."""
 
-    sleeps = False
-
     def __init__(
         self, answers: Mapping[str, Any] | None, effects: Mapping[str, Any] | None = None
     ) -> None:
         self._answers = _Supply("answer", answers)
         self._effects = _Supply("effect", effects)
         self._model = ScriptedModel()
+
+    async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
+        """No time passes."""
 
     def unused(self) -> str:
         """What was given and never used, if anything."""
@@ -105,20 +107,20 @@ class GivenHooks(Hooks):
             return UNANSWERED  # or "retry" would never end
         return self._answers.take(key, UNANSWERED)
 
-    def stand_in(self, scope: Scope, intent: Intent) -> Callable[[], Any] | None:
-        given = _or_halt(lambda: self._effects.take(_full_key(scope, intent.key), _NOT_GIVEN))
-        return None if given is _NOT_GIVEN else partial(self._outcome, intent, given)
+    def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any] | None:
+        given = _or_halt(lambda: self._effects.take(_full_key(scope, call.key), _NOT_GIVEN))
+        return None if given is _NOT_GIVEN else partial(self._outcome, call, given)
 
-    def _outcome(self, intent: Intent, given: Any) -> Any:
+    def _outcome(self, call: Call, given: Any) -> Any:
         if is_error(given):
             raise given
-        return _or_halt(lambda: self._result(intent, given))
+        return _or_halt(lambda: self._result(call, given))
 
-    def _result(self, intent: Intent, given: Any) -> Any:
-        codec = intent.result
+    def _result(self, call: Call, given: Any) -> Any:
+        codec = call.result
         if isinstance(given, list | tuple) and any(map(is_error, given)):
             raise ScriptError(
-                f"The effect {intent.key!r} is given a list that holds an exception. "
+                f"The effect {call.key!r} is given a list that holds an exception. "
                 "For one outcome after another, write in_turn(...)."
             )
         try:
@@ -130,7 +132,7 @@ class GivenHooks(Hooks):
             return codec.settle(given)[0]
         except StateError as error:
             raise StateError(
-                f"{intent.name} could not return what is given for {intent.key!r}: {error}. "
+                f"{call.name} could not return what is given for {call.key!r}: {error}. "
                 "Give a value of its return type."
             ) from None
 

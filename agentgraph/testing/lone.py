@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from agentgraph.graph.hints import labels_of, resolve
-from agentgraph.graph.nodes import END, Function, options_of
+from agentgraph.graph.nodes import END, node_options
 from agentgraph.graph.plan import Plan, build_plan
 from agentgraph.graph.shape import Edge
 from agentgraph.state.base import State
+from agentgraph.support.functions import Function
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,7 @@ class _AnyLabel(dict[str | None, Edge]):
 
 def lone_plan(node: Function, state: type[State], deps: Any) -> LonePlan:
     """A plan that runs `node` alone, checked as a graph would check it."""
-    name = options_of(node).name
+    name = node_options(node).name
     labels = labels_of(_hint(node, "return"))
     plan = build_plan(name, state, {node: dict.fromkeys(labels or [None], END)}, deps, ())
     row = plan.nodes[name]
@@ -43,7 +44,7 @@ def deps_type_of(node: Function) -> Any:
 
 
 def _hint(node: Function, place: int | str) -> Any:
-    fn = options_of(node).fn
+    fn = node_options(node).fn
     signature = inspect.signature(fn)
     annotations: dict[int | str, Any] = {"return": signature.return_annotation}
     annotations.update(enumerate(p.annotation for p in signature.parameters.values()))

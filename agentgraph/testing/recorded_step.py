@@ -6,9 +6,10 @@ from typing import Any
 from agentgraph import Graph, GraphError, Run
 from agentgraph.agent import Agent
 from agentgraph.api import verbs
-from agentgraph.engine.hooks import UNANSWERED, Intent
+from agentgraph.engine.hooks import UNANSWERED
 from agentgraph.engine.signals import Stop
 from agentgraph.graph.plan import Plan
+from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope, Step
 from agentgraph.replay.divergence import divergence
 from agentgraph.replay.hooks import Replay
@@ -34,7 +35,7 @@ class RecordedStep:
         if self.node not in self._graph.plan.nodes:
             raise divergence(run.id, top, step, "is no longer in the graph")
         self.state, before = recording.state(step, top.state_before(index))
-        state, after = recording.state(step, state_after(top, step))
+        state, after = recording.state(step, state_after(top, step), is_after=True)
         touched = {change["path"][0] for change in step.patch if change["path"]}
         self.changes = {
             name: value
@@ -94,8 +95,8 @@ class _StepReplay(Replay):
         if scope.address:
             super().left(scope, step)
 
-    def stand_in(self, scope: Scope, intent: Intent) -> Callable[[], Any]:
-        return self._given.stand_in(scope, intent) or super().stand_in(scope, intent)
+    def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any]:
+        return self._given.stand_in(scope, call) or super().stand_in(scope, call)
 
     def answer(self, scope: Scope, question: Question) -> Any:
         given = self._given.answer(scope, question)

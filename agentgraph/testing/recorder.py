@@ -9,7 +9,7 @@ from agentgraph import Graph, Run, load_run
 from agentgraph.agent import Agent, AgentRun
 from agentgraph.agent.call import Call, RunOptions
 from agentgraph.api.graph import D
-from agentgraph.engine.waits import checked_answer
+from agentgraph.engine.answers import checked_answer
 from agentgraph.graph.plan import Plan
 from agentgraph.replay.divergence import divergence, show_change
 from agentgraph.replay.recording import Recording
@@ -125,6 +125,7 @@ def _check_input(plan: Plan, state: Any, recorded: Run[Any]) -> None:
         and name not in chosen
         and field.get_default(call_default_factory=True, validated_data=dict(adopted))
     }
+    made.add("functions")  # an agent's note of its own code
     then, now = ({k: v for k, v in s.items() if k not in made} for s in (then, now))
     if then != now:
         change = show_change(then, now)

@@ -1,7 +1,7 @@
 """Running one node, or a stretch of a graph, under the engine's own rules."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from types import NoneType
 from typing import Any, Generic
 
@@ -10,12 +10,13 @@ from agentgraph.agent import AgentDeps
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.engine.signals import Stop
-from agentgraph.graph.nodes import Function, options_of
+from agentgraph.graph.nodes import node_options
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.replay.absent import Absent
 from agentgraph.state.base import S, State
+from agentgraph.support.functions import Function
 from agentgraph.testing.agents import agent_deps
 from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.lone import deps_type_of, lone_plan
@@ -166,11 +167,11 @@ def _name_in(plan: Plan, node: Function | str) -> str:
     if isinstance(node, str):
         names = [node] if node in plan.nodes else []
     else:
-        wanted = options_of(node)
+        wanted = node_options(node)
         names = [name for name, row in plan.nodes.items() if row.options.fn == wanted.fn]
         names = [wanted.name] if wanted.name in names else names
     if len(names) != 1:
-        given = node if isinstance(node, str) else options_of(node).name
+        given = node if isinstance(node, str) else node_options(node).name
         raise GraphError(
             f"{given} is not one node of the graph {plan.shape.name}. "
             f"Name one of these: {', '.join(plan.nodes)}."
@@ -190,4 +191,5 @@ def _arrival(error: Exception | None) -> Failure | None:
         def rebuild(self) -> Exception:
             return given
 
-    return Given.of(error)
+    failure = Failure.of(error)
+    return Given(*(getattr(failure, part.name) for part in fields(Failure)))

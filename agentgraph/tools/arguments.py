@@ -8,20 +8,29 @@ from typing import Any
 from pydantic import (
     RootModel,
 )
-from pydantic_core import from_json, to_jsonable_python
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from agentgraph.errors import StateError
 from agentgraph.journal.failure import Failure
 from agentgraph.state.codec import check_depth
+from agentgraph.support.secrets import MASK
+from agentgraph.support.text import shorten
 from agentgraph.tools.parameters import ArgumentError, Parameters
 
 MAX_ARGUMENT_CHARACTERS = 2**22
 _MOST_GUESSES = _LONGEST_NAME = 100
 
 
-def read_arguments(text: str, parameters: Parameters) -> tuple[dict[str, Any], list[str]]:
-    """The valid arguments in a call's JSON text, and the names that were dropped."""
+def read_arguments(
+    text: str, parameters: Parameters, may_drop: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """The valid arguments in a call's JSON text, and the unknown names, if it `may_drop` those."""
     given = json_object(text)
+    if MASK.encode() in to_json(given):
+        raise ArgumentError(
+            f"they hold {MASK}, which stands for a secret that you were not shown, and would "
+            "overwrite it. Leave that part alone"
+        )
     dropped = (
         [] if parameters.names is None else [name for name in given if name not in parameters.names]
     )
@@ -30,6 +39,8 @@ def read_arguments(text: str, parameters: Parameters) -> tuple[dict[str, Any], l
         unset = {known.lower(): known for known in (parameters.names or set()) - given.keys()}
         for meant in get_close_matches(name[:_LONGEST_NAME].lower(), unset, n=1, cutoff=0.75):
             raise ArgumentError(f"there is no {name!r}; did you mean {unset[meant]!r}?")
+    if dropped and not may_drop:  # one such as dry_run may be all that makes the call safe
+        raise ArgumentError(f"it does not take {shorten(', '.join(map(repr, dropped)), 200)}")
     given = {name: value for name, value in given.items() if name not in dropped}
     try:
         return _checked(given, parameters), dropped

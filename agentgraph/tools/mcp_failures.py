@@ -17,8 +17,14 @@ _BEFORE_SENDING = (
     httpx2.PoolTimeout,
     httpx2.ProxyError,
 )
-# The SDK and proxies use these codes for an answer that was lost or could not be read.
-_NO_ANSWER = {types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.PARSE_ERROR}
+# The SDK and proxies use these codes for an answer that was lost or could not be read, and a
+# server's internal error may have come after the tool did its work.
+_NO_ANSWER = {
+    types.CONNECTION_CLOSED,
+    types.REQUEST_TIMEOUT,
+    types.PARSE_ERROR,
+    types.INTERNAL_ERROR,
+}
 _HINTS = {
     401: " Check the credentials in `headers`.",
     403: " Check the credentials in `headers`.",

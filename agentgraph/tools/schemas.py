@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from agentgraph.errors import GraphError
+from agentgraph.state.schema import violation
 
 JSON_TYPES: dict[str, Any] = {
     "string": str,
@@ -131,3 +132,10 @@ def complaints(error: ValidationError) -> str:
         f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
         for problem in error.errors()[:10]
     )
+
+
+def fitting(schema: dict[str, Any], data: Any) -> Any:
+    """`data`, if it fits `schema`. Raises ValueError if not."""
+    if problem := violation(schema, data):
+        raise ValueError(problem)
+    return data

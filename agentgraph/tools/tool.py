@@ -20,12 +20,13 @@ from typing import (
 )
 
 from agentgraph.api.graph import Graph
+from agentgraph.engine.nesting import inside
 from agentgraph.errors import GraphError
-from agentgraph.graph.hints import defining_function, layers_of
-from agentgraph.graph.nodes import name_of
-from agentgraph.graph.policies import policy_problem
 from agentgraph.models.base import ToolSpec
+from agentgraph.support.functions import defining_function, layers_of, name_of
+from agentgraph.support.retrying import policy_problem
 from agentgraph.tools.graphs import Delegate, graph_function
+from agentgraph.tools.origin import Origin, origin_of
 from agentgraph.tools.signature import Caller, IdempotencyKey, Signature
 from agentgraph.tools.workspace import Workspace
 
@@ -53,7 +54,7 @@ class ToolOptions(TypedDict, total=False):
 
 
 class Tool(Generic[P, R]):
-    """What `tool` returns. Calling it calls the function."""
+    """What `tool` returns. Calling it calls the function, unless that would skip an approval."""
 
     def __init__(
         self,
@@ -135,7 +136,17 @@ class Tool(Generic[P, R]):
             raise GraphError(f"The tool {self.name!r} {problem}")
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self.requires_approval != "never" and (place := inside.get()):
+            place.refuse(
+                f"calls the tool {self.name!r} as a plain function, which would skip its approval. "
+                f"Give it to an agent, or approve with ctx.ask and call {self.name}.fn."
+            )
         return self.fn(*args, **kwargs)
+
+    @functools.cached_property
+    def origin(self) -> Origin:
+        """Which function this is, in terms that hold in any process."""
+        return origin_of(self.fn)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Tool[..., R]:
         """On a method, the tool of the bound method."""

@@ -6,6 +6,8 @@ from typing import Any
 
 from agentgraph.errors import StateError
 from agentgraph.state.codec import MAX_DEPTH
+from agentgraph.state.comparing import identical, starts_with
+from agentgraph.state.patch import Patch, apply, diff
 from agentgraph.state.values import clone
 from agentgraph.support.text import encodable
 
@@ -114,3 +116,31 @@ def is_json(value: Any, depth: int = MAX_DEPTH - 5) -> bool:
     if cls is str:
         return bool(encodable(value) == value)
     return value is None or cls is int or cls is bool or (cls is float and isfinite(value))
+
+
+def merged(before: Any, after: Any, now: Any) -> Any:
+    """`now` with the changes from `before` to `after`. Where both changed one value, `after` wins."""
+    if identical(before, after):
+        return dict(now) if type(now) is dict else now
+    if type(before) is type(after) is type(now) is dict:
+        both = {key: value for key, value in now.items() if key in after or key not in before}
+        for key, value in after.items():
+            if identical(before.get(key, ...), value):
+                continue
+            # A list or dict that both runs began counts as one that both added to.
+            empty = type(value)() if type(value) in (list, dict) else ...
+            both[key] = merged(before.get(key, empty), value, now[key]) if key in now else value
+        return both
+    if type(before) is type(after) is type(now) is list and starts_with(after, before):
+        return now + after[len(before) :]
+    return after
+
+
+def changes(before: dict[str, Any], after: dict[str, Any]) -> Patch:
+    """What a call did to the workspace's data, as the journal keeps it."""
+    return list(diff(before, after, []))
+
+
+def changed(data: dict[str, Any], patch: Patch) -> dict[str, Any]:
+    """`data`, edited in place by a call's `changes`."""
+    return apply(data, patch)  # type: ignore[no-any-return]

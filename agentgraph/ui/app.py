@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from agentgraph.api.store import Store
+from agentgraph.api.run import Store
 from agentgraph.errors import AgentGraphError, ConflictError, StoreError
 from agentgraph.journal.events import Status
 from agentgraph.ui.advancing import Advancer

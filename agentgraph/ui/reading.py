@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
-from agentgraph.api.store import Store
+from agentgraph.api.run import Store
 from agentgraph.errors import StoreError
 from agentgraph.journal.events import AnswerRejected, Status
 from agentgraph.journal.reading import decode_lines

@@ -5,7 +5,7 @@ import socket
 
 import uvicorn
 
-from agentgraph.api.store import Store
+from agentgraph.api.run import Store
 from agentgraph.errors import AgentGraphError
 from agentgraph.ui.advancing import Advancer
 from agentgraph.ui.app import create_app

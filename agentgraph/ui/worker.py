@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from typing import Any, TextIO
 
-from agentgraph.api.store import open_store
+from agentgraph.api.run import open_store
 from agentgraph.errors import AgentGraphError
 from agentgraph.journal.events import Event
 from agentgraph.journal.failure import Failure

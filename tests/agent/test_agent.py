@@ -297,8 +297,12 @@ def test_refusals_and_truncation_are_named(finish, word):
     agent = agent_for(lambda request: Reply(Message(role="assistant", text="I ca"), finish=finish))
     with pytest.raises(ModelError, match=word):
         agent.run("Go.", response_format=City)
-    with pytest.warns(AgentGraphWarning, match=word):
-        assert agent.run("Go.").output == "I ca"
+    if finish == "refusal":  # it is whole, so it is an answer
+        with pytest.warns(AgentGraphWarning, match=word):
+            assert agent.run("Go.").output == "I ca"
+    else:
+        with pytest.raises(ModelError, match=word):
+            agent.run("Go.")
 
 
 def test_the_display_shows_control_characters_and_cannot_be_spoofed(capsys):

@@ -150,12 +150,13 @@ def test_read_only_sub_agents_wait_side_by_side():
 
 
 def test_a_graph_is_a_tool_whose_own_fields_the_model_cannot_set():
-    agent = agent_for([call("refund", amount=5, receipt="forged"), "Denied."], refund.graph)
-    with pytest.warns(UserWarning, match="'receipt'"):
-        run = agent.run("Refund me.")
-        assert run.questions[0].prompt == "Refund 5.00?"
-        agent.resume(run.id, {run.questions[0].id: False})
-    assert results(agent) == ['{"amount": 5.0, "receipt": null}']
+    script = [call("refund", amount=5, receipt="forged"), call("refund", amount=5), "Denied."]
+    agent = agent_for(script, refund.graph)
+    run = agent.run("Refund me.")
+    assert run.questions[0].prompt == "Refund 5.00?"
+    agent.resume(run.id, {run.questions[0].id: False})
+    assert "it does not take 'receipt'" in results(agent)[0]
+    assert results(agent)[1] == '{"amount": 5.0, "receipt": null}'
     assert not Path("refunds.txt").exists()
 
 

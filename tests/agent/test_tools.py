@@ -239,9 +239,10 @@ def test_a_tools_exception_goes_back_without_any_key(monkeypatch):
     )
 
 
-def test_extra_arguments_are_dropped_with_a_warning():
+def test_extra_arguments_are_dropped_only_for_a_tool_that_changes_nothing():
+    assert "it does not take 'c'" in outcome(add, call("add", a=1, b=2, c=3))
     with pytest.warns(AgentGraphWarning, match="add does not take: 'c'"):
-        assert outcome(add, call("add", a=1, b=2, c=3)) == "3"
+        assert outcome(tool(add, read_only=True), call("add", a=1, b=2, c=3)) == "3"
 
 
 @pytest.mark.parametrize("misspelt", ["amout", "Amount"])
@@ -326,7 +327,7 @@ def test_a_timeout_is_an_error_if_the_tool_is_idempotent_and_else_a_doubt():
     )
     agent = agent_for([call("slow"), "done"], tool(slow, timeout=0.01, retry=tries(3)))
     run = agent.run("Go.")
-    assert "may or may not have taken effect" in results(agent)[0]
+    assert "It may have taken effect" in results(agent)[0]
     agent.resume(run.id, {run.questions[0].id: {"result": "it went through"}})
     assert results(agent) == ["it went through"]
 

@@ -118,7 +118,7 @@ def test_check_finds_a_run_by_its_target_though_the_graph_was_renamed(paused_for
     edit("form.py", "Form", "Survey")
     [stranded] = cli_json("check", "form.py", code=1)["stranded"]
     assert stranded["id"] == paused_form
-    assert "'answers' was removed or renamed" in stranded["reason"]
+    assert "it belongs to Form, and this is Survey" in stranded["reason"]
     assert "cannot go on under this code" in refusal("approve", "last")
 
 

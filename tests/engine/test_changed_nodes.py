@@ -94,9 +94,13 @@ def test_a_renamed_child_does_not_repeat_its_effects():
     graph = only(work)
     run = graph.run(Box())
     key[0] = "purchase"
-    with pytest.raises(DriftError, match=r"'purchase' without coming to ctx.call\('order'\)"):
-        answer(graph, run, True)
-    assert bank.calls == [250]
+    run = answer(graph, run, True)
+    assert (run.questions[0].in_doubt, run.questions[0].about["passed_over"]) == (
+        "purchase",
+        "ctx.call('order')",
+    )
+    run = answer(graph, run, {"result": {}})
+    assert (run.status, bank.calls) == ("done", [250])
 
 
 @pytest.mark.parametrize("how", ["gather", "one at a time", "tasks"])
@@ -118,7 +122,7 @@ def test_branches_may_go_on_in_any_order(how):
     assert (run.status, sorted(bank.calls)) == ("done", [0, 1])
 
 
-def test_a_retry_may_take_another_way():
+def test_a_retry_that_takes_another_way_asks():
     bank, attempts = Outside(), []
 
     @node(retry=tries(2))
@@ -130,7 +134,8 @@ def test_a_retry_may_take_another_way():
         await ctx.effect("second", bank, 2)
 
     graph = only(work)
-    assert (answer(graph, graph.run(Box()), True).status, bank.calls) == ("done", [1, 2])
+    run = answer(graph, graph.run(Box()), True)
+    assert (run.questions[0].about["passed_over"], bank.calls) == ("ctx.effect('first')", [1])
 
 
 def test_a_denial_is_not_ignored_by_a_node_that_lost_its_ctx():

@@ -190,10 +190,10 @@ def test_a_child_is_the_same_call_despite_a_random_default_but_not_after_an_edit
     graph = only(outer, deps=Outside)
     run = graph.run(Box(), deps=post)
     notes.append("second")
-    with pytest.raises(DriftError, match="has already run the effect 'ship'"):
-        answer(graph, run, True, deps=post)
+    run = answer(graph, run, True, deps=post)
+    assert "The child 'ship' already had effects" in run.questions[0].prompt
     notes.pop()
-    assert (graph.recover(run, deps=post).status, post.calls) == ("done", ["a"])
+    assert (graph.resume(run, {}, deps=post).status, post.calls) == ("done", ["a"])
 
 
 def test_a_childs_handled_failure_stays_a_failure_on_resume():
@@ -244,7 +244,7 @@ def test_a_doubt_in_one_child_is_asked_before_the_next_child_repeats_it():
     async def outer(state, ctx):
         await ctx.call("pay", child, Box(value=uuid.uuid4().hex))
 
-    assert (only(outer).run(Box()).questions[0].in_doubt, calls) == ("wire", [1])
+    assert (only(outer).run(Box()).questions[0].in_doubt, calls) == ("pay", [1])
 
 
 def test_a_child_that_gets_its_parents_state_survives_a_new_field():
@@ -255,12 +255,14 @@ def test_a_child_that_gets_its_parents_state_survives_a_new_field():
         stamp: str = Field(default_factory=lambda: uuid.uuid4().hex)
 
     def build(cls):
-        child = Graph(cls, {ship: confirm, confirm: {"yes": END, "no": END}}, deps=Outside)
+        child = Graph(
+            cls, {ship: confirm, confirm: {"yes": END, "no": END}}, deps=Outside, name="child"
+        )
 
         async def outer(state, ctx):
             await ctx.call("ship", child, state)
 
-        return only(outer, cls, deps=Outside).bind(post)
+        return only(outer, cls, deps=Outside, name="parent").bind(post)
 
     post = Outside()
     assert (

@@ -193,11 +193,11 @@ class Options(BaseModel):
 def test_a_failed_attempt_marks_no_field_as_set():
     def edit(options):
         seen.append(set(options.model_fields_set))
-        options.model_fields_set.clear()
+        options.model_fields_set.add("level")
 
     seen = []
     edited(Options, Options(), edit)
-    assert seen == [{"level"}] * 2
+    assert seen == [set()] * 2
 
 
 def test_the_next_node_sees_an_appended_item_as_it_was_stored():

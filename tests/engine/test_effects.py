@@ -127,12 +127,14 @@ def test_an_effect_has_its_own_retry_policy_for_errors_and_results():
     assert (run.state.value, len(run.steps[0].effects[0].errors)) == ("good", 2)
 
 
-def test_a_retry_with_other_arguments_gets_its_own_result():
+def test_an_idempotent_effect_with_other_arguments_gets_its_own_result():
     outside, amounts = Outside(), iter([1, 2])
 
     @node(retry=tries(2))
     async def work(state, ctx):
-        state.count = await ctx.effect("get", functools.partial(outside, next(amounts)))
+        state.count = await ctx.effect(
+            "get", functools.partial(outside, next(amounts)), idempotent=True
+        )
         assert state.count == 2
 
     assert (only(work).run(Box()).state.count, outside.calls) == (2, [1, 2])

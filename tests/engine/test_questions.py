@@ -8,7 +8,7 @@ import pytest
 import tenacity
 from pydantic import BaseModel, field_validator
 
-from agentgraph import END, AnswerError, ConflictError, Graph, node, open_store
+from agentgraph import END, AnswerError, ConflictError, DriftError, Graph, node, open_store
 from tests.kit import Box, Outside, answer, only, tries
 
 
@@ -117,7 +117,10 @@ def test_a_changed_or_added_question_never_takes_an_old_answer():
     run = answer(graph, run, True)
     assert [q.key for q in run.questions] == ["delete"]
     questions[1] = ("refund", "Refund 500?")
-    assert [q.prompt for q in answer(graph, run, False).questions] == ["Refund 500?"]
+    with pytest.raises(DriftError, match=r"'Refund 500\?', but the answer .* 'Refund 5\?'"):
+        answer(graph, run, False)
+    questions[1] = ("refund", "Refund 5?")
+    assert graph.recover(run).state.items == [False, True]
 
 
 def test_several_questions_are_answered_in_any_order_from_other_stores():

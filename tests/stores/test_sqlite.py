@@ -229,3 +229,21 @@ except StoreError as error:
 def test_opening_uses_nothing_deprecated(tmp_path):
     with open_store(tmp_path / "runs.db") as store:
         assert not store.runs()
+
+
+def test_a_copy_restored_from_a_backup_is_in_wal_mode_again():
+    open_store("runs.db").close()
+    with closing(sqlite3.connect("runs.db")) as db:
+        db.execute("VACUUM INTO 'copy.db'")
+    open_store("copy.db").close()
+    with closing(sqlite3.connect("copy.db")) as db:
+        assert db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+
+
+def test_the_log_stays_small_though_sqlite_never_checkpoints_by_itself():
+    graph = only(lambda state: None)
+    with open_store("runs.db") as first, open_store("runs.db") as second:
+        for store in [first, second] * 15:
+            graph.run(Box(value="x" * 2**20), store=store)
+        assert Path("runs.db-wal").stat().st_size < 8 * 2**20 < Path("runs.db").stat().st_size
+        assert len(first.load(second.find("last").id).state["value"]) == 2**20

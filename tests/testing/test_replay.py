@@ -225,7 +225,7 @@ def test_a_fork_and_a_run_that_follows_another():
 
 def test_an_effect_in_doubt():
     async def send(box, ctx):
-        box.value = await ctx.effect("send", Outside(InDoubtError()))
+        box.value = await ctx.effect("send", Outside(InDoubtError()), retry=tries(2))
 
     graph = only(send)
     assert graph.replay(graph.run(Box())).questions[0].in_doubt == "send"

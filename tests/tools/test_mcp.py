@@ -136,11 +136,13 @@ def test_an_error_result_is_an_error_for_the_model(server):
     assert "give raised MCPError: No such city." in message.text
 
 
-@pytest.mark.parametrize("code", [-32602, -32603])
-def test_a_protocol_error_is_a_plain_error(server, code):
+@pytest.mark.parametrize(
+    ("code", "words"), [(-32602, "refused the call"), (-32603, "may have taken place")]
+)
+def test_a_protocol_error_is_a_refusal_unless_it_is_internal(server, code, words):
     message = result_of(server, "refuse", code=code)
     assert message.is_error
-    assert "refused the call" in message.text
+    assert words in message.text
     assert "Not today." in message.text
 
 

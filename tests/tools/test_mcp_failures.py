@@ -172,7 +172,7 @@ def test_the_child_has_no_keys_and_no_terminal(monkeypatch, capfd):
 
 def test_a_timeout_cancels_the_call_and_leaves_it_in_doubt(target):
     with MCPServer(target, requires_approval="never", timeout=1) as server:
-        run = agent_for([call("hang")], server.tools).run("Go.")
+        run = agent_for([call("hang"), call("hang")], server.tools).run("Go.")
         assert "may or may not have taken place" in run.questions[0].prompt
         eventually(lambda: calls() == ["hang", "cancelled"])
         assert result_of(server, "add", a=1, b=2).text == "3"
@@ -180,14 +180,14 @@ def test_a_timeout_cancels_the_call_and_leaves_it_in_doubt(target):
 
 def test_a_call_cut_off_by_a_death_is_in_doubt_and_the_next_never_left(target):
     with MCPServer(target, requires_approval="never") as server:
-        agent = agent_for([call("die"), call("add", a=1, b=2), "ok"], server.tools)
+        agent = agent_for([call("die"), call("die"), call("add", a=1, b=2), "ok"], server.tools)
         run = agent.run("Go.")
         assert "may or may not have taken place" in run.questions[0].prompt
         if target is not COMMAND:
             eventually(lambda: not listens(target))
         assert answer(agent, run, {"result": "gone"}).output == "ok"
     expected = "was not sent" if target is COMMAND else "did not reach"
-    assert (expected in results(agent)[1], calls()) == (True, ["die"])
+    assert (expected in results(agent)[2], calls()) == (True, ["die"])
 
 
 def listens(url):

@@ -71,7 +71,9 @@ def charge_card(item: str, trouble: str) -> str:
 
 @node(retry=Retrying(stop=stop_after_attempt(2)))
 async def charge(order: Order, ctx: Context[None]) -> Literal["paid"]:
-    order.log.append(await ctx.effect("charge", charge_card, order.item, order.trouble))
+    order.log.append(
+        await ctx.effect("charge", charge_card, order.item, order.trouble, idempotent=True)
+    )
     return "paid"
 
 

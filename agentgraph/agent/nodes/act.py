@@ -1,12 +1,13 @@
-"""The `act` and `observe` nodes."""
+"""The `act` node."""
 
 import asyncio
 import json
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
 from agentgraph.agent.display import Update
 from agentgraph.agent.nodes.approve import keyed, validated
@@ -14,17 +15,18 @@ from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, InDoubtError, TokenLimitError
 from agentgraph.journal.failure import Failure
+from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, ToolCall
-from agentgraph.state.patch import apply, diff
 from agentgraph.support.text import shorten
 from agentgraph.tools.arguments import as_shown, json_object, read_arguments
 from agentgraph.tools.parameters import ArgumentError
 from agentgraph.tools.results import ToolResult, render
 from agentgraph.tools.signature import Caller
 from agentgraph.tools.tool import Tool
-from agentgraph.tools.workspace import LiveObjectError, Workspace, join, split
+from agentgraph.tools.workspace import LiveObjectError, Workspace, changed, changes, join, split
 
 MAX_CONCURRENT_CALLS = 16
+_MOST_LINES = 20
 _PLAIN = (str, int, float, bool)
 
 
@@ -41,18 +43,6 @@ async def act(state: AgentState, ctx: Context[AgentDeps]) -> None:
                 *(_answer(state, ctx, *one) for one in batch), limit=MAX_CONCURRENT_CALLS
             )
     state.results = {call.id: state.results[call.id] for call in state.calls}
-
-
-def observe(state: AgentState) -> Literal["continue", "limit"]:
-    """Hand the round's results to the model: exactly one for each call."""
-    for call in state.calls:
-        if call.id not in state.results:
-            state.refuse(call, "This call did not run.")
-    state.messages += [state.results[call.id] for call in state.calls]
-    if state.remarks:
-        state.messages.append(Message(role="user", text="\n".join(state.remarks)))
-    state.results, state.approved, state.remarks = {}, {}, []
-    return "limit" if state.iterations >= state.max_iterations else "continue"
 
 
 async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall) -> None:
@@ -82,7 +72,7 @@ async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: To
 
 def _arguments(state: AgentState, tool: Tool[..., Any], call: ToolCall) -> dict[str, Any]:
     """The values to pass: for a tool that needs approval, the very ones that were approved."""
-    values, dropped = read_arguments(call.arguments, tool.parameters)
+    values, dropped = read_arguments(call.arguments, tool.parameters, tool.read_only)
     if dropped:
         names = shorten(", ".join(map(repr, dropped)), 200)
         warnings.warn(
@@ -117,7 +107,7 @@ async def _run(
     except (LiveObjectError, TokenLimitError):
         raise
     except Exception as error:
-        record_failure(state, call, Failure.of(error))
+        record_failure(state, call, Failure.of(error), ctx.effects_of(key))
     else:
         if invocation.refusal:
             raise invocation.refusal
@@ -129,7 +119,7 @@ def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -
     if isinstance(result, str):
         result = ToolResult(text=result)
     if result.workspace:
-        state.workspace = apply(state.workspace, result.workspace)
+        state.workspace = changed(state.workspace, result.workspace)
     if result.live is not None:
         state.live = result.live
     state.results[call.id] = Message(
@@ -137,16 +127,36 @@ def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -
     )
 
 
-def record_failure(state: AgentState, call: ToolCall, failure: Failure) -> None:
-    """Tell the model what a call raised."""
+def record_failure(
+    state: AgentState, call: ToolCall, failure: Failure, done: Sequence[Effect] = ()
+) -> None:
+    """Tell the model what a call raised, and what a graph or agent behind it had `done` by then."""
     advice = "Correct the arguments, or try another way."
-    if any("Timeout" in name for name in failure.classes):
+    if failure.leaves_doubt:
         advice = "It may have taken effect. Repeat it only if doing it twice would do no harm."
+    if done:
+        lines = [_as_line(effect) for effect in done[:_MOST_LINES]]
+        lines += [f"- and {len(done) - _MOST_LINES} more"] * (len(done) > _MOST_LINES)
+        advice = "\n".join(
+            ["Before that, it had already made these calls:", *lines, "Do not repeat them."]
+        )
     state.refuse(call, f"Error: {call.name} raised {failure}\n{advice}")
+
+
+def _as_line(effect: Effect) -> str:
+    given = effect.arguments
+    given = given["arguments"] if list(given) == ["arguments"] else given  # as a tool's are
+    arguments, result = (
+        shorten(json.dumps(v, ensure_ascii=False), 200) for v in (given, effect.result)
+    )
+    outcome = "may have taken effect" if effect.in_doubt else f"returned {result}"
+    return f"- {effect.name}({arguments}) {outcome}"
 
 
 class _Invocation:
     """The effect: one try of one call, on a workspace of its own."""
+
+    doubts_by_name = True  # its key depends on the call's place in the reply
 
     def __init__(
         self,
@@ -179,7 +189,7 @@ class _Invocation:
             return ToolResult(
                 text=f"{text}\nIts changes to the workspace were lost.", images=images
             )
-        patch = list(diff(state.workspace, data, []))
+        patch = changes(state.workspace, data)
         live = None if handles == state.live else handles
         if tool.read_only and (patch or live is not None):
             raise PermissionError("a read_only tool cannot change the workspace")

@@ -50,7 +50,9 @@ class _Validation:
 
     async def __call__(self, arguments: str) -> dict[str, Any] | None:
         try:
-            return as_shown(read_arguments(arguments, self._tool.parameters)[0])
+            return as_shown(
+                read_arguments(arguments, self._tool.parameters, self._tool.read_only)[0]
+            )
         except ArgumentError:
             return None
 

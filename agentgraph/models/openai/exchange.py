@@ -11,7 +11,7 @@ from agentgraph.models.openai.connection import Connection
 from agentgraph.models.openai.failures import RequestError
 from agentgraph.models.openai.quirks import suspected_quirks
 from agentgraph.models.openai.reader import Reader
-from agentgraph.models.openai.retry import with_retries
+from agentgraph.models.openai.retry import send_with_retries
 from agentgraph.models.openai.writer import RequestWriter
 
 _DRAIN_SECONDS = 0.5
@@ -39,7 +39,7 @@ class Exchange:
 
     async def run(self, policy: Retrying | None) -> Reply:
         """The reply, or the `ModelError` of the last attempt."""
-        return await with_retries(
+        return await send_with_retries(
             policy, self._attempt, lambda: self._may_repeat, lambda: self._retry_after
         )
 

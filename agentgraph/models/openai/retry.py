@@ -1,13 +1,12 @@
-"""Running a request under a tenacity policy."""
+"""Which failures of a request are retried, and after how long."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import tenacity
 
 from agentgraph.errors import ModelError
-from agentgraph.graph.policies import policy_problem
+from agentgraph.support.retrying import policy_problem, with_retries
 
 T = TypeVar("T")
 _DEFAULT = tenacity.Retrying(
@@ -26,13 +25,13 @@ def check_policy(policy: object) -> None:
         raise ModelError("retry must be a tenacity.Retrying. Its waits never block the loop.")
 
 
-async def with_retries(
+async def send_with_retries(
     policy: tenacity.Retrying | None,
     send: Callable[[], Awaitable[T]],
     may_repeat: Callable[[], bool],
     least_wait: Callable[[], float],
 ) -> T:
-    """The result of `send`. The policy sees only `ModelError`s, so never a cancellation."""
+    """The result of `send`. The policy sees only `ModelError`s, and never a reply."""
     failures: list[ModelError] = []
     if policy is None:
         # Nearly every request needs no retry, so tenacity is set up only after a failure.
@@ -41,27 +40,18 @@ async def with_retries(
             return await send()
         except ModelError as error:
             failures.append(error)
-    waits: list[float] = []
-    # A policy keeps its progress on itself and sleeps by blocking, so each call has a copy.
-    attempts = policy.copy(
-        sleep=waits.append,
+
+    async def attempt() -> T:
+        if failures:
+            raise failures.pop()
+        return await send()
+
+    condition = _IF_RETRYABLE if policy.retry is _UNSET.retry else policy.retry
+    adapted = policy.copy(
         wait=lambda state: max(policy.wait(state), least_wait()),
-        retry=_IF_RETRYABLE if policy.retry is _UNSET.retry else policy.retry,
-        reraise=True,
+        retry=lambda state: bool(state.outcome and state.outcome.failed and condition(state)),
         retry_error_callback=None,
     )
-    for attempt in attempts:
-        if waits and policy.sleep is _UNSET.sleep:
-            await asyncio.sleep(waits.pop())
-        elif waits:
-            await asyncio.to_thread(policy.sleep, float(waits.pop()))
-        try:
-            if failures:
-                raise failures.pop()
-            return await send()
-        except ModelError:
-            if not may_repeat():
-                raise
-            with attempt:
-                raise
-    raise AssertionError("tenacity raises the last error when it stops")
+    return await with_retries(
+        adapted, attempt, may_retry=lambda error: isinstance(error, ModelError) and may_repeat()
+    )

@@ -1,0 +1,18 @@
+"""The `observe` node."""
+
+from typing import Literal
+
+from agentgraph.agent.state import AgentState
+from agentgraph.models import Message
+
+
+def observe(state: AgentState) -> Literal["continue", "limit"]:
+    """Hand the round's results to the model: exactly one for each call."""
+    for call in state.calls:
+        if call.id not in state.results:
+            state.refuse(call, "This call did not run.")
+    state.messages += [state.results[call.id] for call in state.calls]
+    if state.remarks:
+        state.messages.append(Message(role="user", text="\n".join(state.remarks)))
+    state.results, state.approved, state.remarks = {}, {}, []
+    return "limit" if state.iterations >= state.max_iterations else "continue"

@@ -1,0 +1,171 @@
+"""What a value has beyond its JSON: a time zone, a deque's bound, a model's unset fields.
+
+The journal keeps these beside the JSON, as a tree. At each level, the key "" holds what is to be
+said of the value itself, and ".name" the tree of one of its parts.
+"""
+
+import dataclasses
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from datetime import datetime, time, timezone
+from functools import lru_cache
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from agentgraph.errors import StateError
+
+Details = dict[str, Any]
+_BARE = frozenset({str, int, float, bool, bytes, type(None)})
+
+
+def may_have_details(hint: Any, within: tuple[Any, ...] = ()) -> bool:
+    """False if the JSON of any value of this type says all."""
+    cls, arguments = get_origin(hint) or hint, get_args(hint)
+    if cls is Literal or cls is Any or cls is ... or cls is None or hint in within:
+        return False
+    if cls is Annotated:
+        return may_have_details(arguments[0], within)
+    if not isinstance(cls, type):  # a union, or an alias or a type variable, which may be anything
+        return any(may_have_details(part, within) for part in arguments) if arguments else True
+    if issubclass(cls, BaseModel | datetime | time | deque) or "Datetime" in cls.__name__:
+        return True
+    try:
+        parts = [*arguments, *get_type_hints(cls).values()]
+    except NameError:
+        return True
+    return cls is defaultdict or any(may_have_details(part, (*within, hint)) for part in parts)
+
+
+@lru_cache(maxsize=1024)
+def detailed_fields(cls: Any) -> list[str]:
+    """The fields of a model or dataclass that may have details."""
+    if issubclass(cls, BaseModel):
+        return [name for name, f in cls.model_fields.items() if may_have_details(f.annotation)]
+    return [f.name for f in dataclasses.fields(cls)] if may_have_details(cls) else []
+
+
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, list | tuple | deque):
+        return enumerate(value)
+    if isinstance(value, dict):
+        return (
+            (key if type(key) is str else i, item) for i, (key, item) in enumerate(value.items())
+        )
+    if isinstance(value, set | frozenset):
+        return (
+            (type(item) in _BARE or to_json(item, fallback=repr).decode(), item) for item in value
+        )
+    if isinstance(value, BaseModel):
+        return ((name, value.__dict__.get(name)) for name in detailed_fields(type(value)))
+    if dataclasses.is_dataclass(cls := type(value)):
+        return ((name, getattr(value, name)) for name in detailed_fields(cls))
+    return ()
+
+
+def details_of(value: Any, where: str, own: bool = True) -> Details:
+    """The details of `value`, or without `own`, of its parts alone. Refuses what cannot be kept."""
+    if type(value) in _BARE:
+        return {}
+    found = {"": note} if own and (note := _note(value, where)) is not None else {}
+    for name, part in _parts(value):
+        if type(part) not in _BARE and (inner := details_of(part, f"{where}.{name}")):
+            found[f".{name}"] = inner
+    return found
+
+
+def _note(value: Any, where: str) -> Any:
+    if isinstance(value, BaseModel):
+        unset = type(value).model_fields.keys() - value.model_fields_set
+        return sorted(unset) or None
+    if isinstance(value, deque):
+        return value.maxlen
+    if isinstance(value, datetime | time):
+        return _clock_note(value, where) or None
+    if isinstance(value, defaultdict):
+        return _default_of(value)
+    if isinstance(value, dict):
+        for key in value:
+            if isinstance(key, datetime | time) and "zone" in _clock_note(key, where):
+                raise StateError(
+                    f"{where} has a key with a time zone, which would not come back from the "
+                    "journal. Convert it to UTC."
+                )
+    return None
+
+
+def _clock_note(value: datetime | time, where: str) -> Details:
+    zone, note = value.tzinfo, dict[str, Any](fold=1) if value.fold else {}
+    if isinstance(zone, ZoneInfo) and zone.key:
+        note["zone"] = zone.key
+    elif zone is not None and (offset := zone.utcoffset(None)) is None:
+        raise StateError(
+            f"{where} has the time zone {zone!r}, which would come back from the journal as a "
+            "fixed offset. Use zoneinfo.ZoneInfo."
+        )
+    elif type(zone) is timezone and offset is not None and str(zone) != str(timezone(offset)):
+        note["name"] = str(zone)
+    return note
+
+
+def with_details(value: Any, details: Details | None) -> Any:
+    """`value`, fresh from its JSON, as it was. Details that no longer fit it are left out."""
+    if not details:
+        return value
+    if len(details) > ("" in details):
+        parts = [
+            (name, with_details(part, details.get(f".{name}"))) for name, part in _parts(value)
+        ]
+        value = _with_parts(value, parts)
+    note = details.get("")
+    if isinstance(value, BaseModel) and type(note) is list:
+        value.model_fields_set.difference_update(note)
+    elif type(value) is deque and type(note) is int:
+        value = deque(value, note)
+    elif isinstance(value, datetime | time) and type(note) is dict:
+        value = _on_clock(value, note)
+    elif isinstance(value, defaultdict) and note not in (None, _default_of(value)):
+        raise StateError(
+            f"A defaultdict whose default is {note} would come back from the journal with "
+            f"{_default_of(value)}. Use a dict, with setdefault."
+        )
+    return value
+
+
+def _default_of(value: defaultdict[Any, Any]) -> str:
+    # Its factory is code, which pydantic makes anew from the declared type.
+    return to_json(value.default_factory and value.default_factory(), fallback=repr).decode()
+
+
+def _with_parts(value: Any, parts: list[tuple[Any, Any]]) -> Any:
+    items = [part for _, part in parts]
+    if isinstance(value, dict):
+        for key, item in zip(list(value), items, strict=True):
+            value[key] = item
+    elif isinstance(value, list | tuple | deque | set | frozenset):
+        return getattr(type(value), "_make", type(value))(items)
+    else:
+        for name, part in parts:
+            object.__setattr__(value, name, part)
+    return value
+
+
+def _on_clock(value: datetime | time, note: Details) -> datetime | time:
+    offset, fold = value.utcoffset(), note.get("fold", 0)
+    if "zone" in note:
+        try:
+            zone = ZoneInfo(note["zone"])
+        except (ZoneInfoNotFoundError, ValueError):
+            raise StateError(
+                f"This machine does not know the time zone {note['zone']!r}. Install tzdata."
+            ) from None
+        local = value.replace(tzinfo=zone, fold=fold)
+        # If the zone's rules have changed since, the instant stands.
+        if isinstance(value, datetime) and local.utcoffset() != offset:
+            return value.astimezone(zone)
+        return local
+    if "name" in note and offset is not None:
+        return value.replace(tzinfo=timezone(offset, note["name"]), fold=fold)
+    return value.replace(fold=fold)

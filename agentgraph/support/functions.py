@@ -1,0 +1,62 @@
+"""Looking through partials, methods and wrappers at the function that they call."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+from agentgraph.errors import GraphError
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+
+def name_of(fn: Function) -> str:
+    """What to call a function, partial or callable object."""
+    if isinstance(fn, functools.partial):
+        return name_of(fn.func)
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def is_async(fn: Function) -> bool:
+    """Whether calling `fn` only makes a coroutine."""
+    if type(fn) is FunctionType and fn.__code__.co_flags & inspect.CO_COROUTINE:
+        return True
+    if isinstance(fn, functools.partial):
+        return is_async(fn.func)
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def defining_function(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """The function whose source defines a partial, method, wrapper or callable object."""
+    while True:
+        if isinstance(fn, functools.partial):
+            fn = fn.func
+        elif inspect.ismethod(fn):
+            fn = fn.__func__
+        elif (inner := inspect.unwrap(fn)) is not fn:
+            fn = inner
+        elif not inspect.isclass(fn) and inspect.isfunction(type(fn).__call__):
+            fn = type(fn).__call__
+        else:
+            return cast(Callable[..., Any], fn)
+
+
+def layers_of(fn: Any) -> Iterator[Any]:
+    """`fn`, then each callable under its partials and wrappers."""
+    while fn is not None:
+        yield fn
+        fn = (
+            fn.func
+            if isinstance(fn, functools.partial)
+            else inspect.getattr_static(fn, "__wrapped__", None)
+        )
+
+
+def checked_listeners(*given: F | None) -> list[F]:
+    """The listeners among `given`, unless calling one would not run it."""
+    listeners = list(filter(None, given))
+    if any(map(is_async, listeners)):
+        raise GraphError("on_event takes a plain function. To await events, use astream.")
+    return listeners
