@@ -22,11 +22,11 @@ programs = st.recursive(
 
 
 class Shuffling(Hooks):
-    def __init__(self, random):
-        self.random = random
+    def __init__(self, seed):
+        self.seed = seed
 
     def branch_order(self, branches):
-        return self.random.sample(range(branches), branches)
+        return Random(self.seed).sample(range(branches), branches)
 
 
 def build(steps, done):
@@ -99,11 +99,15 @@ def test_pauses_and_refused_connections_raise_no_doubt(steps, seed):
     random = Random(seed)
     done = Counter()
     graph = build(steps, done)
-    run = verbs.start(graph.plan, Box(), None, open_store(), 100, hooks=Shuffling(random)).wait()
+    run = verbs.start(graph.plan, Box(), None, open_store(), 100, hooks=Shuffling(seed)).wait()
     for _ in range(50):
         if run.status == "done":
             break
         assert [q.prompt for q in run.questions if q.in_doubt] == []
-        run = graph.resume(run, {random.choice(run.questions).id: True})
+        job = verbs.resume(
+            graph.plan, run, {random.choice(run.questions).id: True}, None, None, None
+        )
+        job.hooks = Shuffling(seed)
+        run = job.wait()
     assert (run.status, run.in_doubt) == ("done", [])
     assert set(done.values()) <= {1}
