@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
 from operator import is_
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, NoneType
 from typing import Any, get_args, get_origin
 from weakref import WeakKeyDictionary
 
@@ -41,12 +41,19 @@ def call_of(
     parameters, result = _callee(fn)
     names = parameters[not inspect.isfunction(fn) :]
     positional = [names[i] if i < len(names) else str(i) for i in range(len(args))]
+    is_tool = type(fn) is not FunctionType and hasattr(type(fn), "doubts_by_name")
+    deps = None if is_tool else deps  # its arguments are the model's
     arguments, by_value, by_name = {}, [], []
     for name, value in (*zip(positional, args, strict=True), *sorted(kwargs.items())):
+        if type(value) in (int, bool, NoneType):
+            arguments[name] = value
+            by_value.append(value)
+            by_name.append(value)
+            continue
         what = f"The argument {name} of the effect {key!r}"
-        value = name_of_object(value, deps) or value
+        value = value if deps is None else name_of_object(value, deps) or value
         form = named = form_of(value, what)
-        if (renamed := with_names(value, deps)) is not value:
+        if deps is not None and (renamed := with_names(value, deps)) is not value:
             named = form_of(renamed, what)
         arguments[name] = named[0]
         by_value.append(form[1])
@@ -54,7 +61,6 @@ def call_of(
     # Positional names stay out, so that renaming one does not make a finished effect look new.
     digest = hash_of([by_value, sorted(kwargs)])
     alias = None if all(map(is_, by_value, by_name)) else hash_of([by_name, sorted(kwargs)])
-    is_tool = type(fn) is not FunctionType and hasattr(type(fn), "doubts_by_name")
     return Call("effect", key, name_of(fn), digest, arguments, result, idempotent, alias, is_tool)
 
 

@@ -54,7 +54,7 @@ class Attempt:
         self._caught_up: asyncio.Event | None = None
         self._closed = False
         self._own_tasks: set[Task] = {asyncio.current_task()}
-        self._workers: Counter[Task] = Counter()  # the branches of gathers that each is in
+        self._workers: dict[Task, int] = {}  # the gathers that each is running branches for
         self._callers: dict[Task, Task] = {}  # of each sheltered task
         self._paused_tasks: set[Task] = set()
         self._callers_error = sys.exception()
@@ -110,11 +110,11 @@ class Attempt:
             self.misuse(f"never awaited {forgotten[0]}. Put `await` before it.")
         return result
 
-    def _unwrapped(self, group: BaseExceptionGroup[Any]) -> BaseException:
+    def _unwrapped(self, error: BaseException) -> BaseException:
         """What a TaskGroup raised, without signals. The attempt and the session remember those."""
-        if isinstance(group, Exception):
-            return group
-        return group.split(Signal)[1] or Pause(self.waiting)
+        if isinstance(error, Exception) or not isinstance(error, BaseExceptionGroup):
+            return error
+        return error.split(Signal)[1] or Pause(self.waiting)
 
     async def _close(self, cancel: bool = False) -> list[str]:
         self._closed = True
@@ -237,7 +237,7 @@ class Attempt:
         if self._rehearsed:
             return
         caller = self._callers.get(asyncio.current_task())
-        if not self._workers[caller]:  # or else its gather does the waiting
+        if not self._workers.get(caller):  # or else its gather does the waiting
             await self._wait_for_tasks(caller is not None)
         if self.ahead and (self._closed or _branch.get()):
             self.held = True
@@ -279,24 +279,24 @@ class Attempt:
             task = asyncio.current_task()
             if caller in self._own_tasks:
                 self._own_tasks.add(task)
-            for index in queue:
-                token = _branch.set((*above, index))
-                self._workers[task] += 1
-                try:
+            self._workers[task] = self._workers.get(task, 0) + 1
+            token = _branch.set(above)
+            try:
+                for index in queue:
+                    _branch.set((*above, index))
                     try:
                         results[index] = await branches[index]
-                    except BaseExceptionGroup as group:
-                        raise self._unwrapped(group) from None
-                except Pause:
-                    paused = True
-                except (Exception, Signal) as error:
-                    errors[index] = error
-                finally:
-                    restore(_branch, token)
-                    self._workers[task] -= 1
+                    except (Exception, Signal, BaseExceptionGroup) as raised:
+                        if isinstance(error := self._unwrapped(raised), Pause):
+                            paused = True
+                        else:
+                            errors[index] = error
                     self._paused_tasks.discard(task)
-                if errors or not drain:
-                    return
+                    if errors or not drain:
+                        return
+            finally:
+                restore(_branch, token)
+                self._workers[task] -= 1
 
         try:
             if caller in self._paused_tasks:
@@ -319,7 +319,7 @@ class Attempt:
                 self._raised += [(key, first, caller) for key in self._behind(others)]
             raise first
         if paused:
-            if self.held and caller not in self._own_tasks and not self._workers[caller]:
+            if self.held and caller not in self._own_tasks and not self._workers.get(caller):
                 await self._wait_for_tasks(is_in_one=True)
             self._pause([], caller)
         return results

@@ -20,7 +20,7 @@ def name_of_object(value: Any, deps: Any) -> str | None:
 
 def with_names(value: Any, deps: Any) -> Any:
     """`value` with names for its texts and containers from `deps`, or itself if it has none."""
-    if deps is None or not isinstance(value, _DATA):
+    if not isinstance(value, _DATA):
         return value
     return _named(value, _data_in(deps))
 

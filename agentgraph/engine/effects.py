@@ -43,21 +43,21 @@ async def run_effect(
 
     async def one_try() -> Any:
         nonlocal verdict, found, tries, is_open
-        if (tries := tries + 1) > 1:
-            verdict, found = await verdict_on(attempt, call, aside)
-        if verdict == "ask":
-            _add_start(attempt, call, aside)
-            return found
-        stand_in = session.hooks.stand_in(attempt.scope, call)
-        if session.starter and not (stand_in or call.idempotent):
-            session.starter.admit(call.name)
-        await _store_start(attempt, call, aside)
-        is_open, place.has_acted = True, False
-        try:
-            return await (settled(stand_in()) if stand_in else fn())
-        except Interrupt:
-            is_open = False
-        return await one_try()
+        while True:
+            if (tries := tries + 1) > 1:
+                verdict, found = await verdict_on(attempt, call, aside)
+            if verdict == "ask":
+                _add_start(attempt, call, aside)
+                return found
+            stand_in = session.hooks.stand_in(attempt.scope, call)
+            if session.starter and not (stand_in or call.idempotent):
+                session.starter.admit(call.name)
+            await _store_start(attempt, call, aside)
+            is_open, place.has_acted = True, False
+            try:
+                return await (settled(stand_in()) if stand_in else fn())
+            except Interrupt:
+                is_open = False
 
     async def fail(error: Exception, retrying: bool) -> None:
         nonlocal is_open

@@ -67,57 +67,11 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
         raise error
 
 
-async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> None:
-    """Take steps until `scope` reaches END."""
+async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> Any:
+    """Take steps until `scope` reaches END, and give the last state."""
     hooks, record, drafts = session.hooks, session.record, plan.drafts
     error = scope.arrived_by.rebuild() if scope.arrived_by else None
-    place, has_details = Place("", session.halt), bool(drafts.detailed)
-    # The visit under way, which the functions below share.
-    step: Step | None
-    node: Node
-    attempt: Attempt | None
-    patch: Patch = []
-
-    async def with_context(rehearsal: Attempt | None = None) -> tuple[Any, Any]:
-        """The label that the node returns, and the draft that it edited."""
-        nonlocal attempt
-        assert step is not None
-        attempt, draft = Attempt(session, scope, step, deps, rehearsal), drafts.draft(before)
-        try:
-            context = Context(attempt, plan, error, _call_child)
-            return await attempt.run(node.options.fn(draft, context)), draft
-        except Pause:
-            # A pause may have cut the rehearsal short, and then it shows nothing.
-            if rehearsal or not attempt.held or (attempt.waiting and attempt.ahead):
-                raise
-        return await with_context(attempt)
-
-    async def one_try() -> Any:
-        """Run the node on a fresh draft, and commit that."""
-        nonlocal state, patch
-        state, patch = before, []
-        if node.takes_context:
-            label, draft = await _within_timeout(node, with_context())
-        else:
-            fn, draft = node.options.fn, drafts.draft(before)
-            work = fn(draft) if node.is_async else session.executor.call(partial(fn, draft))
-            label = await (work if node.options.timeout is None else _within_timeout(node, work))
-        state, patch = drafts.commit(before, scope.state, draft)
-        return label
-
-    def add_failure(error: Exception, retrying: bool) -> None:
-        culprits = attempt.culprits(error) if attempt else []
-        failure = Failure.of(error)
-        session.add(
-            AttemptFailed(scope=scope.number, error=failure, retrying=retrying, culprits=culprits)
-        )
-
-    async def retrying(error: Exception) -> None:
-        add_failure(error, retrying=True)
-        await session.flush()
-        session.check()
-
-    token = inside.set(place)
+    token = inside.set(place := Place("", session.halt))
     try:
         while step := scope.current:
             session.check()
@@ -127,26 +81,24 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
                     f"Run {session.run_id} reached max_steps={record.max_steps} before "
                     f"{step.node}. Look for a loop that never ends, or raise max_steps."
                 )
-            node, before, attempt, place.node = plan.nodes[step.node], state, None, step.node
+            node, before, place.node = plan.nodes[step.node], state, step.node
             if not node.takes_context and len(record.events) > step.events:
                 _refuse_unread_answer(step, recorded_calls(step.activity))  # it may have had a ctx
+            latest: list[Attempt] = []
+            visit = session, plan, scope, step, before, deps, error, latest
             try:
-                if node.options.retry is None:
-                    label = await one_try()
-                else:
-                    spent = step.activity.spent
-                    label = await session.retry(node.options.retry, one_try, retrying, spent)
+                tried = _try(*visit) if node.options.retry is None else _retry(node, *visit)
+                label, state, patch = await tried
                 edge, error = _edge_for(node, label), None
             except Exception as raised:
-                state, patch, error = before, [], raised
                 if not (way_out := node.edge_for_error(raised)):
-                    add_failure(raised, retrying=False)
+                    session.add(_failure(scope, latest, raised, retrying=False))
                     with suppress(AttributeError):  # a frozen exception
                         raised.add_note(f"in node {step.node!r} of run {session.run_id}")
                     raise
-                edge = way_out
-            if attempt:
-                _refuse_unread_answer(step, attempt.ahead, error)
+                edge, error, patch = way_out, raised, []
+            if latest and latest[0].ahead:
+                _refuse_unread_answer(step, latest[0].ahead, error)
             event = StepFinished(
                 scope=scope.number,
                 node=step.node,
@@ -155,7 +107,7 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
                 patch=patch,
                 error=None if error is None else Failure.of(error),
                 details=drafts.detail_changes(before, state, scope.details)
-                if has_details
+                if drafts.detailed
                 else None,
             )
             session.add(event)
@@ -167,22 +119,79 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
     finally:
         place.is_running = False
         restore(inside, token)
+    return state
 
 
-def _within_timeout(node: Node, work: Awaitable[T]) -> Awaitable[T]:
-    if (seconds := node.options.timeout) is None:
-        return work
-
-    async def timed() -> T:
+async def _try(
+    session: Session,
+    plan: Plan,
+    scope: Scope,
+    step: Step,
+    state: Any,
+    deps: Any,
+    arrived_by: Exception | None,
+    latest: list[Attempt],
+) -> tuple[Any, Any, Patch]:
+    """Run a node on a fresh draft, and give its label and its commit. `latest` gets its attempt."""
+    node, rehearsal = plan.nodes[step.node], None
+    fn = node.options.fn
+    while True:
+        draft = plan.drafts.draft(state)
+        if node.takes_context:
+            latest[:] = [attempt := Attempt(session, scope, step, deps, rehearsal)]
+            work = attempt.run(fn(draft, Context(attempt, plan, arrived_by, _call_child)))
+        else:
+            work = fn(draft) if node.is_async else session.executor.call(partial(fn, draft))
         try:
-            async with asyncio.timeout(seconds) as deadline:
-                return await work
-        except TimeoutError as error:
-            if deadline.expired():
-                error.args = (f"{node.options.name} took longer than its timeout of {seconds} s",)
-            raise
+            label = await (work if node.options.timeout is None else _within_timeout(node, work))
+            return label, *plan.drafts.commit(state, scope.state, draft)
+        except Pause:
+            # A pause may have cut the rehearsal short, and then it shows nothing.
+            if rehearsal or not attempt.held or (attempt.waiting and attempt.ahead):
+                raise
+            rehearsal = attempt
 
-    return timed()
+
+async def _retry(
+    node: Node, session: Session, plan: Plan, scope: Scope, step: Step, *rest: Any
+) -> tuple[Any, Any, Patch]:
+    """`_try` under the node's policy, which sees the label as the result."""
+    assert node.options.retry is not None
+    before, _, _, latest = rest
+    state, patch = before, Patch()
+
+    async def one_try() -> Any:
+        nonlocal state, patch
+        state, patch = before, []
+        label, state, patch = await _try(session, plan, scope, step, *rest)
+        return label
+
+    async def retrying(error: Exception) -> None:
+        session.add(_failure(scope, latest, error, retrying=True))
+        await session.flush()
+        session.check()
+
+    label = await session.retry(node.options.retry, one_try, retrying, step.activity.spent)
+    return label, state, patch
+
+
+def _failure(
+    scope: Scope, latest: list[Attempt], error: Exception, retrying: bool
+) -> AttemptFailed:
+    culprits = latest[0].culprits(error) if latest else []
+    return AttemptFailed(
+        scope=scope.number, error=Failure.of(error), retrying=retrying, culprits=culprits
+    )
+
+
+async def _within_timeout(node: Node, work: Awaitable[T]) -> T:
+    try:
+        async with asyncio.timeout(seconds := node.options.timeout) as deadline:
+            return await work
+    except TimeoutError as error:
+        if deadline.expired():
+            error.args = (f"{node.options.name} took longer than its timeout of {seconds} s",)
+        raise
 
 
 def _edge_for(node: Node, label: Any) -> Edge:
@@ -223,8 +232,8 @@ async def _call_child(
         )
     state, document = plan.drafts.adopt(given)
     try:
-        same = attempt.step.activity.children.get(key, ())
-        if scope := earlier_child(same, plan, given, state, session.run_id):
+        same = attempt.step.activity.children.get(key)
+        if scope := earlier_child(same, plan, given, state, session.run_id) if same else None:
             state, change = catch_up(plan, scope, session.run_id, deps)
             if change:
                 session.add(change)
@@ -250,5 +259,4 @@ async def _call_child(
         )
         scope = session.record.scopes[number]
         await session.flush()
-    await _advance(session, plan, scope, state, deps)
-    return codec.decode(scope.state, scope.details)
+    return await _advance(session, plan, scope, state, deps)

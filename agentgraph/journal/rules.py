@@ -92,8 +92,10 @@ def decide(record: Record, scope: Scope, step: Step, call: Call, ahead: Ahead) -
 
     is_new = key not in activity.effects if call.idempotent else same is None
     # An idempotent effect repeats no harm, but may be just what a person has refused.
-    if is_new and (
-        passed := [at for at, answers in ahead.items() if answers or not call.idempotent]
+    if (
+        is_new
+        and ahead
+        and (passed := [at for at, answers in ahead.items() if answers or not call.idempotent])
     ):
         return "ask", _passing_over(activity, call, passed, ahead)
     return "run", None

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 from functools import cached_property
+from types import NoneType
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
@@ -35,6 +36,9 @@ class Codec:
         self, hint: Any, name: str, config: ConfigDict = _BYTES_AS_BASE64, is_whole: bool = False
     ) -> None:
         self._is_whole = is_whole
+        self._bare = (
+            hint if hint in (str, int, bool, NoneType) and config is _BYTES_AS_BASE64 else None
+        )
         self._has_details = bool(detailed_fields(hint)) if is_whole else may_have_details(hint)
         self.hint = hint
         self.name = name
@@ -60,6 +64,8 @@ class Codec:
 
     def settle(self, value: Any) -> tuple[Any, Any]:
         """Validate `value`, and give it as it comes back from JSON, along with that JSON."""
+        if type(value) is self._bare and _is_its_own_json(value):
+            return value, value
         try:
             valid = self._validator.validate_python([value], by_alias=False, by_name=True)
         except ValidationError as error:
@@ -113,6 +119,10 @@ class Codec:
             for problem in error.errors()[:5]
         ]
         return StateError(redact("; ".join(problems)))
+
+
+def _is_its_own_json(value: str | int | None) -> bool:
+    return value.isascii() if isinstance(value, str) else -(2**63) < (value or 0) < 2**63
 
 
 def check_depth(data: Any, name: str) -> None:

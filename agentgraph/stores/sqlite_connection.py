@@ -13,6 +13,7 @@ from agentgraph.errors import AgentGraphError, StoreError
 from agentgraph.stores.sqlite_file import checkpoint, connect, explain
 
 T = TypeVar("T")
+_ROWS_BETWEEN_LOOKS = 16  # at the size of the log
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +36,7 @@ class SharedConnection:
         self._pid = os.getpid()
         self._is_closed = False
         self._syncing: bool | None = None
+        self._next_look = 0
         self._waiting: dict[_Write, None] = {}
 
     @contextmanager
@@ -57,7 +59,8 @@ class SharedConnection:
                 with self.db:
                     self.db.execute(f"BEGIN {mode}")
                     yield self.db
-                if mode == "IMMEDIATE":
+                if mode == "IMMEDIATE" and self.db.total_changes >= self._next_look:
+                    self._next_look = self.db.total_changes + _ROWS_BETWEEN_LOOKS
                     checkpoint(self.db, self._path)
             except (sqlite3.Error, OSError) as error:
                 raise explain(error, self._path) from None
