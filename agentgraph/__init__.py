@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from agentgraph.api.graph import Graph, Table
     from agentgraph.api.run import Run, RunRef, Store, load_run, open_store
     from agentgraph.api.streams import AsyncStream, Stream
+    from agentgraph.distributed import Client, Worker
     from agentgraph.engine.context import Context
     from agentgraph.errors import (
         AgentGraphError,
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
         StoreError,
         TokenLimitError,
     )
-    from agentgraph.graph.nodes import END, Guard, Migration, node, node_options
+    from agentgraph.graph.nodes import END, Ensure, Guard, Migration, node, node_options
     from agentgraph.journal.failure import Failure
     from agentgraph.journal.steps import Effect, Question, Step
     from agentgraph.journal.usage import Usage
@@ -37,12 +38,13 @@ else:
     # program with only graphs should not wait for the agent layer. The rest are in `errors`.
     _MODULES = {
         "agent": ("Agent", "Decision", "Limits", "ReActAgent"),
+        "distributed": ("Client", "Worker"),
         "api.graph": ("Graph", "Table"),
         "api.run": ("Run", "RunRef", "Store", "load_run", "open_store"),
         "api.streams": ("AsyncStream", "Stream"),
         "journal.failure": ("Failure",),
         "journal.steps": ("Effect", "Question", "Step"),
-        "graph.nodes": ("END", "Guard", "Migration", "node", "node_options"),
+        "graph.nodes": ("END", "Ensure", "Guard", "Migration", "node", "node_options"),
         "journal.usage": ("Usage",),
         "engine.context": ("Context",),
         "state.base": ("State",),
@@ -67,12 +69,14 @@ __all__ = [
     "AgentGraphWarning",
     "AnswerError",
     "AsyncStream",
+    "Client",
     "ConflictError",
     "Context",
     "Decision",
     "DriftError",
     "Effect",
     "EffectError",
+    "Ensure",
     "Failure",
     "Graph",
     "GraphError",
@@ -97,6 +101,7 @@ __all__ = [
     "Table",
     "TokenLimitError",
     "Usage",
+    "Worker",
     "Workspace",
     "load_run",
     "node",

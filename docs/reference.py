@@ -32,11 +32,13 @@ BETWEEN_LAYERS = {
     "plan",
     "functions",
     "origin",
+    "differs_as_input",
     "activity",
     "is_binding",
     "prepare",
     "reserved_tokens",
 }
+HIDDEN_BASES = {("Agent", "AgentSettings"), ("Graph", "Runner")}
 ONE_LAYER = dict.fromkeys(["api", "replay"], "api, replay")
 MADE_FOR_YOU = {
     "Context",
@@ -100,11 +102,8 @@ def rows(name, value):
         yield name, VALUES[name]
         return
     yield call_form(name, value), summary(value)
-    # An agent's settings are in a base class that has no public name.
     classes = [
-        c
-        for c in getattr(value, "__mro__", ())
-        if c is value or (name, c.__name__) == ("Agent", "AgentSettings")
+        c for c in getattr(value, "__mro__", ()) if c is value or (name, c.__name__) in HIDDEN_BASES
     ]
     for member, part in (item for cls in classes for item in vars(cls).items()):
         is_public = not member.startswith("_") and member not in BETWEEN_LAYERS
@@ -117,7 +116,7 @@ def api_page():
         "# API",
         "",
         "Every public name, with the start of its docstring. `help()` has the rest. A parameter with `=` is",
-        "optional. `agentgraph.distributed` is described under [deployment](deployment.md).",
+        "optional.",
     ]
     seen = set()
     for module_name, pages in MODULES.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
-from agentgraph.agent.call import Call, Options, RunOptions
+from agentgraph.agent.call import Call, Options, QueryOptions, RunOptions
 from agentgraph.agent.display import Kind
 from agentgraph.agent.react import FINAL_ANSWER, reserved_tokens
 from agentgraph.agent.reply import AgentRun
@@ -90,7 +90,7 @@ class Agent(AgentSettings):
         return AsyncStream(events(), call.run_so_far)
 
     async def call(
-        self, ctx: Context[Any], key: str, query: str, **options: Unpack[RunOptions]
+        self, ctx: Context[Any], key: str, query: str, **options: Unpack[QueryOptions]
     ) -> Any:
         """From a node: the output for `query`, worked out as the child `key` of the node's run.
 
@@ -135,6 +135,49 @@ class Agent(AgentSettings):
                 return call.finish(
                     await self.unbound.aresume(answers=answers, by=by, **call.continuing(id))
                 )
+
+    def send(
+        self,
+        id: RunRef,
+        name: str,
+        value: Any,
+        *,
+        idempotency_key: str | None = None,
+        **options: Unpack[Options],
+    ) -> AgentRun:
+        """Store an event for a run, and go on with the run if it waits for it."""
+        with self._turns.take(), Call(self, options) as call:
+            sent = {"name": name, "value": value, "idempotency_key": idempotency_key}
+            return call.finish(self.unbound.send(**sent, **call.continuing(id)))
+
+    async def asend(
+        self,
+        id: RunRef,
+        name: str,
+        value: Any,
+        *,
+        idempotency_key: str | None = None,
+        **options: Unpack[Options],
+    ) -> AgentRun:
+        """The async twin of `send`."""
+        async with self._turns.atake():
+            with Call(self, options) as call:
+                sent = {"name": name, "value": value, "idempotency_key": idempotency_key}
+                return call.finish(await self.unbound.asend(**sent, **call.continuing(id)))
+
+    def wait(
+        self, id: RunRef, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AgentRun:
+        """Wake a run as its timers and events come, until it is done or needs a person."""
+        with Call(self, options) as call:
+            return call.finish(self.unbound.wait(timeout=timeout, **call.continuing(id)))
+
+    async def await_run(
+        self, id: RunRef, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AgentRun:
+        """The async twin of `wait`."""
+        with Call(self, options) as call:
+            return call.finish(await self.unbound.await_run(timeout=timeout, **call.continuing(id)))
 
     def recover(self, id: RunRef, **options: Unpack[Options]) -> AgentRun:
         """Go on with a run that crashed, failed or was cancelled."""

@@ -37,13 +37,21 @@ class Options(TypedDict, total=False):
     on_event: Listener | None
 
 
-class RunOptions(Options, total=False):
-    """What a new run may set besides. `after` is a stored run whose conversation it continues."""
+class QueryOptions(Options, total=False):
+    """What a query may set besides."""
 
     tool_choice: str | None
     max_iterations: int | None
     images: Sequence[Image]
+
+
+class RunOptions(QueryOptions, total=False):
+    """What a run of its own may set besides. `after` is a run whose conversation it continues."""
+
     after: RunRef | None
+    key: str | None
+    tags: Mapping[str, str] | None
+    pause_before: Sequence[Any]
 
 
 class Call:
@@ -111,7 +119,18 @@ class Call:
         if self._display:
             self._display.show(Update("query", query))
         max_steps = max(Graph.DEFAULT_MAX_STEPS, self._limit * len(agent.unbound.shape.nodes) + 1)
-        return {"state": state, "after": after, "max_steps": max_steps, **self._common(store)}
+        passed: dict[str, Any] = {
+            name: self._given[name]
+            for name in ("key", "tags", "pause_before")
+            if name in self._given
+        }
+        return {
+            "state": state,
+            "after": after,
+            "max_steps": max_steps,
+            **passed,
+            **self._common(store),
+        }
 
     async def astarting(self, query: str) -> dict[str, Any]:
         """`starting`, off the event loop if it reads an earlier run from a disk."""
@@ -237,7 +256,7 @@ class Call:
         if isinstance(failed, Run):
             vars(error)["run"] = self.finish(failed)
         self._run = self.run_so_far()
-        if self._run:
+        if self._run and (self._run.is_new or "key" not in self._given):
             overridden = self._given.keys() & {"tools", "response_format"}
             self._agent.conversation.absorb(self._run, self.deps, overridden, self._is_new)
 

@@ -13,7 +13,7 @@ class AgentRun(Run[AgentState]):
     """A `Run` with the agent's `output`. `str()` of it is the text."""
 
     def __init__(self, run: Run[AgentState], output: Output, answer_only: bool) -> None:
-        super().__init__(run.record, run.store, run.codec)
+        super().__init__(run.record, run.store, run.codec, run.is_new)
         self._output = output
         self._answer_only = answer_only or output is not TEXT
 
@@ -45,7 +45,8 @@ class AgentRun(Run[AgentState]):
     def output(self) -> Any:
         """The text, or what `response_format` makes of it. Only a run that is done has one."""
         if self.status != "done":
-            advice = "Answer run.questions with resume" if self.status == "paused" else "Recover it"
+            advices = {"paused": "Answer run.questions with resume", "waiting": "Use send or wait"}
+            advice = advices.get(self.status, "Recover it")
             error: Exception = ConflictError(
                 f"Run {self.id} is {self.status}, so it has no output. {advice}."
             )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 from zlib import crc32
 
 from agentgraph.agent.approvals import Approver
@@ -61,6 +61,10 @@ class AgentState(State):
     def calls(self) -> tuple[ToolCall, ...]:
         """The calls that the model has just asked for."""
         return self.messages[-1].tool_calls if self.messages else ()
+
+    def differs_as_input(self, earlier: Self, chosen: Collection[str]) -> list[str]:
+        """Only the query counts, since the conversation has moved on by the second call."""
+        return [] if self.messages[self.first] == earlier.messages[earlier.first] else ["query"]
 
     def iterations_left(self) -> int:
         """How many more there may be. Raises if a changed table comes back to `think` with none."""

@@ -1,4 +1,4 @@
-"""`Graph`: a checked table, and the verbs that run it."""
+"""`Graph`: a table that is checked as it is built."""
 
 from __future__ import annotations
 
@@ -7,30 +7,24 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from enum import Enum
 from os import PathLike
 from types import NoneType
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
-from typing_extensions import TypeVar
-
-from agentgraph.api import verbs
-from agentgraph.api.locating import locate
-from agentgraph.api.run import Run, RunRef, Store
-from agentgraph.api.streams import AsyncStream, Stream, async_events_of, events_of
+from agentgraph.api.runner import D, Runner
 from agentgraph.api.verbs import DEFAULT_MAX_STEPS
 from agentgraph.engine.context import Context
-from agentgraph.engine.drift import catch_up_all
+from agentgraph.engine.makers import Maker
 from agentgraph.errors import GraphError
-from agentgraph.executors.base import Executor
-from agentgraph.graph.nodes import End, Guard, Migration
+from agentgraph.graph.nodes import End, Ensure, Guard, Migration
+from agentgraph.graph.paths import network_of
 from agentgraph.graph.plan import Plan, build_plan
 from agentgraph.graph.shape import Shape
-from agentgraph.journal.events import Listener
 from agentgraph.state.base import S, State
-from agentgraph.stores.loading import load_record
 
 if TYPE_CHECKING:
+    import networkx as nx
+
     from agentgraph.view import Picture
 
-D = TypeVar("D", default=None)
 Label: TypeAlias = str | Enum | None
 NodeFunction: TypeAlias = (
     Callable[[S], Label | Awaitable[Label]] | Callable[[S, Context[D]], Awaitable[Label]]
@@ -51,7 +45,7 @@ _INSTEAD = {
 build_observers: list[Callable[[Plan], None]] = []
 
 
-class Graph(Generic[S, D]):
+class Graph(Runner[S, D]):
     """A state machine over `state`, proved sound as it is built. The first row is the start.
 
     `deps` is the type of the live objects that nodes find in `ctx.deps`. `name` labels its runs.
@@ -66,7 +60,7 @@ class Graph(Generic[S, D]):
         table: Table[S, D],
         *,
         deps: Callable[..., D] | None = None,
-        guards: Sequence[Guard] = (),
+        guards: Sequence[Guard | Ensure] = (),
         migrations: Sequence[Migration] = (),
         name: str | None = None,
     ) -> None:
@@ -79,9 +73,9 @@ class Graph(Generic[S, D]):
                 f"Graph(deps=...) takes the class {type(deps).__name__}. Pass the object to run()."
             )
         self.state_type = state
-        self.deps_type: Any = deps or NoneType
+        self.deps_type = deps or NoneType
         self.guards = tuple(guards)
-        self.bound_deps: D | None = None
+        self.bound_deps = None
         self._table = _copy_table(table)
         self.plan = build_plan(
             name or state.__name__, state, table, self.deps_type, self.guards, migrations
@@ -99,11 +93,23 @@ class Graph(Generic[S, D]):
         """Its name, nodes, edges and guards as plain data."""
         return self.plan.shape
 
-    def bind(self, deps: D) -> Self:
-        """This graph with deps of its own, for callers that pass none, such as the command line."""
+    def bind(
+        self, deps: D | None = None, *, make: Callable[[dict[str, str]], Any] | None = None
+    ) -> Self:
+        """This graph with deps of its own, for callers that pass none, such as workers.
+
+        `make` makes them from a run's tags, whenever that run is started or taken up. It may be
+        async, and may give a context manager.
+        """
+        if make is not None and (deps is not None or not callable(make)):
+            raise GraphError("bind takes deps, or make= with a function from a run's tags to deps.")
         bound = copy.copy(self)
-        bound.bound_deps = deps
+        bound.bound_deps = deps if make is None else Maker(make)
         return bound
+
+    def to_networkx(self) -> nx.MultiDiGraph[str]:
+        """Its nodes and "END", with each edge under its label and marked if it is `on_error`."""
+        return network_of(self.shape)
 
     def draw(self, path: str | PathLike[str] | None = None) -> Picture:
         """The graph's picture, saved if there is a `path`, by its suffix."""
@@ -123,193 +129,6 @@ class Graph(Generic[S, D]):
 
     def __repr__(self) -> str:
         return f"<Graph {self.shape.name}: {', '.join(self.shape.nodes)}>"
-
-    def run(
-        self,
-        state: S,
-        *,
-        deps: D | None = None,
-        store: Store | None = None,
-        max_steps: int = DEFAULT_MAX_STEPS,
-        after: RunRef | None = None,
-        on_event: Listener | None = None,
-    ) -> Run[S]:
-        """Run until END or a pause. With `after`, only what differs from that run's state is stored."""
-        return verbs.start(self.plan, state, self.deps_for(deps), store, max_steps, after).wait(
-            on_event
-        )
-
-    async def arun(
-        self,
-        state: S,
-        *,
-        deps: D | None = None,
-        store: Store | None = None,
-        max_steps: int = DEFAULT_MAX_STEPS,
-        after: RunRef | None = None,
-        on_event: Listener | None = None,
-    ) -> Run[S]:
-        """The async twin of `run`."""
-        return await verbs.start(
-            self.plan, state, self.deps_for(deps), store, max_steps, after
-        ).await_(on_event)
-
-    def stream(
-        self,
-        state: S,
-        *,
-        deps: D | None = None,
-        store: Store | None = None,
-        max_steps: int = DEFAULT_MAX_STEPS,
-        after: RunRef | None = None,
-        on_event: Listener | None = None,
-    ) -> Stream[Run[S]]:
-        """Like `run`, but yield the events as they happen. The stream's `run` is the run."""
-        job = verbs.start(self.plan, state, self.deps_for(deps), store, max_steps, after)
-        return Stream(events_of(job, on_event), lambda: job.run)
-
-    def astream(
-        self,
-        state: S,
-        *,
-        deps: D | None = None,
-        store: Store | None = None,
-        max_steps: int = DEFAULT_MAX_STEPS,
-        after: RunRef | None = None,
-        on_event: Listener | None = None,
-    ) -> AsyncStream[Run[S]]:
-        """The async twin of `stream`."""
-        job = verbs.start(self.plan, state, self.deps_for(deps), store, max_steps, after)
-        return AsyncStream(async_events_of(job, on_event), lambda: job.run)
-
-    def resume(
-        self,
-        id: RunRef,
-        answers: Mapping[str, Any],
-        *,
-        deps: D | None = None,
-        store: Store | None = None,
-        by: str | None = None,
-        on_event: Listener | None = None,
-    ) -> Run[S]:
-        """Go on with a paused run, given answers by question id. `by` says who gave them."""
-        return verbs.resume(self.plan, id, answers, by, self.deps_for(deps), store).wait(on_event)
-
-    async def aresume(
-        self,
-        id: RunRef,
-        answers: Mapping[str, Any],
-        *,
-        deps: D | None = None,
-        store: Store | None = None,
-        by: str | None = None,
-        on_event: Listener | None = None,
-    ) -> Run[S]:
-        """The async twin of `resume`."""
-        return await verbs.resume(self.plan, id, answers, by, self.deps_for(deps), store).await_(
-            on_event
-        )
-
-    def recover(
-        self,
-        id: RunRef,
-        *,
-        deps: D | None = None,
-        store: Store | None = None,
-        max_steps: int | None = None,
-        on_event: Listener | None = None,
-    ) -> Run[S]:
-        """Go on with a run that crashed, failed or was cancelled. `max_steps` replaces its limit."""
-        return verbs.recover(self.plan, id, max_steps, self.deps_for(deps), store).wait(on_event)
-
-    async def arecover(
-        self,
-        id: RunRef,
-        *,
-        deps: D | None = None,
-        store: Store | None = None,
-        max_steps: int | None = None,
-        on_event: Listener | None = None,
-    ) -> Run[S]:
-        """The async twin of `recover`."""
-        return await verbs.recover(self.plan, id, max_steps, self.deps_for(deps), store).await_(
-            on_event
-        )
-
-    def fork(
-        self,
-        id: RunRef,
-        *,
-        at: int,
-        changes: Mapping[str, Any] | None = None,
-        deps: D | None = None,
-        store: Store | None = None,
-        on_event: Listener | None = None,
-    ) -> Run[S]:
-        """A new run that begins with `steps[at]` of another, with `changes` to its state's fields.
-
-        A fork inherits no approval: from behind a guard, it begins at the guard's node instead.
-        """
-        return verbs.fork(self.plan, id, at, changes or {}, self.deps_for(deps), store).wait(
-            on_event
-        )
-
-    async def afork(
-        self,
-        id: RunRef,
-        *,
-        at: int,
-        changes: Mapping[str, Any] | None = None,
-        deps: D | None = None,
-        store: Store | None = None,
-        on_event: Listener | None = None,
-    ) -> Run[S]:
-        """The async twin of `fork`."""
-        return await verbs.fork(
-            self.plan, id, at, changes or {}, self.deps_for(deps), store
-        ).await_(on_event)
-
-    def replay(self, run: Run[Any], *, deps: D | None = None) -> Run[S]:
-        """Run today's code on a run's recorded effects and answers. No effect takes place.
-
-        Raises `ReplayError` where the two first part. `deps` are needed only by nodes that use them
-        outside an effect.
-        """
-        from agentgraph.replay.hooks import Replay
-
-        __tracebackhide__ = True
-        return Replay(run, self.plan).wait(self.deps_for(deps, absent=True))
-
-    async def areplay(self, run: Run[Any], *, deps: D | None = None) -> Run[S]:
-        """The async twin of `replay`."""
-        from agentgraph.replay.hooks import Replay
-
-        __tracebackhide__ = True
-        return await Replay(run, self.plan).on(Executor(), self.deps_for(deps, absent=True))
-
-    def load(self, id: RunRef, *, store: Store | None = None) -> Run[S]:
-        """A stored run with its typed state. `DriftError` if this code could not go on with it."""
-        run_id, store = locate(id, store)
-        record = load_record(store.backend, run_id)
-        for change in catch_up_all(self.plan, record, self.bound_deps)[1]:
-            record.preview(change)
-        return Run(record, store, self.plan.drafts.whole)
-
-    def deps_for(self, given: Any, inherited: Any = None, *, absent: bool = False) -> Any:
-        """The deps that a run gets: those `given`, else the bound ones, else a parent node's."""
-        deps = next((d for d in (given, self.bound_deps) if d is not None), None)
-        if deps is not None or self.deps_type is NoneType:
-            return deps
-        if inherited is not None:
-            return inherited
-        if absent:
-            from agentgraph.replay.absent import Absent
-
-            return Absent(self.deps_type)
-        name = self.deps_type.__name__
-        raise GraphError(
-            f"The graph {self.shape.name} needs deps. Pass deps={name}(...), or use graph.bind({name}(...))."
-        )
 
 
 def _copy_table(table: Table[S, D]) -> Table[S, D]:

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from agentgraph.api.run import Run, Store
+from agentgraph.engine.drift import catch_up_all, preview
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.loop import run as advance
+from agentgraph.engine.makers import Maker
 from agentgraph.engine.session import Session
+from agentgraph.errors import ConflictError
 from agentgraph.executors.base import Executor
 from agentgraph.executors.detached import DetachedExecutor
 from agentgraph.executors.sync import DrivenExecutor, InlineExecutor
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.events import Listener
+from agentgraph.journal.events import Listener, RunResumed, Stored
+from agentgraph.journal.fold import Record
+from agentgraph.stores.loading import load_mail
+
+Opening = Callable[["Job", Session], Awaitable[Any]]
+"""Creates or claims a run, and gives the state to go on from, or None if it is not to go on."""
 
 
 class Job:
-    """One call of a verb. `opening` creates or claims the run, and gives the state to go on from."""
+    """One call of a verb. An opening may set a `refusal`, which is raised once the run has stopped."""
 
     def __init__(
         self,
@@ -26,7 +34,7 @@ class Job:
         deps: Any,
         store: Store,
         run_id: str,
-        opening: Callable[[Session], Awaitable[Any]],
+        opening: Opening,
         hooks: Hooks = NO_HOOKS,
     ) -> None:
         self.plan = plan
@@ -35,34 +43,109 @@ class Job:
         self.run_id = run_id
         self.opening = opening
         self.hooks = hooks
+        self.refusal: Callable[[Record], Exception | None] | None = None
+        self.looks_again = True
+        self._resources: AsyncExitStack | None = None
         self._session: Session | None = None
+        self._is_new = False
         self._run: Run[Any] | None = None
 
     @property
     def run(self) -> Run[Any] | None:
         """The run, once this call has begun to advance it."""
         if self._session and (self._run is None or self._run.record is not self._session.record):
-            self._run = Run(self._session.record, self.store, self.plan.drafts.whole)
+            self._run = Run(self._session.record, self.store, self.plan.drafts.whole, self._is_new)
         return self._run
+
+    async def make_deps(self, session: Session, tags: dict[str, str]) -> None:
+        """Have `deps` be the live objects, if they are still to be made."""
+        if isinstance(self.deps, Maker):
+            self._resources = AsyncExitStack()
+            self.deps = await self._resources.enter_async_context(
+                self.deps.made(tags, session.invoke)
+            )
+
+    async def go_on(self, session: Session, *events: Stored, max_steps: int | None = None) -> Any:
+        """Bring a claimed run up to today's code, add `events`, and give its state."""
+        await self.make_deps(session, session.record.start.tags)
+        state, changes = catch_up_all(self.plan, session.record, self.deps)
+        for event in (
+            *changes,
+            *events,
+            RunResumed(max_steps=max_steps or session.record.max_steps),
+        ):
+            session.add(event)
+        return state
+
+    async def go_on_if_due(self, session: Session) -> Any:
+        """`go_on` with a claimed run that is running, or that the clock or an event wakes."""
+        record = session.record
+        if record.waiting:
+            await session.collect_mail()
+        if record.status == "running" or record.is_due(self.hooks.now()):
+            return await self.go_on(session)
+        return None
+
+    async def wake(self, session: Session) -> Any:
+        """The opening that takes a run up if it is due. One that someone else has is left to them."""
+        try:
+            await session.claim()
+        except ConflictError:
+            session.record = await session.load(session.run_id)
+            return None
+        return await self.go_on_if_due(session)
 
     async def on(self, executor: Executor) -> Run[Any]:
         """Do the job."""
-        session = Session(self.store.backend, executor, self.run_id, self.hooks)
         try:
-            state = await self.opening(session)
-            self._session = session
-            await advance(session, self.plan, state, self.deps)
+            session = await self._turn(executor, self.opening)
+            # What came while the run had an owner could not wake it, so the owner looks once more.
+            while session.record.waiting and session.has_owned and await self._is_due(session):
+                session = await self._turn(executor, Job.wake)
+            if self.refusal and (refusal := self.refusal(session.record)):
+                raise refusal
         except BaseException as error:
             self.mark(error)
-            await session.release_after(error)
+            if self._resources:
+                await self._resources.__aexit__(type(error), error, error.__traceback__)
             raise
-        await session.release_after(None)
+        if self._resources:
+            await self._resources.aclose()
         assert self.run is not None
         return self.run
 
+    async def _turn(self, executor: Executor, opening: Opening) -> Session:
+        session = Session(self.store.backend, executor, self.run_id, self.hooks)
+        try:
+            state = await opening(self, session)
+            self._session, self.run_id = session, session.run_id
+            self._is_new |= session.has_created
+            if state is not None:
+                await advance(session, self.plan, state, self.deps)
+            else:
+                await session.let_rest()
+                preview(self.plan, session.record)
+        except BaseException as error:
+            await session.release_after(error)
+            raise
+        await session.release_after(None)
+        return session
+
+    async def _is_due(self, session: Session) -> bool:
+        record = session.record
+        if not self.looks_again or record.is_due(self.hooks.now()):
+            return self.looks_again
+        if not any(question.event for question in record.waits):
+            return False
+        return bool(await session.use_store(lambda: load_mail(session.backend, record)))
+
+    @property
+    def _needs_loop(self) -> bool:
+        return self.plan.needs_loop or isinstance(self.deps, Maker)
+
     def wait(self, listener: Listener | None = None) -> Run[Any]:
         """Do the job for a sync caller."""
-        executor = DrivenExecutor(listener) if self.plan.needs_loop else InlineExecutor(listener)
+        executor = DrivenExecutor(listener) if self._needs_loop else InlineExecutor(listener)
         try:
             return executor.run(self.on(executor))
         except BaseException as error:
@@ -71,7 +154,7 @@ class Job:
 
     async def await_(self, listener: Listener | None = None) -> Run[Any]:
         """Do the job for an async caller. A listener is called on the caller's loop."""
-        if self.plan.needs_loop or listener:
+        if self._needs_loop or listener:
             return await self.on(Executor(listener))
         executor = DetachedExecutor()
         try:
@@ -87,8 +170,8 @@ class Job:
                 object.__setattr__(error, "run", run)
 
 
-def open_only(store: Store, run_id: str, opening: Callable[[Session], Awaitable[Any]]) -> None:
-    """Store what `opening` adds and take no step, so that another owner can go on with the run."""
+def open_only(store: Store, run_id: str, opening: Callable[[Session], Awaitable[Any]]) -> str:
+    """Store what `opening` adds and take no step, so that workers can go on with the run."""
     session = Session(store.backend, executor := InlineExecutor(), run_id)
 
     async def open_run() -> None:
@@ -96,6 +179,9 @@ def open_only(store: Store, run_id: str, opening: Callable[[Session], Awaitable[
 
     try:
         executor.run(open_run())
-        session.store_now()
+        if session.has_owned:
+            session.store_now()
+            store.backend.set_scheduled(session.run_id)
     finally:
         session.release()
+    return session.run_id

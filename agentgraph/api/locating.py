@@ -1,26 +1,42 @@
-"""Finding the store of a run that a caller names."""
+"""Finding the store and the id of a run that a caller names."""
 
 from __future__ import annotations
 
 from weakref import WeakValueDictionary
 
+from agentgraph.api.keys import ids_for
 from agentgraph.api.run import Run, RunRef, Store
 from agentgraph.errors import StoreError
+from agentgraph.graph.plan import Plan
 
 # The default stores, by the ids of their runs. Each lasts as long as a `Run` refers to it.
 _default_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
 
 
-def locate(run: RunRef, store: Store | None) -> tuple[str, Store]:
-    """The id of a run, and the store to look for it in."""
+def store_of(plan: Plan, run: RunRef, store: Store | None) -> Store:
+    """The store to look for a run in."""
     if isinstance(run, Run):
-        return run.id, checked_store(store) or run.store
-    if found := checked_store(store) or _default_stores.get(run):
-        return run, found
+        return checked_store(store) or run.store
+    if not isinstance(run, str):
+        raise StoreError(f"A run is named by its id or key, not by a {type(run).__name__}.")
+    if found := checked_store(store) or in_memory(*ids_for(plan, run), run):
+        return found
     raise StoreError(
         f"There is no run {run!r} in memory. Pass its store=, or keep its Run in a variable: "
         "without a store, a run lasts as long as that."
     )
+
+
+def id_of(plan: Plan, run: RunRef, store: Store) -> str:
+    """The id of the graph's run with this key, if it has one, and else `run` as an id."""
+    if isinstance(run, Run):
+        return run.id
+    return next((id for id in ids_for(plan, run) if id in store), run)
+
+
+def in_memory(*ids: str) -> Store | None:
+    """The store of a run that was given none."""
+    return next(filter(None, map(_default_stores.get, ids)), None)
 
 
 def remember(run_id: str, store: Store) -> None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from agentgraph.engine.session import Session, position_of
+from agentgraph.api.keys import checked_tags
+from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError, StoreError
 from agentgraph.executors.sync import InlineExecutor
 from agentgraph.journal.events import Parent, RunStopped, Status, Stored, encode
@@ -21,9 +23,12 @@ from agentgraph.journal.usage import Usage
 from agentgraph.state.codec import Codec
 from agentgraph.stores.base import Backend, Query, RunInfo, missing, taken
 from agentgraph.stores.files import read_journal, write_journal
-from agentgraph.stores.loading import load_record
+from agentgraph.stores.labels import labels_of, position_of, searchable
+from agentgraph.stores.loading import load_mail, load_record
 from agentgraph.stores.memory import MemoryBackend
+from agentgraph.stores.pruning import prune
 from agentgraph.support.extras import how_to_install
+from agentgraph.support.times import Delay, moment
 
 if TYPE_CHECKING:
     from agentgraph.view import Picture
@@ -38,12 +43,18 @@ class NodePath(list[str]):
 
 
 class Run(Generic[S_co]):
-    """A run's status, state, steps and questions. `record` is the fold that they are read from."""
+    """A run's status, state, steps and questions. `record` is the fold that they are read from.
 
-    def __init__(self, record: Record, store: Store, codec: Codec | None = None) -> None:
+    It `is_new` if the call that gave it also started it, as the first with its key does.
+    """
+
+    def __init__(
+        self, record: Record, store: Store, codec: Codec | None = None, is_new: bool = False
+    ) -> None:
         self.record = record
         self.store = store
         self.codec = codec
+        self.is_new = is_new
         self._decoded: tuple[int, Any] = (0, None)
 
     @property
@@ -53,7 +64,7 @@ class Run(Generic[S_co]):
 
     @property
     def status(self) -> Status:
-        """`running`, `paused`, `done`, `failed` or `cancelled`."""
+        """`running`, `paused`, `waiting`, `done`, `failed` or `cancelled`."""
         return self.record.status
 
     @property
@@ -93,7 +104,27 @@ class Run(Generic[S_co]):
     @property
     def questions(self) -> list[Question]:
         """The questions that a paused run waits for."""
-        return [self.record.questions[id] for id in self.record.waiting]
+        return [question for question in self.record.waits if question.is_for_a_person]
+
+    @property
+    def waits(self) -> list[Question]:
+        """All that it waits for: people, timers and events."""
+        return self.record.waits
+
+    @property
+    def wakes_at(self) -> float | None:
+        """The Unix time of the first deadline that it waits for."""
+        return self.record.wakes_at
+
+    @property
+    def key(self) -> str | None:
+        """The key that it was started with."""
+        return self.record.start.key
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """The tags that it was started with."""
+        return dict(self.record.start.tags)
 
     @property
     def in_doubt(self) -> list[Effect]:
@@ -173,18 +204,48 @@ class Store:
         status: Status | Sequence[Status] = (),
         graph: str | None = None,
         parent: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        thread: str | None = None,
+        search: str = "",
         limit: int | None = None,
         offset: int = 0,
     ) -> list[RunInfo]:
-        """The runs that match, newest first."""
+        """The runs that match, newest first. `search` is text in a run's key, tags or input."""
         statuses = (status,) if isinstance(status, str) else status
-        return self.backend.runs(Query(statuses, graph, parent, "", limit, offset))
+        return self.backend.runs(
+            Query(
+                statuses,
+                graph,
+                parent,
+                "",
+                limit,
+                offset,
+                None,
+                checked_tags(tags or {}),
+                thread,
+                searchable(search),
+            )
+        )
 
     def __contains__(self, id: str) -> bool:
         return any(run.id == id for run in self.backend.runs(Query(prefix=id, limit=1)))
 
+    def info(self, id: str) -> RunInfo:
+        """Where a run stands, without reading its journal."""
+        for info in self.backend.runs(Query(prefix=id, limit=1)):
+            if info.id == id:
+                return info
+        raise missing(id, self.backend.name)
+
     def find(self, name: str) -> RunInfo:
-        """The run that an id, the start of an id, or `last` stands for."""
+        """The run that an id, the start of an id, a key or `last` stands for."""
+        keyed = self.backend.runs(Query(key=name, limit=2)) if name != "last" else []
+        if len(keyed) > 1:
+            raise StoreError(
+                f"{name!r} is a key of both {keyed[0].graph} and {keyed[1].graph}. Give the run's id."
+            )
+        if keyed:
+            return keyed[0]
         name = name.strip().lower()
         query = Query(limit=1) if name == "last" else Query(prefix=name, limit=2)
         found = self.backend.runs(query) if name else []
@@ -201,7 +262,7 @@ class Store:
         session = Session(self.backend, executor := InlineExecutor(), id)
         try:
             while not self._claim_or_ask_to_cancel(session, executor):
-                if self.find(id).owned:
+                if self.info(id).owned:
                     return self.load(id)
             if session.record.status == "done":
                 raise ConflictError(f"Run {id} is done, so there is nothing to cancel.")
@@ -226,21 +287,33 @@ class Store:
         for parent in doomed if cascade else ():
             doomed += (child.id for child in self.runs(parent=parent))
         for run_id in doomed:
-            if self.find(run_id).owned:
+            if self.info(run_id).owned:
                 raise taken(run_id)
         for run_id in reversed(doomed):
             self.backend.delete(run_id)
         return doomed
 
+    def prune(self, *, older_than: Delay) -> list[str]:
+        """Delete the finished runs that last changed longer ago than this, and give their ids.
+
+        Finished is done, or given up with `cancel`. One that a kept run builds on stays.
+        """
+        return prune(self.backend, moment(older_than, time.time(), -1))
+
     def export(self, id: str, path: str | PathLike[str]) -> None:
         """Write a run to a JSON Lines file that needs nothing else."""
-        write_journal(load_record(self.backend, id), Path(path))
+        record = load_record(self.backend, id)
+        for event in load_mail(self.backend, record):
+            record.apply(event)
+        write_journal(record, Path(path))
 
     def import_run(self, path: str | PathLike[str]) -> Run[dict[str, Any]]:
         """Add the run in an exported file."""
         record = read_journal(Path(path))
         lines, position = [encode(event) for event in record.events], position_of(record)
-        token = self.backend.create(record.id, record.start.shape.name, None, lines, position)
+        token = self.backend.create(
+            record.id, record.start.shape.name, None, lines, position, labels_of(record.start)
+        )
         self.backend.release(record.id, token)
         return Run(record, self)
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Generic, Self, TypeVar
 
 from agentgraph.api.job import Job
+from agentgraph.api.run import Run
 from agentgraph.errors import ConflictError
 from agentgraph.executors.base import Executor
 from agentgraph.executors.sync import DrivenExecutor
@@ -78,7 +79,17 @@ class AsyncStream(_HasRun[R_co]):
         await self.aclose()
 
 
-def events_of(job: Job, listener: Listener | None) -> Generator[Event, None, None]:
+def stream_of(job: Job, listener: Listener | None) -> Stream[Run[Any]]:
+    """`job` as a stream."""
+    return Stream(_events_of(job, listener), lambda: job.run)
+
+
+def async_stream_of(job: Job, listener: Listener | None) -> AsyncStream[Run[Any]]:
+    """`job` as an async stream."""
+    return AsyncStream(_async_events_of(job, listener), lambda: job.run)
+
+
+def _events_of(job: Job, listener: Listener | None) -> Generator[Event, None, None]:
     """Do `job` for a sync reader."""
     executor = DrivenExecutor(listener, streaming=True)
     try:
@@ -105,7 +116,7 @@ class _QueueExecutor(Executor):
         await self.queue.join()
 
 
-async def async_events_of(job: Job, listener: Listener | None) -> AsyncGenerator[Event, None]:
+async def _async_events_of(job: Job, listener: Listener | None) -> AsyncGenerator[Event, None]:
     """Do `job` for an async reader."""
     executor = _QueueExecutor(listener)
     task: asyncio.Task[Any] = asyncio.create_task(job.on(executor))

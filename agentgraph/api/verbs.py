@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from agentgraph.api.job import Job
-from agentgraph.api.locating import checked_store, locate, remember
+from agentgraph.api.job import Job, Opening
+from agentgraph.api.keys import checked_name, checked_tags, ids_for, refuse_other_input
+from agentgraph.api.locating import checked_store, id_of, in_memory, remember, store_of
 from agentgraph.api.run import Run, RunRef, Store, open_store
-from agentgraph.engine.answers import answer_events
-from agentgraph.engine.drift import carry_over, catch_up_all, name_today
+from agentgraph.engine.answers import answer_events, event_for, too_late
+from agentgraph.engine.drift import carry_over, name_today
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.session import Session
-from agentgraph.errors import ConflictError, DriftError, GraphError
+from agentgraph.errors import AnswerError, ConflictError, DriftError, GraphError
 from agentgraph.graph.paths import behind
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.events import Parent, QuestionAnswered, RunResumed, RunStarted
+from agentgraph.journal.events import Parent, QuestionAnswered, RunStarted, encode
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
 from agentgraph.state.patch import Patch, diff, whole
+from agentgraph.stores.loading import load_record
+from agentgraph.support.functions import Function
 
 DEFAULT_MAX_STEPS = 10_000
 
@@ -33,55 +36,87 @@ def start(
     max_steps: int,
     after: RunRef | None = None,
     *,
+    key: str | None = None,
+    tags: Mapping[str, str] | None = None,
+    pause_before: Iterable[Function | str] = (),
     node: str | None = None,
     error: Failure | None = None,
     run_id: str | None = None,
     hooks: Hooks = NO_HOOKS,
 ) -> Job:
-    """A new run on the state `given`, at the graph's start or at `node`."""
+    """A new run on the state `given`, at the graph's start or at `node`; or the one that has `key`."""
     _check_limit(max_steps)
     state, document = plan.drafts.adopt(given)
-    parent_id, store = locate(after, store) if after is not None else (None, checked_store(store))
+    own_tags = None if tags is None else checked_tags(tags)
+    breakpoints = _breakpoints(plan, pause_before) if pause_before else ()
+    store = checked_store(store) if after is None else store_of(plan, after, store)
+    ids = [] if key is None else ids_for(plan, checked_name(key, "A key"))
 
-    async def opening(session: Session) -> Any:
-        parent, inherited = None, Inheritance()
-        if parent_id is not None:
+    async def find_earlier(session: Session, store: Store) -> bool:
+        if earlier := await session.use_store(lambda: [id for id in ids if id in store]):
+            session.run_id, session.record = earlier[0], await session.load(earlier[0])
+            refuse_other_input(plan, session.record, given, own_tags)
+        return bool(earlier)
+
+    async def opening(job: Job, session: Session) -> Any:
+        if ids and await find_earlier(session, job.store):
+            return None
+        parent, inherited, run_tags = None, Inheritance(), own_tags
+        if after is not None:
             if isinstance(after, Run) and after.store is store and _is_as_stored(after.record):
                 record = after.record
             else:
-                record = await session.load(parent_id)
-            parent, inherited = Parent(parent_id, len(record.events), "after"), record.bequest()
+                record = await session.load(await _find(job, session, after))
+            parent, inherited = Parent(record.id, len(record.events), "after"), record.bequest()
+            run_tags = record.start.tags if own_tags is None else own_tags
         event = RunStarted(
             shape=plan.shape,
             node=node or plan.shape.nodes[0],
             patch=_opening_patch(inherited, document),
             max_steps=max_steps,
             parent=parent,
+            key=key,
+            tags=run_tags or {},
+            pause_before=breakpoints,
             error=error,
             details=plan.drafts.whole.details(state) or None,
         )
-        await session.create(event, inherited)
+        await job.make_deps(session, event.tags)
+        try:
+            await session.create(event, inherited)
+        except ConflictError:
+            if ids and await find_earlier(session, job.store):  # another caller was just ahead
+                return None
+            raise
         return state
 
-    return _new_run(plan, deps, store, opening, run_id, hooks)
+    id = run_id or (ids[0] if ids else hooks.new_id())
+    job = Job(plan, deps, store or (ids and in_memory(*ids)) or open_store(), id, opening, hooks)
+    if run_id is None:
+        remember(id, job.store)
+    return job
+
+
+def _breakpoints(plan: Plan, nodes: Iterable[Function | str]) -> tuple[str, ...]:
+    return tuple(map(plan.name_of, [nodes] if isinstance(nodes, str) or callable(nodes) else nodes))
 
 
 def _is_as_stored(record: Record) -> bool:
     return record.status == "done" and not record.previewed
 
 
-def _new_run(
-    plan: Plan,
-    deps: Any,
-    store: Store | None,
-    opening: Callable[[Session], Awaitable[Any]],
-    run_id: str | None = None,
-    hooks: Hooks = NO_HOOKS,
-) -> Job:
-    job = Job(plan, deps, store or open_store(), run_id or hooks.new_id(), opening, hooks)
-    if run_id is None:
-        remember(job.run_id, job.store)
-    return job
+async def _find(job: Job, session: Session, run: RunRef) -> str:
+    if isinstance(run, Run):
+        return run.id
+    return await session.use_store(lambda: id_of(job.plan, run, job.store))
+
+
+def _on_stored(plan: Plan, run: RunRef, deps: Any, store: Store | None, opening: Opening) -> Job:
+    async def find_and_open(job: Job, session: Session) -> Any:
+        session.run_id = await _find(job, session, run)
+        return await opening(job, session)
+
+    return Job(plan, deps, store_of(plan, run, store), "", find_and_open)
 
 
 def _opening_patch(inherited: Inheritance, document: dict[str, Any]) -> Patch:
@@ -103,28 +138,40 @@ def resume(
     deps: Any,
     store: Store | None,
 ) -> Job:
-    """Go on with a paused run."""
-    run_id, store = locate(run, store)
+    """Go on with a paused run. If an answer is late, the run goes on without it, and that is raised."""
 
-    async def opening(session: Session) -> Any:
-        await session.claim()
-        if (status := session.record.status) != "paused":
-            advice = "" if status == "done" else " Use recover."
-            raise ConflictError(f"Run {run_id} is {_describe(status)}, not paused.{advice}")
-        return _go_on(plan, deps, session, answer_events(session.record, answers, by), None)
+    async def opening(job: Job, session: Session) -> Any:
+        events, late = await claim_to_answer(session, answers, by)
+        job.refusal = lambda _: late
+        return await job.go_on(session, *events)
 
-    return Job(plan, deps, store, run_id, opening)
+    return _on_stored(plan, run, deps, store, opening)
+
+
+async def claim_to_answer(
+    session: Session, answers: Mapping[str, Any], by: str | None
+) -> tuple[list[QuestionAnswered], ConflictError | None]:
+    """Claim a paused run, and give `answer_events`."""
+    await session.claim()
+    record = session.record
+    if record.status != "paused":
+        for question in map(record.questions.get, answers if isinstance(answers, Mapping) else ()):
+            if question and question.expired:
+                raise too_late(question)
+        status = "crashed" if record.status == "running" else record.status
+        advice = {"done": "", "waiting": " Use send or wait."}.get(status, " Use recover.")
+        raise ConflictError(f"Run {record.id} is {status}, not paused.{advice}")
+    return answer_events(record, answers, by, session.hooks.now())
 
 
 def recover(plan: Plan, run: RunRef, max_steps: int | None, deps: Any, store: Store | None) -> Job:
     """Go on with a run that crashed, failed or was cancelled."""
-    run_id, store = locate(run, store)
 
-    async def opening(session: Session) -> Any:
+    async def opening(job: Job, session: Session) -> Any:
         await claim_to_recover(session, max_steps)
-        return _go_on(plan, deps, session, [], max_steps)
+        return await job.go_on(session, max_steps=max_steps)
 
-    return Job(plan, deps, store, run_id, opening)
+    return _on_stored(plan, run, deps, store, opening)
 
 
 async def claim_to_recover(session: Session, max_steps: int | None) -> None:
@@ -132,46 +179,70 @@ async def claim_to_recover(session: Session, max_steps: int | None) -> None:
     if max_steps is not None:
         _check_limit(max_steps)
     await session.claim()
-    if (status := session.record.status) in ("paused", "done"):
-        advice = " Answer its questions with resume." if status == "paused" else ""
+    advice = {
+        "paused": " Answer its questions with resume.",
+        "waiting": " Use send or wait.",
+        "done": "",
+    }
+    if (status := session.record.status) in advice:
         raise ConflictError(
-            f"Run {session.run_id} is {status}, so there is nothing to recover.{advice}"
+            f"Run {session.run_id} is {status}, so there is nothing to recover.{advice[status]}"
         )
 
 
+def send(
+    plan: Plan, run: RunRef, name: str, value: Any, key: str | None, deps: Any, store: Store | None
+) -> Job:
+    """Store an event, and go on with the run if that wakes it."""
+
+    async def opening(job: Job, session: Session) -> Any:
+        now = session.hooks.now()
+        sent = await session.use_store(
+            lambda: post(job.store, session.run_id, name, value, key, now)
+        )
+
+        def rejection(record: Record) -> AnswerError | None:
+            if reason := record.mailbox.rejected.get(sent):
+                return AnswerError(f"Run {record.id} cannot take this {name!r} event: {reason}.")
+            return None
+
+        job.refusal = rejection
+        return await job.wake(session)
+
+    return _on_stored(plan, run, deps, store, opening)
+
+
+def post(store: Store, id: str, name: str, value: Any, key: str | None, now: float) -> str:
+    """Keep an event for a run, unless it is a repeat, and give its key."""
+    if event := event_for(load_record(store.backend, id), name, value, key, now):
+        store.backend.post(id, encode(event))
+    return event.key if event else str(key)
+
+
+def wake(plan: Plan, run: RunRef, deps: Any, store: Store | None) -> Job:
+    """Go on with a run if it is due, or is running with no owner."""
+    return _on_stored(plan, run, deps, store, Job.wake)
+
+
 def take_over(plan: Plan, run_id: str, token: int, deps: Any, store: Store, hooks: Hooks) -> Job:
-    """Go on with a running run that the caller has claimed, and holds `token` for."""
+    """`wake` for a run that a worker has claimed, and holds `token` for."""
 
-    async def opening(session: Session) -> Any:
+    async def opening(job: Job, session: Session) -> Any:
         await session.claim(token)
-        return _go_on(plan, deps, session, [], None)
+        return await job.go_on_if_due(session)
 
-    return Job(plan, deps, store, run_id, opening, hooks)
-
-
-def _describe(status: str) -> str:
-    return "crashed" if status == "running" else status
-
-
-def _go_on(
-    plan: Plan, deps: Any, session: Session, answers: list[QuestionAnswered], max_steps: int | None
-) -> Any:
-    state, changes = catch_up_all(plan, session.record, deps)
-    for change in changes:
-        session.add(change)
-    for answer in answers:
-        session.add(answer)
-    session.add(RunResumed(max_steps=max_steps or session.record.max_steps))
-    return state
+    job = Job(plan, deps, store, run_id, opening, hooks)
+    job.looks_again = False
+    return job
 
 
 def fork(
     plan: Plan, run: RunRef, at: int, changes: Mapping[str, Any], deps: Any, store: Store | None
 ) -> Job:
     """A new run that begins where step `at` of another began."""
-    parent_id, store = locate(run, store)
 
-    async def opening(session: Session) -> Any:
+    async def opening(job: Job, session: Session) -> Any:
+        parent_id = await _find(job, session, run)
         parent = await session.load(parent_id)
         step = _fork_point(plan, parent, at)
         record = parent.after(step.events)
@@ -186,13 +257,17 @@ def fork(
             patch=_opening_patch(inherited, document),
             max_steps=record.max_steps,
             parent=Parent(parent_id, step.events, "fork", step.index),
+            tags=record.start.tags,
             error=record.top.arrived_by,
             details=plan.drafts.whole.details(state) or None,
         )
+        await job.make_deps(session, event.tags)
         await session.create(event, inherited)
         return state
 
-    return _new_run(plan, deps, store, opening)
+    job = Job(plan, deps, store_of(plan, run, store), NO_HOOKS.new_id(), opening)
+    remember(job.run_id, job.store)
+    return job
 
 
 def _fork_point(plan: Plan, record: Record, at: int) -> Step:

@@ -21,7 +21,12 @@ from agentgraph.targets.target import ASKED_FOR, Target
 Verb = Callable[..., Run[Any]]
 """One of a target's verbs, with all its arguments but `on_event`."""
 
-_EXIT_CODES = {"done": ExitCode.DONE, "paused": ExitCode.PAUSED, "cancelled": ExitCode.CANCELLED}
+_EXIT_CODES = {
+    "done": ExitCode.DONE,
+    "paused": ExitCode.PAUSED,
+    "cancelled": ExitCode.CANCELLED,
+    "waiting": ExitCode.WAITING,
+}
 
 
 @dataclass(frozen=True)
@@ -51,16 +56,22 @@ class Outcome:
     @property
     def status(self) -> str:
         """The run's status. It still says `running` if the store could not take its end."""
-        return "crashed" if self.run.status == "running" else self.run.status
+        if self.run.status != "running":
+            return self.run.status
+        return "crashed" if self.error else self.run.store.info(self.run.id).standing
 
     @property
     def exit_code(self) -> ExitCode:
         """What a command that ends with this run exits with."""
         if isinstance(self.error, KeyboardInterrupt):
             return ExitCode.INTERRUPTED
-        if self.error and self.run.status == "paused":  # the answer was rejected
+        if self.error and self.run.status in (
+            "paused",
+            "waiting",
+            "done",
+        ):  # it refused what it got
             return ExitCode.REFUSED
-        return ExitCode.FAILED if self.error else _EXIT_CODES[self.run.status]
+        return ExitCode.FAILED if self.error else _EXIT_CODES.get(self.run.status, ExitCode.FAILED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,12 +146,16 @@ def note_step(event: Event) -> None:
 
 def _agents_text(run: Run[Any]) -> str | None:
     """The text of a run that is done, unless it is a graph's."""
-    from agentgraph.agent import AgentRun, AgentState
+    from agentgraph.agent import AgentRun
 
     if isinstance(run, AgentRun):
         return run.text
     # Where only workers have the code, its fields alone tell an agent's state from a graph's.
-    if isinstance(state := run.state, dict) and state.keys() >= AgentState.model_fields.keys():
+    if isinstance(state := run.state, dict) and state.keys() >= {
+        "messages",
+        "max_iterations",
+        "answer",
+    }:
         return state["answer"] or ""
     return None
 

@@ -17,6 +17,7 @@ from agentgraph.cli import (
     replay,
     run,
     ui,
+    waiting,
     worker,
 )
 from agentgraph.cli.group import Commands, common_options, spread
@@ -43,11 +44,14 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "approve": answering.approve,
     "deny": answering.deny,
     "answer": answering.answer,
+    "send": waiting.send,
+    "wait": waiting.wait,
     "recover": continuing.recover,
     "fork": continuing.fork,
     "replay": replay.replay,
     "cancel": housekeeping.cancel,
     "delete": housekeeping.delete,
+    "prune": housekeeping.prune,
     "check": check.check,
     "import": housekeeping.import_run,
     "export": export.export,

@@ -89,7 +89,7 @@ class _Chat:
             f"Tokens: {turn.input_tokens:,} in, {turn.output_tokens:,} out; "
             f"{total.total_tokens:,} in this chat"
         )
-        if run.status == "paused":
+        if run.waits:
             offer_next_moves(run, run.status, self._location)
         return outcome.exit_code
 

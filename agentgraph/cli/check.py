@@ -20,7 +20,7 @@ def check(
     """List the unfinished runs that this code would strand."""
     target = load_target(name)
     with store_or_empty(location) as store:
-        unfinished = store.runs(status=("running", "paused", "failed", "cancelled"))
+        unfinished = store.runs(status=("running", "paused", "waiting", "failed", "cancelled"))
         own = [info for info in unfinished if _belongs_to(target, info)]
         stranded = [(info, why) for info in own if (why := _obstacle(target, store, info))]
     passed_over = len(unfinished) - len(own)

@@ -24,7 +24,13 @@ if TYPE_CHECKING:
     from agentgraph.distributed import Client
 
 _RECOVERABLE = ("crashed", "failed", "cancelled", "queued")
-_FITTING_COMMAND = {"running": "cancel", "queued": "show", "paused": "show", "done": "show"}
+_FITTING_COMMAND = {
+    "running": "cancel",
+    "queued": "show",
+    "paused": "show",
+    "waiting": "show",
+    "done": "show",
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,7 @@ class ExitCode(IntEnum):
     REFUSED = 2
     PAUSED = 3
     CANCELLED = 4
+    WAITING = 5
     INTERRUPTED = 130
 
 

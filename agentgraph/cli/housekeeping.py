@@ -1,4 +1,4 @@
-"""`agentgraph cancel`, `import` and `delete`. None of them loads any code."""
+"""`agentgraph cancel`, `import`, `delete` and `prune`. None of them loads any code."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from agentgraph import load_run, open_store
 from agentgraph.cli.errors import UsageError
+from agentgraph.cli.inputs import read_duration
 from agentgraph.cli.options import (
     DEFAULT_STORE,
     JsonOption,
@@ -17,9 +18,10 @@ from agentgraph.cli.options import (
 from agentgraph.cli.output import one_line, print_json, say
 from agentgraph.cli.pictures import default_picture
 from agentgraph.cli.scheduling import client_for
-from agentgraph.cli.stores import stored_run
+from agentgraph.cli.stores import existing_store, stored_run
 from agentgraph.cli.summaries import run_json
 from agentgraph.targets.target import Origin
+from agentgraph.view.wording import counted
 
 
 def cancel(
@@ -82,3 +84,22 @@ def delete(
         print_json({"deleted": deleted})
     else:
         say("\n".join(f"Deleted run {run_id}" for run_id in deleted))
+
+
+def prune(
+    older_than: Annotated[
+        str, Option(metavar="AGE", help="How long ago a run last changed, such as 30d or 12h.")
+    ],
+    location: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete old finished runs, but none that a kept run builds on."""
+    age = read_duration(older_than)
+    with existing_store(location) as store:
+        deleted = store.prune(older_than=age)
+    for id in deleted:
+        default_picture(Path.cwd(), id).unlink(missing_ok=True)
+    if as_json:
+        print_json({"deleted": deleted})
+    else:
+        say(f"Deleted {counted(len(deleted), 'run')}.")

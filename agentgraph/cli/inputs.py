@@ -1,7 +1,9 @@
 """Text and JSON from an argument, a file or standard input."""
 
 import json
+import re
 import sys
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -47,3 +49,20 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"JSON has no {name}")
+
+
+def read_tags(given: list[str] | None) -> dict[str, str] | None:
+    """The tags in `--tag NAME=VALUE` options, if there are any."""
+    if bad := [text for text in given or () if not all(text.partition("="))]:
+        raise UsageError(f"--tag takes NAME=VALUE, not {bad[0]!r}.")
+    return dict(text.split("=", 1) for text in given) if given else None
+
+
+def read_duration(text: str) -> timedelta:
+    """A length of time such as `30d`."""
+    units = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+    if not (match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) *([smhdw])", text.strip().lower())):
+        raise UsageError(
+            f"{text!r} is no length of time. Give a number and s, m, h, d or w, as in 30d."
+        )
+    return timedelta(**{units[match[2]]: float(match[1])})

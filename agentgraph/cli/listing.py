@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_args
 from typer import Option
 
 from agentgraph import Store
+from agentgraph.cli.inputs import read_tags
 from agentgraph.cli.options import DEFAULT_STORE, JsonOption, RunArgument, StoreOption
 from agentgraph.cli.output import note, one_line, print_json, readable_json, say
 from agentgraph.cli.stores import store_or_empty, stored_run
@@ -28,6 +29,16 @@ def runs(
         list[ListedStatus] | None, Option("--status", help="Only runs in this status. Repeatable.")
     ] = None,
     graph: Annotated[str | None, Option(metavar="NAME", help="Only runs of this graph.")] = None,
+    tags: Annotated[
+        list[str] | None,
+        Option("--tag", metavar="NAME=VALUE", help="Only runs with this tag. Repeatable."),
+    ] = None,
+    thread: Annotated[
+        str | None, Option(metavar="ID", help="Only the turns of this thread.")
+    ] = None,
+    search: Annotated[
+        str, Option(metavar="TEXT", help="Only runs with this in their key, tags or input.")
+    ] = "",
     limit: Annotated[int, Option(min=1, max=_MOST, metavar="N", help="Runs on a page.")] = 20,
     page: Annotated[int, Option(min=1, max=_MOST, metavar="N", help="Which page.")] = 1,
     location: StoreOption = DEFAULT_STORE,
@@ -35,28 +46,38 @@ def runs(
 ) -> None:
     """List stored runs, newest first."""
     wanted = {status.value for status in statuses or ()}
+    filters: dict[str, Any] = {
+        "graph": graph,
+        "tags": read_tags(tags),
+        "thread": thread,
+        "search": search,
+    }
     with store_or_empty(location) as store:
-        found = _matching(store, wanted, graph, (page - 1) * limit, limit + 1)
+        found = _matching(store, wanted, filters, (page - 1) * limit, limit + 1)
     if as_json:
         print_json([_info_json(info) for info in found[:limit]])
     elif found:
         say(_table(found[:limit]))
     else:
-        note("No runs match." if wanted or graph or page > 1 else "There are no runs yet.")
+        note(
+            "No runs match."
+            if wanted or any(filters.values()) or page > 1
+            else "There are no runs yet."
+        )
     if len(found) > limit:
         note(f"There are more: add --page {page + 1}")
 
 
 def _matching(
-    store: Store, wanted: set[str], graph: str | None, offset: int, limit: int
+    store: Store, wanted: set[str], filters: dict[str, Any], offset: int, limit: int
 ) -> list[RunInfo]:
     stored: list[Any] = [
         "running" if status in ("crashed", "queued") else status for status in wanted
     ]
     if "running" not in stored:
-        return store.runs(status=stored, graph=graph, limit=limit, offset=offset)
+        return store.runs(status=stored, **filters, limit=limit, offset=offset)
     # Only a look at each owner tells a crashed run from a running one.
-    found = [info for info in store.runs(status=stored, graph=graph) if info.standing in wanted]
+    found = [info for info in store.runs(status=stored, **filters) if info.standing in wanted]
     return found[offset : offset + limit]
 
 
@@ -73,8 +94,12 @@ def _table(found: list[RunInfo]) -> str:
     from rich.text import Text
 
     numbers = (Column(name, justify="right") for name in ("STEPS", "TOKENS"))
-    table = Table("RUN", "GRAPH", "STATUS", "AT", *numbers, "UPDATED", box=None, pad_edge=False)
-    for info in found:
+    extras = {"KEY": [info.key or "" for info in found], "WAITS": [_waits(info) for info in found]}
+    extras = {name: cells for name, cells in extras.items() if any(cells)}
+    table = Table(
+        "RUN", "GRAPH", "STATUS", "AT", *numbers, "UPDATED", *extras, box=None, pad_edge=False
+    )
+    for index, info in enumerate(found):
         when = f"{datetime.fromtimestamp(info.updated):%Y-%m-%d %H:%M}"
         cells = (
             info.id,
@@ -84,13 +109,22 @@ def _table(found: list[RunInfo]) -> str:
             info.steps,
             info.tokens,
             when,
+            *(column[index] for column in extras.values()),
         )
-        table.add_row(*(Text(shorten(visible(one_line(str(cell))), 40)) for cell in cells))
+        table.add_row(*(Text(shorten(visible(one_line(str(cell))), 48)) for cell in cells))
     # Wide enough that no id is ever cut or wrapped.
-    console = Console(width=200, color_system=None)
+    console = Console(width=300, color_system=None)
     with console.capture() as captured:
         console.print(table)
     return "\n".join(map(str.rstrip, captured.get().splitlines()))
+
+
+def _waits(info: RunInfo) -> str:
+    what = "" if info.waits_for in (None, "clock", "answer") else shorten(str(info.waits_for), 20)
+    until = (
+        f"until {datetime.fromtimestamp(info.wakes_at):%Y-%m-%d %H:%M:%S}" if info.wakes_at else ""
+    )
+    return f"{what} {until}".strip()
 
 
 def show(
@@ -115,7 +149,8 @@ def show(
         say(one_line(f"Target: {origin.code}{model}"))
     if with_state:
         say(readable_json(loaded.state))
-    via = ["--temporal", "ADDRESS"] if info.scheduled else [] if origin else ["--target", "TARGET"]
+    is_temporal = info.scheduled and "://" in location
+    via = ["--temporal", "ADDRESS"] if is_temporal else [] if origin else ["--target", "TARGET"]
     offer_next_moves(loaded, status, location, via)
 
 

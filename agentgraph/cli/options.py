@@ -19,7 +19,7 @@ TargetArgument = Annotated[
     ),
 ]
 RunArgument = Annotated[
-    str, Argument(metavar="RUN", help="A run's id, the start of it, or 'last'.")
+    str, Argument(metavar="RUN", help="A run's id, the start of it, its key, or 'last'.")
 ]
 TargetOption = Annotated[
     str | None,
@@ -59,6 +59,9 @@ DrawOption = Annotated[
         callback=checked_picture,
         help="Where the picture goes; the suffix is its format.",
     ),
+]
+TagsOption = Annotated[
+    list[str] | None, Option("--tag", metavar="NAME=VALUE", help="A tag of the run. Repeatable.")
 ]
 MaxStepsOption = Annotated[
     int | None, Option(min=1, metavar="N", help="The most steps that a graph's run may take.")

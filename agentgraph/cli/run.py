@@ -8,8 +8,8 @@ from typer import Argument, Option
 from agentgraph import Graph, open_store
 from agentgraph.cli.advancing import Advancing, Outcome
 from agentgraph.cli.errors import UsageError
-from agentgraph.cli.inputs import parse_json, read_text
-from agentgraph.cli.options import MaxStepsOption, TargetArgument, TemporalOption
+from agentgraph.cli.inputs import parse_json, read_tags, read_text
+from agentgraph.cli.options import MaxStepsOption, TagsOption, TargetArgument, TemporalOption
 from agentgraph.cli.output import print_json, say
 from agentgraph.cli.scheduling import client_for, follow, require_shared
 from agentgraph.targets.target import load_target
@@ -31,19 +31,26 @@ def run(
     temporal: TemporalOption = None,
     key: Annotated[
         str | None,
-        Option("--key", metavar="TEXT", help="With --temporal: the same key starts no second run."),
+        Option("--key", metavar="TEXT", help="The same key starts no second run."),
     ] = None,
     detach: Annotated[
-        bool, Option("--detach", help="With --temporal: print the run's id, and do not wait.")
+        bool, Option("--detach", help="Leave the run to workers, and print its id.")
     ] = False,
+    tags: TagsOption = None,
+    pause_before: Annotated[
+        list[str] | None, Option(metavar="NODE", help="Pause before this node. Repeatable.")
+    ] = None,
     *,
     options: Advancing,
 ) -> None:
     """Run a graph or an agent, and draw the run."""
     if temporal is not None:
         require_shared(options.location)
-    elif key is not None or detach:
-        raise UsageError("--key and --detach are for runs on workers. Add --temporal ADDRESS.")
+    labels: dict[str, Any] = {
+        "key": key,
+        "tags": read_tags(tags),
+        "pause_before": pause_before or (),
+    }
     target = load_target(name, options.model)
     given = target.default_input if argument is None else read_text(argument)
     if isinstance(target.subject, Graph):
@@ -51,11 +58,13 @@ def run(
     elif not (isinstance(given, str) and given.strip()):
         raise UsageError(f'An agent needs a query, as in: agentgraph run {name} "Hello"')
     with open_store(options.location) as store:
-        if temporal is None:
-            options.advance(target, partial(target.run, given, store=store, max_steps=max_steps))
+        if temporal is None and not detach:
+            options.advance(
+                target, partial(target.run, given, store=store, max_steps=max_steps, **labels)
+            )
         client = client_for(store, temporal, options.model)
-        id = client.submit(target.subject, given, key=key, **target.limit(max_steps))
-        if not detach:
+        id = client.submit(target.subject, given, **labels, **target.limit(max_steps))
+        if temporal is not None and not detach:
             outcome = follow(client, id, 0, options.location)
             if target.agent and outcome.status == "done":  # only its code can parse its output
                 outcome = Outcome(target.load(id, store=store))

@@ -25,15 +25,15 @@ def require_shared(location: str) -> None:
     """Refuse a store that workers cannot share, before opening it makes a file."""
     if "://" not in location:
         raise UsageError(
-            "Workers share their runs through PostgreSQL. Add --store postgresql://USER@HOST/DATABASE."
+            "With Temporal, workers share their runs through PostgreSQL. Add --store postgresql://USER@HOST/DATABASE."
         )
 
 
-def client_for(store: Store, temporal: str, *local_options: str | None) -> Client:
+def client_for(store: Store, temporal: str | None, *local_options: str | None) -> Client:
     """A client. `local_options` are those that choose code or a model, which is up to the workers."""
     if any(local_options):
         raise UsageError(
-            "With --temporal, the workers choose the code and the model. "
+            "With --temporal or --detach, the workers choose the code and the model. "
             "Leave out --target and --model, or give them to agentgraph worker."
         )
     from agentgraph.distributed import Client
@@ -53,7 +53,7 @@ def follow(client: Client, id: str, start: int, location: str) -> Outcome:
             note_step(event)
             if isinstance(event, AnswerRejected):
                 error = AnswerError(f"The question is still open, because {event.reason}.")
-        run = client.wait(id)
+        run = client.load(id)
     except KeyboardInterrupt:
         note(f"\nThe run goes on. To stop it: {command_line(location, 'cancel', id)}")
         raise Exit(ExitCode.INTERRUPTED) from None

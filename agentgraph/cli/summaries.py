@@ -10,6 +10,7 @@ from agentgraph.cli.output import note, one_line, readable_json, say, say_in_ful
 from agentgraph.cli.questions import is_approval, is_yes_or_no, may_be_permanent, wanted
 from agentgraph.cli.stores import command_line
 from agentgraph.journal.steps import Question
+from agentgraph.view.facts import awaited
 from agentgraph.view.wording import counted
 
 
@@ -30,6 +31,12 @@ def run_json(run: Run[Any], status: str) -> dict[str, Any]:
         "path": run.path,
         "state": run.record.top.state,
         "questions": [question_json(question) for question in run.questions],
+        "waits": [
+            question_json(question) for question in run.waits if not question.is_for_a_person
+        ],
+        "wakes_at": run.wakes_at,
+        "key": run.key,
+        "tags": run.tags,
         "error": run.error and {"type": run.error.name, "message": run.error.message},
         "usage": asdict(run.usage),
         "parent": run.parent and run.parent.id,
@@ -39,7 +46,7 @@ def run_json(run: Run[Any], status: str) -> dict[str, Any]:
 def question_json(question: Question) -> dict[str, Any]:
     """A question, with all that it takes to answer it, and any answer that it has."""
     names: tuple[str, ...] = ("id", "key", "node", "prompt", "about", "schema", "in_doubt")
-    names += ("answer", "answered_at", "answered_by")
+    names += ("answer", "answered_at", "answered_by", "waits_for", "event", "deadline", "expired")
     return {name: getattr(question, name) for name in names}
 
 
@@ -52,6 +59,12 @@ def offer_next_moves(run: Run[Any], status: str, location: str, via: Sequence[st
         named = [run.id, "--question", question.id]
         for verb, *words in _answers(question) if can_go_on else ():
             say("  " + command_line(location, verb, *named, *words, *via))
+    for question in (question for question in run.waits if not question.is_for_a_person):
+        say(f"Waiting {' '.join(awaited(question))}")
+        if question.event and can_go_on:
+            say("  " + command_line(location, "send", run.id, question.event, "VALUE", *via))
+    if run.wakes_at and can_go_on and not via:
+        note(f"A worker wakes it, or: {command_line(location, 'wait', run.id)}")
     if status in ("crashed", "failed", "cancelled") and can_go_on:
         note(f"To go on with it: {command_line(location, 'recover', run.id, *via)}")
 
@@ -61,13 +74,16 @@ def _question_lines(question: Question) -> Iterator[str]:
     if question.about is not None:
         about = question.about["arguments"] if is_approval(question) else question.about
         yield indent(readable_json(about), "    ")
-    if not (is_yes_or_no(question) or question.in_doubt):
+    yield from (f"    It is open {until}." for until in awaited(question))
+    if not (is_yes_or_no(question) or question.in_doubt or question.waits_for == "breakpoint"):
         yield f"    The answer is {wanted(question)}."
 
 
 def _answers(question: Question) -> list[list[str]]:
     if question.in_doubt:
         return [["answer", word] for word in ("retry", '{"result": VALUE}', "fail")]
+    if question.waits_for == "breakpoint":
+        return [["answer", "true"], ["answer", '{"FIELD": VALUE}']]
     if not is_yes_or_no(question):
         return [["answer", "VALUE"]]
     always = [["approve", "--always"]] if may_be_permanent(question) else []

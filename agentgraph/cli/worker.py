@@ -23,7 +23,16 @@ def worker(
             help="The graphs and agents to run. Name a function that returns one to give it deps.",
         ),
     ],
-    temporal: Annotated[str, Option(metavar="ADDRESS", help="Temporal's HOST:PORT.")],
+    temporal: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Temporal's HOST:PORT, for many machines.")
+    ] = None,
+    once: Annotated[bool, Option("--once", help="Do what is due and exit, as for cron.")] = False,
+    heartbeat: Annotated[
+        float,
+        Option(
+            min=0.1, metavar="SECONDS", help="With --temporal: the time between a run's heartbeats."
+        ),
+    ] = 0.5,
     concurrency: Annotated[
         int, Option(min=1, metavar="N", help="The most runs of each target at once.")
     ] = 50,
@@ -33,11 +42,12 @@ def worker(
     model: ModelOption = None,
     location: StoreOption = DEFAULT_STORE,
 ) -> None:
-    """Run what `run --temporal` submits, until SIGTERM."""
+    """Start queued runs, wake due ones and recover crashed ones, until SIGTERM."""
     from agentgraph.distributed import Worker
     from agentgraph.models.resolve import settled_auto
 
-    require_shared(location)
+    if temporal is not None:
+        require_shared(location)
     sys.stdin = io.StringIO()  # nobody is there, so code that would prompt must not wait
     targets = [load_target(name, model) for name in names]
     for target in targets:
@@ -50,8 +60,13 @@ def worker(
     with open_store(location) as store:
         subjects = (target.subject for target in targets)
         Worker(
-            *subjects, store=store, temporal=temporal, concurrency=concurrency, grace=grace
-        ).serve()
+            *subjects,
+            store=store,
+            temporal=temporal,
+            concurrency=concurrency,
+            grace=grace,
+            heartbeat=heartbeat,
+        ).serve(once=once)
 
 
 class _Notes(logging.Handler):

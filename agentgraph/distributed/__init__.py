@@ -1,19 +1,10 @@
-"""Runs on many machines: PostgreSQL keeps the journals, and Temporal says which worker goes on.
+"""Workers and their clients: embedded on one machine, or through Temporal on many.
 
 The journal is the only truth. Nothing but ids and counters passes through Temporal.
 """
 
-from importlib.util import find_spec
-
-from agentgraph.errors import SchedulerError
-from agentgraph.support.extras import how_to_install
-
-if not all(map(find_spec, ("temporalio", "psycopg", "psycopg_pool"))):
-    raise SchedulerError(
-        f"Workers and their clients need the temporal extra. {how_to_install('temporal')}"
-    )
-
 from agentgraph.distributed.client import Client
 from agentgraph.distributed.worker import Worker
+from agentgraph.errors import SchedulerError
 
 __all__ = ["Client", "SchedulerError", "Worker"]

@@ -1,67 +1,86 @@
-"""Handing runs to workers, and following them. Each change goes to the journal, then to Temporal."""
+"""Handing runs to workers, and following them. Each change goes to the journal first."""
+
+from __future__ import annotations
 
 import asyncio
-import hashlib
-import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING, Any
 
 from agentgraph.api import verbs
 from agentgraph.api.job import open_only
 from agentgraph.api.run import Run, Store
-from agentgraph.distributed.scheduler import Scheduler
 from agentgraph.distributed.subjects import Subject, name_of, new_run
-from agentgraph.engine.answers import answer_events
 from agentgraph.engine.session import Session
-from agentgraph.errors import ConflictError, SchedulerError
+from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.executors.sync import DrivenExecutor
 from agentgraph.executors.threads import in_thread
-from agentgraph.journal.events import RunResumed, RunStopped, Stored, decode
+from agentgraph.journal.events import RunResumed, Stored, decode
 from agentgraph.journal.reading import damage_in
+from agentgraph.stores.base import Query
+
+if TYPE_CHECKING:
+    from agentgraph.distributed.temporal.scheduler import Scheduler
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 
 class Client:
-    """Submits runs to the workers of a store at a `postgresql://` URL. `temporal` is HOST:PORT.
+    """Hands runs to the workers of a store. `temporal` is HOST:PORT, for workers that use Temporal.
 
-    Only `submit` needs a run's code. Every verb has an async twin.
+    Only `submit` needs a run's code. Every verb has an async twin, and takes a key for an id.
     """
 
-    def __init__(self, store: Store, temporal: str) -> None:
+    def __init__(self, store: Store, temporal: str | None = None) -> None:
         self._store = store
-        self._scheduler = Scheduler(store, temporal)
+        self._scheduler: Scheduler | None = None
+        if temporal is not None:
+            from agentgraph.distributed.temporal.scheduler import Scheduler as Temporal
 
-    def submit(
-        self, subject: Subject, given: Any, *, key: str | None = None, **options: Any
-    ) -> str:
+            self._scheduler = Temporal(store, temporal)
+        elif not isinstance(store, Store):
+            raise StoreError("A client takes a Store. Pass open_store(path).")
+
+    def submit(self, subject: Subject, given: Any, **options: Any) -> str:
         """Start a run on a graph's state or an agent's query, and give its id at once.
 
-        A `key` of yours, such as an order number, fixes the id: submitting it again starts nothing.
-        A graph takes the options `after` and `max_steps`; an agent `after`, `images`,
+        With a `key` that was used before it starts nothing, as for `graph.run`. The other options
+        are `tags`, `after` and `pause_before`; for a graph `max_steps`; and for an agent `images`,
         `max_iterations` and `tool_choice`.
         """
-        return DrivenExecutor().run(self.asubmit(subject, given, key=key, **options))
+        return DrivenExecutor().run(self.asubmit(subject, given, **options))
 
-    async def asubmit(
-        self, subject: Subject, given: Any, *, key: str | None = None, **options: Any
-    ) -> str:
+    async def asubmit(self, subject: Subject, given: Any, **options: Any) -> str:
         """The async twin of `submit`."""
-        name = name_of(subject)
-        if key is not None and not (isinstance(key, str) and key):
+        name_of(subject)
+        if (key := options.get("key")) is not None and not (isinstance(key, str) and key):
             raise TypeError(f"A key is a string that is not empty, not {key!r}.")
-        seed = os.urandom(16) if key is None else f"{name}\0{key}".encode(errors="surrogatepass")
-        id = hashlib.sha256(seed).hexdigest()[:16]
 
-        def create() -> None:
-            job = new_run(subject, given, self._store, id, options)
-            with suppress(ConflictError):  # the key was submitted before
-                open_only(self._store, id, job.opening)
+        def create() -> str:
+            job = new_run(subject, given, self._store, options)
+            return open_only(self._store, job.run_id, partial(job.opening, job))
 
-        await self._hand_over(id, create, graph=name)
-        return id
+        return await self._hand_over(create, hint=False)
+
+    def send(self, id: str, name: str, value: Any, *, idempotency_key: str | None = None) -> None:
+        """Store an event for a run. If the run waits for it, a worker goes on."""
+        DrivenExecutor().run(self.asend(id, name, value, idempotency_key=idempotency_key))
+
+    async def asend(
+        self, id: str, name: str, value: Any, *, idempotency_key: str | None = None
+    ) -> None:
+        """The async twin of `send`."""
+
+        def post() -> str:
+            verbs.post(
+                self._store, run_id := self._id(id), name, value, idempotency_key, time.time()
+            )
+            return run_id
+
+        await self._hand_over(post)
 
     def answer(self, id: str, answers: Mapping[str, Any], *, by: str | None = None) -> None:
         """Answer a paused run's questions, by their ids, and have a worker go on with it."""
@@ -71,14 +90,14 @@ class Client:
         """The async twin of `answer`."""
 
         async def opening(session: Session) -> None:
-            await session.claim()
-            if (status := session.record.status) != "paused":
-                raise ConflictError(f"Run {id} is {status}, so it takes no answer.")
-            for event in answer_events(session.record, answers, by):
+            events, late = await verbs.claim_to_answer(session, answers, by)
+            if late:
+                raise late
+            for event in events:
                 session.add(event)
             session.add(RunResumed(max_steps=session.record.max_steps))
 
-        await self._hand_over(id, lambda: open_only(self._store, id, opening))
+        await self._hand_over(lambda: open_only(self._store, self._id(id), opening))
 
     def recover(self, id: str, *, max_steps: int | None = None) -> None:
         """Have a worker go on with a run that failed, was cancelled, or crashed outside a worker."""
@@ -91,18 +110,20 @@ class Client:
             await verbs.claim_to_recover(session, max_steps)
             session.add(RunResumed(max_steps=max_steps or session.record.max_steps))
 
-        await self._hand_over(id, lambda: open_only(self._store, id, opening))
+        await self._hand_over(lambda: open_only(self._store, self._id(id), opening))
 
-    async def _hand_over(self, id: str, commit: Callable[[], None], graph: str = "") -> None:
-        """Change the journal, then tell Temporal. `graph` is given for a new run."""
+    def _id(self, id: str) -> str:
+        is_key = id not in self._store and self._store.backend.runs(Query(key=id, limit=1))
+        return self._store.find(id).id if is_key else id
+
+    async def _hand_over(self, commit: Callable[[], str], hint: bool = True) -> str:
+        """Change the journal, then tell Temporal if it is in use. Gives the run's id."""
+        if self._scheduler is None:
+            return await in_thread(commit)
         await self._scheduler.connect()  # first, so that a wrong address changes nothing
-
-        def store() -> str:
-            commit()
-            self._scheduler.backend.set_scheduled(id)
-            return graph or self._store.find(id).graph
-
-        await self._scheduler.schedule(id, await in_thread(store), hint=not graph)
+        info = await in_thread(lambda: self._store.info(commit()))
+        await self._scheduler.schedule(info.id, info.graph, hint=hint)
+        return info.id
 
     def cancel(self, id: str) -> Run[dict[str, Any]]:
         """Cancel a run. One that a worker has stops before its next effect or step."""
@@ -110,15 +131,16 @@ class Client:
 
     async def acancel(self, id: str) -> Run[dict[str, Any]]:
         """The async twin of `cancel`."""
-        run = await in_thread(lambda: self._store.cancel(id))
+        run = await in_thread(lambda: self._store.cancel(self._id(id)))
         # The journal has it. The hint only closes a waiting workflow sooner than its timer would.
         with suppress(SchedulerError):
-            await self._scheduler.schedule(id, run.record.start.shape.name, hint=True)
+            if self._scheduler:
+                await self._scheduler.schedule(run.id, run.record.start.shape.name, hint=True)
         return run
 
     def stream(self, id: str, *, start: int = 0) -> Iterator[Stored]:
         """The journal from event `start` on, until the run stops. Leaving early changes nothing."""
-        tail = _Tail(self._store, id, start)
+        tail = _Tail(self._store, self._id(id), start)
         while True:
             yield from tail.read()
             if tail.has_ended:
@@ -127,7 +149,7 @@ class Client:
 
     async def astream(self, id: str, *, start: int = 0) -> AsyncIterator[Stored]:
         """The async twin of `stream`."""
-        tail = _Tail(self._store, id, start)
+        tail = _Tail(self._store, self._id(id), start)
         while True:
             for event in await in_thread(tail.read):
                 yield event
@@ -144,17 +166,23 @@ class Client:
 
     async def await_run(self, id: str, *, timeout: float | None = None) -> Run[dict[str, Any]]:
         """The async twin of `wait`."""
-        backend, pause = self._scheduler.backend, _SHORTEST_PAUSE
+        run_id, pause = await in_thread(lambda: self._id(id)), _SHORTEST_PAUSE
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
-            standing = await in_thread(lambda: backend.standing(id))
-            if standing is None or standing.status != "running":
-                run = await in_thread(lambda: self._store.load(id))
-                if run.status != "running":  # unless someone has answered it meanwhile
+            info = await in_thread(lambda: self._store.info(run_id))
+            if info.status not in ("running", "waiting") and (info.wakes_at or inf) > time.time():
+                run = await in_thread(lambda: self._store.load(run_id))
+                if run.status == info.status:  # unless someone has answered it meanwhile
                     return run
             if deadline is not None and time.monotonic() >= deadline:
-                raise TimeoutError(f"Run {id} is still running after {timeout} s. Wait again.")
+                raise TimeoutError(
+                    f"Run {id} is still {info.status} after {timeout} s. Wait again."
+                )
             await asyncio.sleep(pause := _longer(pause))
+
+    def load(self, id: str) -> Run[dict[str, Any]]:
+        """The run as it stands."""
+        return self._store.load(self._id(id))
 
     def obstacle(self, id: str) -> str | None:
         """Why a run that waits for a worker gets none, if Temporal knows of a reason."""
@@ -163,7 +191,7 @@ class Client:
     async def aobstacle(self, id: str) -> str | None:
         """The async twin of `obstacle`."""
         info = await in_thread(lambda: self._store.find(id))
-        if info.status != "running" or info.owned:
+        if info.status != "running" or info.owned or not self._scheduler:
             return None
         return await self._scheduler.obstacle(info.id, info.graph)
 
@@ -178,23 +206,17 @@ class _Tail:
         self.pause = _SHORTEST_PAUSE
         self._store = store
         self._id = id
-        self._start = start
-        self._next = max(start - 1, 0)  # the event before may be the one that stopped the run
-        self._has_begun = False
+        self._next = start
 
     def read(self) -> list[Stored]:
-        lines = self._store.backend.read(self._id, self._next)
-        if not (
-            lines or self._has_begun
-        ):  # `start` is past the end, where the run may have stopped
-            self._next = 0
-        self._has_begun = True
+        # The status first: if the run had stopped by then, these lines include its stop.
+        info = self._store.info(self._id)
+        self.has_ended = info.status != "running" and (info.wakes_at or inf) > time.time()
         with damage_in(f"Run {self._id} in {self._store.backend.name}"):
-            events = [decode(line) for line in lines]
+            events = [decode(line) for line in self._store.backend.read(self._id, self._next)]
         self._next += len(events)
-        self.has_ended = bool(events) and isinstance(events[-1], RunStopped)
         self.pause = _SHORTEST_PAUSE if events else _longer(self.pause)
-        return [event for event in events if event.seq >= self._start]
+        return events
 
 
 def _longer(pause: float) -> float:

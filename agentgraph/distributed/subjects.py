@@ -13,8 +13,8 @@ from agentgraph.api.run import Store
 from agentgraph.errors import GraphError
 
 Subject = Graph[Any, Any] | Agent
-_GRAPH_OPTIONS = {"after", "max_steps"}
-_AGENT_OPTIONS = {"after", "images", "max_iterations", "tool_choice"}
+_GRAPH_OPTIONS = {"after", "max_steps", "key", "tags", "pause_before"}
+_AGENT_OPTIONS = _GRAPH_OPTIONS - {"max_steps"} | {"images", "max_iterations", "tool_choice"}
 
 
 def name_of(subject: Subject) -> str:
@@ -22,7 +22,7 @@ def name_of(subject: Subject) -> str:
     if not isinstance(subject, Graph | Agent):
         raise GraphError(f"Workers run a Graph or an Agent, not a {type(subject).__name__}.")
     name = subject.plan.shape.name
-    if isinstance(subject, Agent) and name in ("Agent", "ReActAgent"):
+    if isinstance(subject, Agent) and not subject.is_named:
         raise GraphError(
             f'Workers find an agent by its name, and all unnamed ones are "{name}". Give it name=.'
         )
@@ -34,7 +34,7 @@ def deps_for_run(subject: Subject) -> Any:
     return (subject if isinstance(subject, Graph) else _unattended(subject).graph).deps_for(None)
 
 
-def new_run(subject: Subject, given: Any, store: Store, id: str, options: Any) -> Job:
+def new_run(subject: Subject, given: Any, store: Store, options: Any) -> Job:
     """The job that would start a run on a graph's state or an agent's query. It needs no deps."""
     allowed = _GRAPH_OPTIONS if isinstance(subject, Graph) else _AGENT_OPTIONS
     if unknown := options.keys() - allowed:
@@ -47,8 +47,10 @@ def new_run(subject: Subject, given: Any, store: Store, id: str, options: Any) -
         agent.store = store
         options = Call(agent, options).starting(given)
         given = options["state"]
-    max_steps = options.get("max_steps", verbs.DEFAULT_MAX_STEPS)
-    return verbs.start(subject.plan, given, None, store, max_steps, options.get("after"), run_id=id)
+    kept: dict[str, Any] = {"max_steps": verbs.DEFAULT_MAX_STEPS} | {
+        n: options[n] for n in _GRAPH_OPTIONS & options.keys()
+    }
+    return verbs.start(subject.plan, given, None, store, **kept)
 
 
 def _unattended(agent: Agent) -> Agent:

@@ -1,50 +1,67 @@
-"""Checking what a person answers, before any of it is stored."""
+"""Answers and events: checking them before they are stored, and reading them afterwards."""
 
 import json
+import os
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import fields, is_dataclass
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from agentgraph.engine.arguments import codec_for
 from agentgraph.errors import AnswerError, ConflictError, StateError
-from agentgraph.journal.events import QuestionAnswered
+from agentgraph.journal.events import EventReceived, QuestionAnswered
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question
-from agentgraph.state.codec import check_depth
-from agentgraph.state.details import details_of
+from agentgraph.state.codec import Codec, check_depth
+from agentgraph.state.details import Details, details_of
 from agentgraph.state.schema import violation
+from agentgraph.stores.base import finished
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten
+from agentgraph.support.times import as_utc
 
 
 def answer_events(
-    record: Record, answers: Mapping[str, Any], by: str | None
-) -> list[QuestionAnswered]:
-    """The events for answers to a paused run, if every one of them is good."""
+    record: Record, answers: Mapping[str, Any], by: str | None, now: float
+) -> tuple[list[QuestionAnswered], ConflictError | None]:
+    """The events for answers to a paused run if every one is good, and the error for any late one."""
     if not isinstance(answers, Mapping):
         raise AnswerError("Give answers as a dict, such as {run.questions[0].id: True}.")
-    events = []
+    events, late = [], None
+    open_ones = [question for question in record.waits if question.is_for_a_person]
     for id, given in answers.items():
         question = record.questions.get(id)
         if question and question.answered:
             raise ConflictError(f"{question_name(question)} has been answered already.")
-        if question is None or id not in record.waiting:
-            still_open = ", ".join(f"{i} ({record.questions[i].key})" for i in record.waiting)
+        if question and question.is_for_a_person and (question.expired or question.is_overdue(now)):
+            late = too_late(question)
+        elif question is None or question not in open_ones:
+            still_open = ", ".join(f"{q.id} ({q.key})" for q in open_ones)
             raise AnswerError(
                 f"Run {record.id} has no open question {id!r}. Use one of these ids: {still_open}."
             )
-        events.append(answered(question, given, by))
-    return events
+        else:
+            events.append(answered(question, given, by))
+    return events, late
+
+
+def too_late(question: Question) -> ConflictError:
+    """The error for an answer after the deadline."""
+    when = as_utc(question.deadline or question.asked_at)
+    return ConflictError(
+        f"{question_name(question)} closed at {when}, so this answer does not count."
+    )
 
 
 def answered(question: Question, given: Any, by: str | None = None) -> QuestionAnswered:
     """The event for one answer, if it is good. A recorded question stands for its answer."""
-    is_recorded = isinstance(given, Question)
-    answer = checked_answer(question, given.answer if is_recorded else given)
-    try:
-        details = given.details if is_recorded else details_of(given, "it") or None
-    except StateError as error:
-        raise AnswerError(f"{question_name(question)} cannot take this answer: {error}") from None
+    if isinstance(given, Question):
+        answer, details = checked_answer(question, given.answer), given.details
+    else:
+        answer, details = checked_answer(question, given), _details(given, question_name(question))
     return QuestionAnswered(
         scope=question.scope, id=question.id, answer=answer, by=by, details=details
     )
@@ -52,18 +69,81 @@ def answered(question: Question, given: Any, by: str | None = None) -> QuestionA
 
 def checked_answer(question: Question, given: Any) -> Any:
     """`given` as JSON, if it fits the question. Nothing is converted: "no" is no bool."""
+    return _as_json(given, question.schema, f"{question_name(question)} cannot take this answer")
+
+
+def event_for(
+    record: Record, name: str, value: Any, key: str | None, now: float
+) -> EventReceived | None:
+    """What to post to a run, or None for a repeat. It is checked if the run is waiting for it."""
+    if not (isinstance(name, str) and name) or not (key is None or (isinstance(key, str) and key)):
+        raise AnswerError("An event's name and idempotency key are strings that are not empty.")
+    if key in record.mailbox.keys:
+        return None
+    if record.is_finished:
+        raise finished(record.id)
+    refusal = f"Run {record.id} cannot take this {name!r} event"
+    schemas = [question.schema for question in record.waits if question.event == name]
+    data = _as_json(value, schemas[0] if len(schemas) == 1 else None, refusal)
+    return EventReceived(
+        name=name,
+        value=data,
+        key=key or os.urandom(8).hex(),
+        sent_at=now,
+        details=_details(value, refusal),
+    )
+
+
+def _as_json(given: Any, schema: dict[str, Any] | None, refusal: str) -> Any:
     try:
-        answer = to_jsonable_python(given, by_alias=False, bytes_mode="base64")
-        check_depth(answer, "it")
-        json.dumps(answer, allow_nan=False, ensure_ascii=False).encode()
-        problem = violation(question.schema, answer)
+        data = to_jsonable_python(given, by_alias=False, bytes_mode="base64")
+        check_depth(data, "it")
+        json.dumps(data, allow_nan=False, ensure_ascii=False).encode()
+        problem = schema and violation(schema, data)
     except (ValueError, StateError) as error:
         problem = str(error)
     if problem:
-        raise AnswerError(
-            redact(f"{question_name(question)} cannot take this answer: {shorten(problem, 300)}.")
-        )
-    return answer
+        raise AnswerError(redact(f"{refusal}: {shorten(problem, 300)}."))
+    return data
+
+
+def _details(given: Any, refusal: str) -> Details | None:
+    try:
+        details = details_of(given, "it")
+    except StateError as error:
+        raise AnswerError(f"{refusal}: {error}") from None
+    # Two members of a union may have the same JSON.
+    return details | {"class": type(given).__name__} if _is_record(type(given)) else details or None
+
+
+def _is_record(cls: Any) -> bool:
+    return isinstance(cls, type) and (issubclass(cls, BaseModel) or is_dataclass(cls))
+
+
+def read_answer(codec: Codec, data: Any, details: Details | None) -> Any:
+    """An answer as its type, and as the very member of a union that it was given as."""
+    given_as = details and details.get("class")
+    for member in get_args(codec.hint) if get_origin(codec.hint) in (Union, UnionType) else ():
+        if _is_record(member) and member.__name__ == given_as:
+            codec = codec_for(member, codec.name)
+    return codec.decode(data, details, strict=True)
+
+
+def read_event(codec: Codec, data: Any, details: Details | None) -> Any:
+    """An event as its type. Senders may add fields, but one with no known field is something else."""
+    value = read_answer(codec, data, details)
+    if (
+        data
+        and type(data) is dict
+        and _is_record(type(value))
+        and not data.keys() & _field_names(value)
+    ):
+        raise StateError(f"the event has none of the fields of {type(value).__name__}")
+    return value
+
+
+def _field_names(value: Any) -> set[str]:
+    return set(dict(value)) if isinstance(value, BaseModel) else {f.name for f in fields(value)}
 
 
 def question_name(question: Question) -> str:

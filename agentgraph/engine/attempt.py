@@ -59,6 +59,7 @@ class Attempt:
         self._paused_tasks: set[Task] = set()
         self._callers_error = sys.exception()
         self._keys: set[str] = set()
+        self._repeats: dict[tuple[str, str], int] = {}
         self._unstarted: dict[str, Coroutine[Any, Any, Any]] = {}
         self._running: dict[asyncio.Future[Any], Task] = {}
         self._raised: list[tuple[str, Exception, Task]] = []
@@ -137,6 +138,11 @@ class Attempt:
             for label in forgotten:
                 self._unstarted[label].close()
         return forgotten
+
+    def next_key(self, kind: str, name: str) -> str:
+        """`name`, then `name:2` and so on, for a call that a visit may repeat."""
+        count = self._repeats[kind, name] = self._repeats.get((kind, name), 0) + 1
+        return name if count == 1 else f"{name}:{count}"
 
     def begin(
         self, kind: str, key: str, work: Callable[[Aside], Awaitable[T]]

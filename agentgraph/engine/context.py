@@ -11,7 +11,8 @@ from typing_extensions import TypeVar
 from agentgraph.engine.arguments import call_of
 from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.effects import run_effect
-from agentgraph.engine.waits import Responder, ask
+from agentgraph.engine.makers import Maker
+from agentgraph.engine.waits import Responder, ask, receive, sleep
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Aside, Progress
 from agentgraph.journal.steps import Effect
@@ -19,6 +20,7 @@ from agentgraph.journal.usage import Usage
 from agentgraph.state.base import S
 from agentgraph.support.retrying import policy_problem
 from agentgraph.support.secrets import redact
+from agentgraph.support.times import Delay
 
 if TYPE_CHECKING:
     from tenacity import BaseRetrying
@@ -70,6 +72,11 @@ class Context(Generic[D_co]):
     def run_id(self) -> str:
         """The id of the run."""
         return self._attempt.session.run_id
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """The tags that the run was started with."""
+        return dict(self._attempt.session.record.start.tags)
 
     @property
     def usage(self) -> Usage:
@@ -145,6 +152,7 @@ class Context(Generic[D_co]):
         answer: type[T],
         about: Any = None,
         responder: Responder | None = None,
+        timeout: Delay | None = None,
     ) -> Coroutine[Any, Any, T]: ...
     @overload
     def ask(
@@ -155,6 +163,7 @@ class Context(Generic[D_co]):
         answer: Any,
         about: Any = None,
         responder: Responder | None = None,
+        timeout: Delay | None = None,
     ) -> Coroutine[Any, Any, Any]: ...
     def ask(
         self,
@@ -164,16 +173,40 @@ class Context(Generic[D_co]):
         answer: Any,
         about: Any = None,
         responder: Responder | None = None,
+        timeout: Delay | None = None,
     ) -> Coroutine[Any, Any, Any]:
         """Pause the run until it has an answer of type `answer`.
 
         `about` is JSON data to show with the prompt. A `responder`, sync or async, is tried before
-        pausing: it returns the answer, or None to leave the question open.
+        pausing: it returns the answer, or None to leave the question open. With no answer by the
+        `timeout`, this raises `TimeoutError`.
         """
         attempt = self._attempt
         return attempt.begin(
-            "ask", key, partial(ask, attempt, self._plan, key, prompt, answer, about, responder)
+            "ask",
+            key,
+            partial(ask, attempt, self._plan, key, prompt, answer, about, responder, timeout),
         )
+
+    def sleep(self, key: str, delay: Delay) -> Coroutine[Any, Any, None]:
+        """Wait for seconds, a `timedelta` or an aware `datetime`. The run holds no process meanwhile."""
+        return self._attempt.begin("sleep", key, partial(sleep, self._attempt, key, delay))
+
+    @overload
+    def receive(
+        self, name: str, type: type[T], *, timeout: Delay | None = None
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def receive(
+        self, name: str, type: Any, *, timeout: Delay | None = None
+    ) -> Coroutine[Any, Any, Any]: ...
+    def receive(
+        self, name: str, type: Any, *, timeout: Delay | None = None
+    ) -> Coroutine[Any, Any, Any]:
+        """The oldest unread event of that name, as `type`. Raises `TimeoutError` at the `timeout`."""
+        attempt = self._attempt
+        key = attempt.next_key("receive", name) if isinstance(name, str) else name
+        return attempt.begin("receive", key, partial(receive, attempt, key, name, type, timeout))
 
     def call(
         self, key: str, graph: Child[S], state: S, *, deps: Any = None
@@ -191,7 +224,10 @@ class Context(Generic[D_co]):
 
         async def work(aside: Aside) -> Any:
             child_deps = attempt.guarded(lambda: graph.deps_for(deps, attempt.deps))
-            return await self._run_child(attempt, key, graph.plan, state, child_deps, aside)
+            if not isinstance(child_deps, Maker):
+                return await self._run_child(attempt, key, graph.plan, state, child_deps, aside)
+            async with child_deps.made(self.tags, attempt.session.invoke) as made:
+                return await self._run_child(attempt, key, graph.plan, state, made, aside)
 
         return attempt.begin("call", key, work)
 

@@ -180,3 +180,9 @@ def _chosen(given: Any) -> set[str]:
         if clone(value := getattr(given, name)) is not value
         and value != field.get_default(call_default_factory=True, validated_data=vars(given))
     }
+
+
+def preview(plan: Plan, record: Record, deps: Any = None) -> None:
+    """Have a record that is only read show the run as it would be under `plan`."""
+    for change in catch_up_all(plan, record, deps)[1]:
+        record.preview(change)

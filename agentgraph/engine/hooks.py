@@ -34,7 +34,7 @@ class Hooks:
         return None
 
     def answer(self, scope: Scope, question: Question) -> Any:
-        """An answer that is known beforehand, or `UNANSWERED`."""
+        """An answer that is known beforehand, or `UNANSWERED`, or `TimeoutError` to skip the wait."""
         return UNANSWERED
 
     def entering(self, scope: Scope, step: Step) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from agentgraph.engine.attempt import Attempt
+from agentgraph.engine.breakpoints import pause_before
 from agentgraph.engine.context import Context
 from agentgraph.engine.drift import catch_up, earlier_child
 from agentgraph.engine.nesting import Place, inside, restore
@@ -42,7 +43,7 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
             await _advance(session, plan, session.record.top, state, deps)
             stopped = RunStopped(status="done")
         except Pause as pause:
-            stopped = RunStopped(status="paused", waiting=list(dict.fromkeys(pause.waiting)))
+            stopped = _stop_at(session, pause.waiting)
         except Suspend:
             stopped = None
         except Stop:
@@ -51,7 +52,7 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
             error = raised.error if isinstance(raised, Halt) else raised
             stopped = RunStopped(status="failed", error=Failure.of(error))
             if isinstance(raised, Halt) and raised.waiting:
-                stopped = RunStopped(status="paused", waiting=raised.waiting)
+                stopped = _stop_at(session, raised.waiting)
             elif isinstance(raised, Halt) and isinstance(error, UnreachableError):
                 stopped = None
         if stopped:
@@ -67,10 +68,20 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
         raise error
 
 
+def _stop_at(session: Session, waiting: list[str]) -> RunStopped:
+    is_paused = any(session.record.questions[id].is_for_a_person for id in waiting)
+    return RunStopped(
+        status="paused" if is_paused else "waiting", waiting=list(dict.fromkeys(waiting))
+    )
+
+
 async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> Any:
     """Take steps until `scope` reaches END, and give the last state."""
     hooks, record, drafts = session.hooks, session.record, plan.drafts
     error = scope.arrived_by.rebuild() if scope.arrived_by else None
+    breakpoints = (
+        () if scope.number else [scope.renamed.get(n, n) for n in record.start.pause_before]
+    )
     token = inside.set(place := Place("", session.halt))
     try:
         while step := scope.current:
@@ -81,6 +92,8 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
                     f"Run {session.run_id} reached max_steps={record.max_steps} before "
                     f"{step.node}. Look for a loop that never ends, or raise max_steps."
                 )
+            if breakpoints and step.node in breakpoints:
+                state = await pause_before(session, plan, scope, step, state)
             node, before, place.node = plan.nodes[step.node], state, step.node
             if not node.takes_context and len(record.events) > step.events:
                 _refuse_unread_answer(step, recorded_calls(step.activity))  # it may have had a ctx

@@ -18,8 +18,9 @@ from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Event, RunStarted, RunStopped, Stored, encode
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
-from agentgraph.stores.base import Backend, Position
-from agentgraph.stores.loading import load_record
+from agentgraph.stores.base import Backend
+from agentgraph.stores.labels import labels_of, position_of
+from agentgraph.stores.loading import load_mail, load_record
 from agentgraph.support.functions import is_async
 from agentgraph.support.retrying import settled, with_retries
 from agentgraph.support.secrets import known_secrets, secrets_in_environment
@@ -43,6 +44,7 @@ class Session:
         self.run_id = run_id
         self.hooks = hooks
         self.starter = inside.get()
+        self.has_created = False
         self.waited_for: list[str] = []
         self.shapes: dict[int, tuple[int, Shape]] = {}
         self.latest_arguments: dict[str, dict[str, Any]] = {}
@@ -64,11 +66,11 @@ class Session:
 
         def create() -> None:
             self._token = self.backend.create(
-                self.run_id, start.shape.name, parent, [line], position_of(record)
+                self.run_id, start.shape.name, parent, [line], position_of(record), labels_of(start)
             )
-            self.record, self._stored = record, 1
+            self.record, self._stored, self.has_created = record, 1, True
 
-        await self._use_store(create)
+        await self.use_store(create)
 
     async def claim(self, token: int | None = None) -> None:
         """Take over a stored run, and only then read it. `token` is that of a claim already made."""
@@ -79,11 +81,28 @@ class Session:
             self._stored = self._published = len(self.record.events)
             self.waited_for = self.record.waiting
 
-        await self._use_store(claim)
+        await self.use_store(claim)
+
+    @property
+    def has_owned(self) -> bool:
+        """Whether it has had the run, and is not merely a reader."""
+        return self._token is not None
+
+    async def let_rest(self) -> None:
+        """Store where a run that is not to go on stands, so that it stops counting as due."""
+        if self.has_owned and self.record.waiting:
+            self._sync_wanted = len(self.record.events)
+            await self.use_store(self._store)
 
     async def load(self, run_id: str) -> Record:
         """Read another run from the same store."""
-        return await self._use_store(lambda: load_record(self.backend, run_id))
+        return await self.use_store(lambda: load_record(self.backend, run_id))
+
+    async def collect_mail(self) -> None:
+        """Journal the events that were sent to the run since it last looked."""
+        for event in await self.use_store(partial(load_mail, self.backend, self.record)):
+            if event.number > self.record.mailbox.count:  # another branch may have looked too
+                self.add(event)
 
     def add(self, event: Stored) -> None:
         """Make `event` the run's next."""
@@ -178,7 +197,7 @@ class Session:
 
     async def _wind_up(self, fn: Callable[[], None], error: BaseException | None) -> None:
         if isinstance(error, Exception | CancelledError | None):
-            await self._use_store(fn)
+            await self.use_store(fn)
         else:  # Ctrl-C, or a coroutine that is being closed, which may not wait
             fn()
 
@@ -193,7 +212,8 @@ class Session:
             with suppress(AgentGraphError):
                 self.backend.release(self.run_id, self._token)
 
-    async def _use_store(self, fn: Callable[[], T]) -> T:
+    async def use_store(self, fn: Callable[[], T]) -> T:
+        """Make a call to the store without blocking a shared loop."""
         return await self.executor.wait_for_store(fn) if self.backend.durable else fn()
 
     def _store(self) -> None:
@@ -217,11 +237,3 @@ class Session:
         while self._published < self._stored:
             self._published += 1
             self.publish(events[self._published - 1])
-
-
-def position_of(record: Record) -> Position:
-    """Where the run stands."""
-    top = record.top
-    node = top.current.node if top.current else None
-    # Made for every step, and a named tuple's own constructor is written in Python.
-    return tuple.__new__(Position, (record.status, node, len(top.steps), record.usage.total_tokens))

@@ -1,27 +1,39 @@
-"""Waiting for a person: a node's questions, and the engine's own about a call in doubt."""
+"""Waiting. Timers, events and doubts about a call are all questions, and are settled in one way."""
 
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, Literal
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, Literal, TypeVar
 
 from pydantic import ConfigDict, create_model
 
-from agentgraph.engine.answers import answered, question_name
+from agentgraph.engine.answers import answered, question_name, read_answer, read_event
 from agentgraph.engine.arguments import codec_for
 from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.forms import form_of
 from agentgraph.engine.hooks import UNANSWERED
+from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Pause
-from agentgraph.errors import AnswerError, DriftError, EffectError, StateError
+from agentgraph.errors import AnswerError, DriftError, EffectError, GraphError, StateError
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.events import AnswerRejected, Aside, QuestionAsked
+from agentgraph.journal.events import (
+    AnswerRejected,
+    Aside,
+    DeadlinePassed,
+    EventRejected,
+    QuestionAnswered,
+    QuestionAsked,
+)
 from agentgraph.journal.rules import Call, Verdict, decide
-from agentgraph.journal.steps import Question
+from agentgraph.journal.steps import Question, Scope
 from agentgraph.state.codec import Codec
+from agentgraph.state.details import Details
 from agentgraph.state.schema import outline
 from agentgraph.support.secrets import masked
 from agentgraph.support.text import encodable, shorten
+from agentgraph.support.times import Delay, moment
 
+T = TypeVar("T")
 Responder = Callable[[], Any]
 
 
@@ -33,6 +45,7 @@ async def ask(
     answer_type: Any,
     about: Any,
     responder: Responder | None,
+    timeout: Delay | None,
     aside: Aside,
 ) -> Any:
     """The answer to this very question, or else a pause."""
@@ -44,10 +57,57 @@ async def ask(
         prompt = encodable(masked(prompt, session.secrets, only_known=True))
         about = masked(about, session.secrets, only_known=True)
         event = QuestionAsked(
-            id=id, key=key, prompt=prompt, about=about, schema=schema, aside=aside
+            id=id,
+            key=key,
+            prompt=prompt,
+            about=about,
+            schema=schema,
+            aside=aside,
+            deadline=_deadline(attempt, key, timeout),
         )
-        question = _reworded(attempt, plan, event) or question or await _put(attempt, event)
-    return await _answer(attempt, question, codec, responder)
+        question = _reworded(attempt, plan, event) or await put(session, attempt.scope, event)
+    return await settle(session, attempt.scope, question, partial(read_answer, codec), responder)
+
+
+async def sleep(attempt: Attempt, key: str, delay: Delay, aside: Aside) -> None:
+    """Return once the deadline that was first journaled has come, and until then pause."""
+    if delay is None:
+        attempt.misuse(
+            f"gives ctx.sleep({key!r}) no delay. Give seconds, a timedelta or a datetime."
+        )
+    event = QuestionAsked(
+        id=attempt.identify("sleep", key)[:12],
+        key=key,
+        prompt=f"Sleep: {key}",
+        about=None,
+        schema={},
+        waits_for="clock",
+        deadline=_deadline(attempt, key, delay),
+        aside=aside,
+    )
+    question = await put(attempt.session, attempt.scope, event)
+    with suppress(TimeoutError):
+        await settle(attempt.session, attempt.scope, question, lambda *_: None)
+
+
+async def receive(
+    attempt: Attempt, key: str, name: str, hint: Any, timeout: Delay | None, aside: Aside
+) -> Any:
+    """The oldest unread event of that name, or else a pause."""
+    codec = codec_for(hint, "the event")
+    event = QuestionAsked(
+        id=attempt.identify("receive", key)[:12],
+        key=key,
+        prompt=f"Receive: {name}",
+        about=None,
+        schema=codec.json_schema,
+        waits_for="event",
+        event=name,
+        deadline=_deadline(attempt, name, timeout),
+        aside=aside,
+    )
+    question = await put(attempt.session, attempt.scope, event)
+    return await settle(attempt.session, attempt.scope, question, partial(read_event, codec))
 
 
 def _reworded(attempt: Attempt, plan: Plan, now: QuestionAsked) -> Question | None:
@@ -55,6 +115,7 @@ def _reworded(attempt: Attempt, plan: Plan, now: QuestionAsked) -> Question | No
     for then in attempt.step.activity.asked.get(now.key, ()):
         if (
             then.answered
+            and then.waits_for == "person"
             and then.expected
             and then.prompt != now.prompt
             and (then.about, outline(then.schema)) == (now.about, outline(now.schema))
@@ -100,9 +161,11 @@ async def verdict_on(attempt: Attempt, call: Call, aside: Aside) -> Verdict:
             in_doubt=call.key,
             aside=aside,
         )
-        await _put(attempt, event)
+        await put(attempt.session, scope, event)
     question = step.activity.doubts[call.kind, call.key]
-    if (choice := await _answer(attempt, question, codec, None)) == "fail":
+    if (
+        choice := await settle(attempt.session, scope, question, partial(read_answer, codec))
+    ) == "fail":
         raise EffectError(f"{subject} was in doubt, and was given up.")
     attempt.ahead.pop(question.about.get("passed_over"), None)
     return ("run", None) if choice == "retry" else ("ask", choice.result)
@@ -116,32 +179,94 @@ def _choices(result: Codec) -> Codec:
     return Codec(Literal["retry", "fail"] | accept, "the answer")
 
 
-async def _put(attempt: Attempt, event: QuestionAsked) -> Question:
-    attempt.add(event)
-    await attempt.session.flush()
-    return attempt.session.record.questions[event.id]
+async def put(session: Session, scope: Scope, event: QuestionAsked) -> Question:
+    """Journal a question, unless it has been asked."""
+    if event.id not in session.record.questions:
+        event.scope = scope.number
+        session.add(event)
+        await session.flush()
+    return session.record.questions[event.id]
 
 
-async def _answer(
-    attempt: Attempt, question: Question, codec: Codec, responder: Responder | None
-) -> Any:
-    session, id = attempt.session, question.id
+async def settle(
+    session: Session,
+    scope: Scope,
+    question: Question,
+    read: Callable[[Any, Details | None], T],
+    responder: Responder | None = None,
+) -> T:
+    """What `read` makes of the answer. Raises `TimeoutError` if it is too late, and else pauses."""
+    if not (question.answered or question.expired):
+        now = session.hooks.now()  # before the mail, so that nothing sent in time is missed
+        if question.event:
+            await _take_event(session, question, read)
+        if not question.answered:
+            await _take_answer(session, scope, question, responder, now)
+        await session.flush()
+    if question.expired:
+        missed = (
+            f"No {question.event!r} event" if question.event else f"No answer to {question.key!r}"
+        )
+        raise TimeoutError(f"{missed} came before the deadline.")
     if not question.answered:
-        given = session.hooks.answer(attempt.scope, question)
-        if given is UNANSWERED and responder and session.hooks.asks_responders:
-            given = await session.invoke(responder)
-            given = UNANSWERED if given is None else given
-        if given is UNANSWERED:
-            raise Pause([id])
+        raise Pause([question.id])
+    try:
+        return read(question.answer, question.details)
+    except StateError as error:
+        if question.event:
+            raise Halt(
+                DriftError(f"The event {question.event!r} does not fit this code: {error}.")
+            ) from None
+        session.add(AnswerRejected(scope=scope.number, id=question.id, reason=str(error)))
+        refusal = AnswerError(f"{question_name(question)} is still open, because {error}.")
+        questions = (session.record.questions[id] for id in session.waited_for)
+        still_open = [q.id for q in questions if not (q.answered or q.expired)]
+        raise Halt(refusal, list(dict.fromkeys([*still_open, question.id]))) from None
+
+
+async def _take_event(
+    session: Session, question: Question, read: Callable[[Any, Details | None], Any]
+) -> None:
+    await session.collect_mail()
+    while event := session.record.mailbox.next_for(question):
         try:
-            attempt.add(answered(question, given))
+            read(event.value, event.details)
+        except StateError as error:
+            session.add(EventRejected(scope=question.scope, number=event.number, reason=str(error)))
+        else:
+            session.add(
+                QuestionAnswered(
+                    scope=question.scope,
+                    id=question.id,
+                    answer=event.value,
+                    event=event.number,
+                    details=event.details,
+                )
+            )
+            return
+
+
+async def _take_answer(
+    session: Session, scope: Scope, question: Question, responder: Responder | None, now: float
+) -> None:
+    hooks = session.hooks
+    given = hooks.answer(scope, question)
+    if given is UNANSWERED and responder and hooks.asks_responders and not question.is_overdue(now):
+        given, now = await session.invoke(responder), hooks.now()
+        given = UNANSWERED if given is None or question.is_overdue(now) else given
+    if given is TimeoutError or (given is UNANSWERED and question.is_overdue(now)):
+        session.add(DeadlinePassed(scope=scope.number, id=question.id))
+    elif given is not UNANSWERED:
+        try:
+            session.add(answered(question, given))
         except AnswerError as error:
             raise Halt(error) from None
-        await session.flush()
+
+
+def _deadline(attempt: Attempt, key: str, delay: Delay | None) -> float | None:
+    if delay is None:
+        return None
     try:
-        return codec.decode(question.answer, question.details, strict=True)
-    except StateError as error:
-        attempt.add(AnswerRejected(id=id, reason=str(error)))
-        refusal = AnswerError(f"{question_name(question)} is still open, because {error}.")
-        still_open = [i for i in session.waited_for if not session.record.questions[i].answered]
-        raise Halt(refusal, list(dict.fromkeys([*still_open, id]))) from None
+        return moment(delay, attempt.session.hooks.now())
+    except GraphError as error:
+        attempt.misuse(f"waits for {key!r}, but {error}")

@@ -1,4 +1,4 @@
-"""The words that a graph is written in: `END`, `node`, `Guard` and `Migration`."""
+"""The words that a graph is written in: `END`, `node`, `Guard`, `Ensure` and `Migration`."""
 
 from __future__ import annotations
 
@@ -45,6 +45,14 @@ class Guard:
     label: str | None
     _: KW_ONLY
     protects: Function
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ensure:
+    """Once `after` has left by an ordinary edge, so must one of `reaches`, on every way to END."""
+
+    after: Function
+    reaches: Function | Sequence[Function]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 from agentgraph.graph.shape import Edge, GuardShape, Shape
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 _END = "END"
 
@@ -44,17 +48,43 @@ def _bypass(shape: Shape, guard: GuardShape) -> str | None:
     loops = [edge.target for edge in edges if edge.source == protected and edge.target in past]
     if start not in past and not loops:
         return None
+    return _shortest(
+        [] if start in past else [e for e in edges if e.source == protected],
+        edges,
+        start,
+        protected,
+    )
+
+
+def escape(shape: Shape, after: str, reaches: list[str]) -> str | None:
+    """A way from an ordinary edge of `after` to END that leaves none of `reaches` by an ordinary one."""
+    edges = [edge for edge in shape.edges if edge.on_error or edge.source not in reaches]
+    ending = _leading_to(_END, edges)
+    first = [
+        e
+        for e in shape.edges
+        if e.source == after and not e.on_error and (e.target or _END) in ending
+    ]
+    return _shortest(first, edges, after, _END) if first else None
+
+
+def _shortest(first: list[Edge], edges: list[Edge], start: str, goal: str) -> str:
+    """The shortest way to `goal` in words: by one of the edges `first` if there are any."""
     import networkx as nx
 
     network: nx.DiGraph[str] = nx.DiGraph()
-    network.add_node(protected)
+    network.add_node(goal)
     network.add_edges_from((e.source, e.target or _END, {"label": e.label}) for e in edges)
-    towards = nx.shortest_path(network, target=protected)
-    path = towards.get(start) or [protected, *min((towards[node] for node in loops), key=len)]
-    hops = ((network.edges[a, b]["label"], b) for a, b in pairwise(path))
-    return str(path[0]) + "".join(
-        f" -[{label}]-> {b}" if label else f" -> {b}" for label, b in hops
+    towards = nx.shortest_path(network, target=goal)
+    hops = []
+    if possible := [edge for edge in first if (edge.target or _END) in towards]:
+        edge = min(possible, key=lambda edge: len(towards[edge.target or _END]))
+        start, hops = edge.source, [(edge.label, edge.target or _END)]
+    hops += (
+        (network.edges[a, b]["label"], b)
+        for a, b in pairwise(towards[hops[0][1] if hops else start])
     )
+    return start + "".join(f" -[{label}]-> {b}" if label else f" -> {b}" for label, b in hops)
 
 
 def _unguarded(shape: Shape, guard: GuardShape) -> list[Edge]:
@@ -76,3 +106,14 @@ def _reached(start: str, hops: Iterable[tuple[str, str]]) -> set[str]:
         reached |= new
         pending += new
     return reached
+
+
+def network_of(shape: Shape) -> "nx.MultiDiGraph[str]":
+    """A graph for networkx."""
+    import networkx as nx
+
+    network: nx.MultiDiGraph[str] = nx.MultiDiGraph(name=shape.name, start=shape.nodes[0])
+    network.add_nodes_from([*shape.nodes, _END])
+    for edge in shape.edges:
+        network.add_edge(edge.source, edge.target or _END, label=edge.label, on_error=edge.on_error)
+    return network

@@ -1,7 +1,7 @@
 """From a table to a checked plan. All reflection happens here, once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +10,8 @@ from pydantic.errors import PydanticUndefinedAnnotation
 
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import plain
-from agentgraph.graph.nodes import END, Guard, Migration, NodeOptions, node_options
-from agentgraph.graph.paths import path_problems
+from agentgraph.graph.nodes import END, Ensure, Guard, Migration, NodeOptions, node_options
+from agentgraph.graph.paths import escape, path_problems
 from agentgraph.graph.shape import Edge, GuardShape, Shape
 from agentgraph.graph.signatures import read_signature
 from agentgraph.state.base import State
@@ -45,13 +45,29 @@ class Plan:
     migrations: tuple[Migration, ...]
     needs_loop: bool
 
+    def name_of(self, node: Function | str) -> str:
+        """The name of the row that a function or a name means."""
+        if isinstance(node, str):
+            names = [node] if node in self.nodes else []
+        else:
+            wanted = node_options(node)
+            names = [name for name, row in self.nodes.items() if row.options.fn == wanted.fn]
+            names = [wanted.name] if wanted.name in names else names
+        if len(names) != 1:
+            given = node if isinstance(node, str) else node_options(node).name
+            raise GraphError(
+                f"{given} is not one node of the graph {self.shape.name}. "
+                f"Name one of these: {', '.join(self.nodes)}."
+            )
+        return names[0]
+
 
 def build_plan(
     name: str,
     state: type[State],
     table: Mapping[Any, Any],
     deps: Any,
-    guards: Sequence[Guard],
+    guards: Sequence[Guard | Ensure],
     migrations: Sequence[Migration] = (),
 ) -> Plan:
     """Check a table, and raise one `GraphError` that lists all that is wrong with it."""
@@ -61,7 +77,7 @@ def build_plan(
         name,
         tuple(nodes),
         tuple(builder.edges),
-        tuple(builder.guards(guards)),
+        tuple(builder.guards(g for g in guards if not isinstance(g, Ensure))),
         version=len(migrations),
         calls={
             name: tuple(child.plan.shape for child in node.options.calls if hasattr(child, "plan"))
@@ -71,6 +87,8 @@ def build_plan(
     )
     if nodes and len(nodes) == len(builder.rows):
         builder.problems += path_problems(shape)
+        for ensure in (guard for guard in guards if isinstance(guard, Ensure)):
+            builder.check(ensure, shape)
     try:
         state.model_rebuild()
         drafts = drafts_for(state)
@@ -175,6 +193,21 @@ class _Builder:
                     f"{name} has {edge}, but never returns {label!r}. "
                     "Remove the edge, or add the label to its return type."
                 )
+
+    def check(self, ensure: Ensure, shape: Shape) -> None:
+        given = ensure.reaches if isinstance(ensure.reaches, Collection) else [ensure.reaches]
+        after, reaches = (
+            self.find(ensure.after, "An Ensure names"),
+            [self.find(fn, "An Ensure names") for fn in given],
+        )
+        names = [name for name in reaches if name]
+        if not given:
+            self.problems.append("An Ensure reaches no node. Name at least one.")
+        elif after and len(names) == len(reaches) and (path := escape(shape, after, names)):
+            self.problems.append(
+                f"Ensure(after={after}, reaches=[{', '.join(names)}]) is broken by the path {path}. "
+                f"Send that path through {' or '.join(names)}, and let none of them end it by an error."
+            )
 
     def guards(self, guards: Iterable[Guard]) -> Iterable[GuardShape]:
         for guard in guards:

@@ -17,7 +17,8 @@ from agentgraph.state.patch import Patch
 
 FORMAT = 2
 MAX_EVENT_BYTES = 64 * 2**20
-Status = Literal["running", "paused", "done", "failed", "cancelled"]
+Status = Literal["running", "paused", "waiting", "done", "failed", "cancelled"]
+Source = Literal["person", "breakpoint", "clock", "event"]
 # Where a call of `ctx` was made, if not in the node's one line of work: in a branch of
 # `ctx.gather`, in a task of the node's own making, or while handling an exception.
 Aside = Literal["branch", "task", "error"] | None
@@ -56,6 +57,9 @@ class RunStarted(BaseEvent):
     patch: Patch
     max_steps: int
     parent: Parent | None = None
+    key: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    pause_before: tuple[str, ...] = ()
     details: Details | None = None
     error: Failure | None = None
 
@@ -151,7 +155,10 @@ class EffectFailed(BaseEvent):
 
 @dataclass(slots=True, kw_only=True)
 class QuestionAsked(BaseEvent):
-    """A node needs an answer that fits `schema`. `in_doubt` is the key of a call in doubt."""
+    """A node needs an answer that fits `schema`, by any `deadline`, from whatever it `waits_for`.
+
+    `in_doubt` is the key of a call in doubt, and `event` the name of the event that is to answer.
+    """
 
     kind: Literal["question_asked"] = "question_asked"
     id: str
@@ -160,17 +167,21 @@ class QuestionAsked(BaseEvent):
     about: Any
     schema: dict[str, Any]
     in_doubt: str | None = None
+    waits_for: Source = "person"
+    event: str | None = None
+    deadline: float | None = None
     aside: Aside = None
 
 
 @dataclass(slots=True, kw_only=True)
 class QuestionAnswered(BaseEvent):
-    """A question got its answer."""
+    """A question got its answer, perhaps from the `event` with that number."""
 
     kind: Literal["question_answered"] = "question_answered"
     id: str
     answer: Any
     by: str | None = None
+    event: int | None = None
     details: Details | None = None
 
 
@@ -184,6 +195,45 @@ class AnswerRejected(BaseEvent):
 
 
 @dataclass(slots=True, kw_only=True)
+class DeadlinePassed(BaseEvent):
+    """A timer is over, or a question's time ran out before it had an answer."""
+
+    kind: Literal["deadline_passed"] = "deadline_passed"
+    id: str
+
+
+@dataclass(slots=True, kw_only=True)
+class EventReceived(BaseEvent):
+    """The run's `number`th event from outside. One whose `key` has come before is a repeat."""
+
+    kind: Literal["event_received"] = "event_received"
+    name: str
+    value: Any
+    key: str
+    sent_at: float
+    number: int = 0
+    details: Details | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class EventRejected(BaseEvent):
+    """An event had the wrong shape for the node that came to read it, and is passed over."""
+
+    kind: Literal["event_rejected"] = "event_rejected"
+    number: int
+    reason: str
+
+
+@dataclass(slots=True, kw_only=True)
+class StateChanged(BaseEvent):
+    """A person changed the state at a breakpoint."""
+
+    kind: Literal["state_changed"] = "state_changed"
+    patch: Patch
+    details: Patch | None = None
+
+
+@dataclass(slots=True, kw_only=True)
 class RunResumed(BaseEvent):
     """A stopped run goes on."""
 
@@ -193,7 +243,7 @@ class RunResumed(BaseEvent):
 
 @dataclass(slots=True, kw_only=True)
 class RunStopped(BaseEvent):
-    """The run is done, has failed, was cancelled, or is paused on the questions in `waiting`."""
+    """The run is done, has failed, was cancelled, or stands at the questions in `waiting`."""
 
     kind: Literal["run_stopped"] = "run_stopped"
     status: Status
@@ -222,6 +272,10 @@ Stored = (
     | QuestionAsked
     | QuestionAnswered
     | AnswerRejected
+    | DeadlinePassed
+    | EventReceived
+    | EventRejected
+    | StateChanged
     | RunResumed
     | RunStopped
 )

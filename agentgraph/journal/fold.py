@@ -7,6 +7,7 @@ from typing import Any
 
 from agentgraph.journal import events as ev
 from agentgraph.journal.failure import Failure
+from agentgraph.journal.mailbox import Mailbox
 from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
 from agentgraph.journal.usage import Usage
 from agentgraph.state.patch import apply, whole
@@ -28,7 +29,9 @@ class Inheritance:
                     self.arguments.get(event.series), event.arguments
                 )
             elif (
-                isinstance(event, ev.RunStarted | ev.StepFinished | ev.CodeChanged)
+                isinstance(
+                    event, ev.RunStarted | ev.StepFinished | ev.CodeChanged | ev.StateChanged
+                )
                 and not event.scope
             ):
                 self.state = apply(self.state, event.patch)
@@ -48,6 +51,7 @@ class Record:
         self.max_steps = start.max_steps
         self.waiting: list[str] = []
         self.questions: dict[str, Question] = {}
+        self.mailbox = Mailbox()
         self.arguments: dict[str, Any] = clone(inherited.arguments)
         self._last_effects: dict[str, Any] = dict(inherited.arguments)
         self.top = Scope(
@@ -64,6 +68,25 @@ class Record:
         self.previewed = False
         # What earlier visits did or may have done that the state does not tell, by node and key.
         self.unsettled: dict[tuple[str, ...], Effect] = {}
+
+    @property
+    def waits(self) -> list[Question]:
+        """The questions that it has stopped at."""
+        return [self.questions[id] for id in self.waiting]
+
+    @property
+    def wakes_at(self) -> float | None:
+        """The first of their deadlines."""
+        return min((q.deadline for q in self.waits if q.deadline is not None), default=None)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it is done, or someone gave it up. One that Ctrl-C cancelled has an error."""
+        return self.status == "done" or (self.status == "cancelled" and self.error is None)
+
+    def is_due(self, now: float) -> bool:
+        """Whether the clock or an event lets it go on."""
+        return any(q.is_overdue(now) or self.mailbox.next_for(q) for q in self.waits)
 
     def after(self, events: int) -> "Record":
         """The run as it was after its first `events` events."""
@@ -95,6 +118,18 @@ class Record:
                 question.answer, question.answered_by = event.answer, event.by
                 question.answered_at, question.details = event.at, event.details
                 self.waiting = [id for id in self.waiting if id != event.id]
+                if event.event is not None:
+                    self.mailbox.take(event.event)
+            case ev.DeadlinePassed():
+                question = self.questions[event.id]
+                question.expired = True
+                question.failed_at = None if question.waits_for == "clock" else event.seq
+            case ev.EventReceived():
+                self.mailbox.put(event)
+            case ev.EventRejected():
+                self.mailbox.reject(event.number, event.reason)
+            case ev.StateChanged():
+                _change_state(scope, event)
             case ev.AnswerRejected():
                 question = self.questions[event.id]
                 question.answer = question.answered_by = question.answered_at = None
@@ -207,6 +242,9 @@ class Record:
                     event.at,
                     event.scope,
                     scope.shape.version,
+                    event.waits_for,
+                    event.event,
+                    event.deadline,
                     seq=event.seq,
                     aside=event.aside,
                 )
@@ -214,7 +252,7 @@ class Record:
                     activity.doubts["call" if "child" in event.about else "effect", event.key] = (
                         question
                     )
-                else:
+                elif event.waits_for != "breakpoint":
                     activity.asked.setdefault(event.key, []).append(question)
                 self.questions[event.id] = question
                 activity.questions.append(question)
@@ -298,13 +336,21 @@ class Record:
             effect.spent += 1
 
 
-_WHILE_STOPPED = (ev.QuestionAnswered, ev.CodeChanged)
+_WHILE_STOPPED = (ev.QuestionAnswered, ev.CodeChanged, ev.EventReceived)
 
 
 def _current(scope: Scope) -> Step:
     if scope.current is None:
         raise ValueError("there are events after END")
     return scope.current
+
+
+def _change_state(scope: Scope, event: ev.StateChanged) -> None:
+    step = _current(scope)
+    scope.state = apply(scope.state, event.patch)
+    scope.prologues[step.index] = [*scope.prologues.get(step.index, []), *event.patch]
+    scope.change_details(event.details or [])
+    step.events = event.seq + 1  # so that a fork begins with what the node was given
 
 
 def _forgive(activity: Activity) -> None:
@@ -320,7 +366,7 @@ def _release_culprits(activity: Activity) -> None:
     culprits, activity.culprits = set(activity.culprits), []
     released = standing = inf
     for _, key, mark in activity.marks():
-        if key not in culprits:
+        if key not in culprits or isinstance(mark, Question):  # a deadline stays missed
             standing = min(standing, mark.failed_at or inf)
             continue
         released, mark.failed_at = min(released, mark.failed_at or inf), None

@@ -112,7 +112,8 @@ def recorded_calls(activity: Activity) -> dict[str, bool]:
             answers = isinstance(mark, Question) and mark.answered
             binds = isinstance(mark, Effect) and mark.is_binding
         if mark.expected and (answers or binds):
-            ahead[label_of(kind, key)] = answers
+            is_event = isinstance(mark, Question) and mark.event
+            ahead[label_of("receive" if is_event else kind, key)] = answers
     for doubt in activity.questions:
         if doubt.in_doubt and doubt.answered and doubt.answer != "fail":
             ahead.pop(doubt.about.get("passed_over"), None)  # a person let the node go past it

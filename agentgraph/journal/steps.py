@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from agentgraph.graph.shape import Shape
-from agentgraph.journal.events import Aside
+from agentgraph.journal.events import Aside, Source
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.usage import Usage
 from agentgraph.state.details import Details
@@ -80,7 +80,10 @@ class Effect(Mark):
 
 @dataclass(slots=True, eq=False)
 class Question(Mark):
-    """Something that a node asked. Answer it by `id`, with a value that fits `schema`."""
+    """Something that a node asked. Answer it by `id`, with a value that fits `schema`.
+
+    A timer is a question that the clock answers, and an event one that may be answered in advance.
+    """
 
     id: str
     key: str
@@ -92,6 +95,10 @@ class Question(Mark):
     asked_at: float = field(repr=False)
     scope: int = field(repr=False)
     version: int = field(repr=False)
+    waits_for: Source = field(repr=False)
+    event: str | None = field(repr=False)
+    deadline: float | None = field(repr=False)
+    expired: bool = field(default=False, repr=False)
     answer: Any = field(default=None, repr=False)
     answered_at: float | None = field(default=None, repr=False)
     answered_by: str | None = field(default=None, repr=False)
@@ -101,6 +108,15 @@ class Question(Mark):
     def answered(self) -> bool:
         """Whether `answer` holds an answer."""
         return self.answered_at is not None
+
+    @property
+    def is_for_a_person(self) -> bool:
+        """Whether `resume` answers it."""
+        return self.waits_for in ("person", "breakpoint")
+
+    def is_overdue(self, now: float) -> bool:
+        """Whether it has a deadline that is past."""
+        return self.deadline is not None and self.deadline <= now
 
 
 @dataclass(slots=True, eq=False)

@@ -46,6 +46,7 @@ class Replay(Hooks):
         self._scopes = {scope.address: scope for scope in run.record.scopes}
         self._calls: Counter[Effect] = Counter()
         self._turnstile = Turnstile()
+        self.now = lambda: run.record.start.at  # so that only the recording lets a deadline pass
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
         """No time passes."""
@@ -85,6 +86,12 @@ class Replay(Hooks):
             record.max_steps,
             node=node,
             error=start.error,
+            tags=start.tags,
+            pause_before=[
+                name
+                for n in start.pause_before
+                if (name := record.top.renamed.get(n, n)) in plan.nodes
+            ],
             run_id=record.id,
             hooks=self,
         )
@@ -98,7 +105,13 @@ class Replay(Hooks):
         assert scope.current is not None
         then, now = self._ending(self.record.top.current, run), _ending(run.status, run.error)
         if then != now:
-            what = f"raised {run.error}" if run.error else "paused"
+            what = (
+                f"raised {run.error}"
+                if run.error
+                else "is waiting"
+                if run.status == "waiting"
+                else "paused"
+            )
             change = show_change(then, now)
             found = self._divergence(scope, f"{what}, unlike the recorded step", diff=change)
         elif skipped := self._skipped(self._step(scope), scope.current):
@@ -191,7 +204,9 @@ class Replay(Hooks):
         if question.in_doubt:
             return self._ruling(scope, step, question.key)
         if recorded := self.record.questions.get(question.id):
-            return recorded if recorded.answered else UNANSWERED
+            return (
+                recorded if recorded.answered else TimeoutError if recorded.expired else UNANSWERED
+            )
         for asked in reversed(step.questions):
             if asked.key == question.key and not asked.in_doubt:
                 change = show_change(_asked(asked), _asked(question))

@@ -1,6 +1,6 @@
 """The base class of every state, and how a draft of one stays private."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
@@ -24,12 +24,28 @@ class State(BaseModel):
         unshare(self)
         return super().__iter__()
 
+    def differs_as_input(self, earlier: Self, chosen: Collection[str]) -> list[str]:
+        """The fields that make this another input than `earlier`, when both come with one key.
+
+        A default that is made anew each time, such as an id, does not count unless it was `chosen`.
+        """
+        return [
+            name
+            for name, field in type(self).model_fields.items()
+            if getattr(self, name) != getattr(earlier, name)
+            and (name in chosen or not (field.default_factory and _is_made(getattr(self, name))))
+        ]
+
     if not TYPE_CHECKING:  # so that type checkers still refuse it
 
         def __getitem__(self, name: object, *_: object) -> NoReturn:
             raise TypeError(f"A state is not a dict. Write state.{name}, not state[{name!r}].")
 
         __setitem__ = __getitem__
+
+
+def _is_made(value: object) -> bool:
+    return not isinstance(value, Collection | BaseModel) or isinstance(value, str)
 
 
 S = TypeVar("S", bound=State)

@@ -1,7 +1,8 @@
 """The protocol that every backend follows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 from agentgraph.errors import ConflictError, StoreError
@@ -15,6 +16,23 @@ class Position(NamedTuple):
     node: str | None
     steps: int
     tokens: int
+    wakes_at: float | None = None
+    waits_for: str | None = None
+    mail: int = 0  # how many of the events that were sent to it are in its journal
+
+
+class Labels(NamedTuple):
+    """What a run can be found by. `words` is its input as text, for a search."""
+
+    key: str | None = None
+    tags: Mapping[str, str] = MappingProxyType({})
+    thread: str | None = None
+    turn: int | None = None
+    words: str = ""
+
+
+NO_LABELS = Labels()
+AT_REST = ("paused", "waiting")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +51,12 @@ class RunInfo:
     target: str | None
     owned: bool
     scheduled: bool = False
+    wakes_at: float | None = None
+    waits_for: str | None = None
+    key: str | None = None
+    thread: str | None = None
+    turn: int | None = None
+    tags: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def standing(self) -> str:
@@ -44,7 +68,11 @@ class RunInfo:
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    """Which runs to list, newest first. `prefix` is the start of an id."""
+    """Which runs to list, newest first. `prefix` is the start of an id.
+
+    With `due_by`, they are those that should have woken by then, the most overdue first.
+    With `is_free`, they are those with no live owner, the oldest first.
+    """
 
     statuses: Sequence[Status] = ()
     graph: str | None = None
@@ -52,6 +80,22 @@ class Query:
     prefix: str = ""
     limit: int | None = None
     offset: int = 0
+    key: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+    thread: str | None = None
+    search: str = ""
+    due_by: float | None = None
+    updated_before: float | None = None
+    is_free: bool = False
+
+    @property
+    def order(self) -> str:
+        """The order of the runs in SQL, such that an index gives it."""
+        if self.due_by is not None:
+            return "wakes_at"
+        if self.is_free:
+            return "number"
+        return "number DESC" if self.thread is None else "turn DESC"
 
 
 class Backend(Protocol):
@@ -71,8 +115,12 @@ class Backend(Protocol):
         parent: str | None,
         lines: Sequence[bytes],
         position: Position,
+        labels: Labels = NO_LABELS,
     ) -> int:
-        """Add a run with its first lines, and give the token of its owner, the caller."""
+        """Add a run with its first lines, and give the token of its owner, the caller.
+
+        `ConflictError` if its id is taken, or its turn in its thread.
+        """
 
     def claim(self, run_id: str) -> int:
         """Become the owner and give the token. `ConflictError` while another owner is alive."""
@@ -89,7 +137,7 @@ class Backend(Protocol):
         """Store all of `lines` from `seq` on, or none. An owner may repeat lines that it stored.
 
         With `sync` they survive a power cut. Any status but `running` ends the claim. Returns
-        whether someone asked to cancel the run.
+        whether someone asked to cancel the run. One that stops to wait with mail unread is due.
         """
 
     def release(self, run_id: str, token: int) -> None:
@@ -97,6 +145,15 @@ class Backend(Protocol):
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         """A slice of a run's lines."""
+
+    def post(self, run_id: str, line: bytes) -> None:
+        """Keep an event for a run, whoever has it, and make the run due if it stands waiting.
+
+        `ConflictError` if it is done.
+        """
+
+    def mail(self, run_id: str, after: int) -> list[bytes]:
+        """What was posted to a run, but for the first `after` lines."""
 
     def runs(self, query: Query) -> list[RunInfo]:
         """The runs that match."""
@@ -106,6 +163,9 @@ class Backend(Protocol):
 
     def set_target(self, run_id: str, target: str) -> None:
         """Note where the run's code is. This stays out of the journal, and so out of exports."""
+
+    def set_scheduled(self, run_id: str) -> None:
+        """Note that workers are to go on with the run. That holds until another owner takes it."""
 
     def delete(self, run_id: str) -> None:
         """Remove a run. `ConflictError` if it is owned or is another run's parent."""
@@ -138,6 +198,11 @@ def exists(run_id: str, store: str) -> ConflictError:
     return ConflictError(
         f"Run {run_id} is already in {store}. Delete it first, or use another store."
     )
+
+
+def finished(run_id: str) -> ConflictError:
+    """The error for an event that comes after the end."""
+    return ConflictError(f"Run {run_id} has finished, so it takes no more events.")
 
 
 def has_child(run_id: str, child: str) -> ConflictError:

@@ -1,6 +1,6 @@
 """Reading a run, and as much of its ancestors as it builds on."""
 
-from agentgraph.journal.events import Stored
+from agentgraph.journal.events import EventReceived, Stored, decode
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.reading import damage_in, decode_lines, fold
 from agentgraph.stores.base import Backend
@@ -22,3 +22,19 @@ def load_record(backend: Backend, run_id: str) -> Record:
         for ancestor in reversed(ancestors.values()):
             inherited.absorb(ancestor)
     return fold(lines, inherited, source)
+
+
+def load_mail(backend: Backend, record: Record) -> list[EventReceived]:
+    """The events that were sent to a run, and are not yet in its journal."""
+    known, events = record.mailbox.count, list[EventReceived]()
+    with damage_in(f"An event for run {record.id} in {backend.name}"):
+        for number, line in enumerate(backend.mail(record.id, known), known + 1):
+            if not isinstance(event := decode(line), EventReceived):
+                raise ValueError("it is no event")
+            event.run_id, event.seq, event.number = (
+                record.id,
+                len(record.events) + len(events),
+                number,
+            )
+            events.append(event)
+    return events

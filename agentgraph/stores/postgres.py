@@ -4,82 +4,32 @@ Every statement is safe to repeat, and every commit is synchronous, so a restart
 loses nothing that a caller was told is stored.
 """
 
+import time
 import weakref
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any, NamedTuple
 from uuid import UUID, uuid4
 
 import psycopg
+from psycopg.types.json import Jsonb
 
 from agentgraph.errors import StoreError
 from agentgraph.journal.events import Status
 from agentgraph.stores import base
-from agentgraph.stores.base import Position, Query, RunInfo
+from agentgraph.stores import postgres_statements as sql
+from agentgraph.stores.base import NO_LABELS, Labels, Position, Query, RunInfo
 from agentgraph.stores.postgres_owner import IS_FREE, Owner
 from agentgraph.stores.postgres_schema import prepare
 from agentgraph.stores.postgres_server import Server
 
-_ADD_LINES = """
-INSERT INTO agentgraph.events
-SELECT number, %(seq)s + place - 1, line
-FROM run, unnest(%(lines)b::bytea[]) WITH ORDINALITY AS given (line, place)
-ON CONFLICT DO NOTHING
-"""
-_CREATE = f"""
-WITH run AS (
-    INSERT INTO agentgraph.runs (id, graph, status, node, steps, tokens, parent, events, owner, claim)
-    SELECT %(id)s, %(graph)s, %(status)s, %(node)s, %(steps)s, %(tokens)s, %(parent)s, %(end)s,
-        %(me)s, %(claim)s
-    ON CONFLICT (id) DO UPDATE SET claim = runs.claim WHERE runs.claim = excluded.claim
-    RETURNING number, token
-), added AS ({_ADD_LINES})
-SELECT token FROM run
-"""
-_APPEND = f"""
-WITH run AS (
-    UPDATE agentgraph.runs
-    SET status = %(status)s, node = %(node)s, steps = %(steps)s, tokens = %(tokens)s,
-        updated = now(), events = greatest(events, %(end)s), scheduled = leased,
-        owner = CASE WHEN %(status)s = 'running' THEN owner END
-    WHERE id = %(id)s AND token = %(token)s AND owner IS NOT NULL AND events >= %(seq)s
-    RETURNING number, cancel_requested
-), added AS ({_ADD_LINES})
-SELECT cancel_requested FROM run
-"""
-_TAKE = "UPDATE agentgraph.runs SET owner = %(me)s, claim = %(claim)s, token = token + 1"
-_CLAIM = f"""
-{_TAKE}, leased = false, cancel_requested = false
-WHERE id = %(id)s AND (claim = %(claim)s OR {IS_FREE})
-RETURNING token
-"""
-# A request to cancel stays, since it may have been made of a worker that died before it saw it.
-_LEASE = f"""
-{_TAKE}, leased = true, scheduled = true, epoch = %(epoch)s
-WHERE id = %(id)s AND status = 'running'
-    AND (claim = %(claim)s OR epoch < %(epoch)s AND (leased OR {IS_FREE}))
-RETURNING token
-"""
-_READ = """
-SELECT events, line FROM agentgraph.runs LEFT JOIN agentgraph.events
-    ON run = number AND seq >= %(start)s AND seq < coalesce(%(stop)s, events)
-WHERE id = %(id)s ORDER BY seq
-"""
-_LIST = f"""
-SELECT id, graph, status, node, steps, tokens, date_part('epoch', created),
-    date_part('epoch', updated), parent, target, NOT {IS_FREE}, scheduled
-FROM agentgraph.runs
-"""
-_DELETE = f"""
-DELETE FROM agentgraph.runs WHERE id = %(id)s AND {IS_FREE}
-    AND NOT EXISTS (SELECT FROM agentgraph.runs WHERE parent = %(id)s)
-"""
-
 
 class Standing(NamedTuple):
-    """A run's status, and the highest epoch that it was leased with."""
+    """A run's status, the highest epoch that it was leased with, and when it is due."""
 
     status: Status
     epoch: int
+    wakes_at: float | None
 
 
 class PostgresBackend:
@@ -101,7 +51,7 @@ class PostgresBackend:
         self._close = weakref.finalize(self, _close, server, self._owner)
 
     def _query(self, statement: str, **values: Any) -> list[tuple[Any, ...]]:
-        return self._server.query(statement, {"me": self._owner.key, **values})
+        return self._server.query(statement, {"me": self._owner.key, "now": time.time(), **values})
 
     def _take(self, run_id: str, statement: str, **values: Any) -> int | None:
         """The token of the claim that `statement` makes, if it makes one."""
@@ -125,33 +75,39 @@ class PostgresBackend:
         parent: str | None,
         lines: Sequence[bytes],
         position: Position,
+        labels: Labels = NO_LABELS,
     ) -> int:
         if parent is not None:
             self._require(parent)
         token = self._take(
-            run_id, _CREATE, graph=graph, parent=parent, **_batch(0, lines, position)
+            run_id,
+            sql.CREATE,
+            graph=graph,
+            parent=parent,
+            **_batch(0, lines, position),
+            **labels._asdict() | {"tags": Jsonb(dict(labels.tags))},
         )
         if token is None:
             raise base.exists(run_id, self.name)
         return token
 
     def claim(self, run_id: str) -> int:
-        if (token := self._take(run_id, _CLAIM)) is None:
+        if (token := self._take(run_id, sql.CLAIM)) is None:
             self._require(run_id)
             raise base.taken(run_id)
         return token
 
     def lease(self, run_id: str, epoch: int) -> int | None:
-        """Claim a running run for a scheduler, and give the token; or None if it may not be had.
+        """Claim a running or due run for a scheduler, and give the token, if it may be had.
 
         The scheduler judges its own workers, so a higher epoch displaces a lower one, dead or
         alive, and a lower one never gets the run back. A live owner by `claim` is left alone.
         """
-        return self._take(run_id, _LEASE, epoch=epoch)
+        return self._take(run_id, sql.LEASE, epoch=epoch)
 
     def standing(self, run_id: str) -> Standing | None:
         """What a scheduler needs to know of a run, if there is one."""
-        rows = self._query("SELECT status, epoch FROM agentgraph.runs WHERE id = %(id)s", id=run_id)
+        rows = self._query(sql.STANDING, id=run_id)
         return Standing(*rows[0]) if rows else None
 
     def _require(self, run_id: str) -> None:
@@ -169,7 +125,7 @@ class PostgresBackend:
     ) -> bool:
         if (run_id, token) not in self._claims:  # even if the server has yet to hear of the release
             raise base.fenced(run_id)
-        rows = self._query(_APPEND, id=run_id, token=token, **_batch(seq, lines, position))
+        rows = self._query(sql.APPEND, id=run_id, token=token, **_batch(seq, lines, position))
         if position.status == "running":
             if not rows:
                 raise base.fenced(run_id)
@@ -185,7 +141,7 @@ class PostgresBackend:
             self._owner.release(run_id, claim)
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
-        rows = self._query(_READ, id=run_id, start=start, stop=stop)
+        rows = self._query(sql.READ, id=run_id, start=start, stop=stop)
         if not rows:
             raise base.missing(run_id, self.name)
         lines = [line for _, line in rows if line is not None]
@@ -196,22 +152,33 @@ class PostgresBackend:
             )
         return lines
 
+    def post(self, run_id: str, line: bytes) -> None:
+        if not self._query(sql.POST, id=run_id, line=line):
+            self._require(run_id)
+            raise base.finished(run_id)
+
+    def mail(self, run_id: str, after: int) -> list[bytes]:
+        return [line for (line,) in self._query(sql.MAIL, id=run_id, after=after)]
+
     def runs(self, query: Query) -> list[RunInfo]:
         conditions = {
             "status = ANY(%(statuses)s)": bool(query.statuses),
             "graph = %(graph)s": query.graph is not None,
             "parent = %(parent)s": query.parent is not None,
             "id >= %(prefix)s AND id < %(prefix)s || chr(127)": bool(query.prefix),
+            IS_FREE: query.is_free,
+            "key = %(key)s": query.key is not None,
+            "thread = %(thread)s": query.thread is not None,
+            "tags @> %(tags)s": bool(query.tags),
+            "strpos(words, %(search)s) > 0": bool(query.search),
+            "wakes_at <= %(due_by)s": query.due_by is not None,
+            "updated < to_timestamp(%(updated_before)s)": query.updated_before is not None,
         }
-        where = " AND ".join(sql for sql, applies in conditions.items() if applies) or "true"
+        where = " AND ".join(text for text, applies in conditions.items() if applies) or "true"
         rows = self._query(
-            f"{_LIST} WHERE {where} ORDER BY number DESC LIMIT %(limit)s OFFSET %(offset)s",
-            statuses=list(query.statuses),
-            graph=query.graph,
-            parent=query.parent,
-            prefix=query.prefix,
-            limit=query.limit,
-            offset=query.offset,
+            f"{sql.LIST} WHERE {where} ORDER BY {query.order} LIMIT %(limit)s OFFSET %(offset)s",
+            **{part.name: getattr(query, part.name) for part in fields(query)}
+            | {"statuses": list(query.statuses), "tags": Jsonb(dict(query.tags))},
         )
         return [RunInfo(*row) for row in rows]
 
@@ -222,7 +189,6 @@ class PostgresBackend:
         self._set(run_id, "target", target)
 
     def set_scheduled(self, run_id: str) -> None:
-        """Note that a scheduler is to go on with the run. That holds until another owner appends."""
         self._set(run_id, "scheduled", True)
 
     def _set(self, run_id: str, column: str, value: object) -> None:
@@ -232,7 +198,7 @@ class PostgresBackend:
 
     def delete(self, run_id: str) -> None:
         self._require(run_id)
-        self._query(_DELETE, id=run_id)
+        self._query(sql.DELETE, id=run_id)
         if self.standing(run_id):
             children = self.runs(Query(parent=run_id, limit=1))
             raise base.has_child(run_id, children[0].id) if children else base.taken(run_id)

@@ -1,14 +1,16 @@
 """The tables of a PostgreSQL store, and making them when many processes start at once."""
 
 from agentgraph.errors import StoreError
+from agentgraph.stores.labels import words_in
 from agentgraph.stores.postgres_server import Connection
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 _SETUP_LOCK = int.from_bytes(b"agph")
 
-_TABLES = f"""
+# A new store is made in format 1 and upgraded like any other, so the two cannot differ.
+_TABLES = """
 CREATE TABLE agentgraph.store (id text NOT NULL, version integer NOT NULL);
-INSERT INTO agentgraph.store VALUES (left(gen_random_uuid()::text, 8), {SCHEMA_VERSION});
+INSERT INTO agentgraph.store VALUES (left(gen_random_uuid()::text, 8), 1);
 CREATE TABLE agentgraph.runs (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     id text COLLATE "C" NOT NULL UNIQUE,
@@ -40,6 +42,31 @@ CREATE TABLE agentgraph.events (
     PRIMARY KEY (run, seq)
 );
 """
+_TO_FORMAT_2 = """
+ALTER TABLE agentgraph.runs
+    ADD wakes_at double precision,  -- by the clocks of the clients, which set the deadlines
+    ADD waits_for text,
+    ADD mail bigint NOT NULL DEFAULT 0,
+    ADD key text COLLATE "C",
+    ADD thread text COLLATE "C",
+    ADD turn bigint;
+CREATE INDEX ON agentgraph.runs (graph, wakes_at) WHERE wakes_at IS NOT NULL;
+CREATE INDEX ON agentgraph.runs (key) WHERE key IS NOT NULL;
+CREATE UNIQUE INDEX ON agentgraph.runs (thread, turn) WHERE thread IS NOT NULL;
+CREATE TABLE agentgraph.labels (
+    run bigint PRIMARY KEY REFERENCES agentgraph.runs (number) ON DELETE CASCADE,
+    tags jsonb NOT NULL DEFAULT '{}',
+    words text NOT NULL
+);
+CREATE INDEX ON agentgraph.labels USING gin (tags jsonb_path_ops);
+CREATE TABLE agentgraph.mail (
+    run bigint NOT NULL REFERENCES agentgraph.runs (number) ON DELETE CASCADE,
+    number bigint NOT NULL,
+    line bytea NOT NULL,
+    PRIMARY KEY (run, number)
+);
+UPDATE agentgraph.store SET version = 2;
+"""
 
 
 def prepare(connection: Connection, name: str) -> str:
@@ -62,7 +89,24 @@ def prepare(connection: Connection, name: str) -> str:
             f"The store {name} is in format {version}, newer than this agentgraph's "
             f"{SCHEMA_VERSION}. Upgrade agentgraph."
         )
+    if version < SCHEMA_VERSION:
+        _upgrade(connection)
     return str(store_id)
+
+
+def _upgrade(connection: Connection) -> None:
+    with connection.transaction():
+        connection.execute("SELECT pg_advisory_xact_lock(%s)", [_SETUP_LOCK])
+        if not _finds(connection, "agentgraph.store WHERE version = 1"):
+            return
+        connection.execute(_TO_FORMAT_2)
+        with connection.cursor("first_lines") as lines, connection.cursor() as labels:
+            lines.execute("SELECT run, line FROM agentgraph.events WHERE seq = 0")
+            while rows := lines.fetchmany(1000):
+                labels.executemany(
+                    "INSERT INTO agentgraph.labels (run, words) VALUES (%s, %s)",
+                    [(run, words_in(line)) for run, line in rows],
+                )
 
 
 def _has_tables(connection: Connection) -> bool:

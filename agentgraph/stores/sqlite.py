@@ -1,5 +1,6 @@
 """Journals in a SQLite file, which any number of processes on one machine may share."""
 
+import json
 import os
 import sqlite3
 import threading
@@ -7,17 +8,23 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from math import inf
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 from agentgraph.errors import StoreError
 from agentgraph.stores import base
-from agentgraph.stores.base import Position, Query, RunInfo
+from agentgraph.stores.base import AT_REST, NO_LABELS, Labels, Position, Query, RunInfo
 from agentgraph.stores.owners import Owners
 from agentgraph.stores.sqlite_connection import SharedConnection
 
 _INFO = "id, graph, status, node, steps, tokens, created, updated, parent, target, owner"
+_LABELS = (
+    "scheduled, wakes_at, waits_for, key, thread, turn,"
+    " (SELECT json_group_object(name, value) FROM tags WHERE run = number)"
+)
 
 
 class SqliteBackend:
@@ -46,10 +53,12 @@ class SqliteBackend:
             raise base.missing(run_id, self.name)
         return row
 
-    def _is_owned(self, run_id: str, owner: str | None) -> bool:
-        if self._owners.is_me(owner):
-            return run_id in self._claims
-        return owner is not None and self._owners.is_alive(owner)
+    def _ownership(self) -> Callable[[str, str | None], bool]:
+        """Whether a run with this id and owner is owned. For one query, each lock is tried once."""
+        owners, claims, is_alive = self._owners, self._claims, cache(self._owners.is_alive)
+        return lambda id, owner: (
+            id in claims if owners.is_me(owner) else bool(owner and is_alive(owner))
+        )
 
     @contextmanager
     def _claiming(self, run_id: str) -> Iterator[Callable[[int], int]]:
@@ -81,28 +90,39 @@ class SqliteBackend:
         parent: str | None,
         lines: Sequence[bytes],
         position: Position,
+        labels: Labels = NO_LABELS,
     ) -> int:
         with self._claiming(run_id) as note, self._writer.transaction() as db:
-            if db.execute("SELECT 1 FROM runs WHERE id = ?", (run_id,)).fetchone():
+            if db.execute(
+                "SELECT 1 FROM runs WHERE id = ? OR thread = ? AND turn = ?",
+                (run_id, labels.thread, labels.turn),
+            ).fetchone():
                 raise base.exists(run_id, self.name)
             if parent is not None:
                 self._row(db, parent, "1")
             now = time.time()
-            added = db.execute(
-                f"INSERT INTO runs ({_INFO}, events) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, ?)",
-                (run_id, graph, *position, now, now, parent, self._owners.enrol(), len(lines)),
-            )
-            _insert(db, added.lastrowid, 0, lines)
+            number = db.execute(
+                "INSERT INTO runs (id, graph, status, node, steps, tokens, wakes_at, waits_for, mail,"
+                f" created, updated, parent, owner, events, key, thread, turn) VALUES (?{', ?' * 16})",
+                (
+                    *(run_id, graph, *position, now, now, parent, self._owners.enrol(), len(lines)),
+                    *(labels.key, labels.thread, labels.turn),
+                ),
+            ).lastrowid
+            _insert(db, number, 0, lines)
+            db.execute("INSERT INTO words VALUES (?, ?)", (number, labels.words))
+            for tag in labels.tags.items():
+                db.execute("INSERT INTO tags VALUES (?, ?, ?)", (number, *tag))
             return note(1)
 
     def claim(self, run_id: str) -> int:
         with self._claiming(run_id) as note, self._writer.transaction() as db:
             owner, last_token = self._row(db, run_id, "owner, token")
-            if self._is_owned(run_id, owner):
+            if self._ownership()(run_id, owner):
                 raise base.taken(run_id)
             token: int = last_token + 1
             db.execute(
-                "UPDATE runs SET owner = ?, token = ?, cancel_requested = 0 WHERE id = ?",
+                "UPDATE runs SET owner = ?, token = ?, cancel_requested = 0, scheduled = 0 WHERE id = ?",
                 (self._owners.enrol(), token, run_id),
             )
             return note(token)
@@ -117,8 +137,8 @@ class SqliteBackend:
         sync: bool,
     ) -> bool:
         def append(db: sqlite3.Connection) -> bool:
-            number, status, owner, held, stored, cancel = self._row(
-                db, run_id, "number, status, owner, token, events, cancel_requested"
+            number, status, owner, held, stored, cancel, mail = self._row(
+                db, run_id, "number, status, owner, token, events, cancel_requested, mail"
             )
             if owner is None or held != token or seq > stored:
                 raise base.fenced(run_id)
@@ -126,13 +146,21 @@ class SqliteBackend:
             db.execute(
                 "UPDATE runs SET node = ?, steps = ?, tokens = ?, updated = ?, events = ?"
                 " WHERE number = ?",
-                (*position[1:], time.time(), max(stored, seq + len(lines)), number),
+                (*position[1:4], now := time.time(), max(stored, seq + len(lines)), number),
             )
-            # Apart, since naming the column at all rewrites its index.
+            # Apart, since naming these columns at all rewrites their indexes.
             if status != "running" or stops:
+                has_mail = mail > position.mail and position.status in AT_REST
+                wakes_at = now if has_mail else position.wakes_at
                 db.execute(
-                    "UPDATE runs SET status = ?, owner = ? WHERE number = ?",
-                    (position.status, None if stops else owner, number),
+                    "UPDATE runs SET status = ?, owner = ?, wakes_at = ?, waits_for = ? WHERE number = ?",
+                    (
+                        position.status,
+                        None if stops else owner,
+                        wakes_at,
+                        position.waits_for,
+                        number,
+                    ),
                 )
             return bool(cancel)
 
@@ -166,30 +194,87 @@ class SqliteBackend:
             )
         return [line for _, line in rows]
 
-    def runs(self, query: Query) -> list[RunInfo]:
-        conditions: dict[str, Sequence[object]] = {}
-        if query.statuses:
-            conditions[f"status IN ({', '.join('?' * len(query.statuses))})"] = query.statuses
-        if query.graph is not None:
-            conditions["graph = ?"] = [query.graph]
-        if query.parent is not None:
-            conditions["parent = ?"] = [query.parent]
-        if query.prefix:
-            conditions["id BETWEEN ? AND ?"] = [query.prefix, query.prefix + "\U0010ffff"]
-        values = [value for group in conditions.values() for value in group]
+    def post(self, run_id: str, line: bytes) -> None:
+        def post(db: sqlite3.Connection) -> None:
+            number, status, mail, wakes_at = self._row(db, run_id, "number, status, mail, wakes_at")
+            if status == "done":
+                raise base.finished(run_id)
+            wakes_at = min(wakes_at or inf, time.time()) if status in AT_REST else None
+            db.execute("INSERT INTO mail VALUES (?, ?, ?)", (number, mail + 1, line))
+            db.execute(
+                "UPDATE runs SET mail = ?, wakes_at = ? WHERE number = ?",
+                (mail + 1, wakes_at, number),
+            )
+
+        self._writer.write(post, sync=True)
+
+    def mail(self, run_id: str, after: int) -> list[bytes]:
         with self._reader.transaction("DEFERRED") as db:
             rows = db.execute(
-                f"SELECT {_INFO} FROM runs WHERE {' AND '.join(conditions) or 'TRUE'}"
-                " ORDER BY number DESC LIMIT ? OFFSET ?",
+                "SELECT line FROM mail WHERE run = ? AND number > ? ORDER BY number",
+                (*self._row(db, run_id, "number"), after),
+            )
+            return [line for (line,) in rows]
+
+    def runs(self, query: Query) -> list[RunInfo]:
+        # The plus keeps SQLite from walking all of a graph's runs where a better index applies.
+        is_broad = query.due_by is not None or not (
+            query.statuses
+            or query.prefix
+            or query.key
+            or query.thread
+            or query.tags
+            or query.parent
+        )
+        given = {
+            "graph = ?" if is_broad else "+graph = ?": query.graph,
+            "parent = ?": query.parent,
+            "key = ?": query.key,
+            "thread = ?": query.thread,
+            "wakes_at <= ?": query.due_by,
+            "updated < ?": query.updated_before,
+            "EXISTS (SELECT 1 FROM words WHERE run = number AND instr(words, ?))": query.search
+            or None,
+        }
+        conditions: list[tuple[str, Sequence[object]]] = [
+            (sql, [value]) for sql, value in given.items() if value is not None
+        ]
+        if query.statuses:
+            conditions.append(
+                (f"status IN ({', '.join('?' * len(query.statuses))})", query.statuses)
+            )
+        if query.prefix:
+            conditions.append(("id BETWEEN ? AND ?", [query.prefix, query.prefix + "\U0010ffff"]))
+        tagged = "number IN (SELECT run FROM tags WHERE name = ? AND value = ?)"
+        conditions += ((tagged, tag) for tag in query.tags.items())
+        if query.is_free:
+            conditions.append(("NOT is_owned(id, owner)", []))
+        where = " AND ".join(sql for sql, _ in conditions) or "TRUE"
+        values = [value for _, group in conditions for value in group]
+        with self._reader.transaction("DEFERRED") as db:
+            is_owned = self._ownership()
+            if query.is_free:
+                db.create_function("is_owned", 2, is_owned)
+            rows = db.execute(
+                f"SELECT {_INFO}, {_LABELS} FROM runs WHERE {where} ORDER BY {query.order} LIMIT ? OFFSET ?",
                 (*values, -1 if query.limit is None else query.limit, query.offset),
             ).fetchall()
-            return [RunInfo(*row[:-1], owned=self._is_owned(row[0], row[-1])) for row in rows]  # type: ignore[misc]
+            return [self._info(is_owned, *row) for row in rows]
+
+    def _info(self, is_owned: Callable[[str, str | None], bool], *row: Any) -> RunInfo:
+        *facts, owner, scheduled = row[:12]
+        owned = is_owned(row[0], owner)
+        fields: list[Any] = [*facts, owned, bool(scheduled), *row[12:-1], json.loads(row[-1])]
+        return RunInfo(*fields)
 
     def request_cancel(self, run_id: str) -> None:
         self._set(run_id, "cancel_requested", 1)
 
     def set_target(self, run_id: str, target: str) -> None:
         self._set(run_id, "target", target)
+
+    def set_scheduled(self, run_id: str) -> None:
+        self._set(run_id, "scheduled", 1)
 
     def _set(self, run_id: str, column: str, value: object) -> None:
         with self._writer.transaction() as db:
@@ -198,7 +283,7 @@ class SqliteBackend:
 
     def delete(self, run_id: str) -> None:
         with self._writer.transaction(sync=True) as db:
-            if self._is_owned(run_id, *self._row(db, run_id, "owner")):
+            if self._ownership()(run_id, *self._row(db, run_id, "owner")):
                 raise base.taken(run_id)
             if child := db.execute("SELECT id FROM runs WHERE parent = ?", (run_id,)).fetchone():
                 raise base.has_child(run_id, child[0])

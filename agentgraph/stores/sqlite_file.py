@@ -7,13 +7,15 @@ from pathlib import Path
 from filelock import FileLock
 
 from agentgraph.errors import StoreError
+from agentgraph.stores.labels import words_in
 
 APPLICATION_ID = int.from_bytes(b"agph")
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 BUSY_SECONDS = 10.0
 LOG_BYTES = 4 * 2**20
 
-_SCHEMA = f"""
+# A new store is made in format 1 and upgraded like any other, so the two cannot differ.
+_FORMAT_1 = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE runs (
     number INTEGER PRIMARY KEY,
@@ -43,7 +45,40 @@ CREATE TABLE events (
     UNIQUE (run, seq)
 );
 PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {SCHEMA_VERSION};
+PRAGMA user_version = 1;
+COMMIT;
+"""
+_TO_FORMAT_2 = """
+BEGIN IMMEDIATE;
+ALTER TABLE runs ADD COLUMN scheduled INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE runs ADD COLUMN wakes_at REAL;
+ALTER TABLE runs ADD COLUMN waits_for TEXT;
+ALTER TABLE runs ADD COLUMN mail INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE runs ADD COLUMN key TEXT;
+ALTER TABLE runs ADD COLUMN thread TEXT;
+ALTER TABLE runs ADD COLUMN turn INTEGER;
+CREATE INDEX runs_by_waking ON runs (graph, wakes_at) WHERE wakes_at NOT NULL;
+CREATE INDEX runs_by_key ON runs (key) WHERE key NOT NULL;
+CREATE UNIQUE INDEX runs_by_turn ON runs (thread, turn) WHERE thread NOT NULL;
+CREATE TABLE tags (
+    run INTEGER NOT NULL REFERENCES runs (number) ON DELETE CASCADE,
+    name TEXT NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (run, name)
+) WITHOUT ROWID;
+CREATE INDEX tags_by_value ON tags (name, value);
+CREATE TABLE words (
+    run INTEGER PRIMARY KEY REFERENCES runs (number) ON DELETE CASCADE,
+    words TEXT NOT NULL
+);
+CREATE TABLE mail (
+    run INTEGER NOT NULL REFERENCES runs (number) ON DELETE CASCADE,
+    number INTEGER NOT NULL,
+    line BLOB NOT NULL,
+    UNIQUE (run, number)
+);
+INSERT INTO words SELECT run, words_in(CAST(line AS BLOB)) FROM events WHERE seq = 0;
+PRAGMA user_version = 2;
 COMMIT;
 """
 
@@ -84,17 +119,18 @@ def connect(path: Path, locks: Path) -> sqlite3.Connection:
             path.touch(mode=0o600, exist_ok=False)
     db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     try:
-        is_blank = _is_blank(db, path)
+        version = _version(db, path)
         locks.mkdir(mode=0o700, exist_ok=True)
         # A copy that was restored from a backup has lost its WAL mode.
-        if is_blank or db.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
+        if version < SCHEMA_VERSION or db.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
             # Two processes that switch to WAL at once fail without waiting for each other.
             with FileLock(locks / "setup.lock", mode=0o600):
-                if is_blank := _is_blank(db, path):
+                if not (version := _version(db, path)):
                     path.chmod(0o600)
-                db.execute("PRAGMA journal_mode = WAL")
-                if is_blank:
-                    db.executescript(_SCHEMA)
+                db.executescript("PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0;")
+                db.create_function("words_in", 1, words_in)
+                for script in (_FORMAT_1, _TO_FORMAT_2)[version:]:
+                    db.executescript(script)
         db.executescript(_SETTINGS)
     except BaseException:
         db.close()
@@ -116,13 +152,14 @@ def checkpoint(db: sqlite3.Connection, path: Path) -> None:
                 other.executescript("PRAGMA fullfsync = ON; PRAGMA wal_checkpoint(PASSIVE);")
 
 
-def _is_blank(db: sqlite3.Connection, path: Path) -> bool:
+def _version(db: sqlite3.Connection, path: Path) -> int:
+    """The store's format, or 0 for a blank file."""
     application, version, tables = db.execute(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)"
         " FROM pragma_application_id, pragma_user_version"
     ).fetchone()
     if not (application or version or tables):
-        return True
+        return 0
     if application != APPLICATION_ID:
         raise StoreError(f"{path} is another program's database, not a store. Choose another file.")
     if version > SCHEMA_VERSION:
@@ -130,4 +167,4 @@ def _is_blank(db: sqlite3.Connection, path: Path) -> bool:
             f"The store {path} is in format {version}, newer than this agentgraph's "
             f"{SCHEMA_VERSION}. Upgrade agentgraph."
         )
-    return False
+    return int(version)

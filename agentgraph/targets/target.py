@@ -83,9 +83,38 @@ class Target:
         after: str | None = None,
         max_steps: int | None = None,
         on_event: Listener | None = None,
+        **options: Any,
     ) -> Run[Any]:
         """Start a run on an agent's query or a graph's state."""
-        return self._advance("run", store, on_event, given, after=after, **self.limit(max_steps))
+        return self._advance(
+            "run", store, on_event, given, after=after, **self.limit(max_steps), **options
+        )
+
+    def send(
+        self,
+        id: str,
+        name: str,
+        value: Any,
+        *,
+        idempotency_key: str | None = None,
+        store: Store,
+        on_event: Listener | None = None,
+    ) -> Run[Any]:
+        """Store an event, and go on with the run if it waits for it."""
+        return self._advance(
+            "send", store, on_event, id, name, value, idempotency_key=idempotency_key
+        )
+
+    def wait(
+        self,
+        id: str,
+        *,
+        timeout: float | None = None,
+        store: Store,
+        on_event: Listener | None = None,
+    ) -> Run[Any]:
+        """Wake a run as its timers and events come, until it is done or needs a person."""
+        return self._advance("wait", store, on_event, id, timeout=timeout)
 
     def resume(
         self,

@@ -41,6 +41,7 @@ def check_crashes(
     *,
     make_deps: Callable[[], Any] | None = None,
     answers: Mapping[str, Any] | None = None,
+    events: Mapping[str, Any] | None = None,
     observe: Callable[[Any], Any] | None = None,
 ) -> CrashReport[S]:
     """Crash a run just before and just after each write to its journal, and recover it.
@@ -51,7 +52,7 @@ def check_crashes(
 
     Args:
         make_deps: Makes the outside world anew for each trial. It survives that trial's crash.
-        answers: Answers by key.
+        answers, events: Answers by key, and events by name.
         observe: Takes the deps after a trial, and gives what must be the same in all, such as
             the payments made.
     """
@@ -65,12 +66,13 @@ def check_crashes(
 
     def trial(crash_at: int | None = None) -> _Trial:
         deps = graph.deps_for(make_deps() if make_deps else None)
-        return _Trial(graph, deps, answers, observe, crash_at)
+        return _Trial(graph, deps, answers, events, observe, crash_at)
 
     usual = trial()
     run = finish(usual.start(state), usual)
-    if run.questions:
-        raise ScriptError(f"The run pauses on {run.questions[0].key!r}. Give it in answers=.")
+    for question in run.waits:
+        option = "events" if question.event else "answers"
+        raise ScriptError(f"The run pauses on {question.key!r}. Give it in {option}=.")
     expected = usual.outcome(run.record)
     again = trial()
     if (outcome := again.outcome(again.start(state).wait().record)) != expected:
@@ -136,10 +138,11 @@ class _Trial(GivenHooks):
         graph: Graph[Any, Any],
         deps: Any,
         answers: Mapping[str, Any] | None,
+        events: Mapping[str, Any] | None,
         observe: Callable[[Any], Any] | None,
         crash_at: int | None,
     ) -> None:
-        super().__init__(answers)
+        super().__init__(answers, events=events)
         self.backend = _CrashingBackend(crash_at)
         self.moment = ""
         self._plan, self._deps, self._observe = graph.plan, deps, observe

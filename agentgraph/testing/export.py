@@ -89,7 +89,7 @@ def _step_body(subject: str, run: Run[Any], index: int, recorded: RecordedStep) 
         ]
     lines += ["result = step.run()", ""]
     if step is run.current:
-        if run.status != "paused":
+        if not run.waits:
             raise GraphError(f"Step {index} of run {run.id} has no outcome. Export an earlier one.")
         return [*lines, "assert result.paused"]
     edge = "is None" if step.edge is None else f"== {_literal(step.edge)}"

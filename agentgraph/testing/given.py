@@ -1,5 +1,6 @@
-"""The outside of a run under test: answers and the outcomes of effects, given by key."""
+"""The outside of a run under test: answers, events and the outcomes of effects, given by key."""
 
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -76,13 +77,19 @@ _NOT_GIVEN = object()
 
 
 class GivenHooks(Hooks):
-    """Uses what the test gave. Other effects run for real, other questions pause, nothing sleeps."""
+    """Uses what the test gave. Other effects run for real, other questions pause, timers are skipped."""
 
     def __init__(
-        self, answers: Mapping[str, Any] | None, effects: Mapping[str, Any] | None = None
+        self,
+        answers: Mapping[str, Any] | None,
+        effects: Mapping[str, Any] | None = None,
+        events: Mapping[str, Any] | None = None,
     ) -> None:
         self._answers = _Supply("answer", answers)
         self._effects = _Supply("effect", effects)
+        self._events = _Supply("event", events)
+        self._skipped = 0.0
+        self.now = lambda: time.time() + self._skipped
         self._model = ScriptedModel()
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
@@ -90,10 +97,27 @@ class GivenHooks(Hooks):
 
     def unused(self) -> str:
         """What was given and never used, if anything."""
-        return "\n".join([*self._answers.unused(), *self._effects.unused()])
+        return "\n".join([*self._answers.unused(), *self._effects.unused(), *self._events.unused()])
 
     def answer(self, scope: Scope, question: Question) -> Any:
-        return _or_halt(lambda: self._answer_to(scope, question))
+        given = TimeoutError if question.waits_for == "clock" else self.given_for(scope, question)
+        if given is TimeoutError:
+            if question.deadline is None:
+                raise Halt(
+                    ScriptError(f"{question.key!r} has no timeout to miss. Give it a value.")
+                )
+            self._skipped += max(question.deadline - self.now(), 0)
+        return given
+
+    def given_for(self, scope: Scope, question: Question) -> Any:
+        """The answer or the event that the test gave, or `UNANSWERED`."""
+        if question.event:
+            return _or_halt(lambda: self._events.take(str(question.event), UNANSWERED))
+        return (
+            UNANSWERED
+            if question.waits_for == "clock"
+            else _or_halt(lambda: self._answer_to(scope, question))
+        )
 
     def answers_to(self, questions: Iterable[Question], run: Run[Any]) -> dict[str, Any]:
         """The answers that the test gave for these questions of `run`, by id, as `resume` takes them."""

@@ -65,6 +65,7 @@ class RecordedStep:
             self._run.record.max_steps,
             node=self.node,
             error=self._arrived_by,
+            tags=self._run.tags,
             run_id=self._run.id,
             hooks=_StepReplay(self._run, plan, self._step, given),
         )
@@ -99,5 +100,5 @@ class _StepReplay(Replay):
         return self._given.stand_in(scope, call) or super().stand_in(scope, call)
 
     def answer(self, scope: Scope, question: Question) -> Any:
-        given = self._given.answer(scope, question)
+        given = self._given.given_for(scope, question)
         return super().answer(scope, question) if given is UNANSWERED else given

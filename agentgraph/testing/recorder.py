@@ -8,7 +8,7 @@ from typing import Any, Unpack, overload
 from agentgraph import Graph, Run, load_run
 from agentgraph.agent import Agent, AgentRun
 from agentgraph.agent.call import Call, RunOptions
-from agentgraph.api.graph import D
+from agentgraph.api.runner import D
 from agentgraph.engine.answers import checked_answer
 from agentgraph.graph.plan import Plan
 from agentgraph.replay.divergence import divergence, show_change

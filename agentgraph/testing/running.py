@@ -10,7 +10,6 @@ from agentgraph.agent import AgentDeps
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.engine.signals import Stop
-from agentgraph.graph.nodes import node_options
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect, Question, Scope, Step
@@ -25,7 +24,7 @@ from agentgraph.testing.scripted import ScriptError
 
 @dataclass(frozen=True)
 class NodeResult(Generic[S]):
-    """What a node did. One that `paused` on a question has no edge and no changes.
+    """What a node did. One that `paused` on a question or event has no edge and no changes.
 
     `changes` maps each field that changed to its new value. `questions` and `effects` include
     those of child graphs. `failures` has the error of each attempt that was retried.
@@ -48,7 +47,7 @@ class NodeResult(Generic[S]):
             edge=top.visits[0].edge,
             state=run.state,
             changes=changes_between(top.state_before(0), top.state, run.state),
-            paused=run.status == "paused",
+            paused=bool(run.waits),
             questions=list(run.record.questions.values()),
             effects=[e for scope in top.walk() for step in scope.visits for e in step.effects],
             failures=top.visits[0].failures,
@@ -63,13 +62,15 @@ def run_node(
     deps: Any = None,
     answers: Mapping[str, Any] | None = None,
     effects: Mapping[str, Any] | None = None,
+    events: Mapping[str, Any] | None = None,
     error: Exception | None = None,
 ) -> NodeResult[S]:
-    """Run one node, with no graph. `state` is left as it is, and retries do not sleep.
+    """Run one node, with no graph. `state` is left as it is, and neither retries nor timers wait.
 
     Args:
         deps: Needed only by effects that are not given, and by a node that reads them itself.
-        answers: Answers by the key of their question.
+        answers: Answers by the key of their question. `TimeoutError` misses its deadline.
+        events: Events by name. `TimeoutError` misses the deadline.
         effects: Results, or exceptions to raise, by the key of their effect.
         error: What the node finds in `ctx.error`.
     """
@@ -84,7 +85,7 @@ def run_node(
     plan = lone_plan(node, type(state), deps_type)
     if deps is None and deps_type is not NoneType:
         deps = agent_deps() if deps_type is AgentDeps else Absent(deps_type)
-    hooks = GivenHooks(answers, effects)
+    hooks = GivenHooks(answers, effects, events)
     limit = verbs.DEFAULT_MAX_STEPS
     job = verbs.start(plan, state, deps, None, limit, error=_arrival(error), hooks=hooks)
     return NodeResult.of(finish(job, hooks))
@@ -99,6 +100,7 @@ def run_graph(
     deps: Any = None,
     answers: Mapping[str, Any] | None = None,
     effects: Mapping[str, Any] | None = None,
+    events: Mapping[str, Any] | None = None,
     error: Exception | None = None,
 ) -> Run[S]:
     """Run a graph from the node `start`, until an edge leads to the node `stop_before`.
@@ -107,8 +109,8 @@ def run_graph(
     """
     __tracebackhide__ = True
     plan = plan_of(graph)
-    hooks = _StoppingHooks(answers, effects)
-    hooks.stop_before = None if stop_before is None else _name_in(plan, stop_before)
+    hooks = _StoppingHooks(answers, effects, events)
+    hooks.stop_before = None if stop_before is None else plan.name_of(stop_before)
     # Bound deps are often the real ones, which a mistyped key in `effects` must not reach.
     unbound = graph if graph.deps_type is AgentDeps else graph.bind(None)
     job = verbs.start(
@@ -117,7 +119,7 @@ def run_graph(
         unbound.deps_for(deps, absent=True),
         None,
         verbs.DEFAULT_MAX_STEPS,
-        node=None if start is None else _name_in(plan, start),
+        node=None if start is None else plan.name_of(start),
         error=_arrival(error),
         hooks=hooks,
     )
@@ -161,22 +163,6 @@ class _StoppingHooks(GivenHooks):
         # Not at the first step, so that a test can go once round a loop.
         if step.node == self.stop_before and step.index and not scope.address:
             raise Stop
-
-
-def _name_in(plan: Plan, node: Function | str) -> str:
-    if isinstance(node, str):
-        names = [node] if node in plan.nodes else []
-    else:
-        wanted = node_options(node)
-        names = [name for name, row in plan.nodes.items() if row.options.fn == wanted.fn]
-        names = [wanted.name] if wanted.name in names else names
-    if len(names) != 1:
-        given = node if isinstance(node, str) else node_options(node).name
-        raise GraphError(
-            f"{given} is not one node of the graph {plan.shape.name}. "
-            f"Name one of these: {', '.join(plan.nodes)}."
-        )
-    return names[0]
 
 
 def _arrival(error: Exception | None) -> Failure | None:

@@ -84,10 +84,21 @@ class Reader:
 
 
 def _summary(info: RunInfo) -> Json:
-    fields = ("id", "graph", "node", "steps", "tokens", "created", "parent")
+    fields = (
+        "id",
+        "graph",
+        "node",
+        "steps",
+        "tokens",
+        "created",
+        "parent",
+        "key",
+        "waits_for",
+        "wakes_at",
+    )
     return {name: getattr(info, name) for name in fields} | {"status": info.standing}
 
 
 def _question(question: Question) -> Json:
-    fields = ("id", "node", "asked_at", "prompt", "about", "schema")
+    fields = ("id", "node", "asked_at", "prompt", "about", "schema", "deadline")
     return {name: getattr(question, name) for name in fields}

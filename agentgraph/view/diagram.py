@@ -28,6 +28,7 @@ PALETTE: dict[Tone, Colours] = {
     "second": Colours("#ea580c", "#ffedd5", "#9a3412"),
     "running": Colours("#0284c7", "#e0f2fe", "#075985"),
     "paused": Colours("#b45309", "#fef3c7", "#78350f"),
+    "waiting": Colours("#0f766e", "#ccfbf1", "#134e4a"),
     "done": Colours("#15803d", "#dcfce7", "#14532d"),
     "failed": Colours("#dc2626", "#fee2e2", "#991b1b"),
     "cancelled": Colours("#475569", "#e2e8f0", "#1e293b"),

@@ -18,7 +18,7 @@ from agentgraph.view.wording import duration
 
 
 def run_document(record: Record) -> dict[str, Any]:
-    """All that the viewer shows of a run. `scopes` is keyed by scope, and 0 is the run's own."""
+    """All that the viewer shows of a run. `tracks` is keyed by scope, and 0 is the run's own."""
     from agentgraph.view.dot import to_dot, to_svg
 
     region = Region(record.top.shape).add(record)
@@ -110,7 +110,11 @@ class _Writer:
 
 
 def _question(question: Question) -> dict[str, Any]:
-    asked = {"id": question.id, "prompt": question.prompt, "about": question.about}
+    asked: dict[str, Any] = {"id": question.id, "prompt": question.prompt, "about": question.about}
+    asked |= {
+        name: getattr(question, name)
+        for name in ("key", "waits_for", "event", "deadline", "expired")
+    }
     if not question.answered:
         return asked
     return asked | {"answer": question.answer, "by": question.answered_by}

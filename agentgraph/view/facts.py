@@ -1,9 +1,10 @@
 """What every view says alike: a step's place in today's graph, and how a run stands."""
 
 from agentgraph.graph.shape import Edge
-from agentgraph.journal.events import Status
+from agentgraph.journal.events import EventReceived, Status
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Scope, Step
+from agentgraph.journal.steps import Question, Scope, Step
+from agentgraph.support.times import as_utc
 from agentgraph.view.wording import counted, duration, one_line
 
 
@@ -39,13 +40,24 @@ def _status(scope: Scope, record: Record, is_awaited: bool) -> Status:
         return "cancelled"
     if record.status == "failed":
         return "paused" if any(not q.answered for q in step.questions) else "cancelled"
+    if record.status == "paused":
+        below = {child.number for child in scope.walk()}
+        own = [question for question in record.waits if question.scope in below]
+        return "waiting" if own and not any(q.is_for_a_person for q in own) else "paused"
     return record.status
+
+
+def awaited(question: Question) -> list[str]:
+    """What an open question waits for and until when, unless that is a person with no deadline."""
+    what = [f"for the event {one_line(question.event, 40)}"] if question.event else []
+    return what + ([] if question.deadline is None else [f"until {as_utc(question.deadline)}"])
 
 
 def totals(record: Record) -> list[str]:
     """A run's steps, time at work and tokens in words."""
     steps, current = record.top.steps, record.top.current
-    unfinished = max(record.events[-1].at - current.started, 0) if current else 0
+    last = next(e for e in reversed(record.events) if not isinstance(e, EventReceived))
+    unfinished = max(last.at - current.started, 0) if current else 0
     facts = [counted(len(steps), "step"), duration(sum(s.seconds for s in steps) + unfinished)]
     tokens = record.usage.total_tokens
     return [*facts, counted(tokens, "token")] if tokens else facts

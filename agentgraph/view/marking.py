@@ -7,14 +7,14 @@ from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
 from agentgraph.view.diagram import Arrow, Box, Diagram, Group, Marks, Note, Tone
-from agentgraph.view.facts import totals
+from agentgraph.view.facts import awaited, totals
 from agentgraph.view.regions import Region, Visits
 from agentgraph.view.wording import counted, duration, times
 
 BOLD = 2.0
 _WIDEST = 7.0
 _EFFECTS_SHOWN = 4
-_MOST_URGENT_FIRST: tuple[Status, ...] = ("failed", "paused", "running", "cancelled")
+_MOST_URGENT_FIRST: tuple[Status, ...] = ("failed", "paused", "waiting", "running", "cancelled")
 
 
 class Marker:
@@ -87,6 +87,8 @@ class PathMarker(Marker):
         for status in stops:
             count = f" {times(visits.stops[status])}" if region.tally.starts.total() > 1 else ""
             notes.append(Note(f"{status} here{count}", status))
+        if region.tally.starts.total() == 1:
+            notes += (Note(line) for question in visits.waits[:2] for line in awaited(question))
         return Marks(self.tone(stops), times(visits.count), notes, BOLD)
 
     def tone(self, stops: list[Status]) -> Tone:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Scope, Step
+from agentgraph.journal.steps import Question, Scope, Step
 from agentgraph.view.effects import shown_effects
 from agentgraph.view.facts import edge_of, node_of, statuses_of
 
@@ -51,6 +51,7 @@ class Visits:
     effects: Counter[str] = field(default_factory=Counter)
     failed_effects: Counter[str] = field(default_factory=Counter)
     stops: Counter[Status] = field(default_factory=Counter)
+    waits: list[Question] = field(default_factory=list)
 
     def add(self, step: Step) -> None:
         """Count one more."""
@@ -149,6 +150,10 @@ class Region:
                 tally.starts[name] += 1
             if step is scope.current:
                 tally.nodes[name].stops[statuses[scope]] += 1
+                if statuses[scope] in ("paused", "waiting"):
+                    tally.nodes[name].waits = [
+                        q for q in step.questions if not (q.answered or q.expired)
+                    ]
             else:
                 self.edge_id(edge := edge_of(scope, step))
                 tally.edges[edge].add(step.index + 1)

@@ -6,6 +6,7 @@ from typing import Any
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.state.patch import Change
+from agentgraph.support.times import as_utc
 from agentgraph.view.effects import (
     ArgumentReader,
     is_message,
@@ -34,7 +35,16 @@ def step_table(record: Record) -> str:
             else f", after {parent.id}"
         )
     lines = _Table(record).scope(record.top)
-    return "\n".join([one_line(heading, 200), *lines, outcome(record)])
+    labels = {"key": record.start.key} if record.start.key else {}
+    heading += "".join(
+        f", {name}={value}" for name, value in (*labels.items(), *record.start.tags.items())
+    )
+    unread = [
+        f"unread event {one_line(e.name, 60)} {json_line(e.value)}" for e in record.mailbox.unread()
+    ]
+    rejected = [one_line(f"rejected event: {why}", 200) for why in record.mailbox.rejected.values()]
+    mail = _some([*unread, *rejected], "event")
+    return "\n".join([one_line(heading, 400), *lines, *mail, outcome(record)])
 
 
 class _Table:
@@ -102,8 +112,17 @@ class _Table:
 
 def _question(question: Question) -> str:
     line = f"question {one_line(question.id, 60)} {json_line(question.prompt)}"
+    if not question.is_for_a_person:
+        line = (
+            f"event {one_line(question.event, 60)}"
+            if question.event
+            else f"timer {one_line(question.key, 60)}"
+        )
+    until = "" if question.deadline is None else as_utc(question.deadline)
+    if question.expired:
+        return f"{line} {'ended' if question.waits_for == 'clock' else 'missed its deadline'} at {until}"
     if not question.answered:
-        return f"{line} is open"
+        return f"{line} is {'open' if question.is_for_a_person else 'awaited'}{until and f' until {until}'}"
     by = f" by {one_line(question.answered_by, 60)}" if question.answered_by else ""
     return f"{line} -> {json_line(question.answer)}{by}"
 

@@ -8,7 +8,16 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from tests.benchmarks import conditions, crowd, embedded, growth, long_life, plot, side_by_side
+from tests.benchmarks import (
+    conditions,
+    crowd,
+    embedded,
+    growth,
+    long_life,
+    plot,
+    side_by_side,
+    waiting,
+)
 from tests.benchmarks.entries import SYSTEMS, is_installed
 from tests.benchmarks.measuring import Settings
 from tests.benchmarks.processes import BenchmarkError
@@ -19,6 +28,7 @@ USUAL_PARTS = {
     "growth": growth.report,
     "long-life": long_life.report,
     "crowd": crowd.report,
+    "waiting": waiting.report,
 }
 PARTS = [*USUAL_PARTS, "plot", "embedded"]
 

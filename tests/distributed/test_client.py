@@ -63,7 +63,9 @@ def test_one_key_submitted_many_times_starts_one_run(client, serving, store):
         ids = set(pool.map(lambda _: client.submit(apps.payer, "a", key="order-1"), range(6)))
         (id,) = ids
         assert apps.payer.load(wait(client, id)).output == "All paid."
-        assert client.submit(apps.payer, "b", key="order-1") == id
+        assert client.submit(apps.payer, "a", key="order-1") == id
+        with pytest.raises(ConflictError, match="other values for: query"):
+            client.submit(apps.payer, "b", key="order-1")
         assert wait(client, client.submit(apps.payer, "c", key="order-2")).status == "done"
     assert (lines("ledger"), len(store.runs())) == (["a", "c"], 2)
 
@@ -164,7 +166,7 @@ def test_a_run_that_temporal_never_heard_of_is_found_by_the_next_worker(
 
 
 def test_a_worker_that_already_serves_finds_such_a_run_too(client, serving, store, monkeypatch):
-    monkeypatch.setattr("agentgraph.distributed.worker._SWEEP_SECONDS", 0.1)
+    monkeypatch.setattr("agentgraph.distributed.temporal.serving._SWEEP_SECONDS", 0.1)
     with serving(apps.counter):
         wait(client, client.submit(apps.counter, Job()))
         with monkeypatch.context() as broken:
@@ -277,7 +279,7 @@ def test_mistakes_are_refused_before_anything_is_stored(client, store, temporal)
         client.wait("nobody")
     with pytest.raises(SchedulerError, match="postgresql://"):
         Client(open_store(), temporal.address)
-    for address in ("", None, "127.0.0.1:port", "http://127.0.0.1:1"):
+    for address in ("", "127.0.0.1:port", "http://127.0.0.1:1"):
         with pytest.raises(SchedulerError, match="HOST:PORT"):
             Client(store, address).submit(apps.counter, Job())
     place = {"store": store, "temporal": temporal.address}

@@ -130,7 +130,6 @@ def test_run_says_why_it_waits_and_ctrl_c_leaves_the_run(via):
 
 
 def test_mistakes_get_one_line(via, monkeypatch):
-    assert "Add --temporal" in refusal("run", "refund", "--detach")
     assert "workers choose" in refusal("run", "refund", "--model", "openai:x", *via)
     assert "--store postgresql://" in refusal("run", "refund", "--store", "runs.db", *via)
     assert "--store postgresql://" in refusal("worker", "refund", "--store", "runs.db", *via)
@@ -139,7 +138,10 @@ def test_mistakes_get_one_line(via, monkeypatch):
         [line] = worker.stderr.read().splitlines()
         assert (worker.wait(), "nothing listens there" in line) == (2, True)
     monkeypatch.setitem(sys.modules, "temporalio", None)
-    monkeypatch.delitem(sys.modules, "agentgraph.distributed", raising=False)
+    for name in [
+        name for name in sys.modules if name.startswith("agentgraph.distributed.temporal")
+    ]:
+        monkeypatch.delitem(sys.modules, name)
     assert "temporalio>=" in refusal("worker", "refund", *via).partition("pip install")[2]
 
 

@@ -61,6 +61,7 @@ function questionForm(question) {
   };
   return [
     h("p.text.prompt", question.prompt),
+    question.deadline && h("p.facts", `Open until ${localTime(question.deadline)}`),
     // Never cut short, since what is approved has to be seen whole.
     about !== null && h("pre", pretty(about)),
     question.rejections.length > 0 &&

@@ -1,6 +1,6 @@
 // The list of runs.
 
-const STATUSES = ["running", "paused", "done", "failed", "cancelled"];
+const STATUSES = ["running", "paused", "waiting", "done", "failed", "cancelled"];
 const COLUMNS = ["Run", "Graph", "Status", "Steps", "Tokens", "Builds on", "Started"];
 
 function runsPage(query, signal) {
@@ -51,7 +51,7 @@ function runTable(runs, query) {
   const line = (run) =>
     h(
       "tr",
-      h("td", runLink(run.id)),
+      h("td", runLink(run.id), run.key && h("div.facts", run.key)),
       h(
         "td",
         h(
@@ -63,7 +63,7 @@ function runTable(runs, query) {
           run.graph,
         ),
       ),
-      h("td", badge(run.status), run.node && h("span.facts", ` in ${run.node}`)),
+      h("td", badge(run.status), run.node && h("span.facts", ` in ${run.node}`), waitLine(run)),
       h("td", run.steps.toLocaleString("en")),
       h("td", run.tokens && run.tokens.toLocaleString("en")),
       h("td", run.parent && runLink(run.parent)),
@@ -80,6 +80,12 @@ function runTable(runs, query) {
     ),
     h("tbody", runs.map(line)),
   );
+}
+
+function waitLine({ waits_for, wakes_at }) {
+  const what = waits_for && !["answer", "clock"].includes(waits_for) && `for ${waits_for}`;
+  const parts = [what, wakes_at && `until ${localTime(wakes_at)}`].filter(Boolean);
+  return parts.length > 0 && h("div.facts", parts.join(", "));
 }
 
 function noRuns(query) {

@@ -99,12 +99,28 @@ function images(list = []) {
 const isApproval = ({ about }) =>
   typeof about?.tool === "string" && "arguments" in about && "call_id" in about;
 
+/** A timer, or an event from outside. */
+function waitCard({ key, event, deadline, expired, ...question }) {
+  const hasCome = "answer" in question;
+  let mark = hasCome ? badge("received", "done") : badge("waiting");
+  if (expired) mark = event ? badge("timed out", "failed") : badge("over", "done");
+  return card(
+    event ? "Event" : "Timer",
+    event ?? key,
+    [mark],
+    deadline && field(event ? "Deadline" : "Until", localTime(deadline)),
+    hasCome && field("Value", valueBlock(question.answer)),
+  );
+}
+
 function questionCard(question) {
+  if (["clock", "event"].includes(question.waits_for)) return waitCard(question);
   const { about, answer } = question;
   const isCall = isApproval(question);
   const isAnswered = "answer" in question;
   const verdict = isCall && isAnswered && (answer?.approved ?? answer);
   let mark = isAnswered ? badge("answered", "done") : badge("open", "paused");
+  if (question.expired) mark = badge("timed out", "failed");
   if (isCall && isAnswered) {
     mark = verdict
       ? badge(answer.permanent ? "approved always" : "approved", "done")
@@ -115,6 +131,7 @@ function questionCard(question) {
     isCall && about.tool,
     [question.by && h("span", `by ${question.by}`), mark],
     textBlock(question.prompt),
+    question.deadline && field("Deadline", localTime(question.deadline)),
     about !== null &&
       field(isCall ? "Arguments" : "About", jsonBlock(isCall ? about.arguments : about)),
     isCall

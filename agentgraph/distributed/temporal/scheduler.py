@@ -14,8 +14,8 @@ from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from agentgraph.api.run import Store
-from agentgraph.distributed.failures import explain
-from agentgraph.distributed.workflow import HEARTBEAT_TIMEOUT, RunWorkflow, Turn
+from agentgraph.distributed.temporal.failures import explain
+from agentgraph.distributed.temporal.workflow import HEARTBEAT_TIMEOUT, RunWorkflow, Turn
 from agentgraph.errors import SchedulerError
 from agentgraph.stores.postgres import PostgresBackend
 from agentgraph.support.secrets import register_secret

@@ -13,6 +13,9 @@ from temporalio.common import RetryPolicy
 
 ADVANCE = "agentgraph.advance"
 HEARTBEAT_TIMEOUT = timedelta(seconds=3)
+BEATS_TO_TIME_OUT = 6
+# By task queue, as this process's workers have set it. A replay does not compare timeouts.
+heartbeat_timeouts: dict[str, timedelta] = {}
 _LONGEST_TURN = timedelta(days=7)  # Temporal wants a limit, but the heartbeat finds dead workers
 _RETRY = RetryPolicy(timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2))
 _FIRST_WAIT, _LONGEST_WAIT = 5, 3600
@@ -28,15 +31,19 @@ class Turn:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What follows a turn. `last_turn` is the highest number that the store has seen."""
+    """What follows a turn. `last_turn` is the highest number that the store has seen.
+
+    A run that waits is `due_in` so many seconds, if it has a deadline.
+    """
 
     then: Literal["go on", "wait", "end"]
     last_turn: int = 0
+    due_in: float | None = None
 
 
 @workflow.defn(name="agentgraph.run", sandboxed=False)
 class RunWorkflow:
-    """One open workflow for each run that is running or paused."""
+    """One open workflow for each run that is running, paused or waiting."""
 
     def __init__(self) -> None:
         self._hinted = False
@@ -56,7 +63,9 @@ class RunWorkflow:
                 turn,
                 result_type=Verdict,
                 start_to_close_timeout=_LONGEST_TURN,
-                heartbeat_timeout=HEARTBEAT_TIMEOUT,
+                heartbeat_timeout=heartbeat_timeouts.get(
+                    workflow.info().task_queue, HEARTBEAT_TIMEOUT
+                ),
                 retry_policy=_RETRY,
             )
             turn = Turn(turn.run_id, max(turn.number, verdict.last_turn) + 1)
@@ -65,7 +74,9 @@ class RunWorkflow:
             if verdict.then == "wait":
                 wait = min(2 * wait or _FIRST_WAIT, _LONGEST_WAIT)
                 with suppress(TimeoutError):
-                    await workflow.wait_condition(lambda: self._hinted, timeout=wait)
+                    await workflow.wait_condition(
+                        lambda: self._hinted, timeout=min(wait, verdict.due_in or wait)
+                    )
             if self._hinted or verdict.then != "wait":
                 wait = 0
         workflow.continue_as_new(args=[turn, wait])

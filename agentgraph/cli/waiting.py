@@ -1,0 +1,90 @@
+"""`agentgraph send` and `wait`."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from agentgraph import Run, Store
+from agentgraph.cli.continuing import Continuing
+from agentgraph.cli.errors import UsageError
+from agentgraph.cli.inputs import parse_json, read_text
+from agentgraph.cli.options import RunArgument, TemporalOption
+from agentgraph.cli.output import print_json, say
+from agentgraph.cli.questions import read_answer
+from agentgraph.cli.scheduling import client_for
+from agentgraph.cli.stores import stored_run
+from agentgraph.journal.events import Listener
+from agentgraph.journal.steps import Question
+from agentgraph.targets.target import Target
+
+
+def send(
+    run: RunArgument,
+    name: Annotated[str, Argument(metavar="EVENT", help="The event's name.")],
+    text: Annotated[
+        str,
+        Argument(
+            metavar="VALUE", help="JSON or plain text; @FILE reads a file and - standard input."
+        ),
+    ],
+    key: Annotated[
+        str | None,
+        Option("--idempotency-key", metavar="TEXT", help="A repeat with this key is dropped."),
+    ] = None,
+    detach: Annotated[
+        bool, Option("--detach", help="Only store it, and leave the run to workers.")
+    ] = False,
+    temporal: TemporalOption = None,
+    *,
+    options: Continuing,
+) -> None:
+    """Send an event to a run, and go on with the run if it waits for it."""
+    with stored_run(options.location, run) as (store, info):
+        awaiting = [question for question in store.load(info.id).waits if question.event == name]
+        value = _value(read_text(text), awaiting)
+        if temporal is None and not detach:
+            options.go_on(store, info, Target.send, name=name, value=value, idempotency_key=key)
+        if temporal is not None and not detach:
+            options.hand_over(
+                store, info, temporal, lambda c: c.send(info.id, name, value, idempotency_key=key)
+            )
+        client_for(store, temporal, options.code, options.model).send(
+            info.id, name, value, idempotency_key=key
+        )
+    if options.as_json:
+        print_json({"id": info.id})
+    else:
+        say(f"Stored the event for run {info.id}.")
+
+
+def _value(text: str, awaiting: list[Question]) -> Any:
+    if awaiting:
+        return read_answer(awaiting[0], text)
+    try:
+        return parse_json(text)
+    except ValueError as error:
+        if text.lstrip().startswith(("{", "[")):
+            raise UsageError(f"The event is not JSON: {error}. Mind the shell's quotes.") from None
+        return text
+
+
+def wait(
+    run: RunArgument,
+    timeout: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="Give up after this long.")
+    ] = None,
+    *,
+    options: Continuing,
+) -> None:
+    """Wake a run as its timers and events come, until it is done or needs a person."""
+
+    def wait_or_give_up(target: Target, id: str, *, store: Store, on_event: Listener) -> Run[Any]:
+        try:
+            return target.wait(id, timeout=timeout, store=store, on_event=on_event)
+        except TimeoutError as error:
+            if hasattr(error, "run"):  # a node's own
+                raise
+            return target.load(id, store=store)
+
+    with stored_run(options.location, run) as (store, info):
+        options.go_on(store, info, wait_or_give_up)

@@ -1,0 +1,39 @@
+from pathlib import Path
+
+from tests.cli.driving import cli, cli_json, refusal
+
+
+def test_an_order_is_found_by_key_and_tag_sent_its_event_and_pruned():
+    started = cli("run", "order", "--key", "order-17", "--tag", "tenant=acme", code=5)
+    assert "Waiting for the event news until " in started.stdout
+    assert cli_json("run", "order", "--key", "order-17", code=5)["waits"][0]["event"] == "news"
+    assert "news until " in cli("runs", "--tag", "tenant=acme").stdout
+    assert cli_json("runs", "--tag", "tenant=other") == []
+    assert "event news is awaited until" in cli("show", "order-17").stdout
+    assert cli_json("wait", "order-17", "--timeout", "0", code=5)["status"] == "waiting"
+    assert "cannot take this 'news' event" in refusal("send", "order-17", "news", '{"tracking": 1}')
+    assert cli_json("send", "order-17", "news", '{"tracking": "1Z"}')["status"] == "done"
+    assert Path("orders.txt").read_text().splitlines() == [
+        "acme: charged 1999",
+        "acme: thanked for 1Z",
+    ]
+    assert cli_json("prune", "--older-than", "1h") == {"deleted": []}
+    assert len(cli_json("prune", "--older-than", "0s")["deleted"]) == 1
+
+
+def test_a_worker_needs_no_server():
+    cli("run", "order", "--key", "k", "--detach")
+    cli("send", "k", "news", '{"reason": "sold out"}', "--detach")
+    assert cli_json("runs")[0]["status"] == "queued"
+    cli("worker", "order", "--once")
+    assert cli_json("show", "k")["path"] == ["charge", "await_parcel", "refund"]
+
+
+def test_a_breakpoint_changes_the_state():
+    cli("run", "order", "--pause-before", "charge", code=3)
+    assert cli_json("answer", "last", '{"cents": 5}', code=5)["state"]["cents"] == 5
+
+
+def test_bad_tags_and_ages_are_named():
+    assert "NAME=VALUE" in refusal("run", "order", "--tag", "acme")
+    assert "as in 30d" in refusal("prune", "--older-than", "a month")
