@@ -64,7 +64,9 @@ def run(
             )
         client = client_for(store, temporal, options.model)
         id = client.submit(target.subject, given, **labels, **target.limit(max_steps))
-        if temporal is not None and not detach:
+        if temporal is None:
+            target.sign(id, store)
+        elif not detach:
             outcome = follow(client, id, 0, options.location)
             if target.agent and outcome.status == "done":  # only its code can parse its output
                 outcome = Outcome(target.load(id, store=store))

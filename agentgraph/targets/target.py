@@ -168,6 +168,10 @@ class Target:
         with _auto_means(self.origin.model):
             return self.subject.replay(run)
 
+    def sign(self, id: str, store: Store) -> None:
+        """Note in the store that this is the run's code."""
+        store.backend.set_target(id, json.dumps(asdict(self.origin)))
+
     def _advance(
         self, verb: str, store: Store, on_event: Listener | None, /, *args: Any, **options: Any
     ) -> Run[Any]:
@@ -176,7 +180,7 @@ class Target:
         def listen(event: Event) -> None:
             nonlocal is_recorded
             if not is_recorded:  # at once, so that a run that is killed can be recovered
-                store.backend.set_target(event.run_id, json.dumps(asdict(self.origin)))
+                self.sign(event.run_id, store)
                 is_recorded = True
             if on_event:
                 on_event(event)

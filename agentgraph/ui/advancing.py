@@ -21,7 +21,7 @@ class Advancer:
 
     def obstacle(self, info: RunInfo) -> str | None:
         """Why a run cannot be taken up from here, if it cannot."""
-        if info.scheduled:
+        if info.scheduled and "://" in self._location and not Origin.of(info):
             return (
                 "This run belongs to workers. Use the command line, "
                 "with --temporal to answer or recover it, or --target to fork it."

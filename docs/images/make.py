@@ -8,7 +8,7 @@ from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from agentgraph.graphs import refund
+from agentgraph.graphs import order, refund
 
 from agentgraph import open_store
 from agentgraph.view import draw_diff, draw_traffic
@@ -23,6 +23,7 @@ TARGETS = dict.fromkeys(["refund", "payments", "orders", "ReActAgent"], "")
 
 def draw_pictures():
     samples.react_run().draw(FOLDER / "react-run.svg")
+    order.graph.run(order.Order(cents=1999)).draw(FOLDER / "order-waiting.svg")
     refund.graph.draw(FOLDER / "refund-graph.svg")
     samples.failed_run().draw(FOLDER / "failed-run.svg")
     samples.fan_out.run(samples.Batch(width=1000)).draw(FOLDER / "fan-out.svg")
@@ -35,8 +36,8 @@ def draw_pictures():
 
 def take_screenshots(browser, store):
     for trouble in ("none", "timeout", "empty"):
-        order = samples.orders.run(samples.Order(trouble=trouble), store=store)
-    samples.orders.fork(order, at=0, changes={"trouble": "none"})
+        sold = samples.orders.run(samples.Order(trouble=trouble), store=store)
+    samples.orders.fork(sold, at=0, changes={"trouble": "none"})
     failed = samples.failed_run(store)
     react = samples.react_run(store)
     refund.graph.run(refund.Ticket(amount=250), store=store)
