@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         ConflictError,
         DriftError,
         EffectError,
+        FatalError,
         GraphError,
         InDoubtError,
         MCPError,
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
     from agentgraph.journal.steps import Effect, Question, Step
     from agentgraph.journal.usage import Usage
     from agentgraph.state.base import State
-    from agentgraph.tools import Workspace, tool
+    from agentgraph.stores.base import RunInfo
+    from agentgraph.tools import Deps, Workspace, tool
 else:
     # Names load on first use: pytest imports this package for its plugin in every project, and a
     # program with only graphs should not wait for the agent layer. The rest are in `errors`.
@@ -48,7 +50,8 @@ else:
         "journal.usage": ("Usage",),
         "engine.context": ("Context",),
         "state.base": ("State",),
-        "tools": ("Workspace", "tool"),
+        "stores.base": ("RunInfo",),
+        "tools": ("Deps", "Workspace", "tool"),
     }
 
     def __getattr__(name: str) -> object:
@@ -73,11 +76,13 @@ __all__ = [
     "ConflictError",
     "Context",
     "Decision",
+    "Deps",
     "DriftError",
     "Effect",
     "EffectError",
     "Ensure",
     "Failure",
+    "FatalError",
     "Graph",
     "GraphError",
     "Guard",
@@ -90,6 +95,7 @@ __all__ = [
     "ReActAgent",
     "ReplayError",
     "Run",
+    "RunInfo",
     "RunRef",
     "State",
     "StateError",

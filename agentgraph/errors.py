@@ -77,7 +77,21 @@ class MCPError(AgentGraphError):
 
 
 class InDoubtError(AgentGraphError):
-    """Raise this from an effect that cannot tell whether it took place, such as on a timeout."""
+    """Raise this from an effect that cannot tell whether it took place, such as on a timeout.
+
+    The error reaches the node or the model. With `pause`, the run asks a person at once instead.
+    """
+
+    pause = False
+
+    def __init__(self, *args: object, pause: bool = False) -> None:
+        super().__init__(*args)
+        if pause:
+            self.pause = True
+
+
+class FatalError(AgentGraphError):
+    """Raise this from a tool to fail the run. It is never retried, and the model is not told."""
 
 
 class EffectError(AgentGraphError):

@@ -32,13 +32,17 @@ BETWEEN_LAYERS = {
     "plan",
     "functions",
     "origin",
+    "with_given",
+    "take_turn",
+    "member",
+    "for_turn",
     "differs_as_input",
     "activity",
     "is_binding",
     "prepare",
     "reserved_tokens",
 }
-HIDDEN_BASES = {("Agent", "AgentSettings"), ("Graph", "Runner")}
+HIDDEN_BASES = {("Agent", "AgentSettings"), ("Graph", "Runner"), ("Store", "Journals")}
 ONE_LAYER = dict.fromkeys(["api", "replay"], "api, replay")
 MADE_FOR_YOU = {
     "Context",
@@ -61,6 +65,7 @@ MADE_FOR_YOU = {
 VALUES = {
     "END": "The target that ends a run.",
     "Table": "The type of a graph's table, as `Table[S, D]`.",
+    "Deps": "The type of a tool's parameter that gets the run's deps, as `Deps[Shop]`.",
     "RunRef": "The type of what names a run: its id, or the `Run`.",
     "AGENT": "`Agent`'s table.",
     "REACT": "`ReActAgent`'s table.",

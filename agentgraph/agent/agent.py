@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Unpack
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, Unpack, overload
 
-from agentgraph.agent.call import Call, Options, QueryOptions, RunOptions
+from agentgraph.agent.call import Call
 from agentgraph.agent.display import Kind
+from agentgraph.agent.equipping import instructions
+from agentgraph.agent.options import (
+    PlainQueryOptions,
+    PlainRunOptions,
+    PlainSettings,
+    QueryOptions,
+    RunOptions,
+)
 from agentgraph.agent.react import FINAL_ANSWER, reserved_tokens
-from agentgraph.agent.reply import AgentRun
-from agentgraph.agent.settings import AgentSettings
-from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.agent.reply import AgentRun, O_co
+from agentgraph.agent.state import AgentDeps, AgentState, SystemPrompt
 from agentgraph.agent.tables import REACT
+from agentgraph.agent.threads import history
+from agentgraph.agent.verbs import AgentVerbs
 from agentgraph.api.graph import Graph
-from agentgraph.api.run import Run, RunRef
+from agentgraph.api.run import Run
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.engine.context import Context
-from agentgraph.journal.events import Event
-from agentgraph.tools.signature import Caller
+from agentgraph.models import Message, Model
+from agentgraph.stores.base import RunInfo
+from agentgraph.support.text import checked_name
+from agentgraph.tools.signature import Caller, Deps
+from agentgraph.tools.tool import Tools
 
-if TYPE_CHECKING:
-    pass
+T = TypeVar("T")
 
 
-class Agent(AgentSettings):
+class Agent(AgentVerbs[O_co]):
     """Calls tools until the model replies with text. Its history, workspace and usage carry over.
 
     Args:
@@ -38,214 +50,243 @@ class Agent(AgentSettings):
         limits: Budgets for a request's context, a tool's result and a run's tokens.
         table, state, migrations: A changed copy of the agent's table, and a subclass of its state.
         name: What its runs are listed under, and its name as a tool.
+        deps: The type of the object that tools, predicates and a `system_prompt` function are given.
+        handoffs: The agents that it may hand the conversation to.
     """
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(
+            self: Agent[str],
+            model: str | Model,
+            system_prompt: SystemPrompt = "",
+            tools: Tools = (),
+            *,
+            response_format: Literal["text"] = "text",
+            **options: Unpack[PlainSettings],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self: Agent[T],
+            model: str | Model,
+            system_prompt: SystemPrompt = "",
+            tools: Tools = (),
+            *,
+            response_format: type[T],
+            **options: Unpack[PlainSettings],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self: Agent[Any],
+            model: str | Model,
+            system_prompt: SystemPrompt = "",
+            tools: Tools = (),
+            *,
+            response_format: Any,
+            **options: Unpack[PlainSettings],
+        ) -> None: ...
+        def __init__(self, *args: Any, **options: Any) -> None: ...
 
     def _check(self) -> None:
         Call(self, {})
 
     @property
     def graph(self) -> Graph[AgentState, AgentDeps]:
-        """Its graph, bound to its model and tools."""
-        return self.unbound.bind(Call(self, {}).deps)
+        """Its graph, bound to its model and tools. One that needs deps runs only after `agent.bind`."""
+        call = Call(self, {})
+        if self.deps_type is None or self.bound_deps is not None:
+            return call.graph()
+        return self.unbound.bind(make=lambda _: call.graph())  # which raises
 
     @property
     def plan(self) -> Any:
         """Its graph's checked table."""
         return self.unbound.plan
 
+    @overload
+    def run(
+        self, query: str, *, response_format: None = None, **options: Unpack[PlainRunOptions]
+    ) -> AgentRun[O_co]: ...
+    @overload
+    def run(
+        self, query: str, *, response_format: type[T], **options: Unpack[PlainRunOptions]
+    ) -> AgentRun[T]: ...
+    @overload
+    def run(
+        self, query: str, *, response_format: Any, **options: Unpack[PlainRunOptions]
+    ) -> AgentRun[Any]: ...
     def run(self, query: str, **options: Unpack[RunOptions]) -> AgentRun:
-        """Answer `query`. The options hold for this run alone. Runs at once take turns."""
-        with self._turns.take(), Call(self, options) as call:
-            return call.finish(self.unbound.run(**call.starting(query)))
+        """Answer `query`. The options hold for this run alone.
 
+        With a `thread`, the conversation is the one that the store has under that name, and the
+        agent is left as it is. `if_busy` says what to do if that is in the middle of a turn.
+        """
+        call = Call(self, options)
+        return self._do(call, _is_own(options), lambda: call.graph().run(**call.starting(query)))
+
+    @overload
+    async def arun(
+        self, query: str, *, response_format: None = None, **options: Unpack[PlainRunOptions]
+    ) -> AgentRun[O_co]: ...
+    @overload
+    async def arun(
+        self, query: str, *, response_format: type[T], **options: Unpack[PlainRunOptions]
+    ) -> AgentRun[T]: ...
+    @overload
+    async def arun(
+        self, query: str, *, response_format: Any, **options: Unpack[PlainRunOptions]
+    ) -> AgentRun[Any]: ...
     async def arun(self, query: str, **options: Unpack[RunOptions]) -> AgentRun:
         """The async twin of `run`."""
-        async with self._turns.atake():
-            with Call(self, options) as call:
-                return call.finish(await self.unbound.arun(**await call.astarting(query)))
+        call = Call(self, options)
 
-    def stream(self, query: str, **options: Unpack[RunOptions]) -> Stream[AgentRun]:
+        async def start() -> Run[Any]:
+            return await call.graph().arun(**await call.astarting(query))
+
+        return await self._ado(call, _is_own(options), start)
+
+    def stream(self, query: str, **options: Unpack[RunOptions]) -> Stream[AgentRun[O_co]]:
         """Like `run`, but yield its events, with the text as it comes in `Progress` events."""
-        call = Call(self, options, streaming=True)
+        call = Call(self, options)
+        return self._stream(
+            call, _is_own(options), lambda: call.graph().stream(**call.starting(query))
+        )
 
-        def events() -> Generator[Event, None, None]:
-            with self._turns.take(), call, self.unbound.stream(**call.starting(query)) as stream:
-                call.follow(stream)
-                yield from stream
-
-        return Stream(events(), call.run_so_far)
-
-    def astream(self, query: str, **options: Unpack[RunOptions]) -> AsyncStream[AgentRun]:
+    def astream(self, query: str, **options: Unpack[RunOptions]) -> AsyncStream[AgentRun[O_co]]:
         """The async twin of `stream`."""
-        call = Call(self, options, streaming=True)
+        call = Call(self, options)
 
-        async def events() -> AsyncGenerator[Event, None]:
-            async with self._turns.atake():
-                with call:
-                    async with self.unbound.astream(**await call.astarting(query)) as stream:
-                        call.follow(stream)
-                        async for event in stream:
-                            yield event
+        async def start() -> AsyncStream[Any]:
+            return call.graph().astream(**await call.astarting(query))
 
-        return AsyncStream(events(), call.run_so_far)
+        return self._astream(call, _is_own(options), start)
 
+    @overload
     async def call(
-        self, ctx: Context[Any], key: str, query: str, **options: Unpack[QueryOptions]
+        self,
+        ctx: Context[Any],
+        key: str,
+        query: str,
+        *,
+        response_format: None = None,
+        quiet: bool = False,
+        **options: Unpack[PlainQueryOptions],
+    ) -> O_co: ...
+    @overload
+    async def call(
+        self,
+        ctx: Context[Any],
+        key: str,
+        query: str,
+        *,
+        response_format: type[T],
+        quiet: bool = False,
+        **options: Unpack[PlainQueryOptions],
+    ) -> T: ...
+    @overload
+    async def call(
+        self,
+        ctx: Context[Any],
+        key: str,
+        query: str,
+        *,
+        response_format: Any,
+        quiet: bool = False,
+        **options: Unpack[PlainQueryOptions],
+    ) -> Any: ...
+    async def call(
+        self,
+        ctx: Context[Any],
+        key: str,
+        query: str,
+        *,
+        quiet: bool = False,
+        **options: Unpack[QueryOptions],
     ) -> Any:
         """From a node: the output for `query`, worked out as the child `key` of the node's run.
 
         It is a new conversation on a copy of the workspace, and leaves the agent as it is. If
         its model is "auto", it uses that of the agent above, or the node's deps if they are a model.
+        Its text streams unless it is `quiet`.
         """
-        return await Call(self, options).as_child(self.unbound, ctx, key, query)
+        return await Call(self, options).as_child(ctx, key, query, quiet)
 
     def delegation(self) -> Callable[..., Any]:
         """The function of the tool that this agent makes."""
 
-        async def delegate(caller: Caller, query: str) -> Any:
+        async def delegate(caller: Caller, query: str, deps: Any = None) -> Any:
             return await self.call(caller.ctx, caller.key, query)
 
+        # So that an agent above it that has no such deps is refused as it is built.
+        wanted = self.deps_type if self.bound_deps is None else None
+        marked: Any = Deps
+        delegate.__annotations__ = {"caller": Caller, "query": str, "deps": marked[wanted]}
         delegate.__name__ = self.name
-        delegate.__doc__ = f"Give a task to an agent with these instructions: {self.system_prompt}"
+        delegate.__doc__ = f"Give a task to an agent with these instructions: {instructions(self)}"
         return delegate
 
-    def resume(
-        self,
-        id: RunRef,
-        answers: Mapping[str, Any],
-        *,
-        by: str | None = None,
-        **options: Unpack[Options],
-    ) -> AgentRun:
-        """Go on with a paused run. An approval is answered with a `Decision` or a bool."""
-        with self._turns.take(), Call(self, options) as call:
-            return call.finish(self.unbound.resume(answers=answers, by=by, **call.continuing(id)))
+    def history(self, thread: str) -> list[Message]:
+        """All the messages of a thread, as a provider would accept them."""
+        return history(self.thread_store, checked_name(thread, "A thread"))
 
-    async def aresume(
-        self,
-        id: RunRef,
-        answers: Mapping[str, Any],
-        *,
-        by: str | None = None,
-        **options: Unpack[Options],
-    ) -> AgentRun:
-        """The async twin of `resume`."""
-        async with self._turns.atake():
-            with Call(self, options) as call:
-                return call.finish(
-                    await self.unbound.aresume(answers=answers, by=by, **call.continuing(id))
-                )
+    async def ahistory(self, thread: str) -> list[Message]:
+        """The async twin of `history`."""
+        return await asyncio.to_thread(self.history, thread)
 
-    def send(
-        self,
-        id: RunRef,
-        name: str,
-        value: Any,
-        *,
-        idempotency_key: str | None = None,
-        **options: Unpack[Options],
-    ) -> AgentRun:
-        """Store an event for a run, and go on with the run if it waits for it."""
-        with self._turns.take(), Call(self, options) as call:
-            sent = {"name": name, "value": value, "idempotency_key": idempotency_key}
-            return call.finish(self.unbound.send(**sent, **call.continuing(id)))
+    def threads(self, *, limit: int | None = None, offset: int = 0) -> list[RunInfo]:
+        """The last turn of each of its threads, newest first."""
+        return self.thread_store.threads(graph=self.name, limit=limit, offset=offset)
 
-    async def asend(
-        self,
-        id: RunRef,
-        name: str,
-        value: Any,
-        *,
-        idempotency_key: str | None = None,
-        **options: Unpack[Options],
-    ) -> AgentRun:
-        """The async twin of `send`."""
-        async with self._turns.atake():
-            with Call(self, options) as call:
-                sent = {"name": name, "value": value, "idempotency_key": idempotency_key}
-                return call.finish(await self.unbound.asend(**sent, **call.continuing(id)))
-
-    def wait(
-        self, id: RunRef, *, timeout: float | None = None, **options: Unpack[Options]
-    ) -> AgentRun:
-        """Wake a run as its timers and events come, until it is done or needs a person."""
-        with Call(self, options) as call:
-            return call.finish(self.unbound.wait(timeout=timeout, **call.continuing(id)))
-
-    async def await_run(
-        self, id: RunRef, *, timeout: float | None = None, **options: Unpack[Options]
-    ) -> AgentRun:
-        """The async twin of `wait`."""
-        with Call(self, options) as call:
-            return call.finish(await self.unbound.await_run(timeout=timeout, **call.continuing(id)))
-
-    def recover(self, id: RunRef, **options: Unpack[Options]) -> AgentRun:
-        """Go on with a run that crashed, failed or was cancelled."""
-        with self._turns.take(), Call(self, options) as call:
-            return call.finish(self.unbound.recover(**call.continuing(id)))
-
-    async def arecover(self, id: RunRef, **options: Unpack[Options]) -> AgentRun:
-        """The async twin of `recover`."""
-        async with self._turns.atake():
-            with Call(self, options) as call:
-                return call.finish(await self.unbound.arecover(**call.continuing(id)))
-
-    def fork(
-        self,
-        id: RunRef,
-        *,
-        at: int,
-        changes: Mapping[str, Any] | None = None,
-        **options: Unpack[Options],
-    ) -> AgentRun:
-        """Go on from step `at` of a run in a new one, with this agent's model and tools."""
-        with self._turns.take(), Call(self, options) as call:
-            return call.finish(
-                self.unbound.fork(at=at, changes=call.forked(changes), **call.continuing(id))
-            )
-
-    async def afork(
-        self,
-        id: RunRef,
-        *,
-        at: int,
-        changes: Mapping[str, Any] | None = None,
-        **options: Unpack[Options],
-    ) -> AgentRun:
-        """The async twin of `fork`."""
-        async with self._turns.atake():
-            with Call(self, options) as call:
-                return call.finish(
-                    await self.unbound.afork(
-                        at=at, changes=call.forked(changes), **call.continuing(id)
-                    )
-                )
-
-    def replay(self, run: Run[Any], **options: Unpack[Options]) -> AgentRun:
-        """Run today's prompts and nodes on a recorded run's replies, results and answers."""
-        __tracebackhide__ = True
-        call = Call(self, options)
-        return call.wrap(self.unbound.replay(run, deps=call.deps))
-
-    async def areplay(self, run: Run[Any], **options: Unpack[Options]) -> AgentRun:
-        """The async twin of `replay`."""
-        __tracebackhide__ = True
-        call = Call(self, options)
-        return call.wrap(await self.unbound.areplay(run, deps=call.deps))
-
-    def load(self, id: RunRef, **options: Unpack[Options]) -> AgentRun:
-        """A stored run. `DriftError` if this agent could not go on with it."""
-        call = Call(self, options)
-        store = call.continuing(id)["store"]
-        return call.wrap(self.unbound.bind(call.deps).load(id, store=store))
+    def delete_thread(self, thread: str) -> None:
+        """Delete all the turns of a thread."""
+        self.thread_store.delete_thread(thread)
 
 
-class ReActAgent(Agent):
+def _is_own(options: RunOptions) -> bool:
+    return options.get("thread") is None
+
+
+class ReActAgent(Agent[O_co]):
     """Thinks, acts and observes in steps, until the model calls `finalAnswer`.
 
     It takes the same options as `Agent`. `max_iterations` counts steps, and a run that uses them up
     raises `StepLimitError`.
     """
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(
+            self: ReActAgent[str],
+            model: str | Model,
+            system_prompt: SystemPrompt = "",
+            tools: Tools = (),
+            *,
+            response_format: Literal["text"] = "text",
+            **options: Unpack[PlainSettings],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self: ReActAgent[T],
+            model: str | Model,
+            system_prompt: SystemPrompt = "",
+            tools: Tools = (),
+            *,
+            response_format: type[T],
+            **options: Unpack[PlainSettings],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self: ReActAgent[Any],
+            model: str | Model,
+            system_prompt: SystemPrompt = "",
+            tools: Tools = (),
+            *,
+            response_format: Any,
+            **options: Unpack[PlainSettings],
+        ) -> None: ...
+        def __init__(self, *args: Any, **options: Any) -> None: ...
 
     default_table = REACT
     default_max_iterations = 10

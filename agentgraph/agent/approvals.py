@@ -5,30 +5,41 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
 
 from agentgraph.agent.display import write
 from agentgraph.tools.tool import Tool
 
 
-@dataclass(frozen=True)
-class Decision:
-    """`permanent` approves all further calls of a `once` tool in this run. The model reads `reason`."""
+def _with_old_outline(schema: dict[str, Any]) -> None:
+    # A question's id is made from its schema's `properties`, and stored runs wait on those ids.
+    schema["patternProperties"] = {"^arguments$": schema["properties"].pop("arguments")}
 
-    __pydantic_config__ = ConfigDict(extra="forbid")
+
+@dataclass(
+    frozen=True, config=ConfigDict(extra="forbid", strict=True, json_schema_extra=_with_old_outline)
+)
+class Decision:
+    """`permanent` approves all further calls of a `once` tool in this run or thread.
+
+    The model reads `reason`. `arguments` replace all those of the call.
+    """
 
     approved: bool
     permanent: bool = False
     reason: str = ""
+    arguments: dict[str, Any] | None = Field(default=None, exclude_if=lambda given: given is None)
 
     def __bool__(self) -> bool:
         return self.approved
 
 
-Approver = Callable[[Tool[..., Any], dict[str, Any]], Decision | bool | Awaitable[Decision | bool]]
+Approver = Callable[
+    [Tool[..., Any], dict[str, Any]], Decision | bool | Awaitable[Decision | bool | None] | None
+]
 _one_at_a_time = threading.Lock()
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 from agentgraph.agent.consulting import consult, system_message
+from agentgraph.agent.display import Kind
 from agentgraph.agent.output import output_for
 from agentgraph.agent.state import AgentDeps
 from agentgraph.engine.context import Context
@@ -15,7 +16,7 @@ T = TypeVar("T")
 
 @overload
 async def ask_model(
-    ctx: Context[Any], key: str, model: Model, prompt: str, *, system: str = ""
+    ctx: Context[Any], key: str, model: Model, prompt: str, *, system: str = "", quiet: bool = False
 ) -> str: ...
 @overload
 async def ask_model(
@@ -25,6 +26,7 @@ async def ask_model(
     prompt: str,
     *,
     system: str = "",
+    quiet: bool = False,
     response_format: type[T],
 ) -> T: ...
 @overload
@@ -35,6 +37,7 @@ async def ask_model(
     prompt: str,
     *,
     system: str = "",
+    quiet: bool = False,
     response_format: Any,
 ) -> Any: ...
 async def ask_model(
@@ -44,11 +47,13 @@ async def ask_model(
     prompt: str,
     *,
     system: str = "",
+    quiet: bool = False,
     response_format: Any = "text",
 ) -> Any:
     """The model's reply to `prompt`, journaled as the effect `key` and counted in the run's usage.
 
     `response_format` is as for `Agent`: the reply is parsed, and one that fails goes back to the model.
+    Its text streams unless it is `quiet`: as `text`, or from an agent's own node as an `aside`.
     """
     if not isinstance(prompt, str):
         raise GraphError(
@@ -61,11 +66,12 @@ async def ask_model(
             "Make one with agentgraph.models.resolve_model(name), and keep it in deps."
         )
     output = output_for(response_format)
-    deps = ctx.deps if isinstance(ctx.deps, AgentDeps) else AgentDeps(model)
+    deps = ctx.deps if isinstance(ctx.deps, AgentDeps) else AgentDeps(model, streaming=True)
+    kind: Kind | None = None if quiet else "aside" if deps is ctx.deps else "text"
     request = Request(
         [*system_message(system), Message(role="user", text=prompt)],
         tool_choice="none",
         response_format=output.format,
     )
-    answer = await consult(ctx, key, replace(deps, model=model), request, output=output)
+    answer = await consult(ctx, key, replace(deps, model=model), request, kind, output=output)
     return output.parse(answer.message.text)

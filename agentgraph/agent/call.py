@@ -3,63 +3,44 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Self, TypedDict
+from functools import partial
+from hashlib import sha256
+from typing import Any, Self, get_args
 
-from agentgraph.agent.approvals import ask_user
-from agentgraph.agent.conversation import Conversation, closed_state
+from agentgraph.agent.closing import closed_state
+from agentgraph.agent.conversation import OF_A_THREAD, Conversation
 from agentgraph.agent.display import Display, Update
-from agentgraph.agent.output import TEXT, output_for
+from agentgraph.agent.equipping import equip, fits
+from agentgraph.agent.handoffs import AgentGraph
+from agentgraph.agent.options import RunOptions
+from agentgraph.agent.output import TEXT
 from agentgraph.agent.reply import AgentRun
-from agentgraph.agent.settings import AgentSettings, DisplayMode
-from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.agent.settings import AgentSettings
+from agentgraph.agent.state import AgentDeps, AgentState, IfBusy, Thread
+from agentgraph.agent.threads import next_turn
 from agentgraph.api.graph import Graph
 from agentgraph.api.run import Run, RunRef, Store
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.engine.context import Context
 from agentgraph.errors import ConflictError, GraphError, StateError, StepLimitError, StoreError
-from agentgraph.journal.events import Event, Listener
-from agentgraph.models import Image, Message, Model
+from agentgraph.models import Message, Model
 from agentgraph.models.history import history_problem
-from agentgraph.support.functions import checked_listeners
-from agentgraph.tools.tool import Tools, by_name
-from agentgraph.tools.workspace import join, split
-
-
-class Options(TypedDict, total=False):
-    """What any one call may set, leaving the agent as it is. `on_event` gets each of its events."""
-
-    tools: Tools | None
-    response_format: Any
-    display: DisplayMode | None
-    on_event: Listener | None
-
-
-class QueryOptions(Options, total=False):
-    """What a query may set besides."""
-
-    tool_choice: str | None
-    max_iterations: int | None
-    images: Sequence[Image]
-
-
-class RunOptions(QueryOptions, total=False):
-    """What a run of its own may set besides. `after` is a run whose conversation it continues."""
-
-    after: RunRef | None
-    key: str | None
-    tags: Mapping[str, str] | None
-    pause_before: Sequence[Any]
+from agentgraph.support.functions import checked_listeners, tell
+from agentgraph.support.makers import Maker
+from agentgraph.support.text import checked_name
+from agentgraph.tools.workspace import Meanwhile, join, split
 
 
 class Call:
-    """Checks the options as it is made. As a context, it hands even a failed run to the conversation."""
+    """Checks the options as it is made. As a context, it hands even a failed run to the conversation.
 
-    def __init__(
-        self, agent: AgentSettings, options: Mapping[str, Any], streaming: bool = False
-    ) -> None:
+    `deps` lack the caller's own, which `graph` adds.
+    """
+
+    def __init__(self, agent: AgentSettings, options: Mapping[str, Any]) -> None:
         if unknown := options.keys() - RunOptions.__optional_keys__:
             raise TypeError(
                 f"There is no option {min(unknown)!r}. Use {', '.join(sorted(RunOptions.__optional_keys__))}."
@@ -70,96 +51,135 @@ class Call:
             )
         self._agent = agent
         self._given = given = {name: value for name, value in options.items() if value is not None}
-        tools = by_name(given.get("tools", agent.tools))
-        if agent.skills:
-            tools = by_name([*tools.values(), *agent.skills.tools])
+        self.deps = equip(agent, given)
+        self._unbound = agent.unbound
         self._limit = given.get("max_iterations", agent.max_iterations)
         self._choice = given.get("tool_choice", "auto")
         mode = given.get("display", agent.display)
-        if problem := _problem(agent, tools, self._choice, self._limit, mode):
+        if problem := _problem(self.deps.tools, self._choice, self._limit, mode) or _thread_problem(
+            given
+        ):
             raise GraphError(problem)
         self._display = Display(agent.labels) if mode == "detailed" else None
         self._listeners = checked_listeners(self._display, given.get("on_event"))
-        self.deps = AgentDeps(
-            agent.model,
-            tools,
-            "\n\n".join(
-                filter(None, [agent.system_prompt, agent.skills.prompt if agent.skills else ""])
-            ),
-            agent.approver,
-            output_for(given.get("response_format", agent.response_format)),
-            streaming or mode == "detailed" or "on_event" in given,
-            limits=agent.limits,
-            reserved_tokens=agent.reserved_tokens() if agent.limits.context_tokens else 0,
-            is_named=agent.is_named,
-        )
         self._is_new = False
+        self._turn = 0
         self._run: AgentRun | None = None
         self._stream: Stream[Run[AgentState]] | AsyncStream[Run[AgentState]] | None = None
 
+    def graph(self, *, is_read: bool = False) -> AgentGraph:
+        """The graph, bound to its deps. If it `is_read`, only a prompt needs the caller's."""
+        return self._unbound.bind(self._with_given(self.deps, None, is_read))
+
+    def _with_given(self, deps: AgentDeps, inherited: Any, is_read: bool = False) -> Any:
+        agent = self._agent
+        given = next(
+            (d for d in (self._given.get("deps"), agent.bound_deps, inherited) if d is not None),
+            None,
+        )
+        if isinstance(given, Maker) and not (is_read and not deps.make_prompt):
+            return replace(given, wrap=deps.with_given)
+        if given is not None:
+            return deps.with_given(given)
+        if agent.deps_type is None or (is_read and not deps.make_prompt):
+            return deps
+        name = getattr(agent.deps_type, "__name__", agent.deps_type)
+        raise GraphError(
+            f"The agent {agent.name} needs deps. Pass deps={name}(...), or use agent.bind({name}(...))."
+        )
+
     def starting(self, query: str) -> dict[str, Any]:
         """The arguments of the graph's `run`."""
-        agent, conversation = self._agent, self._agent.conversation
-        after, store = self._given.get("after"), agent.store
-        earlier: Conversation | AgentState
-        if after is None:
-            self._is_new, after, earlier = True, self._last_stored(), conversation
-            workspace, usage = conversation.workspace, conversation.usage
-        else:
-            after = agent.unbound.bind(self.deps).load(after, store=store)
-            earlier = closed_state(after)
-            workspace = join(earlier.workspace, earlier.live, conversation.objects)
-            usage = earlier.earlier_usage + after.usage
-        _check_history(earlier.messages)
-        store = store or (after.store if after else None)
-        durable = bool(store and store.durable)
-        state = self._state(
-            query, earlier.messages, workspace, durable, earlier_usage=usage, window=earlier.window
+        is_first_try = not self._turn
+        options = (
+            self._in_thread(query) if "thread" in self._given else self._in_conversation(query)
         )
-        if self._display:
+        if self._display and is_first_try:
             self._display.show(Update("query", query))
-        max_steps = max(Graph.DEFAULT_MAX_STEPS, self._limit * len(agent.unbound.shape.nodes) + 1)
+        max_steps = max(Graph.DEFAULT_MAX_STEPS, self._limit * len(self._unbound.shape.nodes) + 1)
         passed: dict[str, Any] = {
-            name: self._given[name]
-            for name in ("key", "tags", "pause_before")
-            if name in self._given
+            n: self._given[n] for n in ("key", "tags", "pause_before") if n in self._given
         }
-        return {
-            "state": state,
-            "after": after,
-            "max_steps": max_steps,
-            **passed,
-            **self._common(store),
-        }
+        return {**options, **passed, "max_steps": max_steps, "on_event": self._listener}
 
     async def astarting(self, query: str) -> dict[str, Any]:
         """`starting`, off the event loop if it reads an earlier run from a disk."""
-        store = self._agent.store
-        if "after" in self._given or (store and store.durable and self._agent.messages):
+        store, reads = self._agent.store, "thread" in self._given or self._agent.messages
+        if "after" in self._given or (store and store.durable and reads):
             return await asyncio.to_thread(self.starting, query)
         return self.starting(query)
 
-    async def as_child(
-        self, graph: Graph[AgentState, AgentDeps], ctx: Context[Any], key: str, query: str
-    ) -> Any:
+    def _in_conversation(self, query: str) -> dict[str, Any]:
+        conversation, store = self._agent.conversation, self._agent.store
+        earlier: Conversation | AgentState
+        if (after := self._given.get("after")) is None:
+            self._is_new, after, earlier = True, self._last_stored(), conversation
+            workspace, usage = conversation.workspace, conversation.usage
+        else:
+            after = self.load(after)
+            conversation.check_after(after)
+            earlier = closed_state(after)
+            workspace = join(earlier.workspace, earlier.live, conversation.objects)
+            usage = earlier.earlier_usage + after.usage
+        store = store or (after.store if after else None)
+        state = self._state(
+            query,
+            earlier.messages,
+            workspace,
+            bool(store and store.durable),
+            earlier_usage=usage,
+            owner=self.deps.owner,
+            **{name: getattr(earlier, name) for name in ("window", "origin", "doubts", "active")},
+        )
+        return {"state": state, "after": after, "store": store}
+
+    def _in_thread(self, query: str) -> dict[str, Any]:
+        store, key = self._agent.thread_store, self._given.get("key")
+
+        def is_repeat() -> bool:
+            with suppress(StoreError):
+                return key is not None and bool(self._unbound.load(key, store=store))
+            return False
+
+        # With a key, a second try is known for the same message even if the first got no turn.
+        token = sha256(ascii(key).encode()).hexdigest()[:16] if key else ""
+        place = Thread(
+            self._given["thread"], if_busy=self._given.get("if_busy", "queue"), token=token
+        )
+        own = self._state(query, *self._agent.thread_start, True, thread=place, origin=OF_A_THREAD)
+        own.owner = self.deps.owner
+        options = next_turn(store, own, is_repeat)
+        self._turn = options["turn"].number
+        return options | {"store": store}
+
+    @contextmanager
+    def racing(self) -> Iterator[None]:
+        """Swallow the error of a turn whose number another caller took first, so that it tries again."""
+        self._turn = -abs(self._turn)
+        try:
+            yield
+        except ConflictError as error:
+            if error.run or self._turn <= 0:
+                raise
+            last = self._agent.thread_store.runs(thread=self._given["thread"], limit=1)
+            if not last or (last[0].turn or 0) < self._turn:
+                raise
+
+    async def as_child(self, ctx: Context[Any], key: str, query: str, quiet: bool) -> Any:
         """Answer `query` in a new conversation inside the run that `ctx` belongs to."""
-        agent, deps = self._agent, self.deps
-        above = ctx.deps
+        agent, deps, above = self._agent, self.deps, ctx.deps
         if not isinstance(above, AgentDeps):
-            above = AgentDeps(above if isinstance(above, Model) else deps.model)
+            above = AgentDeps(above if isinstance(above, Model) else deps.model, given=above)
         own_ceiling = deps.limits.run_tokens and deps.limits.run_tokens + ctx.usage.total_tokens
         ceiling = min(filter(None, [above.limits.run_tokens, own_ceiling]), default=None)
-        deps = replace(
-            deps,
-            model=above.model if agent.chooses_model else deps.model,
-            approver=above.approver if deps.approver is ask_user else deps.approver,
-            streaming=above.streaming,
-            limits=replace(deps.limits, run_tokens=ceiling),
-        )
+        deps = replace(deps.under(above), limits=replace(deps.limits, run_tokens=ceiling))
+        inherited = above.given if fits(type(above.given), agent.deps_type) else None
         given = self._state(query, [], agent.workspace, ctx.durable)
         # The query identifies the call, so that it goes on after a change to the agent's options.
         given.model_fields_set.intersection_update({"messages"})
-        state = await ctx.call(key, graph, given, deps=deps)
+        state = await ctx.call(
+            key, self._unbound, given, deps=self._with_given(deps, inherited), quiet=quiet
+        )
         if state.answer is None:
             raise StepLimitError(
                 f"{agent.name} reached max_iterations={self._limit} before it had an answer."
@@ -179,15 +199,15 @@ class Call:
                 f"A query is a string, not a {type(query).__name__}. "
                 "Pass a history as Agent(messages=[...]), and images as images=[...]."
             )
+        _check_history(history)
         data, live = split(workspace, self.deps.objects, durable)
         images = tuple(self._given.get("images", ()))
-        cls: type[AgentState] = self._agent.unbound.state_type
-        return cls(
+        return self._unbound.state_type(
             messages=[*history, Message(role="user", text=query, images=images)],
             first=len(history),
             workspace=data,
             live=live,
-            tools=tuple(self.deps.tools),
+            tools=tuple(self.deps.every_tool()),
             functions=self.deps.functions(),
             tool_choice=self._choice,
             structured=self.deps.output is not TEXT,
@@ -204,29 +224,34 @@ class Call:
 
     def continuing(self, run: RunRef) -> dict[str, Any]:
         """The arguments of the graph's `resume`, `recover` and `fork`."""
-        conversation = self._agent.conversation
-        run_id = run.id if isinstance(run, Run) else run
+        conversation, name = self._agent.conversation, run.id if isinstance(run, Run) else run
         self.deps = replace(self.deps, objects=dict(conversation.objects))
-        if known := conversation.unfinished.get(run_id):
-            self.deps = replace(self.deps, objects=known.deps.objects)
-            if "tools" in known.overridden - self._given.keys():
-                self.deps = replace(self.deps, tools=known.deps.tools)
-            if "response_format" in known.overridden - self._given.keys():
-                self.deps = replace(self.deps, output=known.deps.output)
-            self._given = dict.fromkeys(known.overridden) | self._given
-        return {"id": run, **self._common(self._agent.store)}
+        for known in list(conversation.unfinished.values()):
+            if name in (known.run.id, known.run.key):
+                meanwhile = Meanwhile(known.workspace, dict(conversation.workspace))
+                self.deps = replace(self.deps, objects=known.deps.objects, meanwhile=meanwhile)
+                if "tools" in known.overridden - self._given.keys():
+                    self.deps = replace(self.deps, tools=known.deps.tools)
+                if "response_format" in known.overridden - self._given.keys():
+                    self.deps = replace(self.deps, output=known.deps.output)
+                self._given = dict.fromkeys(known.overridden) | self._given
+        return {"id": run, "store": self._agent.store, "on_event": self._listener}
 
-    def forked(self, changes: Mapping[str, Any] | None) -> dict[str, Any]:
-        """A fork's changes to the state. It asks anew, about this agent's functions."""
-        return {"functions": self.deps.functions(), **(changes or {})}
+    def forking(self, run: RunRef, changes: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The arguments of the graph's `fork`. It is in no thread, and asks anew about these functions."""
+        options = self.continuing(run)
+        self.deps = replace(self.deps, meanwhile=None)
+        return options | {
+            "changes": {"functions": self.deps.functions(), "thread": None, **(changes or {})}
+        }
 
-    def _common(self, store: Store | None) -> dict[str, Any]:
-        listener = self._listen if self._listeners else None
-        return {"deps": self.deps, "store": store, "on_event": listener}
+    def load(self, run: RunRef) -> Run[AgentState]:
+        """A stored run. `DriftError` if these deps could not go on with it."""
+        return self._unbound.bind(self.deps).load(run, store=self._agent.store)
 
-    def _listen(self, event: Event) -> None:
-        for listener in self._listeners:
-            listener(event)
+    @property
+    def _listener(self) -> Any:
+        return partial(tell, self._listeners) if self._listeners else None
 
     def follow(self, stream: Stream[Run[AgentState]] | AsyncStream[Run[AgentState]]) -> None:
         """Take the run from `stream`."""
@@ -255,22 +280,16 @@ class Call:
         failed = getattr(error, "run", None)
         if isinstance(failed, Run):
             vars(error)["run"] = self.finish(failed)
-        self._run = self.run_so_far()
-        if self._run and (self._run.is_new or "key" not in self._given):
+        run, conversation = self.run_so_far(), self._agent.conversation
+        self._run = run
+        if not run or run.thread or ("key" in self._given and not run.is_new):
+            return
+        if self._is_new or conversation.takes(run):
             overridden = self._given.keys() & {"tools", "response_format"}
-            self._agent.conversation.absorb(self._run, self.deps, overridden, self._is_new)
+            conversation.absorb(run, self.deps, overridden, self._is_new)
 
 
-def _problem(
-    agent: AgentSettings, tools: Mapping[str, Any], choice: Any, limit: Any, display: Any
-) -> str | None:
-    if reserved := agent.reserved_tools & tools.keys():
-        return f"{type(agent).__name__} has its own tool {min(reserved)}. Give yours another name."
-    if not (agent.approver is None or callable(agent.approver)):
-        return (
-            f"approver is a function, not {agent.approver!r}. "
-            "Pass one that takes (tool, arguments), or None to pause the run."
-        )
+def _problem(tools: Mapping[str, Any], choice: Any, limit: Any, display: Any) -> str | None:
     if type(limit) is not int or limit < 1:
         return f"max_iterations must be a positive integer, not {limit!r}."
     if display not in ("detailed", "off"):
@@ -280,6 +299,19 @@ def _problem(
     if choice not in ("auto", "none", "required", *tools):
         return f"tool_choice={choice!r} names no tool. Use auto, none, required or: {', '.join(tools)}."
     return None
+
+
+def _thread_problem(given: Mapping[str, Any]) -> str | None:
+    if given.get("if_busy", "queue") not in get_args(IfBusy):
+        return f"if_busy cannot be {given['if_busy']!r}. Use {', '.join(get_args(IfBusy))}."
+    if "thread" not in given:
+        return "if_busy is for threads. Pass thread= too." if "if_busy" in given else None
+    checked_name(given["thread"], "A thread")
+    return (
+        "A thread goes on from its last turn. Give thread= or after=, not both."
+        if "after" in given
+        else None
+    )
 
 
 def _check_history(messages: Sequence[Any]) -> None:

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from agentgraph.agent.display import Kind, Update
@@ -16,6 +17,7 @@ from agentgraph.models import Message, Reply, Request, ToolSpec
 from agentgraph.support.text import shorten
 
 MAX_TRIES = 3
+_PARTIAL_SHARE = 64
 _CUT_OFF = ("length", "content_filter")
 _CUT_SHORT = {
     "length": "The model's reply was truncated at its token limit",
@@ -30,13 +32,23 @@ class _ModelCall:
     __name__ = "model"
 
     def __init__(
-        self, ctx: Context[Any], deps: AgentDeps, kind: Kind | None, is_answer: bool
+        self,
+        ctx: Context[Any],
+        key: str,
+        deps: AgentDeps,
+        kind: Kind | None,
+        is_answer: bool,
+        output: Output,
     ) -> None:
         self._ctx = ctx
         self._deps = deps
         self._kind = kind
         self._is_answer = is_answer
-        self.has_streamed = False
+        self._output = output
+        self._update = partial(Update, key=key, agent=deps.name)
+        self._pieces: list[str] = []
+        self._unparsed = self._parsed = 0
+        self._value: Any = None
 
     async def __call__(self, request: Request) -> Reply:
         ceiling, used = self._deps.limits.run_tokens, self._ctx.usage.total_tokens
@@ -45,7 +57,9 @@ class _ModelCall:
                 f"The run has used {used} tokens, and its ceiling is run_tokens={ceiling}. "
                 "Raise that, then recover the run."
             )
-        on_text = self._pass_on if self._kind and self._deps.streaming else None
+        on_text = (
+            self._pass_on if self._kind and self._deps.streaming and self._ctx.is_heard else None
+        )
         return self.checked(await self._deps.model.generate(request, on_text=on_text))
 
     def checked(self, reply: Reply) -> Reply:
@@ -56,9 +70,30 @@ class _ModelCall:
             raise error
         return reply
 
+    def text_so_far(self) -> str:
+        """What the journal keeps of a call that is cancelled."""
+        return "".join(self._pieces)
+
     def _pass_on(self, text: str) -> None:
-        self.has_streamed = True
-        self._ctx.emit(Update(self._kind or "text", text, more=True))
+        self._pieces.append(text)
+        self._ctx.emit(self._update(self._kind or "text", text, more=True))
+        self._unparsed += len(text)
+        # Each look parses all the text, so a long reply gets them ever less often.
+        if self._output is not TEXT and self._unparsed > self._parsed // _PARTIAL_SHARE:
+            self._parsed, self._unparsed = self._parsed + self._unparsed, 0
+            self._pass_on_value(self.text_so_far())
+
+    def _pass_on_value(self, text: str) -> None:
+        if (value := self._output.so_far(text)) is not None and value != self._value:
+            self._value = value
+            self._ctx.emit(self._update("partial", "", value=value))
+
+    def end(self, text: str) -> None:
+        """Emit the rest, which is all of a reply that did not stream."""
+        if self._kind:
+            if self._output is not TEXT and self._pieces:
+                self._pass_on_value(text)
+            self._ctx.emit(self._update(self._kind, "" if self._pieces else text))
 
 
 async def generate(
@@ -68,12 +103,12 @@ async def generate(
     request: Request,
     kind: Kind | None = None,
     is_answer: bool = False,
+    output: Output = TEXT,
 ) -> Reply:
     """One model call, as an effect. With a `kind`, its text is emitted as updates of that kind."""
-    call = _ModelCall(ctx, deps, kind, is_answer)
+    call = _ModelCall(ctx, key, deps, kind, is_answer, output)
     reply = call.checked(await ctx.effect(key, call, request, idempotent=True))
-    if kind:
-        ctx.emit(Update(kind, "" if call.has_streamed else reply.message.text))
+    call.end(reply.message.text)
     return reply
 
 
@@ -102,7 +137,13 @@ async def consult(
     is_thought = kind == "thought" and choice == "none"
     for number in range(1, tries + 1):
         reply = await generate(
-            ctx, key if number == 1 else f"{key}:{number}", deps, request, kind, not is_thought
+            ctx,
+            key if number == 1 else f"{key}:{number}",
+            deps,
+            request,
+            kind,
+            not is_thought,
+            output,
         )
         input_tokens = input_tokens or reply.usage.input_tokens
         message = _within_choice(reply.message, choice)

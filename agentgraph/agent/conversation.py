@@ -5,18 +5,17 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agentgraph.agent.nodes.act import record_failure, record_result
-from agentgraph.agent.nodes.approve import keyed
-from agentgraph.agent.nodes.observe import observe
+from agentgraph.agent.closing import closed_state, is_open
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.agent.window import Window
 from agentgraph.api.run import Run
+from agentgraph.errors import ConflictError, GraphError
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message
-from agentgraph.tools.results import ToolResult
-from agentgraph.tools.workspace import join, merged
+from agentgraph.tools.workspace import digest, join, merged
 
-_INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
+OF_A_THREAD = "thread"
+"""The origin of a conversation that no agent ever takes for its own."""
 
 
 @dataclass
@@ -29,6 +28,7 @@ class Unfinished:
     messages: list[Message]
     workspace: dict[str, Any]
     usage: Usage
+    doubts: list[str]
 
 
 class Conversation:
@@ -44,6 +44,66 @@ class Conversation:
         self._left_out: list[Message] = []
         self.objects: dict[str, Any] = {}
         self.unfinished: dict[str, Unfinished] = {}
+        self.doubts: list[str] = []
+        self.active = ""
+        self._origin = ""
+        self._runs: set[str] = set()
+
+    def copy(self) -> "Conversation":
+        """One that goes on from here, and shares nothing with this one."""
+        workspace = {}
+        for key, value in self.workspace.items():
+            try:
+                workspace[key] = deepcopy(value)
+            except Exception as error:
+                raise GraphError(
+                    f"This agent cannot be copied, since workspace[{key!r}] cannot: {error}. "
+                    "Give tools what they should share as deps."
+                ) from None
+        twin = Conversation(self.messages, workspace)
+        twin.doubts, twin.active = self.doubts, self.active
+        return twin
+
+    def reset(self) -> None:
+        """Forget the history."""
+        self.messages, self.last, self.doubts, self.active = [], None, [], ""
+
+    @property
+    def origin(self) -> str:
+        """A hash of the workspace that it began with."""
+        return self._origin or digest(self.workspace)
+
+    def has(self, run: str | None) -> bool:
+        """Whether the run with this id or key is one of its own."""
+        return run in self._runs
+
+    def takes(self, run: Run[AgentState]) -> bool:
+        """Whether a run that did not begin here belongs here. Another user's must not."""
+        if self.has(run.id) or (run.parent and self.has(run.parent.id)):
+            return True
+        is_unused = not self.messages or (not self._runs and tuple(self.messages) == self.opening)
+        return is_unused and run.state.origin != OF_A_THREAD and self._fits(run.state)
+
+    def check_after(self, run: Run[AgentState]) -> None:
+        """Raise if going on after `run` would lose its work, or this workspace."""
+        if is_open(run):
+            raise ConflictError(
+                f"Run {run.id} is {run.status}, and a run after it would miss what it goes on to do. "
+                "Answer or cancel it first, or use thread=, which takes messages meanwhile."
+            )
+        if not (self.has(run.id) or run.state.origin == OF_A_THREAD or self._fits(run.state)):
+            raise ConflictError(
+                f"Run {run.id} has a workspace of its own, which began as another than this agent's. "
+                "Use an agent with no workspace, and pass what belongs to the caller as deps."
+            )
+
+    def _fits(self, state: AgentState) -> bool:
+        # Runs of format 1 have no origin.
+        return (
+            not self.workspace
+            or self.workspace == state.workspace
+            or state.origin in ("", self.origin)
+        )
 
     @property
     def window(self) -> Window:
@@ -63,11 +123,18 @@ class Conversation:
         if known:
             # Other runs may have come while this one waited. Keep their turns and their changes.
             self._replace_turns(known.messages, own, messages)
-            workspace_now = merged(known.workspace, workspace, self.workspace)
+            before = (
+                deps.meanwhile.now
+                if deps.meanwhile and deps.meanwhile.is_taken_in
+                else known.workspace
+            )
+            workspace_now = merged(before, workspace, self.workspace)
+            self.doubts = sorted({*self.doubts} - {*known.doubts} | {*state.doubts})
         else:
             # Earlier messages stay the same objects, whose encodings are cached.
             kept = state.first if self.messages == messages[: state.first] else 0
             self.messages[kept:], workspace_now = messages[kept:], workspace
+            self.doubts = state.doubts
         self.workspace.clear()
         self.workspace.update(workspace_now)
         if known:
@@ -77,10 +144,14 @@ class Conversation:
         else:
             self.usage = state.earlier_usage + run.usage
         self.last, self.objects = run, deps.objects
+        self.active, self._origin = state.active, state.origin
+        self._runs.update(filter(None, [run.id, run.key]))
         self._window, self._left_out = state.window, messages[: state.window.start]
         if run.status != "done":
             before = join(deepcopy(state.workspace), state.live, deps.objects)
-            self.unfinished[run.id] = Unfinished(run, deps, overridden, own, before, run.usage)
+            self.unfinished[run.id] = Unfinished(
+                run, deps, overridden, own, before, run.usage, state.doubts
+            )
 
     def _replace_turns(self, old: list[Message], new: list[Message], whole: list[Message]) -> None:
         for start in reversed(range(len(self.messages))):
@@ -88,28 +159,3 @@ class Conversation:
                 self.messages[start : start + len(old)] = new
                 return
         self.messages += new if self.messages else whole
-
-
-def closed_state(run: Run[AgentState]) -> AgentState:
-    """A copy of the run's state in which every call has a result: its real one, if it got that far."""
-    state = run.state_before(len(run.steps))
-    if not state.calls:
-        return state
-    current = run.current
-    effects = {e.key: e for e in current.effects} if current and current.node == "act" else {}
-    for key, call in keyed(state.calls):
-        effect = effects.get(key)
-        if call.id in state.results:
-            continue
-        if effect is None:
-            if current and any(child.key == key for child in current.children):
-                state.refuse(call, _INTERRUPTED)
-        elif effect.status == "done":
-            result = effect.result
-            record_result(state, call, result if isinstance(result, str) else ToolResult(**result))
-        elif effect.status == "started":
-            state.refuse(call, _INTERRUPTED)
-        elif effect.errors:
-            record_failure(state, call, effect.errors[-1])
-    observe(state)
-    return state

@@ -1,24 +1,33 @@
 """What an agent's nodes emit as they work, and how it is printed."""
 
 import sys
-from dataclasses import dataclass
-from typing import Literal, TextIO
+from dataclasses import dataclass, field
+from typing import Any, Literal, TextIO
 
 from agentgraph.journal.events import Event, Progress, RunStopped
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten, visible
 
-Kind = Literal["query", "thought", "text", "answer", "call", "result", "context"]
+Kind = Literal[
+    "query", "thought", "text", "answer", "call", "result", "context", "aside", "partial"
+]
 _LONGEST_LINE = 2000
 
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    """The `data` of an agent's `Progress` events: a piece of text, and whether `more` of it follows."""
+    """The `data` of an agent's `Progress` events: a piece of text, and whether `more` of it follows.
+
+    A `partial` one has a structured answer so far as its `value`. A model's text is marked with the
+    `key` of its call, and with its `agent` if it has one.
+    """
 
     kind: Kind
     text: str
     more: bool = False
+    value: Any = None
+    key: str = field(default="", compare=False, repr=False)
+    agent: str = field(default="", compare=False, repr=False)
 
 
 class Display:

@@ -12,6 +12,7 @@ from agentgraph.errors import GraphError
 from agentgraph.tools import schemas
 
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_OPENING_FENCE = re.compile(r"\A\s*```(?:json)?", re.IGNORECASE)
 _WRAPPER = "value"
 
 
@@ -21,6 +22,15 @@ class Output:
 
     format: Literal["text", "json"] | dict[str, Any]
     parse: Callable[[str], Any]
+    is_wrapped: bool = False
+
+    def so_far(self, text: str) -> Any:
+        """The JSON data that the start of a reply holds, unchecked, or None."""
+        try:
+            data = from_json(_OPENING_FENCE.sub("", text), allow_partial="trailing-strings")
+        except ValueError:
+            return None
+        return data.get(_WRAPPER) if self.is_wrapped and isinstance(data, dict) else data
 
 
 TEXT = Output("text", str)
@@ -67,7 +77,9 @@ def _structured(schema: dict[str, Any], check: Callable[[Any], Any]) -> Output:
 
     inner = {key: value for key, value in schema.items() if key != "$defs"}
     outer = {"type": "object", "properties": {_WRAPPER: inner}, "required": [_WRAPPER]}
-    return Output(outer | {key: schema[key] for key in schema.keys() & {"$defs"}}, parse)
+    return Output(
+        outer | {key: schema[key] for key in schema.keys() & {"$defs"}}, parse, is_wrapped=True
+    )
 
 
 def _json_in(text: str) -> Any:

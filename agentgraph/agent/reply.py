@@ -1,15 +1,19 @@
 """A run of an agent."""
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentState
 from agentgraph.api.run import Run
 from agentgraph.errors import ConflictError, StepLimitError
 
+O_co = TypeVar("O_co", covariant=True, default=Any)
 
-class AgentRun(Run[AgentState]):
+
+class AgentRun(Run[AgentState], Generic[O_co]):
     """A `Run` with the agent's `output`. `str()` of it is the text."""
 
     def __init__(self, run: Run[AgentState], output: Output, answer_only: bool) -> None:
@@ -21,7 +25,7 @@ class AgentRun(Run[AgentState]):
     def text(self) -> str:
         """The model's texts in this run, joined by newlines; for ReAct or a format, the last alone."""
         state = self.state
-        if self._answer_only:
+        if self._answer_only or state.is_answered:
             return state.answer or ""
         texts: list[str] = []
         for before, message in pairwise(state.messages[state.first :]):
@@ -42,7 +46,7 @@ class AgentRun(Run[AgentState]):
         return self.state.window.used
 
     @property
-    def output(self) -> Any:
+    def output(self) -> O_co:
         """The text, or what `response_format` makes of it. Only a run that is done has one."""
         if self.status != "done":
             advices = {"paused": "Answer run.questions with resume", "waiting": "Use send or wait"}
@@ -55,7 +59,7 @@ class AgentRun(Run[AgentState]):
                 f"Run {self.id} reached max_iterations with no answer to parse. Raise the limit."
             )
         else:
-            return self._output.parse(self.text)
+            return self._output.parse(self.text)  # type: ignore[no-any-return]
         vars(error)["run"] = self
         raise error
 

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from agentgraph.agent.approvals import Approver, ask_user
 from agentgraph.agent.conversation import Conversation
 from agentgraph.agent.display import Kind
-from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.agent.handoffs import AgentGraph, team_graph
+from agentgraph.agent.options import DisplayMode
+from agentgraph.agent.state import AgentDeps, AgentState, SystemPrompt
 from agentgraph.agent.tables import AGENT, agent_graph
 from agentgraph.agent.turns import Turns
 from agentgraph.agent.window import Limits
 from agentgraph.api.graph import Table
-from agentgraph.api.run import Store
+from agentgraph.api.run import Store, open_store
 from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import Migration
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message, Model, resolve_model
+from agentgraph.support.makers import bound
 from agentgraph.tools.skills import Skills
-from agentgraph.tools.tool import Tools, by_name
+from agentgraph.tools.tool import Tool, Tools, by_name
 
 if TYPE_CHECKING:
     from agentgraph.view import Picture
-
-
-DisplayMode = Literal["detailed", "off"]
 
 
 class AgentSettings:
@@ -46,7 +48,7 @@ class AgentSettings:
     def __init__(
         self,
         model: str | Model,
-        system_prompt: str = "",
+        system_prompt: SystemPrompt = "",
         tools: Tools = (),
         *,
         messages: Iterable[Message] = (),
@@ -62,11 +64,24 @@ class AgentSettings:
         state: type[AgentState] = AgentState,
         migrations: Sequence[Migration] = (),
         name: str | None = None,
+        deps: Any = None,
+        handoffs: Iterable[AgentSettings] = (),
     ) -> None:
-        if not isinstance(system_prompt, str | None):
+        if not (deps is None or isinstance(deps, type) or hasattr(deps, "__origin__")):
             raise GraphError(
-                "An agent's second argument is its system prompt. Pass tools as tools=[...]."
+                f"Agent(deps=...) takes the class {type(deps).__name__}. Pass the object to run()."
             )
+        is_made = (
+            deps is not None and callable(system_prompt) and not isinstance(system_prompt, Tool)
+        )
+        if not (is_made or isinstance(system_prompt, str | None)):
+            raise GraphError(
+                "An agent's second argument is its system prompt: a string, or with deps= a function "
+                "of the deps. Pass tools as tools=[...]."
+            )
+        self.deps_type = deps
+        self.bound_deps: Any = None
+        self.handoffs = [handoffs] if isinstance(handoffs, AgentSettings) else list(handoffs)
         self.model = model
         self.system_prompt = system_prompt
         self.tools = list(by_name(tools).values())
@@ -78,15 +93,61 @@ class AgentSettings:
         self.display = display
         self.store = store
         self.conversation = Conversation(messages, workspace or {})
+        self.thread_start = self.conversation.opening, dict(workspace or {})
         self._turns = Turns()
+        self._own_store = open_store()
         self.is_named = bool(name)
         self.name = name or type(self).__name__
         self.skills = skills if isinstance(skills, Skills | None) else Skills(skills)
         self._limits = limits or Limits()
         table = self.default_table if table is None else table
-        has_budget = self._limits.context_tokens is not None
-        self.unbound = agent_graph(state, table, migrations, self.name, has_budget)
+        self._graph_with = cache(partial(agent_graph, state, table, migrations, self.name))
+        self._team: tuple[Any, AgentGraph | None] = None, None
         self._check()
+
+    @property
+    def unbound(self) -> AgentGraph:
+        """Its graph, with those of the agents that it can hand off to."""
+        has_budget = self._limits.context_tokens is not None
+        if not self.handoffs:
+            return self._graph_with(has_budget)
+        team = self.team()
+        graphs = {name: agent._graph_with(has_budget) for name, agent in team.items()}
+        targets = {name: [other.name for other in agent.handoffs] for name, agent in team.items()}
+        made_of, graph = self._team
+        if graph is None or made_of != (graphs, targets):
+            self._team = (graphs, targets), (graph := team_graph(graphs, targets))
+        return graph
+
+    def team(self) -> dict[str, AgentSettings]:
+        """This agent, then each that its conversation can come to, by name."""
+        team = {self.name: self}
+        for agent in (found := [self]):
+            for other in agent.handoffs:
+                if not (isinstance(other, AgentSettings) and other.is_named):
+                    raise GraphError(
+                        f"{agent.name} can hand off only to an Agent that has a name=."
+                    )
+                if other.name not in team:
+                    found.append(team.setdefault(other.name, other))
+                elif other._graph_with is not team[other.name]._graph_with:  # which copies share
+                    raise GraphError(
+                        f"Two agents that hand off have the name {other.name}. Rename one."
+                    )
+        return team
+
+    @property
+    def thread_store(self) -> Store:
+        """Where its threads are: in its `store`, or else in memory for as long as the agent lasts."""
+        return self.store or self._own_store
+
+    def bind(
+        self, deps: Any = None, *, make: Callable[[dict[str, str]], Any] | None = None
+    ) -> Self:
+        """A copy with deps of its own, as `Graph.bind` gives."""
+        twin = copy.copy(self)
+        twin.bound_deps = bound(deps, make)
+        return twin
 
     def _check(self) -> None:
         """Raise if an option is bad."""
@@ -142,13 +203,12 @@ class AgentSettings:
         """An agent with the same options, whose conversation goes on apart from this one's."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin.conversation, twin._turns = Conversation(self.messages, self.workspace), Turns()
+        twin.conversation, twin._turns = self.conversation.copy(), Turns()
         return twin
 
     def reset(self) -> None:
         """Forget the history. The workspace and usage stay."""
-        self.conversation.messages = []
-        self.conversation.last = None
+        self.conversation.reset()
 
     def draw(self, path: str | PathLike[str] | None = None) -> Picture:
         """Its graph's picture, saved if there is a `path`."""

@@ -51,13 +51,14 @@ class Window:
     """The messages before `start` are not sent, and `summary` stands for them.
 
     `used` is the input tokens that the provider counted for the last request, and `estimated` is
-    what `estimate` made of it, where there is a budget.
+    what `estimate` made of it, where there is a budget. A thread's turn has `dropped` such messages.
     """
 
     start: int = 0
     summary: str = ""
     used: int = 0
     estimated: int = 0
+    dropped: bool = False
 
     @property
     def scale(self) -> float:
@@ -70,7 +71,7 @@ def sent_messages(
 ) -> list[Message]:
     """The history as the model gets it. The run's query, at `first`, is never left out."""
     lead = [messages[first]] if first < window.start else []
-    if window.start:
+    if window.start or window.dropped:
         summary = window.summary and f" A summary of them:\n{window.summary}"
         lead.insert(0, Message(role="user", text=LEFT_OUT + summary))
     longest = limits.longest_result

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 from agentgraph.api.runner import D, Runner
 from agentgraph.api.verbs import DEFAULT_MAX_STEPS
 from agentgraph.engine.context import Context
-from agentgraph.engine.makers import Maker
 from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import End, Ensure, Guard, Migration
 from agentgraph.graph.paths import network_of
 from agentgraph.graph.plan import Plan, build_plan
 from agentgraph.graph.shape import Shape
 from agentgraph.state.base import S, State
+from agentgraph.support.makers import bound
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -101,11 +101,9 @@ class Graph(Runner[S, D]):
         `make` makes them from a run's tags, whenever that run is started or taken up. It may be
         async, and may give a context manager.
         """
-        if make is not None and (deps is not None or not callable(make)):
-            raise GraphError("bind takes deps, or make= with a function from a run's tags to deps.")
-        bound = copy.copy(self)
-        bound.bound_deps = deps if make is None else Maker(make)
-        return bound
+        twin = copy.copy(self)
+        twin.bound_deps = bound(deps, make)
+        return twin
 
     def to_networkx(self) -> nx.MultiDiGraph[str]:
         """Its nodes and "END", with each edge under its label and marked if it is `on_error`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from typing import Any
@@ -10,16 +11,18 @@ from agentgraph.api.run import Run, Store
 from agentgraph.engine.drift import catch_up_all, preview
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.loop import run as advance
-from agentgraph.engine.makers import Maker
 from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError
 from agentgraph.executors.base import Executor
 from agentgraph.executors.detached import DetachedExecutor
 from agentgraph.executors.sync import DrivenExecutor, InlineExecutor
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.events import Listener, RunResumed, Stored
+from agentgraph.journal.events import Listener, RunResumed, StateChanged, Stored
 from agentgraph.journal.fold import Record
+from agentgraph.state.patch import diff
+from agentgraph.stores.following import SHORTEST_PAUSE, longer
 from agentgraph.stores.loading import load_mail
+from agentgraph.support.makers import Maker
 
 Opening = Callable[["Job", Session], Awaitable[Any]]
 """Creates or claims a run, and gives the state to go on from, or None if it is not to go on."""
@@ -44,7 +47,7 @@ class Job:
         self.opening = opening
         self.hooks = hooks
         self.refusal: Callable[[Record], Exception | None] | None = None
-        self.looks_again = True
+        self.is_a_workers = False  # then it waits for nothing, since the worker will come back
         self._resources: AsyncExitStack | None = None
         self._session: Session | None = None
         self._is_new = False
@@ -120,6 +123,8 @@ class Job:
             state = await opening(self, session)
             self._session, self.run_id = session, session.run_id
             self._is_new |= session.has_created
+            if state is not None and session.record.is_in_line:
+                state = await self._wait_in_line(session, state)
             if state is not None:
                 await advance(session, self.plan, state, self.deps)
             else:
@@ -131,10 +136,26 @@ class Job:
         await session.release_after(None)
         return session
 
+    async def _wait_in_line(self, session: Session, state: Any) -> Any:
+        """The state that the deps make of this turn and those before it, once those have stopped."""
+        pause, top, drafts = SHORTEST_PAUSE, session.record.top, self.plan.drafts
+        while (
+            joined := await session.use_store(lambda: self.deps.take_turn(state, self.store))
+        ) is None:
+            if await session.is_cancelled():
+                return state
+            if self.is_a_workers:
+                return None
+            await asyncio.sleep(pause := min(longer(pause), 0.1))
+        joined, document = drafts.adopt(joined)
+        details = drafts.detail_changes(state, joined, top.details)
+        session.add(StateChanged(patch=list(diff(top.state, document, [])), details=details))
+        return joined
+
     async def _is_due(self, session: Session) -> bool:
         record = session.record
-        if not self.looks_again or record.is_due(self.hooks.now()):
-            return self.looks_again
+        if self.is_a_workers or record.is_due(self.hooks.now()):
+            return not self.is_a_workers
         if not any(question.event for question in record.waits):
             return False
         return bool(await session.use_store(lambda: load_mail(session.backend, record)))

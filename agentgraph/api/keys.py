@@ -8,24 +8,9 @@ from agentgraph.engine.drift import carry_over
 from agentgraph.errors import ConflictError, GraphError
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.fold import Record
-from agentgraph.support.text import encodable, shorten
+from agentgraph.support.text import checked_name
 
-_LONGEST_NAME = 256
 _MOST_TAGS = 32
-
-
-def checked_name(text: Any, what: str) -> str:
-    """`text`, if every store can keep and index it."""
-    if not (
-        isinstance(text, str)
-        and 0 < len(text) <= _LONGEST_NAME
-        and "\0" not in text
-        and encodable(text) == text
-    ):
-        raise GraphError(
-            f"{what} is a string of 1 to {_LONGEST_NAME} characters, not {shorten(ascii(text), 60)}."
-        )
-    return text
 
 
 def checked_tags(tags: Mapping[str, str]) -> dict[str, str]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import gc
 from weakref import WeakValueDictionary
 
 from agentgraph.api.keys import ids_for
-from agentgraph.api.run import Run, RunRef, Store
+from agentgraph.api.run import Run, RunRef, Store, open_store
 from agentgraph.errors import StoreError
 from agentgraph.graph.plan import Plan
 
 # The default stores, by the ids of their runs. Each lasts as long as a `Run` refers to it.
 _default_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
+_keyed_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
 
 
 def store_of(plan: Plan, run: RunRef, store: Store | None) -> Store:
@@ -37,6 +39,15 @@ def id_of(plan: Plan, run: RunRef, store: Store) -> str:
 def in_memory(*ids: str) -> Store | None:
     """The store of a run that was given none."""
     return next(filter(None, map(_default_stores.get, ids)), None)
+
+
+def default_store(ids: list[str]) -> Store:
+    """The store for a run that is given none: a new one, unless a live run has its key."""
+    if not ids:
+        return open_store()
+    if ids[0] in _keyed_stores:
+        gc.collect()  # or a run that nobody has any more might count, or might not
+    return _keyed_stores.setdefault(ids[0], open_store())
 
 
 def remember(run_id: str, store: Store) -> None:

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-import time
-from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from agentgraph.api.keys import checked_tags
+from agentgraph.api.journals import Journals
 from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError, StoreError
 from agentgraph.executors.sync import InlineExecutor
@@ -21,14 +18,12 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Step
 from agentgraph.journal.usage import Usage
 from agentgraph.state.codec import Codec
-from agentgraph.stores.base import Backend, Query, RunInfo, missing, taken
-from agentgraph.stores.files import read_journal, write_journal
-from agentgraph.stores.labels import labels_of, position_of, searchable
-from agentgraph.stores.loading import load_mail, load_record
+from agentgraph.stores.base import Backend
+from agentgraph.stores.files import read_journal
+from agentgraph.stores.labels import labels_of, position_of
+from agentgraph.stores.loading import load_record
 from agentgraph.stores.memory import MemoryBackend
-from agentgraph.stores.pruning import prune
 from agentgraph.support.extras import how_to_install
-from agentgraph.support.times import Delay, moment
 
 if TYPE_CHECKING:
     from agentgraph.view import Picture
@@ -122,6 +117,11 @@ class Run(Generic[S_co]):
         return self.record.start.key
 
     @property
+    def thread(self) -> str | None:
+        """The thread that it is a turn of."""
+        return self.record.start.turn.thread if self.record.start.turn else None
+
+    @property
     def tags(self) -> dict[str, str]:
         """The tags that it was started with."""
         return dict(self.record.start.tags)
@@ -183,93 +183,43 @@ class Run(Generic[S_co]):
 RunRef = str | Run[Any]
 
 
-class Store:
+class Store(Journals):
     """A place for runs. Get one from `open_store`."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-
-    @property
-    def durable(self) -> bool:
-        """Whether its runs outlive this process."""
-        return self.backend.durable
 
     def load(self, id: str) -> Run[dict[str, Any]]:
         """A run, with its state as JSON. `graph.load` gives the typed state."""
         return Run(load_record(self.backend, id), self)
 
-    def runs(
-        self,
-        *,
-        status: Status | Sequence[Status] = (),
-        graph: str | None = None,
-        parent: str | None = None,
-        tags: Mapping[str, str] | None = None,
-        thread: str | None = None,
-        search: str = "",
-        limit: int | None = None,
-        offset: int = 0,
-    ) -> list[RunInfo]:
-        """The runs that match, newest first. `search` is text in a run's key, tags or input."""
-        statuses = (status,) if isinstance(status, str) else status
-        return self.backend.runs(
-            Query(
-                statuses,
-                graph,
-                parent,
-                "",
-                limit,
-                offset,
-                None,
-                checked_tags(tags or {}),
-                thread,
-                searchable(search),
-            )
-        )
+    def cancel(
+        self, id: str, *, for_good: bool = False, at_rest: bool = False
+    ) -> Run[dict[str, Any]]:
+        """Cancel a run. One that is being advanced stops before its next effect or step.
 
-    def __contains__(self, id: str) -> bool:
-        return any(run.id == id for run in self.backend.runs(Query(prefix=id, limit=1)))
-
-    def info(self, id: str) -> RunInfo:
-        """Where a run stands, without reading its journal."""
-        for info in self.backend.runs(Query(prefix=id, limit=1)):
-            if info.id == id:
-                return info
-        raise missing(id, self.backend.name)
-
-    def find(self, name: str) -> RunInfo:
-        """The run that an id, the start of an id, a key or `last` stands for."""
-        keyed = self.backend.runs(Query(key=name, limit=2)) if name != "last" else []
-        if len(keyed) > 1:
-            raise StoreError(
-                f"{name!r} is a key of both {keyed[0].graph} and {keyed[1].graph}. Give the run's id."
-            )
-        if keyed:
-            return keyed[0]
-        name = name.strip().lower()
-        query = Query(limit=1) if name == "last" else Query(prefix=name, limit=2)
-        found = self.backend.runs(query) if name else []
-        if not found:
-            raise missing(name, self.backend.name)
-        if len(found) > 1:
-            raise StoreError(
-                f"{name!r} starts several ids, such as {found[0].id} and {found[1].id}. Type more of it."
-            )
-        return found[0]
-
-    def cancel(self, id: str) -> Run[dict[str, Any]]:
-        """Cancel a run. One that is being advanced stops before its next effect or step."""
+        With `for_good`, one that has no owner can never be recovered. If it failed, it stays failed.
+        With `at_rest`, one that is being advanced is left alone, and that is a `ConflictError`.
+        """
         session = Session(self.backend, executor := InlineExecutor(), id)
         try:
-            while not self._claim_or_ask_to_cancel(session, executor):
+            if at_rest:
+                executor.run(session.claim())
+            while not at_rest and not self._claim_or_ask_to_cancel(session, executor):
                 if self.info(id).owned:
                     return self.load(id)
-            if session.record.status == "done":
+            record = session.record
+            if record.status == "done":
                 raise ConflictError(f"Run {id} is done, so there is nothing to cancel.")
-            if session.record.status != "cancelled":
-                session.add(RunStopped(status="cancelled"))
+            if not record.is_closed and (for_good or record.status != "cancelled"):
+                has_failed = for_good and record.status == "failed"
+                error = record.error if has_failed else None
+                session.add(
+                    RunStopped(
+                        status="failed" if has_failed else "cancelled",
+                        error=error,
+                        for_good=for_good,
+                    )
+                )
                 session.store_now()
-            return Run(session.record, self)
+            return Run(record, self)
         finally:
             session.release()
 
@@ -281,32 +231,6 @@ class Store:
             return False
         return True
 
-    def delete(self, id: str, *, cascade: bool = False) -> list[str]:
-        """Delete a run, and give the ids that went. Runs that build on it need `cascade`."""
-        doomed = [id]
-        for parent in doomed if cascade else ():
-            doomed += (child.id for child in self.runs(parent=parent))
-        for run_id in doomed:
-            if self.info(run_id).owned:
-                raise taken(run_id)
-        for run_id in reversed(doomed):
-            self.backend.delete(run_id)
-        return doomed
-
-    def prune(self, *, older_than: Delay) -> list[str]:
-        """Delete the finished runs that last changed longer ago than this, and give their ids.
-
-        Finished is done, or given up with `cancel`. One that a kept run builds on stays.
-        """
-        return prune(self.backend, moment(older_than, time.time(), -1))
-
-    def export(self, id: str, path: str | PathLike[str]) -> None:
-        """Write a run to a JSON Lines file that needs nothing else."""
-        record = load_record(self.backend, id)
-        for event in load_mail(self.backend, record):
-            record.apply(event)
-        write_journal(record, Path(path))
-
     def import_run(self, path: str | PathLike[str]) -> Run[dict[str, Any]]:
         """Add the run in an exported file."""
         record = read_journal(Path(path))
@@ -316,24 +240,6 @@ class Store:
         )
         self.backend.release(record.id, token)
         return Run(record, self)
-
-    def close(self) -> None:
-        """Close the store. `Run` objects stay readable."""
-        self.backend.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<Store {self.backend.name}>"
 
 
 def open_store(location: str | PathLike[str] = ":memory:") -> Store:

@@ -18,15 +18,15 @@ from agentgraph.api.streams import AsyncStream, Stream, async_stream_of, stream_
 from agentgraph.api.verbs import DEFAULT_MAX_STEPS
 from agentgraph.api.waiting import watch
 from agentgraph.engine.drift import preview
-from agentgraph.engine.makers import Maker
 from agentgraph.errors import GraphError
 from agentgraph.executors.base import Executor
 from agentgraph.executors.threads import in_thread
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.events import Listener
+from agentgraph.journal.events import Listener, Turn
 from agentgraph.state.base import S
 from agentgraph.stores.loading import load_record
 from agentgraph.support.functions import Function
+from agentgraph.support.makers import Maker
 
 if TYPE_CHECKING:
     pass
@@ -43,6 +43,7 @@ class StartOptions(TypedDict, total=False):
     key: str | None
     tags: Mapping[str, str] | None
     pause_before: Sequence[Function | str]
+    turn: Turn | None
 
 
 class Runner(Generic[S, D]):
@@ -63,6 +64,7 @@ class Runner(Generic[S, D]):
         key: str | None = None,
         tags: Mapping[str, str] | None = None,
         pause_before: Sequence[Function | str] = (),
+        turn: Turn | None = None,
     ) -> Job:
         return verbs.start(
             self.plan,
@@ -74,6 +76,7 @@ class Runner(Generic[S, D]):
             key=key,
             tags=tags,
             pause_before=pause_before,
+            turn=turn,
         )
 
     def run(
@@ -91,6 +94,7 @@ class Runner(Generic[S, D]):
             key: There is one run for each graph and key. A second call gives it as it stands.
             tags: Strings to find the run by, and to make its deps from.
             pause_before: Nodes to pause before, with a question whose answer may change the state.
+            turn: Its place in a thread, which agents fill in. `ConflictError` if that is taken.
         """
         return self._start(state, deps, **options).wait(on_event)
 
@@ -254,6 +258,64 @@ class Runner(Generic[S, D]):
         """The async twin of `recover`."""
         return await verbs.recover(self.plan, id, max_steps, self.deps_for(deps), store).await_(
             on_event
+        )
+
+    def stream_resume(
+        self,
+        id: RunRef,
+        answers: Mapping[str, Any],
+        *,
+        deps: D | None = None,
+        store: Store | None = None,
+        by: str | None = None,
+        on_event: Listener | None = None,
+    ) -> Stream[Run[S]]:
+        """`resume` as a stream."""
+        return stream_of(
+            verbs.resume(self.plan, id, answers, by, self.deps_for(deps), store), on_event
+        )
+
+    def astream_resume(
+        self,
+        id: RunRef,
+        answers: Mapping[str, Any],
+        *,
+        deps: D | None = None,
+        store: Store | None = None,
+        by: str | None = None,
+        on_event: Listener | None = None,
+    ) -> AsyncStream[Run[S]]:
+        """The async twin of `stream_resume`."""
+        return async_stream_of(
+            verbs.resume(self.plan, id, answers, by, self.deps_for(deps), store), on_event
+        )
+
+    def stream_recover(
+        self,
+        id: RunRef,
+        *,
+        deps: D | None = None,
+        store: Store | None = None,
+        max_steps: int | None = None,
+        on_event: Listener | None = None,
+    ) -> Stream[Run[S]]:
+        """`recover` as a stream."""
+        return stream_of(
+            verbs.recover(self.plan, id, max_steps, self.deps_for(deps), store), on_event
+        )
+
+    def astream_recover(
+        self,
+        id: RunRef,
+        *,
+        deps: D | None = None,
+        store: Store | None = None,
+        max_steps: int | None = None,
+        on_event: Listener | None = None,
+    ) -> AsyncStream[Run[S]]:
+        """The async twin of `stream_recover`."""
+        return async_stream_of(
+            verbs.recover(self.plan, id, max_steps, self.deps_for(deps), store), on_event
         )
 
     def fork(

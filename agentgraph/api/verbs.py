@@ -7,23 +7,29 @@ from dataclasses import replace
 from typing import Any
 
 from agentgraph.api.job import Job, Opening
-from agentgraph.api.keys import checked_name, checked_tags, ids_for, refuse_other_input
-from agentgraph.api.locating import checked_store, id_of, in_memory, remember, store_of
-from agentgraph.api.run import Run, RunRef, Store, open_store
-from agentgraph.engine.answers import answer_events, event_for, too_late
+from agentgraph.api.keys import checked_tags, ids_for, refuse_other_input
+from agentgraph.api.locating import (
+    checked_store,
+    default_store,
+    id_of,
+    remember,
+    store_of,
+)
+from agentgraph.api.run import Run, RunRef, Store
+from agentgraph.engine.answers import answer_events, too_late
 from agentgraph.engine.drift import carry_over, name_today
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.session import Session
 from agentgraph.errors import AnswerError, ConflictError, DriftError, GraphError
 from agentgraph.graph.paths import behind
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.events import Parent, QuestionAnswered, RunStarted, encode
+from agentgraph.journal.events import Parent, QuestionAnswered, RunStarted, Turn
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
 from agentgraph.state.patch import Patch, diff, whole
-from agentgraph.stores.loading import load_record
 from agentgraph.support.functions import Function
+from agentgraph.support.text import checked_name
 
 DEFAULT_MAX_STEPS = 10_000
 
@@ -39,6 +45,7 @@ def start(
     key: str | None = None,
     tags: Mapping[str, str] | None = None,
     pause_before: Iterable[Function | str] = (),
+    turn: Turn | None = None,
     node: str | None = None,
     error: Failure | None = None,
     run_id: str | None = None,
@@ -78,6 +85,7 @@ def start(
             key=key,
             tags=run_tags or {},
             pause_before=breakpoints,
+            turn=turn,
             error=error,
             details=plan.drafts.whole.details(state) or None,
         )
@@ -91,7 +99,7 @@ def start(
         return state
 
     id = run_id or (ids[0] if ids else hooks.new_id())
-    job = Job(plan, deps, store or (ids and in_memory(*ids)) or open_store(), id, opening, hooks)
+    job = Job(plan, deps, store or default_store(ids), id, opening, hooks)
     if run_id is None:
         remember(id, job.store)
     return job
@@ -179,6 +187,11 @@ async def claim_to_recover(session: Session, max_steps: int | None) -> None:
     if max_steps is not None:
         _check_limit(max_steps)
     await session.claim()
+    if session.record.is_closed:
+        why = "its thread has moved on" if session.record.start.turn else "it was stopped for good"
+        raise ConflictError(
+            f"Run {session.run_id} cannot be recovered, since {why}. Fork it instead."
+        )
     advice = {
         "paused": " Answer its questions with resume.",
         "waiting": " Use send or wait.",
@@ -196,9 +209,8 @@ def send(
     """Store an event, and go on with the run if that wakes it."""
 
     async def opening(job: Job, session: Session) -> Any:
-        now = session.hooks.now()
         sent = await session.use_store(
-            lambda: post(job.store, session.run_id, name, value, key, now)
+            lambda: job.store.send(session.run_id, name, value, idempotency_key=key)
         )
 
         def rejection(record: Record) -> AnswerError | None:
@@ -210,13 +222,6 @@ def send(
         return await job.wake(session)
 
     return _on_stored(plan, run, deps, store, opening)
-
-
-def post(store: Store, id: str, name: str, value: Any, key: str | None, now: float) -> str:
-    """Keep an event for a run, unless it is a repeat, and give its key."""
-    if event := event_for(load_record(store.backend, id), name, value, key, now):
-        store.backend.post(id, encode(event))
-    return event.key if event else str(key)
 
 
 def wake(plan: Plan, run: RunRef, deps: Any, store: Store | None) -> Job:
@@ -232,7 +237,7 @@ def take_over(plan: Plan, run_id: str, token: int, deps: Any, store: Store, hook
         return await job.go_on_if_due(session)
 
     job = Job(plan, deps, store, run_id, opening, hooks)
-    job.looks_again = False
+    job.is_a_workers = True
     return job
 
 

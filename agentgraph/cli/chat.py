@@ -12,7 +12,13 @@ from typer import Exit, Option
 from agentgraph import AgentGraphError, Store, open_store
 from agentgraph.cli.advancing import Outcome, announce_model
 from agentgraph.cli.errors import ExitCode, UsageError, report
-from agentgraph.cli.options import DEFAULT_STORE, ModelOption, StoreOption, TargetArgument
+from agentgraph.cli.options import (
+    DEFAULT_STORE,
+    ModelOption,
+    StoreOption,
+    TargetArgument,
+    ThreadOption,
+)
 from agentgraph.cli.output import note
 from agentgraph.cli.stores import command_line, stored_run
 from agentgraph.cli.summaries import offer_next_moves
@@ -26,22 +32,26 @@ def chat(
     after: Annotated[
         str | None, Option(metavar="RUN", help="Go on with the conversation of this stored run.")
     ] = None,
+    thread: ThreadOption = None,
     model: ModelOption = None,
     location: StoreOption = DEFAULT_STORE,
 ) -> None:
     """Talk with an agent. Each turn is a stored run."""
+    if thread is not None and after is not None:
+        raise UsageError("A thread goes on from its last turn. Give --thread or --after, not both.")
     if after is None:
         target = load_target(name, model)
     else:
         with stored_run(location, after) as (store, info):
             target, after = target_of(info, name, model), info.id
             target.load(after, store=store)  # so that another graph's run is refused at once
-    conversation = _Chat(target, location, after)
+    conversation = _Chat(target, location, after, thread)
     announce_model(target)
     with open_store(location) as store:
         code = conversation.hold(store)
     if conversation.last and store.backend.durable:
-        command = command_line(location, "chat", name, "--after", conversation.last)
+        where = ("--after", conversation.last) if thread is None else ("--thread", thread)
+        command = command_line(location, "chat", name, *where)
         note(f"To go on with this chat: {command}")
     raise Exit(code)
 
@@ -49,12 +59,16 @@ def chat(
 class _Chat:
     """The turns of one conversation. `last` is the id of its latest run."""
 
-    def __init__(self, target: Target, location: str, after: str | None) -> None:
+    def __init__(
+        self, target: Target, location: str, after: str | None, thread: str | None
+    ) -> None:
         if target.agent is None:
             raise UsageError(f"{target.name} is a graph, and only agents chat. Use agentgraph run.")
         self._target, self._agent, self._location = target, target.agent, location
         self._agent.display = "detailed"
         self.last = self._after = after
+        self._thread = thread
+        self._tokens = 0
 
     def hold(self, store: Store) -> ExitCode:
         """Take turns until the user leaves or a run pauses."""
@@ -62,7 +76,9 @@ class _Chat:
         for line in _lines():
             if line == "/quit":
                 break
-            if line == "/new":
+            if line == "/new" and self._thread:
+                note("A thread keeps its history. Leave, and name another with --thread.")
+            elif line == "/new":
                 self._agent.reset()
                 self.last = self._after = None
                 note("The history is forgotten.")
@@ -76,18 +92,27 @@ class _Chat:
 
     def _turn(self, query: str, store: Store) -> ExitCode:
         try:
-            outcome = Outcome.of(partial(self._target.run, query, store=store, after=self._after))
+            outcome = Outcome.of(
+                partial(
+                    self._target.run, query, store=store, after=self._after, thread=self._thread
+                )
+            )
         except (AgentGraphError, KeyboardInterrupt) as error:  # before the run began
             report(error)
             return ExitCode.FAILED
         run = outcome.run
-        self.last, self._after = run.id, None
+        # A run that the agent did not take for its own, such as a thread's, is followed by its id.
+        self.last, self._after = (
+            run.id,
+            None if self._thread or self._agent.conversation.has(run.id) else run.id,
+        )
+        self._tokens = max(self._tokens + run.usage.total_tokens, self._agent.usage.total_tokens)
         if outcome.error:
             report(outcome.error)
-        turn, total = run.usage, self._agent.usage
+        turn = run.usage
         note(
             f"Tokens: {turn.input_tokens:,} in, {turn.output_tokens:,} out; "
-            f"{total.total_tokens:,} in this chat"
+            f"{self._tokens:,} in this chat"
         )
         if run.waits:
             offer_next_moves(run, run.status, self._location)

@@ -78,3 +78,6 @@ JsonOption = Annotated[
     bool,
     Option("--json", callback=_prepare_for_json, help="Print JSON, and nothing else, on stdout."),
 ]
+ThreadOption = Annotated[
+    str | None, Option("--thread", metavar="NAME", help="An agent's conversation in the store.")
+]

@@ -9,7 +9,13 @@ from agentgraph import Graph, open_store
 from agentgraph.cli.advancing import Advancing, Outcome
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.inputs import parse_json, read_tags, read_text
-from agentgraph.cli.options import MaxStepsOption, TagsOption, TargetArgument, TemporalOption
+from agentgraph.cli.options import (
+    MaxStepsOption,
+    TagsOption,
+    TargetArgument,
+    TemporalOption,
+    ThreadOption,
+)
 from agentgraph.cli.output import print_json, say
 from agentgraph.cli.scheduling import client_for, follow, require_shared
 from agentgraph.targets.target import load_target
@@ -40,6 +46,7 @@ def run(
     pause_before: Annotated[
         list[str] | None, Option(metavar="NODE", help="Pause before this node. Repeatable.")
     ] = None,
+    thread: ThreadOption = None,
     *,
     options: Advancing,
 ) -> None:
@@ -52,6 +59,12 @@ def run(
         "pause_before": pause_before or (),
     }
     target = load_target(name, options.model)
+    if thread is not None:
+        if target.agent is None:
+            raise UsageError(
+                f"{target.name} is a graph, and only agents have threads. Use --tag or --key."
+            )
+        labels["thread"] = thread
     given = target.default_input if argument is None else read_text(argument)
     if isinstance(target.subject, Graph):
         given = _state(target.subject, "{}" if given is None else given)

@@ -40,6 +40,10 @@ def send(
 ) -> None:
     """Send an event to a run, and go on with the run if it waits for it."""
     with stored_run(options.location, run) as (store, info):
+        if run not in (info.id, info.key, "last"):  # a mistyped key such as 35 may well start an id
+            raise UsageError(
+                f"No run has the key {run!r}. To send to run {info.id}, give all of its id."
+            )
         awaiting = [question for question in store.load(info.id).waits if question.event == name]
         value = _value(read_text(text), awaiting)
         if temporal is None and not detach:

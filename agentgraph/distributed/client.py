@@ -6,26 +6,23 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any
 
 from agentgraph.api import verbs
 from agentgraph.api.job import open_only
 from agentgraph.api.run import Run, Store
-from agentgraph.distributed.subjects import Subject, name_of, new_run
+from agentgraph.distributed.subjects import Subject, name_of, submit
 from agentgraph.engine.session import Session
 from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.executors.sync import DrivenExecutor
 from agentgraph.executors.threads import in_thread
-from agentgraph.journal.events import RunResumed, Stored, decode
-from agentgraph.journal.reading import damage_in
+from agentgraph.journal.events import RunResumed, Stored
 from agentgraph.stores.base import Query
+from agentgraph.stores.following import SHORTEST_PAUSE, longer
 
 if TYPE_CHECKING:
     from agentgraph.distributed.temporal.scheduler import Scheduler
-
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 
 class Client:
@@ -48,8 +45,8 @@ class Client:
         """Start a run on a graph's state or an agent's query, and give its id at once.
 
         With a `key` that was used before it starts nothing, as for `graph.run`. The other options
-        are `tags`, `after` and `pause_before`; for a graph `max_steps`; and for an agent `images`,
-        `max_iterations` and `tool_choice`.
+        are `tags`, `after` and `pause_before`; for a graph `max_steps`; and for an agent
+        `thread`, `if_busy`, `images`, `max_iterations` and `tool_choice`.
         """
         return DrivenExecutor().run(self.asubmit(subject, given, **options))
 
@@ -60,8 +57,7 @@ class Client:
             raise TypeError(f"A key is a string that is not empty, not {key!r}.")
 
         def create() -> str:
-            job = new_run(subject, given, self._store, options)
-            return open_only(self._store, job.run_id, partial(job.opening, job))
+            return submit(subject, given, self._store, options)
 
         return await self._hand_over(create, hint=False)
 
@@ -75,9 +71,7 @@ class Client:
         """The async twin of `send`."""
 
         def post() -> str:
-            verbs.post(
-                self._store, run_id := self._id(id), name, value, idempotency_key, time.time()
-            )
+            self._store.send(run_id := self._id(id), name, value, idempotency_key=idempotency_key)
             return run_id
 
         await self._hand_over(post)
@@ -140,22 +134,11 @@ class Client:
 
     def stream(self, id: str, *, start: int = 0) -> Iterator[Stored]:
         """The journal from event `start` on, until the run stops. Leaving early changes nothing."""
-        tail = _Tail(self._store, self._id(id), start)
-        while True:
-            yield from tail.read()
-            if tail.has_ended:
-                return
-            time.sleep(tail.pause)
+        return self._store.follow(self._id(id), _before(start), workers=True)
 
-    async def astream(self, id: str, *, start: int = 0) -> AsyncIterator[Stored]:
+    def astream(self, id: str, *, start: int = 0) -> AsyncIterator[Stored]:
         """The async twin of `stream`."""
-        tail = _Tail(self._store, self._id(id), start)
-        while True:
-            for event in await in_thread(tail.read):
-                yield event
-            if tail.has_ended:
-                return
-            await asyncio.sleep(tail.pause)
+        return self._store.afollow(self._id(id), _before(start), workers=True)
 
     def wait(self, id: str, *, timeout: float | None = None) -> Run[dict[str, Any]]:
         """The run once it is done, paused, failed or cancelled. `graph.load` gives it its types.
@@ -166,7 +149,7 @@ class Client:
 
     async def await_run(self, id: str, *, timeout: float | None = None) -> Run[dict[str, Any]]:
         """The async twin of `wait`."""
-        run_id, pause = await in_thread(lambda: self._id(id)), _SHORTEST_PAUSE
+        run_id, pause = await in_thread(lambda: self._id(id)), SHORTEST_PAUSE
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             info = await in_thread(lambda: self._store.info(run_id))
@@ -178,7 +161,7 @@ class Client:
                 raise TimeoutError(
                     f"Run {id} is still {info.status} after {timeout} s. Wait again."
                 )
-            await asyncio.sleep(pause := _longer(pause))
+            await asyncio.sleep(pause := longer(pause))
 
     def load(self, id: str) -> Run[dict[str, Any]]:
         """The run as it stands."""
@@ -196,28 +179,7 @@ class Client:
         return await self._scheduler.obstacle(info.id, info.graph)
 
 
-class _Tail:
-    """Reads a journal as it grows."""
-
-    def __init__(self, store: Store, id: str, start: int) -> None:
-        if type(start) is not int or start < 0:
-            raise ValueError(f"start is the number of an event, counted from 0, not {start!r}.")
-        self.has_ended = False
-        self.pause = _SHORTEST_PAUSE
-        self._store = store
-        self._id = id
-        self._next = start
-
-    def read(self) -> list[Stored]:
-        # The status first: if the run had stopped by then, these lines include its stop.
-        info = self._store.info(self._id)
-        self.has_ended = info.status != "running" and (info.wakes_at or inf) > time.time()
-        with damage_in(f"Run {self._id} in {self._store.backend.name}"):
-            events = [decode(line) for line in self._store.backend.read(self._id, self._next)]
-        self._next += len(events)
-        self.pause = _SHORTEST_PAUSE if events else _longer(self.pause)
-        return events
-
-
-def _longer(pause: float) -> float:
-    return min(1.5 * pause, _LONGEST_PAUSE)
+def _before(start: int) -> int:
+    if type(start) is not int or start < 0:
+        raise ValueError(f"start is the number of an event, counted from 0, not {start!r}.")
+    return start - 1

@@ -54,9 +54,10 @@ class EmbeddedServer:
         self._draining.clear()
         log.info("Serving %s.", ", ".join(self._subjects))
         with loop_for_runs() as loop:
+            ended: set[asyncio.Future[None]] = set()
             try:
                 while True:
-                    busy = list(self._turns.values())
+                    busy, had_turns, ended = list(self._turns.values()), bool(ended), set()
                     try:
                         due = await in_thread(lambda: self._due(busy, once))  # noqa: B023
                     except StoreError as error:
@@ -74,7 +75,7 @@ class EmbeddedServer:
                         self._turns = {
                             turn: i for turn, i in self._turns.items() if turn not in ended
                         }
-                    elif once:
+                    elif once and not (had_turns or due):
                         return
                     else:
                         await asyncio.sleep(_POLL_SECONDS)
@@ -85,7 +86,11 @@ class EmbeddedServer:
         """The runs to take up now, as far as there are slots. Timers and events come first."""
         backend, now, found = self._store.backend, time.time(), []
         taken = Counter(info.graph for info in busy)
-        skipped = {id for id, (until, _) in list(self._put_off.items()) if once or until > now}
+        skipped = {
+            id
+            for id, (until, delay) in list(self._put_off.items())
+            if until > now or (once and delay >= _FIRST_DELAY)
+        }
         skipped |= {info.id for info in busy}
         for name in self._subjects:
             if (slots := self._concurrency - taken[name]) > 0:
@@ -98,19 +103,25 @@ class EmbeddedServer:
     async def _take_turn(self, info: RunInfo) -> None:
         id, backend, executor = info.id, self._store.backend, Executor()
         subject, job = self._subjects[info.graph], None
+
+        def claim() -> int:
+            token = backend.claim(id)
+            backend.set_scheduled(id)  # so that it counts as queued if this worker leaves it
+            return token
+
         try:
-            token = self._tokens[id] = await executor.wait_for_store(lambda: backend.claim(id))
+            token = self._tokens[id] = await executor.wait_for_store(claim)
             tenure = Tenure(self._turn_seconds, self._draining)
             job = verbs.take_over(
                 subject.plan, id, token, deps_for_run(subject), self._store, tenure
             )
             job.opening = partial(_unless_deadly, token)
-            status = (await job.on(executor)).status
-            if status == "running":
-                await executor.wait_for_store(lambda: backend.set_scheduled(id))
-            else:
-                log.info("Run %s is %s.", id, status)
+            run = await job.on(executor)
             self._put_off.pop(id, None)
+            if run.status != "running":
+                log.info("Run %s is %s.", id, run.status)
+            elif run.record.is_in_line:
+                self._put_off[id] = time.time() + _POLL_SECONDS / 2, _FIRST_DELAY / 2
         except ConflictError:
             pass  # another worker was first
         except asyncio.CancelledError:

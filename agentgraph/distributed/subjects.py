@@ -1,6 +1,7 @@
 """Graphs and agents, as clients and workers need them."""
 
 import copy
+from functools import partial
 from typing import Any
 
 from agentgraph.agent import Agent
@@ -8,13 +9,19 @@ from agentgraph.agent.approvals import ask_user
 from agentgraph.agent.call import Call
 from agentgraph.api import verbs
 from agentgraph.api.graph import Graph
-from agentgraph.api.job import Job
+from agentgraph.api.job import open_only
 from agentgraph.api.run import Store
 from agentgraph.errors import GraphError
 
 Subject = Graph[Any, Any] | Agent
 _GRAPH_OPTIONS = {"after", "max_steps", "key", "tags", "pause_before"}
-_AGENT_OPTIONS = _GRAPH_OPTIONS - {"max_steps"} | {"images", "max_iterations", "tool_choice"}
+_AGENT_OPTIONS = _GRAPH_OPTIONS - {"max_steps"} | {
+    "thread",
+    "if_busy",
+    "images",
+    "max_iterations",
+    "tool_choice",
+}
 
 
 def name_of(subject: Subject) -> str:
@@ -31,26 +38,34 @@ def name_of(subject: Subject) -> str:
 
 def deps_for_run(subject: Subject) -> Any:
     """The deps of one turn on a worker."""
-    return (subject if isinstance(subject, Graph) else _unattended(subject).graph).deps_for(None)
+    graph = subject if isinstance(subject, Graph) else Call(_unattended(subject), {}).graph()
+    return graph.deps_for(None)
 
 
-def new_run(subject: Subject, given: Any, store: Store, options: Any) -> Job:
-    """The job that would start a run on a graph's state or an agent's query. It needs no deps."""
+def submit(subject: Subject, given: Any, store: Store, options: Any) -> str:
+    """Store a run on a graph's state or an agent's query, and give its id. It needs no deps."""
     allowed = _GRAPH_OPTIONS if isinstance(subject, Graph) else _AGENT_OPTIONS
     if unknown := options.keys() - allowed:
         raise TypeError(
             f"{name_of(subject)} cannot be submitted with {min(unknown)!r}. "
             f"Use {', '.join(sorted(allowed))}."
         )
-    if isinstance(subject, Agent):
-        agent = _unattended(subject)
-        agent.store = store
-        options = Call(agent, options).starting(given)
-        given = options["state"]
-    kept: dict[str, Any] = {"max_steps": verbs.DEFAULT_MAX_STEPS} | {
-        n: options[n] for n in _GRAPH_OPTIONS & options.keys()
-    }
-    return verbs.start(subject.plan, given, None, store, **kept)
+
+    def create(state: Any, **options: Any) -> str:
+        kept = {name: options[name] for name in options.keys() & {*_GRAPH_OPTIONS, "turn"}}
+        job = verbs.start(
+            subject.plan, state, None, store, **{"max_steps": verbs.DEFAULT_MAX_STEPS, **kept}
+        )
+        return open_only(store, job.run_id, partial(job.opening, job))
+
+    if isinstance(subject, Graph):
+        return create(given, **options)
+    agent = _unattended(subject)
+    agent.store = store
+    call = Call(agent, options)
+    while True:
+        with call.racing():
+            return create(**call.starting(given))
 
 
 def _unattended(agent: Agent) -> Agent:

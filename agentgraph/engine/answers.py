@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
@@ -78,13 +78,13 @@ def event_for(
     """What to post to a run, or None for a repeat. It is checked if the run is waiting for it."""
     if not (isinstance(name, str) and name) or not (key is None or (isinstance(key, str) and key)):
         raise AnswerError("An event's name and idempotency key are strings that are not empty.")
-    if key in record.mailbox.keys:
+    if key in record.mailbox.keys and (record.is_finished or not record.mailbox.keys[key]):
         return None
     if record.is_finished:
         raise finished(record.id)
     refusal = f"Run {record.id} cannot take this {name!r} event"
     schemas = [question.schema for question in record.waits if question.event == name]
-    data = _as_json(value, schemas[0] if len(schemas) == 1 else None, refusal)
+    data = _as_json(value, schemas[0] if schemas else None, refusal)
     return EventReceived(
         name=name,
         value=data,
@@ -110,40 +110,82 @@ def _as_json(given: Any, schema: dict[str, Any] | None, refusal: str) -> Any:
 def _details(given: Any, refusal: str) -> Details | None:
     try:
         details = details_of(given, "it")
+        for part in _walk(given):
+            if _is_record(type(part)):
+                codec_for(type(part), "it").settle(part)
     except StateError as error:
         raise AnswerError(f"{refusal}: {error}") from None
+    if count := _unlike_json(given):
+        details["unlike_json"] = count
     # Two members of a union may have the same JSON.
     return details | {"class": type(given).__name__} if _is_record(type(given)) else details or None
+
+
+def _walk(value: Any) -> Iterator[Any]:
+    yield value
+    if isinstance(value, dict | list | tuple | set):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _walk(item)
+
+
+def _unlike_json(value: Any) -> int:
+    """How many of its bytes and keys become other strings, unless the reader's type says otherwise."""
+    return sum(
+        sum(not isinstance(key, str) for key in part)
+        if isinstance(part, dict)
+        else isinstance(part, bytes)
+        for part in _walk(value)
+    )
 
 
 def _is_record(cls: Any) -> bool:
     return isinstance(cls, type) and (issubclass(cls, BaseModel) or is_dataclass(cls))
 
 
-def read_answer(codec: Codec, data: Any, details: Details | None) -> Any:
+def read_answer(
+    codec: Codec, data: Any, details: Details | None, check: Callable[[Any], object] | None = None
+) -> Any:
     """An answer as its type, and as the very member of a union that it was given as."""
     given_as = details and details.get("class")
     for member in get_args(codec.hint) if get_origin(codec.hint) in (Union, UnionType) else ():
         if _is_record(member) and member.__name__ == given_as:
             codec = codec_for(member, codec.name)
-    return codec.decode(data, details, strict=True)
+    value = codec.decode(data, details, strict=True, by_alias=not given_as)
+    if (
+        details
+        and details.get("unlike_json", 0) > _unlike_json(value)
+        and not _is_record(type(value))
+    ):
+        raise StateError("its bytes or keys would be read as strings. Declare their types")
+    try:
+        if check:
+            check(value)
+    except ValueError as error:
+        raise StateError(redact(str(error))) from None
+    return value
 
 
 def read_event(codec: Codec, data: Any, details: Details | None) -> Any:
     """An event as its type. Senders may add fields, but one with no known field is something else."""
     value = read_answer(codec, data, details)
+    is_its_own = details and details.get("class") == type(value).__name__
     if (
         data
         and type(data) is dict
+        and not is_its_own
         and _is_record(type(value))
-        and not data.keys() & _field_names(value)
+        and not _fields_given(value, data)
     ):
         raise StateError(f"the event has none of the fields of {type(value).__name__}")
     return value
 
 
-def _field_names(value: Any) -> set[str]:
-    return set(dict(value)) if isinstance(value, BaseModel) else {f.name for f in fields(value)}
+def _fields_given(value: Any, data: dict[str, Any]) -> set[str]:
+    if isinstance(value, BaseModel):
+        return value.model_fields_set & type(value).model_fields.keys()
+    return {
+        f.name for f in fields(value) if f.name in data or getattr(f.default, "alias", None) in data
+    }
 
 
 def question_name(question: Question) -> str:

@@ -57,9 +57,11 @@ class Attempt:
         self._workers: dict[Task, int] = {}  # the gathers that each is running branches for
         self._callers: dict[Task, Task] = {}  # of each sheltered task
         self._paused_tasks: set[Task] = set()
+        self._paused_branches: set[tuple[int, ...]] = set()
         self._callers_error = sys.exception()
         self._keys: set[str] = set()
-        self._repeats: dict[tuple[str, str], int] = {}
+        self._repeats: dict[str, int] = {}
+        self._receivers: dict[str, Task] = {}
         self._unstarted: dict[str, Coroutine[Any, Any, Any]] = {}
         self._running: dict[asyncio.Future[Any], Task] = {}
         self._raised: list[tuple[str, Exception, Task]] = []
@@ -139,10 +141,17 @@ class Attempt:
                 self._unstarted[label].close()
         return forgotten
 
-    def next_key(self, kind: str, name: str) -> str:
-        """`name`, then `name:2` and so on, for a call that a visit may repeat."""
-        count = self._repeats[kind, name] = self._repeats.get((kind, name), 0) + 1
-        return name if count == 1 else f"{name}:{count}"
+    def next_key(self, name: str) -> str:
+        """The key of the next `receive` of `name`. Each branch and handler counts its own."""
+        place = [
+            *map(str, _branch.get()),
+            *["error"] * (sys.exception() is not self._callers_error),
+        ]
+        series, task = f"{name} #{'.'.join([*place, ''])}", asyncio.current_task()
+        if task not in self._own_tasks and self._receivers.setdefault(series, task) is not task:
+            self.misuse(f"receives {name!r} in two tasks, which could swap events. Use ctx.gather.")
+        count = self._repeats[series] = self._repeats.get(series, 0) + 1
+        return f"{series}{count}" if place or count > 1 else name
 
     def begin(
         self, kind: str, key: str, work: Callable[[Aside], Awaitable[T]]
@@ -170,7 +179,10 @@ class Attempt:
     ) -> T:
         self._unstarted.pop(label, None)
         task = asyncio.current_task()
-        if task in self._paused_tasks:
+        if task in self._paused_tasks or (
+            self._paused_branches
+            and any(_branch.get()[: len(b)] == b for b in self._paused_branches)
+        ):
             raise Pause(self.waiting)
         if self._closed:
             raise asyncio.CancelledError(f"{label} began after {self.step.node} had ended")
@@ -233,6 +245,8 @@ class Attempt:
         if waiting is not self.waiting:
             self.waiting += waiting
         self._paused_tasks.add(task)
+        if self.waiting and task not in self._own_tasks and not self._workers.get(task):
+            self._paused_branches.add(_branch.get())  # any task there may be awaiting this one
         raise Pause(self.waiting)
 
     async def catch_up(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Protocol, overload
@@ -11,13 +12,14 @@ from typing_extensions import TypeVar
 from agentgraph.engine.arguments import call_of
 from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.effects import run_effect
-from agentgraph.engine.makers import Maker
-from agentgraph.engine.waits import Responder, ask, receive, sleep
+from agentgraph.engine.waits import Responder, ask, has_news, receive, sleep
+from agentgraph.engine.watching import until_cancelled
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Aside, Progress
 from agentgraph.journal.steps import Effect
 from agentgraph.journal.usage import Usage
 from agentgraph.state.base import S
+from agentgraph.support.makers import Maker
 from agentgraph.support.retrying import policy_problem
 from agentgraph.support.secrets import redact
 from agentgraph.support.times import Delay
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 D_co = TypeVar("D_co", covariant=True, default=None)
 S_co = TypeVar("S_co", covariant=True)
-ChildRunner = Callable[[Attempt, str, Plan, Any, Any, Aside], Awaitable[Any]]
+ChildRunner = Callable[[Attempt, str, Plan, Any, Any, bool, Aside], Awaitable[Any]]
 
 
 class Child(Protocol[S_co]):
@@ -48,12 +50,13 @@ class Context(Generic[D_co]):
     Each effect, question and child has a `key` that is unique within one visit to the node.
     """
 
-    __slots__ = ("_attempt", "_error", "_plan", "_run_child")
+    __slots__ = ("_attempt", "_deps", "_error", "_plan", "_run_child")
 
     def __init__(
         self, attempt: Attempt, plan: Plan, error: Exception | None, run_child: ChildRunner
     ) -> None:
         self._attempt = attempt
+        self._deps = attempt.deps
         self._plan = plan
         self._run_child = run_child
         self._error = error
@@ -61,7 +64,7 @@ class Context(Generic[D_co]):
     @property
     def deps(self) -> D_co:
         """The live objects that the run was given."""
-        return self._attempt.deps  # type: ignore[no-any-return]
+        return self._deps  # type: ignore[no-any-return]
 
     @property
     def error(self) -> Exception | None:
@@ -82,6 +85,18 @@ class Context(Generic[D_co]):
     def usage(self) -> Usage:
         """The tokens that the whole run has used so far."""
         return self._attempt.session.record.usage
+
+    @property
+    def is_heard(self) -> bool:
+        """Whether a stream or a listener gets what this node emits."""
+        session = self._attempt.session
+        return bool(session.executor.listeners) and self._attempt.scope.number not in session.muted
+
+    def with_deps(self, deps: T) -> Context[T]:
+        """The same context with other deps, for a node that wraps another."""
+        twin: Context[Any] = copy.copy(self)
+        twin._deps = deps
+        return twin
 
     @property
     def durable(self) -> bool:
@@ -137,8 +152,10 @@ class Context(Generic[D_co]):
             attempt.misuse(f"has an effect, {key!r}, that {problem}")
 
         def work(aside: Aside) -> Awaitable[Any]:
-            call = attempt.guarded(lambda: call_of(key, fn, args, kwargs, idempotent, attempt.deps))
+            call = attempt.guarded(lambda: call_of(key, fn, args, kwargs, idempotent, self._deps))
             invoke = partial(attempt.session.invoke, fn, *args, **kwargs)
+            if idempotent and (so_far := getattr(fn, "text_so_far", None)):  # a model's call
+                invoke = partial(until_cancelled, attempt.session, invoke, so_far)
             return run_effect(attempt, call, invoke, retry, aside)
 
         return attempt.begin("effect", key, work)
@@ -153,6 +170,7 @@ class Context(Generic[D_co]):
         about: Any = None,
         responder: Responder | None = None,
         timeout: Delay | None = None,
+        check: Callable[[Any], object] | None = None,
     ) -> Coroutine[Any, Any, T]: ...
     @overload
     def ask(
@@ -164,6 +182,7 @@ class Context(Generic[D_co]):
         about: Any = None,
         responder: Responder | None = None,
         timeout: Delay | None = None,
+        check: Callable[[Any], object] | None = None,
     ) -> Coroutine[Any, Any, Any]: ...
     def ask(
         self,
@@ -174,18 +193,22 @@ class Context(Generic[D_co]):
         about: Any = None,
         responder: Responder | None = None,
         timeout: Delay | None = None,
+        check: Callable[[Any], object] | None = None,
     ) -> Coroutine[Any, Any, Any]:
         """Pause the run until it has an answer of type `answer`.
 
         `about` is JSON data to show with the prompt. A `responder`, sync or async, is tried before
         pausing: it returns the answer, or None to leave the question open. With no answer by the
-        `timeout`, this raises `TimeoutError`.
+        `timeout`, this raises `TimeoutError`. If `check` raises a `ValueError` on an answer, the
+        question stays open.
         """
         attempt = self._attempt
         return attempt.begin(
             "ask",
             key,
-            partial(ask, attempt, self._plan, key, prompt, answer, about, responder, timeout),
+            partial(
+                ask, attempt, self._plan, key, prompt, answer, about, responder, timeout, check
+            ),
         )
 
     def sleep(self, key: str, delay: Delay) -> Coroutine[Any, Any, None]:
@@ -205,15 +228,27 @@ class Context(Generic[D_co]):
     ) -> Coroutine[Any, Any, Any]:
         """The oldest unread event of that name, as `type`. Raises `TimeoutError` at the `timeout`."""
         attempt = self._attempt
-        key = attempt.next_key("receive", name) if isinstance(name, str) else name
+        key = attempt.next_key(name) if isinstance(name, str) else name
         return attempt.begin("receive", key, partial(receive, attempt, key, name, type, timeout))
 
+    async def receive_new(self, name: str, type: type[T]) -> list[T]:
+        """The events of that name that have come since the run last went on. It never waits."""
+        found = []
+        while await has_news(self._attempt, key := self._attempt.next_key(name), name):
+            found.append(
+                await self._attempt.begin(
+                    "receive", key, partial(receive, self._attempt, key, name, type, None)
+                )
+            )
+        return found
+
     def call(
-        self, key: str, graph: Child[S], state: S, *, deps: Any = None
+        self, key: str, graph: Child[S], state: S, *, deps: Any = None, quiet: bool = False
     ) -> Coroutine[Any, Any, S]:
         """Run a child graph inside this run's journal, and give its final state.
 
-        It gets `deps`, else those that it is bound to, else this node's.
+        It gets `deps`, else those that it is bound to, else this node's. If it is `quiet`, what
+        it emits goes to nobody.
         """
         attempt = self._attempt
         if not hasattr(graph, "deps_for"):
@@ -223,11 +258,13 @@ class Context(Generic[D_co]):
             )
 
         async def work(aside: Aside) -> Any:
-            child_deps = attempt.guarded(lambda: graph.deps_for(deps, attempt.deps))
+            child_deps = attempt.guarded(lambda: graph.deps_for(deps, self._deps))
             if not isinstance(child_deps, Maker):
-                return await self._run_child(attempt, key, graph.plan, state, child_deps, aside)
+                return await self._run_child(
+                    attempt, key, graph.plan, state, child_deps, quiet, aside
+                )
             async with child_deps.made(self.tags, attempt.session.invoke) as made:
-                return await self._run_child(attempt, key, graph.plan, state, made, aside)
+                return await self._run_child(attempt, key, graph.plan, state, made, quiet, aside)
 
         return attempt.begin("call", key, work)
 
@@ -256,7 +293,7 @@ class Context(Generic[D_co]):
         """Send `data` to the run's stream and listener as a `Progress` event. It is not stored."""
         attempt = self._attempt
         session = attempt.session
-        if session.executor.listeners and not attempt.is_echo():
+        if self.is_heard and not attempt.is_echo():
             session.publish(
                 Progress(
                     run_id=session.run_id,
@@ -265,6 +302,7 @@ class Context(Generic[D_co]):
                     scope=attempt.scope.number,
                     node=attempt.step.node,
                     data=data,
+                    path=tuple(key for _, key in attempt.scope.address),
                 )
             )
 

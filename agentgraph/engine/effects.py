@@ -12,7 +12,8 @@ from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.nesting import inside
 from agentgraph.engine.signals import Halt, Interrupt
 from agentgraph.engine.waits import verdict_on
-from agentgraph.errors import StateError
+from agentgraph.engine.watching import CutOffError
+from agentgraph.errors import InDoubtError, StateError
 from agentgraph.journal.events import Aside, EffectFailed, EffectFinished, EffectStarted
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.rules import Call
@@ -58,6 +59,13 @@ async def run_effect(
                 return await (settled(stand_in()) if stand_in else fn())
             except Interrupt:
                 is_open = False
+            except CutOffError as error:
+                await fail(error, retrying=True)
+                session.check()
+            except InDoubtError as error:
+                if call.idempotent or not error.pause:
+                    raise
+                await fail(error, retrying=True)
 
     async def fail(error: Exception, retrying: bool) -> None:
         nonlocal is_open

@@ -37,6 +37,10 @@ class Hooks:
         """An answer that is known beforehand, or `UNANSWERED`, or `TimeoutError` to skip the wait."""
         return UNANSWERED
 
+    def has_answer(self, scope: Scope, id: str) -> bool:
+        """Whether `answer` would settle the question with this id, were it asked."""
+        return False
+
     def entering(self, scope: Scope, step: Step) -> None:
         """A node is about to run. Raising `Suspend` here leaves it to the run's next owner."""
 

@@ -235,7 +235,7 @@ def _refuse_unread_answer(step: Step, ahead: Ahead, error: Exception | None = No
 
 
 async def _call_child(
-    attempt: Attempt, key: str, plan: Plan, given: Any, deps: Any, aside: Aside
+    attempt: Attempt, key: str, plan: Plan, given: Any, deps: Any, quiet: bool, aside: Aside
 ) -> Any:
     """The child's final state. A child that began earlier goes on from where it was."""
     session, codec = attempt.session, plan.drafts.whole
@@ -272,4 +272,6 @@ async def _call_child(
         )
         scope = session.record.scopes[number]
         await session.flush()
+    if quiet or attempt.scope.number in session.muted:
+        session.muted.add(scope.number)
     return await _advance(session, plan, scope, state, deps)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.nesting import inside, restore
 from agentgraph.engine.signals import Halt, Stop
-from agentgraph.errors import AgentGraphError, EffectError
+from agentgraph.errors import AgentGraphError, EffectError, FatalError
 from agentgraph.executors.base import Executor, Signal
 from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Event, RunStarted, RunStopped, Stored, encode
@@ -48,6 +48,7 @@ class Session:
         self.waited_for: list[str] = []
         self.shapes: dict[int, tuple[int, Shape]] = {}
         self.latest_arguments: dict[str, dict[str, Any]] = {}
+        self.muted: set[int] = set()  # the scopes whose progress goes to nobody
         self._halted: Signal | None = None
         self._cancel_requested = False
         self._token: int | None = None
@@ -134,6 +135,13 @@ class Session:
         if self._halted or self._cancel_requested:
             self.halt(Stop())
 
+    async def is_cancelled(self) -> bool:
+        """Ask the store whether the run must stop, as each write does anyway."""
+        self._cancel_requested |= await self.use_store(
+            partial(self.backend.is_asked_to_cancel, self.run_id)
+        )
+        return self._cancel_requested
+
     @property
     def secrets(self) -> list[str]:
         """The keys to keep out of the journal. A model registers its own only as it is first used."""
@@ -160,7 +168,7 @@ class Session:
         return await with_retries(
             policy,
             attempt,
-            may_retry=lambda error: not isinstance(error, EffectError),
+            may_retry=lambda error: not isinstance(error, EffectError | FatalError),
             on_retry=on_retry,
             sleep=self.hooks.sleep,
             invoke=self.invoke,

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, Literal, TypeVar
 
-from pydantic import ConfigDict, create_model
+from pydantic import ConfigDict, PydanticUserError, create_model
 
 from agentgraph.engine.answers import answered, question_name, read_answer, read_event
 from agentgraph.engine.arguments import codec_for
@@ -46,10 +46,11 @@ async def ask(
     about: Any,
     responder: Responder | None,
     timeout: Delay | None,
+    check: Callable[[Any], object] | None,
     aside: Aside,
 ) -> Any:
     """The answer to this very question, or else a pause."""
-    session, codec = attempt.session, codec_for(answer_type, "the answer")
+    session, codec = attempt.session, _codec(attempt, answer_type, "the answer")
     about = attempt.guarded(lambda: form_of(about, f"What the question {key!r} is about")[0])
     schema = codec.json_schema
     id = attempt.identify(key, encodable(prompt), about, outline(schema))[:12]
@@ -66,7 +67,9 @@ async def ask(
             deadline=_deadline(attempt, key, timeout),
         )
         question = _reworded(attempt, plan, event) or await put(session, attempt.scope, event)
-    return await settle(session, attempt.scope, question, partial(read_answer, codec), responder)
+    return await settle(
+        session, attempt.scope, question, partial(read_answer, codec, check=check), responder
+    )
 
 
 async def sleep(attempt: Attempt, key: str, delay: Delay, aside: Aside) -> None:
@@ -94,13 +97,22 @@ async def receive(
     attempt: Attempt, key: str, name: str, hint: Any, timeout: Delay | None, aside: Aside
 ) -> Any:
     """The oldest unread event of that name, or else a pause."""
-    codec = codec_for(hint, "the event")
+    codec, questions = _codec(attempt, hint, "the event"), attempt.session.record.questions
+    if any(
+        questions[id].event == name
+        and questions[id].schema != codec.senders_schema
+        and questions[id].scope == attempt.scope.number
+        for id in attempt.waiting
+    ):
+        attempt.misuse(
+            f"waits for {name!r} as two types at once. Receive their union, or use two names."
+        )
     event = QuestionAsked(
         id=attempt.identify("receive", key)[:12],
         key=key,
         prompt=f"Receive: {name}",
         about=None,
-        schema=codec.json_schema,
+        schema=codec.senders_schema,
         waits_for="event",
         event=name,
         deadline=_deadline(attempt, name, timeout),
@@ -108,6 +120,31 @@ async def receive(
     )
     question = await put(attempt.session, attempt.scope, event)
     return await settle(attempt.session, attempt.scope, question, partial(read_event, codec))
+
+
+async def has_news(attempt: Attempt, key: str, name: str) -> bool:
+    """Whether `receive` under this key has an event that came since the run last went on."""
+    session, id = attempt.session, attempt.identify("receive", key)[:12]
+    if id in session.record.questions or session.hooks.has_answer(attempt.scope, id):
+        return True
+    await session.collect_mail()
+    for event in session.record.mailbox.unread():
+        if event.name == name:
+            if event.sent_at >= session.record.went_on_at:
+                return True
+            attempt.add(
+                EventRejected(number=event.number, reason="the run has stopped since it came")
+            )
+    return False
+
+
+def _codec(attempt: Attempt, hint: Any, name: str) -> Codec:
+    try:
+        return codec_for(hint, name)
+    except PydanticUserError:
+        attempt.misuse(
+            f"gives {name} the type {hint!r}, which is not JSON data. Use a model or a dataclass."
+        )
 
 
 def _reworded(attempt: Attempt, plan: Plan, now: QuestionAsked) -> Question | None:

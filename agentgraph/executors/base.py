@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from agentgraph.executors.threads import in_thread, seen_through
 from agentgraph.journal.events import Event, Listener
-from agentgraph.support.functions import checked_listeners
+from agentgraph.support.functions import checked_listeners, tell
 
 T = TypeVar("T")
 _STEPS_PER_TURN = 16
@@ -39,5 +39,4 @@ class Executor:
 
     def publish(self, event: Event) -> None:
         """Tell the listeners."""
-        for listener in self.listeners:
-            listener(event)
+        tell(self.listeners, event)

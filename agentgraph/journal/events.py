@@ -46,6 +46,15 @@ class Parent:
     step: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A run's place in a thread. One that is `in_line` begins once the turns before it have stopped."""
+
+    thread: str
+    number: int
+    in_line: bool = False
+
+
 @dataclass(slots=True, kw_only=True)
 class RunStarted(BaseEvent):
     """The first event: the graph, the first node, the input and, in a fork, that node's `ctx.error`."""
@@ -60,6 +69,7 @@ class RunStarted(BaseEvent):
     key: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
     pause_before: tuple[str, ...] = ()
+    turn: Turn | None = None
     details: Details | None = None
     error: Failure | None = None
 
@@ -226,7 +236,7 @@ class EventRejected(BaseEvent):
 
 @dataclass(slots=True, kw_only=True)
 class StateChanged(BaseEvent):
-    """A person changed the state at a breakpoint."""
+    """A person changed the state at a breakpoint, or a turn that was in line got its thread's."""
 
     kind: Literal["state_changed"] = "state_changed"
     patch: Patch
@@ -243,21 +253,29 @@ class RunResumed(BaseEvent):
 
 @dataclass(slots=True, kw_only=True)
 class RunStopped(BaseEvent):
-    """The run is done, has failed, was cancelled, or stands at the questions in `waiting`."""
+    """The run is done, has failed, was cancelled, or stands at the questions in `waiting`.
+
+    One that is stopped `for_good` cannot be recovered.
+    """
 
     kind: Literal["run_stopped"] = "run_stopped"
     status: Status
     waiting: list[str] = field(default_factory=list)
+    for_good: bool = False
     error: Failure | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class Progress(BaseEvent):
-    """What a node passed to `ctx.emit`. It goes to listeners and streams, not to the journal."""
+    """What a node passed to `ctx.emit`. It goes to listeners and streams, not to the journal.
+
+    `path` has the keys of the children that lead from the run's own graph to that node's.
+    """
 
     kind: Literal["progress"] = "progress"
     node: str
     data: Any
+    path: tuple[str, ...] = ()
 
 
 Stored = (

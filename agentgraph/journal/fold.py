@@ -52,6 +52,9 @@ class Record:
         self.waiting: list[str] = []
         self.questions: dict[str, Question] = {}
         self.mailbox = Mailbox()
+        self.is_in_line = bool(start.turn and start.turn.in_line)
+        self.is_closed = False
+        self.went_on_at = start.at
         self.arguments: dict[str, Any] = clone(inherited.arguments)
         self._last_effects: dict[str, Any] = dict(inherited.arguments)
         self.top = Scope(
@@ -82,7 +85,8 @@ class Record:
     @property
     def is_finished(self) -> bool:
         """Whether it is done, or someone gave it up. One that Ctrl-C cancelled has an error."""
-        return self.status == "done" or (self.status == "cancelled" and self.error is None)
+        is_given_up = self.status == "cancelled" and self.error is None
+        return self.status == "done" or is_given_up or self.is_closed
 
     def is_due(self, now: float) -> bool:
         """Whether the clock or an event lets it go on."""
@@ -109,6 +113,7 @@ class Record:
         match event:
             case ev.RunStopped():
                 self.status, self.waiting, self.error = event.status, event.waiting, event.error
+                self.is_closed = event.for_good
             case ev.RunResumed():
                 self._resume(event)
             case ev.CodeChanged():
@@ -130,6 +135,7 @@ class Record:
                 self.mailbox.reject(event.number, event.reason)
             case ev.StateChanged():
                 _change_state(scope, event)
+                self.is_in_line = False
             case ev.AnswerRejected():
                 question = self.questions[event.id]
                 question.answer = question.answered_by = question.answered_at = None
@@ -160,9 +166,6 @@ class Record:
 
     def _leave(self, scope: Scope, step: Step, is_dropped: bool) -> None:
         """Keep what later visits must know. An error drops a node's edits, but not its effects."""
-        for (_, key), doubt in step.activity.doubts.items():
-            if doubt.answer == "fail":
-                self._settle(scope, step, key, doubt)
         for effect in step.effects:
             if effect.in_doubt or (is_dropped and effect.is_binding):
                 self.unsettled[*scope.route, step.node, effect.key] = effect
@@ -181,8 +184,7 @@ class Record:
                 effect.in_doubt and (effect.name, effect.arguments) == shown
             ):
                 effect.unknown = False
-                if doubt.answer != "fail" or not effect.is_binding:
-                    del self.unsettled[place]
+                del self.unsettled[place]
 
     def _change_code(self, scope: Scope, event: ev.CodeChanged) -> None:
         index, renamed = len(scope.steps), event.renamed
@@ -219,7 +221,7 @@ class Record:
         if current and (self.status == "failed" or was_cancelled_after_failing):
             _forgive(current.activity)
         self.status, self.waiting, self.error = "running", [], None
-        self.max_steps = event.max_steps
+        self.max_steps, self.went_on_at = event.max_steps, event.at
 
     def _note_activity(self, scope: Scope, step: Step, event: ev.Stored) -> None:
         activity = step.activity

@@ -213,6 +213,9 @@ class Replay(Hooks):
                 self._diverge(scope, f"asked {question.key!r} differently", diff=change)
         raise Halt(self._divergence(scope, f"asked {question.key!r}, which was not recorded"))
 
+    def has_answer(self, scope: Scope, id: str) -> bool:
+        return id in self.record.questions
+
     def _ruling(self, scope: Scope, step: Step, key: str) -> Any:
         """The answer to a doubt: "retry" for as long as the recording has outcomes to give."""
         recorded, doubt = self._scopes[scope.address], _last_doubt(step, key)

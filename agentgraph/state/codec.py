@@ -50,8 +50,25 @@ class Codec:
     @cached_property
     def json_schema(self) -> dict[str, Any]:
         """The JSON schema of a stored value."""
-        listed = self._adapter.json_schema(by_alias=False)
-        return listed["items"] | ({"$defs": listed["$defs"]} if "$defs" in listed else {})  # type: ignore[no-any-return]
+        return self._schema(by_alias=False)
+
+    @cached_property
+    def senders_schema(self) -> dict[str, Any]:
+        """`json_schema`, for JSON from outside, in which fields may go by their aliases."""
+        if (aliased := self._schema(by_alias=True, prefix="Aliased")) == self._schema(
+            False, "Aliased"
+        ):
+            return self.json_schema
+        own = dict(self.json_schema)
+        definitions = own.pop("$defs", {}) | aliased.pop("$defs", {})
+        return {"anyOf": [aliased, own], "$defs": definitions}
+
+    def _schema(self, by_alias: bool, prefix: str = "") -> dict[str, Any]:
+        listed = self._adapter.json_schema(
+            by_alias=by_alias, ref_template=f"#/$defs/{prefix}{{model}}"
+        )
+        definitions = {prefix + name: part for name, part in listed.get("$defs", {}).items()}
+        return listed["items"] | ({"$defs": definitions} if definitions else {})  # type: ignore[no-any-return]
 
     @property
     def core_schema(self) -> Any:
@@ -100,12 +117,17 @@ class Codec:
             raise StateError(redact(f"{loss} from the journal. {_FIX}"))
 
     def decode(
-        self, data: Any, details: Details | None = None, *, strict: bool | None = None
+        self,
+        data: Any,
+        details: Details | None = None,
+        *,
+        strict: bool | None = None,
+        by_alias: bool = False,
     ) -> Any:
         """The value that the JSON `data` stands for."""
         try:
             (value,) = self._validator.validate_json(
-                to_json([data]), strict=strict, by_alias=False, by_name=True
+                to_json([data]), strict=strict, by_alias=by_alias, by_name=True
             )
         except ValidationError as error:
             raise self._invalid(error) from None

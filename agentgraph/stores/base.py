@@ -87,6 +87,7 @@ class Query:
     due_by: float | None = None
     updated_before: float | None = None
     is_free: bool = False
+    is_last_turn: bool = False
 
     @property
     def order(self) -> str:
@@ -160,6 +161,9 @@ class Backend(Protocol):
 
     def request_cancel(self, run_id: str) -> None:
         """Ask the present owner to stop."""
+
+    def is_asked_to_cancel(self, run_id: str) -> bool:
+        """Whether `request_cancel` was called on the present owner."""
 
     def set_target(self, run_id: str, target: str) -> None:
         """Note where the run's code is. This stays out of the journal, and so out of exports."""

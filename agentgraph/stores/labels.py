@@ -33,7 +33,8 @@ def labels_of(start: RunStarted) -> Labels:
         words.append(word[:room])
         if (room := room - len(word) - 1) <= 0:
             break
-    return Labels(start.key, start.tags, None, None, searchable("\n".join(words)))
+    thread, turn = (start.turn.thread, start.turn.number) if start.turn else (None, None)
+    return Labels(start.key, start.tags, thread, turn, searchable("\n".join(words)))
 
 
 def searchable(text: str) -> str:

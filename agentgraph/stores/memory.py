@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Reversible, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
@@ -66,6 +66,7 @@ class MemoryBackend:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._turns: set[tuple[str | None, int | None]] = set()
+        self._threads: dict[str | None, dict[str, None]] = {}
         self._lock = threading.RLock()
 
     def _entry(self, run_id: str) -> _Entry:
@@ -94,6 +95,7 @@ class MemoryBackend:
             entry.mail += [b""] * position.mail
             if labels.thread is not None:
                 self._turns.add((labels.thread, labels.turn))
+                self._threads.setdefault(labels.thread, {})[run_id] = None
             return entry.token
 
     def claim(self, run_id: str) -> int:
@@ -122,6 +124,7 @@ class MemoryBackend:
             entry.lines += lines[repeated:] if repeated else lines
             entry.position, entry.updated = position, time.time()
             entry.owned = position.status == "running"
+            entry.scheduled &= entry.owned
             if len(entry.mail) > position.mail:
                 entry.wake()
             return entry.cancel_requested
@@ -147,24 +150,28 @@ class MemoryBackend:
     def runs(self, query: Query) -> list[RunInfo]:
         with self._lock:
             entries = self._entries
-            ids = (
-                [query.prefix]
-                if query.prefix in entries and query.limit == 1
-                else entries
-                if query.is_free
-                else reversed(entries)
-            )
+            among: Reversible[str] = entries
+            if query.prefix in entries and query.limit == 1:
+                among = [query.prefix]
+            elif query.thread is not None:
+                among = self._threads.get(query.thread, {})
+            ids = among if query.is_free else reversed(among)
             found: Iterable[RunInfo] = (
                 entries[run_id].info(run_id)
                 for run_id in ids
                 if run_id.startswith(query.prefix) and entries[run_id].matches(query)
             )
+            if query.is_last_turn:
+                found = (i for i in found if i.turn and (i.thread, i.turn + 1) not in self._turns)
             if query.due_by is not None:
                 found = sorted(found, key=lambda info: info.wakes_at or 0)
             return list(islice(islice(found, query.offset, None), query.limit))
 
     def request_cancel(self, run_id: str) -> None:
         self._entry(run_id).cancel_requested = True
+
+    def is_asked_to_cancel(self, run_id: str) -> bool:
+        return self._entry(run_id).cancel_requested
 
     def set_target(self, run_id: str, target: str) -> None:
         self._entry(run_id).target = target
@@ -180,6 +187,7 @@ class MemoryBackend:
                 raise base.has_child(run_id, child.id)
             labels = self._entries.pop(run_id).labels
             self._turns.discard((labels.thread, labels.turn))
+            self._threads.get(labels.thread, {}).pop(run_id, None)
 
     def close(self) -> None:
         """There is nothing to let go of: the runs last as long as the store."""

@@ -167,6 +167,7 @@ class PostgresBackend:
             "parent = %(parent)s": query.parent is not None,
             "id >= %(prefix)s AND id < %(prefix)s || chr(127)": bool(query.prefix),
             IS_FREE: query.is_free,
+            sql.IS_LAST_TURN: query.is_last_turn,
             "key = %(key)s": query.key is not None,
             "thread = %(thread)s": query.thread is not None,
             "tags @> %(tags)s": bool(query.tags),
@@ -184,6 +185,9 @@ class PostgresBackend:
 
     def request_cancel(self, run_id: str) -> None:
         self._set(run_id, "cancel_requested", True)
+
+    def is_asked_to_cancel(self, run_id: str) -> bool:
+        return bool(self._query(sql.ASKED_TO_CANCEL, id=run_id))
 
     def set_target(self, run_id: str, target: str) -> None:
         self._set(run_id, "target", target)

@@ -29,7 +29,8 @@ APPEND = f"""
 WITH run AS (
     UPDATE agentgraph.runs
     SET status = %(status)s, node = %(node)s, steps = %(steps)s, tokens = %(tokens)s,
-        updated = now(), events = greatest(events, %(end)s), scheduled = leased,
+        updated = now(), events = greatest(events, %(end)s),
+        scheduled = leased OR scheduled AND %(status)s = 'running',
         waits_for = %(waits_for)s,
         wakes_at = CASE WHEN mail > %(mail)s AND %(status)s IN ('paused', 'waiting')
             THEN %(now)s::float8 ELSE %(wakes_at)s::float8 END,
@@ -41,7 +42,7 @@ SELECT cancel_requested FROM run
 """
 _TAKE = "UPDATE agentgraph.runs SET owner = %(me)s, claim = %(claim)s, token = token + 1"
 CLAIM = f"""
-{_TAKE}, leased = false, cancel_requested = false
+{_TAKE}, leased = false, scheduled = false, cancel_requested = false
 WHERE id = %(id)s AND (claim = %(claim)s OR {IS_FREE})
 RETURNING token
 """
@@ -83,3 +84,5 @@ DELETE FROM agentgraph.runs WHERE id = %(id)s AND {IS_FREE}
     AND NOT EXISTS (SELECT FROM agentgraph.runs WHERE parent = %(id)s)
 """
 STANDING = "SELECT status, epoch, wakes_at FROM agentgraph.runs WHERE id = %(id)s"
+ASKED_TO_CANCEL = "SELECT 1 FROM agentgraph.runs WHERE id = %(id)s AND cancel_requested"
+IS_LAST_TURN = "turn = (SELECT max(turn) FROM agentgraph.runs AS r WHERE r.thread = runs.thread)"

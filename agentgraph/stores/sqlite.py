@@ -153,12 +153,14 @@ class SqliteBackend:
                 has_mail = mail > position.mail and position.status in AT_REST
                 wakes_at = now if has_mail else position.wakes_at
                 db.execute(
-                    "UPDATE runs SET status = ?, owner = ?, wakes_at = ?, waits_for = ? WHERE number = ?",
+                    "UPDATE runs SET status = ?, owner = ?, wakes_at = ?, waits_for = ?,"
+                    " scheduled = scheduled AND ? WHERE number = ?",
                     (
                         position.status,
                         None if stops else owner,
                         wakes_at,
                         position.waits_for,
+                        not stops,
                         number,
                     ),
                 )
@@ -247,6 +249,10 @@ class SqliteBackend:
             conditions.append(("id BETWEEN ? AND ?", [query.prefix, query.prefix + "\U0010ffff"]))
         tagged = "number IN (SELECT run FROM tags WHERE name = ? AND value = ?)"
         conditions += ((tagged, tag) for tag in query.tags.items())
+        if query.is_last_turn:
+            conditions.append(
+                ("turn = (SELECT max(turn) FROM runs AS r WHERE r.thread = runs.thread)", [])
+            )
         if query.is_free:
             conditions.append(("NOT is_owned(id, owner)", []))
         where = " AND ".join(sql for sql, _ in conditions) or "TRUE"
@@ -269,6 +275,10 @@ class SqliteBackend:
 
     def request_cancel(self, run_id: str) -> None:
         self._set(run_id, "cancel_requested", 1)
+
+    def is_asked_to_cancel(self, run_id: str) -> bool:
+        with self._reader.transaction("DEFERRED") as db:
+            return bool(self._row(db, run_id, "cancel_requested")[0])
 
     def set_target(self, run_id: str, target: str) -> None:
         self._set(run_id, "target", target)

@@ -2,11 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import logging
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 from agentgraph.errors import GraphError
+from agentgraph.support.secrets import redact
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -52,6 +55,16 @@ def layers_of(fn: Any) -> Iterator[Any]:
             if isinstance(fn, functools.partial)
             else inspect.getattr_static(fn, "__wrapped__", None)
         )
+
+
+def tell(listeners: Iterable[Callable[[Any], object]], event: object) -> None:
+    """Call each listener. One that raises is logged, since it is no part of the run."""
+    for listener in listeners:
+        try:
+            listener(event)
+        except Exception as error:
+            report = redact("".join(traceback.format_exception(error)))
+            logging.getLogger("agentgraph").error("An on_event function raised:\n%s", report)
 
 
 def checked_listeners(*given: F | None) -> list[F]:

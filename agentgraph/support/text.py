@@ -1,6 +1,9 @@
 """Making outside text fit to store and to show."""
 
 import re
+from typing import Any
+
+from agentgraph.errors import GraphError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # C0 and C1 controls but tab and newline, direction overrides, and what XML cannot hold.
@@ -23,3 +26,20 @@ def visible(text: str) -> str:
 def shorten(text: str, width: int) -> str:
     """`text` cut to `width` characters, with a mark where it was cut."""
     return text if len(text) <= width else text[: width - 1] + "…"
+
+
+_LONGEST_NAME = 256
+
+
+def checked_name(text: Any, what: str) -> str:
+    """`text`, if every store can keep and index it."""
+    if not (
+        isinstance(text, str)
+        and 0 < len(text) <= _LONGEST_NAME
+        and "\0" not in text
+        and encodable(text) == text
+    ):
+        raise GraphError(
+            f"{what} is a string of 1 to {_LONGEST_NAME} characters, not {shorten(ascii(text), 60)}."
+        )
+    return text

@@ -7,7 +7,8 @@ from typing import Any, Unpack, overload
 
 from agentgraph import Graph, Run, load_run
 from agentgraph.agent import Agent, AgentRun
-from agentgraph.agent.call import Call, RunOptions
+from agentgraph.agent.call import Call
+from agentgraph.agent.options import RunOptions
 from agentgraph.api.runner import D
 from agentgraph.engine.answers import checked_answer
 from agentgraph.graph.plan import Plan
@@ -62,7 +63,7 @@ class Recorder:
             # As `agent.run` does it, so that the conversation goes on to the test's next run.
             with Call(subject, options) as call:
                 state = call.starting(given)["state"]
-                replay = partial(subject.graph.replay, deps=call.deps)
+                replay = call.graph(is_read=True).replay
                 run = call.finish(_replay(subject.plan, state, hooks, path, replay))
         else:
             replay = partial(subject.replay, deps=options.get("deps"))
@@ -125,7 +126,7 @@ def _check_input(plan: Plan, state: Any, recorded: Run[Any]) -> None:
         and name not in chosen
         and field.get_default(call_default_factory=True, validated_data=dict(adopted))
     }
-    made.add("functions")  # an agent's note of its own code
+    made |= {"functions", "owner", "origin", "thread"}  # an agent's notes of its own
     then, now = ({k: v for k, v in s.items() if k not in made} for s in (then, now))
     if then != now:
         change = show_change(then, now)

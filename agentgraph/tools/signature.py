@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from pydantic import PydanticUserError
 from pydantic.fields import FieldInfo
@@ -36,7 +36,13 @@ class Caller:
     key: str
 
 
-_SUPPLIED = (Workspace, IdempotencyKey, Caller)
+class FromDeps:
+    """The mark in `Deps`."""
+
+
+T = TypeVar("T")
+Deps = Annotated[T, FromDeps]
+_SUPPLIED = (Workspace, IdempotencyKey, Caller, FromDeps)
 
 
 class Signature:
@@ -69,6 +75,9 @@ class Signature:
         }
         self.uses_workspace = Workspace in self._supplied.values()
         self.uses_key = IdempotencyKey in self._supplied.values()
+        self.deps_types = {
+            n: get_args(self._hints[n])[0] for n, kind in self._supplied.items() if kind is FromDeps
+        }
         self.delegates = Caller in self._supplied.values()
         self._packed: tuple[str, TypedParameters] | None = None
 

@@ -6,6 +6,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -27,7 +28,8 @@ from agentgraph.support.functions import defining_function, layers_of, name_of
 from agentgraph.support.retrying import policy_problem
 from agentgraph.tools.graphs import Delegate, graph_function
 from agentgraph.tools.origin import Origin, origin_of
-from agentgraph.tools.signature import Caller, IdempotencyKey, Signature
+from agentgraph.tools.predicates import Predicate
+from agentgraph.tools.signature import Caller, FromDeps, IdempotencyKey, Signature
 from agentgraph.tools.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 Approval = Literal["never", "once", "always"]
+OnTimeout = Literal["ask", "tell"]
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -46,7 +49,9 @@ class ToolOptions(TypedDict, total=False):
     description: str | None
     parameters: Any
     example: Mapping[str, Any] | None
-    requires_approval: Approval
+    requires_approval: Approval | Callable[..., Any]
+    approval_timeout: float | timedelta | None
+    on_timeout: OnTimeout
     idempotent: bool
     read_only: bool
     retry: BaseRetrying | None
@@ -64,7 +69,9 @@ class Tool(Generic[P, R]):
         description: str | None = None,
         parameters: Any = None,
         example: Mapping[str, Any] | None = None,
-        requires_approval: Approval = "never",
+        requires_approval: Approval | Callable[..., Any] = "never",
+        approval_timeout: float | timedelta | None = None,
+        on_timeout: OnTimeout = "ask",
         idempotent: bool = False,
         read_only: bool = False,
         retry: BaseRetrying | None = None,
@@ -88,6 +95,8 @@ class Tool(Generic[P, R]):
             else inspect.getdoc(fn)
         )
         self.requires_approval = requires_approval
+        self.approval_timeout = approval_timeout
+        self.on_timeout = on_timeout
         self.read_only = read_only
         self.idempotent = idempotent or read_only
         self.retry = retry
@@ -99,6 +108,8 @@ class Tool(Generic[P, R]):
             "parameters": parameters,
             "example": example,
             "requires_approval": requires_approval,
+            "approval_timeout": approval_timeout,
+            "on_timeout": on_timeout,
             "idempotent": idempotent,
             "read_only": read_only,
             "retry": retry,
@@ -113,6 +124,13 @@ class Tool(Generic[P, R]):
             )
         summary, described = _read_docstring(self.__doc__)
         self.parameters = self._signature.parameters(parameters, example, described)
+        self.deps_types = list(self._signature.deps_types.values())
+        self.predicate: Predicate | None = None
+        if callable(requires_approval):
+            known = None if self.parameters.names is None else self.parameters.passes
+            self.predicate = Predicate(
+                requires_approval, self.name, known, self._signature.deps_types
+            )
         self.description = summary if description is None else description
         self.spec = ToolSpec(self.name, self.description, self.parameters.schema)
 
@@ -122,8 +140,20 @@ class Tool(Generic[P, R]):
             problem = (
                 "needs a name of 1 to 64 letters, digits, _ or -. Give one with tool(fn, name=...)."
             )
-        elif self.requires_approval not in get_args(Approval):
-            problem = f'has requires_approval={self.requires_approval!r}. Use "never", "once" or "always".'
+        elif not callable(self.requires_approval) and self.requires_approval not in get_args(
+            Approval
+        ):
+            problem = (
+                f"has requires_approval={self.requires_approval!r}. "
+                'Use "never", "once" or "always", or a function.'
+            )
+        elif self.on_timeout not in get_args(OnTimeout):
+            problem = f'has on_timeout={self.on_timeout!r}. Use "ask" or "tell".'
+        elif self.approval_timeout is not None and (
+            self.requires_approval == "never"
+            or not isinstance(self.approval_timeout, int | float | timedelta)
+        ):
+            problem = "has an approval_timeout. That is seconds or a timedelta, and needs requires_approval."
         elif self.timeout is not None and not self.timeout > 0:
             problem = f"has the timeout {self.timeout!r}. Give a positive number of seconds."
         elif inspect.isasyncgenfunction(self.fn) or inspect.isgeneratorfunction(self.fn):
@@ -158,7 +188,7 @@ class Tool(Generic[P, R]):
         return f"<Tool {self.name}>"
 
     def prepare(
-        self, values: Mapping[str, Any], workspace: Workspace, caller: Caller
+        self, values: Mapping[str, Any], workspace: Workspace, caller: Caller, deps: Any = None
     ) -> Callable[[], R]:
         """The call of the function on validated arguments."""
         key = (
@@ -167,7 +197,7 @@ class Tool(Generic[P, R]):
             else None
         )
         return self._signature.bind(
-            values, {Workspace: workspace, IdempotencyKey: key, Caller: caller}
+            values, {Workspace: workspace, IdempotencyKey: key, Caller: caller, FromDeps: deps}
         )
 
 
@@ -188,7 +218,9 @@ def tool(fn: ToolLike | None = None, **options: Unpack[ToolOptions]) -> Any:
             argument. By default they come from the signature and docstring.
         example: Arguments to take the types from, such as `{"a": 0, "b": 0}`.
         requires_approval: `never`, `always`, or `once`, which lets a person approve all further
-            calls in the run.
+            calls in the run or thread. Or a function of some of the arguments that says whether.
+        approval_timeout: How long a person has to approve a call, after which it does not run.
+        on_timeout: After a timeout, `ask` a person at once, or `tell` the model.
         idempotent: It is safe to run again after an interruption.
         read_only: It changes nothing, so it is idempotent and runs beside others of its kind.
         retry: A `tenacity.Retrying`.

@@ -1,6 +1,9 @@
 """Data that tools share and the model never sees."""
 
+import json
 from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from hashlib import sha256
 from math import isfinite
 from typing import Any
 
@@ -134,6 +137,25 @@ def merged(before: Any, after: Any, now: Any) -> Any:
     if type(before) is type(after) is type(now) is list and starts_with(after, before):
         return now + after[len(before) :]
     return after
+
+
+@dataclass
+class Meanwhile:
+    """How a workspace went from `before` to `now` while a run was paused."""
+
+    before: dict[str, Any]
+    now: dict[str, Any]
+    is_taken_in: bool = False
+
+    def upon(self, own: dict[str, Any]) -> dict[str, Any]:
+        """The run's `own` workspace with those changes, unless it has them by now."""
+        return own if self.is_taken_in else merged(self.before, own, self.now)
+
+
+def digest(values: Mapping[str, Any]) -> str:
+    """A hash of a workspace's data, and of the types of its live objects."""
+    data = {key: value if is_json(value) else type(value).__name__ for key, value in values.items()}
+    return sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> Patch:

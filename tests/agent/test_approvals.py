@@ -95,9 +95,8 @@ def test_a_permanent_approval_holds_for_a_once_tool_and_one_run(mode, asked):
     ("approver", "error"),
     [
         (lambda tool, arguments: "no", AnswerError),
-        (lambda tool, arguments: None, AnswerError),
         (lambda tool, arguments: 1, AnswerError),
-        (lambda tool, arguments: Decision("no"), AnswerError),
+        (lambda tool, arguments: Decision("no"), ValueError),
         (lambda tool, arguments: 1 / 0, ZeroDivisionError),
     ],
 )

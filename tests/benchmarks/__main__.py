@@ -16,6 +16,7 @@ from tests.benchmarks import (
     long_life,
     plot,
     side_by_side,
+    threads,
     waiting,
 )
 from tests.benchmarks.entries import SYSTEMS, is_installed
@@ -29,6 +30,7 @@ USUAL_PARTS = {
     "long-life": long_life.report,
     "crowd": crowd.report,
     "waiting": waiting.report,
+    "threads": threads.report,
 }
 PARTS = [*USUAL_PARTS, "plot", "embedded"]
 

@@ -80,3 +80,12 @@ def test_on_a_terminal_it_streams_asks_and_survives_ctrl_c(server):
         assert screen.exit_code() == 0
     assert [run["status"] for run in cli_json("runs")] == ["done", "cancelled"]
     assert Path("sent.txt").read_text() == "ada\n"
+
+
+def test_chat_takes_up_a_thread(server):
+    server.play(completion("1"), completion("2"), completion("3"))
+    cli("run", "calculator", "a", "--thread", "ada")
+    [again] = offered(cli("chat", "calculator", "--thread", "ada", stdin="b\n/new\n"), "chat")
+    cli(*again, stdin="c\n")
+    assert history(server) == ["a", "1", "b", "2", "c"]
+    assert "only agents have threads" in refusal("run", "refund", "--thread", "ada")

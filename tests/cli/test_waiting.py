@@ -37,3 +37,8 @@ def test_a_breakpoint_changes_the_state():
 def test_bad_tags_and_ages_are_named():
     assert "NAME=VALUE" in refusal("run", "order", "--tag", "acme")
     assert "as in 30d" in refusal("prune", "--older-than", "a month")
+
+
+def test_a_mistyped_key_sends_nothing_to_a_run_whose_id_begins_with_it():
+    id = cli("run", "order", "--detach").stdout.strip()
+    assert "No run has the key" in refusal("send", id[:2], "news", '{"tracking": "1Z"}')

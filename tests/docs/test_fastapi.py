@@ -79,7 +79,7 @@ def serving():
     blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
     exec("\n\n".join(blocks), vars(page))
     page.refunds = page.refunds.bind(Bank())
-    page.model = ScriptedModel()
+    page.assistant.model = ScriptedModel()
     page.USERS.update({name: page.User(name, name == "mia") for name in ("ada", "bob", "mia")})
     server = uvicorn.Server(uvicorn.Config(page.app, log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -171,13 +171,15 @@ def test_a_failure_ends_the_stream_and_keeps_its_details(service, caplog):
 
 
 def test_each_user_has_a_conversation_which_a_failed_turn_does_not_spoil(service):
-    model = service.page.model = ScriptedModel(["Hi Ada.", "Hi Bob.", ModelError("down"), "Ada."])
+    model = service.page.assistant.model = ScriptedModel(
+        ["Hi Ada.", "Hi Bob.", ModelError("down"), "Ada."]
+    )
     first = lines(service.post("ada", "/chat", {"text": "I am Ada."}))
     assert {"text": "Hi Ada."} in first
     for user, text in [("bob", "I am Bob."), ("ada", "Lost."), ("ada", "Who am I?")]:
         service.post(user, "/chat", {"text": text})
     sent = [[message.text for message in request.messages[1:]] for request in model.requests]
-    assert (sent[1], sent[3]) == (["I am Bob."], ["I am Ada.", "Hi Ada.", "Who am I?"])
+    assert (sent[1], sent[3]) == (["I am Bob."], ["I am Ada.", "Hi Ada.", "Lost.", "Who am I?"])
     assert service.get("mia", f"/refunds/{first[0]['run']}").status_code == 404
 
 
@@ -189,7 +191,7 @@ def test_a_second_message_during_a_turn_gives_409(service):
         await gate.wait()
         return "At last."
 
-    service.page.model = ScriptedModel([slow, "Hi Bob."])
+    service.page.assistant.model = ScriptedModel([slow, "Hi Bob."])
     with service.stream("ada", "/chat", {"text": "One."}) as response:
         assert gate.reached.wait(PATIENCE)
         assert service.post("ada", "/chat", {"text": "Two."}).status_code == 409

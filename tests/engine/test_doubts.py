@@ -130,3 +130,32 @@ def test_a_cancel_from_outside_stops_the_next_effect_and_leaves_no_doubt():
     run = only(pay).run(Box(), store=store)
     assert (run.status, outside.calls) == ("cancelled", ["cancel"])
     assert (only(pay).recover(run).status, outside.calls) == ("done", ["cancel", "pay"])
+
+
+def test_giving_a_call_up_does_not_let_a_later_visit_repeat_it():
+    bank = Outside(TimeoutError())
+
+    async def pay(state, ctx):
+        await ctx.effect("pay", bank, 5)
+
+    graph = Graph(Box, {pay: {None: END, Exception: pay}})
+    run = answer(graph, graph.run(Box()), "fail")
+    assert (run.status, len(run.in_doubt), bank.calls) == ("paused", 1, [5])
+
+
+@pytest.mark.parametrize("return_exceptions", [False, True])
+def test_nothing_begins_after_a_task_has_paused(return_exceptions):
+    door = Outside()
+
+    async def work(state, ctx):
+        try:
+            await asyncio.gather(
+                ctx.ask("ok", "Ok?", answer=bool), return_exceptions=return_exceptions
+            )
+            await ctx.effect("work", door, "work")
+        finally:
+            await ctx.effect("unlock", door, "unlock")
+
+    run = (graph := only(work)).run(Box())
+    assert door.calls == []
+    assert (answer(graph, run, True).status, door.calls) == ("done", ["work", "unlock"])

@@ -172,7 +172,7 @@ def test_the_default_store_lasts_as_long_as_its_run():
         graph.resume(run_id, {})
 
 
-def test_a_listener_that_raises_fails_the_run_before_the_effect_and_leaves_no_doubt():
+def test_a_listener_that_raises_is_logged_and_the_run_goes_on(caplog):
     outside = Outside()
 
     async def send(state, ctx):
@@ -185,8 +185,6 @@ def test_a_listener_that_raises_fails_the_run_before_the_effect_and_leaves_no_do
         if event.kind == "effect_started":
             raise BrokenPipeError
 
-    graph = only(send)
-    with pytest.raises(BrokenPipeError) as caught:
-        graph.run(Box(), on_event=listener)
-    assert outside.calls == []
-    assert (graph.recover(caught.value.run).state.value, outside.calls) == (None, [1])
+    run = only(send).run(Box(), on_event=listener)
+    assert (run.status, run.state.value, outside.calls) == ("done", None, [1])
+    assert "BrokenPipeError" in caplog.text

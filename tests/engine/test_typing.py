@@ -10,7 +10,7 @@ import pytest
 
 PROGRAM = """
 from typing import Literal
-from agentgraph import END, Context, Graph, Guard, State, Table, node
+from agentgraph import END, Agent, Context, Graph, Guard, ReActAgent, State, Table, node
 
 class Bank:
     def refund(self, amount: float) -> str: return "ok"
@@ -57,6 +57,15 @@ Graph(Ticket, {stranger: END})  # mistake: a node of another state type
 Graph(Ticket, {triage: {"valid": stranger, "spam": END}})  # mistake: the same, as a target
 refunds.run(Other(), deps=Bank())  # mistake: another state
 refunds.run(Ticket(amount=1), deps="bank")  # mistake: other deps
+
+typed, plain = Agent("auto", response_format=Ticket), ReActAgent("auto", name="plain")
+text: str = plain.run("Hi.", thread="t").output.upper()
+amount = typed.run("Hi.").output.amount + plain.run("Hi.", response_format=Ticket).output.amount
+Agent("auto", response_format={"a": 0}).run("Hi.").output["a"]
+typed.resume("id", {}).output.amuont  # mistake: a misspelt field of the output
+ReActAgent("auto", response_format=Ticket).run("Hi.").output.amuont  # mistake: the same
+plain.run("Hi.", response_format=Ticket).output.amuont  # mistake: the same, for one run
+plain.run("Hi.").output.amount  # mistake: text has no fields
 """
 MISTAKES = {n for n, line in enumerate(PROGRAM.splitlines(), 1) if "# mistake" in line}
 ROOT = Path(__file__).parents[2]

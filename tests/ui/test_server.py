@@ -121,6 +121,7 @@ def test_a_run_that_belongs_to_workers_is_left_to_them(url, database):
         paused, failed = paused_refund(store), samples.failed_run(store)
         for run in (paused, failed):
             store.backend.set_scheduled(run.id)  # as `distributed.Client` does
+            store.backend.set_target(run.id, "")
         before = store.runs()
         for response in (
             answer(client, paused, True),

@@ -13,7 +13,7 @@ from agentgraph.agent.display import Update
 from agentgraph.agent.nodes.approve import keyed, validated
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.engine.context import Context
-from agentgraph.errors import AgentGraphWarning, InDoubtError, TokenLimitError
+from agentgraph.errors import AgentGraphWarning, FatalError, InDoubtError, TokenLimitError
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, ToolCall
@@ -81,7 +81,7 @@ def _arguments(state: AgentState, tool: Tool[..., Any], call: ToolCall) -> dict[
             stacklevel=1,
         )
     approved = state.approved.get(call.id)
-    if tool.requires_approval == "never" or as_shown(values) == approved:
+    if (tool.requires_approval == "never" and approved is None) or as_shown(values) == approved:
         return values
     # A default such as the time differs each time it is made, so read what the person saw.
     with suppress(ArgumentError):
@@ -100,11 +100,13 @@ async def _run(
             result = await invocation({})
         else:
             # The model's own words identify the call, since validation may add a random default.
-            given = json_object(call.arguments)
+            given = (
+                state.approved[call.id] if call.id in state.edited else json_object(call.arguments)
+            )
             result = await ctx.effect(
                 key, invocation, given, idempotent=tool.idempotent, retry=tool.retry
             )
-    except (LiveObjectError, TokenLimitError):
+    except (FatalError, LiveObjectError, TokenLimitError):
         raise
     except Exception as error:
         record_failure(state, call, Failure.of(error), ctx.effects_of(key))
@@ -179,7 +181,12 @@ class _Invocation:
         if not tool.uses_workspace:
             text, images = render(await self._call(Workspace()), ctx.redact)
             return ToolResult(text=text, images=images) if images else text
-        workspace = Workspace(join(state.workspace, state.live, ctx.deps.objects))
+        values, meanwhile = join(state.workspace, state.live, ctx.deps.objects), ctx.deps.meanwhile
+        before = state.workspace, state.live
+        if meanwhile:
+            values = meanwhile.upon(values)
+            before = split(values, ctx.deps.objects, ctx.durable) if tool.read_only else before
+        workspace = Workspace(values)
         text, images = render(await self._call(workspace), ctx.redact)
         try:
             data, handles = split(workspace, ctx.deps.objects, ctx.durable, known=state.workspace)
@@ -189,10 +196,12 @@ class _Invocation:
             return ToolResult(
                 text=f"{text}\nIts changes to the workspace were lost.", images=images
             )
-        patch = changes(state.workspace, data)
-        live = None if handles == state.live else handles
+        patch = changes(before[0], data)
+        live = None if handles == before[1] else handles
         if tool.read_only and (patch or live is not None):
             raise PermissionError("a read_only tool cannot change the workspace")
+        if meanwhile and not tool.read_only:
+            meanwhile.is_taken_in = True
         return ToolResult(text=text, images=images, workspace=patch, live=live)
 
     async def _call(self, workspace: Workspace) -> Any:
@@ -201,9 +210,13 @@ class _Invocation:
         values = deepcopy(self._values) if tool.retry else self._values
         try:
             async with asyncio.timeout(tool.timeout) as deadline:
-                return await ctx.invoke(tool.prepare(values, workspace, Caller(ctx, self._key)))
+                return await ctx.invoke(
+                    tool.prepare(values, workspace, Caller(ctx, self._key), ctx.deps.given)
+                )
         except TimeoutError:
             if not deadline.expired():
                 raise
             late = f"it timed out after {tool.timeout} s"
-            raise (TimeoutError(late) if tool.idempotent else InDoubtError(late)) from None
+            if tool.idempotent:
+                raise TimeoutError(late) from None
+            raise InDoubtError(late, pause=tool.on_timeout == "ask") from None

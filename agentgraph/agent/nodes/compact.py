@@ -33,7 +33,7 @@ async def compact(
 ) -> Literal["fits", "trimmed", "summarized"]:
     """Move the window on, if the next request would be over the budget."""
     deps, window = ctx.deps, state.window
-    if deps.limits.context_tokens is None:
+    if deps.limits.context_tokens is None or state.is_answered:
         return "fits"
     budget = int(deps.limits.context_tokens / window.scale)
     specs = [tool.spec for tool in deps.tools.values()]

@@ -8,6 +8,8 @@ from agentgraph.errors import AgentGraphWarning
 
 def finalize(state: AgentState) -> None:
     """Take the last reply as the answer, or warn that the limit came first."""
+    if state.is_answered:
+        return
     last = state.messages[-1]
     if last.role == "assistant":
         state.answer = last.text

@@ -11,6 +11,8 @@ from agentgraph.models import Message
 
 async def finalize(state: AgentState, ctx: Context[AgentDeps]) -> None:
     """Answer the `finalAnswer` call, and ask for the answer as a statement."""
+    if state.is_answered:
+        return
     if not state.calls and state.iterations >= state.max_iterations:
         raise StepLimitError(
             f"The model did not call finalAnswer within max_iterations={state.max_iterations} steps. "

@@ -7,6 +7,7 @@ from agentgraph.agent.consulting import take_turn
 from agentgraph.agent.display import Update
 from agentgraph.agent.react import FINAL_ANSWER, react_preamble, react_tools
 from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.agent.steering import hear
 from agentgraph.engine.context import Context
 from agentgraph.models import Message
 
@@ -17,7 +18,10 @@ _CALL_IT_ALONE = (
 
 async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", "finalAnswer"]:
     """Have the model plan its next step (the Thought), then carry it out (the Action)."""
+    if state.is_answered:
+        return "finalAnswer"
     state.iterations_left()
+    await hear(state, ctx)
     preamble, tools = react_preamble(ctx.deps), react_tools(state, ctx.deps)
     state.messages.append(
         Message(role="user", text=prompts.plan_prompt(state.query, state.iterations))

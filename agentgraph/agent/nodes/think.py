@@ -4,11 +4,15 @@ from typing import Literal
 
 from agentgraph.agent.consulting import MAX_TRIES, system_message, take_turn
 from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.agent.steering import hear
 from agentgraph.engine.context import Context
 
 
 async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", "answer"]:
     """Ask the model what to do next."""
+    if state.is_answered:
+        return "answer"
+    await hear(state, ctx)
     deps = ctx.deps
     is_chosen = state.tool_choice == "none" or state.iterations == 0
     turn = await take_turn(

@@ -15,6 +15,7 @@ from agentgraph.executors.base import Executor
 from agentgraph.journal.failure import Failure
 from agentgraph.stores.postgres import PostgresBackend
 
+_IN_LINE = 0.5
 _SOONEST = 0.05
 _ATTEMPTS_PER_TURN = 2**31  # Temporal counts attempts in 32 bits
 
@@ -68,7 +69,7 @@ class Lease(Tenure):
                 raise
             return await executor.wait_for_store(self._verdict_from_store)
         if run.status == "running":
-            return Verdict("go on")
+            return Verdict("wait", due_in=_IN_LINE) if run.record.is_in_line else Verdict("go on")
         log.info("Run %s is %s.", run_id, run.status)
         # The store knows of events that came meanwhile.
         return (

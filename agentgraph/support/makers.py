@@ -16,9 +16,10 @@ from agentgraph.errors import GraphError
 
 @dataclass(frozen=True)
 class Maker:
-    """What `bind(make=...)` keeps in the place of deps."""
+    """What `bind(make=...)` keeps in the place of deps. `wrap` turns what is made into them."""
 
     make: Callable[[dict[str, str]], Any]
+    wrap: Callable[[Any], Any] = lambda deps: deps
 
     @asynccontextmanager
     async def made(
@@ -34,4 +35,11 @@ class Maker:
                 stack.push_async_exit(partial(invoke, manager.__exit__))
             if deps is None:
                 raise GraphError("bind(make=...) gave None. Return the deps, or yield them.")
-            yield deps
+            yield self.wrap(deps)
+
+
+def bound(deps: Any, make: Any) -> Any:
+    """What `bind` keeps of its arguments."""
+    if make is not None and (deps is not None or not callable(make)):
+        raise GraphError("bind takes deps, or make= with a function from a run's tags to deps.")
+    return deps if make is None else Maker(make)

@@ -1,0 +1,80 @@
+"""A run's conversation as a provider accepts it, wherever the run has stopped."""
+
+import time
+from typing import Any
+
+from agentgraph.agent.nodes.act import record_failure, record_result
+from agentgraph.agent.nodes.approve import TOO_LATE, keyed
+from agentgraph.agent.nodes.observe import observe
+from agentgraph.agent.state import AgentState
+from agentgraph.api.run import Run
+from agentgraph.journal.steps import Step
+from agentgraph.models import Message
+from agentgraph.tools.results import ToolResult
+
+_INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
+_OPEN = {
+    "paused": "This call is waiting for a person's approval. It may still run, so do not repeat it.",
+    "waiting": "This call has not finished yet. Do not repeat it.",
+}
+
+
+def is_open(run: Run[Any]) -> bool:
+    """Whether it waits for something, and will then go on."""
+    return run.status in _OPEN
+
+
+def closed_state(run: Run[AgentState]) -> AgentState:
+    """A copy of the run's state in which every call has a result: its real one, if it got that far."""
+    return close(run.state_before(len(run.steps)), run)
+
+
+def close(state: AgentState, run: Run[Any]) -> AgentState:
+    """`state`, which is the last of `run`, edited into what a later run goes on from."""
+    current = run.current
+    if current and state.calls:
+        _answer_calls(state, current, run.status)
+    elif current and run.status == "cancelled" and (said := _cut_off_text(current)):
+        state.messages.append(Message(role="assistant", text=said))
+    if in_doubt := run.in_doubt:
+        for step in [*run.steps, *filter(None, [current])]:
+            keys = [e.key for e in step.effects if e.in_doubt]
+            keys += [
+                c.key for c in step.children if any(e in in_doubt for e in c.binding_effects())
+            ]
+            if _is_act(step):
+                state.doubts = sorted({*state.doubts, *(key.partition(":")[0] for key in keys)})
+    return state
+
+
+def _is_act(step: Step) -> bool:
+    return step.node.rpartition(".")[2] == "act"
+
+
+def _cut_off_text(step: Step) -> str:
+    errors = [
+        effect.errors[-1] for effect in step.effects if effect.errors and effect.status == "due"
+    ]
+    return str(errors[-1].attributes.get("so_far", "")).strip() if errors else ""
+
+
+def _answer_calls(state: AgentState, current: Step, status: str) -> None:
+    effects = {e.key: e for e in current.effects} if _is_act(current) else {}
+    late = {q.key for q in current.questions if not q.answered and q.is_overdue(time.time())}
+    for key, call in keyed(state.calls):
+        effect = effects.get(key)
+        if call.id in state.results:
+            continue
+        if effect is None:
+            if key in late or status in _OPEN:
+                state.refuse(call, TOO_LATE if key in late else _OPEN[status])
+            elif any(child.key == key for child in current.children):
+                state.refuse(call, _INTERRUPTED)
+        elif effect.status == "done":
+            result = effect.result
+            record_result(state, call, result if isinstance(result, str) else ToolResult(**result))
+        elif effect.status == "started":
+            state.refuse(call, _INTERRUPTED)
+        elif effect.errors:
+            record_failure(state, call, effect.errors[-1])
+    observe(state)

@@ -1,0 +1,113 @@
+"""Hand-offs: the tables of several agents as one graph, with an edge wherever one may call on another."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from agentgraph.agent.nodes.act import act
+from agentgraph.agent.nodes.approve import approve
+from agentgraph.agent.nodes.observe import observe
+from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.api.graph import Graph
+from agentgraph.engine.context import Context
+from agentgraph.errors import GraphError
+from agentgraph.graph.nodes import END, Guard, node, node_options
+from agentgraph.tools.tool import Tool
+
+MAX_HANDOFFS = 5
+_TRANSFER = "transfer_to_"
+_NO_MORE = "This conversation cannot be handed on again now. Answer the user yourself."
+AgentGraph = Graph[AgentState, AgentDeps]
+Function = Callable[..., Any]
+
+
+@functools.lru_cache(maxsize=256)
+def transfer_tool(name: str, instructions: str) -> Tool[..., Any]:
+    """What a model calls to hand the conversation to the agent `name`."""
+
+    async def transfer() -> str:
+        return f"The agent {name} has the conversation now."
+
+    about = instructions and f" Its instructions: {instructions}"
+    description = f"Hand the conversation to the agent {name}.{about}"
+    return Tool(transfer, name=_TRANSFER + name, description=description, idempotent=True)
+
+
+def team_graph(
+    graphs: Mapping[str, AgentGraph], targets: Mapping[str, Sequence[str]]
+) -> AgentGraph:
+    """One graph of the agents' `graphs`. The first is that of the agent that is called."""
+    lead = next(iter(graphs))
+    nodes = {
+        (name, node_options(key).name): _as_member(graph, key, name, name == lead, targets[name])
+        for name, graph in graphs.items()
+        for key in graph.table
+    }
+    starts = {name: nodes[name, graph.shape.nodes[0]] for name, graph in graphs.items()}
+
+    async def route(state: AgentState) -> str:
+        """Go to the agent that has the conversation."""
+        if state.active not in starts:
+            state.active = lead
+        elif state.active != lead and state.tool_choice not in ("none", "required"):
+            state.tool_choice = "auto"  # it may name a tool that only the lead has
+        return state.active
+
+    table: dict[Any, Any] = {route: starts}
+    guards = []
+    for name, graph in graphs.items():
+        if not issubclass(graphs[lead].state_type, graph.state_type):
+            raise GraphError(
+                f"{lead} hands off to {name}, so give it state={graph.state_type.__name__} too."
+            )
+        own = {node_options(key).fn: nodes[name, node_options(key).name] for key in graph.table}
+        if targets[name] and observe not in own:
+            raise GraphError(f"{name} has hand-offs, so its table needs the node observe.")
+        for key, row in graph.table.items():
+            table[twin := nodes[name, node_options(key).name]] = {
+                label: END if to is END else nodes[name, graph.plan.name_of(to)]
+                for label, to in (row if isinstance(row, dict) else {None: row}).items()
+            }
+            if node_options(key).fn is observe:
+                table[twin] |= {f"to {other}": starts[other] for other in targets[name]}
+            elif node_options(key).fn is act:
+                guards.append(Guard(own[approve], "approved", protects=twin))
+    first = graphs[lead]
+    return Graph(
+        first.state_type,
+        table,
+        deps=AgentDeps,
+        guards=guards,
+        migrations=first.plan.migrations,
+        name=lead,
+    )
+
+
+def _as_member(
+    graph: AgentGraph, key: Function, member: str, is_lead: bool, targets: Sequence[str]
+) -> Function:
+    options = node_options(key)
+    fn = options.fn
+    if fn is observe and targets:
+        fn = functools.partial(_observe_and_hand_on, targets=tuple(targets))
+    elif not is_lead and graph.plan.nodes[options.name].takes_context:
+
+        @functools.wraps(options.fn)
+        async def fn(state: AgentState, ctx: Context[AgentDeps]) -> Any:
+            return await options.fn(state, ctx.with_deps(ctx.deps.member(member)))
+
+    name = options.name if is_lead else f"{member}.{options.name}"
+    return node(fn, name=name, retry=options.retry, timeout=options.timeout, calls=options.calls)
+
+
+def _observe_and_hand_on(state: AgentState, *, targets: Sequence[str]) -> str:
+    chosen = None
+    for call in state.calls:
+        name, result = call.name.removeprefix(_TRANSFER), state.results.get(call.id)
+        if name != call.name and name in targets and result and not result.is_error:
+            if chosen or state.handoffs >= MAX_HANDOFFS:
+                state.refuse(call, _NO_MORE)
+            else:
+                chosen, state.active, state.handoffs = name, name, state.handoffs + 1
+    label = observe(state)
+    return f"to {chosen}" if chosen and label == "continue" else label

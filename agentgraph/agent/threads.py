@@ -1,0 +1,214 @@
+"""Threads: conversations that live in a store, as a line of runs.
+
+A turn is a run with a number in its thread, and a store lets only one run have each number. That is
+the only lock. A turn that finds the one before it at work is stored all the same, `in_line`, and
+gets its history once that one has stopped. Earlier turns are read as JSON, so no deploy can make a
+thread unreadable.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic_core import to_json
+
+from agentgraph.agent.closing import close, is_open
+from agentgraph.agent.state import AgentState, IfBusy, Thread
+from agentgraph.agent.steering import STEER, Steering
+from agentgraph.api.run import Run, Store
+from agentgraph.errors import ConflictError
+from agentgraph.journal.events import Turn
+from agentgraph.models import Message
+
+# A turn stores only what it adds, so reading one means reading those that it builds on. Once they
+# outweigh the conversation, a turn stores all of it. So neither reading nor the store grows faster.
+_BYTES_PER_TURN = 4096
+_CARRIED = ("messages", "workspace", "window", "trusted", "doubts", "active", "heard", "read_only")
+Read = Callable[[str], Run[Any]]
+
+
+class _BusyError(Exception):
+    """A turn is at work."""
+
+
+def next_turn(store: Store, own: AgentState, is_repeat: Callable[[], bool]) -> dict[str, Any]:
+    """The options of the run that adds `own`, a first turn's state, to the end of its thread."""
+    place = _place(own)
+    if not (turns := store.runs(thread=place.name, limit=1)):
+        return {"state": own, "turn": Turn(place.name, 1)}
+    last = turns[0]
+    place = replace(place, previous=last.id, token=place.token or os.urandom(8).hex())
+    own.thread, turn = place, Turn(place.name, (last.turn or 0) + 1, in_line=True)
+    if is_repeat():  # its key has a run, which it must not disturb
+        return {"state": own, "turn": turn}
+    runs: dict[str, Run[Any]] = {}
+    try:
+        state = _begun(own, partial(_settled, store, place.if_busy, runs))
+        turn = replace(turn, in_line=False)
+    except _BusyError:
+        if place.if_busy == "steer":
+            _steer(store, own)
+        # Most of the history that it will get is known, and need not be stored a second time.
+        so_far = _state_of(runs.setdefault(last.id, store.load(last.id)))
+        state = _with(
+            own,
+            messages=[*so_far.messages, own.messages[-1]],
+            first=len(so_far.messages),
+            workspace=so_far.workspace,
+        )
+    chain = runs[last.id].record.top.state["thread"]["chain"] + 1
+    size = sum(len(message.text) for message in state.messages) + len(to_json(state.workspace))
+    builds_on = chain * _BYTES_PER_TURN < size and (
+        turn.in_line or (_place(state).earlier or [""])[0] != last.id
+    )
+    state.thread = replace(_place(state), chain=chain if builds_on else 0)
+    return {
+        "state": state,
+        "turn": turn,
+        "after": runs[last.id] if builds_on else None,
+        "tags": last.tags,
+    }
+
+
+def take_turn(own: AgentState, store: Store) -> AgentState | None:
+    """The state that a turn in line begins with, or None while one before it is at work."""
+    with suppress(_BusyError):
+        return _begun(own, partial(_settled, store, _place(own).if_busy, {}))
+    return None
+
+
+def history(store: Store, thread: str) -> list[Message]:
+    """All the messages of a thread."""
+    if not (turns := store.runs(thread=thread, limit=1)):
+        return []
+    parts = [(past := _past(turns[0].id, store.load)[0]).messages]
+    while earlier := _place(past).earlier:
+        parts.append((past := _past(earlier[0], store.load)[0]).messages[: earlier[1]])
+    return [message for part in reversed(parts) for message in part]
+
+
+def _steer(store: Store, own: AgentState) -> None:
+    place = _place(own)
+    for running in store.runs(thread=place.name, status="running")[-1:]:
+        with suppress(ConflictError):  # it has just ended
+            store.send(
+                running.id,
+                STEER,
+                Steering(place.token, own.messages[-1]),
+                idempotency_key=place.token,
+            )
+
+
+def _settled(store: Store, if_busy: IfBusy, runs: dict[str, Run[Any]], id: str) -> Run[Any]:
+    """A turn that is over for good, or else open. One that crashed or failed is ended here."""
+    if if_busy == "interrupt" or store.info(id).standing not in ("running", "queued"):
+        run = store.load(id)
+        is_kept = is_open(run) and if_busy != "interrupt" and not _is_past_help(run)
+        if not (run.status == "done" or run.record.is_closed or is_kept):
+            try:
+                run = store.cancel(id, for_good=True, at_rest=if_busy != "interrupt")
+            except ConflictError:  # it has just gone on
+                run = store.load(id)
+        if run.status == "done" or run.record.is_closed or (is_kept and if_busy != "refuse"):
+            runs[id] = run
+            return run
+    if if_busy == "refuse":
+        raise ConflictError(
+            f"This thread is busy with run {id}. Try again later, or use another if_busy."
+        )
+    raise _BusyError
+
+
+def _is_past_help(run: Run[Any]) -> bool:
+    """Whether an open turn can only be in the way: it is too late to answer, or it is beside another."""
+    now = time.time()
+    is_late = all(question.is_for_a_person and question.is_overdue(now) for question in run.waits)
+    return is_late or bool(run.record.top.state["thread"]["beside"])
+
+
+def _begun(own: AgentState, read: Read) -> AgentState:
+    """`own` with all that the turns before it leave."""
+    place = _place(own)
+    past, source = _past(str(place.previous), read)
+    window, earlier, beside = past.window, _place(past).earlier, _place(past).beside
+    if window.start and not beside:
+        past.messages, earlier = past.messages[window.start :], (source, window.start)
+        past.window = replace(window, start=0, dropped=True)
+    answer = past.heard.get(place.token)
+    if not _add_query(past, own) and answer is None and past.messages[-1].role == "assistant":
+        answer = past.messages[-1].text
+    queries = (i for i in reversed(range(len(past.messages))) if past.messages[i].role == "user")
+    return _with(
+        own,
+        **{name: getattr(past, name) for name in _CARRIED},
+        first=next(queries, 0) if answer is None else len(past.messages),
+        answer=answer,
+        thread=replace(place, earlier=earlier, beside=beside),
+    )
+
+
+def _add_query(past: AgentState, own: AgentState) -> bool:
+    """Add a turn's message, unless an earlier turn was steered by it."""
+    if is_new := past.heard.pop(_place(own).token, ...) is ...:
+        past.messages.append(own.messages[own.first])
+    return is_new
+
+
+def _past(id: str, read: Read) -> tuple[AgentState, str]:
+    """The conversation up to the end of a turn, and the id of the last turn in it that began."""
+    unbegun = []
+    while (run := read(id)).record.is_in_line:
+        unbegun.append(_state_of(run))
+        id = str(_place(unbegun[-1]).previous)
+    past, split = _left_by(run)
+    place, beside = _place(past), None
+    if place.beside:
+        main, (_, split, start) = read(place.beside[0]), place.beside
+        meanwhile, heard = past.messages[start:], past.heard
+        past, run = _left_by(main)[0], main
+        past.heard |= heard
+    else:
+        meanwhile = []
+    if past.read_only:
+        beside = run.id, split, len(past.messages)
+        past.messages += meanwhile
+    elif meanwhile:
+        past.messages[split:split] = meanwhile
+        if past.window.start > split:
+            past.window = replace(past.window, start=past.window.start + len(meanwhile))
+    past.thread = replace(place, beside=beside)
+    for own in reversed(unbegun):
+        _add_query(past, own)
+    return past, id
+
+
+def _left_by(run: Run[Any]) -> tuple[AgentState, int]:
+    """A turn's closed state, and how many of its messages come before any call that is open."""
+    state = _state_of(run)
+    split = len(state.messages) - bool(state.calls)
+    state.read_only = is_open(run) or run.status == "running"
+    if run.status == "done":
+        state.heard = {
+            token: state.answer if said is None else said for token, said in state.heard.items()
+        }
+    return close(state, run), split
+
+
+def _state_of(run: Run[Any]) -> AgentState:
+    data = run.record.top.state
+    return AgentState.model_validate_json(
+        to_json({n: data[n] for n in data.keys() & AgentState.model_fields})
+    )
+
+
+def _with(own: AgentState, **changes: Any) -> AgentState:
+    return own.model_copy(update=changes)
+
+
+def _place(state: AgentState) -> Thread:
+    assert state.thread is not None
+    return state.thread

@@ -1,0 +1,37 @@
+"""Reading a journal as it grows, from any process."""
+
+import time
+from collections.abc import Callable, Iterator
+from math import inf
+
+from agentgraph.journal.events import Stored, decode
+from agentgraph.journal.reading import damage_in
+from agentgraph.stores.base import Backend, RunInfo
+
+SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+
+
+def batches(
+    backend: Backend, look: Callable[[], RunInfo], start: int, outlasts_crash: bool
+) -> Iterator[tuple[list[Stored], float]]:
+    """The events from `start` until the run stops, each lot with how long to sleep after it."""
+    pause = SHORTEST_PAUSE
+    while True:
+        info = look()  # first: if the run had stopped by then, these lines include its stop
+        with damage_in(f"Run {info.id} in {backend.name}"):
+            events = [decode(line) for line in backend.read(info.id, start)]
+        start += len(events)
+        is_due = outlasts_crash and (info.wakes_at or inf) <= time.time()
+        if not is_due and info.standing not in (
+            "running",
+            "queued",
+            "crashed" if outlasts_crash else "",
+        ):
+            yield events, 0
+            return
+        yield events, (pause := SHORTEST_PAUSE if events else longer(pause))
+
+
+def longer(pause: float) -> float:
+    """The next pause between looks at a store in which nothing has happened."""
+    return min(1.5 * pause, _LONGEST_PAUSE)

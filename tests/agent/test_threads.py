@@ -1,0 +1,373 @@
+"""One agent for many users."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agentgraph import (
+    Agent,
+    Client,
+    ConflictError,
+    Decision,
+    GraphError,
+    Limits,
+    ReActAgent,
+    StateError,
+    Worker,
+    Workspace,
+    open_store,
+    tool,
+)
+from agentgraph.models import Message, Reply
+from agentgraph.models.history import history_problem
+from agentgraph.testing import ScriptedModel, call
+from tests.agent.agents import agent_for
+
+PATIENCE = 30
+
+
+@pytest.fixture(params=[":memory:", "runs.db", "postgres"])
+def store(request):
+    location = request.getfixturevalue("database") if request.param == "postgres" else request.param
+    with open_store(location) as opened:
+        yield opened
+
+
+def texts(messages, role=None):
+    return [m.text for m in messages if m.text and role in (None, m.role)]
+
+
+def echo(request):
+    """Calls the tool that a message such as `!pay` names, and else repeats the last message."""
+    last = request.messages[-1]
+    return call(last.text[1:]) if last.role == "user" and last.text[0] == "!" else f"re {last.text}"
+
+
+class Desk:
+    """An agent whose tool `hold` blocks until it is let go."""
+
+    def __init__(self, store, **options):
+        self.paid, self.reached, self.go = [], threading.Event(), threading.Event()
+
+        def hold() -> str:
+            self.reached.set()
+            assert self.go.wait(PATIENCE)
+            return "held"
+
+        def pay(workspace: Workspace) -> str:
+            self.paid.append(1)
+            workspace["paid"] = workspace.get("paid", 0) + 1
+            return f"paid {workspace['paid']}"
+
+        def look(workspace: Workspace) -> str:
+            return f"saw {dict(workspace)}"
+
+        tools = [
+            hold,
+            tool(pay, requires_approval="once"),
+            tool(pay, name="tip"),
+            tool(look, read_only=True),
+        ]
+        self.agent = agent_for(echo, tools, store=store, approver=None, name="desk", **options)
+        self.store = store
+
+    def say(self, text, thread="t", **options):
+        return self.agent.run(text, thread=thread, **options)
+
+    def while_busy(self, *modes):
+        """The runs of a held turn and of a message in each of these modes."""
+        with ThreadPoolExecutor() as pool:
+            runs = [pool.submit(self.say, "!hold")]
+            assert self.reached.wait(PATIENCE)
+            for number, mode in enumerate(modes, 2):
+                runs.append(pool.submit(self.say, f"m{number}", if_busy=mode))
+                while len(self.store.runs(thread="t")) < number and not runs[-1].done():
+                    time.sleep(0.005)
+            self.go.set()
+        return [run.result() for run in runs]
+
+    def history(self):
+        messages = self.agent.history("t")
+        assert history_problem(messages) is None
+        return texts(messages)
+
+
+def test_threads_share_nothing_and_leave_the_agent_as_it_is(store):
+    desk = Desk(store, workspace={"paid": 10}, messages=[Message("assistant", "Hello.")])
+    desk.agent.run("mine")
+    assert (
+        desk.say("!tip", tags={"user": "ada"}).output
+        == desk.say("!tip", "u").output
+        == "re paid 11"
+    )
+    again = Desk(store).say("!tip")
+    assert (again.output, again.thread, again.tags) == ("re paid 12", "t", {"user": "ada"})
+    assert desk.history() == [
+        "Hello.",
+        "!tip",
+        "paid 11",
+        "re paid 11",
+        "!tip",
+        "paid 12",
+        "re paid 12",
+    ]
+    assert (texts(desk.agent.messages), desk.agent.workspace) == (
+        ["Hello.", "mine", "re mine"],
+        {"paid": 10},
+    )
+    assert [info.thread for info in desk.agent.threads()] == ["t", "u"]
+    desk.agent.delete_thread("t")
+    assert (desk.history(), [info.thread for info in store.threads()]) == ([], ["u"])
+
+
+def test_with_no_store_threads_last_as_long_as_the_agent():
+    desk = Desk(None)
+    id, question = (run := desk.say("!pay")).id, run.questions[0].id
+    del run
+    desk.agent.resume(id, {question: True})
+    assert (desk.history()[-1], desk.agent.messages) == ("re paid 1", [])
+
+
+def test_an_always_holds_for_its_thread_alone_and_for_no_fork(store):
+    desk = Desk(store)
+    run = desk.say("!pay")
+    desk.agent.resume(run.id, {run.questions[0].id: Decision(True, permanent=True)})
+    second = desk.say("!pay")
+    fork = desk.agent.fork(second, at=0)
+    assert second.status == "done"
+    assert (desk.say("!pay", "u").status, fork.status, fork.thread) == ("paused", "paused", None)
+    assert desk.agent.messages == []
+
+
+def test_queued_messages_are_answered_in_order(store):
+    runs = (desk := Desk(store)).while_busy("queue", "queue")
+    assert [run.output for run in runs] == ["re held", "re m2", "re m3"]
+    assert desk.history() == ["!hold", "held", "re held", "m2", "re m2", "m3", "re m3"]
+    assert desk.agent.replay(runs[2]).output == "re m3"
+
+
+def test_refuse_stores_nothing(store):
+    with pytest.raises(ConflictError, match="busy"):
+        (desk := Desk(store)).while_busy("refuse")
+    assert desk.history() == ["!hold", "held", "re held"]
+    assert desk.say("later", if_busy="refuse").output == "re later"
+
+
+def test_interrupt_cancels_and_keeps_what_was_done(store):
+    first, second = (desk := Desk(store)).while_busy("interrupt")
+    assert (first.status, second.output) == ("cancelled", "re m2")
+    assert desk.history() == ["!hold", "held", "m2", "re m2"]
+    with pytest.raises(ConflictError, match="thread has moved on"):
+        desk.agent.recover(first.id)
+
+
+def test_interrupt_stops_the_model_in_mid_stream_and_keeps_its_words(store):
+    class Slow:
+        async def generate(self, request, on_text=None):
+            if len(request.messages) == 1:
+                on_text("Once upon")
+                await asyncio.sleep(PATIENCE)
+            return Reply(Message("assistant", "Stopped."))
+
+    agent = Agent(Slow(), store=store, display="off")
+
+    async def main():
+        async for event in agent.astream("A story.", thread="t"):
+            if event.kind == "progress":
+                second = asyncio.create_task(agent.arun("Stop.", thread="t", if_busy="interrupt"))
+        await second
+        return await agent.ahistory("t")
+
+    assert texts(asyncio.run(main())) == ["A story.", "Once upon", "Stop.", "Stopped."]
+
+
+def test_steering_reaches_the_running_turn_once(store):
+    runs = (desk := Desk(store)).while_busy("steer", "steer")
+    assert [run.output for run in runs] == ["re m3"] * 3
+    assert desk.history() == ["!hold", "held", "m2", "m3", "re m3"]
+    assert len(desk.agent.model.requests) == 2
+    assert desk.agent.replay(runs[0]).output == "re m3"
+    assert desk.say("next", if_busy="steer").state.heard == {}
+
+
+def test_steering_that_comes_too_late_is_a_turn_of_its_own(store):
+    def model(request):
+        if len(request.messages) == 1:
+            Client(store).submit(agent, "two", thread="t", if_busy="steer")
+        return echo(request)
+
+    agent = agent_for(model, store=store, name="a")
+    agent.run("one", thread="t")
+    Worker(agent, store=store).serve(once=True)
+    assert texts(agent.history("t")) == ["one", "re one", "two", "re two"]
+
+
+def test_messages_beside_an_open_approval_change_nothing(store):
+    desk = Desk(store)
+    run = desk.say("!pay")
+    assert "only tools that change nothing" in desk.say("!tip").output
+    assert desk.say("!look").output == "re saw {}"
+    assert "waiting for a person" in desk.agent.model.requests[-1].messages[2].text
+    with pytest.raises(ConflictError):
+        desk.say("no", if_busy="refuse")
+    desk.agent.resume(run.id, {run.questions[0].id: True})
+    assert (desk.say("!tip").output, desk.paid) == ("re paid 2", [1, 1])
+    assert texts(desk.agent.history("t"), "user") == ["!pay", "!tip", "!look", "!tip"]
+    assert desk.history()[-5:] == ["paid 1", "re paid 1", "!tip", "paid 2", "re paid 2"]
+
+
+def test_interrupt_withdraws_an_approval(store):
+    desk = Desk(store)
+    run = desk.say("!pay")
+    desk.say("news?")
+    assert desk.say("!tip", if_busy="interrupt").output == "re paid 1"
+    with pytest.raises(ConflictError):
+        desk.agent.resume(run.id, {run.questions[0].id: True})
+    assert "This call did not run." in desk.history()
+
+
+def test_an_approval_past_its_deadline_does_not_hold_the_thread():
+    desk = Desk(None)
+    desk.agent.tools[1] = tool(desk.agent.tools[1], approval_timeout=0.05)
+    time.sleep(max(desk.say("!pay").wakes_at - time.time(), 0) + 0.01)
+    assert desk.say("!tip").output == "re paid 1"
+    assert "nobody approved it in time" in desk.history()[1]
+
+
+@pytest.mark.parametrize("thread", ["t", None])
+def test_a_call_in_doubt_is_not_repeated_in_a_later_turn_without_a_person(thread):
+    paid = []
+
+    def pay() -> str:
+        paid.append(1)
+        if len(paid) == 1:
+            raise KeyboardInterrupt
+        return "paid"
+
+    agent = agent_for(echo, pay, approver=lambda tool, arguments: True)
+    with pytest.raises(KeyboardInterrupt):
+        agent.run("!pay", thread=thread)
+    agent.run("Hello?", thread=thread)
+    run = agent.run("!pay", thread=thread)
+    assert ("may or may not" in run.questions[0].prompt, paid) == (True, [1])
+    agent.resume(run, {run.questions[0].id: True})
+    assert (agent.run("!pay", thread=thread).status, paid) == ("done", [1, 1, 1])
+
+
+def test_a_key_adds_its_message_once_and_disturbs_nothing(store):
+    desk = Desk(store)
+    run = desk.say("!pay", key="m1")
+    assert desk.say("!pay", key="m1", if_busy="interrupt").questions[0].id == run.questions[0].id
+    with pytest.raises(ConflictError, match="thread"):
+        desk.say("!pay", "u", key="m1")
+
+
+def test_unnamed_agents_do_not_share_a_key():
+    store = open_store()
+    agent_for("Salut.", store=store, system_prompt="French.").run("Hi.", key="m1")
+    with pytest.raises(ConflictError, match="prompt"):
+        agent_for("Hallo.", store=store, system_prompt="German.").run("Hi.", key="m1")
+
+
+def test_many_callers_at_once_lose_nothing(store):
+    agent = agent_for(echo, store=store)
+
+    async def stream(text):
+        return [event async for event in agent.astream(text, thread="t")]
+
+    async def main():
+        await asyncio.gather(
+            *(agent.arun(str(n), thread="t") if n % 2 else stream(str(n)) for n in range(12))
+        )
+
+    asyncio.run(main())
+    history = texts(agent.history("t"))
+    assert sorted(map(int, history[::2])) == list(range(12))
+    assert history[1::2] == [f"re {text}" for text in history[::2]]
+
+
+def test_workers_take_a_threads_turns_in_order(store):
+    desk = Desk(store)
+    for text in ("!tip", "two", "!tip"):
+        Client(store).submit(desk.agent, text, thread="t")
+    Worker(desk.agent, store=store).serve(once=True)
+    assert desk.history() == [
+        "!tip",
+        "paid 1",
+        "re paid 1",
+        "two",
+        "re two",
+        "!tip",
+        "paid 2",
+        "re paid 2",
+    ]
+
+
+def test_a_thread_outlives_a_failure_and_a_deploy(store):
+    with pytest.raises(ZeroDivisionError):
+        agent_for(ZeroDivisionError, store=store, name="old").run("one", thread="t")
+    react = agent_for(["Hm.", call("finalAnswer"), "Yes."], (), ReActAgent, store=store)
+    assert react.run("two", thread="t").output == "Yes."
+    assert texts(react.history("t"))[:2] == ["one", "two"]
+
+
+def test_a_long_thread_carries_only_its_window_and_keeps_all_its_history():
+    agent = agent_for(lambda request: "word " * 400, limits=Limits(context_tokens=6000))
+    runs = [agent.run(f"q{n}", thread="t") for n in range(60)]
+    assert texts(agent.history("t"), "user") == [f"q{n}" for n in range(60)]
+    assert max(len(run.state.messages) for run in runs) < 30
+    assert any(run.parent for run in runs)
+    assert "left out" in agent.model.requests[-1].messages[0].text
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.sampled_from(["say", "!pay", "!tip", "yes", "no", "interrupt", "fail"]), max_size=12
+    )
+)
+def test_any_conversation_is_whole_and_fit_for_a_provider(moves):
+    desk, said = Desk(open_store(), limits=Limits(context_tokens=500)), []
+    for number, move in enumerate(moves):
+        if move in ("yes", "no"):
+            for info in desk.store.runs(status="paused"):
+                desk.agent.resume(
+                    info.id, {desk.store.load(info.id).questions[0].id: move == "yes"}
+                )
+            continue
+        said.append(move if move[0] == "!" else f"{number} " * 100)
+        if move == "fail":
+            with pytest.raises(ZeroDivisionError):
+                Agent(ScriptedModel([ZeroDivisionError]), store=desk.store, display="off").run(
+                    said[-1], thread="t"
+                )
+        else:
+            desk.say(said[-1], if_busy="interrupt" if move == "interrupt" else "queue")
+    assert [text for text in desk.history() if text in said] == said
+    seen = desk.say("!look", if_busy="interrupt").output
+    assert seen == f"re saw { ({'paid': len(desk.paid)} if desk.paid else {}) }"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"thread": 42}, "A thread is a string"),
+        ({"thread": ""}, "A thread is a string"),
+        ({"if_busy": "steer"}, "Pass thread="),
+        ({"thread": "t", "if_busy": "wait"}, "Use queue, refuse"),
+        ({"thread": "t", "after": "abc"}, "not both"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(GraphError, match=message):
+        agent_for(echo).run("Hi.", **options)
+
+
+def test_threads_cannot_share_a_live_object():
+    with pytest.raises(StateError, match="notes"):
+        agent_for(echo, workspace={"notes": set()}).run("Hi.", thread="t")
