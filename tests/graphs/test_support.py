@@ -1,10 +1,11 @@
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from agentgraph.graphs import support
 
-from agentgraph import Decision, open_store
+from agentgraph import Agent, Decision, open_store
 from agentgraph.testing import ScriptedModel, call
 
 
@@ -37,13 +38,32 @@ def test_a_customer_reaches_only_their_own_orders():
     assert not Path("refunds.txt").exists()
 
 
+def test_nobody_is_handed_on_while_a_turn_is_paused():
+    agent = service(call("transfer_to_billing"), "Later.")
+    agent.run("One.", thread="t", pause_before=["think"])
+    assert agent.run("Two.", thread="t").state.active == "support"
+
+
 @pytest.mark.filterwarnings("ignore:The agent reached max_iterations")
 @pytest.mark.parametrize("first", [[], [call("transfer_to_billing")]], ids=["support", "billing"])
-def test_each_agent_keeps_to_its_limits(first):
-    agent = service(*first, *["word " * 3000] * 4, refund(240), refund(240), "No.")
-    edges = {step.edge for _ in range(4) for step in agent.run("Go on.", thread="t").steps}
-    assert "trimmed" in edges
-    agent.approver = lambda tool, arguments: False
+@pytest.mark.parametrize("way", ["trimmed", "summarized"])
+def test_each_agent_keeps_to_its_limits(first, way):
+    def model(request):
+        text = request.messages[-1].text
+        return lines.pop() if lines else refund(240) if text == "Refund." else "word " * 3000
+
+    lines, example = list(first), support.agent
+    agent = Agent(
+        ScriptedModel(model),
+        example.system_prompt,
+        example.tools,
+        name=example.name,
+        deps=support.Shop,
+        handoffs=example.handoffs,
+        limits=replace(example.limits, summarize=way == "summarized"),
+        approver=lambda tool, arguments: False,
+        display="off",
+    ).bind(support.Shop("ada"))
+    assert way in {step.edge for _ in range(4) for step in agent.run("Go on.", thread="t").steps}
     assert agent.run("Refund.", thread="t", max_iterations=1).truncated
-    assert agent.run("Refund.", thread="t").output == "No."
     assert not Path("refunds.txt").exists()
