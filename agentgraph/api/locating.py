@@ -45,9 +45,10 @@ def default_store(ids: list[str]) -> Store:
     """The store for a run that is given none: a new one, unless a live run has its key."""
     if not ids:
         return open_store()
-    if ids[0] in _keyed_stores:
+    if any(id in _keyed_stores for id in ids):
         gc.collect()  # or a run that nobody has any more might count, or might not
-    return _keyed_stores.setdefault(ids[0], open_store())
+    earlier = next(filter(None, map(_keyed_stores.get, ids)), None)
+    return earlier or _keyed_stores.setdefault(ids[0], open_store())
 
 
 def remember(run_id: str, store: Store) -> None:
