@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -64,6 +65,15 @@ class Call:
         self._listeners = checked_listeners(self._display, given.get("on_event"))
         self._is_new = False
         self._turn = 0
+        self._passed: dict[str, Any] = {
+            n: given[n] for n in ("key", "tags", "pause_before") if n in given
+        }
+        # By this a message is known again when it tries for another turn, or is sent anew with its key.
+        self._token = (
+            sha256(ascii(given.get("key") or os.urandom(8)).encode()).hexdigest()[:16]
+            if "thread" in given
+            else ""
+        )
         self._run: AgentRun | None = None
         self._stream: Stream[Run[AgentState]] | AsyncStream[Run[AgentState]] | None = None
 
@@ -97,10 +107,7 @@ class Call:
         if self._display and is_first_try:
             self._display.show(Update("query", query))
         max_steps = max(Graph.DEFAULT_MAX_STEPS, self._limit * len(self._unbound.shape.nodes) + 1)
-        passed: dict[str, Any] = {
-            n: self._given[n] for n in ("key", "tags", "pause_before") if n in self._given
-        }
-        return {**options, **passed, "max_steps": max_steps, "on_event": self._listener}
+        return {**options, **self._passed, "max_steps": max_steps, "on_event": self._listener}
 
     async def astarting(self, query: str) -> dict[str, Any]:
         """`starting`, off the event loop if it reads an earlier run from a disk."""
@@ -141,16 +148,38 @@ class Call:
                 return key is not None and bool(self._unbound.load(key, store=store))
             return False
 
-        # With a key, a second try is known for the same message even if the first got no turn.
-        token = sha256(ascii(key).encode()).hexdigest()[:16] if key else ""
         place = Thread(
-            self._given["thread"], if_busy=self._given.get("if_busy", "queue"), token=token
+            self._given["thread"], if_busy=self._given.get("if_busy", "queue"), token=self._token
         )
         own = self._state(query, *self._agent.thread_start, True, thread=place, origin=OF_A_THREAD)
         own.owner = self.deps.owner
-        options = next_turn(store, own, is_repeat)
+        if place.if_busy in ("interrupt", "steer"):
+            # These act before the run begins. A stream that is not read only checks its options.
+            self._unbound.stream(own, deps=self.deps, store=store, **self._passed)
+        options = next_turn(store, own, is_repeat, partial(self._may_steer, own))
         self._turn = options["turn"].number
         return options | {"store": store}
+
+    def _may_steer(self, own: AgentState, running: Run[Any]) -> bool:
+        """Whether a running turn would treat this message as a turn of its own would."""
+        theirs = running.record.top.state
+        return (
+            not any(agent.has_own_table for agent in self._agent.team().values())
+            and not self._given.keys() & {"response_format", "pause_before"}
+            and running.record.start.shape.name == self._agent.name
+            and self._given.get("tags", running.tags) == running.tags
+            and (theirs["tools"], theirs["structured"], "auto")
+            == (list(own.tools), own.structured, own.tool_choice)
+        )
+
+    @property
+    def place(self) -> tuple[int, str] | None:
+        """The store and the thread that it adds a turn to, if any."""
+        return (
+            (id(self._agent.thread_store), self._given["thread"])
+            if "thread" in self._given
+            else None
+        )
 
     @contextmanager
     def racing(self) -> Iterator[None]:

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from agentgraph.agent.nodes.act import record_failure, record_result
-from agentgraph.agent.nodes.approve import TOO_LATE, keyed
+from agentgraph.agent.nodes.act import already_made, record_failure, record_result
+from agentgraph.agent.nodes.approve import DENIED, TOO_LATE, keyed
 from agentgraph.agent.nodes.observe import observe
 from agentgraph.agent.state import AgentState
 from agentgraph.api.run import Run
@@ -36,14 +36,16 @@ def close(state: AgentState, run: Run[Any]) -> AgentState:
         _answer_calls(state, current, run.status)
     elif current and run.status == "cancelled" and (said := _cut_off_text(current)):
         state.messages.append(Message(role="assistant", text=said))
-    if in_doubt := run.in_doubt:
-        for step in [*run.steps, *filter(None, [current])]:
-            keys = [e.key for e in step.effects if e.in_doubt]
-            keys += [
-                c.key for c in step.children if any(e in in_doubt for e in c.binding_effects())
-            ]
-            if _is_act(step):
-                state.doubts = sorted({*state.doubts, *(key.partition(":")[0] for key in keys)})
+    doubts = {effect.name for effect in run.in_doubt}
+    for step in filter(_is_act, [*run.steps, *filter(None, [current])]):
+        for child in step.children:
+            done = child.binding_effects()
+            # To call one that was stopped halfway would be to do its first half again.
+            if any(effect.in_doubt for effect in done) or (
+                done and step is current and child.current
+            ):
+                doubts.add(child.key.partition(":")[0])
+    state.doubts = sorted({*state.doubts, *doubts})
     return state
 
 
@@ -61,15 +63,23 @@ def _cut_off_text(step: Step) -> str:
 def _answer_calls(state: AgentState, current: Step, status: str) -> None:
     effects = {e.key: e for e in current.effects} if _is_act(current) else {}
     late = {q.key for q in current.questions if not q.answered and q.is_overdue(time.time())}
+    denied = {
+        q.key
+        for q in current.questions
+        if q.answer is False or (isinstance(q.answer, dict) and q.answer.get("approved") is False)
+    }
     for key, call in keyed(state.calls):
         effect = effects.get(key)
         if call.id in state.results:
             continue
-        if effect is None:
+        if key in denied:
+            state.refuse(call, DENIED)
+        elif effect is None:
             if key in late or status in _OPEN:
                 state.refuse(call, TOO_LATE if key in late else _OPEN[status])
-            elif any(child.key == key for child in current.children):
-                state.refuse(call, _INTERRUPTED)
+            elif children := [child for child in current.children if child.key == key]:
+                done = [effect for child in children for effect in child.binding_effects()]
+                state.refuse(call, "\n".join([_INTERRUPTED, already_made(done)]).strip())
         elif effect.status == "done":
             result = effect.result
             record_result(state, call, result if isinstance(result, str) else ToolResult(**result))

@@ -42,6 +42,7 @@ class _ModelCall:
     ) -> None:
         self._ctx = ctx
         self._deps = deps
+        self.model = deps.model
         self._kind = kind
         self._is_answer = is_answer
         self._output = output
@@ -60,7 +61,7 @@ class _ModelCall:
         on_text = (
             self._pass_on if self._kind and self._deps.streaming and self._ctx.is_heard else None
         )
-        return self.checked(await self._deps.model.generate(request, on_text=on_text))
+        return self.checked(await self.model.generate(request, on_text=on_text))
 
     def checked(self, reply: Reply) -> Reply:
         """`reply`, unless it is an answer that was cut off. As the effect's error, that can be retried."""

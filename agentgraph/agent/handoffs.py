@@ -28,6 +28,7 @@ def transfer_tool(name: str, instructions: str) -> Tool[..., Any]:
     async def transfer() -> str:
         return f"The agent {name} has the conversation now."
 
+    vars(transfer)["stays_inside"] = True
     about = instructions and f" Its instructions: {instructions}"
     description = f"Hand the conversation to the agent {name}.{about}"
     return Tool(transfer, name=_TRANSFER + name, description=description, idempotent=True)

@@ -100,6 +100,7 @@ class AgentSettings:
         self.name = name or type(self).__name__
         self.skills = skills if isinstance(skills, Skills | None) else Skills(skills)
         self._limits = limits or Limits()
+        self.has_own_table = table is not None
         table = self.default_table if table is None else table
         self._graph_with = cache(partial(agent_graph, state, table, migrations, self.name))
         self._team: tuple[Any, AgentGraph | None] = None, None

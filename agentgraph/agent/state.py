@@ -64,6 +64,8 @@ class AgentState(State):
 
     first: int = 0
     """The index of this run's query in `messages`."""
+    additions: list[str] = []
+    """The texts that were steered into this run."""
     tools: tuple[str, ...] = ()
     functions: dict[str, Origin] = {}
     """What was behind each tool that needs approval when the run began."""
@@ -94,7 +96,8 @@ class AgentState(State):
     @property
     def query(self) -> str:
         """What the user asked in this run."""
-        return self.messages[self.first].text if self.first < len(self.messages) else ""
+        asked = (message.text for message in self.messages[self.first : self.first + 1])
+        return "\n".join([*asked, *self.additions])
 
     @property
     def is_answered(self) -> bool:

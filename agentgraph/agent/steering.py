@@ -23,3 +23,4 @@ async def hear(state: AgentState, ctx: Context[AgentDeps]) -> None:
         if steering.token not in state.heard:
             state.heard[steering.token] = None
             state.messages.append(steering.message)
+            state.additions.append(steering.message.text)

@@ -6,7 +6,6 @@ gets its history once that one has stopped. Earlier turns are read as JSON, so n
 thread unreadable.
 """
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -35,13 +34,18 @@ class _BusyError(Exception):
     """A turn is at work."""
 
 
-def next_turn(store: Store, own: AgentState, is_repeat: Callable[[], bool]) -> dict[str, Any]:
+def next_turn(
+    store: Store,
+    own: AgentState,
+    is_repeat: Callable[[], bool],
+    may_steer: Callable[[Run[Any]], bool],
+) -> dict[str, Any]:
     """The options of the run that adds `own`, a first turn's state, to the end of its thread."""
     place = _place(own)
     if not (turns := store.runs(thread=place.name, limit=1)):
         return {"state": own, "turn": Turn(place.name, 1)}
     last = turns[0]
-    place = replace(place, previous=last.id, token=place.token or os.urandom(8).hex())
+    place = replace(place, previous=last.id)
     own.thread, turn = place, Turn(place.name, (last.turn or 0) + 1, in_line=True)
     if is_repeat():  # its key has a run, which it must not disturb
         return {"state": own, "turn": turn}
@@ -51,7 +55,7 @@ def next_turn(store: Store, own: AgentState, is_repeat: Callable[[], bool]) -> d
         turn = replace(turn, in_line=False)
     except _BusyError:
         if place.if_busy == "steer":
-            _steer(store, own)
+            _steer(store, own, may_steer)
         # Most of the history that it will get is known, and need not be stored a second time.
         so_far = _state_of(runs.setdefault(last.id, store.load(last.id)))
         state = _with(
@@ -91,9 +95,11 @@ def history(store: Store, thread: str) -> list[Message]:
     return [message for part in reversed(parts) for message in part]
 
 
-def _steer(store: Store, own: AgentState) -> None:
+def _steer(store: Store, own: AgentState, may_steer: Callable[[Run[Any]], bool]) -> None:
     place = _place(own)
     for running in store.runs(thread=place.name, status="running")[-1:]:
+        if not may_steer(store.load(running.id)):
+            return
         with suppress(ConflictError):  # it has just ended
             store.send(
                 running.id,
@@ -168,9 +174,11 @@ def _past(id: str, read: Read) -> tuple[AgentState, str]:
     place, beside = _place(past), None
     if place.beside:
         main, (_, split, start) = read(place.beside[0]), place.beside
-        meanwhile, heard = past.messages[start:], past.heard
+        meanwhile, heard, window = past.messages[start:], past.heard, past.window
         past, run = _left_by(main)[0], main
         past.heard |= heard
+        if past.read_only and len(past.messages) == start:  # it has not moved, so any summary holds
+            past.window = window
     else:
         meanwhile = []
     if past.read_only:

@@ -59,3 +59,22 @@ class Turns:
             with self._lock:
                 del self._threads[mine]
             mine.set_result(None)
+
+
+_in_turns: list[tuple[object, int, object]] = []
+
+
+@contextmanager
+def unless_stuck(thread: object, blocks: bool) -> Iterator[None]:
+    """Refuse a turn of `thread` that would wait for one which only its own caller can advance."""
+    mine = thread, threading.get_ident(), object() if blocks else asyncio.current_task()
+    if any(other[: 2 if blocks else 3] == mine[: 2 if blocks else 3] for other in list(_in_turns)):
+        raise ConflictError(
+            "This thread is in a turn that cannot end while this call waits for it. "
+            "Finish or close that run first, or send the message from another task or thread."
+        )
+    _in_turns.append(mine)
+    try:
+        yield
+    finally:
+        _in_turns.remove(mine)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, Unpack
 
 from agentgraph.agent.call import Call
 from agentgraph.agent.options import Options
 from agentgraph.agent.reply import AgentRun, O_co
 from agentgraph.agent.settings import AgentSettings
+from agentgraph.agent.turns import unless_stuck
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.journal.events import Event
@@ -20,8 +21,11 @@ Answers = Mapping[str, Any]
 class AgentVerbs(AgentSettings, Generic[O_co]):
     """The base of `Agent`. Calls that touch its own conversation take turns, and no others wait."""
 
+    def _take(self, call: Call, is_own: bool) -> AbstractContextManager[None]:
+        return self._turns.take() if is_own else _watched(call, blocks=True)
+
     def _do(self, call: Call, is_own: bool, verb: Callable[[], Run[Any]]) -> AgentRun:
-        with self._turns.take() if is_own else nullcontext(), call:
+        with self._take(call, is_own), call:
             while True:
                 with call.racing():
                     return call.finish(verb())
@@ -30,7 +34,7 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         self, call: Call, is_own: bool, verb: Callable[[], Awaitable[Run[Any]]]
     ) -> AgentRun:
         async with self._turns.atake() if is_own else nullcontext():
-            with call:
+            with _watched(call, blocks=False), call:
                 while True:
                     with call.racing():
                         return call.finish(await verb())
@@ -39,7 +43,7 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         self, call: Call, is_own: bool, verb: Callable[[], Stream[Any]]
     ) -> Stream[AgentRun]:
         def events() -> Generator[Event, None, None]:
-            with self._turns.take() if is_own else nullcontext(), call:
+            with self._take(call, is_own), call:
                 while True:
                     with call.racing(), verb() as stream:
                         call.follow(stream)
@@ -53,7 +57,7 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
     ) -> AsyncStream[AgentRun]:
         async def events() -> AsyncGenerator[Event, None]:
             async with self._turns.atake() if is_own else nullcontext():
-                with call:
+                with _watched(call, blocks=False), call:
                     while True:
                         with call.racing():
                             async with await verb() as stream:
@@ -208,3 +212,7 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         call = Call(self, options)
         call.continuing(id)
         return call.wrap(call.load(id))
+
+
+def _watched(call: Call, blocks: bool) -> AbstractContextManager[None]:
+    return unless_stuck(call.place, blocks) if call.place else nullcontext()

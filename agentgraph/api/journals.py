@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
@@ -17,7 +18,7 @@ from agentgraph.errors import StoreError
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Status, Stored, encode
 from agentgraph.journal.fold import Record
-from agentgraph.stores.base import Backend, Query, RunInfo, missing, taken
+from agentgraph.stores.base import Backend, Query, RunInfo, has_child, missing, taken
 from agentgraph.stores.files import write_journal
 from agentgraph.stores.following import batches
 from agentgraph.stores.labels import searchable
@@ -151,15 +152,22 @@ class Journals:
     def delete_thread(self, thread: str) -> list[str]:
         """Delete every turn of a thread, with any forks of them, and give the ids that went."""
         turns = self.runs(thread=checked_name(thread, "A thread"))
-        for turn in (turn for turn in turns if turn.owned):
-            raise taken(turn.id)
-        return [id for turn in turns for id in self.delete(turn.id, cascade=True)]
+        return self.delete(turns[-1].id, cascade=True) if turns else []
 
     def delete(self, id: str, *, cascade: bool = False) -> list[str]:
-        """Delete a run, and give the ids that went. Runs that build on it need `cascade`."""
-        doomed = [id]
+        """Delete a run, and give the ids that went. Runs that build on it need `cascade`.
+
+        So do the later turns of its thread.
+        """
+        doomed, info = [id], self.info(id)
+        if info.thread is not None:
+            later = takewhile(lambda turn: turn.id != id, self.runs(thread=info.thread))
+            doomed += reversed([turn.id for turn in later])
+            if doomed[1:] and not cascade:
+                raise has_child(id, doomed[1])
+        known = set(doomed)
         for parent in doomed if cascade else ():
-            doomed += (child.id for child in self.runs(parent=parent))
+            doomed += (child.id for child in self.runs(parent=parent) if child.id not in known)
         for run_id in doomed:
             if self.info(run_id).owned:
                 raise taken(run_id)

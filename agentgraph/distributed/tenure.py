@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from agentgraph.engine.hooks import Hooks
 from agentgraph.engine.signals import Suspend
 from agentgraph.journal.steps import Scope, Step
+from agentgraph.support.functions import Function
 
 log = logging.getLogger("agentgraph.worker")
 
@@ -28,7 +29,7 @@ class Tenure(Hooks):
         """Whether a scheduler has dismissed this attempt, or the worker drains."""
         return self.is_dismissed or self._draining.is_set()
 
-    def entering(self, scope: Scope, step: Step) -> None:
+    def entering(self, scope: Scope, step: Step, fn: Function) -> None:
         """Hand the run back before a step, if the turn is over."""
         # Time ends no turn inside a child graph, since that would restart its caller's timeout.
         is_due = self._has_stepped and not scope.number and time.monotonic() >= self._deadline

@@ -344,6 +344,11 @@ class Attempt:
             self._pause([], caller)
         return results
 
+    @property
+    def has_failed_branch(self) -> bool:
+        """Whether an error may have kept other branches from their calls."""
+        return bool(self._raised and (self._workers or self._callers))
+
     def culprits(self, error: BaseException) -> list[str]:
         """The keys that may run again after `error`: its causes, and failures that nothing followed.
 

@@ -153,7 +153,7 @@ class Context(Generic[D_co]):
 
         def work(aside: Aside) -> Awaitable[Any]:
             call = attempt.guarded(lambda: call_of(key, fn, args, kwargs, idempotent, self._deps))
-            invoke = partial(attempt.session.invoke, fn, *args, **kwargs)
+            invoke = call.invoke = partial(attempt.session.invoke, fn, *args, **kwargs)
             if idempotent and (so_far := getattr(fn, "text_so_far", None)):  # a model's call
                 invoke = partial(until_cancelled, attempt.session, invoke, so_far)
             return run_effect(attempt, call, invoke, retry, aside)

@@ -7,6 +7,7 @@ from typing import Any
 
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope, Step
+from agentgraph.support.functions import Function
 
 UNANSWERED: Any = object()
 
@@ -41,7 +42,7 @@ class Hooks:
         """Whether `answer` would settle the question with this id, were it asked."""
         return False
 
-    def entering(self, scope: Scope, step: Step) -> None:
+    def entering(self, scope: Scope, step: Step, fn: Function) -> None:
         """A node is about to run. Raising `Suspend` here leaves it to the run's next owner."""
 
     def left(self, scope: Scope, step: Step) -> None:

@@ -86,7 +86,7 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
     try:
         while step := scope.current:
             session.check()
-            hooks.entering(scope, step)
+            hooks.entering(scope, step, plan.nodes[step.node].options.fn)
             if step.index >= record.max_steps:
                 raise StepLimitError(
                     f"Run {session.run_id} reached max_steps={record.max_steps} before "
@@ -110,7 +110,7 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
                         raised.add_note(f"in node {step.node!r} of run {session.run_id}")
                     raise
                 edge, error, patch = way_out, raised, []
-            if latest and latest[0].ahead:
+            if latest and latest[0].ahead and not latest[0].has_failed_branch:
                 _refuse_unread_answer(step, latest[0].ahead, error)
             event = StepFinished(
                 scope=scope.number,

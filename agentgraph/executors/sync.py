@@ -28,7 +28,7 @@ else:
     _BaseLoop = asyncio.SelectorEventLoop
 
 
-class _Loop(_BaseLoop):
+class Loop(_BaseLoop):
     """A loop that knows whether a timer is pending, since a timeout cannot fire while it is stopped."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class _Loop(_BaseLoop):
 
 
 # Loops are reused, so that a model's connections outlive one run. A forked child starts afresh.
-_idle_loops: dict[int, list[_Loop]] = {}
+_idle_loops: dict[int, list[Loop]] = {}
 
 
 @atexit.register
@@ -88,13 +88,17 @@ class DrivenExecutor(Executor):
         self._streaming = streaming
         self._winding_down = False
         self._outbox: deque[Event | Callable[[], None]] = deque()
-        self._loop: _Loop
+        self._loop: Loop
         self._task: asyncio.Task[Any]
 
     async def call(self, fn: Callable[[], T]) -> T:
         if self._is_alone() and not self._loop.has_timers():
-            return await self._call_outside(fn)
+            return await self.call_outside(fn)
         return await in_thread(fn)
+
+    def idle_loops(self) -> list[Loop]:
+        """Where it takes its loop from, and puts it back."""
+        return _idle_loops.setdefault(os.getpid(), [])
 
     def _is_alone(self) -> bool:
         return asyncio.current_task() is self._task and not self._winding_down
@@ -104,11 +108,12 @@ class DrivenExecutor(Executor):
 
     async def between_steps(self) -> None:
         if self._streaming and self._is_alone():
-            await self._call_outside(lambda: None)  # until the reader has caught up
+            await self.call_outside(lambda: None)  # until the reader has caught up
         else:
             await super().between_steps()
 
-    async def _call_outside(self, fn: Callable[[], T]) -> T:
+    async def call_outside(self, fn: Callable[[], T]) -> T:
+        """Stop the loop, and have the caller's thread run `fn`."""
         outcome: asyncio.Future[tuple[T, BaseException | None]] = self._loop.create_future()
         context = contextvars.copy_context()
 
@@ -134,11 +139,11 @@ class DrivenExecutor(Executor):
 
     def drive(self, job: Coroutine[Any, Any, Any]) -> Generator[Event, None, None]:
         """Run `job` to its end. If the caller is interrupted or walks away, cancel it."""
-        idle = _idle_loops.setdefault(os.getpid(), [])
+        idle = self.idle_loops()
         try:
             loop = self._loop = idle.pop()
         except IndexError:
-            loop = self._loop = _Loop()
+            loop = self._loop = Loop()
         task = self._task = loop.create_task(job)
         task.add_done_callback(self._stop_loop)
         # A notebook's thread already runs a loop, so ours turns in another.

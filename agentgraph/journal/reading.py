@@ -16,19 +16,22 @@ from agentgraph.state.values import clone
 def decode_lines(lines: Sequence[bytes], source: str) -> tuple[RunStarted, list[Stored]]:
     """A journal's first event and all its events, checked to be one run with no gaps."""
     events: list[Stored] = []
-    for seq, line in enumerate(lines):
-        with damage_in(f"{source}, event {seq}"):
-            events.append(event := decode(line))
-            if event.seq != seq or event.run_id != events[0].run_id:
+    try:
+        for seq, line in enumerate(lines):
+            event = decode(line)
+            if event.seq != seq or (events and event.run_id != events[0].run_id):
                 raise ValueError("an event is missing, out of order or from another run")
+            events.append(event)
+    except Exception:
+        with damage_in(f"{source}, event {len(events)}"):
+            raise
     if not events or not isinstance(events[0], RunStarted):
         raise StoreError(f"{source} is not a journal: it does not begin with run_started.")
     return events[0], events
 
 
-def fold(lines: Sequence[bytes], inherited: Inheritance, source: str) -> Record:
-    """The run that `lines` tell of."""
-    start, events = decode_lines(lines, source)
+def fold(start: RunStarted, events: list[Stored], inherited: Inheritance, source: str) -> Record:
+    """The run that these events, from `decode_lines`, tell of."""
     with damage_in(source):
         record = Record(start, inherited)
         for event in events[1:]:

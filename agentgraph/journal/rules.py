@@ -25,6 +25,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from agentgraph.journal.fold import Record
@@ -53,6 +54,7 @@ class Call:
     idempotent: bool = False
     alias: str | None = None
     by_name: bool = False
+    invoke: "partial[Any] | None" = None  # its first argument is the function
 
 
 def decide(record: Record, scope: Scope, step: Step, call: Call, ahead: Ahead) -> Verdict:

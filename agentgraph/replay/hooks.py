@@ -25,6 +25,7 @@ from agentgraph.replay.divergence import divergence, show_change
 from agentgraph.replay.recording import Recording, state_after
 from agentgraph.replay.turnstile import Turnstile
 from agentgraph.state.comparing import identical
+from agentgraph.support.functions import Function
 from agentgraph.support.secrets import known_secrets, masked
 
 _ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secrets in deps."
@@ -136,7 +137,7 @@ class Replay(Hooks):
             return _ending("finished", None)
         return _ending(self.record.status, self.record.error)
 
-    def entering(self, scope: Scope, step: Step) -> None:
+    def entering(self, scope: Scope, step: Step, fn: Function) -> None:
         recorded = self._scopes.get(scope.address)
         if recorded is None:
             self._diverge(scope, f"began the child {scope.key!r}, which was not recorded")

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 Schema = dict[str, Any]
 _FORMATS = {"date": date, "date-time": datetime, "time": time, "duration": timedelta, "uuid": UUID}
+_BOOLEAN = {"type": "boolean"}
 _STRUCTURE = {"type", "format", "$ref", "enum", "const", "required"}
 _NAMED = {"properties", "$defs"}
 _NESTED = {"items", "additionalProperties"}
@@ -18,6 +19,12 @@ _LISTED = {"anyOf", "oneOf", "prefixItems"}
 
 def violation(schema: Schema, data: Any) -> str | None:
     """The main way in which `data` breaks `schema`, if any."""
+    if (
+        type(data) is bool
+        and any(s == _BOOLEAN for s in (schema, *schema.get("anyOf", ())))
+        and len(schema.keys() - {"$defs"}) == 1
+    ):
+        return None  # the commonest answer, which should not wait for jsonschema to load
     from jsonschema import Draft202012Validator, validators
     from jsonschema.exceptions import best_match
     from referencing import Registry

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from agentgraph.errors import StoreError
 from agentgraph.journal.fold import Inheritance, Record
-from agentgraph.journal.reading import fold, standalone_lines
+from agentgraph.journal.reading import decode_lines, fold, standalone_lines
 
 
 def write_journal(record: Record, path: Path) -> None:
@@ -30,9 +30,8 @@ def read_journal(path: Path) -> Record:
         raise StoreError(
             f"{path} is not UTF-8 text. Save it as UTF-8, or export it again."
         ) from None
-    record = fold(
-        [line.encode() for line in text.split("\n") if line.strip()], Inheritance(), str(path)
-    )
+    lines = [line.encode() for line in text.split("\n") if line.strip()]
+    record = fold(*decode_lines(lines, str(path)), Inheritance(), str(path))
     if not re.fullmatch("[0-9a-f]{16}", record.id):
         raise StoreError(f"{path} is damaged: its run_id is not 16 hex digits. Export it again.")
     if record.start.parent and record.start.parent.events:

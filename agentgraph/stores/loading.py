@@ -9,8 +9,8 @@ from agentgraph.stores.base import Backend
 def load_record(backend: Backend, run_id: str) -> Record:
     """The run as far as it is stored."""
     source = f"Run {run_id} in {backend.name}"
-    lines = backend.read(run_id)
-    parent = decode_lines(lines[:1], source)[0].parent
+    first, events = decode_lines(backend.read(run_id), source)
+    parent = first.parent
     ancestors: dict[str, list[Stored]] = {}
     while parent and parent.events and parent.id not in ancestors:
         start, ancestors[parent.id] = decode_lines(
@@ -21,7 +21,7 @@ def load_record(backend: Backend, run_id: str) -> Record:
     with damage_in(source):
         for ancestor in reversed(ancestors.values()):
             inherited.absorb(ancestor)
-    return fold(lines, inherited, source)
+    return fold(first, events, inherited, source)
 
 
 def load_mail(backend: Backend, record: Record) -> list[EventReceived]:

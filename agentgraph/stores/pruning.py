@@ -18,13 +18,27 @@ def prune(backend: Backend, before: float) -> list[str]:
     @cache
     def is_over(thread: str) -> bool:
         """A thread's history is in all of its turns, so it goes whole or not at all."""
-        turns = backend.runs(Query(thread=thread))
-        return all(turn.updated < before and is_finished(turn) for turn in turns)
+        return all(map(can_go, backend.runs(Query(thread=thread))))
+
+    def can_go(info: RunInfo) -> bool:
+        forks = (child for child in backend.runs(Query(parent=info.id)) if child.thread is None)
+        return (
+            info.updated < before
+            and not info.owned
+            and is_finished(info)
+            and all(map(can_go, forks))
+        )
 
     def is_finished(info: RunInfo) -> bool:
         if info.status not in ("failed", "cancelled"):
             return info.status == "done"
         return load_record(backend, info.id).is_finished
+
+    def delete(id: str, with_forks: bool) -> None:
+        for fork in backend.runs(Query(parent=id)) if with_forks else ():
+            delete(fork.id, with_forks)
+        backend.delete(id)
+        deleted.append(id)
 
     # Newest first, so that a run goes before the one that it builds on.
     while page := backend.runs(
@@ -34,7 +48,6 @@ def prune(backend: Backend, before: float) -> list[str]:
         for info in page:
             with suppress(ConflictError):  # it is in use, or built on
                 if is_over(info.thread) if info.thread else is_finished(info):
-                    backend.delete(info.id)
-                    deleted.append(info.id)
+                    delete(info.id, with_forks=bool(info.thread))
         kept += len(page) - (len(deleted) - count)
     return deleted

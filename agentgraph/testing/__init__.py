@@ -3,6 +3,8 @@
 from agentgraph.testing.agents import agent_deps, agent_state
 from agentgraph.testing.cases import Case, CaseReport, CaseResult, arun_cases, run_cases
 from agentgraph.testing.crashes import CrashReport, check_crashes
+from agentgraph.testing.exploring.counterexample import Counterexample
+from agentgraph.testing.exploring.search import Exploration, explore
 from agentgraph.testing.given import in_turn
 from agentgraph.testing.recorded_step import RecordedStep
 from agentgraph.testing.recorder import Recorder
@@ -14,7 +16,9 @@ __all__ = [
     "Case",
     "CaseReport",
     "CaseResult",
+    "Counterexample",
     "CrashReport",
+    "Exploration",
     "NodeResult",
     "RecordedStep",
     "Recorder",
@@ -27,6 +31,7 @@ __all__ = [
     "call",
     "check_crashes",
     "covering_routes",
+    "explore",
     "in_turn",
     "raw_call",
     "run_cases",

@@ -14,7 +14,7 @@ from agentgraph.executors.sync import DrivenExecutor
 from agentgraph.journal.failure import Failure
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten, visible
-from agentgraph.testing.given import GivenHooks
+from agentgraph.testing.given import GivenHooks, full_key
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,10 @@ async def _run_case(agent: Agent, case: Case) -> CaseResult:
 
 def _judge(case: Case, run: AgentRun) -> str | None:
     if run.status != "done":
-        keys = ", ".join(repr(question.key) for question in run.questions)
+        keys = ", ".join(
+            repr(full_key(run.record.scopes[question.scope], question.key))
+            for question in run.questions
+        )
         return f"It paused on {keys}. Give the case answers." if keys else f"It is {run.status}."
     if isinstance(case.expect, str):
         found = _stands_in(case.expect, run.text)

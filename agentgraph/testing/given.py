@@ -29,7 +29,7 @@ def in_turn(*values: Any) -> InTurn:
     return InTurn(values)
 
 
-def _full_key(scope: Scope, key: str) -> str:
+def full_key(scope: Scope, key: str) -> str:
     """`key` after the keys of the children that it is inside, as in `research/search`."""
     return "/".join([*(child for _, child in scope.address), key])
 
@@ -125,14 +125,14 @@ class GivenHooks(Hooks):
         return {id: answer for id, answer in found.items() if answer is not UNANSWERED}
 
     def _answer_to(self, scope: Scope, question: Question) -> Any:
-        key = _full_key(scope, question.key)
+        key = full_key(scope, question.key)
         is_plain = not isinstance(self._answers.values.get(key), InTurn)
         if question.in_doubt and is_plain and self._answers.wanted[key]:
             return UNANSWERED  # or "retry" would never end
         return self._answers.take(key, UNANSWERED)
 
     def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any] | None:
-        given = _or_halt(lambda: self._effects.take(_full_key(scope, call.key), _NOT_GIVEN))
+        given = _or_halt(lambda: self._effects.take(full_key(scope, call.key), _NOT_GIVEN))
         return None if given is _NOT_GIVEN else partial(self._outcome, call, given)
 
     def _outcome(self, call: Call, given: Any) -> Any:

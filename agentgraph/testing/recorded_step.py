@@ -14,6 +14,7 @@ from agentgraph.journal.steps import Question, Scope, Step
 from agentgraph.replay.divergence import divergence
 from agentgraph.replay.hooks import Replay
 from agentgraph.replay.recording import Recording, state_after
+from agentgraph.support.functions import Function
 from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.running import NodeResult, changes_between, finish
 
@@ -83,9 +84,9 @@ class _StepReplay(Replay):
     def _step(self, scope: Scope) -> Step:
         return super()._step(scope) if scope.address else self._recorded
 
-    def entering(self, scope: Scope, step: Step) -> None:
+    def entering(self, scope: Scope, step: Step, fn: Function) -> None:
         if scope.address:
-            super().entering(scope, step)
+            super().entering(scope, step, fn)
         elif scope.steps:
             raise Stop
         else:

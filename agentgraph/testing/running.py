@@ -159,7 +159,7 @@ def changes_between(before: dict[str, Any], after: dict[str, Any], state: State)
 class _StoppingHooks(GivenHooks):
     stop_before: str | None = None
 
-    def entering(self, scope: Scope, step: Step) -> None:
+    def entering(self, scope: Scope, step: Step, fn: Function) -> None:
         # Not at the first step, so that a test can go once round a loop.
         if step.node == self.stop_before and step.index and not scope.address:
             raise Stop

@@ -7,11 +7,12 @@ from agentgraph.state.patch import apply
 from agentgraph.state.values import clone
 
 Kind = Literal["model", "tool", "effect"]
+_CHECKS = {("validate", "validate"), ("requires_approval", "check")}
 
 
 def shown_effects(step: Step) -> list[Effect]:
     """A step's effects, without an agent's check of the arguments that it is about to ask about."""
-    return [e for e in step.effects if not (e.name == "validate" and e.key.startswith("validate "))]
+    return [e for e in step.effects if (e.name, e.key.partition(" ")[0]) not in _CHECKS]
 
 
 def reply_of(effect: Effect) -> dict[str, Any] | None:

@@ -1,7 +1,8 @@
 """From counts to a diagram. Each kind of picture is one way to mark nodes and edges."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from textwrap import wrap
 
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import Status
@@ -11,6 +12,7 @@ from agentgraph.view.facts import awaited, totals
 from agentgraph.view.regions import Region, Visits
 from agentgraph.view.wording import counted, duration, times
 
+Fault = tuple[str, str, str]
 BOLD = 2.0
 _WIDEST = 7.0
 _EFFECTS_SHOWN = 4
@@ -125,6 +127,21 @@ class PathMarker(Marker):
         return Marks("done", width=BOLD) if region.tally.ends else Marks("dim")
 
 
+class FaultMarker(PathMarker):
+    """One run, with the faults that were brought on it by graph and node."""
+
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        self._faults = faults
+
+    def node(self, region: Region, name: str) -> Marks:
+        marks = super().node(region, name)
+        for graph, node, text in self._faults:
+            if (graph, node) == (region.shape.name, name):
+                marks.tone = "second"
+                marks.notes += (Note(line, "failed") for line in wrap(f"FAULT: {text}", 34))
+        return marks
+
+
 class TrafficMarker(PathMarker):
     """Many runs: an edge is as wide as it is busy."""
 
@@ -185,6 +202,12 @@ def run_diagram(record: Record, region: Region) -> Diagram:
         facts.insert(0, record.error.name)
     badge = Note(record.status, record.status)
     return Diagram(PathMarker().group(region), [badge], " · ".join(facts))
+
+
+def fault_diagram(record: Record, region: Region, faults: Sequence[Fault], verdict: str) -> Diagram:
+    """The diagram of a run that went wrong under `faults`."""
+    badges = [Note("counterexample", "failed"), Note(counted(len(faults), "fault"), "second")]
+    return Diagram(FaultMarker(faults).group(region), badges, verdict)
 
 
 def traffic_diagram(shape: Shape, records: Iterable[Record]) -> Diagram:

@@ -1,6 +1,6 @@
 """`Picture`, and the functions that draw one."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -10,7 +10,14 @@ from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.fold import Record
 from agentgraph.view.diagram import LONGEST_TEXT, Diagram
 from agentgraph.view.diff import diff_diagram
-from agentgraph.view.marking import coverage_diagram, graph_diagram, run_diagram, traffic_diagram
+from agentgraph.view.marking import (
+    Fault,
+    coverage_diagram,
+    fault_diagram,
+    graph_diagram,
+    run_diagram,
+    traffic_diagram,
+)
 from agentgraph.view.mermaid import to_mermaid
 from agentgraph.view.page import run_page
 from agentgraph.view.regions import Region
@@ -109,6 +116,14 @@ def draw_run(record: Record, path: Destination = None) -> Picture:
     """A run's path on its graph. The edge numbered n leads into step n."""
     region = Region(record.top.shape).add(record)
     return _saved(Picture(run_diagram(record, region), partial(run_page, record)), path)
+
+
+def draw_faults(
+    record: Record, faults: Sequence[Fault], verdict: str, path: Destination = None
+) -> Picture:
+    """A run's path, with each fault at its graph's node and the `verdict` above."""
+    diagram = fault_diagram(record, Region(record.top.shape).add(record), faults, verdict)
+    return _saved(Picture(diagram, partial(run_page, record)), path)
 
 
 def draw_diff(first: Record, second: Record, path: Destination = None) -> Picture:

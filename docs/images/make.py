@@ -11,8 +11,10 @@ from tempfile import TemporaryDirectory
 from agentgraph.graphs import order, refund
 
 from agentgraph import open_store
+from agentgraph.testing import Counterexample, explore
 from agentgraph.view import draw_diff, draw_traffic
 from tests.browser import chromium
+from tests.testing import planted
 from tests.ui.serving import serving
 from tests.view import samples
 
@@ -24,6 +26,10 @@ TARGETS = dict.fromkeys(["refund", "payments", "orders", "ReActAgent"], "")
 def draw_pictures():
     samples.react_run().draw(FOLDER / "react-run.svg")
     order.graph.run(order.Order(cents=1999)).draw(FOLDER / "order-waiting.svg")
+    try:
+        explore(**planted.timeout_taken_for_a_failure(True))
+    except Counterexample as found:
+        found.draw(FOLDER / "counterexample.svg")
     refund.graph.draw(FOLDER / "refund-graph.svg")
     samples.failed_run().draw(FOLDER / "failed-run.svg")
     samples.fan_out.run(samples.Batch(width=1000)).draw(FOLDER / "fan-out.svg")

@@ -23,6 +23,7 @@ from agentgraph import (
     open_store,
     tool,
 )
+from agentgraph.agent import AGENT
 from agentgraph.models import Message, Reply
 from agentgraph.models.history import history_problem
 from agentgraph.testing import ScriptedModel, call
@@ -371,3 +372,75 @@ def test_bad_options(options, message):
 def test_threads_cannot_share_a_live_object():
     with pytest.raises(StateError, match="notes"):
         agent_for(echo, workspace={"notes": set()}).run("Hi.", thread="t")
+
+
+def test_messages_that_steer_at_once_are_each_heard_once(store):
+    desk = Desk(store)
+    with ThreadPoolExecutor(9) as pool:
+        pool.submit(desk.say, "!hold")
+        assert desk.reached.wait(PATIENCE)
+        runs = [pool.submit(desk.say, f"m{n}", if_busy="steer") for n in range(8)]
+        while len(store.runs(thread="t")) < 9 and not any(run.done() for run in runs):
+            time.sleep(0.005)
+        desk.go.set()
+    assert sorted(texts(desk.agent.history("t"), "user")) == ["!hold", *(f"m{n}" for n in range(8))]
+
+
+def test_an_agent_with_its_own_table_is_not_steered_past_its_checks():
+    desk = Desk(open_store(), table=dict(AGENT))
+    assert [run.output for run in desk.while_busy("steer")] == ["re held", "re m2"]
+
+
+def test_a_message_that_is_refused_interrupts_nothing():
+    run = (desk := Desk(open_store())).say("!pay")
+    with pytest.raises(GraphError):
+        desk.say("Stop.", if_busy="interrupt", tags={"a": 1})
+    assert desk.store.info(run.id).status == "paused"
+
+
+def test_a_turn_that_would_wait_for_its_own_caller_is_refused():
+    agent = agent_for(echo)
+    with agent.stream("one", thread="t") as stream:
+        next(stream)
+        with pytest.raises(ConflictError, match="cannot end"):
+            agent.run("two", thread="t")
+    assert agent.run("two", thread="t").output == "re two"
+
+
+def test_a_thread_is_never_deleted_or_pruned_in_part(store):
+    desk = Desk(store)
+    first, _ = desk.say("one"), desk.say("two")
+    with pytest.raises(ConflictError, match="builds on"):
+        store.delete(first.id)
+    fork = desk.agent.fork(first, at=0, changes={"messages": [Message("user", "!pay")]})
+    desk.say("three")
+    assert store.prune(older_than=0) == []
+    store.cancel(fork.id)
+    assert len(store.prune(older_than=0)) == 4
+
+
+def test_a_sub_agent_that_was_stopped_halfway_is_not_called_again_unasked():
+    paid = []
+    tools = [
+        tool(lambda: paid.append(1), name="pay"),
+        tool(lambda: 0, name="mail", requires_approval="always"),
+    ]
+    inner = agent_for([call("pay"), call("mail")], tools, name="inner")
+    lead = agent_for([call("inner", query="Go.")] * 2, inner, approver=None)
+    lead.run("Go.", thread="t")
+    assert (lead.run("Again.", thread="t", if_busy="interrupt").status, paid) == ("paused", [1])
+    assert "- pay({})" in lead.history("t")[2].text
+
+
+def test_a_denied_call_is_not_said_to_be_waiting():
+    agent = agent_for([[call("pay"), call("pay")]], Desk(None).agent.tools, approver=None)
+    run = agent.run("Go.", thread="t")
+    agent.resume(run, {run.questions[0].id: False})
+    assert ["denied" in text for text in texts(agent.history("t"), "tool")] == [True, False]
+
+
+def test_turns_beside_an_open_one_do_not_summarize_all_anew():
+    desk = Desk(None, limits=Limits(context_tokens=800, summarize=True))
+    desk.say("!pay")
+    calls = [sum(len(step.effects) for step in desk.say("word " * 80).steps) for _ in range(25)]
+    assert max(calls) <= 3

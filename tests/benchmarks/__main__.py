@@ -12,6 +12,7 @@ from tests.benchmarks import (
     conditions,
     crowd,
     embedded,
+    exploring,
     growth,
     long_life,
     plot,
@@ -31,6 +32,7 @@ USUAL_PARTS = {
     "crowd": crowd.report,
     "waiting": waiting.report,
     "threads": threads.report,
+    "exploring": exploring.report,
 }
 PARTS = [*USUAL_PARTS, "plot", "embedded"]
 

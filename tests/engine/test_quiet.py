@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from agentgraph import END, Graph, node, open_store
 from agentgraph.api import verbs
 from agentgraph.engine.hooks import Hooks
+from tests.engine.random_graphs import fork
 from tests.kit import Box, only, tries
 
 LEAVES = ["effect", "read", "ask", "refused", "handled", "alerted", "nap"]
@@ -77,20 +78,6 @@ def build(steps, done):
 
     nodes = [as_node(program, str(i)) for i, program in enumerate(steps)]
     return Graph(Box, dict(zip(nodes, [*nodes[1:], END], strict=True)))
-
-
-async def fork(how, branches, ctx):
-    if how == "in turn":
-        for branch in branches:
-            await branch()
-    elif how == "task group":
-        async with asyncio.TaskGroup() as group:
-            for branch in branches:
-                group.create_task(branch())
-    elif how == "asyncio.gather":
-        await asyncio.gather(*(branch() for branch in branches))
-    else:
-        await ctx.gather(*(branch() for branch in branches), limit=1 if how == "limited" else None)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)

@@ -136,13 +136,18 @@ def record_failure(
     advice = "Correct the arguments, or try another way."
     if failure.leaves_doubt:
         advice = "It may have taken effect. Repeat it only if doing it twice would do no harm."
-    if done:
-        lines = [_as_line(effect) for effect in done[:_MOST_LINES]]
-        lines += [f"- and {len(done) - _MOST_LINES} more"] * (len(done) > _MOST_LINES)
-        advice = "\n".join(
-            ["Before that, it had already made these calls:", *lines, "Do not repeat them."]
-        )
-    state.refuse(call, f"Error: {call.name} raised {failure}\n{advice}")
+    state.refuse(call, f"Error: {call.name} raised {failure}\n{already_made(done) or advice}")
+
+
+def already_made(done: Sequence[Effect]) -> str:
+    """What to tell the model of the irreversible calls of a child that did not finish."""
+    lines = [_as_line(effect) for effect in done[:_MOST_LINES]]
+    lines += [f"- and {len(done) - _MOST_LINES} more"] * (len(done) > _MOST_LINES)
+    return "\n".join(
+        ["Before that, it had already made these calls:", *lines, "Do not repeat them."]
+        if done
+        else []
+    )
 
 
 def _as_line(effect: Effect) -> str:
@@ -170,6 +175,7 @@ class _Invocation:
     ) -> None:
         self.__name__ = tool.name
         self.tool = tool
+        self.stays_inside = getattr(tool.fn, "stays_inside", False)
         self._state = state
         self._ctx = ctx
         self._key = key

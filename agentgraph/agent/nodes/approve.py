@@ -23,6 +23,7 @@ _ONLY_READING = (
     "This call did not run. An earlier call is still waiting, and until then only tools that "
     "change nothing may run."
 )
+DENIED = "The user denied this call."
 TOO_LATE = "This call did not run, because nobody approved it in time."
 _IN_DOUBT = "An earlier call of {} may or may not have taken effect."
 
@@ -59,6 +60,7 @@ class _Validation:
     """An effect, so that a default such as the time is the same when the run resumes."""
 
     __name__ = "validate"
+    stays_inside = True  # so `explore` gives it no faults
 
     def __init__(self, tool: Tool[..., Any]) -> None:
         self._tool = tool
@@ -83,6 +85,7 @@ class _Check:
     """An effect, so that what the predicate said still holds when the run resumes."""
 
     __name__ = "requires_approval"
+    stays_inside = True
 
     def __init__(self, ctx: Context[AgentDeps], tool: Tool[..., Any], predicate: Predicate) -> None:
         self._ctx = ctx
@@ -122,7 +125,7 @@ async def _decide(
         return _refuse(state, ctx, call, TOO_LATE)
     if not decision.approved:
         reason = decision.reason and f" Reason: {decision.reason}"
-        return _refuse(state, ctx, call, "The user denied this call." + reason)
+        return _refuse(state, ctx, call, DENIED + reason)
     if decision.arguments is not None:
         text = json.dumps(decision.arguments, ensure_ascii=False)
         arguments = await validated(ctx, f"edited {key}", tool, replace(call, arguments=text))

@@ -1,0 +1,69 @@
+"""An event loop on which no time passes, and which says when it has nothing left to do."""
+
+import asyncio
+import selectors
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from agentgraph.executors.sync import DrivenExecutor, Loop
+
+T = TypeVar("T")
+
+
+class _Selector(selectors.DefaultSelector):
+    """The loop waits here when nothing is ready: for a timer if there is a `timeout`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.clock = 0.0
+        self.on_idle: Callable[[bool], bool] = lambda has_timer: False
+
+    def select(self, timeout: float | None = None) -> list[Any]:
+        if timeout == 0 or self.on_idle(timeout is not None):
+            return []
+        if timeout is None:
+            return super().select()
+        self.clock += timeout
+        return super().select(0)
+
+
+class _TimelessLoop(asyncio.SelectorEventLoop):
+    def __init__(self, selector: _Selector) -> None:
+        super().__init__(selector)
+        self._skipping = selector
+
+    def time(self) -> float:
+        return self._skipping.clock
+
+    def run_in_executor(self, executor: Any, fn: Callable[..., T], *args: Any) -> asyncio.Future[T]:  # type: ignore[override]
+        # At once, since a thread would end at a moment that differs from one trial to the next.
+        done: asyncio.Future[T] = self.create_future()
+        try:
+            done.set_result(fn(*args))
+        except Exception as error:
+            done.set_exception(error)
+        return done
+
+
+class TimelessExecutor(DrivenExecutor):
+    """Runs sync code on the caller's thread. `on_idle` may make something ready, and says if it did."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._selector = _Selector()
+        self._loops: list[Any] = [_TimelessLoop(self._selector)]
+
+    def on_idle(self, fn: Callable[[bool], bool]) -> None:
+        """Call `fn`, with whether a timer is pending, whenever nothing is ready."""
+        self._selector.on_idle = fn
+
+    def idle_loops(self) -> list[Loop]:
+        return self._loops
+
+    async def call(self, fn: Callable[[], T]) -> T:
+        return await self.call_outside(fn)
+
+    def close(self) -> None:
+        """Let go of the loop."""
+        for loop in self._loops:
+            loop.close()

@@ -1,0 +1,243 @@
+"""One trial: a subject on fresh deps, taken from stop to stop until nothing more can happen."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from agentgraph import (
+    Agent,
+    AnswerError,
+    ConflictError,
+    EffectError,
+    Graph,
+    ModelError,
+    Run,
+    StepLimitError,
+    Store,
+    TokenLimitError,
+)
+from agentgraph.agent import ask_user
+from agentgraph.agent.call import Call
+from agentgraph.api import verbs
+from agentgraph.api.job import Job
+from agentgraph.journal.steps import Question
+from agentgraph.testing.exploring.choices import Chooser, distinct, shown
+from agentgraph.testing.exploring.loop import TimelessExecutor
+from agentgraph.testing.exploring.offers import every_answer
+from agentgraph.testing.exploring.world import Setting, World, is_injected
+from agentgraph.testing.given import full_key
+from agentgraph.testing.scripted import ScriptedModel, ScriptError
+
+Check = Callable[[Any, Any], Any]
+Move = tuple[str, Callable[[], None]]
+# What the model's replies, or a person who gave a call up, may rightly end a run with.
+_NOBODYS_FAULT = (ModelError, StepLimitError, TokenLimitError, EffectError)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is explored, and what must hold. `inputs` has a graph's state, or an agent's queries."""
+
+    subject: Graph[Any, Any] | Agent
+    inputs: Sequence[Any]
+    options: Mapping[str, Any]
+    make_deps: Callable[[], Any] | None
+    invariant: Check | None
+    sometimes: Sequence[Check]
+
+
+class Trial:
+    """After `play`, a `problem` is what the invariant or the user's code raised in `run`."""
+
+    run: Run[Any]
+
+    def __init__(
+        self, what: Subject, setting: Setting, wanted: Mapping[str, str], executor: TimelessExecutor
+    ) -> None:
+        self.chooser = Chooser(wanted)
+        self.world = World(setting, self.chooser)
+        self.problem: Exception | None = None
+        self.broke_invariant = False
+        self.met: set[int] = set()
+        self._what = what
+        self._setting = setting
+        self._executor = executor
+        self._store = Store(self.world)
+        self._deps = what.make_deps() if what.make_deps else None
+        self._subject = _fresh(what.subject, self._store)
+        self._plan = what.subject.plan
+        self._wrap: Callable[[Run[Any]], Run[Any]] = lambda run: run
+        self._graph_deps: Any = None
+        self._unsent = list(what.inputs)
+        self._open: dict[str, Run[Any]] = {}
+        self._crashed: set[str] = set()
+        self._faults_at_failure: dict[str, int] = {}
+
+    def play(self) -> None:
+        """Go on until nothing more can happen, or something is wrong."""
+        self._executor.on_idle(self.world.release_one)
+        while not (self.problem or self.world.is_too_deep) and (moves := list(self._moves())):
+            options = distinct(text for text, _ in moves)
+            text, move = moves[self.chooser.choose("next", options) if len(moves) > 1 else 0]
+            if text:
+                self.world.story.append(f"{text[0].upper()}{text[1:]}.")
+            move()
+
+    def _moves(self) -> Iterator[Move]:
+        for run in self._open.values():
+            if not run.waits or run.id in self._crashed:
+                yield "the run was recovered", partial(self._go, verbs.recover, run.id, None)
+                continue
+            for question in run.waits:
+                yield from self._answers(run, question)
+            if run.wakes_at is not None:
+                first = next(q for q in run.waits if q.deadline == run.wakes_at)
+                what = "timer" if first.waits_for == "clock" else "deadline"
+                yield (
+                    f"the {what} of {first.key} ran out",
+                    partial(self._wake_at, run.id, run.wakes_at),
+                )
+        if self._unsent:
+            yield (
+                f"the user said {shown(self._unsent[0])}" * (len(self._what.inputs) > 1),
+                self._start,
+            )
+
+    def _answers(self, run: Run[Any], question: Question) -> Iterator[Move]:
+        key = full_key(run.record.scopes[question.scope], question.key)
+        if question.is_overdue(self.world.clock):
+            return
+        if question.event:
+            for value in self._setting.events.get(question.event) or ():
+                yield (
+                    f"the event {question.event} came: {shown(value)}",
+                    partial(self._send, run.id, question.event, value),
+                )
+        elif question.in_doubt:
+            truth = self.world.truth_about(run.record, question)
+            said = {"retry": "had not taken place", "fail": "was past finding out"}.get(
+                str(truth), "had taken place"
+            )
+            yield (
+                f"a person found that {key} {said}",
+                partial(self._go, verbs.resume, run.id, {question.id: truth}, None),
+            )
+        elif question.is_for_a_person:
+            for value in self._setting.answers.get(key) or every_answer(question, key):
+                yield (
+                    f"the answer to {key} was {shown(value)}",
+                    partial(self._go, verbs.resume, run.id, {question.id: value}, None),
+                )
+
+    def _start(self) -> None:
+        given, options = self._unsent.pop(0), dict(self._what.options)
+        if isinstance(graph := self._subject, Agent):
+            call = Call(graph, options | {"deps": self._deps})
+            graph, self._wrap = call.graph(), call.wrap
+            try:
+                options = call.starting(given)
+            except ConflictError:
+                self.world.story.append("That was refused.")
+                return
+            given = options["state"]
+            options = {
+                n: options[n] for n in options.keys() - {"state", "store", "on_event", "max_steps"}
+            }
+            self._graph_deps = graph.deps_for(None)
+            # The new turn may have ended earlier ones.
+            self._open = {
+                id: run for id in self._open if not (run := self._load(id)).record.is_closed
+            }
+        else:
+            self._graph_deps = graph.deps_for(self._deps)
+        # The world's own limit comes first.
+        steps = self._setting.max_writes + 1
+        self._do(
+            verbs.start(
+                self._plan, given, self._graph_deps, self._store, steps, hooks=self.world, **options
+            )
+        )
+
+    def _send(self, id: str, name: str, value: Any) -> None:
+        self._store.send(id, name, value)
+        self._go(verbs.wake, id)
+        for reason in self.run.record.mailbox.rejected.values():
+            raise ScriptError(f"The event {name!r} cannot be {shown(value)}: {reason}.")
+
+    def _wake_at(self, id: str, moment: float) -> None:
+        self.world.clock = max(self.world.clock, moment)
+        self._go(verbs.wake, id)
+
+    def _go(self, verb: Callable[..., Job], id: str, *arguments: Any) -> None:
+        # A crash that stored nothing lost the request, and its sender tries again.
+        is_heard = False
+        while not (is_heard or self.world.is_too_deep):
+            job = verb(self._plan, self._open[id], *arguments, self._graph_deps, self._store)
+            job.hooks, job.run_id = self.world, id
+            is_heard = self._do(job, len(self.world.read(id)))
+
+    def _do(self, job: Job, stored: int = 0) -> bool:
+        """Advance a run to its next stop, and check it there. False if it crashed with no more `stored`."""
+        world, error = self.world, None
+        world.run_id = job.run_id
+        try:
+            self._executor.run(job.on(self._executor))
+        except Exception as raised:
+            if job.run is None or isinstance(raised, ScriptError | AnswerError):
+                raise
+            error = raised
+        has_crashed, world.is_dead, world.run_id = world.is_dead, False, ""
+        assert job.run is not None
+        if has_crashed and len(world.read(job.run_id)) == stored:
+            return False
+        self._crashed.discard(job.run_id)
+        if has_crashed and self._store.info(job.run_id).status == "running":
+            self._open[job.run_id] = job.run
+            self._crashed.add(job.run_id)
+            return True
+        self.run = self._open[job.run_id] = run = self._wrap(
+            self._load(job.run_id) if has_crashed else job.run
+        )
+        if not run.waits and not (run.status == "failed" and self._is_worth_recovering(error)):
+            del self._open[run.id]
+        if run.status == "failed" and not (is_injected(error) or isinstance(error, _NOBODYS_FAULT)):
+            self.problem = error
+        else:
+            self._check(run)
+        return True
+
+    def _is_worth_recovering(self, error: Exception | None) -> bool:
+        """Not if the last recovery met no new fault and still failed: the graph means to fail then."""
+        before, now = self._faults_at_failure.get(self.run.id), self.chooser.faults
+        self._faults_at_failure[self.run.id] = now
+        self.world.story.append(f"The run failed with {type(error).__name__}.")
+        return is_injected(error) and before != now
+
+    def _check(self, run: Run[Any]) -> None:
+        what = self._what
+        self.met.update(
+            i for i, condition in enumerate(what.sometimes) if condition(run, self._deps)
+        )
+        try:
+            if what.invariant and what.invariant(run, self._deps) is False:
+                raise AssertionError("it returned False")
+        except Exception as error:
+            self.problem, self.broke_invariant = error, True
+
+    def _load(self, id: str) -> Run[Any]:
+        return Run(self._store.load(id).record, self._store, self._plan.drafts.whole)
+
+
+def _fresh(subject: Graph[Any, Any] | Agent, store: Store) -> Graph[Any, Any] | Agent:
+    if isinstance(subject, Graph):
+        return subject
+    twin = copy.copy(subject)
+    twin.store, twin.display = store, "off"
+    if twin.approver is ask_user:
+        twin.approver = None
+    if isinstance(twin.model, ScriptedModel):
+        twin.model = copy.copy(twin.model)
+        twin.model.requests = []  # so that its script begins again
+    return twin
