@@ -21,6 +21,7 @@ MODULES = {
     "agentgraph.agent": "[agents](agents.md) and [composing](composing.md)",
     "agentgraph.tools": "[tools](tools.md), [MCP](mcp.md) and [skills](skills.md)",
     "agentgraph.models": "[models](models.md)",
+    "agentgraph.serve": "[serving](serving.md)",
     "agentgraph.testing": "[testing](testing.md)",
     "agentgraph.view": "[pictures](pictures.md) and [tracing](tracing.md)",
 }
@@ -35,14 +36,25 @@ BETWEEN_LAYERS = {
     "with_given",
     "take_turn",
     "member",
-    "for_turn",
+    "under",
+    "every_tool",
+    "given",
+    "output_of",
+    "team",
+    "unbound",
+    "thread_store",
     "differs_as_input",
     "activity",
     "is_binding",
     "prepare",
     "reserved_tokens",
 }
-HIDDEN_BASES = {("Agent", "AgentSettings"), ("Graph", "Runner"), ("Store", "Journals")}
+HIDDEN_BASES = {
+    ("Agent", "AgentSettings"),
+    ("Agent", "AgentVerbs"),
+    ("Graph", "Runner"),
+    ("Store", "Journals"),
+}
 ONE_LAYER = dict.fromkeys(["api", "replay"], "api, replay")
 MADE_FOR_YOU = {
     "Context",

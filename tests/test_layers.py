@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[1] / "agentgraph"
 LAYERS = [
     {"__init__", "__main__"},
     {"cli"},
-    {"ui", "distributed", "testing", "pytest_plugin"},
+    {"serve", "ui", "distributed", "testing", "pytest_plugin"},
     {"targets"},
     {"agent"},
     {"tools"},

@@ -4,6 +4,8 @@ import asyncio
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -17,7 +19,7 @@ from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError, SchedulerError, StoreError
 from agentgraph.executors.base import Executor
 from agentgraph.executors.threads import in_thread
-from agentgraph.journal.events import EffectFinished, RunResumed, RunStopped, StepFinished
+from agentgraph.journal.events import EffectFinished, Listener, RunResumed, RunStopped, StepFinished
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
 from agentgraph.stores.base import Query, RunInfo
@@ -37,7 +39,10 @@ class EmbeddedServer:
         concurrency: int,
         grace: float,
         turn_seconds: float,
+        listener: Listener | None,
     ) -> None:
+        self._listener = listener
+        self._wake: Callable[[], object] = lambda: None
         self._subjects = subjects
         self._store = store
         self._concurrency = concurrency
@@ -53,34 +58,46 @@ class EmbeddedServer:
         """Serve until cancelled, or with `once` until nothing is due, then drain."""
         self._draining.clear()
         log.info("Serving %s.", ", ".join(self._subjects))
+        stirred = asyncio.Event()
+        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, stirred.set)
+
+        def end(turn: asyncio.Future[None]) -> None:
+            self._turns.pop(turn, None)
+            stirred.set()
+
         with loop_for_runs() as loop:
-            ended: set[asyncio.Future[None]] = set()
             try:
                 while True:
-                    busy, had_turns, ended = list(self._turns.values()), bool(ended), set()
+                    stirred.clear()
                     try:
-                        due = await in_thread(lambda: self._due(busy, once))  # noqa: B023
+                        due = await in_thread(partial(self._due, list(self._turns.values()), once))
                     except StoreError as error:
                         if once:
                             raise
                         log.warning("%s", error)
                         due = await asyncio.sleep(_FIRST_DELAY, [])
                     for info in due:
-                        turn = asyncio.run_coroutine_threadsafe(self._take_turn(info), loop)
-                        self._turns[asyncio.wrap_future(turn)] = info
-                    if self._turns:
-                        ended, _ = await asyncio.wait(
-                            self._turns, timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED"
+                        turn = asyncio.wrap_future(
+                            asyncio.run_coroutine_threadsafe(self._take_turn(info), loop)
                         )
-                        self._turns = {
-                            turn: i for turn, i in self._turns.items() if turn not in ended
-                        }
-                    elif once and not (had_turns or due):
+                        self._turns[turn] = info
+                        turn.add_done_callback(end)
+                    if once and not (self._turns or stirred.is_set()):
                         return
-                    else:
-                        await asyncio.sleep(_POLL_SECONDS)
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_POLL_SECONDS):
+                            await stirred.wait()
             finally:
+                self._wake = lambda: None
                 await self._drain()
+
+    def has(self, id: str) -> bool:
+        """Whether it is advancing this run."""
+        return id in self._tokens
+
+    def nudge(self) -> None:
+        """Look at the store now. Any thread may call it."""
+        self._wake()
 
     def _due(self, busy: list[RunInfo], once: bool) -> list[RunInfo]:
         """The runs to take up now, as far as there are slots. Timers and events come first."""
@@ -101,7 +118,7 @@ class EmbeddedServer:
         return found
 
     async def _take_turn(self, info: RunInfo) -> None:
-        id, backend, executor = info.id, self._store.backend, Executor()
+        id, backend, executor = info.id, self._store.backend, Executor(self._listener)
         subject, job = self._subjects[info.graph], None
 
         def claim() -> int:
@@ -141,12 +158,12 @@ class EmbeddedServer:
         try:
             if self._turns:
                 log.info("Draining.")
-                await asyncio.wait(self._turns, timeout=self._grace)
+                await asyncio.wait(list(self._turns), timeout=self._grace)
         finally:
             # Lose the rest as a crash would, so that cancelling their tasks cannot cancel the runs.
             for id, token in list(self._tokens.items()):
                 self._store.backend.release(id, token)
-            for turn in self._turns:
+            for turn in list(self._turns):
                 turn.cancel()
             self._turns = {}
 

@@ -46,7 +46,9 @@ class Worker:
         if temporal is None:
             if not isinstance(store, Store):
                 raise StoreError("store= takes a Store. Pass open_store(path).")
-            self._serve = EmbeddedServer(by_name, store, concurrency, grace, turn_seconds).serve
+            self._serve = EmbeddedServer(
+                by_name, store, concurrency, grace, turn_seconds, None
+            ).serve
         else:
             from agentgraph.distributed.temporal.serving import TemporalServer
 

@@ -90,7 +90,10 @@ class Context(Generic[D_co]):
     def is_heard(self) -> bool:
         """Whether a stream or a listener gets what this node emits."""
         session = self._attempt.session
-        return bool(session.executor.listeners) and self._attempt.scope.number not in session.muted
+        return (
+            bool(session.executor.listeners or session.keeper)
+            and self._attempt.scope.number not in session.muted
+        )
 
     def with_deps(self, deps: T) -> Context[T]:
         """The same context with other deps, for a node that wraps another."""
@@ -290,10 +293,12 @@ class Context(Generic[D_co]):
         return self._attempt.gather(awaitables, limit)
 
     def emit(self, data: Any) -> None:
-        """Send `data` to the run's stream and listener as a `Progress` event. It is not stored."""
+        """Send `data` to the run's stream and listener as a `Progress` event. Only served runs store it."""
         attempt = self._attempt
         session = attempt.session
         if self.is_heard and not attempt.is_echo():
+            if session.keeper:
+                session.keeper.put(attempt.scope.number, data, session.secrets)
             session.publish(
                 Progress(
                     run_id=session.run_id,

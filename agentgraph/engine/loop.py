@@ -37,6 +37,7 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
     """Advance the run until it stops, and journal how. Raises the error of one that fails."""
     error: Exception | None = None
     stopped: RunStopped | None
+    session.keep_progress(plan.needs_loop)
     try:
         try:
             await session.flush()
@@ -64,6 +65,9 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
     except BaseException as interruption:
         await session.abandon(interruption)
         raise
+    finally:
+        if session.keeper:
+            session.keeper.close()
     if error is not None:
         raise error
 

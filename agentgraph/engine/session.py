@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.nesting import inside, restore
+from agentgraph.engine.progress import KEEP_PROGRESS, Keeper
 from agentgraph.engine.signals import Halt, Stop
 from agentgraph.errors import AgentGraphError, EffectError, FatalError
 from agentgraph.executors.base import Executor, Signal
 from agentgraph.graph.shape import Shape
-from agentgraph.journal.events import Event, RunStarted, RunStopped, Stored, encode
+from agentgraph.journal.events import Emitted, Event, RunStarted, RunStopped, Stored, encode
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.stores.base import Backend
@@ -49,6 +50,7 @@ class Session:
         self.shapes: dict[int, tuple[int, Shape]] = {}
         self.latest_arguments: dict[str, dict[str, Any]] = {}
         self.muted: set[int] = set()  # the scopes whose progress goes to nobody
+        self.keeper: Keeper | None = None
         self._halted: Signal | None = None
         self._cancel_requested = False
         self._token: int | None = None
@@ -107,9 +109,25 @@ class Session:
 
     def add(self, event: Stored) -> None:
         """Make `event` the run's next."""
+        if self.keeper and self.keeper.pending and type(event) is not Emitted:
+            self._add_progress()
         event.run_id, event.seq, event.at = self.run_id, len(self.record.events), self.hooks.now()
         self._unstored.append(encode(event))
         self.record.apply(event)
+
+    def keep_progress(self, has_loop: bool) -> None:
+        """From now on, journal what nodes emit, if the run's tags ask for that."""
+        if has_loop and KEEP_PROGRESS in self.record.start.tags:
+            self.keeper = Keeper(self._store_progress)
+
+    def _add_progress(self) -> None:
+        for event in self.keeper.take(self.secrets) if self.keeper else ():
+            self.add(event)
+
+    async def _store_progress(self) -> None:
+        if self.record.status == "running":
+            self._add_progress()
+            await self.flush()
 
     async def flush(self, sync: bool = False) -> None:
         """Store what was added; with `sync`, so that it survives a power cut."""

@@ -266,6 +266,17 @@ class RunStopped(BaseEvent):
 
 
 @dataclass(slots=True, kw_only=True)
+class Emitted(BaseEvent):
+    """What a node of a served run emitted: `data`, or the `text` of the call `key`, with `more` to come."""
+
+    kind: Literal["emitted"] = "emitted"
+    data: Any = None
+    key: str | None = None
+    text: str = ""
+    more: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
 class Progress(BaseEvent):
     """What a node passed to `ctx.emit`. It goes to listeners and streams, not to the journal.
 
@@ -294,6 +305,7 @@ Stored = (
     | EventReceived
     | EventRejected
     | StateChanged
+    | Emitted
     | RunResumed
     | RunStopped
 )

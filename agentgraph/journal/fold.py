@@ -136,6 +136,8 @@ class Record:
             case ev.StateChanged():
                 _change_state(scope, event)
                 self.is_in_line = False
+            case ev.Emitted():
+                pass
             case ev.AnswerRejected():
                 question = self.questions[event.id]
                 question.answer = question.answered_by = question.answered_at = None

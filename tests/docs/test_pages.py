@@ -13,7 +13,7 @@ from tests.loopback import Loopback, completion, tool_call
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS = {"mcp.md": "mcp", "fastapi.md": "fastapi", "tracing.md": "opentelemetry"}
+NEEDS = {"mcp.md": "mcp", "serving.md": "ag_ui", "tracing.md": "opentelemetry"}
 RUN_AGAINST_SERVERS = {"deployment.md"}  # by the tests of the distributed layer
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -80,4 +80,5 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_api_page_is_up_to_date_and_every_public_name_has_a_docstring():
+    pytest.importorskip("agentgraph.serve", reason="needs the serve extra", exc_type=ImportError)
     assert text_of(ROOT / "docs" / "api.md") == api_page(), "run: python -m docs.reference"

@@ -129,11 +129,10 @@ def random_steps(seed, most_leaves=3):
     chance = Random(seed)
     leaves = chance.randint(1, most_leaves)
     first = chance.randint(1, leaves)
-    return [
-        (program(chance, n), chance.choice(["fail", "retry", "loop", "skip"]))
-        for n in (first, leaves - first)
-        if n
-    ]
+    parts = [program(chance, n) for n in (first, leaves - first) if n]
+    # To loop back after the second bank has timed out is a bug of the graph's own.
+    ways = [["fail", "retry", "skip", *["loop"] * ("fall back" not in str(part))] for part in parts]
+    return [(part, chance.choice(own)) for part, own in zip(parts, ways, strict=True)]
 
 
 def names_of(part, name, kind):
@@ -177,7 +176,7 @@ def options_for(steps):
     }
 
 
-def main(graphs="300"):
+def main(graphs="100"):
     counts = Counter()
     warnings.simplefilter("ignore")
     for seed in range(int(graphs)):

@@ -1,0 +1,289 @@
+"""AG-UI, for chat front ends. Of all that a client sends, only its last message and its `resume` count."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from ag_ui import core as ag
+from ag_ui.encoder import EventEncoder
+from fastapi import APIRouter, HTTPException, Request, Response
+from pydantic_core import to_json
+
+from agentgraph import AgentGraphError, Question, Run
+from agentgraph.executors.threads import in_thread
+from agentgraph.journal.events import EffectFinished, RunStopped
+from agentgraph.serve.callers import Caller, allows, own_name
+from agentgraph.serve.feed import Feed
+from agentgraph.serve.requests import as_refusal, event_stream
+from agentgraph.serve.served import Served
+from agentgraph.serve.service import Service
+
+_APPROVAL = {
+    "type": "object",
+    "properties": {
+        "approved": {"type": "boolean"},
+        "editedArgs": {"type": "object"},
+        "reason": {"type": "string"},
+    },
+    "required": ["approved"],
+}
+
+
+def add_ag_ui(router: APIRouter, service: Service, served: Served) -> None:
+    """Add an agent's route."""
+
+    @router.post(f"/{served.name}/ag-ui", summary=f"Talk with {served.name} over AG-UI")
+    async def ag_ui(request: Request, body: ag.RunAgentInput) -> Response:
+        exchange, encode = (
+            _Exchange(service, served, request.state.caller, body),
+            EventEncoder().encode,
+        )
+        await exchange.begin()  # before the response, so that a dropped connection loses nothing
+        return event_stream(
+            encode(event) if event else ": ping\n\n" async for event in exchange.events()
+        )
+
+
+class _Exchange:
+    """One request. `after` is the last event of the run that the client has had."""
+
+    def __init__(
+        self, service: Service, served: Served, caller: Caller, body: ag.RunAgentInput
+    ) -> None:
+        self._service = service
+        self._served = served
+        self._caller = caller
+        self._body = body
+        self._thread = own_name(served.name, caller, body.thread_id)
+        self._id, self._after, self._refusal = "", -1, ""
+        self._said: dict[str, list[str]] = {}
+        self._open: str | None = None
+        self._calls: dict[tuple[int, str], tuple[str, bool]] = {}  # that await their results
+
+    async def begin(self) -> None:
+        """Store the message or the answers."""
+        try:
+            await (self._resume(self._body.resume) if self._body.resume else self._start())
+        except (AgentGraphError, HTTPException) as error:
+            refusal = error if isinstance(error, HTTPException) else as_refusal(error)
+            if refusal.status_code in (429, 503):
+                raise refusal from None
+            self._refusal = refusal.detail
+
+    async def _start(self) -> None:
+        last = self._body.messages[-1] if self._body.messages else None
+        if not (isinstance(last, ag.UserMessage) and last.content and self._body.thread_id):
+            raise HTTPException(
+                422, "Give a threadId, and end messages with the user's. Or send resume."
+            )
+        parts = [ag.TextPart(text=last.content)] if isinstance(last.content, str) else last.content
+        if not all(isinstance(part, ag.TextPart) for part in parts):
+            raise HTTPException(422, "The last of messages may hold only text.")
+        text = "\n".join(part.text for part in parts if isinstance(part, ag.TextPart))
+        key = [self._body.thread_id, last.id]
+        await in_thread(
+            partial(self._refuse_if_interrupted, own_name(self._served.name, self._caller, *key))
+        )
+        self._id = await self._service.start(
+            self._served, self._caller, text, key, self._body.thread_id
+        )
+
+    def _refuse_if_interrupted(self, key: str) -> None:
+        for info in self._service.store.runs(thread=self._thread, status="paused"):
+            run = self._service.load(self._caller, info.id)
+            if info.key != key and self._service.questions_in(self._caller, run, only_theirs=True):
+                raise HTTPException(
+                    409, "This thread has open interrupts. Send resume for them first."
+                )
+
+    async def _resume(self, entries: list[ag.ResumeEntry]) -> None:
+        self._id = entries[0].interrupt_id.partition(".")[0]
+        run = await in_thread(partial(self._service.load, self._caller, self._id))
+        given = {entry.interrupt_id.removeprefix(f"{run.id}."): entry for entry in entries}
+        stops = [
+            e for e in run.events if isinstance(e, RunStopped) and given.keys() <= set(e.waiting)
+        ]
+        if run.thread != self._thread or not stops:
+            raise HTTPException(422, "resume names an interrupt that this thread does not have.")
+        self._after, questions = stops[-1].seq, [run.record.questions[id] for id in given]
+        shown = await in_thread(partial(self._service.questions_in, self._caller, run))
+        if (
+            run.record.events[-1] is stops[-1]
+            and {question["id"] for question in shown} - given.keys()
+        ):
+            raise HTTPException(422, "resume must cover every open interrupt.")
+        answers = {}
+        for question in questions:
+            answer = _answer(question, given[question.id])
+            may = await in_thread(partial(allows, self._caller.may_answer, run, question))
+            if call := _call_id(question):
+                self._calls[question.scope, question.key] = call, may
+            if question.answered_by == self._caller.name and answer != question.answer:
+                raise HTTPException(409, "This interrupt has had another answer.")
+            if question.answered or question.expired or run.record.is_finished:
+                continue  # sent twice, or someone else has decided
+            if given[question.id].status == "cancelled" and not (may and call):
+                return await self._service.cancel(self._caller, run.id)
+            answers[question.id] = answer
+        if answers:
+            await self._service.answer(self._caller, run.id, answers)
+        return None
+
+    async def events(self) -> AsyncIterator[ag.BaseEvent | None]:
+        """The response. None keeps the connection alive."""
+        yield ag.RunStartedEvent(thread_id=self._body.thread_id, run_id=self._body.run_id)
+        if self._refusal:
+            yield ag.RunErrorEvent(message=self._refusal, code="refused")
+            return
+        feed = Feed(only_its_own=True)
+        async with aclosing(self._service.hub.follow(self._id)) as journal:
+            async for event in journal:
+                item = event and feed.item_for(event)
+                if event is None:
+                    yield None
+                elif event.seq <= self._after:
+                    continue
+                elif isinstance(event, EffectFinished) and (event.scope, event.key) in self._calls:
+                    call, is_theirs = self._calls.pop((event.scope, event.key))
+                    result = (
+                        event.result.get("text") if isinstance(event.result, dict) else event.result
+                    )
+                    yield _result(call, str(result) if is_theirs else "Done.")
+                elif item:
+                    for sent in self._translated(*item):
+                        yield sent
+        view = await in_thread(partial(self._service.view, self._caller, self._id))
+        run = await in_thread(partial(self._service.store.load, self._id))
+        for sent in [*self._close(), *self._ending(run, view)]:
+            yield sent
+
+    def _translated(self, kind: str, data: dict[str, Any]) -> Iterator[ag.BaseEvent]:
+        id = f"{self._id}.{data.get('id')}"
+        if kind == "text":
+            if self._open != id:
+                yield from self._close()
+                self._open = id
+                yield ag.TextMessageStartEvent(message_id=id, role="assistant")
+            self._said.setdefault(id, []).append(data["text"])
+            yield ag.TextMessageContentEvent(message_id=id, delta=data["text"])
+        elif kind == "retract":
+            self._said.pop(id, None)
+            yield from self._close()
+            yield ag.MessagesSnapshotEvent(messages=self._messages())
+        elif kind == "progress":
+            yield ag.CustomEvent(name="progress", value=data["data"])
+
+    def _close(self) -> Iterator[ag.BaseEvent]:
+        if self._open:
+            yield ag.TextMessageEndEvent(message_id=self._open)
+        self._open = None
+
+    def _messages(self) -> list[Any]:
+        said = (
+            ag.AssistantMessage(id=id, content="".join(parts)) for id, parts in self._said.items()
+        )
+        return [*(m for m in self._body.messages if m.id not in self._said), *said]
+
+    def _ending(self, run: Run[Any], view: dict[str, Any]) -> Iterator[ag.BaseEvent]:
+        questions = [run.record.questions[shown["id"]] for shown in view["questions"]]
+        for place, (awaited, _) in self._calls.items():
+            if place not in [(question.scope, question.key) for question in questions]:
+                yield _result(awaited, "No result.")
+        if view["error"]:
+            yield ag.RunErrorEvent(message=view["error"], code="failed")
+            return
+        outcome: Any = (
+            ag.RunFinishedCancelledOutcome()
+            if view["status"] == "cancelled"
+            else ag.RunFinishedSuccessOutcome()
+        )
+        if questions:
+            known = {
+                call.id
+                for m in self._body.messages
+                for call in getattr(m, "tool_calls", None) or ()
+            }
+            calls = [
+                _tool_call(call, q)
+                for q in questions
+                if (call := _call_id(q)) and call not in known
+            ]
+            for made in calls:
+                yield ag.ToolCallStartEvent(
+                    tool_call_id=made.id,
+                    tool_call_name=made.function.name,
+                    parent_message_id=made.id,
+                )
+                yield ag.ToolCallArgsEvent(tool_call_id=made.id, delta=made.function.arguments)
+                yield ag.ToolCallEndEvent(tool_call_id=made.id)
+            yield ag.MessagesSnapshotEvent(
+                messages=[
+                    *self._messages(),
+                    *(ag.AssistantMessage(id=c.id, tool_calls=[c]) for c in calls),
+                ]
+            )
+            outcome = ag.RunFinishedInterruptOutcome(
+                interrupts=[
+                    _interrupt(run, q, shown)
+                    for q, shown in zip(questions, view["questions"], strict=True)
+                ]
+            )
+        elif view["status"] in ("paused", "waiting"):
+            yield ag.CustomEvent(name=view["status"], value={"id": run.id})
+        yield ag.RunFinishedEvent(
+            thread_id=self._body.thread_id,
+            run_id=self._body.run_id,
+            result=view["output"],
+            outcome=outcome,
+        )
+
+
+def _call_id(question: Question) -> str | None:
+    """For an approval, an id of its call that no other in the thread has."""
+    return (
+        f"call_{question.id}"
+        if isinstance(question.about, dict) and "call_id" in question.about
+        else None
+    )
+
+
+def _answer(question: Question, entry: ag.ResumeEntry) -> Any:
+    if not _call_id(question):
+        return entry.payload
+    if entry.status == "cancelled":
+        return False
+    names = {"editedArgs": "arguments"}
+    return (
+        {names.get(k, k): v for k, v in entry.payload.items()}
+        if isinstance(entry.payload, dict)
+        else entry.payload
+    )
+
+
+def _tool_call(id: str, question: Question) -> ag.ToolCall:
+    function = ag.FunctionCall(
+        name=question.about["tool"], arguments=to_json(question.about["arguments"]).decode()
+    )
+    return ag.ToolCall(id=id, function=function)
+
+
+def _result(call: str, text: str) -> ag.BaseEvent:
+    return ag.ToolCallResultEvent(
+        message_id=f"{call}.result", tool_call_id=call, content=text, role="tool"
+    )
+
+
+def _interrupt(run: Run[Any], question: Question, shown: dict[str, Any]) -> ag.Interrupt:
+    call = _call_id(question)
+    return ag.Interrupt(
+        id=f"{run.id}.{question.id}",
+        reason="tool_call" if call else "input_required",
+        message=" ".join(filter(None, [question.prompt, shown["refused"]])),
+        tool_call_id=call,
+        response_schema=_APPROVAL if call else question.schema,
+        expires_at=None
+        if question.deadline is None
+        else datetime.fromtimestamp(question.deadline, UTC).isoformat(),
+    )

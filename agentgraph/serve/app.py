@@ -1,0 +1,199 @@
+"""`make_app`, and its routes."""
+
+import weakref
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from functools import partial, reduce
+from operator import or_
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, FastAPI, Header, Query, Request, Response
+from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
+from pydantic import BaseModel, Field, create_model
+from pydantic_core import to_json
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+
+from agentgraph import Agent, GraphError, Store
+from agentgraph.distributed.subjects import Subject
+from agentgraph.executors.threads import in_thread
+from agentgraph.journal.events import Status
+from agentgraph.serve.ag_ui import add_ag_ui
+from agentgraph.serve.callers import Caller
+from agentgraph.serve.feed import Feed
+from agentgraph.serve.requests import Authenticate, event_stream, guarded_route
+from agentgraph.serve.served import Served
+from agentgraph.serve.service import Service
+
+
+class Accepted(BaseModel):
+    """The request is stored, and the run goes on by itself."""
+
+    id: str
+
+
+class OpenQuestion(BaseModel):
+    """`refused` says why the last answer was not taken."""
+
+    id: str
+    prompt: str
+    about: Any
+    answer_schema: dict[str, Any] = Field(alias="schema")
+    deadline: float | None
+    may_answer: bool
+    refused: str | None
+
+
+def make_app(
+    *subjects: Subject | Served,
+    store: Store,
+    authenticate: Authenticate,
+    temporal: str | None = None,
+    max_runs: int = 1000,
+    max_body: int = 2**20,
+    show_errors: bool = False,
+) -> FastAPI:
+    """An ASGI app that serves these graphs and agents, each under its name.
+
+    Args:
+        authenticate: A function, sync or async, from a request to a `Caller`, or None for a 401.
+        temporal: Temporal's HOST:PORT, to leave the runs to its workers. Else the app has its own.
+        max_runs: The most runs that may be queued or running in the store. More get a 429.
+        max_body: The most bytes in a request. More get a 413.
+        show_errors: Tell a run's caller the error that failed it.
+    """
+    served = {
+        one.name: one for one in (s if isinstance(s, Served) else Served(s) for s in subjects)
+    }
+    if not subjects or len(served) < len(subjects):
+        raise GraphError(
+            "make_app takes one or more graphs or agents, each with a name of its own."
+        )
+    if not callable(authenticate):
+        raise GraphError(
+            "authenticate is a function from a request to a Caller, or to None for a stranger."
+        )
+    service = Service(served, store, temporal, max_runs, show_errors)
+
+    @asynccontextmanager
+    async def lifespan(_: Any) -> AsyncIterator[None]:
+        service.hub.start()
+        try:
+            yield
+        finally:
+            await in_thread(service.hub.stop)
+
+    app = FastAPI(title=", ".join(served), lifespan=lifespan, redoc_url=None)
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=max_body)
+    weakref.finalize(app, service.hub.stop, wait=False)
+    # An app that is mounted in another gets no lifespan, so a request starts the worker too.
+    app.router.route_class = guarded_route(authenticate, service.hub.start)
+    for one in served.values():
+        _add_start(app.router, service, one)
+        if isinstance(one.subject, Agent):
+            add_ag_ui(app.router, service, one)
+    _add_runs(app.router, service)
+    return app
+
+
+def _add_start(router: APIRouter, service: Service, served: Served) -> None:
+    async def start(request: Request, body: Any) -> Accepted:
+        options = {name: value for name, value in body if value is not None}
+        given, key = served.given(options.pop("input")), options.pop("key", None)
+        return Accepted(
+            id=await service.start(
+                served, request.state.caller, given, [key] if key else [], **options
+            )
+        )
+
+    start.__annotations__["body"] = served.start_type
+    router.post(f"/{served.name}/runs", status_code=202, summary=f"Start a run of {served.name}")(
+        start
+    )
+
+
+def _add_runs(router: APIRouter, service: Service) -> None:
+    views = [
+        create_model(
+            f"{name} run",
+            id=str,
+            name=str,
+            status=Status,
+            output=served.output_type | None if served.output_type else None,
+            questions=list[OpenQuestion],
+            error=str | None,
+        )
+        for name, served in service.served.items()
+    ]
+
+    @router.get("/runs/{id}", responses={200: {"model": reduce(or_, views)}})
+    async def show(request: Request, id: str) -> Response:
+        """A run's status, output and questions."""
+        return _json(await in_thread(partial(service.view, request.state.caller, id)))
+
+    @router.get("/runs/{id}/events")
+    async def events(
+        request: Request, id: str, last_event_id: Annotated[int, Header(ge=-1)] = -1
+    ) -> Response:
+        """Server-sent events until the run stops: `text`, `retract`, `progress` and `stop`."""
+        served = await in_thread(partial(service.own_graph, request.state.caller, id))
+        return event_stream(_events(service, served, request.state.caller, id, last_event_id))
+
+    @router.get("/questions")
+    async def questions(
+        request: Request, offset: Annotated[int, Query(ge=0, le=10**9)] = 0
+    ) -> Response:
+        """The questions that you may answer. `next` is the offset of the next page, if there is one."""
+        return _json(await in_thread(partial(service.inbox, request.state.caller, offset)))
+
+    @router.post("/runs/{id}/answers", status_code=202)
+    async def answer(
+        request: Request, id: str, answers: Annotated[dict[str, Any], Body(min_length=1)]
+    ) -> Accepted:
+        """Answer questions, by their ids."""
+        await service.answer(request.state.caller, id, answers)
+        return Accepted(id=id)
+
+    @router.post("/runs/{id}/send/{event}", status_code=202)
+    async def send(
+        request: Request,
+        id: str,
+        event: str,
+        value: Annotated[Any, Body()] = None,
+        idempotency_key: Annotated[str | None, Header(min_length=1)] = None,
+    ) -> Accepted:
+        """Send the body as an event."""
+        await service.send(request.state.caller, id, event, value, idempotency_key)
+        return Accepted(id=id)
+
+    @router.post("/runs/{id}/cancel", status_code=202)
+    async def cancel(request: Request, id: str) -> Accepted:
+        """Cancel a run."""
+        await service.cancel(request.state.caller, id)
+        return Accepted(id=id)
+
+
+async def _events(
+    service: Service, served: Served, caller: Caller, id: str, after: int
+) -> AsyncIterator[bytes]:
+    feed, stop = Feed(isinstance(served.subject, Agent)), None
+    async with aclosing(service.hub.follow(id)) as events:
+        async for event in events:
+            if event is None:
+                yield KEEPALIVE_COMMENT
+            elif (item := feed.item_for(event)) and event.seq > after:
+                # A stop that the run has gone on from is no news.
+                stop = event.seq if item[0] == "stop" else None
+                if stop is None:
+                    yield _sse(*item, event.seq)
+    if stop is not None:
+        yield _sse("stop", await in_thread(partial(service.view, caller, id)), stop)
+
+
+def _sse(kind: str, data: Any, seq: int) -> bytes:
+    return format_sse_event(data_str=to_json(data).decode(), event=kind, id=str(seq))
+
+
+def _json(data: Any) -> Response:
+    return Response(
+        to_json(data), media_type="application/json", headers={"Cache-Control": "no-store"}
+    )
