@@ -27,6 +27,7 @@ from agentgraph.stores.base import Query, RunInfo
 _POLL_SECONDS = 0.25
 _FIRST_DELAY, _LONGEST_DELAY = 5, 600
 _MOST_CRASHES = 5
+_MOST_IN_LINE = 200
 
 
 class EmbeddedServer:
@@ -109,12 +110,18 @@ class EmbeddedServer:
             if until > now or (once and delay >= _FIRST_DELAY)
         }
         skipped |= {info.id for info in busy}
+        threads = {info.thread for info in busy} - {None}
         for name in self._subjects:
             if (slots := self._concurrency - taken[name]) > 0:
-                limit = slots + len(skipped)
+                limit = slots + len(skipped) + _MOST_IN_LINE * bool(threads)
                 woken = backend.runs(Query(graph=name, due_by=now, limit=limit))
                 queued = backend.runs(Query(("running",), name, limit=limit, is_free=True))
-                found += [i for i in (*woken, *queued) if not (i.owned or i.id in skipped)][:slots]
+                for info in (*woken, *queued):
+                    # A thread's later turn could only wait for the one that is under way.
+                    if slots and not (info.owned or info.id in skipped or info.thread in threads):
+                        found.append(info)
+                        threads |= {info.thread} - {None}
+                        slots -= 1
         return found
 
     async def _take_turn(self, info: RunInfo) -> None:

@@ -162,9 +162,15 @@ async def _try(
         try:
             label = await (work if node.options.timeout is None else _within_timeout(node, work))
             return label, *plan.drafts.commit(state, scope.state, draft)
-        except Pause:
+        except BaseException as raised:
+            plan.drafts.drop(draft)
             # A pause may have cut the rehearsal short, and then it shows nothing.
-            if rehearsal or not attempt.held or (attempt.waiting and attempt.ahead):
+            if (
+                not isinstance(raised, Pause)
+                or rehearsal
+                or not attempt.held
+                or (attempt.waiting and attempt.ahead)
+            ):
                 raise
             rehearsal = attempt
 

@@ -1,9 +1,13 @@
 """The base class of every state, and how a draft of one stays private."""
 
-from collections.abc import Callable, Collection, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
+
+from agentgraph.state.loans import Loan, lock
+from agentgraph.state.sites import use_of
 
 Copiers = Mapping[str, Callable[[Any], Any]]
 
@@ -11,8 +15,8 @@ Copiers = Mapping[str, Callable[[Any], Any]]
 class State(BaseModel):
     """The data that moves along a graph's edges: a pydantic model that holds only JSON data."""
 
-    # In a draft: the committed values that it still shares, and how to copy each.
-    __slots__ = ("__draft_of__",)
+    # A draft's `Sharing`. For a committed state, its last draft and the items that that one changed.
+    __slots__ = ("__draft_of__", "__last_draft__", "__touched__")
 
     model_config = ConfigDict(extra="forbid", ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -62,8 +66,21 @@ _set_values, _set_fields_set, _set_extra, _set_private = (
 )
 
 
+class Sharing:
+    """What a draft shares with the committed state. `loans` has those that it may take, or has."""
+
+    __slots__ = ("copiers", "loans", "values")
+
+    def __init__(
+        self, values: dict[str, Any], copiers: Copiers, loans: dict[str, Loan | None]
+    ) -> None:
+        self.values = values
+        self.copiers = copiers
+        self.loans = loans
+
+
 class CopyOnRead:
-    """Gives a draft its own copy of a mutable field when a node first reads it.
+    """Gives a draft its own copy of a mutable field when a node first gets hold of it.
 
     A step therefore pays nothing for the fields that it leaves alone.
     """
@@ -72,16 +89,27 @@ class CopyOnRead:
         self.name = name
 
     def __get__(self, state: State | None, owner: type | None = None) -> Any:
-        if state is None or self.name not in state.__dict__:
-            raise AttributeError(self.name)
-        value = state.__dict__[self.name]
+        name = self.name
+        if state is None or name not in state.__dict__:
+            raise AttributeError(name)
+        value = state.__dict__[name]
         try:
-            shared, copiers = _origin.__get__(state)
+            sharing: Sharing = _origin.__get__(state)
         except AttributeError:
             return value
-        if value is shared[self.name] and self.name in copiers:
-            value = state.__dict__[self.name] = copiers[self.name](value)
-        return value
+        if value is not sharing.values[name] or name not in sharing.copiers:
+            return value
+        if (use := use_of(name, sys._getframe(1))) == "size":
+            return value
+        with lock:
+            loan = sharing.loans.get(name)
+            if state.__dict__[name] is not value:  # another thread was first
+                return state.__dict__[name]
+            if use and name in sharing.loans and type(value) in (list, dict):
+                sharing.loans[name] = loan = loan or Loan(state, name, sharing.copiers[name])
+                return loan
+            value = state.__dict__[name] = loan.end() if loan else sharing.copiers[name](value)
+            return value
 
     def __set__(self, state: State, value: Any) -> None:
         state.__dict__[self.name] = value
@@ -103,8 +131,17 @@ def assemble(cls: type[S], values: dict[str, Any]) -> S:
     return state
 
 
-def lazy_draft(state: S, copiers: Copiers) -> S:
+def lazy_draft(state: S, copiers: Copiers, lendable: Iterable[str] = ()) -> S:
     """A draft that shares the fields of `state` until they are read."""
     draft = assemble(type(state), state.__dict__.copy())
-    _origin.__set__(draft, (state.__dict__, copiers))
+    if copiers:
+        _origin.__set__(draft, Sharing(state.__dict__, copiers, dict.fromkeys(lendable)))
     return draft
+
+
+def call_in_loans(draft: State) -> dict[str, Loan]:
+    """The loans that a draft still has. It gets no more."""
+    sharing: Sharing = _origin.__get__(draft)
+    with lock:
+        loans, sharing.loans = sharing.loans, {}
+    return {name: loan for name, loan in loans.items() if loan and not loan.ended}

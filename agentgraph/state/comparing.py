@@ -1,9 +1,9 @@
 """Telling whether a draft's value is still the committed one."""
 
 import dataclasses
-from collections.abc import Sequence
-from itertools import chain
-from operator import attrgetter, is_
+from collections.abc import Callable, Sequence
+from itertools import chain, compress
+from operator import attrgetter, is_, not_
 from typing import Any
 
 from pydantic import BaseModel
@@ -49,6 +49,37 @@ def identical(old: Any, new: Any) -> bool:
 def starts_with(items: Sequence[Any], prefix: Sequence[Any]) -> bool:
     """Whether the first of `items` are identical to `prefix`."""
     return len(items) >= len(prefix) and _all_identical(prefix, items[: len(prefix)])
+
+
+def changed_items(
+    old: Any, new: Any, is_same: Callable[[Any, Any], bool]
+) -> tuple[list[Any], list[Any]] | None:
+    """The indexes or keys of the items that were changed and added, if that is all and they are few."""
+    if type(old) is not type(new) or type(new) not in (list, dict) or len(new) < len(old):
+        return None
+    keys: Any
+    added: list[Any]
+    if type(new) is list:
+        keys, then, now, added = (
+            range(len(old)),
+            old,
+            new[: len(old)],
+            list(range(len(old), len(new))),
+        )
+    else:
+        keys, then, now, added = (
+            list(old),
+            list(old.values()),
+            list(new.values())[: len(old)],
+            list(new),
+        )
+        if added[: len(old)] != keys or any(type(key) is not str for key in added[len(old) :]):
+            return None
+        del added[: len(old)]
+    changed = (
+        [] if is_same(then, now) else list(compress(keys, map(not_, map(identical, then, now))))
+    )
+    return (changed, added) if 2 * len(changed) <= len(old) else None
 
 
 def _all_identical(old: Sequence[Any], new: Sequence[Any]) -> bool:

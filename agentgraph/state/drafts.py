@@ -2,14 +2,16 @@
 
 from contextlib import suppress
 from functools import lru_cache
-from operator import eq, is_
+from operator import eq
 from typing import Any, Generic, get_args, get_origin
+from weakref import ref
 
 from agentgraph.errors import StateError
-from agentgraph.state.base import CopyOnRead, S, State, assemble, lazy_draft
+from agentgraph.state.base import CopyOnRead, S, State, assemble, call_in_loans, lazy_draft
 from agentgraph.state.codec import Codec
-from agentgraph.state.comparing import compares_exactly, identical, is_exact_record
+from agentgraph.state.comparing import changed_items, compares_exactly, identical, is_exact_record
 from agentgraph.state.details import Details, detailed_fields, details_of
+from agentgraph.state.loans import Loan
 from agentgraph.state.patch import Patch, apply, diff
 from agentgraph.state.validators import can_take_apart, field_hint, runs_code_as_made, whole_checks
 from agentgraph.state.values import clone, copier_for
@@ -17,13 +19,14 @@ from agentgraph.support.secrets import redact
 
 Document = dict[str, Any]
 _HUGE = 2**63
+_set = object.__setattr__
 
 
 class Drafts(Generic[S]):
-    """Drafts and commits for one state class. A committed state is never changed again.
+    """Drafts and commits for one state class. No node can change a committed state.
 
-    A commit validates the fields that changed, or only the new end of a list, and then runs the
-    model's validators. A class that cannot be taken apart like that is validated whole.
+    A commit validates the fields that changed, or only the items of a list or dict that did, and
+    then runs the model's validators. A class that cannot be taken apart like that is validated whole.
     """
 
     def __init__(self, cls: type[S]) -> None:
@@ -46,6 +49,19 @@ class Drafts(Generic[S]):
         self._histories = [
             name for name in self._lists if any(map(is_exact_record, get_args(hints[name])))
         ]
+        tidies_text = any(option.startswith("str_") for option in cls.model_config)  # and so keys
+        # Those whose items are each valid alone.
+        self._itemized = {
+            name
+            for name in self._copiers
+            if name in self._lists or (_is_dict_by_name(hints[name]) and not tidies_text)
+        }
+        is_lent = (
+            self._field_by_field
+            and not cls.model_config.get("validate_assignment")
+            and hasattr(cls, "__weakref__")
+        )
+        self.lendable = self._itemized if is_lent else set()
         for name in self._copiers:
             setattr(cls, name, CopyOnRead(name))
 
@@ -70,21 +86,56 @@ class Drafts(Generic[S]):
         return adopted, document
 
     def draft(self, state: S) -> S:
-        """A copy of a committed state for one attempt of one node."""
-        return lazy_draft(state, self._copiers) if self._field_by_field else clone(state)
+        """A copy of a committed state for one attempt of one node. `commit` or `drop` it."""
+        if not self.lendable:
+            return lazy_draft(state, self._copiers) if self._field_by_field else clone(state)
+        if (last := getattr(state, "__last_draft__", None)) and last() is not None:
+            # Someone has kept that draft, and must not see what this one does to a loan.
+            values = state.__dict__
+            _set(
+                state,
+                "__dict__",
+                values | {name: values[name].copy() for name in self.lendable},
+            )
+        draft = lazy_draft(state, self._copiers, self.lendable)
+        _set(state, "__last_draft__", ref(draft))
+        return draft
+
+    def drop(self, draft: S) -> None:
+        """Undo what an attempt that did not return has done to its loans."""
+        for loan in call_in_loans(draft).values() if self.lendable else ():
+            loan.end()
 
     def commit(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         """The state after a node's edits to `draft`, and the patch that takes `document` there."""
+        if not self.lendable:
+            return self._commit(state, document, draft, {})
+        loans = call_in_loans(draft)
+        try:
+            committed, patch = self._commit(state, document, draft, loans)
+        except BaseException:
+            for loan in loans.values():
+                loan.end()
+            raise
+        for loan in loans.values():
+            loan.is_over = True
+        _set(committed, "__last_draft__", ref(draft))
+        return committed, patch
+
+    def _commit(
+        self, state: S, document: Document, draft: S, loans: dict[str, Loan]
+    ) -> tuple[S, Patch]:
         if not self._field_by_field:
             return self._commit_whole(state, document, draft)
-        committed, patch = self._commit_fields(state, document, draft)
+        committed, patch = self._commit_fields(state, document, draft, loans)
         if not self._checks or committed is state:
             return committed, patch
         checked = self._check(committed)
         if not self._differs(committed, checked):
             return committed, patch
         # A validator derived a value. It must derive the same when the state is read back.
-        committed, more = self._commit_fields(committed, apply(clone(document), patch), checked)
+        committed, more = self._commit_fields(committed, apply(clone(document), patch), checked, {})
+        _set(committed, "__touched__", dict.fromkeys(self.detailed))
         if more and self._differs(committed, self._check(committed)):
             raise StateError(
                 f"A validator of {self.cls.__name__} changes it each time it runs, so it would "
@@ -95,27 +146,33 @@ class Drafts(Generic[S]):
     def detail_changes(self, before: S, after: S, details: Details) -> Patch | None:
         """The patch that takes `details` from those of one committed state to those of the next."""
         changes: Patch = []
+        touched = getattr(after, "__touched__", {}) if after is not before else {}
         for name in self.detailed:
-            old, new, key = before.__dict__[name], after.__dict__[name], f".{name}"
-            if new is old:
-                continue
-            where = f"{self.cls.__name__}.{name}"
-            if type(old) is type(new) is list and len(new) > len(old) and all(map(is_, old, new)):
-                added = {f".{i}": details_of(new[i], where) for i in range(len(old), len(new))}
-                added = {index: found for index, found in added.items() if found}
+            new, key, where = after.__dict__[name], f".{name}", f"{self.cls.__name__}.{name}"
+            if (keys := touched.get(name)) is not None:
+                then = details.get(key, {})
+                now = {f".{item}": details_of(new[item], where) for item in keys}
+                found = {item: part for item, part in now.items() if part}
                 if key in details:
                     changes += (
-                        {"op": "set", "path": [key, i], "value": v} for i, v in added.items()
+                        {"op": "remove", "path": [key, i]}
+                        for i in now
+                        if i in then and i not in found
                     )
-                elif added:
-                    changes.append({"op": "set", "path": [key], "value": added})
-            else:
+                    changes += (
+                        {"op": "set", "path": [key, i], "value": v}
+                        for i, v in found.items()
+                        if then.get(i) != v
+                    )
+                elif found:
+                    changes.append({"op": "set", "path": [key], "value": found})
+            elif new is not before.__dict__[name] or name in touched:
                 changes += diff(details.get(key), details_of(new, where), [key])
         return [c for c in changes if c.get("value") != {} or c["path"][0] in details] or None
 
     def _check(self, state: S) -> S:
         """A draft of `state` that the model's validators have passed, and perhaps edited."""
-        draft = self.draft(state)
+        draft = lazy_draft(state, self._copiers)
         try:
             for check in self._checks:
                 draft = check(draft)
@@ -132,14 +189,33 @@ class Drafts(Generic[S]):
             if draft.__dict__.get(name) is not value
         )
 
-    def _commit_fields(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
+    def _commit_fields(
+        self, state: S, document: Document, draft: S, loans: dict[str, Loan]
+    ) -> tuple[S, Patch]:
         old, edited = state.__dict__, draft.__dict__
         if edited.keys() != old.keys():
             self._refuse_stray_attributes(draft)
-        values = {}
+        values, touched = {}, {}
         patch: Patch = []
         for name, before in old.items():
-            if (value := edited[name]) is before:
+            value = edited[name]
+            if loans and (loan := loans.get(name)):
+                if value is before:
+                    keys = [
+                        key
+                        for key, item in loan.originals.items()
+                        if not identical(item, before[key])
+                    ]
+                    settled = self._settle_items(
+                        name, value, keys, list(loan.added), document, patch
+                    )
+                    for key, item in (loan.originals | settled).items():
+                        before[key] = item
+                    if settled:
+                        values[name], touched[name] = before, list(settled)
+                    continue
+                loan.end()
+            if value is before:
                 continue
             if type(value) is self._bare.get(name) and -_HUGE < value < _HUGE:
                 # A plain int or bool is valid as it is, and comes back from JSON as it is.
@@ -147,19 +223,58 @@ class Drafts(Generic[S]):
                     values[name] = value
                     patch.append({"op": "set", "path": [name], "value": value})
                 continue
-            codec = self._codecs.get(name) or self._codec(name)
             is_same = self._lists.get(name, identical)
-            if name in self._lists and type(value) is list and len(value) > len(before):
-                tail = value[len(before) :]
-                if is_same(grown := before + tail, value):
-                    grown[len(before) :], data = codec.settle(tail)
-                    values[name] = grown
-                    patch.append({"op": "append", "path": [name], "value": data})
-                    continue
-            if type(value) is not type(before) or not is_same(before, value):
-                values[name], data = codec.settle(value)
+            if name in self._itemized and (found := changed_items(before, value, is_same)):
+                if settled := self._settle_items(name, value, *found, document, patch):
+                    values[name] = merged = (
+                        before + value[len(before) :] if type(value) is list else before.copy()
+                    )
+                    for key, item in settled.items():
+                        merged[key] = item
+                    touched[name] = list(settled)
+            elif type(value) is not type(before) or not is_same(before, value):
+                values[name], data = (self._codecs.get(name) or self._codec(name)).settle(value)
                 patch += diff(document[name], data, [name])
-        return (assemble(self.cls, old | values) if values else state), patch
+        if not values:
+            return state, patch
+        committed = assemble(self.cls, old | values)
+        if touched and self.detailed:
+            _set(committed, "__touched__", touched)
+        return committed, patch
+
+    def _settle_items(
+        self,
+        name: str,
+        value: Any,
+        changed: list[Any],
+        added: list[Any],
+        document: Document,
+        patch: Patch,
+    ) -> dict[Any, Any]:
+        """Some items of a list or dict, validated, by index or key. Their changes go into `patch`."""
+        keys, codec = changed + added, self._codecs.get(name) or self._codec(name)
+        if not keys:
+            return {}
+        is_list = type(value) is list
+        try:
+            valid, data = codec.settle(
+                [value[key] for key in keys] if is_list else {key: value[key] for key in keys}
+            )
+        except StateError:
+            codec.settle(value)  # for an error that has the item's real index
+            raise
+        if not is_list:
+            valid, data = valid.values(), list(data.values())
+        for key, item in zip(changed, data, strict=False):
+            patch += diff(document[name][key], item, [name, key])
+        if is_list and added:
+            patch.append({"op": "append", "path": [name], "value": data[len(changed) :]})
+        elif added:
+            patch += (
+                {"op": "set", "path": [name, key], "value": item}
+                for key, item in zip(added, data[len(changed) :], strict=True)
+            )
+        return dict(zip(keys, valid, strict=True))
 
     def _commit_whole(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         self._refuse_stray_attributes(draft)
@@ -207,6 +322,10 @@ class Drafts(Generic[S]):
         )
         self._codecs[name] = codec
         return codec
+
+
+def _is_dict_by_name(hint: Any) -> bool:
+    return get_origin(hint) is dict and get_args(hint)[0] is str
 
 
 @lru_cache(maxsize=256)

@@ -4,9 +4,14 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WrapValidator
-
-from agentgraph.state.base import State
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    WrapValidator,
+)
 
 _FIELD_VALIDATORS: dict[str, Callable[[Any], Any]] = {
     "after": AfterValidator,
@@ -17,7 +22,7 @@ _FIELD_VALIDATORS: dict[str, Callable[[Any], Any]] = {
 _OWN_SCOPE = ("model", "dataclass", "typed-dict")
 
 
-def can_take_apart(cls: type[State]) -> bool:
+def can_take_apart(cls: type[BaseModel]) -> bool:
     """Whether validating each field alone and then calling `whole_checks` validates the model."""
     hooks = cls.__pydantic_decorators__
     return not (
@@ -57,7 +62,7 @@ def _takes_info(schema: Any, cls: type) -> bool:
     return schema.get("type") == "with-info" or any(_takes_info(p, cls) for p in schema.values())
 
 
-def field_hint(cls: type[State], name: str) -> Any:
+def field_hint(cls: type[BaseModel], name: str) -> Any:
     """A field's type, with all that validates it alone."""
     field = cls.model_fields[name]
     hint: Any = field.rebuild_annotation()
@@ -69,7 +74,7 @@ def field_hint(cls: type[State], name: str) -> Any:
     return hint
 
 
-def whole_checks(cls: type[State]) -> list[Callable[[Any], Any]]:
+def whole_checks(cls: type[BaseModel]) -> list[Callable[[Any], Any]]:
     """The model validators, in order."""
     return [hook.func for hook in cls.__pydantic_decorators__.model_validators.values()]
 

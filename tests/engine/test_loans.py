@@ -1,0 +1,185 @@
+"""Editing a list or a dict in place gives what editing a deep copy would."""
+
+import copy
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel, model_validator
+
+from agentgraph import END, Graph, State, StateError
+
+
+class Item(BaseModel):
+    n: int = 0
+    tags: list[str] = []
+
+
+class Big(State):
+    rows: list[dict[str, Any]] = []
+    items: list[Item] = []
+    table: dict[str, list[int]] = {}
+    words: list[str] = []
+
+
+class Checked(Big):
+    size: int = 0
+
+    @model_validator(mode="after")
+    def count(self):
+        self.size = len(self.rows) + len(self.items)
+        return self
+
+
+# Each runs as its own code, since what follows a read decides how it is served.
+EDITS = [
+    "s.rows.append({'n': n, 'deep': [{'a': n}]})",
+    "s.rows.extend([{'n': n}, {'n': True}])",
+    "s.rows += [{'n': n}]",
+    "s.rows[-1]['n'] = n",
+    "s.rows[n]['deep'][0]['a'] += 1",
+    "s.rows[n] = {'n': float(n)}",
+    "s.rows[-9] = {}",
+    "s.rows.append({'copy': dict(s.rows[0]), 'size': len(s.rows)})",
+    "s.rows.append({'all': len(json.dumps(s.rows))})",
+    "held = s.rows[0]; whole = s.rows; held['same'] = whole[0] is held and type(whole) is list",
+    "s.rows[:1][0]['cut'] = n",
+    "for row in s.rows: row['seen'] = n",
+    "s.rows.pop()",
+    "s.rows = s.rows[1:]",
+    "s.rows.append({}); s.rows = [{'new': n}]",
+    "s.items.append(Item(n=n))",
+    "s.items[n].tags.append('x')",
+    "s.items[-1].n = 0",
+    "s.items[n] = Item()",
+    "s.items = [*s.items, Item()]",
+    "s.table[f'k{n}'] = [n]",
+    "s.table.setdefault(f'k{n}', []).append(n)",
+    "s.table.get('k1', []).append(n)",
+    "s.table['k0'] += [len(s.table)]",
+    "del s.table[f'k{n}']",
+    "s.words.append(str('k1' in s.table) if s.rows else 'none')",
+    "s.words += [str(len(s.model_dump()['rows']))]",
+    "s.words[n] += '!'",
+    "s.words.append(type(s.rows if n else s.table).__name__)",
+    "kept.append(s.rows[-1])",
+    "kept.append(s.items[0])",
+    "kept.append(s)",
+]
+CODE = {edit: compile(f"def edit(s, n, kept):\n {edit}", "edit", "exec") for edit in EDITS}
+steps = st.lists(
+    st.tuples(
+        st.lists(st.tuples(st.sampled_from(EDITS), st.integers(0, 2)), max_size=5), st.booleans()
+    ),
+    max_size=6,
+)
+
+
+def perform(edits, state, kept):
+    for edit, n in edits:
+        exec(CODE[edit], names := {"json": json, "Item": Item})
+        with suppress(LookupError):
+            names["edit"](state, n, kept)
+
+
+def spoil(kept):
+    for alias in kept:
+        if isinstance(alias, Big):
+            alias.rows.append({"spoilt": 1})
+            alias.rows[0]["spoilt"] = alias.table["spoilt"] = [1]
+        elif isinstance(alias, Item):
+            alias.tags.append("spoilt")
+        else:
+            alias["spoilt"] = 1
+
+
+def exactly(state):
+    twin = copy.deepcopy(state)  # to read a field would end its loan
+    return twin.model_dump_json(), [item.model_fields_set for item in twin.items]
+
+
+@pytest.mark.parametrize("cls", [Big, Checked])
+@settings(max_examples=400)
+@given(steps)
+def test_random_edits_with_failed_attempts_and_kept_aliases(cls, program):
+    first = cls(rows=[{"n": 0, "deep": [{"a": 0}]}], items=[Item()], table={"k0": [0]}, words=["a"])
+    expected, plain = [], copy.deepcopy(first)
+    for edits, fails in program:
+        perform(edits, draft := copy.deepcopy(plain), [])
+        plain = plain if fails else copy.deepcopy(cls.model_validate(dict(draft)))
+        expected.append(exactly(plain))
+    left, kept, seen = list(program), [], []
+
+    def work(state):
+        spoil(kept)
+        seen.append(exactly(state))
+        if not left:
+            return "end"
+        edits, fails = left.pop(0)
+        perform(edits, state, kept)
+        if fails:
+            raise OSError
+        return "again"
+
+    run = Graph(cls, {work: {"again": work, OSError: work, "end": END}}).run(first)
+    assert seen[1:] == expected == [exactly(run.state_before(n + 1)) for n in range(len(program))]
+
+
+def test_a_state_that_was_kept_stays_as_it_was():
+    kept = []
+
+    def add(state):
+        kept.append(state)
+        state.words.append("a")
+        return "again" if len(state.words) < 3 else "end"
+
+    Graph(Big, {add: {"again": add, "end": END}}).run(Big())
+    assert [len(state.words) for state in kept] == [1, 2, 3]
+
+
+def test_an_invalid_item_is_named_by_its_index_and_leaves_nothing_behind():
+    def add(state):
+        state.words.append("fine")
+        state.items.append(5)
+
+    def look(state):
+        state.rows.append({"words": len(state.words), "items": len(state.items)})
+
+    run = Graph(Big, {add: {None: END, StateError: look}, look: END}).run(Big(items=[Item()]))
+    assert "Big.items.1 is invalid" in run.steps[0].error.message
+    assert run.state.rows == [{"words": 0, "items": 1}]
+
+
+def test_threads_may_share_a_draft():
+    def fill(state):
+        def one(n):
+            state.rows.append({"n": n})
+            return n % 500 or list(state.rows)
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(one, range(1, 2000)))
+
+    assert len(Graph(Big, {fill: END}).run(Big()).state.rows) == 1999
+
+
+def test_appending_copies_no_earlier_item():
+    class Counted(BaseModel):
+        def __deepcopy__(self, memo=None):
+            copies.append(1)
+            return Counted()
+
+    class Log(State):
+        items: list[Counted] = []
+
+    def add(state):
+        state.items.append(Counted())
+        state.items += [state.items[0]]
+        return "again" if len(state.items) < 100 else "end"
+
+    copies = []
+    Graph(Log, {add: {"again": add, "end": END}}).run(Log())
+    assert len(copies) <= 50
