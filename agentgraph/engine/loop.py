@@ -153,7 +153,7 @@ async def _try(
     node, rehearsal = plan.nodes[step.node], None
     fn = node.options.fn
     while True:
-        draft = plan.drafts.draft(state)
+        draft = plan.drafts.draft(state, node.options.retry is None)
         if node.takes_context:
             latest[:] = [attempt := Attempt(session, scope, step, deps, rehearsal)]
             work = attempt.run(fn(draft, Context(attempt, plan, arrived_by, _call_child)))

@@ -85,8 +85,11 @@ class Drafts(Generic[S]):
                 adopted.__dict__[name] = items.copy()
         return adopted, document
 
-    def draft(self, state: S) -> S:
-        """A copy of a committed state for one attempt of one node. `commit` or `drop` it."""
+    def draft(self, state: S, is_final: bool) -> S:
+        """A copy of a committed state for one attempt of one node. `commit` or `drop` it.
+
+        If its commit `is_final`, so that `state` is not wanted afterwards, it may take loans.
+        """
         if not self.lendable:
             return lazy_draft(state, self._copiers) if self._field_by_field else clone(state)
         if (last := getattr(state, "__last_draft__", None)) and last() is not None:
@@ -97,7 +100,7 @@ class Drafts(Generic[S]):
                 "__dict__",
                 values | {name: values[name].copy() for name in self.lendable},
             )
-        draft = lazy_draft(state, self._copiers, self.lendable)
+        draft = lazy_draft(state, self._copiers, self.lendable if is_final else ())
         _set(state, "__last_draft__", ref(draft))
         return draft
 

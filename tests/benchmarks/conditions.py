@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.benchmarks.markdown import section, table
 
 PACKAGES = (
+    "dbos google-adk agent-framework-core llama-index-workflows "
     "agentgraph apache-burr pydantic-graph langgraph langgraph-checkpoint-sqlite langchain "
     "langchain-openai openai-agents pydantic-ai-slim openai pydantic networkx torch transformers"
 )

@@ -15,11 +15,16 @@ SYSTEMS = {
     "LangChain": "langchain",
     "openai-agents": "agents",
     "pydantic-ai": "pydantic_ai",
+    "DBOS": "dbos",
+    "ADK": "google.adk",
+    "Agent-Framework": "agent_framework",
+    "LlamaIndex": "workflows",
 }
 
 
 def is_installed(system):
-    return find_spec(SYSTEMS[system]) is not None
+    package = SYSTEMS[system]
+    return bool(find_spec(package.partition(".")[0]) and find_spec(package))
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ GROWTHS = [
     Growth("Steps", Entry(OURS, "loop"), 10_000, int),
     *(
         Growth(f"History of {items}, SQLite", Entry(OURS, "history", "", {"items": items}), 1_000)
-        for items in ("messages", "dicts")
+        for items in job.KINDS_OF_ITEM
     ),
     Growth(
         f"Messages before {job.FEW_TURNS} turns of an agent",

@@ -12,6 +12,7 @@ STEPS_PER_CONCURRENT_RUN = 10
 STEPS_BESIDE_LARGE_STATE = 200
 TURNS = 20
 FEW_TURNS = 3
+KINDS_OF_ITEM = ["messages", "dicts", "nested dicts", "mutable models"]
 MESSAGE_BYTES = 1024
 FEW_FSYNCS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
 MODEL = "loopback"

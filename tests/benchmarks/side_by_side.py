@@ -1,4 +1,4 @@
-"""Runs one of the six workloads, and reports it."""
+"""Runs one of the workloads, and reports it."""
 
 from tests.benchmarks.goals import goal_rows
 from tests.benchmarks.markdown import amount, section, spread, table

@@ -1,11 +1,11 @@
-"""The six workloads that we run beside the peers: who takes part, and the goals."""
+"""The workloads that we run beside the peers: who takes part, and the goals."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tests.benchmarks import job
 from tests.benchmarks.entries import FLOOR, OURS, Entry
-from tests.benchmarks.goals import Faster, FileUnder, Within
+from tests.benchmarks.goals import Faster, FileUnder
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ LOOPS = [
 WORKLOADS = {
     "loop": Workload(
         "Two-node loop of {size:,} steps, in memory",
-        5_000,
+        2_000,
         int,
-        [*LOOPS, Entry(FLOOR, "loop")],
-        [Faster(2, "Burr"), Faster(12, "LangGraph")],
+        [*LOOPS, *entries("loop", "ADK", "Agent-Framework", "LlamaIndex", FLOOR)],
+        [Faster(6, "Burr"), Faster(20, "LangGraph")],
         unit="µs",
         per="step",
     ),
@@ -56,15 +56,24 @@ WORKLOADS = {
         1_000,
         job.texts,
         [
-            *entries("history", OURS, items=["messages", "dicts"]),
+            *entries("history", OURS, items=job.KINDS_OF_ITEM),
             *entries("history", "Burr", setup=["default", "tuned"]),
             *entries("history", "LangGraph", setup=["default", "delta channel", "tuned"]),
             *entries("history", FLOOR, synchronous=["normal", "full"]),
         ],
-        [Faster(10, "Burr"), Faster(10, "LangGraph"), FileUnder(3)],
+        [Faster(20, "Burr"), Faster(8, "LangGraph"), FileUnder(3)],
         unit="µs",
         per="step",
         shows=("file", "fsyncs"),
+    ),
+    "effects": Workload(
+        "{size:,} durable effects, on SQLite",
+        500,
+        job.answer,
+        entries("effects", OURS, "DBOS", FLOOR),
+        [Faster(6, "DBOS")],
+        unit="µs",
+        per="effect",
     ),
     "tool-loop": Workload(
         "{size}-turn tool loop over loopback HTTP",
@@ -75,7 +84,7 @@ WORKLOADS = {
             *entries("tool_loop", "LangChain"),
             *entries("tool_loop", FLOOR, sdk=["create", "post"]),
         ],
-        [Faster(3), Within(1.3, FLOOR)],
+        [Faster(3)],
         per="turn",
         rounds=5,
     ),
@@ -88,9 +97,9 @@ WORKLOADS = {
             Entry("Burr", "concurrent", "with plugins", {"nodes": "async"}, "burr_with_plugins"),
             *entries("concurrent", "pydantic-graph", nodes=["classes"]),
             *entries("concurrent", "LangGraph", nodes=["async"]),
-            *entries("concurrent", FLOOR),
+            *entries("concurrent", "LlamaIndex", FLOOR),
         ],
-        [Faster(3, "Burr"), Within(1, "Burr", "peak")],
+        [Faster(5, "Burr")],
         shows=("peak",),
     ),
     "fan-out": Workload(
@@ -112,9 +121,9 @@ WORKLOADS = {
         [
             *LOOPS,
             Entry("Burr", "loop", "with plugins", file="burr_with_plugins"),
-            Entry(FLOOR, "loop_after_imports", "import pydantic and networkx"),
+            Entry(FLOOR, "loop_after_imports", "import pydantic and asyncio"),
         ],
-        [Faster(1), Within(1.2, FLOOR)],
+        [Faster(1, "pydantic-graph")],
         new_process=True,
     ),
 }

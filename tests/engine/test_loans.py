@@ -10,8 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, model_validator
+from tenacity import retry_if_result
 
-from agentgraph import END, Graph, State, StateError
+from agentgraph import END, Graph, State, StateError, node
+from tests.kit import tries
 
 
 class Item(BaseModel):
@@ -183,3 +185,15 @@ def test_appending_copies_no_earlier_item():
     copies = []
     Graph(Log, {add: {"again": add, "end": END}}).run(Log())
     assert len(copies) <= 50
+
+
+def test_a_retry_on_the_label_begins_from_the_same_state():
+    labels = ["again", "end"]
+
+    @node(retry=tries(2, retry=retry_if_result(lambda label: label == "again")))
+    def add(state):
+        state.words.append("a")
+        state.rows.append({"words": len(state.words)})
+        return labels.pop(0)
+
+    assert Graph(Big, {add: {"end": END}}).run(Big()).state.rows == [{"words": 1}]

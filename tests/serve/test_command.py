@@ -29,7 +29,7 @@ def test_the_manuals_walk_through():
 
 
 def test_only_the_users_own_function_opens_it_to_others():
-    assert "--authenticate" in refusal("serve", "refund", "--host", "192.0.2.1")
+    assert "--authenticate" in refusal("serve", "refund", "--host", "127.0.0.2")
     with server(
         ".",
         port := free_ports(1)[0],

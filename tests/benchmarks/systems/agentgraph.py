@@ -1,7 +1,9 @@
 """agentgraph, with its default settings."""
 
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import BaseModel
 
 from agentgraph import END, Context, Graph, State, open_store
 from tests.benchmarks import job as work
@@ -44,9 +46,23 @@ def chat_parts(items):
     """A state with a history, the node that adds to it, and a function that reads its texts."""
     from agentgraph.models import Message
 
+    class Note(BaseModel):
+        speaker: str
+        content: str
+        tags: list[str]
+
+    def nested(number):
+        return {"speaker": "user", "parts": [{"content": work.message_text(number), "tags": ["a"]}]}
+
     item_type, new_item, text_of = {
         "messages": (Message, lambda n: Message("user", work.message_text(n)), lambda m: m.text),
         "dicts": (dict[str, str], work.message_dict, lambda m: m["content"]),
+        "nested dicts": (dict[str, Any], nested, lambda m: m["parts"][0]["content"]),
+        "mutable models": (
+            Note,
+            lambda n: Note(**work.message_dict(n), tags=["a"]),
+            lambda m: m.content,
+        ),
     }[items]
 
     class Chat(State):
@@ -65,6 +81,16 @@ def history(job, items):
     graph = Graph(chat, {speak: {"again": speak, "done": END}})
     with open_store(job.database) as store:
         yield lambda: texts_of(graph.run(chat(limit=job.size), store=store, max_steps=job.size))
+
+
+def effects(job):
+    async def add_up(counter: Counter, ctx: Context[None]) -> None:
+        for number in range(counter.limit):
+            counter.count = await ctx.effect(str(number), work.add, counter.count, number)
+
+    graph = Graph(Counter, {add_up: END})
+    with open_store(job.database) as store:
+        yield lambda: str(graph.run(Counter(limit=job.size), store=store).state.count)
 
 
 def new_agent(url, tools=(work.add,), **options):

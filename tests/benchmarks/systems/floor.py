@@ -27,7 +27,8 @@ def loop(job):
 
 
 def loop_after_imports(job):
-    import networkx  # noqa: F401
+    import asyncio  # noqa: F401
+
     from pydantic import BaseModel  # noqa: F401  `import pydantic` alone defers nearly everything.
 
     yield from loop(job)
@@ -49,6 +50,27 @@ def fan_out(job):
         return work.at_once(lambda: square(numbers), job.size)
 
     yield spread
+
+
+def effects(job):
+    """An intent that is fsynced, the call, and its result."""
+    import sqlite3
+
+    db = sqlite3.connect(job.database, isolation_level=None)
+    db.executescript("PRAGMA journal_mode = WAL; CREATE TABLE log (line)")
+
+    def add_up():
+        total = 0
+        for number in range(job.size):
+            db.execute("PRAGMA synchronous = FULL")
+            db.execute("INSERT INTO log VALUES (?)", (json.dumps([total, number]),))
+            total = work.add(total, number)
+            db.execute("PRAGMA synchronous = NORMAL")
+            db.execute("INSERT INTO log VALUES (?)", (json.dumps(total),))
+        return str(total)
+
+    yield add_up
+    db.close()
 
 
 def history(job, synchronous):
