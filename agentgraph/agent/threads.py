@@ -26,6 +26,7 @@ from agentgraph.models import Message
 # A turn stores only what it adds, so reading one means reading those that it builds on. Once they
 # outweigh the conversation, a turn stores all of it. So neither reading nor the store grows faster.
 _BYTES_PER_TURN = 4096
+_TOO_LARGE_TO_REPEAT = 2**20
 _CARRIED = ("messages", "workspace", "window", "trusted", "doubts", "active", "heard", "read_only")
 Read = Callable[[str], Run[Any]]
 
@@ -67,7 +68,7 @@ def next_turn(
     chain = runs[last.id].record.top.state["thread"]["chain"] + 1
     size = sum(len(message.text) for message in state.messages) + len(to_json(state.workspace))
     builds_on = chain * _BYTES_PER_TURN < size and (
-        turn.in_line or (_place(state).earlier or [""])[0] != last.id
+        turn.in_line or size > _TOO_LARGE_TO_REPEAT or (_place(state).earlier or [""])[0] != last.id
     )
     state.thread = replace(_place(state), chain=chain if builds_on else 0)
     return {

@@ -12,10 +12,11 @@ from agentgraph.api.journals import Journals
 from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError, StoreError
 from agentgraph.executors.sync import InlineExecutor
-from agentgraph.journal.events import Parent, RunStopped, Status, Stored, encode
+from agentgraph.journal.events import Parent, RunStopped, Status, Stored
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Step
+from agentgraph.journal.texts import Encoder
 from agentgraph.journal.usage import Usage
 from agentgraph.state.codec import Codec
 from agentgraph.stores.base import Backend
@@ -234,7 +235,7 @@ class Store(Journals):
     def import_run(self, path: str | PathLike[str]) -> Run[dict[str, Any]]:
         """Add the run in an exported file."""
         record = read_journal(Path(path))
-        lines, position = [encode(event) for event in record.events], position_of(record)
+        lines, position = list(map(Encoder().encode, record.events)), position_of(record)
         token = self.backend.create(
             record.id, record.start.shape.name, None, lines, position, labels_of(record.start)
         )

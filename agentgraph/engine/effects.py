@@ -127,23 +127,21 @@ def _add_start(attempt: Attempt, call: Call, aside: Aside) -> None:
 
 
 async def _finish(attempt: Attempt, call: Call, value: Any) -> Any:
+    advice = " Check its function's return annotation."
     try:
         result, data = call.result.settle(value)
-        usage = _usage(getattr(result, "usage", None))
-        attempt.add(
-            EffectFinished(
-                key=call.key,
-                digest=call.digest,
-                result=data,
-                usage=usage,
-                details=call.result.details(result) or None,
-            )
+        event = EffectFinished(
+            key=call.key,
+            digest=call.digest,
+            result=data,
+            usage=_usage(getattr(result, "usage", None)),
+            details=call.result.details(result) or None,
         )
+        advice = ""
+        attempt.add(event)
     except StateError as error:
         # It ran, so no handler may treat it as failed. It stays in doubt.
-        problem = (
-            f"The effect {call.key!r} ran, but {error} Check its function's return annotation."
-        )
+        problem = f"The effect {call.key!r} ran, but its result cannot be kept: {error}{advice}"
         raise Halt(StateError(problem)) from None
     await attempt.session.flush()
     return result

@@ -18,6 +18,7 @@ from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Event, RunStarted, RunStopped, Stored, encode
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
+from agentgraph.journal.texts import Encoder
 from agentgraph.stores.base import Backend
 from agentgraph.stores.labels import labels_of, position_of
 from agentgraph.stores.loading import load_mail, load_record
@@ -52,6 +53,7 @@ class Session:
         self._halted: Signal | None = None
         self._cancel_requested = False
         self._token: int | None = None
+        self._encoder = Encoder()
         self._unstored: list[bytes] = []
         self._stored = self._synced = self._sync_wanted = 0
         self._published = 0
@@ -81,6 +83,7 @@ class Session:
             self.record = load_record(self.backend, self.run_id)
             self._stored = self._published = len(self.record.events)
             self.waited_for = self.record.waiting
+            self._encoder = Encoder(self.record.events)
 
         await self.use_store(claim)
 
@@ -108,7 +111,7 @@ class Session:
     def add(self, event: Stored) -> None:
         """Make `event` the run's next."""
         event.run_id, event.seq, event.at = self.run_id, len(self.record.events), self.hooks.now()
-        self._unstored.append(encode(event))
+        self._unstored.append(self._encoder.encode(event))
         self.record.apply(event)
 
     async def flush(self, sync: bool = False) -> None:

@@ -1,19 +1,20 @@
 """The events of a run, and their form as lines of JSON."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, reduce
+from operator import getitem
 from typing import Any, Literal, get_args
 
 from pydantic import ConfigDict, TypeAdapter
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from agentgraph.errors import StateError, StoreError
 from agentgraph.graph.shape import Shape
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.usage import Usage
 from agentgraph.state.details import Details
-from agentgraph.state.patch import Patch
+from agentgraph.state.patch import Patch, Path
 
 FORMAT = 2
 MAX_EVENT_BYTES = 64 * 2**20
@@ -299,6 +300,8 @@ Stored = (
 )
 Event = Stored | Progress
 Listener = Callable[[Event], object]
+Pointer = tuple[Path, int, Path]
+"""Where a line leaves out a text, and the `seq` and the place of the result that has it."""
 _KINDS = {cls.__dataclass_fields__["kind"].default: cls for cls in get_args(Stored)}
 
 
@@ -307,12 +310,14 @@ def _adapter(kind: str) -> TypeAdapter[Stored]:
     return TypeAdapter(_KINDS[kind])
 
 
-def encode(event: Stored) -> bytes:
+def encode(event: Stored, texts: Sequence[Pointer] = ()) -> bytes:
     """One line of JSON."""
     try:
         line = _adapter(event.kind).serializer.to_json(event)
     except ValueError as error:
         raise StateError(f"A {event.kind} event cannot be stored: {error}") from None
+    if texts:
+        line = b'%b,"texts":%b}' % (line[:-1], to_json(texts))
     if len(line) > MAX_EVENT_BYTES:
         raise StateError(
             f"A {event.kind} event of {len(line) / 2**20:.0f} MiB is over the limit of "
@@ -321,8 +326,8 @@ def encode(event: Stored) -> bytes:
     return line
 
 
-def decode(line: bytes) -> Stored:
-    """The event in a line. Raises ValueError if there is none."""
+def decode(line: bytes, earlier: Callable[[int], Stored] | None = None) -> Stored:
+    """The event in a line, which may point at `earlier` ones. Raises ValueError if there is none."""
     if len(line) > MAX_EVENT_BYTES:
         raise ValueError(f"an event is over the limit of {MAX_EVENT_BYTES >> 20} MiB")
     data = from_json(line, allow_inf_nan=False)
@@ -334,4 +339,10 @@ def decode(line: bytes) -> Stored:
             f"This run is in journal format {version}, and this agentgraph reads up to {FORMAT}. "
             "Upgrade agentgraph."
         )
+    for path, seq, source in data.pop("texts", ()):
+        event = earlier(seq) if earlier and 0 <= seq < data["seq"] else None
+        text = reduce(getitem, source, event.result) if type(event) is EffectFinished else None
+        if not isinstance(text, str):
+            raise ValueError("it points at a text that is not there")
+        reduce(getitem, path[:-1], data)[path[-1]] = text
     return _adapter(kind).validator.validate_python(data)  # type: ignore[no-any-return]

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pydantic import ValidationError
 
 from agentgraph.errors import StoreError
-from agentgraph.journal.events import FORMAT, EffectStarted, RunStarted, Stored, decode, encode
+from agentgraph.journal.events import FORMAT, EffectStarted, RunStarted, Stored, decode
 from agentgraph.journal.fold import Inheritance, Record
+from agentgraph.journal.texts import Encoder
 from agentgraph.state.patch import apply, whole
 from agentgraph.state.values import clone
 
@@ -18,7 +19,7 @@ def decode_lines(lines: Sequence[bytes], source: str) -> tuple[RunStarted, list[
     events: list[Stored] = []
     try:
         for seq, line in enumerate(lines):
-            event = decode(line)
+            event = decode(line, events.__getitem__)
             if event.seq != seq or (events and event.run_id != events[0].run_id):
                 raise ValueError("an event is missing, out of order or from another run")
             events.append(event)
@@ -61,6 +62,7 @@ def standalone_lines(record: Record) -> Iterator[bytes]:
     """The run's events, with what it inherited written out, so that it needs no parent."""
     parent = record.start.parent and replace(record.start.parent, events=0)
     state = apply(clone(record.inherited.state), record.start.patch)
+    encode = Encoder().encode
     yield encode(replace(record.start, format=FORMAT, patch=whole(state), parent=parent))
     seen: set[str] = set()
     for event in record.events[1:]:

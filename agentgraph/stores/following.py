@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from math import inf
 
 from agentgraph.journal.events import Stored, decode
@@ -16,10 +17,15 @@ def batches(
 ) -> Iterator[tuple[list[Stored], float]]:
     """The events from `start` until the run stops, each lot with how long to sleep after it."""
     pause = SHORTEST_PAUSE
+
+    @lru_cache(maxsize=32)
+    def earlier(seq: int) -> Stored:
+        return decode(backend.read(info.id, seq, seq + 1)[0], earlier)
+
     while True:
         info = look()  # first: if the run had stopped by then, these lines include its stop
         with damage_in(f"Run {info.id} in {backend.name}"):
-            events = [decode(line) for line in backend.read(info.id, start)]
+            events = [decode(line, earlier) for line in backend.read(info.id, start)]
         start += len(events)
         is_due = outlasts_crash and (info.wakes_at or inf) <= time.time()
         if not is_due and info.standing not in (
