@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from typing import Any, Generic, Unpack
+from weakref import ref
 
 from agentgraph.agent.call import Call
 from agentgraph.agent.options import Options
 from agentgraph.agent.reply import AgentRun, O_co
 from agentgraph.agent.settings import AgentSettings
+from agentgraph.agent.streams import aclose_left, close_left, under_way
 from agentgraph.agent.turns import unless_stuck
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.streams import AsyncStream, Stream
@@ -24,7 +26,11 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
     def _take(self, call: Call, is_own: bool) -> AbstractContextManager[None]:
         return self._turns.take() if is_own else _watched(call, blocks=True)
 
+    def _conversation_of(self, call: Call, is_own: bool) -> object:
+        return self._turns if is_own else call.place or call
+
     def _do(self, call: Call, is_own: bool, verb: Callable[[], Run[Any]]) -> AgentRun:
+        close_left(self._conversation_of(call, is_own))
         with self._take(call, is_own), call:
             while True:
                 with call.racing():
@@ -33,6 +39,7 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
     async def _ado(
         self, call: Call, is_own: bool, verb: Callable[[], Awaitable[Run[Any]]]
     ) -> AgentRun:
+        await aclose_left(self._conversation_of(call, is_own))
         async with self._turns.atake() if is_own else nullcontext():
             with _watched(call, blocks=False), call:
                 while True:
@@ -43,20 +50,25 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         self, call: Call, is_own: bool, verb: Callable[[], Stream[Any]]
     ) -> Stream[AgentRun]:
         def events() -> Generator[Event, None, None]:
-            with self._take(call, is_own), call:
+            close_left(conversation := self._conversation_of(call, is_own))
+            with under_way(conversation, opened), self._take(call, is_own), call:
                 while True:
                     with call.racing(), verb() as stream:
                         call.follow(stream)
                         yield from stream
                         return
 
-        return Stream(events(), call.run_so_far)
+        opened = ref(made := Stream(events(), call.run_so_far))
+        return made
 
     def _astream(
         self, call: Call, is_own: bool, verb: Callable[[], Awaitable[AsyncStream[Any]]]
     ) -> AsyncStream[AgentRun]:
         async def events() -> AsyncGenerator[Event, None]:
-            async with self._turns.atake() if is_own else nullcontext():
+            await aclose_left(conversation := self._conversation_of(call, is_own))
+            async with AsyncExitStack() as held:
+                held.enter_context(under_way(conversation, opened))
+                await held.enter_async_context(self._turns.atake() if is_own else nullcontext())
                 with _watched(call, blocks=False), call:
                     while True:
                         with call.racing():
@@ -66,7 +78,8 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
                                     yield event
                                 return
 
-        return AsyncStream(events(), call.run_so_far)
+        opened = ref(made := AsyncStream(events(), call.run_so_far))
+        return made
 
     def _on(
         self, id: RunRef, options: Options, verb: str, **arguments: Any

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Generator
+from copy import copy
 from typing import Any, Generic, Self, TypeVar
+from weakref import ref
 
 from agentgraph.api.job import Job
 from agentgraph.api.run import Run
@@ -18,6 +20,23 @@ R_co = TypeVar("R_co", covariant=True)
 
 class _HasRun(Generic[R_co]):
     _get_run: Callable[[], R_co | None]
+    _reader: ref[Self] | None = None
+    _source: Self | None = None
+    _is_entered = False
+
+    @property
+    def is_left(self) -> bool:
+        """Whether a loop over it has ended, and neither a later read nor a `with` block keeps it."""
+        return not self._is_entered and self._reader is not None and self._reader() is None
+
+    def _for_a_loop(self) -> Self:
+        """A twin that only the loop holds, and so is gone after a `break`."""
+        if self._source is not None:
+            return self
+        if (twin := self._reader() if self._reader else None) is None:
+            twin = copy(self)
+            twin._source, twin._reader, self._reader = self, None, ref(twin)
+        return twin
 
     @property
     def run(self) -> R_co:
@@ -37,9 +56,10 @@ class Stream(_HasRun[R_co]):
         self._get_run = get_run
 
     def __iter__(self) -> Self:
-        return self
+        return self._for_a_loop()
 
     def __next__(self) -> Event:
+        self._reader = None
         return next(self._events)
 
     def close(self) -> None:
@@ -47,6 +67,7 @@ class Stream(_HasRun[R_co]):
         self._events.close()
 
     def __enter__(self) -> Self:
+        self._is_entered = True
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -63,16 +84,19 @@ class AsyncStream(_HasRun[R_co]):
         self._get_run = get_run
 
     def __aiter__(self) -> Self:
-        return self
+        return self._for_a_loop()
 
     async def __anext__(self) -> Event:
+        self._reader = None
         return await anext(self._events)
 
     async def aclose(self) -> None:
         """Cancel the run, unless it has stopped."""
+        self._reader = None
         await self._events.aclose()
 
     async def __aenter__(self) -> Self:
+        self._is_entered = True
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from agentgraph.executors import greenlets
 from agentgraph.executors.base import Executor, Signal
 from agentgraph.executors.threads import boxed, in_thread, unbox
 from agentgraph.journal.events import Event, Listener
@@ -41,6 +42,12 @@ class Loop(_BaseLoop):
         timer = super().call_at(when, *args, **kwargs)
         self._timers[id(timer)] = timer
         return timer
+
+    def run_forever(self) -> None:
+        if not greenlets.is_patched():
+            return super().run_forever()
+        with greenlets.apart():
+            return super().run_forever()
 
     def has_timers(self) -> bool:
         now = self.time()

@@ -7,12 +7,12 @@ process from exiting while a call that timed out hangs. This one grows only whil
 import asyncio
 import contextvars
 import os
+import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -24,8 +24,9 @@ _IDLE_SECONDS = 30
 
 class _Pool:
     def __init__(self) -> None:
-        self._calls: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Outcome[Any]]]] = (
-            SimpleQueue()
+        # Looked up only now, since gevent may have replaced it after this module was imported.
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Outcome[Any]]]] = (
+            queue.SimpleQueue()
         )
         self._lock = threading.Lock()
         self._idle = 0
@@ -57,7 +58,7 @@ class _Pool:
     def _serve_one(self) -> bool:
         try:
             fn, future = self._calls.get(timeout=_IDLE_SECONDS)
-        except Empty:
+        except queue.Empty:
             with self._lock:
                 self._idle -= (leaving := self._calls.empty())
             return not leaving
