@@ -1,7 +1,7 @@
 """Which part of a long conversation goes to the model. The history and the journal keep it all."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from agentgraph.errors import GraphError
@@ -52,6 +52,7 @@ class Window:
 
     `used` is the input tokens that the provider counted for the last request, and `estimated` is
     what `estimate` made of it, where there is a budget. A thread's turn has `dropped` such messages.
+    `skills` has each skill that was loaded in those, with its text, or None if there is no room.
     """
 
     start: int = 0
@@ -59,6 +60,7 @@ class Window:
     used: int = 0
     estimated: int = 0
     dropped: bool = False
+    skills: tuple[tuple[str, str | None], ...] = ()
 
     @property
     def scale(self) -> float:
@@ -73,11 +75,21 @@ def sent_messages(
     lead = [messages[first]] if first < window.start else []
     if window.start or window.dropped:
         summary = window.summary and f" A summary of them:\n{window.summary}"
-        lead.insert(0, Message(role="user", text=LEFT_OUT + summary))
+        lead.insert(0, Message(role="user", text=LEFT_OUT + summary + kept(window.skills)))
     longest = limits.longest_result
     return lead + [
         m if len(m.text) <= longest else cut(m, longest) for m in messages[window.start :]
     ]
+
+
+def kept(skills: Iterable[tuple[str, str | None]]) -> str:
+    """What the model is told of the skills that it loaded before the window."""
+    return "".join(
+        f"\n\n[You loaded the skill {name}, which no longer fits. Load it again if you need it.]"
+        if text is None
+        else f"\n\n[You loaded the skill {name}, which still holds:]\n{text}"
+        for name, text in skills
+    )
 
 
 def cut(message: Message, longest: int) -> Message:

@@ -14,6 +14,7 @@ from agentgraph.cli.advancing import Outcome, announce_model
 from agentgraph.cli.errors import ExitCode, UsageError, report
 from agentgraph.cli.options import (
     DEFAULT_STORE,
+    MCPOption,
     ModelOption,
     StoreOption,
     TargetArgument,
@@ -33,6 +34,7 @@ def chat(
         str | None, Option(metavar="RUN", help="Go on with the conversation of this stored run.")
     ] = None,
     thread: ThreadOption = None,
+    mcp: MCPOption = None,
     model: ModelOption = None,
     location: StoreOption = DEFAULT_STORE,
 ) -> None:
@@ -44,14 +46,16 @@ def chat(
     else:
         with stored_run(location, after) as (store, info):
             target, after = target_of(info, name, model), info.id
-            target.load(after, store=store)  # so that another graph's run is refused at once
+    target = target.with_mcp(mcp)
     conversation = _Chat(target, location, after, thread)
-    announce_model(target)
-    with open_store(location) as store:
+    with target.connected(), open_store(location) as store:
+        if after is not None:
+            target.load(after, store=store)  # so that another graph's run is refused at once
+        announce_model(target)
         code = conversation.hold(store)
     if conversation.last and store.backend.durable:
         where = ("--after", conversation.last) if thread is None else ("--thread", thread)
-        command = command_line(location, "chat", name, *where)
+        command = command_line(location, "chat", name, *where, *(("--mcp", mcp) if mcp else ()))
         note(f"To go on with this chat: {command}")
     raise Exit(code)
 

@@ -13,7 +13,13 @@ from agentgraph import Store
 from agentgraph.cli.advancing import Advancing, Verb
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.inputs import parse_json
-from agentgraph.cli.options import MaxStepsOption, RunArgument, TargetOption, TemporalOption
+from agentgraph.cli.options import (
+    MaxStepsOption,
+    MCPOption,
+    RunArgument,
+    TargetOption,
+    TemporalOption,
+)
 from agentgraph.cli.output import note
 from agentgraph.cli.scheduling import client_for, follow
 from agentgraph.cli.stores import command_line, stored_run
@@ -38,6 +44,7 @@ class Continuing(Advancing):
     """The options of every command that goes on from a stored run."""
 
     code: TargetOption = None
+    mcp: MCPOption = None
 
     def require(self, info: RunInfo, *statuses: str, otherwise: str) -> None:
         """Refuse a run in any other status, before its code is loaded."""
@@ -48,13 +55,16 @@ class Continuing(Advancing):
 
     def go_on(self, store: Store, info: RunInfo, verb: Verb, **arguments: Any) -> NoReturn:
         """Call `verb`, a method of `Target`, on the run in this process, and exit."""
-        with taken_up(info, self.code, self.model) as target:
+        with taken_up(info, self.code, self.model) as found:
+            target = found.with_mcp(self.mcp, self.here)
             self.advance(target, partial(verb, target, info.id, store=store, **arguments))
 
     def hand_over(
         self, store: Store, info: RunInfo, temporal: str, request: Callable[["Client"], None]
     ) -> NoReturn:
         """Make a `request` of the workers, follow the run from there, and exit."""
+        if self.mcp is not None:
+            raise UsageError("A worker has only the tools in its code, so leave out --mcp.")
         client = client_for(store, temporal, self.code, self.model)
         seen = len(store.load(info.id).events)
         request(client)

@@ -51,6 +51,12 @@ ModelOption = Annotated[
         "or 'code' for the one that the agent names.",
     ),
 ]
+MCPOption = Annotated[
+    str | None,
+    Option(
+        "--mcp", metavar="FILE", help="Give the agent the tools of the MCP servers in this config."
+    ),
+]
 DrawOption = Annotated[
     Path | None,
     Option(

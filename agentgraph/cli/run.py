@@ -11,6 +11,7 @@ from agentgraph.cli.errors import UsageError
 from agentgraph.cli.inputs import parse_json, read_tags, read_text
 from agentgraph.cli.options import (
     MaxStepsOption,
+    MCPOption,
     TagsOption,
     TargetArgument,
     TemporalOption,
@@ -47,10 +48,15 @@ def run(
         list[str] | None, Option(metavar="NODE", help="Pause before this node. Repeatable.")
     ] = None,
     thread: ThreadOption = None,
+    mcp: MCPOption = None,
     *,
     options: Advancing,
 ) -> None:
     """Run a graph or an agent, and draw the run."""
+    if mcp is not None and (detach or temporal is not None):
+        raise UsageError(
+            "A worker has only the tools in its code. Use MCPServers there, not --mcp."
+        )
     if temporal is not None:
         require_shared(options.location)
     labels: dict[str, Any] = {
@@ -58,7 +64,7 @@ def run(
         "tags": read_tags(tags),
         "pause_before": pause_before or (),
     }
-    target = load_target(name, options.model)
+    target = load_target(name, options.model).with_mcp(mcp)
     if thread is not None:
         if target.agent is None:
             raise UsageError(

@@ -10,7 +10,7 @@ import copy
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +33,8 @@ class Origin:
     """Where a run's code is, the folder that it ran in, and its model.
 
     `model` is what "auto" stands for anywhere in that code. The target's own agent uses it too,
-    unless it `keeps_model`. `identity` says what that agent then really talked to.
+    unless it `keeps_model`. `identity` says what that agent then really talked to. `mcp` is the
+    path of a config whose servers add to the agent's tools.
     """
 
     code: str
@@ -41,6 +42,7 @@ class Origin:
     model: str
     keeps_model: bool = False
     identity: str | None = None
+    mcp: str | None = None
 
     @property
     def model_option(self) -> str:
@@ -56,7 +58,7 @@ class Origin:
             return None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Target:
     """A graph or an agent, ready to run. `model_reason` says why it has its model."""
 
@@ -64,6 +66,7 @@ class Target:
     origin: Origin
     default_input: Any
     model_reason: str
+    _is_connected: bool = field(default=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -74,6 +77,31 @@ class Target:
     def agent(self) -> Agent | None:
         """The subject if it is an agent: a copy that only this target uses."""
         return None if isinstance(self.subject, Graph) else self.subject
+
+    def with_mcp(self, config: str | None, folder: Path | None = None) -> Target:
+        """This target with the servers in `config`, if there is one, as seen from `folder` or here."""
+        if config is None:
+            return self
+        if self.agent is None:
+            raise TargetError(f"{self.name} is a graph, and --mcp gives tools to an agent.")
+        path = (folder or Path.cwd()) / Path(config).expanduser()
+        return replace(self, origin=replace(self.origin, mcp=str(path)))
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """Within this, the agent has the tools of its MCP config. Each verb connects if need be."""
+        if self._is_connected or not (agent := self.agent) or self.origin.mcp is None:
+            yield
+            return
+        from agentgraph.tools import MCPServers
+
+        own = agent.tools
+        with MCPServers(self.origin.mcp) as servers:
+            agent.tools, self._is_connected = [*own, *servers.tools], True
+            try:
+                yield
+            finally:
+                agent.tools, self._is_connected = own, False
 
     def run(
         self,
@@ -165,7 +193,7 @@ class Target:
 
     def replay(self, run: Run[Any]) -> Run[Any]:
         """Run this code on a run's recorded effects and answers."""
-        with _auto_means(self.origin.model):
+        with self.connected(), _auto_means(self.origin.model):
             return self.subject.replay(run)
 
     def sign(self, id: str, store: Store) -> None:
@@ -192,7 +220,7 @@ class Target:
             self.agent.store = store
         else:
             options["store"] = store
-        with _auto_means(self.origin.model):
+        with self.connected(), _auto_means(self.origin.model):
             run: Run[Any] = getattr(self.subject, verb)(*args, **options)
         return run
 
@@ -227,7 +255,7 @@ def target_of(info: RunInfo, target: str | None = None, model: str | None = None
     if target is not None:
         origin = replace(origin, code=target, folder=str(Path.cwd()))
     if model is not None:
-        return _load_choosing(origin.code, Path(origin.folder), model)
+        return _load_choosing(origin.code, Path(origin.folder), model).with_mcp(origin.mcp)
     loaded = _load(origin, "the run began with it")
     if origin.identity and loaded.origin.identity not in (None, origin.identity):
         raise TargetError(

@@ -22,6 +22,11 @@ def write_test(target: Target, run: Run[Any], folder: Path, step: int | None = N
     stem = f"{_identifier(target.name)}_{run.id[:8]}"
     journal = folder / f"{stem}.jsonl"
     subject = "agent" if target.agent else "graph"
+    if target.origin.mcp:
+        raise StoreError(
+            f"Run {run.id} took tools from --mcp, which a test would lack. Put MCPServers in the "
+            "agent's code, and name that code with --target."
+        )
     if step is None:
         name, summary = f"test_{stem}", "A recorded run, replayed offline on today's code."
         body = _run_body(subject, run)

@@ -14,7 +14,7 @@ from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope
 from agentgraph.models import Reply
 from agentgraph.testing.scripted import ScriptedModel, ScriptError, is_error
-from agentgraph.tools.results import ToolResult, render
+from agentgraph.tools.results import ToolResult, reader, render
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class GivenHooks(Hooks):
             if codec.hint is Reply:
                 return self._model.reply_for(given)
             if ToolResult in get_args(codec.hint) and not isinstance(given, ToolResult):
-                text, images = render(given)
+                text, images = render(reader().data(given))
                 return ToolResult(text=text, images=images) if images else text
             return codec.settle(given)[0]
         except StateError as error:

@@ -1,7 +1,6 @@
 """Reading the arguments that a model sent, and showing them to a person."""
 
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -15,7 +14,7 @@ from agentgraph.journal.failure import Failure
 from agentgraph.state.codec import check_depth
 from agentgraph.support.secrets import MASK
 from agentgraph.support.text import shorten
-from agentgraph.tools.parameters import ArgumentError, Parameters
+from agentgraph.tools.parameters import ArgumentError, Parameters, unpack
 
 MAX_ARGUMENT_CHARACTERS = 2**22
 _MOST_GUESSES = _LONGEST_NAME = 100
@@ -48,7 +47,7 @@ def read_arguments(
         # Some models send an object or a list as a string of JSON.
         properties = parameters.schema["properties"]
         unpacked = {
-            name: value if _takes_text(properties.get(name)) else _unpack(value)
+            name: value if _takes_text(properties.get(name)) else unpack(value)
             for name, value in given.items()
         }
         if unpacked == given:
@@ -78,20 +77,13 @@ def json_object(text: str) -> dict[str, Any]:
             f"they are longer than the limit of {MAX_ARGUMENT_CHARACTERS} characters"
         )
     try:
-        given = _unpack(from_json(text.strip() or "{}", allow_inf_nan=False))
+        given = unpack(from_json(text.strip() or "{}", allow_inf_nan=False))
         check_depth(given, "the JSON")
     except (ValueError, StateError) as error:
         raise ArgumentError(f"they are not valid JSON ({error})") from None
     if given is not None and not isinstance(given, dict):
         raise ArgumentError("they must be one JSON object, with the arguments by name")
     return given or {}
-
-
-def _unpack(value: Any) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        with suppress(ValueError):
-            return from_json(value, allow_inf_nan=False)
-    return value
 
 
 def as_shown(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,10 +26,11 @@ class MCPServer:
     is ignored.
 
     Args:
-        target: A command to start, as a list, or the URL of a streamable HTTP server.
+        target: A command to start, as a list, or the URL of a server over HTTP.
         env, cwd: For a command. It inherits only a few variables, such as `PATH` and `HOME`.
         headers: For a URL.
-        only: The tools to take. By default, all.
+        sse: The URL speaks the older SSE transport. By default, that is tried second.
+        only, without: The tools to take, by default all, and those to leave out.
         prefix: Goes before each name that the model sees.
         requires_approval: For all tools, or by name, where the others stay at `always`.
         read_only, idempotent: The tools that are, or `True` for all. See `tool`.
@@ -44,7 +45,9 @@ class MCPServer:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         headers: Mapping[str, str] | None = None,
+        sse: bool = False,
         only: Collection[str] | None = None,
+        without: Collection[str] = (),
         prefix: str = "",
         requires_approval: Approval | Mapping[str, Approval] = "always",
         read_only: bool | Collection[str] = False,
@@ -58,8 +61,10 @@ class MCPServer:
 
         if not (isinstance(connect_timeout, int | float) and connect_timeout > 0):
             raise GraphError(f"connect_timeout is {connect_timeout!r}. Give a positive number.")
-        self._transport = transport_for(target, env, cwd, headers, connect_timeout)
-        self._rules = ToolRules(only, prefix, requires_approval, read_only, idempotent, timeout)
+        self._transport = transport_for(target, env, cwd, headers, connect_timeout, sse)
+        self._rules = ToolRules(
+            only, without, prefix, requires_approval, read_only, idempotent, timeout
+        )
         self._connect_timeout = connect_timeout
         self._connection: MCPConnection | None = None
         self._tools: tuple[Tool[..., Any], ...] | None = None
@@ -73,9 +78,9 @@ class MCPServer:
 
     def connect(self) -> Self:
         """Connect until `close` or the end of the program, where a `with` block does not fit."""
-        connection = self._begin()
+        wait = self._begin()
         try:
-            self._tools = self._rules.tools(connection.listing.result(), self._call)
+            wait()
         except BaseException:
             self.close()
             raise
@@ -95,10 +100,9 @@ class MCPServer:
         self.close()
 
     async def __aenter__(self) -> Self:
-        connection = self._begin()
+        wait = self._begin()
         try:
-            listing = await asyncio.wrap_future(connection.listing)
-            self._tools = self._rules.tools(listing, self._call)
+            await in_thread(wait)
         except BaseException:
             await self.__aexit__()
             raise
@@ -110,14 +114,19 @@ class MCPServer:
     def __repr__(self) -> str:
         return f"<MCPServer {self._transport.label}>"
 
-    def _begin(self) -> MCPConnection:
+    def _begin(self) -> Callable[[], None]:
+        """Start to connect, and give the function that waits for the tools."""
         from agentgraph.tools.mcp_connection import MCPConnection
 
         if self._connection:
             raise MCPError(f"The MCP server {self._transport.label} is connected. Close it first.")
-        self._connection = MCPConnection(self._transport, self._connect_timeout)
+        self._connection = connection = MCPConnection(self._transport, self._connect_timeout)
         atexit.register(self.close)
-        return self._connection
+
+        def wait() -> None:
+            self._tools = self._rules.tools(connection.listing.result(), self._call)
+
+        return wait
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> Content:
         # Looked up for each call, so that an agent's tools outlive a `close` and a `connect`.

@@ -15,13 +15,15 @@ import mcp
 from anyio.abc import TaskStatus
 from anyio.from_thread import start_blocking_portal
 from mcp import types
-from mcp.shared.exceptions import SessionNotFoundError
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from agentgraph.errors import MCPError
 from agentgraph.tools.mcp_content import content_of
 from agentgraph.tools.mcp_failures import call_failure, connect_failure
+from agentgraph.tools.mcp_listing import Listing
+from agentgraph.tools.mcp_processes import ServerLoop
 from agentgraph.tools.mcp_tools import Content
-from agentgraph.tools.mcp_transports import Transport, responses
+from agentgraph.tools.mcp_transports import HTTPTransport, Transport, responses
 
 MAX_PAGES = 200
 _EXPIRED_SESSION_SECONDS = 60
@@ -30,6 +32,7 @@ _EXPIRED_SESSION_SECONDS = 60
 class _Session(NamedTuple):
     client: mcp.Client
     lifetime: anyio.CancelScope
+    listing: Listing
 
 
 class MCPConnection:
@@ -38,13 +41,14 @@ class MCPConnection:
     _session: _Session
 
     def __init__(self, transport: Transport, connect_timeout: float) -> None:
-        self.listing: Future[list[types.Tool]] = Future()
+        self.listing: Future[Listing] = Future()
         self._transport = transport
         self._connect_timeout = connect_timeout
         self._process = os.getpid()
         self._renewing = asyncio.Lock()
         self._thread = ExitStack()
-        self._portal = self._thread.enter_context(start_blocking_portal())
+        portal = start_blocking_portal(backend_options={"loop_factory": ServerLoop})
+        self._portal = self._thread.enter_context(portal)
         self._serving = self._portal.start_task_soon(self._serve)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Content:
@@ -56,6 +60,11 @@ class MCPConnection:
         except RuntimeError:  # another thread has just closed it
             raise self._ended() from None
         return content_of(await asyncio.wrap_future(result))
+
+    def begin_to_close(self) -> None:
+        """`close`, without waiting."""
+        if os.getpid() == self._process:
+            self._serving.cancel()
 
     def close(self) -> None:
         """End the session and the thread. Calls that are under way are in doubt."""
@@ -73,14 +82,29 @@ class MCPConnection:
                     self.listing.set_exception(error)
             await anyio.sleep_forever()
 
-    async def _connect(self) -> list[types.Tool]:
+    async def _connect(self) -> Listing:
+        transport, deadline = self._transport, anyio.current_time() + self._connect_timeout
+        try:
+            return await self._connect_by(deadline)
+        except MCPError as error:
+            if not (isinstance(transport, HTTPTransport) and transport.may_be_sse(responses.get())):
+                raise
+            transport.is_sse = True
+            with suppress(MCPError):
+                return await self._connect_by(deadline)
+            transport.is_sse = False
+            raise MCPError(
+                f"{error} It does not answer on the older SSE transport either."
+            ) from None
+
+    async def _connect_by(self, deadline: float) -> Listing:
         responses.set([])
         try:
-            with anyio.move_on_after(self._connect_timeout):
+            with anyio.CancelScope(deadline=deadline):
                 session: _Session = await self._sessions.start(self._hold_session)
-                listing = await _list_tools(session.client)
+                await _list_tools(session.client)
                 self._session = session
-                return listing
+                return session.listing
             raise TimeoutError(
                 f"it did not answer in {self._connect_timeout} s. If it is only slow to start, "
                 "raise connect_timeout"
@@ -89,19 +113,33 @@ class MCPConnection:
             raise connect_failure(self._transport, error, responses.get()) from None
 
     async def _hold_session(self, *, task_status: TaskStatus[_Session]) -> None:
+        listing = Listing()
+
+        async def sort_out(message: Any, call_next: Any) -> Any:
+            """The SDK would refuse a whole list over one tool."""
+            result = await call_next(message)
+            if message.method == "tools/list" and isinstance(result.get("tools"), list):
+                return {**result, "tools": listing.take(result["tools"])}
+            return result
+
         with anyio.CancelScope() as lifetime:
             # A result that breaks its output schema is still the result of a call that took place.
             async with mcp.Client(
-                self._transport.open(), cache=None, validate_tool_results=False
+                self._transport.open(),
+                cache=None,
+                validate_tool_results=False,
+                middleware=[sort_out],
+                mode="legacy" if self._transport.is_sse else "auto",
             ) as client:
-                task_status.started(_Session(client, lifetime))
+                task_status.started(_Session(client, lifetime, listing))
                 await anyio.sleep_forever()
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         session = self._session
-        with suppress(SessionNotFoundError):
-            return await self._send(session, name, arguments)
-        # The server restarted or forgot an idle session, and did nothing with the call.
+        if not (self._transport.is_sse and self._transport.has_ended()):
+            with suppress(SessionNotFoundError):
+                return await self._send(session, name, arguments)
+        # The server restarted or dropped an idle session, and did nothing with the call.
         async with self._renewing:
             if self._session is session and not self._serving.done():
                 await self._connect()
@@ -134,13 +172,18 @@ class MCPConnection:
         )
 
 
-async def _list_tools(client: mcp.Client) -> list[types.Tool]:
+async def _list_tools(client: mcp.Client) -> None:
     if client.server_capabilities.tools is None:
         raise LookupError("it offers no tools")
-    tools, cursor = list[types.Tool](), None
+    cursor, seen = None, set[str | None]()
     for _ in range(MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        tools += page.tools
-        if not (cursor := page.next_cursor):
-            return tools
+        seen.add(cursor)
+        try:
+            cursor = (await client.list_tools(cursor=cursor)).next_cursor
+        except mcp.MCPError as error:
+            if cursor != "" or isinstance(error, ConnectionClosedError):
+                raise
+        # An empty cursor is valid, but some servers mean the end by it, and begin again or refuse it.
+        if cursor is None or (cursor == "" and cursor in seen):
+            return
     raise LookupError(f"its list of tools has not ended after {MAX_PAGES} pages")

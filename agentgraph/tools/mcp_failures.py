@@ -50,7 +50,8 @@ def call_failure(
     reason = _reason(error, responses)
     if not responses and isinstance(error.__cause__, _BEFORE_SENDING):
         return MCPError(f"The call did not reach the MCP server {transport.label}: {reason}")
-    if _is_refusal(error, responses):
+    # On the older transport, the answer comes on another stream than the request's own.
+    if _is_refusal(error, [] if transport.is_sse else responses):
         return MCPError(f"The MCP server {transport.label} refused the call: {reason}")
     return InDoubtError(
         f"The MCP server {transport.label} gave no result, and the call may have taken place: "
@@ -78,10 +79,11 @@ def _reason(error: BaseException, responses: list[httpx2.Response]) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     hint = ""
-    if isinstance(error.__cause__, httpx2.RequestError):
-        text = str(error.__cause__) or type(error.__cause__).__name__
+    cause = error if isinstance(error, httpx2.RequestError) else error.__cause__
+    if isinstance(cause, httpx2.RequestError) and not (responses and responses[-1].is_error):
+        text = str(cause) or type(cause).__name__
         hint = " Check that the server is running."
-    elif isinstance(error, ConnectionClosedError):
+    elif isinstance(error, ConnectionClosedError) and not (responses and responses[-1].is_error):
         text = "the connection closed"
     elif isinstance(error, ValidationError):
         text = "its answer does not follow the protocol"
@@ -89,7 +91,10 @@ def _reason(error: BaseException, responses: list[httpx2.Response]) -> str:
         text, hint = str(error), " Check the command and `cwd`."
     elif responses and responses[-1].is_error:
         status = responses[-1].status_code
-        text, hint = f"HTTP {status}, {error}", _HINTS.get(status, "")
+        text, hint = (
+            f"HTTP {status}, {error if isinstance(error, mcp.MCPError) else responses[-1].reason_phrase}",
+            _HINTS.get(status, ""),
+        )
     else:
         text = str(error) or type(error).__name__
     return f"{shorten(visible(redact(text)), 1000).rstrip('.')}.{hint}"

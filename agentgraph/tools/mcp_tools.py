@@ -5,20 +5,19 @@ from __future__ import annotations
 import hashlib
 import re
 import warnings
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import NoneType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentgraph.errors import AgentGraphWarning, GraphError
 from agentgraph.models.messages import Image
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import encodable, shorten, visible
-from agentgraph.tools.parameters import SchemaParameters
+from agentgraph.tools.mcp_listing import Listing
+from agentgraph.tools.parameters import ServerParameters
 from agentgraph.tools.tool import Approval, Tool
-
-if TYPE_CHECKING:
-    from mcp.types import Tool as Listed
 
 Content = str | list[str | Image]
 Sender = Callable[[str, dict[str, Any]], Awaitable[Content]]
@@ -30,6 +29,7 @@ class ToolRules:
     """The options of `MCPServer` that shape its tools."""
 
     only: Collection[str] | None
+    without: Collection[str]
     prefix: str
     requires_approval: Approval | Mapping[str, Approval]
     read_only: bool | Collection[str]
@@ -37,30 +37,37 @@ class ToolRules:
     timeout: float | None
 
     def __post_init__(self) -> None:
-        for option, blanket in {"only": NoneType, "read_only": bool, "idempotent": bool}.items():
+        blankets: dict[str, Any] = {
+            "only": NoneType,
+            "without": (),
+            "read_only": bool,
+            "idempotent": bool,
+        }
+        for option, blanket in blankets.items():
             names = getattr(self, option)
             # `in` would match any part of a string, and take a dict's False for a yes.
             is_list = isinstance(names, Collection) and not isinstance(names, str | Mapping)
             if not (is_list or isinstance(names, blanket)):
                 raise GraphError(f'{option} takes a list of names, as in {option}=["search"].')
 
-    def tools(self, listing: Sequence[Listed], send: Sender) -> tuple[Tool[..., Any], ...]:
+    def tools(self, listing: Listing, send: Sender) -> tuple[Tool[..., Any], ...]:
         """A tool for each wanted entry of `listing`, whose calls go to `send`."""
-        self._check_names([listed.name for listed in listing])
-        tools, origins = [], dict[str, str]()
-        for listed in listing:
-            if self.only is not None and listed.name not in self.only:
-                continue
-            name = _legal_name(self.prefix + listed.name)
-            if name in origins:
-                raise GraphError(
-                    f"The MCP tools {origins[name]!r} and {listed.name!r} would both have the name "
-                    f"{name!r}. Leave one out with only=[...]."
+        self._check_names([*listing.tools, *listing.problems])
+        for name, problem in listing.problems.items():
+            if self._wants(name) and name not in listing.tools:
+                if self.only is not None:
+                    raise GraphError(visible(problem))
+                # The user cannot mend another's server, and its other tools are still of use.
+                warnings.warn(
+                    f"{visible(problem)} The tool is left out.", AgentGraphWarning, stacklevel=1
                 )
-            origins[name] = listed.name
-            if parameters := self._parameters(listed):
-                tools.append(self._tool(listed, name, parameters, send))
-        return tuple(tools)
+        names = legal_names(filter(self._wants, listing.tools), self.prefix)
+        return tuple(
+            self._tool(own, name, *listing.tools[own], send) for own, name in names.items()
+        )
+
+    def _wants(self, name: str) -> bool:
+        return (self.only is None or name in self.only) and name not in self.without
 
     def _check_names(self, known: list[str]) -> None:
         for option in ("only", "requires_approval", "read_only", "idempotent"):
@@ -74,39 +81,24 @@ class ToolRules:
                         f"Its tools are: {visible(shorten(', '.join(known), 2000)) or 'none'}."
                     )
 
-    def _parameters(self, listed: Listed) -> SchemaParameters | None:
-        schema = listed.input_schema
-        if "properties" not in schema:  # it names no argument, so none can be dropped as unknown
-            schema = {"additionalProperties": True} | schema
-        try:
-            return SchemaParameters(schema, f"The schema of the MCP tool {listed.name!r}")
-        except GraphError as error:
-            if self.only is not None:
-                raise
-            # The user cannot mend another's server, and its other tools are still of use.
-            warnings.warn(
-                f"{visible(str(error))} The tool is left out.", AgentGraphWarning, stacklevel=1
-            )
-            return None
-
     def _tool(
-        self, listed: Listed, name: str, parameters: SchemaParameters, send: Sender
+        self, own: str, name: str, description: str, schema: dict[str, Any], send: Sender
     ) -> Tool[..., Any]:
         async def call(**arguments: Any) -> Content:
-            return await send(listed.name, arguments)
+            return await send(own, arguments)
 
         call.__name__ = name  # what the journal calls it when a node uses it as an effect
         approval = self.requires_approval
         if isinstance(approval, Mapping):
-            approval = approval.get(listed.name, "always")
+            approval = approval.get(own, "always")
         return Tool(
             call,
             name=name,
-            description=encodable(redact(listed.description or listed.title or "")),
-            parameters=parameters,
+            description=encodable(redact(description)),
+            parameters=ServerParameters(schema),
             requires_approval=approval,
-            read_only=_covers(self.read_only, listed.name),
-            idempotent=_covers(self.idempotent, listed.name),
+            read_only=_covers(self.read_only, own),
+            idempotent=_covers(self.idempotent, own),
             timeout=self.timeout,
         )
 
@@ -115,11 +107,15 @@ def _covers(choice: bool | Collection[str], name: str) -> bool:
     return choice if isinstance(choice, bool) else name in choice
 
 
-def _legal_name(name: str) -> str:
-    """A name that providers accept. It is the same in every process, since journals hold it."""
-    legal = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    if name.isascii() and 0 < len(legal) <= _LONGEST_NAME:
-        return legal
-    # What tells this name from its neighbours may be the very part that is lost.
-    digest = hashlib.sha256(ascii(name).encode()).hexdigest()[:8]
-    return f"{legal[: _LONGEST_NAME - len(digest) - 1]}_{digest}"
+def legal_names(names: Iterable[str], prefix: str = "") -> dict[str, str]:
+    """For each name, one that providers accept. It is the same in every process, as journals hold it."""
+    plain = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in names}
+    counts = Counter(plain.values())
+    for name, legal in plain.items():
+        full = prefix + name
+        is_shared = counts[legal] > 1 and legal != full
+        # What tells this name from its neighbours may be the very part that is lost.
+        if is_shared or not (full.isascii() and 0 < len(legal) <= _LONGEST_NAME):
+            digest = hashlib.sha256(ascii(full).encode()).hexdigest()[:8]
+            plain[name] = f"{legal[: _LONGEST_NAME - len(digest) - 1]}_{digest}"
+    return plain

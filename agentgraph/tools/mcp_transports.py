@@ -1,4 +1,4 @@
-"""The two ways to reach an MCP server, and what each can tell about a request that failed."""
+"""The ways to reach an MCP server, and what each can tell about a request that failed."""
 
 from __future__ import annotations
 
@@ -8,20 +8,23 @@ import re
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import httpx2
 from mcp import StdioServerParameters, stdio_client
+from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from agentgraph.errors import GraphError, ModelError
+from agentgraph.executors.greenlets import open_pipe
 from agentgraph.models.openai.endpoint import address, check_url
 from agentgraph.support.secrets import redact
 from agentgraph.support.server_secrets import hide_in_command, hide_in_request, hide_tokens
 from agentgraph.support.text import shorten, visible
+from agentgraph.tools.mcp_processes import end_leftovers
 
 MAX_EVENT_BYTES = 2**25  # the SDK's own limit is too small for a screenshot
 _KEPT_LINES = 10
@@ -36,6 +39,8 @@ responses: ContextVar[list[httpx2.Response]] = ContextVar("responses")
 
 class StdioTransport:
     """A server that runs as a child process."""
+
+    is_sse = False
 
     def __init__(self, command: list[str], env: dict[str, str], cwd: Path | None) -> None:
         hide_in_command(command, env)
@@ -55,14 +60,16 @@ class StdioTransport:
         read_end, write_end = os.pipe()
         self._reader = threading.Thread(target=self._read_stderr, args=(read_end,), daemon=True)
         self._reader.start()
-        with os.fdopen(write_end, "w") as stderr:
-            async with stdio_client(self._parameters, stderr) as streams:
-                stderr.close()  # the child has its own copy, and the reader ends with that one
-                self._incoming = streams[0]
-                yield streams
+        async with AsyncExitStack() as stack:
+            stderr = stack.enter_context(os.fdopen(write_end, "w"))
+            stack.push_async_callback(end_leftovers)
+            streams = await stack.enter_async_context(stdio_client(self._parameters, stderr))
+            stderr.close()  # the child has its own copy, and the reader ends with that one
+            self._incoming = streams[0]
+            yield streams
 
     def _read_stderr(self, descriptor: int) -> None:
-        with os.fdopen(descriptor, encoding="utf-8", errors="replace") as pipe:
+        with open_pipe(descriptor) as pipe:
             while line := pipe.readline(2**16):
                 if shown := shorten(visible(redact(line.rstrip())), 300):
                     self._stderr.append(shown)
@@ -81,9 +88,11 @@ class StdioTransport:
 
 
 class HTTPTransport:
-    """A server at a URL."""
+    """A server at a URL, on streamable HTTP unless it `is_sse`."""
 
-    def __init__(self, url: str, headers: dict[str, str], connect_timeout: float) -> None:
+    def __init__(
+        self, url: str, headers: dict[str, str], connect_timeout: float, is_sse: bool
+    ) -> None:
         try:
             check_url(url, "The target")
         except ModelError:
@@ -100,18 +109,30 @@ class HTTPTransport:
                     "or a space at one end. Copy its value again."
                 )
         self.label = redact(address(url))
+        self.is_sse = is_sse
         self._url = url
+        self._events: httpx2.Response | None = None
         self._headers = headers
         # Reading has no limit here, because each tool has its own.
         self._timeout = httpx2.Timeout(connect_timeout, read=None)
 
-    @asynccontextmanager
-    async def open(self) -> AsyncIterator[Any]:
+    def open(self) -> AbstractAsyncContextManager[Any]:
         """The streams of a new session."""
+        return self._open_sse() if self.is_sse else self._open_streamable()
+
+    def may_be_sse(self, responses: list[httpx2.Response]) -> bool:
+        """Whether a server that refused to connect did it as one on the older transport would."""
+        return not self.is_sse and bool(responses) and responses[-1].status_code in (400, 404, 405)
+
+    def _client(self, *hooks: Any) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(
+            headers=self._headers, timeout=self._timeout, event_hooks={"response": [_note, *hooks]}
+        )
+
+    @asynccontextmanager
+    async def _open_streamable(self) -> AsyncIterator[Any]:
         async with (
-            httpx2.AsyncClient(
-                headers=self._headers, timeout=self._timeout, event_hooks={"response": [_note]}
-            ) as http,
+            self._client() as http,
             streamable_http_client(
                 self._url,
                 http_client=http,
@@ -121,9 +142,26 @@ class HTTPTransport:
         ):
             yield streams
 
+    def _open_sse(self) -> AbstractAsyncContextManager[Any]:
+        events: list[httpx2.Response] = []
+
+        async def watch(response: httpx2.Response) -> None:
+            if response.request.method == "GET":
+                responses.get([]).append(response)
+                events.append(response)
+                self._events = response
+            elif response.is_error:  # the SDK would leave the request waiting for its answer
+                await events[-1].aclose()
+
+        return sse_client(
+            self._url,
+            httpx_client_factory=lambda *_, **__: self._client(watch),
+            max_sse_event_size=MAX_EVENT_BYTES,
+        )
+
     def has_ended(self) -> bool:
-        """Never: a server that is down may be back for the next request."""
-        return False
+        """Whether an SSE server's stream has. Any other that is down may be back for the next request."""
+        return self.is_sse and self._events is not None and self._events.is_closed
 
     def last_words(self) -> str:
         """Nothing, since the server's log is elsewhere."""
@@ -139,18 +177,19 @@ def transport_for(
     cwd: str | os.PathLike[str] | None,
     headers: Mapping[str, str] | None,
     connect_timeout: float,
+    sse: bool,
 ) -> Transport:
     """The transport for the options of `MCPServer`, which are checked here."""
     for name, value in [*(env or {}).items(), *(headers or {}).items()]:
         if not isinstance(value, str):
             raise GraphError(f"The value of {name!r} must be a string, not {type(value).__name__}.")
     if isinstance(target, str):
-        transport = HTTPTransport(target, dict(headers or {}), connect_timeout)
+        transport = HTTPTransport(target, dict(headers or {}), connect_timeout, sse)
         if env or cwd:
             raise GraphError("env and cwd are for a command. A server at a URL takes headers.")
         return transport
-    if headers:
-        raise GraphError("headers are for a URL. A command takes env.")
+    if headers or sse:
+        raise GraphError("sse and headers are for a URL. A command takes env.")
     if not (
         isinstance(target, Sequence)
         and target

@@ -1,6 +1,7 @@
 """A tool's parameters: the schema that the model sees, and the check of what it sends."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Protocol
 
 from pydantic import (
@@ -12,11 +13,15 @@ from pydantic import (
     create_model,
 )
 from pydantic.fields import FieldInfo
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from agentgraph.errors import GraphError
 from agentgraph.state.schema import violation
 from agentgraph.tools import schemas
+
+_NAMES_MORE = {"patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
+UNSET: Any = object()
+"""As a default: the parameter is optional, and is left out of the values unless it is sent."""
 
 
 class ArgumentError(ValueError):
@@ -60,6 +65,7 @@ class TypedParameters:
             values = {
                 self._renames.get(name, name): list(value) if isinstance(value, Iterator) else value
                 for name, value in vars(valid).items()
+                if value is not UNSET
             }
         except ValidationError as error:
             raise ArgumentError(schemas.complaints(error)) from None
@@ -85,8 +91,10 @@ class SchemaParameters:
         )
         if self.schema["type"] != "object":
             raise GraphError(f"{owner} must describe an object, with a property for each argument.")
-        names_more = {"patternProperties", "anyOf", "oneOf", "allOf", "$ref"} & self.schema.keys()
-        is_open = names_more or self.schema.get("additionalProperties", False) is not False
+        is_open = (
+            _NAMES_MORE & self.schema.keys()
+            or self.schema.get("additionalProperties", False) is not False
+        )
         self.passes = {*self.schema["properties"], *self.schema.get("required", ())}
         self.names = None if is_open else self.passes
 
@@ -97,13 +105,49 @@ class SchemaParameters:
         return given
 
 
+class ServerParameters:
+    """Parameters that a server checks for itself, since it often accepts more than its schema says.
+
+    Only a call that is plainly incomplete, or has a word for a number, is kept from it.
+    """
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self.schema = schema
+        self.passes = {*schema["properties"], *schema.get("required", ())}
+        is_closed = schema.get("additionalProperties") is False and not _NAMES_MORE & schema.keys()
+        self.names = self.passes if is_closed else None
+
+    def validate(self, given: dict[str, Any]) -> dict[str, Any]:
+        """See `Parameters`."""
+        values = dict(given)
+        for name, value in given.items():
+            kind = self._schema_of(name).get("type")
+            if kind in ("array", "object"):
+                values[name] = unpack(value)
+            elif kind in ("integer", "number") and isinstance(value, str) and value.isalpha():
+                raise ArgumentError(f"{name}: {value!r} is not of type {kind!r}")
+        for name in self.schema.get("required", ()):
+            if name not in given and "default" not in self._schema_of(name):
+                raise ArgumentError(f"{name!r} is a required property")
+        return values
+
+    def _schema_of(self, name: str) -> dict[str, Any]:
+        return part if isinstance(part := self.schema["properties"].get(name), dict) else {}
+
+
+def unpack(value: Any) -> Any:
+    """An object or a list that a model sent as a string of JSON. Anything else stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with suppress(ValueError):
+            return from_json(value, allow_inf_nan=False)
+    return value
+
+
 Declared = tuple[Any, Any, str | None]  # type, default (or ...) and description
 
 
-def declared_parameters(
-    fields: Mapping[str, Declared], allow_extra: bool = False
-) -> TypedParameters:
-    """Parameters from a type for each name."""
+def declared_parameters(fields: Mapping[str, Declared], rest: Any = None) -> TypedParameters:
+    """Parameters from a type for each name. With `rest`, any other name takes that type."""
     # Neutral field names, since pydantic reserves such names as `model_config` and `_path`.
     renames = {f"parameter_{index}_": name for index, name in enumerate(fields)}
     definitions: dict[str, Any] = {}
@@ -114,14 +158,18 @@ def declared_parameters(
             hint, default = Annotated[hint, default], ...
         described: dict[str, Any] = {"description": description} if description else {}
         hint = Annotated[hint, Field(alias=name, validation_alias=name, **described)]
+        if default is UNSET:  # a factory's value stays out of the schema
+            default = Field(default_factory=lambda: UNSET)
         definitions[field] = hint if default is ... else (hint, default)
-    config = ConfigDict(extra="allow" if allow_extra else "ignore", allow_inf_nan=False)
+    if rest not in (None, Any):
+        definitions["__pydantic_extra__"] = dict[str, schemas.for_pydantic(rest)]  # type: ignore[misc]
+    config = ConfigDict(extra="ignore" if rest is None else "allow", allow_inf_nan=False)
     return TypedParameters(create_model("Arguments", __config__=config, **definitions), renames)
 
 
 def explicit_parameters(given: Any, owner: str) -> Parameters:
     """Parameters from a pydantic model, a JSON schema, or a name, type and description for each."""
-    if isinstance(given, SchemaParameters):
+    if isinstance(given, SchemaParameters | ServerParameters):
         return given
     if isinstance(given, type) and issubclass(given, BaseModel):
         return TypedParameters(given)

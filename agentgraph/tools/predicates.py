@@ -7,20 +7,21 @@ from typing import Any, get_args
 
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import resolve
-from agentgraph.tools.signature import FromDeps
+from agentgraph.tools.signature import FromDeps, Signature
 
 
 class Predicate:
-    """It gets the `arguments` that it names, and the deps as `Deps[...]` or by one of `deps_names`."""
+    """It gets the `arguments` that it names, and the deps as `Deps[...]` or by the tool's name for them."""
 
     def __init__(
         self,
         fn: Callable[..., Any],
         tool: str,
         arguments: Collection[str] | None,
-        deps_names: Collection[str],
+        signature: Signature,
     ) -> None:
         self._fn = fn
+        self._defaults = {n: v for n, v in signature.withheld.items() if n in signature.shown}
         every = inspect.signature(fn).parameters.values()
         named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in every)
@@ -28,7 +29,7 @@ class Predicate:
         self.deps_names = {
             p.name
             for p in named
-            if p.name in deps_names or FromDeps in get_args(resolve(p.annotation, fn))
+            if p.name in signature.deps_types or FromDeps in get_args(resolve(p.annotation, fn))
         }
         for p in named:
             is_known = p.name in self.deps_names or arguments is None or p.name in arguments
@@ -41,5 +42,6 @@ class Predicate:
 
     def bind(self, values: Mapping[str, Any], deps: Any) -> Callable[[], Any]:
         """Its call on validated arguments."""
+        values = {**self._defaults, **values}
         given = {name: v for name, v in values.items() if self._takes_all or name in self._names}
         return functools.partial(self._fn, **given | dict.fromkeys(self.deps_names, deps))

@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
-from pydantic_core import to_jsonable_python
+from pydantic_core import to_json
 
 from agentgraph.models.messages import Image
 from agentgraph.state.patch import Patch
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import encodable
+from agentgraph.tools.values import Reader, Unreadable
+
+MAX_RESULT_BYTES = 48 * 2**20
+_SHOWN_OF_TOO_LONG = 10_000
+_ATTACHED = (Image,)
 
 
 class ToolResult(BaseModel):
@@ -25,36 +29,49 @@ class ToolResult(BaseModel):
     live: dict[str, str] | None = None
 
 
-def render(value: Any, redact: Callable[[str], str] = redact) -> tuple[str, tuple[Image, ...]]:
-    """Any return value as text, with its images set apart."""
-    parts = value if isinstance(value, list | tuple) else [value]
-    images = tuple(part for part in parts if isinstance(part, Image))
-    rest = [part for part in parts if not isinstance(part, Image)] if images else [value]
-    text = "\n".join(map(_text, rest))
-    return encodable(redact(text)), images
+def reader() -> Reader:
+    """What turns a return value into the data that `render` takes."""
+    return Reader(MAX_RESULT_BYTES, _ATTACHED)
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return str.__str__(value)
-    # The tool has done its work, so nothing that goes wrong here may pass for its failure.
-    for spell in (_as_json, repr):
-        with suppress(Exception):
-            return spell(value)
-    return f"The call succeeded, but its result, of type {type(value).__name__}, cannot be written as text."
+def render(
+    data: Any, is_cut: bool = False, redact: Callable[[str], str] = redact
+) -> tuple[str, tuple[Image, ...]]:
+    """A result as text, with its images set apart. One that is too large becomes a note."""
+    images: list[Image] = []
+
+    def attach(image: Image) -> str:
+        images.append(image)
+        return f"[image {len(images)}]"
+
+    parts = data if isinstance(data, list) else [data]
+    if any(isinstance(part, _ATTACHED) for part in parts):
+        images += [part for part in parts if isinstance(part, _ATTACHED)]
+        parts = [part for part in parts if not isinstance(part, _ATTACHED)]
+    else:
+        parts = [data]
+    text = encodable(redact("\n".join(_text(part, attach) for part in parts)))
+    if is_cut or is_too_large([text, images]):
+        return (
+            f"The call ran, but its result is over the limit of {MAX_RESULT_BYTES >> 20} MiB and "
+            f"was not kept. Do not repeat it as it is. The result began:\n{text[:_SHOWN_OF_TOO_LONG]}"
+        ), ()
+    return text, tuple(images)
 
 
-def _as_json(value: Any) -> str:
-    data = to_jsonable_python(value, fallback=_describe)
-    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+def is_too_large(result: Any) -> bool:
+    """Whether it would take too much of one event in the journal."""
+    return len(to_json(result)) > MAX_RESULT_BYTES
 
 
-def _describe(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # an array, whose own text leaves out the middle
-        return value.tolist()
-    cls: Any = type(value)
-    if cls.__str__ is object.__str__ and cls.__repr__ is object.__repr__:
-        return {
-            k: v for k, v in getattr(value, "__dict__", {}).items() if k[:1] != "_"
-        } or cls.__name__
-    return str(value)
+def _text(data: Any, attach: Callable[[Any], str]) -> str:
+    if isinstance(data, Unreadable):
+        kind = data.strip("<>")
+    elif isinstance(data, str):
+        return data
+    else:
+        try:
+            return json.dumps(data, ensure_ascii=False, default=attach)
+        except ValueError:  # an integer of more digits than Python will write
+            kind = type(data).__name__
+    return f"The call succeeded, but its result, of type {kind}, cannot be written as text."

@@ -1,15 +1,16 @@
 """JSON schemas for models to read, and types from the ways in which users describe data."""
 
 import json
+import math
 import re
 import sys
 import typing
 from collections.abc import Mapping
 from types import UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import typing_extensions
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError, WithJsonSchema
 from pydantic.json_schema import GenerateJsonSchema
 
 from agentgraph.errors import GraphError
@@ -24,6 +25,8 @@ JSON_TYPES: dict[str, Any] = {
     "object": dict[str, Any],
     "null": None,
 }
+# A whole number stays an int, so that the function can still count with it.
+_NUMBER = Annotated[int | float, WithJsonSchema({"type": "number"})]
 _SURE_KEYWORDS = {"$schema", "$ref", "$defs", "anyOf", "oneOf", "allOf"}
 _KEYWORDS = _SURE_KEYWORDS | {
     *("type", "properties", "required", "additionalProperties", "title", "description", "items"),
@@ -35,6 +38,13 @@ class _WithoutFieldTitles(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
+    def default_schema(self, schema: Any) -> dict[str, Any]:
+        made, default = super().default_schema(schema), schema.get("default")
+        # Within a list, pydantic would write an infinity as null.
+        if isinstance(default, list | tuple | dict) and _has_infinite(default):
+            made.pop("default", None)
+        return made
+
 
 def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
     """The schema of a type, without the titles that only repeat names."""
@@ -42,7 +52,33 @@ def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
     if "$ref" in schema:  # a recursive model
         schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
     schema.pop("title", None)
-    return schema
+    return _finite(schema)  # type: ignore[no-any-return]
+
+
+def _finite(schema: Any) -> Any:
+    """`schema` without the defaults and bounds that hold an infinity or a NaN, which JSON lacks."""
+    if isinstance(schema, list):
+        return [_finite(part) for part in schema if not _is_infinite(part)]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: _finite(part)
+        for key, part in schema.items()
+        if not (_has_infinite(part) if key == "default" else _is_infinite(part))
+    }
+
+
+def _has_infinite(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value
+    return (
+        any(map(_has_infinite, parts))
+        if isinstance(value, list | tuple | dict)
+        else _is_infinite(value)
+    )
+
+
+def _is_infinite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def is_schema(value: Any) -> bool:
@@ -57,17 +93,21 @@ def is_schema(value: Any) -> bool:
     return isinstance(kind, str) and kind in JSON_TYPES and value.keys() <= _KEYWORDS
 
 
-def checked_schema(schema: Mapping[str, Any], owner: str) -> dict[str, Any]:
-    """A copy of a user's schema, if it is a valid one that refers to nothing outside itself."""
+def checked_schema(schema: Mapping[str, Any], owner: str, is_ours: bool = True) -> dict[str, Any]:
+    """A copy of a user's schema, if it is a valid one that refers to nothing outside itself.
+
+    The patterns of one that `is_ours` to enforce must be ones that Python can read.
+    """
     from jsonschema import Draft202012Validator, SchemaError, validators
     from referencing import Registry
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import DRAFT202012
 
     try:
-        text = json.dumps(dict(schema))
+        text = json.dumps(_finite(dict(schema)))
         copy: dict[str, Any] = json.loads(text)
-        validators.validator_for(copy, default=Draft202012Validator).check_schema(copy)
+        cls: Any = validators.validator_for(copy, default=Draft202012Validator)
+        cls.check_schema(copy, format_checker=cls.FORMAT_CHECKER if is_ours else None)
     except (SchemaError, TypeError) as error:
         raise GraphError(
             f"{owner} is no valid JSON schema: {getattr(error, 'message', error)}."
@@ -100,7 +140,20 @@ def type_like(example: Any, name: str = "Example") -> Any:
         if any(type(item) is float for item in example):
             return list[float]
         return list[type_like(example[0], name) if example else Any]  # type: ignore[misc]
-    return Any if example is None else type(example)
+    return Any if example is None else _NUMBER if type(example) is int else type(example)
+
+
+def fields_of(typed_dict: Any, unset: Any) -> dict[str, tuple[Any, Any, None]]:
+    """The type of each key of a `TypedDict`, and `unset` as the default of the optional ones."""
+    fields = {}
+    for name, hint in get_type_hints(typed_dict, include_extras=True).items():
+        mark = get_origin(hint)
+        is_optional = mark is typing.NotRequired or (
+            mark is not typing.Required and name in typed_dict.__optional_keys__
+        )
+        hint = get_args(hint)[0] if mark in (typing.Required, typing.NotRequired) else hint
+        fields[name] = hint, unset if is_optional else ..., None
+    return fields
 
 
 def for_pydantic(hint: Any, within: tuple[Any, ...] = ()) -> Any:

@@ -2,20 +2,26 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Optional, TypeVar, Unpack, get_args, get_origin
 
+import typing_extensions
 from pydantic import PydanticUserError
 from pydantic.fields import FieldInfo
+from pydantic_core import to_json
+from typing_extensions import Doc
 
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import resolve
 from agentgraph.support.secrets import names_a_secret, redact
 from agentgraph.tools import schemas
+from agentgraph.tools.docstrings import Entry
 from agentgraph.tools.parameters import (
+    UNSET,
+    Declared,
     Parameters,
     TypedParameters,
     declared_parameters,
@@ -42,37 +48,55 @@ class FromDeps:
 
 T = TypeVar("T")
 Deps = Annotated[T, FromDeps]
+_UNPACK = (Unpack, typing_extensions.Unpack)
 _SUPPLIED = (Workspace, IdempotencyKey, Caller, FromDeps)
 
 
 class Signature:
-    """Splits a function's parameters into the model's and those that the agent supplies."""
+    """Splits a function's parameters into those `shown` to the model and those `hidden` from it.
+
+    The defaults in `withheld` reach the function, and neither the model nor the journal.
+    """
 
     def __init__(self, fn: Callable[..., Any], name: str) -> None:
         self._fn = fn
         self._owner = f"The tool {name!r}"
-        every = list(inspect.signature(fn).parameters.values())
-        self.is_method = (
-            inspect.isfunction(fn) and bool(every) and every[0].name == "self" and _in_class(fn)
-        )
-        # What a partial has bound, or a key given as a default, is never the model's to see or set.
-        defaults = {
-            p.name: p.default.default if isinstance(p.default, FieldInfo) else p.default
+        try:
+            every = list(inspect.signature(fn).parameters.values())
+        except ValueError:
+            raise GraphError(
+                f"{self._owner} has no signature to read. Call it from a function of your own."
+            ) from None
+        self.is_method = _is_method(fn, every)
+        every = every[self.is_method :]
+        defaults = {p.name: _value_of(p.default) for p in every if p.default is not p.empty}
+        self.withheld = {
+            name: value
+            for name, value in defaults.items()
+            if _any_text(name, value, _may_be_secret) or not _is_json(value)
+        }
+        # What a partial has bound, or a known key, is never the model's to see or set.
+        self._bound = {
+            *(name for name, value in self.withheld.items() if _any_text(name, value, _is_secret)),
+            *(fn.keywords if isinstance(fn, functools.partial) else ()),
+        }
+        self._star = next((p.name for p in every if p.kind is p.VAR_POSITIONAL), None)
+        self._positional = [
+            p
             for p in every
-        }
-        self._secrets = {name: v for name, v in defaults.items() if _holds_secret(name, v)}
-        self._bound = {*self._secrets, *(fn.keywords if isinstance(fn, functools.partial) else ())}
-        self._positional = [p for p in every[self.is_method :] if p.kind is p.POSITIONAL_ONLY]
+            if p.kind is p.POSITIONAL_ONLY or (self._star and p.kind is p.POSITIONAL_OR_KEYWORD)
+        ]
         self._named = {
-            p.name: p
-            for p in every[self.is_method :]
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in self._bound
+            p.name: p for p in every if p.kind is not p.VAR_KEYWORD and p.name not in self._bound
         }
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
+        self._rest = next((p for p in every if p.kind is p.VAR_KEYWORD), None)
+        self._takes_any = self._rest is not None
         self._hints = {name: self._hint(parameter) for name, parameter in self._named.items()}
         self._supplied = {
             n: kind for n, hint in self._hints.items() if (kind := _supplied_kind(hint))
         }
+        self.shown = self._named.keys() - self._supplied.keys()
+        self.hidden = self._bound | self._supplied.keys()
         self.uses_workspace = Workspace in self._supplied.values()
         self.uses_key = IdempotencyKey in self._supplied.values()
         self.deps_types = {
@@ -84,30 +108,25 @@ class Signature:
     def _hint(self, parameter: Parameter) -> Any:
         try:
             return resolve(parameter.annotation, self._fn)
-        except NameError as error:
+        except Exception as error:  # an annotation is code
             raise GraphError(
                 f"{self._owner} has an annotation that cannot be read: {error}. "
                 "Import or define that name at the top of its module."
             ) from None
 
     def parameters(
-        self, given: Any, example: Mapping[str, Any] | None, described: Mapping[str, str | None]
+        self, given: Any, example: Mapping[str, Any] | None, entries: Mapping[str, Entry]
     ) -> Parameters:
         """The model's parameters: those `given`, else like `example`, else from the annotations."""
-        own = {name: p for name, p in self._named.items() if name not in self._supplied}
+        own = {name: p for name, p in self._named.items() if name in self.shown}
         try:
             if given is not None:
                 parameters = explicit_parameters(given, f"{self._owner}'s `parameters`")
+            elif example is not None:
+                fields = {n: self._like(n, value, entries.get(n)) for n, value in example.items()}
+                parameters = declared_parameters(fields)
             else:
-                hints = (
-                    {n: schemas.type_like(v, n) for n, v in example.items()}
-                    if example is not None
-                    else {n: self._hints[n] for n in own}
-                )
-                fields = {
-                    n: (hint, _default(own.get(n)), described.get(n)) for n, hint in hints.items()
-                }
-                parameters = declared_parameters(fields, self._takes_any and example is None)
+                parameters = self._annotated(own, entries)
         except PydanticUserError as error:
             raise GraphError(
                 f"{self._owner} has a parameter that JSON cannot supply. Bind it with "
@@ -119,6 +138,46 @@ class Signature:
             self._match(parameters, own)
         return parameters
 
+    def _annotated(self, own: Mapping[str, Parameter], entries: Mapping[str, Entry]) -> Parameters:
+        if self._takes_any and list(own) == [self._star] and self._hints[str(self._star)] is Any:
+            raise GraphError(
+                f"{self._owner} takes only *{self._star} and keywords, which tell a model nothing. "
+                "If a decorator made it so, give that functools.wraps. Else pass parameters=."
+            )
+        fields = {name: self._declared(name, self._hints[name], entries.get(name)) for name in own}
+        rest = self._hint(self._rest) if self._rest else None
+        if get_origin(rest) in _UNPACK:
+            fields, rest = schemas.fields_of(get_args(rest)[0], UNSET) | fields, None
+        try:
+            return declared_parameters(fields, rest)
+        except PydanticUserError:
+            # One such as `session: Session = None` is of no use to a model, and is not needed.
+            for name in own:
+                if own[name].default is not Parameter.empty and not _fits_json(name, fields[name]):
+                    self.withheld[name] = _value_of(own[name].default)
+                    self._bound.add(name)
+                    del fields[name], self._named[name]
+            return declared_parameters(fields, rest)
+
+    def _like(self, name: str, example: Any, entry: Entry | None) -> Declared:
+        is_whole = type(example) is int and self._hints.get(name) is int
+        return self._declared(name, int if is_whole else schemas.type_like(example, name), entry)
+
+    def _declared(self, name: str, hint: Any, entry: Entry | None) -> Declared:
+        parameter = self._named.get(name)
+        default = (
+            ... if parameter is None or parameter.default is Parameter.empty else parameter.default
+        )
+        description = _description(hint, default, entry)
+        if name == self._star:
+            return list[hint], UNSET, description
+        if _value_of(default) is None and hint is not Any:  # as in `author: str = None`
+            hint = _or_none(hint)
+        if name in self.withheld:
+            limits = default.metadata if isinstance(default, FieldInfo) else ()
+            hint, default = Annotated[hint, *limits] if limits else hint, UNSET
+        return hint, default, description
+
     def _match(self, parameters: Parameters, own: Mapping[str, Parameter]) -> None:
         names = parameters.passes
         for name in sorted(names - own.keys()):
@@ -127,7 +186,7 @@ class Signature:
                     f"{self._owner} describes {name!r}, which its function does not take."
                 )
         for name, parameter in own.items():
-            if name not in names and parameter.default is Parameter.empty:
+            if name not in (*names, self._star) and parameter.default is Parameter.empty:
                 raise GraphError(
                     f"{self._owner} needs {name!r}. Describe it, or give it a default."
                 )
@@ -142,23 +201,71 @@ class Signature:
             for name, value in values.items()
             if name in self._named or (self._takes_any and name not in self._bound)
         }
-        kwargs |= self._secrets
+        kwargs = self.withheld | kwargs
         kwargs |= {name: supplies[kind] for name, kind in self._supplied.items()}
         args = [kwargs.pop(p.name, p.default) for p in self._positional]
+        args += kwargs.pop(self._star, ()) if self._star else ()
         return functools.partial(self._fn, *args, **kwargs)
 
 
-def _default(parameter: Parameter | None) -> Any:
-    return ... if parameter is None or parameter.default is Parameter.empty else parameter.default
+def _value_of(default: Any) -> Any:
+    if not isinstance(default, FieldInfo):
+        return default
+    return ... if default.is_required() or default.default_factory else default.default
 
 
-def _holds_secret(name: str, value: Any) -> bool:
+def _or_none(hint: Any) -> Any:
+    if get_origin(hint) is Annotated:
+        inner, *marks = get_args(hint)
+        # A validator is written for the type, and must not be given None.
+        if all(isinstance(mark, FieldInfo | Doc | str) for mark in marks):
+            return Annotated[_or_none(inner), *marks]
+    return Optional[hint]  # noqa: UP045 (not every hint has |)
+
+
+def _description(hint: Any, default: Any, entry: Entry | None) -> str | None:
+    """All that the docstring, the annotation and a `Field` say of a parameter."""
+    marks = [*(get_args(hint)[1:] if get_origin(hint) is Annotated else ()), default]
+    texts = [entry.text if entry else None]
+    texts += [mark for mark in marks[:-1] if isinstance(mark, str)]
+    texts += [mark.documentation for mark in marks if isinstance(mark, Doc)]
+    texts += [mark.description for mark in marks if isinstance(mark, FieldInfo)]
+    # The schema has the type, unless there is no annotation or the docstring lists the choices.
+    if entry and entry.type and (hint is Any or not {*entry.type}.isdisjoint("{'\"")):
+        texts.append(f"Type: {entry.type}")
+    return "\n".join(dict.fromkeys(filter(None, texts))) or None
+
+
+def _fits_json(name: str, field: Declared) -> bool:
+    try:
+        declared_parameters({name: field})
+    except PydanticUserError:
+        return False
+    return True
+
+
+def _is_json(value: Any) -> bool:
+    """Whether a default can be written down. An iterator could, but only once."""
+    try:
+        return value is ... or (not isinstance(value, Iterator) and bool(to_json(value)))
+    except Exception:
+        return False
+
+
+def _any_text(name: str, value: Any, test: Callable[[str, str], bool]) -> bool:
     if isinstance(value, Mapping):
-        return any(_holds_secret(str(key), item) for key, item in value.items())
+        return any(_any_text(str(key), item, test) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return any(_holds_secret(name, item) for item in value)
-    is_text = isinstance(value, str) and bool(value)
-    return is_text and (names_a_secret(name) or redact(value) != value)
+        return any(_any_text(name, item, test) for item in value)
+    return isinstance(value, str) and bool(value) and test(name, value)
+
+
+def _is_secret(name: str, text: str) -> bool:
+    return redact(text) != text
+
+
+def _may_be_secret(name: str, text: str) -> bool:
+    return names_a_secret(name) or _is_secret(name, text)
 
 
 def _supplied_kind(hint: Any) -> type | None:
@@ -166,6 +273,10 @@ def _supplied_kind(hint: Any) -> type | None:
     return next((kind for kind in _SUPPLIED if any(option is kind for option in options)), None)
 
 
-def _in_class(fn: Callable[..., Any]) -> bool:
-    scope = fn.__qualname__.rpartition(".")[0]
-    return bool(scope) and not scope.endswith("<locals>")
+def _is_method(fn: Callable[..., Any], every: list[Parameter]) -> bool:
+    """Whether `fn` is a method that is not yet bound to an instance or a class."""
+    if not (inspect.isfunction(fn) and every):
+        return False
+    scope, first = fn.__qualname__.rpartition(".")[0], every[0]
+    is_receiver = first.name == "self" or (first.name == "cls" and first.annotation is first.empty)
+    return is_receiver and bool(scope) and not scope.endswith("<locals>")

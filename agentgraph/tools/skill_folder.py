@@ -2,50 +2,44 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from agentgraph.errors import GraphError
-from agentgraph.support.text import shorten
+from agentgraph.errors import AgentGraphWarning, GraphError
+from agentgraph.support.text import visible
+from agentgraph.tools.skill_manifest import parse_manifest
 
 MANIFEST = "SKILL.md"
-MAX_MANIFEST_BYTES = 100_000
 MAX_FILE_BYTES = 1_000_000
-MAX_DESCRIPTION_CHARACTERS = 1024
-_NAME = re.compile(r"\w[\w .:-]{0,63}")
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
-_UNQUOTED_DESCRIPTION = re.compile(
-    r"""^(description[ \t]*:)[ \t]+(?=[^\s"'>|#])""", re.IGNORECASE | re.MULTILINE
-)
+MAX_DEPTH = 6
+_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,128}")
 
 
 class SkillFolder:
-    """A skill's `name`, `description` and `body`, read once, and its files, read on demand."""
+    """A skill's `name`, `description` and `body`, read once, and its files, read on demand.
+
+    Raises OSError or ValueError if it cannot be loaded.
+    """
 
     def __init__(self, manifest: Path) -> None:
         self.root = manifest.parent.resolve()
         self._manifest = manifest.name
-        try:
-            text = self.read(manifest.name, MAX_MANIFEST_BYTES)
-            self.name, self.description, self.body = _parse(text)
-        except (OSError, ValueError) as error:
-            raise GraphError(f"Cannot load the skill in {manifest}: {error}") from None
+        # Tools that keep dotfiles link each file. A link to any other file could leak that one.
+        if manifest.is_symlink() and manifest.resolve().name.lower() == MANIFEST.lower():
+            text = _text_of(manifest.resolve(), manifest.name)
+        else:
+            text = self.read(manifest.name)
+        name, self.description, self.body, self.is_listed = parse_manifest(text)
+        self.folder_name = visible(Path(os.path.abspath(manifest)).parent.name)  # noqa: PTH100
+        self.name = visible(name) if _NAME.fullmatch(name) else self.folder_name
 
-    def read(self, path: str, max_bytes: int = MAX_FILE_BYTES) -> str:
+    def read(self, path: str) -> str:
         """The text of the file at `path`, which is relative to the folder."""
         file = self._inside(self.root / path)
         if file is None or Path(path).is_absolute():
             raise PermissionError(f"{path} is hidden, or leads outside the skill's folder.")
-        if not file.is_file():  # nor a pipe, which would be read for ever
-            raise FileNotFoundError(f"The skill has no file {path}.")
-        if file.stat().st_size > max_bytes:
-            raise ValueError(f"{path} is over the limit of {max_bytes:,} bytes. Split it up.")
-        try:
-            return file.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise ValueError(
-                f"{path} is not UTF-8 text. If it is text, save it as UTF-8."
-            ) from None
+        return _text_of(file, path)
 
     def files(self) -> Iterator[str]:
         """The paths of the other files, in the same order on every machine."""
@@ -66,74 +60,50 @@ class SkillFolder:
         return None if any(part.startswith(".") for part in parts) else real
 
 
-def find_skills(folder: Path) -> list[SkillFolder]:
-    """The skill that `folder` is, or else those directly in it."""
+def _text_of(file: Path, path: str) -> str:
+    if not file.is_file():  # nor a pipe, which would be read for ever
+        raise FileNotFoundError(f"The skill has no file {path}.")
+    if file.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes. Split it up.")
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. If it is text, save it as UTF-8.") from None
+
+
+def find_manifests(folder: Path) -> list[Path]:
+    """The manifest of the skill that `folder` is, or else of those below it, the nearest first."""
     if not folder.is_dir():
         raise GraphError(f"{folder} is not a folder. Give the folder that holds a {MANIFEST}.")
-    manifests = _manifest_in(folder) or [
-        manifest
-        for child in sorted(folder.iterdir())
-        if child.is_dir() and not child.name.startswith(".")
-        for manifest in _manifest_in(child)
-    ]
+    manifests, level, seen = [], [folder], set[Path]()
+    for _ in range(MAX_DEPTH + 1):
+        folders, level = level, []
+        for one in folders:
+            if (real := one.resolve()) in seen:
+                continue
+            seen.add(real)
+            try:
+                paths = sorted(one.iterdir())
+            except OSError as error:
+                warn(f"Cannot look for skills in {one}: {error.strerror}.")
+                continue
+            # Any letter case, so that a skill written on Windows or macOS also loads on Linux.
+            if own := [path for path in paths if path.name.lower() == MANIFEST.lower()]:
+                manifests.append(own[0])
+            else:
+                level += filter(_may_hold_skills, paths)
     if not manifests:
         raise GraphError(
-            f"There is no {MANIFEST} in {folder} or in the folders directly in it. "
-            "Give a skill's folder, or the folder above it."
+            f"There is no {MANIFEST} in {folder} or in the folders below it. "
+            "Give a skill's folder, or a folder above it."
         )
-    return [SkillFolder(manifest) for manifest in manifests]
+    return manifests
 
 
-def _manifest_in(folder: Path) -> list[Path]:
-    # Any letter case, so that a skill written on Windows or macOS also loads on Linux.
-    return sorted(path for path in folder.iterdir() if path.name.lower() == MANIFEST.lower())[:1]
+def _may_hold_skills(path: Path) -> bool:
+    return not path.name.startswith(".") and path.name != "node_modules" and os.path.isdir(path)  # noqa: PTH112
 
 
-def _parse(text: str) -> tuple[str, str, str]:
-    if not (parts := _FRONT_MATTER.match(text)):
-        raise ValueError("it must begin with a name and a description between two lines of ---.")
-    fields = _fields(parts[1].replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
-    name, description = (_one_line(fields, key) for key in ("name", "description"))
-    if not _NAME.fullmatch(name):
-        raise ValueError(
-            f"{shorten(name, 80)!r} is no name. Use up to 64 letters, digits and hyphens."
-        )
-    if len(description) > MAX_DESCRIPTION_CHARACTERS:
-        raise ValueError(
-            f"its description has {len(description)} characters, and the limit is "
-            f"{MAX_DESCRIPTION_CHARACTERS}. Move the rest below the front matter."
-        )
-    return name, description, parts[2].strip()
-
-
-def _fields(front_matter: str) -> list[tuple[str, object]]:
-    """Each key in lower case, with its value. Values stay as typed: `name: 2048` is text."""
-    import yaml
-
-    # A description is prose, in which YAML would refuse ": " and drop whatever follows " #".
-    source = _UNQUOTED_DESCRIPTION.sub("\\1 >-\n ", front_matter)
-    try:
-        root = yaml.compose(source, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
-        near = (
-            f" near {shorten(source[mark.index - mark.column :].splitlines()[0], 80)!r}"
-            if mark and mark.index < len(source)
-            else ""
-        )
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise ValueError(
-            f"its front matter is not YAML{near}: {problem}. "
-            'Write each field as key: "value", and indent with spaces.'
-        ) from None
-    pairs = root.value if isinstance(root, yaml.MappingNode) else []
-    return [(str(key.value).lower(), value.value) for key, value in pairs]
-
-
-def _one_line(fields: list[tuple[str, object]], key: str) -> str:
-    match [value for name, value in fields if name == key]:
-        case [str(value)] if value.strip():
-            return " ".join(value.split())
-        case [_, _, *_]:
-            raise ValueError(f"its front matter has more than one {key}. Keep one.")
-    raise ValueError(f"its front matter needs a line such as `{key}: some-text`.")
+def warn(message: str) -> None:
+    """Tell of a skill that is left out."""
+    warnings.warn(visible(message), AgentGraphWarning, stacklevel=1)

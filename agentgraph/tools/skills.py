@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from agentgraph.errors import GraphError
-from agentgraph.tools.skill_folder import SkillFolder, find_skills
+from agentgraph.tools.skill_folder import SkillFolder, find_manifests, warn
 from agentgraph.tools.tool import Tool
 
+LOAD_SKILL = "load_skill"
 PAGE_CHARACTERS = 16_000
 MAX_LISTED_FILES = 100
 _INTRODUCTION = (
@@ -20,6 +21,8 @@ _INTRODUCTION = (
 class Skills:
     """The skills in `folders`. Each is a folder with a `SKILL.md`, or holds such folders.
 
+    A skill that cannot be loaded is left out with a warning. It is an error if none can be.
+
     Attributes:
         prompt: Each skill's name and description, for the system prompt.
         tools: `load_skill` and `read_skill_file`, which are read-only and need no approval.
@@ -29,23 +32,42 @@ class Skills:
         if not folders:
             raise GraphError('Skills needs at least one folder, as in Skills("skills").')
         self._skills: dict[str, SkillFolder] = {}
-        for folder in folders:
-            for skill in find_skills(Path(folder).expanduser()):
-                first = self._skills.setdefault(skill.name.casefold(), skill)
-                if first.root != skill.root:
-                    raise GraphError(
-                        f"The skills in {first.root} and {skill.root} both have the name "
-                        f"{skill.name!r}. Rename one."
-                    )
-        entries = (f"- {skill.name}: {skill.description}" for skill in self._skills.values())
+        problems, seen = [], set[Path]()
+        for manifest in (
+            m for folder in folders for m in find_manifests(Path(folder).expanduser())
+        ):
+            if (root := manifest.parent.resolve()) not in seen:
+                seen.add(root)
+                try:
+                    self._add(SkillFolder(manifest))
+                except (OSError, ValueError, RuntimeError) as error:  # the last for a loop of links
+                    problems.append(f"Cannot load the skill in {manifest}: {error}")
+        if not self._skills:
+            raise GraphError("\n".join(problems))
+        for problem in problems:
+            warn(problem)
+        entries = (f"- {skill.name}: {skill.description}" for skill in self._listed())
         self.prompt = "\n".join([_INTRODUCTION, *entries])
         self.tools: tuple[Tool[..., Any], ...] = (
-            Tool(self._load, name="load_skill", read_only=True),
+            Tool(self._load, name=LOAD_SKILL, read_only=True),
             Tool(self._read, name="read_skill_file", read_only=True),
         )
 
     def __repr__(self) -> str:
         return f"<Skills {self._names()}>"
+
+    def _add(self, skill: SkillFolder) -> None:
+        # A skill that was copied from another often keeps its name, in a folder of its own.
+        name = skill.name
+        for candidate in (name, skill.folder_name):
+            if self._skills.setdefault(candidate.casefold(), skill) is skill:
+                skill.name = candidate
+                return
+        first = self._skills[name.casefold()]
+        raise ValueError(f"the one in {first.root} has the name {name!r} too. Rename one.")
+
+    def _listed(self) -> list[SkillFolder]:
+        return [skill for skill in self._skills.values() if skill.is_listed]
 
     def _load(self, name: str) -> str:
         """Get a skill's instructions and the list of its files.
@@ -82,4 +104,4 @@ class Skills:
         raise LookupError(f"There is no skill {name!r}. Use one of these: {self._names()}.")
 
     def _names(self) -> str:
-        return ", ".join(skill.name for skill in self._skills.values())
+        return ", ".join(skill.name for skill in self._listed())

@@ -24,8 +24,9 @@ from agentgraph.api.graph import Graph
 from agentgraph.engine.nesting import inside
 from agentgraph.errors import GraphError
 from agentgraph.models.base import ToolSpec
-from agentgraph.support.functions import defining_function, layers_of, name_of
+from agentgraph.support.functions import layers_of, name_of
 from agentgraph.support.retrying import policy_problem
+from agentgraph.tools.docstrings import docstring_of, read_docstring
 from agentgraph.tools.graphs import Delegate, graph_function
 from agentgraph.tools.origin import Origin, origin_of
 from agentgraph.tools.predicates import Predicate
@@ -77,6 +78,9 @@ class Tool(Generic[P, R]):
         retry: BaseRetrying | None = None,
         timeout: float | None = None,
     ) -> None:
+        self._is_of_class = isinstance(fn, classmethod)
+        if isinstance(fn, classmethod):
+            fn = fn.__func__
         if not callable(fn):
             raise GraphError(
                 f"A tool is a function, not {fn!r}. Pass the function itself, "
@@ -89,11 +93,7 @@ class Tool(Generic[P, R]):
             )
         self.fn = fn
         self.name = self.__name__ = name_of(fn) if name is None else name
-        self.__doc__ = inspect.getdoc(defining_function(fn)) or (
-            None
-            if inspect.isroutine(fn) or isinstance(fn, functools.partial)
-            else inspect.getdoc(fn)
-        )
+        self.__doc__ = docstring_of(fn)
         self.requires_approval = requires_approval
         self.approval_timeout = approval_timeout
         self.on_timeout = on_timeout
@@ -122,15 +122,15 @@ class Tool(Generic[P, R]):
             raise GraphError(
                 f"The tool {self.name!r} is a graph or an agent. Set retry and timeout on its nodes or tools."
             )
-        summary, described = _read_docstring(self.__doc__)
-        self.parameters = self._signature.parameters(parameters, example, described)
+        # Parameters that are given outright take nothing from the docstring, so it keeps its entries.
+        names = self._signature.hidden | (self._signature.shown if parameters is None else set())
+        summary, entries = read_docstring(self.__doc__ or "", names)
+        self.parameters = self._signature.parameters(parameters, example, entries)
         self.deps_types = list(self._signature.deps_types.values())
         self.predicate: Predicate | None = None
         if callable(requires_approval):
             known = None if self.parameters.names is None else self.parameters.passes
-            self.predicate = Predicate(
-                requires_approval, self.name, known, self._signature.deps_types
-            )
+            self.predicate = Predicate(requires_approval, self.name, known, self._signature)
         self.description = summary if description is None else description
         self.spec = ToolSpec(self.name, self.description, self.parameters.schema)
 
@@ -156,8 +156,6 @@ class Tool(Generic[P, R]):
             problem = "has an approval_timeout. That is seconds or a timedelta, and needs requires_approval."
         elif self.timeout is not None and not self.timeout > 0:
             problem = f"has the timeout {self.timeout!r}. Give a positive number of seconds."
-        elif inspect.isasyncgenfunction(self.fn) or inspect.isgeneratorfunction(self.fn):
-            problem = "is a generator, whose work would begin after it returns. Return a list."
         elif parameters is not None and example is not None:
             problem = "has both parameters and an example. Give one."
         elif example is not None and not isinstance(example, Mapping):
@@ -180,6 +178,7 @@ class Tool(Generic[P, R]):
 
     def __get__(self, instance: Any, owner: type | None = None) -> Tool[..., R]:
         """On a method, the tool of the bound method."""
+        instance = owner if self._is_of_class else instance
         if instance is None or not self._signature.is_method:
             return self
         return Tool(self.fn.__get__(instance, owner), **self._options)
@@ -228,6 +227,8 @@ def tool(fn: ToolLike | None = None, **options: Unpack[ToolOptions]) -> Any:
     """
     if fn is None:
         return functools.partial(tool, **options)
+    if inspect.ismethod(fn) and isinstance(fn.__func__, Tool):  # @classmethod, from Python 3.13 on
+        fn = fn.__func__.__get__(fn.__self__)
     if isinstance(fn, Tool):
         return Tool(fn.fn, **(fn._options | options))
     if isinstance(fn, Graph):
@@ -266,12 +267,3 @@ def by_name(tools: Tools) -> dict[str, Tool[..., Any]]:
 
 def _wrapped_tool(fn: Any) -> Tool[..., Any] | None:
     return next((layer for layer in layers_of(fn) if isinstance(layer, Tool)), None)
-
-
-def _read_docstring(text: str | None) -> tuple[str, dict[str, str | None]]:
-    if not text or "\n" not in text:
-        return text or "", {}
-    from docstring_parser import parse
-
-    parts = parse(text)
-    return (parts.description or "").strip(), {p.arg_name: p.description for p in parts.params}

@@ -162,7 +162,6 @@ INTEGER = {"type": "integer"}
             ]
         },
         {"parameters": {"a": {"type": "integer", "description": "First"}, "b": INTEGER}},
-        {"example": {"a": 0, "b": 0}},
     ],
 )
 def test_parameters_can_be_given_outright(options):
@@ -287,7 +286,7 @@ def test_arguments_as_providers_really_send_them():
         (float("nan"), "NaN"),
         (b"\xff", r"b'\xff'"),
         (None, "null"),
-        (range(2), "range(0, 2)"),
+        (range(2), "[0, 1]"),
         ("lone \ud800", "lone \ufffd"),
     ],
 )
@@ -373,7 +372,7 @@ def test_a_key_given_as_a_default_stays_with_the_function():
     def send(to: str, api_key: str = "a-key-in-the-code"):
         return api_key == "a-key-in-the-code"
 
-    assert list(tool(send).spec.parameters["properties"]) == ["to"]
+    assert "in-the-code" not in str(tool(send).spec)
     assert outcome(send, call("send", to="ada")) == "true"
 
 

@@ -16,6 +16,7 @@ import anyio
 import uvicorn
 from mcp import MCPError, stdio_server, types
 from mcp.server import Server
+from mcp.server.sse import SseServerTransport
 
 NUMBERS = {
     "type": "object",
@@ -97,7 +98,19 @@ async def call_tool(context, params):
 
 
 server = Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
-app = server.streamable_http_app()
+streamable, sse = server.streamable_http_app(), SseServerTransport("/messages")
+
+
+async def app(scope, receive, send):
+    """Streamable HTTP at /mcp, and the older transport at /sse."""
+    match scope.get("method"), scope.get("path"):
+        case "GET", "/sse":
+            async with sse.connect_sse(scope, receive, send) as streams:
+                await server.run(*streams, server.create_initialization_options())
+        case "POST", "/messages":
+            await sse.handle_post_message(scope, receive, send)
+        case _:
+            await streamable(scope, receive, send)
 
 
 async def gateway(scope, receive, send):

@@ -1,10 +1,12 @@
 """Starting the test server, and calling its tools through an agent."""
 
+import json
 import subprocess
 import sys
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -38,3 +40,17 @@ def result_of(source, name, /, **arguments):
 def calls(folder="."):
     file = Path(folder, "calls")
     return file.read_text(encoding="utf-8").split() if file.exists() else []
+
+
+def message_for(fn, **arguments):
+    """The message that a model gets for one call of a function."""
+    return result_of(SimpleNamespace(tools=[fn]), fn.__name__, **arguments)
+
+
+def plain_server(*tools, cursor=None):
+    """The command of a server with no SDK, which lists `tools` as given and echoes each call."""
+    return [
+        sys.executable,
+        str(Path(__file__).with_name("plain_server.py")),
+        json.dumps([tools, cursor]),
+    ]

@@ -25,10 +25,12 @@ def url(tmp_path_factory):
         yield url
 
 
-@pytest.fixture(scope="module", params=["stdio", "http"])
+@pytest.fixture(scope="module", params=["stdio", "http", "sse"])
 def server(request, url, tmp_path_factory):
-    if request.param == "http":
-        server = MCPServer(url, requires_approval="never")
+    if request.param != "stdio":
+        server = MCPServer(
+            url.replace("mcp", "sse") if request.param == "sse" else url, requires_approval="never"
+        )
     else:
         server = MCPServer(COMMAND, cwd=tmp_path_factory.mktemp("stdio"), requires_approval="never")
     with server:
@@ -213,9 +215,11 @@ def test_names_that_providers_reject_are_mapped_and_stay_apart():
     assert called == ["files.read/all", "天气", "时间", "x" * 70 + "1", "x" * 70 + "2"]
 
 
-def test_names_that_collide_raise():
-    with pytest.raises(GraphError, match=r"'a\.b' and 'a_b' would both have the name 'a_b'"):
-        MCPServer([*COMMAND, "--listing", "colliding"]).connect()
+def test_names_that_would_collide_stay_apart():
+    with MCPServer([*COMMAND, "--listing", "colliding"]) as server:
+        names = [tool.name for tool in server.tools]
+        assert [result_of(server, name, a=1, b=2).text for name in names] == ["a.b", "a_b"]
+    assert names[1] == "a_b"
 
 
 def test_a_tool_with_a_broken_schema_is_left_out_unless_it_was_asked_for():

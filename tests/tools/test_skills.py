@@ -1,10 +1,9 @@
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 
-from agentgraph import GraphError
+from agentgraph import AgentGraphWarning, GraphError
 from agentgraph.testing import call
 from agentgraph.tools import Skills
 from tests.agent.agents import agent_for, results
@@ -117,19 +116,11 @@ def test_an_unquoted_description_is_taken_as_typed(description):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "between two lines of ---"),
-        ("---\nname: forms\ndescription: Forms.\n", "between two lines of ---"),
-        ("---\n---\n", "needs a line such as `name: "),
-        ("---\nname: forms\ndescription:\n---", "needs a line such as `description: "),
-        (FORMS.replace("name: forms", "name: [a, b]"), "needs a line such as `name: "),
-        (FORMS.replace("name: forms", "name: a\nname: b"), "more than one name"),
-        (FORMS.replace("name: forms", "name: ../a"), "'../a' is no name"),
-        (FORMS.replace("name: forms", "name: a\nnote: b: c"), "not YAML near 'note: b: c'"),
-        (FORMS.replace("Fill", '"Fill'), "not YAML near 'description: \"Fill"),
-        (FORMS.replace("Fill", "\x1b[1m"), "not YAML: unacceptable character"),
-        (FORMS.replace("Fill", "x" * 1024), "the limit is 1024"),
+        ("", "neither a description nor instructions"),
+        ("---\nname: forms\ndescription:\n---", "neither a description nor instructions"),
+        ("---\nname: forms\ndescription: Forms.\n", "front matter does not end"),
         (FORMS.encode("utf-16"), "save it as UTF-8"),
-        pytest.param(FORMS + "x" * 100_000, "limit of 100,000 bytes", id="huge"),
+        pytest.param(FORMS + "x" * 1_000_000, "limit of 1,000,000 bytes", id="huge"),
     ],
 )
 def test_a_broken_skill_names_its_file_and_the_cause(content, message):
@@ -138,16 +129,67 @@ def test_a_broken_skill_names_its_file_and_the_cause(content, message):
         Skills("skills")
     assert str(Path("skills/forms/SKILL.md")) in str(caught.value)
     assert message in str(caught.value)
+    write("skills/art/SKILL.md", FORMS.replace("forms", "art"))
+    with pytest.warns(AgentGraphWarning, match=f"forms.SKILL.md.*{message}"):
+        assert entries("skills") == ["- art: Fill in art."]
+
+
+@pytest.mark.parametrize(
+    ("text", "entry"),
+    [
+        (FORMS.replace("name: forms\n", ""), "forms: Fill in forms."),
+        ("# Forms\n\nUse a pen.\n\nPress hard.", "forms: Forms Use a pen."),
+        ("---\nname: Tax & VAT\n---\nUse a pen.", "Tax & VAT: Use a pen."),
+        (FORMS.replace("Fill in forms.", "x" * 2000), "forms: " + "x" * 2000),
+        (FORMS.replace("Fill in forms.", '"Tax" forms.'), 'forms: "Tax" forms.'),
+        (FORMS.replace("Fill in forms.", "'It's a form.'"), "forms: It's a form."),
+        (FORMS.replace("Fill in forms.", "Fill in\nforms."), "forms: Fill in forms."),
+        (
+            FORMS.replace("forms.\n", "forms.\nwhen_to_use: In May.\n"),
+            "forms: Fill in forms. In May.",
+        ),
+        (
+            FORMS.replace("name:", "hint: [a] [b]\nnote: b: c\n\tx: {\nname:"),
+            "forms: Fill in forms.",
+        ),
+        ("<!-- A licence -->\n" + FORMS, "forms: Fill in forms."),
+        (FORMS.replace("Fill", "\x1b[1m"), r"forms: \x1b[1m in forms."),
+    ],
+    ids=range(11),
+)
+def test_what_other_agents_load_loads(text, entry):
+    write("skills/forms/SKILL.md", text)
+    assert entries("skills") == [f"- {entry}"]
+
+
+def test_of_two_skills_with_one_name_the_second_goes_by_its_folder_or_gives_way():
+    write("skills/tax/copy/SKILL.md", FORMS.replace("Fill in", "Copy"))
+    write("theirs/forms/SKILL.md", FORMS.replace("Fill in", "Burn"))
+    Path("skills/tax/again").symlink_to("..")
+    with pytest.warns(AgentGraphWarning, match="theirs.*has the name 'forms' too"):
+        assert entries("skills", "theirs") == ["- forms: Fill in forms.", "- copy: Copy forms."]
+
+
+def test_a_skill_that_is_for_people_to_invoke_is_not_offered():
+    write("skills/deploy/SKILL.md", "---\ndisable-model-invocation: true\n---\nShip it.")
+    assert entries("skills") == ["- forms: Fill in forms."]
+    assert "deploy" not in load("other")
+    assert load("deploy") == "Ship it."
+
+
+def test_a_manifest_may_be_a_link_to_a_manifest():
+    write("dotfiles/SKILL.md", FORMS.replace("Fill in", "Sign"))
+    Path("skills/forms/SKILL.md").unlink()
+    Path("skills/forms/SKILL.md").symlink_to("../../dotfiles/SKILL.md")
+    assert entries("skills") == ["- forms: Sign forms."]
 
 
 def test_wrong_folders_raise():
     Path("empty").mkdir()
-    shutil.copytree("skills", "copy")
     for folders, message in [
         ((), "at least one folder"),
         (["missing"], "missing is not a folder"),
         (["empty"], "no SKILL.md in empty"),
-        (["skills", "copy"], "both have the name 'forms'"),
     ]:
         with pytest.raises(GraphError, match=message):
             Skills(*folders)

@@ -1,5 +1,7 @@
 """The `compact` node, which an agent with a context budget passes before each `think`."""
 
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -12,15 +14,20 @@ from agentgraph.agent.window import (
     cut,
     estimate,
     estimate_request,
+    kept,
     sent_messages,
 )
 from agentgraph.engine.context import Context
 from agentgraph.errors import TokenLimitError
 from agentgraph.models import Message, Request
 from agentgraph.support.text import shorten
+from agentgraph.tools.arguments import json_object
+from agentgraph.tools.parameters import ArgumentError
+from agentgraph.tools.skills import LOAD_SKILL
 
 # A cut leaves room to grow, or every request would begin differently and miss the provider's cache.
 _KEPT_SHARE = 0.6
+_SKILLS_SHARE = 0.5
 _SUMMARY_SHARE = 0.15
 _SUMMARY_PROMPT = (
     "Summarize this conversation in at most {words} words. Keep the facts, names, numbers and "
@@ -45,30 +52,65 @@ async def compact(
     if sum(map(estimate, sent_messages(state.messages, state.first, window, deps.limits))) <= room:
         return "fits"
     summary_tokens = int(budget * _SUMMARY_SHARE) if deps.limits.summarize else 0
-    start = _new_start(state, deps, room - summary_tokens)
+    start, skills = _new_window(state, deps, room - summary_tokens)
     summary = await _summarize(state, ctx, start, budget, summary_tokens) if summary_tokens else ""
-    state.window = replace(window, start=start, summary=summary)
+    state.window = replace(window, start=start, summary=summary, skills=skills)
     way: Literal["trimmed", "summarized"] = "summarized" if summary_tokens else "trimmed"
     ctx.emit(Update("context", f"{way} the first {start} of {len(state.messages)} messages"))
     return way
 
 
-def _new_start(state: AgentState, deps: AgentDeps, room: int) -> int:
+def _new_window(
+    state: AgentState, deps: AgentDeps, room: int
+) -> tuple[int, tuple[tuple[str, str | None], ...]]:
+    """Its start, and the skills from before it. The oldest give way if they take too much room."""
+    texts, places = _loaded_skills(state, deps)
+    for oldest in [*(name for name, text in texts.items() if text is not None), None]:
+        size = len(kept(texts.items()).encode()) // CHARACTERS_PER_TOKEN
+        counted = [place for name, place in places.items() if texts[name] is not None]
+        if size <= room * _SKILLS_SHARE or oldest is None:
+            start = _new_start(state, deps, room - size, counted)
+            if start is not None:
+                return start, tuple((n, t) for n, t in texts.items() if places.get(n, -1) < start)
+        if oldest is not None:
+            texts[oldest] = None
+    raise TokenLimitError(
+        f"The system prompt, the tools, the query and the latest turn do not fit in "
+        f"context_tokens={deps.limits.context_tokens}. Raise it, or lower result_characters."
+    )
+
+
+def _loaded_skills(
+    state: AgentState, deps: AgentDeps
+) -> tuple[dict[str, str | None], dict[str, int]]:
+    """The text of each skill so far, the latest last, and the index of those in the window."""
+    window, names, places = state.window, dict[str, str](), dict[str, int]()
+    texts = dict(window.skills if window.start or window.dropped else ())
+    for index, message in enumerate(state.messages[window.start :], window.start):
+        for call in message.tool_calls:
+            names.pop(call.id, None)
+            if call.name == LOAD_SKILL:
+                with suppress(ArgumentError, KeyError):
+                    names[call.id] = str(json_object(call.arguments)["name"]).casefold()
+        if (name := names.get(message.tool_call_id)) and not message.is_error:
+            texts.pop(name, None)
+            texts[name], places[name] = cut(message, deps.limits.longest_result).text, index
+    return texts, places
+
+
+def _new_start(
+    state: AgentState, deps: AgentDeps, room: int, counted: Collection[int]
+) -> int | None:
     """Where the window should begin: never between a call and its result."""
-    messages, start = state.messages, None
+    messages, start, free = state.messages, None, {state.first, *counted}
     size = estimate(messages[state.first]) + len(LEFT_OUT)
     for index in reversed(range(state.window.start, len(messages))):
         message = messages[index]
-        size += 0 if index == state.first else estimate(cut(message, deps.limits.longest_result))
+        size += 0 if index in free else estimate(cut(message, deps.limits.longest_result))
         if size > (room if start is None else room * _KEPT_SHARE):
             break
         if message.role != "tool":
             start = index
-    if start is None:
-        raise TokenLimitError(
-            f"The system prompt, the tools, the query and the latest turn do not fit in "
-            f"context_tokens={deps.limits.context_tokens}. Raise it, or lower result_characters."
-        )
     return start
 
 
