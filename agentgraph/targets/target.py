@@ -253,7 +253,7 @@ def target_of(info: RunInfo, target: str | None = None, model: str | None = None
             )
         return load_target(target, model)
     if target is not None:
-        origin = replace(origin, code=target, folder=str(Path.cwd()))
+        origin = replace(origin, code=target, folder=str(Path.cwd()), mcp=None)
     if model is not None:
         return _load_choosing(origin.code, Path(origin.folder), model).with_mcp(origin.mcp)
     loaded = _load(origin, "the run began with it")

@@ -12,7 +12,7 @@ import pytest
 
 from agentgraph import AgentGraphWarning, GraphError, MCPError
 from agentgraph.tools import MCPServers
-from tests.cli.driving import cli, cli_json, refusal, write
+from tests.cli.driving import cli, cli_json, process, refusal, write
 from tests.servers import eventually
 from tests.tools.servers import http_server, needs_mcp, plain_server, result_of
 
@@ -250,6 +250,11 @@ def test_a_run_from_the_command_line_resumes_with_its_config(own_path):
     done = cli_json("approve", run["id"], "--mcp", "moved.json")
     assert json.loads(done["output"])["argv"] == ["here"]
     cli("replay", run["id"])
+    assert "took tools from --mcp" in refusal("export", run["id"], "--pytest", "made")
+    tools = "None, tools=MCPServers('moved.json').connect().tools"
+    write("own.py", "from agentgraph.tools import MCPServers" + AGENT.replace("APPROVER", tools))
+    with process("export", run["id"], "--pytest", "made", "--target", "own.py") as exporting:
+        assert exporting.wait(120) == 0
     assert "not --mcp" in refusal("run", "bot.py", "Look.", "--mcp", "moved.json", "--detach")
     assert "is a graph" in refusal("run", "refund", "--mcp", "moved.json")
 
