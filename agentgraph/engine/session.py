@@ -19,6 +19,7 @@ from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Emitted, Event, RunStarted, RunStopped, Stored, encode
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
+from agentgraph.journal.texts import Encoder
 from agentgraph.stores.base import Backend
 from agentgraph.stores.labels import labels_of, position_of
 from agentgraph.stores.loading import load_mail, load_record
@@ -54,6 +55,7 @@ class Session:
         self._halted: Signal | None = None
         self._cancel_requested = False
         self._token: int | None = None
+        self._encoder = Encoder()
         self._unstored: list[bytes] = []
         self._stored = self._synced = self._sync_wanted = 0
         self._published = 0
@@ -83,6 +85,7 @@ class Session:
             self.record = load_record(self.backend, self.run_id)
             self._stored = self._published = len(self.record.events)
             self.waited_for = self.record.waiting
+            self._encoder = Encoder(self.record.events)
 
         await self.use_store(claim)
 
@@ -112,7 +115,7 @@ class Session:
         if self.keeper and self.keeper.pending and type(event) is not Emitted:
             self._add_progress()
         event.run_id, event.seq, event.at = self.run_id, len(self.record.events), self.hooks.now()
-        self._unstored.append(encode(event))
+        self._unstored.append(self._encoder.encode(event))
         self.record.apply(event)
 
     def keep_progress(self, has_loop: bool) -> None:
