@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -46,3 +47,13 @@ def pytester(kept_modules, pytester):
     for name, module in list(sys.modules.items()):
         if not str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(pytester.path)):
             kept_modules[name] = module
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip."""
+    reasons = Counter(
+        report.longrepr[2].removeprefix("Skipped: ")
+        for report in terminalreporter.stats.get("skipped", ())
+    )
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"{count:4} skipped: {reason}")

@@ -10,7 +10,7 @@ import agentgraph
 PACKAGE = Path(__file__).parents[1] / "agentgraph"
 LAYERS = [
     {"__init__", "__main__"},
-    {"cli"},
+    {"cli", "graphs"},
     {"serve", "ui", "distributed", "testing", "pytest_plugin"},
     {"targets"},
     {"agent"},

@@ -14,8 +14,8 @@ from agentgraph import Store
 from agentgraph.distributed.embedded import EmbeddedServer
 from agentgraph.distributed.subjects import Subject, deps_for_run
 from agentgraph.executors.threads import in_thread
-from agentgraph.journal.events import Event, Progress, RunStopped, Stored, decode
-from agentgraph.stores.following import SHORTEST_PAUSE, longer
+from agentgraph.journal.events import Event, Progress, RunStopped, Stored
+from agentgraph.stores.following import SHORTEST_PAUSE, longer, read_events
 
 _PAGE = 200
 _QUIET_SECONDS = 15
@@ -136,6 +136,6 @@ class Hub:
         info = self._store.info(
             id
         )  # first: if the run had stopped by then, the lines have its stop
-        events = list(map(decode, self._store.backend.read(id, seq, seq + _PAGE)))
+        events = read_events(self._store.backend, id, seq, seq + _PAGE)
         has_stopped = info.status != "running" and (info.wakes_at or inf) > time.time()
         return events, has_stopped and len(events) < _PAGE

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from datetime import date, datetime, time, timedelta
+from fractions import Fraction
 from functools import cache, partial
 from typing import Any
 from uuid import UUID
@@ -29,7 +30,7 @@ def violation(schema: Schema, data: Any) -> str | None:
     from jsonschema.exceptions import best_match
     from referencing import Registry
 
-    cls = validators.validator_for(schema, default=Draft202012Validator)
+    cls = _in_decimals(validators.validator_for(schema, default=Draft202012Validator))
     # An empty registry, or a reference in the schema would be fetched from the network.
     error = best_match(
         cls(schema, registry=Registry(), format_checker=_formats()).iter_errors(data)
@@ -39,6 +40,18 @@ def violation(schema: Schema, data: Any) -> str | None:
     where = ".".join(map(str, error.absolute_path))
     message = "; ".join(option.message for option in error.context or ()) or error.message
     return f"{where}: {message}" if where else message
+
+
+@cache
+def _in_decimals(cls: Any) -> Any:
+    """A validator for which 19.99 is a multiple of 0.01, as it is not in floats."""
+    from jsonschema import ValidationError, validators
+
+    def multiple_of(validator: Any, step: Any, value: Any, _: Any) -> Iterator[ValidationError]:
+        if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+            yield ValidationError(f"{value!r} is not a multiple of {step}")
+
+    return validators.extend(cls, {"multipleOf": multiple_of})  # type: ignore[no-untyped-call]
 
 
 @cache

@@ -17,15 +17,9 @@ def batches(
 ) -> Iterator[tuple[list[Stored], float]]:
     """The events from `start` until the run stops, each lot with how long to sleep after it."""
     pause = SHORTEST_PAUSE
-
-    @lru_cache(maxsize=32)
-    def earlier(seq: int) -> Stored:
-        return decode(backend.read(info.id, seq, seq + 1)[0], earlier)
-
     while True:
         info = look()  # first: if the run had stopped by then, these lines include its stop
-        with damage_in(f"Run {info.id} in {backend.name}"):
-            events = [decode(line, earlier) for line in backend.read(info.id, start)]
+        events = read_events(backend, info.id, start)
         start += len(events)
         is_due = outlasts_crash and (info.wakes_at or inf) <= time.time()
         if not is_due and info.standing not in (
@@ -36,6 +30,17 @@ def batches(
             yield events, 0
             return
         yield events, (pause := SHORTEST_PAUSE if events else longer(pause))
+
+
+def read_events(backend: Backend, id: str, start: int, stop: int | None = None) -> list[Stored]:
+    """A slice of a run's events."""
+
+    @lru_cache(maxsize=32)
+    def earlier(seq: int) -> Stored:
+        return decode(backend.read(id, seq, seq + 1)[0], earlier)
+
+    with damage_in(f"Run {id} in {backend.name}"):
+        return [decode(line, earlier) for line in backend.read(id, start, stop)]
 
 
 def longer(pause: float) -> float:

@@ -114,5 +114,13 @@ def test_a_check_that_raises_on_the_models_argument_is_an_error_for_the_model():
         return country
 
     assert "checking them raised KeyError: 'Narnia'" in outcome(dial, country="Narnia")
-    tenths = {"properties": {"country": {"multipleOf": 0.1}}}
-    assert "raised OverflowError" in outcome(tool(dial, parameters=tenths), country=10**400)
+
+
+def test_a_price_is_a_multiple_of_a_cent():
+    cents = tool(
+        lambda price: price, name="pay", parameters={"properties": {"price": {"multipleOf": 0.01}}}
+    )
+    assert (outcome(cents, price=19.99), "not a multiple" in outcome(cents, price=19.995)) == (
+        "19.99",
+        True,
+    )

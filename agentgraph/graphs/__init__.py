@@ -1,0 +1,6 @@
+"""The examples. A wheel has them here, and a clone in `graphs/` at its top."""
+
+from pathlib import Path
+
+if not Path(__file__).with_name("refund.py").exists():
+    __path__ = [str(Path(__file__).parents[2] / "graphs")]

@@ -1,1 +1,0 @@
-"""The example graphs and agents. `agentgraph run NAME` runs the module of that name."""
