@@ -31,7 +31,7 @@ def test_one_command_names_this_interpreter_and_the_extras_own_packages(extra):
 
 def test_an_interpreter_without_pip_gets_uv(monkeypatch):
     monkeypatch.setitem(sys.modules, "pip", None)
-    assert command("otel")[:-1] == UV
+    assert command("otel")[: len(UV)] == UV
 
 
 def test_a_clone_that_is_not_installed_is_named_by_its_path(monkeypatch):

@@ -87,8 +87,10 @@ class Call:
             (d for d in (self._given.get("deps"), agent.bound_deps, inherited) if d is not None),
             None,
         )
+        if given is not None and given is agent.bound_deps:
+            deps = replace(deps, bound_type=agent.deps_type or object)
         if isinstance(given, Maker) and not (is_read and not deps.make_prompt):
-            return replace(given, wrap=deps.with_given)
+            return replace(given, template=deps)
         if given is not None:
             return deps.with_given(given)
         if agent.deps_type is None or (is_read and not deps.make_prompt):

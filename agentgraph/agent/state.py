@@ -155,6 +155,7 @@ class AgentDeps:
     limits: Limits = field(default_factory=Limits)
     reserved_tokens: int = 0
     given: Any = None
+    bound_type: Any = None  # of the deps that its agent is bound to, if those are given
     name: str = ""
     owner: int | None = None
     make_prompt: Callable[[Any], str] | None = None

@@ -277,6 +277,14 @@ class Attempt:
                 async with asyncio.timeout(min(_LEAST_PATIENCE + 2 * taken, _MOST_PATIENCE)):
                     await self._caught_up.wait()
 
+    def emit_place(self) -> str | None:
+        """Which of the node's own emits this is. One inside an effect does not come again with the node."""
+        if (place := inside.get()) and place.is_journaled:
+            return None
+        series = "".join(f"{index}." for index in _branch.get())
+        count = self._repeats[series] = self._repeats.get(series, 0) + 1
+        return f"{series}{count}"
+
     def is_echo(self) -> bool:
         """Whether the rehearsal already emitted what the node's own code emits now."""
         if self._emitted is None or ((place := inside.get()) and place.is_journaled):

@@ -262,6 +262,8 @@ class Context(Generic[D_co]):
 
         async def work(aside: Aside) -> Any:
             child_deps = attempt.guarded(lambda: graph.deps_for(deps, self._deps))
+            is_bound = deps is None and child_deps is not self._deps
+            child_deps = attempt.session.hooks.deps_of_child(graph, child_deps, is_bound)
             if not isinstance(child_deps, Maker):
                 return await self._run_child(
                     attempt, key, graph.plan, state, child_deps, quiet, aside
@@ -298,7 +300,9 @@ class Context(Generic[D_co]):
         session = attempt.session
         if self.is_heard and not attempt.is_echo():
             if session.keeper:
-                session.keeper.put(attempt.scope.number, data, session.secrets)
+                session.keeper.put(
+                    attempt.scope.number, data, attempt.emit_place(), session.secrets
+                )
             session.publish(
                 Progress(
                     run_id=session.run_id,

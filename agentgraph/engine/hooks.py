@@ -30,6 +30,10 @@ class Hooks:
         """The order in which the branches of a `ctx.gather` begin."""
         return range(branches)
 
+    def deps_of_child(self, graph: Any, deps: Any, is_bound: bool) -> Any:
+        """What a child is to get in the place of `deps`, which may be those that it `is_bound` to."""
+        return deps
+
     def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any] | None:
         """What to call in the place of an effect's function. By waiting, it lets other branches by."""
         return None

@@ -29,13 +29,19 @@ class Keeper:
         self._task: asyncio.Task[None] | None = None
         self._last = 0.0
 
-    def put(self, scope: int, data: Any, secrets: list[str]) -> None:
+    def put(self, scope: int, data: Any, place: str | None, secrets: list[str]) -> None:
         """Keep JSON data, or the text of an agent's reply. The agent's other updates are not for callers."""
         if type(data).__module__.startswith("agentgraph.agent."):
             if data.kind not in ("text", "answer"):
                 return
             self.pending.append(
-                Emitted(scope=scope, key=data.key, text=encodable(data.text), more=data.more)
+                Emitted(
+                    scope=scope,
+                    key=data.key,
+                    text=encodable(data.text),
+                    more=data.more,
+                    place=place,
+                )
             )
         else:
             try:
@@ -43,6 +49,7 @@ class Keeper:
                     Emitted(
                         scope=scope,
                         data=masked(to_jsonable_python(data, inf_nan_mode="null"), secrets),
+                        place=place,
                     )
                 )
             except ValueError:  # a live object, which only a listener in this process can use

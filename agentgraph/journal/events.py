@@ -275,6 +275,7 @@ class Emitted(BaseEvent):
     key: str | None = None
     text: str = ""
     more: bool = False
+    place: str | None = None  # the same when the node runs again and emits it again
 
 
 @dataclass(slots=True, kw_only=True)

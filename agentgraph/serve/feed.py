@@ -1,10 +1,8 @@
 """A journal as its run's caller sees it: text, progress and stops, each once."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
-
-from pydantic_core import to_json
 
 from agentgraph.journal import events as ev
 
@@ -16,8 +14,8 @@ class _Visit:
     """What one visit to a node has emitted. A node that runs again emits it all again."""
 
     texts: dict[str, tuple[str, list[str]]] = field(default_factory=dict)  # an id and pieces by key
-    data: Counter[bytes] = field(default_factory=Counter)
-    echoes: Counter[bytes] = field(default_factory=Counter)
+    sent: dict[str | None, tuple[Any, str]] = field(default_factory=dict)  # by place
+    is_retrying: bool = False
 
 
 class Feed:
@@ -36,10 +34,17 @@ class Feed:
             case ev.Emitted(key=str(key)) if key:
                 return _text(visit, key, event)
             case ev.Emitted():
-                if visit.echoes[mark := to_json([event.data, event.text])]:
-                    visit.echoes[mark] -= 1
+                then, visit.sent[event.place] = (
+                    visit.sent.get(event.place),
+                    (event.data, event.text),
+                )
+                # A retry may have something new to say, such as that it is one.
+                if (
+                    event.place
+                    and then
+                    and (then == visit.sent[event.place] or not visit.is_retrying)
+                ):
                     return None
-                visit.data[mark] += 1
                 is_text = event.key is not None  # an `Update` of the node's own making
                 return (
                     ("text", {"id": str(event.seq), "text": event.text})
@@ -51,8 +56,7 @@ class Feed:
             case ev.StepFinished():
                 del self._visits[event.scope]
             case ev.RunResumed() | ev.AttemptFailed():
-                for again in self._visits.values():
-                    again.echoes = again.data.copy()
+                visit.is_retrying = isinstance(event, ev.AttemptFailed)
             case ev.RunStopped():
                 return "stop", {"status": event.status}
         return None

@@ -54,12 +54,12 @@ def guarded_route(authenticate: Authenticate, on_request: Callable[[], None]) ->
                 on_request()
                 request = _Request(given.scope, given.receive)
                 request.state.caller = await caller_of(request)
-                # Another site's page can post a form with the caller's cookies, but not JSON.
-                if (
-                    self.body_field
-                    and "json"
-                    not in request.headers.get("content-type", "").partition(";")[0].lower()
-                ):
+                # Another site's page can post with the caller's cookies, but not as JSON.
+                is_json = (
+                    "json" in request.headers.get("content-type", "").partition(";")[0].lower()
+                )
+                is_a_browsers_post = request.method == "POST" and "origin" in request.headers
+                if (self.body_field or is_a_browsers_post) and not is_json:
                     raise HTTPException(415, "Send the header Content-Type: application/json.")
                 try:
                     return await handle(request)

@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 from agentgraph import Agent, Graph, GraphError, Run
 from agentgraph.agent.state import IfBusy
 from agentgraph.distributed.subjects import Subject, name_of
+from agentgraph.state.validators import can_take_apart, field_hint
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 _STRICT = ConfigDict(extra="forbid", val_json_bytes="base64", ser_json_bytes="base64")
@@ -86,8 +87,13 @@ class Served:
         )
 
     def _part(self, role: str, names: Any) -> type[BaseModel]:
-        fields = self.subject.plan.drafts.cls.model_fields
-        chosen: dict[str, Any] = {name: (fields[name].annotation, fields[name]) for name in names}
+        cls = self.subject.plan.drafts.cls
+        fields = cls.model_fields
+        # With the field's own validators, which may take input that its type would not.
+        hints = {
+            n: field_hint(cls, n) if can_take_apart(cls) else fields[n].annotation for n in names
+        }
+        chosen: dict[str, Any] = {name: (hints[name], fields[name]) for name in names}
         return create_model(f"{self.name} {role}", __config__=_STRICT, **chosen)
 
     def given(self, input: Any) -> Any:

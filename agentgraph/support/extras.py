@@ -18,8 +18,8 @@ def how_to_install(extra: str) -> str:
         declared = metadata.requires("agentgraph") or []
     except metadata.PackageNotFoundError:
         declared = []
-    marker = f'; extra == "{extra}"'
-    packages = [line.removesuffix(marker) for line in declared if line.endswith(marker)]
+    marked = (line.partition("; extra == ") for line in declared)
+    packages = [package for package, _, name in marked if name.strip("'\"") == extra]
     clone = f"{Path(__file__).parents[2]}[{extra}]"  # for one that is imported but not installed
     if find_spec("pip"):
         installer = [sys.executable, "-m", "pip", "install"]

@@ -16,10 +16,10 @@ from agentgraph.errors import GraphError
 
 @dataclass(frozen=True)
 class Maker:
-    """What `bind(make=...)` keeps in the place of deps. `wrap` turns what is made into them."""
+    """What `bind(make=...)` keeps in the place of deps. An agent's `template` is filled in with them."""
 
     make: Callable[[dict[str, str]], Any]
-    wrap: Callable[[Any], Any] = lambda deps: deps
+    template: Any = None
 
     @asynccontextmanager
     async def made(
@@ -35,7 +35,7 @@ class Maker:
                 stack.push_async_exit(partial(invoke, manager.__exit__))
             if deps is None:
                 raise GraphError("bind(make=...) gave None. Return the deps, or yield them.")
-            yield self.wrap(deps)
+            yield deps if self.template is None else self.template.with_given(deps)
 
 
 def bound(deps: Any, make: Any) -> Any:

@@ -157,6 +157,9 @@ def test_bad_answers_leave_the_run_paused(site):
     for body in ({question: "yes"}, {"other": True}, {}, [True]):
         assert site["mia"].post(f"/runs/{id}/answers", body).status_code == 422
     assert site["mia"].http.post(f"/runs/{id}/answers", data={question: "true"}).status_code == 415
+    assert (
+        site["ada"].http.post(f"/runs/{id}/cancel", headers={"Origin": "null"}).status_code == 415
+    )
     assert site.store.info(id).status == "paused"
 
 

@@ -103,3 +103,22 @@ def test_a_reader_that_stalls_holds_back_no_run_and_misses_nothing():
         eventually(lambda: site.store.info(id).status == "done")
         seen += stream
     assert [data["data"][0] for _, _, data in seen[:-1]] == list(range(3000))
+
+
+def test_progress_is_known_by_its_place_and_not_by_its_value():
+    async def work(state, ctx):
+        ctx.emit(len(calls))
+        calls.append(1)
+        await ctx.effect("a", ctx.emit, "half")
+        await ctx.ask("ok", "Ok?", answer=bool)
+        await ctx.effect("b", ctx.emit, "half")
+
+    calls = []
+    with serving(only(work, name="g")) as site:
+        id = (solo := site["solo"]).start("g", {})
+        solo.post(f"/runs/{id}/answers", {solo.stop(id)["questions"][0]["id"]: True})
+        assert [data["data"] for _, kind, data in solo.events(id) if kind == "progress"] == [
+            0,
+            "half",
+            "half",
+        ]

@@ -1,5 +1,6 @@
 import asyncio
 import enum
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Literal
@@ -311,3 +312,83 @@ def test_a_case_that_pauses_in_a_child_names_the_whole_key():
         ScriptedModel([call("refund", amount=5)]), tools=only(asks, Ticket, name="refund")
     )
     assert "'refund/name'" in run_cases(agent, [Case("Go.", "Done.")]).results[0].problem
+
+
+async def pays(state, ctx):
+    await ctx.effect("pay", ctx.deps.pay, 5)
+
+
+@pytest.mark.parametrize("way", ["graph", "made", "agent", "made agent"])
+def test_a_child_never_runs_on_the_deps_that_it_is_bound_to(way):
+    def pay(bank: Deps[Bank]) -> str:
+        return bank.pay(5)
+
+    child = (
+        Agent(ScriptedModel([call("pay"), "Paid."]), tools=pay, deps=Bank, name="child")
+        if "agent" in way
+        else only(pays, deps=Bank, name="child")
+    )
+    real = Bank()
+    child = child.bind(make=lambda tags: real) if "made" in way else child.bind(real)
+    lead = Agent(
+        ScriptedModel([call("child", **({"query": "Go."} if "agent" in way else {})), "Done."]),
+        tools=child,
+    )
+    assert explore(
+        lead, "Go.", make_deps=Bank, faults=0, sometimes=lambda run, bank: bank.paid
+    ).complete
+    with pytest.raises(ScriptError, match="bound to deps"):
+        explore(lead, "Go.")
+    assert real.paid == []
+
+
+def test_an_effect_may_hang_until_its_nodes_timeout():
+    @node(timeout=5)
+    async def careful(state, ctx):
+        with suppress(OSError):
+            await pays(state, ctx)
+
+    graph = Graph(Box, {careful: {None: END, TimeoutError: pays}, pays: END}, deps=Bank)
+    assert counterexample(graph, Box(), make_deps=Bank, invariant=paid_once).choices == {
+        "pay": "took place, but hung"
+    }
+    assert explore(only(careful, deps=Bank), Box(), make_deps=Bank, invariant=paid_once).complete
+
+
+def test_an_error_with_its_own_constructor_is_raised_as_it_is():
+    class DeclinedError(Exception):
+        def __init__(self, code, why):
+            super().__init__(f"declined: {why}")
+            self.code = code
+
+    async def pay(state, ctx):
+        try:
+            await ctx.effect("pay", int)
+        except DeclinedError as error:
+            state.value = f"{error.code} {error}"
+
+    assert outcomes(only(pay), Box(), errors={"pay": [DeclinedError(402, "no")]}) == {
+        None,
+        "402 declined: no",
+    }
+    with pytest.raises(ScriptError, match="an instance"):
+        explore(only(pay), Box(), errors={"pay": [DeclinedError]})
+
+
+def test_a_deadlock_is_a_counterexample(monkeypatch):
+    async def stuck(state, ctx):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("agentgraph.testing.exploring.loop._STUCK_SECONDS", 0.01)
+    assert "wait for each other" in counterexample(only(stuck), Box()).story[-1]
+
+
+def test_it_does_not_pass_for_want_of_a_check():
+    async def waits(state, ctx):
+        await ctx.receive("news", int)
+
+    with pytest.raises(ScriptError, match="wait for ever"):
+        explore(only(waits), Box())
+    assert "returned []" in str(
+        counterexample(only(lambda state: None), Box(), invariant=lambda run, _: [])
+    )

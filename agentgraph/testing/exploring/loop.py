@@ -10,6 +10,13 @@ from agentgraph.executors.sync import DrivenExecutor, Loop
 T = TypeVar("T")
 
 
+_STUCK_SECONDS = 2
+
+
+class StuckError(Exception):
+    """Nothing is ready, and nothing will be."""
+
+
 class _Selector(selectors.DefaultSelector):
     """The loop waits here when nothing is ready: for a timer if there is a `timeout`."""
 
@@ -22,7 +29,9 @@ class _Selector(selectors.DefaultSelector):
         if timeout == 0 or self.on_idle(timeout is not None):
             return []
         if timeout is None:
-            return super().select()
+            if ready := super().select(_STUCK_SECONDS):  # a thread of the user's may yet wake it
+                return ready
+            raise StuckError("its tasks all wait for each other")
         self.clock += timeout
         return super().select(0)
 

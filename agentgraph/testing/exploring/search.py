@@ -84,6 +84,8 @@ def explore(
         for name, value in locals().items()
         if name not in ("options", "__tracebackhide__")
     } | options
+    if "max_steps" in options:
+        raise GraphError("explore limits a trial by its writes. Pass max_writes.")
     conditions = [sometimes] if callable(sometimes) else list(sometimes)
     _check(subject, make_deps, [invariant, *conditions], faults, replies)
     inputs = given if isinstance(subject, Agent) and isinstance(given, list) else [given]

@@ -24,11 +24,11 @@ from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.journal.steps import Question
 from agentgraph.testing.exploring.choices import Chooser, distinct, shown
-from agentgraph.testing.exploring.loop import TimelessExecutor
+from agentgraph.testing.exploring.loop import StuckError, TimelessExecutor
 from agentgraph.testing.exploring.offers import every_answer
 from agentgraph.testing.exploring.world import Setting, World, is_injected
 from agentgraph.testing.given import full_key
-from agentgraph.testing.scripted import ScriptedModel, ScriptError
+from agentgraph.testing.scripted import ScriptError
 
 Check = Callable[[Any, Any], Any]
 Move = tuple[str, Callable[[], None]]
@@ -57,7 +57,8 @@ class Trial:
         self, what: Subject, setting: Setting, wanted: Mapping[str, str], executor: TimelessExecutor
     ) -> None:
         self.chooser = Chooser(wanted)
-        self.world = World(setting, self.chooser)
+        self._deps = what.make_deps() if what.make_deps else None
+        self.world = World(setting, self.chooser, self._deps, what.subject.deps_type)
         self.problem: Exception | None = None
         self.broke_invariant = False
         self.met: set[int] = set()
@@ -65,7 +66,6 @@ class Trial:
         self._setting = setting
         self._executor = executor
         self._store = Store(self.world)
-        self._deps = what.make_deps() if what.make_deps else None
         self._subject = _fresh(what.subject, self._store)
         self._plan = what.subject.plan
         self._wrap: Callable[[Run[Any]], Run[Any]] = lambda run: run
@@ -110,7 +110,13 @@ class Trial:
         if question.is_overdue(self.world.clock):
             return
         if question.event:
-            for value in self._setting.events.get(question.event) or ():
+            if (
+                values := self._setting.events.get(question.event)
+            ) is None and question.deadline is None:
+                raise ScriptError(
+                    f"The run would wait for ever. Give events={{{question.event!r}: [...]}}."
+                )
+            for value in values or ():
                 yield (
                     f"the event {question.event} came: {shown(value)}",
                     partial(self._send, run.id, question.event, value),
@@ -184,10 +190,15 @@ class Trial:
         world.run_id = job.run_id
         try:
             self._executor.run(job.on(self._executor))
+        except StuckError as stuck:
+            self.run, self.problem = self._wrap(self._load(job.run_id)), stuck
+            return True
         except Exception as raised:
             if job.run is None or isinstance(raised, ScriptError | AnswerError):
                 raise
             error = raised
+            if world.has_hung and isinstance(error, TimeoutError):
+                vars(error)["is_injected"] = True
         has_crashed, world.is_dead, world.run_id = world.is_dead, False, ""
         assert job.run is not None
         if has_crashed and len(world.read(job.run_id)) == stored:
@@ -221,8 +232,9 @@ class Trial:
             i for i, condition in enumerate(what.sometimes) if condition(run, self._deps)
         )
         try:
-            if what.invariant and what.invariant(run, self._deps) is False:
-                raise AssertionError("it returned False")
+            verdict = what.invariant(run, self._deps) if what.invariant else None
+            if verdict is not None and not verdict:
+                raise AssertionError(f"it returned {shown(verdict)}")
         except Exception as error:
             self.problem, self.broke_invariant = error, True
 
@@ -237,7 +249,4 @@ def _fresh(subject: Graph[Any, Any] | Agent, store: Store) -> Graph[Any, Any] | 
     twin.store, twin.display = store, "off"
     if twin.approver is ask_user:
         twin.approver = None
-    if isinstance(twin.model, ScriptedModel):
-        twin.model = copy.copy(twin.model)
-        twin.model.requests = []  # so that its script begins again
     return twin

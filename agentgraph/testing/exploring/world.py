@@ -7,11 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from types import NoneType
 from typing import Any
 
 from pydantic_core import from_json
 
 from agentgraph import ModelError, StateError
+from agentgraph.agent import AgentDeps
 from agentgraph.engine.hooks import UNANSWERED, Hooks
 from agentgraph.engine.signals import Halt
 from agentgraph.graph.shape import Edge, Shape
@@ -19,10 +21,11 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope, Step
-from agentgraph.models import Reply
+from agentgraph.models import Model, Reply
 from agentgraph.stores.base import Position, UnreachableError
 from agentgraph.stores.memory import MemoryBackend
-from agentgraph.support.functions import Function
+from agentgraph.support.functions import Function, name_of
+from agentgraph.support.makers import Maker
 from agentgraph.testing.exploring.choices import Chooser, distinct, shown
 from agentgraph.testing.exploring.crashes import AFTER, BEFORE, CrashPoints, describe
 from agentgraph.testing.exploring.offers import Offer
@@ -31,6 +34,7 @@ from agentgraph.testing.scripted import ScriptedModel, ScriptError
 from agentgraph.view.marking import Fault
 
 _REFUSED, _TIMED_OUT = "was refused", "took place, but timed out"
+_HUNG = "took place, but hung"
 Place = tuple[str, int, int, str, str]  # the run, scope, step, key and digest of an effect
 
 
@@ -56,7 +60,7 @@ class DeathError(UnreachableError):
 class World(Hooks, MemoryBackend):
     """Both the hooks and the store of a trial. `story` tells what it chose, and what came of that."""
 
-    def __init__(self, setting: Setting, chooser: Chooser) -> None:
+    def __init__(self, setting: Setting, chooser: Chooser, deps: Any, deps_type: Any) -> None:
         MemoryBackend.__init__(self)
         self.clock = setting.began
         self.now = lambda: self.clock
@@ -67,6 +71,10 @@ class World(Hooks, MemoryBackend):
         self.run_id = ""  # the one that is being advanced, if any
         self.is_dead = False
         self.is_too_deep = False
+        self.has_hung = False
+        self._deps, self._deps_type = deps, deps_type
+        self._has_timer = False
+        self._models: dict[int, ScriptedModel] = {}
         self._setting = setting
         self._chooser = chooser
         self._crashes = CrashPoints(setting.reduces, setting.has_turns)
@@ -85,6 +93,32 @@ class World(Hooks, MemoryBackend):
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
         """No time passes."""
+
+    def deps_of_child(self, graph: Any, deps: Any, is_bound: bool) -> Any:
+        """The trial's deps, in the place of any that a child was bound to, which may be real."""
+        template = deps.template if isinstance(deps, Maker) else deps
+        bound_type = (
+            template.bound_type
+            if isinstance(template, AgentDeps)
+            else graph.deps_type
+            if is_bound
+            else None
+        )
+        if bound_type in (None, NoneType, Model):
+            return deps
+        is_same = (
+            self._deps_type in (None, NoneType, bound_type)
+            or bound_type in type(self._deps).__mro__
+        )
+        if self._deps is None or not is_same:
+            raise Halt(
+                ScriptError(
+                    f"The child {graph.shape.name} is bound to deps, which its effects "
+                    "would run on in every "
+                    f"trial. Have make_deps give a {name_of(bound_type)}, or pass it deps from the node."
+                )
+            )
+        return template.with_given(self._deps) if isinstance(template, AgentDeps) else self._deps
 
     def entering(self, scope: Scope, step: Step, fn: Function) -> None:
         self._scopes[scope.number] = scope
@@ -164,6 +198,7 @@ class World(Hooks, MemoryBackend):
             index = self._chooser.choose(
                 "first of the branches", distinct(key for key, _ in self._gate)
             )
+        self._has_timer = has_timer
         self._gate.pop(index)[1].set_result(None)
         return True
 
@@ -174,7 +209,7 @@ class World(Hooks, MemoryBackend):
         if self.is_dead:
             raise Halt(DeathError("The process crashed."))
         own = self._setting.errors.get(key) or ()
-        usual = ["got no reply"] if is_model else [_REFUSED, _TIMED_OUT]
+        usual = ["got no reply"] if is_model else [_REFUSED, _TIMED_OUT, *[_HUNG] * self._has_timer]
         options = distinct(["works", *usual, *(f"raised {shown(error)}" for error in own)])
         if index := self._chooser.choose(key, options, is_fault=True):
             self._note_fault(scope, None, f"{key} {options[index]}")
@@ -190,6 +225,11 @@ class World(Hooks, MemoryBackend):
         finally:
             self._under_way -= 1
             self._crashes.has_user_code_run |= not is_model
+        if options[index] == _HUNG:
+            self.has_hung = True
+            await asyncio.sleep(
+                10**9
+            )  # until the timeout of its node, if that is what the timer is
         if index:
             raise _injected(TimeoutError(f"{key} timed out"))
         if not is_model:
@@ -214,7 +254,12 @@ class World(Hooks, MemoryBackend):
         assert call.invoke
         fn, *arguments = call.invoke.args
         if not (lines := self._setting.replies.get(key) or self._setting.any_reply):
-            if type(getattr(fn, "model", None)).__module__.startswith("agentgraph.models"):
+            if isinstance(script := getattr(fn, "model", None), ScriptedModel):
+                if id(script) not in self._models:  # each trial plays it from its first line
+                    self._models[id(script)] = copy.copy(script)
+                    self._models[id(script)].requests = []
+                fn.model = self._models[id(script)]
+            elif type(script).__module__.startswith("agentgraph.models"):
                 raise Halt(
                     ScriptError(f"{key} would call a real model. Give explore replies=[...].")
                 )
@@ -266,7 +311,20 @@ class World(Hooks, MemoryBackend):
 
 
 def _injected(error: Any) -> Exception:
-    made: Exception = error() if isinstance(error, type) else copy.copy(error)
+    try:
+        given = error() if isinstance(error, type) else error
+    except TypeError:
+        raise Halt(
+            ScriptError(f"{error.__name__} needs arguments, so give errors= an instance of it.")
+        ) from None
+    # Not by its constructor, whose parameters may be other than its `args`.
+    made: Exception = (
+        copy.copy(given)
+        if type(given).__module__ == "builtins"
+        else given.__class__.__new__(given.__class__)
+    )
+    made.args = given.args
+    vars(made).update(vars(given))
     vars(made)["is_injected"] = True
     return made
 
