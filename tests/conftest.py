@@ -24,7 +24,9 @@ settings.load_profile("seeded")
 def clean_surroundings(tmp_path, monkeypatch):
     """No test sees the developer's keys or .env, or writes into the checkout."""
     for name in list(os.environ):
-        if name.startswith(("OPENAI_", "OLLAMA_", "TEMPORAL_")) or name in (
+        if name.startswith(
+            ("OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "OLLAMA_", "TEMPORAL_")
+        ) or name in (
             "AGENTGRAPH_MODEL",
             "AGENTGRAPH_STORE",
         ):

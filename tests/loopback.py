@@ -203,6 +203,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(b"0\r\n\r\n")
         self.close_connection |= response.cut
 
+    do_GET = do_POST
+
 
 def _head(status, fields):
     lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())

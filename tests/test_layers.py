@@ -84,7 +84,15 @@ def test_the_top_has_no_loose_modules():
 
 
 def test_agents_use_only_the_public_names_of_the_core():
-    beside = ("agent.", "tools.", "models.", "support.", "journal.events.", "view.Picture")
+    beside = (
+        "agent.",
+        "tools.",
+        "models.",
+        "support.",
+        "journal.events.",
+        "journal.usage.",
+        "view.Picture",
+    )
     private = [
         name
         for path in (PACKAGE / "agent").rglob("*.py")

@@ -8,6 +8,7 @@ from agentgraph.agent.agent import Agent, ReActAgent
 from agentgraph.agent.approvals import Decision, ask_user
 from agentgraph.agent.asking import ask_model
 from agentgraph.agent.display import Update
+from agentgraph.agent.limits import Limits
 from agentgraph.agent.nodes.act import act
 from agentgraph.agent.nodes.approve import approve
 from agentgraph.agent.nodes.compact import compact
@@ -17,7 +18,6 @@ from agentgraph.agent.nodes.react_think import think
 from agentgraph.agent.reply import AgentRun
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.agent.tables import AGENT, REACT
-from agentgraph.agent.window import Limits
 
 __all__ = [
     "AGENT",

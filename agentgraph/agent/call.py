@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from agentgraph.agent.conversation import OF_A_THREAD, Conversation
 from agentgraph.agent.display import Display, Update
 from agentgraph.agent.equipping import equip, fits
 from agentgraph.agent.handoffs import AgentGraph
+from agentgraph.agent.limits import limits_below, price_problem
 from agentgraph.agent.options import RunOptions
 from agentgraph.agent.output import TEXT
 from agentgraph.agent.reply import AgentRun
@@ -27,7 +28,8 @@ from agentgraph.api.run import Run, RunRef, Store
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.engine.context import Context
 from agentgraph.errors import ConflictError, GraphError, StateError, StepLimitError, StoreError
-from agentgraph.models import Message, Model
+from agentgraph.journal.usage import dollars
+from agentgraph.models import Document, Image, Message, Model
 from agentgraph.models.history import history_problem
 from agentgraph.support.functions import checked_listeners, tell
 from agentgraph.support.makers import Maker
@@ -101,6 +103,9 @@ class Call:
     def starting(self, query: str) -> dict[str, Any]:
         """The arguments of the graph's `run`."""
         is_first_try = not self._turn
+        for member in (self.deps, *(m.under(self.deps) for m in self.deps.members.values())):
+            if problem := price_problem(self.deps.limits, member.model):
+                raise GraphError(problem)
         options = (
             self._in_thread(query) if "thread" in self._given else self._in_conversation(query)
         )
@@ -199,9 +204,7 @@ class Call:
         agent, deps, above = self._agent, self.deps, ctx.deps
         if not isinstance(above, AgentDeps):
             above = AgentDeps(above if isinstance(above, Model) else deps.model, given=above)
-        own_ceiling = deps.limits.run_tokens and deps.limits.run_tokens + ctx.usage.total_tokens
-        ceiling = min(filter(None, [above.limits.run_tokens, own_ceiling]), default=None)
-        deps = replace(deps.under(above), limits=replace(deps.limits, run_tokens=ceiling))
+        deps = replace(deps.under(above), limits=limits_below(deps.limits, above.limits, ctx))
         inherited = above.given if fits(type(above.given), agent.deps_type) else None
         given = self._state(query, [], agent.workspace, ctx.durable)
         # The query identifies the call, so that it goes on after a change to the agent's options.
@@ -230,9 +233,12 @@ class Call:
             )
         _check_history(history)
         data, live = split(workspace, self.deps.objects, durable)
-        images = tuple(self._given.get("images", ()))
+        images, documents = self._attached("images", Image), self._attached("documents", Document)
         return self._unbound.state_type(
-            messages=[*history, Message(role="user", text=query, images=images)],
+            messages=[
+                *history,
+                Message(role="user", text=query, images=images, documents=documents),
+            ],
             first=len(history),
             workspace=data,
             live=live,
@@ -243,6 +249,16 @@ class Call:
             max_iterations=self._limit,
             **carried,
         )
+
+    def _attached(self, option: str, kind: type) -> tuple[Any, ...]:
+        given = self._given.get(option, ())
+        items = tuple(given) if isinstance(given, Iterable) else (None,)
+        if not all(isinstance(item, kind | dict) for item in items):
+            raise TypeError(
+                f"{option}= takes a list of {kind.__name__}. Write images=[Image.from_file(path)] "
+                "for a picture, and documents=[Document.from_file(path)] for a PDF or a text."
+            )
+        return items
 
     def _last_stored(self) -> Run[AgentState] | None:
         """The agent's last run, if the next can build on it."""
@@ -311,6 +327,8 @@ class Call:
             vars(error)["run"] = self.finish(failed)
         run, conversation = self.run_so_far(), self._agent.conversation
         self._run = run
+        if self._display and run and run.cost:
+            self._display.show(Update("cost", dollars(run.cost)))
         if not run or run.thread or ("key" in self._given and not run.is_new):
             return
         if self._is_new or conversation.takes(run):

@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from agentgraph.agent.display import Kind, Update
+from agentgraph.agent.limits import check_spending
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.agent.window import estimate_request, sent_messages
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, ModelError, TokenLimitError
 from agentgraph.models import Message, Reply, Request, ToolSpec
+from agentgraph.models.prices import attributed
 from agentgraph.support.text import shorten
 
 MAX_TRIES = 3
@@ -52,23 +54,21 @@ class _ModelCall:
         self._value: Any = None
 
     async def __call__(self, request: Request) -> Reply:
-        ceiling, used = self._deps.limits.run_tokens, self._ctx.usage.total_tokens
-        if ceiling is not None and used >= ceiling:
-            raise TokenLimitError(
-                f"The run has used {used} tokens, and its ceiling is run_tokens={ceiling}. "
-                "Raise that, then recover the run."
-            )
+        limits = self._deps.limits
+        check_spending(limits, self.model, self._ctx)
         on_text = (
             self._pass_on if self._kind and self._deps.streaming and self._ctx.is_heard else None
         )
-        return self.checked(await self.model.generate(request, on_text=on_text))
+        reply = attributed(await self.model.generate(request, on_text=on_text), self.model)
+        if limits.run_cost is not None and reply.cost is None:
+            problem = f"{reply.model} gave no usable token counts, so run_cost cannot be kept to."
+            raise _with_usage(TokenLimitError(f"{problem} Use max_iterations."), reply)
+        return self.checked(reply)
 
     def checked(self, reply: Reply) -> Reply:
         """`reply`, unless it is an answer that was cut off. As the effect's error, that can be retried."""
         if self._is_answer and reply.finish in _CUT_OFF and not reply.message.tool_calls:
-            error = ModelError(_cut_short(reply), code=reply.finish)
-            vars(error).update(usage=reply.usage, text=reply.message.text)
-            raise error
+            raise _with_usage(ModelError(_cut_short(reply), code=reply.finish), reply)
         return reply
 
     def text_so_far(self) -> str:
@@ -95,6 +95,14 @@ class _ModelCall:
             if self._output is not TEXT and self._pieces:
                 self._pass_on_value(text)
             self._ctx.emit(self._update(self._kind, "" if self._pieces else text))
+
+
+def _with_usage(error: Exception, reply: Reply) -> Exception:
+    """`error` for a reply that is not used, but must still be paid for."""
+    vars(error).update(
+        usage=reply.usage, model=reply.model, cost=reply.cost, text=reply.message.text
+    )
+    return error
 
 
 async def generate(
@@ -181,7 +189,9 @@ async def take_turn(
     turn = await consult(ctx, key, ctx.deps, request, kind, output=output, tries=tries)
     turn = turn._replace(message=_with_new_ids(turn.message, [*preamble, *state.messages]))
     state.messages.append(turn.message)
-    estimated = estimate_request(request) if limits.context_tokens else 0
+    # What a server adds to each request must not pass for dense text, which would shrink the budget.
+    added = getattr(ctx.deps.model, "tokens_added_for_tools", 0) if tools else 0
+    estimated = estimate_request(request) + added if limits.context_tokens else 0
     state.window = replace(state.window, used=turn.input_tokens, estimated=estimated)
     for call in turn.message.tool_calls:
         ctx.emit(Update("call", f"{call.name}({call.arguments})"))

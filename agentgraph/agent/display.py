@@ -9,7 +9,7 @@ from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten, visible
 
 Kind = Literal[
-    "query", "thought", "text", "answer", "call", "result", "context", "aside", "partial"
+    "query", "thought", "text", "answer", "call", "result", "context", "aside", "partial", "cost"
 ]
 _LONGEST_LINE = 2000
 
@@ -34,7 +34,7 @@ class Display:
     """A listener that prints updates, each block under the label of its kind."""
 
     def __init__(self, labels: dict[Kind, str]) -> None:
-        self._labels = labels
+        self._labels: dict[Kind, str] = {"cost": "[Cost] ", **labels}
         self._open: tuple[int, Kind] | None = None
 
     def __call__(self, event: Event) -> None:

@@ -5,13 +5,13 @@ from os import PathLike
 from typing import Any, Literal, TypedDict
 
 from agentgraph.agent.approvals import Approver
+from agentgraph.agent.limits import Limits
 from agentgraph.agent.state import AgentDeps, AgentState, IfBusy
-from agentgraph.agent.window import Limits
 from agentgraph.api.graph import Table
 from agentgraph.api.run import RunRef, Store
 from agentgraph.graph.nodes import Migration
 from agentgraph.journal.events import Listener
-from agentgraph.models import Image, Message
+from agentgraph.models import Document, Image, Message
 from agentgraph.tools.skills import Skills
 from agentgraph.tools.tool import Tools
 
@@ -52,6 +52,7 @@ class PlainQueryOptions(_PlainOptions, total=False):
     tool_choice: str | None
     max_iterations: int | None
     images: Sequence[Image]
+    documents: Sequence[Document]
 
 
 class PlainRunOptions(PlainQueryOptions, total=False):

@@ -12,11 +12,11 @@ from agentgraph.agent.approvals import Approver, ask_user
 from agentgraph.agent.conversation import Conversation
 from agentgraph.agent.display import Kind
 from agentgraph.agent.handoffs import AgentGraph, team_graph
+from agentgraph.agent.limits import Limits
 from agentgraph.agent.options import DisplayMode
 from agentgraph.agent.state import AgentDeps, AgentState, SystemPrompt
 from agentgraph.agent.tables import AGENT, agent_graph
 from agentgraph.agent.turns import Turns
-from agentgraph.agent.window import Limits
 from agentgraph.api.graph import Table
 from agentgraph.api.run import Store, open_store
 from agentgraph.errors import GraphError

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from agentgraph.agent.approvals import Approver, ask_user
+from agentgraph.agent.limits import Limits
 from agentgraph.agent.output import TEXT, Output
-from agentgraph.agent.window import Limits, Window
+from agentgraph.agent.window import Window
 from agentgraph.api.run import Store
 from agentgraph.errors import StepLimitError
 from agentgraph.journal.usage import Usage

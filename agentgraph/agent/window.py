@@ -4,46 +4,13 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from agentgraph.errors import GraphError
+from agentgraph.agent.limits import CHARACTERS_PER_TOKEN, Limits
 from agentgraph.models import Message, Request
 
-CHARACTERS_PER_TOKEN = 4
 LEFT_OUT = "[Earlier messages are left out.]"
 _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_IMAGE = 1000
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What an agent may send and spend. `Agent` takes these as `limits=`.
-
-    Attributes:
-        context_tokens: The budget of one request. Older turns are left out to keep within it.
-        summarize: Have the model summarize the turns that are left out.
-        result_characters: A longer tool result is cut, with a marker.
-        run_tokens: No model call begins once a run, with its sub-agents, has used this many.
-    """
-
-    context_tokens: int | None = None
-    summarize: bool = False
-    result_characters: int = 100_000
-    run_tokens: int | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("context_tokens", "result_characters", "run_tokens"):
-            value = getattr(self, name)
-            if not (type(value) is int and value > 0) and (
-                value is not None or name == "result_characters"
-            ):
-                raise GraphError(f"Limits({name}={value!r}) must be a positive integer.")
-        if self.summarize and not self.context_tokens:
-            raise GraphError("Limits(summarize=True) needs a budget. Add context_tokens.")
-
-    @property
-    def longest_result(self) -> int:
-        """The characters of one result: no more than a quarter of any budget."""
-        quarter = self.context_tokens and self.context_tokens * CHARACTERS_PER_TOKEN // 4
-        return min(self.result_characters, quarter or self.result_characters)
+_TOKENS_PER_PAGE = 2000
 
 
 @dataclass(frozen=True)
@@ -93,12 +60,13 @@ def estimate(message: Message) -> int:
     texts = [
         message.text,
         message.reasoning,
+        *(document.text for document in message.documents),
         *(call.name + call.arguments for call in message.tool_calls),
     ]
     size = sum(len(text.encode()) for text in texts)
-    return (
-        size // CHARACTERS_PER_TOKEN + _TOKENS_PER_MESSAGE + _TOKENS_PER_IMAGE * len(message.images)
-    )
+    pages = sum(document.pages for document in message.documents)
+    attached = _TOKENS_PER_IMAGE * len(message.images) + _TOKENS_PER_PAGE * pages
+    return size // CHARACTERS_PER_TOKEN + _TOKENS_PER_MESSAGE + attached
 
 
 def estimate_request(request: Request) -> int:

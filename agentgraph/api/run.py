@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from decimal import Decimal
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -135,6 +136,16 @@ class Run(Generic[S_co]):
     def usage(self) -> Usage:
         """The tokens of all its model calls, children included."""
         return self.record.usage
+
+    @property
+    def usage_by_model(self) -> dict[str, Usage]:
+        """`usage`, by the name of the model that answered."""
+        return dict(self.record.bill.by_model)
+
+    @property
+    def cost(self) -> Decimal | None:
+        """What `usage` cost in US dollars, or None if a model's price is not known."""
+        return self.record.bill.cost
 
     @property
     def error(self) -> Failure | None:

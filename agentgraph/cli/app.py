@@ -8,6 +8,7 @@ from agentgraph.cli import (
     answering,
     chat,
     check,
+    check_model,
     continuing,
     diff,
     draw,
@@ -53,6 +54,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "delete": housekeeping.delete,
     "prune": housekeeping.prune,
     "check": check.check,
+    "check-model": check_model.check_model,
     "import": housekeeping.import_run,
     "export": export.export,
 }

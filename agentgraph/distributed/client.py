@@ -46,7 +46,7 @@ class Client:
 
         With a `key` that was used before it starts nothing, as for `graph.run`. The other options
         are `tags`, `after` and `pause_before`; for a graph `max_steps`; and for an agent
-        `thread`, `if_busy`, `images`, `max_iterations` and `tool_choice`.
+        `thread`, `if_busy`, `images`, `documents`, `max_iterations` and `tool_choice`.
         """
         return DrivenExecutor().run(self.asubmit(subject, given, **options))
 

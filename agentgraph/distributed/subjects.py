@@ -19,6 +19,7 @@ _AGENT_OPTIONS = _GRAPH_OPTIONS - {"max_steps"} | {
     "thread",
     "if_busy",
     "images",
+    "documents",
     "max_iterations",
     "tool_choice",
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Awaitable, Callable, Coroutine
+from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Protocol, overload
 
@@ -85,6 +86,11 @@ class Context(Generic[D_co]):
     def usage(self) -> Usage:
         """The tokens that the whole run has used so far."""
         return self._attempt.session.record.usage
+
+    @property
+    def known_cost(self) -> Decimal:
+        """The US dollars that the whole run has spent so far, on models whose price is known."""
+        return self._attempt.session.record.bill.known
 
     @property
     def is_heard(self) -> bool:

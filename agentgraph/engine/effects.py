@@ -17,7 +17,7 @@ from agentgraph.errors import InDoubtError, StateError
 from agentgraph.journal.events import Aside, EffectFailed, EffectFinished, EffectStarted
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.rules import Call
-from agentgraph.journal.usage import Usage
+from agentgraph.journal.usage import Charge, Usage
 from agentgraph.support.retrying import settled
 
 if TYPE_CHECKING:
@@ -78,6 +78,7 @@ async def run_effect(
                 error=failure,
                 retrying=retrying,
                 usage=_usage(vars(error).get("usage")),
+                charge=Charge.of(error),
             )
         )
         is_open = False
@@ -136,6 +137,7 @@ async def _finish(attempt: Attempt, call: Call, value: Any) -> Any:
                 digest=call.digest,
                 result=data,
                 usage=usage,
+                charge=Charge.of(result) if usage else None,
                 details=call.result.details(result) or None,
             )
         )

@@ -90,20 +90,31 @@ def _mapping_form(data: dict[str, Any], depth: int) -> Form:
 
 def _dataclass_form(value: Any, depth: int) -> Form:
     cls: type = type(value)
-    names, hidden, never_changes = _describe(cls)
-    data, hashable = _mapping_form({name: getattr(value, name) for name in names}, depth)
+    names, hidden, later, never_changes = _describe(cls)
+    values = {name: getattr(value, name) for name in names}
+    for name, default in later.items():
+        if values[name] == default:
+            del values[name]
+    data, hashable = _mapping_form(values, depth)
     form = data | hidden, [hash_of(hashable)]
     return _known.remember(value, form) if never_changes else form
 
 
 @lru_cache(maxsize=1024)
-def _describe(cls: type) -> tuple[list[str], dict[str, str], bool]:
-    """A dataclass's fields, masks for those that its repr hides, and whether its form can be kept."""
+def _describe(cls: type) -> tuple[list[str], dict[str, str], dict[str, Any], bool]:
+    """A dataclass's fields, masks for those that its repr hides, the defaults of those that stored
+    runs lack, and whether its form can be kept.
+    """
     fields = dataclasses.fields(cls)
     never_changes = getattr(cls, "never_changes", False) or is_immutable(cls)
     return (
         [field.name for field in fields],
         {field.name: MASK for field in fields if not field.repr},
+        {
+            f.name: f.metadata["in_digest_unless"]
+            for f in fields
+            if "in_digest_unless" in f.metadata
+        },
         never_changes and hasattr(cls, "__weakref__"),
     )
 

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from agentgraph.errors import StateError, StoreError
 from agentgraph.graph.shape import Shape
 from agentgraph.journal.failure import Failure
-from agentgraph.journal.usage import Usage
+from agentgraph.journal.usage import Charge, Usage, stored_unless
 from agentgraph.state.details import Details
 from agentgraph.state.patch import Patch
 
@@ -149,6 +149,7 @@ class EffectFinished(BaseEvent):
     result: Any
     usage: Usage | None = None
     details: Details | None = None
+    charge: Charge | None = field(default=None, metadata=stored_unless(None))
 
 
 @dataclass(slots=True, kw_only=True)
@@ -161,6 +162,7 @@ class EffectFailed(BaseEvent):
     error: Failure | None
     retrying: bool
     usage: Usage | None = None
+    charge: Charge | None = field(default=None, metadata=stored_unless(None))
 
 
 @dataclass(slots=True, kw_only=True)

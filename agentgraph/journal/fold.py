@@ -9,7 +9,7 @@ from agentgraph.journal import events as ev
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.mailbox import Mailbox
 from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
-from agentgraph.journal.usage import Usage
+from agentgraph.journal.usage import Bill, Charge, Usage, total_cost
 from agentgraph.state.patch import apply, whole
 from agentgraph.state.values import clone
 
@@ -48,6 +48,7 @@ class Record:
         self.status: ev.Status = "running"
         self.error: Failure | None = None
         self.usage = Usage()
+        self.bill = Bill()
         self.max_steps = start.max_steps
         self.waiting: list[str] = []
         self.questions: dict[str, Question] = {}
@@ -326,6 +327,9 @@ class Record:
         if event.usage:
             self.usage += event.usage
             effect.usage = effect.usage + event.usage if effect.usage else event.usage
+            charge = event.charge or Charge()
+            self.bill.add(event.usage, charge)
+            effect.cost = total_cost(effect.cost, charge.cost)
         if isinstance(event, ev.EffectFinished):
             effect.status, effect.result, effect.details = "done", event.result, event.details
         elif event.error is None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, Literal
 
 from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Aside, Source
 from agentgraph.journal.failure import Failure
-from agentgraph.journal.usage import Usage
+from agentgraph.journal.usage import NOTHING, Usage, total_cost
 from agentgraph.state.details import Details
 from agentgraph.state.patch import Patch, apply
 from agentgraph.state.values import clone
@@ -48,6 +49,7 @@ class Effect(Mark):
     spent: int = field(default=0, repr=False)
     unknown: bool = field(default=False, repr=False)
     details: Details | None = field(default=None, repr=False)
+    cost: Decimal | None = field(default=NOTHING, repr=False)
 
     @property
     def in_doubt(self) -> bool:
@@ -202,6 +204,12 @@ class Step:
         own = (effect.usage for effect in self.effects if effect.usage)
         below = (step.usage for child in self.children for step in child.visits)
         return sum([*own, *below], Usage())
+
+    @property
+    def cost(self) -> Decimal | None:
+        """What those tokens cost in US dollars, or None if a model's price is not known."""
+        below = (step.cost for child in self.children for step in child.visits)
+        return total_cost(*(effect.cost for effect in self.effects), *below)
 
 
 @dataclass(slots=True, eq=False)

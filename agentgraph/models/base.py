@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
-from agentgraph.journal.usage import Usage
+from agentgraph.journal.usage import Usage, stored_unless
 from agentgraph.models.messages import Message
 
 Finish = Literal["stop", "tool_calls", "length", "content_filter", "refusal"]
@@ -38,11 +39,16 @@ class Request:
 
 @dataclass(frozen=True)
 class Reply:
-    """A model's message, its cost, and why it ended. A refusal's words are the message's text."""
+    """A model's message, its tokens, and why it ended. A refusal's words are the message's text.
+
+    `model` names the model that answered. `cost` is in US dollars, or None if it is not known.
+    """
 
     message: Message
     usage: Usage = field(default_factory=Usage)
     finish: Finish = "stop"
+    model: str = field(default="", metadata=stored_unless(""))
+    cost: Decimal | None = field(default=None, metadata=stored_unless(None))
 
 
 @runtime_checkable

@@ -2,28 +2,19 @@
 
 import base64
 import mimetypes
+from dataclasses import field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from pydantic import ConfigDict, GetPydanticSchema
 from pydantic.dataclasses import dataclass
-from pydantic_core import core_schema
 
-from agentgraph.support.text import encodable
-
-_TEXT = core_schema.json_or_python_schema(
-    json_schema=core_schema.str_schema(),  # JSON cannot hold a lone surrogate
-    python_schema=core_schema.no_info_before_validator_function(
-        lambda value: encodable(value) if isinstance(value, str) else value,
-        core_schema.str_schema(),
-    ),
-)
-Text = Annotated[str, GetPydanticSchema(lambda *_: _TEXT)]
-_CONFIG = ConfigDict(extra="forbid", defer_build=True)
+from agentgraph.journal.usage import stored_unless
+from agentgraph.models.documents import Document
+from agentgraph.models.fields import CONFIG, Text
 
 
-@dataclass(frozen=True, config=_CONFIG)
+@dataclass(frozen=True, config=CONFIG)
 class ToolCall:
     """A model's request to run a tool. `arguments` is JSON text as the model wrote it."""
 
@@ -32,7 +23,7 @@ class ToolCall:
     arguments: Text = "{}"
 
 
-@dataclass(frozen=True, config=_CONFIG)
+@dataclass(frozen=True, config=CONFIG)
 class Image:
     """A picture in a query or a tool's result: a `data:` URL, or one that the provider fetches."""
 
@@ -52,15 +43,21 @@ class Image:
         return cls.from_bytes(Path(path).read_bytes(), media_type)
 
 
-@dataclass(frozen=True, config=_CONFIG)
+@dataclass(frozen=True, config=CONFIG)
 class Echo:
-    """JSON text, such as signed reasoning, that goes back to the provider it came from alone."""
+    """JSON text, such as signed reasoning, that goes back to the provider it came from alone.
+
+    With a `prefix`, it is valid only after the conversation that has that hash. `hint` is what the
+    provider added to the end of that conversation.
+    """
 
     provider: str
     data: Text
+    prefix: str = field(default="", metadata=stored_unless(""))
+    hint: Text = field(default="", metadata=stored_unless(""))
 
 
-@dataclass(frozen=True, config=_CONFIG)
+@dataclass(frozen=True, config=CONFIG)
 class Message:
     """One turn. A `tool` message is the result of the call that `tool_call_id` names."""
 
@@ -74,3 +71,13 @@ class Message:
     images: tuple[Image, ...] = ()
     reasoning: Text = ""
     echo: Echo | None = None
+    documents: tuple[Document, ...] = field(default=(), metadata=stored_unless(()))
+
+
+def with_texts_inline(message: Message) -> Message:
+    """`message` with its text documents as the start of its text, which any model can read."""
+    texts = [document.quoted() for document in message.documents if not document.url]
+    if not texts:
+        return message
+    pdfs = tuple(document for document in message.documents if document.url)
+    return replace(message, text="\n\n".join([*texts, message.text]).rstrip(), documents=pdfs)

@@ -4,18 +4,24 @@ import re
 from contextvars import ContextVar
 
 from agentgraph.errors import ModelError
+from agentgraph.models.anthropic.model import Anthropic
 from agentgraph.models.base import Model, OnText, Reply, Request
+from agentgraph.models.gemini.model import Gemini
+from agentgraph.models.hosted.endpoint import check_url
 from agentgraph.models.local import LocalModel
+from agentgraph.models.openai import ollama
 from agentgraph.models.openai.chat import OpenAIChat
-from agentgraph.models.openai.endpoint import KEY, check_url
-from agentgraph.models.openai.hosted import DEFAULT_NAME
+from agentgraph.models.openai.model import DEFAULT_NAME, OPENAI
 from agentgraph.models.openai.responses import OpenAIResponses
 from agentgraph.models.settings import from_environment, setting
 from agentgraph.support.secrets import redact
 
 _MODEL = "AGENTGRAPH_MODEL"
-_FORMS = "openai:NAME, openai-responses:NAME, ollama:NAME, local, local:ID or auto"
-_OLLAMA_PORT = 11434
+_FORMS = (
+    "anthropic:NAME, gemini:NAME, openai:NAME, openai-responses:NAME, ollama:NAME, local, local:ID "
+    "or auto"
+)
+_KEY = OPENAI.keys[0]
 
 # What "auto" stands for, where a caller has settled it: a stored run keeps its first model.
 settled_auto: ContextVar[str | None] = ContextVar("settled_auto", default=None)
@@ -46,8 +52,14 @@ def resolve_model(model: str | Model) -> Model:
             return OpenAIChat(name)
         case "openai-responses" if name:
             return OpenAIResponses(name)
+        case "anthropic" if name:
+            return Anthropic(name)
+        case "gemini" if name:
+            return Gemini(name)
         case "ollama" if name:
-            return OpenAIChat(name, base_url=_ollama_url())
+            served = OpenAIChat(name, base_url=_ollama_url())
+            served.is_ollama = True
+            return served
     raise ModelError(
         f"Unknown model {redact(model)!r}. Use {_FORMS}. "
         "For another OpenAI-compatible server, use OpenAIChat(NAME, base_url=...)."
@@ -63,12 +75,17 @@ class AutoModel:
     def __init__(self) -> None:
         self._models: dict[str, Model] = {}
 
-    async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
-        """Pass `request` on. Each model is made once, so a local one is loaded once."""
+    @property
+    def members(self) -> tuple[Model]:
+        """The model that it stands for now. Each is made once, so a local one is loaded once."""
         name = settled_auto.get() or default_model()[0]
         if name not in self._models:
             self._models[name] = resolve_model(name)
-        return await self._models[name].generate(request, on_text=on_text)
+        return (self._models[name],)
+
+    async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
+        """Pass `request` on."""
+        return await self.members[0].generate(request, on_text=on_text)
 
 
 def configured_model() -> str | None:
@@ -81,9 +98,9 @@ def default_model() -> tuple[str, str]:
     configured = configured_model()
     if configured and configured != "auto":
         return configured, f"{_MODEL} is set"
-    if setting(KEY):
-        return f"openai:{DEFAULT_NAME}", f"{KEY} is set"
-    return "local", f"no {KEY} was found"
+    if setting(_KEY):
+        return f"openai:{DEFAULT_NAME}", f"{_KEY} is set"
+    return "local", f"no {_KEY} was found"
 
 
 def _ollama_url() -> str:
@@ -91,7 +108,7 @@ def _ollama_url() -> str:
     scheme, _, rest = from_environment("OLLAMA_HOST").rpartition("://")
     host, slash, path = rest.partition("/")
     if not scheme and not re.search(r":\d+$", host):
-        host += f":{_OLLAMA_PORT}"
+        host += f":{ollama.PORT}"
     # The server reads the same variable, where 0.0.0.0 means every interface.
     host = re.sub(r"^(0\.0\.0\.0)?(?=:\d+$)", "127.0.0.1", host)
     url = f"{scheme or 'http'}://{host}{slash}{path}".rstrip("/").removesuffix("/v1") + "/v1"

@@ -7,7 +7,7 @@ from pathlib import Path
 from agentgraph.errors import ModelError
 from agentgraph.support.secrets import register_secret, secrets_among
 
-_OUR_SETTING = re.compile(r"\b(OPENAI_(API_KEY|BASE_URL)|AGENTGRAPH_MODEL)\b")
+_ALWAYS_READ = ("OPENAI_API_KEY", "OPENAI_BASE_URL", "AGENTGRAPH_MODEL")
 
 
 def from_environment(name: str) -> str:
@@ -15,8 +15,11 @@ def from_environment(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def read_dotenv() -> dict[str, str]:
-    """The non-blank values of the nearest `.env`, in the working directory or above it."""
+def read_dotenv(*wanted: str) -> dict[str, str]:
+    """The non-blank values of the nearest `.env`, in the working directory or above it.
+
+    A malformed line is an error if it names a setting that is `wanted`.
+    """
     from dotenv import find_dotenv
     from dotenv.parser import parse_stream
 
@@ -33,9 +36,10 @@ def read_dotenv() -> dict[str, str]:
         settings = {line.key: (line.value or "").strip() for line in lines if line.key}
         for secret in secrets_among(settings):
             register_secret(secret)
-        # Skipping a mistyped server would send its key and its prompts to OpenAI.
+        # Skipping a mistyped server would send its key and its prompts to the usual one.
+        names = rf"\b({'|'.join((*_ALWAYS_READ, *wanted))})\b"
         for line in lines:
-            if line.error and (ours := _OUR_SETTING.search(line.original.string)):
+            if line.error and (ours := re.search(names, line.original.string)):
                 raise ModelError(
                     f"Cannot read {ours[0]} in {path}. "
                     f"Write it as {ours[0]}=value, and close any quotes in the file."
@@ -47,4 +51,4 @@ def read_dotenv() -> dict[str, str]:
 
 def setting(name: str) -> str:
     """The value in the environment, else in `.env`, else ""."""
-    return from_environment(name) or read_dotenv().get(name, "")
+    return from_environment(name) or read_dotenv(name).get(name, "")

@@ -18,6 +18,11 @@ class ThinkSplitter:
         """What was inside the block."""
         return "".join(self._thought).strip()
 
+    @property
+    def is_holding(self) -> bool:
+        """Whether it has text that may yet turn out to be the answer."""
+        return self._place == "start" and bool(self._held.strip())
+
     def feed(self, piece: str) -> str:
         """The part of the answer that is certain now that `piece` has come."""
         text, self._held = self._held + piece, ""

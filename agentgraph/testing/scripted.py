@@ -9,9 +9,10 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from agentgraph import Usage
-from agentgraph.models import Message, Reply, Request, ToolCall
+from agentgraph.models import Message, Price, Reply, Request, ToolCall
 from agentgraph.models.base import OnText
 from agentgraph.models.history import history_problem
+from agentgraph.models.prices import checked_price
 from agentgraph.support.text import shorten
 
 Played = str | ToolCall | Sequence[str | ToolCall] | Reply | BaseException | type[BaseException]
@@ -41,12 +42,19 @@ class ScriptedModel:
 
     A line is a text, a `call(...)`, a list of both, a whole `Reply`, an exception to raise, or a
     function from the request to one of those. A function in the place of the script answers every
-    request. Each reply costs `usage`.
+    request. Each reply uses the tokens of `usage`, which cost `price`.
     """
 
     name = "scripted"
 
-    def __init__(self, script: Iterable[Line] | Line = (), *, usage: Usage | None = None) -> None:
+    def __init__(
+        self,
+        script: Iterable[Line] | Line = (),
+        *,
+        usage: Usage | None = None,
+        price: Price | None = None,
+    ) -> None:
+        self.price = checked_price(price)
         self.requests: list[Request] = []
         self._always = script if callable(script) else None
         self._lines: list[Any] = [script]  # a lone line needs no list

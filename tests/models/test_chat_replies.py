@@ -192,7 +192,7 @@ def test_only_a_leading_think_block_is_reasoning(server, stream, content, text, 
 def test_cached_tokens_and_a_larger_total(server, fields, cached):
     usage = {"prompt_tokens": 7, "completion_tokens": 2, "total_tokens": 20, **fields}
     server.play(whole({"content": "4"}, usage=usage))
-    assert ask(chat(server)).usage == Usage(7, 2, 20, cached)
+    assert ask(chat(server)).usage == Usage(7, 13, 20, cached)
 
 
 def test_usage_only_under_x_groq(server):

@@ -81,9 +81,10 @@ def test_building_models_loads_no_sdk(server):
         from agentgraph.models import OpenAIResponses, resolve_model
 
         OpenAIResponses(base_url=sys.argv[1], api_key="key")
-        for name in ("openai:m", "ollama:m", "local"):
+        for name in ("openai:m", "anthropic:m", "gemini:m", "ollama:m", "local"):
             resolve_model(name)
-        print(*{"openai", "httpx2", "dotenv", "torch"} & sys.modules.keys())
+        sdks = {"openai", "anthropic", "google.genai", "genai_prices"}
+        print(*{*sdks, "httpx2", "dotenv", "torch"} & sys.modules.keys())
     """
     assert python(code, server.url) == []
 

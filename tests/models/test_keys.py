@@ -9,7 +9,8 @@ import pytest
 
 from agentgraph import ModelError
 from agentgraph.models import OpenAIChat, resolve_model
-from agentgraph.models.openai.endpoint import configured_url
+from agentgraph.models.hosted.endpoint import configured_url
+from agentgraph.models.openai.model import OPENAI
 from tests.loopback import Response, completion, error_response, event_stream
 from tests.models.asking import ask, chat, error_of
 
@@ -171,12 +172,12 @@ def test_a_password_in_the_url_is_not_shown(server):
 def test_a_mistyped_server_in_dotenv_is_not_taken_for_openai(server, line):
     Path(".env").write_text(f"{line.format(server.url)}\nOPENAI_API_KEY=saved-key\n")
     with pytest.raises(ModelError, match="Write it as OPENAI_BASE_URL=value"):
-        configured_url()
+        configured_url(OPENAI)
 
 
 def test_another_programs_malformed_line_in_dotenv_is_skipped(server):
     Path(".env").write_text(f"source other.sh\nOPENAI_BASE_URL={server.url}\n")
-    assert configured_url() == server.url
+    assert configured_url(OPENAI) == server.url
 
 
 def test_the_name_of_an_authentication_scheme_is_no_secret(server):

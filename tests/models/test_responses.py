@@ -32,21 +32,22 @@ def sent_back(server, *history, name="m"):
 
 
 def test_request(server):
-    server.play(output(said("ok")))
+    server.then = output(said("ok"))
     model = responses(
         server, max_tokens=9, reasoning_effort="low", extra_body={"reasoning": {"x": 1}}
     )
     system = Message(role="system", text="Be brief.")
-    ask(model, system, HELLO, tools=[ADD], tool_choice="add", response_format=ADD.parameters)
+    ask(model, system, HELLO, tools=[ADD], tool_choice="add")
+    ask(model, HELLO, response_format=ADD.parameters)
     schema = {"name": "response", "schema": ADD.parameters, "strict": False}
     tool = {"name": "add", "description": "Add.", "parameters": ADD.parameters, "strict": False}
     assert server.requests[0].path == "/v1/responses"
+    assert server.requests[1].json["text"] == {"format": {"type": "json_schema", **schema}}
     assert server.requests[0].json == {
         "model": "m",
         "input": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}],
         "tools": [{"type": "function", **tool}],
         "tool_choice": {"type": "function", "name": "add"},
-        "text": {"format": {"type": "json_schema", **schema}},
         "max_output_tokens": 9,
         "reasoning": {"effort": "low", "x": 1},
         "store": False,

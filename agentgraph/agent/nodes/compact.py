@@ -5,9 +5,9 @@ from typing import Literal
 
 from agentgraph.agent.consulting import generate, system_message
 from agentgraph.agent.display import Update
+from agentgraph.agent.limits import CHARACTERS_PER_TOKEN
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.agent.window import (
-    CHARACTERS_PER_TOKEN,
     LEFT_OUT,
     cut,
     estimate,

@@ -36,9 +36,9 @@ class Sampling:
 class Generator:
     """A loaded model. It answers one request at a time."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, device: str) -> None:
         self._tokenizer = _load_tokenizer(folder)
-        network = load_network(folder)
+        network = load_network(folder, device)
         config = network.config.get_text_config()
         self._network = CachedNetwork(network)
         self._window: int = (

@@ -3,18 +3,23 @@
 import asyncio
 import math
 import os
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentgraph.errors import ModelError
+from agentgraph.journal.usage import NOTHING
 from agentgraph.models.base import OnText, Reply, Request
 from agentgraph.models.local.files import first_line, model_folder
 from agentgraph.models.local.grammar import callable_tools
+from agentgraph.models.messages import with_texts_inline
+from agentgraph.models.prices import Price
 from agentgraph.support.extras import how_to_install
 
 if TYPE_CHECKING:
@@ -29,15 +34,17 @@ _WORKER = ThreadPoolExecutor(1, "agentgraph-local-model")
 
 
 class LocalModel:
-    """A transformers chat model that runs on this machine's CPU, from a hub id or a folder.
+    """A transformers chat model that runs on this machine, from a hub id or a folder.
 
     It is downloaded and loaded at the first request. A grammar holds its replies to the tool
     choice and the schemas. `max_tokens` bounds one reply. At temperature 0 it always takes the
-    likeliest token; above that, `seed` makes its choices repeatable.
+    likeliest token; above that, `seed` makes its choices repeatable. `device` is `cpu`, `cuda`,
+    `cuda:N` or `mps`; `auto` takes a GPU if there is one that holds the model.
     """
 
     wants_example = True
     """Asks `ReActAgent` for a worked example, without which a small model skips the tools."""
+    price = Price(0, 0)
 
     def __init__(
         self,
@@ -46,6 +53,7 @@ class LocalModel:
         max_tokens: int = 512,
         temperature: float = 0,
         seed: int | None = None,
+        device: str = "auto",
     ) -> None:
         self.name = os.fspath(id_or_folder)
         if not self.name:
@@ -54,6 +62,9 @@ class LocalModel:
             raise ModelError(f"max_tokens must be a whole number above 0, not {max_tokens!r}.")
         if not 0 <= temperature < math.inf:
             raise ModelError(f"temperature must be a number from 0 up, not {temperature!r}.")
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(device)):
+            raise ModelError(f"device must be auto, cpu, cuda, cuda:N or mps, not {device!r}.")
+        self.device = str(device)
         self.max_tokens = max_tokens
         self.temperature = temperature
         self.seed = seed
@@ -65,6 +76,7 @@ class LocalModel:
 
     async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
         """Answer `request`, or raise `ModelError`. With `on_text`, stream the text to it."""
+        request = replace(request, messages=list(map(with_texts_inline, request.messages)))
         _check_request(request)
         generator = await asyncio.wrap_future(self._load_once())
         loop = asyncio.get_running_loop()
@@ -85,7 +97,7 @@ class LocalModel:
             while (piece := await pieces.get()) is not None:
                 if piece and on_text:
                     on_text(piece)
-            return work.result()
+            return replace(work.result(), model=self.name, cost=NOTHING)
         finally:
             abandoned.set()
             work.cancel()
@@ -117,7 +129,7 @@ class LocalModel:
         try:
             _check_packages()
             folder = model_folder(self.name)
-            loading.set_result(_WORKER.submit(_open, folder).result())
+            loading.set_result(_WORKER.submit(_open, folder, self.device).result())
         except ModelError as error:
             loading.set_exception(error)
         except Exception as error:
@@ -126,10 +138,10 @@ class LocalModel:
             loading.set_exception(failure)
 
 
-def _open(folder: Path) -> "Generator":
+def _open(folder: Path, device: str) -> "Generator":
     from agentgraph.models.local.generator import Generator
 
-    return Generator(folder)
+    return Generator(folder, device)
 
 
 def _check_packages() -> None:
@@ -142,6 +154,11 @@ def _check_request(request: Request) -> None:
         raise ModelError("The request has no messages. Give it at least one.")
     if any(message.images for message in request.messages):
         raise ModelError("The local model reads no images. Remove them, or use a vision model.")
+    if any(message.documents for message in request.messages):
+        raise ModelError(
+            "The local model cannot read a PDF. Pass its text as Document(text=...).",
+            code="unsupported_document",
+        )
     if request.tool_choice not in ("auto", "none") and not callable_tools(request):
         offered = ", ".join(tool.name for tool in request.tools) or "none"
         raise ModelError(

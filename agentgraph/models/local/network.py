@@ -18,6 +18,7 @@ class CachedNetwork:
 
     def __init__(self, network: Any) -> None:
         self._network = network
+        self._device = network.device
         self._checkpoint: Callable[[], None] = lambda: None
         self._forget()
         for module in network.modules():
@@ -46,11 +47,14 @@ class CachedNetwork:
             checkpoint()
             part = tokens[start : start + _TOKENS_PER_PASS]
             output = self._network(
-                torch.tensor([part]), cache=self._cache, use_cache=True, logits_to_keep=1
+                torch.tensor([part], device=self._device),
+                cache=self._cache,
+                use_cache=True,
+                logits_to_keep=1,
             )
             self._tokens += part
         logits: Tensor = output.logits[0, -1]
-        return logits
+        return logits.to("cpu", torch.float32)
 
     def _forget(self) -> None:
         self._tokens: list[int] = []

@@ -1,6 +1,6 @@
-"""Loading a network so that it is fast on any CPU, in no more memory than its file.
+"""Loading a network onto a GPU, or so that it is fast on any CPU in no more memory than its file.
 
-The matrices stay in 16 bits, mapped from the file, and everything between them is float32.
+On a CPU the matrices stay in 16 bits, mapped from the file, and everything between them is float32.
 Only the matrix product then depends on the CPU.
 """
 
@@ -21,12 +21,33 @@ _FEW_TOKENS = 4
 _BLOCK_SIZE = 2**20
 
 
-def load_network(folder: Path) -> Any:
+def load_network(folder: Path, device: str) -> Any:
     """The causal language model in `folder`. No code or pickle from the folder is run."""
+    gpus = _gpus()
+    if device not in ("auto", "cpu", *gpus):
+        raise ValueError(f"torch finds no device {device}, only {', '.join(['cpu', *gpus])}")
     with _without_progress_bar():
-        network = AutoModelForCausalLM.from_pretrained(
+        network: Any = AutoModelForCausalLM.from_pretrained(
             folder, dtype="auto", use_safetensors=True, trust_remote_code=False
         )
+    if device == "auto":
+        # Beside the weights, it needs room for a long conversation.
+        fits = gpus and network.get_memory_footprint() * 1.25 < _free_bytes(gpus[0])
+        device = gpus[0] if fits else "cpu"
+    return _for_cpu(network) if device == "cpu" else network.to(device)
+
+
+def _gpus() -> list[str]:
+    if torch.cuda.is_available():
+        return ["cuda", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
+    return ["mps"] if torch.backends.mps.is_available() else []
+
+
+def _free_bytes(gpu: str) -> int:
+    return torch.mps.recommended_max_memory() if gpu == "mps" else torch.cuda.mem_get_info()[0]
+
+
+def _for_cpu(network: Any) -> Any:
     native = _multiplies_natively(network.dtype)
     for module in list(network.modules()):
         for name, child in module.named_children():

@@ -3,9 +3,9 @@
 import re
 
 from agentgraph.models.base import Finish, OnText
-from agentgraph.models.openai.failures import RequestError, ended_early, not_a_reply, raise_if_error
-from agentgraph.models.openai.reader import CallDraft, Reader
-from agentgraph.models.openai.wire import Json, arguments_text, as_dict, as_dicts, as_text, to_text
+from agentgraph.models.hosted.failures import broke_off, ended_early, not_a_reply, raise_if_error
+from agentgraph.models.hosted.reader import CallDraft, Reader
+from agentgraph.models.hosted.wire import Json, arguments_text, as_dict, as_dicts, as_text, to_text
 
 _CUT_SHORT: dict[Finish, re.Pattern[str]] = {
     "length": re.compile("length|max_tokens|context_window"),
@@ -21,10 +21,10 @@ class ChatReader(Reader):
 
     def __init__(self, producer: str, on_text: OnText | None) -> None:
         super().__init__(producer, on_text)
-        self._has_choice = False
         self._has_finish_reason = False
         self._by_index: dict[int | None, CallDraft] = {}
         self._reasoning_content: list[str] = []
+        self._reasoning: list[str] = []
         self._reasoning_details: list[Json] = []
         self._extra_content: Json = {}
 
@@ -48,9 +48,13 @@ class ChatReader(Reader):
         for fragment in as_dicts(delta.get("tool_calls")):
             self._merge_call(fragment)
 
+    def is_keep_alive(self, event: Json) -> bool:
+        deltas = (as_dict(choice.get("delta")) for choice in as_dicts(event.get("choices")))
+        return not any(value for delta in deltas for name, value in delta.items() if name != "role")
+
     def check_stream(self) -> None:
         # Snowflake sends no finish reason, and other servers no [DONE].
-        if not (self._has_finish_reason or (self.done and self._has_choice)):
+        if not (self._has_finish_reason or (self.done and self.has_content)):
             raise ended_early()
 
     def echo(self) -> Json:
@@ -59,6 +63,9 @@ class ChatReader(Reader):
             "reasoning_details": self._reasoning_details,
             "extra_content": self._extra_content,
         }
+        if not (fields["reasoning_content"] or self._reasoning_details):
+            fields["reasoning"] = "".join(self._reasoning)
+        self.is_bound = any(map(_is_claudes, self._reasoning_details))
         echo = {
             "message": {name: value for name, value in fields.items() if value},
             "calls": [{"name": call.name, "extra": call.extra} for call in self.calls],
@@ -71,10 +78,10 @@ class ChatReader(Reader):
             self.read_usage(as_dict(usage))
         choice = next((c for c in as_dicts(document.get("choices")) if not c.get("index")), {})
         raise_if_error(choice)
-        self._has_choice |= bool(choice)
+        self.fingerprint = self.fingerprint or as_text(document.get("system_fingerprint"))
         if reason := as_text(choice.get("finish_reason")).lower():
             if _BROKE_OFF.search(reason):
-                raise RequestError("broke off its reply", reason, "Try again.", retryable=True)
+                raise broke_off(reason)
             self._has_finish_reason = True
             self.finish = next((f for f, p in _CUT_SHORT.items() if p.search(reason)), self.finish)
         return choice
@@ -93,6 +100,7 @@ class ChatReader(Reader):
             self.add_text(refusal)
         reasoning_content = as_text(message.get("reasoning_content"))
         self._reasoning_content.append(reasoning_content)
+        self._reasoning.append(as_text(message.get("reasoning")))
         # Servers repeat the same reasoning under several names.
         details = as_dicts(message.get("reasoning_details"))
         self.reasoning.append(
@@ -137,6 +145,10 @@ class ChatReader(Reader):
         if _opens_object(piece) and call.is_complete():
             call.arguments = ""  # The server replaces a placeholder, or repeats itself.
         call.arguments += piece.arguments
+
+
+def _is_claudes(detail: Json) -> bool:
+    return bool(detail.get("signature")) or as_text(detail.get("format")).startswith("anthropic")
 
 
 def _draft(call: Json) -> CallDraft:

@@ -1,14 +1,14 @@
 """Models behind the Responses API, which OpenAI's newer reasoning models need for tools."""
 
-from agentgraph.models.messages import Message
-from agentgraph.models.openai.hosted import HostedModel
-from agentgraph.models.openai.quirks import Quirk
+from agentgraph.models.hosted.quirks import Quirk
+from agentgraph.models.hosted.wire import Json
+from agentgraph.models.messages import Message, with_texts_inline
+from agentgraph.models.openai.model import OpenAIModel
 from agentgraph.models.openai.responses_reader import ResponsesReader
-from agentgraph.models.openai.wire import Json
-from agentgraph.models.openai.writer import RequestWriter
+from agentgraph.models.openai.writer import OpenAIWriter
 
 
-class ResponsesWriter(RequestWriter):
+class ResponsesWriter(OpenAIWriter):
     """Writes requests for the Responses API, each with the whole history."""
 
     path = "/responses"
@@ -33,12 +33,19 @@ class ResponsesWriter(RequestWriter):
             outline = self.echo_of(message) or []
             # Text goes first: DeepSeek refuses a message between a call and its result.
             return self._text_items(message, outline) + self._call_items(message, outline)
+        message = with_texts_inline(message)
         content: str | list[Json] = message.text
-        if message.images:
+        if message.images or message.documents:
             content = [{"type": "input_text", "text": message.text}] if message.text else []
             content += [
                 {"type": "input_image", "image_url": image.url, "detail": "auto"}
                 for image in message.images
+            ]
+            content += [
+                {"type": "input_file", "filename": pdf.file_name, "file_data": pdf.url}
+                if pdf.url.startswith("data:")
+                else {"type": "input_file", "file_url": pdf.url}
+                for pdf in message.documents
             ]
         if message.role == "tool":
             call_id = self.call_id(message.tool_call_id)
@@ -84,7 +91,7 @@ class ResponsesWriter(RequestWriter):
         return items
 
 
-class OpenAIResponses(HostedModel):
+class OpenAIResponses(OpenAIModel):
     """A model on any server with OpenAI's Responses API."""
 
     _writer_type = ResponsesWriter

@@ -1,9 +1,9 @@
 """Reading a reply of the Responses API."""
 
 from agentgraph.models.base import OnText
-from agentgraph.models.openai.failures import RequestError, ended_early, not_a_reply, raise_if_error
-from agentgraph.models.openai.reader import CallDraft, Reader
-from agentgraph.models.openai.wire import Json, arguments_text, as_dict, as_dicts, as_text, to_text
+from agentgraph.models.hosted.failures import RequestError, ended_early, not_a_reply, raise_if_error
+from agentgraph.models.hosted.reader import CallDraft, Reader
+from agentgraph.models.hosted.wire import Json, arguments_text, as_dict, as_dicts, as_text, to_text
 
 _TEXT_EVENTS = ("response.output_text.delta", "response.refusal.delta")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -46,6 +46,9 @@ class ResponsesReader(Reader):
         elif kind in _LAST_EVENTS:
             self.done = True
             self.read_body({"status": kind.partition(".")[2], **as_dict(event.get("response"))})
+
+    def is_keep_alive(self, event: Json) -> bool:
+        return event.get("type") in (None, "keepalive", "ping", "response.in_progress")
 
     def check_stream(self) -> None:
         if not self._has_response:

@@ -1,24 +1,28 @@
 """One request on its way to a reply, through a server's refusals and passing failures."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 
 from tenacity import Retrying
 
 from agentgraph.models.base import OnText, Reply, Request
-from agentgraph.models.openai.connection import Connection
-from agentgraph.models.openai.failures import RequestError
-from agentgraph.models.openai.quirks import suspected_quirks
-from agentgraph.models.openai.reader import Reader
-from agentgraph.models.openai.retry import send_with_retries
-from agentgraph.models.openai.writer import RequestWriter
+from agentgraph.models.hosted.connection import Connection
+from agentgraph.models.hosted.failures import RequestError, timed_out
+from agentgraph.models.hosted.quirks import suspected_quirks
+from agentgraph.models.hosted.reader import Reader
+from agentgraph.models.hosted.retry import send_with_retries
+from agentgraph.models.hosted.writer import RequestWriter
 
 _DRAIN_SECONDS = 0.5
 
 
 class Exchange:
-    """Afterwards, `writer` respects each quirk that the server showed."""
+    """Afterwards, `writer` respects each quirk that the server showed, and `reader` is the last."""
+
+    reader: Reader
 
     def __init__(
         self,
@@ -27,13 +31,15 @@ class Exchange:
         reader_type: type[Reader],
         request: Request,
         on_text: OnText | None,
+        stream: bool,
     ) -> None:
         self.writer = writer
         self._connection = connection
         self._reader_type = reader_type
         self._request = request
         self._on_text = on_text
-        self._body = writer.write(request, stream=on_text is not None)
+        self._stream = stream and connection.can_stream
+        self._written = writer.write(request, self._stream)
         self._may_repeat = True
         self._retry_after = 0.0
 
@@ -45,7 +51,7 @@ class Exchange:
 
     async def _attempt(self) -> Reply:
         while True:
-            reader = self._reader_type(self.writer.producer, self._on_text)
+            reader = self.reader = self._reader_type(self.writer.producer, self._on_text)
             try:
                 return await self._receive(reader)
             except RequestError as caught:
@@ -60,21 +66,30 @@ class Exchange:
                 raise failure.to_error(self._connection.address, self._connection.key_fix)
 
     async def _receive(self, reader: Reader) -> Reply:
-        async with aclosing(self._connection.post(self._body)) as pieces:
+        progressed_at = time.monotonic()
+        async with aclosing(self._connection.post(self._written.body, self._stream)) as pieces:
             async for piece in pieces:
-                reader.feed(piece)
+                has_progressed = reader.feed(piece)
                 if reader.done:
                     await _drain(pieces)
                     break
-        return reader.close()
+                if has_progressed:
+                    progressed_at = time.monotonic()
+                elif time.monotonic() - progressed_at > self._connection.timeout:
+                    raise timed_out()  # to the HTTP client, a keep-alive is not silence
+        reply = reader.close()
+        if reader.is_bound and (echo := reply.message.echo):
+            echo = replace(echo, prefix=self._written.prefix(), hint=self._written.hint)
+            return replace(reply, message=replace(reply.message, echo=echo))
+        return reply
 
     def _adapt(self, failure: RequestError) -> bool:
         """Write the request another way, if the failure names a quirk that changes it."""
         for quirk in suspected_quirks(failure):
-            writer = self.writer.with_quirk(quirk)
-            body = writer.write(self._request, stream=self._on_text is not None)
-            if body != self._body:
-                self.writer, self._body = writer, body
+            writer = self.writer.with_quirk(quirk, self._request)
+            written = writer.write(self._request, self._stream)
+            if written.body != self._written.body:
+                self.writer, self._written = writer, written
                 return True
         return False
 

@@ -1,4 +1,4 @@
-"""What reading a reply involves on either API."""
+"""What reading a reply involves on any API."""
 
 import os
 import re
@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Finish, OnText, Reply, Request
-from agentgraph.models.messages import Echo, Message, ToolCall
-from agentgraph.models.openai.failures import TOOL_USE_FAILED, RequestError
-from agentgraph.models.openai.framing import Framer, parse_event
-from agentgraph.models.openai.wire import (
+from agentgraph.models.hosted.failures import TOOL_USE_FAILED, RequestError
+from agentgraph.models.hosted.framing import Framer, parse_event
+from agentgraph.models.hosted.wire import (
     Json,
     arguments_text,
     as_dict,
@@ -18,6 +17,7 @@ from agentgraph.models.openai.wire import (
     parse_object,
     to_text,
 )
+from agentgraph.models.messages import Echo, Message, ToolCall
 from agentgraph.models.think_tags import ThinkSplitter
 from agentgraph.support.text import encodable
 
@@ -43,9 +43,17 @@ class CallDraft:
 
 
 class Reader(ABC):
-    """Builds one reply from the bytes of one response, and passes its text on as it comes."""
+    """Builds one reply from the bytes of one response, and passes its text on as it comes.
+
+    A reply `is_bound` if its echo is valid only after the very conversation that led to it.
+    """
+
+    has_think_tags = True
 
     def __init__(self, producer: str, on_text: OnText | None) -> None:
+        self.is_bound = False
+        self.written_for_an_hour = 0
+        self.fingerprint = ""
         self.done = False
         self.delivered_text = False
         self.calls: list[CallDraft] = []
@@ -75,9 +83,21 @@ class Reader(ABC):
     def echo(self) -> object:
         """The JSON to keep for this server's later requests; empty if there is none."""
 
-    def feed(self, piece: bytes) -> None:
-        """Take in the next bytes of the body."""
-        self._read_events(self._framer.feed(piece))
+    @abstractmethod
+    def is_keep_alive(self, event: Json) -> bool:
+        """Whether `event` brings the reply no further."""
+
+    @property
+    def has_content(self) -> bool:
+        """Whether any text or call has come."""
+        return bool(self._text or self.calls or self._splitter.is_holding)
+
+    def feed(self, piece: bytes) -> bool:
+        """Take in the next bytes of the body, and tell whether they were more than a keep-alive."""
+        events = self._framer.feed(piece)
+        if self._framer.is_stream:
+            return self._read_events(events)
+        return bool(piece.strip())
 
     def close(self) -> Reply:
         """The reply, now that the body has ended."""
@@ -111,29 +131,38 @@ class Reader(ABC):
             if "\ud800" <= piece[-1] <= "\udbff":
                 piece, self._half_character = piece[:-1], piece[-1]
             piece = piece.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-        self._deliver(self._splitter.feed(piece))
+        self._deliver(self._splitter.feed(piece) if self.has_think_tags else piece)
 
     def read_usage(self, usage: Json) -> None:
         """Take in token counts under any of their names. Later counts replace earlier ones."""
         details = as_dict(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+        read = first_count(usage.get("prompt_tokens"), usage.get("input_tokens"))
+        written = first_count(usage.get("completion_tokens"), usage.get("output_tokens"))
+        total = first_count(usage.get("total_tokens"))
         counts = Usage(
-            first_count(usage.get("prompt_tokens"), usage.get("input_tokens")),
-            first_count(usage.get("completion_tokens"), usage.get("output_tokens")),
-            first_count(usage.get("total_tokens")),
+            read,
+            max(written, total - read)
+            if read
+            else written,  # Gemini counts thinking only in the total.
+            total,
             first_count(
                 details.get("cached_tokens"),
                 *map(usage.get, ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")),
             ),
+            first_count(details.get("cache_write_tokens")),
         )
         if counts.total_tokens:
             self.usage = counts
 
-    def _read_events(self, events: list[bytes]) -> None:
+    def _read_events(self, events: list[bytes]) -> bool:
+        has_progressed = False
         for data in events:
             if data == b"[DONE]":
                 self.done = True
             elif not self.done:
-                self.read_event(parse_event(data))
+                self.read_event(event := parse_event(data))
+                has_progressed = has_progressed or not self.is_keep_alive(event)
+        return has_progressed
 
     def _deliver(self, text: str) -> None:
         if text:

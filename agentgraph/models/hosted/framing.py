@@ -3,8 +3,8 @@
 import json
 import re
 
-from agentgraph.models.openai.failures import RequestError, not_a_reply, raise_if_error
-from agentgraph.models.openai.wire import Json
+from agentgraph.models.hosted.failures import malformed, not_a_reply, raise_if_error
+from agentgraph.models.hosted.wire import Json
 
 _EVENT_FIELD = re.compile(rb"(data|event|id|retry)?:")
 _BOM = b"\xef\xbb\xbf"
@@ -43,7 +43,7 @@ class Framer:
         if document is not None:
             return document
         if self._unread.startswith(b"{"):
-            raise _malformed(bytes(self._unread))
+            raise malformed(self._unread.decode(errors="replace"))
         raise not_a_reply(self._unread.decode(errors="replace"))
 
     def _events(self) -> list[bytes]:
@@ -64,7 +64,7 @@ def parse_event(data: bytes) -> Json:
     """The document in an event's data."""
     document = _parse(data)
     if document is None:
-        raise _malformed(data)
+        raise malformed(data.decode(errors="replace"))
     return document
 
 
@@ -77,7 +77,3 @@ def _parse(data: bytes) -> Json | None:
         return None
     raise_if_error(document)
     return document
-
-
-def _malformed(data: bytes) -> RequestError:
-    return RequestError("sent malformed JSON", data.decode(errors="replace"), retryable=True)

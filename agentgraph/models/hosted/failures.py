@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from agentgraph.errors import ModelError
-from agentgraph.models.openai.wire import Json, as_dict, as_dicts, as_text, to_text
+from agentgraph.models.hosted.wire import Json, as_dict, as_dicts, as_text, to_text
 from agentgraph.support.secrets import MASK, redact
 from agentgraph.support.text import shorten, visible
 
@@ -17,8 +17,16 @@ _LONGEST_WAIT = 120
 _LONGEST_DETAIL = 400
 # An Azure client's access tokens are known only to itself.
 _WEB_TOKEN = re.compile(r"\beyJ[\w-]+\.[\w.-]+")
+_WRONG_PLACE = (301, 302, 303, 307, 308, 404)
 _PASSING_STATUSES = (408, 409, 429)
-_PASSING_CODES = re.compile(r"server_error|rate_limit|overloaded|timeout|unavailable|internal")
+_PASSING_CODES = re.compile(
+    r"server_error|rate_limit|overloaded|timeout|unavailable|internal|api_error"
+)
+# Not every provider has a code for these, so they get OpenAI's.
+_NAMED = {
+    "context_length_exceeded": re.compile(r"prompt is too long|input token count.* exceeds", re.I),
+    "insufficient_quota": re.compile(r"credit balance is too low", re.I),
+}
 
 
 @dataclass(eq=False)
@@ -54,11 +62,28 @@ def ended_early() -> RequestError:
     return RequestError("ended its reply early", fix="Try again.", retryable=True)
 
 
+def timed_out() -> RequestError:
+    """The failure of a server that sent nothing of its reply for too long."""
+    return RequestError(
+        "did not answer in time", fix="Try again, or raise timeout.", retryable=True
+    )
+
+
+def broke_off(reason: str) -> RequestError:
+    """The failure of a reply that the server gave up on."""
+    return RequestError("broke off its reply", reason, "Try again.", retryable=True)
+
+
+def malformed(text: str) -> RequestError:
+    """The failure of a body or an event that is not the JSON it should be."""
+    return RequestError("sent malformed JSON", text, retryable=True)
+
+
 def not_a_reply(body: str) -> RequestError:
     """The failure of a 200 whose body is something else, such as a web page."""
     if not body.strip():
         return ended_early()
-    fix = "Check that the base URL is that of an OpenAI-compatible API; most end in /v1."
+    fix = "Check that the base URL is that of this model's API. Of those like OpenAI's, most end in /v1."
     return RequestError("sent something that is not a model's reply", body, fix)
 
 
@@ -71,7 +96,9 @@ def http_failure(status: int, headers: Mapping[str, str], body: str) -> RequestE
     # Gemini wraps its error in a list.
     document = next(iter(as_dicts(value)), as_dict(value)) or {"message": body}
     failure = reported_failure(document, status)
-    failure.retry_after = _retry_after(headers)
+    failure.retry_after = _retry_after(headers) or _retry_delay(document)
+    if (verdict := headers.get("x-should-retry")) in ("true", "false"):
+        failure.retryable = verdict == "true"
     if failure.retryable and failure.retry_after > _LONGEST_WAIT:
         failure.retryable = False
         failure.fix = f"It asks you to wait {failure.retry_after:.0f} seconds."
@@ -93,9 +120,14 @@ def reported_failure(document: Json, status: int | None = None) -> RequestError:
     if upstream := as_text(as_dict(error.get("metadata")).get("raw")):
         detail += f" ({upstream})"
     code = None if error.get("code") is None else str(error["code"])
+    if "code" not in error and error is not document:  # as Anthropic's
+        code = as_text(error.get("type")) or None
+    code = next((name for name, words in _NAMED.items() if words.search(detail)), code)
     kind = f"{code} {error.get('type')}"
     problem = f"answered {status}" if status else "reported an error"
     status = status or _status_in(error.get("status_code"), code)
+    if status == 400 and "API key not valid" in detail:  # as Gemini says it
+        status = 401
     if "insufficient_quota" in kind:
         retryable = False
     elif code == TOOL_USE_FAILED:
@@ -126,7 +158,15 @@ def _fix(status: int | None, kind: str, detail: str) -> str:
         return "Shorten the history, or use a model with a longer context."
     if "v1/responses" in detail and status in (400, 404):
         return 'Use OpenAIResponses, or "openai-responses:NAME".'
-    return "Check the model's name and the base URL." if status == 404 else ""
+    return "Check the model's name and the base URL." if status in _WRONG_PLACE else ""
+
+
+def _retry_delay(document: Json) -> float:
+    """The seconds to wait, which Gemini gives only in the body."""
+    for detail in as_dicts(as_dict(document.get("error")).get("details")):
+        if delay := re.fullmatch(r"(\d{1,9}(\.\d+)?)s", as_text(detail.get("retryDelay"))):
+            return float(delay[1])
+    return 0
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

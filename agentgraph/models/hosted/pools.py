@@ -8,21 +8,19 @@ import atexit
 import os
 from collections.abc import AsyncGenerator
 from functools import cache
-from weakref import WeakKeyDictionary
 
 import httpx2
-import openai
 
 # Loading the certificates takes tens of milliseconds, too long to repeat for each loop.
-_tls_context = cache(httpx2.create_ssl_context)
+tls_context = cache(httpx2.create_ssl_context)
+_LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)
 
 
 class Pool:
-    """The HTTP client of one loop, and the SDK client that each owner has built on it."""
+    """The HTTP client of one loop."""
 
     def __init__(self) -> None:
-        self.http = openai.DefaultAsyncHttpxClient(verify=_tls_context())
-        self.clients: WeakKeyDictionary[object, openai.AsyncOpenAI] = WeakKeyDictionary()
+        self.http = httpx2.AsyncClient(verify=tls_context(), limits=_LIMITS)
         self.process = os.getpid()
         self.lifetime = self._live()
 
@@ -39,8 +37,8 @@ class Pool:
 _pools: dict[asyncio.AbstractEventLoop, Pool] = {}
 
 
-async def current_pool() -> Pool:
-    """The pool of the running loop."""
+async def current_pool() -> httpx2.AsyncClient:
+    """The HTTP client of the running loop."""
     loop = asyncio.get_running_loop()
     pool = _pools.get(loop)
     if pool is None:
@@ -50,7 +48,7 @@ async def current_pool() -> Pool:
                 _pools.pop(other, None)
         pool = _pools[loop] = Pool()
         await anext(pool.lifetime)
-    return pool
+    return pool.http
 
 
 @atexit.register

@@ -3,9 +3,7 @@
 import re
 from enum import Enum
 
-from agentgraph.models.openai.failures import TOOL_USE_FAILED, RequestError
-
-_MISTRAL = re.compile(r"(mi[sx]|mini|magi|dev|code)s?tral|pixtral", re.I)
+from agentgraph.models.hosted.failures import TOOL_USE_FAILED, RequestError
 
 
 class Quirk(Enum):
@@ -15,21 +13,21 @@ class Quirk(Enum):
     SHORT_CALL_IDS = r"length of 9|(tool_calls\[\d+\]\.id|call_id)\W+string too long"
     NO_FORCED_CHOICE = r"tool.?choice|forc\w+ tool"
     NO_CHOICE_NONE = r"tool.?choice"
-    NO_JSON_SCHEMA = r"response.format|json.schema"
+    NO_JSON_SCHEMA = r"response.format|json.schema|output_config\.format|(schema|grammar) is too"
     NO_STREAM_OPTIONS = r"stream_options"
     NO_ENCRYPTED_REASONING = r"encrypted.content"
     NEEDS_MAX_COMPLETION_TOKENS = r"max_completion_tokens"
     NEEDS_REASONING_CONTENT = r"reasoning_content"
     NEEDS_THOUGHT_SIGNATURE = r"missing a \W?thought.signature"
-
-
-def known_quirks(address: str, name: str) -> frozenset[Quirk]:
-    """The quirks to expect of this server and model before it has refused anything."""
-    if _MISTRAL.search(f"{address} {name}"):
-        return frozenset({Quirk.NO_USER_AFTER_TOOL, Quirk.SHORT_CALL_IDS})
-    if address.startswith("https://api.openai.com/"):
-        return frozenset({Quirk.NEEDS_MAX_COMPLETION_TOKENS})
-    return frozenset()
+    NO_REASONING_FIELD = r"\breasoning\W.*(unsupported|not permitted)|unknown field\W+reasoning\W"
+    NO_AUTOMATIC_CACHE = r"cache_control"
+    STALE_THINKING = (
+        r"invalid \W?(signature|data)\W? in|blocks.* cannot be modified"
+        r"|(corrupted|invalid) thought.signature"
+    )
+    # These two are known in advance, and no complaint matches them.
+    NO_FORMAT_WITH_TOOLS = r"(?!)format with tools"
+    NO_PDF = r"(?!)pdf"
 
 
 def suspected_quirks(failure: RequestError) -> list[Quirk]:

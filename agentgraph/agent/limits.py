@@ -1,0 +1,89 @@
+"""What an agent may send and spend."""
+
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+
+from agentgraph.engine.context import Context
+from agentgraph.errors import GraphError, TokenLimitError
+from agentgraph.journal.usage import dollars
+from agentgraph.models import Model
+from agentgraph.models.prices import as_dollars, unpriced
+
+CHARACTERS_PER_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What an agent may send and spend. `Agent` takes these as `limits=`.
+
+    Attributes:
+        context_tokens: The budget of one request. Older turns are left out to keep within it.
+        summarize: Have the model summarize the turns that are left out.
+        result_characters: A longer tool result is cut, with a marker.
+        run_tokens: No model call begins once a run, with its sub-agents, has used this many.
+        run_cost: Nor once it has cost this many US dollars. Each model's price must be known.
+    """
+
+    context_tokens: int | None = None
+    summarize: bool = False
+    result_characters: int = 100_000
+    run_tokens: int | None = None
+    run_cost: Decimal | float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("context_tokens", "result_characters", "run_tokens"):
+            value = getattr(self, name)
+            if not (type(value) is int and value > 0) and (
+                value is not None or name == "result_characters"
+            ):
+                raise GraphError(f"Limits({name}={value!r}) must be a positive integer.")
+        if self.run_cost is not None:
+            if not (amount := as_dollars(self.run_cost)):
+                raise GraphError(f"Limits(run_cost={self.run_cost!r}) must be a positive number.")
+            object.__setattr__(self, "run_cost", amount)
+        if self.summarize and not self.context_tokens:
+            raise GraphError("Limits(summarize=True) needs a budget. Add context_tokens.")
+
+    @property
+    def longest_result(self) -> int:
+        """The characters of one result: no more than a quarter of any budget."""
+        quarter = self.context_tokens and self.context_tokens * CHARACTERS_PER_TOKEN // 4
+        return min(self.result_characters, quarter or self.result_characters)
+
+
+def limits_below(own: Limits, above: Limits, ctx: Context[Any]) -> Limits:
+    """A sub-agent's limits. Its own ceilings count from here, and those `above` it still hold."""
+    tokens = own.run_tokens and own.run_tokens + ctx.usage.total_tokens
+    cost = own.run_cost and Decimal(own.run_cost) + ctx.known_cost
+    return replace(
+        own,
+        run_tokens=min(filter(None, [above.run_tokens, tokens]), default=None),
+        run_cost=min(filter(None, [above.run_cost, cost]), default=None),
+    )
+
+
+def price_problem(limits: Limits, model: Model) -> str | None:
+    """Why `run_cost` could not be kept to on this model."""
+    if limits.run_cost is None or (name := unpriced(model)) is None:
+        return None
+    return (
+        f"Limits(run_cost=) needs the price of {name}, which is not known. "
+        "Give the model price=Price(input=..., output=...), or use run_tokens."
+    )
+
+
+def check_spending(limits: Limits, model: Model, ctx: Context[Any]) -> None:
+    """Raise unless another call of `model` may begin."""
+    if limits.run_tokens is not None and (used := ctx.usage.total_tokens) >= limits.run_tokens:
+        raise TokenLimitError(
+            f"The run has used {used} tokens, and its ceiling is run_tokens={limits.run_tokens}. "
+            "Raise that, then recover the run."
+        )
+    if problem := price_problem(limits, model):
+        raise TokenLimitError(problem)
+    if limits.run_cost is not None and ctx.known_cost >= limits.run_cost:
+        raise TokenLimitError(
+            f"The run has cost {dollars(ctx.known_cost)}, and its ceiling is "
+            f"run_cost={limits.run_cost}. Raise that, then recover the run."
+        )

@@ -1,0 +1,1 @@
+"""Claude, on the Messages API."""

@@ -1,0 +1,76 @@
+"""A model that stands for several, in order."""
+
+import logging
+
+from agentgraph.errors import ModelError
+from agentgraph.models.base import Model, OnText, Reply, Request
+from agentgraph.models.prices import attributed, name_of_model
+from agentgraph.models.resolve import resolve_model
+
+_log = logging.getLogger("agentgraph")
+_NO_SERVICE = (402, 408, 409, 429)
+
+
+class Fallback:
+    """Asks each model in turn until one replies. Each request begins again with the first.
+
+    It goes on after an outage, a rate limit or an empty account, once that model's retries are
+    spent. Any other error is raised, as is one that comes after some text has been streamed.
+    """
+
+    def __init__(self, first: str | Model, *others: str | Model) -> None:
+        self.members = tuple(map(resolve_model, (first, *others)))
+        self.wants_example = getattr(self.members[0], "wants_example", False)
+        self.tokens_added_for_tools = max(
+            getattr(model, "tokens_added_for_tools", 0) for model in self.members
+        )
+
+    @property
+    def name(self) -> str:
+        """The names of its models."""
+        return ", ".join(map(name_of_model, self.members))
+
+    @property
+    def host(self) -> str:
+        """The hosts that its requests may go to."""
+        return ", ".join(filter(None, (getattr(model, "host", "") for model in self.members)))
+
+    def __repr__(self) -> str:
+        return f"Fallback({', '.join(map(repr, self.members))})"
+
+    async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
+        """The first reply, whose `model` says who gave it. With `on_text`, stream its text."""
+        has_spoken = False
+        failures: list[str] = []
+
+        def pass_on(text: str) -> None:
+            nonlocal has_spoken
+            has_spoken |= bool(text)
+            if on_text is not None:
+                on_text(text)
+
+        for model in self.members:
+            try:
+                reply = await model.generate(request, on_text=None if on_text is None else pass_on)
+            except ModelError as error:
+                if has_spoken or not _is_outage(error):
+                    raise
+                last = error
+                failures.append(f"{name_of_model(model)}: {error}")
+            else:
+                for failure in failures:
+                    _log.warning("%s answered in place of %s", name_of_model(model), failure)
+                return attributed(reply, model)
+        raise ModelError(
+            f"No model replied. {' '.join(failures)}",
+            status=last.status,
+            code=last.code,
+            retryable=last.retryable,
+        )
+
+
+def _is_outage(error: ModelError) -> bool:
+    """Whether the same request could be answered later, with no change on the caller's side."""
+    status = error.status or 0
+    is_broke = error.code == "insufficient_quota"
+    return error.retryable or is_broke or status in _NO_SERVICE or status >= 500

@@ -1,0 +1,1 @@
+"""Gemini, on the generateContent API."""

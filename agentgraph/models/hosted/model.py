@@ -1,0 +1,197 @@
+"""The options and the lifecycle that all hosted models share."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
+from urllib.parse import urlsplit
+
+from agentgraph.errors import ModelError
+from agentgraph.models.base import OnText, Reply, Request
+from agentgraph.models.hosted.endpoint import (
+    Provider,
+    address,
+    check_url,
+    configured_url,
+    find_endpoint,
+)
+from agentgraph.models.hosted.formats import tools_then_format
+from agentgraph.models.hosted.quirks import Quirk
+from agentgraph.models.hosted.reader import Reader
+from agentgraph.models.hosted.writer import Options, RequestWriter
+from agentgraph.models.prices import Price, Pricing, checked_price, listed_price
+from agentgraph.support.extras import how_to_install
+from agentgraph.support.secrets import register_secret
+
+if TYPE_CHECKING:
+    from tenacity import Retrying
+
+    from agentgraph.models.hosted.connection import Connection
+    from agentgraph.models.hosted.exchange import Exchange
+
+
+class HostedOptions(TypedDict, total=False):
+    """See `HostedModel`."""
+
+    base_url: str | None
+    api_key: str | None
+    client: Any
+    retry: "Retrying | None"
+    temperature: float | None
+    max_tokens: int | None
+    seed: int | None
+    reasoning_effort: str | None
+    timeout: float | None
+    extra_body: Mapping[str, Any] | None
+    price: Price | None
+
+
+class HostedModel(ABC):
+    """A model behind an HTTP API. It can be shared by any number of threads and event loops."""
+
+    _provider: ClassVar[Provider]
+    _writer_type: ClassVar[type[RequestWriter]]
+    _reader_type: ClassVar[type[Reader]]
+    _always_streams = False
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        client: Any = None,
+        retry: "Retrying | None" = None,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        seed: int | None = None,
+        reasoning_effort: str | None = None,
+        timeout: float | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        price: Price | None = None,
+    ) -> None:
+        """Check the options. Keys are looked up, and the SDK is loaded, at the first request.
+
+        A `base_url` gets only `api_key`, never the environment's key. A ready-made SDK `client`
+        replaces both. `timeout` is how many seconds the reply may make no progress. `extra_body`
+        is merged into every request. `price` replaces the listed one.
+        """
+        if not isinstance(name, str) or not name.strip():
+            raise ModelError("A model needs a name, as its server knows it.")
+        if client is not None and (base_url is not None or api_key is not None):
+            raise ModelError("A client has its own base_url and api_key. Pass it without them.")
+        if base_url is not None:
+            check_url(base_url, "base_url")
+        if api_key is not None:
+            api_key = api_key.strip()
+            register_secret(api_key)
+        if retry is not None:
+            from agentgraph.models.hosted.retry import check_policy
+
+            check_policy(retry)
+        for option, value in (("max_tokens", max_tokens), ("timeout", timeout)):
+            if value is not None and not value > 0:
+                raise ModelError(f"{option} is {value}. Make it positive, or leave it out.")
+        extra = _json_copy(extra_body or {})
+        self._options = Options(name, temperature, max_tokens, seed, reasoning_effort, extra)
+        self._base_url = base_url
+        self._api_key = api_key
+        self._client = client
+        self._retry = retry
+        self._timeout = timeout
+        self._own_price = checked_price(price)
+        self._link: tuple[Connection, RequestWriter] | None = None
+
+    @property
+    def name(self) -> str:
+        """The model's name on its server."""
+        return self._options.name
+
+    @property
+    def host(self) -> str:
+        """The host that its requests go to."""
+        return urlsplit(self._url()).hostname or ""
+
+    @cached_property
+    def price(self) -> Pricing | None:
+        """The price that it was given, or else the listed one, if there is one."""
+        return self._own_price or listed_price(self.name, address(self._url()))
+
+    def __repr__(self) -> str:
+        where = f", base_url={address(self._base_url)!r}" if self._base_url else ""
+        return f"{type(self).__name__}({self.name!r}{where})"
+
+    async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
+        """Answer `request`, or raise `ModelError`. With `on_text`, stream the text to it."""
+        _, writer = self._link or self._connect()
+        is_both = request.tools and request.response_format != "text"
+        if is_both and Quirk.NO_FORMAT_WITH_TOOLS in writer.quirks:
+            return await tools_then_format(self._ask, request, on_text)
+        return await self._ask(request, on_text)
+
+    @abstractmethod
+    def _open(self, target: object) -> "Connection":
+        """The connection to an `Endpoint`, or through the user's client."""
+
+    @abstractmethod
+    def _known_quirks(self, address: str) -> set[Quirk]:
+        """The quirks to expect of this server and model before it has refused anything."""
+
+    async def _check(self, request: Request, reply: Reply, reader: Reader) -> None:  # noqa: B027
+        """Raise if `reply` is not what it seems."""
+
+    async def _ask(self, request: Request, on_text: OnText | None) -> Reply:
+        connection, writer = self._link or self._connect()
+        exchange = self._exchange(writer, request, on_text)
+        reply = await exchange.run(self._retry)
+        # Only a reply proves that the quirks were guessed right.
+        if exchange.writer is not writer:
+            self._link = connection, exchange.writer.for_later_requests()
+        await self._check(request, reply, exchange.reader)
+        # A reply with no counts was not free.
+        price = self.price if reply.usage.total_tokens else None
+        cost = price.cost(reply.usage, exchange.reader.written_for_an_hour) if price else None
+        return Reply(reply.message, reply.usage, reply.finish, self.name, cost)
+
+    def _exchange(
+        self, writer: RequestWriter, request: Request, on_text: OnText | None
+    ) -> "Exchange":
+        from agentgraph.models.hosted.exchange import Exchange
+
+        connection, _ = self._link or self._connect()
+        stream = on_text is not None or self._always_streams
+        return Exchange(connection, writer, self._reader_type, request, on_text, stream)
+
+    def _url(self) -> str:
+        if self._client is not None:
+            return self._url_of_client()
+        return self._base_url or configured_url(self._provider)
+
+    def _url_of_client(self) -> str:
+        return str(getattr(self._client, "base_url", ""))
+
+    def _connect(self) -> tuple["Connection", RequestWriter]:
+        target = self._client or find_endpoint(self._provider, self._base_url, self._api_key)
+        connection = self._open(target)
+        producer = f"{connection.address}{self._writer_type.path} {self.name}"
+        quirks = frozenset(self._known_quirks(connection.address))
+        self._link = connection, self._writer_type(self._options, producer, quirks)
+        return self._link
+
+
+def load_sdk(module: str, extra: str) -> ModuleType:
+    """The SDK that an extra installs."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise ModelError(f"This model needs the {extra} extra. {how_to_install(extra)}") from None
+
+
+def _json_copy(extra_body: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.dumps(dict(extra_body), allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"extra_body must be a mapping of JSON values: {error}.") from None

@@ -1,0 +1,203 @@
+"""What writing a request involves on any API."""
+
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from agentgraph.errors import ModelError
+from agentgraph.models.base import Request, ToolSpec
+from agentgraph.models.hosted.arranging import rounds, with_earlier_hints, with_hint
+from agentgraph.models.hosted.quirks import Quirk
+from agentgraph.models.hosted.wire import Json, parse_object, to_text
+from agentgraph.models.messages import Message, ToolCall
+from agentgraph.state.memo import Memo
+
+T = TypeVar("T")
+MODES = ("auto", "none", "required")
+_MOST_REFUSED_SCHEMAS = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that go with each request of a model."""
+
+    name: str
+    temperature: float | None
+    max_tokens: int | None
+    seed: int | None
+    reasoning_effort: str | None
+    extra_body: Json
+    thinking: bool | int | None = None
+    cache: bool | str = False
+
+
+class Written(NamedTuple):
+    """A request's body, the `parts` of it that the model reads, and the `hint` that was added."""
+
+    body: bytes
+    parts: list[bytes]
+    hint: str
+
+    def prefix(self) -> str:
+        """The hash of the conversation, to which the reply's thinking may be bound."""
+        return hashlib.sha256(b"".join(self.parts)).hexdigest()[:16]
+
+
+class RequestWriter(ABC):
+    """Turns requests into bodies for one model on one server with the given quirks."""
+
+    path: ClassVar[str]
+
+    def __init__(self, options: Options, producer: str, quirks: frozenset[Quirk]) -> None:
+        self.options = options
+        self.producer = producer
+        self.quirks = quirks
+        self.refused_schemas: tuple[str, ...] = ()
+        self._written: Memo[bytes] = Memo()
+        self._without_echo: Memo[Message] = Memo()
+
+    @abstractmethod
+    def write(self, request: Request, stream: bool) -> Written:
+        """The body for `request`."""
+
+    @abstractmethod
+    def message_items(self, message: Message) -> list[Json]:
+        """`message` as items of the history."""
+
+    def after_results(self, results: list[Message]) -> list[Message]:
+        """The messages to put after a round of tool results."""
+        return []
+
+    def with_quirk(self, quirk: Quirk, request: Request) -> "RequestWriter":
+        """A writer that also respects `quirk`, which the server showed for `request`."""
+        if quirk is not Quirk.NO_JSON_SCHEMA:
+            return self._changed(self.quirks | {quirk}, self.refused_schemas)
+        # The server may well take another schema.
+        refused = (*self.refused_schemas, to_text(request.response_format))
+        return self._changed(self.quirks, refused[-_MOST_REFUSED_SCHEMAS:])
+
+    def for_later_requests(self) -> "RequestWriter":
+        """This writer, without what held for one conversation only."""
+        return self._changed(self.quirks - {Quirk.STALE_THINKING}, self.refused_schemas)
+
+    def _changed(self, quirks: frozenset[Quirk], refused: tuple[str, ...]) -> "RequestWriter":
+        writer = type(self)(self.options, self.producer, quirks)
+        writer.refused_schemas = refused
+        return writer
+
+    def takes_schema(self, schema: Json) -> bool:
+        """Whether the server has yet to refuse `schema` as a format."""
+        return not self.refused_schemas or to_text(schema) not in self.refused_schemas
+
+    def choice(self, request: Request) -> tuple[Sequence[ToolSpec], str | None, str]:
+        """The tools to offer, the choice among them, and words for a choice that cannot be sent."""
+        tools, choice = request.tools, request.tool_choice
+        forced = choice not in ("auto", "none")
+        allowed = tools if choice in MODES else [tool for tool in tools if tool.name == choice]
+        if forced and not allowed:
+            raise ModelError(
+                f"tool_choice={choice!r} matches none of the request's tools. "
+                "Add the tool, or use 'auto'."
+            )
+        if not tools or (choice == "none" and Quirk.NO_CHOICE_NONE in self.quirks):
+            return (), None, ""
+        if forced and Quirk.NO_FORCED_CHOICE in self.quirks:
+            wanted = "one of the tools" if choice == "required" else choice
+            return allowed, None, f"Reply with a call to {wanted}."
+        return tools, choice, ""
+
+    def arranged(self, messages: Sequence[Message], hint: str) -> list[Message]:
+        """The history in an order that servers accept, without empty assistant messages."""
+        arranged: list[Message] = []
+        for turn, results in rounds(with_hint(with_earlier_hints(messages, self.producer), hint)):
+            arranged += turn
+            if results:
+                arranged += results
+                arranged += self.after_results(results)
+        return arranged
+
+    def history(self, messages: list[Message], before: list[bytes]) -> list[bytes]:
+        """Each message as JSON. One whose echo is bound to another conversation loses it here.
+
+        What is dropped depends only on the messages, so the server's cache stays valid.
+        """
+        parts = self.encoded(messages, self.message_items)
+        digest, hashed = None, 0
+        for place, message in enumerate(messages):
+            if (echo := message.echo) and echo.prefix and echo.provider == self.producer:
+                digest = digest or hashlib.sha256(b"".join(before))
+                digest.update(b"".join(parts[hashed:place]))
+                hashed = place
+                if echo.prefix != digest.hexdigest()[:16] or Quirk.STALE_THINKING in self.quirks:
+                    bare = self._without_echo.by_id(id(message))
+                    messages[place] = bare or self._without_echo.remember(
+                        message, replace(message, echo=None)
+                    )
+                    (parts[place],) = self.encoded([messages[place]], self.message_items)
+        return parts
+
+    def encoded(self, values: Sequence[T], items_of: Callable[[T], list[Json]]) -> list[bytes]:
+        """The items that each immutable value becomes, separated by commas. Each is written once."""
+        written = self._written
+        return [
+            written.by_id(id(value))
+            or written.remember(value, to_text(items_of(value))[1:-1].encode())
+            for value in values
+        ]
+
+    def body(self, fields: Json, lists: dict[str, list[bytes]]) -> bytes:
+        """The JSON of `fields` and `extra_body`, with the `lists` that are already written."""
+        fields = _merged(fields, self.options.extra_body)
+        own = {name: fields.pop(name, ()) for name in lists}
+        members = [to_text(fields)[1:-1].encode()] if fields else []
+        for name, written in lists.items():
+            if items := written + [to_text(item).encode() for item in own[name]]:
+                members.append(b'"%b":[%b]' % (name.encode(), b",".join(items)))
+        return b"{%b}" % b",".join(members)
+
+    def echo_of(self, message: Message) -> Any:
+        """The JSON that came with `message`, if it came from this very model and server."""
+        echo = message.echo
+        return json.loads(echo.data) if echo and echo.provider == self.producer else None
+
+    @staticmethod
+    def function(call: ToolCall) -> Json:
+        """A past call's name and arguments. Servers refuse a history in which either is invalid."""
+        return {
+            "name": legal_name(call.name),
+            "arguments": "{}" if parse_object(call.arguments) is None else call.arguments,
+        }
+
+    @staticmethod
+    def take_entry(entries: list[Json], call: ToolCall) -> Json:
+        """Remove and give what an echo holds for `call`, whose id may have changed since."""
+        place = next((i for i, entry in enumerate(entries) if entry.get("name") == call.name), None)
+        return {} if place is None else entries.pop(place)
+
+
+def legal_name(name: str) -> str:
+    """The name that a model gave a call, as one that servers take back."""
+    return re.sub("[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
+
+
+def turns(template: bytes, roles: Sequence[bytes], parts: Sequence[bytes]) -> list[bytes]:
+    """Neighbours of one role as one turn. `template` has places for that role and their parts."""
+    return [
+        template % (role, b",".join(part for _, part in turn))
+        for role, turn in groupby(zip(roles, parts, strict=True), itemgetter(0))
+    ]
+
+
+def _merged(fields: Json, extra: Json) -> Json:
+    """`fields` with `extra` on top, objects merged one level deep, and without None."""
+    merged = fields | extra
+    for name, value in extra.items():
+        if isinstance(value, dict) and isinstance(fields.get(name), dict):
+            merged[name] = fields[name] | value
+    return {name: value for name, value in merged.items() if value is not None}

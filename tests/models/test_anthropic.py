@@ -1,0 +1,230 @@
+"""What only Claude has: its cache, its bound thinking and its own subset of JSON schema."""
+
+import sys
+from dataclasses import replace
+from decimal import Decimal
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agentgraph import Agent, Limits, ModelError, ReActAgent
+from agentgraph.models import Anthropic, Message
+from tests.loopback import Response, event, json_response
+from tests.models.asking import (
+    ADD,
+    HELLO,
+    NOW,
+    ONCE,
+    ask,
+    calling,
+    error_of,
+    result,
+    streamed_or_not,
+)
+from tests.models.strict.api import KEY, Say
+
+CALL = Say(calls=[("page", {})], thinking="Next.")
+
+
+def page() -> str:
+    """A page."""
+    return "word " * 800
+
+
+def sent(api):
+    return api.server.requests[-1].json
+
+
+@streamed_or_not
+@pytest.mark.parametrize(
+    ("cache", "costs"),
+    [(True, ("0.004425", "0.002355")), ("1h", ("0.00645", "0.00303")), (False, ("0.00375",) * 2)],
+)
+def test_cache_reads_and_writes_are_counted_and_priced(claude, cache, costs, stream):
+    model, prompt = claude.model(cache=cache), [Message("system", "Be brief."), HELLO]
+    replies = [ask(model, *prompt, stream=stream) for _ in range(2)]
+    assert [reply.cost for reply in replies] == list(map(Decimal, costs))
+    usage = replies[1].usage
+    assert (usage.cached_input_tokens, usage.cache_write_tokens) == (
+        (600, 300) if cache else (0, 0)
+    )
+    assert sent(claude)["system"][0].get("cache_control") == sent(claude).get("cache_control")
+
+
+def test_only_the_turn_that_trims_misses_the_cache(claude):
+    claude.play(*[CALL] * 20)
+    agent = Agent(
+        claude.model(), "Read.", [page], limits=Limits(context_tokens=8000), display="off"
+    )
+    trims = sum(step.edge == "trimmed" for step in agent.run("Read it all.").steps)
+    misses = [heard for heard in claude.heard[1:] if not heard.cached]
+    assert (len(misses), claude.refusals) == (trims, [])
+    assert 2 <= trims <= 5
+    assert all(b.thoughts == (a.thoughts + 1 if b.cached else 0) for a, b in pairwise(claude.heard))
+
+
+def test_a_thinking_budget_gets_a_forced_choice_in_words_which_stay_in_the_history(claude):
+    claude.play(Say("Plan.", thinking="Hm."), CALL, Say("End.", thinking="So."))
+    claude.play(Say(calls=[("finalAnswer", {})], thinking="Yes."))
+    ReActAgent(claude.model(thinking=2000), tools=[page], display="off").run("Read.")
+    assert [heard.thoughts for heard in claude.heard] == [0, 1, 2, 3, 4]
+    assert claude.heard[-1].text.count("Reply with a call to one of the tools.") == 2
+    assert all(heard.cached for heard in claude.heard[1:]) and claude.refusals == []
+
+
+def test_a_model_that_refuses_any_forced_choice_is_learnt(claude):
+    claude.server.play(
+        claude.error(400, 'tool_choice: type "tool" is not supported for this model')
+    )
+    ask(claude.model(), tools=[ADD, NOW], tool_choice="now")
+    assert claude.heard[0].tools == ["add", "now"]
+    assert claude.heard[0].text.endswith("Reply with a call to now.")
+
+
+def test_a_budget_waits_for_the_end_of_a_round_that_began_without_thinking(claude):
+    model, history = claude.model(thinking=2000), [HELLO, calling("a"), result("a")]
+    for more, thinks in (([], False), ([HELLO], False), ([Message("assistant", "3"), HELLO], True)):
+        ask(model, *history, *more, tools=[ADD])
+        assert ("thinking" in sent(claude)) == thinks
+
+
+def test_any_edit_of_a_conversation_leaves_a_valid_request(claude):
+    model = claude.model(thinking=1024)
+
+    @settings(max_examples=25)
+    @given(
+        st.lists(st.sampled_from(["call", "say", "trim", "edit", "prompt", "tools"]), max_size=8)
+    )
+    def check(steps):
+        turns, prompt, tools = [[HELLO]], "Be brief.", [ADD]
+        for step in [*steps, "say"]:
+            if step == "trim":
+                del turns[1:2]
+            elif step == "edit":
+                turns[-1][0] = replace(turns[-1][0], text="Edited.")
+            prompt += "!" * (step == "prompt")
+            tools = [ADD, NOW][: 3 - len(tools)] if step == "tools" else tools
+            claude.play(Say("Well.", [("add", {})] * (step == "call"), "Hm."))
+            history = [message for turn in turns for message in turn]
+            message = ask(model, Message("system", prompt), *history, tools=tools).message
+            turns.append([message, *([result(call.id) for call in message.tool_calls] or [HELLO])])
+        assert claude.refusals == []
+
+    check()
+
+
+@streamed_or_not
+def test_blocks_go_back_in_their_order(claude, stream):
+    blocks = [
+        {"type": "thinking", "thinking": "", "signature": "one"},
+        {"type": "text", "text": "<think>First. "},
+        {"type": "redacted_thinking", "data": "two"},
+        {"type": "tool_use", "id": "t1", "name": "add", "input": {"a": 1}},
+        {"type": "text", "text": "Last."},
+    ]
+    claude.checks_signatures = False
+    claude.server.play(json_response({"content": blocks, "stop_reason": "tool_use"}))
+    model = claude.model()
+    ask(model, HELLO, ask(model, tools=[ADD], stream=stream).message, result("t1"), tools=[ADD])
+    assert sent(claude)["messages"][1]["content"] == blocks
+
+
+def test_thinking_that_the_server_refuses_is_left_out_of_that_request_only(claude):
+    claude.otherwise, model = Say("Hi.", thinking="Hm."), claude.model()
+    history = [HELLO, ask(model).message, HELLO]
+    claude.server.play(claude.error(400, "messages.1: Invalid `signature` in `thinking` block."))
+    ask(model, *history)
+    ask(model, *history)
+    assert [heard.thoughts for heard in claude.heard] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("wanted", ["json", dict[str, int], dict, tuple[int, ...] | dict[str, int]])
+def test_a_format_that_the_api_cannot_express_goes_in_words(claude, wanted):
+    claude.play(Say('{"a": 1}'))
+    assert Agent(claude.model(), response_format=wanted, display="off").run("Go.").output == {
+        "a": 1
+    }
+    assert claude.heard[0].format is None and "only a JSON object" in claude.heard[0].text
+
+
+@streamed_or_not
+def test_other_stop_reasons(claude, stream):
+    reasons = "pause_turn", "model_context_window_exceeded", "refusal", "schema_enforcement_failed"
+    claude.play(*(Say(calls=[("add", {})], finish=reason) for reason in reasons))
+    replies = [ask(claude.model(), stream=stream) for _ in range(3)]
+    assert [reply.finish for reply in replies] == ["length", "length", "refusal"]
+    assert replies[2].message.tool_calls == ()
+    assert error_of(claude.model(), stream=stream).retryable
+
+
+def test_errors_have_their_types_as_codes(claude):
+    overloaded = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
+    claude.server.play(Response([event(overloaded)]))
+    claude.server.play(claude.error(400, "Your credit balance is too low to access the API."))
+    errors = [error_of(claude.model(), stream=True) for _ in range(2)]
+    assert [(e.code, e.retryable) for e in errors] == [
+        ("overloaded_error", True),
+        ("insufficient_quota", False),
+    ]
+
+
+def test_options(claude):
+    ask(
+        claude.model(
+            thinking=True, reasoning_effort="low", max_tokens=64_000, base_url=claude.server.url
+        )
+    )
+    body = sent(claude)
+    assert (body["thinking"]["type"], body["output_config"]) == ("adaptive", {"effort": "low"})
+    assert (body["max_tokens"], body["stream"]) == (64_000, True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"seed": 1},
+        {"cache": "1d"},
+        {"thinking": 10},
+        {"thinking": "on"},
+        {"thinking": 2000, "max_tokens": 2000},
+    ],
+)
+def test_bad_options_are_refused_at_once(options):
+    with pytest.raises(ModelError, match=next(iter(options))):
+        Anthropic("m", **options)
+
+
+@streamed_or_not
+@pytest.mark.parametrize("kind", ["Anthropic", "AsyncAnthropic"])
+def test_a_ready_made_client(claude, kind, stream):
+    client = getattr(sys.modules["anthropic"], kind)(base_url=claude.root, api_key=KEY)
+    model = Anthropic(claude.name, client=client, retry=ONCE)
+    assert [ask(model, stream=stream).message.text for _ in range(2)] == ["ok", "ok"]
+    claude.server.play(claude.error(529, f"Busy, {KEY}"))
+    assert "Busy, [redacted]" in str(error_of(model, stream=stream))
+    assert len(claude.server.requests) == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "path"),
+    [
+        (
+            "AsyncAnthropicVertex",
+            {"project_id": "p", "region": "r", "access_token": KEY},
+            ":streamRawPredict",
+        ),
+        ("AsyncAnthropicBedrock", {"aws_region": "r", "api_key": KEY}, "/model/m/invoke"),
+    ],
+)
+def test_a_clouds_client_routes_the_request(claude, kind, options, path):
+    claude.server.play(json_response({"content": [{"type": "text", "text": "ok"}]}))
+    client = getattr(sys.modules["anthropic"], kind)(base_url=claude.root, **options)
+    assert ask(Anthropic("m", client=client, retry=ONCE), stream=True).message.text == "ok"
+    assert claude.server.requests[0].path.endswith(path)
+
+
+def test_without_the_extra_the_error_says_how_to_get_it(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "anthropic", None)
+    assert "needs the anthropic extra. Run: " in str(error_of(Anthropic("m", base_url=server.url)))

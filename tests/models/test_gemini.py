@@ -1,0 +1,135 @@
+"""What only Gemini has."""
+
+import sys
+
+import pytest
+from pydantic import BaseModel, Field
+
+from agentgraph import Agent, ModelError
+from agentgraph.models import Document, Gemini, Image, Message
+from tests.loopback import json_response
+from tests.models.asking import ADD, HELLO, ONCE, ask, calling, error_of, result, streamed_or_not
+from tests.models.strict.api import KEY, Say
+
+
+class Tree(BaseModel):
+    name: str = Field(pattern="^[a-z]+$")
+    left: "Tree" = Field(None, description="A branch.")
+
+
+def sent(api):
+    return api.server.requests[-1].json
+
+
+def through_client(google, **options):
+    from google import genai
+
+    client = genai.Client(api_key=KEY, http_options={"base_url": google.root}, **options)
+    return Gemini(google.name, client=client, retry=ONCE)
+
+
+@pytest.mark.parametrize(("name", "requests"), [("gemini-2.5-flash", 2), ("gemini-3-flash", 1)])
+def test_only_newer_models_get_tools_and_a_format_at_once(google, name, requests):
+    google.play(Say("It is a tree."), Say("{}"))
+    ask(google.model(name), tools=[ADD], response_format=ADD.parameters)
+    assert (len(google.heard), google.heard[-1].format) == (requests, ADD.parameters)
+
+
+def test_keywords_that_a_format_lacks_become_words(google):
+    google.play(Say('{"name": "oak"}'))
+    assert (
+        Agent(google.model(), response_format=Tree, display="off").run("Go.").output.name == "oak"
+    )
+    assert "^[a-z]+$" in str(google.heard[0].format) and google.refusals == []
+
+
+def test_results_are_named_and_in_the_order_of_their_calls(google):
+    ask(google.model(), HELLO, calling("a", "b"), result("b", "No.", is_error=True), result("a"))
+    assert [part["functionResponse"] for part in sent(google)["contents"][2]["parts"]] == [
+        {"name": "add", "id": "a", "response": {"output": "3"}},
+        {"name": "add", "id": "b", "response": {"error": "No."}},
+    ]
+
+
+def test_files_by_url(google):
+    urls = f"{google.root}/a.pdf", f"{google.root}/a.webp?size=2"
+    ask(google.model(), Message("user", documents=(Document(urls[0]),), images=(Image(urls[1]),)))
+    assert [part["fileData"]["fileUri"] for part in sent(google)["contents"][0]["parts"]] == list(
+        urls
+    )
+
+
+@streamed_or_not
+def test_a_blocked_prompt_and_a_malformed_call(google, stream):
+    google.server.play(json_response({"promptFeedback": {"blockReason": "PROHIBITED_CONTENT"}}))
+    assert ask(google.model(), stream=stream).finish == "content_filter"
+    google.play(Say(finish="MALFORMED_FUNCTION_CALL"))
+    error = error_of(google.model(), stream=stream)
+    assert error.retryable and "MALFORMED_FUNCTION_CALL" in str(error)
+
+
+def test_the_delay_in_the_body_of_a_429_counts(google):
+    google.server.play(google.error(429, "Quota.", details=[{"retryDelay": "500.2s"}]))
+    assert "wait 500 seconds" in str(error_of(google.model()))
+
+
+@pytest.mark.parametrize(
+    ("options", "config"),
+    [
+        ({"thinking": False}, {"thinkingBudget": 0}),
+        ({"thinking": 512}, {"thinkingBudget": 512, "includeThoughts": True}),
+        (
+            {"thinking": True, "reasoning_effort": "low"},
+            {"thinkingLevel": "LOW", "includeThoughts": True},
+        ),
+    ],
+)
+def test_options(google, options, config):
+    ask(google.model(max_tokens=9, seed=1, base_url=f"{google.root}/v1beta/", **options))
+    assert sent(google)["generationConfig"] == {
+        "maxOutputTokens": 9,
+        "seed": 1,
+        "thinkingConfig": config,
+    }
+    assert google.server.requests[0].path == f"/v1beta/models/{google.name}:generateContent"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"name": "../a"},
+        {"name": "a?b"},
+        {"thinking": -1},
+        {"thinking": 5, "reasoning_effort": "low"},
+    ],
+)
+def test_bad_options_are_refused_at_once(options):
+    with pytest.raises(ModelError):
+        Gemini(**{"name": "m"} | options)
+
+
+@streamed_or_not
+@pytest.mark.parametrize("vertexai", [False, True])
+def test_a_ready_made_client(google, vertexai, stream):
+    model = through_client(google, vertexai=vertexai)
+    google.play(Say("Adding.", [("add", {"a_b": None})], "Hm."))
+    reply = ask(model, tools=[ADD], stream=stream)
+    (call,) = reply.message.tool_calls
+    assert (call.arguments, reply.usage.output_tokens) == ('{"a_b":null}', 50)
+    assert ask(model, HELLO, reply.message, result(call.id), stream=stream).cost > 0
+    assert (google.heard[1].thoughts, google.heard[1].texts) == (1, ["Hello", "Adding."])
+    google.server.play(google.error(503, "Busy."))
+    assert error_of(model, stream=stream).status == 503
+    assert len(google.server.requests) == 3
+
+
+def test_a_ready_made_clients_key_is_not_shown(google):
+    from google import genai
+
+    client = genai.Client(api_key="only-the-client-knows", http_options={"base_url": google.root})
+    assert "only-the-client" not in str(error_of(Gemini(google.name, client=client)))
+
+
+def test_without_the_extra_the_error_says_how_to_get_it(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.genai", None)
+    assert "needs the gemini extra. Run: " in str(error_of(Gemini("m", base_url=server.url)))
