@@ -28,7 +28,6 @@ from agentgraph.api.run import Run, RunRef, Store
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.engine.context import Context
 from agentgraph.errors import ConflictError, GraphError, StateError, StepLimitError, StoreError
-from agentgraph.journal.usage import dollars
 from agentgraph.models import Document, Image, Message, Model
 from agentgraph.models.history import history_problem
 from agentgraph.support.functions import checked_listeners, tell
@@ -327,8 +326,8 @@ class Call:
             vars(error)["run"] = self.finish(failed)
         run, conversation = self.run_so_far(), self._agent.conversation
         self._run = run
-        if self._display and run and run.cost:
-            self._display.show(Update("cost", dollars(run.cost)))
+        if self._display and run:
+            self._display.show_cost(run.cost)
         if not run or run.thread or ("key" in self._given and not run.is_new):
             return
         if self._is_new or conversation.takes(run):

@@ -2,14 +2,16 @@
 
 import sys
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, Literal, TextIO
 
 from agentgraph.journal.events import Event, Progress, RunStopped
+from agentgraph.journal.usage import dollars
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten, visible
 
 Kind = Literal[
-    "query", "thought", "text", "answer", "call", "result", "context", "aside", "partial", "cost"
+    "query", "thought", "text", "answer", "call", "result", "context", "aside", "partial"
 ]
 _LONGEST_LINE = 2000
 
@@ -34,7 +36,7 @@ class Display:
     """A listener that prints updates, each block under the label of its kind."""
 
     def __init__(self, labels: dict[Kind, str]) -> None:
-        self._labels: dict[Kind, str] = {"cost": "[Cost] ", **labels}
+        self._labels = labels
         self._open: tuple[int, Kind] | None = None
 
     def __call__(self, event: Event) -> None:
@@ -59,6 +61,11 @@ class Display:
         write(text.replace("\n", f"\n{margin}  " if label or scope else "\n"))
         if not update.more:
             self._end_block()
+
+    def show_cost(self, cost: Decimal | None) -> None:
+        """Print a run's cost, if it is known to have one. It is no part of the output on stdout."""
+        if cost:
+            write(f"[Cost] {dollars(cost)}\n", sys.stderr)
 
     def _end_block(self) -> None:
         if self._open:

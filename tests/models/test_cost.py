@@ -74,7 +74,7 @@ def test_one_unknown_price_makes_the_cost_unknown(capsys):
     run = agent_on(lead, helper_on(ScriptedModel("pong", usage=Usage(1))), display="detailed").run(
         "Go."
     )
-    assert run.cost is None and "$" not in capsys.readouterr().out
+    assert run.cost is None and capsys.readouterr().err == ""
 
 
 def test_a_reply_without_counts_is_not_free(server):
@@ -96,7 +96,7 @@ def test_an_answer_that_was_cut_off_is_paid_for():
 
 def test_the_display_ends_with_the_cost(capsys):
     agent_on(ScriptedModel([call("ping"), "Done."], **CENT), display="detailed").run("Go.")
-    assert capsys.readouterr().out.endswith("Done.\n[Cost] $0.020\n")
+    assert capsys.readouterr() == ("[Call] ping({})\n[Result] pong\nDone.\n", "[Cost] $0.020\n")
 
 
 def test_only_nothing_is_shown_as_nothing():

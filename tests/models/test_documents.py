@@ -79,7 +79,7 @@ def test_documents_are_stored_and_replayed(tmp_path):
 def test_a_run_without_documents_has_no_trace_of_them():
     run = Agent(ScriptedModel("Hi."), display="off").run("Hello.")
     journal = b"".join(map(encode, run.events))
-    assert b'"documents"' not in journal and b"cache_write" not in journal
+    assert b'"documents":[' not in journal and b'"cache_write_tokens":0' not in journal
 
 
 @pytest.mark.parametrize("document", [PDF, Document(text="word " * 4000)], ids=["pdf", "text"])

@@ -13,6 +13,16 @@ from agentgraph.models.local import LocalModel
 HELLO = [Message("user", "Hello.")]
 
 
+def test_a_device_that_does_not_exist_is_named(tmp_path):
+    with pytest.raises(ModelError, match="device must be"):
+        LocalModel(device="gpu")
+    pytest.importorskip("transformers", reason="needs the local extra")
+    from agentgraph.models.local.weights import load_network
+
+    with pytest.raises(ValueError, match="no device cuda:99, only cpu"):
+        load_network(tmp_path, "cuda:99")
+
+
 def test_it_is_a_model_with_a_name(tmp_path):
     assert isinstance(LocalModel(), Model)
     assert LocalModel().name == "HuggingFaceTB/SmolLM2-1.7B-Instruct"

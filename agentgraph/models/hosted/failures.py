@@ -24,7 +24,9 @@ _PASSING_CODES = re.compile(
 )
 # Not every provider has a code for these, so they get OpenAI's.
 _NAMED = {
-    "context_length_exceeded": re.compile(r"prompt is too long|input token count.* exceeds", re.I),
+    "context_length_exceeded": re.compile(
+        r"prompt is too long|input token count.* exceeds|maximum context length", re.I
+    ),
     "insufficient_quota": re.compile(r"credit balance is too low", re.I),
 }
 

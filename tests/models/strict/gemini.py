@@ -106,7 +106,11 @@ class Google(StrictApi):
             raise RefusedError(f"Invalid JSON payload: {error}") from None
 
     def read_contents(self, body, heard, is_new):
-        contents = body["contents"]
+        contents = []
+        for content in body["contents"]:  # The API joins a model's neighbouring turns.
+            if contents and content["role"] == contents[-1]["role"] == "model":
+                content = content | {"parts": contents.pop()["parts"] + content["parts"]}
+            contents.append(content)
         need(contents and contents[-1]["role"] == "user", "Requests must end with a user role")
         heard.texts += having(body.get("systemInstruction", {"parts": []}), "text")
         for before, content in pairwise([{"role": None, "parts": []}, *contents]):
