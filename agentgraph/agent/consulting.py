@@ -4,7 +4,7 @@ import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from agentgraph.agent.display import Kind, Update
@@ -264,4 +264,10 @@ def _with_new_ids(message: Message, history: Sequence[Message]) -> Message:
 def system_message(*parts: str) -> list[Message]:
     """One system message of the parts that are not empty, or none."""
     text = "\n\n".join(filter(None, parts))
-    return [Message(role="system", text=text)] if text else []
+    return [_system(text)] if text else []
+
+
+@lru_cache(maxsize=64)
+def _system(text: str) -> Message:
+    """The same object at every turn, so that it is hashed and encoded only once."""
+    return Message(role="system", text=text)

@@ -185,6 +185,7 @@ def test_options(claude):
     "options",
     [
         {"seed": 1},
+        {"temperature": 0},
         {"cache": "1d"},
         {"thinking": 10},
         {"thinking": "on"},

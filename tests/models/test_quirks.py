@@ -60,6 +60,13 @@ def test_choice_none_that_is_refused_hides_the_tools(server):
     assert body.keys() == {"model", "messages", "max_tokens"}
 
 
+def test_past_calls_get_their_tools_where_those_are_demanded(server):
+    body = after_complaint(
+        server, "The toolConfig field must be defined", calling("a"), result("a")
+    )
+    assert (body["tools"][0]["function"]["name"], body["tool_choice"]) == ("add", "none")
+
+
 def test_the_newer_name_of_the_token_limit(server):
     body = after_complaint(server, "Use 'max_completion_tokens' instead.")
     assert (body.get("max_tokens"), body["max_completion_tokens"]) == (None, 9)

@@ -37,8 +37,9 @@ class Anthropic(HostedModel):
         **options: Unpack[HostedOptions],
     ) -> None:
         super().__init__(name, **options)
-        if options.get("seed") is not None:
-            raise ModelError("Anthropic's API has no seed. Leave it out.")
+        for option in ("seed", "temperature"):
+            if options.get(option) is not None:
+                raise ModelError(f"Anthropic's API has no {option}. Leave it out.")
         if cache not in (True, False, "1h"):
             raise ModelError(f'cache is {cache!r}. Give True, False or "1h".')
         self._options = replace(self._options, thinking=thinking, cache=cache)
@@ -61,4 +62,5 @@ class Anthropic(HostedModel):
         return connect(sdk, target, AnthropicWriter.path, self._timeout)
 
     def _known_quirks(self, address: str) -> set[Quirk]:
-        return {Quirk.NO_FORCED_CHOICE} if type(self._options.thinking) is int else set()
+        has_budget = type(self._options.thinking) is int
+        return {Quirk.NEEDS_TOOLS, *([Quirk.NO_FORCED_CHOICE] if has_budget else [])}

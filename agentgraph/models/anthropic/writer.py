@@ -42,13 +42,11 @@ class AnthropicWriter(RequestWriter):
         if schema is None and request.response_format != "text":
             messages = with_instruction(messages, format_in_words(request.response_format))
         system, rest, last_hint = apart_from_system(messages)
-        _, choice, hint = self.choice(request)
+        offered, choice, hint = self.choice(request)
         hint = hint or last_hint
         rest = _with_distinct_ids(self.arranged(rest, hint))
         # All tools go, whatever the choice, so that the conversation begins as it did before.
-        offered = request.tools or _tools_called_in(rest)
-        choice = choice if request.tools else "none" if offered else None
-        tools = self.encoded(offered, self._tool_items)
+        tools = self.encoded(request.tools or offered, self._tool_items)
         head = [*tools, to_text(system).encode()]
         history = self.history(rest, head)
 
@@ -64,7 +62,6 @@ class AnthropicWriter(RequestWriter):
         fields = {
             "model": options.name,
             "max_tokens": reply_limit(options),
-            "temperature": options.temperature,
             "stream": stream or None,
             "system": [prompt] if system else None,
             "cache_control": None if Quirk.NO_AUTOMATIC_CACHE in self.quirks else mark,
@@ -187,12 +184,6 @@ def _tool_use(call: ToolCall) -> Json:
 def _legal_id(call_id: str) -> str:
     is_legal = re.fullmatch("[A-Za-z0-9_-]+", call_id)
     return call_id if is_legal else hashlib.sha256(call_id.encode()).hexdigest()[:24]
-
-
-def _tools_called_in(messages: Sequence[Message]) -> list[ToolSpec]:
-    """The API refuses a history of calls when the request has no tools."""
-    names = (legal_name(call.name) for message in messages for call in message.tool_calls)
-    return [ToolSpec(name, "No longer available.") for name in dict.fromkeys(names)]
 
 
 def _with_distinct_ids(messages: list[Message]) -> list[Message]:

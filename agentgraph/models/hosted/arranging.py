@@ -68,7 +68,7 @@ def files_of_results(results: Sequence[Message], shown_id: Callable[[str], str])
             documents=tuple(document for document in result.documents if document.url),
         )
         for result in results
-        if result.images or (result.documents and any(d.url for d in result.documents))
+        if result.images or any(document.url for document in result.documents)
     ]
 
 

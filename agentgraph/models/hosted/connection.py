@@ -27,8 +27,8 @@ _NO_WAY_THERE = (
     httpx2.UnsupportedProtocol,
 )
 _UNREACHABLE = "Check the base URL, the network, and that the server is running."
-# The length, and what the SDK says of this machine and of its own retries.
-_NOT_COPIED = ("content-length", "x-stainless-")
+# The length, what HTTP/1.1 implies, and what the SDK says of this machine and of its own retries.
+_NOT_COPIED = ("content-length", "connection", "x-stainless-")
 
 
 class Connection(ABC):

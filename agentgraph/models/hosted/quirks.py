@@ -20,6 +20,7 @@ class Quirk(Enum):
     NEEDS_REASONING_CONTENT = r"reasoning_content"
     NEEDS_THOUGHT_SIGNATURE = r"missing a \W?thought.signature"
     NO_REASONING_FIELD = r"\breasoning\W.*(unsupported|not permitted)|unknown field\W+reasoning\W"
+    NEEDS_TOOLS = r"must define \W?tools|toolConfig field must be defined|without \W?tools"
     NO_AUTOMATIC_CACHE = r"cache_control"
     STALE_THINKING = (
         r"invalid \W?(signature|data)\W? in|blocks.* cannot be modified"

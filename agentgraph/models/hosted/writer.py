@@ -71,7 +71,7 @@ class RequestWriter(ABC):
         """`message` as items of the history."""
 
     def after_results(self, results: list[Message]) -> list[Message]:
-        """The messages to put after a round of tool results."""
+        """The messages to put after a round of tool results that has files."""
         return []
 
     def with_quirk(self, quirk: Quirk, request: Request) -> "RequestWriter":
@@ -105,6 +105,9 @@ class RequestWriter(ABC):
                 f"tool_choice={choice!r} matches none of the request's tools. "
                 "Add the tool, or use 'auto'."
             )
+        if not tools and Quirk.NEEDS_TOOLS in self.quirks:
+            names = (legal_name(call.name) for m in request.messages for call in m.tool_calls)
+            tools, choice = [ToolSpec(n, "Not available.") for n in dict.fromkeys(names)], "none"
         if not tools or (choice == "none" and Quirk.NO_CHOICE_NONE in self.quirks):
             return (), None, ""
         if forced and Quirk.NO_FORCED_CHOICE in self.quirks:
@@ -117,9 +120,11 @@ class RequestWriter(ABC):
         arranged: list[Message] = []
         for turn, results in rounds(with_hint(with_earlier_hints(messages, self.producer), hint)):
             arranged += turn
-            if results:
-                arranged += results
-                arranged += self.after_results(results)
+            arranged += results
+            for result in results:
+                if result.images or result.documents:
+                    arranged += self.after_results(results)
+                    break
         return arranged
 
     def history(self, messages: list[Message], before: list[bytes]) -> list[bytes]:

@@ -9,7 +9,7 @@ from tests.loopback import event, json_response
 from tests.models.strict.api import Heard, StrictApi, need, pieces, schemas_in, signature
 
 FIELDS = {"model", "max_tokens", "messages", "system", "tools", "tool_choice", "stream", "thinking"}
-FIELDS |= {"cache_control", "output_config", "temperature", "stop_sequences", "metadata"}
+FIELDS |= {"cache_control", "output_config", "stop_sequences", "metadata"}
 NOT_IN_A_FORMAT = {
     "minimum",
     "maximum",
