@@ -91,7 +91,7 @@ class GeminiWriter(RequestWriter):
         parts: list[bytes] = []
         open_calls: dict[str, tuple[int, str]] = {}
         for message, part in zip(messages, self.encoded(messages, self.message_items), strict=True):
-            if message.tool_call_id in open_calls:
+            if message.role == "tool" and message.tool_call_id in open_calls:
                 place, name = open_calls.pop(message.tool_call_id)
                 parts[place] = b'%b"name":%b,%b' % (
                     _RESULT,
