@@ -133,7 +133,7 @@ def test_a_warning_is_one_line(server):
     server.play(completion("", tool_call("add", a=1, b=2, c=3)), completion("3"))
     lines = cli("run", "calculator").stderr.splitlines()
     assert lines[1] == "Warning: Dropped arguments that add does not take: 'c'."
-    assert lines[2].startswith("Run ")
+    assert lines[2].startswith("[Cost] $") and lines[3].startswith("Run ")
 
 
 def test_a_refused_key_is_one_line_without_the_key(server):
