@@ -20,7 +20,9 @@ def command(extra):
     return shlex.split(how_to_install(extra).removeprefix("Run: "))
 
 
-@pytest.mark.parametrize("extra", ["anthropic", "gemini", "local", "mcp", "otel", "postgres", "serve", "temporal", "ui"])
+@pytest.mark.parametrize(
+    "extra", ["anthropic", "gemini", "local", "mcp", "otel", "postgres", "serve", "temporal", "ui"]
+)
 def test_one_command_names_this_interpreter_and_the_extras_own_packages(extra):
     words = command(extra)
     installer = PIP if find_spec("pip") else UV

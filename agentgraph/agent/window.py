@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from agentgraph.agent.limits import CHARACTERS_PER_TOKEN, Limits
 from agentgraph.models import Message, Request
+from agentgraph.models.messages import with_texts_inline
 
 LEFT_OUT = "[Earlier messages are left out.]"
 _TOKENS_PER_MESSAGE = 4
@@ -45,7 +46,8 @@ def sent_messages(
         lead.insert(0, Message(role="user", text=LEFT_OUT + summary + kept(window.skills)))
     longest = limits.longest_result
     return lead + [
-        m if len(m.text) <= longest else cut(m, longest) for m in messages[window.start :]
+        m if len(m.text) <= longest and not m.documents else cut(m, longest)
+        for m in messages[window.start :]
     ]
 
 
@@ -61,6 +63,8 @@ def kept(skills: Iterable[tuple[str, str | None]]) -> str:
 
 def cut(message: Message, longest: int) -> Message:
     """`message`, if it is a tool's result, with no more than `longest` characters and a marker."""
+    if message.role == "tool" and message.documents:
+        message = with_texts_inline(message)  # or a long text file would escape the limit
     if message.role != "tool" or len(message.text) <= longest:
         return message
     marker = f"\n[Cut: these are the first {longest} of {len(message.text)} characters.]"

@@ -260,7 +260,7 @@ def fork(
             shape=plan.shape,
             node=step.node,
             patch=_opening_patch(inherited, document),
-            max_steps=record.max_steps,
+            max_steps=parent.max_steps,
             parent=Parent(parent_id, step.events, "fork", step.index),
             tags=record.start.tags,
             error=record.top.arrived_by,

@@ -151,8 +151,8 @@ class GivenHooks(Hooks):
             if codec.hint is Reply:
                 return self._model.reply_for(given)
             if ToolResult in get_args(codec.hint) and not isinstance(given, ToolResult):
-                text, images = render(reader().data(given))
-                return ToolResult(text=text, images=images) if images else text
+                text, files = render(reader().data(given))
+                return ToolResult(text=text, files=images) if files else text
             return codec.settle(given)[0]
         except StateError as error:
             raise StateError(

@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 
 from agentgraph.engine.context import Context
 from agentgraph.errors import InDoubtError
-from agentgraph.models.messages import Image
 from agentgraph.support.functions import defining_function, is_async
-from agentgraph.tools.results import reader, render
+from agentgraph.tools.results import Files, reader, render
 
 
 class _Read(NamedTuple):
     data: Any
 
 
-async def call_tool(call: Callable[[], Any], ctx: Context[Any]) -> tuple[str, tuple[Image, ...]]:
+async def call_tool(call: Callable[[], Any], ctx: Context[Any]) -> tuple[str, Files]:
     """The text and images of what `call` returns."""
     reading = reader()
 

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 
+from agentgraph.models.documents import Document
 from agentgraph.models.messages import Image
 from agentgraph.state.patch import Patch
 from agentgraph.support.secrets import redact
@@ -15,16 +17,19 @@ from agentgraph.tools.values import Reader, Unreadable
 
 MAX_RESULT_BYTES = 48 * 2**20
 _SHOWN_OF_TOO_LONG = 10_000
-_ATTACHED = (Image,)
+_ATTACHED = (Image, Document)
+Files = dict[str, Any]
+"""The `images` and `documents` of a `ToolResult`, if there are any."""
 
 
 class ToolResult(BaseModel):
-    """A result with more than text: images, or changes to the workspace's data and live objects."""
+    """A result with more than text: files, or changes to the workspace's data and live objects."""
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
     text: str = ""
     images: tuple[Image, ...] = ()
+    documents: tuple[Document, ...] = Field((), exclude_if=lambda documents: not documents)
     workspace: Patch = []
     live: dict[str, str] | None = None
 
@@ -36,27 +41,29 @@ def reader() -> Reader:
 
 def render(
     data: Any, is_cut: bool = False, redact: Callable[[str], str] = redact
-) -> tuple[str, tuple[Image, ...]]:
-    """A result as text, with its images set apart. One that is too large becomes a note."""
-    images: list[Image] = []
+) -> tuple[str, Files]:
+    """A result as text, with its files set apart. One that is too large becomes a note."""
+    files: list[Image | Document] = []
 
-    def attach(image: Image) -> str:
-        images.append(image)
-        return f"[image {len(images)}]"
+    def attach(file: Image | Document) -> str:
+        files.append(file)
+        return f"[{type(file).__name__.lower()} {sum(type(f) is type(file) for f in files)}]"
 
     parts = data if isinstance(data, list) else [data]
     if any(isinstance(part, _ATTACHED) for part in parts):
-        images += [part for part in parts if isinstance(part, _ATTACHED)]
+        files += [part for part in parts if isinstance(part, _ATTACHED)]
         parts = [part for part in parts if not isinstance(part, _ATTACHED)]
     else:
         parts = [data]
     text = encodable(redact("\n".join(_text(part, attach) for part in parts)))
-    if is_cut or is_too_large([text, images]):
+    if is_cut or is_too_large([text, files]):
         return (
             f"The call ran, but its result is over the limit of {MAX_RESULT_BYTES >> 20} MiB and "
             f"was not kept. Do not repeat it as it is. The result began:\n{text[:_SHOWN_OF_TOO_LONG]}"
-        ), ()
-    return text, tuple(images)
+        ), {}
+    images = tuple(file for file in files if isinstance(file, Image))
+    documents = tuple(replace(f, text=redact(f.text)) for f in files if isinstance(f, Document))
+    return text, {"images": images, "documents": documents} if files else {}
 
 
 def is_too_large(result: Any) -> bool:

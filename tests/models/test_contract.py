@@ -291,3 +291,19 @@ def test_extra_body_is_merged(api):
     error_of(api.model(extra_body={"top_k": 3, "tools": [{"own": 1}]}), tools=[ADD])
     body = api.server.requests[0].json
     assert (body["top_k"], len(body["tools"]), body["tools"][1]) == (3, 2, {"own": 1})
+
+
+def test_a_tool_can_return_documents(api):
+    def fetch() -> list:
+        """Fetch."""
+        return [
+            "Two files.",
+            PDF,
+            Document(name="a.txt", text=f"The key is {KEY}." + " word" * 999),
+        ]
+
+    api.play(Say(calls=[("fetch", {})]))
+    run = agent_on(api.model(), [fetch], limits=Limits(result_characters=200)).run("Fetch.")
+    assert (api.heard[1].files, api.refusals) == (FILES[:1], [])
+    assert "The key is [redacted]" in api.heard[1].results[0] and len(api.heard[1].results[0]) < 300
+    assert KEY not in repr(run.events)

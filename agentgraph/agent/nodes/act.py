@@ -16,12 +16,12 @@ from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, FatalError, InDoubtError, TokenLimitError
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect
-from agentgraph.models import Image, Message, ToolCall
+from agentgraph.models import Message, ToolCall
 from agentgraph.support.text import shorten
 from agentgraph.tools.arguments import as_shown, json_object, read_arguments
 from agentgraph.tools.calling import call_tool
 from agentgraph.tools.parameters import ArgumentError
-from agentgraph.tools.results import MAX_RESULT_BYTES, ToolResult, is_too_large
+from agentgraph.tools.results import MAX_RESULT_BYTES, Files, ToolResult, is_too_large
 from agentgraph.tools.signature import Caller
 from agentgraph.tools.tool import Tool
 from agentgraph.tools.workspace import LiveObjectError, Workspace, changed, changes, join, split
@@ -126,7 +126,11 @@ def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -
     if result.live is not None:
         state.live = result.live
     state.results[call.id] = Message(
-        role="tool", text=result.text, images=result.images, tool_call_id=call.id
+        role="tool",
+        text=result.text,
+        files=result.images,
+        documents=result.documents,
+        tool_call_id=call.id,
     )
 
 
@@ -186,38 +190,36 @@ class _Invocation:
     async def __call__(self, arguments: dict[str, Any]) -> ToolResult | str:
         state, ctx, tool = self._state, self._ctx, self.tool
         if not tool.uses_workspace:
-            text, images = await self._call(Workspace())
-            return ToolResult(text=text, images=images) if images else text
+            text, files = await self._call(Workspace())
+            return ToolResult(text=text, files=images) if files else text
         values, meanwhile = join(state.workspace, state.live, ctx.deps.objects), ctx.deps.meanwhile
         before = state.workspace, state.live
         if meanwhile:
             values = meanwhile.upon(values)
             before = split(values, ctx.deps.objects, ctx.durable) if tool.read_only else before
         workspace = Workspace(values)
-        text, images = await self._call(workspace)
+        text, files = await self._call(workspace)
         try:
             data, handles = split(workspace, ctx.deps.objects, ctx.durable, known=state.workspace)
         except LiveObjectError as error:
             # The tool has done its work, so the journal must not say that it raised.
             self.refusal = error
-            return ToolResult(
-                text=f"{text}\nIts changes to the workspace were lost.", images=images
-            )
+            return ToolResult(text=f"{text}\nIts changes to the workspace were lost.", **files)
         patch = changes(before[0], data)
         live = None if handles == before[1] else handles
         if tool.read_only and (patch or live is not None):
             raise PermissionError("a read_only tool cannot change the workspace")
-        if patch and is_too_large([text, images, patch]):
+        if patch and is_too_large([text, files, patch]):
             over = f"they are over the limit of {MAX_RESULT_BYTES >> 20} MiB"
             return ToolResult(
                 text=f"The call ran, but its changes to the workspace were lost: {over}.\n{text}",
-                images=images,
+                **files,
             )
         if meanwhile and not tool.read_only:
             meanwhile.is_taken_in = True
-        return ToolResult(text=text, images=images, workspace=patch, live=live)
+        return ToolResult(text=text, files=images, workspace=patch, live=live)
 
-    async def _call(self, workspace: Workspace) -> tuple[str, tuple[Image, ...]]:
+    async def _call(self, workspace: Workspace) -> tuple[str, Files]:
         ctx, tool = self._ctx, self.tool
         # A copy, so that a retry does not see what a failed try did to its arguments.
         values = deepcopy(self._values) if tool.retry else self._values
