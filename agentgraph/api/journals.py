@@ -54,7 +54,7 @@ class Journals:
         limit: int | None = None,
         offset: int = 0,
     ) -> list[RunInfo]:
-        """The runs that match, newest first. `search` is text in a run's key, tags or input."""
+        """The runs that match, newest first. `search` is text in a run's input, output, error or names."""
         statuses = (status,) if isinstance(status, str) else status
         return self.backend.runs(
             Query(

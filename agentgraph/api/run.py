@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -158,7 +159,13 @@ class Run(Generic[S_co]):
         """
         from agentgraph.view import draw_run
 
-        return draw_run(self.record, path)
+        return draw_run(self.record, path, standings=self._standings())
+
+    def _standings(self) -> dict[str, str]:
+        with suppress(StoreError):  # a run stays readable once its store is closed
+            if self.status == "running":
+                return {self.id: self.store.info(self.id).standing}
+        return {}
 
     def _repr_svg_(self) -> str:
         return self.draw().svg
@@ -166,7 +173,7 @@ class Run(Generic[S_co]):
     def _repr_html_(self) -> str:
         from agentgraph.view.page import notebook_frame
 
-        return notebook_frame(self.record)
+        return notebook_frame(self.record, self._standings())
 
     if not TYPE_CHECKING:  # so that type checkers still find a misspelt name
 
@@ -236,7 +243,7 @@ class Store(Journals):
         record = read_journal(Path(path))
         lines, position = [encode(event) for event in record.events], position_of(record)
         token = self.backend.create(
-            record.id, record.start.shape.name, None, lines, position, labels_of(record.start)
+            record.id, record.start.shape.name, None, lines, position, labels_of(record)
         )
         self.backend.release(record.id, token)
         return Run(record, self)

@@ -18,8 +18,10 @@ def diff(
 ) -> None:
     """Show where two runs part; with --draw, also in one picture."""
     with existing_store(location) as store:
-        one, other = (store.load(store.find(name).id).record for name in (first, second))
-    say(diff_text(one, other))
+        found = [store.find(name) for name in (first, second)]
+        one, other = (store.load(info.id).record for info in found)
+    standings = {info.id: info.standing for info in found}
+    say(diff_text(one, other, standings=standings))
     if picture:
-        draw_diff(one, other, picture)
+        draw_diff(one, other, picture, standings=standings)
         note(f"Picture: {picture}")

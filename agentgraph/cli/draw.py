@@ -1,18 +1,23 @@
 """`agentgraph draw`."""
 
 import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from agentgraph import Graph, Store
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.options import DEFAULT_STORE, StoreOption
 from agentgraph.cli.output import say
 from agentgraph.cli.pictures import checked_picture
 from agentgraph.cli.stores import existing_store, stored_run
+from agentgraph.stores.base import RunInfo
 from agentgraph.support.secrets import without_password
 from agentgraph.targets.code import bundled_names, load_code
+from agentgraph.targets.target import Origin
 from agentgraph.view import Picture, draw_traffic
 
 _RUN_NAME = re.compile(r"last|[0-9a-f]+", re.IGNORECASE)
@@ -63,12 +68,35 @@ def _run(name: str, location: str) -> Picture:
 
 
 def _traffic(name: str, location: str, limit: int) -> Picture:
-    shape = load_code(name, Path.cwd()).subject.plan.shape
+    subject, code, _ = load_code(name, Path.cwd())
+    shape = subject.plan.shape
     with existing_store(location) as store:
-        found = store.runs(graph=shape.name, limit=limit)
+        # All unnamed agents have one name, so the newest runs may be another's.
+        is_shared = not isinstance(subject, Graph) and not subject.is_named
+        found = store.runs(graph=shape.name, limit=None if is_shared else limit)
+        if is_shared:
+            found = list(islice(_runs_of(subject, code, store, found), limit))
         if not found:
             raise UsageError(
                 f"There is no run of {shape.name} in {without_password(location)}. "
                 "Run it, or leave out --runs."
             )
-        return draw_traffic(shape, (store.load(info.id).record for info in found))
+        records = (store.load(info.id).record for info in found)
+        return draw_traffic(shape, records, standings={info.id: info.standing for info in found})
+
+
+def _runs_of(agent: Any, code: str, store: Store, found: list[RunInfo]) -> Iterator[RunInfo]:
+    """Those that the same target ran, and those from Python with the same prompt and tools."""
+    from agentgraph.agent.equipping import equip
+
+    deps = equip(agent, {})
+    for info in found:
+        if origin := Origin.of(info):
+            is_its_own = origin.code == code
+        else:
+            state = store.load(info.id).state
+            is_its_own = state.get("owner", deps.owner) == deps.owner and state.get(
+                "tools"
+            ) == list(deps.every_tool())
+        if is_its_own:
+            yield info

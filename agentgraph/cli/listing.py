@@ -7,7 +7,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from agentgraph import Store
+from agentgraph.api.keys import checked_tags
 from agentgraph.cli.inputs import read_tags
 from agentgraph.cli.options import DEFAULT_STORE, JsonOption, RunArgument, StoreOption
 from agentgraph.cli.output import note, one_line, print_json, readable_json, say
@@ -15,10 +15,13 @@ from agentgraph.cli.stores import store_or_empty, stored_run
 from agentgraph.cli.summaries import offer_next_moves, question_json, run_json
 from agentgraph.journal.events import Status
 from agentgraph.journal.steps import Step
-from agentgraph.stores.base import RunInfo
+from agentgraph.stores.base import Query, RunInfo
+from agentgraph.stores.labels import searchable
+from agentgraph.stores.standing import runs_standing
 from agentgraph.support.text import shorten, visible
 from agentgraph.targets.target import Origin
 from agentgraph.view import step_table
+from agentgraph.view.errors import error_json, why_it_failed
 
 ListedStatus = StrEnum("ListedStatus", [*get_args(Status), "crashed", "queued"])  # type: ignore[misc]
 _MOST = 10**9  # so that a page's offset fits the store's integers
@@ -37,7 +40,11 @@ def runs(
         str | None, Option(metavar="ID", help="Only the turns of this thread.")
     ] = None,
     search: Annotated[
-        str, Option(metavar="TEXT", help="Only runs with this in their key, tags or input.")
+        str,
+        Option(
+            metavar="TEXT",
+            help="Only runs with this in their input, output, error, key, tags or thread.",
+        ),
     ] = "",
     limit: Annotated[int, Option(min=1, max=_MOST, metavar="N", help="Runs on a page.")] = 20,
     page: Annotated[int, Option(min=1, max=_MOST, metavar="N", help="Which page.")] = 1,
@@ -46,14 +53,16 @@ def runs(
 ) -> None:
     """List stored runs, newest first."""
     wanted = {status.value for status in statuses or ()}
-    filters: dict[str, Any] = {
-        "graph": graph,
-        "tags": read_tags(tags),
-        "thread": thread,
-        "search": search,
-    }
+    query = Query(
+        graph=graph,
+        tags=checked_tags(read_tags(tags) or {}),
+        thread=thread,
+        search=searchable(search),
+        limit=limit + 1,
+        offset=(page - 1) * limit,
+    )
     with store_or_empty(location) as store:
-        found = _matching(store, wanted, filters, (page - 1) * limit, limit + 1)
+        found = runs_standing(store.backend, wanted, query)
     if as_json:
         print_json([_info_json(info) for info in found[:limit]])
     elif found:
@@ -61,24 +70,11 @@ def runs(
     else:
         note(
             "No runs match."
-            if wanted or any(filters.values()) or page > 1
+            if wanted or graph or tags or thread or search or page > 1
             else "There are no runs yet."
         )
     if len(found) > limit:
         note(f"There are more: add --page {page + 1}")
-
-
-def _matching(
-    store: Store, wanted: set[str], filters: dict[str, Any], offset: int, limit: int
-) -> list[RunInfo]:
-    stored: list[Any] = [
-        "running" if status in ("crashed", "queued") else status for status in wanted
-    ]
-    if "running" not in stored:
-        return store.runs(status=stored, **filters, limit=limit, offset=offset)
-    # Only a look at each owner tells a crashed run from a running one.
-    found = [info for info in store.runs(status=stored, **filters) if info.standing in wanted]
-    return found[offset : offset + limit]
 
 
 def _info_json(info: RunInfo) -> dict[str, Any]:
@@ -94,7 +90,13 @@ def _table(found: list[RunInfo]) -> str:
     from rich.text import Text
 
     numbers = (Column(name, justify="right") for name in ("STEPS", "TOKENS"))
-    extras = {"KEY": [info.key or "" for info in found], "WAITS": [_waits(info) for info in found]}
+    extras = {
+        "KEY": [info.key or "" for info in found],
+        "WAITS": [_waits(info) for info in found],
+        "FORK OF": [info.forked_from or "" for info in found],
+        "ABOUT": [info.subject for info in found],
+        "PROBLEM": [info.problem or "" for info in found],
+    }
     extras = {name: cells for name, cells in extras.items() if any(cells)}
     table = Table(
         "RUN", "GRAPH", "STATUS", "AT", *numbers, "UPDATED", *extras, box=None, pad_edge=False
@@ -113,7 +115,7 @@ def _table(found: list[RunInfo]) -> str:
         )
         table.add_row(*(Text(shorten(visible(one_line(str(cell))), 48)) for cell in cells))
     # Wide enough that no id is ever cut or wrapped.
-    console = Console(width=300, color_system=None)
+    console = Console(width=600, color_system=None)
     with console.capture() as captured:
         console.print(table)
     return "\n".join(map(str.rstrip, captured.get().splitlines()))
@@ -139,9 +141,13 @@ def show(
     status = info.standing if loaded.status == info.status else loaded.status
     if as_json:
         steps = [_step_json(step) for step in loaded.record.top.visits]
-        print_json(run_json(loaded, status) | {"target": origin and origin.code, "steps": steps})
+        traceback = loaded.error and error_json(loaded.error)
+        extra = {"target": origin and origin.code, "steps": steps, "traceback": traceback}
+        print_json(run_json(loaded, status) | extra)
         return
-    say(step_table(loaded.record))
+    say(step_table(loaded.record, {info.id: status}))
+    if why := why_it_failed(loaded.record):
+        say(f"\n{why}\n")
     if status == "crashed":
         say("It has crashed: the process that ran it is gone.")
     if origin:

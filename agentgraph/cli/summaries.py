@@ -10,6 +10,7 @@ from agentgraph.cli.output import note, one_line, readable_json, say, say_in_ful
 from agentgraph.cli.questions import is_approval, is_yes_or_no, may_be_permanent, wanted
 from agentgraph.cli.stores import command_line
 from agentgraph.journal.steps import Question
+from agentgraph.journal.summary import problem_of
 from agentgraph.view.facts import awaited
 from agentgraph.view.wording import counted
 
@@ -18,7 +19,10 @@ def headline(run: Run[Any], status: str) -> str:
     """Such as `Run 1f2e… paused at review: 1 step`."""
     where = f" at {run.current.node}" if run.current else ""
     tokens = f", {counted(run.usage.total_tokens, 'token')}" if run.usage.total_tokens else ""
-    return one_line(f"Run {run.id} {status}{where}: {counted(len(run.steps), 'step')}{tokens}")
+    amiss = f". {problem}" if status == "done" and (problem := problem_of(run.record)) else ""
+    return one_line(
+        f"Run {run.id} {status}{where}: {counted(len(run.steps), 'step')}{tokens}{amiss}"
+    )
 
 
 def run_json(run: Run[Any], status: str) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from typer import Argument, Option
 
 from agentgraph import open_store
 from agentgraph.cli.errors import UsageError
-from agentgraph.cli.options import DEFAULT_STORE, StoreOption
+from agentgraph.cli.options import DEFAULT_STORE, StoreOption, TemporalOption
 from agentgraph.cli.output import note, say
+from agentgraph.cli.scheduling import client_for
 from agentgraph.cli.stores import existing_store
 from agentgraph.support.extras import how_to_install
 from agentgraph.targets.code import load_code
@@ -27,6 +28,13 @@ def ui(
     port: Annotated[
         int, Option(min=0, max=65535, metavar="N", help="The port; by default any free one.")
     ] = 0,
+    workers: Annotated[
+        bool,
+        Option(
+            "--workers", help="Leave runs that were started from Python to the store's workers."
+        ),
+    ] = False,
+    temporal: TemporalOption = None,
     location: StoreOption = DEFAULT_STORE,
 ) -> None:
     """Browse, answer, recover and fork runs in a web browser."""
@@ -38,7 +46,8 @@ def ui(
     targets = _by_graph_name(names or [])
     # The default store is made, so that a first run can be watched as it happens.
     with (open_store if location == DEFAULT_STORE else existing_store)(location) as store:
-        server = Server(store, Advancer(location, targets), port)
+        client = client_for(store, temporal) if workers or temporal else None
+        server = Server(store, Advancer(location, targets, client), port)
         with suppress(KeyboardInterrupt):
             say(server.url)
             note(

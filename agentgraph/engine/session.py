@@ -67,7 +67,12 @@ class Session:
 
         def create() -> None:
             self._token = self.backend.create(
-                self.run_id, start.shape.name, parent, [line], position_of(record), labels_of(start)
+                self.run_id,
+                start.shape.name,
+                parent,
+                [line],
+                position_of(record),
+                labels_of(record),
             )
             self.record, self._stored, self.has_created = record, 1, True
 

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic_core import PydanticCustomError, ValidationError
 
 from agentgraph.errors import StateError
+from agentgraph.journal.frames import Frame, frames_of
 from agentgraph.journal.outcomes import is_from_a_gateway, names_a_doubt
 from agentgraph.support.secrets import known_secrets, redact
 from agentgraph.support.text import encodable, shorten
@@ -50,7 +51,8 @@ class Failure:
 
     `attributes` has those that are JSON, `literals` those that Python can write out, such as bytes,
     and `lost` the names of the rest. `parts` are the members of a group, or the problems in a
-    pydantic `ValidationError`. `unknown` marks a doubt that the classes do not show.
+    pydantic `ValidationError`. `unknown` marks a doubt that the classes do not show. `frames`
+    is the traceback.
     """
 
     classes: tuple[str, ...]
@@ -62,6 +64,7 @@ class Failure:
     lost: tuple[str, ...] = ()
     cause: "Failure | None" = field(default=None, compare=False)
     unknown: bool = field(default=False, compare=False)
+    frames: tuple[Frame, ...] = field(default=(), compare=False, repr=False)
 
     @classmethod
     def of(
@@ -80,6 +83,11 @@ class Failure:
         """Whether a call that raised this may have taken place even so."""
         links = filter(None, (self.cause, *self.parts))
         return self.unknown or names_a_doubt(self.classes) or any(f.leaves_doubt for f in links)
+
+    @property
+    def members(self) -> tuple["Failure", ...]:
+        """The exceptions in it, if it is a group."""
+        return self.parts if "builtins.BaseExceptionGroup" in self.classes else ()
 
     def __str__(self) -> str:
         return f"{self.name}: {self.message}" if self.message else self.name
@@ -193,6 +201,7 @@ def _failure(error: BaseException, secrets: list[str], seen: set[int], unknown: 
         tuple(lost),
         _failure(cause, secrets, seen, False) if cause is not None and is_linked else None,
         unknown or is_from_a_gateway(error),
+        frames_of(error, secrets),
     )
 
 

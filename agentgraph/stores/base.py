@@ -19,16 +19,20 @@ class Position(NamedTuple):
     wakes_at: float | None = None
     waits_for: str | None = None
     mail: int = 0  # how many of the events that were sent to it are in its journal
+    problem: str | None = None
+    outcome: str = ""  # the output and error of one that has ended, as text for a search
 
 
 class Labels(NamedTuple):
-    """What a run can be found by. `words` is its input as text, for a search."""
+    """What a run can be found by. `words` is its input and names as text, for a search."""
 
     key: str | None = None
     tags: Mapping[str, str] = MappingProxyType({})
     thread: str | None = None
     turn: int | None = None
     words: str = ""
+    subject: str = ""
+    forked_from: str | None = None
 
 
 NO_LABELS = Labels()
@@ -37,7 +41,10 @@ AT_REST = ("paused", "waiting")
 
 @dataclass(frozen=True, slots=True)
 class RunInfo:
-    """A run as a list shows it. One that is `scheduled` belongs to workers."""
+    """A run as a list shows it. One that is `scheduled` belongs to workers.
+
+    `subject` is its input in one line. `problem` is its error, or what is amiss though it is done.
+    """
 
     id: str
     graph: str
@@ -57,6 +64,9 @@ class RunInfo:
     thread: str | None = None
     turn: int | None = None
     tags: Mapping[str, str] = field(default_factory=dict, hash=False)
+    subject: str = ""
+    forked_from: str | None = None
+    problem: str | None = None
 
     @property
     def standing(self) -> str:
@@ -88,6 +98,7 @@ class Query:
     updated_before: float | None = None
     is_free: bool = False
     is_last_turn: bool = False
+    graphs: Sequence[str] = ()  # any of these
 
     @property
     def order(self) -> str:
@@ -158,6 +169,9 @@ class Backend(Protocol):
 
     def runs(self, query: Query) -> list[RunInfo]:
         """The runs that match."""
+
+    def graphs(self) -> list[str]:
+        """The names of the graphs that have runs."""
 
     def request_cancel(self, run_id: str) -> None:
         """Ask the present owner to stop."""

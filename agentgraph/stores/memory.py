@@ -44,7 +44,8 @@ class _Entry:
             and query.thread in (None, labels.thread)
             and query.tags.items() <= labels.tags.items()
             and not (query.is_free and self.owned)
-            and query.search in labels.words
+            and (not query.graphs or self.graph in query.graphs)
+            and (query.search in labels.words or query.search in self.position.outcome)
             and (query.due_by is None or (wakes_at is not None and wakes_at <= query.due_by))
             and (query.updated_before is None or self.updated < query.updated_before)
         )
@@ -54,6 +55,7 @@ class _Entry:
         facts: list[Any] = [run_id, self.graph, *position[:4], self.created, self.updated]
         facts += (self.parent, self.target, self.owned, self.scheduled, *position[4:6])
         facts += (labels.key, labels.thread, labels.turn, dict(labels.tags))
+        facts += (labels.subject, labels.forked_from, position.problem)
         return RunInfo(*facts)
 
 
@@ -166,6 +168,10 @@ class MemoryBackend:
             if query.due_by is not None:
                 found = sorted(found, key=lambda info: info.wakes_at or 0)
             return list(islice(islice(found, query.offset, None), query.limit))
+
+    def graphs(self) -> list[str]:
+        with self._lock:
+            return list({entry.graph for entry in self._entries.values()})
 
     def request_cancel(self, run_id: str) -> None:
         self._entry(run_id).cancel_requested = True

@@ -4,6 +4,7 @@ Every statement is safe to repeat, and every commit is synchronous, so a restart
 loses nothing that a caller was told is stored.
 """
 
+import re
 import time
 import weakref
 from collections.abc import Sequence
@@ -171,17 +172,28 @@ class PostgresBackend:
             "key = %(key)s": query.key is not None,
             "thread = %(thread)s": query.thread is not None,
             "tags @> %(tags)s": bool(query.tags),
-            "strpos(words, %(search)s) > 0": bool(query.search),
+            "graph = ANY(%(graphs)s)": bool(query.graphs),
+            "words || outcome LIKE %(pattern)s": bool(query.search),
             "wakes_at <= %(due_by)s": query.due_by is not None,
             "updated < to_timestamp(%(updated_before)s)": query.updated_before is not None,
         }
         where = " AND ".join(text for text, applies in conditions.items() if applies) or "true"
-        rows = self._query(
+        values = {part.name: getattr(query, part.name) for part in fields(query)} | {
+            "statuses": list(query.statuses),
+            "graphs": list(query.graphs),
+            "tags": Jsonb(dict(query.tags)),
+            "pattern": "%" + re.sub(r"[\\%_]", r"\\\g<0>", query.search) + "%",
+            "me": self._owner.key,
+        }
+        rows = self._server.query(
             f"{sql.LIST} WHERE {where} ORDER BY {query.order} LIMIT %(limit)s OFFSET %(offset)s",
-            **{part.name: getattr(query, part.name) for part in fields(query)}
-            | {"statuses": list(query.statuses), "tags": Jsonb(dict(query.tags))},
+            values,
+            plans_anew=bool(query.search),  # a rare text and a common one need different plans
         )
         return [RunInfo(*row) for row in rows]
+
+    def graphs(self) -> list[str]:
+        return [name for (name,) in self._query(sql.GRAPHS)]
 
     def request_cancel(self, run_id: str) -> None:
         self._set(run_id, "cancel_requested", True)

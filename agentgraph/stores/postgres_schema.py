@@ -1,7 +1,13 @@
 """The tables of a PostgreSQL store, and making them when many processes start at once."""
 
+from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
+
+import psycopg
+
 from agentgraph.errors import StoreError
-from agentgraph.stores.labels import words_in
+from agentgraph.stores.labels import labels_in
 from agentgraph.stores.postgres_server import Connection
 
 SCHEMA_VERSION = 2
@@ -49,14 +55,18 @@ ALTER TABLE agentgraph.runs
     ADD mail bigint NOT NULL DEFAULT 0,
     ADD key text COLLATE "C",
     ADD thread text COLLATE "C",
-    ADD turn bigint;
+    ADD turn bigint,
+    ADD problem text;
 CREATE INDEX ON agentgraph.runs (graph, wakes_at) WHERE wakes_at IS NOT NULL;
 CREATE INDEX ON agentgraph.runs (key) WHERE key IS NOT NULL;
 CREATE UNIQUE INDEX ON agentgraph.runs (thread, turn) WHERE thread IS NOT NULL;
 CREATE TABLE agentgraph.labels (
     run bigint PRIMARY KEY REFERENCES agentgraph.runs (number) ON DELETE CASCADE,
     tags jsonb NOT NULL DEFAULT '{}',
-    words text NOT NULL
+    subject text NOT NULL,
+    forked_from text,
+    words text NOT NULL,
+    outcome text NOT NULL
 );
 CREATE INDEX ON agentgraph.labels USING gin (tags jsonb_path_ops);
 CREATE TABLE agentgraph.mail (
@@ -66,6 +76,10 @@ CREATE TABLE agentgraph.mail (
     PRIMARY KEY (run, number)
 );
 UPDATE agentgraph.store SET version = 2;
+"""
+_ADD_LABELS = """
+WITH noted AS (UPDATE agentgraph.runs SET problem = %s WHERE number = %s)
+INSERT INTO agentgraph.labels (run, words, outcome, subject, forked_from) VALUES (%s, %s, %s, %s, %s)
 """
 
 
@@ -100,13 +114,21 @@ def _upgrade(connection: Connection) -> None:
         if not _finds(connection, "agentgraph.store WHERE version = 1"):
             return
         connection.execute(_TO_FORMAT_2)
-        with connection.cursor("first_lines") as lines, connection.cursor() as labels:
-            lines.execute("SELECT run, line FROM agentgraph.events WHERE seq = 0")
-            while rows := lines.fetchmany(1000):
-                labels.executemany(
-                    "INSERT INTO agentgraph.labels (run, words) VALUES (%s, %s)",
-                    [(run, words_in(line)) for run, line in rows],
-                )
+        with connection.cursor("lines") as lines:
+            lines.execute("SELECT run, line FROM agentgraph.events ORDER BY run, seq")
+            for run, rows in groupby(lines, itemgetter(0)):
+                *labels, problem = labels_in([line for _, line in rows])
+                connection.execute(_ADD_LABELS, [problem, run, run, *labels])
+        _index_words(connection)
+
+
+def _index_words(connection: Connection) -> None:
+    """A user who may not add PostgreSQL's pg_trgm gets the same results, from reading every row."""
+    with suppress(psycopg.DatabaseError), connection.transaction():
+        connection.execute("CREATE EXTENSION IF NOT EXISTS pg_trgm")
+        connection.execute(
+            "CREATE INDEX ON agentgraph.labels USING gin ((words || outcome) gin_trgm_ops)"
+        )
 
 
 def _has_tables(connection: Connection) -> bool:

@@ -83,7 +83,12 @@ class Server:
         self._pool.open()
 
     def query(
-        self, statement: str, values: Mapping[str, Any], *, patient: bool = True
+        self,
+        statement: str,
+        values: Mapping[str, Any],
+        *,
+        patient: bool = True,
+        plans_anew: bool = False,
     ) -> list[tuple[Any, ...]]:
         """The rows of a statement, which must be safe to repeat: a reply can be lost after a commit."""
         self.check_usable()
@@ -94,13 +99,15 @@ class Server:
             reraise=True,
         )
         try:
-            return retrying(self._query_once, statement, values)
+            return retrying(self._query_once, statement, values, False if plans_anew else None)
         except psycopg.Error as error:
             raise self.explain(error) from None
 
-    def _query_once(self, statement: str, values: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+    def _query_once(
+        self, statement: str, values: Mapping[str, Any], prepare: bool | None
+    ) -> list[tuple[Any, ...]]:
         with self._pool.connection() as connection:
-            cursor = connection.execute(statement, values, binary=True)
+            cursor = connection.execute(statement, values, prepare=prepare, binary=True)
             return [] if cursor.rownumber is None else cursor.fetchall()
 
     def check_usable(self) -> None:

@@ -1,6 +1,5 @@
 """Journals in a SQLite file, which any number of processes on one machine may share."""
 
-import json
 import os
 import sqlite3
 import threading
@@ -19,12 +18,8 @@ from agentgraph.stores import base
 from agentgraph.stores.base import AT_REST, NO_LABELS, Labels, Position, Query, RunInfo
 from agentgraph.stores.owners import Owners
 from agentgraph.stores.sqlite_connection import SharedConnection
-
-_INFO = "id, graph, status, node, steps, tokens, created, updated, parent, target, owner"
-_LABELS = (
-    "scheduled, wakes_at, waits_for, key, thread, turn,"
-    " (SELECT json_group_object(name, value) FROM tags WHERE run = number)"
-)
+from agentgraph.stores.sqlite_file import ADD_WORDS
+from agentgraph.stores.sqlite_listing import info_of, listing
 
 
 class SqliteBackend:
@@ -103,14 +98,18 @@ class SqliteBackend:
             now = time.time()
             number = db.execute(
                 "INSERT INTO runs (id, graph, status, node, steps, tokens, wakes_at, waits_for, mail,"
-                f" created, updated, parent, owner, events, key, thread, turn) VALUES (?{', ?' * 16})",
+                " problem, created, updated, parent, owner, events, key, thread, turn)"
+                f" VALUES (?{', ?' * 17})",
                 (
-                    *(run_id, graph, *position, now, now, parent, self._owners.enrol(), len(lines)),
-                    *(labels.key, labels.thread, labels.turn),
+                    *(run_id, graph, *position[:8], now, now, parent, self._owners.enrol()),
+                    *(len(lines), labels.key, labels.thread, labels.turn),
                 ),
             ).lastrowid
             _insert(db, number, 0, lines)
-            db.execute("INSERT INTO words VALUES (?, ?)", (number, labels.words))
+            db.execute(
+                ADD_WORDS,
+                (number, labels.words, position.outcome, labels.subject, labels.forked_from),
+            )
             for tag in labels.tags.items():
                 db.execute("INSERT INTO tags VALUES (?, ?, ?)", (number, *tag))
             return note(1)
@@ -154,15 +153,20 @@ class SqliteBackend:
                 wakes_at = now if has_mail else position.wakes_at
                 db.execute(
                     "UPDATE runs SET status = ?, owner = ?, wakes_at = ?, waits_for = ?,"
-                    " scheduled = scheduled AND ? WHERE number = ?",
+                    " problem = ?, scheduled = scheduled AND ? WHERE number = ?",
                     (
                         position.status,
                         None if stops else owner,
                         wakes_at,
                         position.waits_for,
+                        position.problem,
                         not stops,
                         number,
                     ),
+                )
+                db.execute(
+                    "UPDATE words SET outcome = :outcome WHERE run = :run AND outcome <> :outcome",
+                    {"outcome": position.outcome, "run": number},
                 )
             return bool(cancel)
 
@@ -219,59 +223,15 @@ class SqliteBackend:
             return [line for (line,) in rows]
 
     def runs(self, query: Query) -> list[RunInfo]:
-        # The plus keeps SQLite from walking all of a graph's runs where a better index applies.
-        is_broad = query.due_by is not None or not (
-            query.statuses
-            or query.prefix
-            or query.key
-            or query.thread
-            or query.tags
-            or query.parent
-        )
-        given = {
-            "graph = ?" if is_broad else "+graph = ?": query.graph,
-            "parent = ?": query.parent,
-            "key = ?": query.key,
-            "thread = ?": query.thread,
-            "wakes_at <= ?": query.due_by,
-            "updated < ?": query.updated_before,
-            "EXISTS (SELECT 1 FROM words WHERE run = number AND instr(words, ?))": query.search
-            or None,
-        }
-        conditions: list[tuple[str, Sequence[object]]] = [
-            (sql, [value]) for sql, value in given.items() if value is not None
-        ]
-        if query.statuses:
-            conditions.append(
-                (f"status IN ({', '.join('?' * len(query.statuses))})", query.statuses)
-            )
-        if query.prefix:
-            conditions.append(("id BETWEEN ? AND ?", [query.prefix, query.prefix + "\U0010ffff"]))
-        tagged = "number IN (SELECT run FROM tags WHERE name = ? AND value = ?)"
-        conditions += ((tagged, tag) for tag in query.tags.items())
-        if query.is_last_turn:
-            conditions.append(
-                ("turn = (SELECT max(turn) FROM runs AS r WHERE r.thread = runs.thread)", [])
-            )
-        if query.is_free:
-            conditions.append(("NOT is_owned(id, owner)", []))
-        where = " AND ".join(sql for sql, _ in conditions) or "TRUE"
-        values = [value for _, group in conditions for value in group]
         with self._reader.transaction("DEFERRED") as db:
             is_owned = self._ownership()
             if query.is_free:
                 db.create_function("is_owned", 2, is_owned)
-            rows = db.execute(
-                f"SELECT {_INFO}, {_LABELS} FROM runs WHERE {where} ORDER BY {query.order} LIMIT ? OFFSET ?",
-                (*values, -1 if query.limit is None else query.limit, query.offset),
-            ).fetchall()
-            return [self._info(is_owned, *row) for row in rows]
+            return [info_of(row, is_owned) for row in db.execute(*listing(query)).fetchall()]
 
-    def _info(self, is_owned: Callable[[str, str | None], bool], *row: Any) -> RunInfo:
-        *facts, owner, scheduled = row[:12]
-        owned = is_owned(row[0], owner)
-        fields: list[Any] = [*facts, owned, bool(scheduled), *row[12:-1], json.loads(row[-1])]
-        return RunInfo(*fields)
+    def graphs(self) -> list[str]:
+        with self._reader.transaction("DEFERRED") as db:
+            return [name for (name,) in db.execute("SELECT DISTINCT graph FROM runs")]
 
     def request_cancel(self, run_id: str) -> None:
         self._set(run_id, "cancel_requested", 1)

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from agentgraph.errors import StoreError
-from agentgraph.stores.labels import words_in
+from agentgraph.stores.labels import labels_in
 
 APPLICATION_ID = int.from_bytes(b"agph")
 SCHEMA_VERSION = 2
@@ -57,6 +57,7 @@ ALTER TABLE runs ADD COLUMN mail INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE runs ADD COLUMN key TEXT;
 ALTER TABLE runs ADD COLUMN thread TEXT;
 ALTER TABLE runs ADD COLUMN turn INTEGER;
+ALTER TABLE runs ADD COLUMN problem TEXT;
 CREATE INDEX runs_by_waking ON runs (graph, wakes_at) WHERE wakes_at NOT NULL;
 CREATE INDEX runs_by_key ON runs (key) WHERE key NOT NULL;
 CREATE UNIQUE INDEX runs_by_turn ON runs (thread, turn) WHERE thread NOT NULL;
@@ -69,18 +70,35 @@ CREATE TABLE tags (
 CREATE INDEX tags_by_value ON tags (name, value);
 CREATE TABLE words (
     run INTEGER PRIMARY KEY REFERENCES runs (number) ON DELETE CASCADE,
-    words TEXT NOT NULL
+    subject TEXT NOT NULL,
+    forked_from TEXT,
+    words TEXT NOT NULL,
+    outcome TEXT NOT NULL
 );
+-- Which runs have each three characters. It holds no text, and no order from which to rebuild one.
+CREATE VIRTUAL TABLE trigrams USING fts5 (
+    text, content = '', detail = none, columnsize = 0, tokenize = 'trigram case_sensitive 1'
+);
+CREATE TRIGGER words_added AFTER INSERT ON words BEGIN
+    INSERT INTO trigrams (rowid, text) VALUES (new.run, new.words || new.outcome);
+END;
+CREATE TRIGGER words_changed AFTER UPDATE ON words BEGIN
+    INSERT INTO trigrams (trigrams, rowid, text) VALUES ('delete', old.run, old.words || old.outcome);
+    INSERT INTO trigrams (rowid, text) VALUES (new.run, new.words || new.outcome);
+END;
+CREATE TRIGGER words_deleted AFTER DELETE ON words BEGIN
+    INSERT INTO trigrams (trigrams, rowid, text) VALUES ('delete', old.run, old.words || old.outcome);
+END;
 CREATE TABLE mail (
     run INTEGER NOT NULL REFERENCES runs (number) ON DELETE CASCADE,
     number INTEGER NOT NULL,
     line BLOB NOT NULL,
     UNIQUE (run, number)
 );
-INSERT INTO words SELECT run, words_in(CAST(line AS BLOB)) FROM events WHERE seq = 0;
 PRAGMA user_version = 2;
-COMMIT;
 """
+
+ADD_WORDS = "INSERT INTO words (run, words, outcome, subject, forked_from) VALUES (?, ?, ?, ?, ?)"
 
 # On macOS only a full fsync reaches the disk. Checkpoints are left to `checkpoint`.
 _SETTINGS = f"""
@@ -128,14 +146,27 @@ def connect(path: Path, locks: Path) -> sqlite3.Connection:
                 if not (version := _version(db, path)):
                     path.chmod(0o600)
                 db.executescript("PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0;")
-                db.create_function("words_in", 1, words_in)
-                for script in (_FORMAT_1, _TO_FORMAT_2)[version:]:
-                    db.executescript(script)
+                if version < 1:
+                    db.executescript(_FORMAT_1)
+                if version < 2:
+                    _upgrade(db)
         db.executescript(_SETTINGS)
     except BaseException:
         db.close()
         raise
     return db
+
+
+def _upgrade(db: sqlite3.Connection) -> None:
+    with db:
+        db.executescript(_TO_FORMAT_2)
+        for (run,) in db.execute("SELECT number FROM runs").fetchall():
+            rows = db.execute(
+                "SELECT CAST(line AS BLOB) FROM events WHERE run = ? ORDER BY seq", [run]
+            )
+            *labels, problem = labels_in([line for (line,) in rows])
+            db.execute(ADD_WORDS, (run, *labels))
+            db.execute("UPDATE runs SET problem = ? WHERE number = ?", (problem, run))
 
 
 def checkpoint(db: sqlite3.Connection, path: Path) -> None:

@@ -1,10 +1,10 @@
-"""The routes. GET only reads, and each POST hands one job to a worker."""
+"""The routes. GET only reads, and each POST acts on one run."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
-from pydantic import BaseModel, Field, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError
 from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -15,21 +15,31 @@ from starlette.types import ASGIApp
 
 from agentgraph.api.run import Store
 from agentgraph.errors import AgentGraphError, ConflictError, StoreError
-from agentgraph.journal.events import Status
+from agentgraph.stores.standing import Standing
+from agentgraph.ui.acting import Actor
 from agentgraph.ui.advancing import Advancer
 from agentgraph.ui.gate import Gate
 from agentgraph.ui.reading import Json, Reader
 from agentgraph.view.page import read_assets, run_page, viewer_page
 
-_SCRIPTS = ("server.js", "runs.js", "inbox.js", "run.js", "app.js")
+_SCRIPTS = (
+    *("server.js", "fields.js", "form.js", "answers.js", "cards.js", "filters.js"),
+    *("runs.js", "inbox.js", "verbs.js", "retake.js", "run.js", "app.js"),
+)
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
+_Text = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
 M = TypeVar("M", bound=BaseModel)
 
 
-class _Listing(BaseModel):
-    status: Status | None = None
-    graph: str = ""
-    prefix: str = ""
+class _Watching(BaseModel):
+    watch: Annotated[list[_Text], BeforeValidator(str.split)] = []
+
+
+class _Listing(_Watching):
+    status: Standing | Literal[""] = ""
+    graph: _Text = ""
+    search: _Text = ""
+    thread: _Text = ""
     page: _Count = 0
 
 
@@ -37,8 +47,14 @@ class _Naming(BaseModel):
     id: str
 
 
-class _Viewing(_Naming):
+class _Viewing(_Naming, _Watching):
     seen: _Count = 0
+    layout: _Count = 0
+    status: str = ""
+
+
+class _Asking(BaseModel):
+    number: int
 
 
 class _Answering(_Naming):
@@ -46,50 +62,62 @@ class _Answering(_Naming):
     answer: pydantic.Json[Any]  # as text, so that the browser rounds no number
 
 
+class _Recovering(_Naming):
+    max_steps: _Count | None = None
+
+
+class _Sending(_Naming):
+    name: str
+    value: pydantic.Json[Any]
+
+
 class _Forking(_Naming):
     at: StrictInt
     changes: pydantic.Json[dict[str, Any]]
 
 
+class _Retaking(_Naming):
+    call: StrictInt
+    texts: dict[int, str]
+
+
 def create_app(store: Store, token: str, advancer: Advancer) -> ASGIApp:
     """The ASGI app over a store."""
-    reader = Reader(store, advancer)
-    script, style = read_assets("agentgraph.ui", _SCRIPTS), read_assets("agentgraph.ui", ["ui.css"])
+    reader, actor = Reader(store, advancer), Actor(store, advancer)
+    script = read_assets("agentgraph.ui", _SCRIPTS)
+    style = read_assets("agentgraph.ui", ["ui.css", "forms.css"])
     shell = viewer_page(
         "agentgraph", {"store": store.backend.name}, script, style, may_connect=True
     )
 
-    def answer(given: _Answering) -> Json:
-        info = store.find(given.id)
-        if given.question not in store.load(info.id).record.waiting:
-            raise ConflictError("This question is no longer open. Open the run to see why.")
-        answers = {given.question: given.answer}
-        return {"id": advancer.start(info, "resume", answers=answers, by="agentgraph ui")}
-
-    def recover(given: _Naming) -> Json:
-        return {"id": advancer.start(store.find(given.id), "recover")}
-
-    def fork(given: _Forking) -> Json:
-        info = store.find(given.id)
-        return {"id": advancer.start(info, "fork", at=given.at, changes=given.changes)}
-
     def download(request: Request) -> Response:
-        record = store.load(store.find(request.path_params["id"]).id).record
-        return HTMLResponse(run_page(record), headers={"Content-Disposition": "attachment"})
+        info = store.find(request.path_params["id"])
+        page = run_page(store.load(info.id).record, {info.id: info.standing})
+        return HTMLResponse(page, headers={"Content-Disposition": "attachment"})
 
-    def route(path: str, model: type[M], handle: Callable[[M], Json], method: str = "GET") -> Route:
+    def get(path: str, model: type[M], handle: Callable[[M], Json]) -> Route:
         endpoint = _endpoint(model, lambda given: handle(given) | {"waiting": reader.waiting()})
-        return Route(f"/api/{path}", endpoint, methods=[method])
+        return Route(f"/api/{path}", endpoint)
+
+    def post(verb: str, model: type[M], handle: Callable[[M], Json]) -> Route:
+        return Route(f"/api/runs/{{id}}/{verb}", _endpoint(model, handle), methods=["POST"])
 
     routes = [
         Route("/", lambda _: HTMLResponse(shell)),
         Route("/runs/{id}.html", download),
-        route("runs", _Listing, lambda q: reader.runs(q.status, q.graph, q.prefix, q.page)),
-        route("inbox", _Listing, lambda q: reader.inbox(q.page)),
-        route("runs/{id}", _Viewing, lambda q: reader.run(q.id, q.seen)),
-        route("runs/{id}/answer", _Answering, answer, "POST"),
-        route("runs/{id}/recover", _Naming, recover, "POST"),
-        route("runs/{id}/fork", _Forking, fork, "POST"),
+        get("runs", _Listing, lambda q: reader.runs(q.status, q.graph, q.search, q.thread, q.page)),
+        get(
+            "inbox", _Listing, lambda q: reader.inbox(q.graph, q.search, q.thread, q.page, q.watch)
+        ),
+        get("runs/{id}", _Viewing, lambda q: reader.run(q.id, q.seen, q.layout, q.status, q.watch)),
+        get("runs/{id}/past", _Naming, lambda q: reader.past(q.id)),
+        get("actions/{number}", _Asking, lambda q: actor.progress(q.number)),
+        post("answer", _Answering, lambda q: actor.answer(q.id, q.question, q.answer)),
+        post("recover", _Recovering, lambda q: actor.recover(q.id, q.max_steps)),
+        post("send", _Sending, lambda q: actor.send(q.id, q.name, q.value)),
+        post("cancel", _Naming, lambda q: actor.cancel(q.id)),
+        post("fork", _Forking, lambda q: actor.fork(q.id, q.at, q.changes)),
+        post("retake", _Retaking, lambda q: actor.retake(q.id, q.call, q.texts)),
     ]
     return Gate(Starlette(routes=routes, exception_handlers={AgentGraphError: _refuse}), token)
 

@@ -1,19 +1,33 @@
 """What the pages show, read from the store. Nothing here changes it or runs the user's code."""
 
+import re
+from collections.abc import Collection
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from agentgraph.agent.threads import history
 from agentgraph.api.run import Store
 from agentgraph.errors import StoreError
-from agentgraph.journal.events import AnswerRejected, Status
+from agentgraph.journal.fold import Record
 from agentgraph.journal.reading import decode_lines
-from agentgraph.journal.steps import Question
 from agentgraph.stores.base import Query, RunInfo
+from agentgraph.stores.labels import searchable
+from agentgraph.stores.standing import runs_standing
 from agentgraph.ui.advancing import Advancer
+from agentgraph.ui.questions import question_json
+from agentgraph.ui.records import Records
+from agentgraph.ui.recovery import recovery_of
 from agentgraph.view.document import run_document
+from agentgraph.view.facts import mood_of
 
 _PAGE_SIZE = 50
 _MOST_COUNTED = 100
+_MOST_TURNS = 200
+_SUMMARY = (
+    *("id", "graph", "node", "steps", "tokens", "created", "updated", "parent", "waits_for"),
+    *("wakes_at", "key", "thread", "turn", "tags", "subject", "problem", "forked_from"),
+)
 
 Json = dict[str, Any]
 
@@ -24,81 +38,116 @@ class Reader:
     def __init__(self, store: Store, advancer: Advancer) -> None:
         self._store = store
         self._advancer = advancer
+        self._records = Records(store.backend)
         # Pages ask again and again, and a run's `RunInfo` changes whenever the run does.
-        self._questions = lru_cache(4 * _PAGE_SIZE)(self._read_questions)
+        self._cards = lru_cache(10 * _PAGE_SIZE)(self._read_cards)
 
     def waiting(self) -> int:
         """How many runs are paused, up to a hundred."""
         return len(self._store.runs(status="paused", limit=_MOST_COUNTED))
 
-    def runs(self, status: Status | None, graph: str, prefix: str, page: int) -> Json:
-        """One page of the runs that match, newest first."""
-        found, has_more = self._page(status, graph, prefix, page)
+    def runs(self, status: str, graph: str, search: str, thread: str, page: int) -> Json:
+        """One page of the runs that match, newest first. `graph` is any part of a name."""
+        found, has_more = self._page(status, graph, search, thread, page)
         return {"runs": [_summary(info) for info in found], "more": has_more}
 
-    def inbox(self, page: int) -> Json:
-        """The open questions of one page of paused runs."""
-        found, has_more = self._page("paused", "", "", page)
-        asked, problems = [], []
-        for info in found:
+    def inbox(self, graph: str, search: str, thread: str, page: int, watched: list[str]) -> Json:
+        """The open questions of one page of paused runs, and those `watched` as `run.question`."""
+        found, has_more = self._page("paused", graph, search, thread, page)
+        infos, wanted = {info.id: info for info in found}, dict[str, set[str]]()
+        for name in watched:
+            id, _, question = name.partition(".")
+            wanted.setdefault(id, set()).add(question)
+        cards, problems = [], []
+        for id in infos | wanted:
             try:
-                asked += self._questions(info)
+                info = infos.get(id) or self._store.info(id)
+                cards += [
+                    card
+                    for card in self._cards(info, frozenset(wanted.get(id, ())))
+                    if card["id"] in wanted.get(id, ()) or (id in infos and not card["event"])
+                ]
             except StoreError as error:
-                problems.append(str(error))
-        return {"questions": asked, "problems": problems, "more": has_more}
+                problems += [str(error)] * (id in self._store)
+        return {"questions": cards, "problems": problems, "more": has_more}
 
-    def run(self, id: str, seen: int) -> Json:
-        """A run and its relatives. Its document comes only if it has more than `seen` events."""
+    def run(self, id: str, seen: int, layout: int, status: str, watched: list[str]) -> Json:
+        """A run and its relatives, with what its document has gained since a reader last looked."""
         info = self._store.find(id)
-        is_newer = bool(self._store.backend.read(info.id, seen, seen + 1))
-        return {
-            "summary": _summary(info),
-            "document": run_document(self._store.load(info.id).record) if is_newer else None,
-            "questions": self._questions(info) if info.status == "paused" else [],
-            "offspring": list(map(self._child, self._store.runs(parent=info.id, limit=_PAGE_SIZE))),
-            "obstacle": self._advancer.obstacle(info),
-        }
+        with self._records.latest(info) as record:
+            standings = {info.id: info.standing}
+            mood = mood_of(record, standings)
+            is_newer = (len(record.events), mood) != (seen, status)
+            return {
+                "summary": _summary(info),
+                "document": run_document(record, standings, seen, layout) if is_newer else None,
+                "questions": self._cards_of(record, info, [w.partition(".")[2] for w in watched]),
+                "recovery": recovery_of(record, mood),
+                "is_finished": record.is_finished,
+                "offspring": list(
+                    map(self._child, self._store.runs(parent=info.id, limit=_PAGE_SIZE))
+                ),
+                "obstacles": self._advancer.obstacles(info),
+            }
+
+    def past(self, id: str) -> Json:
+        """The turns of a run's conversation, and the messages of its thread that it no longer holds."""
+        info = self._store.find(id)
+        if info.thread is None:
+            turns = [info]
+            while turns[-1].parent and not turns[-1].forked_from and len(turns) < _MOST_TURNS:
+                turns.append(self._store.info(turns[-1].parent))
+            return {"turns": [_summary(turn) for turn in reversed(turns)], "messages": []}
+        newest = self._store.runs(thread=info.thread, limit=1)[0].turn or 0
+        offset = max(newest - (info.turn or 0) - _MOST_TURNS // 2, 0)
+        turns = self._store.runs(thread=info.thread, limit=_MOST_TURNS, offset=offset)
+        dropped = self._dropped(info.id)
+        messages = history(self._store, info.thread)[:dropped] if dropped else []
+        return {"turns": [_summary(turn) for turn in reversed(turns)], "messages": messages}
+
+    def _dropped(self, id: str) -> int:
+        dropped = 0
+        while earlier := (self._store.load(id).record.top.state.get("thread") or {}).get("earlier"):
+            id, dropped = earlier[0], dropped + earlier[1]
+        return dropped
 
     def _page(
-        self, status: Status | None, graph: str, prefix: str, page: int
+        self, status: str, graph: str, search: str, thread: str, page: int
     ) -> tuple[list[RunInfo], bool]:
-        statuses = [status] if status else []
-        query = Query(
-            statuses, graph or None, prefix=prefix, limit=_PAGE_SIZE + 1, offset=page * _PAGE_SIZE
+        backend, part, wanted = (
+            self._store.backend,
+            searchable(graph.strip()),
+            [status] if status else [],
         )
-        found = self._store.backend.runs(query)
-        return found[:_PAGE_SIZE], len(found) > _PAGE_SIZE
+        graphs = [name for name in backend.graphs() if part in searchable(name)] if part else []
+        if part and not graphs:
+            return [], False
+        query = Query(
+            graphs=graphs, thread=thread or None, limit=_PAGE_SIZE + 1, offset=page * _PAGE_SIZE
+        )
+        text = searchable(search.strip())
+        found = runs_standing(backend, wanted, replace(query, search=text))
+        named = []
+        if not page and re.fullmatch("[0-9a-f]{6,16}", text):
+            named = runs_standing(backend, wanted, replace(query, prefix=text))
+        return list({i.id: i for i in (*named, *found[:_PAGE_SIZE])}.values()), len(
+            found
+        ) > _PAGE_SIZE
 
     def _child(self, info: RunInfo) -> Json:
         start, _ = decode_lines(self._store.backend.read(info.id, 0, 1), f"Run {info.id}")
         return _summary(info) | {"step": start.parent and start.parent.step}
 
-    def _read_questions(self, info: RunInfo) -> list[Json]:
-        run = self._store.load(info.id)
-        rejections = [event for event in run.events if isinstance(event, AnswerRejected)]
-        context = {"run": _summary(info), "obstacle": self._advancer.obstacle(info)}
+    def _read_cards(self, info: RunInfo, watched: frozenset[str]) -> list[Json]:
+        return self._cards_of(self._store.load(info.id).record, info, watched)
+
+    def _cards_of(self, record: Record, info: RunInfo, watched: Collection[str]) -> list[Json]:
+        context = {"run": _summary(info), "obstacle": self._advancer.obstacles(info)["going_on"]}
+        questions = map(record.questions.get, dict.fromkeys([*record.waiting, *watched]))
         return [
-            context | _question(q) | {"rejections": [r.reason for r in rejections if r.id == q.id]}
-            for q in run.questions
+            context | question_json(record, q) for q in questions if q and q.waits_for != "clock"
         ]
 
 
 def _summary(info: RunInfo) -> Json:
-    fields = (
-        "id",
-        "graph",
-        "node",
-        "steps",
-        "tokens",
-        "created",
-        "parent",
-        "key",
-        "waits_for",
-        "wakes_at",
-    )
-    return {name: getattr(info, name) for name in fields} | {"status": info.standing}
-
-
-def _question(question: Question) -> Json:
-    fields = ("id", "node", "asked_at", "prompt", "about", "schema", "deadline")
-    return {name: getattr(question, name) for name in fields}
+    return {name: getattr(info, name) for name in _SUMMARY} | {"status": info.standing}

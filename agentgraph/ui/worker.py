@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Any, TextIO
 
 from agentgraph.api.run import open_store
@@ -17,6 +18,7 @@ from agentgraph.journal.failure import Failure
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import visible
 from agentgraph.targets.target import Origin, target_of
+from agentgraph.ui.retaking import retake
 
 
 def _work(job: dict[str, Any], outcome: TextIO) -> None:
@@ -30,7 +32,9 @@ def _work(job: dict[str, Any], outcome: TextIO) -> None:
         target = target_of(info, job["target"])
         if target.agent:
             target.agent.display = "off"
-        getattr(target, job["verb"])(info.id, **job["options"], store=store, on_event=announce)
+        verb = partial(retake, target) if job["verb"] == "retake" else getattr(target, job["verb"])
+        verb(info.id, **job["options"], store=store, on_event=announce)
+        _tell(outcome, id=info.id)  # an event for a run that another has is only stored
 
 
 def _tell(outcome: TextIO, **facts: str) -> None:

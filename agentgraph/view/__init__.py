@@ -1,4 +1,4 @@
-"""Journal in; pictures, pages, text or spans out. Nothing here runs a node or reads a store."""
+"""Journal in; pictures, pages, text or spans out. Nothing here runs a node or changes a store."""
 
 from agentgraph.view.diff import diff_text
 from agentgraph.view.picture import (
@@ -11,12 +11,13 @@ from agentgraph.view.picture import (
     draw_run,
     draw_traffic,
 )
-from agentgraph.view.spans import trace_run
 from agentgraph.view.table import step_table
+from agentgraph.view.tracing import Tracer, trace_run
 
 __all__ = [
     "Picture",
     "PictureError",
+    "Tracer",
     "check_suffix",
     "diff_text",
     "draw_coverage",

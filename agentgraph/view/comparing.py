@@ -1,6 +1,6 @@
 """Finding where two runs part."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -35,6 +35,19 @@ def differences(first: Any, second: Any, path: Path) -> Iterator[Difference]:
         yield Difference(path, first, second)
 
 
+@dataclass(frozen=True, slots=True)
+class Parting:
+    """Where two calls of one child part. `trail` is the pair of scopes at each level, outermost first.
+
+    `position` is the place of the pair of top steps that called it, and `index` that of the child's.
+    A child that only one run called has None for its twin.
+    """
+
+    position: int
+    trail: list[tuple[Scope | None, Scope | None]]
+    index: int
+
+
 class Comparison:
     """Two runs, step against step. A fork is laid against the step that it was forked from."""
 
@@ -57,12 +70,11 @@ class Comparison:
 
     def fork_in_path(self) -> int | None:
         """The position of the first pair of steps that are not in one node, leaving by one edge."""
-        ways = (
-            [node_of(scope, s) if s is scope.current else edge_of(scope, s) for s in steps]
-            for scope, steps in zip(self.scopes, self.steps, strict=True)
-        )
-        pairs = enumerate(zip_longest(*ways))
-        return next((position for position, (one, other) in pairs if one != other), None)
+        return _first_other_way(self.scopes, self.steps)
+
+    def fork_in_children(self) -> Parting | None:
+        """The first place inside a child at which the paths part, before or where the runs' own do."""
+        return _parting_below(self.scopes, self.steps)
 
     def first_unlike_steps(self, same_input: bool) -> tuple[int, list[Difference]] | None:
         """The first pair of steps that did different things, and what those were."""
@@ -75,6 +87,33 @@ class Comparison:
                 if found:
                     return position, found
         return None
+
+
+def _first_other_way(scopes: Sequence[Scope], steps: Sequence[list[Step]]) -> int | None:
+    ways = (
+        [node_of(scope, s) if s is scope.current else edge_of(scope, s) for s in visits]
+        for scope, visits in zip(scopes, steps, strict=True)
+    )
+    pairs = enumerate(zip_longest(*ways))
+    return next((position for position, (one, other) in pairs if one != other), None)
+
+
+def _parting_below(scopes: Sequence[Scope], steps: Sequence[list[Step]]) -> Parting | None:
+    last = _first_other_way(scopes, steps)
+    for position, pair in enumerate(zip(*steps, strict=False)):
+        if (last is not None and position > last) or pair[0].node != pair[1].node:
+            break
+        ones, others = ({(c.key, c.shape.name): c for c in step.children} for step in pair)
+        for key in ones | others:
+            one, other = ones.get(key), others.get(key)
+            if one is None or other is None:
+                return Parting(position, [(one, other)], 0)
+            visits = one.visits, other.visits
+            if below := _parting_below((one, other), visits):
+                return Parting(position, [(one, other), *below.trail], below.index)
+            if (index := _first_other_way((one, other), visits)) is not None:
+                return Parting(position, [(one, other)], index)
+    return None
 
 
 def _fork_step(fork: Record, other: Record) -> int:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from agentgraph.journal.events import Status
+from agentgraph.view.facts import Mood
 
-Tone = Literal["plain", "dim", "taken", "missed", "first", "second"] | Status
+Tone = Literal["plain", "dim", "taken", "missed", "first", "second"] | Mood
 LONGEST_TEXT = 48
 
 
@@ -31,6 +31,9 @@ PALETTE: dict[Tone, Colours] = {
     "waiting": Colours("#0f766e", "#ccfbf1", "#134e4a"),
     "done": Colours("#15803d", "#dcfce7", "#14532d"),
     "failed": Colours("#dc2626", "#fee2e2", "#991b1b"),
+    "crashed": Colours("#dc2626", "#fee2e2", "#991b1b"),
+    "queued": Colours("#475569", "#e2e8f0", "#1e293b"),
+    "no answer": Colours("#b45309", "#fef3c7", "#78350f"),
     "cancelled": Colours("#475569", "#e2e8f0", "#1e293b"),
 }
 
@@ -78,7 +81,10 @@ class Arrow:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """One graph. `children` are the graphs that it calls, each with the id of the calling box."""
+    """One graph. `children` are the graphs that it calls, each with the id of the calling box.
+
+    `tools` are those of an agent.
+    """
 
     id: str
     title: str
@@ -86,6 +92,7 @@ class Group:
     boxes: list[Box]
     arrows: list[Arrow]
     children: list[tuple[str, "Group"]]
+    tools: tuple[str, ...] = ()
 
     def walk(self) -> Iterator["Group"]:
         """This group and all below it."""

@@ -1,13 +1,14 @@
 """Where two runs part, as text and as a diagram. The runs are called A and B."""
 
 import os.path
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from agentgraph.graph.shape import Edge
 from agentgraph.journal.fold import Record
-from agentgraph.view.comparing import ABSENT, Comparison, Difference, differences
+from agentgraph.journal.steps import Scope, Step
+from agentgraph.view.comparing import ABSENT, Comparison, Difference, Parting, differences
 from agentgraph.view.diagram import Diagram, Marks, Note, Tone
-from agentgraph.view.facts import node_of, outcome
+from agentgraph.view.facts import NO_STANDINGS, Standings, mood_of, node_of, outcome
 from agentgraph.view.marking import BOLD, Marker
 from agentgraph.view.regions import Region
 from agentgraph.view.wording import counted, json_line, one_line, place, times
@@ -18,11 +19,11 @@ _MOST_NODES = 12
 _CONTEXT = 20
 
 
-def diff_text(first: Record, second: Record) -> str:
+def diff_text(first: Record, second: Record, *, standings: Standings = NO_STANDINGS) -> str:
     """How two runs' inputs differ, the first step that differs, where their paths part, and their ends."""
     comparison = Comparison(first, second)
     heading = [
-        f"{name}  {one_line(f'{record.id} {record.top.shape.name}', 100)}: {outcome(record)}"
+        f"{name}  {one_line(f'{record.id} {record.top.shape.name}', 100)}: {outcome(record, standings)}"
         for name, record in zip("AB", (first, second), strict=True)
     ]
     sections = []
@@ -33,9 +34,14 @@ def diff_text(first: Record, second: Record) -> str:
         sections.append(
             [f"They first act differently in {_step(comparison, position)}:", *_list(found)]
         )
+    if inner := comparison.fork_in_children():
+        scopes = inner.trail[-1]
+        ways = _rest(scopes, [scope.visits if scope else [] for scope in scopes], inner.index)
+        sections.append([f"The paths part {_inside(comparison, inner)}:", *ways])
     if (fork := comparison.fork_in_path()) is not None:
-        sections.append([f"The paths part at {_step(comparison, fork)}:", *_rest(comparison, fork)])
-    elif sections:
+        ways = _rest(comparison.scopes, comparison.steps, fork)
+        sections.append([f"The paths part at {_step(comparison, fork)}:", *ways])
+    elif sections and not inner:
         sections.append(["The paths are the same."])
     if ends := list(differences(first.top.state, second.top.state, ["state"])):
         sections.append(["The last states differ:", *_list(ends)])
@@ -48,6 +54,11 @@ def _step(comparison: Comparison, position: int) -> str:
     number = f"step {one}" if one == other else f"step {one} of A and step {other} of B"
     nodes = {steps[position].node for steps in comparison.steps if position < len(steps)}
     return f"{number} ({one_line(nodes.pop(), 60)})" if len(nodes) == 1 else number
+
+
+def _inside(comparison: Comparison, parting: Parting) -> str:
+    keys = " > ".join(one_line(next(filter(None, pair)).key, 40) for pair in parting.trail)
+    return f"inside {keys}, which {_step(comparison, parting.position)} calls"
 
 
 def _list(found: list[Difference]) -> Iterator[str]:
@@ -64,8 +75,13 @@ def _list(found: list[Difference]) -> Iterator[str]:
         yield f"  and {counted(len(found) - _MOST_DIFFERENCES, 'more difference')}"
 
 
-def _rest(comparison: Comparison, position: int) -> Iterator[str]:
-    for name, scope, steps in zip("AB", comparison.scopes, comparison.steps, strict=True):
+def _rest(
+    scopes: Sequence[Scope | None], visits: Sequence[list[Step]], position: int
+) -> Iterator[str]:
+    for name, scope, steps in zip("AB", scopes, visits, strict=True):
+        if scope is None:
+            yield f"  {name}  (not called)"
+            continue
         rest, way = steps[position:], ""
         for step in rest[:_MOST_NODES]:
             arrow = f"--{one_line(step.edge, 40)}-->" if step.edge else "-->"
@@ -80,7 +96,7 @@ def _rest(comparison: Comparison, position: int) -> Iterator[str]:
 
 
 class _DiffMarker(Marker):
-    def __init__(self, parting: str | None) -> None:
+    def __init__(self, parting: tuple[Region, str] | None) -> None:
         self._parting = parting
 
     def node(self, region: Region, name: str) -> Marks:
@@ -88,7 +104,7 @@ class _DiffMarker(Marker):
         marks = _marks([times(v.count) if v.count else "" for v in visits])
         for (side, _), visit in zip(_SIDES, visits, strict=True):
             marks.notes += (Note(f"{side} {status} here", status) for status in visit.stops)
-        if region.is_top and name == self._parting:
+        if (region, name) == self._parting:
             marks.tone = "paused"
             marks.notes.append(Note("the paths part here", "paused"))
         return marks
@@ -126,19 +142,36 @@ def _marks(texts: list[str]) -> Marks:
     return marks
 
 
-def diff_diagram(first: Record, second: Record) -> Diagram:
+def diff_diagram(first: Record, second: Record, standings: Standings) -> Diagram:
     """Both runs on the graph of the first, with whatever else the second's has."""
     region, comparison = Region(first.top.shape), Comparison(first, second)
     region.include(second.top.shape)
-    region.add(first, side=0).add(second, side=1)
-    position = comparison.fork_in_path()
+    region.add(first, 0, standings).add(second, 1, standings)
     caption, parting = "the paths are the same", None
-    if position is not None:
+    if inner := comparison.fork_in_children():
+        caption, parting = (
+            f"the paths part {_inside(comparison, inner)}",
+            _box(region, comparison, inner),
+        )
+    elif (position := comparison.fork_in_path()) is not None:
         caption = f"the paths part at {_step(comparison, position)}"
         if position < len(comparison.steps[0]):
-            parting = node_of(first.top, comparison.steps[0][position])
+            parting = region, node_of(first.top, comparison.steps[0][position])
     badges = [
-        Note(f"{name} {record.id[:8]} {record.status}", tone)
+        Note(f"{name} {record.id[:8]} {mood_of(record, standings)}", tone)
         for (name, tone), record in zip(_SIDES, (first, second), strict=True)
     ]
     return Diagram(_DiffMarker(parting).group(region), badges, caption)
+
+
+def _box(region: Region, comparison: Comparison, parting: Parting) -> tuple[Region, str]:
+    """The node in which two children part, or the one from which only one run calls a child."""
+    caller = comparison.scopes[0]
+    for one, other in parting.trail:
+        called = one or other
+        assert called is not None
+        if one is None or other is None:
+            return region, called.route[-2]
+        region = region.child(node_of(caller, caller.visits[one.address[-1][0]]), one)
+        caller = one
+    return region, node_of(caller, caller.visits[min(parting.index, len(caller.visits) - 1)])

@@ -5,116 +5,201 @@ conversation's requests would cost the square of its length. What a run inherits
 may hold what the run has dropped, and a page is made to be passed on.
 """
 
+from itertools import pairwise
 from typing import Any
+from zlib import crc32
 
+from agentgraph.journal.events import CodeChanged, EffectStarted
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Scope, Step
-from agentgraph.state.patch import whole
-from agentgraph.view.effects import ArgumentReader, kind_of, shown_effects
-from agentgraph.view.facts import edge_of, node_of, statuses_of, totals
+from agentgraph.journal.summary import is_agent, problem_of
+from agentgraph.state.patch import apply, whole
+from agentgraph.state.values import clone
+from agentgraph.view.calls import Refusal, refusals_in
+from agentgraph.view.effects import ArgumentReader, kind_of, model_of, shown_effects
+from agentgraph.view.errors import error_json
+from agentgraph.view.facts import (
+    NO_STANDINGS,
+    Standings,
+    edge_of,
+    focus_of,
+    is_unnamed,
+    node_of,
+    statuses_of,
+    totals,
+)
 from agentgraph.view.marking import run_diagram
 from agentgraph.view.regions import Region
-from agentgraph.view.wording import duration
+from agentgraph.view.timing import Timing
+
+Json = dict[str, Any]
 
 
-def run_document(record: Record) -> dict[str, Any]:
-    """All that the viewer shows of a run. `tracks` is keyed by scope, and 0 is the run's own."""
+def run_document(
+    record: Record, standings: Standings = NO_STANDINGS, seen: int = 0, layout: int = 0
+) -> Json:
+    """All that the viewer shows of a run. `tracks` is keyed by scope, and 0 is the run's own.
+
+    A reader who has `seen` some events, under the same `layout` of the picture, gets only the
+    tracks and arguments that are new since then, and of each track the steps `from` an index on.
+    """
     from agentgraph.view.dot import to_dot, to_svg
 
-    region = Region(record.top.shape).add(record)
-    writer = _Writer(record)
+    region = Region(record.top.shape).add(record, standings=standings)
+    if layout != (layout := _layout(record, region)):
+        seen = 0
+    writer = _Writer(record, standings, seen)
     writer.add_track(record.top, region)
-    parent, name = record.start.parent, record.top.shape.name
+    start, name, focus = record.start, record.top.shape.name, focus_of(record)
     return {
         "id": record.id,
         "graph": name,
-        "status": record.status,
-        "error": record.error and str(record.error),
+        "status": writer.statuses[record.top],
+        "problem": problem_of(record),
+        "error": record.error and error_json(record.error),
+        "focus": [focus.number, len(focus.visits) - 1],
         "totals": totals(record),
-        "started": record.start.at,
-        "parent": parent and {"id": parent.id, "step": parent.step},
+        "started": start.at,
+        "last": writer.timing.since_start(record.events[-1].at),
+        "stops": writer.timing.stops,
+        "parent": start.parent and {"id": start.parent.id, "step": start.parent.step},
+        "key": start.key,
+        "thread": start.turn and start.turn.thread,
+        "tags": start.tags,
+        "since": seen,
         "events": len(record.events),
-        "svg": to_svg(to_dot(run_diagram(record, region), for_viewer=True), name),
-        "tracks": writer.scopes,
-        "arguments": writer.arguments,
+        "layout": layout,
+        "svg": to_svg(to_dot(run_diagram(record, region, standings), for_viewer=True), name),
+        "tracks": writer.tracks,
+        "arguments": _arguments(record, seen),
+    }
+
+
+def _layout(record: Record, region: Region) -> int:
+    """A number that changes whenever the ids in the picture, or the nodes behind them, may have."""
+    changes = sum(type(event) is CodeChanged for event in record.events)
+    parts = [(part.id, part.shape.name, part.tools, part.nodes) for part in region.walk()]
+    return crc32(ascii([changes, parts]).encode()) + 1
+
+
+def _arguments(record: Record, seen: int) -> dict[int, Json]:
+    """By the number of the event that starts an effect: a patch on an earlier entry, or on nothing."""
+    entries: dict[int, Json] = {}
+    latest: dict[str, int] = {}
+    for event in record.events:
+        if type(event) is EffectStarted:
+            if event.seq < seen:
+                pass
+            elif event.series in latest:
+                entries[event.seq] = {"after": latest[event.series], "patch": event.arguments}
+            else:
+                inherited = clone(record.inherited.arguments.get(event.series))
+                entries[event.seq] = {"patch": whole(apply(inherited, event.arguments))}
+            latest[event.series] = event.seq
+    return entries
+
+
+def spent(effect: Effect) -> dict[str, float] | None:
+    """What a call used up. The page adds these numbers by name, and `spentText` words them."""
+    if (usage := effect.usage) is None:
+        return None
+    return {
+        "tokens": usage.total_tokens,
+        "input": usage.input_tokens,
+        "output": usage.output_tokens,
+        "cached": usage.cached_input_tokens,
     }
 
 
 class _Writer:
-    def __init__(self, record: Record) -> None:
-        self.scopes: dict[int, dict[str, Any]] = {}
-        # Each is a patch on an earlier entry (`after`), or else on nothing.
-        self.arguments: list[dict[str, Any]] = []
-        self._indexes: dict[Effect, int] = {}
+    def __init__(self, record: Record, standings: Standings, seen: int) -> None:
+        self.tracks: dict[int, Json] = {}
+        self.statuses = statuses_of(record, standings)
+        self.timing = Timing(record)
         self._reader = ArgumentReader()
-        self._statuses = statuses_of(record)
+        self._seen = seen
 
     def add_track(self, scope: Scope, region: Region) -> None:
-        self.scopes[scope.number] = {
+        visits, first = scope.visits, len(scope.steps)
+        while first and self.timing.last_events[scope.number, first - 1] >= self._seen:
+            first -= 1
+        if first == len(visits):
+            return
+        refusals = refusals_in(scope)
+        prologues = {index: patch for index, patch in scope.prologues.items() if index >= first}
+        # The input is sent again only if something has happened in the first step.
+        if (
+            first == 0
+            and max(self.timing.last_events.get((scope.number, 0), 0), scope.seq) >= self._seen
+        ):
+            prologues[0] = whole(scope.state_before(0))
+        else:
+            prologues.pop(0, None)
+        self.tracks[scope.number] = {
             "key": scope.key,
-            "graph": scope.shape.name,
-            "status": self._statuses[scope],
-            "prologues": scope.prologues | {0: whole(scope.state_before(0))},
-            "steps": [self._step(scope, step, region) for step in scope.visits],
+            "graph": scope.key if scope.number and is_unnamed(scope.shape) else scope.shape.name,
+            "status": self.statuses[scope],
+            "tools": scope.state.get("tools", []) if is_agent(scope.shape) else None,
+            "prologues": prologues,
+            "from": first,
+            "steps": [self._step(scope, s, region, refusals.get(s, [])) for s in visits[first:]],
         }
 
-    def _step(self, scope: Scope, step: Step, region: Region) -> dict[str, Any]:
-        name = node_of(scope, step)
+    def _step(self, scope: Scope, step: Step, region: Region, refusals: list[Refusal]) -> Json:
+        name, place = node_of(scope, step), (scope.number, step.index)
+        written: Json = {
+            "node": step.node,
+            "box": region.node_id(name),
+            "at": self.timing.begins[place],
+        }
+        if step is not scope.current:
+            written["arrow"] = region.edge_id(edge_of(scope, step))
+            written["end"] = self.timing.begins[scope.number, step.index + 1]
+            written["seconds"] = round(step.seconds, 5)
         for child in step.children:
-            self.add_track(child, region.child(name, child.shape))
-        parts: dict[str, Any] = {
+            self.add_track(child, region.child(name, child))
+        failures = zip(step.failures, self.timing.failures.get(place, ()), strict=True)
+        parts: Json = {
             "edge": step.edge,
             "target": step.target,
             "patch": step.patch,
-            "error": step.error and str(step.error),
-            "failures": [str(failure) for failure in step.failures],
-            "effects": [self._effect(effect) for effect in shown_effects(step)],
-            "questions": [_question(question) for question in step.questions],
+            "error": step.error and error_json(step.error),
+            "failures": [error_json(failure) | {"at": at} for failure, at in failures],
+            "effects": self._effects(scope, step),
+            "refusals": [refusal._asdict() for refusal in refusals],
+            "questions": [self._question(question) for question in step.questions],
             "children": [child.number for child in step.children],
-            "tokens": step.usage.total_tokens,
         }
-        if step is not scope.current:
-            parts |= {"arrow": region.edge_id(edge_of(scope, step)), "time": duration(step.seconds)}
-        return {"node": step.node, "box": region.node_id(name)} | {
-            key: value for key, value in parts.items() if value
-        }
+        return written | {key: value for key, value in parts.items() if value}
 
-    def _effect(self, effect: Effect) -> dict[str, Any]:
+    def _effects(self, scope: Scope, step: Step) -> list[Json]:
+        effects = [self._effect(scope, step, effect) for effect in shown_effects(step)]
+        for effect, following in pairwise(effects if effects[1:] and is_agent(scope.shape) else ()):
+            # An agent asks again under `key:2` when it cannot use a reply.
+            if effect["kind"] == "model" and following["key"].startswith(
+                f"{effect['key'].partition(':')[0]}:"
+            ):
+                effect["unusable"] = True
+        return effects
+
+    def _effect(self, scope: Scope, step: Step, effect: Effect) -> Json:
+        parts = {"model": model_of(effect), "spent": spent(effect), "doubt": effect.in_doubt}
         return {
             "kind": kind_of(effect, self._reader.read(effect)),
             "key": effect.key,
             "name": effect.name,
             "status": effect.status,
-            "arguments": self._index_of(effect),
+            "arguments": effect.seq,
             "result": effect.result,
-            "errors": [str(failure) for failure in effect.errors],
-            "tries": effect.starts,
-            "time": duration(effect.seconds),
-            "usage": effect.usage,
-        }
+            "errors": [error_json(failure) for failure in effect.errors],
+            "tries": self.timing.tries[scope.number, step.index, effect.key, effect.digest],
+        } | {name: part for name, part in parts.items() if part}
 
-    def _index_of(self, effect: Effect) -> int:
-        chain = []
-        link: Any = effect
-        while isinstance(link, Effect) and link not in self._indexes:
-            chain.append(link)
-            link = link.base
-        for link in reversed(chain):
-            self._indexes[link] = len(self.arguments)
-            self.arguments.append(
-                {"after": self._indexes[link.base], "patch": link.patch}
-                if isinstance(link.base, Effect)
-                else {"patch": whole(link.arguments)}
-            )
-        return self._indexes[effect]
-
-
-def _question(question: Question) -> dict[str, Any]:
-    asked: dict[str, Any] = {"id": question.id, "prompt": question.prompt, "about": question.about}
-    asked |= {
-        name: getattr(question, name)
-        for name in ("key", "waits_for", "event", "deadline", "expired")
-    }
-    if not question.answered:
-        return asked
-    return asked | {"answer": question.answer, "by": question.answered_by}
+    def _question(self, question: Question) -> Json:
+        names = ("id", "prompt", "about", "key", "waits_for", "event", "deadline", "expired")
+        asked = {name: getattr(question, name) for name in names}
+        asked["at"] = self.timing.since_start(question.asked_at)
+        if question.answered_at is None:
+            return asked
+        end = self.timing.since_start(question.answered_at)
+        return asked | {"answer": question.answer, "by": question.answered_by, "end": end}

@@ -6,6 +6,7 @@ import threading
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from textwrap import wrap
 from xml.dom import minidom
 
 import graphviz
@@ -97,7 +98,7 @@ def _add_group(dot: graphviz.Digraph, group: Group) -> None:
         with dot.subgraph(name=name) as cluster:
             cluster.attr(
                 id=child.id,
-                label=f"<{_text(child.title, colours.text, 13, bold=True)}>",
+                label=_group_label(child),
                 labeljust="l",
                 style="rounded,dashed",
                 color=colours.line,
@@ -116,6 +117,13 @@ def _add_group(dot: graphviz.Digraph, group: Group) -> None:
             penwidth="1.5",
             color=colours.line,
         )
+
+
+def _group_label(group: Group) -> str:
+    label = _text(group.title, PALETTE[group.tone].text, 13, bold=True)
+    lines = wrap(f"tools: {', '.join(group.tools)}", 36, max_lines=3) if group.tools else []
+    rows = [label, *(_text(line, _MUTED, 11) for line in lines)]
+    return "<" + "".join(f'{row}<br align="left"/>' for row in rows) + ">"
 
 
 def _add_wall(cluster: graphviz.Digraph, group: Group) -> None:

@@ -7,12 +7,24 @@ from agentgraph.state.patch import apply
 from agentgraph.state.values import clone
 
 Kind = Literal["model", "tool", "effect"]
-_CHECKS = {("validate", "validate"), ("requires_approval", "check")}
+_OF_A_CALL = {"id", "name", "arguments"}
+_CHECKS = {("validate", "validate"), ("validate", "edited"), ("requires_approval", "check")}
+
+
+def is_shown(effect: Effect) -> bool:
+    """False for an agent's check of the arguments that it is about to ask about."""
+    return (effect.name, effect.key.partition(" ")[0]) not in _CHECKS
 
 
 def shown_effects(step: Step) -> list[Effect]:
-    """A step's effects, without an agent's check of the arguments that it is about to ask about."""
-    return [e for e in step.effects if (e.name, e.key.partition(" ")[0]) not in _CHECKS]
+    """A step's effects, as a person should see them."""
+    return list(filter(is_shown, step.effects))
+
+
+def model_of(effect: Effect) -> str | None:
+    """The name of the model that replied, if the journal has it."""
+    name = effect.result.get("model") if reply_of(effect) else None
+    return name if isinstance(name, str) and name else None
 
 
 def reply_of(effect: Effect) -> dict[str, Any] | None:
@@ -37,7 +49,10 @@ def kind_of(effect: Effect, arguments: dict[str, Any]) -> Kind:
 
 def is_message(value: Any) -> TypeGuard[dict[str, Any]]:
     """Whether this is the JSON of a `Message`."""
-    return isinstance(value, dict) and {"role", "text", "tool_calls"} <= value.keys()
+    match value:
+        case {"role": str(), "text": str(), "tool_calls": list(calls)}:
+            return all(isinstance(call, dict) and call.keys() >= _OF_A_CALL for call in calls)
+    return False
 
 
 def tool_text(effect: Effect) -> Any:

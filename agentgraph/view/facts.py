@@ -1,11 +1,22 @@
 """What every view says alike: a step's place in today's graph, and how a run stands."""
 
-from agentgraph.graph.shape import Edge
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Literal
+
+from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import EventReceived, Status
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question, Scope, Step
+from agentgraph.journal.summary import has_no_answer, is_agent, problem_of
 from agentgraph.support.times import as_utc
 from agentgraph.view.wording import counted, duration, one_line
+
+Mood = Status | Literal["crashed", "queued", "no answer"]
+"""A status as a person should see it."""
+Standings = Mapping[str, str]
+"""Each `RunInfo.standing` by its run's id. A journal cannot tell that its run has crashed."""
+NO_STANDINGS: Standings = MappingProxyType({})
 
 
 def node_of(scope: Scope, step: Step) -> str:
@@ -19,21 +30,39 @@ def edge_of(scope: Scope, step: Step) -> Edge:
     return Edge(node_of(scope, step), step.edge, target, step.error is not None)
 
 
-def statuses_of(record: Record) -> dict[Scope, Status]:
+def is_unnamed(shape: Shape) -> bool:
+    """Whether this is an agent that has only its class for a name."""
+    return shape.name in ("Agent", "ReActAgent") and is_agent(shape)
+
+
+def mood_of(record: Record, standings: Standings = NO_STANDINGS) -> Mood:
+    """Where a run stands."""
+    match record.status, standings.get(record.id):
+        case "running", "crashed":
+            return "crashed"
+        case "running", "queued":
+            return "queued"
+        case "done", _ if has_no_answer(record.top):
+            return "no answer"
+    return record.status
+
+
+def statuses_of(record: Record, standings: Standings = NO_STANDINGS) -> dict[Scope, Mood]:
     """Where a run and each of its children stands."""
     awaited = {record.top}
     for scope in record.scopes:  # a caller comes before its children
         if scope in awaited and scope.current:
             awaited.update(scope.current.children)
-    return {scope: _status(scope, record, scope in awaited) for scope in record.scopes}
+    mood = mood_of(record, standings)
+    return {scope: _status(scope, record, mood, scope in awaited) for scope in record.scopes}
 
 
-def _status(scope: Scope, record: Record, is_awaited: bool) -> Status:
+def _status(scope: Scope, record: Record, mood: Mood, is_awaited: bool) -> Mood:
     step = scope.current
     if step is None:
-        return "done"
+        return "no answer" if has_no_answer(scope) else "done"
     if scope is record.top:
-        return record.status
+        return mood
     if len(step.failures) > step.activity.retries + step.activity.recoveries:
         return "failed"
     if not is_awaited:
@@ -44,7 +73,28 @@ def _status(scope: Scope, record: Record, is_awaited: bool) -> Status:
         below = {child.number for child in scope.walk()}
         own = [question for question in record.waits if question.scope in below]
         return "waiting" if own and not any(q.is_for_a_person for q in own) else "paused"
-    return record.status
+    return mood
+
+
+def focus_of(record: Record) -> Scope:
+    """The innermost graph that a run failed in, waits in or was last at work in."""
+    if record.waits:
+        return record.scopes[(sorted(record.waits, key=lambda q: not q.is_for_a_person))[0].scope]
+    scope = record.top
+    while step := scope.current:
+        unfinished = [child for child in step.children if child.current]
+        if record.status == "failed":
+            blamed = [
+                c for key in step.activity.culprits for c in step.activity.children.get(key, ())
+            ]
+            failed = [c for c in unfinished if c.current and c.current.activity.gave_up]
+            same = [c for c in failed if c.current and c.current.activity.gave_up == record.error]
+            # An error that no node can catch, such as the step limit, marks no attempt.
+            unfinished = same or [c for c in failed if c in blamed] if step.failures else unfinished
+        if not unfinished:
+            break
+        scope = unfinished[0]
+    return scope
 
 
 def awaited(question: Question) -> list[str]:
@@ -63,9 +113,10 @@ def totals(record: Record) -> list[str]:
     return [*facts, counted(tokens, "token")] if tokens else facts
 
 
-def outcome(record: Record) -> str:
+def outcome(record: Record, standings: Standings = NO_STANDINGS) -> str:
     """How a run stands, in one line."""
     current = record.top.current
     where = f" in {one_line(current.node, 60)}" if current else ""
-    error = f": {one_line(str(record.error), 400)}" if record.error else ""
-    return f"{record.status}{where} after {', '.join(totals(record))}{error}"
+    problem = problem_of(record)
+    error = f": {one_line(problem, 400)}" if problem else ""
+    return f"{mood_of(record, standings)}{where} after {', '.join(totals(record))}{error}"

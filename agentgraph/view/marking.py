@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from textwrap import wrap
 
 from agentgraph.graph.shape import Edge, Shape
-from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
+from agentgraph.journal.summary import problem_of
 from agentgraph.view.diagram import Arrow, Box, Diagram, Group, Marks, Note, Tone
-from agentgraph.view.facts import awaited, totals
+from agentgraph.view.facts import Mood, Standings, awaited, mood_of, totals
 from agentgraph.view.regions import Region, Visits
 from agentgraph.view.wording import counted, duration, times
 
@@ -16,7 +16,15 @@ Fault = tuple[str, str, str]
 BOLD = 2.0
 _WIDEST = 7.0
 _EFFECTS_SHOWN = 4
-_MOST_URGENT_FIRST: tuple[Status, ...] = ("failed", "paused", "waiting", "running", "cancelled")
+_MOST_URGENT_FIRST: tuple[Mood, ...] = (
+    "failed",
+    "crashed",
+    "paused",
+    "waiting",
+    "running",
+    "queued",
+    "cancelled",
+)
 
 
 class Marker:
@@ -55,12 +63,12 @@ class Marker:
         arrows += (self._arrow(region, edge) for edge in region.edges)
         children = [
             (region.node_id(node), self.group(child))
-            for (node, _, _), child in region.children.items()
+            for (node, *_), child in sorted(region.children.items(), key=lambda pair: pair[1].id)
         ]
-        title = region.shape.name
+        title = region.title
         if calls > 1 and not region.is_top:
             title += f" {times(calls)}"
-        return Group(region.id, title, start_marks.tone, boxes, arrows, children)
+        return Group(region.id, title, start_marks.tone, boxes, arrows, children, region.tools)
 
     def _arrow(self, region: Region, edge: Edge) -> Arrow:
         guards = region.shape.guards
@@ -93,20 +101,14 @@ class PathMarker(Marker):
             notes += (Note(line) for question in visits.waits[:2] for line in awaited(question))
         return Marks(self.tone(stops), times(visits.count), notes, BOLD)
 
-    def tone(self, stops: list[Status]) -> Tone:
+    def tone(self, stops: list[Mood]) -> Tone:
         """The tone of a visited node in which runs stand with these statuses."""
         return stops[0] if stops else "taken"
 
     def notes(self, visits: Visits) -> list[Note]:
         """What a visited node did."""
         notes = [Note(_repeated(name, count)) for name, count in visits.effects.items()]
-        notes += (
-            Note(_repeated(f"{name} raised", count), "failed")
-            for name, count in visits.failed_effects.items()
-        )
-        if len(notes) > _EFFECTS_SHOWN + 1:
-            notes[_EFFECTS_SHOWN:] = [Note(f"and {len(notes) - _EFFECTS_SHOWN} more")]
-        return notes
+        return _some(notes) + _some(_troubles(visits))
 
     def edge(self, region: Region, edge: Edge) -> Marks:
         crossings = region.tally.edges[edge]
@@ -124,6 +126,8 @@ class PathMarker(Marker):
         return taken or {region.shape.nodes[0]: Marks("dim")}
 
     def end(self, region: Region) -> Marks:
+        if region.tally.unanswered:
+            return Marks("no answer", width=BOLD)
         return Marks("done", width=BOLD) if region.tally.ends else Marks("dim")
 
 
@@ -149,8 +153,8 @@ class TrafficMarker(PathMarker):
         counts = (edge.count for region in top.walk() for edge in region.tally.edges.values())
         self._busiest = max(counts, default=1)
 
-    def tone(self, stops: list[Status]) -> Tone:
-        return "failed" if "failed" in stops else "taken"
+    def tone(self, stops: list[Mood]) -> Tone:
+        return "failed" if {"failed", "crashed"} & set(stops) else "taken"
 
     def notes(self, visits: Visits) -> list[Note]:
         notes = []
@@ -160,7 +164,7 @@ class TrafficMarker(PathMarker):
             notes.append(Note(counted(visits.tokens, "token")))
         if visits.errors:
             notes.append(Note(counted(visits.errors, "handled error"), "failed"))
-        return notes
+        return notes + _some(_troubles(visits))
 
     def edge(self, region: Region, edge: Edge) -> Marks:
         count = region.tally.edges[edge].count
@@ -195,13 +199,15 @@ def graph_diagram(shape: Shape) -> Diagram:
     return Diagram(Marker().group(Region(shape)))
 
 
-def run_diagram(record: Record, region: Region) -> Diagram:
+def run_diagram(record: Record, region: Region, standings: Standings) -> Diagram:
     """The diagram of a run that `region` has counted."""
     facts = totals(record)
     if record.status == "failed" and record.error:
         facts.insert(0, record.error.name)
-    badge = Note(record.status, record.status)
-    return Diagram(PathMarker().group(region), [badge], " · ".join(facts))
+    badges = [Note(mood := mood_of(record, standings), mood)]
+    if mood == "done" and problem_of(record):
+        badges.append(Note("in doubt", "paused"))
+    return Diagram(PathMarker().group(region), badges, " · ".join(facts))
 
 
 def fault_diagram(record: Record, region: Region, faults: Sequence[Fault], verdict: str) -> Diagram:
@@ -210,12 +216,12 @@ def fault_diagram(record: Record, region: Region, faults: Sequence[Fault], verdi
     return Diagram(FaultMarker(faults).group(region), badges, verdict)
 
 
-def traffic_diagram(shape: Shape, records: Iterable[Record]) -> Diagram:
+def traffic_diagram(shape: Shape, records: Iterable[Record], standings: Standings) -> Diagram:
     """The diagram of many runs, which are read one at a time."""
-    region, statuses = Region(shape), Counter[Status]()
+    region, statuses = Region(shape), Counter[Mood]()
     for record in records:
-        region.add(record)
-        statuses[record.status] += 1
+        region.add(record, standings=standings)
+        statuses[mood_of(record, standings)] += 1
     badges = [Note(f"{count:,} {status}", status) for status, count in statuses.most_common()]
     return Diagram(TrafficMarker(region).group(region), badges, counted(statuses.total(), "run"))
 
@@ -225,6 +231,20 @@ def coverage_diagram(shape: Shape, taken: Mapping[Edge, int]) -> Diagram:
     covered, edges = sum(bool(taken.get(edge)) for edge in shape.edges), len(shape.edges)
     badge = Note(f"{covered} of {edges} edges taken", "done" if covered == edges else "failed")
     return Diagram(CoverageMarker(taken).group(Region(shape)), [badge])
+
+
+def _troubles(visits: Visits) -> list[Note]:
+    counts = (("raised", visits.failed_effects), ("rejected", visits.refused))
+    return [
+        Note(_repeated(f"{name} {verb}", count), "failed")
+        for verb, names in counts
+        for name, count in names.items()
+    ]
+
+
+def _some(notes: list[Note]) -> list[Note]:
+    hidden = len(notes) - _EFFECTS_SHOWN
+    return notes if hidden < 2 else [*notes[:_EFFECTS_SHOWN], Note(f"and {hidden} more")]
 
 
 def _repeated(text: str, count: int) -> str:

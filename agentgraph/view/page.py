@@ -11,10 +11,15 @@ from pydantic_core import to_json
 
 from agentgraph.journal.fold import Record
 from agentgraph.view.document import run_document
+from agentgraph.view.facts import NO_STANDINGS, Standings
 from agentgraph.view.wording import one_line
 
-_SCRIPTS = ("dom.js", "journal.js", "picture.js", "timeline.js", "calls.js", "step.js", "viewer.js")
-_STYLES = ("base.css", "viewer.css")
+_SCRIPTS = (
+    *("dom.js", "words.js", "journal.js", "search.js", "messages.js", "errors.js", "calls.js"),
+    *("step.js", "picture.js", "list.js", "timeline.js", "talk.js", "conversation.js"),
+    *("totals.js", "waterfall.js", "toolbar.js", "detail.js", "viewer.js"),
+)
+_STYLES = ("base.css", "viewer.css", "conversation.css", "time.css")
 
 
 def read_assets(package: str, names: Iterable[str]) -> str:
@@ -60,16 +65,18 @@ def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def run_page(record: Record) -> str:
+def run_page(record: Record, standings: Standings = NO_STANDINGS) -> str:
     """The page that steps through a run."""
     script = read_assets("agentgraph.view", ["standalone.js"])
-    return viewer_page(f"{record.top.shape.name} · run {record.id}", run_document(record), script)
+    return viewer_page(
+        f"{record.top.shape.name} · run {record.id}", run_document(record, standings), script
+    )
 
 
-def notebook_frame(record: Record) -> str:
+def notebook_frame(record: Record, standings: Standings) -> str:
     """That page in a frame, which keeps it and the notebook out of each other's reach."""
     return (
         f'<div><iframe title="Run {html.escape(record.id)}" sandbox="allow-scripts" '
         'style="width: 100%; height: 640px; border: 1px solid #8884; border-radius: 8px" '
-        f'srcdoc="{html.escape(run_page(record))}"></iframe></div>'
+        f'srcdoc="{html.escape(run_page(record, standings))}"></iframe></div>'
     )

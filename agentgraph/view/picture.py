@@ -10,6 +10,7 @@ from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.fold import Record
 from agentgraph.view.diagram import LONGEST_TEXT, Diagram
 from agentgraph.view.diff import diff_diagram
+from agentgraph.view.facts import NO_STANDINGS, Standings
 from agentgraph.view.marking import (
     Fault,
     coverage_diagram,
@@ -112,10 +113,15 @@ def draw_graph(shape: Shape, path: Destination = None) -> Picture:
     return _saved(Picture(graph_diagram(shape)), path)
 
 
-def draw_run(record: Record, path: Destination = None) -> Picture:
-    """A run's path on its graph. The edge numbered n leads into step n."""
-    region = Region(record.top.shape).add(record)
-    return _saved(Picture(run_diagram(record, region), partial(run_page, record)), path)
+def draw_run(
+    record: Record, path: Destination = None, *, standings: Standings = NO_STANDINGS
+) -> Picture:
+    """A run's path on its graph. The edge numbered n leads into step n.
+
+    `standings` has each `RunInfo.standing` by id, since a journal cannot tell that its run crashed.
+    """
+    diagram = run_diagram(record, Region(record.top.shape).add(record, 0, standings), standings)
+    return _saved(Picture(diagram, partial(run_page, record, standings)), path)
 
 
 def draw_faults(
@@ -126,14 +132,22 @@ def draw_faults(
     return _saved(Picture(diagram, partial(run_page, record)), path)
 
 
-def draw_diff(first: Record, second: Record, path: Destination = None) -> Picture:
+def draw_diff(
+    first: Record, second: Record, path: Destination = None, *, standings: Standings = NO_STANDINGS
+) -> Picture:
     """Two runs on one graph, with what only one of them took in its own colour."""
-    return _saved(Picture(diff_diagram(first, second)), path)
+    return _saved(Picture(diff_diagram(first, second, standings)), path)
 
 
-def draw_traffic(shape: Shape, records: Iterable[Record], path: Destination = None) -> Picture:
+def draw_traffic(
+    shape: Shape,
+    records: Iterable[Record],
+    path: Destination = None,
+    *,
+    standings: Standings = NO_STANDINGS,
+) -> Picture:
     """Many runs on one graph: edges as wide as they are busy, nodes with failures, time and tokens."""
-    return _saved(Picture(traffic_diagram(shape, records)), path)
+    return _saved(Picture(traffic_diagram(shape, records, standings)), path)
 
 
 def draw_coverage(shape: Shape, taken: Mapping[Edge, int], path: Destination = None) -> Picture:

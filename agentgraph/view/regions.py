@@ -1,21 +1,33 @@
 """Counting what runs did on each node and edge.
 
 All calls of one child graph from one node share a region, so a fan-out of any width is one box.
+Agents share one only if they also have the same tools and are called as the same tool.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from agentgraph.graph.shape import Edge, Shape
-from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question, Scope, Step
+from agentgraph.journal.summary import is_agent
+from agentgraph.view.calls import refusals_in
 from agentgraph.view.effects import shown_effects
-from agentgraph.view.facts import edge_of, node_of, statuses_of
+from agentgraph.view.facts import (
+    NO_STANDINGS,
+    Mood,
+    Standings,
+    edge_of,
+    is_unnamed,
+    node_of,
+    statuses_of,
+)
 
 _NUMBERS_KEPT = 4
 _TOP = "g"
+_NUMBERING = re.compile(r"[\s:_(-]*\d+\)?$")
 
 
 @dataclass(slots=True)
@@ -50,7 +62,8 @@ class Visits:
     retries: int = 0
     effects: Counter[str] = field(default_factory=Counter)
     failed_effects: Counter[str] = field(default_factory=Counter)
-    stops: Counter[Status] = field(default_factory=Counter)
+    refused: Counter[str] = field(default_factory=Counter)
+    stops: Counter[Mood] = field(default_factory=Counter)
     waits: list[Question] = field(default_factory=list)
 
     def add(self, step: Step) -> None:
@@ -74,6 +87,7 @@ class Tally:
     edges: defaultdict[Edge, Crossings] = field(default_factory=lambda: defaultdict(Crossings))
     starts: Counter[str] = field(default_factory=Counter)
     ends: int = 0
+    unanswered: int = 0  # how many of those ends
 
 
 class Region:
@@ -84,7 +98,9 @@ class Region:
         self.id = id
         self.nodes: dict[str, str] = {}
         self.edges: dict[Edge, str] = {}
-        self.children: dict[tuple[str, str, tuple[str, ...]], Region] = {}
+        self.children: dict[tuple[str, str, tuple[str, ...], object], Region] = {}
+        self.tools: tuple[str, ...] = ()
+        self._keys: set[str] = set()
         self.sides = (Tally(), Tally())
         self.include(shape)
 
@@ -92,6 +108,12 @@ class Region:
     def is_top(self) -> bool:
         """Whether this is the picture's own graph, and no child."""
         return self.id == _TOP
+
+    @property
+    def title(self) -> str:
+        """Its graph's name. An agent without one goes by the key that it is called under."""
+        has_one_key = is_unnamed(self.shape) and len(self._keys) == 1
+        return next(iter(self._keys)) if has_one_key else self.shape.name
 
     @property
     def tally(self) -> Tally:
@@ -106,7 +128,8 @@ class Region:
             self.edge_id(edge)
         for name, shapes in shape.calls.items():
             for called in shapes:
-                self.child(name, called)
+                if not any(key[:3] == (name, called.name, called.nodes) for key in self.children):
+                    self._add_child((name, called.name, called.nodes, None), called)
 
     def node_id(self, name: str | None) -> str:
         """The id of a node or of END. One that the code no longer has is added."""
@@ -122,12 +145,20 @@ class Region:
             self.edges[edge] = f"{self.id}_e{len(self.edges)}"
         return self.edges[edge]
 
-    def child(self, node: str, shape: Shape) -> "Region":
-        """The region of the calls of `shape` from `node`."""
-        key = (node, shape.name, shape.nodes)
+    def child(self, node: str, called: Scope) -> "Region":
+        """The region of a call from `node`."""
+        shape = called.shape
+        tool = is_agent(self.shape) and is_agent(shape) and called.route[-1].partition(":")[0]
+        key = (node, shape.name, shape.nodes, (tool, _tools_of(called)))
         if key not in self.children:
-            self.children[key] = Region(shape, f"{self.id}_{len(self.children)}")
+            if declared := self.children.pop((*key[:3], None), None):
+                self.children[key] = declared
+            else:
+                self._add_child(key, shape)
         return self.children[key]
+
+    def _add_child(self, key: tuple[str, str, tuple[str, ...], object], shape: Shape) -> None:
+        self.children[key] = Region(shape, f"{self.id}_{len(self.children)}")
 
     def walk(self) -> Iterator["Region"]:
         """This region and all below it."""
@@ -135,17 +166,22 @@ class Region:
         for child in self.children.values():
             yield from child.walk()
 
-    def add(self, record: Record, side: int = 0) -> "Region":
+    def add(self, record: Record, side: int = 0, standings: Standings = NO_STANDINGS) -> "Region":
         """Count a run."""
-        self._add_track(record.top, statuses_of(record), side)
+        self._add_track(record.top, statuses_of(record, standings), side)
         return self
 
-    def _add_track(self, scope: Scope, statuses: dict[Scope, Status], side: int) -> None:
-        tally = self.sides[side]
+    def _add_track(self, scope: Scope, statuses: dict[Scope, Mood], side: int) -> None:
+        tally, refusals = self.sides[side], refusals_in(scope)
+        if scope.number:
+            self._keys.add(_NUMBERING.sub("", scope.key) or scope.key)
+        self.tools = self.tools or _tools_of(scope)
         for step in scope.visits:
             name = node_of(scope, step)
             self.node_id(name)
             tally.nodes[name].add(step)
+            if step in refusals:
+                tally.nodes[name].refused.update(refusal.name for refusal in refusals[step])
             if not step.index:
                 tally.starts[name] += 1
             if step is scope.current:
@@ -158,5 +194,10 @@ class Region:
                 self.edge_id(edge := edge_of(scope, step))
                 tally.edges[edge].add(step.index + 1)
             for child in step.children:
-                self.child(name, child.shape)._add_track(child, statuses, side)
+                self.child(name, child)._add_track(child, statuses, side)
         tally.ends += scope.current is None
+        tally.unanswered += statuses[scope] == "no answer"
+
+
+def _tools_of(scope: Scope) -> tuple[str, ...]:
+    return tuple(map(str, scope.state.get("tools", ()))) if is_agent(scope.shape) else ()

@@ -1,51 +1,32 @@
-"""A run as OpenTelemetry spans, named and attributed by the GenAI conventions."""
+"""One run's events as OpenTelemetry spans. Each span is sent as soon as its event ends it."""
 
 from __future__ import annotations
 
-import json
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from agentgraph.errors import AgentGraphError
+from agentgraph.journal import events as ev
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Effect, Scope, Step
+from agentgraph.journal.steps import Effect, Scope
+from agentgraph.journal.summary import has_no_answer, is_agent
 from agentgraph.support.extras import how_to_install
-from agentgraph.view.effects import (
-    ArgumentReader,
-    kind_of,
-    reply_of,
-    shown_effects,
-    tool_text,
-)
+from agentgraph.view import genai
+from agentgraph.view.calls import calls_by_key
+from agentgraph.view.effects import is_shown, kind_of, model_of, reply_of, tool_text
 from agentgraph.view.facts import statuses_of
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
 
-Attributes = dict[str, Any]
+_NO_ANSWER = Failure(("max_iterations",), "the agent reached its limit with no answer")
 
 
-def trace_run(
-    record: Record,
-    provider: TracerProvider | None = None,
-    *,
-    model: str = "",
-    content: bool = False,
-) -> None:
-    """Hand a run's spans, with the journal's times, to `provider` or else the global one.
+class Sender:
+    """Starts and ends spans at the journal's times, and holds what the caller chose."""
 
-    Args:
-        record: A run's `record`. Its span is a child of the current span, if there is one.
-        model: Such as `"openai:gpt-4.1-mini"`. A journal does not say which model answered.
-        content: Whether to include messages, tool arguments and results, and errors' texts.
-    """
-    _Tracing(record, provider, model, content).scope(record.top, None, record.events[-1].at)
-
-
-class _Tracing:
-    def __init__(
-        self, record: Record, provider: TracerProvider | None, model: str, content: bool
-    ) -> None:
+    def __init__(self, provider: TracerProvider | None, model: str, content: bool) -> None:
         try:
             from opentelemetry import trace
         except ImportError:
@@ -54,144 +35,201 @@ class _Tracing:
             ) from None
         self._api = trace
         self._tracer = trace.get_tracer("agentgraph", tracer_provider=provider)
-        self._record = record
-        self._statuses = statuses_of(record)
-        self._content = content
-        self._arguments = ArgumentReader()
-        self._provider, _, self._model = model.partition(":") if ":" in model else ("", "", model)
+        self.provider, self.model = genai.provider_and_name(model)
+        self.content = content
 
-    def scope(self, scope: Scope, parent: Span | None, until: float) -> None:
-        """The spans of a run or a child. A step that never finished lasts `until` then."""
-        record, name = self._record, scope.shape.name
-        is_agent = {"think", "approve", "act", "observe"} <= set(scope.shape.nodes)
-        kind = "agent" if is_agent else "workflow"
-        status = self._statuses[scope]
+    def start(
+        self, name: str, parent: Open | None, at: float, attributes: genai.Attributes
+    ) -> Open:
+        """A new span. Without a `parent`, it is a child of the current one."""
+        api = self._api
+        is_client = attributes.get("gen_ai.operation.name") == "chat"
+        span = self._tracer.start_span(
+            name,
+            context=api.set_span_in_context(parent.span) if parent else None,
+            kind=api.SpanKind.CLIENT if is_client else api.SpanKind.INTERNAL,
+            attributes=_given(attributes),
+            start_time=round(at * 1e9),
+        )
+        return Open(span, name, at, parent)
+
+    def end(self, opened: Open, at: float, error: Failure | None = None) -> None:
+        """End a span, which hands it to the exporter."""
+        if error:
+            opened.span.set_attribute("error.type", error.name)
+            text = str(error) if self.content else error.name
+            opened.span.set_status(self._api.StatusCode.ERROR, text)
+        opened.span.end(round(at * 1e9))
+
+
+@dataclass(slots=True, eq=False)
+class Open:
+    """A span that has not ended."""
+
+    span: Span
+    name: str
+    at: float
+    parent: Open | None
+    kind: str = ""
+    is_reported: bool = False
+
+
+class Spans:
+    """The open spans of `record`, which grows by each event that it `take`s."""
+
+    def __init__(self, record: Record, sender: Sender, at: float) -> None:
+        self.record = record
+        self._sender = sender
+        self._scopes: dict[Scope, Open] = {}
+        self._steps: dict[Scope, Open] = {}
+        self._effects: dict[Scope, dict[Effect, Open]] = {}
+        self._enter(record.top, None, at)
+
+    def take(self, event: ev.Stored) -> None:
+        """Move on by one event."""
+        self.record.apply(event)
+        scope = self.record.scopes[event.scope]
+        match event:
+            case ev.ChildStarted():
+                self._enter(self.record.scopes[event.child], self._steps[scope], event.at)
+            case ev.StepFinished():
+                self._finish_step(scope, event)
+            case ev.EffectStarted() | ev.EffectFinished() | ev.EffectFailed() if scope.current:
+                effect = scope.current.activity.effect(event.key, event.digest)
+                if effect and is_shown(effect):
+                    self._end_effect(scope, effect, event)
+                    if isinstance(event, ev.EffectStarted):
+                        self._start_effect(scope, effect, event)
+            case ev.QuestionAsked() | ev.QuestionAnswered() if scope in self._steps:
+                key = self.record.questions[event.id].key
+                about = {"agentgraph.question.id": event.id, "agentgraph.key": key}
+                self._steps[scope].span.add_event(event.kind, about, round(event.at * 1e9))
+
+    def close(self, at: float) -> None:
+        """End all that is open."""
+        statuses = statuses_of(self.record)
+        for scope in reversed(list(self._scopes)):
+            self._leave(scope, at, statuses[scope])
+
+    def report_unfinished(self, began_before: float, now: float) -> None:
+        """Send a span for each innermost open one that is that old, since exporters wait for an end."""
+        opened = [
+            *self._steps.values(),
+            *(o for own in self._effects.values() for o in own.values()),
+        ]
+        parents = {scope.parent for scope in self._scopes.values()} | {o.parent for o in opened}
+        for one in opened:
+            if one.at <= began_before and not one.is_reported and one not in parents:
+                one.is_reported = True
+                attributes = {"agentgraph.run.id": self.record.id, "agentgraph.status": "running"}
+                note = self._sender.start(f"unfinished {one.name}", one, one.at, attributes)
+                self._sender.end(note, now)
+
+    def _enter(self, scope: Scope, parent: Open | None, at: float) -> None:
+        start, name = self.record.start, scope.shape.name
+        kind = "agent" if is_agent(scope.shape) else "workflow"
         attributes = {
             "gen_ai.operation.name": f"invoke_{kind}",
             f"gen_ai.{kind}.name": name,
-            "agentgraph.run.id": record.id,
-            "agentgraph.status": status,
+            "gen_ai.provider.name": self._sender.provider if kind == "agent" else None,
+            "gen_ai.conversation.id": start.turn and start.turn.thread,
+            "agentgraph.run.id": self.record.id,
             "agentgraph.key": scope.key,
-            "agentgraph.parent.id": record.start.parent and record.start.parent.id,
+            "agentgraph.parent.id": start.parent and start.parent.id,
         }
-        visits = scope.visits
-        began = self._began(visits[0])
-        span = self._start(f"invoke_{kind} {name}", parent, began, attributes)
-        ends = [self._step(scope, step, span, until) for step in visits]
-        error = None
-        if status == "failed" and scope.current:
-            error = record.error if scope is record.top else scope.current.failures[-1]
-        self._end(span, max(ends), error)
+        self._scopes[scope] = self._sender.start(f"invoke_{kind} {name}", parent, at, attributes)
+        self._begin_step(scope, at)
 
-    def _step(self, scope: Scope, step: Step, parent: Span, until: float) -> float:
-        is_current = step is scope.current
-        ended = until if is_current else step.started + step.seconds
-        attributes = {
-            "agentgraph.node": step.node,
-            "agentgraph.step": step.index,
-            "agentgraph.edge": step.edge,
-        }
-        span = self._start(f"step {step.node}", parent, self._began(step), attributes)
-        for effect in shown_effects(step):
-            self._effect(effect, span)
-        for child in step.children:
-            self.scope(child, span, ended)
-        for question in step.questions:
-            about = {"agentgraph.question.id": question.id, "agentgraph.key": question.key}
-            span.add_event("question_asked", about, _nanoseconds(question.asked_at))
-            if question.answered_at is not None:
-                span.add_event("question_answered", about, _nanoseconds(question.answered_at))
-        if step.failures:
-            span.set_attribute("agentgraph.failed_attempts", len(step.failures))
-        is_cause = is_current and self._statuses[scope] == "failed" and step.failures
-        self._end(span, ended, step.failures[-1] if is_cause else step.error)
-        return ended
+    def _begin_step(self, scope: Scope, at: float) -> None:
+        if step := scope.current:
+            attributes = {
+                "agentgraph.run.id": self.record.id,
+                "agentgraph.node": step.node,
+                "agentgraph.step": step.index,
+            }
+            opened = self._sender.start(f"step {step.node}", self._scopes[scope], at, attributes)
+            self._steps[scope] = opened
+            for child in step.children:  # of a run that is taken up again
+                if child.current:
+                    self._enter(child, opened, at)
 
-    def _effect(self, effect: Effect, parent: Span) -> None:
-        arguments = self._arguments.read(effect)
-        attributes: Attributes = {"agentgraph.key": effect.key, "agentgraph.tries": effect.starts}
+    def _finish_step(self, scope: Scope, event: ev.StepFinished) -> None:
+        step = scope.steps[-1]
+        for below in reversed([s for child in step.children for s in child.walk()]):
+            if below in self._scopes:
+                has_failed = below.current and below.current.activity.gave_up
+                self._leave(below, event.at, "failed" if has_failed else "cancelled")
+        self._steps[scope].span.set_attributes(_given({"agentgraph.edge": step.edge}))
+        self._end_step(scope, event.at, step.error, len(step.failures))
+        self._begin_step(scope, event.at)
+        if scope.current is None and scope.number:
+            self._leave(scope, event.at, "done")
+
+    def _end_step(self, scope: Scope, at: float, error: Failure | None, failures: int) -> None:
+        for opened in self._effects.pop(scope, {}).values():
+            self._sender.end(opened, at)
+        opened = self._steps.pop(scope)
+        opened.span.set_attributes(_given({"agentgraph.failed_attempts": failures or None}))
+        self._sender.end(opened, at, error)
+
+    def _leave(self, scope: Scope, at: float, status: str) -> None:
+        error = _NO_ANSWER if has_no_answer(scope) else None
+        if step := scope.current:
+            error = step.failures[-1] if status == "failed" and step.failures else None
+            self._end_step(scope, at, error, len(step.failures))
+        if status == "failed" and not scope.number:
+            error = self.record.error
+        opened = self._scopes.pop(scope)
+        opened.span.set_attribute("agentgraph.status", status if scope.current else "done")
+        self._sender.end(opened, at, error)
+
+    def _start_effect(self, scope: Scope, effect: Effect, event: ev.EffectStarted) -> None:
+        sender, arguments = self._sender, self.record.arguments[event.series]
         kind, name = kind_of(effect, arguments), f"effect {effect.name}"
+        attributes: genai.Attributes = {
+            "agentgraph.key": effect.key,
+            "agentgraph.tries": effect.starts,
+        }
+        if kind == "tool" and not is_agent(scope.shape):
+            kind = "effect"
         if kind == "model":
-            name = f"chat {self._model}".strip()
-            attributes |= self._chat(effect, arguments["request"])
+            name, turn = f"chat {sender.model}".strip(), self.record.start.turn
+            attributes |= genai.of_request(arguments["request"], sender.content) | {
+                "gen_ai.provider.name": sender.provider,
+                "gen_ai.request.model": sender.model,
+                "gen_ai.conversation.id": turn and turn.thread,
+            }
         elif kind == "tool":
-            name = f"execute_tool {effect.name}"
-            attributes |= self._tool(effect, arguments["arguments"])
-        span = self._start(name, parent, effect.started, attributes, is_client=kind == "model")
-        self._end(span, effect.started + effect.seconds, effect.error)
+            name, calls = f"execute_tool {effect.name}", calls_by_key(scope.state["messages"][-1])
+            id = calls.get(effect.key, {}).get("id")
+            attributes |= genai.of_tool(effect.name, id, arguments["arguments"], sender.content)
+        opened = sender.start(name, self._steps[scope], event.at, attributes)
+        self._effects.setdefault(scope, {})[effect], opened.kind = opened, kind
 
-    def _chat(self, effect: Effect, request: dict[str, Any]) -> Attributes:
-        attributes: Attributes = {
-            "gen_ai.operation.name": "chat",
-            "gen_ai.provider.name": self._provider,
-            "gen_ai.request.model": self._model,
-            "gen_ai.output.type": "text" if request.get("response_format") == "text" else "json",
-        }
-        if usage := effect.usage:
-            attributes["gen_ai.usage.input_tokens"] = usage.input_tokens
-            attributes["gen_ai.usage.output_tokens"] = usage.output_tokens
-            attributes["gen_ai.usage.cache_read.input_tokens"] = usage.cached_input_tokens
-        if self._content:
-            attributes["gen_ai.input.messages"] = _json(list(map(_message, request["messages"])))
-        if reply := reply_of(effect):
-            finish = effect.result["finish"]
-            attributes["gen_ai.response.finish_reasons"] = [finish]
-            if self._content:
-                message = _message(reply) | {"finish_reason": finish}
-                attributes["gen_ai.output.messages"] = _json([message])
-        return attributes
+    def _end_effect(self, scope: Scope, effect: Effect, event: ev.Stored) -> None:
+        if (opened := self._effects.get(scope, {}).pop(effect, None)) is None:
+            return
+        sender, span = self._sender, opened.span
+        if opened.kind == "model" and (usage := getattr(event, "usage", None)):
+            span.set_attributes(genai.of_usage(usage))
+        if opened.kind == "model" and (reply := reply_of(effect)):
+            span.set_attributes(genai.of_reply(reply, effect.result["finish"], sender.content))
+            if model := model_of(effect):
+                self._name_model(scope, span, *genai.answerer(model))
+        elif opened.kind == "tool" and sender.content and effect.status == "done":
+            span.set_attribute("gen_ai.tool.call.result", str(tool_text(effect)))
+        sender.end(opened, event.at, event.error if isinstance(event, ev.EffectFailed) else None)
 
-    def _tool(self, effect: Effect, arguments: Any) -> Attributes:
-        attributes = {
-            "gen_ai.operation.name": "execute_tool",
-            "gen_ai.tool.name": effect.name,
-            "gen_ai.tool.type": "function",
-        }
-        if self._content:
-            attributes["gen_ai.tool.call.arguments"] = _json(arguments)
-            attributes["gen_ai.tool.call.result"] = tool_text(effect)
-        return attributes
-
-    def _began(self, step: Step) -> float:
-        # `step.started` moves on by the length of each pause.
-        return self._record.events[step.events - 1].at
-
-    def _start(
-        self,
-        name: str,
-        parent: Span | None,
-        at: float,
-        attributes: Attributes,
-        is_client: bool = False,
-    ) -> Span:
-        api = self._api
-        return self._tracer.start_span(
-            name,
-            context=api.set_span_in_context(parent) if parent else None,
-            kind=api.SpanKind.CLIENT if is_client else api.SpanKind.INTERNAL,
-            attributes={key: value for key, value in attributes.items() if value not in (None, "")},
-            start_time=_nanoseconds(at),
-        )
-
-    def _end(self, span: Span, at: float, error: Failure | None) -> None:
-        if error:
-            span.set_attribute("error.type", error.name)
-            span.set_status(self._api.StatusCode.ERROR, str(error) if self._content else error.name)
-        span.end(_nanoseconds(at))
+    def _name_model(self, scope: Scope, span: Span, provider: str, name: str) -> None:
+        span.set_attribute("gen_ai.response.model", name)
+        if not self._sender.model:
+            span.update_name(f"chat {name}")
+            span.set_attribute("gen_ai.request.model", name)
+        if provider:
+            span.set_attribute("gen_ai.provider.name", provider)
+            if is_agent(scope.shape):
+                self._scopes[scope].span.set_attribute("gen_ai.provider.name", provider)
 
 
-def _message(message: dict[str, Any]) -> dict[str, Any]:
-    text = message["text"]
-    parts: list[dict[str, Any]] = [{"type": "text", "content": text}] if text else []
-    if message["role"] == "tool":
-        parts = [{"type": "tool_call_response", "id": message["tool_call_id"], "response": text}]
-    parts += ({"type": "tool_call", **call} for call in message["tool_calls"])
-    return {"role": message["role"], "parts": parts}
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _nanoseconds(seconds: float) -> int:
-    return round(seconds * 1e9)
+def _given(attributes: genai.Attributes) -> genai.Attributes:
+    return {name: value for name, value in attributes.items() if value not in (None, "")}

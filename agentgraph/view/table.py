@@ -7,6 +7,7 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.state.patch import Change
 from agentgraph.support.times import as_utc
+from agentgraph.view.calls import Refusal, refusals_in
 from agentgraph.view.effects import (
     ArgumentReader,
     is_message,
@@ -15,7 +16,7 @@ from agentgraph.view.effects import (
     shown_effects,
     tool_text,
 )
-from agentgraph.view.facts import outcome, statuses_of
+from agentgraph.view.facts import NO_STANDINGS, Standings, outcome, statuses_of
 from agentgraph.view.wording import counted, duration, json_line, one_line, place
 
 _HEADINGS = ("step", "node", "edge", "time", "tokens")
@@ -24,7 +25,7 @@ _MOST_CHILDREN = 5
 _INDENT = " " * 6
 
 
-def step_table(record: Record) -> str:
+def step_table(record: Record, standings: Standings = NO_STANDINGS) -> str:
     """Every step of a run and of its children, then its status. Long values are cut."""
     heading = f"Run {record.id} of {record.top.shape.name}"
     if parent := record.start.parent:
@@ -34,7 +35,7 @@ def step_table(record: Record) -> str:
             if is_fork
             else f", after {parent.id}"
         )
-    lines = _Table(record).scope(record.top)
+    lines = _Table(record, standings).scope(record.top)
     labels = {"key": record.start.key} if record.start.key else {}
     heading += "".join(
         f", {name}={value}" for name, value in (*labels.items(), *record.start.tags.items())
@@ -44,22 +45,23 @@ def step_table(record: Record) -> str:
     ]
     rejected = [one_line(f"rejected event: {why}", 200) for why in record.mailbox.rejected.values()]
     mail = _some([*unread, *rejected], "event")
-    return "\n".join([one_line(heading, 400), *lines, *mail, outcome(record)])
+    return "\n".join([one_line(heading, 400), *lines, *mail, outcome(record, standings)])
 
 
 class _Table:
-    def __init__(self, record: Record) -> None:
-        self._statuses = statuses_of(record)
+    def __init__(self, record: Record, standings: Standings) -> None:
+        self._statuses = statuses_of(record, standings)
         self._arguments = ArgumentReader()
 
     def scope(self, scope: Scope) -> Iterator[str]:
         rows = [self._row(scope, step) for step in scope.visits]
+        refusals = refusals_in(scope)
         widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
         if not scope.number:
             yield _aligned(_HEADINGS, widths)
         for step, row in zip(scope.visits, rows, strict=True):
             yield _aligned(row, widths)
-            yield from (_INDENT + line for line in self._details(step))
+            yield from (_INDENT + line for line in self._details(step, refusals.get(step, [])))
 
     def _row(self, scope: Scope, step: Step) -> tuple[str, ...]:
         if step is scope.current:
@@ -71,9 +73,11 @@ class _Table:
         name = one_line(step.node, 60)
         return str(step.index), name, one_line(edge, 80), time, f"{tokens:,}" if tokens else ""
 
-    def _details(self, step: Step) -> Iterator[str]:
+    def _details(self, step: Step, refusals: list[Refusal]) -> Iterator[str]:
         yield from _some([self._effect(effect) for effect in shown_effects(step)], "effect")
         yield from _some([_question(question) for question in step.questions], "question")
+        rejected = [f"rejected {r.name}({r.arguments[:60]}): {r.reason}" for r in refusals]
+        yield from _some([one_line(line, 200) for line in rejected], "rejected call")
         attempts = [f"attempt {n} raised {e}" for n, e in enumerate(step.failures, 1)]
         yield from _some([one_line(line, 200) for line in attempts], "attempt")
         yield from self._children(step)
@@ -84,7 +88,8 @@ class _Table:
     def _children(self, step: Step) -> Iterator[str]:
         shown = children = step.children
         if len(children) > _MOST_CHILDREN:
-            shown = sorted(children, key=lambda child: child.current is None)[:_MOST_CHILDREN]
+            rank = {"failed": 0, "no answer": 1, "done": 3}
+            shown = sorted(children, key=lambda c: rank.get(self._statuses[c], 2))[:_MOST_CHILDREN]
         for child in shown:
             yield one_line(f"child {child.key}: {child.shape.name}", 200)
             yield from self.scope(child)

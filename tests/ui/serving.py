@@ -8,9 +8,9 @@ from agentgraph.ui.server import Server
 
 
 @contextmanager
-def serving(store, targets=None):
+def serving(store, targets=None, workers=None, location=None):
     """Gives the URL that `agentgraph ui` would print."""
-    server = Server(store, Advancer(store.backend.name, targets or {}))
+    server = Server(store, Advancer(location or store.backend.name, targets or {}, workers))
     thread = threading.Thread(target=server.serve)
     thread.start()
     try:

@@ -1,125 +1,112 @@
-// One run: the viewer, kept up to date, with its relatives, its open questions,
-// recovering and forking.
+// One run: the viewer, kept up to date, with its relatives, its questions and what can be done to it.
 
-const RECOVERABLE = ["failed", "crashed", "cancelled"];
-
-/** `name` is an id, its start, or "last". */
-function runPage(name, query, signal) {
+/** `name` is an id, its start, a key, or "last". */
+function runPage(name, place, signal) {
   let latest = null;
   let run = null;
-  const relatives = h("div.relatives");
-  const asking = h("div.asking");
-  const recovering = h("div.asking");
-  const tools = h("div");
+  const [relatives, replies, recovering, tools] = [
+    h("div.relatives"),
+    h("div"),
+    h("div.cards"),
+    h("div.tools"),
+  ];
+  const cards = new Cards({ showsRun: false });
+  const verbs = h("div.cards");
   const viewer = new Viewer({
-    linkTo: (step) => runAddress(run.id, step),
+    linkTo: (where) => address(runPath(run.id), where),
     tools,
     notices: relatives,
-    lead: [recovering, asking],
-    showsQuestion: (question) => !latest.questions.some((open) => open.id === question.id),
-    actionsFor: (row) => !row.parent && forkForm(run.id, row.index, latest.obstacle),
+    // The cards come first, so that nothing that appears can move them.
+    lead: [h("div.asking", cards.element, recovering, verbs), replies],
+    showsQuestion: (question) => !cards.has(run.id, question.id) || "answer" in question,
+    actionsFor: (row) => branchForms(run, row, latest.obstacles.forking, signal),
+    onSelect: () => cards.dropClosed(),
   });
   const drawRelatives = redrawn(relatives, relativesLines);
-  const forms = new Map();
-  const formFor = (question) => {
-    const key = questionKey(question);
-    if (!forms.has(key))
-      forms.set(key, card("Waiting", `in ${question.node}`, [], questionForm(question)));
-    return forms.get(key);
-  };
-  const drawQuestions = redrawn(asking, (questions) => questions.map(formFor));
   const drawRecovery = redrawn(recovering, recoveryCard);
+  const drawTools = redrawn(tools, ({ id, canCancel, isFinished }) => {
+    const opener = (label, kind, build) =>
+      button(label, () => {
+        const close = button("Close", () => fill(verbs));
+        fill(verbs, card(kind, null, close, build(id)));
+        verbs.querySelector("textarea, button").focus();
+        verbs.scrollIntoView({ block: "nearest" });
+      });
+    return [
+      !isFinished && opener("Send an event", "Event", eventForm),
+      canCancel && opener("Cancel", "Cancel", cancelForm),
+      h(
+        "a",
+        { href: serverUrl(`${runPath(id)}.html`), download: `${id}.html` },
+        "Save as one file",
+      ),
+    ];
+  });
   keepFresh(signal, async () => {
-    latest = await request(runPath(run?.id ?? name), { query: { seen: run?.events }, signal });
-    const { document: newer, summary, offspring, questions, obstacle } = latest;
-    const isFirst = run === null;
-    run = newer ?? run;
-    if (isFirst) fill(tools, saveLink(run.id));
-    // A journal says "running" also of a run that has crashed, or is queued for a worker.
-    const isActive = (part) => ["running", "crashed", "queued"].includes(part.status);
-    const isMislabelled = isActive(run) && isActive(summary) && run.status !== summary.status;
-    if (isMislabelled) {
-      for (const part of [run, ...Object.values(run.tracks)].filter(isActive))
-        part.status = summary.status;
+    const [{ watched }, asked, isFirst] = [cards, performance.now(), run === null];
+    const query = { seen: run?.events, layout: run?.layout, status: run?.status, watch: watched };
+    latest = await request(runPath(run?.id ?? name), { query, signal });
+    const { document: newer, summary, offspring, questions, recovery, obstacles } = latest;
+    cards.show(questions, asked, watched);
+    if (newer) {
+      viewer.show((run = merged(run, newer)));
+      fill(replies, bothReplies(run));
     }
-    if (newer || isMislabelled) viewer.show(run, isFirst ? query.step : undefined);
+    const { id, node } = summary;
+    drawTools({ id, canCancel: !recovery && !latest.is_finished, isFinished: latest.is_finished });
     drawRelatives({ parent: run.parent, offspring });
-    drawQuestions(questions);
     // With its count of events, a run that has failed again gets a fresh button.
-    drawRecovery({ ...summary, obstacle, events: run.events });
+    drawRecovery({ id, node, recovery, obstacle: obstacles.going_on, events: run.events });
+    if (isFirst) viewer.visit(place);
+    if (
+      (isFirst || (newer && run.status !== "running")) &&
+      (run.thread || run.parent?.step === null)
+    ) {
+      viewer.showPast(withLinks(await request(`${runPath(id)}/past`, { signal }), id));
+    }
   });
   return { title: `Run ${name}`, element: viewer.element, viewer };
 }
 
-const saveLink = (id) =>
-  h("a", { href: serverUrl(`${runPath(id)}.html`), download: `${id}.html` }, "Save as one file");
+function withLinks({ messages, turns }, shown) {
+  const link = ({ id, turn, subject }, i) => {
+    const text = `${turn ?? i + 1}. ${subject.slice(0, 60)}`;
+    return id === shown
+      ? h("b", text)
+      : h("a", { href: address(runPath(id), { view: "time" }) }, text);
+  };
+  return { messages, turns: turns.map((turn, i) => ({ ...turn, link: link(turn, i) })) };
+}
+
+function branchForms(run, row, obstacle, signal) {
+  const unless = (build) => (obstacle ? () => h("p.facts", obstacle) : build);
+  const calls = modelCalls(row.step);
+  const forms = [
+    ...calls.map((effect) =>
+      disclosure(
+        `Edit the prompt${calls.length > 1 ? ` of ${effect.key}` : ""} and run it again`,
+        unless(() => retakeForm(run, effect, signal)),
+      ),
+    ),
+    !row.parent &&
+      disclosure(
+        "Fork from this step",
+        unless(() => forkForm(run.id, row.index)),
+      ),
+  ].filter(Boolean);
+  return forms.length > 0 && !bothReplies(run) && section("Fork", forms);
+}
 
 function relativesLines({ parent, offspring }) {
+  const origin = parent?.step === null ? "Follows " : `Forked from step ${parent?.step} of `;
+  const line = (run) => [
+    run.step === null ? "Continued by " : `Forked at step ${run.step} as `,
+    runLink(run.id),
+    " ",
+    statusBadge(run),
+  ];
   return [
-    parent &&
-      h(
-        "span",
-        parent.step === null ? "Follows " : `Forked from step ${parent.step} of `,
-        runLink(parent.id, parent.step),
-      ),
-    offspring.map((run) =>
-      h(
-        "span",
-        run.step === null ? "Continued by " : `Forked at step ${run.step} as `,
-        runLink(run.id),
-        " ",
-        badge(run.status),
-      ),
-    ),
+    parent && h("span", origin, runLink(parent.id, parent.step)),
+    offspring.map((run) => h("span", line(run))),
   ];
-}
-
-function recoveryCard({ id, status, node, obstacle }) {
-  if (!RECOVERABLE.includes(status)) return null;
-  const recover = () => request(`${runPath(id)}/recover`, { body: {} });
-  const form = [
-    h(
-      "p.facts",
-      "The run goes on where it stopped, with today's code. An effect whose error stopped it runs again, and a finished one does not.",
-    ),
-    sendingControls((send) =>
-      h(
-        "div.answers",
-        button("Recover", () => send(recover), "primary"),
-      ),
-    ),
-  ];
-  return card("Stopped", node && `in ${node}`, [], obstacle ? h("p.facts", obstacle) : form);
-}
-
-function forkForm(id, at, obstacle) {
-  const changes = h("textarea", {
-    rows: 3,
-    placeholder: '{"field": "new value"}',
-    "aria-label": "Changes to the state",
-  });
-  const fork = async () => {
-    const forked = await request(`${runPath(id)}/fork`, {
-      body: { at, changes: changes.value.trim() || "{}" },
-    });
-    location.hash = runAddress(forked.id);
-  };
-  const form = () => [
-    h(
-      "p.facts",
-      "A new run starts here, with any fields that you change. Its effects take place for real, and approvals are asked for again.",
-    ),
-    sendingControls((send) =>
-      h(
-        "div.answers",
-        changes,
-        button("Fork", () => send(fork), "primary"),
-      ),
-    ),
-  ];
-  return h(
-    "section",
-    h("h3", "Fork"),
-    disclosure("Fork from this step", obstacle ? () => h("p.facts", obstacle) : form),
-  );
 }

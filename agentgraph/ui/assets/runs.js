@@ -1,85 +1,71 @@
 // The list of runs.
 
-const STATUSES = ["running", "paused", "waiting", "done", "failed", "cancelled"];
-const COLUMNS = ["Run", "Graph", "Status", "Steps", "Tokens", "Builds on", "Started"];
+const COLUMNS = ["Run", "About", "Status", "Steps", "Tokens", "Started"];
 
-function runsPage(query, signal) {
+function runsPage(first, signal) {
   const list = h("div");
-  const draw = redrawn(list, ({ runs, more }) => [
-    runs.length ? runTable(runs, query) : noRuns(query),
+  const marker = new Marker(list);
+  const filters = new Filters("runs", first, ["search", "graph", "status"]);
+  const draw = redrawn(list, ({ runs, more, query }) => [
+    runs.length ? runTable(runs, query) : noRuns(filters.isOn),
     pager("runs", query, more),
   ]);
-  keepFresh(signal, async () => draw(await request("runs", { query, signal })));
-  return {
-    title: "Runs",
-    element: h("main.page", h("div.bar", h("h1", "Runs"), filters(query)), list),
-  };
-}
-
-function filters(query) {
-  const apply = (event) => {
-    event.preventDefault();
-    location.hash = address("runs", Object.fromEntries(new FormData(form)));
-  };
-  const input = (name, label) =>
-    h("input", {
-      name,
-      value: query[name] ?? "",
-      placeholder: label,
-      "aria-label": label,
-      size: 14,
-    });
-  const status = h(
-    "select",
-    { name: "status", "aria-label": "Status", onchange: apply },
-    h("option", { value: "" }, "Any status"),
-    STATUSES.map((name) => h("option", name)),
-  );
-  status.value = query.status ?? "";
-  const form = h(
-    "form.filters",
-    { onsubmit: apply },
-    status,
-    input("graph", "Graph name"),
-    input("prefix", "Start of an id"),
-    h("button.plain", "Filter"),
-  );
-  return form;
+  let marked;
+  keepFresh(signal, async () => {
+    const { query } = filters;
+    const { runs, more } = await request("runs", { query, signal });
+    if (query !== filters.query) return;
+    draw({ runs, more, query });
+    if (marked !== query) marker.set(patternFor((marked = query).search?.trim()));
+  });
+  const bar = h("div.bar", h("h1", "Runs"), filters.element);
+  return { title: "Runs", element: h("main.page", bar, list) };
 }
 
 function runTable(runs, query) {
-  const line = (run) =>
-    h(
-      "tr",
-      h("td", runLink(run.id), run.key && h("div.facts", run.key)),
-      h(
-        "td",
-        h(
-          "a.quiet",
-          {
-            href: address("runs", { status: query.status, graph: run.graph }),
-            title: "Only this graph",
-          },
-          run.graph,
-        ),
-      ),
-      h("td", badge(run.status), run.node && h("span.facts", ` in ${run.node}`), waitLine(run)),
-      h("td", run.steps.toLocaleString("en")),
-      h("td", run.tokens && run.tokens.toLocaleString("en")),
-      h("td", run.parent && runLink(run.parent)),
-      h("td.facts", localTime(run.created)),
-    );
+  const head = h(
+    "tr",
+    COLUMNS.map((name) => h("th", name)),
+  );
   return h(
-    "table",
+    "table.runs",
+    h("thead", head),
     h(
-      "thead",
+      "tbody",
+      runs.map((run) => runLine(run, query)),
+    ),
+  );
+}
+
+function runLine(run, { status }) {
+  const only = (filter, title, ...content) =>
+    h("a.quiet", { href: address("runs", { status, ...filter }), title }, content);
+  const [first, ...others] = nameChips(run);
+  const origin = run.forked_from ?? (run.thread ? null : run.parent);
+  return h(
+    "tr",
+    h("td", runLink(run.id), h("div", only({ graph: run.graph }, "Only this graph", run.graph))),
+    h(
+      "td",
+      run.subject && h("a.subject", { href: runAddress(run.id), tabindex: -1 }, run.subject),
+      run.problem && h(run.status === "done" ? "p.amiss" : "p.amiss.danger", run.problem),
       h(
-        "tr",
-        COLUMNS.map((name) => h("th", name)),
+        "p.chips",
+        run.thread ? only({ thread: run.thread }, "Only this thread", first) : first,
+        others,
+        origin && h("span.facts", run.forked_from ? "fork of " : "follows ", runLink(origin)),
       ),
     ),
-    h("tbody", runs.map(line)),
+    h("td", statusBadge(run), run.node && h("span.facts", ` in ${run.node}`), waitLine(run)),
+    h("td", number(run.steps)),
+    h("td", run.tokens && number(run.tokens)),
+    h("td.facts", localTime(run.created)),
   );
+}
+
+function statusBadge({ status, problem }) {
+  if (status !== "done" || !problem) return badge(status);
+  return badge(problem.includes("max_iterations") ? "no answer" : "in doubt");
 }
 
 function waitLine({ waits_for, wakes_at }) {
@@ -88,12 +74,10 @@ function waitLine({ waits_for, wakes_at }) {
   return parts.length > 0 && h("div.facts", parts.join(", "));
 }
 
-function noRuns(query) {
-  const isFiltered = Object.values(query).some(Boolean);
-  return h(
+const noRuns = (isFiltered) =>
+  h(
     "p.empty",
     isFiltered
       ? "No run matches."
       : ["No runs yet. Start one with ", h("code", "agentgraph run refund")],
   );
-}

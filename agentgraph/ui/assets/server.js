@@ -35,46 +35,46 @@ async function request(path, { query, body, signal } = {}) {
   if (response.headers.get("Content-Type") !== "application/json") throw new Error(text);
   const data = parseJson(text);
   if (!response.ok) throw new Error(data.error);
-  fill(
-    waitingCount,
-    data.waiting > 0 && badge(data.waiting > 99 ? "99+" : `${data.waiting}`, "paused"),
-  );
+  const { waiting } = data;
+  if (!body)
+    fill(waitingCount, waiting > 0 && badge(waiting > 99 ? "99+" : `${waiting}`, "paused"));
   return data;
 }
+
+const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
+/** Ask for one of a run's verbs. Gives the id of the run once it is going, or throws its refusal. */
+async function perform(id, verb, body) {
+  const { action } = await request(`${runPath(id)}/${verb}`, { body });
+  for (let wait = 50; ; wait = Math.min(1.5 * wait, POLL_MILLISECONDS / 2)) {
+    const { run, refusal } = await request(`actions/${action}`);
+    if (run || refusal) refreshSoon();
+    if (refusal) throw new Error(refusal);
+    if (run) return run;
+    await pause(wait);
+  }
+}
+
+/** Ends the page's wait for its next refresh. */
+let refreshSoon = () => {};
 
 /** Call `refresh` now and from then on, until `signal` ends the page. A slow one is called less often. */
 async function keepFresh(signal, refresh) {
   while (!signal.aborted) {
     const began = performance.now();
+    const hurried = new Promise((resolve) => (refreshSoon = resolve));
     try {
       await refresh();
       fill(connectionProblem);
     } catch (error) {
       if (!signal.aborted) fill(connectionProblem, errorBlock(error.message));
     }
-    await new Promise((resolve) =>
-      setTimeout(resolve, POLL_MILLISECONDS + performance.now() - began),
-    );
+    await Promise.race([hurried, pause(POLL_MILLISECONDS + performance.now() - began)]);
     if (document.hidden)
       await new Promise((resolve) =>
         document.addEventListener("visibilitychange", resolve, { once: true }),
       );
   }
-}
-
-/** A function that fills `element` with what `build` makes of its data, if the data has changed. */
-function redrawn(element, build) {
-  let shown;
-  return (data) => {
-    const json = JSON.stringify(data);
-    if (json === shown) return;
-    shown = json;
-    const focused = element.contains(document.activeElement) && document.activeElement.href;
-    fill(element, build(data));
-    [...element.querySelectorAll("a")]
-      .find((link) => link.href === focused)
-      ?.focus({ preventScroll: true });
-  };
 }
 
 function pager(path, query, hasMore) {
@@ -90,21 +90,4 @@ function pager(path, query, hasMore) {
       hasMore && link("Older →", page + 1),
     )
   );
-}
-
-/** Controls that send something. They are off while it is on its way, and show why it was refused. */
-function sendingControls(build) {
-  const problem = h("div", { role: "alert" });
-  const send = async (work) => {
-    controls.disabled = true;
-    fill(problem);
-    try {
-      await work();
-    } catch (error) {
-      fill(problem, errorBlock(error.message));
-      controls.disabled = false;
-    }
-  };
-  const controls = h("fieldset", build(send), problem);
-  return controls;
 }

@@ -2,98 +2,72 @@
 
 const UNFINISHED = { started: "not finished", due: "to run again", failed: "raised" };
 
-function card(kind, title, facts, ...body) {
-  const head = h("header", h("span.kind", kind), h("b", title), h("span.facts", facts));
-  return h("article.card", { "data-kind": kind.toLowerCase() }, head, body);
-}
-
-const field = (name, ...content) => h("div.field", h("span.name", name), h("div", content));
-const errorBlock = (text) => textBlock(text, "p.error");
-
-/** JSON on one line if that is short, and indented if not. */
-function valueBlock(value) {
-  const line = pretty(value).replace(/\n */g, " ");
-  return line.length <= 60 ? h("pre", line) : jsonBlock(value);
-}
-
-/** `told` are the errors that the step shows already. */
+/** `told` are the texts of the errors that the step shows already. */
 function effectCard(run, effect, told = []) {
-  const { kind, usage, status } = effect;
-  const facts = [
-    usage &&
-      h(
-        "span",
-        `${counted(usage.input_tokens, "token")} in, ${usage.output_tokens.toLocaleString("en")} out`,
-      ),
-    effect.tries > 1 && h("span", `${effect.tries} tries`),
-    status === "done"
-      ? h("span", effect.time)
-      : badge(UNFINISHED[status], status === "failed" ? "failed" : "paused"),
-  ];
+  const { kind, result, status } = effect;
+  const facts = effectFacts(effect);
   const errors = paged(
-    effect.errors.filter((error) => !told.includes(error)),
-    errorBlock,
+    effect.errors.filter(({ text }) => !told.includes(text)),
+    (error) => failureBlock(error),
   );
   if (kind === "model") return card("Model", effect.key, facts, errors, modelCall(run, effect));
   const given = argumentsOf(run, effect);
   if (kind === "tool") {
-    const { result } = effect;
     const text =
       status === "done" &&
-      field("Result", textBlock(result?.text ?? String(result), "pre"), images(result?.images));
-    return card(
-      "Tool",
-      effect.name,
-      facts,
-      field("Arguments", valueBlock(given.arguments)),
-      errors,
-      text,
-    );
+      field("Result", textBlock(result?.text ?? String(result), "pre"), attachments(result));
+    const shown = field("Arguments", valueBlock(given.arguments));
+    return card("Tool", effect.name, facts, shown, errors, text);
   }
   const title = effect.key === effect.name ? effect.key : `${effect.key} (${effect.name})`;
-  const result = status === "done" && field("Result", valueBlock(effect.result));
-  return card("Effect", title, facts, field("Arguments", valueBlock(given)), errors, result);
+  const outcome = status === "done" && field("Result", valueBlock(result));
+  return card("Effect", title, facts, field("Arguments", valueBlock(given)), errors, outcome);
 }
+
+function effectFacts(effect) {
+  const { model, spent, status, tries } = effect;
+  return [
+    model && h("code", model),
+    spent && h("span", spentText(spent)),
+    tries.length > 1 && h("span", `${tries.length} tries`),
+    effect.unusable && badge("rejected"),
+    effect.doubt && status !== "started" && badge("in doubt"),
+    status === "done"
+      ? h("span", duration(effectSeconds(effect)))
+      : badge(UNFINISHED[status], status === "failed" ? "failed" : "paused"),
+  ];
+}
+
+/** A call that did not run, with what the model was told. */
+const refusalCard = (call) =>
+  card(
+    "Tool",
+    call.name,
+    badge("rejected"),
+    field("Arguments", textBlock(call.arguments, "pre")),
+    errorBlock(call.reason),
+  );
 
 function modelCall(run, effect) {
   const { message, finish } = effect.result ?? {};
+  const isWhole = !finish || ["stop", "tool_calls"].includes(finish);
   return [
-    message ? messageParts(message) : effect.status === "done" && valueBlock(effect.result),
-    finish && !["stop", "tool_calls"].includes(finish) && badge(`cut short: ${finish}`, "paused"),
+    isMessage(message)
+      ? messageParts(message)
+      : effect.status === "done" && valueBlock(effect.result),
+    !isWhole && h("p", badge(`cut short: ${finish}`, "paused")),
     disclosure("Request", () => requestParts(argumentsOf(run, effect).request)),
   ];
 }
 
-function requestParts({ messages, tools = [], tool_choice, response_format }) {
+function requestParts({ messages, tools = [], tool_choice, response_format = "text" }) {
   return [
     paged(messages, messageBlock),
     field("Tool choice", h("code", tool_choice)),
     response_format !== "text" && field("Format", valueBlock(response_format)),
-    tools.length > 0 &&
+    tools?.length > 0 &&
       disclosure(`Tools: ${tools.map((tool) => tool.name).join(", ")}`, () => jsonBlock(tools)),
   ];
-}
-
-const isMessage = (value) =>
-  typeof value?.role === "string" &&
-  typeof value.text === "string" &&
-  Array.isArray(value.tool_calls);
-const messageBlock = (message) => field(message.role, messageParts(message));
-
-function messageParts({ reasoning, text, is_error, tool_calls = [], images: pictures }) {
-  return [
-    reasoning && disclosure("Reasoning", () => textBlock(reasoning)),
-    text && (is_error ? errorBlock(text) : textBlock(text)),
-    images(pictures),
-    tool_calls.map((call) => textBlock(`${call.name}(${call.arguments})`, "pre.call")),
-  ];
-}
-
-/** Embedded images are shown. Any other is only named, since the page loads nothing. */
-function images(list = []) {
-  return list.map(({ url }) =>
-    url.startsWith("data:image/") ? h("img", { src: url, alt: "An image" }) : h("pre", url),
-  );
 }
 
 const isApproval = ({ about }) =>
@@ -134,8 +108,25 @@ function questionCard(question) {
     question.deadline && field("Deadline", localTime(question.deadline)),
     about !== null &&
       field(isCall ? "Arguments" : "About", jsonBlock(isCall ? about.arguments : about)),
+    isCall && answer?.arguments && field("Changed to", jsonBlock(answer.arguments)),
     isCall
       ? answer?.reason && field("Reason", textBlock(answer.reason))
       : isAnswered && field("Answer", valueBlock(answer)),
+  );
+}
+
+/** For a fork that ran an edited prompt: the original's reply beside its own. */
+function bothReplies(run) {
+  if (!run.parent || !run.graph.endsWith(" (edited prompt)")) return null;
+  const { original_reply: original } = stateBefore(run.tracks[0], 0);
+  const [effect] = modelCalls(run.tracks[0].steps[0]);
+  const reply = effect?.result?.message;
+  const side = (title, facts, message, otherwise) =>
+    card("Reply", title, facts, isMessage(message) ? messageParts(message) : otherwise);
+  const pending = run.problem ? errorBlock(run.problem) : h("p.facts", "Waiting for the model…");
+  return h(
+    "div.replies",
+    side("Original", null, original, h("p.facts", "It got no reply.")),
+    side("Edited", effect && effectFacts(effect), reply, pending),
   );
 }

@@ -35,10 +35,27 @@ function fill(element, ...children) {
 const button = (label, onclick, kind = "plain") =>
   h(`button.${kind}`, { type: "button", onclick }, label);
 const badge = (text, tone = text) => h("span.badge", { "data-tone": tone }, text);
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-const pretty = (value) => JSON.stringify(value, null, 2);
-const localTime = (seconds) =>
-  new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+const field = (name, ...content) => h("div.field", h("span.name", name), h("div", content));
+
+function card(kind, title, facts, ...body) {
+  const head = h("header", h("span.kind", kind), h("b", title), h("span.facts", facts));
+  return h("article.card", { "data-kind": kind.toLowerCase() }, head, body);
+}
+
+/** A function that fills `element` with what `build` makes of its data, if the data has changed. */
+function redrawn(element, build) {
+  let shown;
+  return (data) => {
+    const json = JSON.stringify(data);
+    if (json === shown) return;
+    shown = json;
+    const focused = element.contains(document.activeElement) && document.activeElement.href;
+    fill(element, build(data));
+    [...element.querySelectorAll("a")]
+      .find((link) => link.href === focused)
+      ?.focus({ preventScroll: true });
+  };
+}
 
 /** Text as it was written, with a button for the rest if it is long. */
 function textBlock(text, selector = "p.text") {
@@ -50,22 +67,29 @@ function textBlock(text, selector = "p.text") {
 
 const jsonBlock = (value) => textBlock(pretty(value), "pre");
 
-/** A closed section whose content is built when it is first opened. */
-function disclosure(summary, build) {
+/** JSON on one line if that is short, and indented if not. */
+function valueBlock(value) {
+  const line = pretty(value).replace(/\n */g, " ");
+  return line.length <= 60 ? h("pre", line) : jsonBlock(value);
+}
+
+/** A section whose content is built when it is first opened. */
+function disclosure(summary, build, isOpen = false) {
   const details = h("details", h("summary", summary));
-  details.addEventListener("toggle", () => details.append(h("div.inside", build())), {
-    once: true,
-  });
+  const add = () => details.append(h("div.inside", build()));
+  details.open = isOpen;
+  if (isOpen) add();
+  else details.addEventListener("toggle", add, { once: true });
   return details;
 }
 
 /** The first of many items, with a button for more. */
 function paged(items, build, start = 0) {
   const end = start + ITEMS_AT_ONCE;
-  const built = items.slice(start, end).map(build);
+  const built = items.slice(start, end).map((item) => build(item));
   if (end >= items.length) return built;
   const more = button(`Show more (${items.length - end} left)`, () =>
-    more.replaceWith(...paged(items, build, end)),
+    more.replaceWith(...paged(items, build, end).flat(Infinity).filter(Boolean)),
   );
   return [...built, more];
 }

@@ -51,14 +51,32 @@ function argumentsOf(run, effect) {
   return chain.reduceRight((value, link) => applyPatch(value, link.patch), null);
 }
 
+/** A run with a newer document laid over it. One that has a `since` holds only what is new. */
+function merged(run, newer) {
+  if (!newer.since) return newer;
+  for (const [scope, track] of Object.entries(newer.tracks)) {
+    const before = run.tracks[scope];
+    if (!before) continue;
+    track.steps = before.steps.slice(0, track.from).concat(track.steps);
+    track.prologues = { ...before.prologues, ...track.prologues };
+  }
+  return {
+    ...newer,
+    tracks: Object.assign(run.tracks, newer.tracks),
+    arguments: Object.assign(run.arguments, newer.arguments),
+  };
+}
+
+const rowId = (scope, index) => (scope ? `${scope}.${index}` : `${index}`);
+
 /** Every step in order, each followed by those of its children. `id` is what a link names. */
 function rowsOf(run) {
   const rows = [];
   const add = (scope, parent) => {
     const track = run.tracks[scope];
+    const depth = parent ? parent.depth + 1 : 0;
     track.steps.forEach((step, index) => {
-      const id = scope ? `${scope}.${index}` : `${index}`;
-      const row = { id, index, step, track, parent, depth: parent ? parent.depth + 1 : 0 };
+      const row = { id: rowId(scope, index), index, step, track, parent, depth };
       rows.push(row);
       for (const child of step.children ?? []) add(child, row);
     });
@@ -67,20 +85,21 @@ function rowsOf(run) {
   return rows;
 }
 
-/** The words that a search finds a step by. */
-function searchText(run, { step, track }) {
-  const { box, arrow, children, time, tokens, effects = [], ...told } = step;
-  const words = [track.key];
-  const collect = (value) => {
-    if (value === null || typeof value !== "object") words.push(value);
-    else Object.values(value).forEach(collect);
-  };
-  const changed = (patch = []) => patch.map(({ path, value }) => [path, value]);
-  collect({ ...told, patch: changed(told.patch) });
-  for (const effect of effects) {
-    // A model's request repeats the whole conversation, so it would match in every later step.
-    const given = effect.kind === "model" ? [] : changed(run.arguments[effect.arguments].patch);
-    collect([effect.key, effect.name, effect.result, effect.errors, given]);
-  }
-  return words.join("\n").toLowerCase();
+const modelCalls = (step) => step.effects?.filter((effect) => effect.kind === "model") ?? [];
+
+/** How long an effect's tries took together, as far as they have ended. */
+const effectSeconds = ({ tries }) =>
+  tries.reduce((sum, [start, end]) => sum + (end ?? start) - start, 0);
+
+/** The word for what went wrong in a step that finished, if anything did. */
+function troubleIn(run, step) {
+  const effects = step.effects ?? [];
+  if (step.error) return "error";
+  if (effects.some((effect) => effect.doubt)) return "in doubt";
+  if (effects.some((effect) => effect.status === "failed")) return "raised";
+  if (step.refusals || effects.some((effect) => effect.unusable)) return "rejected";
+  const child = step.children?.map((scope) => run.tracks[scope].status).find((s) => s !== "done");
+  if (child) return child;
+  if (step.failures || effects.some((effect) => effect.errors.length)) return "retried";
+  return null;
 }

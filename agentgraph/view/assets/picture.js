@@ -42,7 +42,7 @@ class PicturePane {
   }
 
   #resize() {
-    if (!this.#svg) return;
+    if (!this.#svg || this.element.hidden) return;
     const { width, height } = this.#svg.viewBox.baseVal;
     const room = this.element.getBoundingClientRect();
     const across = (room.width - 32) / width;

@@ -1,16 +1,18 @@
 // Starts the viewer on the run that is in the page.
 
 const run = parseJson(document.getElementById("data").textContent);
-const linkedStep = () => location.hash.match(/^#step=(.+)/)?.[1];
+const linkedPlace = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const origin = ({ id, step }) =>
   step === null ? `Follows run ${id}` : `Forked from step ${step} of run ${id}`;
 const viewer = new Viewer({
-  linkTo: (id) => `#step=${id}`,
+  linkTo: (place) => `#${new URLSearchParams(place)}`,
   tools: themeButton(),
   notices: run.parent && h("p.facts", origin(run.parent)),
+  lead: bothReplies(run),
 });
 
 document.body.append(viewer.element);
-viewer.show(run, linkedStep());
+viewer.show(run);
+viewer.visit(linkedPlace());
 addEventListener("keydown", (event) => viewer.onKey(event));
-addEventListener("hashchange", () => viewer.select(linkedStep()));
+addEventListener("hashchange", () => viewer.visit(linkedPlace()));

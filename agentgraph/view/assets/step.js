@@ -2,64 +2,37 @@
 
 const VERBS = { set: "set to", append: "gains", remove: "removed" };
 
-/** `linkTo` gives the address of a row's id, and `select` goes there. `showsQuestion` picks among its questions. */
-function stepParts(run, row, { linkTo, select, showsQuestion = () => true }) {
+const section = (title, ...content) => h("section", h("h3", title), content);
+const sectionOf = (title, items, build) => items?.length && section(title, paged(items, build));
+
+/** `link(id, ...content)` makes a link to a step. `showsQuestion` picks among its questions. */
+function stepParts(run, row, { link, showsQuestion = () => true }) {
   const { step, track, index } = row;
-  const link = (id, ...content) => {
-    const onclick = (event) => {
-      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
-      event.preventDefault();
-      select(id);
-    };
-    return h("a", { href: linkTo(id), onclick }, content);
-  };
-  const childLine = (scope) => {
-    const { key, graph, steps, status } = run.tracks[scope];
-    return h(
-      "p.child",
-      link(`${scope}.0`, key),
-      h("span.facts", `${graph} · ${counted(steps.length, "step")}`),
-      badge(status),
-    );
-  };
-  const section = (title, items, build) =>
-    items?.length && h("section", h("h3", title), paged(items, build));
-  const facts = [step.time, step.tokens && counted(step.tokens, "token")]
-    .filter(Boolean)
-    .join(" · ");
+  const failures = step.failures ?? [];
+  const told = [step.error, ...failures].map((error) => error?.text);
+  const hasFailedHere = track.status === "failed" && !step.arrow;
+  // An error that no node can catch, such as a limit, ends the run without an attempt.
+  const cause = hasFailedHere ? (failures.at(-1) ?? run.error) : null;
+  const isFocus = run.status === "failed" && row.id === rowId(...run.focus);
+  const why = step.error ?? cause ?? (isFocus && run.error);
+  const attempts = failures.map((error, i) => [i + 1, error]).filter(([, error]) => error !== why);
   return [
-    h(
-      "header.step",
-      h(
-        "p.facts",
-        link(row.id, `Step ${index}`),
-        row.parent && [
-          ` of ${track.graph}, called as ${track.key} by `,
-          link(row.parent.id, row.parent.step.node),
-        ],
-      ),
-      h(
-        "h2",
-        h("bdi", step.node),
-        step.arrow ? wayOut(step) : badge(track.status),
-        h("span.facts", facts),
-      ),
+    stepHeader(row, link),
+    why && section(step.error ? "Handled by an edge" : "Why it failed", failureBlock(why, true)),
+    sectionOf("Failed attempts", attempts, ([n, error]) =>
+      field(`Attempt ${n}`, failureBlock(error)),
     ),
-    step.error && errorBlock(step.error),
-    section(
-      "Failed attempts",
-      step.failures?.map((text, i) => [i + 1, text]),
-      ([n, text]) => field(`Attempt ${n}`, errorBlock(text)),
+    index === 0 && section("Input", inputParts(track)),
+    sectionOf("Calls", step.effects, (effect) => effectCard(run, effect, told)),
+    sectionOf("Calls that did not run", step.refusals, refusalCard),
+    sectionOf("Questions", step.questions?.filter(showsQuestion), questionCard),
+    sectionOf("Children", troubledFirst(run, step.children), (scope) =>
+      childLine(run, scope, link),
     ),
-    section("Calls", step.effects, (effect) => effectCard(run, effect, step.failures)),
-    section("Questions", step.questions?.filter(showsQuestion), questionCard),
-    section("Children", step.children, childLine),
     step.arrow &&
-      (section("Changes", step.patch, changeBlock) ??
-        h("section", h("h3", "Changes"), h("p.facts", "None."))),
-    h(
-      "section",
-      h("h3", "State"),
+      (sectionOf("Changes", step.patch, changeBlock) ?? section("Changes", h("p.facts", "None."))),
+    section(
+      "State",
       disclosure("Before this step", () => jsonBlock(stateBefore(track, index))),
       step.arrow &&
         disclosure("After this step", () =>
@@ -67,6 +40,50 @@ function stepParts(run, row, { linkTo, select, showsQuestion = () => true }) {
         ),
     ),
   ];
+}
+
+function stepHeader({ id, index, parent, step, track }, link) {
+  const spent = sumSpent(step.effects);
+  const facts = [step.arrow && duration(step.seconds), spent.tokens && spentText(spent)];
+  const caller = parent && [
+    ` of ${track.graph}, called as ${track.key} by `,
+    link(parent.id, parent.step.node),
+  ];
+  return h(
+    "header.step",
+    h("p.facts", link(id, `Step ${index}`), caller),
+    h(
+      "h2",
+      h("bdi", step.node),
+      step.arrow ? wayOut(step) : badge(track.status),
+      h("span.facts", facts.filter(Boolean).join(" · ")),
+    ),
+  );
+}
+
+function inputParts(track) {
+  const state = stateBefore(track, 0);
+  if (!track.tools) return valueBlock(state);
+  const query = state.messages[state.first];
+  return [query && messageParts(query), toolsLine(track)];
+}
+
+const toolsLine = ({ tools }) => tools?.length > 0 && h("p.facts", `Tools: ${tools.join(", ")}`);
+
+function troubledFirst(run, scopes) {
+  const rank = (scope) => ({ failed: 0, done: 2 })[run.tracks[scope].status] ?? 1;
+  return scopes?.toSorted((one, other) => rank(one) - rank(other));
+}
+
+function childLine(run, scope, link) {
+  const { key, graph, steps, status, tools } = run.tracks[scope];
+  const facts = [graph !== key && graph, counted(steps.length, "step"), tools?.join(", ")];
+  return h(
+    "p.child",
+    link(rowId(scope, status === "done" ? 0 : steps.length - 1), key),
+    h("span.facts", facts.filter(Boolean).join(" · ")),
+    badge(status),
+  );
 }
 
 function wayOut({ edge, target }) {

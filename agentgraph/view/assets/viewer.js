@@ -1,198 +1,244 @@
-// The viewer: picture, timeline and step, kept on one selected row.
+// The viewer: a run's views, kept on one selected step.
 
 const MOST_CHILDREN_OPEN = 3;
 
 class Viewer {
+  /** All that the panes show. It is replaced and never changed, so a pane can tell what is new. */
+  #scene = {
+    run: null,
+    rows: [],
+    listed: [],
+    selected: null,
+    pattern: null,
+    view: "steps",
+    past: [],
+    turns: [],
+  };
   #options;
-  #run = null;
-  #rows = [];
-  #listed = [];
-  #selected = null;
-  #shownStep = "";
   #opened = new Map();
   #heading = h("div.heading");
-  #error = h("div");
-  #step = h("div");
-  #stepActions = h("div");
-  #pane = h("section.detail", { tabindex: 0, "aria-label": "The selected step" });
-  #position = h("span.facts", { role: "status" });
-  #search = h("input", {
-    type: "search",
-    placeholder: "Search ( / )",
-    "aria-label": "Search steps",
-    oninput: () => this.#filter(),
-  });
+  #problem = h("div");
+  #astray = h("p.astray", { role: "alert" });
+  #toolbar = new Toolbar(this);
   #picture = new PicturePane((id) => this.#pick(id));
-  #timeline = new Timeline((row) => this.select(row.id), {
-    isOpen: (row) => this.#isOpen(row),
-    toggle: (row) => this.#toggle(row),
-  });
+  #panes = {
+    steps: new Timeline(this),
+    conversation: new Conversation(this),
+    time: new Waterfall(this),
+  };
+  #detail;
+  #marker;
 
   /**
-   * `linkTo(id)` is the address of a step. `tools` go beside the heading, `notices` beneath it,
-   * `lead` above the step, and `actionsFor(row)` gives what goes at its foot. See also `stepParts`.
+   * `linkTo({ step, view })` is an address. `tools` go beside the heading, `notices` beneath it,
+   * `lead` above the step, and `actionsFor(row)` gives what goes at its foot. `onSelect` is called
+   * when the reader goes to another step. See also `stepParts`.
    */
   constructor(options) {
     this.#options = options;
-    const stepper = (label, text, by) =>
-      h("button.plain", { "aria-label": label, onclick: () => this.#move(by) }, text);
-    const controls = h(
-      "div.controls",
-      this.#search,
-      this.#position,
-      stepper("Previous step", "←", -1),
-      stepper("Next step", "→", 1),
-    );
+    this.#detail = new DetailPane({ ...options, link: this.link });
+    const bar = h("div.bar", this.#heading, h("div.tools", options.tools));
     this.element = h(
       "main.viewer",
-      h(
-        "header.run",
-        h("div.bar", this.#heading, h("div.tools", options.tools)),
-        this.#error,
-        options.notices,
-      ),
+      h("header.run", bar, this.#problem, options.notices, this.#astray),
+      this.#toolbar.element,
       this.#picture.element,
-      h("section.timeline", controls, this.#timeline.element),
-      fill(this.#pane, options.lead, this.#step, this.#stepActions),
+      Object.values(this.#panes).map((pane) => pane.element),
+      this.#detail.element,
     );
+    this.#marker = new Marker(this.element);
+    this.#showPanes();
   }
 
+  /** A link to a step. */
+  link = (id, ...content) => {
+    const onclick = (event) => {
+      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+      event.preventDefault();
+      this.open(id);
+    };
+    return h("a", { href: this.#address(id), onclick }, content);
+  };
+
   /** Show a run, or the same run further on. A reader who was at its end stays at its end. */
-  show(run, wanted) {
-    const before = this.#selected;
-    const follows = before
-      ? before === this.#listed.at(-1) && !before.step.arrow
-      : run.status !== "done";
-    this.#run = run;
-    this.#rows = rowsOf(run);
-    fill(
-      this.#heading,
-      h("h1", run.graph),
-      badge(run.status),
-      h("span.facts", run.totals.join(" · ")),
-      h("span.facts", localTime(run.started)),
-      h("code.facts", run.id),
-    );
-    fill(this.#error, run.error && errorBlock(run.error));
+  show(run) {
+    const { run: was, selected: before } = this.#scene;
+    const wasAtEnd = before && !before.step.arrow && before.id === rowId(...was.focus);
+    const follows = before ? wasAtEnd && !this.#detail.isBusy : run.status !== "done";
+    const rows = rowsOf(run);
+    this.#scene = { ...this.#scene, run, rows };
+    fill(this.#heading, headingParts(run));
+    fill(this.#problem, run.problem && textBlock(run.problem, run.error ? "p.error" : "p.warning"));
+    this.#toolbar.setRun(run, rows);
     this.#picture.show(run.svg);
     this.#list();
-    const standing =
-      run.status === "running"
-        ? this.#listed.at(-1)
-        : this.#listed.findLast((row) => !row.step.arrow);
-    const natural = follows ? (standing ?? this.#listed.at(-1)) : this.#find(before?.id);
-    this.#go(this.#find(wanted) ?? natural ?? this.#rows[0]);
+    this.#go(this.#find(follows ? rowId(...run.focus) : before?.id) ?? rows[0]);
+  }
+
+  /** Add the `messages` that the run has dropped, and the `turns` of its conversation. */
+  showPast({ messages, turns }) {
+    this.#scene = { ...this.#scene, past: messages, turns };
+    this.#list();
+    this.#go(this.#scene.selected);
+  }
+
+  /** Follow an address. A step that the run does not have gives way to the nearest. */
+  visit({ step, view }) {
+    this.#scene = { ...this.#scene, view: Object.hasOwn(VIEWS, view) ? view : "steps" };
+    this.#showPanes();
+    if (step === undefined) return this.#go(this.#scene.selected);
+    const [, scope = 0, index] = step.match(/^(?:(\d+)\.)?(\d+)$/) ?? [];
+    const last = this.#scene.run.tracks[Number(scope)]?.steps.length - 1;
+    const nearest = this.#find(rowId(Number(scope), Math.min(index, last)));
+    this.open((nearest ?? this.#scene.selected).id);
+    const shown = this.#scene.selected.id;
+    fill(
+      this.#astray,
+      shown !== step && `This run has no step ${step.slice(0, 40)}. This is step ${shown}.`,
+    );
+    if (shown !== step) scrollTo(0, 0);
+  }
+
+  /** Go to a step by a link: whatever is searched for, and with the step in view. */
+  open(id) {
+    if (this.#scene.pattern && !this.#scene.listed.includes(this.#find(id))) this.#setSearch("");
+    this.select(id);
+    this.#detail.bringIntoView();
   }
 
   select(id) {
     const row = this.#find(id);
     if (!row) return;
+    if (row.id !== this.#scene.selected.id) {
+      this.#detail.element.scrollTop = 0;
+      this.#options.onSelect?.();
+    }
+    fill(this.#astray);
     this.#go(row);
     // A notebook's frame has no address of its own.
-    if (location.protocol !== "about:") history.replaceState(null, "", this.#options.linkTo(id));
+    if (location.protocol !== "about:") history.replaceState(null, "", this.#address(id));
+  }
+
+  setView(view) {
+    this.#scene = { ...this.#scene, view };
+    this.#showPanes();
+    this.select(this.#scene.selected?.id);
+  }
+
+  filter() {
+    this.#scene = { ...this.#scene, pattern: patternFor(this.#toolbar.search.value) };
+    this.#list();
+    const { pattern, listed, selected } = this.#scene;
+    this.select((!pattern || listed.includes(selected) ? selected : (listed[0] ?? selected))?.id);
+    this.#marker.set(pattern);
+  }
+
+  move(by) {
+    const { view, pattern, rows, listed, selected } = this.#scene;
+    const among = view === "time" && !pattern ? rows : listed;
+    this.select(among[Math.max(0, Math.min(among.indexOf(selected) + by, among.length - 1))]?.id);
+  }
+
+  isOpen(row) {
+    return this.#opened.get(row.id) ?? row.step.children.length <= MOST_CHILDREN_OPEN;
+  }
+
+  toggle(row) {
+    if (!row.step.children) return;
+    this.#opened.set(row.id, !this.isOpen(row));
+    this.#list();
+    this.select(row.id);
   }
 
   onKey(event) {
     const { key, target } = event;
-    const isInSearch = target === this.#search;
-    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    const isInSearch = target === this.#toolbar.search;
+    if (event.ctrlKey || event.metaKey || event.altKey || !this.#scene.selected) return;
     if (target.matches("input, textarea, select") && !isInSearch) return;
-    const next = () => this.#move(1);
-    const previous = () => this.#move(-1);
+    const [next, previous] = [() => this.move(1), () => this.move(-1)];
     const vertical = { ArrowDown: next, ArrowUp: previous };
-    const ends = { Home: () => this.#move(-Infinity), End: () => this.#move(Infinity) };
+    const ends = { Home: () => this.move(-Infinity), End: () => this.move(Infinity) };
+    const leaveSearch = () => {
+      this.#setSearch("");
+      const pane = this.#panes[this.#scene.view].element;
+      (pane.querySelector(".rows") ?? pane).focus();
+    };
     const keys = isInSearch
-      ? { ...vertical, Enter: event.shiftKey ? previous : next, Escape: () => this.#leaveSearch() }
+      ? { ...vertical, Enter: event.shiftKey ? previous : next, Escape: leaveSearch }
       : {
           ArrowRight: next,
           ArrowLeft: previous,
-          "/": () => this.#search.focus(),
-          ...(!this.#pane.contains(target) && { ...vertical, ...ends }),
+          "/": () => this.#toolbar.search.focus(),
+          ...Object.fromEntries(
+            Object.keys(VIEWS).map((view, i) => [i + 1, () => this.setView(view)]),
+          ),
+          ...(!target.closest(".detail, .conversation, .sums") && { ...vertical, ...ends }),
           ...(!target.matches("a, button, summary") && {
-            Enter: () => this.#toggle(this.#selected),
+            Enter: () => this.toggle(this.#scene.selected),
           }),
         };
-    if (!keys[key] || !this.#selected) return;
+    if (!keys[key]) return;
     event.preventDefault();
     keys[key]();
   }
 
+  #address(step) {
+    const { view } = this.#scene;
+    return this.#options.linkTo({ step, ...(view !== "steps" && { view }) });
+  }
+
   #find(id) {
-    return id === undefined ? undefined : this.#rows.find((row) => row.id === id);
+    return this.#scene.rows.find((row) => row.id === id);
+  }
+
+  #setSearch(text) {
+    this.#toolbar.search.value = text;
+    this.filter();
+  }
+
+  #showPanes() {
+    const { view } = this.#scene;
+    this.#picture.element.hidden = view !== "steps";
+    for (const [name, pane] of Object.entries(this.#panes)) pane.element.hidden = name !== view;
   }
 
   #go(row) {
-    const hasMoved = row.id !== this.#selected?.id;
-    this.#selected = row;
-    if (!this.#search.value && !this.#listed.includes(row)) {
+    if (!this.#scene.pattern && !this.#scene.listed.includes(row)) {
       for (let above = row.parent; above; above = above.parent) this.#opened.set(above.id, true);
       this.#list();
     }
-    const [at, count] = [this.#listed.indexOf(row) + 1, this.#listed.length];
-    fill(this.#position, this.#search.value && (count ? `${at} of ${count}` : "No match"));
-    this.#timeline.show(this.#listed, row);
+    const scene = (this.#scene = { ...this.#scene, selected: row });
+    for (const pane of [this.#toolbar, this.#panes[scene.view], this.#detail]) pane.show(scene);
     this.#picture.light(row.step);
-    // Left as it is while it is unchanged, so that a live update closes nothing that was opened.
-    const children = row.step.children?.map((scope) => [
-      this.#run.tracks[scope].status,
-      this.#run.tracks[scope].steps.length,
-    ]);
-    const shown = JSON.stringify([row.id, row.step, !row.step.arrow && row.track.status, children]);
-    if (shown !== this.#shownStep) {
-      this.#shownStep = shown;
-      fill(
-        this.#step,
-        stepParts(this.#run, row, { ...this.#options, select: (id) => this.select(id) }),
-      );
-    }
-    if (hasMoved) {
-      fill(this.#stepActions, this.#options.actionsFor?.(row));
-      this.#pane.scrollTop = 0;
-    }
   }
 
   #list() {
-    const wanted = this.#search.value.toLowerCase();
-    const isUnfolded = (row) => !row.parent || (this.#isOpen(row.parent) && isUnfolded(row.parent));
-    const matches = (row) => (row.text ??= searchText(this.#run, row)).includes(wanted);
-    this.#listed = this.#rows.filter(wanted ? matches : isUnfolded);
-  }
-
-  #filter() {
-    this.#list();
-    const stays = !this.#search.value || this.#listed.includes(this.#selected);
-    this.select(((!stays && this.#listed[0]) || this.#selected)?.id);
-  }
-
-  #leaveSearch() {
-    this.#search.value = "";
-    this.#filter();
-    this.#timeline.element.focus();
-  }
-
-  #move(by) {
-    const at = Math.max(
-      0,
-      Math.min(this.#listed.indexOf(this.#selected) + by, this.#listed.length - 1),
-    );
-    this.select(this.#listed[at]?.id);
+    const { run, rows, past, pattern } = this.#scene;
+    const isUnfolded = (row) => !row.parent || (this.isOpen(row.parent) && isUnfolded(row.parent));
+    const matches = (row) => matchesIn(run, row, past, pattern).length > 0;
+    this.#scene = { ...this.#scene, listed: rows.filter(pattern ? matches : isUnfolded) };
   }
 
   /** Go to the next step that visited this node or took this edge. */
   #pick(id) {
-    const at = this.#rows.indexOf(this.#selected) + 1;
-    const around = [...this.#rows.slice(at), ...this.#rows.slice(0, at)];
+    const { rows, selected } = this.#scene;
+    const at = rows.indexOf(selected) + 1;
+    const around = [...rows.slice(at), ...rows.slice(0, at)];
     if (id) this.select(around.find(({ step }) => step.box === id || step.arrow === id)?.id);
   }
-
-  #isOpen(row) {
-    return this.#opened.get(row.id) ?? row.step.children.length <= MOST_CHILDREN_OPEN;
-  }
-
-  #toggle(row) {
-    if (!row.step.children) return;
-    this.#opened.set(row.id, !this.#isOpen(row));
-    this.#list();
-    this.select(row.id);
-  }
 }
+
+const headingParts = (run) => [
+  h("h1", run.graph),
+  badge(run.status, run.status === "done" && run.problem ? "in doubt" : run.status),
+  h("span.facts", run.totals.join(" · ")),
+  h("span.facts", localTime(run.started)),
+  h("code.facts", run.id),
+  nameChips(run),
+];
+
+/** What a run is known by. */
+const nameChips = ({ key, thread, tags }) =>
+  [["thread", thread], ["key", key], ...Object.entries(tags)]
+    .filter(([, value]) => value)
+    .map(([name, value]) => h("span.chip", h("span", `${name} `), h("bdi", value)));

@@ -1,0 +1,179 @@
+// A card for each question, from the asking to what became of the run.
+
+const ARMING_MILLISECONDS = 800;
+const MOST_WATCHED = 400;
+const AT_AN_END = ["done", "cancelled"];
+
+/**
+ * Cards keep their place and their controls, and new ones come below, off for a moment. So a
+ * second click never lands on a question that has not been seen, and nothing typed is lost.
+ */
+class Cards {
+  #cards = new Map();
+  #isFirst = true;
+  #showsRun;
+  element = h("div.cards");
+
+  constructor({ showsRun }) {
+    this.#showsRun = showsRun;
+  }
+
+  /** The cards that may yet change, as the server takes them. */
+  get watched() {
+    const live = [...this.#cards].filter(([, card]) => !card.isOver).map(([key]) => key);
+    return live.slice(0, MOST_WATCHED).join(" ");
+  }
+
+  get isEmpty() {
+    return this.#cards.size === 0;
+  }
+
+  has(runId, questionId) {
+    return this.#cards.has(`${runId}.${questionId}`);
+  }
+
+  /** `asked` is when the request for these questions began, and `watched` what it named. */
+  show(questions, asked, watched) {
+    const gone = new Set(watched.split(" "));
+    for (const question of questions) {
+      const key = `${question.run.id}.${question.id}`;
+      gone.delete(key);
+      if (!this.#cards.has(key)) {
+        if (question.state !== "open" && watched.includes(key)) continue; // dropped meanwhile
+        this.#cards.set(key, new QuestionCard(question, this.#showsRun, !this.#isFirst));
+        this.element.append(this.#cards.get(key).element);
+      }
+      this.#cards.get(key).update(question, asked);
+    }
+    for (const key of gone) this.#cards.get(key)?.close("Its run has been deleted.");
+    this.#isFirst = false;
+  }
+
+  dropClosed() {
+    for (const [key, card] of this.#cards) {
+      if (!card.isClosed) continue;
+      card.element.remove();
+      this.#cards.delete(key);
+    }
+  }
+}
+
+class QuestionCard {
+  #form = new Form();
+  #outcome = h("p.outcome", { role: "status" });
+  #question;
+  #refusals = 0;
+  #isSending = false;
+  #sentAt = 0;
+  #isArming;
+  isClosed = false;
+  isOver = false;
+
+  constructor(question, showsRun, isLate) {
+    const { run, about, deadline, event, obstacle } = (this.#question = question);
+    const isCall = isApproval(question) || (question.in_doubt && "arguments" in about);
+    const given = isCall ? about.arguments : about;
+    const kind = event ? "Event" : question.in_doubt ? "Doubt" : isCall ? "Approval" : "Question";
+    const facts = [
+      h("span", `in ${question.node}`),
+      showsRun && runLink(run.id),
+      h("span", localTime(question.asked_at)),
+    ];
+    // An event can be stored without the run's code.
+    const canAnswer = !obstacle || event;
+    this.element = card(
+      kind,
+      showsRun && run.graph,
+      facts,
+      showsRun && h("p.chips", nameChips(run)),
+      showsRun && run.subject && h("p.subject", run.subject),
+      h("p.text.prompt", promptOf(question)),
+      // Never cut short, since what is approved has to be seen whole.
+      given !== null && h("pre", pretty(given)),
+      deadline && h("p.facts", `Open until ${localTime(deadline)}`),
+      obstacle && h("p.facts", obstacle),
+      canAnswer && this.#form.fill(answerControls(question, this.#answer)).element,
+      this.#outcome,
+    );
+    this.element.tabIndex = -1;
+    this.#isArming = this.#form.element.disabled = isLate;
+    if (isLate) setTimeout(() => this.#arm(), ARMING_MILLISECONDS);
+  }
+
+  /** What the server said in a request that began at `asked`. */
+  update(question, asked) {
+    if (this.#isSending || asked < this.#sentAt) return;
+    const { state, refusals, run } = (this.#question = question);
+    const isRefused = refusals.length > this.#refusals;
+    const isStored = question.event && this.#sentAt && state === "open" && !isRefused;
+    this.isClosed = state !== "open";
+    this.isOver = this.isClosed && AT_AN_END.includes(run.status);
+    this.element.classList.toggle("closed", this.isClosed);
+    this.#form.element.disabled = Boolean(this.isClosed || this.#isArming || isStored);
+    if (isStored) return this.#say("Stored. The run reads it when it is next taken up.");
+    if (this.isClosed) return this.#say(...fateOf(question));
+    if (isRefused) {
+      [this.#refusals, this.#sentAt] = [refusals.length, 0];
+      this.#form.refuse(refusals.at(-1));
+      this.#say("The answer was refused, and the question is still open.", "failed");
+    }
+  }
+
+  close(why) {
+    this.isClosed = this.isOver = this.#form.element.disabled = true;
+    this.#say(why);
+  }
+
+  #arm() {
+    this.#isArming = false;
+    this.#form.element.disabled = this.isClosed;
+  }
+
+  #answer = async (control, toJson = (json) => json) => {
+    const { run, id, event } = this.#question;
+    const isSent = await this.#form.send(control, async (entered) => {
+      const json = toJson(entered);
+      this.#isSending = true;
+      this.#say(
+        `${answerWords(this.#question, parseJson(json))}. Passing it to the run…`,
+        "running",
+      );
+      try {
+        await (event
+          ? perform(run.id, "send", { name: event, value: json })
+          : perform(run.id, "answer", { question: id, answer: json }));
+      } catch (error) {
+        this.#say("The answer was not taken.", "failed");
+        throw error;
+      } finally {
+        this.#isSending = false;
+      }
+    });
+    if (isSent) this.#sentAt = performance.now();
+  };
+
+  #say(text, tone = "") {
+    if (this.#outcome.textContent !== visible(text)) fill(this.#outcome, text);
+    this.#outcome.dataset.tone = tone;
+  }
+}
+
+/** The text and the tone for a question that is no longer open. */
+function fateOf(question) {
+  const { state, answer, trouble, run } = question;
+  const said =
+    { expired: "Its deadline has passed", closed: "No longer open" }[state] ??
+    answerWords(question, answer);
+  if (run.status === "failed") return [`${said}, but the run failed: ${run.problem}`, "failed"];
+  if (run.status === "crashed") return [`${said}, but the run crashed in ${run.node}.`, "failed"];
+  const standing = {
+    running: `The run is going on, in ${run.node}.`,
+    queued: "The run is waiting for a worker.",
+    paused: "The run has paused again.",
+    waiting: `The run now waits in ${run.node}.`,
+    cancelled: "The run was cancelled.",
+    done: `The run is done.${run.problem ? ` ${run.problem}` : ""}`,
+  }[run.status];
+  if (trouble) return [`${said}, but then ${trouble.replace(/\.$/, "")}. ${standing}`, "failed"];
+  return [`${said}. ${standing}`, run.problem ? "paused" : run.status];
+}

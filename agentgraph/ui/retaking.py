@@ -1,0 +1,144 @@
+"""Making one model call again with an edited prompt, as a fork that holds only that call.
+
+The journal does not hold a model, so the run is replayed as far as the call to find it. A replay
+takes no effect and asks no model, and the fork runs no tool.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from agentgraph import END, Context, Graph, Run, State, Store
+from agentgraph.agent.call import Call as AgentCall
+from agentgraph.api.job import Job
+from agentgraph.engine.hooks import NO_HOOKS
+from agentgraph.engine.session import Session
+from agentgraph.engine.signals import Halt
+from agentgraph.errors import AgentGraphError
+from agentgraph.graph.plan import Plan
+from agentgraph.journal.events import Listener, Parent, RunStarted
+from agentgraph.journal.fold import Record
+from agentgraph.journal.rules import Call
+from agentgraph.journal.steps import Effect, Scope, Step
+from agentgraph.models import Reply, Request
+from agentgraph.models.resolve import settled_auto
+from agentgraph.replay.hooks import Replay
+from agentgraph.state.patch import whole
+from agentgraph.support.retrying import settled
+from agentgraph.targets.target import Target
+from agentgraph.view.effects import kind_of, reply_of
+
+Generate = Callable[[Request], Any]
+
+
+class Retake(State):
+    """`original_reply` is the message that the call got in the run that this is a fork of."""
+
+    edited: list[str]
+    original_reply: dict[str, Any] | None
+
+
+class _FoundError(AgentGraphError):
+    """The replay has come to the call."""
+
+
+class _Finder(Replay):
+    def __init__(self, run: Run[Any], plan: Plan, place: tuple[Any, int, str]) -> None:
+        super().__init__(run, plan)
+        self._place = place
+        self.found: partial[Any] | None = None
+
+    def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any]:
+        if (scope.address, len(scope.steps), call.key) == self._place:
+            self.found = call.invoke
+            raise Halt(_FoundError())
+        return super().stand_in(scope, call)
+
+
+def retake(
+    target: Target,
+    id: str,
+    *,
+    call: int,
+    texts: list[tuple[int, str]],
+    store: Store,
+    on_event: Listener,
+) -> None:
+    """Ask again what the effect that event `call` started asked, with `texts` by message index."""
+    run = store.load(id)
+    scope, step, effect = _model_call(run.record, call)
+    request = TypeAdapter(Request).validate_python(effect.arguments["request"])
+    messages = list(request.messages)
+    for index, text in texts:
+        if not 0 <= index < len(messages):
+            raise AgentGraphError(f"This prompt has no message {index}.")
+        messages[index] = replace(messages[index], text=text)
+    settled_auto.set(target.origin.model)
+    generate = _find(target, run, (scope.address, step.index, effect.key))
+
+    async def model(request: Request) -> Reply:
+        reply: Reply = await generate(request)
+        return reply
+
+    async def ask(state: Retake, ctx: Context[None]) -> None:
+        await ctx.effect("model", model, replace(request, messages=messages), idempotent=True)
+
+    graph = Graph(Retake, {ask: END}, name=f"{target.name} (edited prompt)")
+    state = Retake(edited=[text for _, text in texts], original_reply=reply_of(effect))
+    parent = Parent(id, 1, "fork", scope.address[0][0] if scope.address else step.index)
+
+    async def opening(job: Job, session: Session) -> Any:
+        given, document = graph.plan.drafts.adopt(state)
+        start = RunStarted(
+            shape=graph.shape,
+            node="ask",
+            patch=whole(document),
+            max_steps=1,
+            parent=parent,
+            tags=run.tags,
+        )
+        await session.create(start, run.record.after(1).bequest())
+        return given
+
+    Job(graph.plan, None, store, NO_HOOKS.new_id(), opening).wait(on_event)
+
+
+def _model_call(record: Record, seq: int) -> tuple[Scope, Step, Effect]:
+    for scope in record.scopes:
+        for step in scope.visits:
+            for effect in step.effects:
+                if effect.seq == seq and kind_of(effect, effect.arguments) == "model":
+                    return scope, step, effect
+    raise AgentGraphError(f"Run {record.id} has no such model call. Load its page again.")
+
+
+def _find(target: Target, run: Run[Any], place: tuple[Any, int, str]) -> Generate:
+    subject = target.subject
+    graph = subject if isinstance(subject, Graph) else AgentCall(subject, {}).graph(is_read=True)
+    # A replay leaves out the last step of a run that is going or cancelled, and the call may be in it.
+    stopped: Run[Any] = Run(run.record.after(len(run.events)), run.store)
+    if stopped.status in ("running", "cancelled"):
+        stopped.record.status = "failed"
+    finder = _Finder(stopped, graph.plan, place)
+    try:
+        with suppress(_FoundError):
+            finder.wait(graph.deps_for(None, absent=True))
+    except AgentGraphError as error:
+        if finder.found is None:
+            raise AgentGraphError(f"Today's code does not come to this call: {error}") from None
+    if finder.found is None:
+        raise AgentGraphError("Today's code does not come to this call. Start a new run.")
+    return partial(_call_again, finder.found)
+
+
+async def _call_again(found: "partial[Any]", request: Request) -> Any:
+    fn, *args = found.args
+    if model := getattr(fn, "model", None):  # an agent's call, whose context has ended
+        return await model.generate(request)
+    args = [request if isinstance(value, Request) else value for value in args]
+    named = found.keywords | ({"request": request} if "request" in found.keywords else {})
+    return await settled(fn(*args, **named))

@@ -1,0 +1,112 @@
+// Finding text in a run, and marking it on the page.
+
+const AROUND_A_MATCH = 40;
+const MOST_MARKS = 500;
+const passagesOfSteps = new WeakMap();
+
+/** Finds `text` as it is written, in any letter case. */
+const patternFor = (text) =>
+  text ? new RegExp(text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), "iu") : null;
+
+/** The texts and numbers in a value, as one text. */
+function textOf(value) {
+  const words = [];
+  const collect = (part) => {
+    if (JSON.isRawJSON?.(part)) words.push(part.rawJSON);
+    else if (isMessage(part)) collect([part.text, part.reasoning, part.tool_calls.map(callText)]);
+    else if (part !== null && typeof part === "object") Object.values(part).forEach(collect);
+    else if (typeof part === "number" || (part && typeof part === "string")) words.push(part);
+  };
+  collect(value);
+  return words.filter((word) => !/^data:[^,]*;base64,/.test(word)).join("\n");
+}
+
+const callText = (call) => `${call.name}(${call.arguments})`;
+const failureText = ({ text, frames = [], members = [], cause }) => [
+  text,
+  frames.map((frame) => [frame.function, frame.file, frame.code]),
+  members.map(failureText),
+  cause && failureText(cause),
+];
+
+/** All that a step can be found by, as [where, text]. `past` has the messages that the run dropped. */
+function passagesOf(run, { step, track, index, parent }, past) {
+  const changed = (patch = []) => patch.map(({ path, value }) => [path, value]);
+  const passages = [["Name", [step.node, step.edge, track.key]]];
+  if (index === 0) {
+    const state = stateBefore(track, 0);
+    const { messages, first, workspace } = state;
+    const earlier = track.tools && [parent ? [] : past, messages.slice(0, first)];
+    passages.push(["Input", track.tools ? [messages.slice(first), workspace] : state]);
+    passages.push(["Earlier turns", earlier]);
+  }
+  for (const effect of step.effects ?? []) {
+    // Only what is new in it, since a model's request repeats the whole conversation.
+    const given = run.arguments[effect.arguments].patch.map((change) => change.value);
+    const isModel = effect.kind === "model";
+    passages.push(["Call", [effect.key, effect.name !== effect.key && effect.name, effect.model]]);
+    passages.push([isModel ? "Prompt" : "Arguments", given]);
+    passages.push(isModel ? ["Reply", effect.result?.message] : ["Result", effect.result]);
+    passages.push(["Error", effect.errors.map(failureText)]);
+  }
+  const errors = [step.error, ...(step.failures ?? [])].filter(Boolean);
+  passages.push(["Error", errors.map(failureText)], ["Rejected", step.refusals]);
+  passages.push(["Question", step.questions?.map((q) => [q.prompt, q.about, q.answer, q.by])]);
+  passages.push(["Change", changed(step.patch)]);
+  return passages.map(([where, value]) => [where, textOf(value)]).filter(([, text]) => text);
+}
+
+/** The passages of a step that `pattern` is found in. */
+function matchesIn(run, row, past, pattern) {
+  const isKept = row.index > 0 || row.parent; // the first has `past`, which comes later
+  const passages = (isKept && passagesOfSteps.get(row.step)) || passagesOf(run, row, past);
+  passagesOfSteps.set(row.step, passages);
+  return passages.filter(([, text]) => pattern.test(text));
+}
+
+/** The first match in `text`, with a few words on either side. */
+function snippet(text, pattern, before = AROUND_A_MATCH) {
+  const { index, 0: found } = pattern.exec(text);
+  const [start, end] = [Math.max(index - before, 0), index + found.length + 2 * AROUND_A_MATCH];
+  const part = text.slice(start, end).replaceAll("\n", " ");
+  return `${start ? "…" : ""}${part}${end < text.length ? "…" : ""}`;
+}
+
+/** Marks what a search finds inside an element, also in whatever is added to it later. */
+class Marker {
+  #root;
+  #pattern = null;
+  #observer = new MutationObserver(() => this.#mark());
+
+  constructor(root) {
+    this.#root = root;
+  }
+
+  set(pattern) {
+    this.#pattern = pattern;
+    this.#observer.disconnect();
+    for (const mark of this.#root.querySelectorAll("mark")) mark.replaceWith(mark.textContent);
+    this.#root.normalize();
+    if (!pattern) return;
+    this.#observer.observe(this.#root, { childList: true, subtree: true });
+    this.#mark();
+  }
+
+  #mark() {
+    const texts = document.createTreeWalker(this.#root, NodeFilter.SHOW_TEXT);
+    for (let marks = 0, text; marks < MOST_MARKS && (text = texts.nextNode());) {
+      const match = this.#pattern.exec(text.data);
+      if (!match || text.parentElement.closest(UNMARKED)) continue;
+      const found = text.splitText(match.index);
+      found.splitText(match[0].length);
+      const mark = h("mark");
+      found.replaceWith(mark);
+      mark.append(found);
+      texts.currentNode = found;
+      marks++;
+    }
+    this.#observer.takeRecords();
+  }
+}
+
+const UNMARKED = "mark, svg, textarea, select, button, h3, .name, .toolbar, header.run";
