@@ -52,10 +52,17 @@ def _frame(frame: FrameType, line: int, secrets: list[str]) -> Frame:
     is_library = file != path or path.startswith("<frozen")
     if module.startswith("agentgraph."):
         file, is_library = f"{module.replace('.', '/')}.py", _is_own(frame)
+    file = file.replace(_home(), f"~{os.sep}", 1) if file.startswith(_home()) else file
     code = redact(linecache.getline(path, line).strip(), secrets)
     code = _URL_PASSWORD.sub(rf"\1{MASK}", shorten(code, _LONGEST_LINE))
     code = _NAMED_TEXT.sub(lambda m: m[1] + m[2] + MASK if names_a_secret(m[1]) else m[0], code)
     return Frame(encodable(file), line, frame.f_code.co_name, encodable(code), is_library)
+
+
+@cache
+def _home() -> str:
+    """Left out, so that a run that is passed on does not name its user."""
+    return os.path.expanduser("~") + os.sep  # noqa: PTH111 (which never raises)
 
 
 @cache

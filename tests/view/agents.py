@@ -15,7 +15,7 @@ def look_up(order: int) -> str:
     return f"Order {order} is a desk for 240.00, shipped."
 
 
-@tool(requires_approval=True)
+@tool(requires_approval="always")
 def refund(order: int, amount: float, note: str = "") -> str:
     """Pay money back."""
     if amount == 13:

@@ -1,6 +1,7 @@
 """The self-contained page, in Chromium."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -119,8 +120,13 @@ def test_search_narrows_the_timeline(page):
     visit(page, samples.react_run())
     page.keyboard.press("/")
     page.keyboard.type("SMALLESTreal")
-    expect(page.get_by_role("option").locator(".number")).to_have_text(["4", "6"])
+    expect(page.get_by_role("option").locator(".number")).to_have_text(["0", "4", "6", "8", "9"])
+    expect(page.locator(".matches .field")).to_have_text(
+        [re.compile("^Prompt.*smallestRealNumber")]
+    )
     page.keyboard.press("Enter")
+    page.keyboard.press("Enter")
+    expect(page.locator("[data-kind=tool] mark")).to_have_text("smallestReal")
     expect_step(page, 6, "act")
     page.keyboard.type("zzz")
     expect(page.get_by_role("status")).to_have_text("No match")

@@ -154,7 +154,7 @@ def test_traffic_sets_widths_and_marks_failures_and_dead_edges():
     widths = {text: float(e.get("stroke-width")) for text, e in parts(picture, "edge").items()}
     assert widths["×8 in stock"] > widths["×6 paid"] > widths["×1 TimeoutError"]
     assert "sold out never taken" in widths
-    assert "1 handled error retried ×2 failed here ×1" in all_text(picture)
+    assert "1 handled error charge_card raised ×2 retried ×2 failed here ×1" in all_text(picture)
     assert all_text(picture).startswith("orders 7 done 1 failed 8 runs")
 
 

@@ -1,10 +1,16 @@
 import json
 import sys
+import threading
+from dataclasses import replace
 
 import pytest
 
-from agentgraph import END, AgentGraphError, Context, Graph
-from agentgraph.view import trace_run
+from agentgraph import END, Agent, AgentGraphError, Context, Graph, open_store
+from agentgraph.journal.events import EffectFinished
+from agentgraph.testing import ScriptedModel, call
+from agentgraph.view import Tracer, trace_run
+from tests.servers import eventually
+from tests.view import agents
 from tests.view.samples import (
     Batch,
     Order,
@@ -22,9 +28,14 @@ export = pytest.importorskip("opentelemetry.sdk.trace.export")
 memory = pytest.importorskip("opentelemetry.sdk.trace.export.in_memory_span_exporter")
 
 
-def spans_of(run, **options):
+def collector():
     provider, exporter = sdk.TracerProvider(), memory.InMemorySpanExporter()
     provider.add_span_processor(export.SimpleSpanProcessor(exporter))
+    return provider, exporter
+
+
+def spans_of(run, **options):
+    provider, exporter = collector()
     trace_run(run.record, provider, **options)
     return exporter.get_finished_spans()
 
@@ -94,6 +105,7 @@ def test_a_failure_marks_the_effect_the_step_and_the_run():
     failed = [span for span in spans_of(failed_run()) if not span.status.is_ok]
     assert [span.name for span in failed] == [
         "effect charge_card",
+        "effect charge_card",
         "step charge",
         "invoke_workflow orders",
     ]
@@ -139,3 +151,89 @@ def test_a_missing_extra_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     with pytest.raises(AgentGraphError, match=r"otel extra.*pip install"):
         trace_run(failed_run().record)
+
+
+def test_providers_finishes_calls_and_threads_go_by_the_conventions_names():
+    run = agents.complaint(agents.support(open_store()))
+    spans = spans_of(run, model="openai-responses:gpt-5", content=True)
+    chat, [agent] = named(spans, "chat gpt-5")[0].attributes, named(spans, "invoke_agent support")
+    assert chat["gen_ai.provider.name"] == agent.attributes["gen_ai.provider.name"] == "openai"
+    assert chat["gen_ai.conversation.id"] == "acme/ada"
+    [said] = json.loads(chat["gen_ai.output.messages"])
+    assert (said["finish_reason"], said["parts"][1]["arguments"]) == ("tool_call", {"order": 18})
+    tools = [span.attributes for span in named(spans, "execute_tool look_up")]
+    assert {
+        t["gen_ai.tool.call.id"]: json.loads(t["gen_ai.tool.call.arguments"]) for t in tools
+    } == {part["id"]: part["arguments"] for part in said["parts"][:2]}
+
+
+def test_a_reply_that_names_its_model_names_its_span():
+    run = Agent(ScriptedModel(["Hi."]), display="off").run("Hello")
+    run.record.events[:] = [
+        replace(e, result=e.result | {"model": "gemini:flash"})
+        if isinstance(e, EffectFinished)
+        else e
+        for e in run.events
+    ]
+    [chat] = named(spans_of(run), "chat flash")
+    assert chat.attributes["gen_ai.provider.name"] == "gcp.gemini"
+
+
+def test_an_agent_at_its_limit_is_an_error():
+    with pytest.warns(match="max_iterations"):
+        run = agents.support().run("damaged", max_iterations=1)
+    assert spans_of(run)[-1].attributes["error.type"] == "max_iterations"
+
+
+def test_a_hung_run_shows_its_finished_steps_and_where_it_hangs():
+    (provider, exporter), store, go_on = collector(), open_store(), threading.Event()
+
+    def hang() -> str:
+        go_on.wait(120)
+        return "back"
+
+    agent = Agent(ScriptedModel([call("hang"), "Done."]), tools=[hang], display="off", store=store)
+    options = {"on_event": Tracer(store, provider, patience=0.05)}
+    running = threading.Thread(target=agent.run, args=["Go"], kwargs=options)
+    running.start()
+    try:
+        eventually(lambda: named(exporter.get_finished_spans(), "unfinished execute_tool hang"))
+        so_far = {span.name for span in exporter.get_finished_spans()}
+    finally:
+        go_on.set()
+        running.join()
+    assert ("step think" in so_far, "step act" in so_far) == (True, False)
+    spans = exporter.get_finished_spans()
+    [note] = named(spans, "unfinished execute_tool hang")
+    assert ancestry(spans, note)[1:] == ["execute_tool hang", "step act", "invoke_agent Agent"]
+
+
+def test_a_resumed_run_sends_no_span_twice_even_from_a_new_tracer():
+    (provider, exporter), store = collector(), open_store()
+    agent = Agent(
+        ScriptedModel([call("payments", query="Pay"), "Paid."]),
+        tools=[payer()],
+        store=store,
+        display="off",
+    )
+    run = agent.run("Go", on_event=Tracer(store, provider))
+    while run.questions:
+        run = agent.resume(run, {run.questions[0].id: True}, on_event=Tracer(store, provider))
+    spans = exporter.get_finished_spans()
+    statuses = [span.attributes["agentgraph.status"] for span in named(spans, "invoke_agent Agent")]
+    assert statuses == ["paused", "paused", "done"]
+    assert len(named(spans, "chat")) == len(named(spans_of(run), "chat")) == 5
+    for paid in named(spans, "execute_tool send_payment"):
+        assert ancestry(spans, paid)[2:] == [
+            "invoke_agent payments",
+            "step act",
+            "invoke_agent Agent",
+        ]
+
+
+def test_a_tracer_can_follow_a_store():
+    (provider, exporter), store = collector(), open_store()
+    run, tracer = react_run(store), Tracer(store, provider)
+    for event in store.follow(run.id):
+        tracer(event)
+    assert [s.name for s in exporter.get_finished_spans()] == [s.name for s in spans_of(run)]

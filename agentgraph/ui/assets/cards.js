@@ -169,7 +169,7 @@ function fateOf(question) {
   const standing = {
     running: `The run is going on, in ${run.node}.`,
     queued: "The run is waiting for a worker.",
-    paused: "The run has paused again.",
+    paused: `The run is paused, in ${run.node}.`,
     waiting: `The run now waits in ${run.node}.`,
     cancelled: "The run was cancelled.",
     done: `The run is done.${run.problem ? ` ${run.problem}` : ""}`,

@@ -1,0 +1,107 @@
+"""Finding a run by its text, in every kind of store."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agentgraph import END, Agent, Graph, open_store
+from agentgraph.stores.labels import searchable
+from agentgraph.testing import ScriptedModel
+from tests.view import samples
+from tests.view.samples import Note, Order
+
+
+@pytest.fixture(params=[":memory:", "runs.db", "postgres"])
+def store(request):
+    location = request.getfixturevalue("database") if request.param == "postgres" else request.param
+    with open_store(location) as opened:
+        yield opened
+
+
+def keep(note: Note) -> None:
+    pass
+
+
+notes = Graph(Note, {keep: END})
+
+
+def found(store, text, **filters):
+    return [info.id for info in store.runs(search=text, **filters)]
+
+
+def test_input_output_error_and_names_are_searched_in_any_case(store):
+    agent = Agent(ScriptedModel(["Grüezi, STRASSE 5.", "100% sure."]), store=store, display="off")
+    first = agent.run("I am Ada.", thread="acme/42", tags={"tier": "Gold"})
+    second = agent.run("Is a_b right?", thread="acme/42", key="Ticket-9")
+    failed, sold = samples.failed_run(store), samples.orders.run(Order(item="lamp"), store=store)
+    wanted = {
+        ("i am ADA", "GRÜEZI", "gru\u0308ezi", "straße 5"): [first],
+        ("a_b", "100%", "%", "_", "ticket-9"): [second],
+        ("ACME/4", "gold", "tier=gold"): [second, first],
+        ("refused THE conn",): [failed],
+        ("receipt for lamp",): [sold],
+        ("a%b", "i_am", "ada am", '"', "\\", "lamp OR ada", "\ud800"): [],
+    }
+    for texts, runs in wanted.items():
+        for text in texts:
+            assert found(store, text) == [run.id for run in runs], text
+    assert found(store, "acme", offset=1) == found(store, "ada", thread="acme/42") == [first.id]
+    assert found(store, "kettle", status="done") == []
+
+
+def test_a_row_says_what_it_was_about_its_error_and_its_origin(store):
+    failed = samples.failed_run(store)
+    fork = samples.orders.fork(failed, at=1, changes={"trouble": "none"})
+    assert [(i.subject, i.problem, i.forked_from) for i in store.runs()] == [
+        ("item: kettle, trouble: none, log: reserved", None, failed.id),
+        ("item: kettle, trouble: broken", "ConnectionError: the bank refused the connection", None),
+    ]
+    store.export(fork.id, "run.jsonl")
+    before = store.info(fork.id)
+    store.delete(fork.id)
+    assert found(store, "receipt") == []
+    after = store.info(store.import_run("run.jsonl").id)
+    assert (after.subject, after.forked_from) == (before.subject, before.forked_from)
+    assert found(store, "receipt") == [fork.id]
+
+
+def test_a_recovered_run_loses_its_error(store):
+    def read(note: Note) -> None:
+        note.text = Path("late.txt").read_text()
+
+    graph = Graph(Note, {read: END})
+    with pytest.raises(FileNotFoundError) as raised:
+        graph.run(Note(), store=store)
+    assert found(store, "late.txt") == [id := raised.value.run.id]
+    Path("late.txt").write_text("here now")
+    graph.recover(id, store=store)
+    assert (found(store, "late.txt"), found(store, "here now")) == ([], [id])
+    assert store.info(id).problem is None
+
+
+def test_a_search_finds_just_what_reading_every_text_would(store):
+    stored = {}
+    texts = st.text("aAbß%_\\\"'* -é中\0", max_size=8)
+
+    @settings(max_examples=60)
+    @given(texts, st.data())
+    def check(text, data):
+        stored[notes.run(Note(text=text), store=store).id] = searchable(text)
+        start = data.draw(st.integers(0, len(text)))
+        for wanted in (text[start:], data.draw(texts)):
+            matching = [id for id, words in stored.items() if searchable(wanted) in words]
+            assert found(store, wanted) == matching[::-1]
+
+    check()
+
+
+def test_a_deleted_run_leaves_nothing_in_the_index():
+    with open_store("runs.db") as store:
+        store.delete(samples.failed_run(store).id)
+    with closing(sqlite3.connect("runs.db")) as db:
+        db.execute("CREATE VIRTUAL TABLE temp.terms USING fts5vocab (main, trigrams, row)")
+        assert db.execute("SELECT * FROM terms").fetchall() == []
