@@ -76,7 +76,8 @@ def test_a_recovered_run_loses_its_error(store):
     graph = Graph(Note, {read: END})
     with pytest.raises(FileNotFoundError) as raised:
         graph.run(Note(), store=store)
-    assert found(store, "late.txt") == [id := raised.value.run.id]
+    id = raised.value.run.id
+    assert found(store, "late.txt") == [id]
     Path("late.txt").write_text("here now")
     graph.recover(id, store=store)
     assert (found(store, "late.txt"), found(store, "here now")) == ([], [id])

@@ -17,7 +17,7 @@ def store():
 
 @pytest.fixture
 def url(store, monkeypatch):
-    """A server that was told where the code of three samples is."""
+    """A server that was told where the code of some samples is."""
     pytest.importorskip("uvicorn", reason='needs pip install ".[ui]"')
     pytest.importorskip("starlette", reason='needs pip install ".[ui]"')
     from tests.ui.serving import serving
@@ -25,7 +25,7 @@ def url(store, monkeypatch):
 
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     targets = {"payments": "payer", "orders": "orders", HOSTILE: "hostile_graph"}
-    with serving(
-        store, {graph: f"tests.view.samples:{name}" for graph, name in targets.items()}
-    ) as at:
+    targets = {graph: f"tests.view.samples:{name}" for graph, name in targets.items()}
+    targets |= {"support": "tests.view.agents:support", "counter": "tests.view.samples:counter"}
+    with serving(store, targets) as at:
         yield at

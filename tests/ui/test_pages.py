@@ -92,8 +92,7 @@ def test_the_list_filters_pages_and_updates(page, url, store):
     expect(rows).to_have_count(50)
     page.get_by_role("link", name="Older").click()
     expect(rows).to_have_count(3)
-    page.get_by_label("Graph name").fill("orders")
-    click(page, "Filter")
+    page.get_by_label("Graph name").fill("RDER")
     expect(rows).to_have_count(1)
     samples.orders.run(Order(), store=store)
     expect(rows.locator(".badge")).to_have_text(["done", "failed"])
@@ -140,7 +139,7 @@ def test_a_crashed_run_is_recovered_and_asks_about_its_effect_in_doubt(page, url
     Path("trouble").write_text("")
     click(page, "Recover")
     expect(page.locator(".prompt")).to_contain_text("may or may not have taken place")
-    click(page, "retry")
+    click(page, "It did not, so try again")
     expect(status(page)).to_have_text("done")
 
 
@@ -158,7 +157,7 @@ def test_the_page_of_the_last_run_keeps_to_that_run(page, url, store):
 
 def test_a_run_that_is_not_there_says_so(page, url):
     page.goto(f"{url}#/runs/abc")
-    expect(page.get_by_role("alert")).to_contain_text("There is no run 'abc'")
+    expect(page.get_by_role("alert").first).to_contain_text("There is no run 'abc'")
     page.get_by_label("Search steps").fill("anything")
 
 
@@ -168,11 +167,13 @@ def test_approving_in_the_inbox_continues_the_run(page, url, store):
     cards = page.locator(".card")
     assert cards.locator("pre").inner_text() == '{\n  "to": "Acme Ltd",\n  "amount": 1250\n}'
     click(page, "Approve")
-    expect(cards.first.get_by_role("status")).to_have_text("Approved.")
+    expect(cards.first.get_by_role("status")).to_have_text(
+        "Approved. The run is paused, in approve."
+    )
     expect(cards.nth(1)).to_contain_text("Globex")
     cards.nth(1).get_by_label("Reason").fill("Wrong account.")
     click(cards.nth(1), "Deny")
-    expect(cards.nth(1).get_by_role("status")).to_have_text("Denied.")
+    expect(cards.nth(1).get_by_role("status")).to_have_text("Denied. The run is done.")
     cards.first.get_by_role("link").click()
     expect(status(page)).to_have_text("done")
     assert store.load(run.id).state["answer"].endswith("denied this call. Reason: Wrong account.")
@@ -198,7 +199,7 @@ def test_a_question_that_takes_only_none_has_one_button(page, url, store):
     Path("wait.py").write_text(SURVEY.replace('Literal["small", "large"]', "None"))
     load_target("wait.py").run({}, store=store)
     page.goto(f"{url}#/inbox")
-    expect(page.locator(".card", has_text="Which size?").locator("button")).to_have_text(["null"])
+    expect(page.locator(".card", has_text="Which size?").locator("button")).to_have_text(["None"])
 
 
 def test_typed_answers_are_checked_and_keep_their_digits(page, url, store):
@@ -206,15 +207,16 @@ def test_typed_answers_are_checked_and_keep_their_digits(page, url, store):
     run = load_target("survey.py").run({}, store=store)
     page.goto(f"{url}#/runs/{run.id}")
     expect(page.locator(".asking pre")).to_have_text(str(2**63 + 1))
-    page.get_by_label("Answer").fill('{"number": "three"}')
+    page.get_by_label("number").fill("three")
     click(page, "large")
-    expect(page.locator(".asking .card")).to_have_count(1)
-    for text, problem in [(None, "cannot take this answer"), ('{"number": 2}', "it must be odd")]:
+    expect(page.locator(".outcome").first).to_contain_text("Answered. The run is paused")
+    for text, problem in [(None, "Give a whole number"), ("2", "it must be odd")]:
         if text:
-            page.get_by_label("Answer").fill(text)
+            page.get_by_label("number").fill(text)
         click(page, "Answer")
-        expect(page.locator(".asking .error")).to_contain_text(problem)
-    page.get_by_label("Answer").fill(f'{{"number": {2**63 + 1}}}')
+        expect(page.locator(".control .problem")).to_contain_text(problem)
+    expect(page.locator(".outcome").last).to_contain_text("refused")
+    page.get_by_label("number").fill(str(2**63 + 1))
     click(page, "Answer")
     expect(status(page)).to_have_text("done")
     assert store.load(run.id).state == {"size": "large", "number": 2**63 + 1}

@@ -3,8 +3,10 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
+from itertools import islice
 from pathlib import Path
 
 import httpx2
@@ -35,6 +37,16 @@ def client(url):
 def answer(client, run, value, **options):
     body = {"question": run.questions[0].id, "answer": json.dumps(value)}
     return client.post(f"/api/runs/{run.id}/answer", json=body, **options)
+
+
+def outcome(client, response):
+    """What came of an action that the server took."""
+
+    def look():
+        progress = client.get(f"/api/actions/{response.json()['action']}").json()
+        return progress["run"] or progress["refusal"]
+
+    return eventually(look)
 
 
 def stopped(store, id):
@@ -68,7 +80,7 @@ def test_a_request_needs_the_token_and_our_own_host_and_origin(client, store, op
 def test_get_changes_nothing(client, store):
     run = paused_refund(store)
     before, query = store.runs(), {"question": run.questions[0].id, "answer": "true", "at": 0}
-    for verb in ("answer", "recover", "fork"):
+    for verb in ("answer", "recover", "fork", "cancel", "send", "retake"):
         assert client.get(f"/api/runs/{run.id}/{verb}", params=query).status_code == 405
     for path in ("/", "/api/runs", "/api/inbox", f"/api/runs/{run.id}", f"/runs/{run.id}.html"):
         assert client.get(path).status_code == 200
@@ -84,12 +96,29 @@ def test_the_page_cannot_be_framed_or_cached(client, url):
     assert "unsafe-" not in response.text
 
 
+def place_in(document):
+    return {"seen": document["events"], "layout": document["layout"], "status": document["status"]}
+
+
+def test_a_live_page_fetches_only_what_is_new(client, store):
+    with samples.counter.stream(samples.Count(until=3000), store=store) as stream:
+        events = iter(stream)
+        path = f"/api/runs/{next(events).run_id}"
+        deque(islice(events, 2000), 0)
+        whole = client.get(path)
+        deque(islice(events, 3), 0)
+        news = client.get(path, params=place_in(whole.json()["document"]))
+    track = news.json()["document"]["tracks"]["0"]
+    assert (track["from"], len(track["steps"]), track["prologues"]) == (2000, 4, {})
+    assert len(news.content) < len(whole.content) / 30
+
+
 def test_a_document_is_sent_only_when_the_run_has_moved_on(client, store):
     run = paused_refund(store)
-    seen = client.get(f"/api/runs/{run.id}").json()["document"]["events"]
-    assert client.get(f"/api/runs/{run.id}", params={"seen": seen}).json()["document"] is None
+    seen = place_in(client.get(f"/api/runs/{run.id}").json()["document"])
+    assert client.get(f"/api/runs/{run.id}", params=seen).json()["document"] is None
     store.cancel(run.id)
-    newer = client.get(f"/api/runs/{run.id}", params={"seen": seen}).json()
+    newer = client.get(f"/api/runs/{run.id}", params=seen).json()
     assert newer["document"]["status"] == "cancelled"
 
 
@@ -98,8 +127,9 @@ def test_two_approvals_at_once_pay_once_and_in_the_runs_own_folder(client, store
     with chdir("shop"):
         run = paused_refund(store)
     with ThreadPoolExecutor(2) as pool:
-        codes = pool.map(lambda _: answer(client, run, True).status_code, range(2))
-    assert sorted(codes) == [200, 409]
+        responses = list(pool.map(lambda _: answer(client, run, True), range(2)))
+    taken, refused = sorted(responses, key=lambda response: response.status_code)
+    assert (outcome(client, taken), refused.status_code) == (run.id, 409)
     assert stopped(store, run.id).steps[1].questions[0].answered_by == "agentgraph ui"
     assert len(Path("shop/refunds.txt").read_text().splitlines()) == 1
 
@@ -113,7 +143,7 @@ def test_code_that_was_neither_named_nor_recorded_is_not_loaded(client, store):
     assert store.find(run.id).status == "paused"
 
 
-def test_a_run_that_belongs_to_workers_is_left_to_them(url, database):
+def test_a_run_that_belongs_to_workers_is_not_run_here(url, database):
     from tests.ui.serving import serving
 
     targets = {"refund": "refund", "orders": "tests.view.samples:orders"}
@@ -126,7 +156,6 @@ def test_a_run_that_belongs_to_workers_is_left_to_them(url, database):
         for response in (
             answer(client, paused, True),
             client.post(f"/api/runs/{failed.id}/recover", json={}),
-            client.post(f"/api/runs/{failed.id}/fork", json={"at": 0, "changes": "{}"}),
         ):
             assert response.status_code == 409
             assert "belongs to workers" in response.json()["error"]
@@ -140,7 +169,7 @@ def test_a_cancelled_run_is_recovered_and_a_paused_one_is_not(client, store):
     refused = client.post(f"/api/runs/{run.id}/recover", json={})
     assert (refused.status_code, store.load(run.id).events) == (409, run.events)
     store.cancel(run.id)
-    assert client.post(f"/api/runs/{run.id}/recover", json={}).json()["id"] == run.id
+    assert outcome(client, client.post(f"/api/runs/{run.id}/recover", json={})) == run.id
     eventually(lambda: store.find(run.id).status == "paused")
 
 
@@ -152,7 +181,7 @@ def test_an_agent_that_would_prompt_pauses_instead(client, store):
         "agent = payer(approver=ask_user)\n"
     )
     run = load_target("pay.py:agent").run("Pay", store=store)
-    assert answer(client, run, True).json()["id"] == run.id
+    assert outcome(client, answer(client, run, True)) == run.id
     assert stopped(store, run.id).questions[0].about["arguments"]["to"] == "Globex"
 
 
@@ -160,7 +189,7 @@ def test_code_that_no_longer_loads_is_reported(client, store):
     Path("flow.py").write_text("from agentgraph.graphs.refund import graph")
     run = load_target("flow.py").run(refund.Ticket(amount=5), store=store)
     Path("flow.py").write_text("1 / 0")
-    assert answer(client, run, True).json()["error"] == "ZeroDivisionError: division by zero"
+    assert outcome(client, answer(client, run, True)) == "ZeroDivisionError: division by zero"
 
 
 @pytest.mark.parametrize(
@@ -177,8 +206,7 @@ def test_code_that_no_longer_loads_is_reported(client, store):
 def test_a_bad_fork_is_explained(client, store, body, message):
     run = samples.orders.run(samples.Order(), store=store)
     response = client.post(f"/api/runs/{run.id}/fork", content=body)
-    assert response.is_client_error
-    assert message in response.json()["error"]
+    assert message in (response.json().get("error") or outcome(client, response))
     assert len(store.runs()) == 1
 
 
@@ -195,7 +223,7 @@ def test_the_command_prints_its_url_and_stops_on_ctrl_c(url, store):
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as ui:
         try:
             with client_for(ui.stdout.readline().strip()) as client:
-                assert answer(client, run, False).status_code == 200
+                assert outcome(client, answer(client, run, False)) == run.id
         finally:
             ui.send_signal(signal.SIGINT)
         assert ui.communicate()[1].count("\n") == 1

@@ -1,0 +1,286 @@
+"""Working in the inbox, and acting on a run from its page."""
+
+import re
+from pathlib import Path
+
+import pytest
+from agentgraph.graphs import order, refund
+
+from agentgraph import Agent, Limits, StepLimitError
+from agentgraph.targets.target import load_target
+from agentgraph.testing import ScriptedModel
+from tests.ui.test_pages import click, expect, run_flaky, status
+from tests.view import agents, samples
+from tests.view.samples import Count
+
+FORMS = """
+import time
+from typing import Literal
+from pydantic import BaseModel, Field
+from agentgraph import END, Context, Graph, State
+
+class Line(BaseModel):
+    item: str
+    count: int = Field(1, ge=1)
+
+class Card(BaseModel):
+    kind: Literal["card"]
+    last: str
+
+class Cash(BaseModel):
+    kind: Literal["cash"]
+
+class Basket(BaseModel):
+    lines: list[Line]
+    payment: Cash | Card
+    gift: bool
+    note: str | None = None
+
+class Got(State):
+    answers: list = []
+
+async def basket(got: Got, ctx: Context[None]) -> None:
+    got.answers = [(await ctx.ask("basket", "What?", answer=Basket)).model_dump()]
+
+async def name(got: Got, ctx: Context[None]) -> None:
+    got.answers = [await ctx.ask("name", "Who?", answer=str)]
+
+async def three(got: Got, ctx: Context[None]) -> None:
+    async def one(key):
+        answer = await ctx.ask(key, f"Take {key}?", answer=bool)
+        await ctx.effect(key, time.sleep, 0.3, idempotent=True)
+        return answer
+
+    got.answers = await ctx.gather(*map(one, "abc"))
+
+async def doomed(got: Got, ctx: Context[None]) -> None:
+    await ctx.ask("go", "Go?", answer=bool)
+    raise OSError("the printer is on fire")
+
+baskets, names, threes, dooms = (Graph(Got, {fn: END}) for fn in (basket, name, three, doomed))
+"""
+
+
+def asking(name, store):
+    Path("forms.py").write_text(FORMS)
+    return load_target(f"forms.py:{name}").run({}, store=store)
+
+
+def test_a_repeated_click_never_approves_the_next_call(page, url, store):
+    run = samples.payer(store).run("Pay")
+    page.goto(f"{url}#/runs/{run.id}")
+    box = page.get_by_role("button", name="Approve", exact=True).bounding_box()
+    second = page.locator(".asking .card", has_text="Globex").get_by_role("button", name="Deny")
+    while not (second.count() and second.is_enabled()):
+        page.mouse.click(box["x"] + 9, box["y"] + 9)
+        page.keyboard.press("Enter")
+    page.mouse.click(box["x"] + 9, box["y"] + 9)
+    second.click()
+    expect(status(page)).to_have_text("done")
+    assert "denied" in store.load(run.id).state["answer"]
+
+
+def test_quick_answers_to_one_run_all_count(page, url, store):
+    run = asking("threes", store)
+    page.goto(f"{url}#/inbox")
+    for key, word in zip("abc", ["Yes", "No", "Yes"], strict=True):
+        click(page.locator(".card", has_text=f"Take {key}?"), word)
+    expect(page.locator(".outcome")).to_have_text([re.compile("Answered .* The run is done.")] * 3)
+    assert store.load(run.id).state["answers"] == [True, False, True]
+
+
+def test_an_answer_is_acknowledged_before_the_code_has_loaded(page, url, store):
+    asking("dooms", store)
+    waiting = "import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.01)\n"
+    Path("forms.py").write_text(waiting + FORMS)
+    page.goto(f"{url}#/inbox")
+    try:
+        click(page, "Yes")
+        expect(page.locator(".outcome")).to_have_text("Answered yes. Passing it to the run…")
+    finally:
+        Path("go").touch()
+    failure = "Answered yes, but the run failed: OSError: the printer is on fire"
+    expect(page.locator(".outcome")).to_have_text(failure)
+
+
+def test_a_card_says_for_whom_takes_edits_and_tells_of_a_tool_that_raised(page, url, store):
+    agents.complaint(agents.support(store))
+    samples.payer(store).run("Pay")
+    page.goto(f"{url}#/inbox")
+    page.get_by_label("Search", exact=True).fill("ACME/")
+    expect(page.locator(".chip")).to_have_text(["thread acme/ada", "tenant acme"])
+    expect(page.locator(".subject")).to_have_text("My desk came damaged. I want a refund.")
+    page.get_by_text("Change the arguments").click()
+    page.get_by_label("order").fill("")
+    click(page, "Approve as changed")
+    expect(page.locator(".control", has_text="order").locator(".problem")).to_have_text(
+        "This is needed."
+    )
+    page.get_by_label("order").fill("17")
+    page.get_by_label("amount").fill("13")
+    click(page, "Approve as changed")
+    expect(page.locator(".outcome")).to_have_text(
+        "Approved as changed, but then refund raised ConnectionRefusedError: the bank is closed. "
+        "The run is done."
+    )
+
+
+def test_a_form_is_made_from_the_schema_and_shows_errors_beside_its_fields(page, url, store):
+    run = asking("baskets", store)
+    page.goto(f"{url}#/inbox")
+    click(page, "Add to lines")
+    page.get_by_label("Kind of payment").select_option("Card")
+    click(page, "Answer")
+    expect(page.locator(".problem:visible")).to_have_count(3)
+    expect(page.get_by_label("item", exact=True)).to_be_focused()
+    page.keyboard.type("tea")
+    page.get_by_label("last").fill("4242")
+    page.get_by_label("gift").select_option("No")
+    page.get_by_label("count").fill("0")
+    click(page, "Answer")
+    expect(page.locator(".control", has_text="count").locator(".problem")).to_contain_text(
+        "minimum of 1"
+    )
+    page.get_by_label("count").fill("2")
+    click(page, "Answer")
+    expect(page.locator(".outcome")).to_have_text("Answered. The run is done.")
+    lines, payment = [{"item": "tea", "count": 2}], {"kind": "card", "last": "4242"}
+    basket = {"lines": lines, "payment": payment, "gift": False, "note": None}
+    assert store.load(run.id).state["answers"] == [basket]
+
+
+def test_an_empty_text_is_sent_only_on_purpose(page, url, store):
+    run = asking("names", store)
+    page.goto(f"{url}#/inbox")
+    for _ in range(2):
+        click(page, "Answer")
+    expect(page.locator(".problem")).to_contain_text("Write something")
+    page.get_by_label("Send it empty").check()
+    click(page, "Answer")
+    expect(page.locator(".outcome")).to_have_text("Answered. The run is done.")
+    assert store.load(run.id).state["answers"] == [""]
+
+
+def test_a_card_stays_open_with_its_text_while_fifty_newer_ones_come(page, url, store):
+    run = asking("names", store)
+    page.goto(f"{url}#/inbox")
+    page.get_by_label("Answer").press_sequentially("Ada ")
+    for _ in range(52):
+        refund.graph.run(refund.Ticket(amount=5), store=store)
+    expect(page.get_by_role("link", name="Older")).to_be_visible()
+    page.keyboard.type("Lovelace")
+    click(page, "Answer")
+    expect(page.locator(".outcome").first).to_have_text("Answered. The run is done.")
+    assert store.load(run.id).state["answers"] == ["Ada Lovelace"]
+
+
+def test_a_doubt_is_settled_with_its_result(page, url, store):
+    run_flaky("crash")
+    page.goto(url)
+    page.get_by_label("Status").select_option("crashed")
+    page.locator("tbody a").first.click()
+    expect(page.locator(".picture")).to_contain_text("crashed here")
+    click(page, "Recover")
+    page.get_by_label("Result").fill("receipt 7")
+    click(page, "It happened, with this result")
+    expect(status(page)).to_have_text("done")
+    assert store.load(store.find("last").id).state == {"receipt": "receipt 7"}
+
+
+def test_a_run_at_its_step_limit_is_recovered_with_a_higher_one(page, url, store):
+    with pytest.raises(StepLimitError):
+        samples.counter.run(Count(until=5), max_steps=3, store=store)
+    page.goto(f"{url}#/runs/last")
+    page.get_by_label("New limit of steps").fill("3")
+    click(page, "Recover")
+    expect(page.locator(".asking .error")).to_contain_text("Give a limit above")
+    page.get_by_label("New limit of steps").fill("9")
+    click(page, "Recover")
+    expect(status(page)).to_have_text("done")
+
+
+def test_a_waiting_run_gets_its_event_and_another_is_cancelled(page, url, store):
+    shipped, dropped = (load_target("order").run(order.Order(cents=5), store=store) for _ in "12")
+    page.goto(f"{url}#/runs/{dropped.id}")
+    click(page, "Send an event")
+    page.get_by_label("name", exact=True).fill("note")
+    page.get_by_label("value", exact=True).fill("[1]")
+    click(page.locator(".card", has_text="Close"), "Send")
+    expect(page.get_by_text("Sent note.")).to_be_visible()
+    click(page, "Cancel")
+    click(page, "Cancel this run")
+    expect(status(page)).to_have_text("cancelled")
+    assert [event.value for event in store.load(dropped.id).record.mailbox.unread()] == [[1]]
+    page.goto(f"{url}#/runs/{shipped.id}")
+    page.get_by_label("tracking").fill("1Z")
+    click(page, "Send")
+    expect(page.locator(".outcome")).to_have_text("Sent. The run is done.")
+
+
+def test_a_breakpoint_takes_changes(page, url, store):
+    run = samples.orders.run(samples.Order(), pause_before=["ship"], store=store)
+    page.goto(f"{url}#/inbox")
+    page.get_by_label("Changes to the state").fill('{"item": "pot"}')
+    click(page, "Go on")
+    expect(page.locator(".outcome")).to_contain_text("The run is done.")
+    assert store.load(run.id).state["item"] == "pot"
+
+
+def test_an_edited_prompt_runs_again_beside_the_original(page, url, store):
+    run = agents.support(store).run("Good morning.")
+    page.goto(f"{url}#/runs/{run.id}?step=1")
+    page.get_by_text("Edit the prompt and run it again").click()
+    page.get_by_label("Message 2 (user)").fill("Good night.")
+    click(page, "Run it again")
+    replies = ["Hello. You said: Good morning.", "Hello. You said: Good night."]
+    expect(page.locator(".replies .text")).to_have_text(replies)
+    page.locator(".detail p", has_text="kept as the fork").get_by_role("link").click()
+    expect(page.locator("h1")).to_have_text("support (edited prompt)")
+    expect(page.locator(".replies .text")).to_have_text(replies)
+    assert store.find("last").forked_from == run.id
+
+
+def test_the_list_finds_a_run_as_it_is_typed_and_says_what_it_was(page, url, store):
+    failed = samples.failed_run(store)
+    samples.orders.fork(failed, at=0, changes={"trouble": "none"})
+    page.goto(url)
+    expect(page.locator("tbody tr").first).to_contain_text(f"fork of {failed.id[:8]}")
+    page.get_by_label("Search", exact=True).press_sequentially("Bank Refused", delay=90)
+    expect(page.locator("tbody tr")).to_have_text([re.compile("item: kettle.*ConnectionError")])
+    expect(page.locator("mark")).to_have_text("bank refused")
+    page.reload()
+    expect(page.locator("tbody tr")).to_have_count(1)
+    page.get_by_label("Search", exact=True).fill(failed.id[:8])
+    expect(page.locator("tbody td > a").first).to_have_text(failed.id[:8])
+
+
+def test_a_turn_shows_what_its_thread_has_dropped_and_each_turns_totals(page, url, store):
+    model, limits = ScriptedModel(lambda _: "Noted. " * 40), Limits(context_tokens=250)
+    agent = Agent(model, store=store, display="off", limits=limits)
+    last = [agent.run(f"Fact {i}. " + "So it is. " * 20, thread="t") for i in range(6)][-1]
+    assert "Fact 0" not in str(last.state)
+    page.goto(f"{url}#/runs/{last.id}?view=conversation")
+    expect(page.locator(".said[data-role=user] .text")).to_have_text(
+        [re.compile(f"^Fact {i}") for i in range(6)]
+    )
+    page.get_by_label("Search steps").fill("fact 0")
+    expect(page.locator(".matches .name")).to_have_text("Earlier turns")
+    click(page, "Time")
+    expect(page.get_by_label("By turn").locator("tbody tr")).to_have_count(6)
+
+
+def test_a_page_that_followed_a_run_has_what_a_fresh_one_has(page, url, store):
+    held = "JSON.stringify(Object.entries(run.tracks).map(([n, { from, ...t }]) => [n, t]))"
+    page.goto(url)
+    look = """async (id) => {
+        const seen = window.followed;
+        const query = { seen: seen?.events, layout: seen?.layout, status: seen?.status };
+        const { document: newer } = await request(runPath(id), { query });
+        if (newer) window.followed = merged(seen, newer);
+        const { document: fresh } = await request(runPath(id));
+        return [window.followed, fresh].map((run) => [HELD, JSON.stringify(run.arguments)]);
+    }""".replace("HELD", held)
+    with agents.support(store).stream("damaged") as stream:
+        for event in stream:
+            followed, fresh = page.evaluate(look, event.run_id)
+            assert followed == fresh
