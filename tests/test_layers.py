@@ -10,8 +10,8 @@ import agentgraph
 PACKAGE = Path(__file__).parents[1] / "agentgraph"
 LAYERS = [
     {"__init__", "__main__"},
-    {"cli"},
-    {"ui", "distributed", "testing", "pytest_plugin"},
+    {"cli", "graphs"},
+    {"serve", "ui", "distributed", "testing", "pytest_plugin"},
     {"targets"},
     {"agent"},
     {"tools"},

@@ -37,6 +37,7 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
     """Advance the run until it stops, and journal how. Raises the error of one that fails."""
     error: Exception | None = None
     stopped: RunStopped | None
+    session.keep_progress(plan.needs_loop)
     try:
         try:
             await session.flush()
@@ -64,6 +65,9 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
     except BaseException as interruption:
         await session.abandon(interruption)
         raise
+    finally:
+        if session.keeper:
+            session.keeper.close()
     if error is not None:
         raise error
 
@@ -149,7 +153,7 @@ async def _try(
     node, rehearsal = plan.nodes[step.node], None
     fn = node.options.fn
     while True:
-        draft = plan.drafts.draft(state)
+        draft = plan.drafts.draft(state, node.options.retry is None)
         if node.takes_context:
             latest[:] = [attempt := Attempt(session, scope, step, deps, rehearsal)]
             work = attempt.run(fn(draft, Context(attempt, plan, arrived_by, _call_child)))
@@ -158,9 +162,15 @@ async def _try(
         try:
             label = await (work if node.options.timeout is None else _within_timeout(node, work))
             return label, *plan.drafts.commit(state, scope.state, draft)
-        except Pause:
+        except BaseException as raised:
+            plan.drafts.drop(draft)
             # A pause may have cut the rehearsal short, and then it shows nothing.
-            if rehearsal or not attempt.held or (attempt.waiting and attempt.ahead):
+            if (
+                not isinstance(raised, Pause)
+                or rehearsal
+                or not attempt.held
+                or (attempt.waiting and attempt.ahead)
+            ):
                 raise
             rehearsal = attempt
 

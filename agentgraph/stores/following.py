@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from math import inf
 
 from agentgraph.journal.events import Stored, decode
@@ -18,8 +19,7 @@ def batches(
     pause = SHORTEST_PAUSE
     while True:
         info = look()  # first: if the run had stopped by then, these lines include its stop
-        with damage_in(f"Run {info.id} in {backend.name}"):
-            events = [decode(line) for line in backend.read(info.id, start)]
+        events = read_events(backend, info.id, start)
         start += len(events)
         is_due = outlasts_crash and (info.wakes_at or inf) <= time.time()
         if not is_due and info.standing not in (
@@ -30,6 +30,17 @@ def batches(
             yield events, 0
             return
         yield events, (pause := SHORTEST_PAUSE if events else longer(pause))
+
+
+def read_events(backend: Backend, id: str, start: int, stop: int | None = None) -> list[Stored]:
+    """A slice of a run's events."""
+
+    @lru_cache(maxsize=32)
+    def earlier(seq: int) -> Stored:
+        return decode(backend.read(id, seq, seq + 1)[0], earlier)
+
+    with damage_in(f"Run {id} in {backend.name}"):
+        return [decode(line, earlier) for line in backend.read(id, start, stop)]
 
 
 def longer(pause: float) -> float:

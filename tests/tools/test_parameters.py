@@ -60,7 +60,7 @@ def test_a_secret_in_any_default_stays_with_the_function():
     def fetch(page: int, api_key: str = "also-in-the-code", /, headers: dict = usual, token=""):
         return [page, api_key == "also-in-the-code", headers is usual]
 
-    assert list(tool(fetch).spec.parameters["properties"]) == ["page", "token"]
+    assert "in-the-code" not in str(tool(fetch).spec)
     assert json.loads(outcome(fetch, page=1)) == [1, True, True]
 
 
@@ -81,7 +81,8 @@ def test_a_secret_default_inside_a_field_stays_with_the_function():
     def send(api_key: str = Field("a-key-in-the-code", description="The key.")):
         return api_key == "a-key-in-the-code"
 
-    assert (tool(send).spec.parameters["properties"], outcome(send)) == ({}, "true")
+    shown = {"api_key": {"description": "The key.", "type": "string"}}
+    assert (tool(send).spec.parameters["properties"], outcome(send)) == (shown, "true")
 
 
 def test_a_field_with_an_alias_can_be_approved():
@@ -113,5 +114,13 @@ def test_a_check_that_raises_on_the_models_argument_is_an_error_for_the_model():
         return country
 
     assert "checking them raised KeyError: 'Narnia'" in outcome(dial, country="Narnia")
-    tenths = {"properties": {"country": {"multipleOf": 0.1}}}
-    assert "raised OverflowError" in outcome(tool(dial, parameters=tenths), country=10**400)
+
+
+def test_a_price_is_a_multiple_of_a_cent():
+    cents = tool(
+        lambda price: price, name="pay", parameters={"properties": {"price": {"multipleOf": 0.01}}}
+    )
+    assert (outcome(cents, price=19.99), "not a multiple" in outcome(cents, price=19.995)) == (
+        "19.99",
+        True,
+    )
