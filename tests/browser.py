@@ -1,4 +1,4 @@
-"""Headless Chromium, for the tests of the viewer and for the screenshots in the docs."""
+"""Headless browsers, for the tests of the viewer and for the screenshots in the docs."""
 
 import shutil
 from contextlib import contextmanager
@@ -24,6 +24,26 @@ def chromium():
         pytest.skip("needs chromium on PATH")
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=path, args=_OFFLINE)
+
+
+@contextmanager
+def firefox():
+    """Selenium's driver, since Playwright can drive only its own build of Firefox."""
+    webdriver = pytest.importorskip("selenium.webdriver", reason='needs pip install ".[test]"')
+    program, driver = (
+        shutil.which("firefox") or shutil.which("firefox-esr"),
+        shutil.which("geckodriver"),
+    )
+    if not (program and driver):
+        pytest.skip("needs firefox and geckodriver on PATH")
+    options = webdriver.FirefoxOptions()
+    options.binary_location = program
+    options.add_argument("--headless")
+    options.set_preference("network.dns.disabled", True)  # so it reaches no host by name
+    with webdriver.Firefox(options, webdriver.FirefoxService(driver)) as launched:
+        launched.set_window_size(1280, 900)
+        launched.implicitly_wait(30)
+        yield launched
 
 
 # Not for the session: Playwright keeps an event loop running, which other tests would find.

@@ -79,15 +79,19 @@ CREATE TABLE words (
 CREATE VIRTUAL TABLE trigrams USING fts5 (
     text, content = '', detail = none, columnsize = 0, tokenize = 'trigram case_sensitive 1'
 );
+CREATE VIRTUAL TABLE known_trigrams USING fts5vocab (trigrams, row);
+-- With the space after its last line break, each character of a text begins a trigram.
 CREATE TRIGGER words_added AFTER INSERT ON words BEGIN
-    INSERT INTO trigrams (rowid, text) VALUES (new.run, new.words || new.outcome);
+    INSERT INTO trigrams (rowid, text) VALUES (new.run, new.words || new.outcome || ' ');
 END;
 CREATE TRIGGER words_changed AFTER UPDATE ON words BEGIN
-    INSERT INTO trigrams (trigrams, rowid, text) VALUES ('delete', old.run, old.words || old.outcome);
-    INSERT INTO trigrams (rowid, text) VALUES (new.run, new.words || new.outcome);
+    INSERT INTO trigrams (trigrams, rowid, text)
+    VALUES ('delete', old.run, old.words || old.outcome || ' ');
+    INSERT INTO trigrams (rowid, text) VALUES (new.run, new.words || new.outcome || ' ');
 END;
 CREATE TRIGGER words_deleted AFTER DELETE ON words BEGIN
-    INSERT INTO trigrams (trigrams, rowid, text) VALUES ('delete', old.run, old.words || old.outcome);
+    INSERT INTO trigrams (trigrams, rowid, text)
+    VALUES ('delete', old.run, old.words || old.outcome || ' ');
 END;
 CREATE TABLE mail (
     run INTEGER NOT NULL REFERENCES runs (number) ON DELETE CASCADE,

@@ -13,6 +13,10 @@ wakes_at, waits_for, key, thread, turn,
 (SELECT json_array(subject, forked_from) FROM words WHERE run = number), problem
 """
 _HAS_WORDS = "(SELECT instr(words, ?) OR instr(outcome, ?) FROM words WHERE run = number)"
+_ANY_THAT_BEGINS_SO = """trigrams MATCH (
+    SELECT coalesce(group_concat('"' || replace(term, '"', '""') || '"', ' OR '), '""')
+    FROM known_trigrams WHERE term BETWEEN ? AND ?
+)"""
 _MOST_TRIGRAMS = 64
 
 
@@ -20,10 +24,10 @@ def listing(query: Query) -> tuple[str, list[object]]:
     """The statement and its values."""
     source, order, conditions = "runs", query.order, _conditions(query)
     is_narrow = query.prefix or query.key or query.thread or query.parent
-    if len(query.search) >= 3 and order == "number DESC" and not is_narrow:
+    if query.search and order == "number DESC" and not is_narrow:
         # The index gives candidates newest first, so a page ends the search.
         source, order = "trigrams CROSS JOIN runs ON number = trigrams.rowid", "trigrams.rowid DESC"
-        conditions.append(("trigrams MATCH ?", [_all_trigrams(query.search)]))
+        conditions.append(_candidates(query.search))
     where = " AND ".join(sql for sql, _ in conditions) or "TRUE"
     values = [value for _, group in conditions for value in group]
     return (
@@ -66,10 +70,12 @@ def _conditions(query: Query) -> list[tuple[str, Sequence[object]]]:
     return conditions
 
 
-def _all_trigrams(text: str) -> str:
+def _candidates(text: str) -> tuple[str, Sequence[object]]:
+    if len(text) < 3:
+        return _ANY_THAT_BEGINS_SO, [text, text + "\U0010ffff"]
     trigrams = list(dict.fromkeys(text[i : i + 3] for i in range(len(text) - 2)))
     spread = trigrams[:: len(trigrams) // _MOST_TRIGRAMS + 1]
-    return " ".join('"' + trigram.replace('"', '""') + '"' for trigram in spread)
+    return "trigrams MATCH ?", [" ".join('"' + t.replace('"', '""') + '"' for t in spread)]
 
 
 def info_of(row: Sequence[Any], is_owned: Callable[[str, str | None], bool]) -> RunInfo:

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from agentgraph.journal.events import decode
 from agentgraph.journal.fold import Record
 from agentgraph.journal.reading import damage_in
 from agentgraph.stores.base import Backend, RunInfo
+from agentgraph.stores.following import read_events
 from agentgraph.stores.loading import load_record
 
 _MOST_KEPT = 8
@@ -30,9 +30,10 @@ class Records:
         if record is None:
             record = load_record(self._backend, info.id)
         else:
+            events = read_events(self._backend, info.id, len(record.events))
             with damage_in(f"Run {info.id} in {self._backend.name}"):
-                for line in self._backend.read(info.id, len(record.events)):
-                    record.apply(decode(line))
+                for event in events:
+                    record.apply(event)
         yield record
         with self._lock:
             self._kept[key] = record

@@ -76,7 +76,8 @@ def retake(
     for index, text in texts:
         if not 0 <= index < len(messages):
             raise AgentGraphError(f"This prompt has no message {index}.")
-        messages[index] = replace(messages[index], text=text)
+        # An echo would bring the old text back.
+        messages[index] = replace(messages[index], text=text, echo=None)
     settled_auto.set(target.origin.model)
     generate = _find(target, run, (scope.address, step.index, effect.key))
 

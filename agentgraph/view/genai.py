@@ -6,16 +6,8 @@ from typing import Any
 from agentgraph.journal.usage import Usage
 
 Attributes = dict[str, Any]
-# The prefixes of model strings, with the conventions' names for those providers.
-_PROVIDERS = {
-    "openai": "openai",
-    "openai-chat": "openai",
-    "openai-responses": "openai",
-    "anthropic": "anthropic",
-    "gemini": "gcp.gemini",
-    "ollama": "ollama",
-    "local": "local",
-}
+# The prefixes of model strings for which the conventions have another name.
+_PROVIDERS = {"openai-chat": "openai", "openai-responses": "openai", "gemini": "gcp.gemini"}
 _FINISHES = {"tool_calls": "tool_call"}
 
 
@@ -23,11 +15,6 @@ def provider_and_name(model: str) -> tuple[str, str]:
     """The parts of `PROVIDER:NAME`, or of a bare name."""
     provider, colon, name = model.partition(":")
     return (_PROVIDERS.get(provider, provider), name) if colon else ("", model)
-
-
-def answerer(model: str) -> tuple[str, str]:
-    """The same for the model that a reply names. Its name may hold a colon, as in `qwen3:8b`."""
-    return provider_and_name(model) if model.partition(":")[0] in _PROVIDERS else ("", model)
 
 
 def of_request(request: dict[str, Any], content: bool) -> Attributes:

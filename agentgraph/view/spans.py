@@ -214,21 +214,12 @@ class Spans:
             span.set_attributes(genai.of_usage(usage))
         if opened.kind == "model" and (reply := reply_of(effect)):
             span.set_attributes(genai.of_reply(reply, effect.result["finish"], sender.content))
-            if model := model_of(effect):
-                self._name_model(scope, span, *genai.answerer(model))
+            span.set_attributes(_given({"gen_ai.response.model": (model := model_of(effect))}))
+            if model and not sender.model:
+                span.update_name(f"chat {model}")
         elif opened.kind == "tool" and sender.content and effect.status == "done":
             span.set_attribute("gen_ai.tool.call.result", str(tool_text(effect)))
         sender.end(opened, event.at, event.error if isinstance(event, ev.EffectFailed) else None)
-
-    def _name_model(self, scope: Scope, span: Span, provider: str, name: str) -> None:
-        span.set_attribute("gen_ai.response.model", name)
-        if not self._sender.model:
-            span.update_name(f"chat {name}")
-            span.set_attribute("gen_ai.request.model", name)
-        if provider:
-            span.set_attribute("gen_ai.provider.name", provider)
-            if is_agent(scope.shape):
-                self._scopes[scope].span.set_attribute("gen_ai.provider.name", provider)
 
 
 def _given(attributes: genai.Attributes) -> genai.Attributes:

@@ -31,7 +31,8 @@ def trace_run(
 
     Args:
         record: A run's `record`. Its span is a child of the current span, if there is one.
-        model: Such as `"openai:gpt-4.1-mini"`, for calls whose reply names no model.
+        model: Such as `"openai:gpt-4.1-mini"`, which was asked for. A journal has only the name of
+            the model that answered.
         content: Whether to include messages, tool arguments and results, and errors' texts.
     """
     spans = Spans(record.after(1), Sender(provider, model, content), record.start.at)

@@ -8,19 +8,20 @@ from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from agentgraph.graphs import order, refund
-
 from agentgraph import open_store
+from agentgraph.graphs import order, refund
 from agentgraph.testing import Counterexample, explore
 from agentgraph.view import draw_diff, draw_traffic
 from tests.browser import chromium
 from tests.testing import planted
 from tests.ui.serving import serving
-from tests.view import samples
+from tests.view import agents, samples
 
 FOLDER = Path(sys.argv[1] if len(sys.argv) > 1 else Path(__file__).parent).resolve()
 # The screenshots click nothing that would load these.
-TARGETS = dict.fromkeys(["refund", "payments", "orders", "ReActAgent"], "")
+TARGETS = dict.fromkeys(["refund", "payments", "orders", "ReActAgent", "support", "stocktake"], "")
+WITHOUT_FOLDER = """(folder) => document.querySelectorAll(".frames .facts").forEach(
+    (place) => (place.textContent = place.textContent.replace(folder, "")))"""
 
 
 def draw_pictures():
@@ -44,16 +45,17 @@ def take_screenshots(browser, store):
     for trouble in ("none", "timeout", "empty"):
         sold = samples.orders.run(samples.Order(trouble=trouble), store=store)
     samples.orders.fork(sold, at=0, changes={"trouble": "none"})
-    failed = samples.failed_run(store)
+    failed = agents.deep_failure(store)
     react = samples.react_run(store)
     refund.graph.run(refund.Ticket(amount=250), store=store)
-    paused = samples.payer(store).run("Pay this week's invoices.")
+    paused = agents.complaint(agents.support(store))
 
     def shoot(name, url, ready, height=720, scheme="light"):
         page = browser.new_page(viewport={"width": 1280, "height": height}, color_scheme=scheme)
         page.goto(url)
         page.wait_for_selector(ready)
         page.evaluate("document.querySelector('.top code')?.replaceChildren('.agentgraph/runs.db')")
+        page.evaluate(WITHOUT_FOLDER, f"{Path(__file__).parents[2]}/")
         page.screenshot(path=FOLDER / f"{name}.png")
 
     react.draw("run.html")
@@ -61,10 +63,11 @@ def take_screenshots(browser, store):
     samples.pipeline().run(samples.Count()).draw("large.html")
     shoot("viewer-large", Path("large.html").resolve().as_uri() + "#step=16", ".current", 640)
     with serving(store, TARGETS) as url:
-        shoot("ui-runs", url, "tbody tr", 520)
-        shoot("ui-inbox", f"{url}#/inbox", ".card", 520)
-        shoot("ui-paused", f"{url}#/runs/{paused.id}", ".asking .card", 760)
-        shoot("ui-failed", f"{url}#/runs/{failed.id}", ".card", 640, "dark")
+        shoot("ui-runs", url, "tbody tr", 680)
+        shoot("ui-inbox", f"{url}#/inbox", ".card", 720)
+        shoot("ui-paused", f"{url}#/runs/{paused.id}?view=conversation&step=1", ".said", 860)
+        shoot("ui-time", f"{url}#/runs/{paused.id}?view=time&step=3", "[aria-label='By turn']", 860)
+        shoot("ui-failed", f"{url}#/runs/{failed.id}", ".card", 760, "dark")
 
 
 if __name__ == "__main__":

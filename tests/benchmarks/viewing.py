@@ -87,7 +87,7 @@ def long_list(browser):
         "First page": {},
         "Last page": {"page": RUNS // 50 - 1},
         "By status": {"status": "failed"},
-        "By id": {"prefix": "ab"},
+        "By id": {"search": "abcdef"},
         "By status and graph, with no match": {"status": "failed", "graph": "counter"},
     }
     with open_store("runs.db") as store, httpx2.Client(trust_env=False) as client:

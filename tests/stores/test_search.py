@@ -104,5 +104,4 @@ def test_a_deleted_run_leaves_nothing_in_the_index():
     with open_store("runs.db") as store:
         store.delete(samples.failed_run(store).id)
     with closing(sqlite3.connect("runs.db")) as db:
-        db.execute("CREATE VIRTUAL TABLE temp.terms USING fts5vocab (main, trigrams, row)")
-        assert db.execute("SELECT * FROM terms").fetchall() == []
+        assert db.execute("SELECT * FROM known_trigrams").fetchall() == []

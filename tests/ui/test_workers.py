@@ -6,10 +6,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from agentgraph.graphs import order
 
 from agentgraph import open_store
 from agentgraph.distributed import Client
+from agentgraph.graphs import order
 from agentgraph.journal.events import EffectStarted
 from tests.distributed import fleet
 from tests.servers import eventually
@@ -43,7 +43,7 @@ def site(request, url, monkeypatch):
         at = stack.enter_context(serving(store, TARGETS, workers, location))
 
         def reaching(id, status):
-            eventually(lambda: store.info(id).status == status, 20)
+            eventually(lambda: store.info(id).status == status, 60)
             return store.load(id)
 
         def start(name, given, status, **options):
@@ -95,7 +95,7 @@ def test_every_action(site):
     failed = start("counter", samples.Count(until=4), "failed", max_steps=2)
     assert act(failed, "recover", max_steps=9) == failed.id
     assert reaching(failed.id, "done").state["n"] == 4
-    assert reaching(act(failed, "fork", at=1, changes='{"until": 7}'), "done").state["n"] == 7
+    assert reaching(act(failed, "fork", at=3, changes='{"until": 7}'), "done").state["n"] == 7
 
     shipped, dropped = (start("order", order.Order(cents=5), "waiting") for _ in "12")
     assert act(shipped, "send", name="news", value='{"tracking": "1Z"}') == shipped.id

@@ -170,13 +170,11 @@ def test_providers_finishes_calls_and_threads_go_by_the_conventions_names():
 def test_a_reply_that_names_its_model_names_its_span():
     run = Agent(ScriptedModel(["Hi."]), display="off").run("Hello")
     run.record.events[:] = [
-        replace(e, result=e.result | {"model": "gemini:flash"})
-        if isinstance(e, EffectFinished)
-        else e
+        replace(e, result=e.result | {"model": "qwen3:8b"}) if isinstance(e, EffectFinished) else e
         for e in run.events
     ]
-    [chat] = named(spans_of(run), "chat flash")
-    assert chat.attributes["gen_ai.provider.name"] == "gcp.gemini"
+    [chat] = named(spans_of(run), "chat qwen3:8b")
+    assert chat.attributes["gen_ai.response.model"] == "qwen3:8b"
 
 
 def test_an_agent_at_its_limit_is_an_error():

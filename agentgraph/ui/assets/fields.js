@@ -214,7 +214,8 @@ function arrayControl({ items }, place) {
 function unionControl(options, place) {
   const name = (option) =>
     choicesOf(option)?.map(choiceText).join(" or ") ?? option.title ?? option.type ?? "anything";
-  const select = h("select", { "aria-label": `Kind of ${place.label}` });
+  const label = `Kind of ${place.depth ? place.label : place.label.toLowerCase()}`;
+  const select = h("select", { "aria-label": label });
   fill(
     select,
     options.map((option, i) => h("option", { value: i }, name(option))),
@@ -230,11 +231,7 @@ function unionControl(options, place) {
     fill(holder, chosen.element);
   };
   select.onchange();
-  const element = h(
-    "div.group",
-    h("label", h("span.title", `Kind of ${place.label}`), select),
-    holder,
-  );
+  const element = h("div.group", h("label", h("span.title", label), select), holder);
   return { element, read: () => chosen.read(), find: (path) => chosen.find(path) };
 }
 

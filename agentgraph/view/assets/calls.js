@@ -122,7 +122,13 @@ function bothReplies(run) {
   const [effect] = modelCalls(run.tracks[0].steps[0]);
   const reply = effect?.result?.message;
   const side = (title, facts, message, otherwise) =>
-    card("Reply", title, facts, isMessage(message) ? messageParts(message) : otherwise);
+    card(
+      "Reply",
+      title,
+      null,
+      isMessage(message) ? messageParts(message) : otherwise,
+      facts && h("p.facts.foot", facts),
+    );
   const pending = run.problem ? errorBlock(run.problem) : h("p.facts", "Waiting for the model…");
   return h(
     "div.replies",

@@ -20,7 +20,7 @@ class Timeline {
     const { step, track } = row;
     const { run, past, pattern } = this.#scene;
     const [match] = pattern ? matchesIn(run, row, past, pattern) : [];
-    const gist = match ? `${match[0]}: ${snippet(match[1], pattern, 10)}` : gistOf(row);
+    const gist = match ? `${match[0]}: ${snippet(match[1], pattern, 4)}` : gistOf(run, row);
     const isLast = row.index === track.steps.length - 1;
     const standing = isLast && track.status !== "done" && track.status;
     const word = standing || troubleIn(run, step);
@@ -31,7 +31,7 @@ class Timeline {
       h(
         "span.what",
         h("span.line", h("b", step.node), step.edge && h("span.label", step.edge)),
-        h("span.gist", [track.key, gist.slice(0, 200)].filter(Boolean).join(" · ")),
+        h("span.gist", [!match && track.key, gist.slice(0, 200)].filter(Boolean).join(" · ")),
       ),
       step.children && this.#foldMark(row),
       word ? badge(word) : h("span.time", duration(step.seconds)),
@@ -52,7 +52,7 @@ class Timeline {
 }
 
 /** The most telling thing that a step did, in a few words. */
-function gistOf({ step }) {
+function gistOf(run, { step }) {
   const replies = modelCalls(step)
     .map((effect) => effect.result?.message)
     .filter(isMessage);
@@ -65,6 +65,10 @@ function gistOf({ step }) {
     replies.find((reply) => reply.text)?.text ||
     calls.map((call) => `calls ${call.name}`).join(", ") ||
     step.effects?.map((effect) => effect.name).join(", ") ||
+    step.children
+      ?.slice(0, 9)
+      .map((scope) => run.tracks[scope].key)
+      .join(", ") ||
     (fields.size ? `changes ${[...fields].join(", ")}` : "")
   );
 }
