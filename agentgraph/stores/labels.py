@@ -9,6 +9,7 @@ from agentgraph.journal.events import RunStarted, RunStopped, StepFinished
 from agentgraph.journal.fold import Record
 from agentgraph.journal.reading import decode_lines
 from agentgraph.journal.summary import as_line, is_agent, leaves, problem_of, query_in, subject_of
+from agentgraph.state.patch import Patch
 from agentgraph.stores.base import Labels, Position
 from agentgraph.support.text import encodable
 
@@ -33,23 +34,43 @@ def position_of(record: Record) -> Position:
 
 
 def _output(record: Record) -> Any:
-    """An agent's answer, or the fields that a graph's steps have changed."""
     top = record.top
     if is_agent(top.shape):
         return top.state.get("answer")
-    paths = (change["path"] for step in reversed(top.steps) for change in step.patch)
-    changed = dict.fromkeys(name for path in paths for name in path[:1] or top.state)
-    return [top.state.get(str(name)) for name in changed]
+    return _left_by([step.patch for step in top.steps])
+
+
+def _left_by(patches: Sequence[Patch]) -> list[Any]:
+    """The values that these patches wrote and no later one replaced, newest first."""
+    values, replaced = [], set[tuple[str | int, ...]]()
+    for patch in reversed(patches):
+        for change in reversed(patch):
+            path = tuple(change["path"])
+            if path not in replaced and not any(path[:n] in replaced for n in range(len(path))):
+                values.append(change.get("value"))
+                if change["op"] in ("set", "remove"):
+                    replaced.add(path)
+    return values
 
 
 def labels_of(record: Record) -> Labels:
     """What the run can be found by."""
-    start, top = record.start, record.top
-    state = top.state if len(record.events) == 1 else record.after(1).top.state
-    given: Any = query_in(state)
-    if given is None:  # what is new comes first, since the rest may be long
-        given = [_values(start.patch), state] if start.parent else state
-    return _labels(start, given, subject_of(state))
+    start = record.start
+    state = (record if len(record.events) == 1 else record.after(1)).top.state
+    if (query := query_in(state)) is not None:
+        return _labels(start, query, as_line(query))
+    if start.parent and start.parent.relation == "after":  # or each turn would store its history
+        state = _new_fields(start.patch)
+    return _labels(start, state, subject_of(state))
+
+
+def _new_fields(patch: Patch) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for change in patch:
+        if not change["path"]:
+            return dict(change["value"])
+        fields.setdefault(str(change["path"][0]), []).append(change.get("value"))
+    return fields
 
 
 def _labels(start: RunStarted, given: Any, subject: str) -> Labels:
@@ -70,19 +91,17 @@ def labels_in(lines: Sequence[bytes]) -> tuple[str, str, str, str | None, str | 
         start, events = decode_lines(lines, "A run")
     except StoreError:
         return "", "", "", None, None
-    fields = {str(c["path"][0]): c.get("value") for c in start.patch if c["path"]}
-    state = fields or next(iter(_values(start.patch)), {})
-    patches = [e.patch for e in reversed(events) if isinstance(e, StepFinished) and not e.scope]
-    changes = [change for patch in patches for change in patch]
+    state = _new_fields(start.patch)
+    patches = [e.patch for e in events if isinstance(e, StepFinished) and not e.scope]
     given, subject = state, subject_of(state)
     if is_agent(start.shape):
-        changes = [change for change in changes if change["path"] == ["answer"]]
+        patches = [[change for change in patch if change["path"] == ["answer"]] for patch in patches]
         match state:
-            case {"messages": [*_, {"text": str(given)}]}:
+            case {"messages": [*_, {"text": str(given)} | [*_, {"text": str(given)}]]}:
                 subject = as_line(given)
     error = events[-1].error if isinstance(events[-1], RunStopped) else None
     labels, problem = _labels(start, given, subject), str(error) if error else None
-    outcome = _words([problem, _values(changes)])
+    outcome = _words([problem, _left_by(patches)])
     return labels.words, outcome, subject, labels.forked_from, problem and as_line(problem)
 
 
@@ -93,7 +112,3 @@ def searchable(text: str) -> str:
 
 def _words(value: Any) -> str:
     return searchable("".join(f"{word}\n" for word in leaves(value, _LONGEST_WORDS)))
-
-
-def _values(patch: Sequence[Any]) -> list[Any]:
-    return [change.get("value") for change in patch]

@@ -24,7 +24,8 @@ def listing(query: Query) -> tuple[str, list[object]]:
     """The statement and its values."""
     source, order, conditions = "runs", query.order, _conditions(query)
     is_narrow = query.prefix or query.key or query.thread or query.parent
-    if query.search and order == "number DESC" and not is_narrow:
+    is_one_letter = len(query.search) == 1 and query.search.isascii()  # likely in the first rows
+    if query.search and not is_one_letter and order == "number DESC" and not is_narrow:
         # The index gives candidates newest first, so a page ends the search.
         source, order = "trigrams CROSS JOIN runs ON number = trigrams.rowid", "trigrams.rowid DESC"
         conditions.append(_candidates(query.search))

@@ -35,7 +35,8 @@ def trace_run(
             the model that answered.
         content: Whether to include messages, tool arguments and results, and errors' texts.
     """
-    spans = Spans(record.after(1), Sender(provider, model, content), record.start.at)
+    sender = Sender(provider, model, content)
+    spans = Spans(record.after(1), sender, record.start.at)
     for event in record.events[1:]:
         spans.take(event)
     spans.close(record.events[-1].at)

@@ -58,6 +58,7 @@ def searches(store):
         "Text in no run": {"search": "100%_sure"},
         "Common words in an order that no run has": {"search": " ".join(WORDS[4::-1] + WORDS[:1])},
         "Two characters in no run": {"search": "qz"},
+        "Two common characters": {"search": "e "},
         "One common letter": {"search": "e"},
     }
     for name, query in wanted.items():

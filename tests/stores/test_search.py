@@ -1,5 +1,6 @@
 """Finding a run by its text, in every kind of store."""
 
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -98,6 +99,23 @@ def test_a_search_finds_just_what_reading_every_text_would(store):
             assert found(store, wanted) == matching[::-1]
 
     check()
+
+
+def test_a_run_is_found_by_what_it_left_and_not_by_what_it_replaced_or_inherited():
+    store = open_store()
+    counted = samples.counter.run(samples.Count(n=7770, until=7780), store=store)
+    assert (found(store, "7775"), found(store, "7780")) == ([], [counted.id])
+    first = samples.orders.run(Order(item="lamp", trouble="empty"), store=store)
+    second = samples.orders.run(Order(item="lamp", trouble="timeout"), after=first)
+    assert (found(store, "lamp"), found(store, "timeout")) == ([first.id], [second.id])
+
+
+def test_runs_of_an_earlier_version_can_be_found():
+    shutil.copy(Path(__file__).parents[1] / "durability/format-1/runs.db", "old.db")
+    with open_store("old.db") as store:
+        assert [info.subject for info in store.runs(search="SEVEN")] == ["Pay seven."]
+        [done] = store.runs(status="done")
+        assert found(store, store.load(done.id).state["answer"][:20]) == [done.id]
 
 
 def test_a_deleted_run_leaves_nothing_in_the_index():

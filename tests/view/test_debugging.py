@@ -1,12 +1,14 @@
 """Finding out, in a browser, why a run failed, what was said and where its time went."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import pytest
 from tenacity import Retrying, stop_after_attempt
 
 from agentgraph import END, Agent, Context, Graph, State, open_store
+from agentgraph.journal.events import EffectFinished
 from agentgraph.testing import ScriptedModel, call
 from tests.view import agents, samples
 from tests.view.samples import HOSTILE, HOSTILE_SHOWN, Count
@@ -75,6 +77,21 @@ def test_the_waterfall_shows_parallel_calls_waits_and_totals(page, settled):
     expect(page.get_by_label("By round").locator("tbody tr")).to_have_count(5)
     page.get_by_role("button", name="Dearest").click()
     expect(page.locator("h2 > bdi")).to_have_text("billing.think")
+
+
+def test_totals_are_kept_for_each_model_that_a_reply_names(page):
+    run, names = samples.react_run(), iter(["small"] * 6 + ["large"])
+    run.record.events[:] = [
+        replace(e, result=e.result | {"model": next(names)})
+        if isinstance(e, EffectFinished) and e.usage
+        else e
+        for e in run.events
+    ]
+    run.record = run.record.after(len(run.events))
+    visit(page, run, "#view=time")
+    expect(page.locator("[data-kind=model] code").first).to_have_text("small")
+    large = page.get_by_label("By model").locator("tr", has_text="large")
+    expect(large).to_contain_text("300 tokens in, 20 out")
 
 
 def test_retries_show_and_the_slowest_step_is_a_click_away(page):
