@@ -93,9 +93,12 @@ def labels_in(lines: Sequence[bytes]) -> tuple[str, str, str, str | None, str | 
         return "", "", "", None, None
     state = _new_fields(start.patch)
     patches = [e.patch for e in events if isinstance(e, StepFinished) and not e.scope]
-    given, subject = state, subject_of(state)
+    given: Any = state
+    subject = subject_of(state)
     if is_agent(start.shape):
-        patches = [[change for change in patch if change["path"] == ["answer"]] for patch in patches]
+        patches = [
+            [change for change in patch if change["path"] == ["answer"]] for patch in patches
+        ]
         match state:
             case {"messages": [*_, {"text": str(given)} | [*_, {"text": str(given)}]]}:
                 subject = as_line(given)

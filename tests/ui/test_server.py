@@ -11,11 +11,11 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from agentgraph.graphs import refund
 from typer.testing import CliRunner
 
 from agentgraph import open_store
 from agentgraph.cli.app import app
+from agentgraph.graphs import refund
 from agentgraph.targets.target import load_target
 from tests.servers import PASSWORD, eventually
 from tests.view import samples
@@ -185,6 +185,39 @@ def test_an_agent_that_would_prompt_pauses_instead(client, store):
     assert stopped(store, run.id).questions[0].about["arguments"]["to"] == "Globex"
 
 
+ASKING = """
+from agentgraph import END, Context, Graph, State
+from agentgraph.models import Message, Request
+from agentgraph.testing import ScriptedModel
+
+class Poem(State):
+    text: str = ""
+
+model = ScriptedModel(lambda request: request.messages[0].text.upper())
+
+async def write(poem: Poem, ctx: Context[None]) -> None:
+    request = Request([Message(role="user", text="roses")])
+    poem.text = (await ctx.effect("write", model.generate, request, idempotent=True)).message.text
+
+graph = Graph(Poem, {write: END})
+"""
+
+
+def test_a_graphs_own_model_call_runs_again_while_its_code_comes_to_it(client, store):
+    Path("poem.py").write_text(ASKING)
+    run = load_target("poem.py").run({}, store=store)
+
+    def retake(**texts):
+        body = {"call": run.steps[0].effects[0].seq, "texts": texts}
+        return outcome(client, client.post(f"/api/runs/{run.id}/retake", json=body))
+
+    [effect] = stopped(store, retake(**{"0": "violets"})).steps[0].effects
+    assert effect.result["message"]["text"] == "VIOLETS"
+    assert retake(**{"5": "x"}) == "This prompt has no message 5."
+    Path("poem.py").write_text(ASKING.replace('"write"', '"compose"'))
+    assert retake().startswith("Today's code does not come to this call")
+
+
 def test_code_that_no_longer_loads_is_reported(client, store):
     Path("flow.py").write_text("from agentgraph.graphs.refund import graph")
     run = load_target("flow.py").run(refund.Ticket(amount=5), store=store)
@@ -229,6 +262,19 @@ def test_the_command_prints_its_url_and_stops_on_ctrl_c(url, store):
         assert ui.communicate()[1].count("\n") == 1
     assert ui.returncode == 0
     assert stopped(store, run.id).path == ["triage", "review"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+def test_the_command_can_leave_runs_to_workers(url, store):
+    run = refund.graph.run(refund.Ticket(amount=5), store=store)
+    words = [sys.executable, "-m", "agentgraph", "ui", "--workers", "--store", "runs.db"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as ui:
+        try:
+            with client_for(ui.stdout.readline().strip()) as client:
+                assert outcome(client, answer(client, run, False)) == run.id
+        finally:
+            ui.send_signal(signal.SIGINT)
+    assert store.info(run.id).standing == "queued"
 
 
 def test_a_port_in_use_gets_one_line(url):
