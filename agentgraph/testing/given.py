@@ -152,7 +152,7 @@ class GivenHooks(Hooks):
                 return self._model.reply_for(given)
             if ToolResult in get_args(codec.hint) and not isinstance(given, ToolResult):
                 text, files = render(reader().data(given))
-                return ToolResult(text=text, files=images) if files else text
+                return ToolResult(text=text, **files) if files else text
             return codec.settle(given)[0]
         except StateError as error:
             raise StateError(

@@ -29,7 +29,7 @@ class ToolResult(BaseModel):
 
     text: str = ""
     images: tuple[Image, ...] = ()
-    documents: tuple[Document, ...] = Field((), exclude_if=lambda documents: not documents)
+    documents: tuple[Document, ...] = Field(default=(), exclude_if=lambda documents: not documents)
     workspace: Patch = []
     live: dict[str, str] | None = None
 

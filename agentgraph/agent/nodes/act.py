@@ -128,7 +128,7 @@ def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -
     state.results[call.id] = Message(
         role="tool",
         text=result.text,
-        files=result.images,
+        images=result.images,
         documents=result.documents,
         tool_call_id=call.id,
     )
@@ -191,7 +191,7 @@ class _Invocation:
         state, ctx, tool = self._state, self._ctx, self.tool
         if not tool.uses_workspace:
             text, files = await self._call(Workspace())
-            return ToolResult(text=text, files=images) if files else text
+            return ToolResult(text=text, **files) if files else text
         values, meanwhile = join(state.workspace, state.live, ctx.deps.objects), ctx.deps.meanwhile
         before = state.workspace, state.live
         if meanwhile:
@@ -217,7 +217,7 @@ class _Invocation:
             )
         if meanwhile and not tool.read_only:
             meanwhile.is_taken_in = True
-        return ToolResult(text=text, files=images, workspace=patch, live=live)
+        return ToolResult(text=text, **files, workspace=patch, live=live)
 
     async def _call(self, workspace: Workspace) -> tuple[str, Files]:
         ctx, tool = self._ctx, self.tool
