@@ -48,6 +48,7 @@ def run_json(run: Run[Any], status: str) -> dict[str, Any]:
         "tags": run.tags,
         "error": run.error and {"type": run.error.name, "message": run.error.message},
         "usage": asdict(run.usage),
+        "cost": None if run.cost is None else str(run.cost),
         "parent": run.parent and run.parent.id,
     }
 

@@ -21,6 +21,12 @@ from agentgraph.stores.sqlite_connection import SharedConnection
 from agentgraph.stores.sqlite_file import ADD_WORDS
 from agentgraph.stores.sqlite_listing import info_of, listing
 
+_STEP_ON = (
+    "UPDATE runs SET node = ?, steps = ?, tokens = ?, updated = ?, events = ? WHERE id = ? AND token = ?"
+    " AND events = ? AND +status = 'running' AND owner NOT NULL AND NOT cancel_requested"
+)
+_ADD_LINE = "INSERT INTO events SELECT number, ?, ?, CAST(? AS TEXT) FROM runs WHERE id = ?"
+
 
 class SqliteBackend:
     """See `Backend`."""
@@ -136,6 +142,12 @@ class SqliteBackend:
         sync: bool,
     ) -> bool:
         def append(db: sqlite3.Connection) -> bool:
+            # The usual write, by the owner of a run that goes on, needs no look at its row first.
+            facts = (*position[1:4], time.time(), seq + len(lines), run_id, token, seq)
+            if not stops and db.execute(_STEP_ON, facts).rowcount:
+                for i, line in enumerate(lines, seq):
+                    db.execute(_ADD_LINE, (i, crc32(line), line, run_id))
+                return False
             number, status, owner, held, stored, cancel, mail = self._row(
                 db, run_id, "number, status, owner, token, events, cancel_requested, mail"
             )

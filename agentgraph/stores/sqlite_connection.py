@@ -46,24 +46,29 @@ class SharedConnection:
         """A transaction of its own. With `sync`, it survives a power cut."""
         self._refuse_fork()
         with self._lock:
-            if self._is_closed:
-                raise StoreError(
-                    f"The store {self._path} is closed. Use it inside its `with` block."
-                )
             try:
-                self.db.rollback()  # what a Ctrl-C left open
-                if sync != self._syncing:
-                    self._syncing = None
-                    self.db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
-                    self._syncing = sync
+                self._prepare(sync)
                 with self.db:
                     self.db.execute(f"BEGIN {mode}")
                     yield self.db
-                if mode == "IMMEDIATE" and self.db.total_changes >= self._next_look:
-                    self._next_look = self.db.total_changes + _ROWS_BETWEEN_LOOKS
-                    checkpoint(self.db, self._path)
+                if mode == "IMMEDIATE":
+                    self._tend_log()
             except (sqlite3.Error, OSError) as error:
                 raise explain(error, self._path) from None
+
+    def _prepare(self, sync: bool) -> None:
+        if self._is_closed:
+            raise StoreError(f"The store {self._path} is closed. Use it inside its `with` block.")
+        self.db.rollback()  # what a Ctrl-C left open
+        if sync != self._syncing:
+            self._syncing = None
+            self.db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+            self._syncing = sync
+
+    def _tend_log(self) -> None:
+        if self.db.total_changes >= self._next_look:
+            self._next_look = self.db.total_changes + _ROWS_BETWEEN_LOOKS
+            checkpoint(self.db, self._path)
 
     def write(self, work: Callable[[sqlite3.Connection], T], sync: bool) -> T:
         """Do `work` in a transaction, and an fsync, that it shares with all other waiting writes.
@@ -88,12 +93,18 @@ class SharedConnection:
     def _commit(self, batch: list[_Write]) -> None:
         # If this fails, the others are still waiting, and each tries for itself.
         outcomes: list[tuple[Any, AgentGraphError | None]] = []
-        with self.transaction(sync=any(write.sync for write in batch)) as db:
-            for write in batch:
-                try:
-                    outcomes.append((write.work(db), None))
-                except AgentGraphError as error:
-                    outcomes.append((None, error))
+        try:  # not through `transaction`, whose generator would cost a tenth of a step
+            self._prepare(batch[0].sync or (len(batch) > 1 and any(write.sync for write in batch)))
+            with self.db as db:
+                db.execute("BEGIN IMMEDIATE")
+                for write in batch:
+                    try:
+                        outcomes.append((write.work(db), None))
+                    except AgentGraphError as error:
+                        outcomes.append((None, error))
+            self._tend_log()
+        except (sqlite3.Error, OSError) as error:
+            raise explain(error, self._path) from None
         for write, outcome in zip(batch, outcomes, strict=True):
             write.outcome = outcome
 

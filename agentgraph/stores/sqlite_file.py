@@ -1,5 +1,6 @@
 """Opening a SQLite store's file, and saying what is wrong when that or a later call fails."""
 
+import os
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
@@ -181,7 +182,7 @@ def checkpoint(db: sqlite3.Connection, path: Path) -> None:
     """
     # The commit before this one stands, so a failure here is left for the next write to meet.
     with suppress(sqlite3.Error, OSError):
-        if Path(f"{path}-wal").stat().st_size > LOG_BYTES:
+        if os.stat(f"{path}-wal").st_size > LOG_BYTES:  # noqa: PTH116  (making a Path costs more)
             with db, closing(sqlite3.connect(path, isolation_level=None)) as other:
                 db.execute("BEGIN IMMEDIATE")
                 other.executescript("PRAGMA fullfsync = ON; PRAGMA wal_checkpoint(PASSIVE);")

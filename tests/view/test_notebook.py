@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import httpx2
@@ -54,13 +55,21 @@ def notebook(tmp_path):
 
 
 def test_the_viewer_works_in_a_cell(browser, notebook):
+    from playwright.sync_api import TimeoutError as PlaywrightTimeout
+
     page = browser.new_page(viewport={"width": 1280, "height": 1000})
     page.goto(notebook)
     page.wait_for_selector(
         ".jp-Notebook-ExecutionIndicator[data-status=idle]", state="attached", timeout=90_000
     )
-    page.locator(".jp-Cell .cm-content").first.click()
-    page.keyboard.press("Control+Enter")
+
+    def has_run():  # a key that is pressed while the kernel connects is lost
+        page.locator(".jp-Cell .cm-content").first.click()
+        page.keyboard.press("Control+Enter")
+        with suppress(PlaywrightTimeout):
+            return page.wait_for_selector(".jp-OutputArea iframe", timeout=15_000)
+
+    eventually(has_run)
     frame = page.frame_locator(".jp-OutputArea iframe")
     frame.get_by_label("Next step").click(timeout=90_000)
     page.keyboard.press("ArrowRight")

@@ -64,6 +64,7 @@ def test_an_agent_follows_the_genai_conventions():
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "openai",
         "gen_ai.request.model": "gpt-4.1-mini",
+        "gen_ai.response.model": "scripted",
         "gen_ai.output.type": "text",
         "gen_ai.usage.input_tokens": 300,
         "gen_ai.usage.output_tokens": 20,
@@ -87,7 +88,7 @@ def test_content_is_left_out_unless_asked_for():
 
 def test_content_on_request():
     spans = spans_of(react_run(), content=True)
-    last = named(spans, "chat")[-1].attributes
+    last = named(spans, "chat scripted")[-1].attributes
     assert json.loads(last["gen_ai.output.messages"]) == [
         {
             "role": "assistant",
@@ -221,7 +222,7 @@ def test_a_resumed_run_sends_no_span_twice_even_from_a_new_tracer():
     spans = exporter.get_finished_spans()
     statuses = [span.attributes["agentgraph.status"] for span in named(spans, "invoke_agent Agent")]
     assert statuses == ["paused", "paused", "done"]
-    assert len(named(spans, "chat")) == len(named(spans_of(run), "chat")) == 5
+    assert len(named(spans, "chat scripted")) == len(named(spans_of(run), "chat scripted")) == 5
     for paid in named(spans, "execute_tool send_payment"):
         assert ancestry(spans, paid)[2:] == [
             "invoke_agent payments",

@@ -1,9 +1,8 @@
 import re
 from pathlib import Path
 
-from agentgraph.graphs import refund
-
 from agentgraph import END, Context, Graph, open_store
+from agentgraph.graphs import refund
 from agentgraph.view import diff_text, step_table
 from tests.view.samples import (
     Batch,
@@ -67,7 +66,7 @@ def test_a_table_has_model_calls_tools_and_tokens():
     assert "4 think tools -> approve T 640" in lines
     assert 'model thought -> "The roots are -3 and 1. Next I pick the smaller one."' in lines
     assert 'tool smallestRealNumber {"x1": "-3", "x2": "1"} -> "-3"' in lines
-    assert lines[-1] == "done after 10 steps, T, 2,240 tokens"
+    assert lines[-1] == "done after 10 steps, T, 2,240 tokens, cost unknown"
 
 
 def test_a_table_has_questions_and_who_answered():
