@@ -12,6 +12,8 @@ import networkx as nx
 import pygraphviz
 
 from agentgraph import Agent
+from agentgraph.agent.options import RunOptions
+from agentgraph.api.runner import StartOptions
 from agentgraph.testing import ScriptedModel
 
 FOLDER = Path(__file__).parent
@@ -48,6 +50,19 @@ BETWEEN_LAYERS = {
     "is_binding",
     "prepare",
     "reserved_tokens",
+    "Context.is_heard",
+    "AgentState.is_answered",
+    "AutoModel.members",
+    "Document.file_name",
+    "Document.pages",
+    "Document.quoted",
+    "Failure.rebuild",
+    "Fallback.host",
+    "Fallback.name",
+    "ScriptedModel.reply_for",
+    "Served.name",
+    "Failure.of",
+    "NodeResult.of",
 }
 HIDDEN_BASES = {
     ("Agent", "AgentSettings"),
@@ -63,6 +78,9 @@ MADE_FOR_YOU = {
     "Store",
     "State",
     "AgentState",
+    "AgentDeps",
+    "RunInfo",
+    "Recorder",
     "Model",
     "IdempotencyKey",
     "Picture",
@@ -82,6 +100,33 @@ VALUES = {
     "AGENT": "`Agent`'s table.",
     "REACT": "`ReActAgent`'s table.",
 }
+# The fields that users' code reads or sets. The others are the framework's own records.
+FIELDS = {
+    "AgentState": {
+        "messages": "The conversation, without the system prompt.",
+        "workspace": "The data that the tools share.",
+        "answer": "The final text, or None if there is none yet or the run ended at its limit.",
+        "iterations": "How many times this run has thought.",
+        "max_iterations": "The limit on `iterations`.",
+        "first": "The index of this run's query in `messages`.",
+        "approved": "The arguments that were approved in this round, by call id.",
+        "results": "This round's results, by call id. A call that has one does not run.",
+        "active": "The agent that has the conversation, where there are hand-offs.",
+    },
+    "AgentDeps": {
+        "model": "The agent's model.",
+        "tools": "Its tools, by name.",
+        "system_prompt": "Its system prompt.",
+    },
+}
+# Fields whose names say enough.
+PLAIN_FIELDS = {
+    "Effect": "key name status result seconds usage cost",
+    "Question": "id key prompt about schema deadline answer answered_by",
+    "RunInfo": "id graph status node steps tokens created updated key thread tags wakes_at",
+    "Step": "index node edge patch error seconds",
+}
+OPTIONS = {"Graph.run": StartOptions, "Agent.run": RunOptions}
 
 
 def summary(value):
@@ -114,18 +159,47 @@ def call_form(name, value):
     return f"{name}({', '.join(names)})"
 
 
-def rows(name, value):
-    if name in VALUES:
-        yield name, VALUES[name]
-        return
-    yield call_form(name, value), summary(value)
+def fields_of(name, cls):
+    """The rows for a class's fields. A name that the class has lost is an error."""
+    described, plain = FIELDS.get(name, {}), PLAIN_FIELDS.get(name, "").split()
+    for field in [*described, *plain]:
+        assert field in inspect.get_annotations(cls), f"{name} has no field {field}"
+    if plain:
+        yield [f"{name}.{plain[0]}", *plain[1:]], "Its fields."
+    for field, text in described.items():
+        yield [f"{name}.{field}"], text
+
+
+def members_of(name, value):
     classes = [
         c for c in getattr(value, "__mro__", ()) if c is value or (name, c.__name__) in HIDDEN_BASES
     ]
     for member, part in (item for cls in classes for item in vars(cls).items()):
-        is_public = not member.startswith("_") and member not in BETWEEN_LAYERS
-        if is_public and (inspect.isfunction(part) or isinstance(part, property)):
-            yield call_form(f"{name}.{member}", part), summary(getattr(value, member))
+        is_public = not member.startswith("_") and not BETWEEN_LAYERS & {member, f"{name}.{member}"}
+        is_inherited = member == "generate" and name != "Model"
+        is_code = inspect.isfunction(part) or isinstance(part, property | classmethod)
+        if is_public and is_code and not is_inherited:
+            yield member, getattr(value, member)
+
+
+def rows(name, value):
+    """Each row's names and text. An async twin shares the row of its verb."""
+    if name in VALUES:
+        yield [name], VALUES[name]
+        return
+    yield [call_form(name, value)], summary(value)
+    yield from fields_of(name, value)
+    table = {}
+    for member, part in members_of(name, value):
+        form = call_form(f"{name}.{member}", part)
+        if options := OPTIONS.get(f"{name}.{member}"):
+            keys = (f"{key}=" for key in options.__annotations__ if key != "turn")
+            form = form.replace("**options", ", ".join(keys))
+        if twin := re.fullmatch(r"The async twin of `(\w+)`\.", summary(part)):
+            table[twin[1]][0].append(member)
+        else:
+            table[member] = [form], summary(part)
+    yield from table.values()
 
 
 def api_page():
@@ -133,7 +207,7 @@ def api_page():
         "# API",
         "",
         "Every public name, with the start of its docstring. `help()` has the rest. A parameter with `=` is",
-        "optional.",
+        "optional. A second name after a method is its async twin.",
     ]
     seen = set()
     for module_name, pages in MODULES.items():
@@ -150,8 +224,8 @@ def api_page():
         for name in module.__all__:
             if name not in seen:
                 lines += (
-                    f"| `{form}` | {text.replace('|', '&#124;')} |"
-                    for form, text in rows(name, getattr(module, name))
+                    f"| `{'`, `'.join(forms)}` | {text.replace('|', '&#124;')} |"
+                    for forms, text in rows(name, getattr(module, name))
                 )
         seen.update(module.__all__)
     return "\n".join(lines) + "\n"

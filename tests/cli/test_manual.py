@@ -29,7 +29,5 @@ def listed_under(heading):
     return sorted(code.split()[0] for code in re.findall(r"`(.*?)`", cells))
 
 
-def test_every_command_and_example_is_listed_once():
-    examples = (MANUAL.parents[1] / "graphs").glob("[!_]*.py")
+def test_every_command_is_listed_once():
     assert listed_under("Command") == sorted(get_group(app).commands)
-    assert listed_under("Bundled example") == sorted(path.stem for path in examples)

@@ -14,18 +14,15 @@ PAGE = Path(__file__).parents[2] / "docs/from-langgraph.md"
 # What the page's LangGraph blocks leave out. The model plays a script.
 THEIR_PRELUDE = """
 import operator
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, TypedDict
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.config import get_stream_writer
-from langgraph.func import task
 from langgraph.graph import END, START, StateGraph
-from langgraph.types import Command, RetryPolicy, Send, interrupt
+from langgraph.types import Command, interrupt
 
 class Scripted(GenericFakeChatModel):
     def bind_tools(self, tools, **options):
@@ -36,7 +33,7 @@ model = Scripted(messages=iter([asking, "It is refunded."]))
 """
 THEIR_CHECKS = """
 assert [message.text for message in result["messages"][2:]] == ["refunded 5", "It is refunded."]
-assert routed.compile().invoke({"amount": 250})["log"] == ["received"]
+assert builder.compile().invoke({"amount": 5})["log"] == []
 """
 
 
@@ -58,9 +55,6 @@ def test_the_agentgraph_blocks():
 
 def test_the_langgraph_blocks():
     python = os.environ.get("LANGGRAPH_PYTHON")
-    if not (python or (find_spec("langchain") and find_spec("langgraph.checkpoint.sqlite"))):
-        pytest.skip(
-            "needs langchain and langgraph-checkpoint-sqlite, here or in the interpreter "
-            "that LANGGRAPH_PYTHON names"
-        )
+    if not (python or find_spec("langchain")):
+        pytest.skip("needs langchain, here or in the interpreter that LANGGRAPH_PYTHON names")
     run(python or sys.executable, THEIR_PRELUDE + code("py") + THEIR_CHECKS)

@@ -13,7 +13,12 @@ from tests.loopback import Loopback, completion, tool_call
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS = {"mcp.md": "mcp", "serving.md": "ag_ui", "tracing.md": "opentelemetry"}
+NEEDS = {
+    "mcp.md": "mcp",
+    "serving.md": "ag_ui",
+    "tracing.md": "opentelemetry",
+    "tutorial.md": "ag_ui",
+}
 RUN_AGAINST_SERVERS = {"deployment.md"}  # by the tests of the distributed layer
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
