@@ -51,6 +51,9 @@ BETWEEN_LAYERS = {
     "prepare",
     "reserved_tokens",
     "Context.is_heard",
+    "Failure.leaves_doubt",
+    "Question.is_overdue",
+    "Question.is_for_a_person",
     "AgentState.is_answered",
     "AutoModel.members",
     "Document.file_name",
@@ -77,6 +80,10 @@ MADE_FOR_YOU = {
     "AgentRun",
     "Store",
     "State",
+    "CaseReport",
+    "CaseResult",
+    "CrashReport",
+    "Exploration",
     "AgentState",
     "AgentDeps",
     "RunInfo",
@@ -100,7 +107,7 @@ VALUES = {
     "AGENT": "`Agent`'s table.",
     "REACT": "`ReActAgent`'s table.",
 }
-# The fields that users' code reads or sets. The others are the framework's own records.
+# The fields that users' nodes read or set. The others are the framework's own records.
 FIELDS = {
     "AgentState": {
         "messages": "The conversation, without the system prompt.",
@@ -116,15 +123,32 @@ FIELDS = {
     "AgentDeps": {
         "model": "The agent's model.",
         "tools": "Its tools, by name.",
-        "system_prompt": "Its system prompt.",
+        "system_prompt": "Its system prompt for this run.",
     },
 }
-# Fields whose names say enough.
-PLAIN_FIELDS = {
-    "Effect": "key name status result seconds usage cost",
-    "Question": "id key prompt about schema deadline answer answered_by",
-    "RunInfo": "id graph status node steps tokens created updated key thread tags wakes_at",
-    "Step": "index node edge patch error seconds",
+# Members that need no row of their own, with the text of the row that they share.
+SHARED_ROWS = {
+    "Agent": (
+        "resume stream_resume recover stream_recover send wait fork replay load bind draw",
+        "As on a `Graph`, with the agent's own store, model and tools.",
+    ),
+    "CaseResult": ("case passed seconds steps tokens", "Attributes."),
+    "Exploration": ("trials never_taken", "Attributes."),
+    "Context": ("deps run_id tags usage", "Those of the run."),
+    "Effect": ("key name arguments status result error seconds usage cost", "Attributes."),
+    "Failure": ("name message members", "Attributes."),
+    "Graph": ("stream_resume stream_recover", "`resume` and `recover` as streams."),
+    "MCPServers": ("tools connect close", "As on an `MCPServer`."),
+    "Question": ("id key prompt about schema deadline answered answer answered_by", "Attributes."),
+    "Run": ("id key thread tags questions error events", "Attributes."),
+    "RunInfo": (
+        "id graph status node steps tokens created updated key thread tags wakes_at",
+        "Attributes.",
+    ),
+    "Step": (
+        "index node edge patch error effects questions children seconds usage cost",
+        "Attributes.",
+    ),
 }
 OPTIONS = {"Graph.run": StartOptions, "Agent.run": RunOptions}
 
@@ -159,17 +183,6 @@ def call_form(name, value):
     return f"{name}({', '.join(names)})"
 
 
-def fields_of(name, cls):
-    """The rows for a class's fields. A name that the class has lost is an error."""
-    described, plain = FIELDS.get(name, {}), PLAIN_FIELDS.get(name, "").split()
-    for field in [*described, *plain]:
-        assert field in inspect.get_annotations(cls), f"{name} has no field {field}"
-    if plain:
-        yield [f"{name}.{plain[0]}", *plain[1:]], "Its fields."
-    for field, text in described.items():
-        yield [f"{name}.{field}"], text
-
-
 def members_of(name, value):
     classes = [
         c for c in getattr(value, "__mro__", ()) if c is value or (name, c.__name__) in HIDDEN_BASES
@@ -188,8 +201,12 @@ def rows(name, value):
         yield [name], VALUES[name]
         return
     yield [call_form(name, value)], summary(value)
-    yield from fields_of(name, value)
-    table = {}
+    shared, shared_text = SHARED_ROWS.get(name, ("", ""))
+    table = {field: ([f"{name}.{field}"], text) for field, text in FIELDS.get(name, {}).items()}
+    for member in [*table, *shared.split()]:
+        assert hasattr(value, member) or member in inspect.get_annotations(value), (
+            f"{name} has no {member}"
+        )
     for member, part in members_of(name, value):
         form = call_form(f"{name}.{member}", part)
         if options := OPTIONS.get(f"{name}.{member}"):
@@ -199,7 +216,13 @@ def rows(name, value):
             table[twin[1]][0].append(member)
         else:
             table[member] = [form], summary(part)
+    together = []
+    for member in shared.split():
+        twins = table.pop(member)[0][1:] if member in table else []
+        together += [member if together else f"{name}.{member}", *twins]
     yield from table.values()
+    if together:
+        yield together, shared_text
 
 
 def api_page():
@@ -207,7 +230,7 @@ def api_page():
         "# API",
         "",
         "Every public name, with the start of its docstring. `help()` has the rest. A parameter with `=` is",
-        "optional. A second name after a method is its async twin.",
+        "optional. A method's async twin, such as `arun`, is listed beside it.",
     ]
     seen = set()
     for module_name, pages in MODULES.items():
