@@ -12,6 +12,8 @@ import networkx as nx
 import pygraphviz
 
 from agentgraph import Agent
+from agentgraph.agent.options import RunOptions
+from agentgraph.api.runner import StartOptions
 from agentgraph.testing import ScriptedModel
 
 FOLDER = Path(__file__).parent
@@ -48,6 +50,22 @@ BETWEEN_LAYERS = {
     "is_binding",
     "prepare",
     "reserved_tokens",
+    "Context.is_heard",
+    "Failure.leaves_doubt",
+    "Question.is_overdue",
+    "Question.is_for_a_person",
+    "AgentState.is_answered",
+    "AutoModel.members",
+    "Document.file_name",
+    "Document.pages",
+    "Document.quoted",
+    "Failure.rebuild",
+    "Fallback.host",
+    "Fallback.name",
+    "ScriptedModel.reply_for",
+    "Served.name",
+    "Failure.of",
+    "NodeResult.of",
 }
 HIDDEN_BASES = {
     ("Agent", "AgentSettings"),
@@ -62,7 +80,14 @@ MADE_FOR_YOU = {
     "AgentRun",
     "Store",
     "State",
+    "CaseReport",
+    "CaseResult",
+    "CrashReport",
+    "Exploration",
     "AgentState",
+    "AgentDeps",
+    "RunInfo",
+    "Recorder",
     "Model",
     "IdempotencyKey",
     "Picture",
@@ -82,6 +107,50 @@ VALUES = {
     "AGENT": "`Agent`'s table.",
     "REACT": "`ReActAgent`'s table.",
 }
+# The fields that users' nodes read or set. The others are the framework's own records.
+FIELDS = {
+    "AgentState": {
+        "messages": "The conversation, without the system prompt.",
+        "workspace": "The data that the tools share.",
+        "answer": "The final text, or None if there is none yet or the run ended at its limit.",
+        "iterations": "How many times this run has thought.",
+        "max_iterations": "The limit on `iterations`.",
+        "first": "The index of this run's query in `messages`.",
+        "approved": "The arguments that were approved in this round, by call id.",
+        "results": "This round's results, by call id. A call that has one does not run.",
+        "active": "The agent that has the conversation, where there are hand-offs.",
+    },
+    "AgentDeps": {
+        "model": "The agent's model.",
+        "tools": "Its tools, by name.",
+        "system_prompt": "Its system prompt for this run.",
+    },
+}
+# Members that need no row of their own, with the text of the row that they share.
+SHARED_ROWS = {
+    "Agent": (
+        "resume stream_resume recover stream_recover send wait fork replay load bind draw",
+        "As on a `Graph`, with the agent's own store, model and tools.",
+    ),
+    "CaseResult": ("case passed seconds steps tokens", "Attributes."),
+    "Exploration": ("trials never_taken", "Attributes."),
+    "Context": ("deps run_id tags usage", "Those of the run."),
+    "Effect": ("key name arguments status result error seconds usage cost", "Attributes."),
+    "Failure": ("name message members", "Attributes."),
+    "Graph": ("stream_resume stream_recover", "`resume` and `recover` as streams."),
+    "MCPServers": ("tools connect close", "As on an `MCPServer`."),
+    "Question": ("id key prompt about schema deadline answered answer answered_by", "Attributes."),
+    "Run": ("id key thread tags questions error events", "Attributes."),
+    "RunInfo": (
+        "id graph status node steps tokens created updated key thread tags wakes_at",
+        "Attributes.",
+    ),
+    "Step": (
+        "index node edge patch error effects questions children seconds usage cost",
+        "Attributes.",
+    ),
+}
+OPTIONS = {"Graph.run": StartOptions, "Agent.run": RunOptions}
 
 
 def summary(value):
@@ -114,18 +183,46 @@ def call_form(name, value):
     return f"{name}({', '.join(names)})"
 
 
-def rows(name, value):
-    if name in VALUES:
-        yield name, VALUES[name]
-        return
-    yield call_form(name, value), summary(value)
+def members_of(name, value):
     classes = [
         c for c in getattr(value, "__mro__", ()) if c is value or (name, c.__name__) in HIDDEN_BASES
     ]
     for member, part in (item for cls in classes for item in vars(cls).items()):
-        is_public = not member.startswith("_") and member not in BETWEEN_LAYERS
-        if is_public and (inspect.isfunction(part) or isinstance(part, property)):
-            yield call_form(f"{name}.{member}", part), summary(getattr(value, member))
+        is_public = not member.startswith("_") and not BETWEEN_LAYERS & {member, f"{name}.{member}"}
+        is_inherited = member == "generate" and name != "Model"
+        is_code = inspect.isfunction(part) or isinstance(part, property | classmethod)
+        if is_public and is_code and not is_inherited:
+            yield member, getattr(value, member)
+
+
+def rows(name, value):
+    """Each row's names and text. An async twin shares the row of its verb."""
+    if name in VALUES:
+        yield [name], VALUES[name]
+        return
+    yield [call_form(name, value)], summary(value)
+    shared, shared_text = SHARED_ROWS.get(name, ("", ""))
+    table = {field: ([f"{name}.{field}"], text) for field, text in FIELDS.get(name, {}).items()}
+    for member in [*table, *shared.split()]:
+        assert hasattr(value, member) or member in inspect.get_annotations(value), (
+            f"{name} has no {member}"
+        )
+    for member, part in members_of(name, value):
+        form = call_form(f"{name}.{member}", part)
+        if options := OPTIONS.get(f"{name}.{member}"):
+            keys = (f"{key}=" for key in options.__annotations__ if key != "turn")
+            form = form.replace("**options", ", ".join(keys))
+        if twin := re.fullmatch(r"The async twin of `(\w+)`\.", summary(part)):
+            table[twin[1]][0].append(member)
+        else:
+            table[member] = [form], summary(part)
+    together = []
+    for member in shared.split():
+        twins = table.pop(member)[0][1:] if member in table else []
+        together += [member if together else f"{name}.{member}", *twins]
+    yield from table.values()
+    if together:
+        yield together, shared_text
 
 
 def api_page():
@@ -133,7 +230,7 @@ def api_page():
         "# API",
         "",
         "Every public name, with the start of its docstring. `help()` has the rest. A parameter with `=` is",
-        "optional.",
+        "optional. A method's async twin, such as `arun`, is listed beside it.",
     ]
     seen = set()
     for module_name, pages in MODULES.items():
@@ -150,8 +247,8 @@ def api_page():
         for name in module.__all__:
             if name not in seen:
                 lines += (
-                    f"| `{form}` | {text.replace('|', '&#124;')} |"
-                    for form, text in rows(name, getattr(module, name))
+                    f"| `{'`, `'.join(forms)}` | {text.replace('|', '&#124;')} |"
+                    for forms, text in rows(name, getattr(module, name))
                 )
         seen.update(module.__all__)
     return "\n".join(lines) + "\n"
