@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 from hypothesis import HealthCheck, settings
 
+from agentgraph import open_store
+
 pytest_plugins = ["pytester", "tests.servers"]
 
 # A shell starts background jobs with Ctrl-C ignored, and several tests press it.
@@ -59,3 +61,10 @@ def pytest_terminal_summary(terminalreporter):
     )
     for reason, count in reasons.most_common():
         terminalreporter.line(f"{count:4} skipped: {reason}")
+
+
+@pytest.fixture(params=[":memory:", "runs.db", "postgres"])
+def store(request):
+    location = request.getfixturevalue("database") if request.param == "postgres" else request.param
+    with open_store(location) as opened:
+        yield opened

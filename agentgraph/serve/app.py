@@ -48,7 +48,7 @@ def make_app(
     store: Store,
     authenticate: Authenticate,
     temporal: str | None = None,
-    max_runs: int = 1000,
+    max_runs: int = 2000,
     max_body: int = 2**20,
     show_errors: bool = False,
 ) -> FastAPI:

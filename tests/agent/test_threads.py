@@ -1,9 +1,7 @@
 """One agent for many users."""
 
 import asyncio
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -19,83 +17,13 @@ from agentgraph import (
     ReActAgent,
     StateError,
     Worker,
-    Workspace,
     open_store,
     tool,
 )
-from agentgraph.agent import AGENT
-from agentgraph.models import Message, Reply
-from agentgraph.models.history import history_problem
+from agentgraph.models import Message
 from agentgraph.testing import ScriptedModel, call
 from tests.agent.agents import agent_for
-
-PATIENCE = 30
-
-
-@pytest.fixture(params=[":memory:", "runs.db", "postgres"])
-def store(request):
-    location = request.getfixturevalue("database") if request.param == "postgres" else request.param
-    with open_store(location) as opened:
-        yield opened
-
-
-def texts(messages, role=None):
-    return [m.text for m in messages if m.text and role in (None, m.role)]
-
-
-def echo(request):
-    """Calls the tool that a message such as `!pay` names, and else repeats the last message."""
-    last = request.messages[-1]
-    return call(last.text[1:]) if last.role == "user" and last.text[0] == "!" else f"re {last.text}"
-
-
-class Desk:
-    """An agent whose tool `hold` blocks until it is let go."""
-
-    def __init__(self, store, **options):
-        self.paid, self.reached, self.go = [], threading.Event(), threading.Event()
-
-        def hold() -> str:
-            self.reached.set()
-            assert self.go.wait(PATIENCE)
-            return "held"
-
-        def pay(workspace: Workspace) -> str:
-            self.paid.append(1)
-            workspace["paid"] = workspace.get("paid", 0) + 1
-            return f"paid {workspace['paid']}"
-
-        def look(workspace: Workspace) -> str:
-            return f"saw {dict(workspace)}"
-
-        tools = [
-            hold,
-            tool(pay, requires_approval="once"),
-            tool(pay, name="tip"),
-            tool(look, read_only=True),
-        ]
-        self.agent = agent_for(echo, tools, store=store, approver=None, name="desk", **options)
-        self.store = store
-
-    def say(self, text, thread="t", **options):
-        return self.agent.run(text, thread=thread, **options)
-
-    def while_busy(self, *modes):
-        """The runs of a held turn and of a message in each of these modes."""
-        with ThreadPoolExecutor() as pool:
-            runs = [pool.submit(self.say, "!hold")]
-            assert self.reached.wait(PATIENCE)
-            for number, mode in enumerate(modes, 2):
-                runs.append(pool.submit(self.say, f"m{number}", if_busy=mode))
-                while len(self.store.runs(thread="t")) < number and not runs[-1].done():
-                    time.sleep(0.005)
-            self.go.set()
-        return [run.result() for run in runs]
-
-    def history(self):
-        messages = self.agent.history("t")
-        assert history_problem(messages) is None
-        return texts(messages)
+from tests.agent.desk import Desk, echo, texts
 
 
 def test_threads_share_nothing_and_leave_the_agent_as_it_is(store):
@@ -143,93 +71,6 @@ def test_an_always_holds_for_its_thread_alone_and_for_no_fork(store):
     assert second.status == "done"
     assert (desk.say("!pay", "u").status, fork.status, fork.thread) == ("paused", "paused", None)
     assert desk.agent.messages == []
-
-
-def test_queued_messages_are_answered_in_order(store):
-    runs = (desk := Desk(store)).while_busy("queue", "queue")
-    assert [run.output for run in runs] == ["re held", "re m2", "re m3"]
-    assert desk.history() == ["!hold", "held", "re held", "m2", "re m2", "m3", "re m3"]
-    assert desk.agent.replay(runs[2]).output == "re m3"
-
-
-def test_refuse_stores_nothing(store):
-    with pytest.raises(ConflictError, match="busy"):
-        (desk := Desk(store)).while_busy("refuse")
-    assert desk.history() == ["!hold", "held", "re held"]
-    assert desk.say("later", if_busy="refuse").output == "re later"
-
-
-def test_interrupt_cancels_and_keeps_what_was_done(store):
-    first, second = (desk := Desk(store)).while_busy("interrupt")
-    assert (first.status, second.output) == ("cancelled", "re m2")
-    assert desk.history() == ["!hold", "held", "m2", "re m2"]
-    with pytest.raises(ConflictError, match="thread has moved on"):
-        desk.agent.recover(first.id)
-
-
-def test_interrupt_stops_the_model_in_mid_stream_and_keeps_its_words(store):
-    class Slow:
-        async def generate(self, request, on_text=None):
-            if len(request.messages) == 1:
-                on_text("Once upon")
-                await asyncio.sleep(PATIENCE)
-            return Reply(Message("assistant", "Stopped."))
-
-    agent = Agent(Slow(), store=store, display="off")
-
-    async def main():
-        async for event in agent.astream("A story.", thread="t"):
-            if event.kind == "progress":
-                second = asyncio.create_task(agent.arun("Stop.", thread="t", if_busy="interrupt"))
-        await second
-        return await agent.ahistory("t")
-
-    assert texts(asyncio.run(main())) == ["A story.", "Once upon", "Stop.", "Stopped."]
-
-
-def test_steering_reaches_the_running_turn_once(store):
-    runs = (desk := Desk(store)).while_busy("steer", "steer")
-    assert [run.output for run in runs] == ["re m3"] * 3
-    assert desk.history() == ["!hold", "held", "m2", "m3", "re m3"]
-    assert len(desk.agent.model.requests) == 2
-    assert desk.agent.replay(runs[0]).output == "re m3"
-    assert desk.say("next", if_busy="steer").state.heard == {}
-
-
-def test_steering_that_comes_too_late_is_a_turn_of_its_own(store):
-    def model(request):
-        if len(request.messages) == 1:
-            Client(store).submit(agent, "two", thread="t", if_busy="steer")
-        return echo(request)
-
-    agent = agent_for(model, store=store, name="a")
-    agent.run("one", thread="t")
-    Worker(agent, store=store).serve(once=True)
-    assert texts(agent.history("t")) == ["one", "re one", "two", "re two"]
-
-
-def test_messages_beside_an_open_approval_change_nothing(store):
-    desk = Desk(store)
-    run = desk.say("!pay")
-    assert "only tools that change nothing" in desk.say("!tip").output
-    assert desk.say("!look").output == "re saw {}"
-    assert "waiting for a person" in desk.agent.model.requests[-1].messages[2].text
-    with pytest.raises(ConflictError):
-        desk.say("no", if_busy="refuse")
-    desk.agent.resume(run.id, {run.questions[0].id: True})
-    assert (desk.say("!tip").output, desk.paid) == ("re paid 2", [1, 1])
-    assert texts(desk.agent.history("t"), "user") == ["!pay", "!tip", "!look", "!tip"]
-    assert desk.history()[-5:] == ["paid 1", "re paid 1", "!tip", "paid 2", "re paid 2"]
-
-
-def test_interrupt_withdraws_an_approval(store):
-    desk = Desk(store)
-    run = desk.say("!pay")
-    desk.say("news?")
-    assert desk.say("!tip", if_busy="interrupt").output == "re paid 1"
-    with pytest.raises(ConflictError):
-        desk.agent.resume(run.id, {run.questions[0].id: True})
-    assert "This call did not run." in desk.history()
 
 
 def test_an_approval_past_its_deadline_does_not_hold_the_thread():
@@ -372,39 +213,6 @@ def test_bad_options(options, message):
 def test_threads_cannot_share_a_live_object():
     with pytest.raises(StateError, match="notes"):
         agent_for(echo, workspace={"notes": set()}).run("Hi.", thread="t")
-
-
-def test_messages_that_steer_at_once_are_each_heard_once(store):
-    desk = Desk(store)
-    with ThreadPoolExecutor(9) as pool:
-        pool.submit(desk.say, "!hold")
-        assert desk.reached.wait(PATIENCE)
-        runs = [pool.submit(desk.say, f"m{n}", if_busy="steer") for n in range(8)]
-        while len(store.runs(thread="t")) < 9 and not any(run.done() for run in runs):
-            time.sleep(0.005)
-        desk.go.set()
-    assert sorted(texts(desk.agent.history("t"), "user")) == ["!hold", *(f"m{n}" for n in range(8))]
-
-
-def test_an_agent_with_its_own_table_is_not_steered_past_its_checks():
-    desk = Desk(open_store(), table=dict(AGENT))
-    assert [run.output for run in desk.while_busy("steer")] == ["re held", "re m2"]
-
-
-def test_a_message_that_is_refused_interrupts_nothing():
-    run = (desk := Desk(open_store())).say("!pay")
-    with pytest.raises(GraphError):
-        desk.say("Stop.", if_busy="interrupt", tags={"a": 1})
-    assert desk.store.info(run.id).status == "paused"
-
-
-def test_a_turn_that_would_wait_for_its_own_caller_is_refused():
-    agent = agent_for(echo)
-    with agent.stream("one", thread="t") as stream:
-        next(stream)
-        with pytest.raises(ConflictError, match="cannot end"):
-            agent.run("two", thread="t")
-    assert agent.run("two", thread="t").output == "re two"
 
 
 def test_a_thread_is_never_deleted_or_pruned_in_part(store):

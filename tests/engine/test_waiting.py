@@ -15,19 +15,11 @@ from agentgraph import (
     Graph,
     GraphError,
     load_run,
-    open_store,
 )
 from agentgraph.testing import ScriptError, check_crashes, in_turn, run_graph, run_node
 from tests.kit import Box, Outside, answer, only
 
 SOON = 0.05
-
-
-@pytest.fixture(params=[":memory:", "runs.db", "postgres"])
-def store(request):
-    location = request.getfixturevalue("database") if request.param == "postgres" else request.param
-    with open_store(location) as opened:
-        yield opened
 
 
 def after_deadline(run):

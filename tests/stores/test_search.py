@@ -16,13 +16,6 @@ from tests.view import samples
 from tests.view.samples import Note, Order
 
 
-@pytest.fixture(params=[":memory:", "runs.db", "postgres"])
-def store(request):
-    location = request.getfixturevalue("database") if request.param == "postgres" else request.param
-    with open_store(location) as opened:
-        yield opened
-
-
 def keep(note: Note) -> None:
     pass
 

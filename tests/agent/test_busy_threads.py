@@ -1,0 +1,140 @@
+"""Messages that arrive while a turn is open."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from agentgraph import (
+    Agent,
+    Client,
+    ConflictError,
+    GraphError,
+    Worker,
+    open_store,
+)
+from agentgraph.agent import AGENT
+from agentgraph.models import Message, Reply
+from tests.agent.agents import agent_for
+from tests.agent.desk import PATIENCE, Desk, echo, texts
+
+
+def test_queued_messages_are_answered_in_order(store):
+    runs = (desk := Desk(store)).while_busy("queue", "queue")
+    assert [run.output for run in runs] == ["re held", "re m2", "re m3"]
+    assert desk.history() == ["!hold", "held", "re held", "m2", "re m2", "m3", "re m3"]
+    assert desk.agent.replay(runs[2]).output == "re m3"
+
+
+def test_refuse_stores_nothing(store):
+    with pytest.raises(ConflictError, match="busy"):
+        (desk := Desk(store)).while_busy("refuse")
+    assert desk.history() == ["!hold", "held", "re held"]
+    assert desk.say("later", if_busy="refuse").output == "re later"
+
+
+def test_interrupt_cancels_and_keeps_what_was_done(store):
+    first, second = (desk := Desk(store)).while_busy("interrupt")
+    assert (first.status, second.output) == ("cancelled", "re m2")
+    assert desk.history() == ["!hold", "held", "m2", "re m2"]
+    with pytest.raises(ConflictError, match="thread has moved on"):
+        desk.agent.recover(first.id)
+
+
+def test_interrupt_stops_the_model_in_mid_stream_and_keeps_its_words(store):
+    class Slow:
+        async def generate(self, request, on_text=None):
+            if len(request.messages) == 1:
+                on_text("Once upon")
+                await asyncio.sleep(PATIENCE)
+            return Reply(Message("assistant", "Stopped."))
+
+    agent = Agent(Slow(), store=store, display="off")
+
+    async def main():
+        async for event in agent.astream("A story.", thread="t"):
+            if event.kind == "progress":
+                second = asyncio.create_task(agent.arun("Stop.", thread="t", if_busy="interrupt"))
+        await second
+        return await agent.ahistory("t")
+
+    assert texts(asyncio.run(main())) == ["A story.", "Once upon", "Stop.", "Stopped."]
+
+
+def test_steering_reaches_the_running_turn_once(store):
+    runs = (desk := Desk(store)).while_busy("steer", "steer")
+    assert [run.output for run in runs] == ["re m3"] * 3
+    assert desk.history() == ["!hold", "held", "m2", "m3", "re m3"]
+    assert len(desk.agent.model.requests) == 2
+    assert desk.agent.replay(runs[0]).output == "re m3"
+    assert desk.say("next", if_busy="steer").state.heard == {}
+
+
+def test_steering_that_comes_too_late_is_a_turn_of_its_own(store):
+    def model(request):
+        if len(request.messages) == 1:
+            Client(store).submit(agent, "two", thread="t", if_busy="steer")
+        return echo(request)
+
+    agent = agent_for(model, store=store, name="a")
+    agent.run("one", thread="t")
+    Worker(agent, store=store).serve(once=True)
+    assert texts(agent.history("t")) == ["one", "re one", "two", "re two"]
+
+
+def test_messages_beside_an_open_approval_change_nothing(store):
+    desk = Desk(store)
+    run = desk.say("!pay")
+    assert "only tools that change nothing" in desk.say("!tip").output
+    assert desk.say("!look").output == "re saw {}"
+    assert "waiting for a person" in desk.agent.model.requests[-1].messages[2].text
+    with pytest.raises(ConflictError):
+        desk.say("no", if_busy="refuse")
+    desk.agent.resume(run.id, {run.questions[0].id: True})
+    assert (desk.say("!tip").output, desk.paid) == ("re paid 2", [1, 1])
+    assert texts(desk.agent.history("t"), "user") == ["!pay", "!tip", "!look", "!tip"]
+    assert desk.history()[-5:] == ["paid 1", "re paid 1", "!tip", "paid 2", "re paid 2"]
+
+
+def test_interrupt_withdraws_an_approval(store):
+    desk = Desk(store)
+    run = desk.say("!pay")
+    desk.say("news?")
+    assert desk.say("!tip", if_busy="interrupt").output == "re paid 1"
+    with pytest.raises(ConflictError):
+        desk.agent.resume(run.id, {run.questions[0].id: True})
+    assert "This call did not run." in desk.history()
+
+
+def test_messages_that_steer_at_once_are_each_heard_once(store):
+    desk = Desk(store)
+    with ThreadPoolExecutor(9) as pool:
+        pool.submit(desk.say, "!hold")
+        assert desk.reached.wait(PATIENCE)
+        runs = [pool.submit(desk.say, f"m{n}", if_busy="steer") for n in range(8)]
+        while len(store.runs(thread="t")) < 9 and not any(run.done() for run in runs):
+            time.sleep(0.005)
+        desk.go.set()
+    assert sorted(texts(desk.agent.history("t"), "user")) == ["!hold", *(f"m{n}" for n in range(8))]
+
+
+def test_an_agent_with_its_own_table_is_not_steered_past_its_checks():
+    desk = Desk(open_store(), table=dict(AGENT))
+    assert [run.output for run in desk.while_busy("steer")] == ["re held", "re m2"]
+
+
+def test_a_message_that_is_refused_interrupts_nothing():
+    run = (desk := Desk(open_store())).say("!pay")
+    with pytest.raises(GraphError):
+        desk.say("Stop.", if_busy="interrupt", tags={"a": 1})
+    assert desk.store.info(run.id).status == "paused"
+
+
+def test_a_turn_that_would_wait_for_its_own_caller_is_refused():
+    agent = agent_for(echo)
+    with agent.stream("one", thread="t") as stream:
+        next(stream)
+        with pytest.raises(ConflictError, match="cannot end"):
+            agent.run("two", thread="t")
+    assert agent.run("two", thread="t").output == "re two"
