@@ -1,6 +1,7 @@
 """The plot of CPU time a step against the length of the run."""
 
 from collections import defaultdict
+from itertools import cycle
 
 from tests.benchmarks.entries import SYSTEMS
 from tests.benchmarks.markdown import UNITS, section
@@ -11,7 +12,7 @@ PANELS = {
     "loop": ("Two-node loop, in memory", (100, 1_000, 10_000)),
     "history": ("Each step adds 1 KB, on SQLite", (30, 100, 300, 1_000)),
 }
-LINE_STYLES = ("-", "--", ":")
+LINE_STYLES = ("-", "--", ":", "-.")
 MOST_REPEATS = 3
 
 
@@ -40,7 +41,7 @@ def _costs(workload, sizes, settings):
 
 def _draw(axes, sizes, costs):
     """A colour for each system, and a line style for each of its variants."""
-    styles = defaultdict(lambda: iter(LINE_STYLES))
+    styles = defaultdict(lambda: cycle(LINE_STYLES))
     for entry, values in costs.items():
         colour, style = f"C{list(SYSTEMS).index(entry.system)}", next(styles[entry.system])
         axes.loglog(sizes, values, style, color=colour, marker=".", label=entry.label)
