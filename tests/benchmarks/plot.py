@@ -41,9 +41,14 @@ def _costs(workload, sizes, settings):
 
 def _draw(axes, sizes, costs):
     """A colour for each system, and a line style for each of its variants."""
+    from matplotlib import colormaps
+
     styles = defaultdict(lambda: cycle(LINE_STYLES))
+    colours = dict(
+        zip(SYSTEMS, colormaps["tab10"].colors + colormaps["Dark2"].colors[::-1], strict=False)
+    )
     for entry, values in costs.items():
-        colour, style = f"C{list(SYSTEMS).index(entry.system)}", next(styles[entry.system])
+        colour, style = colours[entry.system], next(styles[entry.system])
         axes.loglog(sizes, values, style, color=colour, marker=".", label=entry.label)
     axes.grid(alpha=0.3)
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=2, fontsize=8, frameon=False)
