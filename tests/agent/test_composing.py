@@ -3,7 +3,6 @@ from pathlib import Path
 from typing import Literal
 
 import pytest
-from agentgraph.graphs import refund
 from pydantic import BaseModel, Field
 
 from agentgraph import (
@@ -21,6 +20,7 @@ from agentgraph import (
     tool,
 )
 from agentgraph.agent import AgentDeps, AgentState, act, approve, ask_model, general, observe
+from agentgraph.graphs import refund
 from agentgraph.models import Message
 from agentgraph.testing import ScriptedModel, call
 from tests.agent.agents import add, agent_for, results

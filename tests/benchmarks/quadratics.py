@@ -9,7 +9,6 @@ import re
 from functools import partial
 
 from agentgraph.graphs import quadratic
-
 from agentgraph.testing import Case, run_cases
 
 # Each with its coefficients and its smallest real root, if it has one.

@@ -7,7 +7,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from agentgraph.graphs import refund
 
 from agentgraph import (
     END,
@@ -21,6 +20,7 @@ from agentgraph import (
     open_store,
 )
 from agentgraph.errors import SchedulerError
+from agentgraph.graphs import refund
 from agentgraph.testing import ScriptedModel
 from tests.distributed import apps
 from tests.distributed.apps import Job, lines

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from agentgraph.graphs import refund
 
+from agentgraph.graphs import refund
 from tests.cli.driving import cli, cli_json, offered, process, refusal
 from tests.distributed import apps
 from tests.servers import PASSWORD, PATIENCE, eventually, free_ports

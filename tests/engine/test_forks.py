@@ -1,7 +1,6 @@
 from pathlib import Path
 
 import pytest
-from agentgraph.graphs import refund
 
 from agentgraph import (
     END,
@@ -13,6 +12,7 @@ from agentgraph import (
     load_run,
     open_store,
 )
+from agentgraph.graphs import refund
 from tests.kit import Box, answer, only
 
 

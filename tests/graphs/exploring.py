@@ -18,7 +18,6 @@ from agentgraph.graphs import (
     supervisor,
     support,
 )
-
 from agentgraph.testing import ScriptedModel, call
 
 

@@ -1,7 +1,6 @@
 from copy import copy
 
 from agentgraph.graphs import calculator
-
 from agentgraph.testing import ScriptedModel, call
 
 

@@ -2,10 +2,10 @@ import copy
 import math
 
 import pytest
-from agentgraph.graphs.curve_fit import agent, fit_curves, predict, sample_points
 
 from agentgraph import Workspace
 from agentgraph.agent import act
+from agentgraph.graphs.curve_fit import agent, fit_curves, predict, sample_points
 from agentgraph.testing import ScriptedModel, agent_deps, agent_state, call, run_node
 
 

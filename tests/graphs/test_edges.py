@@ -1,9 +1,9 @@
 """Every edge of both agents' tables and of the refund graph is taken by a whole run."""
 
 import pytest
-from agentgraph.graphs import refund
 
 from agentgraph import Agent, ReActAgent, StepLimitError, tool
+from agentgraph.graphs import refund
 from agentgraph.testing import Route, ScriptedModel, call, covering_routes, in_turn, run_graph
 
 

@@ -3,9 +3,9 @@ from copy import copy
 from pathlib import Path
 
 import pytest
-from agentgraph.graphs import files
 
 from agentgraph import open_store
+from agentgraph.graphs import files
 from agentgraph.testing import ScriptedModel, call
 
 

@@ -1,6 +1,6 @@
 import pytest
-from agentgraph.graphs.guardrail import Exchange, graph
 
+from agentgraph.graphs.guardrail import Exchange, graph
 from agentgraph.testing import ScriptedModel
 
 YES, NO = (f'{{"is_about_furniture_or_lamps": {said}}}' for said in ("true", "false"))

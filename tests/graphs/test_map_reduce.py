@@ -2,6 +2,8 @@ import os
 from pathlib import Path
 
 import pytest
+
+from agentgraph import tool
 from agentgraph.graphs.map_reduce import (
     MOST_BYTES,
     Reading,
@@ -11,8 +13,6 @@ from agentgraph.graphs.map_reduce import (
     reduce_notes,
     take_note,
 )
-
-from agentgraph import tool
 from agentgraph.testing import ScriptedModel, run_node
 
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs links and pipes")

@@ -1,8 +1,7 @@
 from copy import copy
 
-from agentgraph.graphs import notebook
-
 from agentgraph import Workspace
+from agentgraph.graphs import notebook
 from agentgraph.testing import ScriptedModel, call
 
 

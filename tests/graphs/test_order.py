@@ -1,8 +1,8 @@
 from pathlib import Path
 
 import pytest
-from agentgraph.graphs.order import Cancelled, Order, Shipped, Shop, graph
 
+from agentgraph.graphs.order import Cancelled, Order, Shipped, Shop, graph
 from agentgraph.testing import run_graph
 
 

@@ -2,10 +2,10 @@ import asyncio
 import json
 
 import pytest
-from agentgraph.graphs import plan_execute
-from agentgraph.graphs.plan_execute import Project, Task, check, conclude, execute, graph, plan
 
 from agentgraph import ModelError
+from agentgraph.graphs import plan_execute
+from agentgraph.graphs.plan_execute import Project, Task, check, conclude, execute, graph, plan
 from agentgraph.testing import ScriptedModel, run_node
 
 

@@ -1,9 +1,9 @@
 import json
 
 import pytest
-from agentgraph.graphs.reflection import Writing, critique, draft, graph, revise
 
 from agentgraph import ModelError
+from agentgraph.graphs.reflection import Writing, critique, draft, graph, revise
 from agentgraph.testing import ScriptedModel, run_node
 
 

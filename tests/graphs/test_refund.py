@@ -1,9 +1,9 @@
 from pathlib import Path
 
 import pytest
-from agentgraph.graphs.refund import Ticket, graph
 
 from agentgraph import ConflictError, open_store
+from agentgraph.graphs.refund import Ticket, graph
 
 
 def test_an_approved_refund_is_paid_once():

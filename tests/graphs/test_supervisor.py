@@ -2,9 +2,9 @@ import json
 from pathlib import Path
 
 import pytest
-from agentgraph.graphs.supervisor import Job, ask_accountant, ask_clerk, conclude, graph, supervise
 
 from agentgraph import StepLimitError, Usage, open_store
+from agentgraph.graphs.supervisor import Job, ask_accountant, ask_clerk, conclude, graph, supervise
 from agentgraph.testing import ScriptedModel, call, run_node
 
 JOB = Job(request="What do 12 lamps cost?")

@@ -3,9 +3,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from agentgraph.graphs import support
 
 from agentgraph import Agent, Decision, open_store
+from agentgraph.graphs import support
 from agentgraph.testing import ScriptedModel, call
 
 

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from agentgraph.graphs import quadratic
 from tenacity import Retrying, stop_after_attempt
 
 from agentgraph import END, Agent, Context, Graph, ReActAgent, State, Usage, node, tool
+from agentgraph.graphs import quadratic
 from agentgraph.testing import ScriptedModel, call
 
 HOSTILE = (
