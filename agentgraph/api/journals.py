@@ -9,7 +9,7 @@ from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from agentgraph.api.keys import checked_tags
 from agentgraph.engine.answers import event_for
@@ -24,23 +24,30 @@ from agentgraph.stores.following import batches
 from agentgraph.stores.labels import searchable
 from agentgraph.stores.loading import load_mail, load_record
 from agentgraph.stores.pruning import prune
+from agentgraph.stores.writers import Writer
 from agentgraph.support.text import checked_name
 from agentgraph.support.times import Delay, moment
-
-if TYPE_CHECKING:
-    pass
 
 
 class Journals:
     """The base of `Store`."""
 
     def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+        self._backend = backend
+        self.writer: Writer | None = None  # of a run that may not be in it yet
+
+    @property
+    def backend(self) -> Backend:
+        """Where its runs are kept."""
+        if writer := self.writer:
+            writer.catch_up()
+            self.writer = None
+        return self._backend
 
     @property
     def durable(self) -> bool:
         """Whether its runs outlive this process."""
-        return self.backend.durable
+        return self._backend.durable
 
     def runs(
         self,

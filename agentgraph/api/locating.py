@@ -53,7 +53,7 @@ def default_store(ids: list[str]) -> Store:
 
 def remember(run_id: str, store: Store) -> None:
     """Let a run in memory be found by its id alone."""
-    if not store.backend.durable:
+    if not store.durable:
         _default_stores[run_id] = store
 
 

@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from types import NoneType
-from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
+from typing import Any, Generic, TypedDict, Unpack
 
 from typing_extensions import TypeVar
 
@@ -27,9 +27,6 @@ from agentgraph.state.base import S
 from agentgraph.stores.loading import load_record
 from agentgraph.support.functions import Function
 from agentgraph.support.makers import Maker
-
-if TYPE_CHECKING:
-    pass
 
 D = TypeVar("D", default=None)
 

@@ -124,6 +124,8 @@ def _events_of(job: Job, listener: Listener | None) -> Generator[Event, None, No
 
 
 class _QueueExecutor(Executor):
+    steps_per_turn = 1
+
     def __init__(self, listener: Listener | None) -> None:
         super().__init__(listener, self._put)
         self.queue: asyncio.Queue[Event | None] = asyncio.Queue()
@@ -136,7 +138,7 @@ class _QueueExecutor(Executor):
         self._put(None)
 
     async def between_steps(self) -> None:
-        await asyncio.sleep(0)
+        await super().between_steps()
         await self.queue.join()
 
 

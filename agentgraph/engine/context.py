@@ -110,7 +110,7 @@ class Context(Generic[D_co]):
     @property
     def durable(self) -> bool:
         """Whether the run's store outlives this process."""
-        return self._attempt.session.backend.durable
+        return self._attempt.session.durable
 
     @overload
     def effect(

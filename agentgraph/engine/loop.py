@@ -10,6 +10,7 @@ from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.breakpoints import pause_before
 from agentgraph.engine.context import Context
 from agentgraph.engine.drift import catch_up, earlier_child
+from agentgraph.engine.hooks import NO_HOOKS
 from agentgraph.engine.nesting import Place, inside, restore
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Pause, Stop, Suspend
@@ -81,7 +82,8 @@ def _stop_at(session: Session, waiting: list[str]) -> RunStopped:
 
 async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> Any:
     """Take steps until `scope` reaches END, and give the last state."""
-    hooks, record, drafts = session.hooks, session.record, plan.drafts
+    record, drafts, executor, writer = session.record, plan.drafts, session.executor, session.writer
+    hooks = None if session.hooks is NO_HOOKS else session.hooks
     error = scope.arrived_by.rebuild() if scope.arrived_by else None
     breakpoints = (
         () if scope.number else [scope.renamed.get(n, n) for n in record.start.pause_before]
@@ -90,7 +92,9 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
     try:
         while step := scope.current:
             session.check()
-            hooks.entering(scope, step, plan.nodes[step.node].options.fn)
+            node = plan.nodes[step.node]
+            if hooks:
+                hooks.entering(scope, step, node.options.fn)
             if step.index >= record.max_steps:
                 raise StepLimitError(
                     f"Run {session.run_id} reached max_steps={record.max_steps} before "
@@ -98,7 +102,7 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
                 )
             if breakpoints and step.node in breakpoints:
                 state = await pause_before(session, plan, scope, step, state)
-            node, before, place.node = plan.nodes[step.node], state, step.node
+            before, place.node = state, step.node
             if not node.takes_context and len(record.events) > step.events:
                 _refuse_unread_answer(step, recorded_calls(step.activity))  # it may have had a ctx
             latest: list[Attempt] = []
@@ -106,7 +110,8 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
             try:
                 tried = _try(*visit) if node.options.retry is None else _retry(node, *visit)
                 label, state, patch = await tried
-                edge, error = _edge_for(node, label), None
+                edge = node.edges.get(label) if label is None or type(label) is str else None
+                edge, error = edge or _edge_for(node, label), None
             except Exception as raised:
                 if not (way_out := node.edge_for_error(raised)):
                     session.add(_failure(scope, latest, raised, retrying=False))
@@ -128,11 +133,15 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
                 else None,
             )
             session.add(event)
-            await session.flush()
-            hooks.left(scope, step)
+            if executor.listeners or not writer.is_late:
+                await session.flush()
+            if hooks:
+                hooks.left(scope, step)
             for observer in step_observers:
                 observer(plan, event)
-            await session.executor.between_steps()
+            executor.steps_left -= 1
+            if not executor.steps_left:
+                await executor.between_steps()
     finally:
         place.is_running = False
         restore(inside, token)
@@ -151,17 +160,26 @@ async def _try(
 ) -> tuple[Any, Any, Patch]:
     """Run a node on a fresh draft, and give its label and its commit. `latest` gets its attempt."""
     node, rehearsal = plan.nodes[step.node], None
-    fn = node.options.fn
+    fn, is_final = node.options.fn, node.options.retry is None
+    work: Awaitable[Any] | None = None
     while True:
-        draft = plan.drafts.draft(state, node.options.retry is None)
+        draft = plan.drafts.draft(state, is_final)
         if node.takes_context:
             latest[:] = [attempt := Attempt(session, scope, step, deps, rehearsal)]
             work = attempt.run(fn(draft, Context(attempt, plan, arrived_by, _call_child)))
-        else:
-            work = fn(draft) if node.is_async else session.executor.call(partial(fn, draft))
+        elif node.is_async:
+            work = fn(draft)
+        elif not session.executor.is_inline:
+            work = session.executor.call(partial(fn, draft))
         try:
-            label = await (work if node.options.timeout is None else _within_timeout(node, work))
-            return label, *plan.drafts.commit(state, scope.state, draft)
+            if work is None:
+                label = fn(draft)
+            else:
+                label = await (
+                    work if node.options.timeout is None else _within_timeout(node, work)
+                )
+            state, patch = plan.drafts.commit(state, scope.state, draft, is_final)
+            return label, state, patch
         except BaseException as raised:
             plan.drafts.drop(draft)
             # A pause may have cut the rehearsal short, and then it shows nothing.

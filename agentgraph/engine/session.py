@@ -6,7 +6,6 @@ from asyncio import CancelledError
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cached_property, partial
-from threading import RLock
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
@@ -21,8 +20,8 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.texts import Encoder
 from agentgraph.stores.base import Backend
-from agentgraph.stores.labels import labels_of, position_of
 from agentgraph.stores.loading import load_mail, load_record
+from agentgraph.stores.writers import LateWriter, Writer, create
 from agentgraph.support.functions import is_async
 from agentgraph.support.retrying import settled, with_retries
 from agentgraph.support.secrets import known_secrets, secrets_in_environment
@@ -37,73 +36,76 @@ class Session:
     """`add` applies an event to the record at once; `flush` stores and publishes what was added."""
 
     record: Record
+    writer: Writer
 
     def __init__(
         self, backend: Backend, executor: Executor, run_id: str, hooks: Hooks = NO_HOOKS
     ) -> None:
-        self.backend = backend
+        self._backend = backend
+        self.durable = backend.durable
         self.executor = executor
         self.run_id = run_id
         self.hooks = hooks
         self.starter = inside.get()
         self.has_created = False
+        self.has_owned = False  # or else it only reads
         self.waited_for: list[str] = []
         self.shapes: dict[int, tuple[int, Shape]] = {}
         self.latest_arguments: dict[str, dict[str, Any]] = {}
         self.muted: set[int] = set()  # the scopes whose progress goes to nobody
         self.keeper: Keeper | None = None
         self._halted: Signal | None = None
-        self._cancel_requested = False
-        self._token: int | None = None
         self._encoder = Encoder()
-        self._unstored: list[bytes] = []
-        self._stored = self._synced = self._sync_wanted = 0
         self._published = 0
-        self._let_go = False
-        self._lock = RLock()
 
-    async def create(self, start: RunStarted, inherited: Inheritance) -> None:
-        """Begin a new run."""
+    @property
+    def backend(self) -> Backend:
+        """The store, with the run in it."""
+        if self.has_owned:
+            self.writer.catch_up()
+        return self._backend
+
+    async def create(self, start: RunStarted, inherited: Inheritance, late: bool = False) -> None:
+        """Begin a new run. For `late`, see `LateWriter`."""
         start.run_id, start.at = self.run_id, self.hooks.now()
-        line = encode(start)
-        record = Record(start, inherited)
-        parent = start.parent.id if start.parent and start.parent.events else None
+        line, record, backend = encode(start), Record(start, inherited), self._backend
 
-        def create() -> None:
-            self._token = self.backend.create(
-                self.run_id,
-                start.shape.name,
-                parent,
-                [line],
-                position_of(record),
-                labels_of(record),
+        def own() -> None:
+            self.writer = (
+                LateWriter(backend, record, line)
+                if late
+                else Writer(backend, record, create(backend, record, line))
             )
-            self.record, self._stored, self.has_created = record, 1, True
+            self.record, self.has_owned, self.has_created = record, True, True
 
-        await self.use_store(create)
+        await self.use_store(own)
 
     async def claim(self, token: int | None = None) -> None:
         """Take over a stored run, and only then read it. `token` is that of a claim already made."""
 
         def claim() -> None:
-            self._token = self.backend.claim(self.run_id) if token is None else token
-            self.record = load_record(self.backend, self.run_id)
-            self._stored = self._published = len(self.record.events)
-            self.waited_for = self.record.waiting
-            self._encoder = Encoder(self.record.events)
+            backend = self._backend
+            held = backend.claim(self.run_id) if token is None else token
+            try:
+                record = load_record(backend, self.run_id)
+                self.record, self.writer, self.has_owned = (
+                    record,
+                    Writer(backend, record, held),
+                    True,
+                )
+            except BaseException:
+                with suppress(AgentGraphError):
+                    backend.release(self.run_id, held)
+                raise
+            self._published, self.waited_for = len(record.events), record.waiting
+            self._encoder = Encoder(record.events)
 
         await self.use_store(claim)
-
-    @property
-    def has_owned(self) -> bool:
-        """Whether it has had the run, and is not merely a reader."""
-        return self._token is not None
 
     async def let_rest(self) -> None:
         """Store where a run that is not to go on stands, so that it stops counting as due."""
         if self.has_owned and self.record.waiting:
-            self._sync_wanted = len(self.record.events)
-            await self.use_store(self._store)
+            await self.use_store(self.store_now)
 
     async def load(self, run_id: str) -> Record:
         """Read another run from the same store."""
@@ -119,9 +121,10 @@ class Session:
         """Make `event` the run's next."""
         if self.keeper and self.keeper.pending and type(event) is not Emitted:
             self._add_progress()
-        event.run_id, event.seq, event.at = self.run_id, len(self.record.events), self.hooks.now()
-        self._unstored.append(self._encoder.encode(event))
-        self.record.apply(event)
+        record = self.record
+        event.run_id, event.seq, event.at = self.run_id, len(record.events), self.hooks.now()
+        self.writer.lines.append(self._encoder.encode(event))
+        record.apply(event)
 
     def keep_progress(self, has_loop: bool) -> None:
         """From now on, journal what nodes emit, if the run's tags ask for that."""
@@ -139,13 +142,14 @@ class Session:
 
     async def flush(self, sync: bool = False) -> None:
         """Store what was added; with `sync`, so that it survives a power cut."""
+        writer = self.writer
         if sync:
-            self._sync_wanted = len(self.record.events)
+            writer.sync_wanted = len(self.record.events)
         try:
-            if self.backend.durable:
-                await self.executor.wait_for_store(self._store)
-            else:
-                self._store()
+            if self.durable:
+                await self.executor.wait_for_store(writer.store)
+            elif not writer.is_late:
+                writer.store()
             if self.executor.listeners:
                 self._publish()
         except Exception as error:
@@ -158,15 +162,14 @@ class Session:
 
     def check(self) -> None:
         """Raise if the run must stop."""
-        if self._halted or self._cancel_requested:
+        if self._halted or self.writer.cancel_requested:
             self.halt(Stop())
 
     async def is_cancelled(self) -> bool:
         """Ask the store whether the run must stop, as each write does anyway."""
-        self._cancel_requested |= await self.use_store(
-            partial(self.backend.is_asked_to_cancel, self.run_id)
-        )
-        return self._cancel_requested
+        if await self.use_store(partial(self.backend.is_asked_to_cancel, self.run_id)):
+            self.writer.cancel_requested = True
+        return self.writer.cancel_requested
 
     @property
     def secrets(self) -> list[str]:
@@ -213,8 +216,8 @@ class Session:
         """Leave a run that was interrupted at any line as cancelled."""
 
         def stop() -> None:
-            self._store()
-            self.record = load_record(self.backend, self.run_id)
+            self.writer.store()
+            self.record = self.writer.record = load_record(self.backend, self.run_id)
             if self.record.status == "running":
                 self.add(RunStopped(status="cancelled", error=Failure.of(interruption)))
                 self.store_now()
@@ -226,8 +229,8 @@ class Session:
 
     async def release_after(self, error: BaseException | None) -> None:
         """`release`, for an owner whose turn ended with `error` or with none."""
-        if self._token is not None and not self._let_go:
-            await self._wind_up(self.release, error)
+        if self.has_owned and not self.writer.has_let_go:
+            await self._wind_up(self.writer.release, error)
 
     async def _wind_up(self, fn: Callable[[], None], error: BaseException | None) -> None:
         if isinstance(error, Exception | CancelledError | None):
@@ -237,37 +240,20 @@ class Session:
 
     def store_now(self) -> None:
         """Store what was added so that it survives a power cut, blocking the caller."""
-        self._sync_wanted = len(self.record.events)
-        self._store()
+        self.writer.sync_wanted = len(self.record.events)
+        self.writer.store()
 
     def release(self) -> None:
         """Give up the run, however it ended."""
-        if self._token is not None and not self._let_go:
-            with suppress(AgentGraphError):
-                self.backend.release(self.run_id, self._token)
+        if self.has_owned:
+            self.writer.release()
 
     async def use_store(self, fn: Callable[[], T]) -> T:
         """Make a call to the store without blocking a shared loop."""
-        return await self.executor.wait_for_store(fn) if self.backend.durable else fn()
-
-    def _store(self) -> None:
-        with self._lock:
-            position, lines = position_of(self.record), self._unstored.copy()
-            sync = self._sync_wanted > self._synced
-            if not (lines or sync) or self._token is None:
-                return
-            seq = self._stored
-            self._cancel_requested = self.backend.append(
-                self.run_id, self._token, seq, lines, position, sync
-            )
-            # In one statement, so that Ctrl-C cannot come between the two.
-            self._stored, self._unstored[: len(lines)] = seq + len(lines), ()
-            self._let_go = position.status != "running"
-            if sync:
-                self._synced = self._stored
+        return await self.executor.wait_for_store(fn) if self.durable else fn()
 
     def _publish(self) -> None:
-        events = self.record.events
-        while self._published < self._stored:
+        events, writer = self.record.events, self.writer
+        while self._published < (len(events) if writer.is_late else writer.stored):
             self._published += 1
             self.publish(events[self._published - 1])

@@ -9,7 +9,6 @@ from agentgraph.journal.events import Event, Listener
 from agentgraph.support.functions import checked_listeners, tell
 
 T = TypeVar("T")
-_STEPS_PER_TURN = 16
 
 
 class Signal(BaseException):
@@ -19,9 +18,12 @@ class Signal(BaseException):
 class Executor:
     """The executor of a run on the caller's event loop, which other work shares and must not block."""
 
+    is_inline = False  # whether `call` just calls
+    steps_per_turn = 16
+
     def __init__(self, *listeners: Listener | None) -> None:
         self.listeners = checked_listeners(*listeners)
-        self._steps = 0
+        self.steps_left = self.steps_per_turn  # until `between_steps`
 
     async def call(self, fn: Callable[[], T]) -> T:
         """Run a user's sync function."""
@@ -33,9 +35,8 @@ class Executor:
 
     async def between_steps(self) -> None:
         """Let other tasks run, and a cancellation arrive, even if no node ever waits."""
-        self._steps += 1
-        if not self._steps % _STEPS_PER_TURN:
-            await asyncio.sleep(0)
+        self.steps_left = self.steps_per_turn
+        await asyncio.sleep(0)
 
     def publish(self, event: Event) -> None:
         """Tell the listeners."""

@@ -18,6 +18,8 @@ T = TypeVar("T")
 class DetachedExecutor(InlineExecutor):
     """The job is suspended while a node runs, so a cancellation need not wait for that node."""
 
+    is_inline = False
+
     def __init__(self) -> None:
         super().__init__()
         self._job_lock = threading.Lock()

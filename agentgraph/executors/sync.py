@@ -68,14 +68,14 @@ def _close_idle_loops() -> None:
 class InlineExecutor(Executor):
     """The executor of a run that never waits, and so needs no event loop at all."""
 
+    is_inline = True
+    steps_per_turn = -1  # never
+
     async def call(self, fn: Callable[[], T]) -> T:
         return fn()
 
     async def wait_for_store(self, fn: Callable[[], T]) -> T:
         return fn()
-
-    async def between_steps(self) -> None:
-        pass
 
     def run(self, job: Coroutine[Any, Any, T]) -> T:
         """The result of `job`."""
@@ -91,6 +91,8 @@ class DrivenExecutor(Executor):
     """The executor of a run on a private loop. With `streaming`, `drive` yields its events."""
 
     def __init__(self, *listeners: Listener | None, streaming: bool = False) -> None:
+        if streaming:
+            self.steps_per_turn = 1
         super().__init__(*listeners, self._hand_over if streaming else None)
         self._streaming = streaming
         self._winding_down = False
@@ -115,6 +117,7 @@ class DrivenExecutor(Executor):
 
     async def between_steps(self) -> None:
         if self._streaming and self._is_alone():
+            self.steps_left = 1
             await self.call_outside(lambda: None)  # until the reader has caught up
         else:
             await super().between_steps()

@@ -325,10 +325,15 @@ def _adapter(kind: str) -> TypeAdapter[Stored]:
     return TypeAdapter(_KINDS[kind])
 
 
+@cache
+def _writer_of(kind: str) -> Callable[[Stored], bytes]:
+    return _adapter(kind).serializer.to_json
+
+
 def encode(event: Stored, texts: Sequence[Pointer] = ()) -> bytes:
     """One line of JSON."""
     try:
-        line = _adapter(event.kind).serializer.to_json(event)
+        line = _writer_of(event.kind)(event)
     except ValueError as error:
         raise StateError(f"A {event.kind} event cannot be stored: {error}") from None
     if texts:

@@ -13,6 +13,8 @@ from agentgraph.journal.usage import Bill, Charge, Usage, total_cost
 from agentgraph.state.patch import apply, whole
 from agentgraph.state.values import clone
 
+_NO_USAGE = Usage()
+
 
 @dataclass(slots=True)
 class Inheritance:
@@ -47,7 +49,7 @@ class Record:
         self.events: list[ev.Stored] = [start]
         self.status: ev.Status = "running"
         self.error: Failure | None = None
-        self.usage = Usage()
+        self.usage = _NO_USAGE
         self.bill = Bill()
         self.max_steps = start.max_steps
         self.waiting: list[str] = []
@@ -56,7 +58,7 @@ class Record:
         self.is_in_line = bool(start.turn and start.turn.in_line)
         self.is_closed = False
         self.went_on_at = start.at
-        self.arguments: dict[str, Any] = clone(inherited.arguments)
+        self.arguments: dict[str, Any] = clone(inherited.arguments) if inherited.arguments else {}
         self._last_effects: dict[str, Any] = dict(inherited.arguments)
         self.top = Scope(
             start.shape,
@@ -151,7 +153,7 @@ class Record:
         self.previewed = True
 
     def _finish_step(self, scope: Scope, event: ev.StepFinished) -> None:
-        step = _current(scope)
+        step = scope.current or _current(scope)
         step.edge, step.target, step.error = event.edge, event.target, event.error
         step.patch, step.seconds = event.patch, event.at - step.started
         scope.steps.append(step)

@@ -38,6 +38,8 @@ class Encoder:
 
     def encode(self, event: Stored) -> bytes:
         """The line for the run's next event."""
+        if not self._places and type(event) is not EffectFinished:
+            return encode(event)
         pointers: list[Pointer] = []
         if self._places and (name := _MAY_REPEAT.get(type(event))):
             value = getattr(event, name)

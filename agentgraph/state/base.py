@@ -55,7 +55,7 @@ def _is_made(value: object) -> bool:
 S = TypeVar("S", bound=State)
 _origin = vars(State)["__draft_of__"]
 # A step makes two states, and a slot's own setter is faster than `object.__setattr__`.
-_set_values, _set_fields_set, _set_extra, _set_private = (
+set_values, _set_fields_set, _set_extra, _set_private = (
     vars(BaseModel)[slot].__set__
     for slot in (
         "__dict__",
@@ -124,7 +124,7 @@ def unshare(state: State) -> None:
 def assemble(cls: type[S], values: dict[str, Any]) -> S:
     """A state that holds `values`, which are valid already."""
     state = object.__new__(cls)
-    _set_values(state, values)
+    set_values(state, values)
     _set_fields_set(state, set(values))
     _set_extra(state, None)
     _set_private(state, None)

@@ -7,7 +7,15 @@ from typing import Any, Generic, get_args, get_origin
 from weakref import ref
 
 from agentgraph.errors import StateError
-from agentgraph.state.base import CopyOnRead, S, State, assemble, call_in_loans, lazy_draft
+from agentgraph.state.base import (
+    CopyOnRead,
+    S,
+    State,
+    assemble,
+    call_in_loans,
+    lazy_draft,
+    set_values,
+)
 from agentgraph.state.codec import Codec
 from agentgraph.state.comparing import changed_items, compares_exactly, identical, is_exact_record
 from agentgraph.state.details import Details, detailed_fields, details_of
@@ -62,6 +70,10 @@ class Drafts(Generic[S]):
             and hasattr(cls, "__weakref__")
         )
         self.lendable = self._itemized if is_lent else set()
+        # Then nothing looks at a state once the next one is committed, so that can take its place.
+        self._is_plain = self._field_by_field and not (
+            self._checks or self.detailed or self.lendable
+        )
         for name in self._copiers:
             setattr(cls, name, CopyOnRead(name))
 
@@ -109,8 +121,10 @@ class Drafts(Generic[S]):
         for loan in call_in_loans(draft).values() if self.lendable else ():
             loan.end()
 
-    def commit(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
+    def commit(self, state: S, document: Document, draft: S, is_final: bool) -> tuple[S, Patch]:
         """The state after a node's edits to `draft`, and the patch that takes `document` there."""
+        if is_final and self._is_plain:
+            return self._commit_fields(state, document, draft, None, in_place=True)
         if not self.lendable:
             return self._commit(state, document, draft, {})
         loans = call_in_loans(draft)
@@ -193,15 +207,23 @@ class Drafts(Generic[S]):
         )
 
     def _commit_fields(
-        self, state: S, document: Document, draft: S, loans: dict[str, Loan]
+        self,
+        state: S,
+        document: Document,
+        draft: S,
+        loans: dict[str, Loan] | None,
+        in_place: bool = False,
     ) -> tuple[S, Patch]:
         old, edited = state.__dict__, draft.__dict__
-        if edited.keys() != old.keys():
+        if len(edited) != len(old):
             self._refuse_stray_attributes(draft)
         values, touched = {}, {}
         patch: Patch = []
         for name, before in old.items():
-            value = edited[name]
+            try:
+                value = edited[name]
+            except KeyError:
+                self._refuse_stray_attributes(draft)
             if loans and (loan := loans.get(name)):
                 if value is before:
                     keys = [
@@ -239,6 +261,9 @@ class Drafts(Generic[S]):
                 values[name], data = (self._codecs.get(name) or self._codec(name)).settle(value)
                 patch += diff(document[name], data, [name])
         if not values:
+            return state, patch
+        if in_place:
+            set_values(state, old | values)
             return state, patch
         committed = assemble(self.cls, old | values)
         if touched and self.detailed:
@@ -307,6 +332,8 @@ class Drafts(Generic[S]):
 
     def _refuse_stray_attributes(self, state: State) -> None:
         fields = self._fields
+        if state.__dict__.keys() == fields.keys():
+            return
         for name in fields.keys() - state.__dict__.keys():
             raise StateError(f"{self.cls.__name__}.{name} has no value. Assign it one.")
         for name in state.__dict__.keys() - fields.keys():

@@ -100,6 +100,11 @@ class MemoryBackend:
                 self._threads.setdefault(labels.thread, {})[run_id] = None
             return entry.token
 
+    def backdate(self, run_id: str, created: float, updated: float) -> None:
+        """Give a run that was written late its true times."""
+        entry = self._entry(run_id)
+        entry.created, entry.updated = created, updated
+
     def claim(self, run_id: str) -> int:
         with self._lock:
             entry = self._entry(run_id)

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from agentgraph import Agent, AnswerError, open_store
+from agentgraph import Agent, AnswerError, Store, open_store
 from agentgraph.testing import ScriptedModel
 from tests.kit import Box, only
 
@@ -64,7 +64,7 @@ async def conversation(store):
 )
 def test_the_loop_never_waits_for_the_disk(story, status):
     with open_store("runs.db") as store:
-        watched = store.backend = Watched(store.backend)
+        store = Store(watched := Watched(store.backend))
         asyncio.run(story(store))
         assert watched.on_the_loop == []
         assert {(run.status, run.owned) for run in store.runs()} == {(status, False)}
