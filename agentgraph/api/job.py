@@ -22,6 +22,7 @@ from agentgraph.journal.fold import Record
 from agentgraph.state.patch import diff
 from agentgraph.stores.following import SHORTEST_PAUSE, longer
 from agentgraph.stores.loading import load_mail
+from agentgraph.stores.recent import keep
 from agentgraph.support.makers import Maker
 
 Opening = Callable[["Job", Session], Awaitable[Any]]
@@ -134,6 +135,8 @@ class Job:
             await session.release_after(error)
             raise
         await session.release_after(None)
+        if session.record.waiting and session.has_owned and not session.writer.is_late:
+            keep(session.backend, session.record)
         return session
 
     async def _wait_in_line(self, session: Session, state: Any) -> Any:

@@ -24,6 +24,7 @@ from agentgraph.stores.following import batches
 from agentgraph.stores.labels import searchable
 from agentgraph.stores.loading import load_mail, load_record
 from agentgraph.stores.pruning import prune
+from agentgraph.stores.recent import keep, recall
 from agentgraph.stores.writers import Writer
 from agentgraph.support.text import checked_name
 from agentgraph.support.times import Delay, moment
@@ -145,7 +146,11 @@ class Journals:
                 "sends an event, and would again each time it runs. Send it inside a ctx.effect, "
                 "or with idempotency_key=ctx.idempotency_key(name)."
             )
-        event = event_for(self._with_mail(id), name, value, idempotency_key, time.time())
+        record = recall(self.backend, id)
+        if record.is_finished:  # then a repeat of an event that it never read is still no error
+            self._add_mail(record)
+        event = event_for(record, name, value, idempotency_key, time.time())
+        keep(self.backend, record)
         if event:
             self.backend.post(id, encode(event))
         return event.key if event else str(idempotency_key)
@@ -191,10 +196,9 @@ class Journals:
 
     def export(self, id: str, path: str | PathLike[str]) -> None:
         """Write a run to a JSON Lines file that needs nothing else."""
-        write_journal(self._with_mail(id), Path(path))
+        write_journal(self._add_mail(load_record(self.backend, id)), Path(path))
 
-    def _with_mail(self, id: str) -> Record:
-        record = load_record(self.backend, id)
+    def _add_mail(self, record: Record) -> Record:
         for event in load_mail(self.backend, record):
             record.apply(event)
         return record

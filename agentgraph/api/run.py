@@ -56,6 +56,11 @@ class Run(Generic[S_co]):
         self._decoded: tuple[int, Any] = (0, None)
 
     @property
+    def _shown(self) -> Record:
+        self.record.is_shown = True
+        return self.record
+
+    @property
     def id(self) -> str:
         """What `resume`, `recover` and `store.load` know it by."""
         return self.record.id
@@ -85,7 +90,7 @@ class Run(Generic[S_co]):
     @property
     def steps(self) -> list[Step]:
         """The finished steps."""
-        return list(self.record.top.steps)
+        return list(self._shown.top.steps)
 
     @property
     def path(self) -> list[str]:
@@ -97,17 +102,17 @@ class Run(Generic[S_co]):
     @property
     def current(self) -> Step | None:
         """The step that the run paused, failed or stopped in. None once it is done."""
-        return self.record.top.current
+        return self._shown.top.current
 
     @property
     def questions(self) -> list[Question]:
         """The questions that a paused run waits for."""
-        return [question for question in self.record.waits if question.is_for_a_person]
+        return [question for question in self._shown.waits if question.is_for_a_person]
 
     @property
     def waits(self) -> list[Question]:
         """All that it waits for: people, timers and events."""
-        return self.record.waits
+        return self._shown.waits
 
     @property
     def wakes_at(self) -> float | None:
@@ -132,7 +137,7 @@ class Run(Generic[S_co]):
     @property
     def in_doubt(self) -> list[Effect]:
         """The irreversible effects that may or may not have taken place, even once it is done."""
-        return [e for step in self.record.top.every_step() for e in step.effects if e.in_doubt]
+        return [e for step in self._shown.top.every_step() for e in step.effects if e.in_doubt]
 
     @property
     def usage(self) -> Usage:
@@ -162,7 +167,7 @@ class Run(Generic[S_co]):
     @property
     def events(self) -> list[Stored]:
         """Its journal."""
-        return list(self.record.events)
+        return list(self._shown.events)
 
     def draw(self, path: str | PathLike[str] | None = None) -> Picture:
         """The graph with this run's path on it, saved if there is a `path`, by its suffix.

@@ -49,21 +49,21 @@ def catch_up(plan: Plan, scope: Scope, run_id: str, deps: Any) -> tuple[Any, Cod
 
 def catch_up_all(plan: Plan, record: Record, deps: Any) -> tuple[Any, list[CodeChanged]]:
     """`catch_up` for a run, and for each child under way whose graph its node declares."""
-    changes = []
+    changes: list[CodeChanged] = []
+    return _descend(plan, record.top, record.id, deps, changes), changes
 
-    def descend(plan: Plan, scope: Scope, deps: Any = None) -> Any:
-        state, change = catch_up(plan, scope, record.id, deps)
-        if change:
-            changes.append(change)
-        if scope.current:
-            node = plan.nodes[change.node if change and change.node else scope.current.node]
-            declared = {child.plan.shape.name: child.plan for child in node.options.calls}
-            for child in scope.current.children:
-                if child.shape.name in declared:
-                    descend(declared[child.shape.name], child)
-        return state
 
-    return descend(plan, record.top, deps), changes
+def _descend(plan: Plan, scope: Scope, run_id: str, deps: Any, changes: list[CodeChanged]) -> Any:
+    state, change = catch_up(plan, scope, run_id, deps)
+    if change:
+        changes.append(change)
+    if scope.current:
+        node = plan.nodes[change.node if change and change.node else scope.current.node]
+        declared = {child.plan.shape.name: child.plan for child in node.options.calls}
+        for child in scope.current.children:
+            if child.shape.name in declared:
+                _descend(declared[child.shape.name], child, run_id, None, changes)
+    return state
 
 
 def _drift(run_id: str, *problems: str) -> DriftError:

@@ -21,6 +21,7 @@ from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.texts import Encoder
 from agentgraph.stores.base import Backend
 from agentgraph.stores.loading import load_mail, load_record
+from agentgraph.stores.recent import recall
 from agentgraph.stores.writers import LateWriter, Writer, create
 from agentgraph.support.functions import is_async
 from agentgraph.support.retrying import settled, with_retries
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from tenacity import BaseRetrying
 
 T = TypeVar("T")
+_LOOK_BACK = 200  # events before the visit, for long texts that need not be stored again
 
 
 class Session:
@@ -87,7 +89,7 @@ class Session:
             backend = self._backend
             held = backend.claim(self.run_id) if token is None else token
             try:
-                record = load_record(backend, self.run_id)
+                record = recall(backend, self.run_id)
                 self.record, self.writer, self.has_owned = (
                     record,
                     Writer(backend, record, held),
@@ -98,7 +100,8 @@ class Session:
                     backend.release(self.run_id, held)
                 raise
             self._published, self.waited_for = len(record.events), record.waiting
-            self._encoder = Encoder(record.events)
+            visit = record.top.current.events if record.top.current else len(record.events)
+            self._encoder = Encoder(record.events[max(visit - _LOOK_BACK, 0) :])
 
         await self.use_store(claim)
 

@@ -20,6 +20,7 @@ Outcome = tuple[T, BaseException | None]
 """Boxed, because a future cannot carry every exception (StopIteration, KeyboardInterrupt)."""
 
 _IDLE_SECONDS = 30
+_RESULTS_PER_TURN = 16  # of the loop, so that many runs that go on together do not stall it
 
 
 class _Pool:
@@ -81,7 +82,13 @@ class _Pool:
 
     def _deliver(self, loop: asyncio.AbstractEventLoop) -> None:
         with self._lock:
-            finished = self._finished.pop(loop)
+            waiting = self._finished[loop]
+            count = len(waiting) if loop.is_closed() else min(len(waiting), _RESULTS_PER_TURN)
+            finished = [waiting.popleft() for _ in range(count)]
+            if waiting:
+                loop.call_soon(self._deliver, loop)
+            else:
+                del self._finished[loop]
         for future, outcome in finished:
             with suppress(asyncio.InvalidStateError, RuntimeError):
                 future.set_result(outcome)
@@ -90,10 +97,18 @@ class _Pool:
 _pools: dict[int, _Pool] = {}  # by process, since a forked child has none of the threads
 
 
-def start_in_thread(fn: Callable[[], T]) -> asyncio.Future[Outcome[T]]:
+class _Unstoppable(asyncio.Future[T]):
+    """A task that awaits this meets its cancellation only once this is done."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        return False
+
+
+def start_in_thread(
+    fn: Callable[[], T], kind: type[asyncio.Future[Any]] = asyncio.Future
+) -> asyncio.Future[Outcome[T]]:
     """Begin `fn` in another thread, with the caller's context variables."""
-    future: asyncio.Future[Outcome[T]] = asyncio.get_running_loop().create_future()
-    context = contextvars.copy_context()
+    future, context = kind(), contextvars.copy_context()
     pool = _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), _Pool())
     pool.submit(lambda: context.run(fn), future)
     return future
@@ -106,14 +121,7 @@ async def in_thread(fn: Callable[[], T]) -> T:
 
 async def seen_through(fn: Callable[[], T]) -> T:
     """Like `in_thread`, but a cancellation waits until `fn` has ended."""
-    done = start_in_thread(fn)
-    try:
-        return unbox(await asyncio.shield(done))
-    except asyncio.CancelledError:
-        while not done.done():  # some frameworks cancel again at every await
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([done])
-        raise
+    return unbox(await start_in_thread(fn, _Unstoppable))
 
 
 def boxed(fn: Callable[[], T], *catch: type[BaseException]) -> Outcome[Any]:

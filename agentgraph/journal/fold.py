@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from math import inf
 from typing import Any
 
@@ -72,6 +73,7 @@ class Record:
             self.top.change_details(whole(start.details))
         self.scopes = [self.top]
         self.previewed = False
+        self.is_shown = False  # to a user's code, which may have edited its parts
         # What earlier visits did or may have done that the state does not tell, by node and key.
         self.unsettled: dict[tuple[str, ...], Effect] = {}
 
@@ -215,7 +217,8 @@ class Record:
 
     def _resume(self, event: ev.RunResumed) -> None:
         # Time spent stopped belongs to no step.
-        stopped = next(e for e in reversed(self.events[:-1]) if not isinstance(e, _WHILE_STOPPED))
+        earlier = islice(reversed(self.events), 1, None)
+        stopped = next(e for e in earlier if not isinstance(e, _WHILE_STOPPED))
         for scope in self.scopes:
             if scope.current:
                 scope.current.started += event.at - stopped.at

@@ -121,7 +121,7 @@ WORKLOADS = {
         [
             *LOOPS,
             Entry("Burr", "loop", "with plugins", file="burr_with_plugins"),
-            Entry(FLOOR, "loop_after_imports", "import pydantic and asyncio"),
+            Entry(FLOOR, "loop_after_imports", "define one pydantic model"),
         ],
         [Faster(1, "pydantic-graph")],
         new_process=True,

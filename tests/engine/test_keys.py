@@ -20,7 +20,6 @@ from agentgraph import (
     StoreError,
 )
 from agentgraph.testing import ScriptedModel
-from tests.engine.test_waiting import store  # noqa: F401
 from tests.kit import Box, Outside, answer, only
 
 
@@ -33,7 +32,7 @@ class Stamped(Box):
     notes: list[str] = Field(default_factory=list)
 
 
-def test_a_key_starts_one_run_and_refuses_another_input(store):  # noqa: F811
+def test_a_key_starts_one_run_and_refuses_another_input(store):
     bank = Outside()
 
     async def pay(state, ctx):
@@ -84,7 +83,7 @@ def test_a_bad_key_or_tag_is_refused(options):
         only(pause).run(Box(), **options)
 
 
-def test_runs_are_found_by_tag_and_by_text(store):  # noqa: F811
+def test_runs_are_found_by_tag_and_by_text(store):
     graph = only(pause)
     ada = graph.run(Box(value="Ärger 100%"), tags={"tenant": "acme", "tier": "gold"}, store=store)
     bob = graph.run(Box(), key="Order-9", tags={"tenant": "acme"}, store=store)
@@ -131,7 +130,7 @@ def test_deps_are_made_from_the_tags_wherever_the_run_is_taken_up(style):
     assert log.count("closed") == (3 if "context" in style else 0)
 
 
-def test_a_child_makes_its_own_deps_and_a_failing_make_changes_nothing(store):  # noqa: F811
+def test_a_child_makes_its_own_deps_and_a_failing_make_changes_nothing(store):
     async def inner(state, ctx):
         state.value = ctx.deps
 
@@ -146,7 +145,7 @@ def test_a_child_makes_its_own_deps_and_a_failing_make_changes_nothing(store):  
     assert store.runs() == []
 
 
-def test_prune_keeps_unfinished_runs_and_those_that_they_build_on(store):  # noqa: F811
+def test_prune_keeps_unfinished_runs_and_those_that_they_build_on(store):
     def fail(state):
         raise KeyError
 

@@ -27,9 +27,10 @@ def loop(job):
 
 
 def loop_after_imports(job):
-    import asyncio  # noqa: F401
+    from pydantic import BaseModel
 
-    from pydantic import BaseModel  # noqa: F401  `import pydantic` alone defers nearly everything.
+    class Counter(BaseModel):  # pydantic loads most of itself for the first model
+        count: int
 
     yield from loop(job)
 
