@@ -105,8 +105,8 @@ class Record:
         return earlier
 
     def bequest(self) -> Inheritance:
-        """What a run that follows this one inherits."""
-        return Inheritance(clone(self.top.state), clone(self.arguments))
+        """What a run that follows this one inherits. This record must take no more events."""
+        return Inheritance(self.top.state, self.arguments)
 
     def apply(self, event: ev.Stored) -> None:
         """Take in the next event."""

@@ -5,7 +5,7 @@ import os
 import re
 import sysconfig
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from traceback import walk_tb
 from types import FrameType
 
@@ -48,15 +48,20 @@ def _is_own(frame: FrameType) -> bool:
 
 def _frame(frame: FrameType, line: int, secrets: list[str]) -> Frame:
     path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+    code = redact(linecache.getline(path, line).strip(), secrets)
+    return _cleaned(path, module, line, frame.f_code.co_name, code)
+
+
+@lru_cache(maxsize=1024)
+def _cleaned(path: str, module: str, line: int, function: str, code: str) -> Frame:
     file = _INSTALLED.sub("", path).removeprefix(_standard_library())
     is_library = file != path or path.startswith("<frozen")
     if module.startswith("agentgraph."):
-        file, is_library = f"{module.replace('.', '/')}.py", _is_own(frame)
+        file, is_library = f"{module.replace('.', '/')}.py", bool(_OWN_MODULE.match(module))
     file = file.replace(_home(), f"~{os.sep}", 1) if file.startswith(_home()) else file
-    code = redact(linecache.getline(path, line).strip(), secrets)
     code = _URL_PASSWORD.sub(rf"\1{MASK}", shorten(code, _LONGEST_LINE))
     code = _NAMED_TEXT.sub(lambda m: m[1] + m[2] + MASK if names_a_secret(m[1]) else m[0], code)
-    return Frame(encodable(file), line, frame.f_code.co_name, encodable(code), is_library)
+    return Frame(encodable(file), line, function, encodable(code), is_library)
 
 
 @cache
