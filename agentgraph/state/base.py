@@ -1,21 +1,22 @@
 """The base class of every state, and how a draft of one stays private."""
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from agentgraph.state.loans import Loan, lock
-from agentgraph.state.sites import use_of
+from agentgraph.state.loans import Loan, Place, can_lend, lock
+from agentgraph.state.sites import uses_of
 
 Copiers = Mapping[str, Callable[[Any], Any]]
+NO_LOANS: Mapping[str, Place] = {}
 
 
 class State(BaseModel):
     """The data that moves along a graph's edges: a pydantic model that holds only JSON data."""
 
-    # A draft's `Sharing`. For a committed state, its last draft and the items that that one changed.
+    # A draft's `Sharing`. For a committed state, its last draft and the details that that one changed.
     __slots__ = ("__draft_of__", "__last_draft__", "__touched__")
 
     model_config = ConfigDict(extra="forbid", ser_json_bytes="base64", val_json_bytes="base64")
@@ -67,16 +68,17 @@ set_values, _set_fields_set, _set_extra, _set_private = (
 
 
 class Sharing:
-    """What a draft shares with the committed state. `loans` has those that it may take, or has."""
+    """What a draft shares with the committed state, the fields that it may borrow, and its loans."""
 
-    __slots__ = ("copiers", "loans", "values")
+    __slots__ = ("copiers", "lendable", "loans", "values")
 
     def __init__(
-        self, values: dict[str, Any], copiers: Copiers, loans: dict[str, Loan | None]
+        self, values: dict[str, Any], copiers: Copiers, lendable: Mapping[str, Place]
     ) -> None:
         self.values = values
         self.copiers = copiers
-        self.loans = loans
+        self.lendable = lendable
+        self.loans: dict[str, Loan] = {}
 
 
 class CopyOnRead:
@@ -99,15 +101,17 @@ class CopyOnRead:
             return value
         if value is not sharing.values[name] or name not in sharing.copiers:
             return value
-        if (use := use_of(name, sys._getframe(1))) == "size":
+        if (uses := uses_of(name, sys._getframe(1))) == ("size",):
             return value
         with lock:
             loan = sharing.loans.get(name)
             if state.__dict__[name] is not value:  # another thread was first
                 return state.__dict__[name]
-            if use and name in sharing.loans and type(value) in (list, dict):
-                sharing.loans[name] = loan = loan or Loan(state, name, sharing.copiers[name])
-                return loan
+            if uses and (place := sharing.lendable.get(name)) and can_lend(value, place, uses[0]):
+                if loan is None:
+                    loan = Loan(state.__dict__, name, place, sharing.copiers[name])
+                    sharing.loans[name] = loan
+                return loan.stand_in(uses)
             value = state.__dict__[name] = loan.end() if loan else sharing.copiers[name](value)
             return value
 
@@ -131,11 +135,11 @@ def assemble(cls: type[S], values: dict[str, Any]) -> S:
     return state
 
 
-def lazy_draft(state: S, copiers: Copiers, lendable: Iterable[str] = ()) -> S:
+def lazy_draft(state: S, copiers: Copiers, lendable: Mapping[str, Place] = NO_LOANS) -> S:
     """A draft that shares the fields of `state` until they are read."""
     draft = assemble(type(state), state.__dict__.copy())
     if copiers:
-        _origin.__set__(draft, Sharing(state.__dict__, copiers, dict.fromkeys(lendable)))
+        _origin.__set__(draft, Sharing(state.__dict__, copiers, lendable))
     return draft
 
 
@@ -143,5 +147,5 @@ def call_in_loans(draft: State) -> dict[str, Loan]:
     """The loans that a draft still has. It gets no more."""
     sharing: Sharing = _origin.__get__(draft)
     with lock:
-        loans, sharing.loans = sharing.loans, {}
-    return {name: loan for name, loan in loans.items() if loan and not loan.ended}
+        loans, sharing.loans, sharing.lendable = sharing.loans, {}, NO_LOANS
+    return loans and {name: loan for name, loan in loans.items() if not loan.ended}

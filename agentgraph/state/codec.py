@@ -33,9 +33,15 @@ class Codec:
     """
 
     def __init__(
-        self, hint: Any, name: str, config: ConfigDict = _BYTES_AS_BASE64, is_whole: bool = False
+        self,
+        hint: Any,
+        name: str,
+        config: ConfigDict = _BYTES_AS_BASE64,
+        is_whole: bool = False,
+        deepest: int = MAX_DEPTH,
     ) -> None:
         self._is_whole = is_whole
+        self._deepest = deepest
         self._bare = (
             hint if hint in (str, int, bool, NoneType) and config is _BYTES_AS_BASE64 else None
         )
@@ -102,8 +108,8 @@ class Codec:
             data = from_json(text, allow_inf_nan=False)
         except (ValueError, TypeError) as error:
             raise StateError(f"{self.name} cannot be stored: {error}. {_FIX}") from None
-        if len(text) > 2 * MAX_DEPTH and text.count(b"[") + text.count(b"{") > MAX_DEPTH:
-            check_depth(data[0], self.name)
+        if len(text) > 2 * self._deepest and text.count(b"[") + text.count(b"{") > self._deepest:
+            check_depth(data[0], self.name, self._deepest)
         try:
             (decoded,) = self._validator.validate_json(text, by_alias=False, by_name=True)
         except ValidationError as error:
@@ -147,10 +153,10 @@ def _is_its_own_json(value: str | int | None) -> bool:
     return value.isascii() if isinstance(value, str) else -(2**63) < (value or 0) < 2**63
 
 
-def check_depth(data: Any, name: str) -> None:
+def check_depth(data: Any, name: str, deepest: int = MAX_DEPTH) -> None:
     """Refuse JSON that nests deeper than the journal allows."""
     level = [data]
-    for _ in range(MAX_DEPTH):
+    for _ in range(deepest):
         level = [
             item
             for value in level

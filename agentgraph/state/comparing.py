@@ -73,13 +73,13 @@ def changed_items(
             list(new.values())[: len(old)],
             list(new),
         )
-        if added[: len(old)] != keys or any(type(key) is not str for key in added[len(old) :]):
+        if added[: len(old)] != keys:
             return None
         del added[: len(old)]
     changed = (
         [] if is_same(then, now) else list(compress(keys, map(not_, map(identical, then, now))))
     )
-    return (changed, added) if 2 * len(changed) <= len(old) else None
+    return (changed, added) if len(changed) <= max(len(old) // 2, 1) else None
 
 
 def _all_identical(old: Sequence[Any], new: Sequence[Any]) -> bool:

@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 from functools import lru_cache
-from operator import eq
 from typing import Any, Generic, get_args, get_origin
 from weakref import ref
 
 from agentgraph.errors import StateError
 from agentgraph.state.base import (
+    NO_LOANS,
     CopyOnRead,
     S,
     State,
@@ -17,9 +17,10 @@ from agentgraph.state.base import (
     set_values,
 )
 from agentgraph.state.codec import Codec
-from agentgraph.state.comparing import changed_items, compares_exactly, identical, is_exact_record
+from agentgraph.state.comparing import is_exact_record
 from agentgraph.state.details import Details, detailed_fields, details_of
-from agentgraph.state.loans import Loan
+from agentgraph.state.loans import Loan, shallow_copy
+from agentgraph.state.parts import UNCHANGED, Part, Touched
 from agentgraph.state.patch import Patch, apply, diff
 from agentgraph.state.validators import can_take_apart, field_hint, runs_code_as_made, whole_checks
 from agentgraph.state.values import clone, copier_for
@@ -33,7 +34,7 @@ _set = object.__setattr__
 class Drafts(Generic[S]):
     """Drafts and commits for one state class. No node can change a committed state.
 
-    A commit validates the fields that changed, or only the items of a list or dict that did, and
+    A commit validates the fields that changed, or only the parts of them that did, and
     then runs the model's validators. A class that cannot be taken apart like that is validated whole.
     """
 
@@ -43,36 +44,30 @@ class Drafts(Generic[S]):
         self.detailed = detailed_fields(cls)
         self._field_by_field = can_take_apart(cls)
         self._checks = whole_checks(cls)
-        self._codecs: dict[str, Codec] = {}
         fields = self._fields = cls.model_fields
         self._copiers = {n: c for n, f in fields.items() if (c := copier_for(f.annotation))}
         hints = {name: field_hint(cls, name) for name in fields}
         self._bare = {name: hint for name, hint in hints.items() if hint is int or hint is bool}
-        # How to compare each list that may be validated from its old end on. `==` is far faster.
-        self._lists = {
-            name: eq if any(map(compares_exactly, get_args(field.annotation))) else identical
-            for name, field in fields.items()
-            if hints[name] is list or get_origin(hints[name]) is list
+        self._parts = {
+            name: Part(hint, f"{cls.__name__}.{name}", cls.model_config, depth=1)
+            for name, hint in hints.items()
         }
         self._histories = [
-            name for name in self._lists if any(map(is_exact_record, get_args(hints[name])))
-        ]
-        tidies_text = any(option.startswith("str_") for option in cls.model_config)  # and so keys
-        # Those whose items are each valid alone.
-        self._itemized = {
             name
-            for name in self._copiers
-            if name in self._lists or (_is_dict_by_name(hints[name]) and not tidies_text)
-        }
+            for name, hint in hints.items()
+            if get_origin(hint) is list and any(map(is_exact_record, get_args(hint)))
+        ]
         is_lent = (
             self._field_by_field
             and not cls.model_config.get("validate_assignment")
             and hasattr(cls, "__weakref__")
         )
-        self.lendable = self._itemized if is_lent else set()
+        self._lendable = {
+            name: self._parts[name] for name in self._copiers if is_lent and self._parts[name].kinds
+        }
         # Then nothing looks at a state once the next one is committed, so that can take its place.
         self._is_plain = self._field_by_field and not (
-            self._checks or self.detailed or self.lendable
+            self._checks or self.detailed or self._lendable
         )
         for name in self._copiers:
             setattr(cls, name, CopyOnRead(name))
@@ -102,30 +97,29 @@ class Drafts(Generic[S]):
 
         If its commit `is_final`, so that `state` is not wanted afterwards, it may take loans.
         """
-        if not self.lendable:
+        if not self._lendable:
             return lazy_draft(state, self._copiers) if self._field_by_field else clone(state)
         if (last := getattr(state, "__last_draft__", None)) and last() is not None:
             # Someone has kept that draft, and must not see what this one does to a loan.
             values = state.__dict__
-            _set(
-                state,
-                "__dict__",
-                values | {name: values[name].copy() for name in self.lendable},
+            lent = (
+                name for name, part in self._lendable.items() if type(values[name]) in part.kinds
             )
-        draft = lazy_draft(state, self._copiers, self.lendable if is_final else ())
+            set_values(state, values | {name: shallow_copy(values[name]) for name in lent})
+        draft = lazy_draft(state, self._copiers, self._lendable if is_final else NO_LOANS)
         _set(state, "__last_draft__", ref(draft))
         return draft
 
     def drop(self, draft: S) -> None:
         """Undo what an attempt that did not return has done to its loans."""
-        for loan in call_in_loans(draft).values() if self.lendable else ():
+        for loan in call_in_loans(draft).values() if self._lendable else ():
             loan.end()
 
     def commit(self, state: S, document: Document, draft: S, is_final: bool) -> tuple[S, Patch]:
         """The state after a node's edits to `draft`, and the patch that takes `document` there."""
         if is_final and self._is_plain:
             return self._commit_fields(state, document, draft, None, in_place=True)
-        if not self.lendable:
+        if not self._lendable:
             return self._commit(state, document, draft, {})
         loans = call_in_loans(draft)
         try:
@@ -135,7 +129,7 @@ class Drafts(Generic[S]):
                 loan.end()
             raise
         for loan in loans.values():
-            loan.is_over = True
+            loan.hand_on()
         _set(committed, "__last_draft__", ref(draft))
         return committed, patch
 
@@ -152,7 +146,7 @@ class Drafts(Generic[S]):
             return committed, patch
         # A validator derived a value. It must derive the same when the state is read back.
         committed, more = self._commit_fields(committed, apply(clone(document), patch), checked, {})
-        _set(committed, "__touched__", dict.fromkeys(self.detailed))
+        _set(committed, "__touched__", None)
         if more and self._differs(committed, self._check(committed)):
             raise StateError(
                 f"A validator of {self.cls.__name__} changes it each time it runs, so it would "
@@ -162,30 +156,14 @@ class Drafts(Generic[S]):
 
     def detail_changes(self, before: S, after: S, details: Details) -> Patch | None:
         """The patch that takes `details` from those of one committed state to those of the next."""
-        changes: Patch = []
-        touched = getattr(after, "__touched__", {}) if after is not before else {}
-        for name in self.detailed:
-            new, key, where = after.__dict__[name], f".{name}", f"{self.cls.__name__}.{name}"
-            if (keys := touched.get(name)) is not None:
-                then = details.get(key, {})
-                now = {f".{item}": details_of(new[item], where) for item in keys}
-                found = {item: part for item, part in now.items() if part}
-                if key in details:
-                    changes += (
-                        {"op": "remove", "path": [key, i]}
-                        for i in now
-                        if i in then and i not in found
-                    )
-                    changes += (
-                        {"op": "set", "path": [key, i], "value": v}
-                        for i, v in found.items()
-                        if then.get(i) != v
-                    )
-                elif found:
-                    changes.append({"op": "set", "path": [key], "value": found})
-            elif new is not before.__dict__[name] or name in touched:
-                changes += diff(details.get(key), details_of(new, where), [key])
-        return [c for c in changes if c.get("value") != {} or c["path"][0] in details] or None
+        if after is before:
+            return None
+        if (touched := getattr(after, "__touched__", None)) is None:
+            touched = [
+                ([f".{name}"], details_of(after.__dict__[name], f"{self.cls.__name__}.{name}"))
+                for name in self.detailed
+            ]
+        return _details_patch(details, touched) or None
 
     def _check(self, state: S) -> S:
         """A draft of `state` that the model's validators have passed, and perhaps edited."""
@@ -217,92 +195,46 @@ class Drafts(Generic[S]):
         old, edited = state.__dict__, draft.__dict__
         if len(edited) != len(old):
             self._refuse_stray_attributes(draft)
-        values, touched = {}, {}
+        values = {}
         patch: Patch = []
+        touched: Touched = []
         for name, before in old.items():
             try:
                 value = edited[name]
             except KeyError:
                 self._refuse_stray_attributes(draft)
-            if loans and (loan := loans.get(name)):
-                if value is before:
-                    keys = [
-                        key
-                        for key, item in loan.originals.items()
-                        if not identical(item, before[key])
-                    ]
-                    settled = self._settle_items(
-                        name, value, keys, list(loan.added), document, patch
-                    )
-                    for key, item in (loan.originals | settled).items():
-                        before[key] = item
-                    if settled:
-                        values[name], touched[name] = before, list(settled)
-                    continue
-                loan.end()
+            loan = loans.get(name) if loans else None
             if value is before:
-                continue
-            if type(value) is self._bare.get(name) and -_HUGE < value < _HUGE:
+                if loan is None:
+                    continue
+            elif loan:
+                loan.end()
+                loan = None
+            elif type(value) is self._bare.get(name) and -_HUGE < value < _HUGE:
                 # A plain int or bool is valid as it is, and comes back from JSON as it is.
                 if value != before:
                     values[name] = value
                     patch.append({"op": "set", "path": [name], "value": value})
                 continue
-            is_same = self._lists.get(name, identical)
-            if name in self._itemized and (found := changed_items(before, value, is_same)):
-                if settled := self._settle_items(name, value, *found, document, patch):
-                    values[name] = merged = (
-                        before + value[len(before) :] if type(value) is list else before.copy()
-                    )
-                    for key, item in settled.items():
-                        merged[key] = item
-                    touched[name] = list(settled)
-            elif type(value) is not type(before) or not is_same(before, value):
-                values[name], data = (self._codecs.get(name) or self._codec(name)).settle(value)
-                patch += diff(document[name], data, [name])
+            part = self._parts[name]
+            try:
+                valid = part.commit(
+                    before, value, loan, document[name], [name], [f".{name}"], (patch, touched)
+                )
+            except StateError:
+                part.codec.settle(value)  # for an error that has the item's whole path
+                raise
+            if valid is not UNCHANGED:
+                values[name] = valid
         if not values:
             return state, patch
         if in_place:
             set_values(state, old | values)
             return state, patch
         committed = assemble(self.cls, old | values)
-        if touched and self.detailed:
+        if self.detailed:
             _set(committed, "__touched__", touched)
         return committed, patch
-
-    def _settle_items(
-        self,
-        name: str,
-        value: Any,
-        changed: list[Any],
-        added: list[Any],
-        document: Document,
-        patch: Patch,
-    ) -> dict[Any, Any]:
-        """Some items of a list or dict, validated, by index or key. Their changes go into `patch`."""
-        keys, codec = changed + added, self._codecs.get(name) or self._codec(name)
-        if not keys:
-            return {}
-        is_list = type(value) is list
-        try:
-            valid, data = codec.settle(
-                [value[key] for key in keys] if is_list else {key: value[key] for key in keys}
-            )
-        except StateError:
-            codec.settle(value)  # for an error that has the item's real index
-            raise
-        if not is_list:
-            valid, data = valid.values(), list(data.values())
-        for key, item in zip(changed, data, strict=False):
-            patch += diff(document[name][key], item, [name, key])
-        if is_list and added:
-            patch.append({"op": "append", "path": [name], "value": data[len(changed) :]})
-        elif added:
-            patch += (
-                {"op": "set", "path": [name, key], "value": item}
-                for key, item in zip(added, data[len(changed) :], strict=True)
-            )
-        return dict(zip(keys, valid, strict=True))
 
     def _commit_whole(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         self._refuse_stray_attributes(draft)
@@ -346,16 +278,23 @@ class Drafts(Generic[S]):
             "Make it a field, or keep it in deps."
         )
 
-    def _codec(self, name: str) -> Codec:
-        codec = Codec(
-            field_hint(self.cls, name), f"{self.cls.__name__}.{name}", self.cls.model_config
-        )
-        self._codecs[name] = codec
-        return codec
 
-
-def _is_dict_by_name(hint: Any) -> bool:
-    return get_origin(hint) is dict and get_args(hint)[0] is str
+def _details_patch(details: Details, touched: Touched) -> Patch:
+    """The patch that gives each of these places its details."""
+    patch: Patch = []
+    made: set[tuple[str | int, ...]] = set()
+    for path, new in touched:
+        old: Any = details
+        for depth, name in enumerate(path[:-1], 1):
+            if name not in old and new and (above := tuple(path[:depth])) not in made:
+                made.add(above)
+                patch.append({"op": "set", "path": path[:depth], "value": {}})
+            old = old.get(name, {})
+        if new:
+            patch += diff(old.get(path[-1]), new, path)
+        elif path[-1] in old:
+            patch.append({"op": "remove", "path": path})
+    return patch
 
 
 @lru_cache(maxsize=256)

@@ -80,14 +80,14 @@ def _copier_of_class(cls: type[Any]) -> Callable[[Any], Any]:
         return lambda value: value
     if cls is tuple or cls is set:
         return lambda items: cls(map(clone, items))
-    if not _is_plain_record(cls):
+    if not is_plain_record(cls):
         return deepcopy
     if issubclass(cls, BaseModel):
         return partial(_clone_model, len(cls.model_fields))
     return partial(_clone_dataclass, dict.fromkeys(f.name for f in dataclasses.fields(cls)))
 
 
-def _is_plain_record(cls: type) -> bool:
+def is_plain_record(cls: type) -> bool:
     """Whether a value of this class is only its fields, so that each can be copied alone."""
     return (
         (issubclass(cls, BaseModel) or dataclasses.is_dataclass(cls))

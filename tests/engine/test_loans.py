@@ -21,7 +21,24 @@ class Item(BaseModel):
     tags: list[str] = []
 
 
+class Doc(BaseModel):
+    title: str = ""
+    n: int = 0
+    items: list[Item] = []
+    notes: dict[str, Any] = {}
+
+    @property
+    def last(self):
+        return self.items[-1]
+
+    def add(self, n):
+        self.items.append(Item(n=n))
+
+
 class Big(State):
+    doc: Doc = Doc(n=0, items=[Item(), Item(n=1), Item()], notes={"log": [{"a": [0]}]})
+    by_id: dict[int, Item] = {7: Item(), 0: Item(n=0)}
+    maybe: list[Item] | None = [Item()]
     rows: list[dict[str, Any]] = []
     items: list[Item] = []
     table: dict[str, list[int]] = {}
@@ -68,6 +85,43 @@ EDITS = [
     "s.words += [str(len(s.model_dump()['rows']))]",
     "s.words[n] += '!'",
     "s.words.append(type(s.rows if n else s.table).__name__)",
+    "s.rows[-1:][0]['tail'] = s.rows[-1].get('n')",
+    "s.rows[0]['deep'].append({'a': len(s.rows[0]['deep'])})",
+    "s.rows[0]['deep'].append({'whole': json.dumps(s.rows)})",
+    "s.rows[0]['deep'][0] = {'held': s.rows[0]['deep'][0]}",
+    "held = s.rows[0]['deep'][0]; s.rows[0] = {'deep': [held]}; held['a'] = n",
+    "held = s.rows[0]['deep'][0]; s.rows[0]['same'] = list(s.rows)[0]['deep'][0] is held",
+    "s.table.update({f'k{n}': [n]}, k0=[])",
+    "s.table['k0'].append(len(s.table['k0']))",
+    "s.table['k0'][n] += 1",
+    "s.table['k0'].append(len(s.table.pop('k0')))",
+    "s.doc.items.append(Item(n=n))",
+    "s.doc.items.append(Item(tags=[s.doc.model_dump_json()[:30]]))",
+    "s.doc.items[n].tags.append(s.doc.title)",
+    "s.doc.items[n].n = len(s.doc.items)",
+    "s.doc.items[n].n += 1",
+    "s.doc.items += [Item()]",
+    "s.doc.items.pop()",
+    "s.doc.items = []",
+    "s.doc.title = str(n)",
+    "s.doc.n += 1",
+    "s.doc.add(n)",
+    "s.doc.last.tags.append('last')",
+    "s.doc.notes['log'].append({'a': [n]})",
+    "s.doc.notes.get('log')[0]['a'].append(n)",
+    "s.doc.notes.setdefault(str(n), {}).update(n=n)",
+    "s.doc.notes['seen'] = 'log' in s.doc.notes and type(s.doc.items).__name__",
+    "s.doc = Doc(items=s.doc.items[:2])",
+    "s.by_id[n] = Item(tags=['new'])",
+    "s.by_id[n].n = n",
+    "s.by_id.setdefault(n, Item()).tags.append('x')",
+    "s.by_id.pop(7)",
+    "s.maybe = None if n else []",
+    "s.maybe and s.maybe[0].tags.append('x')",
+    "s.maybe is None or s.maybe.append(Item())",
+    "kept.append(s.doc.items[0])",
+    "kept.append(s.doc.notes['log'][0])",
+    "kept.append(s.rows[0]['deep'][0])",
     "kept.append(s.rows[-1])",
     "kept.append(s.items[0])",
     "kept.append(s)",
@@ -83,8 +137,8 @@ steps = st.lists(
 
 def perform(edits, state, kept):
     for edit, n in edits:
-        exec(CODE[edit], names := {"json": json, "Item": Item})
-        with suppress(LookupError):
+        exec(CODE[edit], names := {"json": json, "Item": Item, "Doc": Doc})
+        with suppress(LookupError, TypeError):
             names["edit"](state, n, kept)
 
 
@@ -93,15 +147,27 @@ def spoil(kept):
         if isinstance(alias, Big):
             alias.rows.append({"spoilt": 1})
             alias.rows[0]["spoilt"] = alias.table["spoilt"] = [1]
+            alias.doc.items.append(Item())
+            alias.doc.notes["spoilt"] = alias.doc.n = 9
         elif isinstance(alias, Item):
             alias.tags.append("spoilt")
         else:
             alias["spoilt"] = 1
 
 
+def unaliased(value):
+    """A copy in which nothing is in two places, as in JSON."""
+    if isinstance(value, BaseModel):
+        return value.model_construct(value.model_fields_set.copy(), **unaliased(vars(value)))
+    if isinstance(value, dict):
+        return {key: unaliased(item) for key, item in value.items()}
+    return list(map(unaliased, value)) if isinstance(value, list) else value
+
+
 def exactly(state):
     twin = copy.deepcopy(state)  # to read a field would end its loan
-    return twin.model_dump_json(), [item.model_fields_set for item in twin.items]
+    models = [twin.doc, *twin.items, *twin.doc.items, *twin.by_id.values(), *(twin.maybe or [])]
+    return twin.model_dump_json(), [model.model_fields_set for model in models]
 
 
 @pytest.mark.parametrize("cls", [Big, Checked])
@@ -112,7 +178,7 @@ def test_random_edits_with_failed_attempts_and_kept_aliases(cls, program):
     expected, plain = [], copy.deepcopy(first)
     for edits, fails in program:
         perform(edits, draft := copy.deepcopy(plain), [])
-        plain = plain if fails else copy.deepcopy(cls.model_validate(dict(draft)))
+        plain = plain if fails else unaliased(cls.model_validate(dict(draft)))
         expected.append(exactly(plain))
     left, kept, seen = list(program), [], []
 
@@ -168,23 +234,62 @@ def test_threads_may_share_a_draft():
     assert len(Graph(Big, {fill: END}).run(Big()).state.rows) == 1999
 
 
-def test_appending_copies_no_earlier_item():
-    class Counted(BaseModel):
-        def __deepcopy__(self, memo=None):
-            copies.append(1)
-            return Counted()
+class Counted(BaseModel):
+    def __deepcopy__(self, memo=None):
+        copies.append(1)
+        return Counted()
 
-    class Log(State):
-        items: list[Counted] = []
+
+class Tree(BaseModel):
+    items: list[Counted] = []
+    branches: "dict[str, Tree]" = {}
+
+
+class Log(State):
+    steps: int = 0
+    items: list[Counted] = []
+    maybe: list[Counted] | None = []
+    by_id: dict[int, Counted] = {}
+    by_name: dict[str, list[Counted]] = {}
+    tree: Tree = Tree(branches={"a": Tree(items=[])})
+
+
+copies = []
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "s.items.append(new); s.items += [s.items[0]]",
+        "s.items.append(new); s.items[-1:]",
+        "s.maybe.append(new)",
+        "s.by_id[s.steps] = new",
+        "s.by_id.update({s.steps: new})",
+        "s.by_name.setdefault('a', []).append(new)",
+        "s.tree.items.append(new); len(s.tree.items)",
+        "s.tree.branches['a'].items.append(new)",
+    ],
+)
+def test_adding_copies_no_earlier_item(edit):
+    exec(f"def edit(s, new):\n {edit}", names := {})
 
     def add(state):
-        state.items.append(Counted())
-        state.items += [state.items[0]]
-        return "again" if len(state.items) < 100 else "end"
+        names["edit"](state, Counted())
+        state.steps += 1
+        return "again" if state.steps < 50 else "end"
 
-    copies = []
-    Graph(Log, {add: {"again": add, "end": END}}).run(Log())
+    copies.clear()
+    run = Graph(Log, {add: {"again": add, "end": END}}).run(Log())
     assert len(copies) <= 50
+    assert run.state.model_dump_json().count("{}") >= 50
+
+
+def test_an_invalid_value_deep_inside_is_named_by_its_whole_path():
+    def spoil(state):
+        state.doc.items[2].tags.append(5)
+
+    with pytest.raises(StateError, match=r"Big\.doc\.items\.2\.tags\.0 is invalid"):
+        Graph(Big, {spoil: END}).run(Big())
 
 
 def test_a_retry_on_the_label_begins_from_the_same_state():
