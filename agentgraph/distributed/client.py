@@ -32,6 +32,7 @@ class Client:
     """
 
     def __init__(self, store: Store, temporal: str | None = None) -> None:
+        self.temporal = temporal
         self._store = store
         self._scheduler: Scheduler | None = None
         if temporal is not None:
@@ -39,7 +40,7 @@ class Client:
 
             self._scheduler = Temporal(store, temporal)
         elif not isinstance(store, Store):
-            raise StoreError("A client takes a Store. Pass open_store(path).")
+            raise StoreError("store= takes a Store. Pass open_store(path).")
 
     def submit(self, subject: Subject, given: Any, **options: Any) -> str:
         """Start a run on a graph's state or an agent's query, and give its id at once.
@@ -53,8 +54,6 @@ class Client:
     async def asubmit(self, subject: Subject, given: Any, **options: Any) -> str:
         """The async twin of `submit`."""
         name_of(subject)
-        if (key := options.get("key")) is not None and not (isinstance(key, str) and key):
-            raise TypeError(f"A key is a string that is not empty, not {key!r}.")
 
         def create() -> str:
             return submit(subject, given, self._store, options)
@@ -158,8 +157,13 @@ class Client:
                 if run.status == info.status:  # unless someone has answered it meanwhile
                     return run
             if deadline is not None and time.monotonic() >= deadline:
+                advice = (
+                    f"See that a worker serves {info.graph}"
+                    if info.standing == "queued"
+                    else "Wait again"
+                )
                 raise TimeoutError(
-                    f"Run {id} is still {info.status} after {timeout} s. Wait again."
+                    f"Run {id} is still {info.standing} after {timeout} s. {advice}."
                 )
             await asyncio.sleep(pause := longer(pause))
 

@@ -14,7 +14,7 @@ from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.api.run import Store
 from agentgraph.distributed.subjects import Subject, deps_for_run
-from agentgraph.distributed.tenure import Tenure, log, loop_for_runs
+from agentgraph.distributed.tenure import Tenure, in_a_line, log, loop_for_runs
 from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError, SchedulerError, StoreError
 from agentgraph.executors.base import Executor
@@ -153,10 +153,12 @@ class EmbeddedServer:
                 raise
             log.warning("Run %s was cancelled by its own code.", id)
         except BaseException as error:  # even a node's sys.exit() must end only its own run
-            log.warning("Run %s stopped: %s", id, Failure.of(error))
-            if not (job and job.run and job.run.status in ("failed", "cancelled")):
+            if job and job.run and job.run.status in ("failed", "cancelled"):
+                log.warning("Run %s stopped: %s", id, in_a_line(error))
+            else:
                 delay = min(2 * self._put_off.get(id, (0, _FIRST_DELAY / 2))[1], _LONGEST_DELAY)
                 self._put_off[id] = time.time() + delay, delay
+                log.warning("Run %s will be tried again in %d s: %s", id, delay, in_a_line(error))
         finally:
             self._tokens.pop(id, None)
 

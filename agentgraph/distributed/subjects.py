@@ -1,7 +1,9 @@
 """Graphs and agents, as clients and workers need them."""
 
 import copy
+from collections.abc import Iterable
 from functools import partial
+from types import NoneType
 from typing import Any
 
 from agentgraph.agent import Agent
@@ -28,13 +30,25 @@ _AGENT_OPTIONS = _GRAPH_OPTIONS - {"max_steps"} | {
 def name_of(subject: Subject) -> str:
     """The name by which a run finds the workers that have its code."""
     if not isinstance(subject, Graph | Agent):
-        raise GraphError(f"Workers run a Graph or an Agent, not a {type(subject).__name__}.")
+        raise GraphError(f"Give a Graph or an Agent, not a {type(subject).__name__}.")
     name = subject.plan.shape.name
     if isinstance(subject, Agent) and not subject.is_named:
         raise GraphError(
             f'Workers find an agent by its name, and all unnamed ones are "{name}". Give it name=.'
         )
     return name
+
+
+def check_deps(subjects: Iterable[Subject]) -> None:
+    """Raise unless a worker, to which no caller passes deps, can run each."""
+    for subject in subjects:
+        if subject.bound_deps is None and subject.deps_type not in (None, NoneType):
+            make = f"{getattr(subject.deps_type, '__name__', subject.deps_type)}(...)"
+            raise GraphError(
+                f"{name_of(subject)} needs deps. Give it as its .bind({make}), "
+                f"or .bind(make=lambda tags: {make}) to make them for each run."
+            )
+        deps_for_run(subject)
 
 
 def deps_for_run(subject: Subject) -> Any:

@@ -9,10 +9,19 @@ from contextlib import contextmanager, suppress
 
 from agentgraph.engine.hooks import Hooks
 from agentgraph.engine.signals import Suspend
+from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Scope, Step
 from agentgraph.support.functions import Function
 
 log = logging.getLogger("agentgraph.worker")
+GRACE_SECONDS, TURN_SECONDS = 25, 60
+
+
+def in_a_line(error: BaseException) -> str:
+    """An error for the log, with the last line of the user's code that it passed."""
+    failure = Failure.of(error)
+    places = [f" (at {f.file}:{f.line})" for f in failure.frames if not f.is_library]
+    return f"{failure}{places[-1] if places else ''}"
 
 
 class Tenure(Hooks):

@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 
 from agentgraph.api.run import Store
 from agentgraph.distributed.embedded import EmbeddedServer
-from agentgraph.distributed.subjects import Subject, deps_for_run, name_of
+from agentgraph.distributed.subjects import Subject, check_deps, name_of
+from agentgraph.distributed.tenure import GRACE_SECONDS, TURN_SECONDS
 from agentgraph.errors import GraphError, StoreError
 
 
@@ -30,15 +31,15 @@ class Worker:
         store: Store,
         temporal: str | None = None,
         concurrency: int = 50,
-        grace: float = 25,
-        turn_seconds: float = 60,
+        grace: float = GRACE_SECONDS,
+        turn_seconds: float = TURN_SECONDS,
         heartbeat: float = 0.5,
     ) -> None:
-        by_name: dict[str, Subject] = {}
+        named: dict[str, Subject] = {}
         for subject in subjects:
-            if by_name.setdefault(name := name_of(subject), subject) is not subject:
+            if named.setdefault(name := name_of(subject), subject) is not subject:
                 raise GraphError(f"Two targets are called {name}. Give one another name=.")
-            deps_for_run(subject)  # so that missing deps raise here
+        check_deps(subjects)
         if not subjects or concurrency < 1 or min(grace, turn_seconds) < 0 or not heartbeat > 0:
             raise GraphError(
                 "A worker needs a graph or an agent, a concurrency of 1 or more, and no negative time."
@@ -46,14 +47,12 @@ class Worker:
         if temporal is None:
             if not isinstance(store, Store):
                 raise StoreError("store= takes a Store. Pass open_store(path).")
-            self._serve = EmbeddedServer(
-                by_name, store, concurrency, grace, turn_seconds, None
-            ).serve
+            self._serve = EmbeddedServer(named, store, concurrency, grace, turn_seconds, None).serve
         else:
             from agentgraph.distributed.temporal.serving import TemporalServer
 
             self._serve = TemporalServer(
-                by_name, store, temporal, concurrency, grace, turn_seconds, heartbeat
+                named, store, temporal, concurrency, grace, turn_seconds, heartbeat
             ).serve
 
     def serve(self, *, once: bool = False) -> None:

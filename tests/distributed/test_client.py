@@ -226,7 +226,7 @@ def test_a_worker_with_other_code_leaves_the_run_to_one_that_fits(client, servin
 
     id = client.submit(apps.counter, Job())
     assert "No worker serves counter" in client.obstacle(id)
-    with pytest.raises(TimeoutError, match="still running"):
+    with pytest.raises(TimeoutError, match=r"still queued .* See that a worker serves counter"):
         client.wait(id, timeout=0)
     with serving(Graph(Job, {renamed: END}, name="counter")):
         eventually(lambda: "DriftError" in (client.obstacle(id) or ""))
@@ -252,10 +252,13 @@ def test_a_20_mb_state_finishes_and_temporal_sees_none_of_it(client, serving, st
     assert 1000 < len(history) < 50_000
 
 
-def test_a_run_of_10_000_steps_finishes(client, serving):
-    with serving(apps.counter, turn_seconds=5):
-        run = client.wait(client.submit(apps.counter, Job(steps=10_000)), timeout=5 * PATIENCE)
-    assert (run.status, run.state["done"], len(run.steps)) == ("done", 10_000, 10_000)
+def test_steps_add_nothing_to_temporals_history(client, serving, store, temporal):
+    with serving(apps.counter, turn_seconds=PATIENCE):
+        run = wait(client, client.submit(apps.counter, Job(steps=500)))
+    name = f"agentgraph-{store.backend.id}-{run.id}"
+    history = temporal.ask("workflow", "show", "-w", name, "-o", "json").stdout
+    assert (run.status, len(run.steps)) == ("done", 500)
+    assert history.count('"eventId"') in range(5, 30)
 
 
 def test_a_node_that_blocks_its_loop_is_not_taken_for_dead(client, serving, store):
@@ -271,7 +274,7 @@ def test_mistakes_are_refused_before_anything_is_stored(client, store, temporal)
         client.submit(apps.counter, {"steps": "many"})
     with pytest.raises(TypeError, match="cannot be submitted with 'tools'"):
         client.submit(apps.payer, "a", tools=[])
-    with pytest.raises(TypeError, match="key is a string"):
+    with pytest.raises(GraphError, match="key is a string"):
         client.submit(apps.payer, "a", key=17)
     with pytest.raises(GraphError, match="Give it name="):
         client.submit(Agent(ScriptedModel([])), "a")
@@ -283,7 +286,7 @@ def test_mistakes_are_refused_before_anything_is_stored(client, store, temporal)
         with pytest.raises(SchedulerError, match="HOST:PORT"):
             Client(store, address).submit(apps.counter, Job())
     place = {"store": store, "temporal": temporal.address}
-    with pytest.raises(GraphError, match="needs deps"):
+    with pytest.raises(GraphError, match=r"needs deps. Give it as its .bind\(Bank"):
         Worker(Graph(refund.Ticket, refund.graph.table, deps=refund.Bank), **place)
     with pytest.raises(GraphError, match="Two targets are called counter"):
         Worker(apps.counter, Graph(Job, apps.counter.table, name="counter"), **place)

@@ -7,5 +7,5 @@ from agentgraph.support.extras import how_to_install
 
 if not all(map(find_spec, ("temporalio", "psycopg", "psycopg_pool"))):
     raise SchedulerError(
-        f"Workers and their clients need the temporal extra. {how_to_install('temporal')}"
+        f"Working through Temporal needs the temporal extra. {how_to_install('temporal')}"
     )

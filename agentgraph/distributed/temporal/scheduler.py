@@ -32,7 +32,8 @@ class Scheduler:
     def __init__(self, store: Store, address: str) -> None:
         if not (isinstance(store, Store) and isinstance(store.backend, PostgresBackend)):
             raise SchedulerError(
-                "Workers share their runs through PostgreSQL. Give a store at a postgresql:// URL."
+                "With Temporal, workers share their runs through PostgreSQL. "
+                "Give a store at a postgresql:// URL."
             )
         if not (isinstance(address, str) and re.fullmatch(_ADDRESS, address)):
             raise SchedulerError(

@@ -9,10 +9,9 @@ from agentgraph.api import verbs
 from agentgraph.api.run import Store
 from agentgraph.distributed.subjects import Subject, deps_for_run
 from agentgraph.distributed.temporal.workflow import Turn, Verdict
-from agentgraph.distributed.tenure import Tenure, log
+from agentgraph.distributed.tenure import Tenure, in_a_line, log
 from agentgraph.errors import ConflictError
 from agentgraph.executors.base import Executor
-from agentgraph.journal.failure import Failure
 from agentgraph.stores.postgres import PostgresBackend
 
 _IN_LINE = 0.5
@@ -59,7 +58,7 @@ class Lease(Tenure):
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # even a node's sys.exit() must end only its own run
-            log.warning("Run %s stopped: %s", run_id, Failure.of(error))
+            log.warning("Run %s stopped: %s", run_id, in_a_line(error))
             standing = await executor.wait_for_store(lambda: self._backend.standing(run_id))
             if (
                 standing
