@@ -15,7 +15,6 @@ from agentgraph import AgentGraphError, Question, Run
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import EffectFinished, RunStopped
 from agentgraph.serve.callers import Caller, allows, own_name
-from agentgraph.serve.feed import Feed
 from agentgraph.serve.requests import as_refusal, event_stream
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service
@@ -99,8 +98,9 @@ class _Exchange:
                 )
 
     async def _resume(self, entries: list[ag.ResumeEntry]) -> None:
-        self._id = entries[0].interrupt_id.partition(".")[0]
-        run = await in_thread(partial(self._service.load, self._caller, self._id))
+        named = entries[0].interrupt_id.partition(".")[0]
+        run = await in_thread(partial(self._service.load, self._caller, named))
+        self._id = run.id
         given = {entry.interrupt_id.removeprefix(f"{run.id}."): entry for entry in entries}
         stops = [
             e for e in run.events if isinstance(e, RunStopped) and given.keys() <= set(e.waiting)
@@ -125,11 +125,11 @@ class _Exchange:
             if question.answered or question.expired or run.record.is_finished:
                 continue  # sent twice, or someone else has decided
             if given[question.id].status == "cancelled" and not (may and call):
-                return await self._service.cancel(self._caller, run.id)
+                await self._service.cancel(self._caller, run.id)
+                return
             answers[question.id] = answer
         if answers:
             await self._service.answer(self._caller, run.id, answers)
-        return None
 
     async def events(self) -> AsyncIterator[ag.BaseEvent | None]:
         """The response. None keeps the connection alive."""
@@ -137,7 +137,7 @@ class _Exchange:
         if self._refusal:
             yield ag.RunErrorEvent(message=self._refusal, code="refused")
             return
-        feed = Feed(only_its_own=True)
+        feed = self._served.feed()
         async with aclosing(self._service.hub.follow(self._id)) as journal:
             async for event in journal:
                 item = event and feed.item_for(event)

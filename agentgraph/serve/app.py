@@ -19,7 +19,6 @@ from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Status
 from agentgraph.serve.ag_ui import add_ag_ui
 from agentgraph.serve.callers import Caller
-from agentgraph.serve.feed import Feed
 from agentgraph.serve.requests import Authenticate, event_stream, guarded_route
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service
@@ -57,7 +56,7 @@ def make_app(
     Args:
         authenticate: A function, sync or async, from a request to a `Caller`, or None for a 401.
         temporal: Temporal's HOST:PORT, to leave the runs to its workers. Else the app has its own.
-        max_runs: The most runs that may be queued or running in the store. More get a 429.
+        max_runs: The most of their runs that may be queued or running. More get a 429.
         max_body: The most bytes in a request. More get a 413.
         show_errors: Tell a run's caller the error that failed it.
     """
@@ -135,8 +134,9 @@ def _add_runs(router: APIRouter, service: Service) -> None:
         request: Request, id: str, last_event_id: Annotated[int, Header(ge=-1)] = -1
     ) -> Response:
         """Server-sent events until the run stops: `text`, `retract`, `progress` and `stop`."""
-        served = await in_thread(partial(service.own_graph, request.state.caller, id))
-        return event_stream(_events(service, served, request.state.caller, id, last_event_id))
+        info = await in_thread(partial(service.own_run, request.state.caller, id))
+        served = service.served[info.graph]
+        return event_stream(_events(service, served, request.state.caller, info.id, last_event_id))
 
     @router.get("/questions")
     async def questions(
@@ -150,8 +150,7 @@ def _add_runs(router: APIRouter, service: Service) -> None:
         request: Request, id: str, answers: Annotated[dict[str, Any], Body(min_length=1)]
     ) -> Accepted:
         """Answer questions, by their ids."""
-        await service.answer(request.state.caller, id, answers)
-        return Accepted(id=id)
+        return Accepted(id=await service.answer(request.state.caller, id, answers))
 
     @router.post("/runs/{id}/send/{event}", status_code=202)
     async def send(
@@ -162,20 +161,20 @@ def _add_runs(router: APIRouter, service: Service) -> None:
         idempotency_key: Annotated[str | None, Header(min_length=1)] = None,
     ) -> Accepted:
         """Send the body as an event."""
-        await service.send(request.state.caller, id, event, value, idempotency_key)
-        return Accepted(id=id)
+        return Accepted(
+            id=await service.send(request.state.caller, id, event, value, idempotency_key)
+        )
 
     @router.post("/runs/{id}/cancel", status_code=202)
     async def cancel(request: Request, id: str) -> Accepted:
         """Cancel a run."""
-        await service.cancel(request.state.caller, id)
-        return Accepted(id=id)
+        return Accepted(id=await service.cancel(request.state.caller, id))
 
 
 async def _events(
     service: Service, served: Served, caller: Caller, id: str, after: int
 ) -> AsyncIterator[bytes]:
-    feed, stop = Feed(isinstance(served.subject, Agent)), None
+    feed, stop = served.feed(), None
     async with aclosing(service.hub.follow(id)) as events:
         async for event in events:
             if event is None:

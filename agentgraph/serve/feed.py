@@ -1,6 +1,7 @@
 """A journal as its run's caller sees it: text, progress and stops, each once."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,15 +20,20 @@ class _Visit:
 
 
 class Feed:
-    """Takes every event of a run in order. An agent's callers get `only_its_own`, not its sub-agents'."""
+    """Takes every event of a run in order.
 
-    def __init__(self, only_its_own: bool) -> None:
-        self._only_its_own = only_its_own
+    A graph's caller gets models' text only from its `nodes`, and the children that those call.
+    With None it is an agent's caller, who gets all that it says and nothing of its sub-agents'.
+    """
+
+    def __init__(self, nodes: Collection[str] | None) -> None:
+        self._nodes = nodes
+        self._node: str | None = None  # that the run itself is in
         self._visits: defaultdict[int, _Visit] = defaultdict(_Visit)
 
     def item_for(self, event: ev.Stored) -> Item | None:
         """What to send for the next event, if anything."""
-        if event.scope and self._only_its_own:
+        if not self._is_for_the_caller(event):
             return None
         visit = self._visits[event.scope]
         match event:
@@ -60,6 +66,18 @@ class Feed:
             case ev.RunStopped():
                 return "stop", {"status": event.status}
         return None
+
+    def _is_for_the_caller(self, event: ev.Stored) -> bool:
+        if self._nodes is None:
+            return not event.scope
+        match event:
+            case ev.RunStarted(node=node) | ev.CodeChanged(node=node) if not event.scope:
+                self._node = node
+            case ev.StepFinished() if not event.scope:
+                self._node = event.target
+            case ev.Emitted(key=str(key)) if key or event.scope:
+                return self._node in self._nodes
+        return True
 
 
 def _text(visit: _Visit, key: str, event: ev.Emitted) -> Item | None:

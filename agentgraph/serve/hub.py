@@ -12,14 +12,14 @@ from math import inf
 
 from agentgraph import Store
 from agentgraph.distributed.embedded import EmbeddedServer
-from agentgraph.distributed.subjects import Subject, deps_for_run
+from agentgraph.distributed.subjects import Subject, check_deps
+from agentgraph.distributed.tenure import GRACE_SECONDS, TURN_SECONDS
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Event, Progress, RunStopped, Stored
 from agentgraph.stores.following import SHORTEST_PAUSE, longer, read_events
 
 _PAGE = 200
 _QUIET_SECONDS = 15
-_GRACE_SECONDS, _TURN_SECONDS = 25, 60
 
 
 class _Reader:
@@ -45,10 +45,9 @@ class Hub:
         self._stopping = threading.Event()
         self._worker: EmbeddedServer | None = None
         if works:
-            for subject in subjects.values():
-                deps_for_run(subject)  # so that missing deps raise here
+            check_deps(subjects.values())
             self._worker = EmbeddedServer(
-                dict(subjects), store, concurrency, _GRACE_SECONDS, _TURN_SECONDS, self._hear
+                dict(subjects), store, concurrency, GRACE_SECONDS, TURN_SECONDS, self._hear
             )
 
     def start(self) -> None:
@@ -133,9 +132,8 @@ class Hub:
                     self._readers[id] = others
 
     def _read(self, id: str, seq: int) -> tuple[list[Stored], bool]:
-        info = self._store.info(
-            id
-        )  # first: if the run had stopped by then, the lines have its stop
+        # First: if the run had stopped by then, the lines have its stop.
+        info = self._store.info(id)
         events = read_events(self._store.backend, id, seq, seq + _PAGE)
         has_stopped = info.status != "running" and (info.wakes_at or inf) > time.time()
         return events, has_stopped and len(events) < _PAGE

@@ -1,5 +1,6 @@
 """What callers may give a graph or an agent, and what they get back."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -11,7 +12,9 @@ from pydantic_core import to_jsonable_python
 from agentgraph import Agent, Graph, GraphError, Run
 from agentgraph.agent.state import IfBusy
 from agentgraph.distributed.subjects import Subject, name_of
+from agentgraph.serve.feed import Feed
 from agentgraph.state.validators import can_take_apart, field_hint
+from agentgraph.support.functions import Function
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 _STRICT = ConfigDict(extra="forbid", val_json_bytes="base64", ser_json_bytes="base64")
@@ -19,15 +22,17 @@ _STRICT = ConfigDict(extra="forbid", val_json_bytes="base64", ser_json_bytes="ba
 
 @dataclass(frozen=True)
 class Served:
-    """A graph, with the fields of its state that a caller may set as `input` and gets as `output`.
+    """A graph, with the fields that a caller may set as `input` and gets as `output`.
 
-    By default the input is the fields without a default, or all if each has one, and there is no output.
+    `stream` has the nodes whose models' text the caller gets. By default the input is the fields
+    without a default, or all if each has one, and the caller gets no field and no text.
     """
 
     subject: Subject
     _: KW_ONLY
     input: Sequence[str] | None = None
     output: Sequence[str] = ()
+    stream: Sequence[Function | str] = ()
 
     def __post_init__(self) -> None:
         if "/" in self.name or self.name == "runs":
@@ -45,6 +50,17 @@ class Served:
             raise GraphError(
                 f"{self.name} cannot start without {lacking[0]!r}. Add it to input=, or give it a default."
             )
+        if isinstance(self.stream, str) or callable(self.stream):
+            raise GraphError("stream= takes a list of nodes. Put it in brackets.")
+        if self.stream and isinstance(self.subject, Agent):
+            raise GraphError(f"The agent {self.name} streams its own replies. Leave out stream=.")
+        self.feed()  # so that an unknown node raises here
+
+    def feed(self) -> Feed:
+        """What a caller gets of one run's events."""
+        if isinstance(self.subject, Agent):
+            return Feed(None)
+        return Feed({self.subject.plan.name_of(node) for node in self.stream})
 
     @property
     def name(self) -> str:
@@ -61,16 +77,24 @@ class Served:
                 "if_busy": (IfBusy | None, None),
             }
         else:
-            fields = self.subject.state_type.model_fields
-            names = (
-                [n for n, f in fields.items() if f.is_required()] or fields
-                if self.input is None
-                else self.input
-            )
-            own = {"input": (self._part("input", names), ...)}
+            own = {"input": (self._part("input", self._input_names()), ...)}
         return create_model(
             f"{self.name} start", __config__=_STRICT, key=(Name | None, None), **own
         )
+
+    def _input_names(self) -> Sequence[str]:
+        if self.input is not None:
+            return self.input
+        fields = self.subject.plan.drafts.cls.model_fields
+        required = [name for name, field in fields.items() if field.is_required()]
+        if len(fields) > 1 and not required:
+            logging.getLogger("agentgraph").warning(
+                "Callers of %s may set all of %s, since each has a default. "
+                "Name those that they should with Served(graph, input=[...]).",
+                self.name,
+                ", ".join(fields),
+            )
+        return required or list(fields)
 
     @cached_property
     def output_type(self) -> Any:
@@ -86,7 +110,7 @@ class Served:
             else Any
         )
 
-    def _part(self, role: str, names: Any) -> type[BaseModel]:
+    def _part(self, role: str, names: Sequence[str]) -> type[BaseModel]:
         cls = self.subject.plan.drafts.cls
         fields = cls.model_fields
         # With the field's own validators, which may take input that its type would not.

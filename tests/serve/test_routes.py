@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pydantic import Field
 
-from agentgraph import END, Graph, GraphError, State, open_store
+from agentgraph import END, Client, Graph, GraphError, State, open_store
 from tests.agent.agents import agent_for
+from tests.kit import only
 from tests.serve.serving import authenticate, serving
-from tests.servers import PATIENCE
+from tests.servers import PATIENCE, eventually
 
 
 class Ticket(State):
@@ -201,6 +202,61 @@ def test_past_the_limit_of_runs_the_refusal_is_at_once():
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         assert [site["ada"].stop(id)["output"] for id in ids] == [None, None]
         site["ada"].start("refund", {"amount": 1})
+
+
+def test_a_run_that_is_being_stored_counts_once(monkeypatch):
+    stored, go = threading.Event(), threading.Event()
+    submit = Client.asubmit
+
+    async def slow_to_return(*args, **options):
+        id = await submit(*args, **options)
+        if not stored.is_set():
+            stored.set()
+            await asyncio.sleep(0.3)
+        return id
+
+    async def hold(ticket, ctx):
+        await asyncio.to_thread(go.wait, PATIENCE)
+
+    def start(name):
+        return site[name].post("/refund/runs", {"input": {"amount": 1}}).status_code
+
+    monkeypatch.setattr(Client, "asubmit", slow_to_return)
+    graph = Graph(Ticket, {hold: END}, name="refund")
+    with serving(graph, max_runs=2) as site, ThreadPoolExecutor(6) as pool:
+        Client(site.store).submit(only(hold, Ticket, name="not served"), Ticket(amount=1))
+        stored.clear()
+        first = pool.submit(start, "ada")
+        stored.wait(PATIENCE)
+        statuses = [*pool.map(start, "bcdef"), first.result()]
+        go.set()
+    assert sorted(statuses) == [202] * 2 + [429] * 4
+
+
+def test_a_callers_key_stands_for_the_id():
+    other = only(pay, Ticket, name="other", deps=Bank).bind(Bank("", []))
+    with serving(refunds([]), other) as site:
+        id = (solo := site["solo"]).start("refund", {"amount": 1}, key="t 17")
+        question = solo.stop("t 17")["questions"][0]["id"]
+        assert site["mia"].http.get("/runs/t 17").status_code == 404
+        assert solo.post("/runs/t 17/send/note", 1).json() == {"id": id}
+        Client(site.store).send("refund/solo/t 17", "note", 2)
+        assert solo.post("/runs/t 17/answers", {question: True}).json() == {"id": id}
+        assert solo.stop("t 17")["id"] == id
+        solo.start("other", {"amount": 1}, key="t 17")
+        assert solo.post("/runs/t 17/cancel").status_code == 409
+
+
+def test_the_log_says_what_is_open_to_callers_and_why_a_run_does_not_start(caplog):
+    class Claim(State):
+        amount: float = 0
+        approved: bool = False
+
+    graph = only(pay, Claim, name="claim", deps=Bank).bind(make=lambda tags: tags["user"])
+    with serving(graph) as site:
+        site["ada"].start("claim", {"amount": 1})
+        eventually(lambda: "tried again in 5 s: KeyError: 'user' (at " in caplog.text)
+    assert "may set all of amount, approved" in caplog.text
 
 
 def test_it_mounts_in_another_app_and_describes_its_types():

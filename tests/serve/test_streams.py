@@ -4,7 +4,7 @@ import threading
 import pytest
 from tenacity import Retrying, stop_after_attempt
 
-from agentgraph import Agent, ModelError, node
+from agentgraph import END, Agent, Graph, GraphError, ModelError, node
 from agentgraph.agent import ask_model
 from agentgraph.models import Message, Reply
 from agentgraph.testing import call
@@ -56,7 +56,38 @@ def test_a_dropped_stream_is_rejoined_on_another_server_in_the_middle_of_a_reply
             assert "secret" not in str(rest)
 
 
+def test_a_graph_streams_the_models_of_only_the_nodes_that_are_named():
+    from agentgraph.serve import Served
+
+    def speaking(name):
+        model, helper = (agent_for(lambda _, t=t: f"{name} {t}. ", name="h") for t in "12")
+
+        async def speak(state, ctx):
+            ctx.emit(name)
+            await ask_model(ctx, "own", model.model, "Go.")
+            await helper.call(ctx, "child", "Go.")
+
+        return node(speak, name=name)
+
+    screen, write, grade = map(speaking, ["screen", "write", "grade"])
+    graph = Graph(Box, {screen: write, write: grade, grade: END}, name="g")
+    for served, text in [(graph, ""), (Served(graph, stream=[write]), "write 1. write 2. ")]:
+        with serving(served) as site:
+            events = list(site["ada"].events(site["ada"].start("g", {})))
+        assert text_of(events) == text
+        progress = [data["data"] for _, kind, data in events if kind == "progress"]
+        assert progress == ["screen", "write", "grade"]
+    with pytest.raises(GraphError, match="Name one of these: screen, write, grade"):
+        Served(graph, stream=["right"])
+    with pytest.raises(GraphError, match="a list of nodes"):
+        Served(graph, stream=write)
+    with pytest.raises(GraphError, match="streams its own replies"):
+        Served(agent_for([], name="a"), stream=["think"])
+
+
 def test_a_node_that_runs_again_repeats_nothing_and_a_broken_reply_is_retracted():
+    from agentgraph.serve import Served
+
     (model := Halting(failures=1)).go.set()
 
     @node(retry=Retrying(stop=stop_after_attempt(2)))
@@ -68,7 +99,7 @@ def test_a_node_that_runs_again_repeats_nothing_and_a_broken_reply_is_retracted(
         await ctx.ask("ok", "Ok?", answer=bool)
         ctx.emit({"done": 1})
 
-    with serving(only(work, name="g")) as site:
+    with serving(Served(only(work, name="g"), stream=[work])) as site:
         id = (solo := site["solo"]).start("g", {})
         solo.post(f"/runs/{id}/answers", {solo.stop(id)["questions"][0]["id"]: True})
         events = list(solo.events(id))
