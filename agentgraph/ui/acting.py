@@ -8,10 +8,8 @@ from agentgraph.api.run import Store
 from agentgraph.engine.answers import checked_answer, event_for
 from agentgraph.errors import AnswerError, ConflictError
 from agentgraph.state.schema import violation
-from agentgraph.stores.base import RunInfo
-from agentgraph.stores.following import SHORTEST_PAUSE, longer
 from agentgraph.ui.actions import Actions
-from agentgraph.ui.advancing import Advancer
+from agentgraph.ui.advancing import Advancer, Verb
 from agentgraph.ui.questions import arguments_schema, state_of
 from agentgraph.ui.recovery import recovery_of
 
@@ -27,9 +25,9 @@ class Actor:
         self._actions = Actions()
 
     def progress(self, number: int) -> Json:
-        """An action has a `run` once that is going, or an `error` if it was refused."""
-        action = self._actions.get(number)
-        return {"run": action.run, "refusal": action.error}
+        """An action has a `run` once that is going, or else a `refusal`."""
+        outcome = self._actions.get(number)
+        return {"run": None, "refusal": None} | (outcome.result() if outcome.done() else {})
 
     def answer(self, id: str, question_id: str, answer: Any) -> Json:
         """Answer a question, as soon as the run is at rest."""
@@ -37,27 +35,19 @@ class Actor:
         self._advancer.require(info, "going_on")
         record = self._store.load(info.id).record
         question = record.questions.get(question_id)
-        if not (question and question.is_for_a_person and state_of(record, question) == "open"):
+        if not (
+            question
+            and question.is_for_a_person
+            and state_of(record, question, record.waiting) == "open"
+        ):
             raise ConflictError("This question is no longer open. Open the run to see why.")
         checked_answer(question, answer)
         edited = answer.get("arguments") if isinstance(answer, dict) else None
         schema = edited is not None and arguments_schema(record, question)
         if schema and (problem := violation(schema, edited)):
             raise AnswerError(f"The tool cannot take these arguments: {problem}.")
-
-        def deliver() -> str:
-            return self._advancer.resume(
-                self._at_rest(info.id), {question_id: answer}, "agentgraph ui"
-            )
-
-        return {"action": self._actions.add(info.id, deliver, claim=question_id)}
-
-    def _at_rest(self, id: str) -> RunInfo:
-        """An earlier answer may have set the run going. It comes back to its other questions."""
-        pause = SHORTEST_PAUSE
-        while (info := self._store.info(id)).standing in ("running", "queued") or info.owned:
-            time.sleep(pause := longer(pause))
-        return info
+        begin = partial(self._advancer.resume, info, {question_id: answer}, "agentgraph ui")
+        return {"action": self._actions.add(begin, claim=(info.id, question_id))}
 
     def recover(self, id: str, max_steps: int | None) -> Json:
         """Go on with a run that failed, crashed or was cancelled."""
@@ -74,16 +64,15 @@ class Actor:
             raise ConflictError(
                 f"Give a limit above the {recovery['limit']} steps that it has taken."
             )
-        work = partial(self._advancer.recover, info, max_steps)
-        return {"action": self._actions.add(info.id, work, claim="recover")}
+        begin = partial(self._advancer.recover, info, max_steps)
+        return {"action": self._actions.add(begin, claim=(info.id, "recover"))}
 
     def send(self, id: str, name: str, value: Any) -> Json:
         """Send an event."""
         info = self._store.find(id)
         event_for(self._store.load(info.id).record, name, value, None, time.time())
-        work = partial(self._advancer.send, self._store, info, name, value)
-        # Apart from its answers, which may wait for as long as the run is at work.
-        return {"action": self._actions.add(f"{info.id} events", work)}
+        begin = partial(self._advancer.send, self._store, info, name, value)
+        return {"action": self._actions.add(begin)}
 
     def cancel(self, id: str) -> Json:
         """Cancel a run. This one needs no action."""
@@ -98,8 +87,7 @@ class Actor:
         """Make a model call again in a fork, with new texts for some of its messages."""
         return self._branch(id, "retake", call=call, texts=list(texts.items()))
 
-    def _branch(self, id: str, verb: Any, **options: Any) -> Json:
+    def _branch(self, id: str, verb: Verb, **options: Any) -> Json:
         info = self._store.find(id)
         self._advancer.require(info, "forking")
-        work = partial(self._advancer.start, info, verb, **options)
-        return {"action": self._actions.add(f"{info.id} forks", work)}
+        return {"action": self._actions.add(partial(self._advancer.start, info, verb, **options))}

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 from agentgraph.api.run import Store
@@ -12,15 +13,18 @@ from agentgraph.distributed import Client
 from agentgraph.errors import ConflictError
 from agentgraph.stores.base import RunInfo
 from agentgraph.targets.target import Origin
+from agentgraph.ui.actions import Outcome
 
 Verb = Literal["resume", "recover", "send", "fork", "retake"]
 _NAME_THE_CODE = "name its code: agentgraph ui file.py:name"
+_SILENCE = "The run's code exited as it was loaded. See the server's terminal."
 
 
 class Advancer:
     """Works on the store at `location`. `targets` has the code, by graph name, of runs with none.
 
     With `workers`, a run whose code is not on record is theirs, and so is any that they have had.
+    When a verb returns, its request is in the store or with a process that outlives the server.
     """
 
     def __init__(
@@ -54,56 +58,67 @@ class Advancer:
         if obstacle := self.obstacles(info)[what]:
             raise ConflictError(obstacle)
 
-    def resume(self, info: RunInfo, answers: dict[str, Any], by: str) -> str:
-        """Answer a paused run. Like the other verbs, it gives the id as soon as the run is going."""
+    def resume(self, info: RunInfo, answers: dict[str, Any], by: str) -> Outcome:
+        """Answer a run, which an earlier answer may have set going for a while."""
         if workers := self._workers_of(info):
-            workers.answer(info.id, answers, by=by)
-            return info.id
+            with suppress(ConflictError):
+                workers.answer(info.id, answers, by=by)
+                return _going(info)
+            way = {"temporal": workers.temporal}
+            return self._hand_over(info, "resume", {"answers": answers, "by": by}, way)
         return self.start(info, "resume", answers=answers, by=by)
 
-    def recover(self, info: RunInfo, max_steps: int | None) -> str:
+    def recover(self, info: RunInfo, max_steps: int | None) -> Outcome:
         """Go on with a run that has stopped short."""
         if workers := self._workers_of(info):
             workers.recover(info.id, max_steps=max_steps)
-            return info.id
+            return _going(info)
         return self.start(info, "recover", max_steps=max_steps)
 
-    def send(self, store: Store, info: RunInfo, name: str, value: Any) -> str:
+    def send(self, store: Store, info: RunInfo, name: str, value: Any) -> Outcome:
         """Send an event. Without workers or code it is only stored, for whoever next has the run."""
         if self._workers_of(info) or self.obstacles(info)["going_on"]:
             (self._workers or Client(store)).send(info.id, name, value)
-            return info.id
+            return _going(info)
         return self.start(info, "send", name=name, value=value)
 
     def cancel(self, store: Store, info: RunInfo) -> None:
         """Cancel a run, which needs no code."""
         (self._workers_of(info) or store).cancel(info.id)
 
+    def start(self, info: RunInfo, verb: Verb, **options: Any) -> Outcome:
+        """Call a verb on the run's code, in a new process."""
+        target = None if Origin.of(info) else self._targets[info.graph]
+        return self._hand_over(info, verb, options, {"target": target})
+
     def _workers_of(self, info: RunInfo) -> Client | None:
         return self._workers if info.scheduled or not Origin.of(info) else None
 
-    def start(self, info: RunInfo, verb: Verb, **options: Any) -> str:
-        """Call a verb on the run's code, in a new process."""
-        job = {
-            "store": self._location,
-            "id": info.id,
-            "target": None if Origin.of(info) else self._targets[info.graph],
-            "verb": verb,
-            "options": options,
-        }
-        worker = subprocess.Popen(
-            [sys.executable, "-P", "-m", "agentgraph.ui.worker"],
+    def _hand_over(
+        self, info: RunInfo, verb: Verb, options: dict[str, Any], way: dict[str, Any]
+    ) -> Outcome:
+        job = {"store": self._location, "id": info.id, "verb": verb, "options": options, **way}
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "agentgraph.ui.process"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
-        threading.Thread(target=worker.wait, daemon=True).start()
-        assert worker.stdin and worker.stdout
-        with worker.stdin:
-            worker.stdin.write(json.dumps(job).encode())
-        with worker.stdout:
-            outcome = json.loads(worker.stdout.readline() or "{}")
-        if "id" not in outcome:
-            silence = "The run's code exited as it was loaded. See the server's terminal."
-            raise ConflictError(outcome.get("error", silence))
-        return str(outcome["id"])
+        threading.Thread(target=_hear, args=[process, outcome := Outcome()], daemon=True).start()
+        assert process.stdin
+        with suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(json.dumps(job).encode())
+        return outcome
+
+
+def _hear(process: "subprocess.Popen[bytes]", outcome: Outcome) -> None:
+    assert process.stdout
+    with process.stdout:
+        line = process.stdout.readline()
+    outcome.set_result(json.loads(line) if line else {"refusal": _SILENCE})
+    process.wait()
+
+
+def _going(info: RunInfo) -> Outcome:
+    (outcome := Outcome()).set_result({"run": info.id})
+    return outcome

@@ -1,6 +1,7 @@
 """A question as its card shows it: what is asked, how it stands, and what came of the answer."""
 
 import time
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, Literal
 
 from agentgraph.journal import events as ev
@@ -15,7 +16,7 @@ _FIELDS = ("id", "node", "asked_at", "prompt", "about", "schema", "deadline", "w
 
 
 def state_of(
-    record: Record, question: Question
+    record: Record, question: Question, waiting: Container[str]
 ) -> Literal["open", "answered", "expired", "closed"]:
     """A question stays open while an answer to one beside it has the run going."""
     if question.answered:
@@ -24,43 +25,52 @@ def state_of(
         return "expired"
     step = record.scopes[question.scope].current
     is_pending = record.status == "running" and step is not None and question in step.questions
-    return "open" if is_pending or question.id in record.waiting else "closed"
+    return "open" if is_pending or question.id in waiting else "closed"
 
 
-def question_json(record: Record, question: Question) -> Json:
-    """`refusals` are the reasons for which answers were turned down."""
-    since, state = record.events[question.seq :], state_of(record, question)
-    refusals = [
-        event.reason
-        for event in since
-        if (isinstance(event, ev.AnswerRejected) and event.id == question.id)
-        or (isinstance(event, ev.EventRejected) and _name_of(event, record) == question.event)
-    ]
-    return {name: getattr(question, name) for name in _FIELDS} | {
-        "state": state,
-        "in_doubt": question.in_doubt is not None,
-        "answer": question.answer,
-        "refusals": refusals,
-        "trouble": _trouble(record, question, since) if question.answered else None,
-        "arguments_schema": arguments_schema(record, question) if state == "open" else None,
-    }
-
-
-def _name_of(rejected: ev.EventRejected, record: Record) -> str:
-    received = (event for event in record.events if isinstance(event, ev.EventReceived))
-    return next((event.name for event in received if event.number == rejected.number), "")
-
-
-def _trouble(record: Record, question: Question, since: list[ev.Stored]) -> str | None:
-    """The first error after the answer that the run got past, as an agent does a tool's."""
-    for event in since:
-        if event.at < (question.answered_at or 0):
+def questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
+    """Those that a person or an event answers. `refusals` say why answers were turned down."""
+    refusals, troubles = _refusals(record), _troubles(record)
+    waiting = set(record.waiting)
+    for id in ids:
+        if (question := record.questions.get(id)) is None or question.waits_for == "clock":
             continue
+        state, answered_at = state_of(record, question, waiting), question.answered_at
+        own = refusals.get(("event", question.event) if question.event else ("answer", id), ())
+        since = (text for at, text in troubles if answered_at and at >= answered_at)
+        yield {name: getattr(question, name) for name in _FIELDS} | {
+            "state": state,
+            "in_doubt": question.in_doubt is not None,
+            "answer": question.answer,
+            "refusals": [reason for seq, reason in own if seq >= question.seq],
+            "trouble": next(since, None) if question.answered else None,
+            "arguments_schema": arguments_schema(record, question) if state == "open" else None,
+        }
+
+
+def _refusals(record: Record) -> dict[tuple[str, str], list[tuple[int, str]]]:
+    """Where and why something was turned down, by its question's id or its event's name."""
+    found: dict[tuple[str, str], list[tuple[int, str]]] = {}
+    names: dict[int, str] = {}
+    for event in record.events:
+        if isinstance(event, ev.EventReceived):
+            names[event.number] = event.name
+        elif isinstance(event, ev.EventRejected):
+            found.setdefault(("event", names[event.number]), []).append((event.seq, event.reason))
+        elif isinstance(event, ev.AnswerRejected):
+            found.setdefault(("answer", event.id), []).append((event.seq, event.reason))
+    return found
+
+
+def _troubles(record: Record) -> list[tuple[float, str]]:
+    """The errors that the run got past, as an agent does a tool's, with their times."""
+    found = []
+    for event in record.events:
         if isinstance(event, ev.EffectFailed) and event.error and not event.retrying:
-            return f"{event.key} raised {event.error}"
-        if isinstance(event, ev.StepFinished) and event.error:
-            return f"{event.node} raised {event.error}"
-    return None
+            found.append((event.at, f"{event.key} raised {event.error}"))
+        elif isinstance(event, ev.StepFinished) and event.error:
+            found.append((event.at, f"{event.node} raised {event.error}"))
+    return found
 
 
 def arguments_schema(record: Record, question: Question) -> Json | None:

@@ -15,18 +15,18 @@ from agentgraph.stores.base import Query, RunInfo
 from agentgraph.stores.labels import searchable
 from agentgraph.stores.standing import runs_standing
 from agentgraph.ui.advancing import Advancer
-from agentgraph.ui.questions import question_json
+from agentgraph.ui.questions import questions_json
 from agentgraph.ui.records import Records
 from agentgraph.ui.recovery import recovery_of
 from agentgraph.view.document import run_document
-from agentgraph.view.facts import mood_of
+from agentgraph.view.facts import mood_of, shown_tags
 
 _PAGE_SIZE = 50
 _MOST_COUNTED = 100
 _MOST_TURNS = 200
 _SUMMARY = (
     *("id", "graph", "node", "steps", "tokens", "created", "updated", "parent", "waits_for"),
-    *("wakes_at", "key", "thread", "turn", "tags", "subject", "problem", "forked_from"),
+    *("wakes_at", "key", "thread", "turn", "subject", "problem", "forked_from"),
 )
 
 Json = dict[str, Any]
@@ -114,11 +114,8 @@ class Reader:
     def _page(
         self, status: str, graph: str, search: str, thread: str, page: int
     ) -> tuple[list[RunInfo], bool]:
-        backend, part, wanted = (
-            self._store.backend,
-            searchable(graph.strip()),
-            [status] if status else [],
-        )
+        backend, part = self._store.backend, searchable(graph.strip())
+        wanted = [status] if status else []
         graphs = [name for name in backend.graphs() if part in searchable(name)] if part else []
         if part and not graphs:
             return [], False
@@ -130,9 +127,8 @@ class Reader:
         named = []
         if not page and re.fullmatch("[0-9a-f]{6,16}", text):
             named = runs_standing(backend, wanted, replace(query, prefix=text))
-        return list({i.id: i for i in (*named, *found[:_PAGE_SIZE])}.values()), len(
-            found
-        ) > _PAGE_SIZE
+        shown = {info.id: info for info in (*named, *found[:_PAGE_SIZE])}
+        return list(shown.values()), len(found) > _PAGE_SIZE
 
     def _child(self, info: RunInfo) -> Json:
         start, _ = decode_lines(self._store.backend.read(info.id, 0, 1), f"Run {info.id}")
@@ -143,11 +139,12 @@ class Reader:
 
     def _cards_of(self, record: Record, info: RunInfo, watched: Collection[str]) -> list[Json]:
         context = {"run": _summary(info), "obstacle": self._advancer.obstacles(info)["going_on"]}
-        questions = map(record.questions.get, dict.fromkeys([*record.waiting, *watched]))
-        return [
-            context | question_json(record, q) for q in questions if q and q.waits_for != "clock"
-        ]
+        ids = dict.fromkeys([*record.waiting, *watched])
+        return [context | question for question in questions_json(record, ids)] if ids else []
 
 
 def _summary(info: RunInfo) -> Json:
-    return {name: getattr(info, name) for name in _SUMMARY} | {"status": info.standing}
+    return {name: getattr(info, name) for name in _SUMMARY} | {
+        "status": info.standing,
+        "tags": shown_tags(info.tags),
+    }

@@ -1,12 +1,11 @@
 """Serving the app on loopback."""
 
 import secrets
-import socket
 
 import uvicorn
 
 from agentgraph.api.run import Store
-from agentgraph.errors import AgentGraphError
+from agentgraph.support.listening import listening_socket
 from agentgraph.ui.advancing import Advancer
 from agentgraph.ui.app import create_app
 
@@ -17,14 +16,7 @@ class Server:
     """Listens as soon as it is made, so `url` works at once. Port 0 takes any that is free."""
 
     def __init__(self, store: Store, advancer: Advancer, port: int = 0) -> None:
-        try:
-            self._socket = socket.create_server((_HOST, port))
-        except OSError as error:
-            raise AgentGraphError(
-                f"Cannot listen on port {port}: {error.strerror}. Choose another with --port."
-            ) from None
-        # Connections inherit this. Without it, each reply waits 40 ms for a delayed ACK.
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = listening_socket(_HOST, port)
         token = secrets.token_urlsafe(24)
         self.url = f"http://{_HOST}:{self._socket.getsockname()[1]}/?token={token}"
         # An access log would hold the token.

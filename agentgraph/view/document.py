@@ -25,8 +25,10 @@ from agentgraph.view.facts import (
     focus_of,
     is_unnamed,
     node_of,
+    shown_tags,
     statuses_of,
     totals,
+    unused_events,
 )
 from agentgraph.view.marking import run_diagram
 from agentgraph.view.regions import Region
@@ -65,7 +67,8 @@ def run_document(
         "parent": start.parent and {"id": start.parent.id, "step": start.parent.step},
         "key": start.key,
         "thread": start.turn and start.turn.thread,
-        "tags": start.tags,
+        "tags": shown_tags(start.tags),
+        "unused_events": unused_events(record),
         "since": seen,
         "events": len(record.events),
         "layout": layout,

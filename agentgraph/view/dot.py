@@ -3,6 +3,7 @@
 import html
 import os
 import threading
+from collections import defaultdict
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -139,11 +140,15 @@ def _add_wall(cluster: graphviz.Digraph, group: Group) -> None:
 
 def _spine(group: Group) -> set[str]:
     """The arrows to keep in a straight line: from the start, each node's first way onward."""
-    end, seen, spine = group.boxes[-1].id, [group.boxes[0].id], set()
-    while onward := [a for a in group.arrows if a.source == seen[-1] and a.target not in seen]:
+    leaving = defaultdict[str, list[Arrow]](list)
+    for arrow in group.arrows:
+        leaving[arrow.source].append(arrow)
+    at, end = group.boxes[0].id, group.boxes[-1].id
+    seen, spine = {at}, set()
+    while onward := [arrow for arrow in leaving[at] if arrow.target not in seen]:
         arrow = min(onward, key=lambda arrow: (arrow.on_error, arrow.target == end))
         spine.add(arrow.id)
-        seen.append(arrow.target)
+        seen.add(at := arrow.target)
     return spine
 
 

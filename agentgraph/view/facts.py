@@ -11,7 +11,7 @@ from agentgraph.journal.steps import Question, Scope, Step
 from agentgraph.journal.summary import has_no_answer, is_agent, problem_of
 from agentgraph.journal.usage import dollars
 from agentgraph.support.times import as_utc
-from agentgraph.view.wording import counted, duration, one_line
+from agentgraph.view.wording import counted, duration, json_line, one_line
 
 Mood = Status | Literal["crashed", "queued", "no answer"]
 """A status as a person should see it."""
@@ -36,6 +36,18 @@ def is_unnamed(shape: Shape) -> bool:
     return shape.name in ("Agent", "ReActAgent") and is_agent(shape)
 
 
+def shown_tags(tags: Mapping[str, str]) -> dict[str, str]:
+    """A run's tags, without those that agentgraph sets for itself."""
+    return {name: value for name, value in tags.items() if not name.startswith("agentgraph.")}
+
+
+def unused_events(record: Record) -> list[str]:
+    """The events that were sent to a run and that no node has got, each in a line."""
+    box = record.mailbox
+    unread = [f"unread event {one_line(e.name, 60)} {json_line(e.value)}" for e in box.unread()]
+    return unread + [one_line(f"rejected event: {why}", 200) for why in box.rejected.values()]
+
+
 def mood_of(record: Record, standings: Standings = NO_STANDINGS) -> Mood:
     """Where a run stands."""
     match record.status, standings.get(record.id):
@@ -55,10 +67,28 @@ def statuses_of(record: Record, standings: Standings = NO_STANDINGS) -> dict[Sco
         if scope in awaited and scope.current:
             awaited.update(scope.current.children)
     mood = mood_of(record, standings)
-    return {scope: _status(scope, record, mood, scope in awaited) for scope in record.scopes}
+    waits = _waits_within(record)
+    return {
+        scope: _status(scope, record, mood, scope in awaited, waits.get(scope, "paused"))
+        for scope in record.scopes
+    }
 
 
-def _status(scope: Scope, record: Record, mood: Mood, is_awaited: bool) -> Mood:
+def _waits_within(record: Record) -> dict[Scope, Mood]:
+    """For each scope with open questions in or below it, whether a person is to answer any."""
+    moods: dict[Scope, Mood] = {}
+    for question in record.waits:
+        scope = record.scopes[question.scope]
+        if moods.get(scope) != "paused":
+            moods[scope] = "paused" if question.is_for_a_person else "waiting"
+    for scope in reversed(record.scopes) if moods else ():
+        for child in scope.current.children if scope.current else ():
+            if child in moods and moods.get(scope) != "paused":
+                moods[scope] = moods[child]
+    return moods
+
+
+def _status(scope: Scope, record: Record, mood: Mood, is_awaited: bool, at_rest: Mood) -> Mood:
     step = scope.current
     if step is None:
         return "no answer" if has_no_answer(scope) else "done"
@@ -70,11 +100,7 @@ def _status(scope: Scope, record: Record, mood: Mood, is_awaited: bool) -> Mood:
         return "cancelled"
     if record.status == "failed":
         return "paused" if any(not q.answered for q in step.questions) else "cancelled"
-    if record.status == "paused":
-        below = {child.number for child in scope.walk()}
-        own = [question for question in record.waits if question.scope in below]
-        return "waiting" if own and not any(q.is_for_a_person for q in own) else "paused"
-    return mood
+    return at_rest if record.status == "paused" else mood
 
 
 def focus_of(record: Record) -> Scope:

@@ -16,7 +16,14 @@ from agentgraph.view.effects import (
     shown_effects,
     tool_text,
 )
-from agentgraph.view.facts import NO_STANDINGS, Standings, outcome, statuses_of
+from agentgraph.view.facts import (
+    NO_STANDINGS,
+    Standings,
+    outcome,
+    shown_tags,
+    statuses_of,
+    unused_events,
+)
 from agentgraph.view.wording import counted, duration, json_line, one_line, place
 
 _HEADINGS = ("step", "node", "edge", "time", "tokens")
@@ -38,13 +45,10 @@ def step_table(record: Record, standings: Standings = NO_STANDINGS) -> str:
     lines = _Table(record, standings).scope(record.top)
     labels = {"key": record.start.key} if record.start.key else {}
     heading += "".join(
-        f", {name}={value}" for name, value in (*labels.items(), *record.start.tags.items())
+        f", {name}={value}"
+        for name, value in (*labels.items(), *shown_tags(record.start.tags).items())
     )
-    unread = [
-        f"unread event {one_line(e.name, 60)} {json_line(e.value)}" for e in record.mailbox.unread()
-    ]
-    rejected = [one_line(f"rejected event: {why}", 200) for why in record.mailbox.rejected.values()]
-    mail = _some([*unread, *rejected], "event")
+    mail = _some(unused_events(record), "event")
     return "\n".join([one_line(heading, 400), *lines, *mail, outcome(record, standings)])
 
 

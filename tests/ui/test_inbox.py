@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from agentgraph import Agent, Limits, StepLimitError
+from agentgraph.engine.progress import KEEP_PROGRESS
 from agentgraph.graphs import order, refund
 from agentgraph.targets.target import load_target
 from agentgraph.testing import ScriptedModel
@@ -87,6 +88,15 @@ def test_quick_answers_to_one_run_all_count(page, url, store):
         click(page.locator(".card", has_text=f"Take {key}?"), word)
     expect(page.locator(".outcome")).to_have_text([re.compile("Answered .* The run is done.")] * 3)
     assert store.load(run.id).state["answers"] == [True, False, True]
+
+
+def test_a_runs_page_shows_a_misspelt_event_and_only_the_users_tags(page, url, store):
+    tags = {"caller": "ada", KEEP_PROGRESS: "kept"}
+    run = order.graph.run(order.Order(cents=5), tags=tags, store=store)
+    order.graph.send(run.id, "nwes", {"tracking": "1Z"}, store=store)
+    page.goto(f"{url}#/runs/{run.id}")
+    expect(page.locator(".unused")).to_have_text('unread event nwes {"tracking": "1Z"}')
+    expect(page.locator(".chip")).to_have_text(["caller ada"])
 
 
 def test_an_answer_is_acknowledged_before_the_code_has_loaded(page, url, store):

@@ -68,7 +68,11 @@ class Viewer {
     const rows = rowsOf(run);
     this.#scene = { ...this.#scene, run, rows };
     fill(this.#heading, headingParts(run));
-    fill(this.#problem, run.problem && textBlock(run.problem, run.error ? "p.error" : "p.warning"));
+    fill(
+      this.#problem,
+      run.problem && textBlock(run.problem, run.error ? "p.error" : "p.warning"),
+      run.unused_events.length > 0 && textBlock(run.unused_events.join("\n"), "p.text.facts.unused"),
+    );
     this.#toolbar.setRun(run, rows);
     this.#picture.show(run.svg);
     this.#list();
