@@ -15,6 +15,7 @@ from agentgraph import AgentGraphError, Question, Run
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import EffectFinished, RunStopped
 from agentgraph.serve.callers import Caller, allows, own_name
+from agentgraph.serve.feed import Feed
 from agentgraph.serve.requests import as_refusal, event_stream
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service
@@ -137,7 +138,7 @@ class _Exchange:
         if self._refusal:
             yield ag.RunErrorEvent(message=self._refusal, code="refused")
             return
-        feed = self._served.feed()
+        feed = Feed(self._served)
         async with aclosing(self._service.hub.follow(self._id)) as journal:
             async for event in journal:
                 item = event and feed.item_for(event)

@@ -19,6 +19,7 @@ from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Status
 from agentgraph.serve.ag_ui import add_ag_ui
 from agentgraph.serve.callers import Caller
+from agentgraph.serve.feed import Feed
 from agentgraph.serve.requests import Authenticate, event_stream, guarded_route
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service
@@ -174,7 +175,7 @@ def _add_runs(router: APIRouter, service: Service) -> None:
 async def _events(
     service: Service, served: Served, caller: Caller, id: str, after: int
 ) -> AsyncIterator[bytes]:
-    feed, stop = served.feed(), None
+    feed, stop = Feed(served), None
     async with aclosing(service.hub.follow(id)) as events:
         async for event in events:
             if event is None:

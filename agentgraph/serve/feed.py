@@ -1,11 +1,12 @@
 """A journal as its run's caller sees it: text, progress and stops, each once."""
 
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from agentgraph import Agent
 from agentgraph.journal import events as ev
+from agentgraph.serve.served import Served
 
 Item = tuple[str, dict[str, Any]]
 
@@ -22,12 +23,13 @@ class _Visit:
 class Feed:
     """Takes every event of a run in order.
 
-    A graph's caller gets models' text only from its `nodes`, and the children that those call.
-    With None it is an agent's caller, who gets all that it says and nothing of its sub-agents'.
+    A graph's caller gets models' text only from its `stream` nodes, and the children that those
+    call. An agent's caller gets all that it says, and nothing of its sub-agents'.
     """
 
-    def __init__(self, nodes: Collection[str] | None) -> None:
-        self._nodes = nodes
+    def __init__(self, served: Served) -> None:
+        self._is_an_agents = isinstance(served.subject, Agent)
+        self._nodes = {served.subject.plan.name_of(node) for node in served.stream}
         self._node: str | None = None  # that the run itself is in
         self._visits: defaultdict[int, _Visit] = defaultdict(_Visit)
 
@@ -68,7 +70,7 @@ class Feed:
         return None
 
     def _is_for_the_caller(self, event: ev.Stored) -> bool:
-        if self._nodes is None:
+        if self._is_an_agents:
             return not event.scope
         match event:
             case ev.RunStarted(node=node) | ev.CodeChanged(node=node) if not event.scope:

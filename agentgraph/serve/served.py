@@ -12,7 +12,6 @@ from pydantic_core import to_jsonable_python
 from agentgraph import Agent, Graph, GraphError, Run
 from agentgraph.agent.state import IfBusy
 from agentgraph.distributed.subjects import Subject, name_of
-from agentgraph.serve.feed import Feed
 from agentgraph.state.validators import can_take_apart, field_hint
 from agentgraph.support.functions import Function
 
@@ -54,13 +53,8 @@ class Served:
             raise GraphError("stream= takes a list of nodes. Put it in brackets.")
         if self.stream and isinstance(self.subject, Agent):
             raise GraphError(f"The agent {self.name} streams its own replies. Leave out stream=.")
-        self.feed()  # so that an unknown node raises here
-
-    def feed(self) -> Feed:
-        """What a caller gets of one run's events."""
-        if isinstance(self.subject, Agent):
-            return Feed(None)
-        return Feed({self.subject.plan.name_of(node) for node in self.stream})
+        for node in self.stream:
+            self.subject.plan.name_of(node)  # so that an unknown one raises here
 
     @property
     def name(self) -> str:
