@@ -68,7 +68,7 @@ def run_document(
         "key": start.key,
         "thread": start.turn and start.turn.thread,
         "tags": shown_tags(start.tags),
-        "unused_events": unused_events(record),
+        "unused_events": unused_events(record, most=3),
         "since": seen,
         "events": len(record.events),
         "layout": layout,

@@ -11,7 +11,7 @@ from agentgraph.journal.steps import Question, Scope, Step
 from agentgraph.journal.summary import has_no_answer, is_agent, problem_of
 from agentgraph.journal.usage import dollars
 from agentgraph.support.times import as_utc
-from agentgraph.view.wording import counted, duration, json_line, one_line
+from agentgraph.view.wording import counted, duration, json_line, one_line, some
 
 Mood = Status | Literal["crashed", "queued", "no answer"]
 """A status as a person should see it."""
@@ -41,11 +41,12 @@ def shown_tags(tags: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in tags.items() if not name.startswith("agentgraph.")}
 
 
-def unused_events(record: Record) -> list[str]:
+def unused_events(record: Record, most: int) -> list[str]:
     """The events that were sent to a run and that no node has got, each in a line."""
     box = record.mailbox
     unread = [f"unread event {one_line(e.name, 60)} {json_line(e.value)}" for e in box.unread()]
-    return unread + [one_line(f"rejected event: {why}", 200) for why in box.rejected.values()]
+    rejected = [one_line(f"rejected event: {why}", 200) for why in box.rejected.values()]
+    return some(unread + rejected, "event", most)
 
 
 def mood_of(record: Record, standings: Standings = NO_STANDINGS) -> Mood:

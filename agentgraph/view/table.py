@@ -24,10 +24,9 @@ from agentgraph.view.facts import (
     statuses_of,
     unused_events,
 )
-from agentgraph.view.wording import counted, duration, json_line, one_line, place
+from agentgraph.view.wording import counted, duration, json_line, one_line, place, some
 
 _HEADINGS = ("step", "node", "edge", "time", "tokens")
-_MOST_DETAILS = 12
 _MOST_CHILDREN = 5
 _INDENT = " " * 6
 
@@ -48,7 +47,7 @@ def step_table(record: Record, standings: Standings = NO_STANDINGS) -> str:
         f", {name}={value}"
         for name, value in (*labels.items(), *shown_tags(record.start.tags).items())
     )
-    mail = _some(unused_events(record), "event")
+    mail = unused_events(record, most=12)
     return "\n".join([one_line(heading, 400), *lines, *mail, outcome(record, standings)])
 
 
@@ -78,16 +77,16 @@ class _Table:
         return str(step.index), name, one_line(edge, 80), time, f"{tokens:,}" if tokens else ""
 
     def _details(self, step: Step, refusals: list[Refusal]) -> Iterator[str]:
-        yield from _some([self._effect(effect) for effect in shown_effects(step)], "effect")
-        yield from _some([_question(question) for question in step.questions], "question")
+        yield from some([self._effect(effect) for effect in shown_effects(step)], "effect")
+        yield from some([_question(question) for question in step.questions], "question")
         rejected = [f"rejected {r.name}({r.arguments[:60]}): {r.reason}" for r in refusals]
-        yield from _some([one_line(line, 200) for line in rejected], "rejected call")
+        yield from some([one_line(line, 200) for line in rejected], "rejected call")
         attempts = [f"attempt {n} raised {e}" for n, e in enumerate(step.failures, 1)]
-        yield from _some([one_line(line, 200) for line in attempts], "attempt")
+        yield from some([one_line(line, 200) for line in attempts], "attempt")
         yield from self._children(step)
         if step.error:
             yield one_line(f"raised {step.error}", 200)
-        yield from _some([_change(change) for change in step.patch], "change")
+        yield from some([_change(change) for change in step.patch], "change")
 
     def _children(self, step: Step) -> Iterator[str]:
         shown = children = step.children
@@ -155,11 +154,6 @@ def _briefly(value: Any) -> Any:
     if isinstance(value, list):
         return [_briefly(item) for item in value]
     return {name: part for name, part in value.items() if part} if is_message(value) else value
-
-
-def _some(lines: list[str], noun: str) -> list[str]:
-    hidden = len(lines) - _MOST_DETAILS
-    return lines if hidden < 2 else [*lines[:_MOST_DETAILS], f"and {hidden:,} more {noun}s"]
 
 
 def _aligned(row: tuple[str, ...], widths: list[int]) -> str:

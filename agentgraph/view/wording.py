@@ -22,6 +22,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def some(lines: list[str], noun: str, most: int = 12) -> list[str]:
+    """The first of many lines, and how many more there are."""
+    hidden = len(lines) - most
+    return lines if hidden < 2 else [*lines[:most], f"and {hidden:,} more {noun}s"]
+
+
 def times(count: int) -> str:
     """How often something happened, as a mark beside its name."""
     return f"\N{MULTIPLICATION SIGN}{count:,}"

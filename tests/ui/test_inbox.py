@@ -10,6 +10,7 @@ from agentgraph.engine.progress import KEEP_PROGRESS
 from agentgraph.graphs import order, refund
 from agentgraph.targets.target import load_target
 from agentgraph.testing import ScriptedModel
+from tests.servers import eventually
 from tests.ui.test_pages import click, expect, run_flaky, status
 from tests.view import agents, samples
 from tests.view.samples import Count
@@ -111,6 +112,17 @@ def test_an_answer_is_acknowledged_before_the_code_has_loaded(page, url, store):
         Path("go").touch()
     failure = "Answered yes, but the run failed: OSError: the printer is on fire"
     expect(page.locator(".outcome")).to_have_text(failure)
+
+
+def test_a_card_that_loses_the_server_does_not_call_its_answer_refused(page, url, store):
+    run = asking("dooms", store)
+    page.route("**/api/actions/*", lambda route: route.abort())
+    page.goto(f"{url}#/inbox")
+    expect(page.locator(".card")).to_have_count(1)
+    page.route("**/api/inbox*", lambda route: route.abort())
+    click(page, "Yes")
+    expect(page.locator(".outcome")).to_have_text("The answer may still reach the run.")
+    eventually(lambda: store.info(run.id).status == "failed")
 
 
 def test_a_card_says_for_whom_takes_edits_and_tells_of_a_tool_that_raised(page, url, store):

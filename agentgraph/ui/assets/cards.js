@@ -143,7 +143,8 @@ class QuestionCard {
           ? perform(run.id, "send", { name: event, value: json })
           : perform(run.id, "answer", { question: id, answer: json }));
       } catch (error) {
-        this.#say("The answer was not taken.", "failed");
+        if (error instanceof Unreachable) this.#say("The answer may still reach the run.", "paused");
+        else this.#say("The answer was not taken.", "failed");
         throw error;
       } finally {
         this.#isSending = false;

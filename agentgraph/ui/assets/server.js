@@ -5,6 +5,8 @@ const POLL_MILLISECONDS = 700;
 const waitingCount = h("span");
 const connectionProblem = h("div.connection", { role: "alert" });
 
+class Unreachable extends Error {}
+
 const withoutBlanks = (values) =>
   Object.fromEntries(Object.entries(values).filter(([, value]) => value));
 const serverUrl = (path, query = {}) =>
@@ -27,7 +29,7 @@ async function request(path, { query, body, signal } = {}) {
     body: JSON.stringify(body),
   };
   const response = await fetch(serverUrl(`api/${path}`, query), { signal, ...post }).catch(() => {
-    throw new Error(
+    throw new Unreachable(
       "The server does not answer. Start agentgraph ui again, and open the URL that it prints.",
     );
   });

@@ -1,18 +1,19 @@
 // Messages. A user's own data may only resemble one, so nothing about it is taken for granted.
 
-const isCall = (call) => typeof call?.name === "string" && typeof call.arguments === "string";
+const isToolCall = (call) => typeof call?.name === "string" && typeof call.arguments === "string";
+const callText = (call) => `${call.name}(${call.arguments})`;
 const isMessage = (value) =>
   typeof value?.role === "string" &&
   typeof value.text === "string" &&
   Array.isArray(value.tool_calls) &&
-  value.tool_calls.every(isCall);
+  value.tool_calls.every(isToolCall);
 
 const messageBlock = (message) =>
   isMessage(message) ? field(message.role, messageParts(message)) : valueBlock(message);
 
 const messageParts = (message) => [
   spokenParts(message),
-  message.tool_calls.map((call) => textBlock(`${call.name}(${call.arguments})`, "pre.call")),
+  message.tool_calls.map((call) => textBlock(callText(call), "pre.call")),
 ];
 
 /** All of a message but its calls. */

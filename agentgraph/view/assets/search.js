@@ -21,7 +21,6 @@ function textOf(value) {
   return words.filter((word) => !/^data:[^,]*;base64,/.test(word)).join("\n");
 }
 
-const callText = (call) => `${call.name}(${call.arguments})`;
 const failureText = ({ text, frames = [], members = [], cause }) => [
   text,
   frames.map((frame) => [frame.function, frame.file, frame.code]),
