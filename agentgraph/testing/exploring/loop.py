@@ -57,6 +57,9 @@ class _TimelessLoop(asyncio.SelectorEventLoop):
 class TimelessExecutor(DrivenExecutor):
     """Runs sync code on the caller's thread. `on_idle` may make something ready, and says if it did."""
 
+    # Trials share it, so a count of steps would make the order of branches depend on earlier ones.
+    steps_per_turn = -1
+
     def __init__(self) -> None:
         super().__init__()
         self._selector = _Selector()
