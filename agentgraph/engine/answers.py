@@ -31,7 +31,7 @@ def answer_events(
     if not isinstance(answers, Mapping):
         raise AnswerError("Give answers as a dict, such as {run.questions[0].id: True}.")
     events, late = [], None
-    open_ones = [question for question in record.waits if question.is_for_a_person]
+    open_ones = dict.fromkeys(question for question in record.waits if question.is_for_a_person)
     for id, given in answers.items():
         question = record.questions.get(id)
         if question and question.answered:

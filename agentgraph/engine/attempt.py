@@ -18,6 +18,7 @@ from agentgraph.executors.base import Signal
 from agentgraph.journal.events import Aside, Stored
 from agentgraph.journal.rules import label_of, recorded_calls
 from agentgraph.journal.steps import Scope, Step
+from agentgraph.state.codec import Codec
 
 T = TypeVar("T")
 Task = asyncio.Task[Any] | None
@@ -40,6 +41,7 @@ class Attempt:
         self.step = step
         self.deps = deps
         self.waiting: list[str] = []
+        self.awaited: dict[str, Codec] = {}  # the type of each event that it is waiting for
         self.held = False
         self.ahead = (
             recorded_calls(step.activity) if len(session.record.events) > step.events else {}

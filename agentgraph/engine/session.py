@@ -99,7 +99,7 @@ class Session:
                 with suppress(AgentGraphError):
                     backend.release(self.run_id, held)
                 raise
-            self._published, self.waited_for = len(record.events), record.waiting
+            self._published, self.waited_for = len(record.events), list(record.waiting)
             visit = record.top.current.events if record.top.current else len(record.events)
             self._encoder = Encoder(record.events[max(visit - _LOOK_BACK, 0) :])
 

@@ -97,13 +97,8 @@ async def receive(
     attempt: Attempt, key: str, name: str, hint: Any, timeout: Delay | None, aside: Aside
 ) -> Any:
     """The oldest unread event of that name, or else a pause."""
-    codec, questions = _codec(attempt, hint, "the event"), attempt.session.record.questions
-    if any(
-        questions[id].event == name
-        and questions[id].schema != codec.senders_schema
-        and questions[id].scope == attempt.scope.number
-        for id in attempt.waiting
-    ):
+    codec = _codec(attempt, hint, "the event")
+    if attempt.awaited.get(name, codec).senders_schema != codec.senders_schema:
         attempt.misuse(
             f"waits for {name!r} as two types at once. Receive their union, or use two names."
         )
@@ -119,7 +114,11 @@ async def receive(
         aside=aside,
     )
     question = await put(attempt.session, attempt.scope, event)
-    return await settle(attempt.session, attempt.scope, question, partial(read_event, codec))
+    try:
+        return await settle(attempt.session, attempt.scope, question, partial(read_event, codec))
+    except Pause:
+        attempt.awaited[name] = codec
+        raise
 
 
 async def has_news(attempt: Attempt, key: str, name: str) -> bool:

@@ -53,7 +53,7 @@ class Record:
         self.usage = _NO_USAGE
         self.bill = Bill()
         self.max_steps = start.max_steps
-        self.waiting: list[str] = []
+        self.waiting: dict[str, None] = {}  # the ids of questions, in order
         self.questions: dict[str, Question] = {}
         self.mailbox = Mailbox()
         self.is_in_line = bool(start.turn and start.turn.in_line)
@@ -117,7 +117,8 @@ class Record:
             return
         match event:
             case ev.RunStopped():
-                self.status, self.waiting, self.error = event.status, event.waiting, event.error
+                self.status, self.error = event.status, event.error
+                self.waiting = dict.fromkeys(event.waiting)
                 self.is_closed = event.for_good
             case ev.RunResumed():
                 self._resume(event)
@@ -127,7 +128,7 @@ class Record:
                 question = self.questions[event.id]
                 question.answer, question.answered_by = event.answer, event.by
                 question.answered_at, question.details = event.at, event.details
-                self.waiting = [id for id in self.waiting if id != event.id]
+                self.waiting.pop(event.id, None)
                 if event.event is not None:
                     self.mailbox.take(event.event)
             case ev.DeadlinePassed():
@@ -228,7 +229,7 @@ class Record:
         )
         if current and (self.status == "failed" or was_cancelled_after_failing):
             _forgive(current.activity)
-        self.status, self.waiting, self.error = "running", [], None
+        self.status, self.waiting, self.error = "running", {}, None
         self.max_steps, self.went_on_at = event.max_steps, event.at
 
     def _note_activity(self, scope: Scope, step: Step, event: ev.Stored) -> None:

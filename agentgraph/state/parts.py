@@ -13,7 +13,7 @@ from agentgraph.state.codec import MAX_DEPTH, Codec
 from agentgraph.state.comparing import changed_items, compares_exactly, identical
 from agentgraph.state.details import Details, details_of, may_have_details
 from agentgraph.state.loans import Loan, items_of, shallow_copy
-from agentgraph.state.patch import Patch, Path, diff
+from agentgraph.state.patch import SHORT_TEXT, Patch, Path, diff
 from agentgraph.state.validators import can_take_apart, field_hint
 from agentgraph.state.values import is_plain_record
 
@@ -39,6 +39,8 @@ class Part:
         self._is_detailed = may_have_details(hint)
         self._below: dict[Any, Part] = {}
         self.kinds = _kinds(cls, self.key_type, config) if depth < _DEEPEST else ()
+        is_plain = cls is str or (cls is set and self._item in (str, int))
+        self._grows = cls if is_plain and not _tidies_text(config) else None
         is_exact = cls is list and compares_exactly(self._item)
         self._is_same: Callable[[Any, Any], bool] = eq if is_exact else identical  # `==` is faster
 
@@ -71,6 +73,9 @@ class Part:
             return UNCHANGED
         elif found := self._compare(old, new):
             then, (changed, added) = items_of(old), found
+        elif type(old) is type(new) is self._grows and (tail := self._tail(old, new)):
+            out[0].append({"op": "append", "path": path, "value": tail})
+            return new if type(new) is str else old.union(tail)
         elif type(old) is type(new) and self._is_same(old, new):
             return UNCHANGED
         else:
@@ -124,6 +129,15 @@ class Part:
         )
         return None if has_odd_key else found
 
+    def _tail(self, old: Any, new: Any) -> Any:
+        """The JSON of what a long text or a set has gained, if that is its only change."""
+        if type(new) is str:
+            has_grown = SHORT_TEXT < len(old) < len(new) and new.startswith(old)
+            return has_grown and self.codec.settle(new[len(old) :])[1]
+        added = new - old
+        has_grown = len(old) + len(added) == len(new) and {*map(type, added)} == {self._item}
+        return has_grown and sorted(self.codec.settle(added)[1])
+
     def _add(
         self, items: Any, keys: list[Any], path: Path, at: Path, out: Changes
     ) -> dict[Any, Any]:
@@ -143,12 +157,15 @@ class Part:
         return added
 
 
+def _tidies_text(config: ConfigDict) -> bool:
+    return any(option.startswith("str_") for option in config)
+
+
 def _kinds(cls: Any, key_type: Any, config: ConfigDict) -> tuple[type, ...]:
     if cls is Any:
         return list, dict
     if cls is dict:
-        tidies_keys = key_type is str and any(option.startswith("str_") for option in config)
-        return (dict,) if key_type in (str, int) and not tidies_keys else ()
+        return (dict,) if key_type is int or (key_type is str and not _tidies_text(config)) else ()
     return (cls,) if cls is list or _is_plain_model(cls) else ()
 
 

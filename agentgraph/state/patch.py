@@ -11,7 +11,7 @@ from agentgraph.state.comparing import identical, starts_with
 from agentgraph.state.values import clone
 
 Path = list[str | int]
-_SHORT_TEXT = 80
+SHORT_TEXT = 80
 
 
 class Change(TypedDict):
@@ -48,7 +48,7 @@ def diff(old: Any, new: Any, path: Path) -> Iterator[Change]:
                 yield {"op": "set", "path": [*path, key], "value": value}
             elif old[key] is not value:
                 yield from diff(old[key], value, [*path, key])
-    elif cls is str and _SHORT_TEXT < len(old) < len(new) and new.startswith(old):
+    elif cls is str and SHORT_TEXT < len(old) < len(new) and new.startswith(old):
         yield {"op": "append", "path": path, "value": new[len(old) :]}
     elif not identical(old, new):
         yield {"op": "set", "path": path, "value": new}

@@ -39,6 +39,8 @@ class Big(State):
     doc: Doc = Doc(n=0, items=[Item(), Item(n=1), Item()], notes={"log": [{"a": [0]}]})
     by_id: dict[int, Item] = {7: Item(), 0: Item(n=0)}
     maybe: list[Item] | None = [Item()]
+    seen: set[int] = {0}
+    text: str = "long " * 20
     rows: list[dict[str, Any]] = []
     items: list[Item] = []
     table: dict[str, list[int]] = {}
@@ -116,6 +118,10 @@ EDITS = [
     "s.by_id[n].n = n",
     "s.by_id.setdefault(n, Item()).tags.append('x')",
     "s.by_id.pop(7)",
+    "s.seen.add(n)",
+    "s.seen ^= {n, 3}",
+    "s.text += str(n)",
+    "s.text = s.text[n:] + 'é'",
     "s.maybe = None if n else []",
     "s.maybe and s.maybe[0].tags.append('x')",
     "s.maybe is None or s.maybe.append(Item())",
