@@ -41,10 +41,17 @@ def catch_up(plan: Plan, scope: Scope, run_id: str, deps: Any) -> tuple[Any, Cod
     if node and hasattr(type(deps), "drift_from") and (lacks := list(deps.drift_from(state))):
         raise DriftError(f"Run {run_id} cannot go on with these deps: {'; '.join(lacks)}.")
     patch = list(diff(scope.state, document, []))
-    if not patch and old == new:
+    if old == new and (not patch or _unordered(scope.state) == _unordered(document)):
         return state, None
     kept = {before: after for before, after in renamed.items() if after}
     return state, CodeChanged(scope=scope.number, shape=new, node=node, patch=patch, renamed=kept)
+
+
+def _unordered(data: Any) -> Any:
+    """JSON with its lists sorted, since each process writes a set in another order."""
+    if type(data) is dict:
+        return {key: _unordered(item) for key, item in data.items()}
+    return sorted(map(_unordered, data), key=repr) if type(data) is list else data
 
 
 def catch_up_all(plan: Plan, record: Record, deps: Any) -> tuple[Any, list[CodeChanged]]:
