@@ -22,11 +22,11 @@ from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.replay.absent import AbsentDepsError
 from agentgraph.replay.divergence import divergence, show_change
-from agentgraph.replay.recording import Recording, state_after
+from agentgraph.replay.recording import Recording, retried_errors
 from agentgraph.replay.turnstile import Turnstile
-from agentgraph.state.comparing import identical
 from agentgraph.support.functions import Function
 from agentgraph.support.secrets import known_secrets, masked
+from agentgraph.support.text import visible
 
 _ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secrets in deps."
 
@@ -43,10 +43,11 @@ class Replay(Hooks):
                 "Get one from store.load(id) or load_run(path)."
             )
         self.record = run.record
-        self._recording = Recording(run.record, plan)
+        self._recordings: dict[Any, Recording] = {(): Recording(run.record, plan)}  # by address
+        self._plans: dict[int, Plan] = {}  # of the children, by the id of their shape
         self._scopes = {scope.address: scope for scope in run.record.scopes}
         self._calls: Counter[Effect] = Counter()
-        self._turnstile = Turnstile()
+        self._turnstile = Turnstile(run.record)
         self.now = lambda: run.record.start.at  # so that only the recording lets a deadline pass
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
@@ -72,16 +73,16 @@ class Replay(Hooks):
 
     def _job(self, deps: Any) -> Job:
         """The run again, under the same id, in a store of its own."""
-        record, start, plan = self.record, self.record.start, self._recording.plan
-        first = record.top.visits[0]
+        record, start, recording = self.record, self.record.start, self._recordings[()]
+        first, plan = record.top.visits[0], recording.plan
         node = None
         if start.node != start.shape.nodes[0]:
-            node = self._recording.name(first, first.node)
+            node = recording.name(first, first.node)
             if node not in plan.nodes:
                 raise divergence(record.id, record.top, first, "is no longer in the graph")
         return verbs.start(
             plan,
-            self._recording.state(first, record.top.state_before(0))[0],
+            recording.state(first)[0],
             deps,
             None,
             record.max_steps,
@@ -106,13 +107,8 @@ class Replay(Hooks):
         assert scope.current is not None
         then, now = self._ending(self.record.top.current, run), _ending(run.status, run.error)
         if then != now:
-            what = (
-                f"raised {run.error}"
-                if run.error
-                else "is waiting"
-                if run.status == "waiting"
-                else "paused"
-            )
+            stopped = "is waiting" if run.status == "waiting" else "paused"
+            what = f"raised {run.error}" if run.error else stopped
             change = show_change(then, now)
             found = self._divergence(scope, f"{what}, unlike the recorded step", diff=change)
         elif skipped := self._skipped(self._step(scope), scope.current):
@@ -137,14 +133,19 @@ class Replay(Hooks):
             return _ending("finished", None)
         return _ending(self.record.status, self.record.error)
 
+    def deps_of_child(self, graph: Any, deps: Any, is_bound: bool) -> Any:
+        self._plans[id(graph.plan.shape)] = graph.plan
+        return deps
+
     def entering(self, scope: Scope, step: Step, fn: Function) -> None:
-        recorded = self._scopes.get(scope.address)
-        if recorded is None:
-            self._diverge(scope, f"began the child {scope.key!r}, which was not recorded")
         if scope.address and step.index == 0:
-            self._compare_states(scope, recorded.state_before(0), "was given another state", step)
+            if (recorded := self._scopes.get(scope.address)) is None:
+                self._diverge(scope, f"began the child {scope.key!r}, which was not recorded")
+            plan = self._plans[id(scope.shape)]
+            self._recordings[scope.address] = Recording(self.record, plan, recorded)
+            self._compare_states(scope, step, self._step(scope), is_after=False)
         expected = self._step(scope)
-        if self._name(scope, expected, expected.node) != step.node:
+        if self._recordings[scope.address].name(expected, expected.node) != step.node:
             self._diverge(scope, f"is where the recording has {expected.node}")
         if expected is self.record.top.current and self.record.status in ("running", "cancelled"):
             raise Stop
@@ -155,13 +156,13 @@ class Replay(Hooks):
             ending = self.record.error or f"it is {self.record.status}"
             self._diverge(scope, f"finished, but the recording stops here: {ending}", step)
         then = recorded.steps[step.index]
-        target = self._name(scope, then, then.target)
+        target = self._recordings[scope.address].name(then, then.target)
         if (then.edge, target, bool(then.error)) != (step.edge, step.target, bool(step.error)):
             self._diverge(scope, "took another edge", step, show_change(_way(then), _way(step)))
         if skipped := self._skipped(then, step):
             self._diverge(scope, f"left out the recorded {skipped}", step)
-        if not identical(then.patch, step.patch):
-            self._compare_states(scope, state_after(recorded, then), "left another state", step)
+        if then.patch != step.patch:
+            self._compare_states(scope, step, then, is_after=True)
 
     def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any]:
         step = self._step(scope)
@@ -183,8 +184,8 @@ class Replay(Hooks):
     async def _outcome(self, scope: Scope, step: Step, effect: Effect, call: Call) -> Any:
         recorded, number = self._scopes[scope.address], self._calls[effect]
         self._calls[effect] += 1
-        await self._turnstile.wait(self._recording.place(recorded, effect, number))
-        if number < len(errors := self._recording.retried_errors(recorded, step, effect)):
+        await self._turnstile.wait(recorded, effect, number)
+        if number < len(errors := retried_errors(self.record, recorded, step, effect)):
             raise errors[number].rebuild()
         if effect.status == "done":
             try:
@@ -221,7 +222,7 @@ class Replay(Hooks):
         """The answer to a doubt: "retry" for as long as the recording has outcomes to give."""
         recorded, doubt = self._scopes[scope.address], _last_doubt(step, key)
         if doubt is None or any(
-            self._calls[effect] < len(self._recording.retried_errors(recorded, step, effect))
+            self._calls[effect] < len(retried_errors(self.record, recorded, step, effect))
             for effect in step.activity.effects.get(key, ())
         ):
             unspent = step.activity.doubts.get(("call", key))
@@ -230,32 +231,32 @@ class Replay(Hooks):
 
     def _step(self, scope: Scope) -> Step:
         """The recorded step that matches the one under way."""
-        recorded = self._scopes[scope.address]
-        index = len(scope.steps)
-        step = recorded.steps[index] if index < len(recorded.steps) else recorded.current
+        step = self._recordings[scope.address].step(len(scope.steps))
         assert step is not None, "`left` compares the targets"
         return step
-
-    def _name(self, scope: Scope, step: Step, node: str | None) -> str | None:
-        return node if scope.address else self._recording.name(step, node)
 
     @staticmethod
     def _skipped(then: Step, now: Step) -> str | None:
         # What came before a `recover` may be the work of code that was since mended.
-        if not (done := _done_in(then)) or then.activity.recoveries:
+        if not (then.effects or then.questions or then.children) or then.activity.recoveries:
             return None
-        return min(done - _done_in(now), default=None)
+        return min(_done_in(then) - _done_in(now), default=None)
 
-    def _compare_states(self, scope: Scope, then: dict[str, Any], what: str, step: Step) -> None:
+    def _compare_states(self, scope: Scope, step: Step, recorded: Step, is_after: bool) -> None:
+        recording = self._recordings[scope.address]
+        if (then := recording.stored(recorded, is_after)) == scope.state:
+            return
         # A field that is new, and still has its default, is no change of behaviour.
         compared = {*then, *(change["path"][0] for change in step.patch if change["path"])}
-        if not scope.address:
-            recorded = self.record.top.steps[step.index]
-            then = self._recording.state(recorded, then, is_after=True)[1]
-            if self._recording.is_migrated(recorded):
-                compared = {*then}
+        try:
+            then = recording.state(recorded, is_after, then)[1]
+        except DriftError as error:
+            self._diverge(scope, "cannot use the recorded state", step, visible(str(error)))
+        if recording.is_migrated(recorded):
+            compared = {*then}
         then, now = ({k: v for k, v in s.items() if k in compared} for s in (then, scope.state))
         if then != now:
+            what = "left another state" if is_after else "was given another state"
             self._diverge(scope, what, step, show_change(then, now))
 
     def _diverge(

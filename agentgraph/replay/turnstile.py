@@ -3,20 +3,37 @@
 import asyncio
 from heapq import heappop, heappush
 from itertools import count
+from math import inf
+
+from agentgraph.journal.events import EffectFailed, EffectFinished
+from agentgraph.journal.fold import Record
+from agentgraph.journal.steps import Effect, Scope
 
 # Turns of the event loop for a branch that was let through to reach its next effect.
 _TURNS_TO_SETTLE = 8
 
 
 class Turnstile:
-    """Of those who wait, the one with the lowest place goes first."""
+    """Of the effects that wait, the one that ended first in `record` goes first."""
 
-    def __init__(self) -> None:
-        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
+    def __init__(self, record: Record) -> None:
+        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []
         self._arrivals = count()
+        self._endings: dict[tuple[int, str, str], list[int]] = {}
+        if any(getattr(event, "aside", None) for event in record.events):
+            for e in record.events:
+                if isinstance(e, EffectFinished | EffectFailed):
+                    self._endings.setdefault((e.scope, e.key, e.digest), []).append(e.seq)
 
-    async def wait(self, place: int) -> None:
-        """Return once no one who waits has a lower place."""
+    async def wait(self, scope: Scope, effect: Effect, call: int) -> None:
+        """Return when it is the turn of this call of a recorded effect."""
+        if not self._endings:  # nothing ran side by side
+            return
+        if effect.status == "started" and call >= len(effect.errors):
+            place = inf  # it was cut off
+        else:
+            endings = self._endings[scope.number, effect.key, effect.digest]
+            place = endings[min(call, len(endings) - 1)]
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._turn, _TURNS_TO_SETTLE)

@@ -13,7 +13,7 @@ from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope, Step
 from agentgraph.replay.divergence import divergence
 from agentgraph.replay.hooks import Replay
-from agentgraph.replay.recording import Recording, state_after
+from agentgraph.replay.recording import Recording
 from agentgraph.support.functions import Function
 from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.running import NodeResult, changes_between, finish
@@ -35,8 +35,8 @@ class RecordedStep:
         self.node = recording.name(step, step.node)
         if self.node not in self._graph.plan.nodes:
             raise divergence(run.id, top, step, "is no longer in the graph")
-        self.state, before = recording.state(step, top.state_before(index))
-        state, after = recording.state(step, state_after(top, step), is_after=True)
+        self.state, before = recording.state(step)
+        state, after = recording.state(step, is_after=True)
         touched = {change["path"][0] for change in step.patch if change["path"]}
         self.changes = {
             name: value

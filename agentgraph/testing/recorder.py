@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack, overload
 
 from agentgraph import Graph, Run, load_run
-from agentgraph.agent import Agent, AgentRun
+from agentgraph.agent import Agent, AgentRun, AgentState
 from agentgraph.agent.call import Call
 from agentgraph.agent.options import RunOptions
 from agentgraph.api.runner import D
@@ -115,7 +115,7 @@ def _replay(
 
 def _check_input(plan: Plan, state: Any, recorded: Run[Any]) -> None:
     top = recorded.record.top
-    then = Recording(recorded.record, plan).state(top.visits[0], top.state_before(0))[1]
+    then = Recording(recorded.record, plan).state(top.visits[0])[1]
     adopted, now = plan.drafts.adopt(state)
     chosen = state.keys() if isinstance(state, dict) else state.model_fields_set
     # A default that is made anew each time, such as an id, is no other input. An empty one is.
@@ -126,7 +126,8 @@ def _check_input(plan: Plan, state: Any, recorded: Run[Any]) -> None:
         and name not in chosen
         and field.get_default(call_default_factory=True, validated_data=dict(adopted))
     }
-    made |= {"functions", "owner", "origin", "thread"}  # an agent's notes of its own
+    if isinstance(adopted, AgentState):
+        made |= {"functions", "owner", "origin", "thread"}  # its notes of its own
     then, now = ({k: v for k, v in s.items() if k not in made} for s in (then, now))
     if then != now:
         change = show_change(then, now)

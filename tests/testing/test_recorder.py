@@ -66,3 +66,13 @@ def test_an_input_that_was_taken_out_is_another_input():
     recorder(record=True)(graph, Cart(items=["tea"]))
     with pytest.raises(ReplayError, match="another input"):
         recorder()(graph, Cart())
+
+
+def test_a_graphs_field_counts_even_if_agents_have_one_of_its_name():
+    class Parcel(State):
+        owner: str
+
+    graph = only(lambda state: None, Parcel)
+    recorder(record=True)(graph, Parcel(owner="ada"))
+    with pytest.raises(ReplayError, match="another input"):
+        recorder()(graph, Parcel(owner="bob"))
