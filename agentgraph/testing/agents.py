@@ -1,8 +1,10 @@
-"""The state and the deps of the agents' nodes, in one line each."""
+"""The state and the deps of the agents' nodes, in one line each, and an agent for a test to run."""
 
+import copy
 from typing import Any
 
-from agentgraph.agent import AgentDeps, AgentState
+from agentgraph import Store
+from agentgraph.agent import Agent, AgentDeps, AgentState, ask_user
 from agentgraph.agent.approvals import Approver
 from agentgraph.agent.output import output_for
 from agentgraph.models import Message, Model, ToolCall
@@ -41,12 +43,26 @@ def agent_deps(
     system_prompt: str = "",
     approver: Approver | None = None,
     response_format: Any = "text",
+    deps: Any = None,
 ) -> AgentDeps:
-    """An agent's deps. By default the model has an empty script, and approvals pause."""
+    """An agent's deps. By default the model has an empty script, and approvals pause.
+
+    `deps` is what its tools' `Deps` parameters get.
+    """
     return AgentDeps(
         model=ScriptedModel() if model is None else model,
         tools=by_name(tools),
         system_prompt=system_prompt,
         approver=approver,
         output=output_for(response_format),
+        given=deps,
     )
+
+
+def unattended(agent: Agent, store: Store) -> Agent:
+    """A copy of `agent` that keeps its runs in `store`, prints nothing and never prompts."""
+    twin = copy.copy(agent)
+    twin.store, twin.display = store, "off"
+    if twin.approver is ask_user:
+        twin.approver = None
+    return twin

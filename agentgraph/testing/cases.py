@@ -1,7 +1,6 @@
 """Running an agent over a list of cases, to compare one model, prompt or table with another."""
 
 import asyncio
-import copy
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -9,11 +8,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from agentgraph import GraphError, Store, open_store
-from agentgraph.agent import Agent, AgentRun, ask_user
+from agentgraph.agent import Agent, AgentRun
 from agentgraph.executors.sync import DrivenExecutor
 from agentgraph.journal.failure import Failure
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten, visible
+from agentgraph.testing.agents import unattended
 from agentgraph.testing.given import GivenHooks, full_key
 
 
@@ -149,7 +149,9 @@ async def arun_cases(
 
     async def run(case: Case) -> CaseResult:
         async with slots:
-            result = await _run_case(_fresh(agent, kept), case)
+            twin = unattended(agent, kept)
+            twin.messages = agent.conversation.opening
+            result = await _run_case(twin, case)
         bar.advance(task)
         return result
 
@@ -157,15 +159,6 @@ async def arun_cases(
         async with asyncio.TaskGroup() as group:
             running = [group.create_task(run(case)) for case in cases]
     return CaseReport([one.result() for one in running], kept)
-
-
-def _fresh(agent: Agent, store: Store) -> Agent:
-    twin = copy.copy(agent)
-    twin.messages = agent.conversation.opening
-    twin.store, twin.display = store, "off"
-    if twin.approver is ask_user:
-        twin.approver = None  # or the cases would wait at a prompt behind the bar
-    return twin
 
 
 async def _run_case(agent: Agent, case: Case) -> CaseResult:

@@ -1,6 +1,6 @@
 import pytest
 
-from agentgraph import Decision, ModelError, Workspace
+from agentgraph import Decision, Deps, ModelError, Workspace
 from agentgraph.agent import act, approve, finalize, general, observe, think
 from agentgraph.testing import ScriptedModel, agent_deps, agent_state, call, in_turn, run_node
 from tests.testing.shop import add, guarded_add
@@ -62,3 +62,12 @@ def test_both_finalize_nodes():
     assert run_node(general.finalize, agent_state("Done")).changes == {"answer": "Done"}
     result = run_node(finalize, agent_state(call("finalAnswer")), effects={"answer": "It is 3."})
     assert result.state.answer == "It is 3."
+
+
+def test_a_tool_gets_the_deps():
+    def whoami(user: Deps[str]) -> str:
+        return user
+
+    state = agent_state(call("whoami"))
+    result = run_node(act, state, deps=agent_deps(whoami, deps="Ada"))
+    assert result.state.results["call_1"].text == "Ada"

@@ -116,3 +116,17 @@ def test_a_run_that_does_not_finish_proves_nothing():
 def test_bound_deps_are_never_used():
     with pytest.raises(GraphError, match="Pass make_deps="):
         check_crashes(shop.bind(Bank()), Order())
+
+
+def test_nor_are_those_of_a_child():
+    real = Bank()
+
+    async def order(box, ctx):
+        await ctx.call("shop", shop.bind(real), Order())
+
+    options = {"answers": {"shop/ok": True}, "observe": lambda bank: bank.paid}
+    report = check_crashes(only(order, deps=Bank), Box(), make_deps=Bank, **options)
+    assert report.in_doubt == ["pay"]
+    with pytest.raises(ScriptError, match="bound to deps"):
+        check_crashes(only(order), Box(), answers=options["answers"])
+    assert real.paid == []

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agentgraph import Failure
-from agentgraph.testing.exploring.saving import write_test
+from agentgraph.testing.exploring.saving import save_call
 from agentgraph.testing.exploring.trial import Trial
 from agentgraph.view.picture import Picture, draw_faults
 from agentgraph.view.wording import counted, one_line
@@ -59,7 +59,7 @@ class Counterexample(AssertionError):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a pytest file that fails until the bug is mended. It imports what `explore` was given."""
-        write_test(Path(path), {**self._arguments, "choices": self.choices}, self.story)
+        save_call(Path(path), {**self._arguments, "choices": self.choices}, self.story)
 
 
 def _verdict(trial: Trial) -> str:

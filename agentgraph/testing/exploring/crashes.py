@@ -5,7 +5,9 @@ none of that code runs between them, and the writes between them tell of none. T
 change nothing but the journal.
 """
 
-from typing import Any
+from typing import NamedTuple
+
+from pydantic_core import from_json
 
 from agentgraph.journal.steps import Scope
 from agentgraph.support.functions import Function, defining_function
@@ -22,10 +24,29 @@ _WRITES = {
 }
 
 
-def describe(event: dict[str, Any]) -> str:
-    """A write, by its last event."""
-    words = _WRITES.get(event["kind"], "the " + event["kind"].replace("_", " "))
-    return words.format_map(event | {"target": event.get("target") or "END"})
+class Write(NamedTuple):
+    """A write to the journal, by its last event."""
+
+    words: str
+    kind: str
+    scope: int
+    node: str | None
+    is_done: bool
+    is_idempotent: bool
+
+    @classmethod
+    def of(cls, line: bytes) -> "Write":
+        """The write that ends with this line."""
+        event = from_json(line)
+        words = _WRITES.get(event["kind"], "the " + event["kind"].replace("_", " "))
+        return cls(
+            "storing " + words.format_map(event | {"target": event.get("target") or "END"}),
+            event["kind"],
+            event["scope"],
+            event.get("node"),
+            event.get("status") == "done",
+            event.get("idempotent", False),
+        )
 
 
 class CrashPoints:
@@ -48,14 +69,14 @@ class CrashPoints:
         self._users[scope.number] = is_users or is_beside
         self.has_user_code_run |= is_users
 
-    def at(self, event: dict[str, Any]) -> list[str]:
+    def at(self, write: Write) -> list[str]:
         """The crashes to try at a write."""
-        kind, has_run, self.has_user_code_run = event["kind"], self.has_user_code_run, False
+        kind, has_run, self.has_user_code_run = write.kind, self.has_user_code_run, False
         if not self._reduces or (self._has_turns and kind != "run_stopped"):
             return [BEFORE, AFTER]
-        if kind == "run_resumed" or event.get("status") == "done":
+        if kind == "run_resumed" or write.is_done:
             return []  # as good as no crash, or as one just after the last step
-        may_matter = has_run or self._users.get(event["scope"], True) or kind == "question_answered"
-        if kind == "run_stopped" or event.get("idempotent"):
+        may_matter = has_run or self._users.get(write.scope, True) or kind == "question_answered"
+        if kind == "run_stopped" or write.is_idempotent:
             return [BEFORE] * may_matter  # after it, the process has nothing more to lose
         return [BEFORE, AFTER] if may_matter else [AFTER] * (kind == "effect_started")

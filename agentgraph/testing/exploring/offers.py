@@ -45,21 +45,20 @@ class Offer:
 
 def every_answer(question: Question, key: str) -> list[Any]:
     """All the answers to a question that can be listed. Raises for any other."""
-    definitions = question.schema.get("$defs", {})
+    return _values(question.schema, question, key)
 
-    def values(schema: dict[str, Any]) -> list[Any]:
-        if "$ref" in schema:
-            name = schema["$ref"].rpartition("/")[2]
-            is_approval = name == "Decision" and "tool" in (question.about or ())
-            return [] if is_approval else values(definitions[name])
-        if "anyOf" in schema:
-            return [value for member in schema["anyOf"] for value in values(member)]
-        if "enum" in schema or "const" in schema:
-            return list(schema.get("enum") or [schema["const"]])
-        if schema.get("type") in ("boolean", "null"):
-            return [True, False] if schema["type"] == "boolean" else [None]
-        raise ScriptError(
-            f"The question {key!r} has too many answers to try. Give some: answers={{{key!r}: [...]}}."
-        )
 
-    return values(question.schema)
+def _values(schema: dict[str, Any], question: Question, key: str) -> list[Any]:
+    if "$ref" in schema:
+        name = schema["$ref"].rpartition("/")[2]
+        is_approval = name == "Decision" and "tool" in (question.about or ())
+        return [] if is_approval else _values(question.schema["$defs"][name], question, key)
+    if "anyOf" in schema:
+        return [value for member in schema["anyOf"] for value in _values(member, question, key)]
+    if "enum" in schema or "const" in schema:
+        return list(schema.get("enum") or [schema["const"]])
+    if schema.get("type") in ("boolean", "null"):
+        return [True, False] if schema["type"] == "boolean" else [None]
+    raise ScriptError(
+        f"The question {key!r} has too many answers to try. Give some: answers={{{key!r}: [...]}}."
+    )

@@ -16,7 +16,7 @@ from agentgraph.support.functions import name_of
 _DEFAULTS_LEFT_OUT = ("max_trials", "max_seconds", "reduce", "sometimes")
 
 
-def write_test(path: Path, arguments: Mapping[str, Any], story: Sequence[str]) -> None:
+def save_call(path: Path, arguments: Mapping[str, Any], story: Sequence[str]) -> None:
     """Write a new file that calls `explore` with these arguments."""
     source = _Source([arguments["invariant"], arguments["make_deps"], type(arguments["given"])])
     lines = [

@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentgraph import Agent, AgentGraphWarning, Graph, GraphError
 from agentgraph.graph.shape import Edge, Shape
@@ -90,24 +90,15 @@ def explore(
     _check(subject, make_deps, [invariant, *conditions], faults, replies)
     inputs = given if isinstance(subject, Agent) and isinstance(given, list) else [given]
     options = ({"thread": "explored"} if len(inputs) > 1 else {}) | options
-    by_key = replies if isinstance(replies, Mapping) else None
-    offers = [
-        Offer("answers", answers),
-        Offer("events", events),
-        Offer("errors", errors),
-        Offer("replies", by_key),
-    ]
-    any_reply = () if isinstance(replies, Mapping | None) else replies
     setting = Setting(
-        offers[0],
-        offers[1],
-        offers[2],
-        offers[3],
-        any_reply,
-        max_writes,
-        reduce,
-        len(inputs) > 1,
-        time.time(),
+        answers=Offer("answers", answers),
+        events=Offer("events", events),
+        errors=Offer("errors", errors),
+        replies=Offer("replies", replies if isinstance(replies, Mapping) else None),
+        any_reply=() if isinstance(replies, Mapping | None) else replies,
+        max_writes=max_writes,
+        reduces=reduce,
+        has_turns=len(inputs) > 1,
     )
     with closing(TimelessExecutor()) as executor, warnings.catch_warnings():
         warnings.simplefilter("ignore", AgentGraphWarning)  # such as max_iterations, in many trials
@@ -126,7 +117,7 @@ def explore(
             found, search.trials, [] if is_replay else search.cut_short, arguments
         ) from None
     if not is_replay:
-        search.conclude(offers)
+        search.conclude()
     return Exploration(search.trials, search.never_taken(subject.plan.shape), search.cut_short)
 
 
@@ -144,6 +135,17 @@ def _check(subject: Any, make_deps: Any, checks: list[Any], faults: Any, replies
         raise GraphError(f"faults is a whole number from 0 up, not {faults!r}.")
     if not isinstance(replies, list | tuple | Mapping | None):
         raise GraphError('replies is a list, such as [call("refund", amount=5), "Done."].')
+
+
+class _Later(NamedTuple):
+    """A trial still to come. It differs from an earlier one at `point`, the one with index `last`."""
+
+    faults: int
+    steps: int
+    order: int
+    choices: dict[str, str]
+    last: int
+    point: Point | None
 
 
 class _Search:
@@ -174,10 +176,7 @@ class _Search:
     def run(self, most_faults: int, max_trials: int, max_seconds: float) -> Trial | None:
         """The best trial that has a problem, if any has."""
         order, pending, best = count(), Counter[int](), None
-        # The faults and the steps so far, the choices, and the last point that they are about.
-        queue: list[tuple[int, int, int, dict[str, str], int, Point | None]] = [
-            (0, 0, next(order), {}, -1, None)
-        ]
+        queue = [_Later(0, 0, next(order), {}, -1, None)]
         began = reported = time.monotonic()
         while queue and not (best and queue[0][:2] > _cost(best)[:2]):
             now = time.monotonic()
@@ -211,17 +210,8 @@ class _Search:
                     if cost > faults and pending[cost] > max_trials:  # its turn could never come
                         break
                     pending[cost] += 1
-                    heappush(
-                        queue,
-                        (
-                            cost,
-                            later.steps,
-                            next(order),
-                            choices | {later.name: option},
-                            index,
-                            later,
-                        ),
-                    )
+                    wanted = choices | {later.name: option}
+                    heappush(queue, _Later(cost, later.steps, next(order), wanted, index, later))
         return best
 
     def _repeat(self, trial: Trial) -> None:
@@ -241,7 +231,7 @@ class _Search:
         if reason not in self.cut_short:
             self.cut_short.append(reason)
 
-    def conclude(self, offers: Sequence[Offer]) -> None:
+    def conclude(self) -> None:
         """Raise if the search has missed what it was meant to reach, and warn if it was cut short."""
         __tracebackhide__ = True
         why = f" It was cut short: {', and '.join(self.cut_short)}." if self.cut_short else ""
@@ -258,7 +248,8 @@ class _Search:
                 stacklevel=3,
             )
         else:
-            for offer in offers:
+            setting = self._setting
+            for offer in (setting.answers, setting.events, setting.errors, setting.replies):
                 offer.check_used()
 
     def never_taken(self, top: Shape) -> list[Edge]:

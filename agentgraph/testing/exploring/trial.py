@@ -1,6 +1,5 @@
 """One trial: a subject on fresh deps, taken from stop to stop until nothing more can happen."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,11 +17,11 @@ from agentgraph import (
     Store,
     TokenLimitError,
 )
-from agentgraph.agent import ask_user
 from agentgraph.agent.call import Call
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.journal.steps import Question
+from agentgraph.testing.agents import unattended
 from agentgraph.testing.exploring.choices import Chooser, distinct, shown
 from agentgraph.testing.exploring.loop import StuckError, TimelessExecutor
 from agentgraph.testing.exploring.offers import every_answer
@@ -66,7 +65,9 @@ class Trial:
         self._setting = setting
         self._executor = executor
         self._store = Store(self.world)
-        self._subject = _fresh(what.subject, self._store)
+        self._subject = what.subject
+        if isinstance(self._subject, Agent):
+            self._subject = unattended(self._subject, self._store)
         self._plan = what.subject.plan
         self._wrap: Callable[[Run[Any]], Run[Any]] = lambda run: run
         self._graph_deps: Any = None
@@ -240,13 +241,3 @@ class Trial:
 
     def _load(self, id: str) -> Run[Any]:
         return Run(self._store.load(id).record, self._store, self._plan.drafts.whole)
-
-
-def _fresh(subject: Graph[Any, Any] | Agent, store: Store) -> Graph[Any, Any] | Agent:
-    if isinstance(subject, Graph):
-        return subject
-    twin = copy.copy(subject)
-    twin.store, twin.display = store, "off"
-    if twin.approver is ask_user:
-        twin.approver = None
-    return twin

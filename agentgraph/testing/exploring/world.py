@@ -2,18 +2,15 @@
 
 import asyncio
 import copy
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from itertools import count
-from types import NoneType
 from typing import Any
 
-from pydantic_core import from_json
-
 from agentgraph import ModelError, StateError
-from agentgraph.agent import AgentDeps
 from agentgraph.engine.hooks import UNANSWERED, Hooks
 from agentgraph.engine.signals import Halt
 from agentgraph.graph.shape import Edge, Shape
@@ -21,13 +18,13 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope, Step
-from agentgraph.models import Model, Reply
+from agentgraph.models import Reply
 from agentgraph.stores.base import Position, UnreachableError
 from agentgraph.stores.memory import MemoryBackend
-from agentgraph.support.functions import Function, name_of
-from agentgraph.support.makers import Maker
+from agentgraph.support.functions import Function
+from agentgraph.testing.children import deps_in_trial
 from agentgraph.testing.exploring.choices import Chooser, distinct, shown
-from agentgraph.testing.exploring.crashes import AFTER, BEFORE, CrashPoints, describe
+from agentgraph.testing.exploring.crashes import AFTER, BEFORE, CrashPoints, Write
 from agentgraph.testing.exploring.offers import Offer
 from agentgraph.testing.given import full_key
 from agentgraph.testing.scripted import ScriptedModel, ScriptError
@@ -50,7 +47,9 @@ class Setting:
     max_writes: int
     reduces: bool
     has_turns: bool
-    began: float
+    began: float = field(default_factory=time.time)
+    # Trials have the same ids and clock, so most of their lines are the same too.
+    read: Callable[[bytes], Write] = field(default_factory=lambda: lru_cache(1024)(Write.of))
 
 
 class DeathError(UnreachableError):
@@ -63,7 +62,6 @@ class World(Hooks, MemoryBackend):
     def __init__(self, setting: Setting, chooser: Chooser, deps: Any, deps_type: Any) -> None:
         MemoryBackend.__init__(self)
         self.clock = setting.began
-        self.now = lambda: self.clock
         self.story: list[str] = []
         self.faults: list[Fault] = []
         self.taken: set[tuple[str, Edge]] = set()
@@ -88,6 +86,9 @@ class World(Hooks, MemoryBackend):
         self._script = ScriptedModel()
         self._offered: set[str] = set()
 
+    def now(self) -> float:
+        return self.clock
+
     def new_id(self) -> str:
         return f"{next(self._ids):016x}"
 
@@ -95,30 +96,7 @@ class World(Hooks, MemoryBackend):
         """No time passes."""
 
     def deps_of_child(self, graph: Any, deps: Any, is_bound: bool) -> Any:
-        """The trial's deps, in the place of any that a child was bound to, which may be real."""
-        template = deps.template if isinstance(deps, Maker) else deps
-        bound_type = (
-            template.bound_type
-            if isinstance(template, AgentDeps)
-            else graph.deps_type
-            if is_bound
-            else None
-        )
-        if bound_type in (None, NoneType, Model):
-            return deps
-        is_same = (
-            self._deps_type in (None, NoneType, bound_type)
-            or bound_type in type(self._deps).__mro__
-        )
-        if self._deps is None or not is_same:
-            raise Halt(
-                ScriptError(
-                    f"The child {graph.shape.name} is bound to deps, which its effects "
-                    "would run on in every "
-                    f"trial. Have make_deps give a {name_of(bound_type)}, or pass it deps from the node."
-                )
-            )
-        return template.with_given(self._deps) if isinstance(template, AgentDeps) else self._deps
+        return deps_in_trial(self._deps, self._deps_type, graph, deps, is_bound)
 
     def entering(self, scope: Scope, step: Step, fn: Function) -> None:
         self._scopes[scope.number] = scope
@@ -149,11 +127,7 @@ class World(Hooks, MemoryBackend):
         position: Position,
         sync: bool,
     ) -> bool:
-        crash = (
-            self._crash(from_json(lines[-1]))
-            if lines and self.run_id and not self.is_dead
-            else None
-        )
+        crash = self._crash(lines[-1]) if lines and self.run_id and not self.is_dead else None
         self.is_dead |= crash == BEFORE
         if not self.is_dead:
             super().append(run_id, token, seq, lines, position, sync)
@@ -162,19 +136,18 @@ class World(Hooks, MemoryBackend):
             raise DeathError("The process crashed.")
         return False
 
-    def _crash(self, event: dict[str, Any]) -> str | None:
+    def _crash(self, line: bytes) -> str | None:
         self._writes += 1
         if self._writes > self._setting.max_writes:
             self.is_too_deep = True
             return BEFORE
-        what, options = describe(event), ["no crash", *self._crashes.at(event)]
-        if not (index := self._chooser.choose(f"storing {what}", options, is_fault=True)):
+        write = self._setting.read(line)
+        options = ["no crash", *self._crashes.at(write)]
+        if not (index := self._chooser.choose(write.words, options, is_fault=True)):
             return None
         when = "before" if options[index] == BEFORE else "after"
-        if scope := self._scopes.get(event["scope"]):
-            self._note_fault(
-                scope, event.get("node"), f"the process died just {when} storing {what}"
-            )
+        if scope := self._scopes.get(write.scope):
+            self._note_fault(scope, write.node, f"the process died just {when} {write.words}")
         return options[index]
 
     # Effects
@@ -227,9 +200,7 @@ class World(Hooks, MemoryBackend):
             self._crashes.has_user_code_run |= not is_model
         if options[index] == _HUNG:
             self.has_hung = True
-            await asyncio.sleep(
-                10**9
-            )  # until the timeout of its node, if that is what the timer is
+            await asyncio.sleep(10**9)  # until its node's timeout, if that is what the timer is
         if index:
             raise _injected(TimeoutError(f"{key} timed out"))
         if not is_model:
