@@ -1,7 +1,4 @@
-"""The `agentgraph` command.
-
-Commands import the agent, the models and the pictures only as they need them, to keep `--help` fast.
-"""
+"""The `agentgraph` command. A command imports agents, servers and SDKs only if it needs them."""
 
 from agentgraph.cli.app import app
 

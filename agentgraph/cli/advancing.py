@@ -1,5 +1,7 @@
 """What every command that advances a run does around it: progress, outcome, picture, exit code."""
 
+import io
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,11 +14,11 @@ from typer import Exit
 from agentgraph import AgentGraphError, Run
 from agentgraph.cli.errors import ExitCode, report
 from agentgraph.cli.options import DEFAULT_STORE, DrawOption, JsonOption, ModelOption, StoreOption
-from agentgraph.cli.output import note, one_line, print_json, readable_json, say
+from agentgraph.cli.output import flattened, note, print_json, readable_json, say
 from agentgraph.cli.pictures import leave_picture
 from agentgraph.cli.summaries import headline, offer_next_moves, run_json
 from agentgraph.journal.events import Event, RunStarted, StepFinished
-from agentgraph.targets.target import ASKED_FOR, Target
+from agentgraph.targets.target import ASKED_FOR, Target, load_target
 
 Verb = Callable[..., Run[Any]]
 """One of a target's verbs, with all its arguments but `on_event`."""
@@ -65,12 +67,8 @@ class Outcome:
         """What a command that ends with this run exits with."""
         if isinstance(self.error, KeyboardInterrupt):
             return ExitCode.INTERRUPTED
-        if self.error and self.run.status in (
-            "paused",
-            "waiting",
-            "done",
-        ):  # it refused what it got
-            return ExitCode.REFUSED
+        if self.error and self.run.status in ("paused", "waiting", "done"):
+            return ExitCode.REFUSED  # it did not take what it got
         return ExitCode.FAILED if self.error else _EXIT_CODES.get(self.run.status, ExitCode.FAILED)
 
 
@@ -129,6 +127,18 @@ def announce_model(target: Target) -> None:
         note(f"Model: {origin.model}, wherever the graph leaves the choice open")
 
 
+def load_unattended(names: list[str], model: str | None) -> list[Any]:
+    """The graphs and agents of a server or a worker, which has this process to itself."""
+    from agentgraph.models.resolve import settled_auto
+
+    sys.stdin = io.StringIO()  # nobody is there, so code that would prompt must not wait
+    targets = [load_target(name, model) for name in names]
+    for target in targets:
+        announce_model(target)
+    settled_auto.set(targets[0].origin.model)
+    return [target.subject for target in targets]
+
+
 def _note_progress(target: Target, event: Event) -> None:
     if isinstance(event, RunStarted) and event.parent and event.parent.relation == "fork":
         # From behind a guard, this is an earlier step than the one that was asked for.
@@ -141,7 +151,7 @@ def note_step(event: Event) -> None:
     """Say which edge was taken, if `event` ends one of the run's own steps."""
     if isinstance(event, StepFinished) and not event.scope:
         edge = f" --{event.edge}--> " if event.edge else " --> "
-        note(one_line(f"{event.node}{edge}{event.target or 'END'}"))
+        note(flattened(f"{event.node}{edge}{event.target or 'END'}"))
 
 
 def _agents_text(run: Run[Any]) -> str | None:
@@ -151,11 +161,8 @@ def _agents_text(run: Run[Any]) -> str | None:
     if isinstance(run, AgentRun):
         return run.text
     # Where only workers have the code, its fields alone tell an agent's state from a graph's.
-    if isinstance(state := run.state, dict) and state.keys() >= {
-        "messages",
-        "max_iterations",
-        "answer",
-    }:
+    state = run.state
+    if isinstance(state, dict) and state.keys() >= {"messages", "max_iterations", "answer"}:
         return state["answer"] or ""
     return None
 

@@ -12,7 +12,7 @@ from agentgraph.cli.errors import UsageError
 from agentgraph.cli.inputs import read_text
 from agentgraph.cli.options import RunArgument, TemporalOption
 from agentgraph.cli.questions import decision, open_question, read_answer
-from agentgraph.cli.stores import stored_run
+from agentgraph.cli.stores import run_to_change
 from agentgraph.journal.steps import Question
 from agentgraph.targets.target import Target
 
@@ -39,7 +39,7 @@ class Answering(Continuing):
 
     def resume(self, run: str, answer_to: Callable[[Question], Any]) -> NoReturn:
         """Answer one question of a paused run, go on with it, and exit."""
-        with stored_run(self.location, run) as (store, info):
+        with run_to_change(self.location, run) as (store, info):
             self.require(info, "paused", otherwise="it takes no answer")
             question = open_question(store.load(info.id), self.question)
             answers, by = {question.id: answer_to(question)}, self.by or _login()

@@ -7,7 +7,7 @@ from typer import Exit
 from agentgraph import DriftError, Store, StoreError
 from agentgraph.cli.errors import ExitCode
 from agentgraph.cli.options import DEFAULT_STORE, JsonOption, StoreOption, TargetArgument
-from agentgraph.cli.output import one_line, print_json, say
+from agentgraph.cli.output import flattened, print_json, say
 from agentgraph.cli.stores import store_or_empty
 from agentgraph.stores.base import RunInfo
 from agentgraph.targets.target import Origin, Target, load_target
@@ -30,7 +30,7 @@ def check(
         print_json({"graph": target.name, **counts, "stranded": listed})
     else:
         for info, why in stranded:
-            say(one_line(f"Stranded ({info.standing}): {why}"))
+            say(flattened(f"Stranded ({info.standing}): {why}"))
         say(
             f"{target.name} builds. It would strand {len(stranded)} of its "
             f"{counted(len(own), 'unfinished run')}. "

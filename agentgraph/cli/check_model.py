@@ -9,7 +9,7 @@ from agentgraph import ModelError
 from agentgraph.cli.errors import ExitCode
 from agentgraph.cli.model_checks import CHECKS, Check, Metered, NotOfferedError, WrongReplyError
 from agentgraph.cli.options import JsonOption
-from agentgraph.cli.output import one_line, print_json, say
+from agentgraph.cli.output import flattened, print_json, say
 from agentgraph.journal.usage import Usage, dollars
 from agentgraph.models import Anthropic, Gemini, Model, resolve_model
 from agentgraph.view.wording import counted
@@ -64,7 +64,7 @@ async def _run_all(model: Model, shows: bool) -> list[dict[str, str]]:
                 is_absent = isinstance(error, NotOfferedError) or (
                     getattr(error, "code", None) == "unsupported_document"
                 )
-                outcome, detail = "absent" if is_absent else "failed", one_line(str(error))
+                outcome, detail = "absent" if is_absent else "failed", flattened(str(error))
         return {"check": title, "outcome": outcome, "detail": detail}
 
     def shown(result: dict[str, str]) -> dict[str, str]:

@@ -22,7 +22,7 @@ from agentgraph.cli.options import (
 )
 from agentgraph.cli.output import note
 from agentgraph.cli.scheduling import client_for, follow
-from agentgraph.cli.stores import command_line, stored_run
+from agentgraph.cli.stores import command_line, run_to_change
 from agentgraph.stores.base import RunInfo
 from agentgraph.targets.target import Origin, Target, target_of
 
@@ -97,7 +97,7 @@ def recover(
     options: Continuing,
 ) -> None:
     """Go on with a run that crashed, failed or was cancelled."""
-    with stored_run(options.location, run) as (store, info):
+    with run_to_change(options.location, run) as (store, info):
         options.require(info, *_RECOVERABLE, otherwise="there is nothing to recover")
         if temporal is None:
             options.go_on(store, info, Target.recover, max_steps=max_steps)
@@ -118,7 +118,7 @@ def fork(
 ) -> None:
     """Start a new run from a step of another."""
     changes = dict(map(_change, settings or ()))
-    with stored_run(options.location, run) as (store, info):
+    with run_to_change(options.location, run) as (store, info):
         options.go_on(store, info, Target.fork, at=at, changes=changes)
 
 

@@ -11,7 +11,7 @@ from agentgraph.view import diff_text, draw_diff
 
 
 def diff(
-    first: Annotated[str, Argument(metavar="A", help="A run's id, the start of it, or 'last'.")],
+    first: Annotated[str, Argument(metavar="A", help="A run, named as for show.")],
     second: Annotated[str, Argument(metavar="B", help="The run to compare it with.")],
     picture: DrawOption = None,
     location: StoreOption = DEFAULT_STORE,

@@ -13,10 +13,10 @@ from agentgraph.cli.errors import UsageError
 from agentgraph.cli.options import DEFAULT_STORE, StoreOption
 from agentgraph.cli.output import say
 from agentgraph.cli.pictures import checked_picture
-from agentgraph.cli.stores import existing_store, stored_run
-from agentgraph.stores.base import RunInfo
+from agentgraph.cli.stores import existing_store, store_or_empty, stored_run
+from agentgraph.stores.base import Query, RunInfo
 from agentgraph.support.secrets import without_password
-from agentgraph.targets.code import bundled_names, load_code
+from agentgraph.targets.code import is_target, load_code
 from agentgraph.targets.target import Origin
 from agentgraph.view import Picture, draw_traffic
 
@@ -28,7 +28,7 @@ def draw(
         str,
         Argument(
             metavar="TARGET|RUN",
-            help="A graph or agent, as for run; or a run's id, the start of it, or 'last'.",
+            help="A graph or agent, as for run; or a run, as for show.",
         ),
     ],
     file: Annotated[
@@ -49,7 +49,7 @@ def draw(
     location: StoreOption = DEFAULT_STORE,
 ) -> None:
     """Draw a graph, one run, or the traffic of many runs."""
-    is_run = bool(_RUN_NAME.fullmatch(name)) and name not in bundled_names()
+    is_run = not is_target(name) and (bool(_RUN_NAME.fullmatch(name)) or _is_key(name, location))
     if is_run and with_runs:
         raise UsageError(f"--runs takes a graph or an agent, and {name} names a run. Leave it out.")
     if is_run:
@@ -60,6 +60,11 @@ def draw(
         picture, default = load_code(name, Path.cwd()).subject.draw(), "graph.svg"
     picture.save(file := file or Path(default))
     say(f"Picture: {file}")
+
+
+def _is_key(name: str, location: str) -> bool:
+    with store_or_empty(location) as store:
+        return bool(store.backend.runs(Query(key=name, limit=1)))
 
 
 def _run(name: str, location: str) -> Picture:
@@ -95,8 +100,7 @@ def _runs_of(agent: Any, code: str, store: Store, found: list[RunInfo]) -> Itera
             is_its_own = origin.code == code
         else:
             state = store.load(info.id).state
-            is_its_own = state.get("owner", deps.owner) == deps.owner and state.get(
-                "tools"
-            ) == list(deps.every_tool())
+            has_its_tools = state.get("tools") == list(deps.every_tool())
+            is_its_own = has_its_tools and state.get("owner", deps.owner) == deps.owner
         if is_its_own:
             yield info

@@ -11,7 +11,7 @@ import typer
 
 import agentgraph
 from agentgraph import AgentGraphError
-from agentgraph.cli.output import note, one_line
+from agentgraph.cli.output import flattened, note
 from agentgraph.journal.failure import Failure
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten
@@ -43,7 +43,7 @@ def report(error: BaseException) -> None:
     if isinstance(error, KeyboardInterrupt):
         note("\nInterrupted.")
     else:
-        note(f"Error: {shorten(one_line(redact(_describe(error))), _LONGEST_MESSAGE)}")
+        note(f"Error: {shorten(flattened(redact(_describe(error))), _LONGEST_MESSAGE)}")
 
 
 def _describe(error: BaseException) -> str:

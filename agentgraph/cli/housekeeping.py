@@ -1,5 +1,8 @@
 """`agentgraph cancel`, `import`, `delete` and `prune`. None of them loads any code."""
 
+import time
+from collections.abc import Iterable
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -15,11 +18,12 @@ from agentgraph.cli.options import (
     StoreOption,
     TemporalOption,
 )
-from agentgraph.cli.output import one_line, print_json, say
+from agentgraph.cli.output import flattened, print_json, say
 from agentgraph.cli.pictures import default_picture
 from agentgraph.cli.scheduling import client_for
-from agentgraph.cli.stores import existing_store, stored_run
+from agentgraph.cli.stores import existing_store, run_to_change
 from agentgraph.cli.summaries import run_json
+from agentgraph.stores.base import Query, RunInfo
 from agentgraph.targets.target import Origin
 from agentgraph.view.wording import counted
 
@@ -31,7 +35,7 @@ def cancel(
     as_json: JsonOption = False,
 ) -> None:
     """Cancel a run, even one that another process has."""
-    with stored_run(location, run) as (store, info):
+    with run_to_change(location, run) as (store, info):
         cancelled = (store if temporal is None else client_for(store, temporal)).cancel(info.id)
     if as_json:
         print_json(run_json(cancelled, cancelled.status))
@@ -54,7 +58,7 @@ def import_run(
     if as_json:
         print_json(run_json(run, info.standing))
     else:
-        say(one_line(f"Imported run {run.id} of {info.graph}, which is {info.standing}."))
+        say(flattened(f"Imported run {run.id} of {info.graph}, which is {info.standing}."))
 
 
 def delete(
@@ -66,7 +70,7 @@ def delete(
     as_json: JsonOption = False,
 ) -> None:
     """Delete a run and its picture."""
-    with stored_run(location, run) as (store, info):
+    with run_to_change(location, run) as (store, info):
         if not cascade and (children := store.runs(parent=info.id, limit=1)):
             raise UsageError(
                 f"Run {children[0].id} builds on run {info.id}. Delete it first, or add --cascade."
@@ -75,11 +79,7 @@ def delete(
         for parent in family:
             family += store.runs(parent=parent.id)
         deleted = store.delete(info.id, cascade=cascade)
-    for member in family:
-        origin = Origin.of(member)
-        # A run that workers had, or that went on with --target, left its picture where the user was.
-        for folder in (Path.cwd(), *([Path(origin.folder)] if origin else [])):
-            default_picture(folder, member.id).unlink(missing_ok=True)
+    _remove_pictures(family)
     if as_json:
         print_json({"deleted": deleted})
     else:
@@ -94,12 +94,22 @@ def prune(
     as_json: JsonOption = False,
 ) -> None:
     """Delete old finished runs, but none that a kept run builds on."""
-    age = read_duration(older_than)
+    before = max(time.time() - read_duration(older_than).total_seconds(), 0)
     with existing_store(location) as store:
-        deleted = store.prune(older_than=age)
-    for id in deleted:
-        default_picture(Path.cwd(), id).unlink(missing_ok=True)
+        old = {info.id: info for info in store.backend.runs(Query(updated_before=before))}
+        deleted = store.prune(older_than=datetime.fromtimestamp(before, UTC))
+    _remove_pictures(old[id] for id in deleted if id in old)
     if as_json:
         print_json({"deleted": deleted})
     else:
         say(f"Deleted {counted(len(deleted), 'run')}.")
+
+
+def _remove_pictures(deleted: Iterable[RunInfo]) -> None:
+    here = (
+        Path.cwd()
+    )  # a run that workers had, or that went on with --target, left its picture here
+    for info in deleted:
+        origin = Origin.of(info)
+        for folder in {here, Path(origin.folder) if origin else here}:
+            default_picture(folder, info.id).unlink(missing_ok=True)

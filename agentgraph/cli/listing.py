@@ -10,7 +10,7 @@ from typer import Option
 from agentgraph.api.keys import checked_tags
 from agentgraph.cli.inputs import read_tags
 from agentgraph.cli.options import DEFAULT_STORE, JsonOption, RunArgument, StoreOption
-from agentgraph.cli.output import note, one_line, print_json, readable_json, say
+from agentgraph.cli.output import flattened, note, print_json, readable_json, say
 from agentgraph.cli.stores import store_or_empty, stored_run
 from agentgraph.cli.summaries import offer_next_moves, question_json, run_json
 from agentgraph.journal.events import Status
@@ -85,40 +85,34 @@ def _info_json(info: RunInfo) -> dict[str, Any]:
 
 
 def _table(found: list[RunInfo]) -> str:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
+    from rich.cells import cell_len  # its tables take half a millisecond for each row
 
-    numbers = (Column(name, justify="right") for name in ("STEPS", "TOKENS"))
-    extras = {
-        "KEY": [info.key or "" for info in found],
-        "WAITS": [_waits(info) for info in found],
-        "FORK OF": [info.forked_from or "" for info in found],
-        "ABOUT": [info.subject for info in found],
-        "PROBLEM": [info.problem or "" for info in found],
+    rows = [_row(info) for info in found]
+    columns = []
+    for name in rows[0]:
+        cells = [shorten(visible(flattened(row[name]).replace("\t", " ")), 48) for row in rows]
+        if any(cells) or name == "AT":
+            width = max(map(cell_len, cells := [name, *cells]))
+            pad = str.rjust if name in ("STEPS", "TOKENS") else str.ljust
+            columns.append([pad(cell, width + len(cell) - cell_len(cell)) for cell in cells])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def _row(info: RunInfo) -> dict[str, str]:
+    return {
+        "RUN": info.id,
+        "GRAPH": info.graph,
+        "STATUS": info.standing,
+        "AT": info.node or "",
+        "STEPS": str(info.steps),
+        "TOKENS": str(info.tokens),
+        "UPDATED": f"{datetime.fromtimestamp(info.updated):%Y-%m-%d %H:%M}",
+        "KEY": info.key or "",
+        "WAITS": _waits(info),
+        "FORK OF": info.forked_from or "",
+        "ABOUT": info.subject,
+        "PROBLEM": info.problem or "",
     }
-    extras = {name: cells for name, cells in extras.items() if any(cells)}
-    table = Table(
-        "RUN", "GRAPH", "STATUS", "AT", *numbers, "UPDATED", *extras, box=None, pad_edge=False
-    )
-    for index, info in enumerate(found):
-        when = f"{datetime.fromtimestamp(info.updated):%Y-%m-%d %H:%M}"
-        cells = (
-            info.id,
-            info.graph,
-            info.standing,
-            info.node or "",
-            info.steps,
-            info.tokens,
-            when,
-            *(column[index] for column in extras.values()),
-        )
-        table.add_row(*(Text(shorten(visible(one_line(str(cell))), 48)) for cell in cells))
-    # Wide enough that no id is ever cut or wrapped.
-    console = Console(width=600, color_system=None)
-    with console.capture() as captured:
-        console.print(table)
-    return "\n".join(map(str.rstrip, captured.get().splitlines()))
 
 
 def _waits(info: RunInfo) -> str:
@@ -152,7 +146,7 @@ def show(
         say("It has crashed: the process that ran it is gone.")
     if origin:
         model = f", on {origin.identity}" if origin.identity else ""
-        say(one_line(f"Target: {origin.code}{model}"))
+        say(flattened(f"Target: {origin.code}{model}"))
     if with_state:
         say(readable_json(loaded.state))
     is_temporal = info.scheduled and "://" in location

@@ -47,8 +47,8 @@ ModelOption = Annotated[
     Option(
         "--model",
         metavar="MODEL",
-        help="openai:NAME, openai-responses:NAME, ollama:NAME, local, local:ID, "
-        "or 'code' for the one that the agent names.",
+        help="anthropic:NAME, gemini:NAME, openai:NAME, openai-responses:NAME, ollama:NAME, local, "
+        "local:ID, auto, or 'code' for the one that the agent names.",
     ),
 ]
 MCPOption = Annotated[
@@ -85,5 +85,5 @@ JsonOption = Annotated[
     Option("--json", callback=_prepare_for_json, help="Print JSON, and nothing else, on stdout."),
 ]
 ThreadOption = Annotated[
-    str | None, Option("--thread", metavar="NAME", help="An agent's conversation in the store.")
+    str | None, Option("--thread", metavar="ID", help="An agent's conversation in the store.")
 ]

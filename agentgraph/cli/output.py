@@ -30,7 +30,7 @@ def note(text: str = "") -> None:
 
 def warn(text: str) -> None:
     """Print a warning."""
-    note(f"Warning: {one_line(text)}")
+    note(f"Warning: {flattened(text)}")
 
 
 def _write(text: str, screen: TextIO) -> None:
@@ -39,7 +39,7 @@ def _write(text: str, screen: TextIO) -> None:
     print(safe, file=screen, flush=True)
 
 
-def one_line(text: str) -> str:
+def flattened(text: str) -> str:
     """`text` on one line, so that no part of it can pass for a line of the command's own."""
     return " ".join(filter(None, map(str.strip, text.split("\n"))))
 

@@ -1,7 +1,7 @@
 """`agentgraph run`."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -48,6 +48,10 @@ def run(
         list[str] | None, Option(metavar="NODE", help="Pause before this node. Repeatable.")
     ] = None,
     thread: ThreadOption = None,
+    if_busy: Annotated[
+        Literal["queue", "refuse", "interrupt", "steer"] | None,
+        Option(help="With --thread: what to do while another turn is running."),
+    ] = None,
     mcp: MCPOption = None,
     *,
     options: Advancing,
@@ -70,7 +74,9 @@ def run(
             raise UsageError(
                 f"{target.name} is a graph, and only agents have threads. Use --tag or --key."
             )
-        labels["thread"] = thread
+        labels |= {"thread": thread, "if_busy": if_busy or "queue"}
+    elif if_busy:
+        raise UsageError("--if-busy is for a turn of a thread. Add --thread.")
     given = target.default_input if argument is None else read_text(argument)
     if isinstance(target.subject, Graph):
         given = _state(target.subject, "{}" if given is None else given)

@@ -1,8 +1,6 @@
 """`agentgraph serve`."""
 
-import io
 import os
-import pkgutil
 import secrets
 import sys
 from pathlib import Path
@@ -11,12 +9,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from agentgraph import Graph, open_store
-from agentgraph.cli.advancing import announce_model
+from agentgraph.cli.advancing import load_unattended
 from agentgraph.cli.errors import UsageError
-from agentgraph.cli.options import DEFAULT_STORE, ModelOption, StoreOption
+from agentgraph.cli.options import DEFAULT_STORE, ModelOption, StoreOption, TemporalOption
 from agentgraph.cli.output import note, say
 from agentgraph.support.listening import listening_socket
-from agentgraph.targets.target import load_target
+from agentgraph.targets.code import load_function
 
 _LOOPBACK = "127.0.0.1"
 _SHORTEST_TOKEN = 16
@@ -36,9 +34,7 @@ def serve(
         str | None,
         Option(metavar="MODULE:NAME", help="Your function from a request to a Caller or None."),
     ] = None,
-    temporal: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Leave the runs to Temporal's workers.")
-    ] = None,
+    temporal: TemporalOption = None,
     model: ModelOption = None,
     location: StoreOption = DEFAULT_STORE,
 ) -> None:
@@ -49,18 +45,11 @@ def serve(
         raise UsageError(str(error)) from None
     import uvicorn
 
-    from agentgraph.models.resolve import settled_auto
-
     if host != _LOOPBACK and authenticate is None:
         raise UsageError(
             f"One token is too little for a server on {host}. Add --authenticate MODULE:NAME."
         )
-    sys.stdin = io.StringIO()  # nobody is there, so code that would prompt must not wait
-    targets = [load_target(name, model) for name in names]
-    for target in targets:
-        announce_model(target)
-    settled_auto.set(targets[0].origin.model)
-    subjects: list[Any] = [target.subject for target in targets]
+    subjects: list[Any] = load_unattended(names, model)
     if authenticate is None:  # whoever has the token is the operator, and may see all
         subjects = [
             Served(s, input=list(s.state_type.model_fields), output=list(s.state_type.model_fields))
@@ -68,7 +57,7 @@ def serve(
             else s
             for s in subjects
         ]
-    check = _by_token() if authenticate is None else _load(authenticate)
+    check = _by_token() if authenticate is None else load_function(authenticate, Path.cwd())
     with open_store(location) as store, listening_socket(host, port) as listener:
         app = make_app(
             *subjects,
@@ -101,17 +90,3 @@ def _by_token() -> Any:
         )
 
     return check
-
-
-def _load(name: str) -> Any:
-    source, _, attribute = name.rpartition(":")
-    path = Path(source).resolve()
-    sys.path.append(str(path.parent if source.endswith(".py") else Path.cwd()))
-    try:
-        return pkgutil.resolve_name(
-            f"{path.stem if source.endswith('.py') else source}:{attribute}"
-        )
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(
-            f"{name} cannot be loaded: {error}. Name a function as MODULE:NAME or FILE.py:NAME."
-        ) from None

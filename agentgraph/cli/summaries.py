@@ -6,7 +6,7 @@ from textwrap import indent
 from typing import Any
 
 from agentgraph import Run
-from agentgraph.cli.output import note, one_line, readable_json, say, say_in_full
+from agentgraph.cli.output import flattened, note, readable_json, say, say_in_full
 from agentgraph.cli.questions import is_approval, is_yes_or_no, may_be_permanent, wanted
 from agentgraph.cli.stores import command_line
 from agentgraph.journal.steps import Question
@@ -25,7 +25,7 @@ def headline(run: Run[Any], status: str) -> str:
         else ""
     )
     amiss = f". {problem}" if status == "done" and (problem := problem_of(run.record)) else ""
-    return one_line(
+    return flattened(
         f"Run {run.id} {status}{where}: {counted(len(run.steps), 'step')}{tokens}{amiss}"
     )
 
@@ -45,7 +45,9 @@ def run_json(run: Run[Any], status: str) -> dict[str, Any]:
         ],
         "wakes_at": run.wakes_at,
         "key": run.key,
+        "thread": run.thread,
         "tags": run.tags,
+        "in_doubt": [{"key": e.key, "arguments": e.arguments} for e in run.in_doubt],
         "error": run.error and {"type": run.error.name, "message": run.error.message},
         "usage": asdict(run.usage),
         "cost": None if run.cost is None else str(run.cost),
@@ -80,7 +82,7 @@ def offer_next_moves(run: Run[Any], status: str, location: str, via: Sequence[st
 
 
 def _question_lines(question: Question) -> Iterator[str]:
-    yield one_line(f"Question {question.id} ({question.key}): {question.prompt}")
+    yield flattened(f"Question {question.id} ({question.key}): {question.prompt}")
     if question.about is not None:
         about = question.about["arguments"] if is_approval(question) else question.about
         yield indent(readable_json(about), "    ")

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from agentgraph import Run, Store
+from agentgraph import Store
 from agentgraph.cli.continuing import Continuing
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.inputs import parse_json, read_text
@@ -12,7 +12,7 @@ from agentgraph.cli.options import RunArgument, TemporalOption
 from agentgraph.cli.output import print_json, say
 from agentgraph.cli.questions import read_answer
 from agentgraph.cli.scheduling import client_for
-from agentgraph.cli.stores import stored_run
+from agentgraph.cli.stores import require_whole_id, run_to_change
 from agentgraph.journal.events import Listener
 from agentgraph.journal.steps import Question
 from agentgraph.targets.target import Target
@@ -39,11 +39,8 @@ def send(
     options: Continuing,
 ) -> None:
     """Send an event to a run, and go on with the run if it waits for it."""
-    with stored_run(options.location, run) as (store, info):
-        if run not in (info.id, info.key, "last"):  # a mistyped key such as 35 may well start an id
-            raise UsageError(
-                f"No run has the key {run!r}. To send to run {info.id}, give all of its id."
-            )
+    with run_to_change(options.location, run) as (store, info):
+        require_whole_id(run, info)  # events come from programs, which go by keys
         awaiting = [question for question in store.load(info.id).waits if question.event == name]
         value = _value(read_text(text), awaiting)
         if temporal is None and not detach:
@@ -82,7 +79,7 @@ def wait(
 ) -> None:
     """Wake a run as its timers and events come, until it is done or needs a person."""
 
-    def wait_or_give_up(target: Target, id: str, *, store: Store, on_event: Listener) -> Run[Any]:
+    def wait_or_give_up(target: Target, id: str, *, store: Store, on_event: Listener) -> Any:
         try:
             return target.wait(id, timeout=timeout, store=store, on_event=on_event)
         except TimeoutError as error:
@@ -90,5 +87,5 @@ def wait(
                 raise
             return target.load(id, store=store)
 
-    with stored_run(options.location, run) as (store, info):
+    with run_to_change(options.location, run) as (store, info):
         options.go_on(store, info, wait_or_give_up)

@@ -1,18 +1,15 @@
 """`agentgraph worker`."""
 
-import io
 import logging
-import sys
 from typing import Annotated
 
 from typer import Argument, Option
 
 from agentgraph import open_store
-from agentgraph.cli.advancing import announce_model
+from agentgraph.cli.advancing import load_unattended
 from agentgraph.cli.options import DEFAULT_STORE, ModelOption, StoreOption
-from agentgraph.cli.output import note, one_line
+from agentgraph.cli.output import flattened, note
 from agentgraph.cli.scheduling import require_shared
-from agentgraph.targets.target import load_target
 
 
 def worker(
@@ -44,21 +41,15 @@ def worker(
 ) -> None:
     """Start queued runs, wake due ones and recover crashed ones, until SIGTERM."""
     from agentgraph.distributed import Worker
-    from agentgraph.models.resolve import settled_auto
 
     if temporal is not None:
         require_shared(location)
-    sys.stdin = io.StringIO()  # nobody is there, so code that would prompt must not wait
-    targets = [load_target(name, model) for name in names]
-    for target in targets:
-        announce_model(target)
-    settled_auto.set(targets[0].origin.model)
+    subjects = load_unattended(names, model)
     log = logging.getLogger("agentgraph.worker")
     log.setLevel(logging.INFO)
     log.addHandler(_Notes())
     log.propagate = False
     with open_store(location) as store:
-        subjects = (target.subject for target in targets)
         Worker(
             *subjects,
             store=store,
@@ -71,4 +62,4 @@ def worker(
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(one_line(record.getMessage()))
+        note(flattened(record.getMessage()))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import pkgutil
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module, invalidate_caches
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -39,35 +41,61 @@ def bundled_names() -> list[str]:
 
 def load_code(target: str, folder: Path) -> Code:
     """Import `target` as seen from `folder`. What the user's code raises passes through."""
+    if target in bundled_names():
+        module = import_module(f"{_BUNDLED}.{target}")
+        subject = getattr(module, "agent", None) or module.graph
+        return Code(subject, target, getattr(module, "DEFAULT_INPUT", None))
+    if not is_target(target):
+        raise TargetError(
+            f"There is no target {target!r}. Use file.py:name, module:name, "
+            f"or one of {', '.join(bundled_names())}."
+        )
+    source, name = _split(target)
+    with _refusing_exit(target):
+        module, absolute = _module(source, folder)
+        name = name or _only_subject(module, source)
+        subject = _subject(module, source, name)
+    return Code(subject, f"{absolute}:{name}", getattr(module, "DEFAULT_INPUT", None))
+
+
+def load_function(target: str, folder: Path) -> Callable[..., Any]:
+    """The function that `file.py:name` or `module:name` stands for, from the module that a target has."""
+    source, name = _split(target)
+    with _refusing_exit(target):
+        found = getattr(_module(source, folder)[0], name, None) if is_target(target) else None
+    if not callable(found):
+        raise TargetError(f"{target} is no function. Name one as file.py:name or module:name.")
+    return found  # type: ignore[no-any-return]
+
+
+def is_target(text: str) -> bool:
+    """Whether `text` has the form of a target. Nothing is imported to tell."""
+    source, name = _split(text)
+    is_member = all(part.isidentifier() for part in [*source.split("."), name])
+    return source.endswith(".py") or is_member or text in bundled_names()
+
+
+def _split(target: str) -> tuple[str, str]:
+    source, _, name = target.rpartition(":")
+    return (source, name) if source and not target.endswith(".py") else (target, "")
+
+
+@contextmanager
+def _refusing_exit(target: str) -> Iterator[None]:
     try:
-        return _load_code(target, folder)
+        yield
     except SystemExit:
         raise TargetError(
             f'{target} exits as it is loaded. Put its script part under if __name__ == "__main__".'
         ) from None
 
 
-def _load_code(target: str, folder: Path) -> Code:
-    source, _, name = target.rpartition(":")
-    if not source or target.endswith(".py"):
-        source, name = target, ""
-    if source.endswith(".py"):
-        path = (folder / Path(source).expanduser()).resolve()
-        module, absolute = _import_file(path), str(path)
-    elif name and all(part.isidentifier() for part in source.split(".")):
-        module, absolute = _import(source, folder), source
-    elif target in bundled_names():
-        module = import_module(f"{_BUNDLED}.{target}")
-        subject = getattr(module, "agent", None) or module.graph
-        return Code(subject, target, getattr(module, "DEFAULT_INPUT", None))
-    else:
-        raise TargetError(
-            f"There is no target {target!r}. Use file.py:name, module:name, "
-            f"or one of {', '.join(bundled_names())}."
-        )
-    name = name or _only_subject(module, source)
-    subject = _subject(module, source, name)
-    return Code(subject, f"{absolute}:{name}", getattr(module, "DEFAULT_INPUT", None))
+def _module(source: str, folder: Path) -> tuple[ModuleType, str]:
+    """A file's or a name's module, and a name for it with no relative path."""
+    if not source.endswith(".py"):
+        return _import(source, folder), source
+    path = (folder / Path(source).expanduser()).resolve()
+    return _import_file(path), str(path)
 
 
 def _search_first(folder: Path) -> None:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partialmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -103,81 +104,35 @@ class Target:
             finally:
                 agent.tools, self._is_connected = own, False
 
-    def run(
+    def _advance(
         self,
-        given: Any,
-        *,
+        verb: str,
+        /,
+        *args: Any,
         store: Store,
-        after: str | None = None,
         max_steps: int | None = None,
         on_event: Listener | None = None,
         **options: Any,
     ) -> Run[Any]:
-        """Start a run on an agent's query or a graph's state."""
-        return self._advance(
-            "run", store, on_event, given, after=after, **self.limit(max_steps), **options
-        )
+        is_signed = False
 
-    def send(
-        self,
-        id: str,
-        name: str,
-        value: Any,
-        *,
-        idempotency_key: str | None = None,
-        store: Store,
-        on_event: Listener | None = None,
-    ) -> Run[Any]:
-        """Store an event, and go on with the run if it waits for it."""
-        return self._advance(
-            "send", store, on_event, id, name, value, idempotency_key=idempotency_key
-        )
+        def listen(event: Event) -> None:
+            nonlocal is_signed
+            if not is_signed:  # at once, so that a run that is killed can be recovered
+                self.sign(event.run_id, store)
+                is_signed = True
+            if on_event:
+                on_event(event)
 
-    def wait(
-        self,
-        id: str,
-        *,
-        timeout: float | None = None,
-        store: Store,
-        on_event: Listener | None = None,
-    ) -> Run[Any]:
-        """Wake a run as its timers and events come, until it is done or needs a person."""
-        return self._advance("wait", store, on_event, id, timeout=timeout)
+        return self._call(verb, store, *args, on_event=listen, **self.limit(max_steps), **options)
 
-    def resume(
-        self,
-        id: str,
-        answers: Mapping[str, Any],
-        *,
-        store: Store,
-        by: str | None = None,
-        on_event: Listener | None = None,
-    ) -> Run[Any]:
-        """Go on with a paused run."""
-        return self._advance("resume", store, on_event, id, answers, by=by)
-
-    def recover(
-        self,
-        id: str,
-        *,
-        store: Store,
-        max_steps: int | None = None,
-        on_event: Listener | None = None,
-    ) -> Run[Any]:
-        """Go on with a run that crashed, failed or was cancelled."""
-        return self._advance("recover", store, on_event, id, **self.limit(max_steps))
-
-    def fork(
-        self,
-        id: str,
-        *,
-        at: int,
-        changes: Mapping[str, Any] | None = None,
-        store: Store,
-        on_event: Listener | None = None,
-    ) -> Run[Any]:
-        """Start a new run from step `at` of another."""
-        return self._advance("fork", store, on_event, id, at=at, changes=changes)
+    # The subject's own verbs, which take `store` for an agent too, and sign the run.
+    run = partialmethod(_advance, "run")
+    resume = partialmethod(_advance, "resume")
+    send = partialmethod(_advance, "send")
+    wait = partialmethod(_advance, "wait")
+    recover = partialmethod(_advance, "recover")
+    fork = partialmethod(_advance, "fork")
 
     def load(self, id: str, *, store: Store) -> Run[Any]:
         """A stored run with its typed state. `DriftError` if this code could not go on with it."""
@@ -199,21 +154,6 @@ class Target:
     def sign(self, id: str, store: Store) -> None:
         """Note in the store that this is the run's code."""
         store.backend.set_target(id, json.dumps(asdict(self.origin)))
-
-    def _advance(
-        self, verb: str, store: Store, on_event: Listener | None, /, *args: Any, **options: Any
-    ) -> Run[Any]:
-        is_recorded = False
-
-        def listen(event: Event) -> None:
-            nonlocal is_recorded
-            if not is_recorded:  # at once, so that a run that is killed can be recovered
-                self.sign(event.run_id, store)
-                is_recorded = True
-            if on_event:
-                on_event(event)
-
-        return self._call(verb, store, *args, on_event=listen, **options)
 
     def _call(self, verb: str, store: Store, /, *args: Any, **options: Any) -> Run[Any]:
         if self.agent:

@@ -165,3 +165,12 @@ def test_a_call_cannot_hide_from_its_approver_by_looking_like_a_key(server):
     paused = cli("run", "mailer.py", "Go", code=3)
     for result in (paused, cli("show", "last")):
         assert f'"to": "{disguised} [redacted]"' in result.stdout.partition("\nQuestion ")[2]
+
+
+def test_a_busy_thread_may_refuse_a_message(server):
+    write("mailer.py", MAILER)
+    server.play(completion("", tool_call("send", to="ada")))
+    turn = ("run", "mailer.py", "Go", "--thread", "t", "--model", "openai:x")
+    assert cli_json(*turn, code=3)["thread"] == "t"
+    assert "thread is busy" in refusal(*turn, "--if-busy", "refuse")
+    assert "Add --thread" in refusal(*turn[:3], "--if-busy", "refuse")

@@ -1,5 +1,8 @@
 from pathlib import Path
 
+import pytest
+from rich.cells import cell_len
+
 from tests.cli.driving import cli, cli_json, refusal
 
 
@@ -42,3 +45,34 @@ def test_bad_tags_and_ages_are_named():
 def test_a_mistyped_key_sends_nothing_to_a_run_whose_id_begins_with_it():
     id = cli("run", "order", "--detach").stdout.strip()
     assert "No run has the key" in refusal("send", id[:2], "news", '{"tracking": "1Z"}')
+
+
+@pytest.mark.parametrize("command", ["approve", "deny", "cancel", "delete"])
+def test_nor_does_it_change_a_run_with_another_key(command):
+    id = cli_json("run", "refund", "--key", "ticket-1", code=3)["id"]
+    assert "No run has the key" in refusal(command, id[:2])
+    assert cli_json("show", id[:2])["status"] == "paused"
+    cli(command, id.upper())
+
+
+def test_a_run_is_drawn_by_its_key():
+    cli("run", "refund", "--key", "ticket:17", code=3)
+    assert cli("draw", "ticket:17").stdout == "Picture: run.svg\n"
+
+
+def test_prune_removes_the_picture_from_the_runs_own_folder(monkeypatch):
+    store = str(Path("runs.db").absolute())
+    picture = Path(cli_json("run", "refund", '{"amount": 0}', "--store", store)["picture"])
+    assert picture.exists()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert cli_json("prune", "--older-than", "999999w", "--store", store) == {"deleted": []}
+    cli("prune", "--older-than", "0s", "--store", store)
+    assert not picture.exists()
+
+
+def test_columns_line_up_around_wide_letters():
+    for key in ("注文", "order"):
+        cli("run", "refund", "--key", key, code=3)
+    head, *rows = cli("runs").stdout.splitlines()
+    assert [cell_len(row.partition("amount")[0]) for row in rows] == [head.index("ABOUT")] * 2
