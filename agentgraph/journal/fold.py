@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from math import inf
 from typing import Any
 
@@ -12,6 +13,8 @@ from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
 from agentgraph.journal.usage import Bill, Charge, Usage, total_cost
 from agentgraph.state.patch import apply, whole
 from agentgraph.state.values import clone
+
+_NO_USAGE = Usage()
 
 
 @dataclass(slots=True)
@@ -47,7 +50,7 @@ class Record:
         self.events: list[ev.Stored] = [start]
         self.status: ev.Status = "running"
         self.error: Failure | None = None
-        self.usage = Usage()
+        self.usage = _NO_USAGE
         self.bill = Bill()
         self.max_steps = start.max_steps
         self.waiting: list[str] = []
@@ -56,7 +59,7 @@ class Record:
         self.is_in_line = bool(start.turn and start.turn.in_line)
         self.is_closed = False
         self.went_on_at = start.at
-        self.arguments: dict[str, Any] = clone(inherited.arguments)
+        self.arguments: dict[str, Any] = clone(inherited.arguments) if inherited.arguments else {}
         self._last_effects: dict[str, Any] = dict(inherited.arguments)
         self.top = Scope(
             start.shape,
@@ -70,6 +73,7 @@ class Record:
             self.top.change_details(whole(start.details))
         self.scopes = [self.top]
         self.previewed = False
+        self.is_shown = False  # to a user's code, which may have edited its parts
         # What earlier visits did or may have done that the state does not tell, by node and key.
         self.unsettled: dict[tuple[str, ...], Effect] = {}
 
@@ -101,8 +105,8 @@ class Record:
         return earlier
 
     def bequest(self) -> Inheritance:
-        """What a run that follows this one inherits."""
-        return Inheritance(clone(self.top.state), clone(self.arguments))
+        """What a run that follows this one inherits. This record must take no more events."""
+        return Inheritance(self.top.state, self.arguments)
 
     def apply(self, event: ev.Stored) -> None:
         """Take in the next event."""
@@ -151,7 +155,7 @@ class Record:
         self.previewed = True
 
     def _finish_step(self, scope: Scope, event: ev.StepFinished) -> None:
-        step = _current(scope)
+        step = scope.current or _current(scope)
         step.edge, step.target, step.error = event.edge, event.target, event.error
         step.patch, step.seconds = event.patch, event.at - step.started
         scope.steps.append(step)
@@ -213,7 +217,8 @@ class Record:
 
     def _resume(self, event: ev.RunResumed) -> None:
         # Time spent stopped belongs to no step.
-        stopped = next(e for e in reversed(self.events[:-1]) if not isinstance(e, _WHILE_STOPPED))
+        earlier = islice(reversed(self.events), 1, None)
+        stopped = next(e for e in earlier if not isinstance(e, _WHILE_STOPPED))
         for scope in self.scopes:
             if scope.current:
                 scope.current.started += event.at - stopped.at
