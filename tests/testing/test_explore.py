@@ -189,7 +189,8 @@ async def forever(state, ctx) -> Literal["again", "stop"]:
 
 
 @pytest.mark.parametrize(
-    "limit", [{"max_trials": 3}, {"max_writes": 20, "faults": 0}, {"max_seconds": 0}]
+    "limit",
+    [{"max_trials": 3, "max_writes": 40}, {"max_writes": 20, "faults": 0}, {"max_seconds": 0}],
 )
 def test_a_limit_is_said_loudly(limit):
     with pytest.warns(AgentGraphWarning, match=f"NOT complete.*{next(iter(limit))}"):
@@ -287,16 +288,16 @@ def test_orders():
 """
 
 
-def test_a_saved_counterexample_fails_until_the_bug_is_mended(pytester):
+def test_a_saved_counterexample_fails_until_the_bug_is_mended(pytester, run_pytest):
     pytester.makepyfile(shop=SHOP, test_finder=FINDER)
-    result = pytester.runpytest_subprocess("test_finder.py", "--graph-cov")
+    result = run_pytest("test_finder.py", "--graph-cov")
     result.stdout.fnmatch_lines(
         ["*The invariant failed: assert len(bank) <= 1", "*Picture: *.svg", "*1 of*1 edges*"]
     )
     assert len(result.outlines) < 50
-    pytester.runpytest_subprocess("test_saved.py").assert_outcomes(failed=1)
+    run_pytest("test_saved.py").assert_outcomes(failed=1)
     Path("shop.py").write_text(SHOP.replace(", idempotent=True", ""))
-    pytester.runpytest_subprocess("test_saved.py").assert_outcomes(passed=1)
+    run_pytest("test_saved.py").assert_outcomes(passed=1)
 
 
 def test_saving_names_what_it_cannot_import():
