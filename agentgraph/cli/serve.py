@@ -14,7 +14,7 @@ from agentgraph.cli.errors import UsageError
 from agentgraph.cli.options import DEFAULT_STORE, ModelOption, StoreOption, TemporalOption
 from agentgraph.cli.output import note, say
 from agentgraph.support.listening import listening_socket
-from agentgraph.targets.code import load_function
+from agentgraph.targets.code import load_value
 
 _LOOPBACK = "127.0.0.1"
 _SHORTEST_TOKEN = 16
@@ -22,7 +22,8 @@ _SHORTEST_TOKEN = 16
 
 def serve(
     names: Annotated[
-        list[str], Argument(metavar="TARGET...", help="The graphs and agents to serve.")
+        list[str],
+        Argument(metavar="TARGET...", help="The graphs, agents or Served graphs to serve."),
     ],
     port: Annotated[
         int, Option(min=0, max=65535, metavar="N", help="The port; 0 takes any free one.")
@@ -50,6 +51,10 @@ def serve(
             f"One token is too little for a server on {host}. Add --authenticate MODULE:NAME."
         )
     subjects: list[Any] = load_unattended(names, model)
+    for index, name in enumerate(names):
+        named = load_value(name, Path.cwd())
+        if isinstance(named, Served) and isinstance(named.subject, Graph):
+            subjects[index] = named
     if authenticate is None:  # whoever has the token is the operator, and may see all
         subjects = [
             Served(s, input=list(s.state_type.model_fields), output=list(s.state_type.model_fields))
@@ -57,7 +62,9 @@ def serve(
             else s
             for s in subjects
         ]
-    check = _by_token() if authenticate is None else load_function(authenticate, Path.cwd())
+    check = _by_token() if authenticate is None else load_value(authenticate, Path.cwd())
+    if not callable(check):
+        raise UsageError(f"{authenticate} is no function. Name one as file.py:name or module:name.")
     with open_store(location) as store, listening_socket(host, port) as listener:
         app = make_app(
             *subjects,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module, invalidate_caches
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
@@ -58,14 +58,13 @@ def load_code(target: str, folder: Path) -> Code:
     return Code(subject, f"{absolute}:{name}", getattr(module, "DEFAULT_INPUT", None))
 
 
-def load_function(target: str, folder: Path) -> Callable[..., Any]:
-    """The function that `file.py:name` or `module:name` stands for, from the module that a target has."""
+def load_value(target: str, folder: Path) -> Any:
+    """Whatever `file.py:name` or `module:name` stands for, as it is. None if there is no such name."""
     source, name = _split(target)
     with _refusing_exit(target):
-        found = getattr(_module(source, folder)[0], name, None) if is_target(target) else None
-    if not callable(found):
-        raise TargetError(f"{target} is no function. Name one as file.py:name or module:name.")
-    return found  # type: ignore[no-any-return]
+        return (
+            getattr(_module(source, folder)[0], name, None) if name and is_target(target) else None
+        )
 
 
 def is_target(text: str) -> bool:
@@ -186,6 +185,8 @@ def _subject(module: ModuleType, source: str, name: str) -> Any:
         advice = f"Use one of: {names}" if names else "Name a Graph, an Agent or a function"
         raise TargetError(f"{source} has no {name!r}. {advice}.")
     value, verb = getattr(module, name), "is"
+    if _is_subject(held := getattr(value, "subject", None)):  # a `Served`
+        return held
     if callable(value) and not inspect.isclass(value):
         if _needs_arguments(value) or inspect.iscoroutinefunction(value):
             raise TargetError(

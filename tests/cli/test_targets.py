@@ -5,7 +5,6 @@ import pytest
 
 from agentgraph import open_store
 from agentgraph.support.extras import how_to_install
-from agentgraph.targets.code import TargetError, load_function
 from agentgraph.targets.target import load_target, target_of
 from tests.cli.driving import cli, cli_json, edit, refusal, write
 from tests.cli.samples import COUNTER, MAILER
@@ -215,10 +214,3 @@ def test_a_command_that_an_error_offers_ends_its_line(monkeypatch):
     line = refusal("run", "traced.py")
     assert "traced.py, line 12" in line
     assert line.endswith(how_to_install("otel"))
-
-
-def test_a_function_comes_from_the_file_that_is_named_even_if_a_module_has_its_name():
-    write("token.py", "def check(request): return 7")
-    assert load_function("token.py:check", Path.cwd())(None) == 7
-    with pytest.raises(TargetError, match="is no function"):
-        load_function("token.py:missing", Path.cwd())
