@@ -1,7 +1,10 @@
+import compileall
 import os
+import re
 import signal
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +12,13 @@ from hypothesis import HealthCheck, settings
 from agentgraph import open_store
 
 pytest_plugins = ["pytester", "tests.servers"]
+PACKAGES = {"genai": "gemini", "ag_ui": "serve"}
+EXTRA = re.compile(
+    r"\w+(?= extra\b)|(?<=\.\[)\w+|\b(anthropic|genai|ag_ui|mcp)(?= is not installed|'$)"
+)
+
+# Tests start many processes, and under PYTHONDONTWRITEBYTECODE each would compile the package.
+compileall.compile_dir(Path(__file__).parents[1] / "agentgraph", quiet=2)
 
 # A shell starts background jobs with Ctrl-C ignored, and several tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -54,12 +64,15 @@ def pytester(kept_modules, pytester):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """One line for each reason to skip."""
-    reasons = Counter(
-        report.longrepr[2].removeprefix("Skipped: ")
-        for report in terminalreporter.stats.get("skipped", ())
-    )
-    for reason, count in reasons.most_common():
+    """One line for the tests that need an extra, and one for each other reason to skip."""
+    extras, others = set(), Counter()
+    for report in terminalreporter.stats.get("skipped", ()):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if named := EXTRA.search(reason):
+            extras.add(PACKAGES.get(named[0], named[0]))
+        others[None if named else reason] += 1
+    for reason, count in others.most_common():
+        reason = reason or f'needs an extra: pip install -e ".[{",".join(sorted(extras))}]"'
         terminalreporter.line(f"{count:4} skipped: {reason}")
 
 
