@@ -1,4 +1,7 @@
-"""The examples. A wheel has them here, and a clone in `graphs/` at its top."""
+"""The examples. A wheel has them here, and a clone in `graphs/` at its top.
+
+In a clone, the stubs beside this file lead type checkers there.
+"""
 
 from pathlib import Path
 

@@ -37,3 +37,8 @@ def test_the_inputs_on_the_page_are_valid():
     assert commands
     for name, given in commands:
         load_code(name, Path.cwd()).subject.state_type.model_validate_json(given)
+
+
+def test_type_checkers_find_every_example_in_a_clone():
+    stubs = {path.stem: path.read_text() for path in DOCS.parent.glob("agentgraph/graphs/*.pyi")}
+    assert stubs == {name: f"from graphs.{name} import *\n" for name in bundled_names()}

@@ -1,0 +1,1 @@
+from graphs.curve_fit import *

@@ -1,0 +1,1 @@
+from graphs.map_reduce import *

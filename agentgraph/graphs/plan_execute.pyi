@@ -1,0 +1,1 @@
+from graphs.plan_execute import *
