@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from agentgraph import Graph, GraphError, Run, Store, StoreError
-from agentgraph.agent import AgentDeps
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.journal.events import EffectFailed, EffectFinished
@@ -19,7 +18,7 @@ from agentgraph.models import Reply
 from agentgraph.replay.divergence import show_change
 from agentgraph.state.base import S
 from agentgraph.stores.memory import MemoryBackend
-from agentgraph.testing.children import deps_in_trial
+from agentgraph.testing.children import OwnDeps
 from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.running import finish, plan_of
 from agentgraph.testing.scripted import ScriptError
@@ -144,11 +143,10 @@ class _Trial(GivenHooks):
         observe: Callable[[Any], Any] | None,
         crash_at: int | None,
     ) -> None:
-        super().__init__(answers, events=events)
+        super().__init__(answers, events=events, deps=OwnDeps(deps, graph.deps_type))
         self.backend = _CrashingBackend(crash_at)
         self.moment = ""
         self._plan, self._deps, self._observe = graph.plan, deps, observe
-        self._deps_type = graph.deps_type
         self._store = Store(self.backend)
         self._answered: dict[str, Any] = {}
         self._interrupted: set[tuple[int, str]] = set()
@@ -188,11 +186,6 @@ class _Trial(GivenHooks):
                 isinstance(event, EffectFailed) and event.error
             ):
                 self._lost[event.scope, event.key, event.digest] = event
-
-    def deps_of_child(self, graph: Any, deps: Any, is_bound: bool) -> Any:
-        if isinstance(self._deps, AgentDeps):  # its children are tools, which `make_deps` made
-            return deps
-        return deps_in_trial(self._deps, self._deps_type, graph, deps, is_bound)
 
     def answer(self, scope: Scope, question: Question) -> Any:
         if question.in_doubt and (scope.number, question.key) in self._interrupted:

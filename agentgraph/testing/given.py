@@ -13,6 +13,7 @@ from agentgraph.engine.signals import Halt
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope
 from agentgraph.models import Reply
+from agentgraph.testing.children import OwnDeps
 from agentgraph.testing.scripted import ScriptedModel, ScriptError, is_error
 from agentgraph.tools.results import ToolResult, reader, render
 
@@ -84,7 +85,9 @@ class GivenHooks(Hooks):
         answers: Mapping[str, Any] | None,
         effects: Mapping[str, Any] | None = None,
         events: Mapping[str, Any] | None = None,
+        deps: OwnDeps | None = None,
     ) -> None:
+        self._own_deps = deps
         self._answers = _Supply("answer", answers)
         self._effects = _Supply("effect", effects)
         self._events = _Supply("event", events)
@@ -94,6 +97,9 @@ class GivenHooks(Hooks):
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
         """No time passes."""
+
+    def deps_of_child(self, graph: Any, deps: Any, is_bound: bool) -> Any:
+        return self._own_deps.for_child(graph, deps, is_bound) if self._own_deps else deps
 
     def unused(self) -> str:
         """What was given and never used, if anything."""

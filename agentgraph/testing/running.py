@@ -17,6 +17,7 @@ from agentgraph.replay.absent import Absent
 from agentgraph.state.base import S, State
 from agentgraph.support.functions import Function
 from agentgraph.testing.agents import agent_deps
+from agentgraph.testing.children import OwnDeps
 from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.lone import deps_type_of, lone_plan
 from agentgraph.testing.scripted import ScriptError
@@ -85,7 +86,7 @@ def run_node(
     plan = lone_plan(node, type(state), deps_type)
     if deps is None and deps_type is not NoneType:
         deps = agent_deps() if deps_type is AgentDeps else Absent(deps_type)
-    hooks = GivenHooks(answers, effects, events)
+    hooks = GivenHooks(answers, effects, events, OwnDeps(deps, deps_type, may_lack=True))
     limit = verbs.DEFAULT_MAX_STEPS
     job = verbs.start(plan, state, deps, None, limit, error=_arrival(error), hooks=hooks)
     return NodeResult.of(finish(job, hooks))
@@ -109,14 +110,15 @@ def run_graph(
     """
     __tracebackhide__ = True
     plan = plan_of(graph)
-    hooks = _StoppingHooks(answers, effects, events)
-    hooks.stop_before = None if stop_before is None else plan.name_of(stop_before)
     # Bound deps are often the real ones, which a mistyped key in `effects` must not reach.
     unbound = graph if graph.deps_type is AgentDeps else graph.bind(None)
+    deps = unbound.deps_for(deps, absent=True)
+    hooks = _StoppingHooks(answers, effects, events, OwnDeps(deps, graph.deps_type, may_lack=True))
+    hooks.stop_before = None if stop_before is None else plan.name_of(stop_before)
     job = verbs.start(
         plan,
         state,
-        unbound.deps_for(deps, absent=True),
+        deps,
         None,
         verbs.DEFAULT_MAX_STEPS,
         node=None if start is None else plan.name_of(start),

@@ -7,9 +7,9 @@ from functools import cached_property
 import pytest
 
 from agentgraph import Context, GraphError, ReplayError
-from agentgraph.testing import run_node
+from agentgraph.testing import run_graph, run_node
 from tests.kit import Box, only
-from tests.testing.shop import Bank, Receipt
+from tests.testing.shop import Bank, Order, Receipt, shop
 
 
 @dataclass
@@ -108,3 +108,18 @@ def test_a_method_written_in_c_can_be_named():
         await ctx.effect("commit", ctx.deps.commit)
 
     assert run_node(commit, Box(), effects={"commit": None}).effects[0].name == "commit"
+
+
+@pytest.mark.parametrize("run", [run_node, lambda node, *a, **k: run_graph(only(node), *a, **k)])
+def test_no_effect_reaches_the_deps_that_a_child_is_bound_to(run):
+    real, fake, answers = Bank(), Bank(), {"shop/ok": True}
+
+    async def order(box, ctx):
+        box.count = (await ctx.call("shop", shop.bind(real), Order())).receipt.number
+
+    with pytest.raises(GraphError, match="Pass deps="):
+        run(order, Box(), answers=answers, effects={"shop/mistyped": {"number": 7}})
+    given = {"shop/pay": Receipt(number=7)}
+    assert run(order, Box(), answers=answers, effects=given).state.count == 7
+    run(order, Box(), answers=answers, deps=fake)
+    assert (real.paid, fake.paid) == ([], [5])

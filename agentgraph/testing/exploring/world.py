@@ -22,7 +22,7 @@ from agentgraph.models import Reply
 from agentgraph.stores.base import Position, UnreachableError
 from agentgraph.stores.memory import MemoryBackend
 from agentgraph.support.functions import Function
-from agentgraph.testing.children import deps_in_trial
+from agentgraph.testing.children import OwnDeps
 from agentgraph.testing.exploring.choices import Chooser, distinct, shown
 from agentgraph.testing.exploring.crashes import AFTER, BEFORE, CrashPoints, Write
 from agentgraph.testing.exploring.offers import Offer
@@ -70,7 +70,7 @@ class World(Hooks, MemoryBackend):
         self.is_dead = False
         self.is_too_deep = False
         self.has_hung = False
-        self._deps, self._deps_type = deps, deps_type
+        self._deps = OwnDeps(deps, deps_type)
         self._has_timer = False
         self._models: dict[int, ScriptedModel] = {}
         self._setting = setting
@@ -96,7 +96,7 @@ class World(Hooks, MemoryBackend):
         """No time passes."""
 
     def deps_of_child(self, graph: Any, deps: Any, is_bound: bool) -> Any:
-        return deps_in_trial(self._deps, self._deps_type, graph, deps, is_bound)
+        return self._deps.for_child(graph, deps, is_bound)
 
     def entering(self, scope: Scope, step: Step, fn: Function) -> None:
         self._scopes[scope.number] = scope
