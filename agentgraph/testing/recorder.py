@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack, overload
 
-from agentgraph import Graph, Run, load_run
+from agentgraph import Graph, Run, load_run, open_store
 from agentgraph.agent import Agent, AgentRun, AgentState
 from agentgraph.agent.call import Call
 from agentgraph.agent.options import RunOptions
@@ -15,6 +15,7 @@ from agentgraph.graph.plan import Plan
 from agentgraph.replay.divergence import divergence, show_change
 from agentgraph.replay.recording import Recording
 from agentgraph.state.base import S
+from agentgraph.testing.agents import unattended
 from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.scripted import ScriptError
 
@@ -60,6 +61,8 @@ class Recorder:
         elif not path.exists():
             raise ScriptError(f"There is no recording {path}. Run pytest with --record to make it.")
         elif isinstance(subject, Agent):
+            if options.get("thread"):  # its history is in the recording, and no store is to change
+                subject = unattended(subject, open_store())
             # As `agent.run` does it, so that the conversation goes on to the test's next run.
             with Call(subject, options) as call:
                 state = call.starting(given)["state"]
@@ -129,9 +132,17 @@ def _check_input(plan: Plan, state: Any, recorded: Run[Any]) -> None:
     if isinstance(adopted, AgentState):
         made |= {"functions", "owner", "origin", "thread"}  # its notes of its own
     then, now = ({k: v for k, v in s.items() if k not in made} for s in (then, now))
+    if recorded.thread and getattr(adopted, "thread", None):
+        then, now = map(_without_history, (then, now))
     if then != now:
         change = show_change(then, now)
         raise divergence(recorded.id, top, top.visits[0], "is given another input", change)
+
+
+def _without_history(turn: dict[str, Any]) -> dict[str, Any]:
+    """What the caller gave a turn of a thread. The rest came from the turns before it."""
+    options = ("tools", "tool_choice", "structured", "max_iterations")
+    return {"query": turn["messages"][-1], **{name: turn[name] for name in options}}
 
 
 def _check_answers(hooks: GivenHooks, recorded: Run[Any]) -> None:

@@ -76,3 +76,13 @@ def test_a_graphs_field_counts_even_if_agents_have_one_of_its_name():
     recorder(record=True)(graph, Parcel(owner="ada"))
     with pytest.raises(ReplayError, match="another input"):
         recorder()(graph, Parcel(owner="bob"))
+
+
+def test_the_turns_of_a_thread():
+    def talk(recorded, script=(), second="Sure?"):
+        agent = Agent(ScriptedModel(script), display="off")
+        return [recorded(agent, query, thread="ada").output for query in ("1+1?", second)]
+
+    assert talk(recorder(record=True), ["2", "Yes"]) == talk(recorder()) == ["2", "Yes"]
+    with pytest.raises(ReplayError, match="another input"):
+        talk(recorder(), second="Really?")
