@@ -2,7 +2,7 @@
 
 import asyncio
 import selectors
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from agentgraph.executors.sync import DrivenExecutor, Loop
@@ -69,11 +69,6 @@ class TimelessExecutor(DrivenExecutor):
 
     def idle_loops(self) -> list[Loop]:
         return self._loops
-
-    def run(self, job: Coroutine[Any, Any, T]) -> T:
-        # Or earlier trials would decide at which step a branch gives way.
-        self.steps_left = self.steps_per_turn
-        return super().run(job)
 
     async def call(self, fn: Callable[[], T]) -> T:
         return await self.call_outside(fn)
