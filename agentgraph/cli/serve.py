@@ -50,18 +50,15 @@ def serve(
         raise UsageError(
             f"One token is too little for a server on {host}. Add --authenticate MODULE:NAME."
         )
-    subjects: list[Any] = load_unattended(names, model)
-    for index, name in enumerate(names):
-        named = load_value(name, Path.cwd())
-        if isinstance(named, Served) and isinstance(named.subject, Graph):
+    subjects = load_unattended(names, model)
+    for index, (name, subject) in enumerate(zip(names, subjects, strict=True)):
+        if not isinstance(subject, Graph):
+            continue
+        if isinstance(named := load_value(name, Path.cwd()), Served):
             subjects[index] = named
-    if authenticate is None:  # whoever has the token is the operator, and may see all
-        subjects = [
-            Served(s, input=list(s.state_type.model_fields), output=list(s.state_type.model_fields))
-            if isinstance(s, Graph)
-            else s
-            for s in subjects
-        ]
+        elif authenticate is None:  # whoever has the token is the operator, and may see all
+            fields, nodes = list(subject.state_type.model_fields), list(subject.plan.nodes)
+            subjects[index] = Served(subject, input=fields, output=fields, stream=nodes)
     check = _by_token() if authenticate is None else load_value(authenticate, Path.cwd())
     if not callable(check):
         raise UsageError(f"{authenticate} is no function. Name one as file.py:name or module:name.")
