@@ -18,6 +18,7 @@ from agentgraph.models import Reply
 from agentgraph.replay.divergence import show_change
 from agentgraph.state.base import S
 from agentgraph.stores.memory import MemoryBackend
+from agentgraph.testing.children import OwnDeps
 from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.running import finish, plan_of
 from agentgraph.testing.scripted import ScriptError
@@ -142,7 +143,7 @@ class _Trial(GivenHooks):
         observe: Callable[[Any], Any] | None,
         crash_at: int | None,
     ) -> None:
-        super().__init__(answers, events=events)
+        super().__init__(answers, events=events, deps=OwnDeps(deps, graph.deps_type))
         self.backend = _CrashingBackend(crash_at)
         self.moment = ""
         self._plan, self._deps, self._observe = graph.plan, deps, observe

@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 from agentgraph.executors.sync import DrivenExecutor, Loop
 
 T = TypeVar("T")
-
-
 _STUCK_SECONDS = 2
 
 
