@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, Unpack, overload
 
 from agentgraph.agent.call import Call
+from agentgraph.agent.checks import check_thread, checked_store
 from agentgraph.agent.display import Kind
 from agentgraph.agent.equipping import instructions
 from agentgraph.agent.options import (
@@ -23,7 +24,7 @@ from agentgraph.agent.tables import REACT
 from agentgraph.agent.threads import history
 from agentgraph.agent.verbs import AgentVerbs
 from agentgraph.api.graph import Graph
-from agentgraph.api.run import Run
+from agentgraph.api.run import Run, Store
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.engine.context import Context
 from agentgraph.models import Message, Model
@@ -210,7 +211,7 @@ class Agent(AgentVerbs[O_co]):
         its model is "auto", it uses that of the agent above, or the node's deps if they are a model.
         Its text streams unless it is `quiet`.
         """
-        return await Call(self, options).as_child(ctx, key, query, quiet)
+        return await Call(self, options, QueryOptions).as_child(ctx, key, query, quiet)
 
     def delegation(self) -> Callable[..., Any]:
         """The function of the tool that this agent makes."""
@@ -222,25 +223,35 @@ class Agent(AgentVerbs[O_co]):
         wanted = self.deps_type if self.bound_deps is None else None
         marked: Any = Deps
         delegate.__annotations__ = {"caller": Caller, "query": str, "deps": marked[wanted]}
+        vars(delegate)["delegates_to"] = self
         delegate.__name__ = self.name
         delegate.__doc__ = f"Give a task to an agent with these instructions: {instructions(self)}"
         return delegate
 
-    def history(self, thread: str) -> list[Message]:
-        """All the messages of a thread, as a provider would accept them."""
-        return history(self.thread_store, checked_name(thread, "A thread"))
+    def history(self, thread: str, *, store: Store | None = None) -> list[Message]:
+        """All the messages of one of its threads, as a provider would accept them."""
+        return history(self._store_with(thread, store), thread)
 
-    async def ahistory(self, thread: str) -> list[Message]:
+    async def ahistory(self, thread: str, *, store: Store | None = None) -> list[Message]:
         """The async twin of `history`."""
-        return await asyncio.to_thread(self.history, thread)
+        return await asyncio.to_thread(self.history, thread, store=store)
 
-    def threads(self, *, limit: int | None = None, offset: int = 0) -> list[RunInfo]:
-        """The last turn of each of its threads, newest first."""
-        return self.thread_store.threads(graph=self.name, limit=limit, offset=offset)
+    def threads(
+        self, *, limit: int | None = None, offset: int = 0, store: Store | None = None
+    ) -> list[RunInfo]:
+        """The last turn of each thread that is under its name, newest first."""
+        store = checked_store(store) or self.thread_store
+        return store.threads(graph=self.name, limit=limit, offset=offset)
 
-    def delete_thread(self, thread: str) -> None:
-        """Delete all the turns of a thread."""
-        self.thread_store.delete_thread(thread)
+    def delete_thread(self, thread: str, *, store: Store | None = None) -> list[str]:
+        """Delete one of its threads, with any forks, and give the ids that went."""
+        return self._store_with(thread, store).delete_thread(thread)
+
+    def _store_with(self, thread: str, given: Store | None) -> Store:
+        store = checked_store(given) or self.thread_store
+        for last in store.runs(thread=checked_name(thread, "A thread"), limit=1):
+            check_thread(self, store.load(last.id))
+        return store
 
 
 def _is_own(options: RunOptions) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar, overload
 
 from agentgraph.agent.consulting import consult, system_message
 from agentgraph.agent.display import Kind
+from agentgraph.agent.inheriting import inherited
 from agentgraph.agent.output import output_for
 from agentgraph.agent.state import AgentDeps
 from agentgraph.engine.context import Context
@@ -66,12 +67,14 @@ async def ask_model(
             "Make one with agentgraph.models.resolve_model(name), and keep it in deps."
         )
     output = output_for(response_format)
-    deps = ctx.deps if isinstance(ctx.deps, AgentDeps) else AgentDeps(model, streaming=True)
-    kind: Kind | None = None if quiet else "aside" if deps is ctx.deps else "text"
+    is_in_agent = isinstance(ctx.deps, AgentDeps)
+    deps = ctx.deps if is_in_agent else AgentDeps(model, streaming=True)
+    deps = replace(deps, model=model, limits=inherited(ctx).limits)
+    kind: Kind | None = None if quiet else "aside" if is_in_agent else "text"
     request = Request(
         [*system_message(system), Message(role="user", text=prompt)],
         tool_choice="none",
         response_format=output.format,
     )
-    answer = await consult(ctx, key, replace(deps, model=model), request, kind, output=output)
+    answer = await consult(ctx, key, deps, request, kind, output=output)
     return output.parse(answer.message.text)

@@ -4,35 +4,44 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
-from typing import Any, Self, get_args
+from typing import Any, Self
 
+from agentgraph.agent.checks import (
+    attachments,
+    check_history,
+    check_names,
+    check_options,
+    check_prices,
+    check_thread,
+    check_thread_options,
+    checked_store,
+)
 from agentgraph.agent.closing import closed_state
 from agentgraph.agent.conversation import OF_A_THREAD, Conversation
 from agentgraph.agent.display import Display, Update
 from agentgraph.agent.equipping import equip, fits
 from agentgraph.agent.handoffs import AgentGraph
-from agentgraph.agent.limits import limits_below, price_problem
+from agentgraph.agent.inheriting import inherited
+from agentgraph.agent.limits import limits_below
 from agentgraph.agent.options import RunOptions
 from agentgraph.agent.output import TEXT
 from agentgraph.agent.reply import AgentRun
 from agentgraph.agent.settings import AgentSettings
-from agentgraph.agent.state import AgentDeps, AgentState, IfBusy, Thread
+from agentgraph.agent.state import AgentDeps, AgentState, Thread
 from agentgraph.agent.threads import next_turn
 from agentgraph.api.graph import Graph
-from agentgraph.api.run import Run, RunRef, Store
+from agentgraph.api.run import Run, RunRef
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.engine.context import Context
-from agentgraph.errors import ConflictError, GraphError, StateError, StepLimitError, StoreError
+from agentgraph.errors import ConflictError, GraphError, StepLimitError, StoreError
 from agentgraph.models import Document, Image, Message, Model
-from agentgraph.models.history import history_problem
 from agentgraph.support.functions import checked_listeners, tell
 from agentgraph.support.makers import Maker
-from agentgraph.support.text import checked_name
 from agentgraph.tools.workspace import Meanwhile, join, split
 
 
@@ -42,26 +51,21 @@ class Call:
     `deps` lack the caller's own, which `graph` adds.
     """
 
-    def __init__(self, agent: AgentSettings, options: Mapping[str, Any]) -> None:
-        if unknown := options.keys() - RunOptions.__optional_keys__:
-            raise TypeError(
-                f"There is no option {min(unknown)!r}. Use {', '.join(sorted(RunOptions.__optional_keys__))}."
-            )
-        if not isinstance(agent.store, Store | None):
-            raise StoreError(
-                f"store= takes a Store, not a {type(agent.store).__name__}. Pass open_store(path)."
-            )
+    def __init__(
+        self, agent: AgentSettings, options: Mapping[str, Any], kind: type = RunOptions
+    ) -> None:
+        check_names(options, kind)
         self._agent = agent
         self._given = given = {name: value for name, value in options.items() if value is not None}
+        self._store = checked_store(given.get("store", agent.store))
+        self._thread_store = self._store or agent.thread_store
         self.deps = equip(agent, given)
         self._unbound = agent.unbound
         self._limit = given.get("max_iterations", agent.max_iterations)
         self._choice = given.get("tool_choice", "auto")
         mode = given.get("display", agent.display)
-        if problem := _problem(self.deps.tools, self._choice, self._limit, mode) or _thread_problem(
-            given
-        ):
-            raise GraphError(problem)
+        check_options(self.deps.tools, self._choice, self._limit, mode)
+        check_thread_options(given)
         self._display = Display(agent.labels) if mode == "detailed" else None
         self._listeners = checked_listeners(self._display, given.get("on_event"))
         self._is_new = False
@@ -82,10 +86,10 @@ class Call:
         """The graph, bound to its deps. If it `is_read`, only a prompt needs the caller's."""
         return self._unbound.bind(self._with_given(self.deps, None, is_read))
 
-    def _with_given(self, deps: AgentDeps, inherited: Any, is_read: bool = False) -> Any:
+    def _with_given(self, deps: AgentDeps, shared: Any, is_read: bool = False) -> Any:
         agent = self._agent
         given = next(
-            (d for d in (self._given.get("deps"), agent.bound_deps, inherited) if d is not None),
+            (d for d in (self._given.get("deps"), agent.bound_deps, shared) if d is not None),
             None,
         )
         if given is not None and given is agent.bound_deps:
@@ -104,9 +108,7 @@ class Call:
     def starting(self, query: str) -> dict[str, Any]:
         """The arguments of the graph's `run`."""
         is_first_try = not self._turn
-        for member in (self.deps, *(m.under(self.deps) for m in self.deps.members.values())):
-            if problem := price_problem(self.deps.limits, member.model):
-                raise GraphError(problem)
+        check_prices(self._agent, self.deps.tools.values(), self.deps.model, self.deps.limits)
         options = (
             self._in_thread(query) if "thread" in self._given else self._in_conversation(query)
         )
@@ -117,13 +119,13 @@ class Call:
 
     async def astarting(self, query: str) -> dict[str, Any]:
         """`starting`, off the event loop if it reads an earlier run from a disk."""
-        store, reads = self._agent.store, "thread" in self._given or self._agent.messages
+        store, reads = self._store, "thread" in self._given or self._agent.messages
         if "after" in self._given or (store and store.durable and reads):
             return await asyncio.to_thread(self.starting, query)
         return self.starting(query)
 
     def _in_conversation(self, query: str) -> dict[str, Any]:
-        conversation, store = self._agent.conversation, self._agent.store
+        conversation, store = self._agent.conversation, self._store
         earlier: Conversation | AgentState
         if (after := self._given.get("after")) is None:
             self._is_new, after, earlier = True, self._last_stored(), conversation
@@ -147,7 +149,7 @@ class Call:
         return {"state": state, "after": after, "store": store}
 
     def _in_thread(self, query: str) -> dict[str, Any]:
-        store, key = self._agent.thread_store, self._given.get("key")
+        store, key = self._thread_store, self._given.get("key")
 
         def is_repeat() -> bool:
             with suppress(StoreError):
@@ -162,7 +164,9 @@ class Call:
         if place.if_busy in ("interrupt", "steer"):
             # These act before the run begins. A stream that is not read only checks its options.
             self._unbound.stream(own, deps=self.deps, store=store, **self._passed)
-        options = next_turn(store, own, is_repeat, partial(self._may_steer, own))
+        options = next_turn(
+            store, own, partial(check_thread, self._agent), is_repeat, partial(self._may_steer, own)
+        )
         self._turn = options["turn"].number
         return options | {"store": store}
 
@@ -181,11 +185,7 @@ class Call:
     @property
     def place(self) -> tuple[int, str] | None:
         """The store and the thread that it adds a turn to, if any."""
-        return (
-            (id(self._agent.thread_store), self._given["thread"])
-            if "thread" in self._given
-            else None
-        )
+        return (id(self._thread_store), self._given["thread"]) if "thread" in self._given else None
 
     @contextmanager
     def racing(self) -> Iterator[None]:
@@ -196,7 +196,7 @@ class Call:
         except ConflictError as error:
             if error.run or self._turn <= 0:
                 raise
-            last = self._agent.thread_store.runs(thread=self._given["thread"], limit=1)
+            last = self._thread_store.runs(thread=self._given["thread"], limit=1)
             if not last or (last[0].turn or 0) < self._turn:
                 raise
 
@@ -205,14 +205,16 @@ class Call:
         agent, deps, above = self._agent, self.deps, ctx.deps
         if not isinstance(above, AgentDeps):
             above = AgentDeps(above if isinstance(above, Model) else deps.model, given=above)
-        deps = replace(deps.under(above), limits=limits_below(deps.limits, above.limits, ctx))
-        inherited = above.given if fits(type(above.given), agent.deps_type) else None
-        given = self._state(query, [], agent.workspace, ctx.durable)
+        limits, doubts = inherited(ctx)
+        deps = replace(deps.under(above), limits=limits_below(deps.limits, limits, ctx))
+        shared = above.given if fits(type(above.given), agent.deps_type) else None
+        given = self._state(query, [], agent.workspace, ctx.durable, doubts=doubts)
         # The query identifies the call, so that it goes on after a change to the agent's options.
         given.model_fields_set.intersection_update({"messages"})
         state = await ctx.call(
-            key, self._unbound, given, deps=self._with_given(deps, inherited), quiet=quiet
+            key, self._unbound, given, deps=self._with_given(deps, shared), quiet=quiet
         )
+        doubts[:] = [name for name in doubts if name in state.doubts]
         if state.answer is None:
             raise StepLimitError(
                 f"{agent.name} reached max_iterations={self._limit} before it had an answer."
@@ -232,9 +234,10 @@ class Call:
                 f"A query is a string, not a {type(query).__name__}. "
                 "Pass a history as Agent(messages=[...]), and images as images=[...]."
             )
-        _check_history(history)
+        check_history(history)
         data, live = split(workspace, self.deps.objects, durable)
-        images, documents = self._attached("images", Image), self._attached("documents", Document)
+        images = attachments(self._given.get("images", ()), "images", Image)
+        documents = attachments(self._given.get("documents", ()), "documents", Document)
         return self._unbound.state_type(
             messages=[
                 *history,
@@ -251,22 +254,13 @@ class Call:
             **carried,
         )
 
-    def _attached(self, option: str, kind: type) -> tuple[Any, ...]:
-        given = self._given.get(option, ())
-        items = tuple(given) if isinstance(given, Iterable) else (None,)
-        if not all(isinstance(item, kind | dict) for item in items):
-            raise TypeError(
-                f"{option}= takes a list of {kind.__name__}. Write images=[Image.from_file(path)] "
-                "for a picture, and documents=[Document.from_file(path)] for a PDF or a text."
-            )
-        return items
-
     def _last_stored(self) -> Run[AgentState] | None:
         """The agent's last run, if the next can build on it."""
-        last, store = self._agent.conversation.last, self._agent.store
-        if last is None or not self._agent.messages or store not in (None, last.store):
+        last = self._agent.conversation.last
+        if last is None or not self._agent.messages:
             return None
-        return last if last.id in last.store else None
+        is_same_store = last.store is self._store if self._store else not last.store.durable
+        return last if is_same_store and last.id in last.store else None
 
     def continuing(self, run: RunRef) -> dict[str, Any]:
         """The arguments of the graph's `resume`, `recover` and `fork`."""
@@ -281,7 +275,7 @@ class Call:
                 if "response_format" in known.overridden - self._given.keys():
                     self.deps = replace(self.deps, output=known.deps.output)
                 self._given = dict.fromkeys(known.overridden) | self._given
-        return {"id": run, "store": self._agent.store, "on_event": self._listener}
+        return {"id": run, "store": self._store, "on_event": self._listener}
 
     def forking(self, run: RunRef, changes: Mapping[str, Any] | None) -> dict[str, Any]:
         """The arguments of the graph's `fork`. It is in no thread, and asks anew about these functions."""
@@ -293,7 +287,7 @@ class Call:
 
     def load(self, run: RunRef) -> Run[AgentState]:
         """A stored run. `DriftError` if these deps could not go on with it."""
-        return self._unbound.bind(self.deps).load(run, store=self._agent.store)
+        return self._unbound.bind(self.deps).load(run, store=self._store)
 
     @property
     def _listener(self) -> Any:
@@ -335,40 +329,3 @@ class Call:
         if self._is_new or conversation.takes(run):
             overridden = self._given.keys() & {"tools", "response_format"}
             conversation.absorb(run, self.deps, overridden, self._is_new)
-
-
-def _problem(tools: Mapping[str, Any], choice: Any, limit: Any, display: Any) -> str | None:
-    if type(limit) is not int or limit < 1:
-        return f"max_iterations must be a positive integer, not {limit!r}."
-    if display not in ("detailed", "off"):
-        return f'display must be "detailed" or "off", not {display!r}.'
-    if choice not in ("auto", "none") and not tools:
-        return f"tool_choice={choice!r} forces a call, but there are no tools. Give the agent one."
-    if choice not in ("auto", "none", "required", *tools):
-        return f"tool_choice={choice!r} names no tool. Use auto, none, required or: {', '.join(tools)}."
-    return None
-
-
-def _thread_problem(given: Mapping[str, Any]) -> str | None:
-    if given.get("if_busy", "queue") not in get_args(IfBusy):
-        return f"if_busy cannot be {given['if_busy']!r}. Use {', '.join(get_args(IfBusy))}."
-    if "thread" not in given:
-        return "if_busy is for threads. Pass thread= too." if "if_busy" in given else None
-    checked_name(given["thread"], "A thread")
-    return (
-        "A thread goes on from its last turn. Give thread= or after=, not both."
-        if "after" in given
-        else None
-    )
-
-
-def _check_history(messages: Sequence[Any]) -> None:
-    for message in messages:
-        if not isinstance(message, Message):
-            raise StateError(
-                f"The history holds a {type(message).__name__}. Use Message(role=..., text=...)."
-            )
-    if problem := history_problem(messages):
-        raise StateError(
-            f"No provider would accept this history: {problem}. Mend agent.messages, or reset it."
-        )

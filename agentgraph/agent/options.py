@@ -58,6 +58,7 @@ class PlainQueryOptions(_PlainOptions, total=False):
 class PlainRunOptions(PlainQueryOptions, total=False):
     """See `RunOptions`."""
 
+    store: Store | None
     after: RunRef | None
     key: str | None
     tags: Mapping[str, str] | None
@@ -70,6 +71,12 @@ class Options(_PlainOptions, total=False):
     """What any one call may set, leaving the agent as it is. `on_event` gets each of its events."""
 
     response_format: Any
+
+
+class StoredRunOptions(Options, total=False):
+    """What a verb on a stored run may set besides."""
+
+    store: Store | None
 
 
 class QueryOptions(Options, PlainQueryOptions, total=False):

@@ -207,6 +207,11 @@ class AgentSettings:
         twin.conversation, twin._turns = self.conversation.copy(), Turns()
         return twin
 
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__} {self.name}: {', '.join(by_name(self.tools)) or 'no tools'}>"
+        )
+
     def reset(self) -> None:
         """Forget the history. The workspace and usage stay."""
         self.conversation.reset()

@@ -38,19 +38,24 @@ class _BusyError(Exception):
 def next_turn(
     store: Store,
     own: AgentState,
+    check: Callable[[Run[Any]], None],
     is_repeat: Callable[[], bool],
     may_steer: Callable[[Run[Any]], bool],
 ) -> dict[str, Any]:
-    """The options of the run that adds `own`, a first turn's state, to the end of its thread."""
+    """The options of the run that adds `own`, a first turn's state, to the end of its thread.
+
+    `check` gets the thread's last turn before anything is done to it.
+    """
     place = _place(own)
     if not (turns := store.runs(thread=place.name, limit=1)):
         return {"state": own, "turn": Turn(place.name, 1)}
     last = turns[0]
+    runs = {last.id: store.load(last.id)}
+    check(runs[last.id])
     place = replace(place, previous=last.id)
     own.thread, turn = place, Turn(place.name, (last.turn or 0) + 1, in_line=True)
     if is_repeat():  # its key has a run, which it must not disturb
         return {"state": own, "turn": turn}
-    runs: dict[str, Run[Any]] = {}
     try:
         state = _begun(own, partial(_settled, store, place.if_busy, runs))
         turn = replace(turn, in_line=False)
@@ -58,7 +63,7 @@ def next_turn(
         if place.if_busy == "steer":
             _steer(store, own, may_steer)
         # Most of the history that it will get is known, and need not be stored a second time.
-        so_far = _state_of(runs.setdefault(last.id, store.load(last.id)))
+        so_far = _state_of(runs[last.id])
         state = _with(
             own,
             messages=[*so_far.messages, own.messages[-1]],
@@ -112,6 +117,8 @@ def _steer(store: Store, own: AgentState, may_steer: Callable[[Run[Any]], bool])
 
 def _settled(store: Store, if_busy: IfBusy, runs: dict[str, Run[Any]], id: str) -> Run[Any]:
     """A turn that is over for good, or else open. One that crashed or failed is ended here."""
+    if id in runs and runs[id].status == "done":
+        return runs[id]
     if if_busy == "interrupt" or store.info(id).standing not in ("running", "queued"):
         run = store.load(id)
         is_kept = is_open(run) and if_busy != "interrupt" and not _is_past_help(run)

@@ -61,20 +61,24 @@ class Turns:
             mine.set_result(None)
 
 
-_in_turns: list[tuple[object, int, object]] = []
+# By the conversation and the caller's thread: the task of each turn, or a mark for one that blocks.
+_in_turns: dict[tuple[object, int], set[object]] = {}
 
 
 @contextmanager
 def unless_stuck(thread: object, blocks: bool) -> Iterator[None]:
     """Refuse a turn of `thread` that would wait for one which only its own caller can advance."""
-    mine = thread, threading.get_ident(), object() if blocks else asyncio.current_task()
-    if any(other[: 2 if blocks else 3] == mine[: 2 if blocks else 3] for other in list(_in_turns)):
+    key, mine = (thread, threading.get_ident()), object() if blocks else asyncio.current_task()
+    others = _in_turns.setdefault(key, set())
+    if mine in others or (blocks and others):
         raise ConflictError(
             "This thread is in a turn that cannot end while this call waits for it. "
             "Finish or close that run first, or send the message from another task or thread."
         )
-    _in_turns.append(mine)
+    others.add(mine)
     try:
         yield
     finally:
-        _in_turns.remove(mine)
+        others.remove(mine)
+        if not others:
+            del _in_turns[key]

@@ -8,7 +8,7 @@ from typing import Any, Generic, Unpack
 from weakref import ref
 
 from agentgraph.agent.call import Call
-from agentgraph.agent.options import Options
+from agentgraph.agent.options import Options, StoredRunOptions
 from agentgraph.agent.reply import AgentRun, O_co
 from agentgraph.agent.settings import AgentSettings
 from agentgraph.agent.streams import aclose_left, close_left, under_way
@@ -82,10 +82,10 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         return made
 
     def _on(
-        self, id: RunRef, options: Options, verb: str, **arguments: Any
+        self, id: RunRef, options: StoredRunOptions, verb: str, **arguments: Any
     ) -> tuple[Call, bool, Callable[[], Any]]:
         """What `_do` and its kin take, for one of the graph's verbs."""
-        call = Call(self, options)
+        call = Call(self, options, StoredRunOptions)
 
         def go() -> Any:
             given = (
@@ -105,43 +105,65 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         return call, is_own, open_stream if verb.startswith("astream") else go
 
     def resume(
-        self, id: RunRef, answers: Answers, *, by: str | None = None, **options: Unpack[Options]
+        self,
+        id: RunRef,
+        answers: Answers,
+        *,
+        by: str | None = None,
+        **options: Unpack[StoredRunOptions],
     ) -> AgentRun[O_co]:
         """Go on with a paused run. An approval is answered with a `Decision` or a bool."""
         return self._do(*self._on(id, options, "resume", answers=answers, by=by))
 
     async def aresume(
-        self, id: RunRef, answers: Answers, *, by: str | None = None, **options: Unpack[Options]
+        self,
+        id: RunRef,
+        answers: Answers,
+        *,
+        by: str | None = None,
+        **options: Unpack[StoredRunOptions],
     ) -> AgentRun[O_co]:
         """The async twin of `resume`."""
         return await self._ado(*self._on(id, options, "aresume", answers=answers, by=by))
 
     def stream_resume(
-        self, id: RunRef, answers: Answers, *, by: str | None = None, **options: Unpack[Options]
+        self,
+        id: RunRef,
+        answers: Answers,
+        *,
+        by: str | None = None,
+        **options: Unpack[StoredRunOptions],
     ) -> Stream[AgentRun[O_co]]:
         """`resume` as a stream."""
         return self._stream(*self._on(id, options, "stream_resume", answers=answers, by=by))
 
     def astream_resume(
-        self, id: RunRef, answers: Answers, *, by: str | None = None, **options: Unpack[Options]
+        self,
+        id: RunRef,
+        answers: Answers,
+        *,
+        by: str | None = None,
+        **options: Unpack[StoredRunOptions],
     ) -> AsyncStream[AgentRun[O_co]]:
         """The async twin of `stream_resume`."""
         return self._astream(*self._on(id, options, "astream_resume", answers=answers, by=by))
 
-    def recover(self, id: RunRef, **options: Unpack[Options]) -> AgentRun[O_co]:
+    def recover(self, id: RunRef, **options: Unpack[StoredRunOptions]) -> AgentRun[O_co]:
         """Go on with a run that crashed, failed or was cancelled."""
         return self._do(*self._on(id, options, "recover"))
 
-    async def arecover(self, id: RunRef, **options: Unpack[Options]) -> AgentRun[O_co]:
+    async def arecover(self, id: RunRef, **options: Unpack[StoredRunOptions]) -> AgentRun[O_co]:
         """The async twin of `recover`."""
         return await self._ado(*self._on(id, options, "arecover"))
 
-    def stream_recover(self, id: RunRef, **options: Unpack[Options]) -> Stream[AgentRun[O_co]]:
+    def stream_recover(
+        self, id: RunRef, **options: Unpack[StoredRunOptions]
+    ) -> Stream[AgentRun[O_co]]:
         """`recover` as a stream."""
         return self._stream(*self._on(id, options, "stream_recover"))
 
     def astream_recover(
-        self, id: RunRef, **options: Unpack[Options]
+        self, id: RunRef, **options: Unpack[StoredRunOptions]
     ) -> AsyncStream[AgentRun[O_co]]:
         """The async twin of `stream_recover`."""
         return self._astream(*self._on(id, options, "astream_recover"))
@@ -153,7 +175,7 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         value: Any,
         *,
         idempotency_key: str | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[StoredRunOptions],
     ) -> AgentRun[O_co]:
         """Store an event for a run, and go on with the run if it waits for it."""
         return self._do(
@@ -167,7 +189,7 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         value: Any,
         *,
         idempotency_key: str | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[StoredRunOptions],
     ) -> AgentRun[O_co]:
         """The async twin of `send`."""
         return await self._ado(
@@ -175,13 +197,13 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         )
 
     def wait(
-        self, id: RunRef, *, timeout: float | None = None, **options: Unpack[Options]
+        self, id: RunRef, *, timeout: float | None = None, **options: Unpack[StoredRunOptions]
     ) -> AgentRun[O_co]:
         """Wake a run as its timers and events come, until it is done or needs a person."""
         return self._do(*self._on(id, options, "wait", timeout=timeout))
 
     async def await_run(
-        self, id: RunRef, *, timeout: float | None = None, **options: Unpack[Options]
+        self, id: RunRef, *, timeout: float | None = None, **options: Unpack[StoredRunOptions]
     ) -> AgentRun[O_co]:
         """The async twin of `wait`."""
         return await self._ado(*self._on(id, options, "await_run", timeout=timeout))
@@ -192,7 +214,7 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         *,
         at: int,
         changes: Mapping[str, Any] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[StoredRunOptions],
     ) -> AgentRun[O_co]:
         """Go on from step `at` of a run in a new one, with this agent's model and tools."""
         return self._do(*self._on(id, options, "fork", at=at, changes=changes))
@@ -203,7 +225,7 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         *,
         at: int,
         changes: Mapping[str, Any] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[StoredRunOptions],
     ) -> AgentRun[O_co]:
         """The async twin of `fork`."""
         return await self._ado(*self._on(id, options, "afork", at=at, changes=changes))
@@ -211,18 +233,18 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
     def replay(self, run: Run[Any], **options: Unpack[Options]) -> AgentRun[O_co]:
         """Run today's prompts and nodes on a recorded run's replies, results and answers."""
         __tracebackhide__ = True
-        call = Call(self, options)
+        call = Call(self, options, Options)
         return call.wrap(call.graph(is_read=True).replay(run))
 
     async def areplay(self, run: Run[Any], **options: Unpack[Options]) -> AgentRun[O_co]:
         """The async twin of `replay`."""
         __tracebackhide__ = True
-        call = Call(self, options)
+        call = Call(self, options, Options)
         return call.wrap(await call.graph(is_read=True).areplay(run))
 
-    def load(self, id: RunRef, **options: Unpack[Options]) -> AgentRun[O_co]:
+    def load(self, id: RunRef, **options: Unpack[StoredRunOptions]) -> AgentRun[O_co]:
         """A stored run. `DriftError` if this agent could not go on with it."""
-        call = Call(self, options)
+        call = Call(self, options, StoredRunOptions)
         call.continuing(id)
         return call.wrap(call.load(id))
 

@@ -47,6 +47,18 @@ def with_critic(script, **options):
     return agent_for(script, table=table, state=Reviewed, usage=Usage(1, 1), **options)
 
 
+def test_an_option_that_a_verb_would_ignore_is_refused():
+    helper = agent_for(["Yes."])
+
+    async def delegate(state, ctx):
+        await helper.call(ctx, "helper", "Well?", thread="ada")
+
+    with pytest.raises(TypeError, match="no option 'thread'"):
+        only(delegate).run(Box())
+    with pytest.raises(TypeError, match="no option 'max_iterations'"):
+        helper.recover(helper.run("Well?"), max_iterations=50)
+
+
 def test_a_critic_sends_an_answer_back_and_only_the_last_is_the_output():
     run = with_critic(["Draft.", "Shorter.", "Final.", "good"]).run("Write.")
     assert run.path == ["think", "critic", "think", "critic", "finalize"]

@@ -61,6 +61,29 @@ def test_a_sub_agent_that_fails_tells_its_lead_what_it_had_done():
     ]
 
 
+@pytest.mark.parametrize("thread", ["t", None])
+@pytest.mark.parametrize("through_graph", [False, True])
+def test_a_doubt_from_an_earlier_run_holds_for_a_sub_agent_until_a_person_weighs_it(
+    thread, through_graph
+):
+    bank = Outside(TimeoutError())
+    helper = agent([call("charge", cents=5), "Paid."] * 2, charging(bank), name="billing")
+
+    async def delegate(state, ctx):
+        await helper.call(ctx, "helper", "Charge.")
+
+    below = only(delegate, name="billing") if through_graph else helper
+    order = call("billing") if through_graph else call("billing", query="Charge.")
+    script = [call("charge", cents=5), "Unsure.", order, "Done.", order, "Done."]
+    lead = agent(script, [charging(bank), below])
+    lead.run("Charge.", thread=thread)
+    run = lead.run("Have billing do it.", thread=thread)
+    assert (run.status, bank.calls) == ("paused", [5])
+    assert "may or may not" in run.questions[0].prompt
+    assert lead.replay(answer(lead, run, True)).output == "Done."
+    assert (lead.run("Once more.", thread=thread).status, bank.calls) == ("done", [5, 5, 5])
+
+
 def test_a_tool_that_needs_approval_is_a_plain_function_only_outside_a_run():
     bank = Outside()
     charge = charging(bank, requires_approval="always")

@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentgraph import (
-    Agent,
     Client,
     ConflictError,
     Decision,
+    DriftError,
     GraphError,
     Limits,
+    Migration,
     ReActAgent,
     StateError,
     Worker,
@@ -21,7 +22,7 @@ from agentgraph import (
     tool,
 )
 from agentgraph.models import Message
-from agentgraph.testing import ScriptedModel, call
+from agentgraph.testing import call
 from tests.agent.agents import agent_for
 from tests.agent.desk import Desk, echo, texts
 
@@ -153,7 +154,8 @@ def test_workers_take_a_threads_turns_in_order(store):
 def test_a_thread_outlives_a_failure_and_a_deploy(store):
     with pytest.raises(ZeroDivisionError):
         agent_for(ZeroDivisionError, store=store, name="old").run("one", thread="t")
-    react = agent_for(["Hm.", call("finalAnswer"), "Yes."], (), ReActAgent, store=store)
+    script = ["Hm.", call("finalAnswer"), "Yes."]
+    react = agent_for(script, (), ReActAgent, store=store, name="old")
     assert react.run("two", thread="t").output == "Yes."
     assert texts(react.history("t"))[:2] == ["one", "two"]
 
@@ -185,7 +187,7 @@ def test_any_conversation_is_whole_and_fit_for_a_provider(moves):
         said.append(move if move[0] == "!" else f"{number} " * 100)
         if move == "fail":
             with pytest.raises(ZeroDivisionError):
-                Agent(ScriptedModel([ZeroDivisionError]), store=desk.store, display="off").run(
+                agent_for(ZeroDivisionError, store=desk.store, name="desk").run(
                     said[-1], thread="t"
                 )
         else:
@@ -252,3 +254,43 @@ def test_turns_beside_an_open_one_do_not_summarize_all_anew():
     desk.say("!pay")
     calls = [sum(len(step.effects) for step in desk.say("word " * 80).steps) for _ in range(25)]
     assert max(calls) <= 3
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "fix"),
+    [
+        ({"name": "payroll"}, {"name": "shop"}, r"Migration\(renamed_from='payroll'\)"),
+        ({"system_prompt": "Payroll."}, {"system_prompt": "Shop."}, "name='Agent'"),
+    ],
+)
+def test_a_thread_belongs_to_the_agent_that_began_it(store, first, second, fix):
+    owner, other = (agent_for(echo, store=store, **options) for options in (first, second))
+    owner.run("My salary is 5.", thread="ada")
+    for trespass in (
+        lambda: other.run("Hello.", thread="ada", if_busy="interrupt"),
+        lambda: other.history("ada"),
+        lambda: other.delete_thread("ada"),
+    ):
+        with pytest.raises(DriftError, match=fix):
+            trespass()
+    assert (other.model.requests, len(owner.history("ada"))) == ([], 2)
+    heir = agent_for(
+        echo, store=store, name="Agent", migrations=[Migration(renamed_from="payroll")]
+    )
+    heir.run("Hello.", thread="ada")
+    assert len(heir.history("ada")) == 4
+    assert len(heir.delete_thread("ada")) == 2
+
+
+def test_an_agents_verbs_take_a_store_as_a_graphs_do(tmp_path):
+    desk = Desk(None)
+    with open_store(tmp_path / "runs.db") as store:
+        run = desk.say("!pay", store=store)
+        assert [info.id for info in desk.agent.threads(store=store)] == [run.id]
+        desk.agent.resume(run.id, {run.questions[0].id: True}, store=store)
+        assert texts(desk.agent.history("t", store=store))[-1] == "re paid 1"
+        desk.agent.run("one", store=store)
+        assert desk.agent.run("two", store=store).parent
+        assert len(store.runs()) == 3
+    assert texts(desk.agent.run("three").state.messages, "user") == ["one", "two", "three"]
+    assert desk.agent.history("t") == []

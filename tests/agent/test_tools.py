@@ -241,7 +241,8 @@ def test_a_tools_exception_goes_back_without_any_key(monkeypatch):
 def test_extra_arguments_are_dropped_only_for_a_tool_that_changes_nothing():
     assert "it does not take 'c'" in outcome(add, call("add", a=1, b=2, c=3))
     with pytest.warns(AgentGraphWarning, match="add does not take: 'c'"):
-        assert outcome(tool(add, read_only=True), call("add", a=1, b=2, c=3)) == "3"
+        said = outcome(tool(add, read_only=True), call("add", a=1, b=2, c=3))
+    assert said == "[It ran without 'c', which it does not take.]\n3"
 
 
 @pytest.mark.parametrize("misspelt", ["amout", "Amount"])

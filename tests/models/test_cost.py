@@ -5,9 +5,11 @@ from decimal import Decimal
 import pytest
 
 from agentgraph import Agent, GraphError, Limits, ModelError, TokenLimitError, Usage, open_store
+from agentgraph.agent import ask_model
 from agentgraph.journal.usage import dollars
 from agentgraph.models import Anthropic, Fallback, Gemini, Message, OpenAIChat, Price, Reply
 from agentgraph.testing import ScriptedModel, call
+from tests.kit import only
 from tests.loopback import completion
 from tests.models.asking import ask, chat
 
@@ -138,14 +140,31 @@ def test_a_ceiling_without_a_price_is_an_error_before_any_run(server):
         agent_on(unknown, **options),
         agent_on(Fallback(priced, unknown), **options),
         agent_on(priced, handoffs=[agent_on(unknown, name="other")], **options),
+        agent_on(priced, helper_on(unknown), **options),
+        agent_on(priced, helper_on(unknown, limits=Limits(run_cost=1)), store=store),
     ):
         with pytest.raises(GraphError, match=r"price of private.*Price\("):
             agent.run("Go.")
     assert (server.requests, priced.requests, store.runs()) == ([], [], [])
 
 
-def test_a_sub_agent_without_a_price_is_never_asked(server):
-    lead = ScriptedModel([call("helper", query="Ping.")], **CENT)
-    with pytest.raises(TokenLimitError, match="price of private"):
-        agent_on(lead, helper_on(chat(server, "private")), limits=Limits(run_cost=1)).run("Go.")
+def asking_for_ever(model, way):
+    async def ask_on(state, ctx):
+        for key in "abcdefgh":
+            if way == "ask_model":
+                await ask_model(ctx, key, model, "Ping.")
+            else:
+                await helper_on(model).call(ctx, key, "Ping.")
+
+    return only(ask_on, name="loop")
+
+
+@pytest.mark.parametrize("way", ["ask_model", "agent.call"])
+def test_a_ceiling_holds_inside_a_graph_that_is_a_tool(server, way):
+    small = ScriptedModel(lambda _: "pong", **CENT)
+    for model, problem in ((small, "ceiling"), (chat(server, "private"), "price of private")):
+        lead = ScriptedModel([call("loop")], **CENT)
+        with pytest.raises(TokenLimitError, match=problem):
+            agent_on(lead, asking_for_ever(model, way), limits=Limits(run_cost=0.03)).run("Go.")
+    assert len(small.requests) == 2
     assert server.requests == []

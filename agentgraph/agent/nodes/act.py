@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from agentgraph.agent.display import Update
+from agentgraph.agent.inheriting import passing_down
 from agentgraph.agent.nodes.approve import keyed, validated
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.engine.context import Context
@@ -53,7 +54,7 @@ async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: To
         state.refuse(call, f"Error: there is no tool {shorten(call.name, 80)!r}. {others}")
     else:
         try:
-            values = _arguments(state, tool, call)
+            values, note = _arguments(state, tool, call)
             if tool.delegates and any(type(value) not in _PLAIN for value in values.values()):
                 # A child goes on only if it is given the same state, random defaults included.
                 values = tool.parameters.validate(
@@ -67,13 +68,16 @@ async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: To
                 f"Call it again with JSON that fits this schema: {schema}",
             )
         else:
-            await _run(state, ctx, key, call, _Invocation(state, ctx, key, tool, values))
+            await _run(state, ctx, key, call, _Invocation(state, ctx, key, tool, values, note))
     ctx.emit(Update("result", state.results[call.id].text))
 
 
-def _arguments(state: AgentState, tool: Tool[..., Any], call: ToolCall) -> dict[str, Any]:
-    """The values to pass: for a tool that needs approval, the very ones that were approved."""
+def _arguments(
+    state: AgentState, tool: Tool[..., Any], call: ToolCall
+) -> tuple[dict[str, Any], str]:
+    """The values to pass, which are the very ones of any approval, and a note on those dropped."""
     values, dropped = read_arguments(call.arguments, tool.parameters, tool.read_only)
+    note = ""
     if dropped:
         names = shorten(", ".join(map(repr, dropped)), 200)
         warnings.warn(
@@ -81,15 +85,17 @@ def _arguments(state: AgentState, tool: Tool[..., Any], call: ToolCall) -> dict[
             AgentGraphWarning,
             stacklevel=1,
         )
+        # Or the model would take a search that ignored its filter for a filtered one.
+        note = f"[It ran without {names}, which it does not take.]\n"
     approved = state.approved.get(call.id)
     if (tool.requires_approval == "never" and approved is None) or as_shown(values) == approved:
-        return values
+        return values, note
     # A default such as the time differs each time it is made, so read what the person saw.
     with suppress(ArgumentError):
         values = tool.parameters.validate(approved) if approved is not None else values
     if as_shown(values) != approved:
         raise ArgumentError("they have not been approved")
-    return values
+    return values, note
 
 
 async def _run(
@@ -98,7 +104,8 @@ async def _run(
     tool = invocation.tool
     try:
         if tool.delegates:  # the child journals its own effects
-            result = await invocation({})
+            with passing_down(ctx, state.doubts):
+                result = await invocation({})
         else:
             # The model's own words identify the call, since validation may add a random default.
             given = (
@@ -177,6 +184,7 @@ class _Invocation:
         key: str,
         tool: Tool[..., Any],
         values: dict[str, Any],
+        note: str,
     ) -> None:
         self.__name__ = tool.name
         self.tool = tool
@@ -185,6 +193,7 @@ class _Invocation:
         self._ctx = ctx
         self._key = key
         self._values = values
+        self._note = note
         self.refusal: LiveObjectError | None = None
 
     async def __call__(self, arguments: dict[str, Any]) -> ToolResult | str:
@@ -226,7 +235,8 @@ class _Invocation:
         try:
             async with asyncio.timeout(tool.timeout) as deadline:
                 call = tool.prepare(values, workspace, Caller(ctx, self._key), ctx.deps.given)
-                return await call_tool(call, ctx)
+                text, files = await call_tool(call, ctx)
+                return self._note + text, files
         except TimeoutError:
             if not deadline.expired():
                 raise

@@ -1,0 +1,121 @@
+"""What can be found wrong with a call of an agent before its run begins."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, get_args
+
+from agentgraph.agent.equipping import owner_of
+from agentgraph.agent.limits import Limits, price_problem
+from agentgraph.agent.settings import AgentSettings
+from agentgraph.agent.state import IfBusy
+from agentgraph.api.run import Run, Store
+from agentgraph.errors import DriftError, GraphError, StateError, StoreError
+from agentgraph.models import Message, Model
+from agentgraph.models.history import history_problem
+from agentgraph.support.text import checked_name
+from agentgraph.tools.tool import Tool
+
+
+def check_names(options: Mapping[str, Any], kind: Any) -> None:
+    """Raise unless the `TypedDict` `kind` has each of these options."""
+    if unknown := options.keys() - kind.__optional_keys__:
+        names = ", ".join(sorted(kind.__optional_keys__))
+        raise TypeError(f"There is no option {min(unknown)!r}. Use {names}.")
+
+
+def check_options(tools: Mapping[str, Any], choice: Any, limit: Any, display: Any) -> None:
+    """Raise if the tool choice, `max_iterations` or the display is bad."""
+    if type(limit) is not int or limit < 1:
+        raise GraphError(f"max_iterations must be a positive integer, not {limit!r}.")
+    if display not in ("detailed", "off"):
+        raise GraphError(f'display must be "detailed" or "off", not {display!r}.')
+    if choice not in ("auto", "none") and not tools:
+        raise GraphError(
+            f"tool_choice={choice!r} forces a call, but there are no tools. Give the agent one."
+        )
+    if choice not in ("auto", "none", "required", *tools):
+        raise GraphError(
+            f"tool_choice={choice!r} names no tool. Use auto, none, required or: {', '.join(tools)}."
+        )
+
+
+def check_thread_options(given: Mapping[str, Any]) -> None:
+    """Raise if `thread`, `if_busy` and `after` are bad, or do not go together."""
+    if given.get("if_busy", "queue") not in get_args(IfBusy):
+        modes = ", ".join(get_args(IfBusy))
+        raise GraphError(f"if_busy cannot be {given['if_busy']!r}. Use {modes}.")
+    if "thread" in given:
+        checked_name(given["thread"], "A thread")
+        if "after" in given:
+            raise GraphError(
+                "A thread goes on from its last turn. Give thread= or after=, not both."
+            )
+    elif "if_busy" in given:
+        raise GraphError("if_busy is for threads. Pass thread= too.")
+
+
+def checked_store(store: Store | None) -> Store | None:
+    """`store`, unless it is something else, such as a path."""
+    if not isinstance(store, Store | None):
+        raise StoreError(
+            f"store= takes a Store, not a {type(store).__name__}. Pass open_store(path)."
+        )
+    return store
+
+
+def check_thread(agent: AgentSettings, last: Run[Any]) -> None:
+    """Raise unless the thread with this `last` turn belongs to `agent`."""
+    name, owner = last.record.start.shape.name, last.record.top.state["owner"]
+    if name not in (agent.name, *(m.renamed_from for m in agent.unbound.plan.migrations)):
+        raise DriftError(
+            f"The thread {last.thread!r} belongs to {name}, and this is {agent.name}. Use another "
+            f"thread, or if that agent was renamed, add Migration(renamed_from={name!r})."
+        )
+    is_private = agent.store is None and last.store is agent.thread_store
+    if owner_of(agent) not in (None, owner) and not is_private:
+        raise DriftError(
+            f"The thread {last.thread!r} belongs to an agent with another system prompt. Use "
+            f"another thread, or if that was this agent, give it name={name!r}."
+        )
+
+
+def check_history(messages: Sequence[Any]) -> None:
+    """Raise unless a provider would accept these messages."""
+    for message in messages:
+        if not isinstance(message, Message):
+            raise StateError(
+                f"The history holds a {type(message).__name__}. Use Message(role=..., text=...)."
+            )
+    if problem := history_problem(messages):
+        raise StateError(
+            f"No provider would accept this history: {problem}. Mend agent.messages, or reset it."
+        )
+
+
+def check_prices(
+    agent: AgentSettings,
+    tools: Iterable[Tool[..., Any]],
+    model: Model,
+    limits: Limits,
+    callers: tuple[AgentSettings, ...] = (),
+) -> None:
+    """Raise if a `run_cost` holds for a model with no price, here or in an agent below."""
+    for member in agent.team().values():
+        own = model if member.chooses_model else member.model
+        if problem := price_problem(limits, own):
+            raise GraphError(problem)
+        for tool in tools if member is agent else member.tools:
+            below = getattr(tool.fn, "delegates_to", None)
+            if isinstance(below, AgentSettings) and below not in callers:
+                ceiling = limits if limits.run_cost else below.limits
+                check_prices(below, below.tools, own, ceiling, (*callers, agent))
+
+
+def attachments(given: Any, option: str, kind: type) -> tuple[Any, ...]:
+    """The images or documents of a query."""
+    items = tuple(given) if isinstance(given, Iterable) else (None,)
+    if not all(isinstance(item, kind | dict) for item in items):
+        raise TypeError(
+            f"{option}= takes a list of {kind.__name__}. Write images=[Image.from_file(path)] "
+            "for a picture, and documents=[Document.from_file(path)] for a PDF or a text."
+        )
+    return items
