@@ -15,7 +15,7 @@ from agentgraph.agent.nodes.compact import compact
 from agentgraph.agent.nodes.observe import observe
 from agentgraph.agent.nodes.react_finalize import finalize
 from agentgraph.agent.nodes.react_think import think
-from agentgraph.agent.reply import AgentRun
+from agentgraph.agent.run import AgentRun
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.agent.tables import AGENT, REACT
 

@@ -18,7 +18,7 @@ from agentgraph.agent.options import (
     RunOptions,
 )
 from agentgraph.agent.react import FINAL_ANSWER, reserved_tokens
-from agentgraph.agent.reply import AgentRun, O_co
+from agentgraph.agent.run import AgentRun, O_co
 from agentgraph.agent.state import AgentDeps, AgentState, SystemPrompt
 from agentgraph.agent.tables import REACT
 from agentgraph.agent.threads import history
@@ -30,7 +30,7 @@ from agentgraph.engine.context import Context
 from agentgraph.models import Message, Model
 from agentgraph.stores.base import RunInfo
 from agentgraph.support.text import checked_name
-from agentgraph.tools.signature import Caller, Deps
+from agentgraph.tools.signature import CallSite, Deps
 from agentgraph.tools.tool import Tools
 
 T = TypeVar("T")
@@ -216,13 +216,13 @@ class Agent(AgentVerbs[O_co]):
     def delegation(self) -> Callable[..., Any]:
         """The function of the tool that this agent makes."""
 
-        async def delegate(caller: Caller, query: str, deps: Any = None) -> Any:
-            return await self.call(caller.ctx, caller.key, query)
+        async def delegate(site: CallSite, query: str, deps: Any = None) -> Any:
+            return await self.call(site.ctx, site.key, query)
 
         # So that an agent above it that has no such deps is refused as it is built.
         wanted = self.deps_type if self.bound_deps is None else None
         marked: Any = Deps
-        delegate.__annotations__ = {"caller": Caller, "query": str, "deps": marked[wanted]}
+        delegate.__annotations__ = {"site": CallSite, "query": str, "deps": marked[wanted]}
         vars(delegate)["delegates_to"] = self
         delegate.__name__ = self.name
         delegate.__doc__ = f"Give a task to an agent with these instructions: {instructions(self)}"

@@ -30,7 +30,7 @@ from agentgraph.agent.inheriting import inherited
 from agentgraph.agent.limits import limits_below
 from agentgraph.agent.options import RunOptions
 from agentgraph.agent.output import TEXT
-from agentgraph.agent.reply import AgentRun
+from agentgraph.agent.run import AgentRun
 from agentgraph.agent.settings import AgentSettings
 from agentgraph.agent.state import AgentDeps, AgentState, Thread
 from agentgraph.agent.threads import next_turn
@@ -68,7 +68,7 @@ class Call:
         check_thread_options(given)
         self._display = Display(agent.labels) if mode == "detailed" else None
         self._listeners = checked_listeners(self._display, given.get("on_event"))
-        self._is_new = False
+        self._history: list[Message] | None = None  # that a run of the agent's own begins with
         self._turn = 0
         self._passed: dict[str, Any] = {
             n: given[n] for n in ("key", "tags", "pause_before") if n in given
@@ -128,7 +128,8 @@ class Call:
         conversation, store = self._agent.conversation, self._store
         earlier: Conversation | AgentState
         if (after := self._given.get("after")) is None:
-            self._is_new, after, earlier = True, self._last_stored(), conversation
+            after, earlier = self._last_stored(), conversation
+            self._history = list(conversation.messages)
             workspace, usage = conversation.workspace, conversation.usage
         else:
             after = self.load(after)
@@ -326,6 +327,6 @@ class Call:
             self._display.show_cost(run.cost)
         if not run or run.thread or ("key" in self._given and not run.is_new):
             return
-        if self._is_new or conversation.takes(run):
+        if self._history is not None or conversation.takes(run):
             overridden = self._given.keys() & {"tools", "response_format"}
-            conversation.absorb(run, self.deps, overridden, self._is_new)
+            conversation.absorb(run, self.deps, overridden, self._history)

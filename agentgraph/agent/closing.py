@@ -1,7 +1,10 @@
 """A run's conversation as a provider accepts it, wherever the run has stopped."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
+
+from pydantic_core import to_json
 
 from agentgraph.agent.nodes.act import already_made, record_failure, record_result
 from agentgraph.agent.nodes.approve import DENIED, TOO_LATE, keyed
@@ -24,9 +27,33 @@ def is_open(run: Run[Any]) -> bool:
     return run.status in _OPEN
 
 
-def closed_state(run: Run[AgentState]) -> AgentState:
-    """A copy of the run's state in which every call has a result: its real one, if it got that far."""
-    return close(run.state_before(len(run.steps)), run)
+def closed_state(run: Run[AgentState], history: Sequence[Message] = ()) -> AgentState:
+    """A copy of the run's state in which every call has a result: its real one, if it got that far.
+
+    Given the `history` that the run began with, it need not decode those messages again.
+    """
+    if not (history and _has_only_added_messages(run)):
+        return close(run.state_before(len(run.steps)), run)
+    data = run.record.top.state
+    state = state_from(data | {"messages": data["messages"][len(history) :]})
+    state.messages[:0] = history
+    return close(state, run)
+
+
+def _has_only_added_messages(run: Run[Any]) -> bool:
+    return len(run.record.top.prologues) == 1 and all(
+        (change["op"], change["path"]) == ("append", ["messages"])
+        for step in run.steps
+        for change in step.patch
+        if change["path"][:1] in ([], ["messages"])
+    )
+
+
+def state_from(data: dict[str, Any]) -> AgentState:
+    """The fields of `AgentState` in a state's JSON, whatever subclass wrote it."""
+    return AgentState.model_validate_json(
+        to_json({name: data[name] for name in data.keys() & AgentState.model_fields})
+    )
 
 
 def close(state: AgentState, run: Run[Any]) -> AgentState:

@@ -2,9 +2,11 @@
 
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
+from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from agentgraph.agent.display import Kind, Update
@@ -48,7 +50,7 @@ class _ModelCall:
         self._kind = kind
         self._is_answer = is_answer
         self._output = output
-        self._update = partial(Update, key=key, agent=deps.name)
+        self._key = key
         self._pieces: list[str] = []
         self._unparsed = self._parsed = 0
         self._value: Any = None
@@ -75,9 +77,12 @@ class _ModelCall:
         """What the journal keeps of a call that is cancelled."""
         return "".join(self._pieces)
 
+    def _emit(self, kind: Kind, text: str, **more: Any) -> None:
+        self._ctx.emit(Update(kind, text, key=self._key, agent=self._deps.name, **more))
+
     def _pass_on(self, text: str) -> None:
         self._pieces.append(text)
-        self._ctx.emit(self._update(self._kind or "text", text, more=True))
+        self._emit(self._kind or "text", text, more=True)
         self._unparsed += len(text)
         # Each look parses all the text, so a long reply gets them ever less often.
         if self._output is not TEXT and self._unparsed > self._parsed // _PARTIAL_SHARE:
@@ -87,14 +92,14 @@ class _ModelCall:
     def _pass_on_value(self, text: str) -> None:
         if (value := self._output.so_far(text)) is not None and value != self._value:
             self._value = value
-            self._ctx.emit(self._update("partial", "", value=value))
+            self._emit("partial", "", value=value)
 
     def end(self, text: str) -> None:
         """Emit the rest, which is all of a reply that did not stream."""
-        if self._kind:
+        if self._kind and self._ctx.is_heard:
             if self._output is not TEXT and self._pieces:
                 self._pass_on_value(text)
-            self._ctx.emit(self._update(self._kind, "" if self._pieces else text))
+            self._emit(self._kind, "" if self._pieces else text)
 
 
 def _with_usage(error: Exception, reply: Reply) -> Exception:
@@ -170,7 +175,7 @@ async def consult(
     )
 
 
-async def take_turn(
+async def add_reply(
     state: AgentState,
     ctx: Context[AgentDeps],
     key: str,
@@ -183,17 +188,17 @@ async def take_turn(
     tries: int = MAX_TRIES,
 ) -> Consulted:
     """Add the model's next message to the history. Replies that could not be used stay out of it."""
-    limits = ctx.deps.limits
-    sent = [*preamble, *sent_messages(state.messages, state.first, state.window, limits)]
+    limits, messages, window = ctx.deps.limits, state.messages, state.window
+    sent = [*preamble, *sent_messages(messages, state.first, window, limits)]
     request = Request(sent, tools, tool_choice, output.format)
     turn = await consult(ctx, key, ctx.deps, request, kind, output=output, tries=tries)
-    turn = turn._replace(message=_with_new_ids(turn.message, [*preamble, *state.messages]))
-    state.messages.append(turn.message)
+    turn = turn._replace(message=_with_new_ids(turn.message, chain(preamble, messages)))
+    messages.append(turn.message)
     # What a server adds to each request must not pass for dense text, which would shrink the budget.
     added = getattr(ctx.deps.model, "tokens_added_for_tools", 0) if tools else 0
     estimated = estimate_request(request) + added if limits.context_tokens else 0
-    state.window = replace(state.window, used=turn.input_tokens, estimated=estimated)
-    for call in turn.message.tool_calls:
+    state.window = replace(window, used=turn.input_tokens, estimated=estimated)
+    for call in turn.message.tool_calls if ctx.is_heard else ():
         ctx.emit(Update("call", f"{call.name}({call.arguments})"))
     return turn
 
@@ -244,11 +249,11 @@ def _problem(
     return ""
 
 
-def _with_new_ids(message: Message, history: Sequence[Message]) -> Message:
+def _with_new_ids(message: Message, history: Iterable[Message]) -> Message:
     """`message` with call ids that the conversation has not seen, since some servers reuse them."""
     if not message.tool_calls:
         return message
-    used = {"", *(earlier.tool_call_id for earlier in history)}
+    used = {"", *map(attrgetter("tool_call_id"), history)}
     calls = []
     for call in message.tool_calls:
         number, id = len(used), call.id

@@ -113,10 +113,14 @@ class Conversation:
         return replace(self._window, start=0, summary="")
 
     def absorb(
-        self, run: Run[AgentState], deps: AgentDeps, overridden: set[str], is_new: bool
+        self,
+        run: Run[AgentState],
+        deps: AgentDeps,
+        overridden: set[str],
+        history: list[Message] | None,
     ) -> None:
-        """Take in what a run has done, however it stopped. `is_new` if it began with this call."""
-        state = closed_state(run)
+        """Take in what a run has done, however it stopped. A new one began with `history`."""
+        state = closed_state(run, history or ())
         messages, workspace = state.messages, join(state.workspace, state.live, deps.objects)
         known = self.unfinished.pop(run.id, None)
         own = messages[state.first :]
@@ -139,7 +143,7 @@ class Conversation:
         self.workspace.update(workspace_now)
         if known:
             self.usage += run.usage - known.usage
-        elif is_new or self.usage != Usage():
+        elif history is not None or self.usage != Usage():
             self.usage += run.usage
         else:
             self.usage = state.earlier_usage + run.usage

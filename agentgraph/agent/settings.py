@@ -16,7 +16,7 @@ from agentgraph.agent.limits import Limits
 from agentgraph.agent.options import DisplayMode
 from agentgraph.agent.state import AgentDeps, AgentState, SystemPrompt
 from agentgraph.agent.tables import AGENT, agent_graph
-from agentgraph.agent.turns import Turns
+from agentgraph.agent.turns import RunQueue
 from agentgraph.api.graph import Table
 from agentgraph.api.run import Store, open_store
 from agentgraph.errors import GraphError
@@ -94,7 +94,7 @@ class AgentSettings:
         self.store = store
         self.conversation = Conversation(messages, workspace or {})
         self.thread_start = self.conversation.opening, dict(workspace or {})
-        self._turns = Turns()
+        self._queue = RunQueue()
         self._own_store = open_store()
         self.is_named = bool(name)
         self.name = name or type(self).__name__
@@ -204,7 +204,7 @@ class AgentSettings:
         """An agent with the same options, whose conversation goes on apart from this one's."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin.conversation, twin._turns = self.conversation.copy(), Turns()
+        twin.conversation, twin._queue = self.conversation.copy(), RunQueue()
         return twin
 
     def __repr__(self) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from agentgraph.agent.closing import close, is_open
+from agentgraph.agent.closing import close, is_open, state_from
 from agentgraph.agent.state import AgentState, IfBusy, Thread
 from agentgraph.agent.steering import STEER, Steering
 from agentgraph.api.run import Run, Store
@@ -215,10 +215,7 @@ def _left_by(run: Run[Any]) -> tuple[AgentState, int]:
 
 
 def _state_of(run: Run[Any]) -> AgentState:
-    data = run.record.top.state
-    return AgentState.model_validate_json(
-        to_json({n: data[n] for n in data.keys() & AgentState.model_fields})
-    )
+    return state_from(run.record.top.state)
 
 
 def _with(own: AgentState, **changes: Any) -> AgentState:

@@ -12,7 +12,7 @@ from agentgraph.errors import ConflictError
 _held: ContextVar[tuple[Future[None], ...]] = ContextVar("turns", default=())
 
 
-class Turns:
+class RunQueue:
     """A queue in which each run waits for the one before it."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from weakref import ref
 
 from agentgraph.agent.call import Call
 from agentgraph.agent.options import Options, StoredRunOptions
-from agentgraph.agent.reply import AgentRun, O_co
+from agentgraph.agent.run import AgentRun, O_co
 from agentgraph.agent.settings import AgentSettings
 from agentgraph.agent.streams import aclose_left, close_left, under_way
 from agentgraph.agent.turns import unless_stuck
@@ -24,10 +24,10 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
     """The base of `Agent`. Calls that touch its own conversation take turns, and no others wait."""
 
     def _take(self, call: Call, is_own: bool) -> AbstractContextManager[None]:
-        return self._turns.take() if is_own else _watched(call, blocks=True)
+        return self._queue.take() if is_own else _watched(call, blocks=True)
 
     def _conversation_of(self, call: Call, is_own: bool) -> object:
-        return self._turns if is_own else call.place or call
+        return self._queue if is_own else call.place or call
 
     def _do(self, call: Call, is_own: bool, verb: Callable[[], Run[Any]]) -> AgentRun:
         close_left(self._conversation_of(call, is_own))
@@ -40,7 +40,7 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
         self, call: Call, is_own: bool, verb: Callable[[], Awaitable[Run[Any]]]
     ) -> AgentRun:
         await aclose_left(self._conversation_of(call, is_own))
-        async with self._turns.atake() if is_own else nullcontext():
+        async with self._queue.atake() if is_own else nullcontext():
             with _watched(call, blocks=False), call:
                 while True:
                     with call.racing():
@@ -68,7 +68,7 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
             await aclose_left(conversation := self._conversation_of(call, is_own))
             async with AsyncExitStack() as held:
                 held.enter_context(under_way(conversation, opened))
-                await held.enter_async_context(self._turns.atake() if is_own else nullcontext())
+                await held.enter_async_context(self._queue.atake() if is_own else nullcontext())
                 with _watched(call, blocks=False), call:
                     while True:
                         with call.racing():

@@ -20,10 +20,16 @@ class Fallback:
 
     def __init__(self, first: str | Model, *others: str | Model) -> None:
         self.members = tuple(map(resolve_model, (first, *others)))
-        self.wants_example = getattr(self.members[0], "wants_example", False)
-        self.tokens_added_for_tools = max(
-            getattr(model, "tokens_added_for_tools", 0) for model in self.members
-        )
+
+    @property
+    def wants_example(self) -> bool:
+        """Whether its first model needs `ReActAgent`'s worked example."""
+        return getattr(self.members[0], "wants_example", False)
+
+    @property
+    def tokens_added_for_tools(self) -> int:
+        """The most that one of their servers adds to a request that has tools."""
+        return max(getattr(model, "tokens_added_for_tools", 0) for model in self.members)
 
     @property
     def name(self) -> str:

@@ -83,6 +83,16 @@ class AutoModel:
             self._models[name] = resolve_model(name)
         return (self._models[name],)
 
+    @property
+    def wants_example(self) -> bool:
+        """Whether that model needs `ReActAgent`'s worked example."""
+        return getattr(self.members[0], "wants_example", False)
+
+    @property
+    def tokens_added_for_tools(self) -> int:
+        """What that model's server adds to a request that has tools."""
+        return getattr(self.members[0], "tokens_added_for_tools", 0)
+
     async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
         """Pass `request` on."""
         return await self.members[0].generate(request, on_text=on_text)

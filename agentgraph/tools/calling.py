@@ -18,8 +18,8 @@ class _Read(NamedTuple):
     data: Any
 
 
-async def call_tool(call: Callable[[], Any], ctx: Context[Any]) -> tuple[str, Files]:
-    """The text and images of what `call` returns."""
+async def call_tool(call: Callable[[], Any], ctx: Context[Any], note: str) -> tuple[str, Files]:
+    """The text and files of what `call` returns, after any `note` for the model."""
     reading = reader()
 
     def in_one_thread() -> Any:
@@ -38,7 +38,8 @@ async def call_tool(call: Callable[[], Any], ctx: Context[Any]) -> tuple[str, Fi
             data = await reading.data_from(value)
         else:
             data = reading.data(value)
-    return render(data, reading.is_full, ctx.redact)
+    text, files = render(data, reading.is_full, ctx.redact)
+    return note + text, files
 
 
 @contextmanager

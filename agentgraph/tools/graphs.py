@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 from pydantic import create_model
 
 from agentgraph.api.graph import Graph
-from agentgraph.tools.signature import Caller
+from agentgraph.tools.signature import CallSite
 
 
 @runtime_checkable
@@ -14,7 +14,7 @@ class Delegate(Protocol):
     """An agent, as this layer knows one."""
 
     def delegation(self) -> Callable[..., Any]:
-        """The function of the tool that it makes, which takes a `Caller`."""
+        """The function of the tool that it makes, which takes a `CallSite`."""
 
 
 def graph_function(graph: Graph[Any, Any]) -> tuple[Callable[..., Any], type]:
@@ -24,8 +24,8 @@ def graph_function(graph: Graph[Any, Any]) -> tuple[Callable[..., Any], type]:
     """
     graph.deps_for(None)  # raises unless it is bound to the deps that it needs
 
-    async def run(caller: Caller, /, **fields: Any) -> Any:
-        return await caller.ctx.call(caller.key, graph, fields)
+    async def run(site: CallSite, /, **fields: Any) -> Any:
+        return await site.ctx.call(site.key, graph, fields)
 
     cls = graph.state_type
     run.__name__, run.__doc__ = graph.shape.name, vars(cls).get("__doc__")

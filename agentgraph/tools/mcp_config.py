@@ -26,7 +26,7 @@ _URL_KEYS = ("url", "serverUrl", "httpUrl")
 _KINDS = {"", "stdio", "local", "http", "streamablehttp", "remote", "sse"}
 
 
-class Config:
+class MCPConfig:
     """The `entries` of a config that are not disabled, by name."""
 
     def __init__(

@@ -12,7 +12,7 @@ from agentgraph.executors.threads import in_thread
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import visible
 from agentgraph.tools.mcp import MCPServer
-from agentgraph.tools.mcp_config import Config
+from agentgraph.tools.mcp_config import MCPConfig
 from agentgraph.tools.mcp_tools import legal_names
 from agentgraph.tools.tool import Approval, Tool
 
@@ -46,7 +46,7 @@ class MCPServers:
         connect_timeout: float = 30,
         skip_broken: bool = False,
     ) -> None:
-        self._config = file = Config(config, inputs or {})
+        self._config = file = MCPConfig(config, inputs or {})
         self._skip_broken = skip_broken
         if isinstance(only, str):
             raise GraphError(f"only takes a list of names, as in only=[{only!r}].")

@@ -13,7 +13,7 @@ from agentgraph.models.messages import Image
 from agentgraph.state.patch import Patch
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import encodable
-from agentgraph.tools.values import Reader, Unreadable
+from agentgraph.tools.values import ResultReader, Unreadable
 
 MAX_RESULT_BYTES = 48 * 2**20
 _SHOWN_OF_TOO_LONG = 10_000
@@ -34,9 +34,9 @@ class ToolResult(BaseModel):
     live: dict[str, str] | None = None
 
 
-def reader() -> Reader:
+def reader() -> ResultReader:
     """What turns a return value into the data that `render` takes."""
-    return Reader(MAX_RESULT_BYTES, _ATTACHED)
+    return ResultReader(MAX_RESULT_BYTES, _ATTACHED)
 
 
 def render(

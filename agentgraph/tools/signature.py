@@ -35,7 +35,7 @@ class IdempotencyKey(str):
 
 
 @dataclass(frozen=True)
-class Caller:
+class CallSite:
     """What a tool that runs a child graph gets: the calling node's `ctx`, and the call's key."""
 
     ctx: Context[Any]
@@ -49,7 +49,7 @@ class FromDeps:
 T = TypeVar("T")
 Deps = Annotated[T, FromDeps]
 _UNPACK = (Unpack, typing_extensions.Unpack)
-_SUPPLIED = (Workspace, IdempotencyKey, Caller, FromDeps)
+_SUPPLIED = (Workspace, IdempotencyKey, CallSite, FromDeps)
 
 
 class Signature:
@@ -102,7 +102,7 @@ class Signature:
         self.deps_types = {
             n: get_args(self._hints[n])[0] for n, kind in self._supplied.items() if kind is FromDeps
         }
-        self.delegates = Caller in self._supplied.values()
+        self.delegates = CallSite in self._supplied.values()
         self._packed: tuple[str, TypedParameters] | None = None
 
     def _hint(self, parameter: Parameter) -> Any:

@@ -30,7 +30,7 @@ from agentgraph.tools.docstrings import docstring_of, read_docstring
 from agentgraph.tools.graphs import Delegate, graph_function
 from agentgraph.tools.origin import Origin, origin_of
 from agentgraph.tools.predicates import Predicate
-from agentgraph.tools.signature import Caller, FromDeps, IdempotencyKey, Signature
+from agentgraph.tools.signature import CallSite, FromDeps, IdempotencyKey, Signature
 from agentgraph.tools.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -187,16 +187,18 @@ class Tool(Generic[P, R]):
         return f"<Tool {self.name}>"
 
     def prepare(
-        self, values: Mapping[str, Any], workspace: Workspace, caller: Caller, deps: Any = None
+        self,
+        values: Mapping[str, Any],
+        workspace: Workspace | None,
+        site: CallSite,
+        deps: Any = None,
     ) -> Callable[[], R]:
         """The call of the function on validated arguments."""
         key = (
-            IdempotencyKey(caller.ctx.idempotency_key(caller.key))
-            if self._signature.uses_key
-            else None
+            IdempotencyKey(site.ctx.idempotency_key(site.key)) if self._signature.uses_key else None
         )
         return self._signature.bind(
-            values, {Workspace: workspace, IdempotencyKey: key, Caller: caller, FromDeps: deps}
+            values, {Workspace: workspace, IdempotencyKey: key, CallSite: site, FromDeps: deps}
         )
 
 

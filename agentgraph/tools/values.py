@@ -23,7 +23,7 @@ class Unreadable(str):
     """In the place of an object that tells nothing but its type."""
 
 
-class Reader:
+class ResultReader:
     """Reads one result. Past about `room` characters it `is_full`, and reads no further.
 
     Instances of `kept` stay as they are. An error comes through only from a generator, a cursor or

@@ -163,6 +163,6 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> Patch:
     return list(diff(before, after, []))
 
 
-def changed(data: dict[str, Any], patch: Patch) -> dict[str, Any]:
+def with_changes(data: dict[str, Any], patch: Patch) -> dict[str, Any]:
     """`data`, edited in place by a call's `changes`."""
     return apply(data, patch)  # type: ignore[no-any-return]

@@ -6,6 +6,8 @@ import threading
 import pytest
 
 from agentgraph import ConflictError, GraphError, Workspace, open_store, tool
+from agentgraph.agent import AGENT, AgentState, general
+from agentgraph.models import Message
 from agentgraph.testing import call
 from tests.agent.agents import agent_for, results
 
@@ -69,3 +71,13 @@ def test_a_copy_shares_no_workspace():
     assert agent.workspace == {"notes": set(), "cart": []}
     with pytest.raises(GraphError, match="as deps"):
         copy.copy(agent_for([], workspace={"lock": threading.Lock()}))
+
+
+def test_a_nodes_edit_of_an_earlier_message_reaches_the_agent():
+    def censor(state: AgentState) -> None:
+        state.messages[0] = Message("user", "[removed]")
+
+    agent = agent_for(["One.", "Two."], table={censor: general.think, **AGENT})
+    agent.messages = [Message("user", "secret"), Message("assistant", "Noted.")]
+    agent.run("Next.")
+    assert [message.text for message in agent.messages] == ["[removed]", "Noted.", "Next.", "One."]

@@ -6,6 +6,8 @@ import pytest
 
 from agentgraph.errors import ModelError
 from agentgraph.models import (
+    AutoModel,
+    Fallback,
     LocalModel,
     OpenAIChat,
     OpenAIResponses,
@@ -75,3 +77,10 @@ def test_auto_prefers_the_configured_model_then_a_key(monkeypatch):
     monkeypatch.setenv("AGENTGRAPH_MODEL", "openai:exported")
     assert configured_model() == "openai:exported"
     assert resolve_model("auto").name == "exported"
+
+
+def test_auto_passes_on_that_the_embedded_model_wants_an_example(monkeypatch):
+    model = Fallback(AutoModel())
+    for name, wanted in (("local", True), ("openai:gpt-4.1-mini", False)):
+        monkeypatch.setenv("AGENTGRAPH_MODEL", name)
+        assert model.wants_example is wanted

@@ -23,9 +23,16 @@ from agentgraph.tools.arguments import as_shown, json_object, read_arguments
 from agentgraph.tools.calling import call_tool
 from agentgraph.tools.parameters import ArgumentError
 from agentgraph.tools.results import MAX_RESULT_BYTES, Files, ToolResult, is_too_large
-from agentgraph.tools.signature import Caller
+from agentgraph.tools.signature import CallSite
 from agentgraph.tools.tool import Tool
-from agentgraph.tools.workspace import LiveObjectError, Workspace, changed, changes, join, split
+from agentgraph.tools.workspace import (
+    LiveObjectError,
+    Workspace,
+    changes,
+    join,
+    split,
+    with_changes,
+)
 
 MAX_CONCURRENT_CALLS = 16
 _MOST_LINES = 20
@@ -34,17 +41,17 @@ _PLAIN = (str, int, float, bool)
 
 async def act(state: AgentState, ctx: Context[AgentDeps]) -> None:
     """Run the round's calls in order, with neighbours that are `read_only` side by side."""
-    tools = ctx.deps.tools
-    due = [(key, call) for key, call in keyed(state.calls) if call.id not in state.results]
+    tools, calls = ctx.deps.tools, state.calls
+    due = [(key, call) for key, call in keyed(calls) if call.id not in state.results]
     for read_only, group in groupby(
         due, lambda pair: pair[1].name in tools and tools[pair[1].name].read_only
     ):
-        calls = list(group)
-        for batch in [calls] if read_only else [[one] for one in calls]:
+        for batch in [list(group)] if read_only else [[one] for one in group]:
             await ctx.gather(
                 *(_answer(state, ctx, *one) for one in batch), limit=MAX_CONCURRENT_CALLS
             )
-    state.results = {call.id: state.results[call.id] for call in state.calls}
+    if len(calls) > 1:  # so that the state does not depend on which finished first
+        state.results = {call.id: state.results[call.id] for call in calls}
 
 
 async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall) -> None:
@@ -69,7 +76,8 @@ async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: To
             )
         else:
             await _run(state, ctx, key, call, _Invocation(state, ctx, key, tool, values, note))
-    ctx.emit(Update("result", state.results[call.id].text))
+    if ctx.is_heard:
+        ctx.emit(Update("result", state.results[call.id].text))
 
 
 def _arguments(
@@ -129,7 +137,7 @@ def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -
     if isinstance(result, str):
         result = ToolResult(text=result)
     if result.workspace:
-        state.workspace = changed(state.workspace, result.workspace)
+        state.workspace = with_changes(state.workspace, result.workspace)
     if result.live is not None:
         state.live = result.live
     state.results[call.id] = Message(
@@ -199,7 +207,7 @@ class _Invocation:
     async def __call__(self, arguments: dict[str, Any]) -> ToolResult | str:
         state, ctx, tool = self._state, self._ctx, self.tool
         if not tool.uses_workspace:
-            text, files = await self._call(Workspace())
+            text, files = await self._call(None)
             return ToolResult(text=text, **files) if files else text
         values, meanwhile = join(state.workspace, state.live, ctx.deps.objects), ctx.deps.meanwhile
         before = state.workspace, state.live
@@ -228,15 +236,16 @@ class _Invocation:
             meanwhile.is_taken_in = True
         return ToolResult(text=text, **files, workspace=patch, live=live)
 
-    async def _call(self, workspace: Workspace) -> tuple[str, Files]:
+    async def _call(self, workspace: Workspace | None) -> tuple[str, Files]:
         ctx, tool = self._ctx, self.tool
         # A copy, so that a retry does not see what a failed try did to its arguments.
         values = deepcopy(self._values) if tool.retry else self._values
+        call = tool.prepare(values, workspace, CallSite(ctx, self._key), ctx.deps.given)
+        if tool.timeout is None:
+            return await call_tool(call, ctx, self._note)
         try:
             async with asyncio.timeout(tool.timeout) as deadline:
-                call = tool.prepare(values, workspace, Caller(ctx, self._key), ctx.deps.given)
-                text, files = await call_tool(call, ctx)
-                return self._note + text, files
+                return await call_tool(call, ctx, self._note)
         except TimeoutError:
             if not deadline.expired():
                 raise

@@ -31,16 +31,17 @@ _IN_DOUBT = "An earlier call of {} may or may not have taken effect."
 async def approve(state: AgentState, ctx: Context[AgentDeps]) -> Literal["approved", "denied"]:
     """Ask about each call that needs approval. A round goes on if any of its calls may run."""
     state.approved = {}
-    tools, asking = ctx.deps.tools, []
-    for key, call in keyed(state.calls):
+    tools, calls, asking = ctx.deps.tools, state.calls, []
+    for key, call in keyed(calls):
         if call.id in state.results or (tool := tools.get(call.name)) is None:
             continue
         if state.read_only and not (tool.read_only and tool.requires_approval == "never"):
             _refuse(state, ctx, call, _ONLY_READING)
         elif tool.requires_approval != "never" or tool.name in state.doubts:
             asking.append(_decide(state, ctx, key, call, tool))
-    await ctx.gather(*asking, limit=1)
-    return "denied" if all(call.id in state.results for call in state.calls) else "approved"
+    if asking:
+        await ctx.gather(*asking, limit=1)
+    return "denied" if all(call.id in state.results for call in calls) else "approved"
 
 
 def _refuse(state: AgentState, ctx: Context[AgentDeps], call: ToolCall, reason: str) -> None:

@@ -1,7 +1,7 @@
 """`ReActAgent`'s `finalize` node."""
 
 from agentgraph.agent import prompts
-from agentgraph.agent.consulting import take_turn
+from agentgraph.agent.consulting import add_reply
 from agentgraph.agent.react import react_preamble, react_tools
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.engine.context import Context
@@ -26,7 +26,7 @@ async def finalize(state: AgentState, ctx: Context[AgentDeps]) -> None:
         Message(role="user", text=prompts.answer_prompt(state.query)),
     ]
     deps = ctx.deps
-    answer, *_ = await take_turn(
+    answer, *_ = await add_reply(
         state,
         ctx,
         "answer",

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from agentgraph.agent import prompts
-from agentgraph.agent.consulting import take_turn
+from agentgraph.agent.consulting import add_reply
 from agentgraph.agent.display import Update
 from agentgraph.agent.react import FINAL_ANSWER, react_preamble, react_tools
 from agentgraph.agent.state import AgentDeps, AgentState
@@ -26,14 +26,14 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
     state.messages.append(
         Message(role="user", text=prompts.plan_prompt(state.query, state.iterations))
     )
-    await take_turn(
+    await add_reply(
         state, ctx, "thought", "thought", preamble=preamble, tools=tools, tool_choice="none"
     )
 
     is_named = state.iterations == 0 and state.tool_choice in ctx.deps.tools
     choice = state.tool_choice if is_named else "required"
     state.messages.append(Message(role="user", text=prompts.ACT_PROMPT))
-    action, *_ = await take_turn(
+    action, *_ = await add_reply(
         state, ctx, "action", "thought", preamble=preamble, tools=tools, tool_choice=choice
     )
     state.iterations += 1

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from agentgraph.agent.consulting import MAX_TRIES, system_message, take_turn
+from agentgraph.agent.consulting import MAX_TRIES, add_reply, system_message
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.agent.steering import hear
 from agentgraph.engine.context import Context
@@ -15,7 +15,7 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
     await hear(state, ctx)
     deps = ctx.deps
     is_chosen = state.tool_choice == "none" or state.iterations == 0
-    turn = await take_turn(
+    reply = await add_reply(
         state,
         ctx,
         "model",
@@ -26,5 +26,5 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
         output=deps.output,
         tries=min(MAX_TRIES, state.iterations_left()),
     )
-    state.iterations += turn.model_calls
-    return "tools" if turn.message.tool_calls else "answer"
+    state.iterations += reply.model_calls
+    return "tools" if reply.message.tool_calls else "answer"

@@ -16,7 +16,13 @@ from agentgraph.models.hosted.arranging import (
 from agentgraph.models.hosted.quirks import Quirk
 from agentgraph.models.hosted.schemas import inlined, object_schema, parts_of, portable
 from agentgraph.models.hosted.wire import Json, inline_data, parse_object, to_text
-from agentgraph.models.hosted.writer import Options, RequestWriter, Written, legal_name, turns
+from agentgraph.models.hosted.writer import (
+    RequestOptions,
+    RequestWriter,
+    Written,
+    legal_name,
+    turns,
+)
 from agentgraph.models.messages import Message, ToolCall
 
 LEAST_BUDGET = 1024
@@ -24,7 +30,7 @@ _USUAL_LIMIT = 16_000
 _CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"type": "any"}}
 
 
-def reply_limit(options: Options) -> int:
+def reply_limit(options: RequestOptions) -> int:
     """The API's required `max_tokens`, of which thinking takes its share."""
     return options.max_tokens or _USUAL_LIMIT + (
         options.thinking if type(options.thinking) is int else 0
@@ -188,6 +194,9 @@ def _legal_id(call_id: str) -> str:
 
 def _with_distinct_ids(messages: list[Message]) -> list[Message]:
     """Other servers use an id again in a later turn, which this one refuses."""
+    every = [call.id for message in messages for call in message.tool_calls]
+    if len(every) == len(set(every)):
+        return messages
     latest: dict[str, str] = {}
     for place, message in enumerate(messages):
         if message.tool_calls:

@@ -2,6 +2,7 @@
 
 import mimetypes
 from collections.abc import Sequence
+from itertools import compress
 from urllib.parse import urlsplit
 
 from agentgraph.models.base import Request, ToolSpec
@@ -16,7 +17,7 @@ from agentgraph.models.hosted.arranging import (
 )
 from agentgraph.models.hosted.quirks import Quirk
 from agentgraph.models.hosted.schemas import in_words, portable, with_parts
-from agentgraph.models.hosted.wire import Json, inline_data, parse_object, to_text
+from agentgraph.models.hosted.wire import Json, inline_data, parse_object
 from agentgraph.models.hosted.writer import RequestWriter, Written, legal_name, turns
 from agentgraph.models.messages import Message, with_texts_inline
 
@@ -93,11 +94,7 @@ class GeminiWriter(RequestWriter):
         for message, part in zip(messages, self.encoded(messages, self.message_items), strict=True):
             if message.role == "tool" and message.tool_call_id in open_calls:
                 place, name = open_calls.pop(message.tool_call_id)
-                parts[place] = b'%b"name":%b,%b' % (
-                    _RESULT,
-                    to_text(name).encode(),
-                    part[len(_RESULT) :],
-                )
+                parts[place] = b'%b"name":"%b",%b' % (_RESULT, name.encode(), part[len(_RESULT) :])
                 continue
             kinds.append(b'"model"' if message.role == "assistant" else b'"user"')
             parts.append(part)
@@ -105,10 +102,8 @@ class GeminiWriter(RequestWriter):
                 open_calls[call.id] = len(parts), legal_name(call.name)
                 kinds.append(b'"user" ')  # not equal to the kind of a user's own turn
                 parts.append(b"")
-        kept = [place for place, part in enumerate(parts) if part]
-        return turns(
-            b'{"role":%b,"parts":[%b]}', [kinds[i] for i in kept], [parts[i] for i in kept]
-        )
+        kinds, parts = list(compress(kinds, parts)), list(filter(None, parts))
+        return turns(b'{"role":%b,"parts":[%b]}', kinds, parts)
 
     def _model_parts(self, message: Message) -> list[Json]:
         echo = self.echo_of(message) if Quirk.STALE_THINKING not in self.quirks else None

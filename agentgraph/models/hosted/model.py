@@ -21,7 +21,7 @@ from agentgraph.models.hosted.endpoint import (
 from agentgraph.models.hosted.formats import tools_then_format
 from agentgraph.models.hosted.quirks import Quirk
 from agentgraph.models.hosted.reader import Reader
-from agentgraph.models.hosted.writer import Options, RequestWriter
+from agentgraph.models.hosted.writer import RequestOptions, RequestWriter
 from agentgraph.models.prices import Price, Pricing, checked_price, listed_price
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.secrets import register_secret
@@ -96,7 +96,7 @@ class HostedModel(ABC):
             if value is not None and not value > 0:
                 raise ModelError(f"{option} is {value}. Make it positive, or leave it out.")
         extra = _json_copy(extra_body or {})
-        self._options = Options(name, temperature, max_tokens, seed, reasoning_effort, extra)
+        self._options = RequestOptions(name, temperature, max_tokens, seed, reasoning_effort, extra)
         self._base_url = base_url
         self._api_key = api_key
         self._client = client

@@ -28,7 +28,10 @@ def as_text(value: object) -> str:
 
 def first_count(*values: object) -> int:
     """The first of `values` that is a positive number, else 0."""
-    return next((int(v) for v in values if isinstance(v, int | float) and 0 < v < 2**63), 0)
+    for value in values:
+        if isinstance(value, (int, float)) and 0 < value < 2**63:
+            return int(value)
+    return 0
 
 
 def to_text(value: object) -> str:

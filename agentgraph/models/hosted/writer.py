@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -21,10 +22,11 @@ from agentgraph.state.memo import Memo
 T = TypeVar("T")
 MODES = ("auto", "none", "required")
 _MOST_REFUSED_SCHEMAS = 256
+_ROLE, _PART = itemgetter(0), itemgetter(1)
 
 
 @dataclass(frozen=True)
-class Options:
+class RequestOptions:
     """The settings that go with each request of a model."""
 
     name: str
@@ -54,7 +56,7 @@ class RequestWriter(ABC):
 
     path: ClassVar[str]
 
-    def __init__(self, options: Options, producer: str, quirks: frozenset[Quirk]) -> None:
+    def __init__(self, options: RequestOptions, producer: str, quirks: frozenset[Quirk]) -> None:
         self.options = options
         self.producer = producer
         self.quirks = quirks
@@ -160,11 +162,16 @@ class RequestWriter(ABC):
         """The JSON of `fields` and `extra_body`, with the `lists` that are already written."""
         fields = _merged(fields, self.options.extra_body)
         own = {name: fields.pop(name, ()) for name in lists}
-        members = [to_text(fields)[1:-1].encode()] if fields else []
+        # Joined once, since a long history is megabytes.
+        pieces = [to_text(fields)[1:-1].encode()] if fields else []
         for name, written in lists.items():
             if items := written + [to_text(item).encode() for item in own[name]]:
-                members.append(b'"%b":[%b]' % (name.encode(), b",".join(items)))
-        return b"{%b}" % b",".join(members)
+                items[0] = b'"%b":[%b' % (name.encode(), items[0])
+                items[-1] += b"]"
+                pieces += items
+        pieces[0] = b"{" + pieces[0]
+        pieces[-1] += b"}"
+        return b",".join(pieces)
 
     def echo_of(self, message: Message) -> Any:
         """The JSON that came with `message`, if it came from this very model and server."""
@@ -186,6 +193,7 @@ class RequestWriter(ABC):
         return {} if place is None else entries.pop(place)
 
 
+@lru_cache(maxsize=1024)
 def legal_name(name: str) -> str:
     """The name that a model gave a call, as one that servers take back."""
     return re.sub("[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
@@ -194,8 +202,8 @@ def legal_name(name: str) -> str:
 def turns(template: bytes, roles: Sequence[bytes], parts: Sequence[bytes]) -> list[bytes]:
     """Neighbours of one role as one turn. `template` has places for that role and their parts."""
     return [
-        template % (role, b",".join(part for _, part in turn))
-        for role, turn in groupby(zip(roles, parts, strict=True), itemgetter(0))
+        template % (role, b",".join(map(_PART, turn)))
+        for role, turn in groupby(zip(roles, parts, strict=True), _ROLE)
     ]
 
 

@@ -11,8 +11,8 @@ from agentgraph.models.base import Request, ToolSpec
 from agentgraph.models.local.calls import GENERIC_SYNTAX, CallSyntax, to_json
 from agentgraph.models.messages import Message, ToolCall
 
-Turn = dict[str, Any]
-Template = Callable[[list[Turn], list[Turn] | None, bool], str]
+ChatItem = dict[str, Any]
+Template = Callable[[list[ChatItem], list[ChatItem] | None, bool], str]
 """Renders turns, tools, and whether to open the assistant's next turn."""
 
 TOOLS_PROMPT = """You have access to the following tools:
@@ -79,7 +79,7 @@ def _format_instruction(request: Request) -> list[Message]:
     return [Message("user", f"Give the answer as a JSON object that fits this schema: {schema}")]
 
 
-def _describe(tool: ToolSpec) -> Turn:
+def _describe(tool: ToolSpec) -> ChatItem:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
 
@@ -91,8 +91,8 @@ def _arguments(call: ToolCall) -> Any:
         return call.arguments
 
 
-def _native_turn(message: Message) -> Turn:
-    turn: Turn = {"role": message.role, "content": message.text}
+def _native_turn(message: Message) -> ChatItem:
+    turn: ChatItem = {"role": message.role, "content": message.text}
     if message.role == "tool":
         turn["tool_call_id"] = message.tool_call_id
     if message.tool_calls:
@@ -107,7 +107,7 @@ def _native_turn(message: Message) -> Turn:
     return turn
 
 
-def _generic_turns(messages: Sequence[Message], tools: list[Turn]) -> list[Turn]:
+def _generic_turns(messages: Sequence[Message], tools: list[ChatItem]) -> list[ChatItem]:
     """Tools, calls and results written out as text, for a template that would drop them."""
     turns = []
     for message in messages:
@@ -128,9 +128,9 @@ def _generic_turns(messages: Sequence[Message], tools: list[Turn]) -> list[Turn]
     return turns
 
 
-def _merge_neighbours(turns: list[Turn]) -> list[Turn]:
+def _merge_neighbours(turns: list[ChatItem]) -> list[ChatItem]:
     """Many templates insist that the user and the assistant take turns."""
-    merged: list[Turn] = []
+    merged: list[ChatItem] = []
     for turn in turns:
         if merged and turn["role"] == merged[-1]["role"] and turn["role"] in ("system", "user"):
             merged[-1] = {**turn, "content": f"{merged[-1]['content']}\n\n{turn['content']}"}
@@ -140,7 +140,7 @@ def _merge_neighbours(turns: list[Turn]) -> list[Turn]:
 
 
 def _try_render(
-    template: Template, messages: list[Message], tools: list[Turn] | None, open_turn: bool
+    template: Template, messages: list[Message], tools: list[ChatItem] | None, open_turn: bool
 ) -> str:
     try:
         return template([_native_turn(message) for message in messages], tools, open_turn)

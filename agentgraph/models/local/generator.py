@@ -16,7 +16,7 @@ from agentgraph.errors import ModelError
 from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Finish, OnText, Reply, Request
 from agentgraph.models.local.calls import ReplySplitter
-from agentgraph.models.local.chat import ChatFormat, Turn
+from agentgraph.models.local.chat import ChatFormat, ChatItem
 from agentgraph.models.local.files import first_line
 from agentgraph.models.local.grammar import callable_tools, reply_grammar
 from agentgraph.models.local.network import CachedNetwork
@@ -88,7 +88,9 @@ class Generator:
         finish: Finish = "tool_calls" if calls else "stop"
         return Reply(Message("assistant", splitter.text, calls), usage, finish)
 
-    def _apply_template(self, turns: list[Turn], tools: list[Turn] | None, open_turn: bool) -> str:
+    def _apply_template(
+        self, turns: list[ChatItem], tools: list[ChatItem] | None, open_turn: bool
+    ) -> str:
         text: str = self._tokenizer.apply_chat_template(
             turns, tools, add_generation_prompt=open_turn, tokenize=False, enable_thinking=False
         )

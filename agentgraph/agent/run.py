@@ -24,21 +24,23 @@ class AgentRun(Run[AgentState], Generic[O_co]):
     @property
     def text(self) -> str:
         """The model's texts in this run, joined by newlines; for ReAct or a format, the last alone."""
-        state = self.state
-        if self._answer_only or state.is_answered:
-            return state.answer or ""
+        # From the JSON, since decoding the state would cost the whole history.
+        state = self.record.top.state
+        own = state["messages"][state["first"] :]
+        if self._answer_only or not own:
+            return state["answer"] or ""
         texts: list[str] = []
-        for before, message in pairwise(state.messages[state.first :]):
-            if (before.role, message.role) == ("assistant", "user"):
+        for before, message in pairwise(own):
+            if (before["role"], message["role"]) == ("assistant", "user"):
                 texts = []  # a node of the user's sent that answer back
-            elif message.role == "assistant" and message.text.strip():
-                texts.append(message.text)
+            elif message["role"] == "assistant" and message["text"].strip():
+                texts.append(message["text"])
         return "\n".join(texts)
 
     @property
     def truncated(self) -> bool:
         """Whether it ended at `max_iterations`, so that its text is not an answer."""
-        return self.status == "done" and self.state.answer is None
+        return self.status == "done" and self.record.top.state["answer"] is None
 
     @property
     def context_tokens(self) -> int:
@@ -54,7 +56,7 @@ class AgentRun(Run[AgentState], Generic[O_co]):
             error: Exception = ConflictError(
                 f"Run {self.id} is {self.status}, so it has no output. {advice}."
             )
-        elif self._output is not TEXT and self.state.answer is None:
+        elif self._output is not TEXT and self.record.top.state["answer"] is None:
             error = StepLimitError(
                 f"Run {self.id} reached max_iterations with no answer to parse. Raise the limit."
             )
