@@ -129,6 +129,27 @@ def test_the_next_turn_reads_only_what_is_new():
     assert "Rome" in second.message.text
 
 
+@pytest.mark.parametrize("temperature", [0, 0.3])
+def test_drafts_save_passes_and_leave_the_reply_as_it_is(monkeypatch, temperature):
+    from agentgraph.models.local import generator, network
+
+    read, passes, replies = network.CachedNetwork.read, [], []
+
+    def counted(*arguments):
+        passes[-1] += 1
+        return read(*arguments)
+
+    monkeypatch.setattr(network.CachedNetwork, "read", counted)
+    said = Message("assistant", "The old lighthouse keeper rowed to the island every Tuesday.")
+    again = Request([*[Message("user", "Say it."), said] * 2, Message("user", "Say it.")])
+    for drafts in (False, True):
+        monkeypatch.setattr(generator, "is_quick_in_bulk", lambda _, drafts=drafts: drafts)
+        passes.append(0)
+        model = LocalModel(SMALL_MODEL, max_tokens=12, temperature=temperature, seed=1)
+        replies.append(asyncio.run(model.generate(again)).message)
+    assert replies[0] == replies[1] and passes[1] < passes[0] / 2
+
+
 def test_a_prompt_longer_than_one_pass_is_read_whole(model):
     text = "The password is tulip. " + "The sky is blue. " * 220 + "What is the password?"
     reply = ask(model, text)

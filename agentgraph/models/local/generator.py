@@ -17,10 +17,11 @@ from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Finish, OnText, Reply, Request
 from agentgraph.models.local.calls import ReplySplitter
 from agentgraph.models.local.chat import ChatFormat, ChatItem
+from agentgraph.models.local.drafting import Drafter
 from agentgraph.models.local.files import first_line
 from agentgraph.models.local.grammar import callable_tools, reply_grammar
 from agentgraph.models.local.network import CachedNetwork
-from agentgraph.models.local.weights import load_network
+from agentgraph.models.local.weights import is_quick_in_bulk, load_network
 from agentgraph.models.messages import Message, ToolCall
 
 
@@ -41,6 +42,7 @@ class Generator:
         network = load_network(folder, device)
         config = network.config.get_text_config()
         self._network = CachedNetwork(network)
+        self._drafts = self._network.can_go_back and is_quick_in_bulk(network)
         self._window: int = (
             getattr(config, "max_position_embeddings", None) or self._tokenizer.model_max_length
         )
@@ -71,7 +73,7 @@ class Generator:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")  # A token may end mid-character.
         written, ended = 0, False
         calls: tuple[ToolCall, ...] = ()
-        for token in self._tokens(prompt[cached:], matcher, sampling, checkpoint):
+        for token in self._tokens(prompt, cached, matcher, sampling, checkpoint):
             written += 1
             ended = token in self._end_tokens
             if not ended:
@@ -118,26 +120,40 @@ class Generator:
 
     def _tokens(
         self,
-        unread: list[int],
+        prompt: list[int],
+        cached: int,
         matcher: LLMatcher,
         sampling: Sampling,
         checkpoint: Callable[[], None],
     ) -> Iterator[int]:
-        """The reply's tokens. Those that the grammar forces cost no pass of their own."""
+        """The reply's tokens. Those that the grammar forces, or a draft foresaw, cost no pass."""
         randomness = torch.Generator()
         randomness.manual_seed(randomness.seed() if sampling.seed is None else sampling.seed)
+        drafter, unread = Drafter(prompt), prompt[cached:]
+        # The tokens that the network has read ahead, and the logits before each and after the last.
+        draft: list[int] = []
+        ahead: list[Tensor] = []
         while not matcher.is_stopped():
-            tokens = matcher.compute_ff_tokens()
-            if not tokens:
-                logits = self._network.read(unread, checkpoint)
-                unread = []
+            if not (tokens := matcher.compute_ff_tokens()):
+                if not ahead:
+                    draft = drafter.draft(matcher) if self._drafts else []
+                    draft = draft[: self._window - self._network.length - len(unread)]
+                    ahead = list(self._network.read(unread + draft, len(draft) + 1, checkpoint))
+                    unread = []
                 mask = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
-                logits = logits.masked_fill(mask[: len(logits)] == 0, -torch.inf)
+                logits = ahead[0].masked_fill(mask[: len(ahead[0])] == 0, -torch.inf)
                 tokens = [_choose(logits, sampling.temperature, randomness)]
             matcher.consume_tokens(tokens)
             _check(matcher)
-            unread += tokens
-            yield from tokens
+            for token in tokens:
+                if draft[:1] == [token]:
+                    del draft[0], ahead[0]
+                else:
+                    self._network.take_back(len(draft))
+                    draft, ahead = [], []
+                    unread.append(token)
+                drafter.add(token)
+                yield token
         yield self._end_tokens[0]
 
 

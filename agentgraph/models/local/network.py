@@ -25,24 +25,38 @@ class CachedNetwork:
             if isinstance(module, GradientCheckpointingLayer):  # One block of the network.
                 module.register_forward_pre_hook(lambda _module, _inputs: self._checkpoint())
 
+    @property
+    def can_go_back(self) -> bool:
+        """Whether it can forget its last tokens alone, which a recurrent layer cannot."""
+        return all(isinstance(layer, _InPlaceLayer) for layer in self._cache.layers)
+
+    @property
+    def length(self) -> int:
+        """How many tokens it has read."""
+        return len(self._tokens)
+
     def rewind(self, prompt: Sequence[int]) -> int:
         """Keep what `prompt` shares with the tokens read so far, and give that length."""
-        if not all(isinstance(layer, _InPlaceLayer) for layer in self._cache.layers):
-            self._forget()  # A recurrent layer cannot go back.
+        if not self.can_go_back:
+            self._forget()
             return 0
         # The last token is always read again, because its prediction was not kept.
         limit = min(len(self._tokens), len(prompt) - 1)
         shared = next((n for n in range(limit) if self._tokens[n] != prompt[n]), limit)
-        del self._tokens[shared:]
         # This also evens out the layers after a pass that was cancelled half-way.
-        for layer in self._cache.layers:
-            layer.truncate(shared)
+        self._truncate(shared)
         return shared
 
+    def take_back(self, count: int) -> None:
+        """Forget the last `count` tokens."""
+        if count:
+            self._truncate(len(self._tokens) - count)
+
     @torch.inference_mode()
-    def read(self, tokens: Sequence[int], checkpoint: Callable[[], None]) -> Tensor:
-        """Read `tokens`, and give the next one's logits. `checkpoint` may raise to stop early."""
+    def read(self, tokens: Sequence[int], last: int, checkpoint: Callable[[], None]) -> Tensor:
+        """Read `tokens`, and give the logits after each of the `last`. `checkpoint` may raise."""
         self._checkpoint = checkpoint
+        rows = []
         for start in range(0, len(tokens), _TOKENS_PER_PASS):
             checkpoint()
             part = tokens[start : start + _TOKENS_PER_PASS]
@@ -50,11 +64,16 @@ class CachedNetwork:
                 torch.tensor([part], device=self._device),
                 cache=self._cache,
                 use_cache=True,
-                logits_to_keep=1,
+                logits_to_keep=last,
             )
             self._tokens += part
-        logits: Tensor = output.logits[0, -1]
-        return logits.to("cpu", torch.float32)
+            rows.append(output.logits[0])
+        return torch.cat(rows)[-last:].to("cpu", torch.float32)
+
+    def _truncate(self, length: int) -> None:
+        del self._tokens[length:]
+        for layer in self._cache.layers:
+            layer.truncate(length)
 
     def _forget(self) -> None:
         self._tokens: list[int] = []

@@ -37,6 +37,12 @@ def load_network(folder: Path, device: str) -> Any:
     return _for_cpu(network) if device == "cpu" else network.to(device)
 
 
+def is_quick_in_bulk(network: Any) -> bool:
+    """Whether a pass costs it little more for a dozen tokens than for one."""
+    dtype = network.get_input_embeddings().weight.dtype
+    return bool(network.device.type != "cpu") or _multiplies_natively(dtype)
+
+
 def _gpus() -> list[str]:
     if torch.cuda.is_available():
         return ["cuda", *(f"cuda:{number}" for number in range(torch.cuda.device_count()))]
