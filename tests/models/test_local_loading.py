@@ -68,6 +68,16 @@ def test_a_cached_model_runs_offline_quietly_and_without_bf16_instructions():
     assert done.stderr == ""
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads what GNU OpenMP prints")
+def test_torchs_threads_do_not_spin_unless_the_user_says_so(monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    ask(LocalModel(SMALL_MODEL, max_tokens=1))
+    assert "OMP_WAIT_POLICY" not in os.environ
+    for own, sleeps in (({}, True), ({"OMP_WAIT_POLICY": "ACTIVE"}, False)):
+        done = ask_without_a_hub(SMALL_MODEL, OMP_DISPLAY_ENV="VERBOSE", OMP_NUM_THREADS="1", **own)
+        assert ("GOMP_SPINCOUNT = '0'" in done.stderr) is sleeps
+
+
 def test_a_model_that_cannot_be_downloaded_is_named():
     last_line = ask_without_a_hub("owner/name").stderr.splitlines()[-1]
     assert "ModelError: owner/name is not a folder and could not be downloaded" in last_line

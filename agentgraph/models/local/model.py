@@ -27,9 +27,10 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _PACKAGES = ("torch", "transformers", "llguidance")
+_WAITING = "OMP_WAIT_POLICY"
 
-# One request already uses every core, and torch crawls when its threads compete. So all models
-# share one thread, which also keeps requests from different loops out of each other's cache.
+# One request already uses every core. So all models share one thread, which also keeps requests
+# from different loops out of each other's cache.
 _WORKER = ThreadPoolExecutor(1, "agentgraph-local-model")
 
 
@@ -139,9 +140,17 @@ class LocalModel:
 
 
 def _open(folder: Path, device: str) -> "Generator":
-    from agentgraph.models.local.generator import Generator
+    # By default torch's threads spin as they wait for each other, so one busy process beside them
+    # makes a reply several times slower. OpenMP reads this once, as it loads.
+    is_chosen = _WAITING in os.environ
+    os.environ.setdefault(_WAITING, "PASSIVE")
+    try:
+        from agentgraph.models.local.generator import Generator
 
-    return Generator(folder, device)
+        return Generator(folder, device)
+    finally:
+        if not is_chosen:
+            del os.environ[_WAITING]
 
 
 def _check_packages() -> None:
