@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_json
@@ -11,11 +12,14 @@ from agentgraph.agent.nodes.approve import DENIED, TOO_LATE, keyed
 from agentgraph.agent.nodes.observe import observe
 from agentgraph.agent.state import AgentState
 from agentgraph.api.run import Run
-from agentgraph.journal.steps import Step
+from agentgraph.journal.steps import Effect, Step
 from agentgraph.models import Message
 from agentgraph.tools.results import ToolResult
 
 _INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
+_FILES_LEFT_OUT = "[The files of this message are left out, since a request with them was refused.]"
+_BAD_REQUEST = (400, 413, 415, 422)
+_UNREADABLE = ("unsupported_document", "unsupported_image", "context_length_exceeded")
 _OPEN = {
     "paused": "This call is waiting for a person's approval. It may still run, so do not repeat it.",
     "waiting": "This call has not finished yet. Do not repeat it.",
@@ -63,6 +67,8 @@ def close(state: AgentState, run: Run[Any]) -> AgentState:
         _answer_calls(state, current, run.status)
     elif current and run.status == "cancelled" and (said := _cut_off_text(current)):
         state.messages.append(Message(role="assistant", text=said))
+    if current and any(map(_is_refused_request, current.effects)):
+        _leave_out_new_files(state.messages)
     doubts = {effect.name for effect in run.in_doubt}
     for step in filter(_is_act, [*run.steps, *filter(None, [current])]):
         for child in step.children:
@@ -78,6 +84,23 @@ def close(state: AgentState, run: Run[Any]) -> AgentState:
 
 def _is_act(step: Step) -> bool:
     return step.node.rpartition(".")[2] == "act"
+
+
+def _is_refused_request(effect: Effect) -> bool:
+    """Whether this is a model's call that failed over what it held, and so would fail again."""
+    said = effect.errors[-1].attributes if effect.errors and effect.status != "done" else {}
+    is_bad = said.get("status") in _BAD_REQUEST or said.get("code") in _UNREADABLE
+    return effect.name == "model" and is_bad and said.get("code") != "insufficient_quota"
+
+
+def _leave_out_new_files(messages: list[Message]) -> None:
+    """Or one file that the model cannot read would fail every later turn. The journal keeps it."""
+    for index in reversed(range(len(messages))):
+        if (message := messages[index]).role == "assistant":
+            return
+        if message.images or message.documents:
+            text = f"{message.text}\n{_FILES_LEFT_OUT}".lstrip()
+            messages[index] = replace(message, text=text, images=(), documents=())
 
 
 def _cut_off_text(step: Step) -> str:

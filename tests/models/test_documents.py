@@ -1,9 +1,10 @@
 import pytest
 
-from agentgraph import Agent, Limits, TokenLimitError, open_store
+from agentgraph import Agent, Limits, ModelError, TokenLimitError, open_store
 from agentgraph.journal.events import encode
 from agentgraph.models import Document, Image, LocalModel, Message, resolve_model
 from agentgraph.testing import ScriptedModel
+from tests.loopback import completion, error_response
 from tests.models.asking import chat, error_of
 
 PDF = Document.from_bytes(b"%PDF-1.4 /Type /Pages /Type /Page /Type/Page", "a.pdf")
@@ -87,3 +88,27 @@ def test_documents_count_towards_a_context_budget(document):
     agent = Agent(ScriptedModel("ok"), limits=Limits(context_tokens=3000), display="off")
     with pytest.raises(TokenLimitError):
         agent.run("Read.", documents=[document])
+
+
+@pytest.mark.parametrize("thread", ["t", None])
+@pytest.mark.parametrize(("status", "is_kept"), [(400, False), (401, True)])
+def test_a_file_that_the_server_refuses_does_not_block_the_conversation(
+    server, thread, status, is_kept
+):
+    server.play(error_response(status, "Unsupported image."), completion("Hello."))
+    agent = Agent(chat(server), display="off")
+    with pytest.raises(ModelError):
+        agent.run("Look.", images=[Image.from_bytes(b"BM", "image/bmp")], thread=thread)
+    agent.run("Hello?", thread=thread)
+    sent = server.requests[1].body
+    assert (b"image/bmp" in sent, b"left out" in sent) == (is_kept, not is_kept)
+    assert b"Look." in sent
+
+
+def test_a_run_whose_file_was_refused_is_recovered_with_it(server):
+    server.play(error_response(400, "Unsupported image."), completion("A cat."))
+    agent, image = Agent(chat(server), display="off"), Image.from_bytes(b"BM", "image/bmp")
+    with pytest.raises(ModelError) as caught:
+        agent.run("Look.", images=[image])
+    agent.recover(caught.value.run)
+    assert [message.images for message in agent.messages] == [(image,), ()]

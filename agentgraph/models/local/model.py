@@ -162,7 +162,10 @@ def _check_request(request: Request) -> None:
     if not request.messages:
         raise ModelError("The request has no messages. Give it at least one.")
     if any(message.images for message in request.messages):
-        raise ModelError("The local model reads no images. Remove them, or use a vision model.")
+        raise ModelError(
+            "The local model reads no images. Remove them, or use a vision model.",
+            code="unsupported_image",
+        )
     if any(message.documents for message in request.messages):
         raise ModelError(
             "The local model cannot read a PDF. Pass its text as Document(text=...).",
