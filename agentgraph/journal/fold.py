@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from math import inf
 from typing import Any
 
@@ -52,7 +53,7 @@ class Record:
         self.usage = _NO_USAGE
         self.bill = Bill()
         self.max_steps = start.max_steps
-        self.waiting: list[str] = []
+        self.waiting: dict[str, None] = {}  # the ids of questions, in order
         self.questions: dict[str, Question] = {}
         self.mailbox = Mailbox()
         self.is_in_line = bool(start.turn and start.turn.in_line)
@@ -72,6 +73,7 @@ class Record:
             self.top.change_details(whole(start.details))
         self.scopes = [self.top]
         self.previewed = False
+        self.is_shown = False  # to a user's code, which may have edited its parts
         # What earlier visits did or may have done that the state does not tell, by node and key.
         self.unsettled: dict[tuple[str, ...], Effect] = {}
 
@@ -103,8 +105,8 @@ class Record:
         return earlier
 
     def bequest(self) -> Inheritance:
-        """What a run that follows this one inherits."""
-        return Inheritance(clone(self.top.state), clone(self.arguments))
+        """What a run that follows this one inherits. This record must take no more events."""
+        return Inheritance(self.top.state, self.arguments)
 
     def apply(self, event: ev.Stored) -> None:
         """Take in the next event."""
@@ -115,7 +117,8 @@ class Record:
             return
         match event:
             case ev.RunStopped():
-                self.status, self.waiting, self.error = event.status, event.waiting, event.error
+                self.status, self.error = event.status, event.error
+                self.waiting = dict.fromkeys(event.waiting)
                 self.is_closed = event.for_good
             case ev.RunResumed():
                 self._resume(event)
@@ -125,7 +128,7 @@ class Record:
                 question = self.questions[event.id]
                 question.answer, question.answered_by = event.answer, event.by
                 question.answered_at, question.details = event.at, event.details
-                self.waiting = [id for id in self.waiting if id != event.id]
+                self.waiting.pop(event.id, None)
                 if event.event is not None:
                     self.mailbox.take(event.event)
             case ev.DeadlinePassed():
@@ -215,7 +218,8 @@ class Record:
 
     def _resume(self, event: ev.RunResumed) -> None:
         # Time spent stopped belongs to no step.
-        stopped = next(e for e in reversed(self.events[:-1]) if not isinstance(e, _WHILE_STOPPED))
+        earlier = islice(reversed(self.events), 1, None)
+        stopped = next(e for e in earlier if not isinstance(e, _WHILE_STOPPED))
         for scope in self.scopes:
             if scope.current:
                 scope.current.started += event.at - stopped.at
@@ -225,7 +229,7 @@ class Record:
         )
         if current and (self.status == "failed" or was_cancelled_after_failing):
             _forgive(current.activity)
-        self.status, self.waiting, self.error = "running", [], None
+        self.status, self.waiting, self.error = "running", {}, None
         self.max_steps, self.went_on_at = event.max_steps, event.at
 
     def _note_activity(self, scope: Scope, step: Step, event: ev.Stored) -> None:
