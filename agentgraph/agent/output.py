@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, get_origin
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -49,12 +50,18 @@ def output_for(given: Any) -> Output:
     if schemas.is_schema(given):
         schema = schemas.checked_schema(given, "response_format")
         return _structured(schema, lambda data: schemas.fitting(schema, data))
+    if isinstance(given, type):
+        return _for_class(given)
     if isinstance(given, Mapping | list):
         given = schemas.type_like(given)
-    elif not (isinstance(given, type) or get_origin(given)):
+    elif not get_origin(given):
         raise GraphError(
             f'response_format cannot be {given!r}. Give "text", "json", a type, a schema or an example dict.'
         )
+    return _for_type(given)
+
+
+def _for_type(given: Any) -> Output:
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(schemas.for_pydantic(given))
         return _structured(schemas.schema_of(adapter), lambda data: _validated(adapter, data))
@@ -62,6 +69,10 @@ def output_for(given: Any) -> Output:
         raise GraphError(
             f"response_format must be JSON data. {str(error).splitlines()[0]}"
         ) from None
+
+
+# Only classes, since `int | str == str | int`, and those validate differently.
+_for_class = lru_cache(maxsize=256)(_for_type)
 
 
 def _structured(schema: dict[str, Any], check: Callable[[Any], Any]) -> Output:

@@ -11,6 +11,7 @@ from agentgraph import (
     ModelError,
     ReActAgent,
     Usage,
+    Workspace,
     tool,
 )
 from agentgraph.agent import ask_model
@@ -59,6 +60,17 @@ def test_a_sub_agent_that_fails_tells_its_lead_what_it_had_done():
         '- charge({"cents": 5}) returned "receipt"',
         '- charge({"cents": 6}) may have taken effect',
     ]
+
+
+def test_a_sub_agent_that_fails_does_not_show_its_workspace():
+    def keep(workspace: Workspace) -> str:
+        workspace["card"] = "4111"
+        return "kept"
+
+    helper = agent([call("keep"), ModelError("HTTP 503")], keep, name="helper")
+    lead = agent([call("helper", query="Go."), "Sorry."], helper)
+    lead.run("Go.")
+    assert results(lead)[0].splitlines()[2] == '- keep({}) returned "kept"'
 
 
 @pytest.mark.parametrize("thread", ["t", None])

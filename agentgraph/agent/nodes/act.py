@@ -171,11 +171,11 @@ def already_made(done: Sequence[Effect]) -> str:
 
 
 def _as_line(effect: Effect) -> str:
-    given = effect.arguments
-    given = given["arguments"] if list(given) == ["arguments"] else given  # as a tool's are
-    arguments, result = (
-        shorten(json.dumps(v, ensure_ascii=False), 200) for v in (given, effect.result)
-    )
+    given, value = effect.arguments, effect.result
+    if list(given) == ["arguments"]:  # a tool's call, of whose result only the text is for a model
+        given = given["arguments"]
+        value = value.get("text", "") if isinstance(value, dict) and "workspace" in value else value
+    arguments, result = (shorten(json.dumps(v, ensure_ascii=False), 200) for v in (given, value))
     outcome = "may have taken effect" if effect.in_doubt else f"returned {result}"
     return f"- {effect.name}({arguments}) {outcome}"
 
