@@ -1,18 +1,25 @@
 """A run's conversation as a provider accepts it, wherever the run has stopped."""
 
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+from pydantic_core import to_json
 
 from agentgraph.agent.nodes.act import already_made, record_failure, record_result
 from agentgraph.agent.nodes.approve import DENIED, TOO_LATE, keyed
 from agentgraph.agent.nodes.observe import observe
 from agentgraph.agent.state import AgentState
 from agentgraph.api.run import Run
-from agentgraph.journal.steps import Step
+from agentgraph.journal.steps import Effect, Step
 from agentgraph.models import Message
 from agentgraph.tools.results import ToolResult
 
 _INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
+_FILES_LEFT_OUT = "[The files of this message are left out, since a request with them was refused.]"
+_BAD_REQUEST = (400, 413, 415, 422)
+_UNREADABLE = ("unsupported_document", "unsupported_image", "context_length_exceeded")
 _OPEN = {
     "paused": "This call is waiting for a person's approval. It may still run, so do not repeat it.",
     "waiting": "This call has not finished yet. Do not repeat it.",
@@ -24,9 +31,33 @@ def is_open(run: Run[Any]) -> bool:
     return run.status in _OPEN
 
 
-def closed_state(run: Run[AgentState]) -> AgentState:
-    """A copy of the run's state in which every call has a result: its real one, if it got that far."""
-    return close(run.state_before(len(run.steps)), run)
+def closed_state(run: Run[AgentState], history: Sequence[Message] = ()) -> AgentState:
+    """A copy of the run's state in which every call has a result: its real one, if it got that far.
+
+    Given the `history` that the run began with, it need not decode those messages again.
+    """
+    if not (history and _has_only_added_messages(run)):
+        return close(run.state_before(len(run.steps)), run)
+    data = run.record.top.state
+    state = state_from(data | {"messages": data["messages"][len(history) :]})
+    state.messages[:0] = history
+    return close(state, run)
+
+
+def _has_only_added_messages(run: Run[Any]) -> bool:
+    return len(run.record.top.prologues) == 1 and all(
+        (change["op"], change["path"]) == ("append", ["messages"])
+        for step in run.steps
+        for change in step.patch
+        if change["path"][:1] in ([], ["messages"])
+    )
+
+
+def state_from(data: dict[str, Any]) -> AgentState:
+    """The fields of `AgentState` in a state's JSON, whatever subclass wrote it."""
+    return AgentState.model_validate_json(
+        to_json({name: data[name] for name in data.keys() & AgentState.model_fields})
+    )
 
 
 def close(state: AgentState, run: Run[Any]) -> AgentState:
@@ -36,6 +67,8 @@ def close(state: AgentState, run: Run[Any]) -> AgentState:
         _answer_calls(state, current, run.status)
     elif current and run.status == "cancelled" and (said := _cut_off_text(current)):
         state.messages.append(Message(role="assistant", text=said))
+    if current and any(map(_is_refused_request, current.effects)):
+        _leave_out_new_files(state.messages)
     doubts = {effect.name for effect in run.in_doubt}
     for step in filter(_is_act, [*run.steps, *filter(None, [current])]):
         for child in step.children:
@@ -51,6 +84,23 @@ def close(state: AgentState, run: Run[Any]) -> AgentState:
 
 def _is_act(step: Step) -> bool:
     return step.node.rpartition(".")[2] == "act"
+
+
+def _is_refused_request(effect: Effect) -> bool:
+    """Whether this is a model's call that failed over what it held, and so would fail again."""
+    said = effect.errors[-1].attributes if effect.errors and effect.status != "done" else {}
+    is_bad = said.get("status") in _BAD_REQUEST or said.get("code") in _UNREADABLE
+    return effect.name == "model" and is_bad and said.get("code") != "insufficient_quota"
+
+
+def _leave_out_new_files(messages: list[Message]) -> None:
+    """Or one file that the model cannot read would fail every later turn. The journal keeps it."""
+    for index in reversed(range(len(messages))):
+        if (message := messages[index]).role == "assistant":
+            return
+        if message.images or message.documents:
+            text = f"{message.text}\n{_FILES_LEFT_OUT}".lstrip()
+            messages[index] = replace(message, text=text, images=(), documents=())
 
 
 def _cut_off_text(step: Step) -> str:

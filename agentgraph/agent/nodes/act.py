@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from agentgraph.agent.display import Update
+from agentgraph.agent.inheriting import passing_down
 from agentgraph.agent.nodes.approve import keyed, validated
 from agentgraph.agent.state import AgentDeps, AgentState
 from agentgraph.engine.context import Context
@@ -22,9 +23,16 @@ from agentgraph.tools.arguments import as_shown, json_object, read_arguments
 from agentgraph.tools.calling import call_tool
 from agentgraph.tools.parameters import ArgumentError
 from agentgraph.tools.results import MAX_RESULT_BYTES, Files, ToolResult, is_too_large
-from agentgraph.tools.signature import Caller
+from agentgraph.tools.signature import CallSite
 from agentgraph.tools.tool import Tool
-from agentgraph.tools.workspace import LiveObjectError, Workspace, changed, changes, join, split
+from agentgraph.tools.workspace import (
+    LiveObjectError,
+    Workspace,
+    changes,
+    join,
+    split,
+    with_changes,
+)
 
 MAX_CONCURRENT_CALLS = 16
 _MOST_LINES = 20
@@ -33,17 +41,17 @@ _PLAIN = (str, int, float, bool)
 
 async def act(state: AgentState, ctx: Context[AgentDeps]) -> None:
     """Run the round's calls in order, with neighbours that are `read_only` side by side."""
-    tools = ctx.deps.tools
-    due = [(key, call) for key, call in keyed(state.calls) if call.id not in state.results]
+    tools, calls = ctx.deps.tools, state.calls
+    due = [(key, call) for key, call in keyed(calls) if call.id not in state.results]
     for read_only, group in groupby(
         due, lambda pair: pair[1].name in tools and tools[pair[1].name].read_only
     ):
-        calls = list(group)
-        for batch in [calls] if read_only else [[one] for one in calls]:
+        for batch in [list(group)] if read_only else [[one] for one in group]:
             await ctx.gather(
                 *(_answer(state, ctx, *one) for one in batch), limit=MAX_CONCURRENT_CALLS
             )
-    state.results = {call.id: state.results[call.id] for call in state.calls}
+    if len(calls) > 1:  # so that the state does not depend on which finished first
+        state.results = {call.id: state.results[call.id] for call in calls}
 
 
 async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall) -> None:
@@ -53,7 +61,7 @@ async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: To
         state.refuse(call, f"Error: there is no tool {shorten(call.name, 80)!r}. {others}")
     else:
         try:
-            values = _arguments(state, tool, call)
+            values, note = _arguments(state, tool, call)
             if tool.delegates and any(type(value) not in _PLAIN for value in values.values()):
                 # A child goes on only if it is given the same state, random defaults included.
                 values = tool.parameters.validate(
@@ -67,13 +75,17 @@ async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: To
                 f"Call it again with JSON that fits this schema: {schema}",
             )
         else:
-            await _run(state, ctx, key, call, _Invocation(state, ctx, key, tool, values))
-    ctx.emit(Update("result", state.results[call.id].text))
+            await _run(state, ctx, key, call, _Invocation(state, ctx, key, tool, values, note))
+    if ctx.is_heard:
+        ctx.emit(Update("result", state.results[call.id].text))
 
 
-def _arguments(state: AgentState, tool: Tool[..., Any], call: ToolCall) -> dict[str, Any]:
-    """The values to pass: for a tool that needs approval, the very ones that were approved."""
+def _arguments(
+    state: AgentState, tool: Tool[..., Any], call: ToolCall
+) -> tuple[dict[str, Any], str]:
+    """The values to pass, which are the very ones of any approval, and a note on those dropped."""
     values, dropped = read_arguments(call.arguments, tool.parameters, tool.read_only)
+    note = ""
     if dropped:
         names = shorten(", ".join(map(repr, dropped)), 200)
         warnings.warn(
@@ -81,15 +93,17 @@ def _arguments(state: AgentState, tool: Tool[..., Any], call: ToolCall) -> dict[
             AgentGraphWarning,
             stacklevel=1,
         )
+        # Or the model would take a search that ignored its filter for a filtered one.
+        note = f"[It ran without {names}, which it does not take.]\n"
     approved = state.approved.get(call.id)
     if (tool.requires_approval == "never" and approved is None) or as_shown(values) == approved:
-        return values
+        return values, note
     # A default such as the time differs each time it is made, so read what the person saw.
     with suppress(ArgumentError):
         values = tool.parameters.validate(approved) if approved is not None else values
     if as_shown(values) != approved:
         raise ArgumentError("they have not been approved")
-    return values
+    return values, note
 
 
 async def _run(
@@ -98,7 +112,8 @@ async def _run(
     tool = invocation.tool
     try:
         if tool.delegates:  # the child journals its own effects
-            result = await invocation({})
+            with passing_down(ctx, state.doubts):
+                result = await invocation({})
         else:
             # The model's own words identify the call, since validation may add a random default.
             given = (
@@ -122,7 +137,7 @@ def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -
     if isinstance(result, str):
         result = ToolResult(text=result)
     if result.workspace:
-        state.workspace = changed(state.workspace, result.workspace)
+        state.workspace = with_changes(state.workspace, result.workspace)
     if result.live is not None:
         state.live = result.live
     state.results[call.id] = Message(
@@ -156,11 +171,11 @@ def already_made(done: Sequence[Effect]) -> str:
 
 
 def _as_line(effect: Effect) -> str:
-    given = effect.arguments
-    given = given["arguments"] if list(given) == ["arguments"] else given  # as a tool's are
-    arguments, result = (
-        shorten(json.dumps(v, ensure_ascii=False), 200) for v in (given, effect.result)
-    )
+    given, value = effect.arguments, effect.result
+    if list(given) == ["arguments"]:  # a tool's call, of whose result only the text is for a model
+        given = given["arguments"]
+        value = value.get("text", "") if isinstance(value, dict) and "workspace" in value else value
+    arguments, result = (shorten(json.dumps(v, ensure_ascii=False), 200) for v in (given, value))
     outcome = "may have taken effect" if effect.in_doubt else f"returned {result}"
     return f"- {effect.name}({arguments}) {outcome}"
 
@@ -177,6 +192,7 @@ class _Invocation:
         key: str,
         tool: Tool[..., Any],
         values: dict[str, Any],
+        note: str,
     ) -> None:
         self.__name__ = tool.name
         self.tool = tool
@@ -185,12 +201,13 @@ class _Invocation:
         self._ctx = ctx
         self._key = key
         self._values = values
+        self._note = note
         self.refusal: LiveObjectError | None = None
 
     async def __call__(self, arguments: dict[str, Any]) -> ToolResult | str:
         state, ctx, tool = self._state, self._ctx, self.tool
         if not tool.uses_workspace:
-            text, files = await self._call(Workspace())
+            text, files = await self._call(None)
             return ToolResult(text=text, **files) if files else text
         values, meanwhile = join(state.workspace, state.live, ctx.deps.objects), ctx.deps.meanwhile
         before = state.workspace, state.live
@@ -219,14 +236,16 @@ class _Invocation:
             meanwhile.is_taken_in = True
         return ToolResult(text=text, **files, workspace=patch, live=live)
 
-    async def _call(self, workspace: Workspace) -> tuple[str, Files]:
+    async def _call(self, workspace: Workspace | None) -> tuple[str, Files]:
         ctx, tool = self._ctx, self.tool
         # A copy, so that a retry does not see what a failed try did to its arguments.
         values = deepcopy(self._values) if tool.retry else self._values
+        call = tool.prepare(values, workspace, CallSite(ctx, self._key), ctx.deps.given)
+        if tool.timeout is None:
+            return await call_tool(call, ctx, self._note)
         try:
             async with asyncio.timeout(tool.timeout) as deadline:
-                call = tool.prepare(values, workspace, Caller(ctx, self._key), ctx.deps.given)
-                return await call_tool(call, ctx)
+                return await call_tool(call, ctx, self._note)
         except TimeoutError:
             if not deadline.expired():
                 raise
