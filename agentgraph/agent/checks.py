@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
-from agentgraph.agent.equipping import owner_of
 from agentgraph.agent.limits import Limits, price_problem
 from agentgraph.agent.settings import AgentSettings
 from agentgraph.agent.state import IfBusy
@@ -64,17 +63,11 @@ def checked_store(store: Store | None) -> Store | None:
 
 def check_thread(agent: AgentSettings, last: Run[Any]) -> None:
     """Raise unless the thread with this `last` turn belongs to `agent`."""
-    name, owner = last.record.start.shape.name, last.record.top.state["owner"]
+    name = last.record.start.shape.name
     if name not in (agent.name, *(m.renamed_from for m in agent.unbound.plan.migrations)):
         raise DriftError(
             f"The thread {last.thread!r} belongs to {name}, and this is {agent.name}. Use another "
             f"thread, or if that agent was renamed, add Migration(renamed_from={name!r})."
-        )
-    is_private = agent.store is None and last.store is agent.thread_store
-    if owner_of(agent) not in (None, owner) and not is_private:
-        raise DriftError(
-            f"The thread {last.thread!r} belongs to an agent with another system prompt. Use "
-            f"another thread, or if that was this agent, give it name={name!r}."
         )
 
 

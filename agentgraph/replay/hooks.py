@@ -249,11 +249,14 @@ class Replay(Hooks):
         # A field that is new, and still has its default, is no change of behaviour.
         compared = {*then, *(change["path"][0] for change in step.patch if change["path"])}
         try:
-            then = recording.state(recorded, is_after, then)[1]
+            typed, then = recording.state(recorded, is_after, then)
         except DriftError as error:
             self._diverge(scope, "cannot use the recorded state", step, visible(str(error)))
         if recording.is_migrated(recorded):
             compared = {*then}
+        if then != scope.state:  # each process writes a set in another order
+            values = vars(recording.plan.drafts.whole.decode(scope.state, scope.details))
+            compared -= {name for name, value in vars(typed).items() if value == values[name]}
         then, now = ({k: v for k, v in s.items() if k in compared} for s in (then, scope.state))
         if then != now:
             what = "left another state" if is_after else "was given another state"

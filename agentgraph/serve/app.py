@@ -119,6 +119,7 @@ def _add_runs(router: APIRouter, service: Service) -> None:
             name=str,
             status=Status,
             output=served.output_type | None if served.output_type else None,
+            truncated=bool,
             questions=list[OpenQuestion],
             error=str | None,
         )

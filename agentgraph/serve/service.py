@@ -142,6 +142,7 @@ class Service:
             "name": name,
             "status": run.status,
             "output": self.served[name].output_of(run) if is_own and run.status == "done" else None,
+            "truncated": is_own and getattr(run, "truncated", False),
             "questions": self.questions_in(caller, run),
             "error": error if run.status == "failed" else None,
         }

@@ -256,22 +256,21 @@ def test_turns_beside_an_open_one_do_not_summarize_all_anew():
     assert max(calls) <= 3
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "fix"),
-    [
-        ({"name": "payroll"}, {"name": "shop"}, r"Migration\(renamed_from='payroll'\)"),
-        ({"system_prompt": "Payroll."}, {"system_prompt": "Shop."}, "name='Agent'"),
-    ],
-)
-def test_a_thread_belongs_to_the_agent_that_began_it(store, first, second, fix):
-    owner, other = (agent_for(echo, store=store, **options) for options in (first, second))
+def test_a_thread_outlives_a_new_prompt(store):
+    for prompt in ("Be brief.", "Be kind."):
+        (agent := agent_for(echo, store=store, system_prompt=prompt)).run("Hi.", thread="ada")
+    assert len(agent.history("ada")) == 4
+
+
+def test_a_thread_belongs_to_the_agent_that_began_it(store):
+    owner, other = (agent_for(echo, store=store, name=name) for name in ("payroll", "shop"))
     owner.run("My salary is 5.", thread="ada")
     for trespass in (
         lambda: other.run("Hello.", thread="ada", if_busy="interrupt"),
         lambda: other.history("ada"),
         lambda: other.delete_thread("ada"),
     ):
-        with pytest.raises(DriftError, match=fix):
+        with pytest.raises(DriftError, match=r"Migration\(renamed_from='payroll'\)"):
             trespass()
     assert (other.model.requests, len(owner.history("ada"))) == ([], 2)
     heir = agent_for(

@@ -6,6 +6,7 @@ import pytest
 from pydantic import Field
 
 from agentgraph import END, Client, Graph, GraphError, State, open_store
+from agentgraph.testing import call
 from tests.agent.agents import agent_for
 from tests.kit import only
 from tests.serve.serving import authenticate, serving
@@ -303,3 +304,15 @@ def test_servers_share_postgresql_and_leave_runs_to_temporal(
         two["mia"].post(f"/runs/{id}/answers", {question: True})
         assert (one["ada"].stop(id)["status"], paid) == ("done", [("ada", 250)])
         assert next(two["ada"].events(one["ada"].start("a", "Hi.")))[2]["text"] == "Hello."
+
+
+def test_an_agent_that_ran_out_of_iterations_says_so():
+    def again(request):
+        return call("think") if request.messages[-1].text != "Stop." else "Done."
+
+    with serving(agent_for(again, name="a", max_iterations=1)) as site:
+        views = [site["ada"].stop(site["ada"].start("a", text)) for text in ("Go.", "Stop.")]
+    assert [(view["status"], view["truncated"]) for view in views] == [
+        ("done", True),
+        ("done", False),
+    ]
