@@ -11,7 +11,7 @@ from agentgraph.graph.shape import GuardShape, Shape
 from agentgraph.journal.events import CodeChanged
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Scope, Step
-from agentgraph.state.details import Details, with_details
+from agentgraph.state.details import Details, surviving, with_details
 from agentgraph.state.patch import diff
 from agentgraph.state.schema import incompatibilities
 from agentgraph.state.values import clone
@@ -41,7 +41,7 @@ def catch_up(plan: Plan, scope: Scope, run_id: str, deps: Any) -> tuple[Any, Cod
     if node and hasattr(type(deps), "drift_from") and (lacks := list(deps.drift_from(state))):
         raise DriftError(f"Run {run_id} cannot go on with these deps: {'; '.join(lacks)}.")
     patch = list(diff(scope.state, document, []))
-    if old == new and (not patch or _unordered(scope.state) == _unordered(document)):
+    if not patch and old == new:
         return state, None
     kept = {before: after for before, after in renamed.items() if after}
     return state, CodeChanged(scope=scope.number, shape=new, node=node, patch=patch, renamed=kept)
@@ -119,15 +119,17 @@ def carry_over(
         state, document = codec.settle(codec.decode(data, strict=True if edits else None))
     except StateError as error:
         raise _drift(run_id, str(error)) from None
+    patch = list(diff(stored, document, []))
+    if not patch or (not edits and _unordered(stored) == _unordered(document)):
+        return with_details(state, details), stored, renamed
     dropped = [
         f"field {'.'.join(map(str, change['path']))!r} would be dropped"
-        for change in diff(data, document, [])
+        for change in (diff(data, document, []) if edits else patch)
         if change["op"] == "remove"
     ]
     if dropped:
         raise _drift(run_id, *dropped)
-    kept = {k: v for k, v in (details or {}).items() if stored.get(k[1:]) == document.get(k[1:])}
-    return with_details(state, kept), document, renamed
+    return codec.decode(document, surviving(details or {}, stored, document)), document, renamed
 
 
 def name_today(scope: Scope, step: Step, renamed: Renamed) -> str:

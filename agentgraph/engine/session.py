@@ -209,6 +209,7 @@ class Session:
 
     def publish(self, event: Event) -> None:
         """Tell the listeners. What they start is not the node's doing."""
+        self.record.is_shown = True
         token = inside.set(None)
         try:
             self.executor.publish(event)

@@ -11,6 +11,7 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.mailbox import Mailbox
 from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
 from agentgraph.journal.usage import Bill, Charge, Usage, total_cost
+from agentgraph.state.details import surviving
 from agentgraph.state.patch import apply, whole
 from agentgraph.state.values import clone
 
@@ -198,10 +199,8 @@ class Record:
         index, renamed = len(scope.steps), event.renamed
         scope.first_shape, scope.shape = scope.first_shape or scope.shape, event.shape
         before, scope.state = scope.state, apply(clone(scope.state), event.patch)
-        if stale := [
-            key for key in scope.details if before.get(key[1:]) != scope.state.get(key[1:])
-        ]:
-            scope.change_details([{"op": "remove", "path": [key]} for key in stale])
+        if (kept := surviving(scope.details, before, scope.state)) != scope.details:
+            scope.change_details(whole(clone(kept)))
         scope.prologues[index] = [*scope.prologues.get(index, []), *event.patch]
         scope.renamed = renamed | {old: renamed.get(new, new) for old, new in scope.renamed.items()}
         if scope.current and event.node:

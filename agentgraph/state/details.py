@@ -111,6 +111,20 @@ def _clock_note(value: datetime | time, where: str) -> Details:
     return note
 
 
+def surviving(details: Details, old: Any, new: Any) -> Details:
+    """The details of the JSON `old` that still hold once a deploy has made it `new`."""
+    if old == new or not details:
+        return details
+    if type(old) is type(new) is list and len(old) == len(new):
+        old, new = (dict(enumerate(items)) for items in (old, new))
+    if not type(old) is type(new) is dict:
+        return {}
+    parts = {f".{k}": surviving(details.get(f".{k}", {}), old[k], new[k]) for k in old if k in new}
+    if type(note := details.get("")) is list:  # of the fields that were never set
+        note = [name for name in note if old.get(name) == new.get(name)]
+    return {name: part for name, part in (parts | {"": note}).items() if part}
+
+
 def with_details(value: Any, details: Details | None) -> Any:
     """`value`, fresh from its JSON, as it was. Details that no longer fit it are left out."""
     if not details:

@@ -181,10 +181,11 @@ class Loan:
 
     def update(self, /, *others: Any, **named: Any) -> None:
         """As a dict's."""
-        if type(self.items) is not dict:
+        if {type(self.items), *map(type, others)} == {dict}:
+            for key, item in dict(*others, **named).items():
+                self[key] = item
+        else:
             self.end().update(*others, **named)
-        for key, item in dict(*others, **named).items():
-            self[key] = item
 
 
 class _Items:

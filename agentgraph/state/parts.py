@@ -14,7 +14,7 @@ from agentgraph.state.comparing import changed_items, compares_exactly, identica
 from agentgraph.state.details import Details, details_of, may_have_details
 from agentgraph.state.loans import Loan, items_of, shallow_copy
 from agentgraph.state.patch import SHORT_TEXT, Patch, Path, diff
-from agentgraph.state.validators import can_take_apart, field_hint
+from agentgraph.state.validators import can_take_apart, field_hint, takes_its_own_values
 from agentgraph.state.values import is_plain_record
 
 UNCHANGED: Any = object()
@@ -79,11 +79,7 @@ class Part:
         elif type(old) is type(new) and self._is_same(old, new):
             return UNCHANGED
         else:
-            valid, fresh = self.codec.settle(new)
-            out[0].extend(diff(data, fresh, path))
-            if self._is_detailed:
-                out[1].append((at, self.codec.details(valid)))
-            return valid
+            return self.commit_whole(new, data, path, at, out)
         now, settled = items_of(new), {}
         is_numbered = changed and self._is_detailed and self.key_type is int
         numbers = dict(zip(now, count())) if is_numbered else {}  # as the details know such keys
@@ -115,6 +111,14 @@ class Part:
         for key, item in settled.items():
             items[key] = item
         return merged
+
+    def commit_whole(self, new: Any, data: Any, path: Path, at: Path, out: Changes) -> Any:
+        """`commit`, without taking the value apart."""
+        valid, fresh = self.codec.settle(new)
+        out[0].extend(diff(data, fresh, path))
+        if self._is_detailed:
+            out[1].append((at, self.codec.details(valid)))
+        return valid
 
     def _compare(self, old: Any, new: Any) -> tuple[list[Any], list[Any]] | None:
         if type(old) is not type(new) or type(new) not in self.kinds:
@@ -173,12 +177,16 @@ def _is_plain_model(cls: Any) -> bool:
     """Whether a model is only its fields, each of which is read, set and validated alone."""
     if not (isinstance(cls, type) and issubclass(cls, BaseModel)) or issubclass(cls, RootModel):
         return False
-    own = {name for base in cls.__mro__ if base not in BaseModel.__mro__ for name in vars(base)}
+    own = [
+        item for base in cls.__mro__ if base not in BaseModel.__mro__ for item in vars(base).items()
+    ]
     return (
         cls.__pydantic_complete__
         and is_plain_record(cls)
         and can_take_apart(cls)
-        and not own
+        and takes_its_own_values(cls)
+        and not any(isinstance(member, cached_property) for _, member in own)
+        and not dict(own).keys()
         & {"__setattr__", "__getattribute__", "__copy__", "__get_pydantic_core_schema__"}
         and not any(map(cls.model_config.get, ("frozen", "validate_assignment")))
         and not any(field.frozen for field in cls.model_fields.values())

@@ -19,6 +19,7 @@ _FIELD_VALIDATORS: dict[str, Callable[[Any], Any]] = {
     "plain": PlainValidator,
     "wrap": WrapValidator,
 }
+_CONVERTING = ("function-before", "function-wrap", "function-plain", "json", "chain")
 _OWN_SCOPE = ("model", "dataclass", "typed-dict")
 
 
@@ -60,6 +61,28 @@ def _takes_info(schema: Any, cls: type) -> bool:
     ):
         return False
     return schema.get("type") == "with-info" or any(_takes_info(p, cls) for p in schema.values())
+
+
+def takes_its_own_values(cls: type[BaseModel]) -> bool:
+    """Whether the value of each field may be validated again, as it may not once it was converted."""
+    return not cls.model_config.get("use_enum_values") and not _converts(
+        cls.__pydantic_core_schema__, cls
+    )
+
+
+def _converts(schema: Any, cls: type) -> bool:
+    if isinstance(schema, list | tuple):
+        return any(_converts(part, cls) for part in schema)
+    if not isinstance(schema, dict):
+        return False
+    kind = schema.get("type")
+    if kind in ("model", "dataclass") and schema.get("cls") is not cls:  # taken as it is
+        return False
+    return (
+        kind in _CONVERTING
+        or "serialization" in schema
+        or any(_converts(part, cls) for part in schema.values())
+    )
 
 
 def field_hint(cls: type[BaseModel], name: str) -> Any:

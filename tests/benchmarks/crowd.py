@@ -8,7 +8,11 @@ from tests.benchmarks.processes import count_fsyncs, model_server
 
 RUNS = 200
 MODEL_SECONDS = 0.2
-STORES = {"SQLite": at_scale("crowd", durable=True), "memory": at_scale("crowd", durable=False)}
+STORES = {
+    "SQLite": at_scale("crowd", durable=True),
+    "SQLite, with the garbage collector off": at_scale("crowd", durable=True, collects=False),
+    "memory": at_scale("crowd", durable=False),
+}
 
 
 def expected(size):

@@ -33,6 +33,8 @@ GROWTHS = [
         Growth(f"History of {items}, SQLite", Entry(OURS, "history", "", {"items": items}), 1_000)
         for items in job.KINDS_OF_ITEM
     ),
+    Growth("History in a model in a dict, SQLite", at_scale("nested_history"), 1_000),
+    Growth("Events that wake one run, SQLite", at_scale("many_events"), 300, int),
     Growth(
         f"Messages before {job.FEW_TURNS} turns of an agent",
         at_scale("long_conversation"),

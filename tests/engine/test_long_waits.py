@@ -74,6 +74,17 @@ def test_edits_to_a_run_object_change_nothing(store):
     assert [send(store).state.count for _ in range(3)] == [TURNS + 1, TURNS + 2, TURNS + 3]
 
 
+def test_nor_do_edits_to_the_events_that_a_listener_got(store):
+    begin(store)
+    for turn in range(1, 5):
+        events = []
+        assert (
+            graph.send("sum", "number", 1, store=store, on_event=events.append).state.count
+            == TURNS + turn
+        )
+        next(event for event in events if event.kind == "effect_finished").result[0] = 1000
+
+
 def test_what_another_process_did_meanwhile_counts():
     with open_store("runs.db") as here, open_store("runs.db") as there:
         begin(here)

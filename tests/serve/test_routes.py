@@ -306,6 +306,7 @@ def test_servers_share_postgresql_and_leave_runs_to_temporal(
         assert next(two["ada"].events(one["ada"].start("a", "Hi.")))[2]["text"] == "Hello."
 
 
+@pytest.mark.filterwarnings("ignore:The agent reached max_iterations")
 def test_an_agent_that_ran_out_of_iterations_says_so():
     def again(request):
         return call("think") if request.messages[-1].text != "Stop." else "Done."

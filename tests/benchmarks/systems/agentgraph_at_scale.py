@@ -3,9 +3,10 @@
 import asyncio
 import gc
 import time
+from functools import partial
 from typing import Literal
 
-from pydantic import model_validator
+from pydantic import BaseModel, model_validator
 
 from agentgraph import END, Context, Graph, node, open_store, tool
 from agentgraph.models import Message
@@ -51,6 +52,45 @@ def large_state(job, validator, timed):
     records = [work.message_dict(number) for number in range(job.size)]
     state = state_type(limit=work.STEPS_BESIDE_LARGE_STATE, records=records)
     yield lambda: work.contents(graph.run(state).state.records)
+
+
+class Room(BaseModel):
+    messages: list[dict[str, str]]
+
+
+class Rooms(Counter):
+    rooms: dict[str, Room] = {"lobby": Room(messages=[])}
+
+
+def nested_history(job):
+    """A history in a model in a dict."""
+
+    def speak(state: Rooms) -> Literal["again", "done"]:
+        state.rooms["lobby"].messages.append(work.message_dict(state.count))
+        return pong(state)
+
+    graph = Graph(Rooms, {speak: {"again": speak, "done": END}})
+    with open_store(job.database) as store:
+        run = partial(graph.run, Rooms(limit=job.size), store=store, max_steps=job.size)
+        yield lambda: work.contents(run().state.rooms["lobby"].messages)
+
+
+def many_events(job):
+    """One run that is woken by `size` events, one at a time."""
+
+    async def listen(counter: Counter, ctx: Context[None]) -> Literal["again", "done"]:
+        await ctx.receive("tick", bool)
+        return pong(counter)
+
+    def send_all():
+        run = graph.run(Counter(limit=job.size), store=store, max_steps=job.size)
+        while run.status != "done":
+            run = graph.send(run.id, "tick", True, store=store)
+        return run.state.count
+
+    graph = Graph(Counter, {listen: {"again": listen, "done": END}})
+    with open_store(job.database) as store:
+        yield send_all
 
 
 def long_chain(job):
@@ -118,7 +158,7 @@ def finished_runs(job, durable):
         yield lambda: finish_all(sqlite if durable else None)
 
 
-def crowd(job, durable):
+def crowd(job, durable, collects=True):
     """`size` agents at once on one store. Notes their effects and how late the loop ever was."""
     lags = [0]
 
@@ -143,4 +183,7 @@ def crowd(job, durable):
 
     with open_store(job.database if durable else ":memory:") as store:
         agents = [new_agent(job.url, store=store) for _ in range(job.size)]
+        if not collects:
+            gc.disable()
         yield lambda: asyncio.run(converse(agents))
+        gc.enable()
