@@ -30,13 +30,15 @@ class Thread:
     `previous` is the id of the turn before it, and `chain` is how many its journal builds on.
     `earlier` is the turn that has the messages which this one has dropped, and their number.
     `beside` is a turn that is still open, the place in its messages for those made meanwhile, and
-    where those begin in this turn's.
+    where those begin in this turn's. `said` is a hash of its message, which a turn that has steered
+    another may not have.
     """
 
     name: str
     previous: str | None = None
     if_busy: IfBusy = "queue"
     token: str = ""
+    said: str = ""
     chain: int = 0
     earlier: tuple[str, int] | None = None
     beside: tuple[str, int, int] | None = None
@@ -114,7 +116,7 @@ class AgentState(State):
         """The history does not count, since it has moved on by the second call."""
         now, then = (
             {
-                "query": s.messages[s.first],
+                "query": s.thread.said if s.thread else s.messages[s.first],
                 "thread": s.thread and s.thread.name,
                 "the unnamed agent's prompt": s.owner,
             }

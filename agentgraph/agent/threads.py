@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 from typing import Any
 
 from pydantic_core import to_json
@@ -46,7 +47,9 @@ def next_turn(
 
     `check` gets the thread's last turn before anything is done to it.
     """
-    place = _place(own)
+    own.thread = place = replace(
+        _place(own), said=sha256(to_json(own.messages[-1])).hexdigest()[:16]
+    )
     if not (turns := store.runs(thread=place.name, limit=1)):
         return {"state": own, "turn": Turn(place.name, 1)}
     last = turns[0]

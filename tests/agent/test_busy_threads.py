@@ -71,6 +71,21 @@ def test_steering_reaches_the_running_turn_once(store):
     assert desk.say("next", if_busy="steer").state.heard == {}
 
 
+def test_a_keyed_message_that_was_heard_before_its_turn_was_stored_can_be_repeated(monkeypatch):
+    desk, options = Desk(open_store()), {"key": "m2", "if_busy": "steer"}
+    with ThreadPoolExecutor() as pool:
+        pool.submit(desk.say, "!hold")
+        assert desk.reached.wait(PATIENCE)
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(desk.store.backend, "create", lambda *_: 1 / 0)
+            desk.say("m2", **options)
+        desk.go.set()
+    assert [desk.say("m2", **options).output for _ in range(2)] == ["re m2"] * 2
+    assert desk.history() == ["!hold", "held", "m2", "re m2"]
+    with pytest.raises(ConflictError, match="query"):
+        desk.say("other", **options)
+
+
 def test_steering_that_comes_too_late_is_a_turn_of_its_own(store):
     def model(request):
         if len(request.messages) == 1:
