@@ -110,8 +110,7 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
             try:
                 tried = _try(*visit) if node.options.retry is None else _retry(node, *visit)
                 label, state, patch = await tried
-                edge = node.edges.get(label) if label is None or type(label) is str else None
-                edge, error = edge or _edge_for(node, label), None
+                edge, error = _edge_for(node, label), None
             except Exception as raised:
                 if not (way_out := node.edge_for_error(raised)):
                     session.add(_failure(scope, latest, raised, retrying=False))

@@ -90,11 +90,8 @@ class Session:
             held = backend.claim(self.run_id) if token is None else token
             try:
                 record = recall(backend, self.run_id)
-                self.record, self.writer, self.has_owned = (
-                    record,
-                    Writer(backend, record, held),
-                    True,
-                )
+                self.record, self.writer = record, Writer(backend, record, held)
+                self.has_owned = True
             except BaseException:
                 with suppress(AgentGraphError):
                     backend.release(self.run_id, held)

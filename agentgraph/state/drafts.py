@@ -20,15 +20,14 @@ from agentgraph.state.codec import Codec
 from agentgraph.state.comparing import is_exact_record
 from agentgraph.state.details import Details, detailed_fields, details_of
 from agentgraph.state.loans import Loan, shallow_copy
-from agentgraph.state.parts import UNCHANGED, Changes, Part, Touched
-from agentgraph.state.patch import Patch, Path, apply, diff
+from agentgraph.state.parts import UNCHANGED, Part, Touched
+from agentgraph.state.patch import Patch, apply, diff
 from agentgraph.state.validators import can_take_apart, field_hint, runs_code_as_made, whole_checks
 from agentgraph.state.values import clone, copier_for
 from agentgraph.support.secrets import redact
 
 Document = dict[str, Any]
 _HUGE = 2**63
-_UNDECIDED = object()
 _set = object.__setattr__
 
 
@@ -217,17 +216,9 @@ class Drafts(Generic[S]):
                     values[name] = value
                     patch.append({"op": "set", "path": [name], "value": value})
                 continue
-            part = self._parts[name]
-            where: tuple[Any, Path, Path] = document[name], [name], [f".{name}"]
-            changes: Changes = [], []
-            try:
-                valid = part.commit(before, value, loan, *where, changes)
-            except (
-                Exception
-            ):  # the whole value has the last word, and an error names its whole path
-                valid, changes = _UNDECIDED, ([], [])
-            if valid is _UNDECIDED:
-                valid = part.commit_whole(loan.end() if loan else value, *where, changes)
+            valid, changes = self._parts[name].commit_field(
+                name, before, value, loan, document[name]
+            )
             patch += changes[0]
             touched += changes[1]
             if valid is not UNCHANGED:

@@ -19,6 +19,7 @@ from agentgraph.state.values import is_plain_record
 
 UNCHANGED: Any = object()
 _DEEPEST = 6
+_ACCESS_HOOKS = {"__setattr__", "__getattribute__", "__copy__", "__get_pydantic_core_schema__"}
 
 Touched = list[tuple[Path, Details]]
 """The new details of each place that a commit has validated."""
@@ -60,7 +61,18 @@ class Part:
             part = self._below[name] = Part(hint, self._name, config, self._depth + 1)
         return part
 
-    def commit(
+    def commit_field(
+        self, name: str, old: Any, new: Any, loan: Loan | None, data: Any
+    ) -> tuple[Any, Changes]:
+        """`_commit` for a field of the state, with what that changes."""
+        out: Changes = [], []
+        try:
+            return self._commit(old, new, loan, data, [name], [f".{name}"], out), out
+        except Exception:  # the whole value has the last word, and its error has the whole path
+            out = [], []
+        return self._commit_whole(loan.end() if loan else new, data, [name], [f".{name}"], out), out
+
+    def _commit(
         self, old: Any, new: Any, loan: Loan | None, data: Any, path: Path, at: Path, out: Changes
     ) -> Any:
         """`new` as a committed value, or `UNCHANGED`. `data` is the JSON of `old`.
@@ -79,14 +91,14 @@ class Part:
         elif type(old) is type(new) and self._is_same(old, new):
             return UNCHANGED
         else:
-            return self.commit_whole(new, data, path, at, out)
+            return self._commit_whole(new, data, path, at, out)
         now, settled = items_of(new), {}
         is_numbered = changed and self._is_detailed and self.key_type is int
         numbers = dict(zip(now, count())) if is_numbered else {}  # as the details know such keys
         for key in changed:
             inner = loan.inner.get(key) if loan else None
             name = str(key) if type(now) is dict else key
-            item = self.below(new, key).commit(
+            item = self.below(new, key)._commit(
                 then[key],
                 now[key],
                 inner if inner and not inner.ended else None,
@@ -112,8 +124,8 @@ class Part:
             items[key] = item
         return merged
 
-    def commit_whole(self, new: Any, data: Any, path: Path, at: Path, out: Changes) -> Any:
-        """`commit`, without taking the value apart."""
+    def _commit_whole(self, new: Any, data: Any, path: Path, at: Path, out: Changes) -> Any:
+        """`_commit`, without taking the value apart."""
         valid, fresh = self.codec.settle(new)
         out[0].extend(diff(data, fresh, path))
         if self._is_detailed:
@@ -177,17 +189,18 @@ def _is_plain_model(cls: Any) -> bool:
     """Whether a model is only its fields, each of which is read, set and validated alone."""
     if not (isinstance(cls, type) and issubclass(cls, BaseModel)) or issubclass(cls, RootModel):
         return False
-    own = [
-        item for base in cls.__mro__ if base not in BaseModel.__mro__ for item in vars(base).items()
-    ]
+    bases = [base for base in cls.__mro__ if base not in BaseModel.__mro__]
+    has_own_access = any(
+        name in _ACCESS_HOOKS or isinstance(member, cached_property)
+        for base in bases
+        for name, member in vars(base).items()
+    )
     return (
         cls.__pydantic_complete__
         and is_plain_record(cls)
         and can_take_apart(cls)
         and takes_its_own_values(cls)
-        and not any(isinstance(member, cached_property) for _, member in own)
-        and not dict(own).keys()
-        & {"__setattr__", "__getattribute__", "__copy__", "__get_pydantic_core_schema__"}
+        and not has_own_access
         and not any(map(cls.model_config.get, ("frozen", "validate_assignment")))
         and not any(field.frozen for field in cls.model_fields.values())
     )

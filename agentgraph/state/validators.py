@@ -1,7 +1,7 @@
 """A state class's validators, taken apart so that a commit can run only those that it must."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 from pydantic import (
@@ -20,6 +20,7 @@ _FIELD_VALIDATORS: dict[str, Callable[[Any], Any]] = {
     "wrap": WrapValidator,
 }
 _CONVERTING = ("function-before", "function-wrap", "function-plain", "json", "chain")
+_TAKEN_AS_THEY_ARE = ("model", "dataclass")
 _OWN_SCOPE = ("model", "dataclass", "typed-dict")
 
 
@@ -54,35 +55,25 @@ def may_link_its_parts(cls: type) -> bool:
 
 def _takes_info(schema: Any, cls: type) -> bool:
     """Whether a validator of `cls` itself can see other fields through its `info`."""
-    if isinstance(schema, list | tuple):
-        return any(_takes_info(part, cls) for part in schema)
-    if not isinstance(schema, dict) or (
-        schema.get("type") in _OWN_SCOPE and schema.get("cls") is not cls
-    ):
-        return False
-    return schema.get("type") == "with-info" or any(_takes_info(p, cls) for p in schema.values())
+    return any(part.get("type") == "with-info" for part in _own_parts(schema, cls, _OWN_SCOPE))
 
 
 def takes_its_own_values(cls: type[BaseModel]) -> bool:
     """Whether the value of each field may be validated again, as it may not once it was converted."""
-    return not cls.model_config.get("use_enum_values") and not _converts(
-        cls.__pydantic_core_schema__, cls
+    return not cls.model_config.get("use_enum_values") and not any(
+        part.get("type") in _CONVERTING or "serialization" in part
+        for part in _own_parts(cls.__pydantic_core_schema__, cls, _TAKEN_AS_THEY_ARE)
     )
 
 
-def _converts(schema: Any, cls: type) -> bool:
+def _own_parts(schema: Any, cls: type, apart: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    """The parts of a core schema, without those of other classes whose kind is `apart`."""
     if isinstance(schema, list | tuple):
-        return any(_converts(part, cls) for part in schema)
-    if not isinstance(schema, dict):
-        return False
-    kind = schema.get("type")
-    if kind in ("model", "dataclass") and schema.get("cls") is not cls:  # taken as it is
-        return False
-    return (
-        kind in _CONVERTING
-        or "serialization" in schema
-        or any(_converts(part, cls) for part in schema.values())
-    )
+        for part in schema:
+            yield from _own_parts(part, cls, apart)
+    elif isinstance(schema, dict) and (schema.get("type") not in apart or schema.get("cls") is cls):
+        yield schema
+        yield from _own_parts(list(schema.values()), cls, apart)
 
 
 def field_hint(cls: type[BaseModel], name: str) -> Any:
