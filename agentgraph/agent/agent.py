@@ -250,7 +250,7 @@ class Agent(AgentVerbs[O_co]):
     def _store_with(self, thread: str, given: Store | None) -> Store:
         store = checked_store(given) or self.thread_store
         for last in store.runs(thread=checked_name(thread, "A thread"), limit=1):
-            check_thread(self, store.load(last.id))
+            check_thread(self, last)
         return store
 
 

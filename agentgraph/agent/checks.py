@@ -6,10 +6,11 @@ from typing import Any, get_args
 from agentgraph.agent.limits import Limits, price_problem
 from agentgraph.agent.settings import AgentSettings
 from agentgraph.agent.state import IfBusy
-from agentgraph.api.run import Run, Store
+from agentgraph.api.run import Store
 from agentgraph.errors import DriftError, GraphError, StateError, StoreError
 from agentgraph.models import Message, Model
 from agentgraph.models.history import history_problem
+from agentgraph.stores.base import RunInfo
 from agentgraph.support.text import checked_name
 from agentgraph.tools.tool import Tool
 
@@ -61,9 +62,9 @@ def checked_store(store: Store | None) -> Store | None:
     return store
 
 
-def check_thread(agent: AgentSettings, last: Run[Any]) -> None:
+def check_thread(agent: AgentSettings, last: RunInfo) -> None:
     """Raise unless the thread with this `last` turn belongs to `agent`."""
-    name = last.record.start.shape.name
+    name = last.graph
     if name not in (agent.name, *(m.renamed_from for m in agent.unbound.plan.migrations)):
         raise DriftError(
             f"The thread {last.thread!r} belongs to {name}, and this is {agent.name}. Use another "

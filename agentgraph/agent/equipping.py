@@ -54,34 +54,23 @@ def _of_one(agent: AgentSettings, lead: AgentSettings, given: Tools) -> AgentDep
             raise GraphError(
                 f"The system prompt of {agent.name} gave a {type(text).__name__}. Return a string."
             )
-        return _with_skills(agent, text)
+        return "\n\n".join(filter(None, [text, agent.skills.prompt if agent.skills else ""]))
 
+    fixed = "" if callable(prompt) else make_prompt(None)
+    identity = name_of(prompt) if callable(prompt) else fixed  # of an agent that has no name
     return AgentDeps(
         agent.model,
         tools,
-        "" if callable(prompt) else make_prompt(None),
+        fixed,
         agent.approver,
         streaming=True,
         limits=agent.limits,
         reserved_tokens=agent.reserved_tokens() if lead.limits.context_tokens else 0,
         name=agent.name,
-        owner=owner_of(agent),
+        owner=None if agent.is_named else crc32(identity.encode(errors="replace")),
         make_prompt=make_prompt if callable(prompt) else None,
         chooses_model=agent.chooses_model,
     )
-
-
-def _with_skills(agent: AgentSettings, prompt: str) -> str:
-    return "\n\n".join(filter(None, [prompt, agent.skills.prompt if agent.skills else ""]))
-
-
-def owner_of(agent: AgentSettings) -> int | None:
-    """For an agent with no name, a hash of its system prompt, which then tells it from others."""
-    if agent.is_named:
-        return None
-    prompt = agent.system_prompt
-    text = name_of(prompt) if callable(prompt) else _with_skills(agent, prompt)
-    return crc32(text.encode(errors="replace"))
 
 
 def instructions(agent: AgentSettings) -> str:

@@ -1,18 +1,20 @@
 """`agentgraph check-model`: does a live model do all that agents ask of it?"""
 
 import asyncio
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from agentgraph import ModelError
 from agentgraph.cli.errors import ExitCode
-from agentgraph.cli.model_checks import CHECKS, Check, Metered, NotOfferedError, WrongReplyError
 from agentgraph.cli.options import JsonOption
 from agentgraph.cli.output import flattened, print_json, say
 from agentgraph.journal.usage import Usage, dollars
-from agentgraph.models import Anthropic, Gemini, Model, resolve_model
 from agentgraph.view.wording import counted
+
+if TYPE_CHECKING:  # no other command should wait for these to load
+    from agentgraph.cli.model_checks import Check
+    from agentgraph.models import Model
 
 _AT_ONCE = 4
 
@@ -30,6 +32,8 @@ def check_model(
     as_json: JsonOption = False,
 ) -> None:
     """Send a model about 20 small requests, which your account pays for, and say what works."""
+    from agentgraph.cli.model_checks import Metered
+
     model = Metered(_model(name, thinking))
     results = asyncio.run(_run_all(model, shows=not as_json))
     failed = sum(result["outcome"] == "failed" for result in results)
@@ -44,7 +48,9 @@ def check_model(
         raise Exit(ExitCode.FAILED)
 
 
-def _model(name: str, thinking: int | None) -> Model:
+def _model(name: str, thinking: int | None) -> "Model":
+    from agentgraph.models import Anthropic, Gemini, resolve_model
+
     model = resolve_model(name)
     if thinking is None:
         return model
@@ -53,10 +59,12 @@ def _model(name: str, thinking: int | None) -> Model:
     return type(model)(model.name, thinking=thinking or True)
 
 
-async def _run_all(model: Model, shows: bool) -> list[dict[str, str]]:
+async def _run_all(model: "Model", shows: bool) -> list[dict[str, str]]:
+    from agentgraph.cli.model_checks import CHECKS, NotOfferedError, WrongReplyError
+
     places = asyncio.Semaphore(_AT_ONCE)
 
-    async def run(title: str, check: Check) -> dict[str, str]:
+    async def run(title: str, check: "Check") -> dict[str, str]:
         async with places:
             try:
                 outcome, detail = "ok", await check(model) or ""

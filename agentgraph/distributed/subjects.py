@@ -1,14 +1,13 @@
 """Graphs and agents, as clients and workers need them."""
 
-import copy
 from collections.abc import Iterable
 from functools import partial
 from types import NoneType
 from typing import Any
 
 from agentgraph.agent import Agent
-from agentgraph.agent.approvals import ask_user
 from agentgraph.agent.call import Call
+from agentgraph.agent.unattended import unattended
 from agentgraph.api import verbs
 from agentgraph.api.graph import Graph
 from agentgraph.api.job import open_only
@@ -53,7 +52,7 @@ def check_deps(subjects: Iterable[Subject]) -> None:
 
 def deps_for_run(subject: Subject) -> Any:
     """The deps of one turn on a worker."""
-    graph = subject if isinstance(subject, Graph) else Call(_unattended(subject), {}).graph()
+    graph = subject if isinstance(subject, Graph) else Call(unattended(subject), {}).graph()
     return graph.deps_for(None)
 
 
@@ -75,18 +74,7 @@ def submit(subject: Subject, given: Any, store: Store, options: Any) -> str:
 
     if isinstance(subject, Graph):
         return create(given, **options)
-    agent = _unattended(subject)
-    agent.store = store
-    call = Call(agent, options)
+    call = Call(unattended(subject, store), options)
     while True:
         with call.racing():
             return create(**call.starting(given))
-
-
-def _unattended(agent: Agent) -> Agent:
-    """A copy that shares no conversation, prints nothing, and pauses where it would prompt."""
-    twin = copy.copy(agent)
-    twin.display = "off"
-    if twin.approver is ask_user:
-        twin.approver = None
-    return twin

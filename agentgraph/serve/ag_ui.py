@@ -155,8 +155,8 @@ class _Exchange:
                 elif item:
                     for sent in self._translated(*item):
                         yield sent
-        view = await in_thread(partial(self._service.view, self._caller, self._id))
-        run = await in_thread(partial(self._service.store.load, self._id))
+        run = await in_thread(partial(self._service.load, self._caller, self._id))
+        view = await in_thread(partial(self._service.view_of, self._caller, run))
         for sent in [*self._close(), *self._ending(run, view)]:
             yield sent
 

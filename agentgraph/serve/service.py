@@ -1,7 +1,6 @@
 """The verbs, as far as each caller may use them."""
 
 import asyncio
-import copy
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -10,7 +9,7 @@ from typing import Any
 
 from fastapi import HTTPException
 
-from agentgraph import Agent, Client, ConflictError, DriftError, Question, Run, Store
+from agentgraph import Client, ConflictError, DriftError, Question, Run, Store
 from agentgraph.agent.steering import STEER
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import AnswerRejected, Status
@@ -43,11 +42,6 @@ class Service:
         self._max_runs = max_runs
         self._show_errors = show_errors
         self._starting = 0
-        self._agents = {
-            name: copy.copy(s.subject) for name, s in served.items() if isinstance(s.subject, Agent)
-        }
-        for agent in self._agents.values():
-            agent.store = store
 
     async def start(
         self,
@@ -126,15 +120,16 @@ class Service:
     def _typed(self, info: RunInfo) -> Run[Any]:
         subject = self.served[info.graph].subject
         try:
-            if isinstance(subject, Agent):
-                return self._agents[info.graph].load(info.id)
             return subject.load(info.id, store=self.store)
         except DriftError:
             return self.store.load(info.id)
 
     def view(self, caller: Caller, id: str) -> dict[str, Any]:
         """How a run stands, as far as the caller may know."""
-        run = self.load(caller, id)
+        return self.view_of(caller, self.load(caller, id))
+
+    def view_of(self, caller: Caller, run: Run[Any]) -> dict[str, Any]:
+        """`view`, for a run from `load`."""
         name, is_own = run.record.start.shape.name, owns(caller, run)
         error = str(run.error) if self._show_errors and is_own else "The run failed."
         return {

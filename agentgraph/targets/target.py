@@ -156,12 +156,8 @@ class Target:
         store.backend.set_target(id, json.dumps(asdict(self.origin)))
 
     def _call(self, verb: str, store: Store, /, *args: Any, **options: Any) -> Run[Any]:
-        if self.agent:
-            self.agent.store = store
-        else:
-            options["store"] = store
         with self.connected(), _auto_means(self.origin.model):
-            run: Run[Any] = getattr(self.subject, verb)(*args, **options)
+            run: Run[Any] = getattr(self.subject, verb)(*args, store=store, **options)
         return run
 
 

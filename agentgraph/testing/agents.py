@@ -1,10 +1,8 @@
 """The state and the deps of the agents' nodes, in one line each, and an agent for a test to run."""
 
-import copy
 from typing import Any
 
-from agentgraph import Store
-from agentgraph.agent import Agent, AgentDeps, AgentState, ask_user
+from agentgraph.agent import AgentDeps, AgentState
 from agentgraph.agent.approvals import Approver
 from agentgraph.agent.output import output_for
 from agentgraph.models import Message, Model, ToolCall
@@ -57,12 +55,3 @@ def agent_deps(
         output=output_for(response_format),
         given=deps,
     )
-
-
-def unattended(agent: Agent, store: Store) -> Agent:
-    """A copy of `agent` that keeps its runs in `store`, prints nothing and never prompts."""
-    twin = copy.copy(agent)
-    twin.store, twin.display = store, "off"
-    if twin.approver is ask_user:
-        twin.approver = None
-    return twin

@@ -9,11 +9,11 @@ from typing import Any
 
 from agentgraph import GraphError, Store, open_store
 from agentgraph.agent import Agent, AgentRun
+from agentgraph.agent.unattended import unattended
 from agentgraph.executors.sync import DrivenExecutor
 from agentgraph.journal.failure import Failure
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten, visible
-from agentgraph.testing.agents import unattended
 from agentgraph.testing.given import GivenHooks, full_key
 
 

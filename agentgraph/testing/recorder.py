@@ -9,13 +9,13 @@ from agentgraph import Graph, Run, load_run, open_store
 from agentgraph.agent import Agent, AgentRun, AgentState
 from agentgraph.agent.call import Call
 from agentgraph.agent.options import RunOptions
+from agentgraph.agent.unattended import unattended
 from agentgraph.api.runner import D
 from agentgraph.engine.answers import checked_answer
 from agentgraph.graph.plan import Plan
 from agentgraph.replay.divergence import divergence, show_change
 from agentgraph.replay.recording import Recording
 from agentgraph.state.base import S
-from agentgraph.testing.agents import unattended
 from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.scripted import ScriptError
 

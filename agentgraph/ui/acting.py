@@ -35,11 +35,7 @@ class Actor:
         self._advancer.require(info, "going_on")
         record = self._store.load(info.id).record
         question = record.questions.get(question_id)
-        if not (
-            question
-            and question.is_for_a_person
-            and state_of(record, question, record.waiting) == "open"
-        ):
+        if not (question and question.is_for_a_person and state_of(record, question) == "open"):
             raise ConflictError("This question is no longer open. Open the run to see why.")
         checked_answer(question, answer)
         edited = answer.get("arguments") if isinstance(answer, dict) else None

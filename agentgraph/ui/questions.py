@@ -1,7 +1,7 @@
 """A question as its card shows it: what is asked, how it stands, and what came of the answer."""
 
 import time
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from agentgraph.journal import events as ev
@@ -16,7 +16,7 @@ _FIELDS = ("id", "node", "asked_at", "prompt", "about", "schema", "deadline", "w
 
 
 def state_of(
-    record: Record, question: Question, waiting: Container[str]
+    record: Record, question: Question
 ) -> Literal["open", "answered", "expired", "closed"]:
     """A question stays open while an answer to one beside it has the run going."""
     if question.answered:
@@ -25,17 +25,16 @@ def state_of(
         return "expired"
     step = record.scopes[question.scope].current
     is_pending = record.status == "running" and step is not None and question in step.questions
-    return "open" if is_pending or question.id in waiting else "closed"
+    return "open" if is_pending or question.id in record.waiting else "closed"
 
 
 def questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
     """Those that a person or an event answers. `refusals` say why answers were turned down."""
     refusals, troubles = _refusals(record), _troubles(record)
-    waiting = set(record.waiting)
     for id in ids:
         if (question := record.questions.get(id)) is None or question.waits_for == "clock":
             continue
-        state, answered_at = state_of(record, question, waiting), question.answered_at
+        state, answered_at = state_of(record, question), question.answered_at
         own = refusals.get(("event", question.event) if question.event else ("answer", id), ())
         since = (text for at, text in troubles if answered_at and at >= answered_at)
         yield {name: getattr(question, name) for name in _FIELDS} | {

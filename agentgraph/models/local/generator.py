@@ -129,7 +129,7 @@ class Generator:
         """The reply's tokens. Those that the grammar forces, or a draft foresaw, cost no pass."""
         randomness = torch.Generator()
         randomness.manual_seed(randomness.seed() if sampling.seed is None else sampling.seed)
-        drafter, unread = Drafter(prompt), prompt[cached:]
+        drafter, unread = Drafter(prompt if self._drafts else ()), prompt[cached:]
         # The tokens that the network has read ahead, and the logits before each and after the last.
         draft: list[int] = []
         ahead: list[Tensor] = []

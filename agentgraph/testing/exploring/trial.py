@@ -18,10 +18,10 @@ from agentgraph import (
     TokenLimitError,
 )
 from agentgraph.agent.call import Call
+from agentgraph.agent.unattended import unattended
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.journal.steps import Question
-from agentgraph.testing.agents import unattended
 from agentgraph.testing.exploring.choices import Chooser, distinct, shown
 from agentgraph.testing.exploring.loop import StuckError, TimelessExecutor
 from agentgraph.testing.exploring.offers import every_answer
