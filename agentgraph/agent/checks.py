@@ -9,7 +9,7 @@ from agentgraph.agent.state import IfBusy
 from agentgraph.api.run import Store
 from agentgraph.errors import DriftError, GraphError, StateError, StoreError
 from agentgraph.models import Message, Model
-from agentgraph.models.history import history_problem
+from agentgraph.models.messages import history_problem
 from agentgraph.stores.base import RunInfo
 from agentgraph.support.text import checked_name
 from agentgraph.tools.tool import Tool

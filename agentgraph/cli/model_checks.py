@@ -10,7 +10,7 @@ from agentgraph import ModelError
 from agentgraph.journal.usage import Bill, Charge
 from agentgraph.models import Document, Image, Message, Model, Reply, Request, ToolCall, ToolSpec
 from agentgraph.models.base import OnText
-from agentgraph.models.hosted.wire import parse_object
+from agentgraph.models.json_values import parse_object
 from agentgraph.models.prices import attributed
 from agentgraph.support.text import shorten
 

@@ -1,15 +1,14 @@
 """Messages, requests and the model providers."""
 
 from agentgraph.journal.usage import Usage
-from agentgraph.models.anthropic.model import Anthropic
+from agentgraph.models.anthropic import Anthropic
 from agentgraph.models.base import Model, Reply, Request, ToolSpec
-from agentgraph.models.documents import Document
 from agentgraph.models.fallback import Fallback
-from agentgraph.models.gemini.model import Gemini
+from agentgraph.models.gemini import Gemini
 from agentgraph.models.local import LocalModel
-from agentgraph.models.messages import Image, Message, ToolCall
-from agentgraph.models.openai.chat import OpenAIChat
-from agentgraph.models.openai.responses import OpenAIResponses
+from agentgraph.models.messages import Document, Image, Message, ToolCall
+from agentgraph.models.openai_chat import OpenAIChat
+from agentgraph.models.openai_responses import OpenAIResponses
 from agentgraph.models.prices import Price
 from agentgraph.models.resolve import AutoModel, configured_model, default_model, resolve_model
 

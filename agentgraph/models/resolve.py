@@ -4,16 +4,15 @@ import re
 from contextvars import ContextVar
 
 from agentgraph.errors import ModelError
-from agentgraph.models.anthropic.model import Anthropic
+from agentgraph.models import ollama
+from agentgraph.models.anthropic import Anthropic
 from agentgraph.models.base import Model, OnText, Reply, Request
-from agentgraph.models.gemini.model import Gemini
-from agentgraph.models.hosted.endpoint import check_url
+from agentgraph.models.gemini import Gemini
 from agentgraph.models.local import LocalModel
-from agentgraph.models.openai import ollama
-from agentgraph.models.openai.chat import OpenAIChat
-from agentgraph.models.openai.model import DEFAULT_NAME, OPENAI
-from agentgraph.models.openai.responses import OpenAIResponses
-from agentgraph.models.settings import from_environment, setting
+from agentgraph.models.openai import DEFAULT_NAME, OPENAI
+from agentgraph.models.openai_chat import OpenAIChat
+from agentgraph.models.openai_responses import OpenAIResponses
+from agentgraph.models.settings import check_url, from_environment, setting
 from agentgraph.support.secrets import redact
 
 _MODEL = "AGENTGRAPH_MODEL"

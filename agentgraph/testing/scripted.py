@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from agentgraph import Usage
 from agentgraph.models import Message, Price, Reply, Request, ToolCall
 from agentgraph.models.base import OnText
-from agentgraph.models.history import history_problem
+from agentgraph.models.messages import history_problem
 from agentgraph.models.prices import checked_price
 from agentgraph.support.text import shorten
 

@@ -20,7 +20,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from agentgraph.errors import GraphError, ModelError
 from agentgraph.executors.greenlets import open_pipe
-from agentgraph.models.hosted.endpoint import address, check_url
+from agentgraph.models.settings import address, check_url
 from agentgraph.support.secrets import redact
 from agentgraph.support.server_secrets import hide_in_command, hide_in_request, hide_tokens
 from agentgraph.support.text import shorten, visible

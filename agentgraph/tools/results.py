@@ -8,8 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 
-from agentgraph.models.documents import Document
-from agentgraph.models.messages import Image
+from agentgraph.models.messages import Document, Image
 from agentgraph.state.patch import Patch
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import encodable

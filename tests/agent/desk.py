@@ -8,7 +8,7 @@ from agentgraph import (
     Workspace,
     tool,
 )
-from agentgraph.models.history import history_problem
+from agentgraph.models.messages import history_problem
 from agentgraph.testing import call
 from tests.agent.agents import agent_for
 

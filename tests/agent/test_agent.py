@@ -23,7 +23,7 @@ from agentgraph import (
     tool,
 )
 from agentgraph.models import Message, OpenAIChat, Reply, ToolCall
-from agentgraph.models.history import history_problem
+from agentgraph.models.messages import history_problem
 from agentgraph.testing import ScriptedModel, call
 from tests.agent.agents import add, agent_for, results, roles
 from tests.loopback import Loopback, completion, tool_call

@@ -15,7 +15,7 @@ from agentgraph import (
     open_store,
     tool,
 )
-from agentgraph.models.history import history_problem
+from agentgraph.models.messages import history_problem
 from agentgraph.testing import call
 from tests.agent.agents import add, agent_for, results, roles
 

@@ -2,7 +2,7 @@ import pytest
 
 from agentgraph import END, GraphError, ModelError, ReActAgent, StepLimitError, tool
 from agentgraph.agent import AGENT, REACT, act, approve, finalize, observe, think
-from agentgraph.models.history import history_problem
+from agentgraph.models.messages import history_problem
 from agentgraph.testing import call
 from tests.agent.agents import add, agent_for, results
 

@@ -7,7 +7,7 @@ import time
 from functools import partial
 from importlib.util import find_spec
 
-from agentgraph.models.local.files import model_folder
+from agentgraph.models.local.download import model_folder
 from agentgraph.models.local.model import DEFAULT_MODEL
 from tests.benchmarks.markdown import section, spread, table
 from tests.benchmarks.measuring import interleave

@@ -15,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from agentgraph import Agent, Workspace, open_store
-from agentgraph.models.history import history_problem
+from agentgraph.models.messages import history_problem
 from agentgraph.testing import ScriptedModel, call
 
 MODES = ["queue", "queue", "steer", "interrupt"]

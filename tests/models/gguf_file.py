@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from agentgraph.models.local.files import model_folder
+from agentgraph.models.local.download import model_folder
 
 
 def gguf_file(model_id):

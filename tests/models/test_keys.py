@@ -9,8 +9,8 @@ import pytest
 
 from agentgraph import ModelError
 from agentgraph.models import OpenAIChat, resolve_model
-from agentgraph.models.hosted.endpoint import configured_url
-from agentgraph.models.openai.model import OPENAI
+from agentgraph.models.openai import OPENAI
+from agentgraph.models.settings import configured_url
 from tests.loopback import Response, completion, error_response, event_stream
 from tests.models.asking import ask, chat, error_of
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
     reason='needs the local extra: pip install ".[local]"',
 )
 WEIGHTS = "model.safetensors"
-DOWNLOAD = "from agentgraph.models.local.files import model_folder; model_folder('owner/name')"
+DOWNLOAD = "from agentgraph.models.local.download import model_folder; model_folder('owner/name')"
 
 
 class Hub(BaseHTTPRequestHandler):

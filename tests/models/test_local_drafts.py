@@ -6,7 +6,7 @@ llguidance = pytest.importorskip("llguidance", reason="needs the local extra")
 
 
 def draft(text, grammar):
-    from agentgraph.models.local.drafting import Drafter
+    from agentgraph.models.local.generator import Drafter
 
     matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), f"start: {grammar}")
     drafted = bytes(Drafter(text.encode()).draft(matcher)).decode()

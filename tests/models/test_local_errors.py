@@ -17,7 +17,7 @@ def test_a_device_that_does_not_exist_is_named(tmp_path):
     with pytest.raises(ModelError, match="device must be"):
         LocalModel(device="gpu")
     pytest.importorskip("transformers", reason="needs the local extra")
-    from agentgraph.models.local.weights import load_network
+    from agentgraph.models.local.network import load_network
 
     with pytest.raises(ValueError, match="no device cuda:99, only cpu"):
         load_network(tmp_path, "cuda:99")

@@ -6,8 +6,8 @@ import pytest
 
 from agentgraph.errors import ModelError
 from agentgraph.models import Message, Request, ToolCall, ToolSpec
-from agentgraph.models.local.calls import GENERIC_SYNTAX, CallSyntax, ReplySplitter
-from agentgraph.models.local.chat import AFTER_RESULTS, ChatFormat
+from agentgraph.models.local.grammar import GENERIC_SYNTAX, CallSyntax, ReplySplitter
+from agentgraph.models.local.prompt import AFTER_RESULTS, ChatFormat
 
 SPECIAL = ["<|start|>", "<|end|>"]
 ADD = ToolSpec("add", "Add two numbers.")

@@ -11,7 +11,7 @@ import pytest
 from agentgraph.errors import ModelError
 from agentgraph.models import Message, Request, ToolSpec
 from agentgraph.models.local import LocalModel
-from agentgraph.models.local.files import model_folder
+from agentgraph.models.local.download import model_folder
 from tests.models.real_models import SMALL_MODEL, real_model_marks
 
 pytestmark = real_model_marks()

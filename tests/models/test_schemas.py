@@ -7,7 +7,7 @@ from jsonschema import Draft202012Validator
 from pydantic import TypeAdapter
 
 from agentgraph.models import ToolSpec
-from agentgraph.models.hosted.schemas import portable
+from agentgraph.models.schemas import portable
 from tests.loopback import chunk, completion, error_response, event_stream
 from tests.models.asking import ADD, HELLO, NOW, ask, chat, error_of, streamed_or_not
 

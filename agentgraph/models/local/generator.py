@@ -1,7 +1,8 @@
 """Answering one request: prompt in, tokens chosen under a grammar, reply out. It all blocks."""
 
 import codecs
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,10 @@ from transformers import AutoTokenizer
 from agentgraph.errors import ModelError
 from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Finish, OnText, Reply, Request
-from agentgraph.models.local.calls import ReplySplitter
-from agentgraph.models.local.chat import ChatFormat, ChatItem
-from agentgraph.models.local.drafting import Drafter
-from agentgraph.models.local.files import first_line
-from agentgraph.models.local.grammar import callable_tools, reply_grammar
-from agentgraph.models.local.network import CachedNetwork
-from agentgraph.models.local.weights import is_quick_in_bulk, load_network
+from agentgraph.models.local.download import first_line
+from agentgraph.models.local.grammar import ReplySplitter, callable_tools, reply_grammar
+from agentgraph.models.local.network import CachedNetwork, is_quick_in_bulk, load_network
+from agentgraph.models.local.prompt import ChatFormat, ChatItem
 from agentgraph.models.messages import Message, ToolCall
 
 
@@ -177,3 +175,51 @@ def _check(matcher: LLMatcher) -> None:
             f"The local model cannot be held to a schema ({first_line(matcher.get_error())}). "
             "Correct or simplify the tools' parameters or the response format."
         )
+
+
+_LONGEST_MATCH = 8
+_MOST_CANDIDATES = 8
+# A draft ends where its chance of being right no longer pays for the tokens in it.
+_LEAST_CHANCE = 0.2
+
+
+class Drafter:
+    """Knows the tokens of a prompt and of its reply so far."""
+
+    def __init__(self, prompt: Iterable[int]) -> None:
+        self._tokens: list[int] = []
+        self._followers: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for token in prompt:
+            self.add(token)
+
+    def add(self, token: int) -> None:
+        """Note the next token."""
+        for ending in _endings(self._tokens):
+            self._followers[ending].append(token)
+        self._tokens.append(token)
+
+    def draft(self, matcher: LLMatcher) -> list[int]:
+        """What may come next: each time what the grammar forces, or what last followed the same text."""
+        matcher, draft, chance = matcher.deep_copy(), list[int](), 1.0
+        while not matcher.is_stopped():
+            if not (tokens := matcher.compute_ff_tokens()):
+                tokens, own_chance = self._guess(draft, matcher)
+                chance *= own_chance
+            if chance < _LEAST_CHANCE or not matcher.consume_tokens(tokens):
+                break
+            draft += tokens
+        return draft
+
+    def _guess(self, draft: list[int], matcher: LLMatcher) -> tuple[list[int], float]:
+        """A token that the grammar allows, and its chance: higher after a long match that never varied."""
+        for ending in _endings(self._tokens[-_LONGEST_MATCH:] + draft):
+            recent = self._followers.get(ending, [])[-_MOST_CANDIDATES:]
+            if allowed := [token for token in recent if matcher.validate_tokens([token])]:
+                share = allowed.count(allowed[-1]) / len(allowed)
+                return allowed[-1:], share * len(ending) / (len(ending) + 1)
+        return [], 0
+
+
+def _endings(tokens: list[int]) -> Iterator[tuple[int, ...]]:
+    """The last few tokens, then ever fewer of them."""
+    return (tuple(tokens[-n:]) for n in range(min(len(tokens), _LONGEST_MATCH), 0, -1))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from agentgraph.errors import ModelError
 from agentgraph.journal.usage import NOTHING
 from agentgraph.models.base import OnText, Reply, Request
-from agentgraph.models.local.files import first_line, model_folder
+from agentgraph.models.local.download import first_line, model_folder
 from agentgraph.models.local.grammar import callable_tools
 from agentgraph.models.messages import with_texts_inline
 from agentgraph.models.prices import Price

@@ -1,15 +1,22 @@
 """What reading a reply involves on any API."""
 
+import json
 import os
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Literal
 
 from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Finish, OnText, Reply, Request
-from agentgraph.models.hosted.failures import TOOL_USE_FAILED, RequestError
-from agentgraph.models.hosted.framing import Framer, parse_event
-from agentgraph.models.hosted.wire import (
+from agentgraph.models.errors import (
+    TOOL_USE_FAILED,
+    RequestError,
+    malformed,
+    not_a_reply,
+    raise_if_error,
+)
+from agentgraph.models.json_values import (
     Json,
     arguments_text,
     as_dict,
@@ -18,7 +25,6 @@ from agentgraph.models.hosted.wire import (
     to_text,
 )
 from agentgraph.models.messages import Echo, Message, ToolCall
-from agentgraph.models.think_tags import ThinkSplitter
 from agentgraph.support.text import encodable
 
 # The two ways in which Groq quotes a call that it refused. The arguments may be broken.
@@ -205,3 +211,129 @@ def _failed_call(generation: str) -> CallDraft | None:
         if match := re.search(pattern, generation, re.S):
             return CallDraft(name=match[1], arguments=match[2])
     return None
+
+
+_EVENT_FIELD = re.compile(rb"(data|event|id|retry)?:")
+_BOM = b"\xef\xbb\xbf"
+
+
+class Framer:
+    """Finds the events of a stream, or else keeps the whole body.
+
+    The body's first line tells which it is, because servers ignore `stream` and mislabel content.
+    """
+
+    def __init__(self) -> None:
+        self.is_stream: bool | None = None
+        self._unread = bytearray()
+        self._data: list[bytes] = []
+
+    def feed(self, piece: bytes) -> list[bytes]:
+        """The data of each event that `piece` completes."""
+        self._unread += piece
+        if self.is_stream is False or not (b"\n" in piece or b"\r" in piece):
+            return []
+        if self.is_stream is None:
+            self._unread = self._unread.removeprefix(_BOM).lstrip()
+            if not re.search(rb"[\r\n]", self._unread):
+                return []
+            self.is_stream = bool(_EVENT_FIELD.match(self._unread))
+        return self._events() if self.is_stream else []
+
+    def close(self) -> list[bytes]:
+        """The data of a last event that lacks its blank line."""
+        return self.feed(b"\n\n")
+
+    def body(self) -> Json:
+        """The document of a body that is not a stream."""
+        document = _parse(bytes(self._unread))
+        if document is not None:
+            return document
+        if self._unread.startswith(b"{"):
+            raise malformed(self._unread.decode(errors="replace"))
+        raise not_a_reply(self._unread.decode(errors="replace"))
+
+    def _events(self) -> list[bytes]:
+        lines = bytes(self._unread).splitlines(keepends=True)
+        # A line that ends in CR is kept as well, since its LF may be in the next piece.
+        self._unread = bytearray(b"" if lines[-1].endswith(b"\n") else lines.pop())
+        events = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line[5:].strip())
+            elif line.isspace():
+                events.append(b"\n".join(self._data))
+                self._data.clear()
+        return [event for event in events if event]
+
+
+def parse_event(data: bytes) -> Json:
+    """The document in an event's data."""
+    document = _parse(data)
+    if document is None:
+        raise malformed(data.decode(errors="replace"))
+    return document
+
+
+def _parse(data: bytes) -> Json | None:
+    try:
+        document = json.loads(data.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(document, dict):
+        return None
+    raise_if_error(document)
+    return document
+
+
+_OPEN, _CLOSE = "<think>", "</think>"
+
+
+class ThinkSplitter:
+    """Takes a leading `<think>` block out of a text. Tags later in the text are part of it."""
+
+    def __init__(self) -> None:
+        self._place: Literal["start", "thought", "gap", "answer"] = "start"
+        self._held = ""
+        self._thought: list[str] = []
+
+    @property
+    def thought(self) -> str:
+        """What was inside the block."""
+        return "".join(self._thought).strip()
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether it has text that may yet turn out to be the answer."""
+        return self._place == "start" and bool(self._held.strip())
+
+    def feed(self, piece: str) -> str:
+        """The part of the answer that is certain now that `piece` has come."""
+        text, self._held = self._held + piece, ""
+        if self._place == "start":
+            head = text.lstrip()
+            if head.startswith(_OPEN):
+                self._place, text = "thought", head.removeprefix(_OPEN)
+            elif _OPEN.startswith(head):
+                self._held = text
+                return ""
+            else:
+                self._place = "answer"
+        if self._place == "thought":
+            thought, closed, text = text.partition(_CLOSE)
+            if closed:
+                self._place = "gap"
+            else:
+                thought, self._held = thought[: -len(_CLOSE)], thought[-len(_CLOSE) :]
+            self._thought.append(thought)
+        if self._place == "gap" and (text := text.lstrip()):
+            self._place = "answer"
+        return text
+
+    def close(self) -> str:
+        """The rest of the answer. A block that never closed is all thought."""
+        held, self._held = self._held, ""
+        if self._place == "thought":
+            self._thought.append(held)
+            return ""
+        return held

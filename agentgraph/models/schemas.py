@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from agentgraph.models.hosted.wire import Json, as_dict, as_dicts, to_text
+from agentgraph.models.json_values import Json, as_dict, as_dicts, to_text
 
 _MAPS = ("properties", "$defs", "definitions")
 _UNIONS = ("anyOf", "oneOf", "allOf")

@@ -8,7 +8,7 @@ from typing import Any
 
 from agentgraph.errors import ModelError
 from agentgraph.models.base import Request, ToolSpec
-from agentgraph.models.local.calls import GENERIC_SYNTAX, CallSyntax, to_json
+from agentgraph.models.local.grammar import GENERIC_SYNTAX, CallSyntax, to_json
 from agentgraph.models.messages import Message, ToolCall
 
 ChatItem = dict[str, Any]

@@ -9,12 +9,12 @@ from dataclasses import replace
 from tenacity import Retrying
 
 from agentgraph.models.base import OnText, Reply, Request
-from agentgraph.models.hosted.connection import Connection
-from agentgraph.models.hosted.failures import RequestError, timed_out
-from agentgraph.models.hosted.quirks import suspected_quirks
-from agentgraph.models.hosted.reader import Reader
-from agentgraph.models.hosted.retry import send_with_retries
-from agentgraph.models.hosted.writer import RequestWriter
+from agentgraph.models.errors import RequestError, timed_out
+from agentgraph.models.quirks import suspected_quirks
+from agentgraph.models.request import RequestWriter
+from agentgraph.models.response import Reader
+from agentgraph.models.retry import send_with_retries
+from agentgraph.models.transport import Connection
 
 _DRAIN_SECONDS = 0.5
 

@@ -1,25 +1,49 @@
-"""Writing requests for the generateContent API."""
+"""Gemini, on the generateContent API."""
 
 import mimetypes
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
+from typing import TYPE_CHECKING, Unpack
 from urllib.parse import urlsplit
 
-from agentgraph.models.base import Request, ToolSpec
-from agentgraph.models.documents import PDF
-from agentgraph.models.hosted.arranging import (
+from agentgraph.errors import ModelError
+from agentgraph.journal.usage import Usage
+from agentgraph.models.base import OnText, Request, ToolSpec
+from agentgraph.models.errors import broke_off, ended_early, not_a_reply
+from agentgraph.models.hosted import HostedModel, HostedOptions, load_sdk
+from agentgraph.models.json_values import (
+    Json,
+    arguments_text,
+    as_dict,
+    as_dicts,
+    as_text,
+    first_count,
+    inline_data,
+    parse_object,
+    to_text,
+)
+from agentgraph.models.messages import PDF, Message, with_texts_inline
+from agentgraph.models.quirks import Quirk
+from agentgraph.models.request import (
     NO_TEXT,
     UNSIGNED,
+    RequestWriter,
+    Written,
     apart_from_system,
     files_of_results,
     format_in_words,
+    legal_name,
+    turns,
     with_instruction,
 )
-from agentgraph.models.hosted.quirks import Quirk
-from agentgraph.models.hosted.schemas import in_words, portable, with_parts
-from agentgraph.models.hosted.wire import Json, inline_data, parse_object
-from agentgraph.models.hosted.writer import RequestWriter, Written, legal_name, turns
-from agentgraph.models.messages import Message, with_texts_inline
+from agentgraph.models.response import CallDraft, Reader
+from agentgraph.models.schemas import in_words, portable, with_parts
+from agentgraph.models.settings import Provider
+
+if TYPE_CHECKING:
+    from agentgraph.models.transport import Connection
 
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _RESULT = b'{"functionResponse":{'
@@ -156,3 +180,140 @@ def _as_format(schema: Json) -> Json:
     if any(type(value) not in (str, int, float) for value in schema.get("enum", ())):
         unknown.add("enum")
     return in_words(schema, unknown)
+
+
+_FILTERED = re.compile("SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE|ARMOR|ESCALATION|PUP_")
+
+
+class GeminiReader(Reader):
+    """A whole reply is read like a stream's only event."""
+
+    has_think_tags = False
+
+    def __init__(self, producer: str, on_text: OnText | None) -> None:
+        super().__init__(producer, on_text)
+        self._has_ended = False
+        self._text_signature = ""
+        self._signatures: list[str] = []
+
+    def read_body(self, body: Json) -> None:
+        self.read_event(body)
+        if not (self._has_ended or _parts(body)):
+            raise not_a_reply(to_text(body))
+
+    def read_event(self, event: Json) -> None:
+        for part in _parts(event):
+            self._read_part(part)
+        if counts := as_dict(event.get("usageMetadata")):
+            self._count(counts)
+        if as_dict(event.get("promptFeedback")).get("blockReason"):
+            self._has_ended, self.finish = True, "content_filter"
+        candidate = _candidate(event)
+        reason = as_text(candidate.get("finishReason"))
+        if reason in ("", "FINISH_REASON_UNSPECIFIED"):
+            return
+        self._has_ended = True
+        if reason in ("MAX_TOKENS", "CONTINUATION"):
+            self.finish = "length"
+        elif _FILTERED.search(reason):
+            self.finish = "content_filter"
+        elif reason != "STOP":  # mostly a call that the model could not write
+            raise broke_off(f"{reason} {as_text(candidate.get('finishMessage'))}")
+
+    def is_keep_alive(self, event: Json) -> bool:
+        return not any(any(part.values()) for part in _parts(event))
+
+    def check_stream(self) -> None:
+        if not self._has_ended:
+            raise ended_early()
+
+    def echo(self) -> Json:
+        """The signatures of the text and of each call."""
+        if not (self._text_signature or any(self._signatures)):
+            return {}
+        pairs = zip(self.calls, self._signatures, strict=True)
+        calls = [{"name": call.name, "signature": signature} for call, signature in pairs]
+        return {"text": self._text_signature, "calls": calls}
+
+    def _read_part(self, part: Json) -> None:
+        signature = as_text(part.get("thoughtSignature"))
+        if call := as_dict(part.get("functionCall")):
+            arguments = arguments_text(call.get("args"))
+            self.calls.append(
+                CallDraft(as_text(call.get("id")), as_text(call.get("name")), arguments)
+            )
+            self._signatures.append(signature)
+            return
+        self._text_signature = signature or self._text_signature
+        if part.get("thought"):
+            self.reasoning.append(as_text(part.get("text")))
+        else:
+            self.add_text(as_text(part.get("text")))
+
+    def _count(self, counts: Json) -> None:
+        prompt, of_tools, answer, thoughts, total, cached = (
+            first_count(counts.get(f"{name}TokenCount"))
+            for name in (
+                "prompt",
+                "toolUsePrompt",
+                "candidates",
+                "thoughts",
+                "total",
+                "cachedContent",
+            )
+        )
+        if (usage := Usage(prompt + of_tools, answer + thoughts, total, cached)).total_tokens:
+            self.usage = usage
+
+
+def _candidate(event: Json) -> Json:
+    return next((c for c in as_dicts(event.get("candidates")) if not c.get("index")), {})
+
+
+def _parts(event: Json) -> list[Json]:
+    return as_dicts(as_dict(_candidate(event).get("content")).get("parts"))
+
+
+GOOGLE = Provider(
+    ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    "GOOGLE_GEMINI_BASE_URL",
+    "https://generativelanguage.googleapis.com",
+)
+
+
+class Gemini(HostedModel):
+    """A model on Google's generateContent API. It needs the `gemini` extra.
+
+    `thinking` is True to get summaries of the model's thoughts, a budget of tokens for Gemini 2.5,
+    or False for no thinking. From Gemini 3 on, `reasoning_effort` says how much.
+    """
+
+    _provider = GOOGLE
+    _writer_type = GeminiWriter
+    _reader_type = GeminiReader
+
+    def __init__(
+        self, name: str, *, thinking: bool | int | None = None, **options: Unpack[HostedOptions]
+    ) -> None:
+        super().__init__(name, **options)
+        if not re.fullmatch(r"[\w@:/-]+(\.[\w@:/-]+)*", name):  # it becomes part of a URL
+            raise ModelError(f"{name!r} is not the name of a model. Write it as gemini-2.5-flash.")
+        if not (thinking is None or (isinstance(thinking, int) and thinking >= 0)):
+            raise ModelError(f"thinking is {thinking!r}. Give True, False or a budget of tokens.")
+        if options.get("reasoning_effort") and not (thinking is None or thinking is True):
+            raise ModelError("Gemini takes a thinking budget or a reasoning_effort. Give only one.")
+        self._options = replace(self._options, thinking=thinking)
+
+    def _url_of_client(self) -> str:
+        is_vertex = getattr(self._client, "vertexai", False)
+        return "https://aiplatform.googleapis.com" if is_vertex else GOOGLE.url
+
+    def _open(self, target: object) -> "Connection":
+        load_sdk("google.genai", "gemini")
+        from agentgraph.models.gemini_transport import connect
+
+        return connect(target, self._url_of_client(), self.name, self._timeout)
+
+    def _known_quirks(self, address: str) -> set[Quirk]:
+        takes_both = re.search(r"gemini-([3-9]|\d\d)", self.name)
+        return set() if takes_both else {Quirk.NO_FORMAT_WITH_TOOLS}

@@ -3,7 +3,7 @@
 import re
 from enum import Enum
 
-from agentgraph.models.hosted.failures import TOOL_USE_FAILED, RequestError
+from agentgraph.models.errors import TOOL_USE_FAILED, RequestError
 
 
 class Quirk(Enum):

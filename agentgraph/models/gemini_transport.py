@@ -13,11 +13,10 @@ from google import genai
 from google.genai import errors, types
 
 from agentgraph.errors import ModelError
-from agentgraph.models.hosted.connection import NO_KEY, Connection, Pieces, ToEndpoint
-from agentgraph.models.hosted.endpoint import Endpoint
-from agentgraph.models.hosted.failures import RequestError, http_failure, malformed
-from agentgraph.models.hosted.pools import tls_context
-from agentgraph.models.hosted.wire import to_text
+from agentgraph.models.errors import RequestError, http_failure, malformed
+from agentgraph.models.json_values import to_text
+from agentgraph.models.settings import Endpoint
+from agentgraph.models.transport import NO_KEY, Connection, Pieces, ToEndpoint, tls_context
 from agentgraph.support.server_secrets import hide_in_request
 
 _VERSION = re.compile(r"(.*?)(?:/(v1(?:alpha|beta)?))?/*")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from agentgraph.errors import ModelError
-from agentgraph.models.hosted.wire import Json, as_dict, as_dicts, as_text, to_text
+from agentgraph.models.json_values import Json, as_dict, as_dicts, as_text, to_text
 from agentgraph.support.secrets import MASK, redact
 from agentgraph.support.text import shorten, visible
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from agentgraph.errors import ModelError
 from agentgraph.models.base import Request
-from agentgraph.models.hosted.wire import Json, as_dicts, first_count, to_text
+from agentgraph.models.json_values import Json, as_dicts, first_count, to_text
 from agentgraph.models.messages import Message
 
 PORT = 11434

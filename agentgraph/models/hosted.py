@@ -2,7 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from types import ModuleType
@@ -10,27 +11,34 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 from urllib.parse import urlsplit
 
 from agentgraph.errors import ModelError
+from agentgraph.journal.usage import total_cost
 from agentgraph.models.base import OnText, Reply, Request
-from agentgraph.models.hosted.endpoint import (
+from agentgraph.models.json_values import Json, parse_object
+from agentgraph.models.messages import Message
+from agentgraph.models.prices import Price, Pricing, checked_price, listed_price
+from agentgraph.models.quirks import Quirk
+from agentgraph.models.request import (
+    RequestOptions,
+    RequestWriter,
+    format_in_words,
+    with_instruction,
+)
+from agentgraph.models.response import Reader
+from agentgraph.models.settings import (
     Provider,
     address,
     check_url,
     configured_url,
     find_endpoint,
 )
-from agentgraph.models.hosted.formats import tools_then_format
-from agentgraph.models.hosted.quirks import Quirk
-from agentgraph.models.hosted.reader import Reader
-from agentgraph.models.hosted.writer import RequestOptions, RequestWriter
-from agentgraph.models.prices import Price, Pricing, checked_price, listed_price
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.secrets import register_secret
 
 if TYPE_CHECKING:
     from tenacity import Retrying
 
-    from agentgraph.models.hosted.connection import Connection
-    from agentgraph.models.hosted.exchange import Exchange
+    from agentgraph.models.exchange import Exchange
+    from agentgraph.models.transport import Connection
 
 
 class HostedOptions(TypedDict, total=False):
@@ -89,7 +97,7 @@ class HostedModel(ABC):
             api_key = api_key.strip()
             register_secret(api_key)
         if retry is not None:
-            from agentgraph.models.hosted.retry import check_policy
+            from agentgraph.models.retry import check_policy
 
             check_policy(retry)
         for option, value in (("max_tokens", max_tokens), ("timeout", timeout)):
@@ -159,7 +167,7 @@ class HostedModel(ABC):
     def _exchange(
         self, writer: RequestWriter, request: Request, on_text: OnText | None
     ) -> "Exchange":
-        from agentgraph.models.hosted.exchange import Exchange
+        from agentgraph.models.exchange import Exchange
 
         connection, _ = self._link or self._connect()
         stream = on_text is not None or self._always_streams
@@ -195,3 +203,64 @@ def _json_copy(extra_body: Mapping[str, Any]) -> dict[str, Any]:
         return dict(json.loads(json.dumps(dict(extra_body), allow_nan=False)))
     except (TypeError, ValueError) as error:
         raise ModelError(f"extra_body must be a mapping of JSON values: {error}.") from None
+
+
+Ask = Callable[[Request, OnText | None], Awaitable[Reply]]
+_AGAIN = Message(role="user", text="Now give that answer as JSON.")
+
+
+async def tools_then_format(ask: Ask, request: Request, on_text: OnText | None) -> Reply:
+    """The reply to `request`, from one or two that each have only tools or only a format."""
+    if request.tool_choice == "none":
+        return await ask(replace(request, tools=()), on_text)
+    if request.tool_choice != "auto":  # the reply is a call, which has no format
+        return await ask(replace(request, response_format="text"), on_text)
+    wanted = request.response_format
+    messages = with_instruction(
+        request.messages, f"Call tools as needed. {format_in_words(wanted)}"
+    )
+    gate = _Gate(on_text)
+    draft = await ask(Request(messages, request.tools), None if on_text is None else gate.feed)
+    if gate.is_open or draft.finish != "stop" or _fits(draft.message.text, wanted):
+        gate.open()
+        return draft
+    try:
+        reply = await ask(Request([*messages, draft.message, _AGAIN], (), "none", wanted), on_text)
+    except ModelError as error:
+        vars(error).update(usage=draft.usage, model=draft.model, cost=draft.cost)
+        raise
+    return replace(reply, usage=draft.usage + reply.usage, cost=total_cost(draft.cost, reply.cost))
+
+
+class _Gate:
+    """Holds a text back unless it begins as JSON does, since prose is only a draft."""
+
+    def __init__(self, on_text: OnText | None) -> None:
+        self.is_open = False
+        self._on_text = on_text
+        self._first = ""
+        self._held: list[str] = []
+
+    def feed(self, piece: str) -> None:
+        self._first = self._first or piece.lstrip()[:1]
+        self._held.append(piece)
+        if self._first == "{":
+            self.open()
+
+    def open(self) -> None:
+        self.is_open, held, self._held = True, self._held, []
+        if held and self._on_text is not None:
+            self._on_text("".join(held))
+
+
+def _fits(text: str, wanted: str | Json) -> bool:
+    if (value := parse_object(text)) is None or not isinstance(wanted, dict):
+        return value is not None
+    from jsonschema import Draft202012Validator
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    try:
+        return Draft202012Validator(wanted, registry=Registry()).is_valid(value)  # fetches nothing
+    except Unresolvable:
+        return False

@@ -1,17 +1,55 @@
-"""What writing a request involves on either of OpenAI's APIs."""
+"""What the two OpenAI models share."""
 
 import hashlib
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar, Unpack
 
 from agentgraph.models.base import Request, ToolSpec
-from agentgraph.models.hosted.quirks import Quirk
-from agentgraph.models.hosted.schemas import is_strict, object_schema, portable
-from agentgraph.models.hosted.wire import Json, to_text
-from agentgraph.models.hosted.writer import MODES, RequestWriter, Written
+from agentgraph.models.hosted import HostedModel, HostedOptions
+from agentgraph.models.json_values import Json, to_text
 from agentgraph.models.messages import Message
+from agentgraph.models.quirks import Quirk
+from agentgraph.models.request import MODES, RequestWriter, Written
+from agentgraph.models.schemas import is_strict, object_schema, portable
+from agentgraph.models.settings import Provider
+
+if TYPE_CHECKING:
+    from agentgraph.models.transport import Connection
+
+DEFAULT_NAME = "gpt-4.1-mini"
+OPENAI = Provider(
+    ("OPENAI_API_KEY",), "OPENAI_BASE_URL", "https://api.openai.com/v1", follows_redirects=True
+)
+_MISTRAL = re.compile(r"(mi[sx]|mini|magi|dev|code)s?tral|pixtral", re.I)
+
+
+class OpenAIModel(HostedModel):
+    """A model on OpenAI's own server, or on one of the many that copy its API."""
+
+    _provider = OPENAI
+
+    def __init__(self, name: str = DEFAULT_NAME, **options: Unpack[HostedOptions]) -> None:
+        super().__init__(name, **options)
+
+    def _open(self, target: object) -> "Connection":
+        import openai
+
+        from agentgraph.models.transport import connect
+
+        return connect(openai, target, self._writer_type.path, self._timeout)
+
+    def _known_quirks(self, address: str) -> set[Quirk]:
+        quirks: set[Quirk] = set()
+        if address.startswith("https://api.openai.com/"):
+            return {Quirk.NEEDS_MAX_COMPLETION_TOKENS}
+        if not self.host.endswith(".openai.azure.com"):
+            quirks.add(Quirk.NO_FORMAT_WITH_TOOLS)
+        if _MISTRAL.search(f"{address} {self.name}"):
+            quirks |= {Quirk.NO_USER_AFTER_TOOL, Quirk.SHORT_CALL_IDS}
+        return quirks
+
 
 _BRIDGE = Message(role="assistant", text="I have the results.")
 _MENTIONS_JSON = re.compile("json", re.I)

@@ -1,1 +1,0 @@
-"""Claude, on the Messages API."""

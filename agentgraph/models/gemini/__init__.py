@@ -1,1 +1,0 @@
-"""Gemini, on the generateContent API."""

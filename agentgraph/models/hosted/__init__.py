@@ -1,1 +1,0 @@
-"""What all models behind an HTTP API share: keys, connections, retries, errors and limits."""

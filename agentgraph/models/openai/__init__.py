@@ -1,1 +1,0 @@
-"""The providers that speak OpenAI's two APIs."""
