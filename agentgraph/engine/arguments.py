@@ -104,12 +104,15 @@ def _result_codec(fn: Callable[..., Any]) -> Codec:
 
 def _codec(hint: Any) -> Codec:
     try:
-        return codec_for(hint, "the effect's result")
+        codec = codec_for(hint, "the effect's result")
     except PydanticUserError:
         raise GraphError(
             f"An effect cannot return {hint!r}, since its result goes into the journal. "
             "Wrap it in a function that returns JSON data."
         ) from None
+    if codec.unstorable:
+        raise GraphError(f"An effect cannot return {hint!r}: {' '.join(codec.unstorable)}")
+    return codec
 
 
 def codec_for(hint: Any, name: str) -> Codec:

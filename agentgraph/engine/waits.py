@@ -139,11 +139,14 @@ async def has_news(attempt: Attempt, key: str, name: str) -> bool:
 
 def _codec(attempt: Attempt, hint: Any, name: str) -> Codec:
     try:
-        return codec_for(hint, name)
+        codec = codec_for(hint, name)
     except PydanticUserError:
         attempt.misuse(
             f"gives {name} the type {hint!r}, which is not JSON data. Use a model or a dataclass."
         )
+    if codec.unreadable:
+        attempt.misuse(f"gives {name} the type {hint!r}: {' '.join(codec.unreadable)}")
+    return codec
 
 
 def _reworded(attempt: Attempt, plan: Plan, now: QuestionAsked) -> Question | None:

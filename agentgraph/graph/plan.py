@@ -92,7 +92,9 @@ def build_plan(
     try:
         state.model_rebuild()
         drafts = drafts_for(state)
-        shape = replace(shape, fields=outline(drafts.whole.json_schema))
+        builder.problems += drafts.whole.unstorable
+        if not drafts.whole.unstorable:
+            shape = replace(shape, fields=outline(drafts.whole.json_schema))
     except (PydanticUserError, PydanticUndefinedAnnotation) as error:
         builder.problems.append(
             f"{state.__name__} must hold only JSON data, so move live objects to deps. "

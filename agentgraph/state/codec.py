@@ -17,6 +17,7 @@ from agentgraph.state.details import (
     may_have_details,
     with_details,
 )
+from agentgraph.state.storable import unstorable_parts
 from agentgraph.state.validators import runs_code_as_made
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten
@@ -80,6 +81,16 @@ class Codec:
     def core_schema(self) -> Any:
         """How pydantic validates a list of these values."""
         return self._adapter.core_schema
+
+    @cached_property
+    def unstorable(self) -> list[str]:
+        """Each part of the type that could never be stored and read back, with its fix."""
+        return unstorable_parts(self.core_schema, self.name)
+
+    @cached_property
+    def unreadable(self) -> list[str]:
+        """`unstorable`, for a value that arrives as JSON and is only read."""
+        return unstorable_parts(self.core_schema, self.name, is_written=False)
 
     def details(self, value: Any) -> Details:
         """What the JSON of a valid value does not say."""
