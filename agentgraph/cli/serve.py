@@ -85,12 +85,12 @@ def _by_token() -> Any:
     elif len(token) < _SHORTEST_TOKEN:
         raise UsageError(f"AGENTGRAPH_TOKEN must have {_SHORTEST_TOKEN} characters or more.")
 
+    operator = Caller(
+        "operator", may_answer=True, may_send=True, may_edit=True, may_cancel=True, max_runs=None
+    )
+
     async def check(request: Any) -> Caller | None:
         given = request.headers.get("authorization", "").partition(" ")[2].strip()
-        return (
-            Caller("operator", may_answer=True)
-            if secrets.compare_digest(given.encode(), token.encode())
-            else None
-        )
+        return operator if secrets.compare_digest(given.encode(), token.encode()) else None
 
     return check

@@ -32,12 +32,12 @@ class Accepted(BaseModel):
 
 
 class OpenQuestion(BaseModel):
-    """`refused` says why the last answer was not taken."""
+    """Unless you may answer it, you get only its `id`. `refused` says why an answer was not taken."""
 
     id: str
-    prompt: str
+    prompt: str | None
     about: Any
-    answer_schema: dict[str, Any] = Field(alias="schema")
+    answer_schema: dict[str, Any] | None = Field(alias="schema")
     deadline: float | None
     may_answer: bool
     refused: str | None

@@ -1,13 +1,17 @@
-"""Who is calling, and what is theirs."""
+"""Who is calling, what is theirs, and what they may do."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from hashlib import sha256
 from typing import Any
 from urllib.parse import quote
 
-from agentgraph import Question, Run
+from pydantic_core import to_json
+
+from agentgraph import Failure, GraphError, Question, Run
 from agentgraph.engine.progress import KEEP_PROGRESS
+from agentgraph.support.functions import is_async
 from agentgraph.support.text import checked_name
 
 OWNER = "caller"
@@ -16,24 +20,77 @@ _LONGEST_NAME = 256
 
 @dataclass(frozen=True)
 class Caller:
-    """Someone whom `authenticate` has recognised. Their runs get their `tags`, and `name` as "caller".
+    """Someone whom `authenticate` has recognised. They may start runs, and read their own.
 
-    `may_answer` says which questions they may answer, in anyone's run. `may_send` says which
-    events they may send to their own runs.
+    Each `may_` is a bool, or a sync function that gives one.
+
+    Args:
+        name: Their runs get it as the tag "caller", beside their `tags`.
+        may_answer: Which questions they may read and answer, in anyone's run.
+        may_send: Which events they may send to their own runs.
+        may_edit: Which of the calls that they may approve they may also give other arguments.
+        may_cancel: Which of their own runs of a graph they may cancel. An agent's they always may.
+        max_runs: The most of their runs that may be queued or running. None leaves it to the app.
     """
 
     name: str
     may_answer: bool | Callable[[Run[Any], Question], bool] = False
     tags: Mapping[str, str] = field(default_factory=dict)
-    may_send: bool | Callable[[Run[Any], str], bool] = True
+    may_send: bool | Callable[[Run[Any], str], bool] = False
+    _: KW_ONLY
+    may_edit: bool | Callable[[Run[Any], Question], bool] = False
+    may_cancel: bool | Callable[[Run[Any]], bool] = False
+    max_runs: int | None = 50
 
     def __post_init__(self) -> None:
         checked_name(self.name, "A caller's name")
+        for option in ("may_answer", "may_send", "may_edit", "may_cancel"):
+            rule = getattr(self, option)
+            if is_async(rule) if callable(rule) else rule and rule is not True:
+                raise GraphError(f"A caller's {option} is a bool or a sync function, not {rule!r}.")
+        if taken := {OWNER, KEEP_PROGRESS}.intersection(self.tags):
+            raise GraphError(f"The app sets the tag {min(taken)!r}. Give yours another name.")
+        if self.max_runs is not None and (type(self.max_runs) is not int or self.max_runs < 0):
+            raise GraphError(f"A caller's max_runs is a count or None, not {self.max_runs!r}.")
 
 
-def allows(rule: bool | Callable[..., bool], run: Run[Any], about: Any) -> bool:
-    """What one of a caller's rules says. Only True is a yes, which a forgotten `await` is not."""
-    return (rule(run, about) if callable(rule) else rule) is True
+def allows(rule: bool | Callable[..., bool], *about: Any) -> bool:
+    """What one of a caller's rules says. Only True is a yes, and a rule that raises says no."""
+    try:
+        return (rule(*about) if callable(rule) else rule) is True
+    except Exception as error:
+        logging.getLogger("agentgraph").warning(
+            "A caller's rule raised %s, which counts as a no.", Failure.of(error)
+        )
+        return False
+
+
+def objection(caller: Caller, run: Run[Any], question: Question, answer: Any) -> str | None:
+    """Why the caller may not give this answer, or None if they may."""
+    if not allows(caller.may_answer, run, question):
+        return f"You may not answer the question {question.id}."
+    # Only a `Decision` has this in its schema.
+    takes_decisions = b'"^arguments$"' in to_json(question.schema)
+    for decision in _decisions(answer) if takes_decisions else ():
+        if (arguments := decision.get("arguments")) is not None:
+            if not allows(caller.may_edit, run, question):
+                return "You may approve or deny this call, but not change its arguments."
+            if isinstance(question.about, dict) and "arguments" in question.about:
+                edited = replace(question, about=question.about | {"arguments": arguments})
+                if not allows(caller.may_answer, run, edited):
+                    return "You may not approve this call with those arguments."
+        # It would approve later calls that the rule never sees.
+        if decision.get("permanent") and caller.may_answer is not True:
+            return "You may approve this call, but not all further ones. Leave out permanent."
+    return None
+
+
+def _decisions(answer: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(answer, dict) and "approved" in answer:
+        yield answer
+    if isinstance(answer, dict | list):
+        for part in answer.values() if isinstance(answer, dict) else answer:
+            yield from _decisions(part)
 
 
 def owns(caller: Caller, run: Run[Any]) -> bool:

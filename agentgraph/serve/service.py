@@ -2,18 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
 from fastapi import HTTPException
 
-from agentgraph import Client, ConflictError, DriftError, Question, Run, Store
+from agentgraph import Agent, Client, ConflictError, DriftError, Question, Run, Store
 from agentgraph.agent.steering import STEER
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import AnswerRejected, Status
-from agentgraph.serve.callers import OWNER, Caller, allows, own_name, owns, tags_of
+from agentgraph.serve.callers import OWNER, Caller, allows, objection, own_name, owns, tags_of
 from agentgraph.serve.hub import Hub
 from agentgraph.serve.served import Served
 from agentgraph.stores.base import Query, RunInfo
@@ -41,14 +42,14 @@ class Service:
         )
         self._max_runs = max_runs
         self._show_errors = show_errors
-        self._starting = 0
+        self._starting: Counter[str | None] = Counter()  # by caller, and under None for all
 
     async def start(
         self,
         served: Served,
         caller: Caller,
         given: Any,
-        key: Iterable[str],
+        key: Sequence[str],
         thread: str | None = None,
         **options: Any,
     ) -> str:
@@ -56,34 +57,48 @@ class Service:
         name = partial(own_name, served.name, caller)
         options |= {"key": name(*key)} if key else {}
         options |= {"thread": name(thread)} if thread else {}
-        async with self._room():
+        # A repeat adds no run, so it needs no room.
+        is_repeat = key and await in_thread(partial(self._runs, key=options["key"], limit=1))
+        async with AsyncExitStack() as held:
+            if not is_repeat:
+                await held.enter_async_context(self._room(caller.name, caller.max_runs))
+                await held.enter_async_context(self._room(None, self._max_runs))
             id = await self.client.asubmit(served.subject, given, tags=tags_of(caller), **options)
         self.hub.nudge()
         return id
 
     @asynccontextmanager
-    async def _room(self) -> AsyncIterator[None]:
-        """Hold a place for a run while it is stored."""
-        while True:
-            room = self._max_runs - self._starting
-            self._starting += 1
+    async def _room(
+        self, owner: str | None, limit: int | None, waking: str | None = None
+    ) -> AsyncIterator[None]:
+        """Hold a place among the runs of `owner`, or among all, while a run is stored or woken."""
+        tags = {} if owner is None else {OWNER: owner}
+
+        def are_under_way(count: int) -> bool:
+            if waking:
+                running = self._runs(("running",), tags=tags, limit=count + 1)
+                return len(running) >= count and all(info.id != waking for info in running)
+            return count < 1 or bool(self._runs(("running",), tags=tags, limit=1, offset=count - 1))
+
+        while limit is not None:
+            room = limit - self._starting[owner]
+            self._starting[owner] += 1
             try:
-                if room > 0 and not await self._are_under_way(room):
+                if room > 0 and not await in_thread(partial(are_under_way, room)):
                     yield
                     return
             finally:
-                self._starting -= 1
+                self._starting -= Counter([owner])
             # A run that holds a place may be in the store already, so only the store can refuse.
-            if await self._are_under_way(self._max_runs):
+            if await in_thread(partial(are_under_way, limit)):
+                whose = "runs" if owner is None else "of your runs"
                 raise HTTPException(
                     429,
-                    f"{self._max_runs} runs are under way, which is the limit. Try again.",
+                    f"{limit} {whose} are under way, which is the limit. Try again.",
                     {"Retry-After": "1"},
                 )
             await asyncio.sleep(_PAUSE)
-
-    async def _are_under_way(self, count: int) -> bool:
-        return bool(await in_thread(partial(self._runs, ("running",), limit=1, offset=count - 1)))
+        yield
 
     def _runs(self, statuses: Sequence[Status] = (), **query: Any) -> list[RunInfo]:
         return self.store.backend.runs(Query(statuses, graphs=list(self.served), **query))
@@ -145,13 +160,13 @@ class Service:
     def questions_in(
         self, caller: Caller, run: Run[Any], only_theirs: bool = False
     ) -> list[dict[str, Any]]:
-        """The open questions that the caller may see. A doubt shows too much for any but its answerer."""
+        """The open questions that the caller may answer, and the ids of the others in their run."""
         refusals = {e.id: e.reason for e in run.record.events if isinstance(e, AnswerRejected)}
         return [
             _shown(question, may, refusals.get(question.id))
             for question in run.questions
             if (may := allows(caller.may_answer, run, question))
-            or (owns(caller, run) and not (only_theirs or question.in_doubt))
+            or (owns(caller, run) and not only_theirs)
         ]
 
     def inbox(self, caller: Caller, offset: int) -> dict[str, Any]:
@@ -173,13 +188,19 @@ class Service:
                     422,
                     "The body must have only ids of this run's questions, each with its answer.",
                 )
-            if not await in_thread(partial(allows, caller.may_answer, run, question)):
-                raise HTTPException(403, f"You may not answer the question {question.id}.")
+            answer = answers[question.id]
+            if reason := await in_thread(partial(objection, caller, run, question, answer)):
+                raise HTTPException(403, reason)
+            # The engine's own refusal would name the run's other questions.
+            if run.status == "paused" and question not in run.questions:
+                raise HTTPException(409, f"The question {question.id} is closed.")
         # An answer to another of its questions may have set the run going for a moment.
         deadline = time.monotonic() + _PATIENCE
+        limit = caller.max_runs if owns(caller, run) else None
         while True:
             try:
-                await self.client.aanswer(run.id, answers, by=caller.name)
+                async with self._room(caller.name, limit, waking=run.id):
+                    await self.client.aanswer(run.id, answers, by=caller.name)
                 self.hub.nudge()
                 return run.id
             except ConflictError:
@@ -200,28 +221,40 @@ class Service:
         """Store an event for the caller's own run, and give its id."""
         info = await in_thread(partial(self.own_run, caller, id))
         # With the agents' own event, a caller could put any message into the history.
-        if name == STEER or not await in_thread(
-            lambda: allows(caller.may_send, self._typed(info), name)
-        ):
+        if name == STEER or not await self._allows(caller.may_send, info, name):
             raise HTTPException(403, "You may not send this event.")
-        await self.client.asend(
-            info.id, name, value, idempotency_key=key and own_name("", caller, key)
-        )
+        limit = caller.max_runs if info.status == "waiting" else None
+        async with self._room(caller.name, limit, waking=info.id):
+            await self.client.asend(
+                info.id, name, value, idempotency_key=key and own_name("", caller, key)
+            )
         self.hub.nudge()
         return info.id
 
     async def cancel(self, caller: Caller, id: str) -> str:
         """Cancel the caller's own run, and give its id."""
         info = await in_thread(partial(self.own_run, caller, id))
+        is_a_turn = isinstance(self.served[info.graph].subject, Agent)
+        if not (is_a_turn or await self._allows(caller.may_cancel, info)):
+            raise HTTPException(403, "You may not cancel this run.")
         await self.client.acancel(info.id)
         return info.id
 
+    async def _allows(self, rule: Any, info: RunInfo, *about: Any) -> bool:
+        """What a rule says of a run, which is read only if the rule is a function."""
+        if not callable(rule):
+            return allows(rule)
+        return await in_thread(lambda: allows(rule, self._typed(info), *about))
+
 
 def _shown(question: Question, may_answer: bool, refused: str | None) -> dict[str, Any]:
-    facts = {
-        name: getattr(question, name) for name in ("id", "prompt", "about", "schema", "deadline")
+    said = {name: getattr(question, name) for name in ("prompt", "about", "schema", "deadline")}
+    said["refused"] = refused
+    return {
+        "id": question.id,
+        "may_answer": may_answer,
+        **(said if may_answer else dict.fromkeys(said)),
     }
-    return facts | {"may_answer": may_answer, "refused": refused if may_answer else None}
 
 
 def _not_found() -> HTTPException:

@@ -20,6 +20,9 @@ def authenticate(request):
             name,
             may_answer=name == "solo"
             or (lambda run, _: name[0] == "m" and run.tags["caller"] != name),
+            may_send=name == "solo",
+            may_edit=name == "solo",
+            may_cancel=name == "solo",
         )
     return None
 

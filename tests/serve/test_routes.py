@@ -88,8 +88,10 @@ def test_nobody_else_knows_of_a_run(site):
     assert site["mia"].post(f"/runs/{id}/cancel").status_code == 404
     own, question = paused(site["mia"])
     assert site["mia"].post(f"/runs/{own}/answers", {question: True}).status_code == 403
-    assert site["ada"].post(f"/runs/{id}/cancel").status_code == 202
-    assert site["ada"].stop(id)["status"] == "cancelled"
+    assert site["ada"].post(f"/runs/{id}/cancel").status_code == 403
+    own, _ = paused(site["solo"])
+    assert site["solo"].post(f"/runs/{own}/cancel").status_code == 202
+    assert [site.store.info(one).status for one in (id, own)] == ["paused", "cancelled"]
 
 
 def test_keys_and_threads_are_each_callers_own():
