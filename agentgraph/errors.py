@@ -90,6 +90,10 @@ class InDoubtError(AgentGraphError):
             self.pause = True
 
 
+class RefusedError(AgentGraphError):
+    """Raise this from an effect or a tool that certainly did nothing, so that it may be tried again."""
+
+
 class FatalError(AgentGraphError):
     """Raise this from a tool to fail the run. It is never retried, and the model is not told."""
 
