@@ -10,6 +10,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from agentgraph.errors import GraphError
+from agentgraph.support.numbers import exact_json, with_digits
 from agentgraph.tools import schemas
 
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
@@ -43,13 +44,13 @@ def output_for(given: Any) -> Output:
         return TEXT
     if isinstance(given, str):
         if given == "json":
-            return Output("json", _json_in)
+            return Output("json", lambda text: _plain(_json_in(text)))
         given = schemas.parsed(
             given, f'response_format={given[:20]!r} is neither "text" nor "json", and'
         )
     if schemas.is_schema(given):
         schema = schemas.checked_schema(given, "response_format")
-        return _structured(schema, lambda data: schemas.fitting(schema, data))
+        return _structured(schema, lambda data: schemas.fitting(schema, _plain(data)))
     if isinstance(given, type):
         return _for_class(given)
     if isinstance(given, Mapping | list):
@@ -64,7 +65,10 @@ def output_for(given: Any) -> Output:
 def _for_type(given: Any) -> Output:
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(schemas.for_pydantic(given))
-        return _structured(schemas.schema_of(adapter), lambda data: _validated(adapter, data))
+        schema = schemas.schema_of(adapter)
+        return _structured(
+            schema, lambda data: _validated(adapter, with_digits(data, schema, float))
+        )
     except PydanticUserError as error:
         raise GraphError(
             f"response_format must be JSON data. {str(error).splitlines()[0]}"
@@ -96,9 +100,14 @@ def _structured(schema: dict[str, Any], check: Callable[[Any], Any]) -> Output:
 def _json_in(text: str) -> Any:
     fenced = _FENCE.fullmatch(text.strip())
     try:
-        return from_json(fenced.group(1) if fenced else text, allow_inf_nan=False)
+        from_json(text := fenced.group(1) if fenced else text, allow_inf_nan=False)  # is stricter
+        return exact_json(text)
     except ValueError as error:
         raise ValueError(f"it is not valid JSON ({error})") from None
+
+
+def _plain(data: Any) -> Any:
+    return with_digits(data, {}, float)
 
 
 def _validated(adapter: TypeAdapter[Any], data: Any) -> Any:

@@ -3,6 +3,7 @@
 import os
 import secrets
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,15 +51,17 @@ def serve(
         raise UsageError(
             f"One token is too little for a server on {host}. Add --authenticate MODULE:NAME."
         )
+    if temporal is not None and model is not None:
+        raise UsageError("With --temporal, the workers call the model. Give --model to them.")
     subjects = load_unattended(names, model)
     for index, (name, subject) in enumerate(zip(names, subjects, strict=True)):
-        if not isinstance(subject, Graph):
-            continue
         if isinstance(named := load_value(name, Path.cwd()), Served):
-            subjects[index] = named
-        elif authenticate is None:  # whoever has the token is the operator, and may see all
+            subjects[index] = replace(named, subject=subject)
+        elif name.endswith(".py") and (unused := _served_in(name)):
+            raise UsageError(f"{name} says how to serve it. Name that, as in {name}:{unused[0]}.")
+        elif authenticate is None and isinstance(subject, Graph):  # the operator may see all
             fields, nodes = list(subject.state_type.model_fields), list(subject.plan.nodes)
-            subjects[index] = Served(subject, input=fields, output=fields, stream=nodes)
+            subjects[index] = Served(subject, input=["*"], output=fields, stream=nodes)
     check = _by_token() if authenticate is None else load_value(authenticate, Path.cwd())
     if not callable(check):
         raise UsageError(f"{authenticate} is no function. Name one as file.py:name or module:name.")
@@ -74,6 +77,13 @@ def serve(
         note("Its routes are described at /docs. Ctrl-C stops the server.")
         config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=1)
         uvicorn.Server(config).run([listener])
+
+
+def _served_in(file: str) -> list[str]:
+    from agentgraph.serve import Served
+
+    members = load_value(f"{file}:__dict__", Path.cwd())
+    return [name for name, value in members.items() if isinstance(value, Served)]
 
 
 def _by_token() -> Any:

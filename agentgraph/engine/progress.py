@@ -16,6 +16,8 @@ from agentgraph.support.text import encodable
 
 KEEP_PROGRESS = "agentgraph.progress"
 """The tag of a run whose progress goes into its journal."""
+ASIDE = "aside"
+"""The `data` of a text that a model wrote for one of an agent's nodes, and not as its reply."""
 _BATCH_SECONDS = 0.1
 
 
@@ -30,13 +32,14 @@ class Keeper:
         self._last = 0.0
 
     def put(self, scope: int, data: Any, place: str | None, secrets: list[str]) -> None:
-        """Keep JSON data, or the text of an agent's reply. The agent's other updates are not for callers."""
+        """Keep JSON data, or a model's text. An agent's other updates are not for callers."""
         if type(data).__module__.startswith("agentgraph.agent."):
-            if data.kind not in ("text", "answer"):
+            if data.kind not in ("text", "answer", ASIDE):
                 return
             self.pending.append(
                 Emitted(
                     scope=scope,
+                    data=ASIDE if data.kind == ASIDE else None,
                     key=data.key,
                     text=encodable(data.text),
                     more=data.more,

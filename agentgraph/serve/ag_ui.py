@@ -18,8 +18,9 @@ from agentgraph.serve.callers import Caller, allows, own_name
 from agentgraph.serve.feed import Feed
 from agentgraph.serve.requests import as_refusal, event_stream
 from agentgraph.serve.served import Served
-from agentgraph.serve.service import Service
+from agentgraph.serve.service import Service, as_json
 
+_FAILED = "No result."
 _APPROVAL = {
     "type": "object",
     "properties": {
@@ -58,9 +59,10 @@ class _Exchange:
         self._body = body
         self._thread = own_name(served.name, caller, body.thread_id)
         self._id, self._after, self._refusal = "", -1, ""
-        self._said: dict[str, list[str]] = {}
+        self._said: dict[str, list[str] | ag.Message] = {}  # a text's pieces, or a call or result
+        self._has_text = False
         self._open: str | None = None
-        self._calls: dict[tuple[int, str], tuple[str, bool]] = {}  # that await their results
+        self._calls: dict[tuple[int, str], str] = {}  # approvals that await their results
 
     async def begin(self) -> None:
         """Store the message or the answers."""
@@ -117,15 +119,16 @@ class _Exchange:
             raise HTTPException(422, "resume must cover every open interrupt.")
         answers = {}
         for question in questions:
-            answer = _answer(question, given[question.id])
             may = await in_thread(partial(allows, self._caller.may_answer, run, question))
-            if call := _call_id(question):
-                self._calls[question.scope, question.key] = call, may
+            answer, call = _answer(question, given[question.id]), may and _is_approval(question)
+            answer = as_json(answer, question.schema) if may else None
+            if call and not self._is_shown(question):
+                self._calls[question.scope, question.key] = self._call_id(question)
             if question.answered_by == self._caller.name and answer != question.answer:
                 raise HTTPException(409, "This interrupt has had another answer.")
             if question.answered or question.expired or run.record.is_finished:
                 continue  # sent twice, or someone else has decided
-            if given[question.id].status == "cancelled" and not (may and call):
+            if given[question.id].status == "cancelled" and not call:
                 await self._service.cancel(self._caller, run.id)
                 return
             answers[question.id] = answer
@@ -141,23 +144,22 @@ class _Exchange:
         feed = Feed(self._served)
         async with aclosing(self._service.hub.follow(self._id)) as journal:
             async for event in journal:
-                item = event and feed.item_for(event)
                 if event is None:
                     yield None
-                elif event.seq <= self._after:
                     continue
-                elif isinstance(event, EffectFinished) and (event.scope, event.key) in self._calls:
-                    call, is_theirs = self._calls.pop((event.scope, event.key))
-                    result = (
-                        event.result.get("text") if isinstance(event.result, dict) else event.result
-                    )
-                    yield _result(call, str(result) if is_theirs else "Done.")
-                elif item:
+                items = feed.items_for(event)
+                self._has_text |= any(kind == "text" for kind, _ in items)
+                if event.seq <= self._after:
+                    continue
+                if isinstance(event, EffectFinished) and (event.scope, event.key) in self._calls:
+                    result = event.result
+                    text = str(result.get("text") if isinstance(result, dict) else result)
+                    for sent in self._result(self._calls.pop((event.scope, event.key)), text):
+                        yield sent
+                for item in items:
                     for sent in self._translated(*item):
                         yield sent
-        run = await in_thread(partial(self._service.load, self._caller, self._id))
-        view = await in_thread(partial(self._service.view_of, self._caller, run))
-        for sent in [*self._close(), *self._ending(run, view)]:
+        for sent in await in_thread(lambda: list(self._ending())):
             yield sent
 
     def _translated(self, kind: str, data: dict[str, Any]) -> Iterator[ag.BaseEvent]:
@@ -167,7 +169,8 @@ class _Exchange:
                 yield from self._close()
                 self._open = id
                 yield ag.TextMessageStartEvent(message_id=id, role="assistant")
-            self._said.setdefault(id, []).append(data["text"])
+            if isinstance(pieces := self._said.setdefault(id, []), list):
+                pieces.append(data["text"])
             yield ag.TextMessageContentEvent(message_id=id, delta=data["text"])
         elif kind == "retract":
             self._said.pop(id, None)
@@ -175,6 +178,41 @@ class _Exchange:
             yield ag.MessagesSnapshotEvent(messages=self._messages())
         elif kind == "progress":
             yield ag.CustomEvent(name="progress", value=data["data"])
+        elif kind == "tool_call":
+            yield from self._call(self._shown_id(data["id"]), data["name"], data["arguments"])
+        elif kind == "tool_result":
+            text = _FAILED if data["is_error"] else data["text"]
+            yield from self._result(self._shown_id(data["id"]), text)
+
+    def _call(self, id: str, name: str, arguments: str) -> Iterator[ag.BaseEvent]:
+        """The events of a call, unless the client has it."""
+        known = (c.id for m in self._body.messages for c in getattr(m, "tool_calls", None) or ())
+        if id not in self._said and id not in known:
+            yield from self._close()
+            call = ag.ToolCall(id=id, function=ag.FunctionCall(name=name, arguments=arguments))
+            self._said[id] = ag.AssistantMessage(id=id, tool_calls=[call])
+            yield ag.ToolCallStartEvent(tool_call_id=id, tool_call_name=name, parent_message_id=id)
+            yield ag.ToolCallArgsEvent(tool_call_id=id, delta=arguments)
+            yield ag.ToolCallEndEvent(tool_call_id=id)
+
+    def _result(self, call: str, text: str) -> Iterator[ag.BaseEvent]:
+        id = f"{call}.result"
+        yield from self._close()
+        self._said[id] = ag.ToolMessage(id=id, tool_call_id=call, content=text)
+        yield ag.ToolCallResultEvent(message_id=id, tool_call_id=call, content=text, role="tool")
+
+    def _is_shown(self, approval: Question) -> bool:
+        """Whether the feed has the call of this approval, and its result."""
+        return not approval.scope and approval.about["tool"] in self._served.shown_tools
+
+    def _call_id(self, approval: Question) -> str:
+        """An id of the approval's call that no other in the thread has."""
+        if self._is_shown(approval):
+            return self._shown_id(approval.about["call_id"])
+        return f"call_{approval.id}"
+
+    def _shown_id(self, call: str) -> str:
+        return f"call_{self._id}_{call}"
 
     def _close(self) -> Iterator[ag.BaseEvent]:
         if self._open:
@@ -183,15 +221,22 @@ class _Exchange:
 
     def _messages(self) -> list[Any]:
         said = (
-            ag.AssistantMessage(id=id, content="".join(parts)) for id, parts in self._said.items()
+            ag.AssistantMessage(id=id, content="".join(one)) if isinstance(one, list) else one
+            for id, one in self._said.items()
         )
         return [*(m for m in self._body.messages if m.id not in self._said), *said]
 
-    def _ending(self, run: Run[Any], view: dict[str, Any]) -> Iterator[ag.BaseEvent]:
+    def _ending(self) -> Iterator[ag.BaseEvent]:
+        run = self._service.load(self._caller, self._id)
+        view = self._service.view_of(self._caller, run)
         questions = [run.record.questions[shown["id"]] for shown in view["questions"]]
-        for place, (awaited, _) in self._calls.items():
+        for place, awaited in self._calls.items():
             if place not in [(question.scope, question.key) for question in questions]:
-                yield _result(awaited, "No result.")
+                yield from self._result(awaited, _FAILED)
+        # A front end shows messages, so an answer that did not stream comes as one.
+        if view["output"] is not None and not self._has_text and (text := str(run)):
+            yield from self._translated("text", {"id": "output", "text": text})
+        yield from self._close()
         if view["error"]:
             yield ag.RunErrorEvent(message=view["error"], code="failed")
             return
@@ -201,36 +246,15 @@ class _Exchange:
             else ag.RunFinishedSuccessOutcome()
         )
         if questions:
-            known = {
-                call.id
-                for m in self._body.messages
-                for call in getattr(m, "tool_calls", None) or ()
-            }
-            calls = [
-                _tool_call(call, q)
-                for q in questions
-                if (call := _call_id(q)) and call not in known
-            ]
-            for made in calls:
-                yield ag.ToolCallStartEvent(
-                    tool_call_id=made.id,
-                    tool_call_name=made.function.name,
-                    parent_message_id=made.id,
-                )
-                yield ag.ToolCallArgsEvent(tool_call_id=made.id, delta=made.function.arguments)
-                yield ag.ToolCallEndEvent(tool_call_id=made.id)
-            yield ag.MessagesSnapshotEvent(
-                messages=[
-                    *self._messages(),
-                    *(ag.AssistantMessage(id=c.id, tool_calls=[c]) for c in calls),
-                ]
-            )
-            outcome = ag.RunFinishedInterruptOutcome(
-                interrupts=[
-                    _interrupt(run, q, shown)
-                    for q, shown in zip(questions, view["questions"], strict=True)
-                ]
-            )
+            interrupts = []
+            for question, shown in zip(questions, view["questions"], strict=True):
+                call = None
+                if shown["may_answer"] and _is_approval(question):
+                    call, about = self._call_id(question), question.about
+                    yield from self._call(call, about["tool"], to_json(about["arguments"]).decode())
+                interrupts.append(_interrupt(run, shown, call))
+            yield ag.MessagesSnapshotEvent(messages=self._messages())
+            outcome = ag.RunFinishedInterruptOutcome(interrupts=interrupts)
         elif view["status"] in ("paused", "waiting"):
             yield ag.CustomEvent(name=view["status"], value={"id": run.id})
         yield ag.RunFinishedEvent(
@@ -241,17 +265,13 @@ class _Exchange:
         )
 
 
-def _call_id(question: Question) -> str | None:
-    """For an approval, an id of its call that no other in the thread has."""
-    return (
-        f"call_{question.id}"
-        if isinstance(question.about, dict) and "call_id" in question.about
-        else None
-    )
+def _is_approval(question: Question) -> bool:
+    about = question.about
+    return isinstance(about, dict) and about.keys() >= {"tool", "arguments", "call_id"}
 
 
 def _answer(question: Question, entry: ag.ResumeEntry) -> Any:
-    if not _call_id(question):
+    if not _is_approval(question):
         return entry.payload
     if entry.status == "cancelled":
         return False
@@ -263,28 +283,15 @@ def _answer(question: Question, entry: ag.ResumeEntry) -> Any:
     )
 
 
-def _tool_call(id: str, question: Question) -> ag.ToolCall:
-    function = ag.FunctionCall(
-        name=question.about["tool"], arguments=to_json(question.about["arguments"]).decode()
-    )
-    return ag.ToolCall(id=id, function=function)
-
-
-def _result(call: str, text: str) -> ag.BaseEvent:
-    return ag.ToolCallResultEvent(
-        message_id=f"{call}.result", tool_call_id=call, content=text, role="tool"
-    )
-
-
-def _interrupt(run: Run[Any], question: Question, shown: dict[str, Any]) -> ag.Interrupt:
-    call = _call_id(question)
+def _interrupt(run: Run[Any], shown: dict[str, Any], call: str | None) -> ag.Interrupt:
+    id, deadline = f"{run.id}.{shown['id']}", shown["deadline"]
+    if not shown["may_answer"]:
+        return ag.Interrupt(id=id, reason="agentgraph:someone_else")
     return ag.Interrupt(
-        id=f"{run.id}.{question.id}",
+        id=id,
         reason="tool_call" if call else "input_required",
-        message=" ".join(filter(None, [question.prompt, shown["refused"]])),
+        message=" ".join(filter(None, [shown["prompt"], shown["refused"]])),
         tool_call_id=call,
-        response_schema=_APPROVAL if call else question.schema,
-        expires_at=None
-        if question.deadline is None
-        else datetime.fromtimestamp(question.deadline, UTC).isoformat(),
+        response_schema=_APPROVAL if call else shown["schema"],
+        expires_at=None if deadline is None else datetime.fromtimestamp(deadline, UTC).isoformat(),
     )

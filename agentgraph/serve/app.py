@@ -72,6 +72,9 @@ def make_app(
         raise GraphError(
             "authenticate is a function from a request to a Caller, or to None for a stranger."
         )
+    for option, limit in [("max_runs", max_runs), ("max_body", max_body)]:
+        if type(limit) is not int or limit < 1:
+            raise GraphError(f"{option} must be a positive integer, not {limit!r}.")
     service = Service(served, store, temporal, max_runs, show_errors)
 
     @asynccontextmanager
@@ -98,7 +101,7 @@ def make_app(
 def _add_start(router: APIRouter, service: Service, served: Served) -> None:
     async def start(request: Request, body: Any) -> Accepted:
         options = {name: value for name, value in body if value is not None}
-        given, key = served.given(options.pop("input")), options.pop("key", None)
+        given, key = options.pop("input"), options.pop("key", None)
         return Accepted(
             id=await service.start(
                 served, request.state.caller, given, [key] if key else [], **options
@@ -133,9 +136,11 @@ def _add_runs(router: APIRouter, service: Service) -> None:
 
     @router.get("/runs/{id}/events")
     async def events(
-        request: Request, id: str, last_event_id: Annotated[int, Header(ge=-1)] = -1
+        request: Request,
+        id: str,
+        last_event_id: Annotated[str, Header(pattern=r"^(-1|[0-9]{1,15}(\.[0-9]{1,9})?)$")] = "-1",
     ) -> Response:
-        """Server-sent events until the run stops: `text`, `retract`, `progress` and `stop`."""
+        """Server-sent events until the run stops."""
         info = await in_thread(partial(service.own_run, request.state.caller, id))
         served = service.served[info.graph]
         return event_stream(_events(service, served, request.state.caller, info.id, last_event_id))
@@ -174,24 +179,29 @@ def _add_runs(router: APIRouter, service: Service) -> None:
 
 
 async def _events(
-    service: Service, served: Served, caller: Caller, id: str, after: int
+    service: Service, served: Served, caller: Caller, id: str, last_id: str
 ) -> AsyncIterator[bytes]:
+    """An id is the number of an event in the journal, and after a dot that of a further item in it."""
     feed, stop = Feed(served), None
+    seq, _, part = last_id.partition(".")
+    after = int(seq), int(part or 0)
     async with aclosing(service.hub.follow(id)) as events:
         async for event in events:
             if event is None:
                 yield KEEPALIVE_COMMENT
-            elif (item := feed.item_for(event)) and event.seq > after:
-                # A stop that the run has gone on from is no news.
-                stop = event.seq if item[0] == "stop" else None
-                if stop is None:
-                    yield _sse(*item, event.seq)
+                continue
+            for index, item in enumerate(feed.items_for(event)):
+                if (event.seq, index) > after:
+                    # A stop that the run has gone on from is no news.
+                    stop = event.seq if item[0] == "stop" else None
+                    if stop is None:
+                        yield _sse(*item, f"{event.seq}.{index}" if index else str(event.seq))
     if stop is not None:
-        yield _sse("stop", await in_thread(partial(service.view, caller, id)), stop)
+        yield _sse("stop", await in_thread(partial(service.view, caller, id)), str(stop))
 
 
-def _sse(kind: str, data: Any, seq: int) -> bytes:
-    return format_sse_event(data_str=to_json(data).decode(), event=kind, id=str(seq))
+def _sse(kind: str, data: Any, id: str) -> bytes:
+    return format_sse_event(data_str=to_json(data).decode(), event=kind, id=id)
 
 
 def _json(data: Any) -> Response:

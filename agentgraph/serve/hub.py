@@ -3,32 +3,54 @@
 import asyncio
 import threading
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from itertools import accumulate
 from math import inf
 
-from agentgraph import Store
+from agentgraph import StateError, Store
 from agentgraph.distributed.embedded import EmbeddedServer
 from agentgraph.distributed.subjects import Subject, check_deps
 from agentgraph.distributed.tenure import GRACE_SECONDS, TURN_SECONDS
 from agentgraph.executors.threads import in_thread
-from agentgraph.journal.events import Event, Progress, RunStopped, Stored
-from agentgraph.stores.following import SHORTEST_PAUSE, longer, read_events
+from agentgraph.journal.events import Event, Progress, RunStopped, Stored, encode
+from agentgraph.stores.following import SHORTEST_PAUSE, decoded, longer
 
 _PAGE = 200
+_PAGE_BYTES = 2**18
+_READS_AT_ONCE = 4
 _QUIET_SECONDS = 15
 
 
 class _Reader:
-    """Holds a page of events at most. One who falls further behind reads from the store."""
+    """Holds a page of events at most, or one large one. What does not fit is read from the store."""
 
     def __init__(self) -> None:
-        self.events: deque[Stored] = deque(maxlen=_PAGE)
+        self.events: deque[tuple[Stored, int]] = deque()  # each with the bytes heard up to it
+        self.heard = self.taken = 0
+        self.last = -1  # the number of the last event, whether it fitted or not
+        self.count = 8  # of the lines to ask the store for, which follows their size
         self.stirred = asyncio.Event()
         self.stir = partial(asyncio.get_running_loop().call_soon_threadsafe, self.stirred.set)
+
+    def put(self, event: Stored, size: int) -> None:
+        self.last = event.seq
+        if self.heard - self.taken + size <= _PAGE_BYTES:
+            self.heard += size
+            self.events.append((event, self.heard))
+
+    def take(self, seq: int) -> list[Stored]:
+        """The events from `seq` on, unless one is missing, or the store must say if the run is over."""
+        events = []
+        for _ in range(len(self.events)):
+            event, self.taken = self.events.popleft()
+            events += [event] * (event.seq >= seq)
+        is_whole = [event.seq for event in events] == list(range(seq, seq + len(events)))
+        return events if events and is_whole and not isinstance(events[-1], RunStopped) else []
 
 
 class Hub:
@@ -40,6 +62,7 @@ class Hub:
         self._store = store
         self._readers: dict[str, tuple[_Reader, ...]] = {}
         self._lock = threading.Lock()
+        self._reading = threading.Semaphore(_READS_AT_ONCE)
         self._context = copy_context()  # the app's, and not that of whichever request comes first
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
@@ -80,12 +103,17 @@ class Hub:
             self._worker.nudge()
 
     def _hear(self, event: Event) -> None:
-        if not isinstance(event, Progress):
-            for reader in self._readers.get(event.run_id, ()):
-                reader.events.append(event)
-                if event.kind in ("emitted", "run_stopped"):
-                    with suppress(RuntimeError):  # its loop has closed
-                        reader.stir()
+        if isinstance(event, Progress) or not (readers := self._readers.get(event.run_id)):
+            return
+        try:
+            size = len(encode(event))
+        except StateError:  # it fits the journal only by pointing at earlier texts
+            size = _PAGE_BYTES + 1
+        for reader in readers:
+            reader.put(event, size)
+            if event.kind in ("emitted", "step_finished", "run_stopped"):
+                with suppress(RuntimeError):  # its loop has closed
+                    reader.stir()
 
     async def follow(self, id: str) -> AsyncGenerator[Stored | None, None]:
         """A run's events from the first until it stops, and None whenever there has long been none."""
@@ -96,19 +124,17 @@ class Hub:
             seq, pause, heard = 0, SHORTEST_PAUSE, time.monotonic()
             while True:
                 reader.stirred.clear()
-                near = [reader.events.popleft() for _ in range(len(reader.events))]
-                events, is_over = [event for event in near if event.seq >= seq], False
-                if (
-                    not events
-                    or events[0].seq != seq
-                    or events[-1].seq != seq + len(events) - 1
-                    or isinstance(events[-1], RunStopped)
-                ):
-                    events, is_over = await in_thread(partial(self._read, id, seq))
+                events, has_more, has_stopped = reader.take(seq), False, False
+                if events:
+                    has_more = reader.last > events[-1].seq
+                else:
+                    events, has_more, has_stopped = await in_thread(
+                        partial(self._read, reader, id, seq)
+                    )
                 for event in events:
                     yield event
                 seq += len(events)
-                if is_over:
+                if has_stopped and not has_more:
                     return
                 if events:
                     pause, heard = SHORTEST_PAUSE, time.monotonic()
@@ -120,7 +146,7 @@ class Hub:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(
                         0
-                        if len(events) == _PAGE
+                        if has_more
                         else _QUIET_SECONDS / 3
                         if is_here
                         else (pause := longer(pause))
@@ -131,9 +157,21 @@ class Hub:
                 if others := tuple(other for other in self._readers.pop(id) if other is not reader):
                     self._readers[id] = others
 
-    def _read(self, id: str, seq: int) -> tuple[list[Stored], bool]:
-        # First: if the run had stopped by then, the lines have its stop.
-        info = self._store.info(id)
-        events = read_events(self._store.backend, id, seq, seq + _PAGE)
+    def _read(self, reader: _Reader, id: str, seq: int) -> tuple[list[Stored], bool, bool]:
+        """A page from `seq` on, whether there may be more, and whether the run had stopped."""
+        backend = self._store.backend
+        # Lines may be far larger than those before them, so few pages are ever uncut at once.
+        with self._reading:
+            # First: if the run had stopped by then, the lines have its stop.
+            info, asked = self._store.info(id), reader.count
+            lines = backend.read(id, seq, seq + asked)
+            fitting = bisect_right(list(accumulate(map(len, lines))), _PAGE_BYTES)
+            has_more = len(lines) == asked or max(fitting, 1) < len(lines)
+            if fitting < len(lines):
+                reader.count = max(fitting, 1)
+                del lines[reader.count :]
+            elif has_more:
+                reader.count = min(2 * asked, _PAGE)
+            events = decoded(backend, id, lines)
         has_stopped = info.status != "running" and (info.wakes_at or inf) > time.time()
-        return events, has_stopped and len(events) < _PAGE
+        return events, has_more, has_stopped

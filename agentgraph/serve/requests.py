@@ -17,6 +17,7 @@ from agentgraph.executors.threads import in_thread
 from agentgraph.serve.callers import Caller
 from agentgraph.state.codec import check_depth
 from agentgraph.support.functions import is_async
+from agentgraph.support.numbers import exact_json
 from agentgraph.support.retrying import settled
 
 Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]
@@ -25,10 +26,10 @@ Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]
 class _Request(Request):
     async def json(self) -> Any:
         try:
-            check_depth(data := from_json(await self.body(), allow_inf_nan=False), "it")
+            check_depth(from_json(body := await self.body(), allow_inf_nan=False), "it")
+            return exact_json(body)
         except (ValueError, StateError) as error:
             raise HTTPException(422, f"The body cannot be read as JSON: {error}") from None
-        return data
 
 
 def guarded_route(authenticate: Authenticate, on_request: Callable[[], None]) -> type[APIRoute]:

@@ -1,7 +1,6 @@
 """What callers may give a graph or an agent, and what they get back."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Annotated, Any, get_origin
@@ -10,10 +9,13 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from pydantic_core import to_jsonable_python
 
 from agentgraph import Agent, Graph, GraphError, Run
+from agentgraph.agent.equipping import equip
 from agentgraph.agent.state import IfBusy
 from agentgraph.distributed.subjects import Subject, name_of
-from agentgraph.state.validators import can_take_apart, field_hint
+from agentgraph.graph.nodes import node_options
+from agentgraph.state.inputs import Inputs
 from agentgraph.support.functions import Function
+from agentgraph.support.functions import name_of as function_name
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 _STRICT = ConfigDict(extra="forbid", val_json_bytes="base64", ser_json_bytes="base64")
@@ -21,40 +23,71 @@ _STRICT = ConfigDict(extra="forbid", val_json_bytes="base64", ser_json_bytes="ba
 
 @dataclass(frozen=True)
 class Served:
-    """A graph, with the fields that a caller may set as `input` and gets as `output`.
+    """A graph or an agent, with what callers may give it and what they get to see.
 
-    `stream` has the nodes whose models' text the caller gets. By default the input is the fields
-    without a default, or all if each has one, and the caller gets no field and no text.
+    Args:
+        input: A graph's fields with a default that callers may set, as paths such as `"cart.note"`
+            or `"cart.*"`. Those without a default are always theirs to set.
+        output: A graph's fields that they get back.
+        stream: The nodes whose models' text they get as it comes. By default there are none, but an
+            agent without a `table` of its own streams its replies.
+        show_tools: An agent's tools whose calls and results they see.
     """
 
     subject: Subject
     _: KW_ONLY
     input: Sequence[str] | None = None
     output: Sequence[str] = ()
-    stream: Sequence[Function | str] = ()
+    stream: Sequence[Function | str] | None = None
+    show_tools: Sequence[Function | str] = ()
 
     def __post_init__(self) -> None:
-        if "/" in self.name or self.name == "runs":
+        if "/" in self.name or "{" in self.name or self.name == "runs":
             raise GraphError(f"{self.name!r} cannot be a part of a URL. Give it another name=.")
-        fields = self.subject.state_type.model_fields if isinstance(self.subject, Graph) else {}
-        for name in [*(self.input or ()), *self.output]:
-            if name not in fields:
+        for option, kind in [("output", "fields"), ("stream", "nodes"), ("show_tools", "tools")]:
+            if isinstance(given := getattr(self, option), str) or callable(given):
+                raise GraphError(f"{option}= takes a list of {kind}. Put it in brackets.")
+        if isinstance(self.subject, Agent):
+            if self.input is not None or self.output:
                 raise GraphError(
-                    f"{self.name} has no field {name!r} to serve. "
-                    f"Give a list of: {', '.join(fields) or 'none'}."
+                    f"The agent {self.name} takes a query and gives its answer. "
+                    "Leave out input= and output=."
                 )
-        if self.input is not None and (
-            lacking := [n for n, f in fields.items() if f.is_required() and n not in self.input]
-        ):
-            raise GraphError(
-                f"{self.name} cannot start without {lacking[0]!r}. Add it to input=, or give it a default."
-            )
-        if isinstance(self.stream, str) or callable(self.stream):
-            raise GraphError("stream= takes a list of nodes. Put it in brackets.")
-        if self.stream and isinstance(self.subject, Agent):
-            raise GraphError(f"The agent {self.name} streams its own replies. Leave out stream=.")
-        for node in self.stream:
-            self.subject.plan.name_of(node)  # so that an unknown one raises here
+            team = equip(self.subject, {})
+            tools = [name for deps in (team, *team.members.values()) for name in deps.tools]
+            _check_names(self.name, "tool", self.shown_tools, tools)
+        elif self.show_tools:
+            raise GraphError(f"The graph {self.name} has no tools. Leave out show_tools=.")
+        else:
+            _check_names(self.name, "field", self.output, self.subject.state_type.model_fields)
+        _ = self.streamed_nodes, self.start_type  # so that an unknown name raises here
+
+    @cached_property
+    def shown_tools(self) -> frozenset[str]:
+        """The names of the tools in `show_tools`."""
+        return frozenset(
+            one if isinstance(one, str) else getattr(one, "name", None) or function_name(one)
+            for one in self.show_tools
+        )
+
+    @cached_property
+    def streamed_nodes(self) -> frozenset[str]:
+        """The names of the nodes in `stream`. An agent's node stands for its hand-offs' too."""
+        plan, names = self.subject.plan, set()
+        for node in self.stream or ():
+            name = node if isinstance(node, str) else node_options(node).name
+            same = {row for row in plan.nodes if name in (row, row.rpartition(".")[2])}
+            names |= same if same and isinstance(self.subject, Agent) else {plan.name_of(node)}
+        return frozenset(names)
+
+    @cached_property
+    def streams_replies(self) -> bool:
+        """Whether an agent's replies stream by default. A node of the user's might check them first."""
+        return (
+            isinstance(self.subject, Agent)
+            and self.stream is None
+            and not any(agent.has_own_table for agent in self.subject.team().values())
+        )
 
     @property
     def name(self) -> str:
@@ -71,30 +104,19 @@ class Served:
                 "if_busy": (IfBusy | None, None),
             }
         else:
-            own = {"input": (self._part("input", self._input_names()), ...)}
+            paths = () if self.input is None else self.input
+            own = {
+                "input": (Inputs(self.subject.state_type, paths, f"{self.name} input").hint, ...)
+            }
         return create_model(
             f"{self.name} start", __config__=_STRICT, key=(Name | None, None), **own
         )
-
-    def _input_names(self) -> Sequence[str]:
-        if self.input is not None:
-            return self.input
-        fields = self.subject.plan.drafts.cls.model_fields
-        required = [name for name, field in fields.items() if field.is_required()]
-        if len(fields) > 1 and not required:
-            logging.getLogger("agentgraph").warning(
-                "Callers of %s may set all of %s, since each has a default. "
-                "Name those that they should with Served(graph, input=[...]).",
-                self.name,
-                ", ".join(fields),
-            )
-        return required or list(fields)
 
     @cached_property
     def output_type(self) -> Any:
         """The type of a finished run's `output`."""
         if isinstance(self.subject, Graph):
-            return self._part("output", self.output) if self.output else None
+            return self._output_model() if self.output else None
         format = self.subject.response_format
         return (
             str
@@ -104,22 +126,10 @@ class Served:
             else Any
         )
 
-    def _part(self, role: str, names: Sequence[str]) -> type[BaseModel]:
-        cls = self.subject.plan.drafts.cls
-        fields = cls.model_fields
-        # With the field's own validators, which may take input that its type would not.
-        hints = {
-            n: field_hint(cls, n) if can_take_apart(cls) else fields[n].annotation for n in names
-        }
-        chosen: dict[str, Any] = {name: (hints[name], fields[name]) for name in names}
-        return create_model(f"{self.name} {role}", __config__=_STRICT, **chosen)
-
-    def given(self, input: Any) -> Any:
-        """The query or the state for a valid `input`."""
-        if isinstance(self.subject, Agent):
-            return input
-        chosen = {name: getattr(input, name) for name in input.model_fields_set}
-        return self.subject.state_type.model_validate(chosen, by_alias=False, by_name=True)
+    def _output_model(self) -> type[BaseModel]:
+        fields = self.subject.plan.drafts.cls.model_fields
+        chosen: dict[str, Any] = {n: (fields[n].annotation, fields[n]) for n in self.output}
+        return create_model(f"{self.name} output", __config__=_STRICT, **chosen)
 
     def output_of(self, run: Run[Any]) -> Any:
         """A finished run's output, as JSON."""
@@ -131,3 +141,12 @@ class Served:
             if run.record.top.state["answer"] is None
             else to_jsonable_python(getattr(run, "output", None))
         )
+
+
+def _check_names(owner: str, kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise GraphError(
+                f"{owner} has no {kind} {name!r} to serve. "
+                f"Give a list of: {', '.join(known) or 'none'}."
+            )

@@ -5,8 +5,9 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from fastapi import HTTPException
 
@@ -18,6 +19,7 @@ from agentgraph.serve.callers import OWNER, Caller, allows, objection, own_name,
 from agentgraph.serve.hub import Hub
 from agentgraph.serve.served import Served
 from agentgraph.stores.base import Query, RunInfo
+from agentgraph.support.numbers import with_digits
 
 _PAGE = 100
 _PATIENCE, _PAUSE = 5, 0.05
@@ -181,14 +183,14 @@ class Service:
 
     async def answer(self, caller: Caller, id: str, answers: Mapping[str, Any]) -> str:
         """Store the caller's answers, if each is theirs to give, and give the run's id."""
-        run = await in_thread(partial(self.load, caller, id))
+        run, answers = await in_thread(partial(self.load, caller, id)), dict(answers)
         for question in map(run.record.questions.get, answers):
             if question is None or not question.is_for_a_person:
                 raise HTTPException(
                     422,
                     "The body must have only ids of this run's questions, each with its answer.",
                 )
-            answer = answers[question.id]
+            answer = answers[question.id] = as_json(answers[question.id], question.schema)
             if reason := await in_thread(partial(objection, caller, run, question, answer)):
                 raise HTTPException(403, reason)
             # The engine's own refusal would name the run's other questions.
@@ -223,6 +225,11 @@ class Service:
         # With the agents' own event, a caller could put any message into the history.
         if name == STEER or not await self._allows(caller.may_send, info, name):
             raise HTTPException(403, "You may not send this event.")
+        try:
+            value = as_json(value, {})
+        except HTTPException:  # only the type that the run waits for can tell what a long number is
+            waits = (await in_thread(partial(self.store.load, info.id))).waits
+            value = as_json(value, next((q.schema for q in waits if q.event == name), {}))
         limit = caller.max_runs if info.status == "waiting" else None
         async with self._room(caller.name, limit, waking=info.id):
             await self.client.asend(
@@ -245,6 +252,15 @@ class Service:
         if not callable(rule):
             return allows(rule)
         return await in_thread(lambda: allows(rule, self._typed(info), *about))
+
+
+def as_json(given: Any, schema: dict[str, Any]) -> Any:
+    """A part of a body as the journal can keep it, with all its digits."""
+
+    def refuse(number: Decimal) -> NoReturn:
+        raise HTTPException(422, f"The number {number} would lose digits. Send it as a string.")
+
+    return with_digits(given, schema, refuse)
 
 
 def _shown(question: Question, may_answer: bool, refused: str | None) -> dict[str, Any]:

@@ -34,13 +34,18 @@ def batches(
 
 def read_events(backend: Backend, id: str, start: int, stop: int | None = None) -> list[Stored]:
     """A slice of a run's events."""
+    return decoded(backend, id, backend.read(id, start, stop))
+
+
+def decoded(backend: Backend, id: str, lines: list[bytes]) -> list[Stored]:
+    """The events in some lines of a run, which may point at texts in earlier ones."""
 
     @lru_cache(maxsize=32)
     def earlier(seq: int) -> Stored:
         return decode(backend.read(id, seq, seq + 1)[0], earlier)
 
     with damage_in(f"Run {id} in {backend.name}"):
-        return [decode(line, earlier) for line in backend.read(id, start, stop)]
+        return [decode(line, earlier) for line in lines]
 
 
 def longer(pause: float) -> float:

@@ -1,11 +1,14 @@
 """A graph or an agent as a tool: a child of the run that calls it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from pydantic import create_model
+from pydantic import TypeAdapter, ValidationError, create_model
 
 from agentgraph.api.graph import Graph
+from agentgraph.state.inputs import Inputs
+from agentgraph.tools import schemas
+from agentgraph.tools.parameters import ArgumentError, TypedParameters
 from agentgraph.tools.signature import CallSite
 
 
@@ -17,21 +20,45 @@ class Delegate(Protocol):
         """The function of the tool that it makes, which takes a `CallSite`."""
 
 
-def graph_function(graph: Graph[Any, Any]) -> tuple[Callable[..., Any], type]:
-    """The function that runs `graph`, and the parameters that the model may set.
-
-    Those are the state's fields without a default. Any other, such as `paid`, is the graph's own.
-    """
+def graph_function(graph: Graph[Any, Any]) -> Callable[..., Any]:
+    """The function that runs `graph`."""
     graph.deps_for(None)  # raises unless it is bound to the deps that it needs
 
     async def run(site: CallSite, /, **fields: Any) -> Any:
         return await site.ctx.call(site.key, graph, fields)
 
-    cls = graph.state_type
-    run.__name__, run.__doc__ = graph.shape.name, vars(cls).get("__doc__")
-    required: dict[str, Any] = {
-        name: (field.annotation, field)
-        for name, field in cls.model_fields.items()
-        if field.is_required()
-    }
-    return run, create_model("Arguments", **required)
+    run.__name__, run.__doc__ = graph.shape.name, vars(graph.state_type).get("__doc__")
+    return run
+
+
+class GraphParameters(TypedParameters):
+    """The fields of a graph's state that have no default, and those that `input` names."""
+
+    def __init__(self, graph: Graph[Any, Any], input: Sequence[str]) -> None:
+        self._inputs = Inputs(graph.state_type, input, "Arguments")
+        named = {path.partition(".")[0] for path in input}
+        fields: dict[str, Any] = {
+            name: (field.annotation, field)
+            for name, field in graph.state_type.model_fields.items()
+            if field.is_required() or named & {name, "*"}
+        }
+        super().__init__(create_model("Arguments", **fields))
+        self._optional = {name for name, (_, field) in fields.items() if not field.is_required()}
+        shown = schemas.schema_of(TypeAdapter(self._inputs.hint))
+        self.schema = {k: v for k, v in shown.items() if k in self.schema or k == "$defs"}
+        self.schema["properties"] = {
+            name: part for name, part in shown["properties"].items() if name in (self.names or ())
+        }
+
+    def check_sent(self, given: dict[str, Any]) -> None:
+        """Refuse arguments that set a closed field. Approved ones are not checked: they show all."""
+        try:
+            self._inputs.check(given, takes_defaults=True)
+        except ValidationError as error:
+            raise ArgumentError(schemas.complaints(error)) from None
+
+    def validate(self, given: dict[str, Any]) -> dict[str, Any]:
+        """See `Parameters`. A default is left to the state, which makes a random one only once."""
+        values = super().validate(given)
+        unsent = self._optional - getattr(values, "sent", set())
+        return {name: value for name, value in values.items() if name not in unsent}

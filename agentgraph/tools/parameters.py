@@ -169,7 +169,7 @@ def declared_parameters(fields: Mapping[str, Declared], rest: Any = None) -> Typ
 
 def explicit_parameters(given: Any, owner: str) -> Parameters:
     """Parameters from a pydantic model, a JSON schema, or a name, type and description for each."""
-    if isinstance(given, ServerParameters):
+    if isinstance(given, ServerParameters | TypedParameters):
         return given
     if isinstance(given, type) and issubclass(given, BaseModel):
         return TypedParameters(given)

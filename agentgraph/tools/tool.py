@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import (
     TYPE_CHECKING,
@@ -27,7 +27,7 @@ from agentgraph.models.base import ToolSpec
 from agentgraph.support.functions import layers_of, name_of
 from agentgraph.support.retrying import policy_problem
 from agentgraph.tools.docstrings import docstring_of, read_docstring
-from agentgraph.tools.graphs import Delegate, graph_function
+from agentgraph.tools.graphs import Delegate, GraphParameters, graph_function
 from agentgraph.tools.origin import Origin, origin_of
 from agentgraph.tools.predicates import Predicate
 from agentgraph.tools.signature import CallSite, FromDeps, IdempotencyKey, Signature
@@ -203,12 +203,21 @@ class Tool(Generic[P, R]):
 
 
 @overload
-def tool(fn: Graph[Any, Any] | Delegate, **options: Unpack[ToolOptions]) -> Tool[..., Any]: ...
+def tool(
+    fn: Graph[Any, Any], *, input: Sequence[str] | None = None, **options: Unpack[ToolOptions]
+) -> Tool[..., Any]: ...
+@overload
+def tool(fn: Delegate, **options: Unpack[ToolOptions]) -> Tool[..., Any]: ...
 @overload
 def tool(fn: Callable[P, R], **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
 @overload
 def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-def tool(fn: ToolLike | None = None, **options: Unpack[ToolOptions]) -> Any:
+def tool(
+    fn: ToolLike | None = None,
+    *,
+    input: Sequence[str] | None = None,
+    **options: Unpack[ToolOptions],
+) -> Any:
     """Make a tool of a function, sync or async. Also a decorator; a bare function is a tool too.
 
     So is an agent or a graph, which runs as a child: its approvals and tokens are the caller's.
@@ -217,6 +226,7 @@ def tool(fn: ToolLike | None = None, **options: Unpack[ToolOptions]) -> Any:
         name, description: For the model. By default, the function's name and docstring.
         parameters: A pydantic model, a JSON schema, or a name, type and description for each
             argument. By default they come from the signature and docstring.
+        input: For a graph, the fields with a default that the model may set, as for `Served`.
         example: Arguments to take the types from, such as `{"a": 0, "b": 0}`.
         requires_approval: `never`, `always`, or `once`, which lets a person approve all further
             calls in the run or thread. Or a function of some of the arguments that says whether.
@@ -227,6 +237,12 @@ def tool(fn: ToolLike | None = None, **options: Unpack[ToolOptions]) -> Any:
         retry: A `tenacity.Retrying`.
         timeout: Seconds for each attempt.
     """
+    has_parameters = any(options.get(name) is not None for name in ("parameters", "example"))
+    if input is not None and (has_parameters or not isinstance(fn, Graph)):
+        raise GraphError(
+            "input= names fields of a graph's state. Write tool(graph, input=[...]), "
+            "with no parameters or example."
+        )
     if fn is None:
         return functools.partial(tool, **options)
     if inspect.ismethod(fn) and isinstance(fn.__func__, Tool):  # @classmethod, from Python 3.13 on
@@ -234,15 +250,9 @@ def tool(fn: ToolLike | None = None, **options: Unpack[ToolOptions]) -> Any:
     if isinstance(fn, Tool):
         return Tool(fn.fn, **(fn._options | options))
     if isinstance(fn, Graph):
-        function, required = graph_function(fn)
-        return Tool(
-            function,
-            **(
-                options
-                if options.keys() & {"parameters", "example"}
-                else options | {"parameters": required}
-            ),
-        )
+        if not has_parameters:
+            options["parameters"] = GraphParameters(fn, () if input is None else input)
+        return Tool(graph_function(fn), **options)
     return Tool(fn.delegation() if isinstance(fn, Delegate) else fn, **options)
 
 

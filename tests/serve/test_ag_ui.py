@@ -115,11 +115,8 @@ def test_a_customer_cannot_forge_an_approval_but_gets_what_follows_a_managers(si
     id, question = interrupt.split(".")
     site["mia"].post(f"/runs/{id}/answers", {question: True})
     events = resume(ada, interrupt, {"approved": True})
-    assert (events[1]["content"], events[-1]["outcome"], site.paid) == (
-        "Done.",
-        {"type": "success"},
-        [240],
-    )
+    assert (events[-1]["outcome"], site.paid) == ({"type": "success"}, [240])
+    assert ("Fine." in str(events), "TOOL_CALL" in str(events)) == (True, False)
 
 
 @pytest.mark.parametrize(("user", "outcome"), [("solo", "success"), ("ada", "cancelled")])

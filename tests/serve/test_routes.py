@@ -250,16 +250,15 @@ def test_a_callers_key_stands_for_the_id():
         assert solo.post("/runs/t 17/cancel").status_code == 409
 
 
-def test_the_log_says_what_is_open_to_callers_and_why_a_run_does_not_start(caplog):
+def test_the_log_says_why_a_run_does_not_start(caplog):
     class Claim(State):
         amount: float = 0
         approved: bool = False
 
     graph = only(pay, Claim, name="claim", deps=Bank).bind(make=lambda tags: tags["user"])
     with serving(graph) as site:
-        site["ada"].start("claim", {"amount": 1})
+        site["ada"].start("claim", {})
         eventually(lambda: "tried again in 5 s: KeyError: 'user' (at " in caplog.text)
-    assert "may set all of amount, approved" in caplog.text
 
 
 def test_it_mounts_in_another_app_and_describes_its_types():

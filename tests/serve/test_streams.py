@@ -81,8 +81,6 @@ def test_a_graph_streams_the_models_of_only_the_nodes_that_are_named():
         Served(graph, stream=["right"])
     with pytest.raises(GraphError, match="a list of nodes"):
         Served(graph, stream=write)
-    with pytest.raises(GraphError, match="streams its own replies"):
-        Served(agent_for([], name="a"), stream=["think"])
 
 
 def test_a_node_that_runs_again_repeats_nothing_and_a_broken_reply_is_retracted():
