@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, Unpack, overload
 
 from agentgraph.agent.call import Call
-from agentgraph.agent.checks import check_thread, checked_store
+from agentgraph.agent.checks import check_thread, checked_store, has_thread
 from agentgraph.agent.display import Kind
 from agentgraph.agent.equipping import instructions
 from agentgraph.agent.options import (
@@ -207,7 +208,7 @@ class Agent(AgentVerbs[O_co]):
     ) -> Any:
         """From a node: the output for `query`, worked out as the child `key` of the node's run.
 
-        It is a new conversation on a copy of the workspace, and leaves the agent as it is. If
+        It is a new conversation with nothing of the agent's own runs, and leaves the agent as it is. If
         its model is "auto", it uses that of the agent above, or the node's deps if they are a model.
         Its text streams unless it is `quiet`.
         """
@@ -239,9 +240,12 @@ class Agent(AgentVerbs[O_co]):
     def threads(
         self, *, limit: int | None = None, offset: int = 0, store: Store | None = None
     ) -> list[RunInfo]:
-        """The last turn of each thread that is under its name, newest first."""
+        """The last turn of each of its threads, newest first."""
         store = checked_store(store) or self.thread_store
-        return store.threads(graph=self.name, limit=limit, offset=offset)
+        if self.is_named:
+            return store.threads(graph=self.name, limit=limit, offset=offset)
+        own = (t for t in store.threads(graph=self.name) if has_thread(self, store.load(t.id)))
+        return list(islice(own, offset, None if limit is None else offset + limit))
 
     def delete_thread(self, thread: str, *, store: Store | None = None) -> list[str]:
         """Delete one of its threads, with any forks, and give the ids that went."""
@@ -250,7 +254,7 @@ class Agent(AgentVerbs[O_co]):
     def _store_with(self, thread: str, given: Store | None) -> Store:
         store = checked_store(given) or self.thread_store
         for last in store.runs(thread=checked_name(thread, "A thread"), limit=1):
-            check_thread(self, last)
+            check_thread(self, store.load(last.id))
         return store
 
 

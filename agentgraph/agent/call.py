@@ -20,6 +20,7 @@ from agentgraph.agent.checks import (
     check_thread,
     check_thread_options,
     checked_store,
+    makeup,
 )
 from agentgraph.agent.closing import closed_state
 from agentgraph.agent.conversation import OF_A_THREAD, Conversation
@@ -41,21 +42,27 @@ from agentgraph.engine.context import Context
 from agentgraph.errors import ConflictError, GraphError, StepLimitError, StoreError
 from agentgraph.models import Document, Image, Message, Model
 from agentgraph.support.functions import checked_listeners, tell
-from agentgraph.support.makers import Maker
+from agentgraph.support.makers import Maker, fingerprint
 from agentgraph.tools.workspace import Meanwhile, join, split
 
 
 class Call:
     """Checks the options as it is made. As a context, it hands even a failed run to the conversation.
 
-    `deps` lack the caller's own, which `graph` adds.
+    `deps` lack the caller's own, which `graph` adds. A run that `is_queued` gets a worker's.
     """
 
     def __init__(
-        self, agent: AgentSettings, options: Mapping[str, Any], kind: type = RunOptions
+        self,
+        agent: AgentSettings,
+        options: Mapping[str, Any],
+        kind: type = RunOptions,
+        *,
+        is_queued: bool = False,
     ) -> None:
         check_names(options, kind)
         self._agent = agent
+        self._is_queued = is_queued
         self._given = given = {name: value for name, value in options.items() if value is not None}
         self._store = checked_store(given.get("store", agent.store))
         self._thread_store = self._store or agent.thread_store
@@ -105,6 +112,39 @@ class Call:
             f"The agent {agent.name} needs deps. Pass deps={name}(...), or use agent.bind({name}(...))."
         )
 
+    @property
+    def _callers_deps(self) -> Any:
+        return self._given.get("deps", self._agent.bound_deps)
+
+    def _whose(self, tags: Mapping[str, str] | None) -> Any:
+        """What stands for the user of a conversation: the deps, or the tags that they are made of."""
+        deps, known = self._callers_deps, self._agent.conversation.deps
+        if not isinstance(deps, Maker):
+            return deps
+        if tags is None and isinstance(known, Maker):  # a stored run keeps those that it has
+            tags = known.template
+        return replace(deps, template=dict(tags or {}))
+
+    def _check_deps(self, tags: Mapping[str, str] | None, with_secrets: bool = True) -> None:
+        whose = self._whose(tags)
+        if whose is not None and not self._agent.conversation.is_for(whose, with_secrets):
+            what = "tags, of which its deps are made" if isinstance(whose, Maker) else "deps"
+            raise ConflictError(
+                f"The agent {self._agent.name} is in a conversation with other {what}, which this "
+                "run would read. Give each user a thread=, or an agent of their own with "
+                "agent.bind(deps)."
+            )
+
+    def _deps_marks(self) -> tuple[str, ...]:
+        """Hashes of which two turns share one if their deps are the same, given the same tags."""
+        deps = self._callers_deps
+        if deps is None:
+            return ()
+        if self._is_queued:
+            return ("workers",)
+        # The second holds for the very same object, whatever its tools have since changed in it.
+        return fingerprint(deps), fingerprint(deps, by_identity=True)
+
     def starting(self, query: str) -> dict[str, Any]:
         """The arguments of the graph's `run`."""
         is_first_try = not self._turn
@@ -129,11 +169,14 @@ class Call:
         earlier: Conversation | AgentState
         if (after := self._given.get("after")) is None:
             after, earlier = self._last_stored(), conversation
+            self._check_deps(self._given.get("tags", after.tags if after else {}))
             self._history = list(conversation.messages)
             workspace, usage = conversation.workspace, conversation.usage
         else:
             after = self.load(after)
             conversation.check_after(after)
+            if conversation.has(after.id):
+                self._check_deps(self._given.get("tags", after.tags))
             earlier = closed_state(after)
             workspace = join(earlier.workspace, earlier.live, conversation.objects)
             usage = earlier.earlier_usage + after.usage
@@ -158,7 +201,11 @@ class Call:
             return False
 
         place = Thread(
-            self._given["thread"], if_busy=self._given.get("if_busy", "queue"), token=self._token
+            self._given["thread"],
+            if_busy=self._given.get("if_busy", "queue"),
+            token=self._token,
+            agent=makeup(self._agent),
+            deps=self._deps_marks(),
         )
         own = self._state(query, *self._agent.thread_start, True, thread=place, origin=OF_A_THREAD)
         own.owner = self.deps.owner
@@ -174,8 +221,13 @@ class Call:
     def _may_steer(self, own: AgentState, running: Run[Any]) -> bool:
         """Whether a running turn would treat this message as a turn of its own would."""
         theirs = running.record.top.state
+        mine, marks = (
+            {*(own.thread.deps if own.thread else ())},
+            {*theirs["thread"].get("deps", ())},
+        )
         return (
-            not any(agent.has_own_table for agent in self._agent.team().values())
+            bool(mine == marks or mine & marks)
+            and not any(agent.has_own_table for agent in self._agent.team().values())
             and not self._given.keys() & {"response_format", "pause_before"}
             and running.record.start.shape.name == self._agent.name
             and self._given.get("tags", running.tags) == running.tags
@@ -209,7 +261,9 @@ class Call:
         limits, doubts = inherited(ctx)
         deps = replace(deps.under(above), limits=limits_below(deps.limits, limits, ctx))
         shared = above.given if fits(type(above.given), agent.deps_type) else None
-        given = self._state(query, [], agent.workspace, ctx.durable, doubts=doubts)
+        # What the program's own runs left in the workspace is not for this run's user.
+        workspace = agent.thread_start[1] if agent.conversation.is_used else agent.workspace
+        given = self._state(query, [], workspace, ctx.durable, doubts=doubts)
         # The query identifies the call, so that it goes on after a change to the agent's options.
         given.model_fields_set.intersection_update({"messages"})
         state = await ctx.call(
@@ -266,6 +320,8 @@ class Call:
     def continuing(self, run: RunRef) -> dict[str, Any]:
         """The arguments of the graph's `resume`, `recover` and `fork`."""
         conversation, name = self._agent.conversation, run.id if isinstance(run, Run) else run
+        if conversation.has(name):
+            self._check_deps(None, with_secrets=False)  # a key may be rotated during a pause
         self.deps = replace(self.deps, objects=dict(conversation.objects))
         for known in list(conversation.unfinished.values()):
             if name in (known.run.id, known.run.key):
@@ -327,6 +383,10 @@ class Call:
             self._display.show_cost(run.cost)
         if not run or run.thread or ("key" in self._given and not run.is_new):
             return
-        if self._history is not None or conversation.takes(run):
+        whose = self._whose(run.tags)
+        if self._history is not None or (
+            conversation.takes(run) and conversation.is_for(whose, with_secrets=False)
+        ):
+            conversation.deps = whose
             overridden = self._given.keys() & {"tools", "response_format"}
             conversation.absorb(run, self.deps, overridden, self._history)

@@ -1,18 +1,21 @@
 """What can be found wrong with a call of an agent before its run begins."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from hashlib import sha256
 from typing import Any, get_args
 
+from agentgraph.agent.equipping import equip
 from agentgraph.agent.limits import Limits, price_problem
 from agentgraph.agent.settings import AgentSettings
 from agentgraph.agent.state import IfBusy
-from agentgraph.api.run import Store
+from agentgraph.api.run import Run, Store
 from agentgraph.errors import DriftError, GraphError, StateError, StoreError
 from agentgraph.models import Message, Model
 from agentgraph.models.messages import history_problem
-from agentgraph.stores.base import RunInfo
 from agentgraph.support.text import checked_name
-from agentgraph.tools.tool import Tool
+from agentgraph.tools.origin import origin_of
+from agentgraph.tools.tool import Tool, by_name
+from agentgraph.tools.workspace import digest
 
 
 def check_names(options: Mapping[str, Any], kind: Any) -> None:
@@ -62,13 +65,47 @@ def checked_store(store: Store | None) -> Store | None:
     return store
 
 
-def check_thread(agent: AgentSettings, last: RunInfo) -> None:
+def makeup(agent: AgentSettings) -> str:
+    """What tells an agent with no name from another: a hash of its prompt, tools and beginning."""
+    if agent.is_named:
+        return ""
+    prompt, (messages, workspace) = agent.system_prompt, agent.thread_start
+    origin = origin_of(prompt) if callable(prompt) else None
+    parts = [
+        (origin.name, origin.code) if origin else prompt or "",
+        sorted(by_name(agent.tools)),
+        sorted(other.name for other in agent.handoffs),
+        [message.text for message in messages],
+        digest(workspace),
+    ]
+    return sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def has_thread(agent: AgentSettings, last: Run[Any]) -> bool:
+    """Whether the thread with this `last` turn, which is under the agent's name, is its own."""
+    if agent.is_named:
+        return True
+    state = last.record.top.state
+    if then := state["thread"].get("agent"):
+        return bool(then == makeup(agent))
+    return state.get("owner") in (None, equip(agent, {}).owner)  # all that format 2 knows
+
+
+def check_thread(agent: AgentSettings, last: Run[Any]) -> None:
     """Raise unless the thread with this `last` turn belongs to `agent`."""
-    name = last.graph
-    if name not in (agent.name, *(m.renamed_from for m in agent.unbound.plan.migrations)):
+    name = last.record.start.shape.name
+    if name in (m.renamed_from for m in agent.unbound.plan.migrations):
+        return
+    if name != agent.name:
         raise DriftError(
             f"The thread {last.thread!r} belongs to {name}, and this is {agent.name}. Use another "
             f"thread, or if that agent was renamed, add Migration(renamed_from={name!r})."
+        )
+    if not has_thread(agent, last):
+        raise DriftError(
+            f"The thread {last.thread!r} belongs to an unnamed agent with another prompt, tools or "
+            "beginning. Use another thread, or if this is that agent, give it name= and "
+            f"migrations=[Migration(renamed_from={name!r})]."
         )
 
 

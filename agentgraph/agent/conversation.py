@@ -1,6 +1,7 @@
 """What an agent carries from one run to the next."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,8 @@ from agentgraph.api.run import Run
 from agentgraph.errors import ConflictError, GraphError
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message
-from agentgraph.tools.workspace import digest, join, merged
+from agentgraph.support.makers import fingerprint
+from agentgraph.tools.workspace import digest, is_json, join, merged
 
 OF_A_THREAD = "thread"
 """The origin of a conversation that no agent ever takes for its own."""
@@ -38,6 +40,9 @@ class Conversation:
         self.messages = list(messages)
         self.opening = tuple(self.messages)
         self.workspace = dict(workspace)
+        self.first_workspace = {k: deepcopy(v) if is_json(v) else v for k, v in workspace.items()}
+        self.deps: Any = None  # of its runs
+        self.is_used = False
         self.usage = Usage()
         self.last: Run[AgentState] | None = None
         self._window = Window()
@@ -61,8 +66,26 @@ class Conversation:
                     "Give tools what they should share as deps."
                 ) from None
         twin = Conversation(self.messages, workspace)
-        twin.doubts, twin.active = self.doubts, self.active
+        twin.doubts, twin.active, twin.deps = self.doubts, self.active, self.deps
+        twin.opening, twin.first_workspace = self.opening, self.first_workspace
+        twin.is_used = self.is_used
         return twin
+
+    def anew(self) -> "Conversation":
+        """One that begins as this one did."""
+        return Conversation(self.opening, self.first_workspace)
+
+    def is_for(self, deps: Any, with_secrets: bool = True) -> bool:
+        """Whether a run with these deps may read it: they are its own, or it holds nothing of theirs."""
+        if self.deps is None or self.deps is deps:
+            return True
+        with suppress(Exception):  # as an array's == does
+            if self.deps == deps:
+                return True
+            is_blank = not self.messages or tuple(self.messages) == self.opening
+            if is_blank and self.workspace == self.first_workspace:
+                return True
+        return fingerprint(self.deps, with_secrets) == fingerprint(deps, with_secrets)
 
     def reset(self) -> None:
         """Forget the history."""
@@ -147,7 +170,7 @@ class Conversation:
             self.usage += run.usage
         else:
             self.usage = state.earlier_usage + run.usage
-        self.last, self.objects = run, deps.objects
+        self.last, self.objects, self.is_used = run, deps.objects, True
         self.active, self._origin = state.active, state.origin
         self._runs.update(filter(None, [run.id, run.key]))
         self._window, self._left_out = state.window, messages[: state.window.start]

@@ -93,7 +93,7 @@ class AgentSettings:
         self.display = display
         self.store = store
         self.conversation = Conversation(messages, workspace or {})
-        self.thread_start = self.conversation.opening, dict(workspace or {})
+        self.thread_start = self.conversation.opening, self.conversation.first_workspace
         self._queue = RunQueue()
         self._own_store = open_store()
         self.is_named = bool(name)
@@ -145,10 +145,15 @@ class AgentSettings:
     def bind(
         self, deps: Any = None, *, make: Callable[[dict[str, str]], Any] | None = None
     ) -> Self:
-        """A copy with deps of its own, as `Graph.bind` gives."""
-        twin = copy.copy(self)
-        twin.bound_deps = bound(deps, make)
+        """A copy with deps of its own, as `Graph.bind` gives. It gets no conversation of other deps."""
+        given = bound(deps, make)
+        twin = copy.copy(self) if self.conversation.is_for(given) else self.anew()
+        twin.bound_deps = given
         return twin
+
+    def anew(self) -> Self:
+        """A copy with the messages and workspace that this agent was made with."""
+        return self._with(self.conversation.anew())
 
     def _check(self) -> None:
         """Raise if an option is bad."""
@@ -202,9 +207,12 @@ class AgentSettings:
 
     def __copy__(self) -> Self:
         """An agent with the same options, whose conversation goes on apart from this one's."""
+        return self._with(self.conversation.copy())
+
+    def _with(self, conversation: Conversation) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin.conversation, twin._queue = self.conversation.copy(), RunQueue()
+        twin.conversation, twin._queue = conversation, RunQueue()
         return twin
 
     def __repr__(self) -> str:

@@ -31,7 +31,8 @@ class Thread:
     `earlier` is the turn that has the messages which this one has dropped, and their number.
     `beside` is a turn that is still open, the place in its messages for those made meanwhile, and
     where those begin in this turn's. `said` is a hash of its message, which a turn that has steered
-    another may not have.
+    another may not have. `agent` is a hash of what an unnamed agent is made of, and `deps` has
+    hashes by which a later message knows whether it comes with the same deps.
     """
 
     name: str
@@ -42,6 +43,8 @@ class Thread:
     chain: int = 0
     earlier: tuple[str, int] | None = None
     beside: tuple[str, int, int] | None = None
+    agent: str = ""
+    deps: tuple[str, ...] = ()
 
 
 class AgentState(State):

@@ -23,7 +23,6 @@ from agentgraph.api.run import Run, Store
 from agentgraph.errors import ConflictError
 from agentgraph.journal.events import Turn
 from agentgraph.models import Message
-from agentgraph.stores.base import RunInfo
 
 # A turn stores only what it adds, so reading one means reading those that it builds on. Once they
 # outweigh the conversation, a turn stores all of it. So neither reading nor the store grows faster.
@@ -40,7 +39,7 @@ class _BusyError(Exception):
 def next_turn(
     store: Store,
     own: AgentState,
-    check: Callable[[RunInfo], None],
+    check: Callable[[Run[Any]], None],
     is_repeat: Callable[[], bool],
     may_steer: Callable[[Run[Any]], bool],
 ) -> dict[str, Any]:
@@ -54,12 +53,12 @@ def next_turn(
     if not (turns := store.runs(thread=place.name, limit=1)):
         return {"state": own, "turn": Turn(place.name, 1)}
     last = turns[0]
-    check(last)
+    runs = {last.id: store.load(last.id)}
+    check(runs[last.id])
     place = replace(place, previous=last.id)
     own.thread, turn = place, Turn(place.name, (last.turn or 0) + 1, in_line=True)
     if is_repeat():  # its key has a run, which it must not disturb
         return {"state": own, "turn": turn}
-    runs = {last.id: store.load(last.id)}
     try:
         state = _begun(own, partial(_settled, store, place.if_busy, runs))
         turn = replace(turn, in_line=False)

@@ -13,7 +13,7 @@ import agentgraph
 from agentgraph import AgentGraphError
 from agentgraph.cli.output import flattened, note
 from agentgraph.journal.failure import Failure
-from agentgraph.support.secrets import redact
+from agentgraph.support.secrets import known_secrets, redact
 from agentgraph.support.text import shorten
 
 _LONGEST_MESSAGE = 2000
@@ -38,12 +38,13 @@ class UsageError(AgentGraphError):
 
 def report(error: BaseException) -> None:
     """Print an error as one line, after its traceback if that was asked for."""
+    secrets = known_secrets(error=error)
     if wants_traceback.get():
-        note("".join(traceback.format_exception(error)).rstrip())
+        note(redact("".join(traceback.format_exception(error)).rstrip(), secrets))
     if isinstance(error, KeyboardInterrupt):
         note("\nInterrupted.")
     else:
-        note(f"Error: {shorten(flattened(redact(_describe(error))), _LONGEST_MESSAGE)}")
+        note(f"Error: {shorten(flattened(redact(_describe(error), secrets)), _LONGEST_MESSAGE)}")
 
 
 def _describe(error: BaseException) -> str:

@@ -52,7 +52,7 @@ def check_deps(subjects: Iterable[Subject]) -> None:
 
 def deps_for_run(subject: Subject) -> Any:
     """The deps of one turn on a worker."""
-    graph = subject if isinstance(subject, Graph) else Call(unattended(subject), {}).graph()
+    graph = subject if isinstance(subject, Graph) else Call(unattended(subject.anew()), {}).graph()
     return graph.deps_for(None)
 
 
@@ -74,7 +74,7 @@ def submit(subject: Subject, given: Any, store: Store, options: Any) -> str:
 
     if isinstance(subject, Graph):
         return create(given, **options)
-    call = Call(unattended(subject, store), options)
+    call = Call(unattended(subject.anew(), store), options, is_queued=True)
     while True:
         with call.racing():
             return create(**call.starting(given))

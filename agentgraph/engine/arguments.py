@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from pydantic import PydanticUserError
 
-from agentgraph.engine.deps import name_of_object, with_names
+from agentgraph.engine.deps import name_of_object, with_names, with_secrets_named
 from agentgraph.engine.forms import form_of, hash_of
 from agentgraph.errors import GraphError
 from agentgraph.graph.hints import resolve
@@ -53,9 +53,12 @@ def call_of(
         what = f"The argument {name} of the effect {key!r}"
         value = value if deps is None else name_of_object(value, deps) or value
         form = named = form_of(value, what)
-        if deps is not None and (renamed := with_names(value, deps)) is not value:
+        renamed = value if deps is None else with_names(value, deps)
+        if renamed is not value:
             named = form_of(renamed, what)
         arguments[name] = named[0]
+        if deps is not None and (keyless := with_secrets_named(renamed)) is not renamed:
+            named = form_of(keyless, what)
         by_value.append(form[1])
         by_name.append(named[1])
     # Positional names stay out, so that renaming one does not make a finished effect look new.

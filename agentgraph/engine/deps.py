@@ -1,12 +1,83 @@
-"""Names for what comes from deps, which stand in the journal in the place of the values."""
+"""What the engine reads in deps: names that stand in the journal for values, and secrets."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import is_dataclass
 from itertools import islice
 from operator import is_
 from typing import Any
 
+from pydantic import BaseModel
+
+from agentgraph.support.secrets import (
+    SECRETS_OF_ITS_RUN,
+    in_deps,
+    members_of,
+    secrets_in,
+)
+
 _MOST_SETTINGS = 64
 _DATA = (str, bytes, list, tuple, dict, set, frozenset)
+
+
+class Secrets:
+    """The secrets in a graph's deps, and in those of the graphs that called it."""
+
+    def __init__(self, deps: Any) -> None:
+        # An agent's deps wrap those that it was given.
+        self._deps = deps.given if hasattr(type(deps), "with_given") else deps
+        self._above = in_deps.get()
+        self._found: dict[str, str] | None = None
+
+    def names(self) -> dict[str, str]:
+        """Each secret's place. Near the top they are read anew, since a node may renew a token."""
+        if self._found is None:
+            self._found = secrets_in(self._deps)
+        else:
+            self._found = self._found | secrets_in(self._deps, 2, _MOST_SETTINGS)
+        above = self._above.names() if isinstance(self._above, Secrets) else {}
+        return above | self._found
+
+    def __call__(self) -> Iterable[str]:
+        return self.names()
+
+    def __reduce__(self) -> Any:
+        """An error that is pickled or copied takes no deps along."""
+        return Secrets, (None,)
+
+    def mark(self, error: BaseException) -> None:
+        """Let whoever reports an error that leaves this graph mask it too."""
+        if self._deps is not None:
+            vars(error).setdefault(SECRETS_OF_ITS_RUN, self)
+
+
+def with_secrets_named(value: Any) -> Any:
+    """`value` with names for the deps' secrets inside its texts, or itself if it has none.
+
+    It is for a digest that a new key does not change.
+    """
+    secrets = in_deps.get()
+    if not (isinstance(secrets, Secrets) and (names := secrets.names())):
+        return value
+    longest_first = sorted(names, key=len, reverse=True)
+
+    def named(part: Any) -> Any:
+        if isinstance(part, str):
+            for secret in longest_first:
+                part = part.replace(secret, names[secret]) if secret in part else part
+            return part
+        if type(part) in (list, tuple):
+            members: dict[Any, Any] = dict(enumerate(part))
+        elif type(part) is dict or isinstance(part, BaseModel):
+            members = dict(part)
+        # A request to a model would cost its whole history at each call.
+        elif is_dataclass(part) and not type(part).__module__.startswith("agentgraph.models"):
+            members = dict(members_of(part))
+        else:
+            return part
+        renamed = {name: named(member) for name, member in members.items()}
+        return part if all(map(is_, members.values(), renamed.values())) else renamed
+
+    return named(value)
 
 
 def name_of_object(value: Any, deps: Any) -> str | None:
@@ -15,7 +86,7 @@ def name_of_object(value: Any, deps: Any) -> str | None:
         return "<deps>" if value is deps and isinstance(value, dict) else None
     if value is deps:
         return "<deps>"
-    return next((f"<deps.{name}>" for name, held in _members(deps) if held is value), None)
+    return next((f"<deps.{name}>" for name, held in members_of(deps) if held is value), None)
 
 
 def with_names(value: Any, deps: Any) -> Any:
@@ -25,23 +96,13 @@ def with_names(value: Any, deps: Any) -> Any:
     return _named(value, _data_in(deps))
 
 
-def _members(holder: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(holder, Mapping):
-        return holder.items()
-    slots = getattr(type(holder), "_fields", None) or getattr(type(holder), "__slots__", ())
-    return [
-        *getattr(holder, "__dict__", {}).items(),
-        *((name, getattr(holder, name, None)) for name in slots if not name.startswith("__")),
-    ]
-
-
 def _data_in(deps: Any) -> dict[int, str]:
     """The names of the data in `deps` and in its members, such as settings, by their ids."""
     found = [("deps", deps)]
-    for name, member in islice(_members(deps), _MOST_SETTINGS):
+    for name, member in islice(members_of(deps), _MOST_SETTINGS):
         found.append((f"deps.{name}", member))
         if not isinstance(member, str | int | float | None):
-            inner = islice(_members(member), _MOST_SETTINGS)
+            inner = islice(members_of(member), _MOST_SETTINGS)
             found += ((f"deps.{name}.{part}", value) for part, value in inner)
     # Python has one object for all empty values, and one for each character.
     return {

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.breakpoints import pause_before
 from agentgraph.engine.context import Context
+from agentgraph.engine.deps import Secrets
 from agentgraph.engine.drift import catch_up, earlier_child
 from agentgraph.engine.hooks import NO_HOOKS
 from agentgraph.engine.nesting import Place, inside, restore
@@ -25,7 +26,7 @@ from agentgraph.journal.rules import Ahead, Call, recorded_calls
 from agentgraph.journal.steps import Scope, Step
 from agentgraph.state.patch import Patch, whole
 from agentgraph.stores.base import UnreachableError
-from agentgraph.support.secrets import redact
+from agentgraph.support.secrets import in_deps, redact
 from agentgraph.support.text import shorten
 
 T = TypeVar("T")
@@ -89,6 +90,7 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
         () if scope.number else [scope.renamed.get(n, n) for n in record.start.pause_before]
     )
     token = inside.set(place := Place("", session.halt))
+    watched = None if deps is None else in_deps.set(secrets := Secrets(deps))
     try:
         while step := scope.current:
             session.check()
@@ -141,9 +143,15 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
             executor.steps_left -= 1
             if not executor.steps_left:
                 await executor.between_steps()
+    except (Halt, Exception) as raised:
+        if watched:
+            secrets.mark(raised.error if isinstance(raised, Halt) else raised)
+        raise
     finally:
         place.is_running = False
         restore(inside, token)
+        if watched:
+            restore(in_deps, watched)
     return state
 
 

@@ -71,7 +71,7 @@ class Failure:
         cls, error: BaseException, outside: BaseException | None = None, unknown: bool = False
     ) -> "Failure":
         """`error` and its causes, with keys taken out. The chain ends before `outside`."""
-        return _failure(error, known_secrets(), {id(outside)}, unknown)
+        return _failure(error, known_secrets(error=error), {id(outside)}, unknown)
 
     @property
     def name(self) -> str:

@@ -60,7 +60,7 @@ class Service:
         options |= {"key": name(*key)} if key else {}
         options |= {"thread": name(thread)} if thread else {}
         # A repeat adds no run, so it needs no room.
-        is_repeat = key and await in_thread(partial(self._runs, key=options["key"], limit=1))
+        is_repeat = bool(key) and bool(await in_thread(partial(self._runs, key=options["key"])))
         async with AsyncExitStack() as held:
             if not is_repeat:
                 await held.enter_async_context(self._room(caller.name, caller.max_runs))

@@ -194,10 +194,10 @@ class Inputs:
         else:
             for inner in self._readings(schema, value):
                 yield from within(inner, value)
-            inner = schema.get("items_schema") or schema.get("values_schema")
+            each = schema.get("items_schema") or schema.get("values_schema")
             parts = value.items() if isinstance(value, dict) else enumerate(value)
-            for step, part in parts if inner and not isinstance(value, str) else ():
-                for item in _schemas_at(schema, inner, step):
+            for step, part in parts if each and not isinstance(value, str) else ():
+                for item in _schemas_at(schema, each, step):
                     yield from within(item, part, step)
 
     def _readings(self, schema: Schema, value: Any) -> list[Schema]:

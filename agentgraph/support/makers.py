@@ -1,6 +1,7 @@
-"""Deps that are made from a run's tags, wherever the run is started or taken up."""
+"""Deps: making them from a run's tags, and telling whether two are the same."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -8,10 +9,24 @@ from contextlib import (
     asynccontextmanager,
 )
 from dataclasses import dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
 from functools import partial
+from hashlib import sha256
+from pathlib import PurePath
+from types import NoneType, SimpleNamespace
 from typing import Any
+from uuid import UUID
+
+from pydantic import Secret, SecretStr
 
 from agentgraph.errors import GraphError
+from agentgraph.support.secrets import secrets_in
+
+_SCALARS = (str, bytes, int, float, NoneType, Decimal, UUID, Enum, date, time, timedelta, PurePath)
+_DEEPEST, _MOST_ITEMS, _MOST_MEMBERS = 5, 64, 2000
+_PROCESS = os.urandom(8).hex()
 
 
 @dataclass(frozen=True)
@@ -43,3 +58,64 @@ def bound(deps: Any, make: Any) -> Any:
     if make is not None and (deps is not None or not callable(make)):
         raise GraphError("bind takes deps, or make= with a function from a run's tags to deps.")
     return deps if make is None else Maker(make)
+
+
+def fingerprint(deps: Any, with_secrets: bool = True, by_identity: bool = False) -> str:
+    """A hash that is equal for deps of one class with equal data and the very same live objects."""
+    hidden = {} if with_secrets else secrets_in(deps)
+    left = _MOST_MEMBERS
+
+    def parts(value: Any, depth: int) -> Iterator[Any]:
+        nonlocal left
+        cls, left = type(value), left - 1
+        yield cls.__qualname__
+        if isinstance(value, SecretStr | Secret):
+            value = value.get_secret_value()
+        if isinstance(value, _SCALARS):
+            yield hidden.get(value, value) if isinstance(value, str) else value
+        elif depth and left > 0 and (members := _contents(value)) is not None:
+            yield len(members)
+            for member in members:
+                yield from parts(member, depth - 1)
+        else:
+            yield _PROCESS, os.getpid(), id(value)
+
+    return sha256(ascii(list(parts(deps, 0 if by_identity else _DEEPEST))).encode()).hexdigest()[
+        :16
+    ]
+
+
+def _contents(value: Any) -> list[Any] | None:
+    """All that a small container or a plain object holds. None if it has more than Python shows."""
+    cls: Any = type(value)
+    if cls in (dict, list, tuple, set, frozenset) or (
+        isinstance(value, tuple) and hasattr(cls, "_fields")
+    ):
+        if len(value) > _MOST_ITEMS:
+            return None
+        if cls is dict:
+            return [part for pair in list(value.items()) for part in pair]
+        return sorted(value, key=repr) if cls in (set, frozenset) else list(value)
+    if cls is SimpleNamespace or _is_plain(value):
+        state: Any = object.__getstate__(value)
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        held = {**(attributes or {}), **(slots or {})}
+        held.pop("__pydantic_fields_set__", None)
+        return [part for pair in sorted(held.items()) for part in pair]
+    return None
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether its attributes are all that an object is. Pickling refuses one with more, as a socket."""
+    cls = type(value)
+    own = (
+        name
+        for name in ("__new__", "__reduce__", "__reduce_ex__")
+        if getattr(cls, name) is not getattr(object, name)
+    )
+    if cls is object or any(own):
+        return False
+    try:
+        return bool(value.__reduce_ex__(2))
+    except Exception:
+        return False

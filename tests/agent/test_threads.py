@@ -256,9 +256,10 @@ def test_turns_beside_an_open_one_do_not_summarize_all_anew():
     assert max(calls) <= 3
 
 
-def test_a_thread_outlives_a_new_prompt(store):
+def test_a_named_agents_thread_outlives_a_new_prompt(store):
     for prompt in ("Be brief.", "Be kind."):
-        (agent := agent_for(echo, store=store, system_prompt=prompt)).run("Hi.", thread="ada")
+        agent = agent_for(echo, store=store, system_prompt=prompt, name="a")
+        agent.run("Hi.", thread="ada")
     assert len(agent.history("ada")) == 4
 
 
