@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, Unpack
 from agentgraph.errors import ModelError
 from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Finish, OnText, Request, ToolSpec
-from agentgraph.models.errors import broke_off, ended_early, not_a_reply
+from agentgraph.models.errors import broke_off, not_a_reply
 from agentgraph.models.hosted import HostedModel, HostedOptions, load_sdk
 from agentgraph.models.json_values import (
     Json,
@@ -18,7 +18,6 @@ from agentgraph.models.json_values import (
     as_dicts,
     as_text,
     first_count,
-    inline_data,
     parse_object,
     to_text,
 )
@@ -26,28 +25,37 @@ from agentgraph.models.messages import Document, Message, ToolCall
 from agentgraph.models.quirks import Quirk
 from agentgraph.models.request import (
     NO_TEXT,
+    RequestBody,
     RequestOptions,
     RequestWriter,
-    Written,
-    apart_from_system,
     format_in_words,
+    inline_data,
+    joined_by_role,
     legal_name,
-    turns,
+    split_system_prompt,
     with_instruction,
 )
-from agentgraph.models.response import CallDraft, Reader
+from agentgraph.models.response import CallDraft, ResponseReader
 from agentgraph.models.schemas import inlined, object_schema, parts_of, portable
 from agentgraph.models.settings import Endpoint, Provider
 
 if TYPE_CHECKING:
-    from agentgraph.models.transport import Connection
+    from agentgraph.models.transport import Transport
 
-LEAST_BUDGET = 1024
+_LEAST_BUDGET = 1024
 _USUAL_LIMIT = 16_000
 _CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"type": "any"}}
+_FINISHES: dict[str, Finish] = {
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "pause_turn": "length",
+    "refusal": "refusal",
+}
+_GROWING_FIELDS = ("text", "thinking", "signature", "partial_json")
+_LONGEST_UNSTREAMED = 21_333
 
 
-def reply_limit(options: RequestOptions) -> int:
+def _reply_limit(options: RequestOptions) -> int:
     """The API's required `max_tokens`, of which thinking takes its share."""
     return options.max_tokens or _USUAL_LIMIT + (
         options.thinking if type(options.thinking) is int else 0
@@ -55,21 +63,24 @@ def reply_limit(options: RequestOptions) -> int:
 
 
 class AnthropicWriter(RequestWriter):
-    """Keeps each request the start of the next, which both the cache and thinking depend on."""
+    """Writes requests for the Messages API.
+
+    Each request begins as the one before did, which both the cache and thinking blocks depend on.
+    """
 
     path = "/v1/messages"
 
-    def write(self, request: Request, stream: bool) -> Written:
+    def write(self, request: Request, stream: bool) -> RequestBody:
         options, messages = self.options, request.messages
         schema = self._enforceable(request.response_format)
         if schema is None and request.response_format != "text":
             messages = with_instruction(messages, format_in_words(request.response_format))
-        system, rest, last_hint = apart_from_system(messages)
+        system, rest, last_hint = split_system_prompt(messages)
         offered, choice, hint = self.choice(request)
         hint = hint or last_hint
         rest = _with_distinct_ids(self.arranged(rest, hint))
         # All tools go, whatever the choice, so that the conversation begins as it did before.
-        tools = self.encoded(request.tools or offered, self._tool_items)
+        tools = self.encoded(request.tools or offered, self.tool_items)
         head = [*tools, to_text(system).encode()]
         history = self.history(rest, head)
 
@@ -84,7 +95,7 @@ class AnthropicWriter(RequestWriter):
         }
         fields = {
             "model": options.name,
-            "max_tokens": reply_limit(options),
+            "max_tokens": _reply_limit(options),
             "stream": stream or None,
             "system": [prompt] if system else None,
             "cache_control": None if Quirk.NO_AUTOMATIC_CACHE in self.quirks else mark,
@@ -93,8 +104,8 @@ class AnthropicWriter(RequestWriter):
             "output_config": {name: value for name, value in output.items() if value} or None,
         }
         roles = [b"assistant" if message.role == "assistant" else b"user" for message in rest]
-        merged = turns(b'{"role":"%b","content":[%b]}', roles, history)
-        return Written(
+        merged = joined_by_role(b'{"role":"%b","content":[%b]}', roles, history)
+        return RequestBody(
             self.body(fields, {"messages": merged, "tools": tools}), head + history, hint
         )
 
@@ -150,7 +161,7 @@ class AnthropicWriter(RequestWriter):
         return {"type": "enabled", "budget_tokens": thinking}
 
     def _enforceable(self, wanted: str | Json) -> Json | None:
-        """The schema for `output_config`, unless that could not express what is `wanted`."""
+        """The schema for `output_config`, or None if that cannot express the `wanted` format."""
         if not isinstance(wanted, dict) or not self.takes_schema(wanted):
             return None
         from anthropic import transform_schema
@@ -164,7 +175,7 @@ class AnthropicWriter(RequestWriter):
         except (ValueError, TypeError):  # a part with no type
             return None
 
-    def _tool_items(self, tool: ToolSpec) -> list[Json]:
+    def tool_items(self, tool: ToolSpec) -> list[Json]:
         schema = portable(tool.parameters)
         return [{"name": tool.name, "description": tool.description, "input_schema": schema}]
 
@@ -178,7 +189,7 @@ def _is_open(schema: Json) -> bool:
 
 
 def _text(text: str) -> list[Json]:
-    """The API refuses a blank block."""
+    """A text block, or none for a blank text, which the API refuses."""
     return [{"type": "text", "text": text}] if text.strip() else []
 
 
@@ -210,7 +221,7 @@ def _legal_id(call_id: str) -> str:
 
 
 def _with_distinct_ids(messages: list[Message]) -> list[Message]:
-    """Other servers use an id again in a later turn, which this one refuses."""
+    """Rename any call id that an earlier call has. Other servers repeat ids; this one refuses that."""
     every = [call.id for message in messages for call in message.tool_calls]
     if len(every) == len(set(every)):
         return messages
@@ -227,15 +238,6 @@ def _with_distinct_ids(messages: list[Message]) -> list[Message]:
     return messages
 
 
-_FINISHES: dict[str, Finish] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "pause_turn": "length",
-    "refusal": "refusal",
-}
-_GROWING_FIELDS = ("text", "thinking", "signature", "partial_json")
-
-
 @dataclass
 class _Block:
     """A content block as it began, and the pieces of each field that grows."""
@@ -247,17 +249,14 @@ class _Block:
         return "".join(self.pieces.get(name, ()))
 
 
-class AnthropicReader(Reader):
-    """A whole block is read like one that starts with all its content."""
-
-    has_think_tags = False
+class AnthropicReader(ResponseReader):
+    """Reads a Messages API response. A whole block is read like one that starts with its content."""
 
     def __init__(self, producer: str, on_text: OnText | None) -> None:
         super().__init__(producer, on_text)
         self._blocks: dict[str, _Block] = {}
         self._counts: Json = {}
         self._outline: list[Json] = []
-        self._has_stopped = False
 
     def read_body(self, body: Json) -> None:
         if not isinstance(body.get("content"), list):
@@ -277,7 +276,7 @@ class AnthropicReader(Reader):
                 self._grow(block, as_dict(event.get("delta")))
             case "message_delta":
                 self._count(event)
-                if as_dict(event.get("delta")).get("stop_reason") and not self._has_stopped:
+                if as_dict(event.get("delta")).get("stop_reason") and not self.has_finished:
                     self._stop(event["delta"])
             case "message_stop":
                 self.done = True
@@ -285,14 +284,10 @@ class AnthropicReader(Reader):
     def is_keep_alive(self, event: Json) -> bool:
         return event.get("type") == "ping"
 
-    def check_stream(self) -> None:
-        if not self._has_stopped:
-            raise ended_early()
-
     def echo(self) -> list[Json]:
-        """The thinking blocks, whole, among marks for the places of the text and the calls."""
-        self.is_bound = any("thinking" in entry["type"] for entry in self._outline)
-        return self._outline if self.is_bound else []
+        """The reply's blocks in order: thinking in full, and only the places of text and calls."""
+        self.echo_is_bound = any("thinking" in entry["type"] for entry in self._outline)
+        return self._outline if self.echo_is_bound else []
 
     def _start(self, index: object, start: Json) -> None:
         block = self._blocks[str(index)] = _Block(start)
@@ -309,7 +304,7 @@ class AnthropicReader(Reader):
         reason = as_text(ending.get("stop_reason"))
         if reason == "schema_enforcement_failed":
             raise broke_off(reason)
-        self._has_stopped, self.finish = True, _FINISHES.get(reason, "stop")
+        self.has_finished, self.finish = True, _FINISHES.get(reason, "stop")
         for block in self._blocks.values():
             self._take(block)
         if self.finish == "refusal" and not any(e["type"] == "text" for e in self._outline):
@@ -337,7 +332,7 @@ class AnthropicReader(Reader):
                 self._outline.append(start)
 
     def _count(self, holder: Json) -> None:
-        """Later counts replace earlier ones, and may leave some out."""
+        """Take in token counts. Later ones replace earlier ones, and may leave some out."""
         counts = self._counts
         counts |= {name: value for name, value in as_dict(holder.get("usage")).items() if value}
         fresh, output, read, written = (
@@ -349,9 +344,6 @@ class AnthropicReader(Reader):
         self.written_for_an_hour = first_count(by_lifetime.get("ephemeral_1h_input_tokens"))
 
 
-_LONGEST_UNSTREAMED = 21_333
-
-
 class Anthropic(HostedModel):
     """A Claude model on Anthropic's Messages API. It needs the `anthropic` extra.
 
@@ -359,7 +351,9 @@ class Anthropic(HostedModel):
     False for none. `cache` is True for five minutes, "1h" or False.
     """
 
-    _provider = Provider(("ANTHROPIC_API_KEY",), "ANTHROPIC_BASE_URL", "https://api.anthropic.com")
+    _provider = Provider(
+        "anthropic", ("ANTHROPIC_API_KEY",), "ANTHROPIC_BASE_URL", "https://api.anthropic.com"
+    )
     _writer_type = AnthropicWriter
     _reader_type = AnthropicReader
     tokens_added_for_tools = 700
@@ -380,23 +374,19 @@ class Anthropic(HostedModel):
             raise ModelError(f'cache is {cache!r}. Give True, False or "1h".')
         self._options = replace(self._options, thinking=thinking, cache=cache)
         if not isinstance(thinking, bool | None) and not (
-            isinstance(thinking, int) and LEAST_BUDGET <= thinking < reply_limit(self._options)
+            isinstance(thinking, int) and _LEAST_BUDGET <= thinking < _reply_limit(self._options)
         ):
             raise ModelError(
                 f"thinking is {thinking!r}. Give True, False, or a budget of at least "
-                f"{LEAST_BUDGET} tokens and below max_tokens."
+                f"{_LEAST_BUDGET} tokens and below max_tokens."
             )
         # A long reply must stream, or the network may drop its silent connection.
-        self._always_streams = reply_limit(self._options) > _LONGEST_UNSTREAMED
+        self._always_streams = _reply_limit(self._options) > _LONGEST_UNSTREAMED
 
-    def _open(self, target: object) -> "Connection":
+    def _open(self, target: object) -> "Transport":
         sdk = load_sdk("anthropic", "anthropic")
-        from agentgraph.models.transport import connect
+        from agentgraph.models.transport import SdkTransport
 
         if isinstance(target, Endpoint):  # the path has its own /v1
             target = replace(target, url=target.url.rstrip("/").removesuffix("/v1"))
-        return connect(sdk, target, AnthropicWriter.path, self._timeout)
-
-    def _known_quirks(self, address: str) -> set[Quirk]:
-        has_budget = type(self._options.thinking) is int
-        return {Quirk.NEEDS_TOOLS, *([Quirk.NO_FORCED_CHOICE] if has_budget else [])}
+        return SdkTransport(sdk, target, AnthropicWriter.path, self._timeout)

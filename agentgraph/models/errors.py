@@ -1,4 +1,4 @@
-"""What went wrong with a request, whether a retry can help, and how to say it."""
+"""What went wrong with a request: its code, whether a retry can help, and what to tell the user."""
 
 import json
 import math
@@ -17,13 +17,13 @@ _LONGEST_WAIT = 120
 _LONGEST_DETAIL = 400
 # An Azure client's access tokens are known only to itself.
 _WEB_TOKEN = re.compile(r"\beyJ[\w-]+\.[\w.-]+")
-_WRONG_PLACE = (301, 302, 303, 307, 308, 404)
-_PASSING_STATUSES = (408, 409, 429)
-_PASSING_CODES = re.compile(
+_WRONG_URL_STATUSES = (301, 302, 303, 307, 308, 404)
+_RETRYABLE_STATUSES = (408, 409, 429)
+_RETRYABLE_CODES = re.compile(
     r"server_error|rate_limit|overloaded|timeout|unavailable|internal|api_error"
 )
-# Not every provider has a code for these, so they get OpenAI's.
-_NAMED = {
+# Not every provider has a code for these errors. One whose text matches gets OpenAI's code.
+_CODES_BY_TEXT = {
     "context_length_exceeded": re.compile(
         r"prompt is too long|input token count.* exceeds|maximum context length", re.I
     ),
@@ -33,7 +33,10 @@ _NAMED = {
 
 @dataclass(eq=False)
 class RequestError(Exception):
-    """A failed exchange. Its words may hold a key, so callers get only `to_error()`."""
+    """A failed request. Its text may hold a key, so only `to_error()` leaves this package.
+
+    `generation` is what the model wrote, where Groq quotes that in its error.
+    """
 
     problem: str
     detail: str = ""
@@ -45,7 +48,7 @@ class RequestError(Exception):
     generation: str = ""
 
     def to_error(self, address: str, key_fix: str) -> ModelError:
-        """The one-line error for the server at `address`. `key_fix` follows a refused key."""
+        """The `ModelError` for the server at `address`. `key_fix` is the advice for a 401."""
         # Redact first: a key that was cut in two is no longer recognised.
         words = _WEB_TOKEN.sub(MASK, redact(self.detail)).split()
         detail = shorten(" ".join(words), _LONGEST_DETAIL).rstrip(".")
@@ -124,7 +127,7 @@ def reported_failure(document: Json, status: int | None = None) -> RequestError:
     code = None if error.get("code") is None else str(error["code"])
     if "code" not in error and error is not document:  # as Anthropic's
         code = as_text(error.get("type")) or None
-    code = next((name for name, words in _NAMED.items() if words.search(detail)), code)
+    code = next((name for name, words in _CODES_BY_TEXT.items() if words.search(detail)), code)
     kind = f"{code} {error.get('type')}"
     problem = f"answered {status}" if status else "reported an error"
     status = status or _status_in(error.get("status_code"), code)
@@ -135,9 +138,9 @@ def reported_failure(document: Json, status: int | None = None) -> RequestError:
     elif code == TOOL_USE_FAILED:
         retryable = True
     elif status:
-        retryable = status in _PASSING_STATUSES or status >= 500
+        retryable = status in _RETRYABLE_STATUSES or status >= 500
     else:
-        retryable = bool(_PASSING_CODES.search(kind))
+        retryable = bool(_RETRYABLE_CODES.search(kind))
     return RequestError(
         "refused the API key" if status == 401 else problem,
         detail,
@@ -160,7 +163,7 @@ def _fix(status: int | None, kind: str, detail: str) -> str:
         return "Shorten the history, or use a model with a longer context."
     if "v1/responses" in detail and status in (400, 404):
         return 'Use OpenAIResponses, or "openai-responses:NAME".'
-    return "Check the model's name and the base URL." if status in _WRONG_PLACE else ""
+    return "Check the model's name and the base URL." if status in _WRONG_URL_STATUSES else ""
 
 
 def _retry_delay(document: Json) -> float:

@@ -1,4 +1,4 @@
-"""A model that stands for several, in order."""
+"""`Fallback`: asking another model when one is down."""
 
 import logging
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from agentgraph.errors import ModelError
 from agentgraph.journal.usage import Usage
 from agentgraph.models.base import OnText, Request, ToolSpec
-from agentgraph.models.errors import broke_off, ended_early, not_a_reply
+from agentgraph.models.errors import broke_off, not_a_reply
 from agentgraph.models.hosted import HostedModel, HostedOptions, load_sdk
 from agentgraph.models.json_values import (
     Json,
@@ -20,30 +20,30 @@ from agentgraph.models.json_values import (
     as_dicts,
     as_text,
     first_count,
-    inline_data,
     parse_object,
     to_text,
 )
 from agentgraph.models.messages import PDF, Message, with_texts_inline
 from agentgraph.models.quirks import Quirk
 from agentgraph.models.request import (
+    NO_SIGNATURE,
     NO_TEXT,
-    UNSIGNED,
+    RequestBody,
     RequestWriter,
-    Written,
-    apart_from_system,
     files_of_results,
     format_in_words,
+    inline_data,
+    joined_by_role,
     legal_name,
-    turns,
+    split_system_prompt,
     with_instruction,
 )
-from agentgraph.models.response import CallDraft, Reader
+from agentgraph.models.response import CallDraft, ResponseReader
 from agentgraph.models.schemas import in_words, portable, with_parts
-from agentgraph.models.settings import Provider
+from agentgraph.models.settings import Endpoint, Provider
 
 if TYPE_CHECKING:
-    from agentgraph.models.transport import Connection
+    from agentgraph.models.transport import Transport
 
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _RESULT = b'{"functionResponse":{'
@@ -52,20 +52,27 @@ _FORMAT_KEYWORDS = frozenset(
     | {"items", "prefixItems", "minItems", "maxItems", "minimum", "maximum", "oneOf"}
     | {"properties", "additionalProperties", "required", "propertyOrdering"}
 )
+_FILTERED = re.compile("SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE|ARMOR|ESCALATION|PUP_")
+GOOGLE = Provider(
+    "gemini",
+    ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    "GOOGLE_GEMINI_BASE_URL",
+    "https://generativelanguage.googleapis.com",
+)
 
 
 class GeminiWriter(RequestWriter):
-    """Writes the body. The model's name, and whether it streams, are in the URL."""
+    """Writes requests for generateContent. The model's name, and whether it streams, go in the URL."""
 
     path = "/models"
 
-    def write(self, request: Request, stream: bool) -> Written:
+    def write(self, request: Request, stream: bool) -> RequestBody:
         options, messages, wanted = self.options, request.messages, request.response_format
         schema = wanted if isinstance(wanted, dict) and self.takes_schema(wanted) else None
         if isinstance(wanted, dict) and schema is None:
             messages = with_instruction(messages, format_in_words(wanted))
         offered, choice, hint = self.choice(request)
-        system, rest, last_hint = apart_from_system(messages)
+        system, rest, last_hint = split_system_prompt(messages)
         rest = self.arranged(rest, hint or last_hint)
         config = {
             "temperature": options.temperature,
@@ -82,9 +89,9 @@ class GeminiWriter(RequestWriter):
             "generationConfig": {name: v for name, v in config.items() if v is not None},
             "toolConfig": choice and {"functionCallingConfig": calling},
         }
-        functions = b",".join(self.encoded(offered, self._tool_items))
+        functions = b",".join(self.encoded(offered, self.tool_items))
         tools = [b'{"functionDeclarations":[%b]}' % functions] if functions else []
-        return Written(
+        return RequestBody(
             self.body(fields, {"contents": self._contents(rest), "tools": tools}), [], ""
         )
 
@@ -111,7 +118,7 @@ class GeminiWriter(RequestWriter):
         return files_of_results(results, str)
 
     def _contents(self, messages: Sequence[Message]) -> list[bytes]:
-        """The results of parallel calls go back as one turn that has nothing else, in their order."""
+        """The history as JSON. The results of a round form one message of their own, in call order."""
         kinds: list[bytes] = []
         parts: list[bytes] = []
         open_calls: dict[str, tuple[int, str]] = {}
@@ -127,7 +134,7 @@ class GeminiWriter(RequestWriter):
                 kinds.append(b'"user" ')  # not equal to the kind of a user's own turn
                 parts.append(b"")
         kinds, parts = list(compress(kinds, parts)), list(filter(None, parts))
-        return turns(b'{"role":%b,"parts":[%b]}', kinds, parts)
+        return joined_by_role(b'{"role":%b,"parts":[%b]}', kinds, parts)
 
     def _model_parts(self, message: Message) -> list[Json]:
         echo = self.echo_of(message) if Quirk.STALE_THINKING not in self.quirks else None
@@ -139,7 +146,7 @@ class GeminiWriter(RequestWriter):
             signature = self.take_entry(echo["calls"], call).get("signature")
             # Of parallel calls only the first is signed, and that one must be.
             parts.append(
-                _signed({"functionCall": function}, signature or (place == 0 and UNSIGNED))
+                _signed({"functionCall": function}, signature or (place == 0 and NO_SIGNATURE))
             )
         return parts
 
@@ -150,7 +157,7 @@ class GeminiWriter(RequestWriter):
             config["thinkingBudget"] = int(thinking)
         return config | {"thinkingLevel": effort.upper()} if effort else config
 
-    def _tool_items(self, tool: ToolSpec) -> list[Json]:
+    def tool_items(self, tool: ToolSpec) -> list[Json]:
         schema = portable(tool.parameters)
         return [
             {"name": tool.name, "description": tool.description, "parametersJsonSchema": schema}
@@ -182,23 +189,17 @@ def _as_format(schema: Json) -> Json:
     return in_words(schema, unknown)
 
 
-_FILTERED = re.compile("SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE|ARMOR|ESCALATION|PUP_")
-
-
-class GeminiReader(Reader):
-    """A whole reply is read like a stream's only event."""
-
-    has_think_tags = False
+class GeminiReader(ResponseReader):
+    """Reads a generateContent response. A whole reply is read like a stream's only event."""
 
     def __init__(self, producer: str, on_text: OnText | None) -> None:
         super().__init__(producer, on_text)
-        self._has_ended = False
         self._text_signature = ""
         self._signatures: list[str] = []
 
     def read_body(self, body: Json) -> None:
         self.read_event(body)
-        if not (self._has_ended or _parts(body)):
+        if not (self.has_finished or _parts(body)):
             raise not_a_reply(to_text(body))
 
     def read_event(self, event: Json) -> None:
@@ -207,12 +208,12 @@ class GeminiReader(Reader):
         if counts := as_dict(event.get("usageMetadata")):
             self._count(counts)
         if as_dict(event.get("promptFeedback")).get("blockReason"):
-            self._has_ended, self.finish = True, "content_filter"
+            self.has_finished, self.finish = True, "content_filter"
         candidate = _candidate(event)
         reason = as_text(candidate.get("finishReason"))
         if reason in ("", "FINISH_REASON_UNSPECIFIED"):
             return
-        self._has_ended = True
+        self.has_finished = True
         if reason in ("MAX_TOKENS", "CONTINUATION"):
             self.finish = "length"
         elif _FILTERED.search(reason):
@@ -222,10 +223,6 @@ class GeminiReader(Reader):
 
     def is_keep_alive(self, event: Json) -> bool:
         return not any(any(part.values()) for part in _parts(event))
-
-    def check_stream(self) -> None:
-        if not self._has_ended:
-            raise ended_early()
 
     def echo(self) -> Json:
         """The signatures of the text and of each call."""
@@ -274,13 +271,6 @@ def _parts(event: Json) -> list[Json]:
     return as_dicts(as_dict(_candidate(event).get("content")).get("parts"))
 
 
-GOOGLE = Provider(
-    ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
-    "GOOGLE_GEMINI_BASE_URL",
-    "https://generativelanguage.googleapis.com",
-)
-
-
 class Gemini(HostedModel):
     """A model on Google's generateContent API. It needs the `gemini` extra.
 
@@ -308,12 +298,10 @@ class Gemini(HostedModel):
         is_vertex = getattr(self._client, "vertexai", False)
         return "https://aiplatform.googleapis.com" if is_vertex else GOOGLE.url
 
-    def _open(self, target: object) -> "Connection":
+    def _open(self, target: object) -> "Transport":
         load_sdk("google.genai", "gemini")
-        from agentgraph.models.gemini_transport import connect
+        from agentgraph.models.transport import GeminiClientTransport, GeminiTransport
 
-        return connect(target, self._url_of_client(), self.name, self._timeout)
-
-    def _known_quirks(self, address: str) -> set[Quirk]:
-        takes_both = re.search(r"gemini-([3-9]|\d\d)", self.name)
-        return set() if takes_both else {Quirk.NO_FORMAT_WITH_TOOLS}
+        if isinstance(target, Endpoint):
+            return GeminiTransport(target, self.name, self._timeout)
+        return GeminiClientTransport(target, self._url_of_client(), self.name, self._timeout)

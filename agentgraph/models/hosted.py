@@ -1,4 +1,8 @@
-"""The options and the lifecycle that all hosted models share."""
+"""`HostedModel`: the options that all models behind an HTTP API take, and a request's path.
+
+A provider's `RequestWriter` writes the body, a `Transport` sends it, its `ResponseReader` reads the
+reply, and `Attempts` repeats that where it may help.
+"""
 
 import json
 from abc import ABC, abstractmethod
@@ -16,14 +20,14 @@ from agentgraph.models.base import OnText, Reply, Request
 from agentgraph.models.json_values import Json, parse_object
 from agentgraph.models.messages import Message
 from agentgraph.models.prices import Price, Pricing, checked_price, listed_price
-from agentgraph.models.quirks import Quirk
+from agentgraph.models.quirks import Quirk, Target, known_quirks
 from agentgraph.models.request import (
     RequestOptions,
     RequestWriter,
     format_in_words,
     with_instruction,
 )
-from agentgraph.models.response import Reader
+from agentgraph.models.response import ResponseReader
 from agentgraph.models.settings import (
     Provider,
     address,
@@ -32,13 +36,18 @@ from agentgraph.models.settings import (
     find_endpoint,
 )
 from agentgraph.support.extras import how_to_install
+from agentgraph.support.retrying import policy_problem
 from agentgraph.support.secrets import register_secret
 
 if TYPE_CHECKING:
     from tenacity import Retrying
 
-    from agentgraph.models.exchange import Exchange
-    from agentgraph.models.transport import Connection
+    from agentgraph.models.retry import Attempts
+    from agentgraph.models.transport import Transport
+
+
+_Ask = Callable[[Request, OnText | None], Awaitable[Reply]]
+_AGAIN = Message(role="user", text="Now give that answer as JSON.")
 
 
 class HostedOptions(TypedDict, total=False):
@@ -62,7 +71,7 @@ class HostedModel(ABC):
 
     _provider: ClassVar[Provider]
     _writer_type: ClassVar[type[RequestWriter]]
-    _reader_type: ClassVar[type[Reader]]
+    _reader_type: ClassVar[type[ResponseReader]]
     _always_streams = False
 
     def __init__(
@@ -97,9 +106,7 @@ class HostedModel(ABC):
             api_key = api_key.strip()
             register_secret(api_key)
         if retry is not None:
-            from agentgraph.models.retry import check_policy
-
-            check_policy(retry)
+            _check_policy(retry)
         for option, value in (("max_tokens", max_tokens), ("timeout", timeout)):
             if value is not None and not value > 0:
                 raise ModelError(f"{option} is {value}. Make it positive, or leave it out.")
@@ -111,7 +118,6 @@ class HostedModel(ABC):
         self._retry = retry
         self._timeout = timeout
         self._own_price = checked_price(price)
-        self._link: tuple[Connection, RequestWriter] | None = None
 
     @property
     def name(self) -> str:
@@ -134,44 +140,41 @@ class HostedModel(ABC):
 
     async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
         """Answer `request`, or raise `ModelError`. With `on_text`, stream the text to it."""
-        _, writer = self._link or self._connect()
         is_both = request.tools and request.response_format != "text"
-        if is_both and Quirk.NO_FORMAT_WITH_TOOLS in writer.quirks:
-            return await tools_then_format(self._ask, request, on_text)
+        if is_both and Quirk.NO_FORMAT_WITH_TOOLS in self._writer.quirks:
+            return await _tools_then_format(self._ask, request, on_text)
         return await self._ask(request, on_text)
 
     @abstractmethod
-    def _open(self, target: object) -> "Connection":
-        """The connection to an `Endpoint`, or through the user's client."""
+    def _open(self, target: object) -> "Transport":
+        """The transport to an `Endpoint`, or through the user's client."""
 
-    @abstractmethod
-    def _known_quirks(self, address: str) -> set[Quirk]:
-        """The quirks to expect of this server and model before it has refused anything."""
+    def _is_ollama(self) -> bool:
+        return False
 
-    async def _check(self, request: Request, reply: Reply, reader: Reader) -> None:  # noqa: B027
-        """Raise if `reply` is not what it seems."""
+    async def _check(self, request: Request, reply: Reply, reader: ResponseReader) -> None:  # noqa: B027
+        """Raise `ModelError` if the server has silently mishandled `request`."""
 
     async def _ask(self, request: Request, on_text: OnText | None) -> Reply:
-        connection, writer = self._link or self._connect()
-        exchange = self._exchange(writer, request, on_text)
-        reply = await exchange.run(self._retry)
+        writer = self._writer
+        attempts = self._attempts(writer, request, on_text)
+        reply = await attempts.run(self._retry)
         # Only a reply proves that the quirks were guessed right.
-        if exchange.writer is not writer:
-            self._link = connection, exchange.writer.for_later_requests()
-        await self._check(request, reply, exchange.reader)
+        if attempts.writer is not writer:
+            self._writer = attempts.writer.for_later_requests()
+        await self._check(request, reply, attempts.reader)
         # A reply with no counts was not free.
         price = self.price if reply.usage.total_tokens else None
-        cost = price.cost(reply.usage, exchange.reader.written_for_an_hour) if price else None
+        cost = price.cost(reply.usage, attempts.reader.written_for_an_hour) if price else None
         return Reply(reply.message, reply.usage, reply.finish, self.name, cost)
 
-    def _exchange(
+    def _attempts(
         self, writer: RequestWriter, request: Request, on_text: OnText | None
-    ) -> "Exchange":
-        from agentgraph.models.exchange import Exchange
+    ) -> "Attempts":
+        from agentgraph.models.retry import Attempts
 
-        connection, _ = self._link or self._connect()
         stream = on_text is not None or self._always_streams
-        return Exchange(connection, writer, self._reader_type, request, on_text, stream)
+        return Attempts(self._transport, writer, self._reader_type, request, on_text, stream)
 
     def _url(self) -> str:
         if self._client is not None:
@@ -181,13 +184,21 @@ class HostedModel(ABC):
     def _url_of_client(self) -> str:
         return str(getattr(self._client, "base_url", ""))
 
-    def _connect(self) -> tuple["Connection", RequestWriter]:
-        target = self._client or find_endpoint(self._provider, self._base_url, self._api_key)
-        connection = self._open(target)
-        producer = f"{connection.address}{self._writer_type.path} {self.name}"
-        quirks = frozenset(self._known_quirks(connection.address))
-        self._link = connection, self._writer_type(self._options, producer, quirks)
-        return self._link
+    @cached_property
+    def _transport(self) -> "Transport":
+        return self._open(
+            self._client or find_endpoint(self._provider, self._base_url, self._api_key)
+        )
+
+    @cached_property
+    def _writer(self) -> RequestWriter:
+        """The writer for the next request. It is replaced when a quirk is found out."""
+        url = self._transport.address
+        target = Target(
+            self._provider.api, url, self.name, self._options.thinking, self._is_ollama()
+        )
+        producer = f"{url}{self._writer_type.path} {self.name}"
+        return self._writer_type(self._options, producer, known_quirks(target))
 
 
 def load_sdk(module: str, extra: str) -> ModuleType:
@@ -198,6 +209,16 @@ def load_sdk(module: str, extra: str) -> ModuleType:
         raise ModelError(f"This model needs the {extra} extra. {how_to_install(extra)}") from None
 
 
+def _check_policy(policy: object) -> None:
+    """Raise unless `policy` is a `Retrying` that gives up in the end."""
+    from tenacity import Retrying
+
+    if problem := policy_problem(policy):
+        raise ModelError(f"The model {problem}")
+    if not isinstance(policy, Retrying):
+        raise ModelError("retry must be a tenacity.Retrying. Its waits never block the loop.")
+
+
 def _json_copy(extra_body: Mapping[str, Any]) -> dict[str, Any]:
     try:
         return dict(json.loads(json.dumps(dict(extra_body), allow_nan=False)))
@@ -205,12 +226,13 @@ def _json_copy(extra_body: Mapping[str, Any]) -> dict[str, Any]:
         raise ModelError(f"extra_body must be a mapping of JSON values: {error}.") from None
 
 
-Ask = Callable[[Request, OnText | None], Awaitable[Reply]]
-_AGAIN = Message(role="user", text="Now give that answer as JSON.")
+async def _tools_then_format(ask: _Ask, request: Request, on_text: OnText | None) -> Reply:
+    """Answer a request with tools and a response format, on a server that cannot take both.
 
-
-async def tools_then_format(ask: Ask, request: Request, on_text: OnText | None) -> Reply:
-    """The reply to `request`, from one or two that each have only tools or only a format."""
+    Some refuse the pair. Others hold every token to the format, so the model cannot call a tool and
+    makes its answer up. So the model first gets the tools, and the format in words. Only if it then
+    answers in another shape is it asked again, with the format and no tools.
+    """
     if request.tool_choice == "none":
         return await ask(replace(request, tools=()), on_text)
     if request.tool_choice != "auto":  # the reply is a call, which has no format
@@ -219,7 +241,7 @@ async def tools_then_format(ask: Ask, request: Request, on_text: OnText | None) 
     messages = with_instruction(
         request.messages, f"Call tools as needed. {format_in_words(wanted)}"
     )
-    gate = _Gate(on_text)
+    gate = _JsonGate(on_text)
     draft = await ask(Request(messages, request.tools), None if on_text is None else gate.feed)
     if gate.is_open or draft.finish != "stop" or _fits(draft.message.text, wanted):
         gate.open()
@@ -232,8 +254,8 @@ async def tools_then_format(ask: Ask, request: Request, on_text: OnText | None) 
     return replace(reply, usage=draft.usage + reply.usage, cost=total_cost(draft.cost, reply.cost))
 
 
-class _Gate:
-    """Holds a text back unless it begins as JSON does, since prose is only a draft."""
+class _JsonGate:
+    """Streams a text if it begins as a JSON object. Other text is held back until `open`."""
 
     def __init__(self, on_text: OnText | None) -> None:
         self.is_open = False

@@ -1,9 +1,7 @@
-"""JSON as servers really send it: any field may be missing, null or of another type."""
+"""Reading JSON from a server, in which any field may be missing, null or of another type."""
 
-import base64
 import json
 from typing import Any, NoReturn
-from urllib.parse import unquote_to_bytes
 
 from agentgraph.support.text import encodable
 
@@ -42,16 +40,6 @@ def to_text(value: object) -> str:
 def arguments_text(value: object) -> str:
     """A call's arguments as text, also where the server sent the object itself."""
     return "" if value is None else value if isinstance(value, str) else to_text(value)
-
-
-def inline_data(url: str) -> tuple[str, str] | None:
-    """The media type and the base64 content of a `data:` URL."""
-    if not url.startswith("data:"):
-        return None
-    head, _, data = url.removeprefix("data:").partition(",")
-    if not head.endswith(";base64"):
-        data = base64.b64encode(unquote_to_bytes(data)).decode()
-    return head.partition(";")[0], data
 
 
 def parse_object(text: str) -> Json | None:

@@ -134,10 +134,11 @@ class Image:
 
 @dataclass(frozen=True, config=CONFIG)
 class Echo:
-    """JSON text, such as signed reasoning, that goes back to the provider it came from alone.
+    """Data that came with a reply and must go back with it, such as signed reasoning, as JSON.
 
-    With a `prefix`, it is valid only after the conversation that has that hash. `hint` is what the
-    provider added to the end of that conversation.
+    It is sent only to `provider`, the server and model that gave it. If there is a `prefix`, it is
+    sent only while the earlier conversation still has that hash. `hint` is the instruction that
+    was added to the end of that conversation, and has to be added there again.
     """
 
     provider: str
@@ -148,7 +149,7 @@ class Echo:
 
 @dataclass(frozen=True, config=CONFIG)
 class Message:
-    """One turn. A `tool` message is the result of the call that `tool_call_id` names."""
+    """One message. A `tool` message is the result of the call that `tool_call_id` names."""
 
     compares_exactly: ClassVar[bool] = True  # so a commit may check a long history with ==
 

@@ -1,5 +1,6 @@
-"""Noticing that Ollama has dropped the start of a conversation, which it does without a word."""
+"""Ollama: finding its server, and noticing when it silently drops the start of a conversation."""
 
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ from agentgraph.errors import ModelError
 from agentgraph.models.base import Request
 from agentgraph.models.json_values import Json, as_dicts, first_count, to_text
 from agentgraph.models.messages import Message
+from agentgraph.models.settings import check_url, from_environment
 
 PORT = 11434
 FINGERPRINT = "fp_ollama"
@@ -16,6 +18,19 @@ _TOKENS_PER_IMAGE = 2000
 _TOKENS_PER_MESSAGE = 12
 _PADDING = "Note: 0 1 2 3. "
 _LETTERS = bytes(range(ord("a"), ord("z") + 1)) + b" "
+
+
+def base_url() -> str:
+    """`OLLAMA_HOST` as a base URL. As in Ollama, its scheme, host and port are each optional."""
+    scheme, _, rest = from_environment("OLLAMA_HOST").rpartition("://")
+    host, slash, path = rest.partition("/")
+    if not scheme and not re.search(r":\d+$", host):
+        host += f":{PORT}"
+    # The server reads the same variable, where 0.0.0.0 means every interface.
+    host = re.sub(r"^(0\.0\.0\.0)?(?=:\d+$)", "127.0.0.1", host)
+    url = f"{scheme or 'http'}://{host}{slash}{path}".rstrip("/").removesuffix("/v1") + "/v1"
+    check_url(url, "OLLAMA_HOST")
+    return url
 
 
 async def check_nothing_was_dropped(

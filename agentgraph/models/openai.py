@@ -1,4 +1,4 @@
-"""What the two OpenAI models share."""
+"""What OpenAI's two APIs, Chat Completions and Responses, share. Many other servers copy them."""
 
 import hashlib
 import re
@@ -6,23 +6,43 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Unpack
 
-from agentgraph.models.base import Request, ToolSpec
+from agentgraph.journal.usage import Usage
+from agentgraph.models.base import Reply, Request, ToolSpec
+from agentgraph.models.errors import TOOL_USE_FAILED, RequestError
 from agentgraph.models.hosted import HostedModel, HostedOptions
-from agentgraph.models.json_values import Json, to_text
-from agentgraph.models.messages import Message
+from agentgraph.models.json_values import (
+    Json,
+    arguments_text,
+    as_dict,
+    first_count,
+    parse_object,
+    to_text,
+)
+from agentgraph.models.messages import Message, ToolCall
 from agentgraph.models.quirks import Quirk
-from agentgraph.models.request import MODES, RequestWriter, Written
+from agentgraph.models.request import MODES, RequestBody, RequestWriter, legal_name
+from agentgraph.models.response import CallDraft, ResponseReader
 from agentgraph.models.schemas import is_strict, object_schema, portable
 from agentgraph.models.settings import Provider
 
 if TYPE_CHECKING:
-    from agentgraph.models.transport import Connection
+    from agentgraph.models.transport import Transport
 
 DEFAULT_NAME = "gpt-4.1-mini"
 OPENAI = Provider(
-    ("OPENAI_API_KEY",), "OPENAI_BASE_URL", "https://api.openai.com/v1", follows_redirects=True
+    "openai",
+    ("OPENAI_API_KEY",),
+    "OPENAI_BASE_URL",
+    "https://api.openai.com/v1",
+    follows_redirects=True,
 )
-_MISTRAL = re.compile(r"(mi[sx]|mini|magi|dev|code)s?tral|pixtral", re.I)
+_BRIDGE = Message(role="assistant", text="I have the results.")
+_MENTIONS_JSON = re.compile("json", re.I)
+# The two ways in which Groq quotes a call that it refused. The arguments may be broken.
+_FAILED_CALLS = (
+    r'\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(.*?)\s*\}?\s*\]?\s*$',
+    r"<function=([\w.-]+)[>=\s]*(.*?)>?\s*(?:</function>|$)",
+)
 
 
 class OpenAIModel(HostedModel):
@@ -33,30 +53,16 @@ class OpenAIModel(HostedModel):
     def __init__(self, name: str = DEFAULT_NAME, **options: Unpack[HostedOptions]) -> None:
         super().__init__(name, **options)
 
-    def _open(self, target: object) -> "Connection":
+    def _open(self, target: object) -> "Transport":
         import openai
 
-        from agentgraph.models.transport import connect
+        from agentgraph.models.transport import SdkTransport
 
-        return connect(openai, target, self._writer_type.path, self._timeout)
-
-    def _known_quirks(self, address: str) -> set[Quirk]:
-        quirks: set[Quirk] = set()
-        if address.startswith("https://api.openai.com/"):
-            return {Quirk.NEEDS_MAX_COMPLETION_TOKENS}
-        if not self.host.endswith(".openai.azure.com"):
-            quirks.add(Quirk.NO_FORMAT_WITH_TOOLS)
-        if _MISTRAL.search(f"{address} {self.name}"):
-            quirks |= {Quirk.NO_USER_AFTER_TOOL, Quirk.SHORT_CALL_IDS}
-        return quirks
-
-
-_BRIDGE = Message(role="assistant", text="I have the results.")
-_MENTIONS_JSON = re.compile("json", re.I)
+        return SdkTransport(openai, target, self._writer_type.path, self._timeout)
 
 
 class OpenAIWriter(RequestWriter):
-    """The fields that the two APIs share."""
+    """Writes the fields that the two APIs share."""
 
     history_field: ClassVar[str]
 
@@ -68,7 +74,7 @@ class OpenAIWriter(RequestWriter):
     def settings(self, response_format: Json | None, stream: bool) -> Json:
         """The fields whose names are this API's own. Those that are None are left out."""
 
-    def write(self, request: Request, stream: bool) -> Written:
+    def write(self, request: Request, stream: bool) -> RequestBody:
         offered, choice, tool_hint = self.choice(request)
         response_format, format_hint = self._response_format(request)
         hint = f"{tool_hint} {format_hint}".strip()
@@ -81,10 +87,10 @@ class OpenAIWriter(RequestWriter):
             "stream": stream or None,
             **self.settings(response_format, stream),
         }
-        tools = self.encoded(offered, self._tool_items)
+        tools = self.encoded(offered, self.tool_items)
         history = self.history(self.arranged(request.messages, hint), tools)
         body = self.body(fields, {self.history_field: history, "tools": tools})
-        return Written(body, tools + history, hint)
+        return RequestBody(body, tools + history, hint)
 
     def arranged(self, messages: Sequence[Message], hint: str) -> list[Message]:
         arranged = super().arranged(messages, hint)
@@ -100,7 +106,15 @@ class OpenAIWriter(RequestWriter):
             return hashlib.sha256(call_id.encode()).hexdigest()[:9]
         return call_id
 
-    def _tool_items(self, tool: ToolSpec) -> list[Json]:
+    @staticmethod
+    def function(call: ToolCall) -> Json:
+        """A past call's name and arguments. Servers refuse a history in which either is invalid."""
+        return {
+            "name": legal_name(call.name),
+            "arguments": "{}" if parse_object(call.arguments) is None else call.arguments,
+        }
+
+    def tool_items(self, tool: ToolSpec) -> list[Json]:
         fields = {
             "name": tool.name,
             "description": tool.description,
@@ -126,3 +140,56 @@ class OpenAIWriter(RequestWriter):
         return self.typed(
             "json_schema", {"name": "response", "schema": schema, "strict": strict}
         ), ""
+
+
+class OpenAIReader(ResponseReader):
+    """Reads what the responses of the two APIs share."""
+
+    has_think_tags = True
+
+    def read_usage(self, usage: Json) -> None:
+        """Take in token counts under any of their names. Later counts replace earlier ones."""
+        details = as_dict(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+        read = first_count(usage.get("prompt_tokens"), usage.get("input_tokens"))
+        written = first_count(usage.get("completion_tokens"), usage.get("output_tokens"))
+        total = first_count(usage.get("total_tokens"))
+        if read:  # Gemini counts thinking only in the total.
+            written = max(written, total - read)
+        counts = Usage(
+            read,
+            written,
+            total,
+            first_count(
+                details.get("cached_tokens"),
+                *map(usage.get, ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")),
+            ),
+            first_count(details.get("cache_write_tokens")),
+        )
+        if counts.total_tokens:
+            self.usage = counts
+
+    def reply_in(self, failure: RequestError, request: Request) -> Reply | None:
+        """The call or text that Groq quotes when it refuses a model's use of tools.
+
+        As a reply, it goes through the agent's own checks, which tell the model what to correct.
+        """
+        if failure.code != TOOL_USE_FAILED or not request.tools:
+            return None
+        if call := _failed_call(failure.generation):
+            self.calls.append(call)
+        elif "did not call a tool" not in failure.detail:
+            return None
+        elif not self._text:
+            self.add_text(failure.generation)
+        return self._reply()
+
+
+def _failed_call(generation: str) -> CallDraft | None:
+    call = parse_object(generation) or {}
+    if isinstance(call.get("name"), str):
+        arguments = call.get("arguments", call.get("parameters"))
+        return CallDraft(name=call["name"], arguments=arguments_text(arguments))
+    for pattern in _FAILED_CALLS:
+        if match := re.search(pattern, generation, re.S):
+            return CallDraft(name=match[1], arguments=match[2])
+    return None

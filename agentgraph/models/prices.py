@@ -113,14 +113,14 @@ def name_of_model(model: Model) -> str:
 
 
 def unpriced(model: Model) -> str | None:
-    """The name of a model that may answer for `model` and has no known price."""
+    """The name of `model`, or of one of its `members`, if its price is not known. Else None."""
     if isinstance(members := getattr(model, "members", None), tuple):
         return next(filter(None, map(unpriced, members)), None)
     return None if isinstance(getattr(model, "price", None), Pricing) else name_of_model(model)
 
 
 def attributed(reply: Reply, model: Model) -> Reply:
-    """`reply` with the name and the price of the `model` that gave it, where it does not say."""
+    """`reply` with any missing model name and cost filled in from the `model` that gave it."""
     price, cost = getattr(model, "price", None), reply.cost
     if cost is None and reply.usage.total_tokens and isinstance(price, Pricing):
         cost = price.cost(reply.usage)

@@ -1,5 +1,9 @@
-"""What writing a request involves on any API."""
+"""Writing a `Request` as the JSON body that a server takes: the parts that all APIs share.
 
+A history is changed only on its way to the server. The conversation itself stays as it is.
+"""
+
+import base64
 import hashlib
 import json
 import re
@@ -10,15 +14,21 @@ from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
+from urllib.parse import unquote_to_bytes
 
 from agentgraph.errors import ModelError
 from agentgraph.models.base import Request, ToolSpec
-from agentgraph.models.json_values import Json, parse_object, to_text
+from agentgraph.models.json_values import Json, to_text
 from agentgraph.models.messages import Message, ToolCall
 from agentgraph.models.quirks import Quirk
 from agentgraph.state.memo import Memo
 
 T = TypeVar("T")
+_OPENING = Message(role="user", text="(The conversation begins.)")
+_GO_ON = "Go on."
+NO_TEXT = "(empty)"
+# Google's documented stand-in for the signature of a call that Gemini did not make.
+NO_SIGNATURE = "skip_thought_signature_validator"
 MODES = ("auto", "none", "required")
 _MOST_REFUSED_SCHEMAS = 256
 _ROLE, _PART = itemgetter(0), itemgetter(1)
@@ -38,10 +48,13 @@ class RequestOptions:
     cache: bool | str = False
 
 
-class Written(NamedTuple):
-    """A request's body, the `parts` of it that the model reads, and the `hint` that was added."""
+class RequestBody(NamedTuple):
+    """A request's JSON `content`.
 
-    body: bytes
+    `parts` are the tools and messages in it. `hint` is an instruction that was added at the end.
+    """
+
+    content: bytes
     parts: list[bytes]
     hint: str
 
@@ -51,7 +64,10 @@ class Written(NamedTuple):
 
 
 class RequestWriter(ABC):
-    """Turns requests into bodies for one model on one server with the given quirks."""
+    """Writes the request bodies for one model on one server. Each provider has a subclass.
+
+    `producer` names that server and model, as an `Echo` from it does.
+    """
 
     path: ClassVar[str]
 
@@ -64,19 +80,23 @@ class RequestWriter(ABC):
         self._without_echo: Memo[Message] = Memo()
 
     @abstractmethod
-    def write(self, request: Request, stream: bool) -> Written:
+    def write(self, request: Request, stream: bool) -> RequestBody:
         """The body for `request`."""
 
     @abstractmethod
     def message_items(self, message: Message) -> list[Json]:
         """`message` as items of the history."""
 
+    @abstractmethod
+    def tool_items(self, tool: ToolSpec) -> list[Json]:
+        """`tool` as items of the list of tools."""
+
     def after_results(self, results: list[Message]) -> list[Message]:
         """The messages to put after a round of tool results that has files."""
         return []
 
     def with_quirk(self, quirk: Quirk, request: Request) -> "RequestWriter":
-        """A writer that also respects `quirk`, which the server showed for `request`."""
+        """A copy that also has `quirk`, which the server showed by refusing `request`."""
         if quirk is not Quirk.NO_JSON_SCHEMA:
             return self._changed(self.quirks | {quirk}, self.refused_schemas)
         # The server may well take another schema.
@@ -84,7 +104,7 @@ class RequestWriter(ABC):
         return self._changed(self.quirks, refused[-_MOST_REFUSED_SCHEMAS:])
 
     def for_later_requests(self) -> "RequestWriter":
-        """This writer, without what held for one conversation only."""
+        """A copy without the quirk that holds for one request only."""
         return self._changed(self.quirks - {Quirk.STALE_THINKING}, self.refused_schemas)
 
     def _changed(self, quirks: frozenset[Quirk], refused: tuple[str, ...]) -> "RequestWriter":
@@ -93,11 +113,11 @@ class RequestWriter(ABC):
         return writer
 
     def takes_schema(self, schema: Json) -> bool:
-        """Whether the server has yet to refuse `schema` as a format."""
+        """True unless the server has refused `schema` as a response format."""
         return not self.refused_schemas or to_text(schema) not in self.refused_schemas
 
     def choice(self, request: Request) -> tuple[Sequence[ToolSpec], str | None, str]:
-        """The tools to offer, the choice among them, and words for a choice that cannot be sent."""
+        """The tools to send, the tool choice to send, and a hint if that choice cannot be sent."""
         tools, choice = request.tools, request.tool_choice
         forced = choice not in ("auto", "none")
         allowed = tools if choice in MODES else [tool for tool in tools if tool.name == choice]
@@ -117,9 +137,11 @@ class RequestWriter(ABC):
         return tools, choice, ""
 
     def arranged(self, messages: Sequence[Message], hint: str) -> list[Message]:
-        """The history in an order that servers accept, without empty assistant messages."""
+        """The history with each result right after its call, and without blank replies."""
         arranged: list[Message] = []
-        for turn, results in rounds(with_hint(with_earlier_hints(messages, self.producer), hint)):
+        for turn, results in tool_rounds(
+            with_hint(with_earlier_hints(messages, self.producer), hint)
+        ):
             arranged += turn
             arranged += results
             for result in results:
@@ -129,9 +151,10 @@ class RequestWriter(ABC):
         return arranged
 
     def history(self, messages: list[Message], before: list[bytes]) -> list[bytes]:
-        """Each message as JSON. One whose echo is bound to another conversation loses it here.
+        """Each message as JSON, without any echo that is bound to a conversation that has changed.
 
-        What is dropped depends only on the messages, so the server's cache stays valid.
+        `before` is what the model reads before the messages. What is dropped depends on the
+        request alone, so the server's cache stays valid. `messages` is edited to match.
         """
         parts = self.encoded(messages, self.message_items)
         digest, hashed = None, 0
@@ -149,7 +172,7 @@ class RequestWriter(ABC):
         return parts
 
     def encoded(self, values: Sequence[T], items_of: Callable[[T], list[Json]]) -> list[bytes]:
-        """The items that each immutable value becomes, separated by commas. Each is written once."""
+        """For each value, the JSON of its items, joined by commas. It is cached for each object."""
         written = self._written
         return [
             written.by_id(id(value))
@@ -158,7 +181,7 @@ class RequestWriter(ABC):
         ]
 
     def body(self, fields: Json, lists: dict[str, list[bytes]]) -> bytes:
-        """The JSON of `fields` and `extra_body`, with the `lists` that are already written."""
+        """The JSON object of `fields` and `extra_body`, plus `lists` of items that are JSON already."""
         fields = _merged(fields, self.options.extra_body)
         own = {name: fields.pop(name, ()) for name in lists}
         # Joined once, since a long history is megabytes.
@@ -178,28 +201,20 @@ class RequestWriter(ABC):
         return json.loads(echo.data) if echo and echo.provider == self.producer else None
 
     @staticmethod
-    def function(call: ToolCall) -> Json:
-        """A past call's name and arguments. Servers refuse a history in which either is invalid."""
-        return {
-            "name": legal_name(call.name),
-            "arguments": "{}" if parse_object(call.arguments) is None else call.arguments,
-        }
-
-    @staticmethod
     def take_entry(entries: list[Json], call: ToolCall) -> Json:
-        """Remove and give what an echo holds for `call`, whose id may have changed since."""
+        """Pop the first of an echo's `entries` for `call`. It goes by name, since ids can change."""
         place = next((i for i, entry in enumerate(entries) if entry.get("name") == call.name), None)
         return {} if place is None else entries.pop(place)
 
 
 @lru_cache(maxsize=1024)
 def legal_name(name: str) -> str:
-    """The name that a model gave a call, as one that servers take back."""
+    """A tool name that a model wrote, changed so that servers accept it in a history."""
     return re.sub("[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
 
 
-def turns(template: bytes, roles: Sequence[bytes], parts: Sequence[bytes]) -> list[bytes]:
-    """Neighbours of one role as one turn. `template` has places for that role and their parts."""
+def joined_by_role(template: bytes, roles: Sequence[bytes], parts: Sequence[bytes]) -> list[bytes]:
+    """Join neighbours of one role into one message, by filling `template` with role and parts."""
     return [
         template % (role, b",".join(map(_PART, turn)))
         for role, turn in groupby(zip(roles, parts, strict=True), _ROLE)
@@ -215,15 +230,11 @@ def _merged(fields: Json, extra: Json) -> Json:
     return {name: value for name, value in merged.items() if value is not None}
 
 
-_OPENING = Message(role="user", text="(The conversation begins.)")
-GO_ON = "Go on."
-NO_TEXT = "(empty)"
-# Google's documented stand-in for the signature of a call that Gemini did not make.
-UNSIGNED = "skip_thought_signature_validator"
+def tool_rounds(messages: Sequence[Message]) -> list[tuple[list[Message], list[Message]]]:
+    """Split a history into rounds: the messages up to one that calls tools, and their results.
 
-
-def rounds(messages: Sequence[Message]) -> list[tuple[list[Message], list[Message]]]:
-    """Messages up to one that calls tools, each time with the results, wherever those stand."""
+    A result is moved to its call's round, wherever it stood. Blank assistant messages are dropped.
+    """
     found: list[tuple[list[Message], list[Message]]] = [([], [])]
     results_by_call: dict[str, list[Message]] = {}
     turn, results = found[0]
@@ -251,7 +262,7 @@ def with_hint(messages: Sequence[Message], hint: str) -> Sequence[Message]:
 
 
 def with_earlier_hints(messages: Sequence[Message], producer: str) -> list[Message]:
-    """`messages` with the hints that replies of `producer` are bound to, each where it was."""
+    """`messages` with the hints put back that earlier replies of `producer` were given."""
     restored: list[Message] = []
     for message in messages:
         if (echo := message.echo) and echo.hint and echo.provider == producer:
@@ -287,10 +298,11 @@ def format_in_words(wanted: str | Json) -> str:
     return f"Give your final answer as only a JSON object{shape}"
 
 
-def apart_from_system(messages: Sequence[Message]) -> tuple[str, list[Message], str]:
-    """For an API with one system prompt: that, the rest from a user's turn on, and a last hint.
+def split_system_prompt(messages: Sequence[Message]) -> tuple[str, list[Message], str]:
+    """The system prompt, the other messages, and a hint to go on if the assistant spoke last.
 
-    A system message that comes later, or has files, stays in its place and is sent as the user's.
+    This is for APIs that have one system prompt, and begin and end with the user. A system message
+    that comes later, or has files, stays in its place and is sent as the user's.
     """
     is_prompt = (m.role == "system" and not (m.images or m.documents) for m in messages)
     start = next((place for place, is_so in enumerate(is_prompt) if not is_so), len(messages))
@@ -298,4 +310,14 @@ def apart_from_system(messages: Sequence[Message]) -> tuple[str, list[Message], 
     rest = list(messages[start:])
     if not rest or rest[0].role == "assistant":
         rest.insert(0, _OPENING)
-    return system, rest, GO_ON if rest[-1].role == "assistant" else ""
+    return system, rest, _GO_ON if rest[-1].role == "assistant" else ""
+
+
+def inline_data(url: str) -> tuple[str, str] | None:
+    """The media type and the base64 content of a `data:` URL."""
+    if not url.startswith("data:"):
+        return None
+    head, _, data = url.removeprefix("data:").partition(",")
+    if not head.endswith(";base64"):
+        data = base64.b64encode(unquote_to_bytes(data)).decode()
+    return head.partition(";")[0], data

@@ -1,6 +1,5 @@
 """From a string such as "openai:gpt-4.1-mini" to a model."""
 
-import re
 from contextvars import ContextVar
 
 from agentgraph.errors import ModelError
@@ -12,7 +11,7 @@ from agentgraph.models.local import LocalModel
 from agentgraph.models.openai import DEFAULT_NAME, OPENAI
 from agentgraph.models.openai_chat import OpenAIChat
 from agentgraph.models.openai_responses import OpenAIResponses
-from agentgraph.models.settings import check_url, from_environment, setting
+from agentgraph.models.settings import setting
 from agentgraph.support.secrets import redact
 
 _MODEL = "AGENTGRAPH_MODEL"
@@ -56,7 +55,7 @@ def resolve_model(model: str | Model) -> Model:
         case "gemini" if name:
             return Gemini(name)
         case "ollama" if name:
-            served = OpenAIChat(name, base_url=_ollama_url())
+            served = OpenAIChat(name, base_url=ollama.base_url())
             served.is_ollama = True
             return served
     raise ModelError(
@@ -66,9 +65,9 @@ def resolve_model(model: str | Model) -> Model:
 
 
 class AutoModel:
-    """The model that "auto" stands for when a request is made, for a graph to be bound to.
+    """A model that looks up what "auto" stands for at each request. Bind a graph to it.
 
-    `resolve_model("auto")` chooses at once, which at the top of a module is once for all runs.
+    `resolve_model("auto")` looks it up at once, which at the top of a module is once for all runs.
     """
 
     def __init__(self) -> None:
@@ -93,7 +92,7 @@ class AutoModel:
         return getattr(self.members[0], "tokens_added_for_tools", 0)
 
     async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
-        """Pass `request` on."""
+        """Pass `request` to the model that "auto" stands for now."""
         return await self.members[0].generate(request, on_text=on_text)
 
 
@@ -110,16 +109,3 @@ def default_model() -> tuple[str, str]:
     if setting(_KEY):
         return f"openai:{DEFAULT_NAME}", f"{_KEY} is set"
     return "local", f"no {_KEY} was found"
-
-
-def _ollama_url() -> str:
-    """`OLLAMA_HOST` as a base URL. As in Ollama, its scheme, host and port are each optional."""
-    scheme, _, rest = from_environment("OLLAMA_HOST").rpartition("://")
-    host, slash, path = rest.partition("/")
-    if not scheme and not re.search(r":\d+$", host):
-        host += f":{ollama.PORT}"
-    # The server reads the same variable, where 0.0.0.0 means every interface.
-    host = re.sub(r"^(0\.0\.0\.0)?(?=:\d+$)", "127.0.0.1", host)
-    url = f"{scheme or 'http'}://{host}{slash}{path}".rstrip("/").removesuffix("/v1") + "/v1"
-    check_url(url, "OLLAMA_HOST")
-    return url

@@ -1,4 +1,4 @@
-"""What reading a reply involves on any API."""
+"""Reading a response, whole or streamed, into a `Reply`: the parts that all APIs share."""
 
 import json
 import os
@@ -10,28 +10,23 @@ from typing import Literal
 from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Finish, OnText, Reply, Request
 from agentgraph.models.errors import (
-    TOOL_USE_FAILED,
     RequestError,
+    ended_early,
     malformed,
     not_a_reply,
     raise_if_error,
 )
 from agentgraph.models.json_values import (
     Json,
-    arguments_text,
-    as_dict,
-    first_count,
     parse_object,
     to_text,
 )
 from agentgraph.models.messages import Echo, Message, ToolCall
 from agentgraph.support.text import encodable
 
-# The two ways in which Groq quotes a call that it refused. The arguments may be broken.
-_FAILED_CALLS = (
-    r'\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(.*?)\s*\}?\s*\]?\s*$',
-    r"<function=([\w.-]+)[>=\s]*(.*?)>?\s*(?:</function>|$)",
-)
+_EVENT_FIELD = re.compile(rb"(data|event|id|retry)?:")
+_BOM = b"\xef\xbb\xbf"
+_OPEN, _CLOSE = "<think>", "</think>"
 
 
 @dataclass
@@ -48,28 +43,36 @@ class CallDraft:
         return parse_object(self.arguments) is not None
 
 
-class Reader(ABC):
-    """Builds one reply from the bytes of one response, and passes its text on as it comes.
+class ResponseReader(ABC):
+    """Builds a reply from the bytes of one response, and passes its text on as it comes.
 
-    A reply `is_bound` if its echo is valid only after the very conversation that led to it.
+    Each provider has a subclass, which fills in these attributes.
+
+    Attributes:
+        has_finished: The server has said why the reply ended.
+        done: The stream's last event has come.
+        echo_is_bound: The echo is valid only after the very conversation that led to it.
+        written_for_an_hour: The tokens written to a cache that lasts an hour, which cost more.
+        fingerprint: The server's `system_fingerprint`.
     """
 
-    has_think_tags = True
+    has_think_tags = False
 
     def __init__(self, producer: str, on_text: OnText | None) -> None:
-        self.is_bound = False
+        self.echo_is_bound = False
         self.written_for_an_hour = 0
         self.fingerprint = ""
+        self.has_finished = False
         self.done = False
-        self.delivered_text = False
+        self.has_streamed = False
         self.calls: list[CallDraft] = []
         self.reasoning: list[str] = []
         self.usage = Usage()
         self.finish: Finish = "stop"
         self._producer = producer
         self._on_text = on_text
-        self._framer = Framer()
-        self._splitter = ThinkSplitter()
+        self._events = _EventSplitter()
+        self._thinking = _ThinkSplitter()
         self._text: list[str] = []
         self._half_character = ""
 
@@ -82,52 +85,41 @@ class Reader(ABC):
         """Take in one event of a stream, and set `done` if it is the last."""
 
     @abstractmethod
-    def check_stream(self) -> None:
-        """Raise unless the stream that just ended held a complete reply."""
-
-    @abstractmethod
     def echo(self) -> object:
-        """The JSON to keep for this server's later requests; empty if there is none."""
+        """The JSON that must go back to this server with the message. Empty if there is none."""
 
     @abstractmethod
     def is_keep_alive(self, event: Json) -> bool:
-        """Whether `event` brings the reply no further."""
+        """Whether `event` adds nothing to the reply."""
+
+    def is_complete(self) -> bool:
+        """Whether the stream so far holds a whole reply."""
+        return self.has_finished
 
     @property
     def has_content(self) -> bool:
         """Whether any text or call has come."""
-        return bool(self._text or self.calls or self._splitter.is_holding)
+        return bool(self._text or self.calls or self._thinking.is_holding)
 
     def feed(self, piece: bytes) -> bool:
         """Take in the next bytes of the body, and tell whether they were more than a keep-alive."""
-        events = self._framer.feed(piece)
-        if self._framer.is_stream:
+        events = self._events.feed(piece)
+        if self._events.is_stream:
             return self._read_events(events)
         return bool(piece.strip())
 
     def close(self) -> Reply:
         """The reply, now that the body has ended."""
-        self._read_events(self._framer.close())
-        if self._framer.is_stream:
-            self.check_stream()
-        else:
-            self.read_body(self._framer.body())
+        self._read_events(self._events.close())
+        if not self._events.is_stream:
+            self.read_body(self._events.body())
+        elif not self.is_complete():
+            raise ended_early()
         return self._reply()
 
-    def salvage(self, failure: RequestError, request: Request) -> Reply | None:
-        """What the model wrote, where Groq found fault with its use of tools.
-
-        As a reply it gets the agent's own checks, which tell the model what to correct.
-        """
-        if failure.code != TOOL_USE_FAILED or not request.tools:
-            return None
-        if call := _failed_call(failure.generation):
-            self.calls.append(call)
-        elif "did not call a tool" not in failure.detail:
-            return None
-        elif not self._text:
-            self.add_text(failure.generation)
-        return self._reply()
+    def reply_in(self, failure: RequestError, request: Request) -> Reply | None:
+        """The model's reply, if the server has put it inside an error."""
+        return None
 
     def add_text(self, piece: str) -> None:
         """Add to the message's text."""
@@ -137,28 +129,7 @@ class Reader(ABC):
             if "\ud800" <= piece[-1] <= "\udbff":
                 piece, self._half_character = piece[:-1], piece[-1]
             piece = piece.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-        self._deliver(self._splitter.feed(piece) if self.has_think_tags else piece)
-
-    def read_usage(self, usage: Json) -> None:
-        """Take in token counts under any of their names. Later counts replace earlier ones."""
-        details = as_dict(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
-        read = first_count(usage.get("prompt_tokens"), usage.get("input_tokens"))
-        written = first_count(usage.get("completion_tokens"), usage.get("output_tokens"))
-        total = first_count(usage.get("total_tokens"))
-        counts = Usage(
-            read,
-            max(written, total - read)
-            if read
-            else written,  # Gemini counts thinking only in the total.
-            total,
-            first_count(
-                details.get("cached_tokens"),
-                *map(usage.get, ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")),
-            ),
-            first_count(details.get("cache_write_tokens")),
-        )
-        if counts.total_tokens:
-            self.usage = counts
+        self._deliver(self._thinking.feed(piece) if self.has_think_tags else piece)
 
     def _read_events(self, events: list[bytes]) -> bool:
         has_progressed = False
@@ -166,7 +137,7 @@ class Reader(ABC):
             if data == b"[DONE]":
                 self.done = True
             elif not self.done:
-                self.read_event(event := parse_event(data))
+                self.read_event(event := _parse_event(data))
                 has_progressed = has_progressed or not self.is_keep_alive(event)
         return has_progressed
 
@@ -174,17 +145,17 @@ class Reader(ABC):
         if text:
             self._text.append(text)
             if self._on_text is not None:
-                self.delivered_text = True
+                self.has_streamed = True
                 self._on_text(text)
 
     def _reply(self) -> Reply:
-        self._deliver(self._splitter.close() + encodable(self._half_character))
+        self._deliver(self._thinking.close() + encodable(self._half_character))
         echo = self.echo()
         message = Message(
             role="assistant",
             text="".join(self._text),
             tool_calls=_finished(self.calls),
-            reasoning="".join(self.reasoning) or self._splitter.thought,
+            reasoning="".join(self.reasoning) or self._thinking.thought,
             echo=Echo(self._producer, to_text(echo)) if echo else None,
         )
         finish = "tool_calls" if self.calls and self.finish == "stop" else self.finish
@@ -202,22 +173,7 @@ def _finished(drafts: list[CallDraft]) -> tuple[ToolCall, ...]:
     return tuple(calls.values())
 
 
-def _failed_call(generation: str) -> CallDraft | None:
-    call = parse_object(generation) or {}
-    if isinstance(call.get("name"), str):
-        arguments = call.get("arguments", call.get("parameters"))
-        return CallDraft(name=call["name"], arguments=arguments_text(arguments))
-    for pattern in _FAILED_CALLS:
-        if match := re.search(pattern, generation, re.S):
-            return CallDraft(name=match[1], arguments=match[2])
-    return None
-
-
-_EVENT_FIELD = re.compile(rb"(data|event|id|retry)?:")
-_BOM = b"\xef\xbb\xbf"
-
-
-class Framer:
+class _EventSplitter:
     """Finds the events of a stream, or else keeps the whole body.
 
     The body's first line tells which it is, because servers ignore `stream` and mislabel content.
@@ -238,7 +194,7 @@ class Framer:
             if not re.search(rb"[\r\n]", self._unread):
                 return []
             self.is_stream = bool(_EVENT_FIELD.match(self._unread))
-        return self._events() if self.is_stream else []
+        return self._whole_events() if self.is_stream else []
 
     def close(self) -> list[bytes]:
         """The data of a last event that lacks its blank line."""
@@ -253,7 +209,7 @@ class Framer:
             raise malformed(self._unread.decode(errors="replace"))
         raise not_a_reply(self._unread.decode(errors="replace"))
 
-    def _events(self) -> list[bytes]:
+    def _whole_events(self) -> list[bytes]:
         lines = bytes(self._unread).splitlines(keepends=True)
         # A line that ends in CR is kept as well, since its LF may be in the next piece.
         self._unread = bytearray(b"" if lines[-1].endswith(b"\n") else lines.pop())
@@ -267,7 +223,7 @@ class Framer:
         return [event for event in events if event]
 
 
-def parse_event(data: bytes) -> Json:
+def _parse_event(data: bytes) -> Json:
     """The document in an event's data."""
     document = _parse(data)
     if document is None:
@@ -286,10 +242,7 @@ def _parse(data: bytes) -> Json | None:
     return document
 
 
-_OPEN, _CLOSE = "<think>", "</think>"
-
-
-class ThinkSplitter:
+class _ThinkSplitter:
     """Takes a leading `<think>` block out of a text. Tags later in the text are part of it."""
 
     def __init__(self) -> None:

@@ -1,4 +1,7 @@
-"""Settings from the environment and from `.env`. Reading them never changes `os.environ`."""
+"""Settings and API keys from the environment and `.env`, and which server may get which key.
+
+Reading them never changes `os.environ`.
+"""
 
 import os
 import re
@@ -58,11 +61,13 @@ def setting(name: str) -> str:
 
 @dataclass(frozen=True)
 class Provider:
-    """The settings that name a provider's key and its server, and its own server's `url`.
+    """A provider's API, the settings that hold its key and name its server, and its own `url`.
 
-    The HTTP client keeps only OpenAI's kind of key from the host that a redirect leads to.
+    Only OpenAI `follows_redirects`: the HTTP client strips only its kind of key from a request to
+    another host.
     """
 
+    api: str
     keys: tuple[str, ...]
     url_setting: str
     url: str
@@ -78,6 +83,13 @@ class Endpoint:
     key: str = field(repr=False)
     key_source: str
     trusted: bool
+
+    @property
+    def key_fix(self) -> str:
+        """What to tell a user whose request was refused for its key."""
+        if self.key:
+            return f"Check {self.key_source}."
+        return f"Pass api_key: {self.provider.keys[0]} is not sent to this server."
 
 
 def find_endpoint(provider: Provider, base_url: str | None, api_key: str | None) -> Endpoint:

@@ -1,146 +1,318 @@
-"""Sending a body to a server. Importing this module loads the HTTP client."""
+"""Sending a request's body to a server, and giving back the response's bytes as they arrive.
+
+Bodies are written and read by our own code, so an SDK only adds the address and the credentials.
+Importing this module loads the HTTP client.
+"""
 
 import asyncio
 import atexit
 import inspect
 import json
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager, suppress
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import httpx2
 
 from agentgraph.errors import ModelError
-from agentgraph.models.errors import RequestError, http_failure, timed_out
-from agentgraph.models.json_values import Json, parse_object
+from agentgraph.models.errors import RequestError, http_failure, malformed, timed_out
+from agentgraph.models.json_values import Json, parse_object, to_text
 from agentgraph.models.settings import Endpoint, address, from_environment
 from agentgraph.support.server_secrets import hide_in_request
 
-DEFAULT_TIMEOUT = 600.0
-# Given no key, an SDK would take the environment's. A header that holds this one is not sent.
-NO_KEY = "agentgraph-has-no-key"
 Pieces = AsyncGenerator[bytes, None]
-# Has an SDK send one request, streamed or not, through the HTTP client that it is given.
-AskSdk = Callable[[httpx2.AsyncClient, bool], Awaitable[object]]
-_NO_WAY_THERE = (
+_DEFAULT_TIMEOUT = 600.0
+_CONNECT_TIMEOUT = 5
+_LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)
+_NETWORK_ERRORS = (httpx2.HTTPError, OSError, ExceptionGroup)
+_UNREACHABLE = (
     httpx2.ConnectError,
     httpx2.ProxyError,
     httpx2.TooManyRedirects,
     httpx2.UnsupportedProtocol,
 )
-_UNREACHABLE = "Check the base URL, the network, and that the server is running."
-# The length, what HTTP/1.1 implies, and what the SDK says of this machine and of its own retries.
-_NOT_COPIED = ("content-length", "connection", "x-stainless-")
+# Loading the certificates takes tens of milliseconds, too long to repeat for each loop.
+_tls_context = cache(httpx2.create_ssl_context)
 
 
-class Connection(ABC):
-    """The way to one model of one server, from any event loop. `key_fix` follows a refused key."""
+class Transport(ABC):
+    """Sends the requests of one model, from any event loop.
+
+    `address` is the server's URL as errors show it. `key_fix` is the advice for a refused key.
+    """
 
     can_stream = True
 
-    def __init__(self, url: str, timeout: float | None, key_fix: str) -> None:
-        self.address = address(url)
-        self.timeout = timeout or DEFAULT_TIMEOUT
-        self.key_fix = key_fix
+    def __init__(self, target: Endpoint | str, timeout: float | None) -> None:
+        """`target` is an endpoint, or else the URL that a user's own client sends to."""
+        self.timeout = timeout or _DEFAULT_TIMEOUT
+        self._http_timeout = httpx2.Timeout(self.timeout, connect=timeout or _CONNECT_TIMEOUT)
+        if not isinstance(target, Endpoint):
+            self.address, self.key_fix = address(target), "Check the client's credentials."
+            return
+        self.address, self.key_fix = address(target.url), target.key_fix
+        try:
+            httpx2.URL(target.url)
+        except httpx2.InvalidURL as error:
+            raise ModelError(f"{self.address} is not an HTTP address: {error}") from None
+        hide_in_request(target.url, {})
 
     async def post(self, body: bytes, stream: bool) -> Pieces:
-        """The response's body in pieces as they arrive, or a `RequestError`."""
+        """Send `body`, and yield the response's body in pieces. Raises `RequestError`."""
         try:
             async with aclosing(await self._send(body, stream)) as pieces:
                 async for piece in pieces:
                     yield piece
-        except (httpx2.HTTPError, OSError, ExceptionGroup) as error:
-            raise network_failure(error) from None
+        except _NETWORK_ERRORS as error:
+            raise _network_failure(error) from None
 
-    async def look_up(self, path: str) -> Json:
-        """What the server has at `path`, beside its /v1. Empty if it will not say."""
+    async def get(self, path: str) -> Json:
+        """The JSON at `path` below the server's root. Empty if it cannot be fetched."""
         return {}
 
     @abstractmethod
     async def _send(self, body: bytes, stream: bool) -> Pieces: ...
 
 
-class ToEndpoint(Connection):
-    """The SDK builds one request, which is not sent. Each real one is a copy with another body."""
+class SdkTransport(Transport):
+    """Sends with the `post` method of the openai or anthropic SDK, which have one interface.
 
-    def __init__(self, endpoint: Endpoint, timeout: float | None, ask_sdk: AskSdk) -> None:
-        fix = f"Pass api_key: {endpoint.provider.keys[0]} is not sent to this server."
-        super().__init__(
-            endpoint.url, timeout, f"Check {endpoint.key_source}." if endpoint.key else fix
-        )
-        try:
-            httpx2.URL(endpoint.url)
-        except httpx2.InvalidURL as error:
-            raise ModelError(f"{self.address} is not an HTTP address: {error}") from None
-        self._endpoint = endpoint
-        self._ask_sdk = ask_sdk
-        self._extensions = {"timeout": httpx2.Timeout(self.timeout, connect=timeout or 5).as_dict()}
-        self._templates: dict[bool, tuple[httpx2.URL, httpx2.Headers]] = {}
+    `target` is the user's own client, or an `Endpoint`, for which each event loop gets a client.
+    """
 
-    async def _send(self, body: bytes, stream: bool) -> Pieces:
-        url, headers = self._templates.get(stream) or await self._template(stream)
-        http = await current_pool()
-        request = httpx2.Request(
-            "POST",
-            url,
-            headers=headers,
-            content=body,
-            cookies=http.cookies,
-            extensions=self._extensions,
-        )
-        follow = self._endpoint.provider.follows_redirects
-        response = await http.send(request, stream=True, follow_redirects=follow)
-        if not response.is_success:
-            text = b"".join([piece async for piece in pieces_of(response)]).decode(errors="replace")
-            raise http_failure(response.status_code, response.headers, text)
-        return pieces_of(response)
+    def __init__(self, sdk: ModuleType, target: Any, path: str, timeout: float | None) -> None:
+        self._sdk, self._target, self._path = sdk, target, path
+        if isinstance(target, Endpoint):
+            super().__init__(target, timeout)
+            self._path = target.url.rstrip("/") + path  # a whole URL costs the SDK less to parse
+            return
+        # The clients for clouds have no public base class in common with the plain ones.
+        classes = type(target).__mro__
+        if not any(cls.__module__.partition(".")[0] == sdk.__name__ for cls in classes):
+            raise ModelError(
+                f"client is a {type(target).__name__}. Pass a client of the {sdk.__name__} SDK."
+            )
+        own_timeout = getattr(target.timeout, "read", target.timeout)
+        super().__init__(str(target.base_url), timeout or own_timeout)
+        # Bedrock's own API streams in a binary format.
+        self.can_stream = not any(cls.__name__.endswith("Bedrock") for cls in classes)
+        self._is_async = inspect.iscoroutinefunction(target.post)
+        self._options: Json = {"max_retries": 0}
+        if timeout is not None:
+            self._options["timeout"] = timeout
+        if self._is_async:
+            # A connection works only in the loop that opened it, so none may stay in its pool.
+            self._options["headers"] = {"Connection": "close"}
 
-    async def look_up(self, path: str) -> Json:
-        url = self._endpoint.url.rstrip("/").removesuffix("/v1") + path
-        _, headers = await self._template(False)
-        with suppress(httpx2.HTTPError):
-            response = await (await current_pool()).get(url, headers=headers, timeout=5)
-            return parse_object(response.text) or {}
+    async def get(self, path: str) -> Json:
+        if isinstance(self._target, Endpoint):
+            client, options = await self._client_of_this_loop()
+            url = self._target.url.rstrip("/").removesuffix("/v1") + path
+            options = options | {"timeout": _CONNECT_TIMEOUT, "follow_redirects": False}
+            with suppress(self._sdk.APIError):
+                response = await client.get(url, cast_to=httpx2.Response, options=options)
+                return parse_object(response.text) or {}
         return {}
 
-    async def _template(self, stream: bool) -> tuple[httpx2.URL, httpx2.Headers]:
-        if stream in self._templates:
-            return self._templates[stream]
-        built: list[httpx2.Request] = []
+    async def _send(self, body: bytes, stream: bool) -> Pieces:
+        if isinstance(self._target, Endpoint):
+            client, options = await self._client_of_this_loop()
+            post = partial(client.post, content=body, options=options)
+            is_async = True
+        else:
+            # A cloud's client routes by the model in the body, so it needs the body's fields.
+            post = partial(self._target.post, body=json.loads(body), options=dict(self._options))
+            is_async = self._is_async
+        send = partial(post, self._path, cast_to=httpx2.Response, stream=True)
+        if not is_async:
+            return _pieces_in_threads(self._as_request_errors()(send))
+        with self._as_request_errors():
+            return _pieces_of(await send())
 
-        def keep(request: httpx2.Request) -> httpx2.Response:
-            built.append(request)
-            return httpx2.Response(200, content=b"" if stream else b"{}")
+    async def _client_of_this_loop(self) -> tuple[Any, Json]:
+        """The SDK client for the endpoint, and the options for each of its requests."""
+        pool = await _current_pool()
+        if (made := pool.sdk_clients.get(self)) is None:
+            made = pool.sdk_clients[self] = self._new_client(self._target, pool.http)
+        return made
 
-        hide_in_request(self._endpoint.url, {})
-        async with httpx2.AsyncClient(transport=httpx2.MockTransport(keep)) as http:
-            await self._ask_sdk(http, stream)
-        headers = {
-            name: value
-            for name, value in built[0].headers.items()
-            if not name.startswith(_NOT_COPIED) and NO_KEY not in value
+    def _new_client(self, endpoint: Endpoint, http: httpx2.AsyncClient) -> tuple[Any, Json]:
+        sdk = self._sdk
+        # Given no key, the SDK would take the environment's. This one's header is left out.
+        key = endpoint.key or "none"
+        client = sdk.AsyncClient(
+            base_url=endpoint.url,
+            api_key=key,
+            http_client=http,
+            timeout=self._http_timeout,
+            max_retries=0,
+            default_headers=None if endpoint.trusted else {"Authorization": f"Bearer {key}"},
+            # Spans come from the journal, and the SDK's would send trace ids to the server.
+            **({"open_telemetry": False} if sdk.__name__ == "anthropic" else {}),
+        )
+        # The SDK's reports on this machine and on its own retries.
+        left_out = [name for name in client.default_headers if name.startswith("X-Stainless-")]
+        left_out += ["x-stainless-retry-count", "x-stainless-read-timeout", "x-stainless-timeout"]
+        if not endpoint.trusted:
+            # The SDK takes these from the environment, whichever server it talks to.
+            custom = from_environment(f"{sdk.__name__.upper()}_CUSTOM_HEADERS").split("\n")
+            names = (header.partition(":")[0].strip() for header in custom)
+            left_out += [name for name in names if name.lower() not in ("", "authorization")]
+            left_out += ["OpenAI-Organization", "OpenAI-Project"]
+        if not endpoint.key:
+            left_out.append("Authorization")
+        sent = {n: v for n, v in client.default_headers.items() if n not in left_out}
+        hide_in_request(endpoint.url, {n: v for n, v in sent.items() if isinstance(v, str)})
+        return client, {
+            "headers": dict.fromkeys(left_out, sdk.omit),
+            "follow_redirects": endpoint.provider.follows_redirects,
         }
-        hide_in_request(self._endpoint.url, headers)
-        self._templates[stream] = built[0].url, httpx2.Headers(headers)
-        return self._templates[stream]
+
+    @contextmanager
+    def _as_request_errors(self) -> Iterator[None]:
+        is_users = not isinstance(self._target, Endpoint)
+        try:
+            yield
+        except self._sdk.APIStatusError as error:
+            # The SDK leaves the body of some errors unread.
+            text = "" if error.body is None else error.response.text
+            raise http_failure(error.status_code, error.response.headers, text) from None
+        except self._sdk.APIConnectionError as error:
+            raise _network_failure(error.__cause__ or error) from None
+        except Exception as error:
+            if isinstance(error, _NETWORK_ERRORS) and not is_users:
+                raise
+            # As from a library that fetches credentials.
+            raise RequestError("could not be asked", str(error), self.key_fix) from None
+        finally:
+            if is_users:  # only now, since it may have fetched its key for this request
+                _hide_credentials(self._target)
 
 
-def network_failure(error: BaseException) -> RequestError:
-    """The failure for an error of the HTTP client."""
+class GeminiTransport(Transport):
+    """Sends to a Gemini endpoint with the HTTP client itself.
+
+    Google's SDK has no call that takes a finished body, and copies the whole history several times
+    for each request. That would make a turn of a long conversation several times dearer.
+    """
+
+    def __init__(self, endpoint: Endpoint, name: str, timeout: float | None) -> None:
+        super().__init__(endpoint, timeout)
+        base = httpx2.URL(endpoint.url)
+        path = base.path.rstrip("/")
+        if not re.search("/v1(alpha|beta)?$", path):
+            version = from_environment("GOOGLE_GENAI_API_VERSION") or "v1"  # as in the SDK
+            path += "/v1beta" if version == "beta" else f"/{version}"
+        path += f"/{name}" if name.startswith(("models/", "tunedModels/")) else f"/models/{name}"
+        self._url = base.copy_with(path=f"{path}:generateContent")
+        streamed = base.copy_with(path=f"{path}:streamGenerateContent")
+        self._stream_url = streamed.copy_add_param("alt", "sse")
+        self._headers = {"Content-Type": "application/json"}
+        if endpoint.key:
+            self._headers["x-goog-api-key"] = endpoint.key
+
+    async def _send(self, body: bytes, stream: bool) -> Pieces:
+        http, url = (await _current_pool()).http, self._stream_url if stream else self._url
+        request = http.build_request(
+            "POST", url, headers=self._headers, content=body, timeout=self._http_timeout
+        )
+        response = await http.send(request, stream=True)
+        if response.is_success:
+            return _pieces_of(response)
+        text = b"".join([piece async for piece in _pieces_of(response)]).decode(errors="replace")
+        raise http_failure(response.status_code, response.headers, text)
+
+
+class GeminiClientTransport(Transport):
+    """Sends with the user's own `genai.Client`, which may fetch a token for each request."""
+
+    def __init__(self, client: object, url: str, name: str, timeout: float | None) -> None:
+        from google import genai
+
+        if not isinstance(client, genai.Client):
+            raise ModelError(
+                f"client is a {type(client).__name__}. Pass a google.genai.Client(...)."
+            )
+        super().__init__(url, timeout)
+        self._client, self._name = client, name
+
+    async def _send(self, body: bytes, stream: bool) -> Pieces:
+        return self._events(body, stream)
+
+    async def _events(self, body: bytes, stream: bool) -> Pieces:
+        """The SDK's parsed responses, written out again as the events of a stream."""
+        from google.genai import errors
+
+        try:
+            async with aclosing(self._responses(body, stream)) as responses:
+                while response := await asyncio.wait_for(anext(responses, None), self.timeout):
+                    text = response.model_dump_json(by_alias=True, exclude_none=True)
+                    yield b"data: %b\n\n" % text.encode()
+        except errors.APIError as error:
+            # Only a request shows where the client sends, and which key a server could echo.
+            # The SDK sends with aiohttp where that is installed, which has the second name.
+            sent = (getattr(error.response, name, None) for name in ("request", "request_info"))
+            if request := next(filter(None, sent), None):
+                url = httpx2.URL(str(request.url))
+                hide_in_request(str(url), request.headers)
+                self.address = f"{url.scheme}://{url.netloc.decode()}"
+            headers = getattr(error.response, "headers", {})
+            raise http_failure(error.code, headers, to_text(error.details)) from None
+        except (errors.UnknownApiResponseError, json.JSONDecodeError) as error:
+            raise malformed(str(error)) from None
+        except (httpx2.HTTPError, OSError):
+            raise
+        except Exception as error:
+            # The client may be built on either of two other HTTP libraries, with their own errors.
+            is_network = type(error).__module__.startswith(("httpx", "aiohttp"))
+            raise RequestError("could not be asked", str(error), retryable=is_network) from None
+
+    async def _responses(self, body: bytes, stream: bool) -> AsyncGenerator[Any, None]:
+        from google.genai import types
+
+        config = types.GenerateContentConfig(
+            # `extra_body` replaces what the SDK would write, the placeholder `contents` included.
+            http_options=types.HttpOptions(
+                extra_body=json.loads(body), retry_options=types.HttpRetryOptions(attempts=1)
+            ),
+            automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
+        )
+        models: Any = self._client.aio.models
+        if not stream:
+            yield await models.generate_content(model=self._name, contents="-", config=config)
+            return
+        chunks = await models.generate_content_stream(model=self._name, contents="-", config=config)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
+
+
+def _hide_credentials(client: Any) -> None:
+    """Register what an SDK client signs its requests with, since a server may echo it."""
+    keys = {name: getattr(client, name, None) for name in ("api_key", "auth_token", "access_token")}
+    named = {**client.default_headers, **keys}
+    hide_in_request(str(client.base_url), {n: v for n, v in named.items() if isinstance(v, str)})
+
+
+def _network_failure(error: BaseException) -> RequestError:
+    """The `RequestError` for an error of the HTTP client."""
+    fix = "Check the base URL, the network, and that the server is running."
     if isinstance(error, httpx2.TimeoutException | TimeoutError):
         return timed_out()
     if isinstance(error, ExceptionGroup):  # from connecting, as to a redirect's impossible port
-        return RequestError("could not be reached", str(error.exceptions[0]), _UNREACHABLE)
-    if isinstance(error, _NO_WAY_THERE):
-        return RequestError("could not be reached", str(error), _UNREACHABLE, retryable=True)
+        return RequestError("could not be reached", str(error.exceptions[0]), fix)
+    if isinstance(error, _UNREACHABLE):
+        return RequestError("could not be reached", str(error), fix, retryable=True)
     return RequestError("dropped the connection", str(error), retryable=True)
 
 
-async def pieces_of(response: httpx2.Response) -> Pieces:
+async def _pieces_of(response: httpx2.Response) -> Pieces:
     """The body of an async client's response."""
     try:
         async with aclosing(response.aiter_bytes()) as pieces:
@@ -150,8 +322,8 @@ async def pieces_of(response: httpx2.Response) -> Pieces:
         await response.aclose()
 
 
-async def pieces_in_threads(send: Callable[[], httpx2.Response]) -> Pieces:
-    """The body of a sync client's response."""
+async def _pieces_in_threads(send: Callable[[], httpx2.Response]) -> Pieces:
+    """The body of a sync client's response, read without blocking the loop."""
 
     def read() -> Generator[bytes, None, None]:
         with closing(send()) as response:
@@ -166,104 +338,16 @@ async def pieces_in_threads(send: Callable[[], httpx2.Response]) -> Pieces:
         del pieces
 
 
-def connect(sdk: ModuleType, target: object, path: str, timeout: float | None) -> Connection:
-    """The connection to `path` at an `Endpoint`, or through a ready-made client of `sdk`."""
-    if isinstance(target, Endpoint):
-        return ToEndpoint(target, timeout, partial(_ask, sdk, target, path))
-    # The clients for clouds have no public base class in common with the plain ones.
-    if any(cls.__module__.partition(".")[0] == sdk.__name__ for cls in type(target).__mro__):
-        return _ThroughClient(sdk, target, path, timeout)
-    raise ModelError(
-        f"client is a {type(target).__name__}. Pass a client of the {sdk.__name__} SDK."
-    )
+class _Pool:
+    """The connections of one event loop, shared by all models and closed with that loop.
 
-
-async def _ask(
-    sdk: ModuleType, endpoint: Endpoint, path: str, http: httpx2.AsyncClient, stream: bool
-) -> None:
-    key = endpoint.key or NO_KEY
-    client = sdk.AsyncClient(base_url=endpoint.url, api_key=key, http_client=http)
-    headers: dict[str, object] = {}
-    if not endpoint.trusted:
-        # The SDK takes these from the environment, whichever server it talks to.
-        custom = from_environment(f"{sdk.__name__.upper()}_CUSTOM_HEADERS").split("\n")
-        names = ["OpenAI-Organization", "OpenAI-Project", *(h.partition(":")[0] for h in custom)]
-        headers = {
-            n.strip(): sdk.omit for n in names if n.strip().lower() not in ("", "authorization")
-        }
-        headers["Authorization"] = f"Bearer {key}"
-    await client.post(path, cast_to=httpx2.Response, body={}, options={"headers": headers})
-
-
-class _ThroughClient(Connection):
-    """A user's own SDK client builds every request, since it may fetch a token for each."""
-
-    def __init__(self, sdk: ModuleType, client: Any, path: str, timeout: float | None) -> None:
-        own_timeout = getattr(client.timeout, "read", client.timeout)
-        fix = "Check the client's credentials."
-        super().__init__(str(client.base_url), timeout or own_timeout, fix)
-        self._sdk, self._client, self._path = sdk, client, path
-        self._is_async = inspect.iscoroutinefunction(client.post)
-        # Bedrock's own API streams in a binary format.
-        self.can_stream = not any(c.__name__.endswith("Bedrock") for c in type(client).__mro__)
-        self._options: dict[str, Any] = {"max_retries": 0}
-        if timeout is not None:
-            self._options["timeout"] = timeout
-        if self._is_async:
-            # A connection works only in the loop that opened it, so none may stay in its pool.
-            self._options["headers"] = {"Connection": "close"}
-
-    async def _send(self, body: bytes, stream: bool) -> Pieces:
-        # As fields, because a cloud's client routes by their model.
-        send = partial(
-            self._client.post,
-            self._path,
-            cast_to=httpx2.Response,
-            body=json.loads(body),
-            options=dict(self._options),
-            stream=True,
-        )
-        if not self._is_async:
-            return pieces_in_threads(self._failures()(send))
-        with self._failures():
-            return pieces_of(await send())
-
-    @contextmanager
-    def _failures(self) -> Iterator[None]:
-        try:
-            yield
-        except self._sdk.APIStatusError as error:
-            # The SDK leaves the body of some errors unread.
-            text = "" if error.body is None else error.response.text
-            raise http_failure(error.status_code, error.response.headers, text) from None
-        except self._sdk.APIConnectionError as error:
-            raise network_failure(error.__cause__ or error) from None
-        except Exception as error:  # as from a library that fetches credentials
-            raise RequestError("could not be asked", str(error), self.key_fix) from None
-        finally:
-            self._hide_credentials()  # only now, since it may have fetched its key
-
-    def _hide_credentials(self) -> None:
-        """Whatever a request is signed with, the server may echo it."""
-        keys = {
-            n: getattr(self._client, n, None) for n in ("api_key", "auth_token", "access_token")
-        }
-        named = {**self._client.default_headers, **keys}
-        hide_in_request(
-            str(self._client.base_url), {n: v for n, v in named.items() if isinstance(v, str)}
-        )
-
-
-# Loading the certificates takes tens of milliseconds, too long to repeat for each loop.
-tls_context = cache(httpx2.create_ssl_context)
-_LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)
-
-
-class Pool:
-    """The HTTP client of one loop."""
+    A connection works only in the loop that opened it, and only that loop can close it.
+    """
 
     def __init__(self) -> None:
-        self.http = httpx2.AsyncClient(verify=tls_context(), limits=_LIMITS)
+        self.http = httpx2.AsyncClient(verify=_tls_context(), limits=_LIMITS)
+        del self.http.headers["Connection"]  # HTTP/1.1 implies it
+        self.sdk_clients: WeakKeyDictionary[Transport, tuple[Any, Json]] = WeakKeyDictionary()
         self.process = os.getpid()
         self.lifetime = self._live()
 
@@ -277,11 +361,10 @@ class Pool:
             await self.http.aclose()
 
 
-_pools: dict[asyncio.AbstractEventLoop, Pool] = {}
+_pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
 
 
-async def current_pool() -> httpx2.AsyncClient:
-    """The HTTP client of the running loop."""
+async def _current_pool() -> _Pool:
     loop = asyncio.get_running_loop()
     pool = _pools.get(loop)
     if pool is None:
@@ -289,9 +372,9 @@ async def current_pool() -> httpx2.AsyncClient:
         for other in list(_pools):
             if other.is_closed():
                 _pools.pop(other, None)
-        pool = _pools[loop] = Pool()
+        pool = _pools[loop] = _Pool()
         await anext(pool.lifetime)
-    return pool.http
+    return pool
 
 
 @atexit.register

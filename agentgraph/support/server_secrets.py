@@ -14,7 +14,12 @@ _LOGIN = re.compile(r"://([^/:@\s]*:[^/\s]+)@")
 # As in --token=VALUE, Authorization: Bearer VALUE and {"password": "VALUE"}.
 _SETTING = re.compile(r"""([\w-]+)["']?\s*[:=]\s*["']?(?:(?:Bearer|Basic) )?(?=([^\s"'&;]+))""")
 _SCHEME = re.compile(r"^[A-Z][A-Za-z]* (?=\S)")
-_LOGGERS_OF_URLS = ("httpx2", "mcp.client.streamable_http", "mcp.client.sse")
+_LOGGERS_OF_URLS = (
+    "httpx2",
+    "anthropic._base_client",
+    "mcp.client.streamable_http",
+    "mcp.client.sse",
+)
 
 
 def hide_in_command(command: Sequence[str], env: Mapping[str, str]) -> None:

@@ -1,6 +1,7 @@
 """What every hosted model does, each against a strict stand-in for its API."""
 
 import json
+import logging
 import time
 from dataclasses import replace
 from decimal import Decimal
@@ -240,6 +241,26 @@ def test_the_environments_key_goes_to_no_other_server(api, monkeypatch, tmp_path
     assert "key" not in " ".join(api.server.requests[0].headers.values())
     (tmp_path / ".env").write_text(f"{url}={api.base_url}")
     assert "which only .env names" in str(error_of(resolve_model(api.string)))
+
+
+@pytest.mark.parametrize("name", ["authorization", "Authorization", "AUTHORIZATION"])
+def test_the_environments_headers_never_replace_a_servers_own_key(api, monkeypatch, name):
+    for sdk in ("ANTHROPIC", "OPENAI"):
+        monkeypatch.setenv(f"{sdk}_CUSTOM_HEADERS", f"{name}: private\nUser-Agent: private")
+    ask(api.model())
+    error_of(api.model(api_key=None))
+    assert "private" not in str([request.headers for request in api.server.requests])
+
+
+def test_a_request_tells_nothing_of_this_machine_and_logs_no_key(api, caplog):
+    caplog.set_level(logging.DEBUG)
+    ask(api.model())
+    ask(api.model(), stream=True)
+    names = {name for request in api.server.requests for name in request.headers}
+    assert not [name for name in names if name.startswith(("x-stainless", "trace"))]
+    api.server.play(api.error(400, "No."))
+    error_of(api.model(base_url=api.base_url.replace("://", "://me:the-password@")))
+    assert KEY not in caplog.text and "the-password" not in caplog.text
 
 
 def test_a_redirect_takes_no_key_along(api):

@@ -123,6 +123,21 @@ def test_a_ready_made_client(google, vertexai, stream):
     assert len(google.server.requests) == 3
 
 
+@streamed_or_not
+@pytest.mark.parametrize("name", ["gemini-3-flash", "models/gemini-3-flash", "tunedModels/mine"])
+@pytest.mark.parametrize("version", ["", "beta", "v1alpha"])
+def test_a_key_reaches_the_address_that_the_sdk_would(google, monkeypatch, name, version, stream):
+    from google import genai
+
+    monkeypatch.setenv("GOOGLE_GENAI_API_VERSION", version)
+    google.server.then = google.error(404, "No.")
+    client = genai.Client(api_key=KEY, http_options={"base_url": f"{google.root}/proxy/"})
+    error_of(Gemini(name, client=client), stream=stream)
+    error_of(Gemini(name, base_url=f"{google.root}/proxy/", api_key=KEY), stream=stream)
+    sdks, ours = ((r.path, r.headers["x-goog-api-key"]) for r in google.server.requests)
+    assert ours == sdks
+
+
 def test_a_ready_made_clients_key_is_not_shown(google):
     from google import genai
 

@@ -88,7 +88,7 @@ def _download(model_id: str) -> Path:
 
 
 def _remove_abandoned_parts(repository: Path) -> None:
-    """A process that ends mid-download leaves gigabytes, which the hub neither resumes nor removes."""
+    """Delete what interrupted downloads left. The hub neither resumes nor removes those gigabytes."""
     from filelock import FileLock
 
     locks = repository.parent / ".locks" / repository.name

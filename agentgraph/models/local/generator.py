@@ -22,6 +22,11 @@ from agentgraph.models.local.network import CachedNetwork, is_quick_in_bulk, loa
 from agentgraph.models.local.prompt import ChatFormat, ChatItem
 from agentgraph.models.messages import Message, ToolCall
 
+_LONGEST_MATCH = 8
+_MOST_CANDIDATES = 8
+# A draft ends where its chance of being right no longer pays for the tokens in it.
+_LEAST_CHANCE = 0.2
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -177,14 +182,12 @@ def _check(matcher: LLMatcher) -> None:
         )
 
 
-_LONGEST_MATCH = 8
-_MOST_CANDIDATES = 8
-# A draft ends where its chance of being right no longer pays for the tokens in it.
-_LEAST_CHANCE = 0.2
-
-
 class Drafter:
-    """Knows the tokens of a prompt and of its reply so far."""
+    """Guesses a reply's next tokens from the text so far, for the network to check in one pass.
+
+    A pass costs little more for ten tokens than for one, since either way it reads all the weights.
+    Replies repeat much of their prompt, such as names, numbers and the shape of a call.
+    """
 
     def __init__(self, prompt: Iterable[int]) -> None:
         self._tokens: list[int] = []

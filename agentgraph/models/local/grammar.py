@@ -1,4 +1,7 @@
-"""How tool calls are spelt in a model's text: writing them, reading them and hiding them."""
+"""The syntax of a local model's replies: writing and reading tool calls, and the grammar for them.
+
+The grammar is in llguidance's Lark dialect, and admits every reply that a request allows.
+"""
 
 import json
 import re
@@ -11,6 +14,17 @@ from agentgraph.models.base import Request, ToolSpec
 from agentgraph.models.messages import ToolCall
 
 _LEADING_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+_JSON_OPTIONS = {
+    # Fixed spacing leaves more tokens forced, and no endless white space to get lost in.
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # Keywords that no grammar can express, such as uniqueItems, are left to the validator.
+    "lenient": True,
+    "coerce_one_of": True,
+}
+_ANY_TEXT = "/(?s:.*)/"
+_COMBINING_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}
 
 
 @dataclass(frozen=True)
@@ -117,19 +131,6 @@ class ReplySplitter:
             certain = certain.lstrip()
         self.text += certain
         return certain
-
-
-_JSON_OPTIONS = {
-    # Fixed spacing leaves more tokens forced, and no endless white space to get lost in.
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    # Keywords that no grammar can express, such as uniqueItems, are left to the validator.
-    "lenient": True,
-    "coerce_one_of": True,
-}
-_ANY_TEXT = "/(?s:.*)/"
-_COMBINING_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}
 
 
 def callable_tools(request: Request) -> Sequence[ToolSpec]:

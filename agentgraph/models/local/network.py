@@ -1,4 +1,8 @@
-"""A network together with its memory of the tokens that it has already read."""
+"""Loading a network onto a GPU or the CPU, and running it with a cache of the tokens it has read.
+
+On a CPU the matrices stay in 16 bits, mapped from the file, and everything between them is float32.
+So it takes no more memory than its file, and only the matrix product depends on the CPU.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +20,10 @@ from transformers.utils import logging
 # A long prompt is read in parts, which bounds both memory and the wait for a cancellation.
 _TOKENS_PER_PASS = 512
 _SPARE_TOKENS = 512
+# Up to this many tokens, emulated 16-bit arithmetic costs less than widening the matrix.
+_FEW_TOKENS = 4
+# A widened block of this many weights still fits the processor's cache.
+_BLOCK_SIZE = 2**20
 
 
 class CachedNetwork:
@@ -116,12 +124,6 @@ class _InPlaceLayer(DynamicLayer):
     def truncate(self, length: int) -> None:
         if self._buffers:
             self.keys, self.values = (buffer[:, :, :length] for buffer in self._buffers)
-
-
-# Up to this many tokens, emulated 16-bit arithmetic costs less than widening the matrix.
-_FEW_TOKENS = 4
-# A widened block of this many weights still fits the processor's cache.
-_BLOCK_SIZE = 2**20
 
 
 def load_network(folder: Path, device: str) -> Any:

@@ -53,19 +53,19 @@ class ChatFormat:
             turns, tools = _generic_turns(messages, tools), []
         if not self._knows_system:
             turns = [{**t, "role": "user"} if t["role"] == "system" else t for t in turns]
-        turns, tools = self._defuse([_merge_neighbours(turns), tools])
+        turns, tools = self._cut_special([_merge_neighbours(turns), tools])
         try:
             return self._template(turns, tools or None, True).split(_CUT)
         except Exception as error:  # A template is a program, and may raise anything.
             raise ModelError(f"The model's chat template refused the messages: {error}") from error
 
-    def _defuse(self, value: Any) -> Any:
+    def _cut_special(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._special_start.sub(rf"\1{_CUT}", value)
         if isinstance(value, dict):
-            return {self._defuse(key): self._defuse(item) for key, item in value.items()}
+            return {self._cut_special(key): self._cut_special(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._defuse(item) for item in value]
+            return [self._cut_special(item) for item in value]
         return value
 
 
@@ -129,7 +129,7 @@ def _generic_turns(messages: Sequence[Message], tools: list[ChatItem]) -> list[C
 
 
 def _merge_neighbours(turns: list[ChatItem]) -> list[ChatItem]:
-    """Many templates insist that the user and the assistant take turns."""
+    """Join neighbouring messages of one role, since many templates insist that roles alternate."""
     merged: list[ChatItem] = []
     for turn in turns:
         if merged and turn["role"] == merged[-1]["role"] and turn["role"] in ("system", "user"):
