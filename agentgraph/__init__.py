@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from agentgraph.journal.steps import Effect, Question, Step
     from agentgraph.journal.usage import Usage
     from agentgraph.state.base import State
+    from agentgraph.state.log import Log
     from agentgraph.stores.base import RunInfo
     from agentgraph.tools import Deps, Workspace, tool
 else:
@@ -51,6 +52,7 @@ else:
         "journal.usage": ("Usage",),
         "engine.context": ("Context",),
         "state.base": ("State",),
+        "state.log": ("Log",),
         "stores.base": ("RunInfo",),
         "tools": ("Deps", "Workspace", "tool"),
     }
@@ -89,6 +91,7 @@ __all__ = [
     "Guard",
     "InDoubtError",
     "Limits",
+    "Log",
     "MCPError",
     "Migration",
     "ModelError",

@@ -17,6 +17,7 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question
 from agentgraph.state.codec import Codec, check_depth
 from agentgraph.state.details import Details, details_of
+from agentgraph.state.log import Log
 from agentgraph.state.schema import violation
 from agentgraph.stores.base import finished
 from agentgraph.support.secrets import redact
@@ -123,7 +124,7 @@ def _details(given: Any, refusal: str) -> Details | None:
 
 def _walk(value: Any) -> Iterator[Any]:
     yield value
-    if isinstance(value, dict | list | tuple | set):
+    if isinstance(value, dict | list | Log | tuple | set):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _walk(item)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from agentgraph.state.log import Log, peek
 from agentgraph.support.secrets import (
     SECRETS_OF_ITS_RUN,
     in_deps,
@@ -16,7 +17,7 @@ from agentgraph.support.secrets import (
 )
 
 _MOST_SETTINGS = 64
-_DATA = (str, bytes, list, tuple, dict, set, frozenset)
+_DATA = (str, bytes, list, Log, tuple, dict, set, frozenset)
 
 
 class Secrets:
@@ -65,7 +66,7 @@ def with_secrets_named(value: Any) -> Any:
             for secret in longest_first:
                 part = part.replace(secret, names[secret]) if secret in part else part
             return part
-        if type(part) in (list, tuple):
+        if type(part) in (list, Log, tuple):
             members: dict[Any, Any] = dict(enumerate(part))
         elif type(part) is dict or isinstance(part, BaseModel):
             members = dict(part)
@@ -82,7 +83,7 @@ def with_secrets_named(value: Any) -> Any:
 
 def name_of_object(value: Any, deps: Any) -> str | None:
     """The name of a live object, if it is `deps` or one of its members."""
-    if value is None or isinstance(value, str | int | float | list | tuple | dict | set):
+    if value is None or isinstance(value, str | int | float | list | Log | tuple | dict | set):
         return "<deps>" if value is deps and isinstance(value, dict) else None
     if value is deps:
         return "<deps>"
@@ -115,9 +116,9 @@ def _data_in(deps: Any) -> dict[int, str]:
 def _named(value: Any, names: dict[int, str]) -> Any:
     if name := names.get(id(value)):
         return name
-    if not names or type(value) not in (list, tuple, dict):
+    if not names or type(value) not in (list, Log, tuple, dict):
         return value
-    items = list(value.values()) if type(value) is dict else value
+    items = value.values() if type(value) is dict else peek(value) if type(value) is Log else value
     renamed = [_named(item, names) for item in items]
     if all(map(is_, items, renamed)):
         return value

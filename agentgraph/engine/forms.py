@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 
 from agentgraph.errors import StateError
 from agentgraph.state.codec import MAX_DEPTH
+from agentgraph.state.log import Log, peek
 from agentgraph.state.memo import Memo
 from agentgraph.state.values import is_immutable
 from agentgraph.support.functions import name_of
@@ -55,6 +56,8 @@ def _form(value: Any, depth: int) -> Form:
         return value, value
     if depth == 0:
         raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH} levels")
+    if cls is Log:
+        return _form(peek(value), depth)
     if cls is list or cls is tuple:
         if not value:
             return [], []

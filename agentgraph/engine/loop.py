@@ -167,10 +167,10 @@ async def _try(
 ) -> tuple[Any, Any, Patch]:
     """Run a node on a fresh draft, and give its label and its commit. `latest` gets its attempt."""
     node, rehearsal = plan.nodes[step.node], None
-    fn, is_final = node.options.fn, node.options.retry is None
+    fn = node.options.fn
     work: Awaitable[Any] | None = None
     while True:
-        draft = plan.drafts.draft(state, is_final)
+        draft = plan.drafts.draft(state)
         if node.takes_context:
             latest[:] = [attempt := Attempt(session, scope, step, deps, rehearsal)]
             work = attempt.run(fn(draft, Context(attempt, plan, arrived_by, _call_child)))
@@ -185,10 +185,9 @@ async def _try(
                 label = await (
                     work if node.options.timeout is None else _within_timeout(node, work)
                 )
-            state, patch = plan.drafts.commit(state, scope.state, draft, is_final)
+            state, patch = plan.drafts.commit(state, scope.state, draft)
             return label, state, patch
         except BaseException as raised:
-            plan.drafts.drop(draft)
             # A pause may have cut the rehearsal short, and then it shows nothing.
             if (
                 not isinstance(raised, Pause)

@@ -1,23 +1,22 @@
 """The base class of every state, and how a draft of one stays private."""
 
-import sys
 from collections.abc import Callable, Collection, Mapping
+from threading import RLock
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from agentgraph.state.loans import Loan, Place, can_lend, lock
-from agentgraph.state.sites import uses_of
+from agentgraph.state.values import MODEL_SLOTS
 
 Copiers = Mapping[str, Callable[[Any], Any]]
-NO_LOANS: Mapping[str, Place] = {}
+_lock = RLock()  # a node may hand its state to several threads
 
 
 class State(BaseModel):
     """The data that moves along a graph's edges: a pydantic model that holds only JSON data."""
 
-    # A draft's `Sharing`. For a committed state, its last draft and the details that that one changed.
-    __slots__ = ("__draft_of__", "__last_draft__", "__touched__")
+    # For a draft: the values of the committed state, and how to copy those that can be edited.
+    __slots__ = ("__draft_of__",)
 
     model_config = ConfigDict(extra="forbid", ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -56,29 +55,7 @@ def _is_made(value: object) -> bool:
 S = TypeVar("S", bound=State)
 _origin = vars(State)["__draft_of__"]
 # A step makes two states, and a slot's own setter is faster than `object.__setattr__`.
-set_values, _set_fields_set, _set_extra, _set_private = (
-    vars(BaseModel)[slot].__set__
-    for slot in (
-        "__dict__",
-        "__pydantic_fields_set__",
-        "__pydantic_extra__",
-        "__pydantic_private__",
-    )
-)
-
-
-class Sharing:
-    """What a draft shares with the committed state, the fields that it may borrow, and its loans."""
-
-    __slots__ = ("copiers", "lendable", "loans", "values")
-
-    def __init__(
-        self, values: dict[str, Any], copiers: Copiers, lendable: Mapping[str, Place]
-    ) -> None:
-        self.values = values
-        self.copiers = copiers
-        self.lendable = lendable
-        self.loans: dict[str, Loan] = {}
+_set_values, _set_fields_set, _set_extra, _set_private = (slot.__set__ for slot in MODEL_SLOTS)
 
 
 class CopyOnRead:
@@ -96,24 +73,15 @@ class CopyOnRead:
             raise AttributeError(name)
         value = state.__dict__[name]
         try:
-            sharing: Sharing = _origin.__get__(state)
+            committed, copiers = _origin.__get__(state)
         except AttributeError:
             return value
-        if value is not sharing.values[name] or name not in sharing.copiers:
+        if value is not committed[name] or name not in copiers:
             return value
-        if (uses := uses_of(name, sys._getframe(1))) == ("size",):
-            return value
-        with lock:
-            loan = sharing.loans.get(name)
-            if state.__dict__[name] is not value:  # another thread was first
-                return state.__dict__[name]
-            if uses and (place := sharing.lendable.get(name)) and can_lend(value, place, uses[0]):
-                if loan is None:
-                    loan = Loan(state.__dict__, name, place, sharing.copiers[name])
-                    sharing.loans[name] = loan
-                return loan.stand_in(uses)
-            value = state.__dict__[name] = loan.end() if loan else sharing.copiers[name](value)
-            return value
+        with _lock:
+            if state.__dict__[name] is value:  # or else another thread was first
+                state.__dict__[name] = copiers[name](value)
+            return state.__dict__[name]
 
     def __set__(self, state: State, value: Any) -> None:
         state.__dict__[self.name] = value
@@ -128,24 +96,16 @@ def unshare(state: State) -> None:
 def assemble(cls: type[S], values: dict[str, Any]) -> S:
     """A state that holds `values`, which are valid already."""
     state = object.__new__(cls)
-    set_values(state, values)
+    _set_values(state, values)
     _set_fields_set(state, set(values))
     _set_extra(state, None)
     _set_private(state, None)
     return state
 
 
-def lazy_draft(state: S, copiers: Copiers, lendable: Mapping[str, Place] = NO_LOANS) -> S:
+def lazy_draft(state: S, copiers: Copiers) -> S:
     """A draft that shares the fields of `state` until they are read."""
     draft = assemble(type(state), state.__dict__.copy())
     if copiers:
-        _origin.__set__(draft, Sharing(state.__dict__, copiers, lendable))
+        _origin.__set__(draft, (state.__dict__, copiers))
     return draft
-
-
-def call_in_loans(draft: State) -> dict[str, Loan]:
-    """The loans that a draft still has. It gets no more."""
-    sharing: Sharing = _origin.__get__(draft)
-    with lock:
-        loans, sharing.loans, sharing.lendable = sharing.loans, {}, NO_LOANS
-    return loans and {name: loan for name, loan in loans.items() if not loan.ended}

@@ -17,6 +17,7 @@ from agentgraph.state.details import (
     may_have_details,
     with_details,
 )
+from agentgraph.state.log import Log
 from agentgraph.state.storable import unstorable_parts
 from agentgraph.state.validators import runs_code_as_made
 from agentgraph.support.secrets import redact
@@ -203,7 +204,7 @@ def _first_loss(value: Any, decoded: Any, where: str, tidy: bool) -> str | None:
 
 
 def _paired_parts(value: Any, decoded: Any, where: str) -> Iterable[tuple[Any, Any, str]] | None:
-    if isinstance(value, list | tuple) and len(value) == len(decoded):
+    if isinstance(value, list | tuple | Log) and len(value) == len(decoded):
         return ((item, decoded[i], f"{where}[{i}]") for i, item in enumerate(value))
     if isinstance(value, dict) and value.keys() == decoded.keys():
         return ((item, decoded[key], f"{where}[{key!r}]") for key, item in value.items())

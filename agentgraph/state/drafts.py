@@ -3,24 +3,13 @@
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Generic, get_args, get_origin
-from weakref import ref
 
 from agentgraph.errors import StateError
-from agentgraph.state.base import (
-    NO_LOANS,
-    CopyOnRead,
-    S,
-    State,
-    assemble,
-    call_in_loans,
-    lazy_draft,
-    set_values,
-)
+from agentgraph.state.base import CopyOnRead, S, State, assemble, lazy_draft
 from agentgraph.state.codec import Codec
 from agentgraph.state.comparing import is_exact_record
-from agentgraph.state.details import Details, detailed_fields, details_of
-from agentgraph.state.loans import Loan, shallow_copy
-from agentgraph.state.parts import UNCHANGED, Part, Touched
+from agentgraph.state.details import Details, detailed_fields, details_patch
+from agentgraph.state.parts import UNCHANGED, Part
 from agentgraph.state.patch import Patch, apply, diff
 from agentgraph.state.validators import can_take_apart, field_hint, runs_code_as_made, whole_checks
 from agentgraph.state.values import clone, copier_for
@@ -28,7 +17,6 @@ from agentgraph.support.secrets import redact
 
 Document = dict[str, Any]
 _HUGE = 2**63
-_set = object.__setattr__
 
 
 class Drafts(Generic[S]):
@@ -57,18 +45,6 @@ class Drafts(Generic[S]):
             for name, hint in hints.items()
             if get_origin(hint) is list and any(map(is_exact_record, get_args(hint)))
         ]
-        is_lent = (
-            self._field_by_field
-            and not cls.model_config.get("validate_assignment")
-            and hasattr(cls, "__weakref__")
-        )
-        self._lendable = {
-            name: self._parts[name] for name in self._copiers if is_lent and self._parts[name].kinds
-        }
-        # Then nothing looks at a state once the next one is committed, so that can take its place.
-        self._is_plain = self._field_by_field and not (
-            self._checks or self.detailed or self._lendable
-        )
         for name in self._copiers:
             setattr(cls, name, CopyOnRead(name))
 
@@ -92,61 +68,22 @@ class Drafts(Generic[S]):
                 adopted.__dict__[name] = items.copy()
         return adopted, document
 
-    def draft(self, state: S, is_final: bool) -> S:
-        """A copy of a committed state for one attempt of one node. `commit` or `drop` it.
+    def draft(self, state: S) -> S:
+        """A private copy of a committed state, for one attempt of one node."""
+        return lazy_draft(state, self._copiers) if self._field_by_field else clone(state)
 
-        If its commit `is_final`, so that `state` is not wanted afterwards, it may take loans.
-        """
-        if not self._lendable:
-            return lazy_draft(state, self._copiers) if self._field_by_field else clone(state)
-        if (last := getattr(state, "__last_draft__", None)) and last() is not None:
-            # Someone has kept that draft, and must not see what this one does to a loan.
-            values = state.__dict__
-            lent = (
-                name for name, part in self._lendable.items() if type(values[name]) in part.kinds
-            )
-            set_values(state, values | {name: shallow_copy(values[name]) for name in lent})
-        draft = lazy_draft(state, self._copiers, self._lendable if is_final else NO_LOANS)
-        _set(state, "__last_draft__", ref(draft))
-        return draft
-
-    def drop(self, draft: S) -> None:
-        """Undo what an attempt that did not return has done to its loans."""
-        for loan in call_in_loans(draft).values() if self._lendable else ():
-            loan.end()
-
-    def commit(self, state: S, document: Document, draft: S, is_final: bool) -> tuple[S, Patch]:
+    def commit(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         """The state after a node's edits to `draft`, and the patch that takes `document` there."""
-        if is_final and self._is_plain:
-            return self._commit_fields(state, document, draft, None, in_place=True)
-        if not self._lendable:
-            return self._commit(state, document, draft, {})
-        loans = call_in_loans(draft)
-        try:
-            committed, patch = self._commit(state, document, draft, loans)
-        except BaseException:
-            for loan in loans.values():
-                loan.end()
-            raise
-        for loan in loans.values():
-            loan.hand_on()
-        _set(committed, "__last_draft__", ref(draft))
-        return committed, patch
-
-    def _commit(
-        self, state: S, document: Document, draft: S, loans: dict[str, Loan]
-    ) -> tuple[S, Patch]:
         if not self._field_by_field:
             return self._commit_whole(state, document, draft)
-        committed, patch = self._commit_fields(state, document, draft, loans)
+        committed, patch = self._commit_fields(state, document, draft)
         if not self._checks or committed is state:
             return committed, patch
         checked = self._check(committed)
         if not self._differs(committed, checked):
             return committed, patch
         # A validator derived a value. It must derive the same when the state is read back.
-        committed, more = self._commit_fields(committed, apply(clone(document), patch), checked, {})
-        _set(committed, "__touched__", None)
+        committed, more = self._commit_fields(committed, apply(clone(document), patch), checked)
         if more and self._differs(committed, self._check(committed)):
             raise StateError(
                 f"A validator of {self.cls.__name__} changes it each time it runs, so it would "
@@ -156,14 +93,7 @@ class Drafts(Generic[S]):
 
     def detail_changes(self, before: S, after: S, details: Details) -> Patch | None:
         """The patch that takes `details` from those of one committed state to those of the next."""
-        if after is before:
-            return None
-        if (touched := getattr(after, "__touched__", None)) is None:
-            touched = [
-                ([f".{name}"], details_of(after.__dict__[name], f"{self.cls.__name__}.{name}"))
-                for name in self.detailed
-            ]
-        return _details_patch(details, touched) or None
+        return details_patch(details, before, after, self.cls.__name__, own=False) or None
 
     def _check(self, state: S) -> S:
         """A draft of `state` that the model's validators have passed, and perhaps edited."""
@@ -184,54 +114,29 @@ class Drafts(Generic[S]):
             if draft.__dict__.get(name) is not value
         )
 
-    def _commit_fields(
-        self,
-        state: S,
-        document: Document,
-        draft: S,
-        loans: dict[str, Loan] | None,
-        in_place: bool = False,
-    ) -> tuple[S, Patch]:
+    def _commit_fields(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         old, edited = state.__dict__, draft.__dict__
         if len(edited) != len(old):
             self._refuse_stray_attributes(draft)
         values = {}
         patch: Patch = []
-        touched: Touched = []
         for name, before in old.items():
             try:
                 value = edited[name]
             except KeyError:
                 self._refuse_stray_attributes(draft)
-            loan = loans.get(name) if loans else None
             if value is before:
-                if loan is None:
-                    continue
-            elif loan:
-                loan.end()
-                loan = None
-            elif type(value) is self._bare.get(name) and -_HUGE < value < _HUGE:
+                continue
+            if type(value) is self._bare.get(name) and -_HUGE < value < _HUGE:
                 # A plain int or bool is valid as it is, and comes back from JSON as it is.
                 if value != before:
                     values[name] = value
                     patch.append({"op": "set", "path": [name], "value": value})
                 continue
-            valid, changes = self._parts[name].commit_field(
-                name, before, value, loan, document[name]
-            )
-            patch += changes[0]
-            touched += changes[1]
+            valid = self._parts[name].commit_field(before, value, document[name], [name], patch)
             if valid is not UNCHANGED:
                 values[name] = valid
-        if not values:
-            return state, patch
-        if in_place:
-            set_values(state, old | values)
-            return state, patch
-        committed = assemble(self.cls, old | values)
-        if self.detailed:
-            _set(committed, "__touched__", touched)
-        return committed, patch
+        return (assemble(self.cls, old | values) if values else state), patch
 
     def _commit_whole(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         self._refuse_stray_attributes(draft)
@@ -274,24 +179,6 @@ class Drafts(Generic[S]):
             f"{self.cls.__name__}.{name} is private, so it would not come back from the journal. "
             "Make it a field, or keep it in deps."
         )
-
-
-def _details_patch(details: Details, touched: Touched) -> Patch:
-    """The patch that gives each of these places its details."""
-    patch: Patch = []
-    made: set[tuple[str | int, ...]] = set()
-    for path, new in touched:
-        old: Any = details
-        for depth, name in enumerate(path[:-1], 1):
-            if name not in old and new and (above := tuple(path[:depth])) not in made:
-                made.add(above)
-                patch.append({"op": "set", "path": path[:depth], "value": {}})
-            old = old.get(name, {})
-        if new:
-            patch += diff(old.get(path[-1]), new, path)
-        elif path[-1] in old:
-            patch.append({"op": "remove", "path": path})
-    return patch
 
 
 @lru_cache(maxsize=256)

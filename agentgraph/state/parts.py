@@ -1,176 +1,211 @@
 """Validating only what changed in a value, as deep as its type lets each part be valid alone."""
 
-from collections.abc import Callable
+import warnings
+from copy import copy
 from functools import cached_property
-from itertools import count
-from operator import eq
-from types import NoneType, UnionType
+from itertools import compress
+from operator import eq, not_
+from types import GenericAlias, NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, RootModel
 
+from agentgraph.errors import AgentGraphWarning
 from agentgraph.state.codec import MAX_DEPTH, Codec
-from agentgraph.state.comparing import changed_items, compares_exactly, identical
-from agentgraph.state.details import Details, details_of, may_have_details
-from agentgraph.state.loans import Loan, items_of, shallow_copy
-from agentgraph.state.patch import SHORT_TEXT, Patch, Path, diff
-from agentgraph.state.validators import can_take_apart, field_hint, takes_its_own_values
-from agentgraph.state.values import is_plain_record
+from agentgraph.state.comparing import (
+    IsSame,
+    compares_exactly,
+    identical,
+    is_exact_record,
+    list_edits,
+)
+from agentgraph.state.log import Log, peek, seal, sharing
+from agentgraph.state.patch import SHORT_TEXT, Patch, Path, diff, keeps_order, spliced
+from agentgraph.state.validators import can_take_apart, field_hint, holds_log, takes_its_own_values
+from agentgraph.state.values import is_immutable, is_plain_record
 
 UNCHANGED: Any = object()
 _DEEPEST = 6
-_ACCESS_HOOKS = {"__setattr__", "__getattribute__", "__copy__", "__get_pydantic_core_schema__"}
-
-Touched = list[tuple[Path, Details]]
-"""The new details of each place that a commit has validated."""
-Changes = tuple[Patch, Touched]
+_ACCESS_HOOKS = {"__getattribute__", "__copy__", "__get_pydantic_core_schema__"}
+# The lengths at which copying and comparing a list take some milliseconds.
+_LONG_LIST, _LONG_IMMUTABLE_LIST = 5_000, 100_000
 
 
 class Part:
-    """A place in a state's type. Values of its `kinds` can be taken apart: a list, dict or model."""
+    """One place in a state's type, such as a field or the items of a list.
 
-    def __init__(self, hint: Any, name: str, config: ConfigDict, depth: int = 0) -> None:
+    If its value is a list, log, dict or plain model, a commit validates only the items or fields
+    that changed, each through a `Part` of its own. Any other value is validated whole.
+    """
+
+    def __init__(self, hint: Any, name: str, config: ConfigDict, depth: int) -> None:
         self._hint, self._name, self._config, self._depth = hint, name, config, depth
         if get_origin(hint) in (Union, UnionType):
             others = [member for member in get_args(hint) if member is not NoneType]
             hint = others[0] if len(others) == 1 else hint
         cls, arguments = get_origin(hint) or hint, get_args(hint)
         self._item = arguments[-1] if arguments else Any
-        self.key_type = arguments[0] if cls is dict and arguments else str
-        self._is_detailed = may_have_details(hint)
-        self._below: dict[Any, Part] = {}
-        self.kinds = _kinds(cls, self.key_type, config) if depth < _DEEPEST else ()
+        self._key_type = arguments[0] if cls is dict and arguments else str
+        self._fields: dict[str, Part] = {}
+        self._kinds = _kinds(cls, self._key_type, config) if depth < _DEEPEST else ()
         is_plain = cls is str or (cls is set and self._item in (str, int))
         self._grows = cls if is_plain and not _tidies_text(config) else None
-        is_exact = cls is list and compares_exactly(self._item)
-        self._is_same: Callable[[Any, Any], bool] = eq if is_exact else identical  # `==` is faster
+        is_exact = cls in (list, Log) and compares_exactly(self._item)
+        self._is_same: IsSame = eq if is_exact else identical  # `==` is faster
+        self._warns_from = None
+        if cls is list and not is_exact_record(self._item):  # an agent's history stays a list
+            self._warns_from = _LONG_IMMUTABLE_LIST if is_immutable(self._item) else _LONG_LIST
 
     @cached_property
-    def codec(self) -> Codec:
-        """For a whole value."""
+    def _codec(self) -> Codec:
         return Codec(self._hint, self._name, self._config, deepest=MAX_DEPTH - self._depth)
 
-    def below(self, value: Any, key: Any) -> "Part":
-        """The place of one of `value`'s items or fields."""
-        cls = type(value)
-        name = None if cls is list or cls is dict else key
-        if (part := self._below.get(name)) is None:
-            hint, config = (
-                (field_hint(cls, name), cls.model_config) if name else (self._item, self._config)
-            )
-            part = self._below[name] = Part(hint, self._name, config, self._depth + 1)
-        return part
+    @cached_property
+    def _added(self) -> Codec:
+        """For the items that a list or a log gains."""
+        hint = GenericAlias(list, self._item)
+        return Codec(hint, self._name, self._config, deepest=MAX_DEPTH - self._depth)
 
-    def commit_field(
-        self, name: str, old: Any, new: Any, loan: Loan | None, data: Any
-    ) -> tuple[Any, Changes]:
-        """`_commit` for a field of the state, with what that changes."""
-        out: Changes = [], []
-        try:
-            return self._commit(old, new, loan, data, [name], [f".{name}"], out), out
-        except Exception:  # the whole value has the last word, and its error has the whole path
-            out = [], []
-        return self._commit_whole(loan.end() if loan else new, data, [name], [f".{name}"], out), out
+    @cached_property
+    def _items(self) -> "Part":
+        return Part(self._item, self._name, self._config, self._depth + 1)
 
-    def _commit(
-        self, old: Any, new: Any, loan: Loan | None, data: Any, path: Path, at: Path, out: Changes
-    ) -> Any:
-        """`new` as a committed value, or `UNCHANGED`. `data` is the JSON of `old`.
+    @cached_property
+    def _holds_log(self) -> bool:
+        return holds_log(self._codec.core_schema)
 
-        `path` is its place in the state's JSON, and `at` in its details. A `loan` has the edits.
+    def _field(self, cls: type[BaseModel], name: str) -> "Part":
+        if name not in self._fields:
+            hint, where = field_hint(cls, name), f"{cls.__name__}.{name}"
+            self._fields[name] = Part(hint, where, cls.model_config, self._depth + 1)
+        return self._fields[name]
+
+    def commit_field(self, old: Any, new: Any, data: Any, path: Path, patch: Patch) -> Any:
+        """`new` as a committed value, or `UNCHANGED`. Its changes are added to `patch`.
+
+        `data` is the JSON of `old`, and `path` its place in the state's JSON.
         """
-        if loan:
-            then, changed, added = loan.originals, list(loan.originals), list(loan.added)
-        elif old is new:
-            return UNCHANGED
-        elif found := self._compare(old, new):
-            then, (changed, added) = items_of(old), found
-        elif type(old) is type(new) is self._grows and (tail := self._tail(old, new)):
-            out[0].append({"op": "append", "path": path, "value": tail})
-            return new if type(new) is str else old.union(tail)
-        elif type(old) is type(new) and self._is_same(old, new):
-            return UNCHANGED
-        else:
-            return self._commit_whole(new, data, path, at, out)
-        now, settled = items_of(new), {}
-        is_numbered = changed and self._is_detailed and self.key_type is int
-        numbers = dict(zip(now, count())) if is_numbered else {}  # as the details know such keys
-        for key in changed:
-            inner = loan.inner.get(key) if loan else None
-            name = str(key) if type(now) is dict else key
-            item = self.below(new, key)._commit(
-                then[key],
-                now[key],
-                inner if inner and not inner.ended else None,
-                data[name],
-                [*path, name],
-                [*at, f".{numbers.get(key, key)}"] if self._is_detailed else at,
-                out,
-            )
-            if item is not UNCHANGED:
-                settled[key] = item
-        if added:
-            settled |= self._add(now, added, path, at, out)
-        if loan:  # its items are the committed ones, but for those that the node has had
-            for key, item in (then | settled).items():
-                now[key] = item
-            return new if settled else UNCHANGED
-        if not settled:
-            return UNCHANGED
-        items = items_of(
-            merged := old + new[len(old) :] if type(new) is list else shallow_copy(old)
-        )
-        for key, item in settled.items():
-            items[key] = item
-        return merged
+        length = len(patch)
+        try:
+            return self._commit(old, new, data, path, patch)
+        except AgentGraphWarning:
+            raise
+        except Exception:  # the whole value has the last word, and its error has the whole path
+            del patch[length:]
+        return self._commit_whole(new, data, path, patch)
 
-    def _commit_whole(self, new: Any, data: Any, path: Path, at: Path, out: Changes) -> Any:
-        """`_commit`, without taking the value apart."""
-        valid, fresh = self.codec.settle(new)
-        out[0].extend(diff(data, fresh, path))
-        if self._is_detailed:
-            out[1].append((at, self.codec.details(valid)))
+    def _commit(self, old: Any, new: Any, data: Any, path: Path, patch: Patch) -> Any:
+        if old is new:
+            return UNCHANGED
+        cls = type(old)
+        if cls in self._kinds:
+            if type(new) is list or type(new) is Log:
+                if cls is Log or cls is type(new):
+                    return self._commit_list(old, new, data, path, patch)
+            elif cls is type(new):
+                commit = self._commit_dict if cls is dict else self._commit_model
+                return commit(old, new, data, path, patch)
+        elif cls is type(new) is self._grows and (tail := self._tail(old, new)):
+            patch.append({"op": "append", "path": path, "value": tail})
+            return new if cls is str else old.union(tail)
+        elif identical(old, new):
+            return UNCHANGED
+        return self._commit_whole(new, data, path, patch)
+
+    def _commit_whole(self, new: Any, data: Any, path: Path, patch: Patch) -> Any:
+        valid, fresh = self._codec.settle(new)
+        patch += diff(data, fresh, path)
         return valid
 
-    def _compare(self, old: Any, new: Any) -> tuple[list[Any], list[Any]] | None:
-        if type(old) is not type(new) or type(new) not in self.kinds:
-            return None
-        if isinstance(new, BaseModel):
-            is_alike = vars(old).keys() == vars(new).keys() and not new.__pydantic_extra__
-            has_same_fields = is_alike and old.model_fields_set == new.model_fields_set
-            return (list(vars(new)), []) if has_same_fields else None
-        found = changed_items(old, new, self._is_same)
-        has_odd_key = (
-            found and type(new) is dict and any(type(k) is not self.key_type for k in found[1])
-        )
-        return None if has_odd_key else found
+    def _commit_list(self, old: Any, new: Any, data: Any, path: Path, patch: Patch) -> Any:
+        if self._warns_from and min(len(old), len(new)) >= self._warns_from:
+            self._warn_of_copy(len(old))
+        replaced, splices = list_edits(old, new, self._is_same)
+        if not (replaced or splices):
+            return UNCHANGED
+        if self._is_cheaper_whole(len(replaced), len(old)):
+            return self._commit_whole(new, data, path, patch)
+        is_log = type(old) is Log
+        # Many splices are faster in a list, and a log that has had them has few pages to share.
+        merged = sharing(old) if is_log and len(splices) <= 2 else peek(old).copy()
+        for index, was, now in replaced:
+            item = self._items._commit(was, now, data[index], [*path, index], patch)
+            if item is not UNCHANGED:
+                merged[index] = item
+        for splice in splices:
+            valid, fresh = self._added.settle(splice.items) if splice.items else ([], [])
+            if len(valid) != len(splice.items):
+                raise ValueError("a validator left out an item")
+            patch.append(spliced(path, splice, fresh))
+            merged[splice.start : splice.stop] = valid
+        return seal(merged if type(merged) is Log else Log(merged)) if is_log else merged
+
+    def _commit_dict(self, old: Any, new: Any, data: Any, path: Path, patch: Patch) -> Any:
+        removed = [] if old.keys() <= new.keys() else [key for key in old if key not in new]
+        keys, size = list(new), len(old) - len(removed)
+        kept, added = keys[:size], keys[size:]
+        if not keeps_order(old, new) or any(type(key) is not self._key_type for key in added):
+            return self._commit_whole(new, data, path, patch)
+        was, now = list(map(old.get, kept)), list(new.values())[:size]
+        are_same = () if identical(was, now) else map(identical, was, now)
+        changed = list(compress(kept, map(not_, are_same)))
+        if not (removed or changed or added):
+            return UNCHANGED
+        if self._is_cheaper_whole(len(changed), len(old)):
+            return self._commit_whole(new, data, path, patch)
+        merged = old.copy()
+        for key in removed:
+            del merged[key]
+            patch.append({"op": "remove", "path": [*path, str(key)]})
+        for key in changed:
+            item = self._items._commit(old[key], new[key], data[str(key)], [*path, str(key)], patch)
+            if item is not UNCHANGED:
+                merged[key] = item
+        if added:
+            valid, fresh = self._codec.settle({key: new[key] for key in added})
+            for key, value in fresh.items():
+                patch.append({"op": "set", "path": [*path, key], "value": value})
+            merged.update(zip(added, valid.values(), strict=True))
+        return merged
+
+    def _commit_model(self, old: Any, new: Any, data: Any, path: Path, patch: Patch) -> Any:
+        if vars(old).keys() != vars(new).keys() or new.__pydantic_extra__:
+            return self._commit_whole(new, data, path, patch)
+        changed = {}
+        for name, value in vars(new).items():
+            part = self._field(type(new), name)
+            valid = part._commit(vars(old)[name], value, data[name], [*path, name], patch)
+            if valid is not UNCHANGED:
+                changed[name] = valid
+        if not changed and old.model_fields_set == new.model_fields_set:
+            return UNCHANGED
+        merged = copy(old)
+        vars(merged).update(changed)
+        object.__setattr__(merged, "__pydantic_fields_set__", new.model_fields_set.copy())
+        return merged
+
+    def _is_cheaper_whole(self, changed: int, size: int) -> bool:
+        """Whether so many items changed that one validation of all beats one of each."""
+        return changed > max(size // 2, 1) and not self._items._holds_log
 
     def _tail(self, old: Any, new: Any) -> Any:
         """The JSON of what a long text or a set has gained, if that is its only change."""
         if type(new) is str:
             has_grown = SHORT_TEXT < len(old) < len(new) and new.startswith(old)
-            return has_grown and self.codec.settle(new[len(old) :])[1]
+            return has_grown and self._codec.settle(new[len(old) :])[1]
         added = new - old
         has_grown = len(old) + len(added) == len(new) and {*map(type, added)} == {self._item}
-        return has_grown and sorted(self.codec.settle(added)[1])
+        return has_grown and sorted(self._codec.settle(added)[1])
 
-    def _add(
-        self, items: Any, keys: list[Any], path: Path, at: Path, out: Changes
-    ) -> dict[Any, Any]:
-        """The new items, validated, by index or key."""
-        if type(items) is list:
-            valid, data = self.codec.settle([items[key] for key in keys])
-            out[0].append({"op": "append", "path": path, "value": data})
-        else:
-            valid, data = self.codec.settle({key: items[key] for key in keys})
-            out[0].extend({"op": "set", "path": [*path, k], "value": v} for k, v in data.items())
-            valid = valid.values()
-        added = dict(zip(keys, valid, strict=True))
-        if self._is_detailed:
-            for index, (key, item) in enumerate(added.items(), len(items) - len(keys)):
-                name = key if type(key) is str else index
-                out[1].append(([*at, f".{name}"], details_of(item, self._name)))
-        return added
+    def _warn_of_copy(self, length: int) -> None:
+        self._warns_from = None
+        warnings.warn(
+            f"{self._name} is a list of {length:,} items, which every step that reads it copies. "
+            "Declare it as an agentgraph.Log, which costs a step only the items that it touches. "
+            "Stored runs need no migration.",
+            AgentGraphWarning,
+            stacklevel=1,
+        )
 
 
 def _tidies_text(config: ConfigDict) -> bool:
@@ -178,11 +213,12 @@ def _tidies_text(config: ConfigDict) -> bool:
 
 
 def _kinds(cls: Any, key_type: Any, config: ConfigDict) -> tuple[type, ...]:
+    """The classes of the values of a type that can be validated a part at a time."""
     if cls is Any:
         return list, dict
     if cls is dict:
         return (dict,) if key_type is int or (key_type is str and not _tidies_text(config)) else ()
-    return (cls,) if cls is list or _is_plain_model(cls) else ()
+    return (cls,) if cls is list or cls is Log or _is_plain_model(cls) else ()
 
 
 def _is_plain_model(cls: Any) -> bool:
@@ -201,6 +237,4 @@ def _is_plain_model(cls: Any) -> bool:
         and can_take_apart(cls)
         and takes_its_own_values(cls)
         and not has_own_access
-        and not any(map(cls.model_config.get, ("frozen", "validate_assignment")))
-        and not any(field.frozen for field in cls.model_fields.values())
     )

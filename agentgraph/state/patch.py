@@ -1,13 +1,11 @@
 """Patches: the difference between two JSON documents, as the journal stores it."""
 
 from collections.abc import Iterator
-from itertools import takewhile
-from operator import is_
 from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from agentgraph.state.comparing import identical, starts_with
+from agentgraph.state.comparing import Splice, identical, list_edits
 from agentgraph.state.values import clone
 
 Path = list[str | int]
@@ -35,11 +33,9 @@ def whole(document: Any) -> Patch:
 def diff(old: Any, new: Any, path: Path) -> Iterator[Change]:
     """The changes that turn `old` into exactly `new`, key order included."""
     cls = type(old) if type(old) is type(new) else None
-    if cls is list and old:
+    if cls is list:
         yield from _diff_lists(old, new, path)
-    elif cls is list and new:
-        yield {"op": "append", "path": path, "value": new}
-    elif cls is dict and _keeps_order(old, new):
+    elif cls is dict and keeps_order(old, new):
         for key in old:
             if key not in new:
                 yield {"op": "remove", "path": [*path, key]}
@@ -54,49 +50,25 @@ def diff(old: Any, new: Any, path: Path) -> Iterator[Change]:
         yield {"op": "set", "path": path, "value": new}
 
 
-def _keeps_order(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    kept = [key for key in old if key in new]
+def keeps_order(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
+    """Whether the keys that `new` has kept come first, in their old order."""
+    kept = list(filter(new.__contains__, old))
     return kept == list(new)[: len(kept)]
 
 
-def _diff_lists(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
-    shorter = min(len(old), len(new))
-    head, tail = sum(takewhile(bool, map(is_, old, new))), 0
-    if head < len(old) and starts_with(new, old):
-        head = len(old)
-    while head < shorter and identical(old[head], new[head]):
-        head += 1
-    while tail < shorter - head and identical(old[-1 - tail], new[-1 - tail]):
-        tail += 1
-    if head == tail == 0 and (dropped := _dropped_from_front(old, new)):
-        yield {"op": "splice", "path": path, "start": 0, "stop": dropped, "value": []}
-        yield {"op": "append", "path": path, "value": new[len(old) - dropped :]}
-        return
-    paired = shorter - tail
-    edits = [c for i in range(head, paired) for c in diff(old[i], new[i], [*path, i])]
+def _diff_lists(old: list[Any], new: list[Any], path: Path) -> Patch:
+    replaced, splices = list_edits(old, new)
+    edits = [change for i, was, now in replaced for change in diff(was, now, [*path, i])]
     if sum(edit["op"] == "set" for edit in edits) > max(len(new) // 2, 2):
-        yield {"op": "set", "path": path, "value": new}
-        return
-    yield from edits
-    added = new[paired : len(new) - tail]
-    if added and not tail:
-        yield {"op": "append", "path": path, "value": added}
-    elif len(old) != len(new):
-        yield {
-            "op": "splice",
-            "path": path,
-            "start": paired,
-            "stop": len(old) - tail,
-            "value": added,
-        }
+        return [{"op": "set", "path": path, "value": new}]
+    return edits + [spliced(path, splice, splice.items) for splice in splices]
 
 
-def _dropped_from_front(old: list[Any], new: list[Any]) -> int:
-    """How many items a queue or a sliding window lost, if that is what happened."""
-    if not new or new[0] not in old:
-        return 0
-    start = old.index(new[0])
-    return start if identical(old[start:], new[: len(old) - start]) else 0
+def spliced(path: Path, splice: Splice, data: list[Any]) -> Change:
+    """The change that makes `splice` in the list at `path`, with `data` for its items."""
+    if splice.is_append:
+        return {"op": "append", "path": path, "value": data}
+    return {"op": "splice", "path": path, "start": splice.start, "stop": splice.stop, "value": data}
 
 
 def apply(document: Any, patch: Patch) -> Any:

@@ -11,6 +11,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
+from agentgraph.state.validators import list_in_log
+
 _Schema = dict[str, Any]
 _CONVERTERS = ("function-before", "function-wrap", "function-plain")
 _RECORDS = ("model", "dataclass", "typed-dict", "named-tuple")
@@ -34,6 +36,7 @@ class _Search:
         self._found: dict[str, list[str]] = {}
 
     def problems(self, schema: _Schema, where: str, may_be_blank: bool = False) -> Iterator[str]:
+        schema = list_in_log(schema) or schema
         kind = schema["type"]
         self._definitions |= {part["ref"]: part for part in schema.get("definitions", ())}
         if _has_users_code(schema):

@@ -71,9 +71,24 @@ def _own_parts(schema: Any, cls: type, apart: tuple[str, ...]) -> Iterator[dict[
     if isinstance(schema, list | tuple):
         for part in schema:
             yield from _own_parts(part, cls, apart)
+    elif isinstance(schema, dict) and (listed := list_in_log(schema)):
+        yield from _own_parts(listed, cls, apart)
     elif isinstance(schema, dict) and (schema.get("type") not in apart or schema.get("cls") is cls):
         yield schema
         yield from _own_parts(list(schema.values()), cls, apart)
+
+
+def list_in_log(schema: dict[str, Any]) -> Any:
+    """If this is the core schema of a `Log`, that of the list as which it is stored."""
+    is_log = schema.get("type") == "json-or-python" and "is_log" in schema.get("metadata", ())
+    return schema["json_schema"]["schema"] if is_log else None
+
+
+def holds_log(schema: Any) -> bool:
+    """Whether there is a `Log` anywhere in a core schema."""
+    if isinstance(schema, dict):
+        return bool(list_in_log(schema)) or holds_log(list(schema.values()))
+    return isinstance(schema, list | tuple) and any(map(holds_log, schema))
 
 
 def field_hint(cls: type[BaseModel], name: str) -> Any:

@@ -1,13 +1,15 @@
 """Copying the values that a state can hold."""
 
 import dataclasses
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, repeat
+from operator import itemgetter, setitem
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 from uuid import UUID
@@ -16,10 +18,20 @@ from pydantic import BaseModel
 
 from agentgraph.state.validators import may_link_its_parts
 
-_ATOMS = frozenset(
+ATOMS = frozenset(
     {str, int, float, bool, NoneType, bytes, Decimal, UUID, date, datetime, time, timedelta}
 )
 SHORT_LIST = 8
+MODEL_SLOTS = [
+    vars(BaseModel)[name]
+    for name in (
+        "__dict__",
+        "__pydantic_fields_set__",
+        "__pydantic_extra__",
+        "__pydantic_private__",
+    )
+]
+"""What a model has: its values, the names of those that were set, extras and private attributes."""
 _set = object.__setattr__
 _WRAPPERS = (Union, UnionType, tuple, frozenset)
 
@@ -33,7 +45,7 @@ def is_immutable(hint: Any, within: tuple[type, ...] = ()) -> bool:
         return bool(arguments) and all(a is ... or is_immutable(a, within) for a in arguments)
     if origin is not None or not isinstance(hint, type):
         return origin is Literal
-    if hint in _ATOMS or hint in within or issubclass(hint, Enum):
+    if hint in ATOMS or hint in within or issubclass(hint, Enum):
         return True
     fields = _frozen_fields(hint)
     return fields is not None and all(is_immutable(f, (*within, hint)) for f in fields)
@@ -60,16 +72,14 @@ def _annotations(model: type[BaseModel]) -> list[Any]:
 def clone(value: Any) -> Any:
     """A deep copy that shares whatever cannot change."""
     cls: type = type(value)
-    if cls in _ATOMS:
+    if cls in ATOMS:
         return value
     if cls is list:
-        if not value:
-            return []
-        if _are_flat_dicts(value):
-            return list(map(dict.copy, value))
-        return [item if type(item) in _ATOMS else clone(item) for item in value]
+        if len(value) > SHORT_LIST:
+            return _clone_all(value)
+        return [item if type(item) in ATOMS else clone(item) for item in value] if value else []
     if cls is dict:
-        return {key: item if type(item) in _ATOMS else clone(item) for key, item in value.items()}
+        return {key: item if type(item) in ATOMS else clone(item) for key, item in value.items()}
     return _copier_of_class(cls)(value)
 
 
@@ -117,13 +127,40 @@ def _clone_dataclass(fields: dict[str, None], value: Any) -> Any:
     return twin
 
 
-def _are_flat_dicts(items: list[Any]) -> bool:
-    """Whether this is a long list of plain records, such as messages, which C can handle whole."""
-    return (
-        len(items) > SHORT_LIST
-        and set(map(type, items)) == {dict}
-        and _ATOMS.issuperset(map(type, chain.from_iterable(map(dict.values, items))))
-    )
+def _clone_all(items: list[Any]) -> list[Any]:
+    """`clone` for each item. Items of one kind go a level at a time, so that the loops run in C."""
+    kinds = set(map(type, items))
+    if kinds <= ATOMS:
+        return items.copy()
+    cls: Any = kinds.pop() if len(kinds) == 1 else object
+    if cls is list and ATOMS.issuperset(map(type, chain.from_iterable(items))):
+        return list(map(list.copy, items))
+    if cls is dict:
+        twins = list(map(dict.copy, items))
+        if ATOMS.issuperset(map(type, chain.from_iterable(map(dict.values, items)))):
+            return twins
+        if {*map(len, items)} == {len(keys := set(chain.from_iterable(items)))}:  # records
+            for key in keys:
+                column = list(map(itemgetter(key), items))
+                if not ATOMS.issuperset(map(type, column)):
+                    _each(setitem, twins, repeat(key), _clone_all(column))
+            return twins
+    elif _is_copied_by_field(cls) and {*map(len, map(vars, items))} == {len(cls.model_fields)}:
+        twins = list(map(object.__new__, repeat(cls, len(items))))
+        for slot in MODEL_SLOTS:
+            parts = list(map(slot.__get__, items))
+            is_names = slot.__name__ == "__pydantic_fields_set__"
+            _each(slot.__set__, twins, map(set.copy, parts) if is_names else _clone_all(parts))
+        return twins
+    return list(map(clone, items))
+
+
+def _is_copied_by_field(cls: type) -> bool:
+    return getattr(_copier_of_class(cls), "func", None) is _clone_model
+
+
+def _each(function: Callable[..., Any], *arguments: Iterable[Any]) -> None:
+    deque(map(function, *arguments), maxlen=0)
 
 
 def copier_for(hint: Any) -> Callable[[Any], Any] | None:

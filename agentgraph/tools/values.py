@@ -12,6 +12,8 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from agentgraph.state.log import Log
+
 _DEEPEST = 100
 _LEAST_PER_VALUE = 3
 _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]{6,}")
@@ -68,7 +70,7 @@ class ResultReader:
 
     def _composite(self, value: Any) -> Any:
         cls = type(value)
-        if cls is list or cls is tuple:
+        if cls is list or cls is tuple or cls is Log:
             return self._list(value)
         if isinstance(value, Mapping):
             return self._labelled(value.items())

@@ -10,7 +10,7 @@ import pytest
 
 PROGRAM = """
 from typing import Literal
-from agentgraph import END, Agent, Context, Graph, Guard, ReActAgent, State, Table, node
+from agentgraph import END, Agent, Context, Graph, Guard, Log, ReActAgent, State, Table, node
 
 class Bank:
     def refund(self, amount: float) -> str: return "ok"
@@ -18,11 +18,14 @@ class Bank:
 class Ticket(State):
     amount: float
     paid: bool = False
+    notes: Log[str] = Log()
 
 class Other(State):
     pass
 
 def triage(ticket: Ticket) -> Literal["valid", "spam"]:
+    ticket.notes += ["seen"]
+    ticket.notes = ticket.notes[-9:] + [ticket.notes.pop(0).upper()]
     return "valid"
 
 async def review(ticket: Ticket, ctx: Context[Bank]) -> Literal["yes", "no"]:
@@ -48,6 +51,7 @@ def stranger(other: Other) -> None: ...
 
 async def mistakes(ticket: Ticket, ctx: Context[Bank]) -> Literal["yes"]:
     ticket.payed = True  # mistake: a misspelt field
+    ticket.notes.append(1)  # mistake: a wrong item
     ticket.amount = "much"  # mistake: a wrong value type
     await ctx.effect("refund", ctx.deps.refnud, 1)  # mistake: a misspelt dependency
     ticket.paid = await ctx.effect("refund", ctx.deps.refund, 1)  # mistake: an effect's type

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from agentgraph import GraphError, StoreError
+from agentgraph.state.log import Log
 from agentgraph.support.functions import name_of
 
 _DEFAULTS_LEFT_OUT = ("max_trials", "max_seconds", "reduce", "sometimes")
@@ -62,6 +63,8 @@ class _Source:
         if type(value) is list or type(value) is tuple:
             items = "".join(f"{self.of(item, where)}, " for item in value)
             return f"[{items[:-2]}]" if type(value) is list else f"({items[:-1]})"
+        if type(value) is Log:
+            return f"{self.of(Log, where)}({self.of(list(value), where)})"
         if type(value) is dict:
             return (
                 "{"

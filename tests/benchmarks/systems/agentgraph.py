@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from agentgraph import END, Context, Graph, State, open_store
+from agentgraph import END, Context, Graph, Log, State, open_store
 from tests.benchmarks import job as work
 
 
@@ -67,7 +67,7 @@ def chat_parts(items):
 
     class Chat(State):
         limit: int
-        messages: list[item_type] = []
+        messages: Log[item_type] = Log()
 
     def speak(chat: Chat) -> Literal["again", "done"]:
         chat.messages.append(new_item(len(chat.messages)))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, model_validator
 
-from agentgraph import END, Context, Graph, node, open_store, tool
+from agentgraph import END, Context, Graph, Log, node, open_store, tool
 from agentgraph.models import Message
 from tests.benchmarks import job as work
 from tests.benchmarks.memory import resident
@@ -55,7 +55,7 @@ def large_state(job, validator, timed):
 
 
 class Room(BaseModel):
-    messages: list[dict[str, str]]
+    messages: Log[dict[str, str]]
 
 
 class Rooms(Counter):
