@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, Unpack, overload
 
 from agentgraph.agent.call import Call
-from agentgraph.agent.checks import check_thread, checked_store, has_thread
+from agentgraph.agent.checks import check_thread, check_unheard, checked_store, has_thread
 from agentgraph.agent.display import Kind
 from agentgraph.agent.equipping import instructions
 from agentgraph.agent.options import (
@@ -212,6 +212,7 @@ class Agent(AgentVerbs[O_co]):
         its model is "auto", it uses that of the agent above, or the node's deps if they are a model.
         Its text streams unless it is `quiet`.
         """
+        check_unheard(options, "call")
         return await Call(self, options, QueryOptions).as_child(ctx, key, query, quiet)
 
     def delegation(self) -> Callable[..., Any]:

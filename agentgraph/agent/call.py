@@ -13,6 +13,8 @@ from typing import Any, Self
 
 from agentgraph.agent.checks import (
     attachments,
+    check_bound_members,
+    check_ceilings,
     check_history,
     check_names,
     check_options,
@@ -73,6 +75,7 @@ class Call:
         mode = given.get("display", agent.display)
         check_options(self.deps.tools, self._choice, self._limit, mode)
         check_thread_options(given)
+        check_ceilings(agent)
         self._display = Display(agent.labels) if mode == "detailed" else None
         self._listeners = checked_listeners(self._display, given.get("on_event"))
         self._history: list[Message] | None = None  # that a run of the agent's own begins with
@@ -99,6 +102,8 @@ class Call:
             (d for d in (self._given.get("deps"), agent.bound_deps, shared) if d is not None),
             None,
         )
+        if given is not None:
+            check_bound_members(agent, given)
         if given is not None and given is agent.bound_deps:
             deps = replace(deps, bound_type=agent.deps_type or object)
         if isinstance(given, Maker) and not (is_read and not deps.make_prompt):
@@ -127,7 +132,7 @@ class Call:
 
     def _check_deps(self, tags: Mapping[str, str] | None, with_secrets: bool = True) -> None:
         whose = self._whose(tags)
-        if whose is not None and not self._agent.conversation.is_for(whose, with_secrets):
+        if not self._agent.conversation.is_for(whose, with_secrets):
             what = "tags, of which its deps are made" if isinstance(whose, Maker) else "deps"
             raise ConflictError(
                 f"The agent {self._agent.name} is in a conversation with other {what}, which this "
@@ -320,7 +325,7 @@ class Call:
     def continuing(self, run: RunRef) -> dict[str, Any]:
         """The arguments of the graph's `resume`, `recover` and `fork`."""
         conversation, name = self._agent.conversation, run.id if isinstance(run, Run) else run
-        if conversation.has(name):
+        if conversation.has(name) and self._callers_deps is not None:
             self._check_deps(None, with_secrets=False)  # a key may be rotated during a pause
         self.deps = replace(self.deps, objects=dict(conversation.objects))
         for known in list(conversation.unfinished.values()):
@@ -383,7 +388,7 @@ class Call:
             self._display.show_cost(run.cost)
         if not run or run.thread or ("key" in self._given and not run.is_new):
             return
-        whose = self._whose(run.tags)
+        whose = conversation.deps if self._callers_deps is None else self._whose(run.tags)
         if self._history is not None or (
             conversation.takes(run) and conversation.is_for(whose, with_secrets=False)
         ):

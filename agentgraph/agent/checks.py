@@ -12,6 +12,7 @@ from agentgraph.api.run import Run, Store
 from agentgraph.errors import DriftError, GraphError, StateError, StoreError
 from agentgraph.models import Message, Model
 from agentgraph.models.messages import history_problem
+from agentgraph.support.makers import fingerprint
 from agentgraph.support.text import checked_name
 from agentgraph.tools.origin import origin_of
 from agentgraph.tools.tool import Tool, by_name
@@ -23,6 +24,38 @@ def check_names(options: Mapping[str, Any], kind: Any) -> None:
     if unknown := options.keys() - kind.__optional_keys__:
         names = ", ".join(sorted(kind.__optional_keys__))
         raise TypeError(f"There is no option {min(unknown)!r}. Use {names}.")
+
+
+def check_unheard(options: Mapping[str, Any], verb: str) -> None:
+    """Raise if a verb that gives no events of its own was asked to show them."""
+    if options.get("on_event") is not None or options.get("display") not in (None, "off"):
+        raise TypeError(
+            f"agent.{verb} has no events to give, so it takes neither on_event nor display. "
+            "Pass them to the verb that advances the whole run."
+        )
+
+
+def check_ceilings(lead: AgentSettings) -> None:
+    """Raise if an agent that is handed the conversation has a ceiling that the lead's limits lack."""
+    for member in lead.team().values():
+        for name in ("run_tokens", "run_cost"):
+            own, kept = getattr(member.limits, name), getattr(lead.limits, name)
+            if own is not None and (kept is None or kept > own):
+                raise GraphError(
+                    f"{member.name} has {name}={own}, but after a hand-off the limits are "
+                    f"{lead.name}'s. Give {lead.name} that limit too."
+                )
+
+
+def check_bound_members(lead: AgentSettings, deps: Any) -> None:
+    """Raise if an agent that is handed the conversation is bound to other deps than the run's."""
+    for member in list(lead.team().values())[1:]:
+        own = member.bound_deps
+        if own is not None and own is not deps and fingerprint(own) != fingerprint(deps):
+            raise GraphError(
+                f"{member.name} is bound to deps of its own, but after a hand-off the deps are "
+                f"{lead.name}'s. Hand off to the agent without bind, or make it a tool."
+            )
 
 
 def check_options(tools: Mapping[str, Any], choice: Any, limit: Any, display: Any) -> None:

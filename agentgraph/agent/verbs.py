@@ -8,6 +8,7 @@ from typing import Any, Generic, Unpack
 from weakref import ref
 
 from agentgraph.agent.call import Call
+from agentgraph.agent.checks import check_unheard
 from agentgraph.agent.options import Options, StoredRunOptions
 from agentgraph.agent.run import AgentRun, O_co
 from agentgraph.agent.settings import AgentSettings
@@ -233,17 +234,20 @@ class AgentVerbs(AgentSettings, Generic[O_co]):
     def replay(self, run: Run[Any], **options: Unpack[Options]) -> AgentRun[O_co]:
         """Run today's prompts and nodes on a recorded run's replies, results and answers."""
         __tracebackhide__ = True
+        check_unheard(options, "replay")
         call = Call(self, options, Options)
         return call.wrap(call.graph(is_read=True).replay(run))
 
     async def areplay(self, run: Run[Any], **options: Unpack[Options]) -> AgentRun[O_co]:
         """The async twin of `replay`."""
         __tracebackhide__ = True
+        check_unheard(options, "areplay")
         call = Call(self, options, Options)
         return call.wrap(await call.graph(is_read=True).areplay(run))
 
     def load(self, id: RunRef, **options: Unpack[StoredRunOptions]) -> AgentRun[O_co]:
         """A stored run. `DriftError` if this agent could not go on with it."""
+        check_unheard(options, "load")
         call = Call(self, options, StoredRunOptions)
         call.continuing(id)
         return call.wrap(call.load(id))

@@ -118,9 +118,10 @@ class Tool(Generic[P, R]):
         self._signature = Signature(fn, self.name)
         self.uses_workspace = self._signature.uses_workspace
         self.delegates = self._signature.delegates
-        if self.delegates and (retry or timeout):
+        if self.delegates and (retry or timeout or (idempotent and not read_only)):
             raise GraphError(
-                f"The tool {self.name!r} is a graph or an agent. Set retry and timeout on its nodes or tools."
+                f"The tool {self.name!r} is a graph or an agent. Set retry and timeout on its "
+                "nodes or tools, and idempotent on its effects or tools."
             )
         # Parameters that are given outright take nothing from the docstring, so it keeps its entries.
         names = self._signature.hidden | (self._signature.shown if parameters is None else set())
@@ -149,6 +150,8 @@ class Tool(Generic[P, R]):
             )
         elif self.on_timeout not in get_args(OnTimeout):
             problem = f'has on_timeout={self.on_timeout!r}. Use "ask" or "tell".'
+        elif self.on_timeout == "tell" and self.timeout is None:
+            problem = 'has on_timeout="tell" but no timeout. Give it one.'
         elif self.approval_timeout is not None and (
             self.requires_approval == "never"
             or not isinstance(self.approval_timeout, int | float | timedelta)

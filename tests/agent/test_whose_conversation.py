@@ -16,6 +16,8 @@ from agentgraph import (
     ConflictError,
     Deps,
     DriftError,
+    GraphError,
+    Limits,
     Migration,
     Worker,
     Workspace,
@@ -207,3 +209,26 @@ def test_two_unnamed_agents_share_no_thread(other):
             heard, store=store, name="heir", migrations=[Migration(renamed_from="Agent")]
         )
         assert heir.run("Three.", thread="t").output == "One. Two. Three."
+
+
+def test_an_option_that_would_be_ignored_is_refused():
+    agent = agent_for(heard, name="a", deps=User)
+    run = agent.run("Hi.", deps=User("ada"))
+    for attempt in (
+        lambda: agent.load(run, on_event=print),
+        lambda: agent.replay(run, display="detailed"),
+        lambda: asyncio.run(agent.call(None, "key", "Hi.", on_event=print)),
+    ):
+        with pytest.raises(TypeError, match="neither on_event nor display"):
+            attempt()
+    with pytest.raises(GraphError, match="no timeout"):
+        tool(add, on_timeout="tell")
+    with pytest.raises(GraphError, match="idempotent on its effects"):
+        tool(agent, idempotent=True)
+    thrifty = agent_for(heard, name="b", limits=Limits(run_tokens=10))
+    with pytest.raises(GraphError, match="Give Agent that limit too"):
+        agent_for(heard, handoffs=[thrifty])
+    lead = agent_for(heard, deps=User, handoffs=[agent.bind(User("bob"))])
+    with pytest.raises(GraphError, match="bound to deps of its own"):
+        lead.run("Hi.", deps=User("ada"))
+    assert lead.run("Hi.", deps=User("bob")).output == "Hi."

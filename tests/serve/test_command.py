@@ -41,6 +41,17 @@ def test_only_the_users_own_function_opens_it_to_others():
         assert ada.stop(ada.start("refund", {"amount": 5}))["questions"][0]["may_answer"] is False
 
 
+def test_an_option_that_would_be_ignored_is_refused():
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    assert "workers" in refusal("serve", "refund", "--model", "local", "--temporal", address)
+    Path("shop_app.py").write_text(
+        "from agentgraph.graphs.refund import graph\n"
+        "from agentgraph.serve import Served\n"
+        "served = Served(graph)\n"
+    )
+    assert "shop_app.py:served" in refusal("serve", "shop_app.py")
+
+
 def test_kills_lose_no_accepted_run_and_repeat_no_effect():
     counts = kill_trial(".", runs=45, kills=2)
     assert (counts["runs"], counts["lost"], counts["repeated"]) == (45, 0, 0)

@@ -6,7 +6,18 @@ from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 from uuid import uuid4
 
 import pytest
-from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field, Json, RootModel
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    Json,
+    RootModel,
+    create_model,
+)
 from typing_extensions import TypedDict
 
 from agentgraph import END, Decision, Graph, GraphError, State, tool
@@ -138,6 +149,32 @@ def test_a_field_with_a_default_is_closed_at_any_depth_until_it_is_named(shape):
             assert shape == "named tuple" or ("note" in schema) == (taken > 1)
 
 
+WRAPPERS = [
+    (same, same),
+    (lambda hint: list[hint], lambda value: [value]),
+    (lambda hint: dict[str, hint], lambda value: {"k": value}),
+    (lambda hint: hint | None, same),
+]
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.tuples(st.sampled_from(WRAPPERS), st.booleans()), min_size=1, max_size=4), st.data()
+)
+def test_a_deep_field_is_open_exactly_if_a_path_reaches_it(levels, data):
+    hint, value = bool, True
+    for (wrap, put), is_required in reversed(levels):
+        hint, value = (
+            create_model("Level", a=(wrap(hint), ... if is_required else None)),
+            {"a": put(value)},
+        )
+    depth, star = data.draw(st.integers(0, len(levels))), data.draw(st.booleans())
+    path = ".".join(["cart", *["a"] * depth, *["*"] * star])
+    agent = agent_for([call("order", cart=value), "Done."], tool(graph_with(hint), input=[path]))
+    is_open = star or all(is_required for _, is_required in levels[depth:])
+    assert agent.run("Go.").state.messages[-2].is_error != is_open
+
+
 def test_an_alias_is_no_way_round():
     class Aliased(BaseModel, validate_by_name=True):
         sku: str = Field(validation_alias=AliasPath("meta", "sku"))
@@ -240,6 +277,6 @@ def test_a_path_that_names_nothing_is_refused(paths, said):
 
 
 def test_input_is_refused_where_it_would_do_nothing():
-    for given, options in [(same, {}), (None, {}), (graph_with(Line), {"example": {"a": 1}})]:
+    for subject, options in [(same, {}), (None, {}), (graph_with(Line), {"example": {"a": 1}})]:
         with pytest.raises(GraphError, match="input= names fields"):
-            tool(given, input=["cart"], **options)
+            tool(subject, input=["cart"], **options)
