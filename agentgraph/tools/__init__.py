@@ -1,7 +1,6 @@
 """Functions that a model can call."""
 
-from agentgraph.tools.mcp import MCPServer
-from agentgraph.tools.mcp_servers import MCPServers
+from agentgraph.tools.mcp.server import MCPServer, MCPServers
 from agentgraph.tools.signature import Deps, IdempotencyKey
 from agentgraph.tools.skills import Skills
 from agentgraph.tools.tool import Tool, tool

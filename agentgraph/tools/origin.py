@@ -10,6 +10,9 @@ from zlib import crc32
 
 from agentgraph.support.functions import defining_function, name_of
 
+# Stored approvals name a tool's module, so ours keep the names that they were first stored under.
+_STORED_NAMES = {"agentgraph.tools.mcp.tools": "agentgraph.tools.mcp_tools"}
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -56,4 +59,5 @@ def _module(file: str) -> str:
     parts = [path.stem]
     while file and (path := path.parent).name and (path / "__init__.py").is_file():
         parts.insert(0, path.name)
-    return ".".join(parts)
+    name = ".".join(parts)
+    return _STORED_NAMES.get(name, name)

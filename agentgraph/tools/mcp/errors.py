@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from agentgraph.errors import InDoubtError, MCPError
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten, visible
-from agentgraph.tools.mcp_transports import Transport
+from agentgraph.tools.mcp.transports import Transport
 
 _BEFORE_SENDING = (
     httpx2.ConnectError,

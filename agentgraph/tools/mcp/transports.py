@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 import re
+import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import anyio
 import httpx2
 from mcp import StdioServerParameters, stdio_client
 from mcp.client.sse import sse_client
@@ -20,11 +24,11 @@ from mcp.client.streamable_http import streamable_http_client
 
 from agentgraph.errors import GraphError, ModelError
 from agentgraph.executors.greenlets import open_pipe
+from agentgraph.executors.sync import Loop
 from agentgraph.models.settings import address, check_url
 from agentgraph.support.secrets import redact
 from agentgraph.support.server_secrets import hide_in_command, hide_in_request, hide_tokens
 from agentgraph.support.text import shorten, visible
-from agentgraph.tools.mcp_processes import end_leftovers
 
 MAX_EVENT_BYTES = 2**25  # the SDK's own limit is too small for a screenshot
 _KEPT_LINES = 10
@@ -212,3 +216,35 @@ def _label(command: list[str]) -> str:
 async def _note(response: httpx2.Response) -> None:
     if response.request.method == "POST":
         responses.get([]).append(response)
+
+
+_GRACE_SECONDS = 1
+
+
+class ServerLoop(Loop):
+    """A connection's loop. It notes the server's process, which the SDK keeps to itself."""
+
+    process_id: int | None = None
+
+    async def subprocess_exec(self, *args: Any, **kwargs: Any) -> Any:
+        transport, protocol = await super().subprocess_exec(*args, **kwargs)
+        self.process_id = transport.get_pid()
+        return transport, protocol
+
+
+async def end_leftovers() -> None:
+    """End the process group of this loop's server, which has itself ended."""
+    loop = asyncio.get_running_loop()
+    if sys.platform == "win32" or not isinstance(loop, ServerLoop) or not loop.process_id:
+        return  # on Windows, the SDK's job object has done it
+    group, loop.process_id = loop.process_id, None
+    with suppress(OSError):
+        os.getpgid(group)
+        return  # another process has been given that id since
+    with suppress(OSError):  # as soon as the group is empty
+        os.killpg(group, signal.SIGTERM)
+        with anyio.CancelScope(deadline=anyio.current_time() + _GRACE_SECONDS, shield=True):
+            while True:
+                os.killpg(group, 0)
+                await anyio.sleep(0.02)
+        os.killpg(group, signal.SIGKILL)

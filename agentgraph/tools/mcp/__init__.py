@@ -1,0 +1,1 @@
+"""Tools from Model Context Protocol servers. Importing this package does not load the SDK."""
