@@ -94,6 +94,10 @@ class RefusedError(AgentGraphError):
     """Raise this from an effect or a tool that certainly did nothing, so that it may be tried again."""
 
 
+class MCPRefusedError(MCPError, RefusedError):
+    """An MCP call certainly never reached its tool."""
+
+
 class FatalError(AgentGraphError):
     """Raise this from a tool to fail the run. It is never retried, and the model is not told."""
 

@@ -48,21 +48,21 @@ class Skills:
     def __init__(self, *folders: str | PathLike[str]) -> None:
         if not folders:
             raise GraphError('Skills needs at least one folder, as in Skills("skills").')
-        self._skills: dict[str, SkillFolder] = {}
+        self._skills: dict[str, _Skill] = {}
         problems, seen = [], set[Path]()
         for manifest in (
-            m for folder in folders for m in find_manifests(Path(folder).expanduser())
+            m for folder in folders for m in _find_manifests(Path(folder).expanduser())
         ):
             if (root := manifest.parent.resolve()) not in seen:
                 seen.add(root)
                 try:
-                    self._add(SkillFolder(manifest))
+                    self._add(_Skill(manifest))
                 except (OSError, ValueError, RuntimeError) as error:  # the last for a loop of links
                     problems.append(f"Cannot load the skill in {manifest}: {error}")
         if not self._skills:
             raise GraphError("\n".join(problems))
         for problem in problems:
-            warn(problem)
+            _warn(problem)
         entries = (f"- {skill.name}: {skill.description}" for skill in self._listed())
         self.prompt = "\n".join([_INTRODUCTION, *entries])
         self.tools: tuple[Tool[..., Any], ...] = (
@@ -73,7 +73,7 @@ class Skills:
     def __repr__(self) -> str:
         return f"<Skills {self._names()}>"
 
-    def _add(self, skill: SkillFolder) -> None:
+    def _add(self, skill: _Skill) -> None:
         # A skill that was copied from another often keeps its name, in a folder of its own.
         name = skill.name
         for candidate in (name, skill.folder_name):
@@ -83,7 +83,7 @@ class Skills:
         first = self._skills[name.casefold()]
         raise ValueError(f"the one in {first.root} has the name {name!r} too. Rename one.")
 
-    def _listed(self) -> list[SkillFolder]:
+    def _listed(self) -> list[_Skill]:
         return [skill for skill in self._skills.values() if skill.is_listed]
 
     def _load(self, name: str) -> str:
@@ -115,7 +115,7 @@ class Skills:
         part = text[starts[page - 1] :][:PAGE_CHARACTERS]
         return part if len(starts) == 1 else f"{part}\n[Page {page} of {len(starts)}.]"
 
-    def _find(self, name: str) -> SkillFolder:
+    def _find(self, name: str) -> _Skill:
         if skill := self._skills.get(name.casefold()):
             return skill
         raise LookupError(f"There is no skill {name!r}. Use one of these: {self._names()}.")
@@ -124,7 +124,7 @@ class Skills:
         return ", ".join(skill.name for skill in self._listed())
 
 
-class SkillFolder:
+class _Skill:
     """A skill's `name`, `description` and `body`, read once, and its files, read on demand.
 
     Raises OSError or ValueError if it cannot be loaded.
@@ -138,7 +138,7 @@ class SkillFolder:
             text = _text_of(manifest.resolve(), manifest.name)
         else:
             text = self.read(manifest.name)
-        name, self.description, self.body, self.is_listed = parse_manifest(text)
+        name, self.description, self.body, self.is_listed = _parse_manifest(text)
         self.folder_name = visible(Path(os.path.abspath(manifest)).parent.name)  # noqa: PTH100
         self.name = visible(name) if _NAME.fullmatch(name) else self.folder_name
 
@@ -179,7 +179,7 @@ def _text_of(file: Path, path: str) -> str:
         raise ValueError(f"{path} is not UTF-8 text. If it is text, save it as UTF-8.") from None
 
 
-def find_manifests(folder: Path) -> list[Path]:
+def _find_manifests(folder: Path) -> list[Path]:
     """The manifest of the skill that `folder` is, or else of those below it, the nearest first."""
     if not folder.is_dir():
         raise GraphError(f"{folder} is not a folder. Give the folder that holds a {MANIFEST}.")
@@ -193,7 +193,7 @@ def find_manifests(folder: Path) -> list[Path]:
             try:
                 paths = sorted(one.iterdir())
             except OSError as error:
-                warn(f"Cannot look for skills in {one}: {error.strerror}.")
+                _warn(f"Cannot look for skills in {one}: {error.strerror}.")
                 continue
             # Any letter case, so that a skill written on Windows or macOS also loads on Linux.
             if own := [path for path in paths if path.name.lower() == MANIFEST.lower()]:
@@ -212,13 +212,13 @@ def _may_hold_skills(path: Path) -> bool:
     return not path.name.startswith(".") and path.name != "node_modules" and os.path.isdir(path)  # noqa: PTH112
 
 
-def warn(message: str) -> None:
-    """Tell of a skill that is left out."""
+def _warn(message: str) -> None:
+    """Warn of a skill that is left out."""
     warnings.warn(visible(message), AgentGraphWarning, stacklevel=1)
 
 
-class Manifest(NamedTuple):
-    """`name` is empty if it gives none. One that is not `is_listed` is for a person to ask for."""
+class _Manifest(NamedTuple):
+    """What a `SKILL.md` says. `name` may be empty. If not `is_listed`, the prompt leaves it out."""
 
     name: str
     description: str
@@ -226,8 +226,8 @@ class Manifest(NamedTuple):
     is_listed: bool
 
 
-def parse_manifest(text: str) -> Manifest:
-    """Raises ValueError if it has nothing to tell a model."""
+def _parse_manifest(text: str) -> _Manifest:
+    """Read a `SKILL.md` as leniently as other agents do. Raises ValueError if it is unusable."""
     notice = _HTML_COMMENT.match(text)  # such as a licence
     parts = _FRONT_MATTER.match(text, notice.end() if notice else 0)
     if not parts and re.match(r"\s*---[ \t]*\n\s*[\w-]+:", text):
@@ -242,7 +242,7 @@ def parse_manifest(text: str) -> Manifest:
     if not description:
         raise ValueError("it has neither a description nor instructions.")
     description = visible(shorten(description, MAX_DESCRIPTION_CHARACTERS))
-    return Manifest(name, description, body, hidden.lower() not in ("true", "yes", "on", "1"))
+    return _Manifest(name, description, body, hidden.lower() not in ("true", "yes", "on", "1"))
 
 
 def _fields(front: str) -> dict[str, str]:

@@ -14,7 +14,7 @@ from uuid import uuid4
 import pytest
 from psutil import Process, pid_exists
 
-from agentgraph import InDoubtError, MCPError, open_store
+from agentgraph import InDoubtError, MCPError, RefusedError, open_store
 from agentgraph.testing import call
 from agentgraph.tools import MCPServer
 from tests.agent.agents import agent_for, results
@@ -214,6 +214,47 @@ def test_a_gateways_failure_is_in_doubt_and_its_refusal_is_not():
                 asyncio.run(direct(server, "add", a=1, b=2))
         Path("status").unlink()
         assert result_of(server, "add", a=1, b=2).text == "3"
+
+
+def is_refused(tool_call):
+    with pytest.raises(MCPError) as caught:
+        asyncio.run(tool_call)
+    return isinstance(caught.value, RefusedError)
+
+
+def test_only_a_call_that_never_reached_its_tool_is_refused(target):
+    with MCPServer(target) as server:
+        assert is_refused(direct(server, "refuse", code=-32602))
+        assert not is_refused(direct(server, "refuse", code=42))
+        assert not is_refused(direct(server, "give", content=[], isError=True))
+        assert is_refused(direct(server, "add", a=object(), b=2))
+        with pytest.raises(InDoubtError):
+            asyncio.run(direct(server, "die"))
+        if target is not COMMAND:
+            eventually(lambda: not listens(target))
+        assert is_refused(direct(server, "add", a=1, b=2))
+    assert is_refused(direct(server, "add", a=1, b=2))
+    assert calls() == ["refuse", "refuse", "give", "die"]
+    with pytest.raises(RefusedError):
+        MCPServer(["./no-such-server"]).connect()
+
+
+def test_a_status_refuses_a_call_unless_it_may_have_begun():
+    with http_server() as url, MCPServer(url) as server:
+        for status, refused in {403: True, 429: True, 408: False, 409: False}.items():
+            Path("status").write_text(str(status))
+            assert is_refused(direct(server, "add", a=1, b=2)) is refused
+
+
+def test_a_call_of_a_tool_that_is_gone_is_refused_and_not_sent():
+    with http_server("--sessions") as url:
+        server = MCPServer(url).connect()
+    with http_server("--sessions", "--listing", "colliding", port=urlsplit(url).port):
+        try:
+            assert is_refused(direct(server, "add", a=1, b=2))
+        finally:
+            server.close()
+    assert calls() == []
 
 
 def test_a_session_that_the_server_forgot_is_renewed():

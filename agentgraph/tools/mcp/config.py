@@ -80,35 +80,38 @@ class MCPConfig:
             raise ValueError(
                 f'It has the type {shorten(kind, 40)!r}. Use "stdio", "http" or "sse".'
             )
-        filling = _Filling(self._folder, self._inputs, self._declared)
+        variables = _Variables(self._folder, self._inputs, self._declared)
         url = next(filter(None, map(entry.get, _URL_KEYS)), None)
         if url and not (entry.get("command") and kind in ("", "stdio", "local")):
-            headers = filling.texts(entry, "headers")
+            headers = variables.texts(entry, "headers")
             options = {
-                "target": filling.text(url, "url").strip(),
+                "target": variables.text(url, "url").strip(),
                 "headers": {key: value.strip() for key, value in headers.items()},
                 "sse": kind == "sse",
             }
         elif entry.get("command"):
-            options = self._command(entry, filling)
+            options = self._command(entry, variables)
         else:
             raise ValueError('It needs a "command" or a "url".')
-        if filling.missing:
+        if variables.missing:
             raise ValueError(
-                f"It needs {', '.join(filling.missing)}. Set that in the environment or in .env."
+                f"It needs {', '.join(variables.missing)}. Set that in the environment or in .env."
             )
-        return options
+        return options | {
+            "only": _tool_names(entry, "includeTools"),
+            "without": _tool_names(entry, "disabledTools", "excludeTools") or (),
+        }
 
-    def _command(self, entry: Mapping[str, Any], filling: "_Filling") -> dict[str, Any]:
+    def _command(self, entry: Mapping[str, Any], variables: "_Variables") -> dict[str, Any]:
         if file := entry.get("envFile"):
-            filling.own |= _env_file(self._folder / _home(filling.text(file, "envFile")))
+            variables.own |= _env_file(self._folder / _home(variables.text(file, "envFile")))
         # What the entry sets counts in its arguments too, as mcp-remote's users write it.
-        filling.own |= filling.texts(entry, "env")
+        variables.own |= variables.texts(entry, "env")
         if not isinstance(args := entry.get("args") or [], list):
             raise ValueError('Its "args" must be a list, such as ["-y", "a-package"].')
         given = entry["command"] if isinstance(entry["command"], list) else [entry["command"]]
-        command = [_home(filling.text(word, "command")) for word in given]
-        cwd = self._folder / _home(filling.text(entry.get("cwd") or "", "cwd"))
+        command = [_home(variables.text(word, "command")) for word in given]
+        cwd = self._folder / _home(variables.text(entry.get("cwd") or "", "cwd"))
         # Cursor takes a whole command line. A path with a space in it is one that exists.
         line = command[0]
         if (
@@ -118,17 +121,12 @@ class MCPConfig:
         ):
             words = [_home(word) for word in shlex.split(line, posix=os.name != "nt")]
             command = words if words and (not args or shutil.which(words[0])) else command
-        command += [_home(filling.text(word, "args")) for word in args]
-        return {"target": command, "env": filling.own, "cwd": cwd}
-
-    def names(self, name: str, *keys: str) -> list[str] | None:
-        """The tools that an entry lists under one of `keys`."""
-        lists = (self.entries[name].get(key) for key in keys)
-        return next((list(map(str, names)) for names in lists if isinstance(names, list)), None)
+        command += [_home(variables.text(word, "args")) for word in args]
+        return {"target": command, "env": variables.own, "cwd": cwd}
 
 
-class _Filling:
-    """Puts in the values of one entry's variables, and notes those that are `missing`."""
+class _Variables:
+    """Replaces each `${...}` in one entry by its value, and lists those that are `missing`."""
 
     def __init__(
         self, folder: Path, inputs: Mapping[str, str], declared: Mapping[Any, Any]
@@ -175,12 +173,17 @@ class _Filling:
         if not value and default is not None:
             return self.text(default, name)
         if value is None:
-            self.missing[f"the variable {variable}" + f" (for {match[0]})" * (kind == "input")] = (
-                None
-            )
+            purpose = f" (for {match[0]})" if kind == "input" else ""
+            self.missing[f"the variable {variable}{purpose}"] = None
         elif declared.get("password") or names_a_secret(variable, for_server=True):
             register_secret(value)
         return value or ""
+
+
+def _tool_names(entry: Mapping[str, Any], *keys: str) -> list[str] | None:
+    """The tools that an entry lists under one of `keys`."""
+    lists = map(entry.get, keys)
+    return next((list(map(str, names)) for names in lists if isinstance(names, list)), None)
 
 
 def _setting(name: str) -> str | None:
@@ -206,7 +209,7 @@ def _env_file(path: Path) -> dict[str, str]:
 
 
 def _project_of(path: Path | None) -> Path:
-    """The folder that relative paths start from. A file for all of a user's projects means this one."""
+    """The folder that relative paths start from: the working one, for a file in the home folder."""
     if path is None:
         return Path.cwd()
     folder = path.parent.parent if path.parent.name.startswith(".") else path.parent

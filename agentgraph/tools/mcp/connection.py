@@ -17,8 +17,9 @@ from anyio.abc import TaskStatus
 from anyio.from_thread import start_blocking_portal
 from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from pydantic_core import PydanticSerializationError, to_json
 
-from agentgraph.errors import MCPError
+from agentgraph.errors import MCPError, MCPRefusedError
 from agentgraph.models.messages import Image
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import visible
@@ -28,6 +29,8 @@ from agentgraph.tools.mcp.transports import HTTPTransport, ServerLoop, Transport
 
 MAX_PAGES = 200
 _EXPIRED_SESSION_SECONDS = 60
+# A provider refuses a whole request over an image of another type, and it would stay in the history.
+_IMAGE_TYPES = {"image/png", "image/jpeg", "image/gif", "image/webp"}
 
 
 class _Session(NamedTuple):
@@ -55,12 +58,18 @@ class MCPConnection:
     async def call(self, name: str, arguments: dict[str, Any]) -> Content:
         """Call a tool from any loop. Cancelling this tells the server to stop."""
         if os.getpid() != self._process:
-            raise MCPError("An MCP connection does not survive a fork. Connect in this process.")
+            raise MCPRefusedError(
+                "An MCP connection does not survive a fork. Connect in this process."
+            )
+        try:
+            to_json(arguments)
+        except PydanticSerializationError as error:
+            raise MCPRefusedError(f"The arguments of {name!r} must be JSON: {error}.") from None
         try:
             result = self._portal.start_task_soon(self._call, name, arguments)
         except RuntimeError:  # another thread has just closed it
             raise self._ended() from None
-        return content_of(await asyncio.wrap_future(result))
+        return _content_of(await asyncio.wrap_future(result))
 
     def begin_to_close(self) -> None:
         """`close`, without waiting."""
@@ -94,7 +103,7 @@ class MCPConnection:
             with suppress(MCPError):
                 return await self._connect_by(deadline)
             transport.is_sse = False
-            raise MCPError(
+            raise MCPRefusedError(
                 f"{error} It does not answer on the older SSE transport either."
             ) from None
 
@@ -116,8 +125,8 @@ class MCPConnection:
     async def _hold_session(self, *, task_status: TaskStatus[_Session]) -> None:
         listing = Listing()
 
-        async def sort_out(message: Any, call_next: Any) -> Any:
-            """The SDK would refuse a whole list over one tool."""
+        async def keep_usable_tools(message: Any, call_next: Any) -> Any:
+            """Take bad tools out of a listing, since the SDK would refuse all of it over one."""
             result = await call_next(message)
             if message.method == "tools/list" and isinstance(result.get("tools"), list):
                 return {**result, "tools": listing.take(result["tools"])}
@@ -129,7 +138,7 @@ class MCPConnection:
                 self._transport.open(),
                 cache=None,
                 validate_tool_results=False,
-                middleware=[sort_out],
+                middleware=[keep_usable_tools],
                 mode="legacy" if self._transport.is_sse else "auto",
             ) as client:
                 task_status.started(_Session(client, lifetime, listing))
@@ -149,7 +158,7 @@ class MCPConnection:
         try:
             return await self._send(self._session, name, arguments)
         except SessionNotFoundError:
-            raise MCPError(
+            raise MCPRefusedError(
                 f"The MCP server {self._transport.label} refused the call: it keeps losing its sessions."
             ) from None
 
@@ -158,6 +167,11 @@ class MCPConnection:
     ) -> types.CallToolResult:
         if self._serving.done() or self._transport.has_ended():
             raise self._ended()
+        # Many servers report an unknown tool as if it had run and failed.
+        if name not in session.listing.tools:
+            raise MCPRefusedError(
+                f"The MCP server {self._transport.label} no longer lists the tool {name!r}."
+            )
         responses.set([])
         try:
             return await session.client.call_tool(name, arguments)
@@ -167,9 +181,9 @@ class MCPConnection:
             raise call_failure(self._transport, error, responses.get()) from None
 
     def _ended(self) -> MCPError:
-        return MCPError(
+        return MCPRefusedError(
             f"The MCP server {self._transport.label} has ended, so the call was not sent. "
-            f"Close it and connect again.{self._transport.last_words()}"
+            f"Close it and connect again.{self._transport.stderr_tail()}"
         )
 
 
@@ -190,11 +204,7 @@ async def _list_tools(client: mcp.Client) -> None:
     raise LookupError(f"its list of tools has not ended after {MAX_PAGES} pages")
 
 
-# A provider refuses a whole request over an image of another type, and it would stay in the history.
-_IMAGE_TYPES = {"image/png", "image/jpeg", "image/gif", "image/webp"}
-
-
-def content_of(result: types.CallToolResult) -> Content:
+def _content_of(result: types.CallToolResult) -> Content:
     """The text of `result`, followed by its images if it has any. An error result raises."""
     parts = [_part(block) for block in result.content]
     texts = [part for part in parts if isinstance(part, str) and part]

@@ -6,7 +6,7 @@ from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError
 from pydantic import ValidationError
 
-from agentgraph.errors import InDoubtError, MCPError
+from agentgraph.errors import InDoubtError, MCPError, MCPRefusedError
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten, visible
 from agentgraph.tools.mcp.transports import Transport
@@ -25,6 +25,8 @@ _NO_ANSWER = {
     types.PARSE_ERROR,
     types.INTERNAL_ERROR,
 }
+# With these, the protocol refuses a call before any tool runs. Other codes may be a tool's own.
+_NOT_RUN = {types.INVALID_PARAMS, types.METHOD_NOT_FOUND}
 _HINTS = {
     401: " Check the credentials in `headers`.",
     403: " Check the credentials in `headers`.",
@@ -37,30 +39,34 @@ def connect_failure(
     transport: Transport, error: BaseException, responses: list[httpx2.Response]
 ) -> MCPError:
     """The error for a server that did not start or answer."""
-    return MCPError(
+    return MCPRefusedError(
         f"Cannot connect to the MCP server {transport.label}: "
-        f"{_reason(error, responses)}{transport.last_words()}"
+        f"{_reason(error, responses)}{transport.stderr_tail()}"
     )
 
 
 def call_failure(
     transport: Transport, error: Exception, responses: list[httpx2.Response]
 ) -> MCPError | InDoubtError:
-    """The error for a call without a result. It is in doubt unless it is known not to have run."""
+    """The error for a call without a result: refused, failed, or in doubt if it got no answer."""
     reason = _reason(error, responses)
     if not responses and isinstance(error.__cause__, _BEFORE_SENDING):
-        return MCPError(f"The call did not reach the MCP server {transport.label}: {reason}")
+        return MCPRefusedError(f"The call did not reach the MCP server {transport.label}: {reason}")
     # On the older transport, the answer comes on another stream than the request's own.
-    if _is_refusal(error, [] if transport.is_sse else responses):
-        return MCPError(f"The MCP server {transport.label} refused the call: {reason}")
+    own = [] if transport.is_sse else responses
+    if isinstance(error, mcp.MCPError) and _is_answer(error, own):
+        if _ran_nothing(error, own):
+            return MCPRefusedError(f"The MCP server {transport.label} refused the call: {reason}")
+        return MCPError(f"The MCP server {transport.label} answered with an error: {reason}")
     return InDoubtError(
         f"The MCP server {transport.label} gave no result, and the call may have taken place: "
-        f"{reason}{transport.last_words()}"
+        f"{reason}{transport.stderr_tail()}"
     )
 
 
-def _is_refusal(error: Exception, responses: list[httpx2.Response]) -> bool:
-    if not isinstance(error, mcp.MCPError) or isinstance(error, ConnectionClosedError):
+def _is_answer(error: mcp.MCPError, responses: list[httpx2.Response]) -> bool:
+    """Whether `error` is the server's verdict on the call, as opposed to a lost answer."""
+    if isinstance(error, ConnectionClosedError):
         return False
     if responses:
         last = responses[-1]
@@ -73,6 +79,15 @@ def _is_refusal(error: Exception, responses: list[httpx2.Response]) -> bool:
         ):
             return False
     return error.code not in _NO_ANSWER
+
+
+def _ran_nothing(error: mcp.MCPError, responses: list[httpx2.Response]) -> bool:
+    """Whether the server's answer shows that the tool was never started."""
+    if any(response.is_success for response in responses[:-1]):  # a call of several round trips
+        return False
+    if responses and not responses[-1].is_success:
+        return responses[-1].status_code not in (408, 409)
+    return error.code in _NOT_RUN
 
 
 def _reason(error: BaseException, responses: list[httpx2.Response]) -> str:

@@ -11,13 +11,13 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
-from agentgraph.errors import AgentGraphWarning, GraphError, MCPError
+from agentgraph.errors import AgentGraphWarning, GraphError, MCPError, MCPRefusedError
 from agentgraph.executors.threads import in_thread
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import visible
 from agentgraph.tools.mcp.config import MCPConfig
-from agentgraph.tools.mcp.tools import Content, ToolRules, legal_names
+from agentgraph.tools.mcp.tools import Content, MCPToolOptions, legal_names
 from agentgraph.tools.tool import Approval, Tool
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class MCPServer:
         if not (isinstance(connect_timeout, int | float) and connect_timeout > 0):
             raise GraphError(f"connect_timeout is {connect_timeout!r}. Give a positive number.")
         self._transport = transport_for(target, env, cwd, headers, connect_timeout, sse)
-        self._rules = ToolRules(
+        self._tool_options = MCPToolOptions(
             only, without, prefix, requires_approval, read_only, idempotent, timeout
         )
         self._connect_timeout = connect_timeout
@@ -129,7 +129,7 @@ class MCPServer:
         atexit.register(self.close)
 
         def wait() -> None:
-            self._tools = self._rules.tools(connection.listing.result(), self._call)
+            self._tools = self._tool_options.tools(connection.listing.result(), self._call)
 
         return wait
 
@@ -140,7 +140,7 @@ class MCPServer:
         return await connection.call(name, arguments)
 
     def _not_connected(self) -> MCPError:
-        return MCPError(
+        return MCPRefusedError(
             f"The MCP server {self._transport.label} is not connected. "
             "Use it inside its `with` block, or call connect()."
         )
@@ -196,18 +196,12 @@ class MCPServers:
         for name, prefix in legal_names(file.entries).items():
             if only is None or name in only:
                 try:
-                    given = file.options(name) | self._choice_of_tools(name) | shared
+                    given = file.options(name) | shared
                     given |= {"prefix": f"{prefix}__", **(options or {}).get(name, {})}
                     self.servers[name] = MCPServer(**given)
                 except (ValueError, GraphError) as error:
                     problems[name] = str(error)
         self._report(problems, GraphError)
-
-    def _choice_of_tools(self, name: str) -> dict[str, Any]:
-        return {
-            "only": self._config.names(name, "includeTools"),
-            "without": self._config.names(name, "disabledTools", "excludeTools") or (),
-        }
 
     @property
     def tools(self) -> tuple[Tool[..., Any], ...]:
@@ -242,7 +236,7 @@ class MCPServers:
                 wait()
             except (MCPError, GraphError) as error:
                 problems[name] = str(error)
-        self._report(problems, MCPError)
+        self._report(problems, MCPRefusedError)
         _close([self.servers[name] for name in problems])
         self._connected = {n: server for n, server in self.servers.items() if n not in problems}
 
@@ -286,7 +280,7 @@ class MCPServers:
 
 
 def _close(servers: Collection[MCPServer]) -> None:
-    """Side by side, since each may take seconds to end."""
+    """Close the servers side by side, since each may take seconds to end."""
     for server in servers:
         if connection := server._connection:
             connection.begin_to_close()

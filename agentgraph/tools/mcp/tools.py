@@ -1,4 +1,4 @@
-"""From the tools that an MCP server lists to `Tool`s, on the user's terms."""
+"""Making `Tool`s of what an MCP server lists: repairing schemas, and applying the user's options."""
 
 from __future__ import annotations
 
@@ -22,10 +22,43 @@ from agentgraph.tools.tool import Approval, Tool
 Content = str | list[str | Image]
 Sender = Callable[[str, dict[str, Any]], Awaitable[Content]]
 _LONGEST_NAME = 64
+# The keywords whose value is a schema, a list of them, or an object of them.
+_ONE = {"items", "additionalItems", "additionalProperties", "not", "if", "then", "else", "contains"}
+_MANY = {"items", "prefixItems", "anyOf", "oneOf", "allOf"}
+_NAMED = {"properties", "patternProperties", "$defs", "definitions"}
+
+
+@dataclass
+class Listing:
+    """A server's usable `tools` (description and schema), and the others' `problems`, by name."""
+
+    tools: dict[str, tuple[str, dict[str, Any]]] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+
+    def take(self, entries: list[Any]) -> list[dict[str, Any]]:
+        """Add a page as the server sent it, and give its usable entries in the protocol's form."""
+        usable = []
+        for entry in entries:
+            name = entry.get("name") if isinstance(entry, dict) else None
+            if not isinstance(name, str):
+                self.problems[""] = "An MCP server lists a tool with no name."
+                continue
+            try:
+                schema = _repaired_schema(
+                    entry.get("inputSchema"), f"The schema of the MCP tool {name!r}"
+                )
+            except GraphError as error:
+                self.problems[name] = str(error)
+                continue
+            texts = (entry.get(key) for key in ("description", "title"))
+            about = next((text for text in texts if text and isinstance(text, str)), "")
+            self.tools.setdefault(name, (about, schema))
+            usable.append({"name": name, "inputSchema": schema})
+        return usable
 
 
 @dataclass(frozen=True)
-class ToolRules:
+class MCPToolOptions:
     """The options of `MCPServer` that shape its tools."""
 
     only: Collection[str] | None
@@ -108,7 +141,7 @@ def _covers(choice: bool | Collection[str], name: str) -> bool:
 
 
 def legal_names(names: Iterable[str], prefix: str = "") -> dict[str, str]:
-    """For each name, one that providers accept. It is the same in every process, as journals hold it."""
+    """Map each name to one that providers accept. Journals hold the result, so it never varies."""
     plain = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in names}
     counts = Counter(plain.values())
     for name, legal in plain.items():
@@ -121,44 +154,12 @@ def legal_names(names: Iterable[str], prefix: str = "") -> dict[str, str]:
     return plain
 
 
-_ONE = {"items", "additionalItems", "additionalProperties", "not", "if", "then", "else", "contains"}
-_MANY = {"items", "prefixItems", "anyOf", "oneOf", "allOf"}
-_NAMED = {"properties", "patternProperties", "$defs", "definitions"}
-
-
-@dataclass
-class Listing:
-    """Each tool's description and schema, or why it cannot be used, by its name."""
-
-    tools: dict[str, tuple[str, dict[str, Any]]] = field(default_factory=dict)
-    problems: dict[str, str] = field(default_factory=dict)
-
-    def take(self, entries: list[Any]) -> list[dict[str, Any]]:
-        """Add a page as the server sent it, and give its usable entries in the protocol's form."""
-        usable = []
-        for entry in entries:
-            name = entry.get("name") if isinstance(entry, dict) else None
-            if not isinstance(name, str):
-                self.problems[""] = "An MCP server lists a tool with no name."
-                continue
-            try:
-                schema = _usable(entry.get("inputSchema"), f"The schema of the MCP tool {name!r}")
-            except GraphError as error:
-                self.problems[name] = str(error)
-                continue
-            texts = (entry.get(key) for key in ("description", "title"))
-            about = next((text for text in texts if text and isinstance(text, str)), "")
-            self.tools.setdefault(name, (about, schema))
-            usable.append({"name": name, "inputSchema": schema})
-        return usable
-
-
-def _usable(given: Any, owner: str) -> dict[str, Any]:
-    """A schema that a provider accepts. One that it refused would fail every request."""
+def _repaired_schema(given: Any, owner: str) -> dict[str, Any]:
+    """`given` as a schema that providers accept, since one bad tool would fail every request."""
     if not isinstance(given, dict | None):
         raise GraphError(f"{owner} is no JSON object.")
     try:
-        schema = _current(given or {})
+        schema = _as_draft_2020(given or {})
         if "properties" not in schema:
             schema = {"additionalProperties": True} | schema
         dialect = schema.pop("$schema", None)
@@ -172,18 +173,18 @@ def _usable(given: Any, owner: str) -> dict[str, Any]:
     return {"type": "object", "properties": {}} | given if is_same and given else schema
 
 
-def _current(schema: Any) -> Any:
+def _as_draft_2020(schema: Any) -> Any:
     """`schema` in JSON Schema 2020-12, from any older draft, and without keywords that are null."""
     if not isinstance(schema, dict):
         return schema
     new: dict[str, Any] = {}
     for key, value in schema.items():
         if key in _MANY and isinstance(value, list):
-            new["prefixItems" if key == "items" else key] = list(map(_current, value))
+            new["prefixItems" if key == "items" else key] = list(map(_as_draft_2020, value))
         elif key in _NAMED and isinstance(value, dict):
-            new[key] = {name: _current(part) for name, part in value.items()}
+            new[key] = {name: _as_draft_2020(part) for name, part in value.items()}
         elif value is not None or key in ("default", "const"):
-            new[key] = _current(value) if key in _ONE else value
+            new[key] = _as_draft_2020(value) if key in _ONE else value
     if isinstance(schema.get("items"), list) and "additionalItems" in new:
         new["items"] = new.pop("additionalItems")
     for bound, flag in {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}.items():

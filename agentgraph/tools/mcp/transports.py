@@ -1,4 +1,4 @@
-"""The ways to reach an MCP server, and what each can tell about a request that failed."""
+"""The ways to reach an MCP server: as a child process, by streamable HTTP, or by SSE."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ from agentgraph.support.text import shorten, visible
 
 MAX_EVENT_BYTES = 2**25  # the SDK's own limit is too small for a screenshot
 _KEPT_LINES = 10
+_GRACE_SECONDS = 1
 _LAUNCHER = re.compile(r"(python[\d.]*|node|npx|uvx|bunx?)(\.\w+)?", re.IGNORECASE)
 _log = logging.getLogger("agentgraph.mcp")
 # Without a handler, Python would print the SDK's traceback for each stray line from a server.
@@ -66,7 +67,7 @@ class StdioTransport:
         self._reader.start()
         async with AsyncExitStack() as stack:
             stderr = stack.enter_context(os.fdopen(write_end, "w"))
-            stack.push_async_callback(end_leftovers)
+            stack.push_async_callback(_end_child_processes)
             streams = await stack.enter_async_context(stdio_client(self._parameters, stderr))
             stderr.close()  # the child has its own copy, and the reader ends with that one
             self._incoming = streams[0]
@@ -83,7 +84,7 @@ class StdioTransport:
         """Whether the server has closed its output, so that nothing can be asked of it."""
         return self._incoming is not None and not self._incoming.statistics().open_send_streams
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """The end of the server's stderr, to close an error's message with."""
         if self._reader and self.has_ended():
             self._reader.join(1)
@@ -125,12 +126,14 @@ class HTTPTransport:
         return self._open_sse() if self.is_sse else self._open_streamable()
 
     def may_be_sse(self, responses: list[httpx2.Response]) -> bool:
-        """Whether a server that refused to connect did it as one on the older transport would."""
+        """Whether a failure to connect looks like that of a server on the older SSE transport."""
         return not self.is_sse and bool(responses) and responses[-1].status_code in (400, 404, 405)
 
     def _client(self, *hooks: Any) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
-            headers=self._headers, timeout=self._timeout, event_hooks={"response": [_note, *hooks]}
+            headers=self._headers,
+            timeout=self._timeout,
+            event_hooks={"response": [_keep_response, *hooks]},
         )
 
     @asynccontextmanager
@@ -164,10 +167,10 @@ class HTTPTransport:
         )
 
     def has_ended(self) -> bool:
-        """Whether an SSE server's stream has. Any other that is down may be back for the next request."""
+        """Whether an SSE stream has ended. A streamable server may be back for the next request."""
         return self.is_sse and self._events is not None and self._events.is_closed
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """Nothing, since the server's log is elsewhere."""
         return ""
 
@@ -213,16 +216,13 @@ def _label(command: list[str]) -> str:
     return repr(redact(" ".join(words)))
 
 
-async def _note(response: httpx2.Response) -> None:
+async def _keep_response(response: httpx2.Response) -> None:
     if response.request.method == "POST":
         responses.get([]).append(response)
 
 
-_GRACE_SECONDS = 1
-
-
 class ServerLoop(Loop):
-    """A connection's loop. It notes the server's process, which the SDK keeps to itself."""
+    """The event loop of a connection. It records the server's process id, which the SDK hides."""
 
     process_id: int | None = None
 
@@ -232,8 +232,8 @@ class ServerLoop(Loop):
         return transport, protocol
 
 
-async def end_leftovers() -> None:
-    """End the process group of this loop's server, which has itself ended."""
+async def _end_child_processes() -> None:
+    """End what this loop's server started and left running. The SDK does so only if it kills it."""
     loop = asyncio.get_running_loop()
     if sys.platform == "win32" or not isinstance(loop, ServerLoop) or not loop.process_id:
         return  # on Windows, the SDK's job object has done it
