@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from agentgraph.agent.approvals import Approver, ask_user
 from agentgraph.agent.conversation import Conversation
@@ -147,13 +147,9 @@ class AgentSettings:
     ) -> Self:
         """A copy with deps of its own, as `Graph.bind` gives. It gets no conversation of other deps."""
         given = bound(deps, make)
-        twin = copy.copy(self) if self.conversation.is_for(given) else self.anew()
+        twin = copy.copy(self) if self.conversation.is_for(given) else anew(self)
         twin.bound_deps = given
         return twin
-
-    def anew(self) -> Self:
-        """A copy with the messages and workspace that this agent was made with."""
-        return self._with(self.conversation.anew())
 
     def _check(self) -> None:
         """Raise if an option is bad."""
@@ -227,3 +223,11 @@ class AgentSettings:
     def draw(self, path: str | PathLike[str] | None = None) -> Picture:
         """Its graph's picture, saved if there is a `path`."""
         return self.unbound.draw(path)
+
+
+A = TypeVar("A", bound=AgentSettings)
+
+
+def anew(agent: A) -> A:
+    """A copy with the messages and workspace that `agent` was made with."""
+    return agent._with(agent.conversation.anew())

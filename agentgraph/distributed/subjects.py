@@ -7,6 +7,7 @@ from typing import Any
 
 from agentgraph.agent import Agent
 from agentgraph.agent.call import Call
+from agentgraph.agent.settings import anew
 from agentgraph.agent.unattended import unattended
 from agentgraph.api import verbs
 from agentgraph.api.graph import Graph
@@ -52,7 +53,7 @@ def check_deps(subjects: Iterable[Subject]) -> None:
 
 def deps_for_run(subject: Subject) -> Any:
     """The deps of one turn on a worker."""
-    graph = subject if isinstance(subject, Graph) else Call(unattended(subject.anew()), {}).graph()
+    graph = subject if isinstance(subject, Graph) else Call(unattended(anew(subject)), {}).graph()
     return graph.deps_for(None)
 
 
@@ -74,7 +75,7 @@ def submit(subject: Subject, given: Any, store: Store, options: Any) -> str:
 
     if isinstance(subject, Graph):
         return create(given, **options)
-    call = Call(unattended(subject.anew(), store), options, is_queued=True)
+    call = Call(unattended(anew(subject), store), options, is_queued=True)
     while True:
         with call.racing():
             return create(**call.starting(given))

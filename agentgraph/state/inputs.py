@@ -5,7 +5,7 @@ rule is applied to the state's pydantic core schema, which looks the same for mo
 TypedDicts and named tuples.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -109,6 +109,8 @@ class Inputs:
             return {"type": "definition-ref", "schema_ref": self._refs[key]}
         if schema["type"] in _RECORDS:
             return self._record(schema, paths, at, tag)
+        if schema["type"] == "function-plain" and "schema" in schema.get("serialization", {}):
+            schema = schema | {"schema": schema["serialization"]["schema"]}  # the declared type
         narrowed = dict(schema)
         if schema["type"] == "tagged-union":
             tag = schema["discriminator"]
@@ -153,14 +155,24 @@ class Inputs:
         kept = opened if isinstance(schema["fields"], dict) else list(opened.values())
         # A validator could make a closed field of any other key.
         refuses_others = bool(closed) or (_keeps_extras(schema) and not is_all)
-        return schema | {"fields": kept, "closed": closed, "refuses_others": refuses_others}
+        lookups = {name: _lookups(name, field) for name, field in fields.items()}
+        return schema | {
+            "fields": kept,
+            "closed": closed,
+            "lookups": lookups,
+            "keys": {path[0] for paths in lookups.values() for path in paths},
+            "refuses_others": refuses_others,
+        }
 
     def _trespasses(
         self, schema: Schema, value: Any, at: Location, takes_defaults: bool, seen: set[Any]
     ) -> Iterator[Location]:
         """Where `value` sets something closed, in any way that `schema` could read it."""
 
-        def within(inner: Schema, part: Any, *steps: str | int) -> Iterator[Location]:
+        def within(inner: Schema, part: Any, *steps: str | int) -> Iterable[Location]:
+            may_be_json = type(part) is str and part.lstrip().startswith(("{", "["))
+            if not (may_be_json or isinstance(part, dict | list)):
+                return ()
             return self._trespasses(inner, part, (*at, *steps), takes_defaults, seen)
 
         if isinstance(value, str) and schema["type"] in _MAY_PARSE:
@@ -175,22 +187,19 @@ class Inputs:
                 seen.add(visit)
                 yield from within(self._open[schema["schema_ref"]], value)
         elif schema["type"] in _RECORDS:
-            fields = dict(_fields(schema))
             if isinstance(value, list) and schema["type"] == "named-tuple":
                 value = dict(zip(schema["cls"]._fields, value, strict=False))
             if not isinstance(value, dict):
                 return
             for name, field in schema["closed"].items():
-                for path, part in _found(name, field, value):
+                for path, part in _found(schema["lookups"][name], value):
                     if not (takes_defaults and _is_default(field, part)):
                         yield (*at, *path)
-            for name, field in fields.items():
-                for path, part in _found(name, field, value):
+            for name, field in _fields(schema):
+                for path, part in _found(schema["lookups"][name], value):
                     yield from within(field["schema"], part, *path)
             if schema["refuses_others"]:
-                every = (fields | schema["closed"]).items()
-                known = {path[0] for name, field in every for path in _lookups(name, field)}
-                yield from ((*at, key) for key in value if key not in known)
+                yield from ((*at, key) for key in value if key not in schema["keys"])
         else:
             for inner in self._readings(schema, value):
                 yield from within(inner, value)
@@ -217,7 +226,7 @@ class Inputs:
         if record is None or not isinstance(value, dict):
             return True
         for name, field in _fields(record):
-            given = [part for _, part in _found(name, field, value)]
+            given = [part for _, part in _found(record["lookups"][name], value)]
             tags = _bare(field).get("expected") if _bare(field)["type"] == "literal" else None
             if not given and _is_required(record, field):
                 return False
@@ -277,8 +286,8 @@ def _lookups(name: str, field: Schema) -> list[Location]:
     return list(dict.fromkeys([*map(tuple, paths), (name,)]))
 
 
-def _found(name: str, field: Schema, value: dict[str, Any]) -> Iterator[tuple[Location, Any]]:
-    for path in _lookups(name, field):
+def _found(lookups: list[Location], value: dict[str, Any]) -> Iterator[tuple[Location, Any]]:
+    for path in lookups:
         part: Any = value
         try:
             for step in path:

@@ -14,7 +14,9 @@ ASK = {"id": "m1", "role": "user", "content": "Refund 240."}
 
 
 @pytest.fixture
-def site():
+def site(request):
+    from agentgraph.serve import Served
+
     paid = []
 
     @tool(requires_approval="always")
@@ -26,7 +28,8 @@ def site():
         last = request.messages[-1].text
         return ["One moment.", call("refund", amount=240)] if last == ASK["content"] else "Fine."
 
-    with serving(agent := agent_for(model, refund, name="a")) as site:
+    agent = agent_for(model, refund, name="a")
+    with serving(Served(agent, show_tools=getattr(request, "param", []))) as site:
         site.paid, site.model = paid, agent.model
         yield site
 
@@ -48,6 +51,7 @@ def interrupt_for(user):
     return talk(user, ASK)[-1]["outcome"]["interrupts"][0]["id"]
 
 
+@pytest.mark.parametrize("site", [[], ["refund"]], indirect=True)
 def test_the_official_client_pauses_and_resumes(site):
     if (
         not shutil.which("node")

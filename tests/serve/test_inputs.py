@@ -1,6 +1,7 @@
 """What a caller, or a model, may set in a graph's state."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 from uuid import uuid4
@@ -15,10 +16,11 @@ from pydantic import (
     BeforeValidator,
     Field,
     Json,
+    PlainValidator,
     RootModel,
     create_model,
 )
-from typing_extensions import TypedDict
+from typing_extensions import TypeAliasType, TypedDict
 
 from agentgraph import END, Decision, Graph, GraphError, State, tool
 from agentgraph.testing import call
@@ -91,6 +93,12 @@ SHAPES = {
     "list": (list[Line], lambda line: [{"sku": "a"}, line]),
     "tuple": (tuple[int, Line], lambda line: [1, line]),
     "dict": (dict[str, list[DataLine]], lambda line: {"paid": [line]}),
+    "type alias": (TypeAliasType("Lines", list[Line]), lambda line: [line]),
+    "sequence": (Sequence[Line], lambda line: [line]),
+    "plain validator": (
+        Annotated[Line, PlainValidator(Line.model_validate, json_schema_input_type=Line)],
+        same,
+    ),
     "optional": (Line | None, same),
     "beside a dict": (Line | dict[str, Any], same),
     "tagged": (
