@@ -43,6 +43,7 @@ from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.engine.context import Context
 from agentgraph.errors import ConflictError, GraphError, StepLimitError, StoreError
 from agentgraph.models import Document, Image, Message, Model
+from agentgraph.stores.base import RunInfo
 from agentgraph.support.functions import checked_listeners, tell
 from agentgraph.support.makers import Maker, fingerprint
 from agentgraph.tools.workspace import Meanwhile, join, split
@@ -80,6 +81,7 @@ class Call:
         self._listeners = checked_listeners(self._display, given.get("on_event"))
         self._history: list[Message] | None = None  # that a run of the agent's own begins with
         self._turn = 0
+        self._follows: str | None = None  # the id of the thread's last turn, when it was read
         self._passed: dict[str, Any] = {
             n: given[n] for n in ("key", "tags", "pause_before") if n in given
         }
@@ -217,11 +219,13 @@ class Call:
         if place.if_busy in ("interrupt", "steer"):
             # These act before the run begins. A stream that is not read only checks its options.
             self._unbound.stream(own, deps=self.deps, store=store, **self._passed)
-        options = next_turn(
-            store, own, partial(check_thread, self._agent), is_repeat, partial(self._may_steer, own)
-        )
+        options = next_turn(store, own, self._follow, is_repeat, partial(self._may_steer, own))
         self._turn = options["turn"].number
         return options | {"store": store}
+
+    def _follow(self, last: RunInfo) -> None:
+        self._follows = last.id
+        check_thread(self._agent, last)
 
     def _may_steer(self, own: AgentState, running: Run[Any]) -> bool:
         """Whether a running turn would treat this message as a turn of its own would."""
@@ -247,12 +251,14 @@ class Call:
 
     @contextmanager
     def racing(self) -> Iterator[None]:
-        """Swallow the error of a turn whose number another caller took first, so that it tries again."""
-        self._turn = -abs(self._turn)
+        """Have a turn try again if another caller took its number first, or deleted its thread."""
+        self._turn, self._follows = -abs(self._turn), None
         try:
             yield
-        except ConflictError as error:
-            if error.run or self._turn <= 0:
+        except (ConflictError, StoreError) as error:
+            if not error.run and self._follows and self._follows not in self._thread_store:
+                return
+            if error.run or self._turn <= 0 or not isinstance(error, ConflictError):
                 raise
             last = self._thread_store.runs(thread=self._given["thread"], limit=1)
             if not last or (last[0].turn or 0) < self._turn:

@@ -12,14 +12,16 @@ from agentgraph.engine.drift import catch_up_all, preview
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.loop import run as advance
 from agentgraph.engine.session import Session
+from agentgraph.engine.signals import Halt
 from agentgraph.errors import ConflictError
 from agentgraph.executors.base import Executor
 from agentgraph.executors.detached import DetachedExecutor
 from agentgraph.executors.sync import DrivenExecutor, InlineExecutor
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.events import Listener, RunResumed, StateChanged, Stored
+from agentgraph.journal.events import Listener, RunResumed, RunStopped, StateChanged, Stored
 from agentgraph.journal.fold import Record
 from agentgraph.state.patch import diff
+from agentgraph.stores.base import ENDED
 from agentgraph.stores.following import SHORTEST_PAUSE, longer
 from agentgraph.stores.loading import load_mail
 from agentgraph.stores.recent import keep
@@ -79,11 +81,15 @@ class Job:
             RunResumed(max_steps=max_steps or session.record.max_steps),
         ):
             session.add(event)
+        session.writer.scheduled = self.is_a_workers
         return state
 
     async def go_on_if_due(self, session: Session) -> Any:
         """`go_on` with a claimed run that is running, or that the clock or an event wakes."""
         record = session.record
+        if record.status not in ENDED and await session.is_cancelled():
+            await stop(session, RunStopped(status="cancelled"))
+            return None
         if record.waiting:
             await session.collect_mail()
         if record.status == "running" or record.is_due(self.hooks.now()):
@@ -157,7 +163,7 @@ class Job:
 
     async def _is_due(self, session: Session) -> bool:
         record = session.record
-        if self.is_a_workers or record.is_due(self.hooks.now()):
+        if self.is_a_workers or session.writer.cancel_requested or record.is_due(self.hooks.now()):
             return not self.is_a_workers
         if not any(question.event for question in record.waits):
             return False
@@ -194,9 +200,19 @@ class Job:
                 object.__setattr__(error, "run", run)
 
 
+async def stop(session: Session, event: RunStopped) -> None:
+    """End a claimed run without running any of its code."""
+    session.add(event)
+    try:
+        await session.flush(sync=True)
+    except Halt as halt:
+        raise halt.error from None
+
+
 def open_only(store: Store, run_id: str, opening: Callable[[Session], Awaitable[Any]]) -> str:
     """Store what `opening` adds and take no step, so that workers can go on with the run."""
     session = Session(store.backend, executor := InlineExecutor(), run_id)
+    session.for_workers = True
 
     async def open_run() -> None:
         await opening(session)
@@ -204,8 +220,8 @@ def open_only(store: Store, run_id: str, opening: Callable[[Session], Awaitable[
     try:
         executor.run(open_run())
         if session.has_owned:
+            session.writer.scheduled = True
             session.store_now()
-            store.backend.set_scheduled(session.run_id)
     finally:
         session.release()
     return session.run_id

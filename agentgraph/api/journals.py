@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
@@ -14,16 +13,16 @@ from typing import Any, Self
 from agentgraph.api.keys import checked_tags
 from agentgraph.engine.answers import event_for
 from agentgraph.engine.nesting import inside
-from agentgraph.errors import StoreError
+from agentgraph.errors import ConflictError, StoreError
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Status, Stored, encode
 from agentgraph.journal.fold import Record
-from agentgraph.stores.base import Backend, Query, RunInfo, has_child, missing, taken
+from agentgraph.stores.base import MAX_UNREAD_BYTES, Backend, Query, RunInfo, missing
 from agentgraph.stores.files import write_journal
 from agentgraph.stores.following import batches
 from agentgraph.stores.labels import searchable
 from agentgraph.stores.loading import load_mail, load_record
-from agentgraph.stores.pruning import prune
+from agentgraph.stores.pruning import prune, with_descendants
 from agentgraph.stores.recent import keep, recall
 from agentgraph.stores.writers import Writer
 from agentgraph.support.text import checked_name
@@ -150,9 +149,13 @@ class Journals:
         if record.is_finished:  # then a repeat of an event that it never read is still no error
             self._add_mail(record)
         event = event_for(record, name, value, idempotency_key, time.time())
+        is_awaited = any(question.event == name for question in record.waits)
+        known, unread = record.mailbox.count, record.mailbox.unread_bytes
         keep(self.backend, record)
         if event:
-            self.backend.post(id, encode(event))
+            # So that events which nobody reads cannot keep out the one that the run waits for.
+            limit = MAX_UNREAD_BYTES * (2 if is_awaited else 1)
+            self.backend.post(id, encode(event), known, limit - unread)
         return event.key if event else str(idempotency_key)
 
     def threads(
@@ -169,28 +172,31 @@ class Journals:
     def delete(self, id: str, *, cascade: bool = False) -> list[str]:
         """Delete a run, and give the ids that went. Runs that build on it need `cascade`.
 
-        So do the later turns of its thread.
+        So do the later turns of its thread. They all go at once, or none does.
         """
-        doomed, info = [id], self.info(id)
+        doomed = self._family(id) if cascade else [self.info(id).id]
+        while True:
+            try:
+                self.backend.delete(*doomed)
+                return doomed
+            except ConflictError:
+                if not cascade or (family := self._family(id)) == doomed:
+                    raise
+                doomed = family  # a turn or a fork came meanwhile
+
+    def _family(self, id: str) -> list[str]:
+        """The ids of a run, the later turns of its thread, and all that build on any of them."""
+        runs = [info := self.info(id)]
         if info.thread is not None:
-            later = takewhile(lambda turn: turn.id != id, self.runs(thread=info.thread))
-            doomed += reversed([turn.id for turn in later])
-            if doomed[1:] and not cascade:
-                raise has_child(id, doomed[1])
-        known = set(doomed)
-        for parent in doomed if cascade else ():
-            doomed += (child.id for child in self.runs(parent=parent) if child.id not in known)
-        for run_id in doomed:
-            if self.info(run_id).owned:
-                raise taken(run_id)
-        for run_id in reversed(doomed):
-            self.backend.delete(run_id)
-        return doomed
+            turns = reversed(self.runs(thread=info.thread))
+            runs += [turn for turn in turns if (turn.turn or 0) > (info.turn or 0)]
+        return [run.id for run in with_descendants(self.backend, runs)]
 
     def prune(self, *, older_than: Delay) -> list[str]:
         """Delete the finished runs that last changed longer ago than this, and give their ids.
 
-        Finished is done, or given up with `cancel`. One that a kept run builds on stays.
+        Finished is done, or given up with `cancel`. A run stays if it has an effect in doubt, or a
+        kept run builds on it. A thread goes whole or not at all.
         """
         return prune(self.backend, moment(older_than, time.time(), -1))
 

@@ -231,18 +231,6 @@ def wake(plan: Plan, run: RunRef, deps: Any, store: Store | None) -> Job:
     return _on_stored(plan, run, deps, store, Job.wake)
 
 
-def take_over(plan: Plan, run_id: str, token: int, deps: Any, store: Store, hooks: Hooks) -> Job:
-    """`wake` for a run that a worker has claimed, and holds `token` for."""
-
-    async def opening(job: Job, session: Session) -> Any:
-        await session.claim(token)
-        return await job.go_on_if_due(session)
-
-    job = Job(plan, deps, store, run_id, opening, hooks)
-    job.is_a_workers = True
-    return job
-
-
 def fork(
     plan: Plan, run: RunRef, at: int, changes: Mapping[str, Any], deps: Any, store: Store | None
 ) -> Job:

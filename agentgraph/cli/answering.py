@@ -3,14 +3,15 @@
 import getpass
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, NoReturn
 
 from typer import Argument, Option
 
-from agentgraph.cli.continuing import Continuing
+from agentgraph.cli.continuing import Requesting
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.inputs import read_text
-from agentgraph.cli.options import RunArgument, TemporalOption
+from agentgraph.cli.options import RunArgument
 from agentgraph.cli.questions import decision, open_question, read_answer
 from agentgraph.cli.stores import run_to_change
 from agentgraph.journal.steps import Question
@@ -20,10 +21,9 @@ ReasonOption = Annotated[str, Option(metavar="TEXT", help="Words for the model t
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answering(Continuing):
+class Answering(Requesting):
     """The options of every command that answers a question."""
 
-    temporal: TemporalOption = None
     question: Annotated[
         str | None,
         Option(
@@ -43,9 +43,10 @@ class Answering(Continuing):
             self.require(info, "paused", otherwise="it takes no answer")
             question = open_question(store.load(info.id), self.question)
             answers, by = {question.id: answer_to(question)}, self.by or _login()
-            if self.temporal is None:
-                self.go_on(store, info, Target.resume, answers=answers, by=by)
-            self.hand_over(store, info, self.temporal, lambda c: c.answer(info.id, answers, by=by))
+            here = partial(Target.resume, answers=answers, by=by)
+            self.request(
+                store, info, here, lambda client: client.answer(info.id, answers, by=by), "answer"
+            )
 
 
 def approve(

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
-from typer import Option
+from typer import Exit, Option
 
 from agentgraph import Store
 from agentgraph.cli.advancing import Advancing, Verb
@@ -20,7 +20,7 @@ from agentgraph.cli.options import (
     TargetOption,
     TemporalOption,
 )
-from agentgraph.cli.output import note
+from agentgraph.cli.output import note, print_json, say
 from agentgraph.cli.scheduling import client_for, follow
 from agentgraph.cli.stores import command_line, run_to_change
 from agentgraph.stores.base import RunInfo
@@ -59,18 +59,45 @@ class Continuing(Advancing):
             target = found.with_mcp(self.mcp, self.here)
             self.advance(target, partial(verb, target, info.id, store=store, **arguments))
 
-    def hand_over(
-        self, store: Store, info: RunInfo, temporal: str, request: Callable[["Client"], None]
+
+@dataclass(frozen=True, kw_only=True)
+class Requesting(Continuing):
+    """The options of every command whose request either this process or a worker can carry out."""
+
+    temporal: TemporalOption = None
+    detach: Annotated[
+        bool, Option("--detach", help="Only store it, and leave the run to workers.")
+    ] = False
+
+    def request(
+        self,
+        store: Store,
+        info: RunInfo,
+        here: Verb,
+        of_workers: Callable[["Client"], None],
+        what: str,
     ) -> NoReturn:
-        """Make a `request` of the workers, follow the run from there, and exit."""
+        """Carry out a request `here`, or make it `of_workers`, and exit."""
+        if self.temporal is None and not self.detach:
+            if info.scheduled and self.code is None:  # their deps may differ from its target's
+                raise UsageError(
+                    f"Run {info.id} belongs to workers, which have its code and deps. Add --detach "
+                    "or --temporal ADDRESS to leave it to them, or --target to go on here."
+                )
+            self.go_on(store, info, here)
         if self.mcp is not None:
             raise UsageError("A worker has only the tools in its code, so leave out --mcp.")
-        client = client_for(store, temporal, self.code, self.model)
-        seen = len(store.load(info.id).events)
-        request(client)
-        self.conclude(
-            follow(client, info.id, seen, self.location), self.here, via=["--temporal", temporal]
-        )
+        client = client_for(store, self.temporal, self.code, self.model)
+        seen = 0 if self.detach else len(store.load(info.id).events)
+        of_workers(client)
+        if self.temporal and not self.detach:
+            outcome = follow(client, info.id, seen, self.location)
+            self.conclude(outcome, self.here, via=["--temporal", self.temporal])
+        if self.as_json:
+            print_json({"id": info.id})
+        else:
+            say(f"Stored the {what} for run {info.id}.")
+        raise Exit
 
 
 @contextmanager
@@ -92,16 +119,20 @@ def taken_up(info: RunInfo, code: str | None, model: str | None) -> Iterator[Tar
 def recover(
     run: RunArgument,
     max_steps: MaxStepsOption = None,
-    temporal: TemporalOption = None,
     *,
-    options: Continuing,
+    options: Requesting,
 ) -> None:
     """Go on with a run that crashed, failed or was cancelled."""
     with run_to_change(options.location, run) as (store, info):
         options.require(info, *_RECOVERABLE, otherwise="there is nothing to recover")
-        if temporal is None:
-            options.go_on(store, info, Target.recover, max_steps=max_steps)
-        options.hand_over(store, info, temporal, lambda c: c.recover(info.id, max_steps=max_steps))
+        here = partial(Target.recover, max_steps=max_steps)
+        options.request(
+            store,
+            info,
+            here,
+            lambda client: client.recover(info.id, max_steps=max_steps),
+            "request",
+        )
 
 
 def fork(

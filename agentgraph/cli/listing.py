@@ -149,8 +149,7 @@ def show(
         say(flattened(f"Target: {origin.code}{model}"))
     if with_state:
         say(readable_json(loaded.state))
-    is_temporal = info.scheduled and "://" in location
-    via = ["--temporal", "ADDRESS"] if is_temporal else [] if origin else ["--target", "TARGET"]
+    via = ["--detach"] if info.scheduled else [] if origin else ["--target", "TARGET"]
     offer_next_moves(loaded, status, location, via)
 
 

@@ -1,15 +1,18 @@
 """`agentgraph send` and `wait`."""
 
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from agentgraph import Store
-from agentgraph.cli.continuing import Continuing
+from agentgraph.cli.advancing import Outcome
+from agentgraph.cli.continuing import Continuing, Requesting
 from agentgraph.cli.errors import UsageError
 from agentgraph.cli.inputs import parse_json, read_text
-from agentgraph.cli.options import RunArgument, TemporalOption
-from agentgraph.cli.output import print_json, say
+from agentgraph.cli.options import RunArgument
+from agentgraph.cli.output import note
 from agentgraph.cli.questions import read_answer
 from agentgraph.cli.scheduling import client_for
 from agentgraph.cli.stores import require_whole_id, run_to_change
@@ -31,31 +34,21 @@ def send(
         str | None,
         Option("--idempotency-key", metavar="TEXT", help="A repeat with this key is dropped."),
     ] = None,
-    detach: Annotated[
-        bool, Option("--detach", help="Only store it, and leave the run to workers.")
-    ] = False,
-    temporal: TemporalOption = None,
     *,
-    options: Continuing,
+    options: Requesting,
 ) -> None:
     """Send an event to a run, and go on with the run if it waits for it."""
     with run_to_change(options.location, run) as (store, info):
         require_whole_id(run, info)  # events come from programs, which go by keys
         awaiting = [question for question in store.load(info.id).waits if question.event == name]
         value = _value(read_text(text), awaiting)
-        if temporal is None and not detach:
-            options.go_on(store, info, Target.send, name=name, value=value, idempotency_key=key)
-        if temporal is not None and not detach:
-            options.hand_over(
-                store, info, temporal, lambda c: c.send(info.id, name, value, idempotency_key=key)
-            )
-        client_for(store, temporal, options.code, options.model).send(
-            info.id, name, value, idempotency_key=key
+        options.request(
+            store,
+            info,
+            partial(Target.send, name=name, value=value, idempotency_key=key),
+            lambda client: client.send(info.id, name, value, idempotency_key=key),
+            "event",
         )
-    if options.as_json:
-        print_json({"id": info.id})
-    else:
-        say(f"Stored the event for run {info.id}.")
 
 
 def _value(text: str, awaiting: list[Question]) -> Any:
@@ -88,4 +81,10 @@ def wait(
             return target.load(id, store=store)
 
     with run_to_change(options.location, run) as (store, info):
+        if info.scheduled and options.code is None:  # only its workers may wake it
+            client = client_for(store, None, options.model)
+            note(f"Run {info.id} is with the workers.")
+            with suppress(TimeoutError):
+                client.wait(info.id, timeout=timeout)
+            options.conclude(Outcome(client.load(info.id)), options.here, via=["--detach"])
         options.go_on(store, info, wait_or_give_up)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from agentgraph.api import verbs
 from agentgraph.api.job import open_only
 from agentgraph.api.run import Run, Store
 from agentgraph.distributed.subjects import Subject, name_of, submit
+from agentgraph.distributed.tenure import log
 from agentgraph.engine.session import Session
 from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.executors.sync import DrivenExecutor
@@ -58,7 +58,7 @@ class Client:
         def create() -> str:
             return submit(subject, given, self._store, options)
 
-        return await self._hand_over(create, hint=False)
+        return await self._hand_over(create)
 
     def send(self, id: str, name: str, value: Any, *, idempotency_key: str | None = None) -> None:
         """Store an event for a run. If the run waits for it, a worker goes on."""
@@ -109,14 +109,22 @@ class Client:
         is_key = id not in self._store and self._store.backend.runs(Query(key=id, limit=1))
         return self._store.find(id).id if is_key else id
 
-    async def _hand_over(self, commit: Callable[[], str], hint: bool = True) -> str:
+    async def _hand_over(self, commit: Callable[[], str]) -> str:
         """Change the journal, then tell Temporal if it is in use. Gives the run's id."""
-        if self._scheduler is None:
-            return await in_thread(commit)
-        await self._scheduler.connect()  # first, so that a wrong address changes nothing
-        info = await in_thread(lambda: self._store.info(commit()))
-        await self._scheduler.schedule(info.id, info.graph, hint=hint)
-        return info.id
+        if self._scheduler:
+            await self._scheduler.connect()  # first, so that a wrong address changes nothing
+        run_id = await in_thread(commit)
+        await self._tell_temporal(run_id)
+        return run_id
+
+    async def _tell_temporal(self, run_id: str) -> None:
+        """A request that is stored has been accepted, so this never raises. Workers find it anyway."""
+        if self._scheduler:
+            try:
+                info = await in_thread(lambda: self._store.info(run_id))
+                await self._scheduler.schedule(run_id, info.graph)
+            except (SchedulerError, StoreError) as error:
+                log.warning("%s", error)
 
     def cancel(self, id: str) -> Run[dict[str, Any]]:
         """Cancel a run. One that a worker has stops before its next effect or step."""
@@ -125,10 +133,7 @@ class Client:
     async def acancel(self, id: str) -> Run[dict[str, Any]]:
         """The async twin of `cancel`."""
         run = await in_thread(lambda: self._store.cancel(self._id(id)))
-        # The journal has it. The hint only closes a waiting workflow sooner than its timer would.
-        with suppress(SchedulerError):
-            if self._scheduler:
-                await self._scheduler.schedule(run.id, run.record.start.shape.name, hint=True)
+        await self._tell_temporal(run.id)
         return run
 
     def stream(self, id: str, *, start: int = 0) -> Iterator[Stored]:

@@ -49,6 +49,7 @@ class Session:
         self.run_id = run_id
         self.hooks = hooks
         self.starter = inside.get()
+        self.for_workers = False  # whether a run that it creates is left to them
         self.has_created = False
         self.has_owned = False  # or else it only reads
         self.waited_for: list[str] = []
@@ -76,7 +77,7 @@ class Session:
             self.writer = (
                 LateWriter(backend, record, line)
                 if late
-                else Writer(backend, record, create(backend, record, line))
+                else Writer(backend, record, create(backend, record, line, self.for_workers))
             )
             self.record, self.has_owned, self.has_created = record, True, True
 

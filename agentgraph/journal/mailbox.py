@@ -1,6 +1,6 @@
 """The events that were sent to a run, and which of them a node has yet to read."""
 
-from agentgraph.journal.events import EventReceived
+from agentgraph.journal.events import EventReceived, encode
 from agentgraph.journal.steps import Question
 
 
@@ -11,14 +11,15 @@ class Mailbox:
     then, since it may mend a first copy that turns out to have the wrong shape.
     """
 
-    __slots__ = ("_names", "_unread", "count", "keys", "rejected")
+    __slots__ = ("_names", "_sizes", "_unread", "count", "keys", "rejected", "unread_bytes")
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count = self.unread_bytes = 0
         self.keys: dict[str, list[EventReceived]] = {}
         self.rejected: dict[str, str] = {}
         self._unread: dict[str, dict[int, EventReceived]] = {}
         self._names: dict[int, str] = {}
+        self._sizes: dict[int, int] = {}
 
     def put(self, event: EventReceived) -> None:
         """Keep `event`, unless one with its key has been read."""
@@ -28,6 +29,7 @@ class Mailbox:
             self.rejected.pop(event.key, None)
             self._unread.setdefault(event.name, {})[event.number] = event
             self._names[event.number] = event.name
+            self.unread_bytes += self._sizes.setdefault(event.number, len(encode(event)))
 
     def next_for(self, question: Question) -> EventReceived | None:
         """The oldest unread event that `question` waits for, and that came before its deadline."""
@@ -50,6 +52,7 @@ class Mailbox:
             del self.keys[event.key]
 
     def _remove(self, number: int) -> EventReceived:
+        self.unread_bytes -= self._sizes.pop(number)
         return self._unread[self._names.pop(number)].pop(number)
 
     def unread(self) -> list[EventReceived]:

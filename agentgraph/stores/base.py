@@ -1,12 +1,14 @@
 """The protocol that every backend follows."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from agentgraph.errors import ConflictError, StoreError
 from agentgraph.journal.events import Status
+
+MAX_UNREAD_BYTES = 16 * 2**20
 
 
 class Position(NamedTuple):
@@ -21,6 +23,8 @@ class Position(NamedTuple):
     mail: int = 0  # how many of the events that were sent to it are in its journal
     problem: str | None = None
     outcome: str = ""  # the output and error of one that has ended, as text for a search
+    has_moved: bool = False  # whether it has just finished a step or an effect
+    scheduled: bool | None = None  # whether it belongs to workers, or None to leave that as it is
 
 
 class Labels(NamedTuple):
@@ -37,6 +41,7 @@ class Labels(NamedTuple):
 
 NO_LABELS = Labels()
 AT_REST = ("paused", "waiting")
+ENDED: tuple[Status, ...] = ("done", "failed", "cancelled")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +49,7 @@ class RunInfo:
     """A run as a list shows it. One that is `scheduled` belongs to workers.
 
     `subject` is its input in one line. `problem` is its error, or what is amiss though it is done.
+    `crashes` is how many of its owners have died in a row without finishing a step or an effect.
     """
 
     id: str
@@ -67,6 +73,7 @@ class RunInfo:
     subject: str = ""
     forked_from: str | None = None
     problem: str | None = None
+    crashes: int = 0
 
     @property
     def standing(self) -> str:
@@ -76,12 +83,23 @@ class RunInfo:
         return self.status
 
 
+COLUMNS = tuple(column.name for column in fields(RunInfo))
+
+
+class Filter(NamedTuple):
+    """A comparison of one of `COLUMNS` with a value."""
+
+    column: str
+    operator: Literal["=", "<", "<=", ">=", "in"]
+    value: Any
+
+
 @dataclass(frozen=True, slots=True)
 class Query:
     """Which runs to list, newest first. `prefix` is the start of an id.
 
     With `due_by`, they are those that should have woken by then, the most overdue first.
-    With `is_free`, they are those with no live owner, the oldest first.
+    With `is_free`, they are the running ones with no live owner, the oldest first.
     """
 
     statuses: Sequence[Status] = ()
@@ -99,6 +117,35 @@ class Query:
     is_free: bool = False
     is_last_turn: bool = False
     graphs: Sequence[str] = ()  # any of these
+    ids: Collection[str] = ()
+    parents: Collection[str] = ()
+
+    @property
+    def filters(self) -> list[Filter]:
+        """The conditions that are plain comparisons.
+
+        Each backend adds `tags`, `search`, `is_free` and `is_last_turn`, which need its own indexes.
+        """
+        possible = (
+            Filter("status", "in", list(self.statuses) or None),
+            Filter("graph", "=", self.graph),
+            Filter("graph", "in", list(self.graphs) or None),
+            Filter("id", "in", set(self.ids) or None),
+            Filter("id", ">=", self.prefix or None),
+            Filter("id", "<", self.prefix + "\x7f" if self.prefix else None),
+            Filter("parent", "=", self.parent),
+            Filter("parent", "in", set(self.parents) or None),
+            Filter("key", "=", self.key),
+            Filter("thread", "=", self.thread),
+            Filter("wakes_at", "<=", self.due_by),
+            Filter("updated", "<", self.updated_before),
+        )
+        return [filter for filter in possible if filter.value is not None]
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it names its runs by id, key, thread or parent, so that an index finds them."""
+        return any((self.prefix, self.ids, self.key, self.thread, self.parent, self.parents))
 
     @property
     def order(self) -> str:
@@ -128,14 +175,19 @@ class Backend(Protocol):
         lines: Sequence[bytes],
         position: Position,
         labels: Labels = NO_LABELS,
+        after_turn: bool = False,
     ) -> int:
         """Add a run with its first lines, and give the token of its owner, the caller.
 
-        `ConflictError` if its id is taken, or its turn in its thread.
+        `ConflictError` if its id is taken, or its turn in its thread. With `after_turn`, also if
+        the turn before it is gone.
         """
 
-    def claim(self, run_id: str) -> int:
-        """Become the owner and give the token. `ConflictError` while another owner is alive."""
+    def claim(self, run_id: str, for_workers: bool = False) -> int:
+        """Become the owner and give the token. `ConflictError` while another owner is alive.
+
+        A claim `for_workers` marks the run as `scheduled`.
+        """
 
     def append(
         self,
@@ -149,7 +201,8 @@ class Backend(Protocol):
         """Store all of `lines` from `seq` on, or none. An owner may repeat lines that it stored.
 
         With `sync` they survive a power cut. Any status but `running` ends the claim. Returns
-        whether someone asked to cancel the run. One that stops to wait with mail unread is due.
+        whether someone asked to cancel the run. One that stops to wait is due at once if they did,
+        or if it has mail that is not in its journal.
         """
 
     def release(self, run_id: str, token: int) -> None:
@@ -158,10 +211,11 @@ class Backend(Protocol):
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         """A slice of a run's lines."""
 
-    def post(self, run_id: str, line: bytes) -> None:
+    def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
         """Keep an event for a run, whoever has it, and make the run due if it stands waiting.
 
-        `ConflictError` if it is done.
+        `ConflictError` if it is done, or if its mail past the first `after` lines would then take
+        more than `room` bytes.
         """
 
     def mail(self, run_id: str, after: int) -> list[bytes]:
@@ -174,22 +228,42 @@ class Backend(Protocol):
         """The names of the graphs that have runs."""
 
     def request_cancel(self, run_id: str) -> None:
-        """Ask the present owner to stop."""
+        """If the run has an owner, ask it to stop. The request holds until the run has ended."""
 
     def is_asked_to_cancel(self, run_id: str) -> bool:
-        """Whether `request_cancel` was called on the present owner."""
+        """Whether `request_cancel` was called since the run last ended."""
 
     def set_target(self, run_id: str, target: str) -> None:
         """Note where the run's code is. This stays out of the journal, and so out of exports."""
 
-    def set_scheduled(self, run_id: str) -> None:
-        """Note that workers are to go on with the run. That holds until another owner takes it."""
-
-    def delete(self, run_id: str) -> None:
-        """Remove a run. `ConflictError` if it is owned or is another run's parent."""
+    def delete(self, *run_ids: str, updated_before: float | None = None) -> None:
+        """Remove all of these runs, or none if `check_deletion` raises."""
 
     def close(self) -> None:
         """Let go of every resource and claim."""
+
+
+def check_deletion(
+    runs: Callable[[Query], list[RunInfo]], ids: Collection[str], updated_before: float | None
+) -> None:
+    """Raise `ConflictError` if one of these runs is owned, has changed, or is needed by another run.
+
+    A backend calls this in the transaction that deletes them, and `runs` lists within that.
+    """
+    doomed = {info.id: info for info in runs(Query(ids=ids))}
+    first_turns: dict[str, RunInfo] = {}
+    for info in sorted(doomed.values(), key=lambda info: info.turn or 0):
+        if info.owned or (updated_before is not None and info.updated >= updated_before):
+            raise taken(info.id)
+        if info.thread is not None:
+            first_turns.setdefault(info.thread, info)
+    for child in runs(Query(parents=ids)):
+        if child.id not in doomed:
+            raise has_child(str(child.parent), child.id)
+    for thread, first in first_turns.items():
+        for turn in reversed(runs(Query(thread=thread))):
+            if (turn.turn or 0) > (first.turn or 0) and turn.id not in doomed:
+                raise has_child(first.id, turn.id)
 
 
 class UnreachableError(StoreError):
@@ -221,6 +295,19 @@ def exists(run_id: str, store: str) -> ConflictError:
 def finished(run_id: str) -> ConflictError:
     """The error for an event that comes after the end."""
     return ConflictError(f"Run {run_id} has finished, so it takes no more events.")
+
+
+def full(run_id: str) -> ConflictError:
+    """The error for an event that would pass `MAX_UNREAD_BYTES`."""
+    return ConflictError(
+        f"Run {run_id} cannot take this event: its unread events would pass the limit of "
+        f"{MAX_UNREAD_BYTES >> 20} MiB. Send it once the run has read some, or send less."
+    )
+
+
+def thread_gone(thread: str | None) -> ConflictError:
+    """The error for a turn whose thread was deleted after it was read."""
+    return ConflictError(f"The thread {thread!r} was deleted meanwhile. Send the message again.")
 
 
 def has_child(run_id: str, child: str) -> ConflictError:

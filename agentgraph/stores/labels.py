@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentgraph.errors import StoreError
-from agentgraph.journal.events import RunStarted, RunStopped, StepFinished
+from agentgraph.journal.events import EffectFinished, RunStarted, RunStopped, StepFinished
 from agentgraph.journal.fold import Record
 from agentgraph.journal.reading import decode_lines
 from agentgraph.journal.summary import as_line, is_agent, leaves, problem_of, query_in, subject_of
@@ -16,7 +16,7 @@ from agentgraph.support.text import encodable
 _LONGEST_WORDS = 20_000
 
 
-def position_of(record: Record) -> Position:
+def position_of(record: Record, scheduled: bool | None = None) -> Position:
     """Where the run stands."""
     top, wakes_at, waits_for, problem, outcome = record.top, None, None, None, ""
     if record.waiting:
@@ -27,9 +27,19 @@ def position_of(record: Record) -> Position:
         problem, outcome = problem and as_line(problem), _words([problem, _output(record)])
     node = top.current.node if top.current else None
     steps, tokens, mail = len(top.steps), record.usage.total_tokens, record.mailbox.count
-    # Made for every step, and a named tuple's own constructor is written in Python.
-    return tuple.__new__(
-        Position, (record.status, node, steps, tokens, wakes_at, waits_for, mail, problem, outcome)
+    has_moved = type(record.events[-1]) in (StepFinished, EffectFinished)
+    return Position(
+        record.status,
+        node,
+        steps,
+        tokens,
+        wakes_at,
+        waits_for,
+        mail,
+        problem,
+        outcome,
+        has_moved,
+        scheduled,
     )
 
 

@@ -1,19 +1,30 @@
 """Journals in this process's memory."""
 
+import operator
 import threading
 import time
-from collections.abc import Iterable, Reversible, Sequence
+from collections.abc import Callable, Iterable, Reversible, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
 from typing import Any
 
 from agentgraph.stores import base
-from agentgraph.stores.base import AT_REST, NO_LABELS, Labels, Position, Query, RunInfo
+from agentgraph.stores.base import (
+    AT_REST,
+    ENDED,
+    NO_LABELS,
+    Filter,
+    Labels,
+    Position,
+    Query,
+    RunInfo,
+)
 
 
 @dataclass(slots=True)
 class _Entry:
+    id: str
     graph: str
     parent: str | None
     lines: list[bytes]
@@ -21,12 +32,17 @@ class _Entry:
     created: float
     updated: float
     labels: Labels
+    scheduled: bool
     token: int = 1
     owned: bool = True
+    crashes: int = 0  # an owner cannot die before this store does
     cancel_requested: bool = False
     target: str | None = None
-    scheduled: bool = False
-    mail: list[bytes] = field(default_factory=list)
+    mail: list[tuple[bytes, int]] = field(default_factory=list)  # with the bytes up to each
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return dict(self.labels.tags)
 
     def wake(self) -> None:
         if self.position.status in AT_REST:
@@ -34,29 +50,37 @@ class _Entry:
                 wakes_at=min(self.position.wakes_at or inf, time.time())
             )
 
-    def matches(self, query: Query) -> bool:
-        labels, wakes_at = self.labels, self.position.wakes_at
+    def mail_bytes(self, lines: int) -> int:
+        return self.mail[lines - 1][1] if lines else 0
+
+    def matches(self, query: Query, filters: list[Filter]) -> bool:
+        for column, comparison, value in filters:
+            own = _COLUMNS[column](self)
+            if own is None or not _COMPARISONS[comparison](own, value):
+                return False
         return (
-            (not query.statuses or self.position.status in query.statuses)
-            and query.graph in (None, self.graph)
-            and query.parent in (None, self.parent)
-            and query.key in (None, labels.key)
-            and query.thread in (None, labels.thread)
-            and query.tags.items() <= labels.tags.items()
-            and not (query.is_free and self.owned)
-            and (not query.graphs or self.graph in query.graphs)
-            and (query.search in labels.words or query.search in self.position.outcome)
-            and (query.due_by is None or (wakes_at is not None and wakes_at <= query.due_by))
-            and (query.updated_before is None or self.updated < query.updated_before)
+            query.tags.items() <= self.labels.tags.items()
+            and not (query.is_free and (self.owned or self.position.status != "running"))
+            and (query.search in self.labels.words or query.search in self.position.outcome)
         )
 
-    def info(self, run_id: str) -> RunInfo:
-        position, labels = self.position, self.labels
-        facts: list[Any] = [run_id, self.graph, *position[:4], self.created, self.updated]
-        facts += (self.parent, self.target, self.owned, self.scheduled, *position[4:6])
-        facts += (labels.key, labels.thread, labels.turn, dict(labels.tags))
-        facts += (labels.subject, labels.forked_from, position.problem)
-        return RunInfo(*facts)
+    def info(self) -> RunInfo:
+        return RunInfo(*[column(self) for column in _COLUMNS.values()])
+
+
+def _getter(column: str) -> Callable[[_Entry], Any]:
+    part = "position" if column in Position._fields else "labels"
+    return operator.attrgetter(column if hasattr(_Entry, column) else f"{part}.{column}")
+
+
+_COLUMNS = {column: _getter(column) for column in base.COLUMNS}
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "=": operator.eq,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">=": operator.ge,
+    "in": lambda own, values: own in values,
+}
 
 
 class MemoryBackend:
@@ -84,17 +108,28 @@ class MemoryBackend:
         lines: Sequence[bytes],
         position: Position,
         labels: Labels = NO_LABELS,
+        after_turn: bool = False,
     ) -> int:
         with self._lock:
             if run_id in self._entries or (labels.thread, labels.turn) in self._turns:
                 raise base.exists(run_id, self.name)
+            if after_turn and (labels.thread, (labels.turn or 0) - 1) not in self._turns:
+                raise base.thread_gone(labels.thread)
             if parent is not None:
                 self._entry(parent)
             now = time.time()
             entry = self._entries[run_id] = _Entry(
-                graph, parent, list(lines), position, now, now, labels
+                run_id,
+                graph,
+                parent,
+                list(lines),
+                position,
+                now,
+                now,
+                labels,
+                bool(position.scheduled),
             )
-            entry.mail += [b""] * position.mail
+            entry.mail += [(b"", 0)] * position.mail
             if labels.thread is not None:
                 self._turns.add((labels.thread, labels.turn))
                 self._threads.setdefault(labels.thread, {})[run_id] = None
@@ -105,13 +140,13 @@ class MemoryBackend:
         entry = self._entry(run_id)
         entry.created, entry.updated = created, updated
 
-    def claim(self, run_id: str) -> int:
+    def claim(self, run_id: str, for_workers: bool = False) -> int:
         with self._lock:
             entry = self._entry(run_id)
             if entry.owned:
                 raise base.taken(run_id)
             entry.token += 1
-            entry.owned, entry.cancel_requested, entry.scheduled = True, False, False
+            entry.owned, entry.scheduled = True, entry.scheduled or for_workers
             return entry.token
 
     def append(
@@ -131,8 +166,11 @@ class MemoryBackend:
             entry.lines += lines[repeated:] if repeated else lines
             entry.position, entry.updated = position, time.time()
             entry.owned = position.status == "running"
-            entry.scheduled &= entry.owned
-            if len(entry.mail) > position.mail:
+            if position.scheduled is not None:
+                entry.scheduled = position.scheduled
+            if position.status in ENDED:
+                entry.cancel_requested = False
+            if entry.cancel_requested or len(entry.mail) > position.mail:
                 entry.wake()
             return entry.cancel_requested
 
@@ -144,15 +182,18 @@ class MemoryBackend:
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         return self._entry(run_id).lines[start:stop]
 
-    def post(self, run_id: str, line: bytes) -> None:
+    def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
         with self._lock:
             if (entry := self._entry(run_id)).position.status == "done":
                 raise base.finished(run_id)
-            entry.mail.append(line)
+            total = entry.mail_bytes(len(entry.mail)) + len(line)
+            if total - entry.mail_bytes(after) > room:
+                raise base.full(run_id)
+            entry.mail.append((line, total))
             entry.wake()
 
     def mail(self, run_id: str, after: int) -> list[bytes]:
-        return self._entry(run_id).mail[after:]
+        return [line for line, _ in self._entry(run_id).mail[after:]]
 
     def runs(self, query: Query) -> list[RunInfo]:
         with self._lock:
@@ -160,13 +201,13 @@ class MemoryBackend:
             among: Reversible[str] = entries
             if query.prefix in entries and query.limit == 1:
                 among = [query.prefix]
+            elif len(query.ids) == 1:
+                among = [id for id in query.ids if id in entries]
             elif query.thread is not None:
                 among = self._threads.get(query.thread, {})
-            ids = among if query.is_free else reversed(among)
+            ids, filters = among if query.is_free else reversed(among), query.filters
             found: Iterable[RunInfo] = (
-                entries[run_id].info(run_id)
-                for run_id in ids
-                if run_id.startswith(query.prefix) and entries[run_id].matches(query)
+                entries[run_id].info() for run_id in ids if entries[run_id].matches(query, filters)
             )
             if query.is_last_turn:
                 found = (i for i in found if i.turn and (i.thread, i.turn + 1) not in self._turns)
@@ -179,7 +220,10 @@ class MemoryBackend:
             return list({entry.graph for entry in self._entries.values()})
 
     def request_cancel(self, run_id: str) -> None:
-        self._entry(run_id).cancel_requested = True
+        with self._lock:
+            if (entry := self._entry(run_id)).owned:
+                entry.cancel_requested = True
+                entry.wake()
 
     def is_asked_to_cancel(self, run_id: str) -> bool:
         return self._entry(run_id).cancel_requested
@@ -187,18 +231,14 @@ class MemoryBackend:
     def set_target(self, run_id: str, target: str) -> None:
         self._entry(run_id).target = target
 
-    def set_scheduled(self, run_id: str) -> None:
-        self._entry(run_id).scheduled = True
-
-    def delete(self, run_id: str) -> None:
+    def delete(self, *run_ids: str, updated_before: float | None = None) -> None:
         with self._lock:
-            if self._entry(run_id).owned:
-                raise base.taken(run_id)
-            for child in self.runs(Query(parent=run_id, limit=1)):
-                raise base.has_child(run_id, child.id)
-            labels = self._entries.pop(run_id).labels
-            self._turns.discard((labels.thread, labels.turn))
-            self._threads.get(labels.thread, {}).pop(run_id, None)
+            entries = [self._entry(run_id) for run_id in run_ids]
+            base.check_deletion(self.runs, run_ids, updated_before)
+            for entry in entries:
+                del self._entries[entry.id]
+                self._turns.discard((entry.labels.thread, entry.labels.turn))
+                self._threads.get(entry.labels.thread, {}).pop(entry.id, None)
 
     def close(self) -> None:
         """There is nothing to let go of: the runs last as long as the store."""

@@ -8,7 +8,7 @@ import re
 import time
 import weakref
 from collections.abc import Sequence
-from dataclasses import fields
+from functools import partial
 from typing import Any, NamedTuple
 from uuid import UUID, uuid4
 
@@ -22,7 +22,7 @@ from agentgraph.stores import postgres_statements as sql
 from agentgraph.stores.base import NO_LABELS, Labels, Position, Query, RunInfo
 from agentgraph.stores.postgres_owner import IS_FREE, Owner
 from agentgraph.stores.postgres_schema import prepare
-from agentgraph.stores.postgres_server import Server
+from agentgraph.stores.postgres_server import Connection, Server, fetch
 
 
 class Standing(NamedTuple):
@@ -77,6 +77,7 @@ class PostgresBackend:
         lines: Sequence[bytes],
         position: Position,
         labels: Labels = NO_LABELS,
+        after_turn: bool = False,
     ) -> int:
         if parent is not None:
             self._require(parent)
@@ -85,15 +86,26 @@ class PostgresBackend:
             sql.CREATE,
             graph=graph,
             parent=parent,
+            after_turn=after_turn,
             **_batch(0, lines, position),
             **labels._asdict() | {"tags": Jsonb(dict(labels.tags))},
         )
         if token is None:
+            last = self.runs(Query(thread=labels.thread, limit=1)) if after_turn else []
+            if after_turn and not (last and (last[0].turn or 0) >= (labels.turn or 0) - 1):
+                raise base.thread_gone(labels.thread)
             raise base.exists(run_id, self.name)
         return token
 
-    def claim(self, run_id: str) -> int:
-        if (token := self._take(run_id, sql.CLAIM)) is None:
+    def _take_over(self, run_id: str, statement: str, **values: Any) -> int | None:
+        """`_take`, also from an owner that has died."""
+        if (token := self._take(run_id, statement, **values)) is not None:
+            return token
+        self._owner.free_from_the_dead([run_id])
+        return self._take(run_id, statement, **values)
+
+    def claim(self, run_id: str, for_workers: bool = False) -> int:
+        if (token := self._take_over(run_id, sql.CLAIM, for_workers=for_workers)) is None:
             self._require(run_id)
             raise base.taken(run_id)
         return token
@@ -104,16 +116,17 @@ class PostgresBackend:
         The scheduler judges its own workers, so a higher epoch displaces a lower one, dead or
         alive, and a lower one never gets the run back. A live owner by `claim` is left alone.
         """
-        return self._take(run_id, sql.LEASE, epoch=epoch)
+        return self._take_over(run_id, sql.LEASE, epoch=epoch)
 
     def standing(self, run_id: str) -> Standing | None:
         """What a scheduler needs to know of a run, if there is one."""
         rows = self._query(sql.STANDING, id=run_id)
         return Standing(*rows[0]) if rows else None
 
-    def _require(self, run_id: str) -> None:
-        if self.standing(run_id) is None:
+    def _require(self, run_id: str) -> Standing:
+        if (standing := self.standing(run_id)) is None:
             raise base.missing(run_id, self.name)
+        return standing
 
     def append(
         self,
@@ -124,9 +137,10 @@ class PostgresBackend:
         position: Position,
         sync: bool,
     ) -> bool:
-        if (run_id, token) not in self._claims:  # even if the server has yet to hear of the release
+        claim = self._claims.get((run_id, token))
+        if claim is None:  # even if the server has yet to hear of the release
             raise base.fenced(run_id)
-        rows = self._query(sql.APPEND, id=run_id, token=token, **_batch(seq, lines, position))
+        rows = self._query(sql.APPEND, id=run_id, claim=claim, **_batch(seq, lines, position))
         if position.status == "running":
             if not rows:
                 raise base.fenced(run_id)
@@ -153,74 +167,96 @@ class PostgresBackend:
             )
         return lines
 
-    def post(self, run_id: str, line: bytes) -> None:
-        if not self._query(sql.POST, id=run_id, line=line):
-            self._require(run_id)
-            raise base.finished(run_id)
+    def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
+        if not self._query(sql.POST, id=run_id, line=line, bytes=len(line), after=after, room=room):
+            is_done = self._require(run_id).status == "done"
+            raise base.finished(run_id) if is_done else base.full(run_id)
 
     def mail(self, run_id: str, after: int) -> list[bytes]:
         return [line for (line,) in self._query(sql.MAIL, id=run_id, after=after)]
 
     def runs(self, query: Query) -> list[RunInfo]:
-        conditions = {
-            "status = ANY(%(statuses)s)": bool(query.statuses),
-            "graph = %(graph)s": query.graph is not None,
-            "parent = %(parent)s": query.parent is not None,
-            "id >= %(prefix)s AND id < %(prefix)s || chr(127)": bool(query.prefix),
-            IS_FREE: query.is_free,
-            sql.IS_LAST_TURN: query.is_last_turn,
-            "key = %(key)s": query.key is not None,
-            "thread = %(thread)s": query.thread is not None,
-            "tags @> %(tags)s": bool(query.tags),
-            "graph = ANY(%(graphs)s)": bool(query.graphs),
-            "words || outcome LIKE %(pattern)s": bool(query.search),
-            "wakes_at <= %(due_by)s": query.due_by is not None,
-            "updated < to_timestamp(%(updated_before)s)": query.updated_before is not None,
-        }
-        where = " AND ".join(text for text, applies in conditions.items() if applies) or "true"
-        values = {part.name: getattr(query, part.name) for part in fields(query)} | {
-            "statuses": list(query.statuses),
-            "graphs": list(query.graphs),
-            "tags": Jsonb(dict(query.tags)),
-            "pattern": "%" + re.sub(r"[\\%_]", r"\\\g<0>", query.search) + "%",
-            "me": self._owner.key,
-        }
-        rows = self._server.query(
-            f"{sql.LIST} WHERE {where} ORDER BY {query.order} LIMIT %(limit)s OFFSET %(offset)s",
-            values,
-            plans_anew=bool(query.search),  # a rare text and a common one need different plans
+        return self._server.use(lambda connection: self._list(connection, query))
+
+    def _list(self, connection: Connection, query: Query) -> list[RunInfo]:
+        where, values = _conditions(query)
+        values |= {"me": self._owner.key, "limit": query.limit, "offset": query.offset}
+        order = _order_of_poll(query)
+        statement = (
+            f"{sql.LIST} WHERE {where} ORDER BY {order or query.order}"
+            " LIMIT %(limit)s OFFSET %(offset)s"
         )
+        if order:
+            with connection.transaction():
+                connection.execute(sql.FOLLOW_THE_INDEX)
+                rows = fetch(connection, statement, values)
+        else:  # a rare text and a common one need different plans
+            rows = fetch(connection, statement, values, plans_anew=bool(query.search))
         return [RunInfo(*row) for row in rows]
 
     def graphs(self) -> list[str]:
         return [name for (name,) in self._query(sql.GRAPHS)]
 
     def request_cancel(self, run_id: str) -> None:
-        self._set(run_id, "cancel_requested", True)
+        if not self._query(sql.REQUEST_CANCEL, id=run_id):
+            self._require(run_id)
 
     def is_asked_to_cancel(self, run_id: str) -> bool:
         return bool(self._query(sql.ASKED_TO_CANCEL, id=run_id))
 
     def set_target(self, run_id: str, target: str) -> None:
-        self._set(run_id, "target", target)
-
-    def set_scheduled(self, run_id: str) -> None:
-        self._set(run_id, "scheduled", True)
-
-    def _set(self, run_id: str, column: str, value: object) -> None:
-        statement = f"UPDATE agentgraph.runs SET {column} = %(value)s WHERE id = %(id)s RETURNING 1"
-        if not self._query(statement, id=run_id, value=value):
+        if not self._query(sql.SET_TARGET, id=run_id, target=target):
             raise base.missing(run_id, self.name)
 
-    def delete(self, run_id: str) -> None:
-        self._require(run_id)
-        self._query(sql.DELETE, id=run_id)
-        if self.standing(run_id):
-            children = self.runs(Query(parent=run_id, limit=1))
-            raise base.has_child(run_id, children[0].id) if children else base.taken(run_id)
+    def delete(self, *run_ids: str, updated_before: float | None = None) -> None:
+        def delete(connection: Connection) -> None:
+            with connection.transaction():
+                connection.execute(sql.LOCK, {"ids": list(run_ids)})
+                base.check_deletion(partial(self._list, connection), run_ids, updated_before)
+                connection.execute(sql.DELETE, {"ids": list(run_ids)})
+
+        self._require(run_ids[0])
+        self._owner.free_from_the_dead(run_ids)
+        self._server.use(delete)
 
     def close(self) -> None:
         self._close()
+
+
+def _conditions(query: Query) -> tuple[str, dict[str, Any]]:
+    """A query's WHERE clause, and the values in it."""
+    conditions: list[str] = []
+    values: dict[str, Any] = {}
+    for number, (column, operator, value) in enumerate(query.filters):
+        place = f"to_timestamp(%({number})s)" if column == "updated" else f"%({number})s"
+        is_many = operator == "in"
+        conditions.append(f"{column} = ANY({place})" if is_many else f"{column} {operator} {place}")
+        values[str(number)] = list(value) if is_many else value
+    if query.is_free:
+        conditions.append(f"status = 'running' AND {IS_FREE}")
+    if query.is_last_turn:
+        conditions.append(sql.IS_LAST_TURN)
+    if query.tags:
+        conditions.append("tags @> %(tags)s")
+        values["tags"] = Jsonb(dict(query.tags))
+    if query.search:
+        conditions.append("words || outcome LIKE %(pattern)s")
+        values["pattern"] = "%" + re.sub(r"[\\%_]", r"\\\g<0>", query.search) + "%"
+    return " AND ".join(conditions) or "true", values
+
+
+def _order_of_poll(query: Query) -> str | None:
+    """For a query that workers or servers repeat, an order that only the right index gives.
+
+    Statistics from a time of backlog would otherwise make every poll read the finished runs too.
+    """
+    if query.is_narrow or query.search:
+        return None
+    if query.due_by is not None:
+        return "wakes_at"
+    if query.is_free:
+        return "created, number"
+    return "status DESC, number DESC" if list(query.statuses) == ["running"] else None
 
 
 def _batch(seq: int, lines: Sequence[bytes], position: Position) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from agentgraph.errors import StoreError
 from agentgraph.stores.labels import labels_in
 from agentgraph.stores.postgres_server import Connection
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 _SETUP_LOCK = int.from_bytes(b"agph")
 
 # A new store is made in format 1 and upgraded like any other, so the two cannot differ.
@@ -77,6 +77,23 @@ CREATE TABLE agentgraph.mail (
 );
 UPDATE agentgraph.store SET version = 2;
 """
+_TO_FORMAT_3 = """
+ALTER TABLE agentgraph.runs
+    ADD crashes integer NOT NULL DEFAULT 0,
+    ADD mail_bytes bigint NOT NULL DEFAULT 0;
+ALTER TABLE agentgraph.mail ADD bytes_so_far bigint NOT NULL DEFAULT 0;
+UPDATE agentgraph.mail SET bytes_so_far = total FROM (
+    SELECT run, number, sum(length(line)) OVER (PARTITION BY run ORDER BY number) AS total
+    FROM agentgraph.mail
+) AS sums WHERE (mail.run, mail.number) = (sums.run, sums.number);
+UPDATE agentgraph.runs
+SET mail_bytes = (SELECT max(bytes_so_far) FROM agentgraph.mail WHERE run = runs.number)
+WHERE number IN (SELECT run FROM agentgraph.mail);
+UPDATE agentgraph.runs SET cancel_requested = false
+WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
+CREATE INDEX ON agentgraph.runs (graph, created, number) WHERE status = 'running';
+UPDATE agentgraph.store SET version = 3;
+"""
 _ADD_LABELS = """
 WITH noted AS (UPDATE agentgraph.runs SET problem = %s WHERE number = %s)
 INSERT INTO agentgraph.labels (run, words, outcome, subject, forked_from) VALUES (%s, %s, %s, %s, %s)
@@ -110,16 +127,22 @@ def prepare(connection: Connection, name: str) -> str:
 
 def _upgrade(connection: Connection) -> None:
     with connection.transaction():
+        connection.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
         connection.execute("SELECT pg_advisory_xact_lock(%s)", [_SETUP_LOCK])
-        if not _finds(connection, "agentgraph.store WHERE version = 1"):
-            return
-        connection.execute(_TO_FORMAT_2)
-        with connection.cursor("lines") as lines:
-            lines.execute("SELECT run, line FROM agentgraph.events ORDER BY run, seq")
-            for run, rows in groupby(lines, itemgetter(0)):
-                *labels, problem = labels_in([line for _, line in rows])
-                connection.execute(_ADD_LABELS, [problem, run, run, *labels])
-        _index_words(connection)
+        if _finds(connection, "agentgraph.store WHERE version = 1"):
+            connection.execute(_TO_FORMAT_2)
+            _add_labels(connection)
+            _index_words(connection)
+        if _finds(connection, "agentgraph.store WHERE version = 2"):
+            connection.execute(_TO_FORMAT_3)
+
+
+def _add_labels(connection: Connection) -> None:
+    with connection.cursor("lines") as lines:
+        lines.execute("SELECT run, line FROM agentgraph.events ORDER BY run, seq")
+        for run, rows in groupby(lines, itemgetter(0)):
+            *labels, problem = labels_in([line for _, line in rows])
+            connection.execute(_ADD_LABELS, [problem, run, run, *labels])
 
 
 def _index_words(connection: Connection) -> None:

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -15,6 +15,9 @@ from agentgraph.stores.base import UnreachableError
 from agentgraph.support.secrets import without_password
 
 Connection = psycopg.Connection[tuple[Any, ...]]
+Rows = list[tuple[Any, ...]]
+Values = Mapping[str, Any]
+T = TypeVar("T")
 POOL_SIZE = 8
 PATIENCE_SECONDS = 60.0
 
@@ -32,6 +35,7 @@ SET tcp_keepalives_idle = 4;
 SET tcp_keepalives_interval = 2;
 SET tcp_keepalives_count = 3;
 SET tcp_user_timeout = 10000;
+SET idle_in_transaction_session_timeout = 10000;
 SET default_transaction_isolation = 'read committed';
 SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
 """
@@ -41,12 +45,13 @@ _ADVICE = {
     "53100": "Free some space on the server, then recover the run",
     "42501": "Grant this user the schema agentgraph, or the right to create it",
     "42P07": "Another program uses the schema agentgraph, so choose another database",
+    "23503": "A run that this one builds on was deleted meanwhile",
     "25006": "Name the primary server, not a replica",
 }
 
 
 class Server:
-    """A pool of connections, on which every statement is a transaction of its own.
+    """A pool of connections, on which every write but a deletion is one statement.
 
     So a client that freezes holds no row lock that would keep another from taking its runs over.
     """
@@ -82,15 +87,17 @@ class Server:
         """Start the pool."""
         self._pool.open()
 
-    def query(
-        self,
-        statement: str,
-        values: Mapping[str, Any],
-        *,
-        patient: bool = True,
-        plans_anew: bool = False,
-    ) -> list[tuple[Any, ...]]:
+    def query(self, statement: str, values: Values, *, patient: bool = True) -> Rows:
         """The rows of a statement, which must be safe to repeat: a reply can be lost after a commit."""
+        return self.use(lambda connection: fetch(connection, statement, values), patient=patient)
+
+    def use(self, work: Callable[[Connection], T], *, patient: bool = True) -> T:
+        """Do `work` on a connection of the pool, and again if that is lost."""
+
+        def once() -> T:
+            with self._pool.connection() as connection:
+                return work(connection)
+
         self.check_usable()
         retrying = Retrying(
             retry=retry_if_exception(lambda error: _may_pass(error) and not self._pool.closed),
@@ -99,16 +106,9 @@ class Server:
             reraise=True,
         )
         try:
-            return retrying(self._query_once, statement, values, False if plans_anew else None)
+            return retrying(once)
         except psycopg.Error as error:
             raise self.explain(error) from None
-
-    def _query_once(
-        self, statement: str, values: Mapping[str, Any], prepare: bool | None
-    ) -> list[tuple[Any, ...]]:
-        with self._pool.connection() as connection:
-            cursor = connection.execute(statement, values, prepare=prepare, binary=True)
-            return [] if cursor.rownumber is None else cursor.fetchall()
 
     def check_usable(self) -> None:
         """Refuse a store that is closed, or belongs to another process."""
@@ -138,6 +138,14 @@ class Server:
     def close(self) -> None:
         """Close the pool."""
         self._pool.close(timeout=1)
+
+
+def fetch(connection: Connection, statement: str, values: Values, plans_anew: bool = False) -> Rows:
+    """The rows of a statement. With `plans_anew`, its plan is made for these very values."""
+    cursor = connection.execute(
+        statement, values, prepare=False if plans_anew else None, binary=True
+    )
+    return [] if cursor.rownumber is None else cursor.fetchall()
 
 
 def _configure(connection: Connection) -> None:

@@ -1,5 +1,6 @@
 """The SQL of a PostgreSQL store. Each statement is a transaction, and is safe to repeat."""
 
+from agentgraph.stores.base import AT_REST, COLUMNS, ENDED
 from agentgraph.stores.postgres_owner import IS_FREE
 
 _ADD_LINES = """
@@ -8,16 +9,20 @@ SELECT number, %(seq)s + place - 1, line
 FROM run, unnest(%(lines)b::bytea[]) WITH ORDINALITY AS given (line, place)
 ON CONFLICT DO NOTHING
 """
+# The lock on the turn before makes this and a deletion of its thread wait for each other.
 CREATE = f"""
 WITH run AS (
     INSERT INTO agentgraph.runs (
         id, graph, status, node, steps, tokens, wakes_at, waits_for, mail, parent, events, owner,
-        claim, key, thread, turn, problem
+        claim, key, thread, turn, problem, scheduled
     )
-    VALUES (
+    SELECT
         %(id)s, %(graph)s, %(status)s, %(node)s, %(steps)s, %(tokens)s, %(wakes_at)s, %(waits_for)s,
         %(mail)s, %(parent)s, %(end)s, %(me)s, %(claim)s, %(key)s, %(thread)s, %(turn)s,
-        %(problem)s
+        %(problem)s, coalesce(%(scheduled)s, false)
+    WHERE NOT %(after_turn)s OR EXISTS (
+        SELECT FROM agentgraph.runs WHERE thread = %(thread)s AND turn = %(turn)s::bigint - 1
+        FOR KEY SHARE
     )
     ON CONFLICT DO NOTHING
     RETURNING number, token
@@ -34,12 +39,14 @@ WITH run AS (
     UPDATE agentgraph.runs
     SET status = %(status)s, node = %(node)s, steps = %(steps)s, tokens = %(tokens)s,
         updated = now(), events = greatest(events, %(end)s),
-        scheduled = leased OR scheduled AND %(status)s = 'running',
+        scheduled = coalesce(%(scheduled)s, scheduled),
+        crashes = CASE WHEN %(has_moved)s OR %(status)s <> 'running' THEN 0 ELSE crashes END,
+        cancel_requested = cancel_requested AND %(status)s NOT IN {ENDED},
         waits_for = %(waits_for)s, problem = %(problem)s,
-        wakes_at = CASE WHEN mail > %(mail)s AND %(status)s IN ('paused', 'waiting')
+        wakes_at = CASE WHEN (cancel_requested OR mail > %(mail)s) AND %(status)s IN {AT_REST}
             THEN %(now)s::float8 ELSE %(wakes_at)s::float8 END,
         owner = CASE WHEN %(status)s = 'running' THEN owner END
-    WHERE id = %(id)s AND token = %(token)s AND owner IS NOT NULL AND events >= %(seq)s
+    WHERE id = %(id)s AND claim = %(claim)s AND owner IS NOT NULL AND events >= %(seq)s
     RETURNING number, cancel_requested
 ), added AS ({_ADD_LINES}),
 labelled AS (
@@ -48,17 +55,17 @@ labelled AS (
 )
 SELECT cancel_requested FROM run
 """
+_CRASHES = f"crashes + (owner IS NOT NULL AND {IS_FREE})::integer"
 _TAKE = "UPDATE agentgraph.runs SET owner = %(me)s, claim = %(claim)s, token = token + 1"
 CLAIM = f"""
-{_TAKE}, leased = false, scheduled = false, cancel_requested = false
-WHERE id = %(id)s AND (claim = %(claim)s OR {IS_FREE})
+{_TAKE}, leased = false, scheduled = scheduled OR %(for_workers)s
+WHERE id = %(id)s AND (claim = %(claim)s OR owner IS NULL)
 RETURNING token
 """
-# A request to cancel stays, since it may have been made of a worker that died before it saw it.
 LEASE = f"""
-{_TAKE}, leased = true, scheduled = true, epoch = %(epoch)s
+{_TAKE}, leased = true, scheduled = true, epoch = %(epoch)s, crashes = {_CRASHES}
 WHERE id = %(id)s AND (status = 'running' OR wakes_at <= %(now)s)
-    AND (claim = %(claim)s OR epoch < %(epoch)s AND (leased OR {IS_FREE}))
+    AND (claim = %(claim)s OR epoch < %(epoch)s AND (leased OR owner IS NULL))
 RETURNING token
 """
 READ = """
@@ -66,32 +73,45 @@ SELECT events, line FROM agentgraph.runs LEFT JOIN agentgraph.events
     ON run = number AND seq >= %(start)s AND seq < coalesce(%(stop)s, events)
 WHERE id = %(id)s ORDER BY seq
 """
+_COMPUTED = {
+    "created": "date_part('epoch', created)",
+    "updated": "date_part('epoch', updated)",
+    "owned": f"NOT {IS_FREE}",
+    "crashes": _CRASHES,
+    "tags": "coalesce(tags, '{}')",
+    "subject": "coalesce(subject, '')",
+}
 LIST = f"""
-SELECT id, graph, status, node, steps, tokens, date_part('epoch', created),
-    date_part('epoch', updated), parent, target, NOT {IS_FREE}, scheduled,
-    wakes_at, waits_for, key, thread, turn, coalesce(tags, '{{}}'),
-    coalesce(subject, ''), forked_from, problem
+SELECT {", ".join(f"{_COMPUTED.get(column, column)} AS _{column}" for column in COLUMNS)}
 FROM agentgraph.runs LEFT JOIN agentgraph.labels ON run = number
 """
-# A repeat posts the event twice, and its key then shows the second for what it is.
-POST = """
-WITH run AS (
-    UPDATE agentgraph.runs
-    SET mail = mail + 1,
-        wakes_at = CASE WHEN status IN ('paused', 'waiting') THEN least(wakes_at, %(now)s) END
-    WHERE id = %(id)s AND status <> 'done'
-    RETURNING number, mail
+# For one transaction: take the index that gives the order, whatever the statistics say.
+FOLLOW_THE_INDEX = (
+    "SET LOCAL enable_sort = off; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
 )
-INSERT INTO agentgraph.mail SELECT number, mail, %(line)b FROM run RETURNING 1
+_WAKE = f"wakes_at = CASE WHEN status IN {AT_REST} THEN least(wakes_at, %(now)s) END"
+# A repeat posts the event twice, and its key then shows the second for what it is.
+POST = f"""
+WITH run AS (
+    UPDATE agentgraph.runs SET mail = mail + 1, mail_bytes = mail_bytes + %(bytes)s, {_WAKE}
+    WHERE id = %(id)s AND status <> 'done' AND mail_bytes + %(bytes)s <= %(room)s + coalesce(
+        (SELECT bytes_so_far FROM agentgraph.mail WHERE run = runs.number AND mail.number = %(after)s), 0
+    )
+    RETURNING number, mail, mail_bytes
+)
+INSERT INTO agentgraph.mail SELECT number, mail, %(line)b, mail_bytes FROM run RETURNING 1
 """
+REQUEST_CANCEL = f"""
+UPDATE agentgraph.runs SET cancel_requested = true, {_WAKE}
+WHERE id = %(id)s AND owner IS NOT NULL RETURNING 1
+"""
+SET_TARGET = "UPDATE agentgraph.runs SET target = %(target)s WHERE id = %(id)s RETURNING 1"
 MAIL = """
 SELECT line FROM agentgraph.mail JOIN agentgraph.runs ON run = runs.number
 WHERE id = %(id)s AND mail.number > %(after)s ORDER BY mail.number
 """
-DELETE = f"""
-DELETE FROM agentgraph.runs WHERE id = %(id)s AND {IS_FREE}
-    AND NOT EXISTS (SELECT FROM agentgraph.runs WHERE parent = %(id)s)
-"""
+LOCK = "SELECT 1 FROM agentgraph.runs WHERE id = ANY(%(ids)s) ORDER BY number FOR UPDATE"
+DELETE = "DELETE FROM agentgraph.runs WHERE id = ANY(%(ids)s)"
 # One look into the index for each name.
 GRAPHS = """
 WITH RECURSIVE names (name) AS (

@@ -1,5 +1,6 @@
 """Journals in a SQLite file, which any number of processes on one machine may share."""
 
+import json
 import os
 import sqlite3
 import threading
@@ -7,24 +8,28 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from math import inf
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 from agentgraph.errors import StoreError
 from agentgraph.stores import base
-from agentgraph.stores.base import AT_REST, NO_LABELS, Labels, Position, Query, RunInfo
+from agentgraph.stores.base import AT_REST, ENDED, NO_LABELS, Labels, Position, Query, RunInfo
 from agentgraph.stores.owners import Owners
 from agentgraph.stores.sqlite_connection import SharedConnection
 from agentgraph.stores.sqlite_file import ADD_WORDS
 from agentgraph.stores.sqlite_listing import info_of, listing
 
-_STEP_ON = (
-    "UPDATE runs SET node = ?, steps = ?, tokens = ?, updated = ?, events = ? WHERE id = ? AND token = ?"
-    " AND events = ? AND +status = 'running' AND owner NOT NULL AND NOT cancel_requested"
+_MOVE = (
+    "UPDATE runs SET node = ?, steps = ?, tokens = ?, crashes = crashes * NOT ?,"
+    " scheduled = coalesce(?, scheduled), updated = ?, events = max(events, ?)"
 )
+_STEP_ON = (
+    f"{_MOVE} WHERE id = ? AND token = ? AND events = ?"
+    " AND +status = 'running' AND owner NOT NULL AND NOT cancel_requested"
+)
+_WAKE = f"wakes_at = iif(status IN {AT_REST}, min(coalesce(wakes_at, :now), :now), NULL)"
 _ADD_LINE = "INSERT INTO events SELECT number, ?, ?, CAST(? AS TEXT) FROM runs WHERE id = ?"
 
 
@@ -92,6 +97,7 @@ class SqliteBackend:
         lines: Sequence[bytes],
         position: Position,
         labels: Labels = NO_LABELS,
+        after_turn: bool = False,
     ) -> int:
         with self._claiming(run_id) as note, self._writer.transaction() as db:
             if db.execute(
@@ -99,16 +105,19 @@ class SqliteBackend:
                 (run_id, labels.thread, labels.turn),
             ).fetchone():
                 raise base.exists(run_id, self.name)
+            turn_before = "SELECT 1 FROM runs WHERE thread = ? AND turn = ? - 1"
+            if after_turn and not db.execute(turn_before, (labels.thread, labels.turn)).fetchone():
+                raise base.thread_gone(labels.thread)
             if parent is not None:
                 self._row(db, parent, "1")
             now = time.time()
             number = db.execute(
                 "INSERT INTO runs (id, graph, status, node, steps, tokens, wakes_at, waits_for, mail,"
-                " problem, created, updated, parent, owner, events, key, thread, turn)"
-                f" VALUES (?{', ?' * 17})",
+                " problem, created, updated, parent, owner, events, key, thread, turn, scheduled)"
+                f" VALUES (?{', ?' * 18})",
                 (
                     *(run_id, graph, *position[:8], now, now, parent, self._owners.enrol()),
-                    *(len(lines), labels.key, labels.thread, labels.turn),
+                    *(len(lines), labels.key, labels.thread, labels.turn, bool(position.scheduled)),
                 ),
             ).lastrowid
             _insert(db, number, 0, lines)
@@ -120,15 +129,16 @@ class SqliteBackend:
                 db.execute("INSERT INTO tags VALUES (?, ?, ?)", (number, *tag))
             return note(1)
 
-    def claim(self, run_id: str) -> int:
+    def claim(self, run_id: str, for_workers: bool = False) -> int:
         with self._claiming(run_id) as note, self._writer.transaction() as db:
             owner, last_token = self._row(db, run_id, "owner, token")
             if self._ownership()(run_id, owner):
                 raise base.taken(run_id)
             token: int = last_token + 1
             db.execute(
-                "UPDATE runs SET owner = ?, token = ?, cancel_requested = 0, scheduled = 0 WHERE id = ?",
-                (self._owners.enrol(), token, run_id),
+                "UPDATE runs SET crashes = crashes + (owner NOT NULL), owner = ?, token = ?,"
+                " scheduled = scheduled OR ? WHERE id = ?",
+                (self._owners.enrol(), token, for_workers, run_id),
             )
             return note(token)
 
@@ -142,9 +152,10 @@ class SqliteBackend:
         sync: bool,
     ) -> bool:
         def append(db: sqlite3.Connection) -> bool:
+            now, has_moved = time.time(), stops or position.has_moved
+            move = (*position[1:4], has_moved, position.scheduled, now, seq + len(lines))
             # The usual write, by the owner of a run that goes on, needs no look at its row first.
-            facts = (*position[1:4], time.time(), seq + len(lines), run_id, token, seq)
-            if not stops and db.execute(_STEP_ON, facts).rowcount:
+            if not stops and db.execute(_STEP_ON, (*move, run_id, token, seq)).rowcount:
                 for i, line in enumerate(lines, seq):
                     db.execute(_ADD_LINE, (i, crc32(line), line, run_id))
                 return False
@@ -154,25 +165,22 @@ class SqliteBackend:
             if owner is None or held != token or seq > stored:
                 raise base.fenced(run_id)
             _insert(db, number, seq, lines)
-            db.execute(
-                "UPDATE runs SET node = ?, steps = ?, tokens = ?, updated = ?, events = ?"
-                " WHERE number = ?",
-                (*position[1:4], now := time.time(), max(stored, seq + len(lines)), number),
-            )
+            db.execute(f"{_MOVE} WHERE number = ?", (*move, number))
+            cancel = cancel and position.status not in ENDED
             # Apart, since naming these columns at all rewrites their indexes.
             if status != "running" or stops:
-                has_mail = mail > position.mail and position.status in AT_REST
-                wakes_at = now if has_mail else position.wakes_at
+                is_due = (cancel or mail > position.mail) and position.status in AT_REST
+                wakes_at = now if is_due else position.wakes_at
                 db.execute(
                     "UPDATE runs SET status = ?, owner = ?, wakes_at = ?, waits_for = ?,"
-                    " problem = ?, scheduled = scheduled AND ? WHERE number = ?",
+                    " problem = ?, cancel_requested = ? WHERE number = ?",
                     (
                         position.status,
                         None if stops else owner,
                         wakes_at,
                         position.waits_for,
                         position.problem,
-                        not stops,
+                        cancel,
                         number,
                     ),
                 )
@@ -192,7 +200,8 @@ class SqliteBackend:
         self._forget(run_id, token)
         with self._writer.transaction() as db:
             db.execute(
-                "UPDATE runs SET owner = NULL WHERE id = ? AND token = ? AND owner NOT NULL",
+                "UPDATE runs SET owner = NULL, crashes = 0"
+                " WHERE id = ? AND token = ? AND owner NOT NULL",
                 (run_id, token),
             )
 
@@ -212,16 +221,21 @@ class SqliteBackend:
             )
         return [line for _, line in rows]
 
-    def post(self, run_id: str, line: bytes) -> None:
+    def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
         def post(db: sqlite3.Connection) -> None:
-            number, status, mail, wakes_at = self._row(db, run_id, "number, status, mail, wakes_at")
+            number, status, mail, total = self._row(db, run_id, "number, status, mail, mail_bytes")
             if status == "done":
                 raise base.finished(run_id)
-            wakes_at = min(wakes_at or inf, time.time()) if status in AT_REST else None
-            db.execute("INSERT INTO mail VALUES (?, ?, ?)", (number, mail + 1, line))
+            total += len(line)
+            (known,) = db.execute(
+                "SELECT bytes_so_far FROM mail WHERE run = ? AND number = ?", (number, after)
+            ).fetchone() or [0]
+            if total - known > room:
+                raise base.full(run_id)
+            db.execute("INSERT INTO mail VALUES (?, ?, ?, ?)", (number, mail + 1, line, total))
             db.execute(
-                "UPDATE runs SET mail = ?, wakes_at = ? WHERE number = ?",
-                (mail + 1, wakes_at, number),
+                f"UPDATE runs SET mail = mail + 1, mail_bytes = :total, {_WAKE} WHERE number = :run",
+                {"total": total, "run": number, "now": time.time()},
             )
 
         self._writer.write(post, sync=True)
@@ -236,40 +250,44 @@ class SqliteBackend:
 
     def runs(self, query: Query) -> list[RunInfo]:
         with self._reader.transaction("DEFERRED") as db:
-            is_owned = self._ownership()
-            if query.is_free:
-                db.create_function("is_owned", 2, is_owned)
-            return [info_of(row, is_owned) for row in db.execute(*listing(query)).fetchall()]
+            return self._list(db, query)
+
+    def _list(self, db: sqlite3.Connection, query: Query) -> list[RunInfo]:
+        is_owned = self._ownership()
+        if query.is_free:
+            db.create_function("is_owned", 2, is_owned)
+        return [info_of(row, is_owned) for row in db.execute(*listing(query)).fetchall()]
 
     def graphs(self) -> list[str]:
         with self._reader.transaction("DEFERRED") as db:
             return [name for (name,) in db.execute("SELECT DISTINCT graph FROM runs")]
 
     def request_cancel(self, run_id: str) -> None:
-        self._set(run_id, "cancel_requested", 1)
+        with self._writer.transaction(sync=True) as db:
+            number, owner = self._row(db, run_id, "number, owner")
+            if owner is not None:
+                db.execute(
+                    f"UPDATE runs SET cancel_requested = 1, {_WAKE} WHERE number = :run",
+                    {"run": number, "now": time.time()},
+                )
 
     def is_asked_to_cancel(self, run_id: str) -> bool:
         with self._reader.transaction("DEFERRED") as db:
             return bool(self._row(db, run_id, "cancel_requested")[0])
 
     def set_target(self, run_id: str, target: str) -> None:
-        self._set(run_id, "target", target)
-
-    def set_scheduled(self, run_id: str) -> None:
-        self._set(run_id, "scheduled", 1)
-
-    def _set(self, run_id: str, column: str, value: object) -> None:
         with self._writer.transaction() as db:
             (number,) = self._row(db, run_id, "number")
-            db.execute(f"UPDATE runs SET {column} = ? WHERE number = ?", (value, number))
+            db.execute("UPDATE runs SET target = ? WHERE number = ?", (target, number))
 
-    def delete(self, run_id: str) -> None:
+    def delete(self, *run_ids: str, updated_before: float | None = None) -> None:
         with self._writer.transaction(sync=True) as db:
-            if self._ownership()(run_id, *self._row(db, run_id, "owner")):
-                raise base.taken(run_id)
-            if child := db.execute("SELECT id FROM runs WHERE parent = ?", (run_id,)).fetchone():
-                raise base.has_child(run_id, child[0])
-            db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+            self._row(db, run_ids[0], "1")
+            base.check_deletion(partial(self._list, db), run_ids, updated_before)
+            db.execute(
+                "DELETE FROM runs WHERE id IN (SELECT value FROM json_each(?))",
+                [json.dumps(run_ids)],
+            )
 
     def close(self) -> None:
         self._close()

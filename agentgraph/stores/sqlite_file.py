@@ -11,7 +11,7 @@ from agentgraph.errors import StoreError
 from agentgraph.stores.labels import labels_in
 
 APPLICATION_ID = int.from_bytes(b"agph")
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 BUSY_SECONDS = 10.0
 LOG_BYTES = 4 * 2**20
 
@@ -102,6 +102,22 @@ CREATE TABLE mail (
 );
 PRAGMA user_version = 2;
 """
+_TO_FORMAT_3 = """
+BEGIN IMMEDIATE;
+ALTER TABLE runs ADD COLUMN crashes INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE runs ADD COLUMN mail_bytes INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE mail ADD COLUMN bytes_so_far INTEGER NOT NULL DEFAULT 0;
+UPDATE mail SET bytes_so_far = total FROM (
+    SELECT rowid AS place, sum(length(line)) OVER (PARTITION BY run ORDER BY number) AS total FROM mail
+) WHERE mail.rowid = place;
+UPDATE runs SET mail_bytes = (SELECT max(bytes_so_far) FROM mail WHERE run = runs.number)
+WHERE number IN (SELECT run FROM mail);
+UPDATE runs SET cancel_requested = 0
+WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
+CREATE INDEX runs_running ON runs (graph) WHERE status = 'running';
+PRAGMA user_version = 3;
+COMMIT;
+"""
 
 ADD_WORDS = "INSERT INTO words (run, words, outcome, subject, forked_from) VALUES (?, ?, ?, ?, ?)"
 
@@ -155,6 +171,8 @@ def connect(path: Path, locks: Path) -> sqlite3.Connection:
                     db.executescript(_FORMAT_1)
                 if version < 2:
                     _upgrade(db)
+                if version < 3:
+                    db.executescript(_TO_FORMAT_3)
         db.executescript(_SETTINGS)
     except BaseException:
         db.close()

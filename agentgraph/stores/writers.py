@@ -16,6 +16,7 @@ class Writer:
     is_late = False
 
     def __init__(self, backend: Backend, record: Record, token: int) -> None:
+        self.scheduled: bool | None = None  # see `Position`
         self.backend = backend
         self.record = record
         self.token = token
@@ -29,7 +30,7 @@ class Writer:
     def store(self) -> None:
         """Store `lines`, and where the run stands. The first `sync_wanted` survive a power cut."""
         with self._lock:
-            position, lines = position_of(self.record), self.lines.copy()
+            position, lines = position_of(self.record, self.scheduled), self.lines.copy()
             sync = self.sync_wanted > self._synced
             if not (lines or sync):
                 return
@@ -88,10 +89,12 @@ class LateWriter(Writer):
                     self.release()
 
 
-def create(backend: Backend, record: Record, first_line: bytes) -> int:
+def create(backend: Backend, record: Record, first_line: bytes, scheduled: bool = False) -> int:
     """Add a run to a store, and give its owner's token."""
     start = record.start
     parent = start.parent.id if start.parent and start.parent.events else None
+    position, labels = position_of(record, scheduled), labels_of(record)
+    after_turn = bool(start.turn and start.turn.number > 1)
     return backend.create(
-        record.id, start.shape.name, parent, [first_line], position_of(record), labels_of(record)
+        record.id, start.shape.name, parent, [first_line], position, labels, after_turn
     )

@@ -177,15 +177,10 @@ def target_of(info: RunInfo, target: str | None = None, model: str | None = None
     """
     origin = Origin.of(info)
     if origin is None:
-        if target is None and info.scheduled:
-            raise TargetError(
-                f"Run {info.id} belongs to workers, which have its code. "
-                "Add --temporal ADDRESS, or name the code with --target to go on here."
-            )
         if target is None:
+            how = "belongs to workers" if info.scheduled else "was imported or started from Python"
             raise TargetError(
-                f"Run {info.id} was imported or started from Python, so its code is not on record. "
-                "Name the code with --target."
+                f"Run {info.id} {how}, so its code is not on record. Name the code with --target."
             )
         return load_target(target, model)
     if target is not None:

@@ -23,7 +23,8 @@ _SILENCE = "The run's code exited as it was loaded. See the server's terminal."
 class Advancer:
     """Works on the store at `location`. `targets` has the code, by graph name, of runs with none.
 
-    With `workers`, a run whose code is not on record is theirs, and so is any that they have had.
+    A `scheduled` run goes on only through `workers`. So does one whose code is not on record, if
+    there are any.
     When a verb returns, its request is in the store or with a process that outlives the server.
     """
 
@@ -40,10 +41,10 @@ class Advancer:
         going_on = None
         if self._workers_of(info):
             pass
-        elif info.scheduled and "://" in self._location and not Origin.of(info):
+        elif info.scheduled:
             going_on = (
                 "This run belongs to workers. To reach them, start agentgraph ui with "
-                "--temporal ADDRESS, or with --workers if they use no Temporal."
+                "--workers, or with --temporal ADDRESS if they use Temporal."
             )
         elif not has_code:
             going_on = (

@@ -125,3 +125,44 @@ async def misbehave(job: Job) -> None:
 
 
 unruly = Graph(Job, {misbehave: END}, name="unruly")
+
+
+async def parse(job: Job, ctx: Context) -> None:
+    """The job called `poison` kills its process, as running out of memory would."""
+    if job.name == "poison":
+        while len(set(lines("calls"))) < job.steps:
+            await asyncio.sleep(0.02)
+        note("deaths", os.getpid())
+        os._exit(9)
+    note("calls", job.name)
+    # Beside the poison it would never finish.
+    while len(lines("deaths")) < 2:
+        await asyncio.sleep(0.02)
+    await asyncio.sleep(0.3)
+
+
+parser = Graph(Job, {parse: END}, name="parser")
+
+
+async def think(job: Job) -> None:
+    await asyncio.to_thread(pass_gate, "think")
+
+
+async def charge(job: Job, ctx: Context) -> None:
+    await ctx.effect("charge", pay, job.name)
+
+
+checkout = Graph(Job, {think: charge, charge: END}, name="checkout")
+
+
+async def await_parcel(job: Job, ctx: Context[str]) -> None:
+    await ctx.receive("shipped", str)
+    await ctx.ask("thank", "Thank them?", answer=bool)
+    await ctx.effect("thank", pay, ctx.deps)
+
+
+parcels = Graph(Job, {await_parcel: END}, deps=str, name="parcels").bind("the command's deps")
+
+
+def parcels_on_workers():
+    return parcels.bind("the worker's deps")

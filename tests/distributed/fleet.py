@@ -6,6 +6,7 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from uuid import uuid4
 
 from agentgraph import open_store
 from agentgraph.distributed import Worker
@@ -18,7 +19,7 @@ def serving(url, temporal, *subjects, **options):
     """A worker with a store of its own, in a thread. It drains as the block ends."""
     loop = asyncio.new_event_loop()
     with open_store(url) as store:
-        worker = Worker(*subjects, store=store, temporal=temporal.address, **options)
+        worker = Worker(*subjects, store=store, temporal=temporal and temporal.address, **options)
         task = loop.create_task(worker.aserve())
 
         def serve():
@@ -39,7 +40,7 @@ class Fleet:
     """`agentgraph worker` processes in the working folder, none of which outlives the block."""
 
     def __init__(self, url, temporal):
-        self._options = ["--store", url, "--temporal", temporal.address]
+        self._options = ["--store", url, *(["--temporal", temporal.address] if temporal else [])]
         self._logs = {}
 
     def __enter__(self):
@@ -55,7 +56,7 @@ class Fleet:
         command = [sys.executable, "-m", "agentgraph", "worker", f"{apps.__file__}:{name}"]
         started = []
         for _ in range(count):
-            log = Path(f"worker{len(self._logs)}.log").resolve()
+            log = Path(f"worker-{uuid4().hex}.log").resolve()
             with log.open("w") as output:
                 process = subprocess.Popen(
                     [*command, *self._options, *options], stdout=output, stderr=output

@@ -142,16 +142,24 @@ def test_a_bad_answer_changes_nothing_and_of_many_good_ones_one_counts(client, s
     assert len(lines("refunds.txt")) == 1
 
 
-def test_an_answer_whose_hint_is_lost_is_found_by_the_timer(client, serving, monkeypatch):
-    async def lose(*_, **__):
-        raise OSError("the network is down")
-
-    with serving(refund.graph):
-        id, answers = paused_refund(client)
-        monkeypatch.setattr("temporalio.client.Client.start_workflow", lose)
-        with pytest.raises(SchedulerError, match=f"Run {id} is stored"):
-            client.answer(id, answers)
-        assert wait(client, id).status == "done"
+def test_requests_are_accepted_with_temporal_down_and_carried_out_when_it_is_back(
+    client, serving, store, temporal, monkeypatch, caplog
+):
+    monkeypatch.setattr("agentgraph.distributed.temporal.workflow._FIRST_WAIT", 600)
+    with serving(refund.graph, apps.parcels, apps.counter):
+        paused, answers = paused_refund(client)
+        waiting = client.submit(apps.parcels, Job())
+        eventually(lambda: store.info(waiting).status == "waiting")
+        temporal.stop()
+        try:
+            queued = client.submit(apps.counter, Job())
+            client.answer(paused, answers)
+            client.send(waiting, "shipped", "1Z")
+        finally:
+            temporal.start()
+        statuses = [wait(client, id).status for id in (queued, paused, waiting)]
+    assert (statuses, len(lines("refunds.txt"))) == (["done", "done", "paused"], 1)
+    assert f"Run {queued} is stored, and goes on once a worker finds it" in caplog.text
 
 
 def test_a_run_that_temporal_never_heard_of_is_found_by_the_next_worker(
@@ -318,6 +326,7 @@ def test_the_sdks_own_settings_apply(store, temporal, monkeypatch):
     unknown = r"has no namespace 'elsewhere'\. Create it, or correct TEMPORAL_NAMESPACE"
     with pytest.raises(SchedulerError, match=unknown):
         Client(store, temporal.address).submit(apps.counter, Job())
+    assert store.runs() == []
     with pytest.raises(SchedulerError, match=unknown):
         asyncio.run(Worker(apps.counter, store=store, temporal=temporal.address).aserve())
     monkeypatch.delenv("TEMPORAL_NAMESPACE")

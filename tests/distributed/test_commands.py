@@ -78,7 +78,7 @@ def test_run_pauses_and_the_printed_command_goes_on_through_workers(via, serving
         paused = cli("run", "refund", *via, code=3)
         [approve] = offered(paused, "approve")
         assert approve[-2:] == via
-        assert offered(cli("show", "last"), "deny")[0][-2:] == ["--temporal", "ADDRESS"]
+        assert offered(cli("show", "last"), "deny")[0][-1] == "--detach"
         assert "belongs to workers" in refusal("approve", "last")
         done = cli(*approve)
     assert "triage --valid--> review" in paused.stderr

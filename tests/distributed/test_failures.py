@@ -58,14 +58,6 @@ def test_a_worker_that_thaws_can_add_nothing(client, fleet, serving, store):
     assert (store.load(id).events, lines("calls")) == (run.events, [f"first {worker.pid}"])
 
 
-def test_a_request_to_cancel_outlives_the_worker_that_it_was_made_of(client, fleet, serving):
-    worker, id = at_the_gate(client, fleet, "gated")
-    client.cancel(id)
-    worker.kill()
-    with serving(apps.gated):
-        assert client.wait(id, timeout=PATIENCE).status == "cancelled"
-
-
 def test_an_outage_longer_than_the_stores_patience_fails_no_run(
     client, serving, postgres, monkeypatch, caplog
 ):

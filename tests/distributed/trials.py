@@ -13,10 +13,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, closing
 
-from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
-
 from agentgraph import open_store
-from agentgraph.distributed import Client, SchedulerError
+from agentgraph.distributed import Client
 from tests.distributed import apps
 from tests.distributed.fleet import Fleet
 from tests.servers import PATIENCE, Postgres, Temporal, eventually, sql
@@ -42,13 +40,7 @@ class Customers:
     def _order(self, number):
         self._admitted.acquire()
         query = " ".join(f"{number}-{payment}" for payment in range(PAYMENTS))
-        # A customer who gets an error submits the same key again.
-        again = Retrying(
-            retry=retry_if_exception_type(SchedulerError),
-            wait=wait_fixed(0.5),
-            stop=stop_after_delay(PATIENCE),
-        )
-        id = again(self._client.submit, apps.payer, query, key=str(number))
+        id = self._client.submit(apps.payer, query, key=str(number))
         self.submitted.append(id)
         self._client.wait(id, timeout=PATIENCE)
         return id

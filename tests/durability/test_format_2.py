@@ -1,8 +1,10 @@
 """Runs that were stored in format 2 open whole, and go on.
 
-The files in format-2/ were made by `record` under that release. Never make them again.
+The files in format-2/ were made by `record` under that release, and postgres.sql.gz by `record`,
+`record_more` and `pg_dump --inserts --no-owner`. Never make them again.
 """
 
+import gzip
 import shutil
 from collections import deque
 from contextlib import suppress
@@ -14,9 +16,21 @@ from zoneinfo import ZoneInfo
 import pytest
 from pydantic import BaseModel
 
-from agentgraph import END, Agent, ConflictError, Graph, State, load_run, open_store, tool
+from agentgraph import (
+    END,
+    Agent,
+    Client,
+    ConflictError,
+    Graph,
+    State,
+    Worker,
+    load_run,
+    open_store,
+    tool,
+)
 from agentgraph.testing import ScriptedModel, call
 from tests.kit import Box, Outside, answer, only
+from tests.servers import sql
 
 SAMPLES = Path(__file__).parent / "format-2"
 OSLO, TOKYO = ZoneInfo("Europe/Oslo"), ZoneInfo("Asia/Tokyo")
@@ -78,8 +92,8 @@ def clerk(script, store, bank):
     return Agent(ScriptedModel(script), "Help.", [charge, refund, look], **options)
 
 
-def record():
-    with open_store(SAMPLES / "runs.db") as store:
+def record(location=SAMPLES / "runs.db"):
+    with open_store(location) as store:
         graph = trips(Outside())
         trip = Trip(stops=[stop(1, TOKYO), stop(2, OSLO, note=""), stop(3, TOKYO, note="é")])
         run = graph.run(trip, key="trip-1", tags={"tenant": "acme"}, store=store)
@@ -103,11 +117,49 @@ def record():
         agent.run("Charge.", thread="bob")
 
 
-@pytest.fixture
-def store():
+def wires(bank):
+    async def wire(state, ctx):
+        await ctx.effect("wire", bank, 5)
+
+    return Graph(Box, {wire: {None: END, TimeoutError: END}}, name="wires")
+
+
+def record_more(url):
+    with open_store(url) as store:
+        wires(Outside()).run(Box(), key="sure", store=store)
+        wires(Outside(TimeoutError())).run(Box(), key="unsure", store=store)
+        client = Client(store)
+        client.submit(trips(Outside()), Trip(stops=[stop(1, OSLO)]), key="queued")
+        client.send("queued", "scan", "early")
+
+
+def restored(url):
+    sql(url, gzip.decompress((SAMPLES / "postgres.sql.gz").read_bytes()))
+    assert sql(url, "SELECT version FROM agentgraph.store") == [(2,)]
+    return url
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request):
     shutil.copy(SAMPLES / "runs.db", "runs.db")
-    with open_store("runs.db") as opened:
+    is_file = request.param == "sqlite"
+    with open_store(
+        "runs.db" if is_file else restored(request.getfixturevalue("database"))
+    ) as opened:
         yield opened
+
+
+def test_on_postgresql_workers_go_on_and_prune_keeps_a_doubt(database):
+    with open_store(restored(database)) as store:
+        assert sql(database, "SELECT version FROM agentgraph.store") == [(3,)]
+        client = Client(store)
+        client.send("queued", "signed", "Ada")
+        Worker(trips(Outside()), store=store).serve(once=True)
+        assert client.wait("queued").state["seen"] == ["early", "Ada"]
+        finished = {store.find(key).id for key in ("sure", "queued")}
+        assert set(store.prune(older_than=0)) == finished
+        assert [effect.key for effect in client.load("unsure").in_doubt] == ["wire"]
+        assert [turn.status for turn in store.runs(thread="bob")] == ["done"]
 
 
 @pytest.mark.parametrize("source", ["store", "export"])

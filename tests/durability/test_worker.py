@@ -13,6 +13,7 @@ import pytest
 from agentgraph import END, Client, Graph, Worker, open_store
 from tests.durability.waits import key_trial, kill_trial
 from tests.kit import Box, only
+from tests.servers import eventually
 
 
 @pytest.fixture(params=["runs.db", "postgres"])
@@ -143,3 +144,43 @@ def test_a_run_that_keeps_killing_its_worker_is_failed():
     codes = [subprocess.run(command("worker", "app.py", "--once")).returncode for _ in range(7)]
     with open_store("runs.db") as store:
         assert (codes, store.find("last").status) == ([9] * 6 + [0], "failed")
+
+
+def test_dying_as_its_deps_are_made_counts_too():
+    Path("app.py").write_text(
+        APP.replace("second: END})", "second: END}, deps=int).bind(make=lambda tags: os._exit(9))")
+    )
+    subprocess.run(command("run", "app.py", "--detach"), check=True)
+    codes = [subprocess.run(command("worker", "app.py", "--once")).returncode for _ in range(7)]
+    with open_store("runs.db") as store:
+        assert (codes, store.find("last").status) == ([9] * 6 + [0], "failed")
+
+
+def test_a_long_step_keeps_a_suspect_waiting_but_not_the_queue(monkeypatch):
+    async def work(state):
+        running.add(state.value)
+        company[state.value] = running - {state.value}
+        while state.value == "long" and "fresh" not in company:
+            await asyncio.sleep(0.01)
+        running.remove(state.value)
+
+    async def serve():
+        serving = asyncio.create_task(Worker(graph, store=store).aserve())
+        await client.asubmit(graph, Box(value="long"))
+        await asyncio.to_thread(eventually, lambda: running)
+        for crash in range(2):  # on the worker's own loop, so that it cannot look in between
+            with open_store("runs.db") as dying:  # closing it leaves its claim, as a death does
+                id = Client(dying).submit(graph, Box(value="suspect"), key="suspect")
+                dying.backend.claim(id)
+            assert store.info(id).crashes == crash + 1
+        await client.await_run(await client.asubmit(graph, Box(value="fresh")))
+        await client.await_run(id)
+        serving.cancel()
+
+    monkeypatch.setattr("agentgraph.distributed.tenure.GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("agentgraph.distributed.embedded._FIRST_DELAY", 0.1)
+    graph, running, company = only(work), set(), {}
+    with open_store("runs.db") as store:
+        client = Client(store)
+        asyncio.run(asyncio.wait_for(serve(), 60))
+    assert company == {"long": set(), "fresh": {"long"}, "suspect": set()}

@@ -258,7 +258,8 @@ def test_the_log_says_why_a_run_does_not_start(caplog):
     graph = only(pay, Claim, name="claim", deps=Bank).bind(make=lambda tags: tags["user"])
     with serving(graph) as site:
         site["ada"].start("claim", {})
-        eventually(lambda: "tried again in 5 s: KeyError: 'user' (at " in caplog.text)
+        eventually(lambda: "tried again in 5 s" in caplog.text)
+        assert "KeyError: 'user' (at " in caplog.text
 
 
 def test_it_mounts_in_another_app_and_describes_its_types():

@@ -1,6 +1,7 @@
 """What every backend must do."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -88,12 +89,17 @@ def test_one_of_many_simultaneous_claims_wins(backend):
         assert len(list(filter(None, pool.map(claim, range(8))))) == 1
 
 
-def test_a_request_to_cancel_reaches_the_present_owner_alone(backend):
+def test_a_request_to_cancel_holds_through_owners_until_the_run_has_ended(backend):
     token = add(backend, "r", position=RUNNING)
     assert not backend.append("r", token, 2, [b"2"], RUNNING, False)
     backend.request_cancel("r")
     assert backend.append("r", token, 3, [b"3"], PAUSED, False)
-    assert not backend.append("r", backend.claim("r"), 4, [b"4"], RUNNING, False)
+    assert ids(backend, due_by=time.time()) == ["r"]
+    token = backend.claim("r")
+    assert backend.append("r", token, 4, [b"4"], RUNNING, False)
+    backend.append("r", token, 5, [b"5"], PAUSED._replace(status="cancelled"), False)
+    backend.request_cancel("r")  # it has no owner to ask
+    assert not backend.append("r", backend.claim("r"), 6, [b"6"], RUNNING, False)
 
 
 def test_lists_are_filtered_paged_and_newest_first(backend):

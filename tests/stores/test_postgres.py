@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from agentgraph import ConflictError, StoreError, open_store
-from agentgraph.stores.base import Position
+from agentgraph import Client, ConflictError, StoreError, Worker, open_store
+from agentgraph.stores.base import Position, Query
 from agentgraph.support.secrets import without_password
 from tests.distributed import apps
 from tests.distributed.apps import Job, lines
-from tests.servers import PASSWORD, eventually, free_ports, sql
+from tests.distributed.fleet import Fleet
+from tests.servers import PASSWORD, PATIENCE, eventually, free_ports, sql
 
 RUNNING = Position("running", "a", 0, 0)
 DONE = Position("done", None, 1, 0)
@@ -79,15 +80,79 @@ def test_a_run_goes_through_a_crash_of_the_server_and_keeps_its_owner(database, 
     assert (len(busy.result().steps), len(lines("calls"))) == (1000, 2)
 
 
+@pytest.mark.parametrize("outage", ["restart", "sessions", "one owner's sessions"])
+def test_live_workers_keep_their_runs_when_their_locks_are_lost(database, postgres, outage):
+    named = f"{database}?application_name=first"
+    with open_store(database) as store, Fleet(named, None) as first, Fleet(database, None) as rest:
+        workers = first.start("gated", "--concurrency", "3")
+        ids = [Client(store).submit(apps.gated, Job()) for _ in range(6)]
+        eventually(lambda: len(lines("calls")) == 3)
+        workers += rest.start("gated", count=2)
+        eventually(lambda: len(lines("calls")) == 6)
+        whose = "first" if outage == "one owner's sessions" else "%"
+        for _ in range(2 if outage == "restart" else 8):  # it is a race, so give it chances
+            if outage == "restart":
+                postgres.restart()
+            else:
+                sql(
+                    database,
+                    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid <> pg_backend_pid()"
+                    f" AND datname = current_database() AND application_name LIKE '{whose}'",
+                )
+            with pytest.raises(ConflictError, match="another caller"):
+                apps.gated.recover(ids[0], store=store)
+            eventually(lambda: all(info.owned for info in store.runs()))
+        Path("open").touch()
+        assert [Client(store).wait(id, timeout=PATIENCE).status for id in ids] == ["done"] * 6
+        assert (len(lines("calls")), [worker.poll() for worker in workers]) == (12, [None] * 3)
+
+
+@pytest.mark.parametrize("backlog", [0, 200, 20_000])
+def test_a_poll_reads_few_rows_whatever_the_statistics_say(database, backlog):
+    def rows_read():
+        others = "SELECT 1 FROM pg_stat_activity WHERE application_name = 'agentgraph'"
+        eventually(lambda: not sql(database, f"{others} AND datname = current_database()"))
+        counts = "SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0)) FROM pg_stat_user_tables"
+        return sql(database, counts)[0][0]
+
+    open_store(database).close()
+    sql(
+        database,
+        f"""ALTER TABLE agentgraph.runs SET (autovacuum_enabled = false);
+        INSERT INTO agentgraph.runs (id, graph, status, wakes_at, steps, tokens, events, claim)
+        SELECT i, 'counter', CASE WHEN i <= {backlog} THEN 'running' ELSE 'done' END,
+            CASE WHEN i <= {backlog} THEN 1 END, 0, 0, 0, gen_random_uuid()
+        FROM generate_series(1, 20000) AS i;
+        ANALYZE;
+        UPDATE agentgraph.runs SET status = 'done', wakes_at = NULL;
+        INSERT INTO agentgraph.labels SELECT number, '{{}}', '', NULL, '', '' FROM agentgraph.runs;
+        SELECT pg_stat_force_next_flush()""",
+    )
+    before = rows_read()
+    with open_store(database) as store:
+        for _ in range(12):  # by then PostgreSQL may have settled on one plan
+            Worker(apps.counter, store=store).serve(once=True)
+            assert store.runs(status="running", graph="counter", limit=1) == []
+    assert rows_read() - before < 100
+    sql(
+        database, "UPDATE agentgraph.runs SET status = 'running'; SELECT pg_stat_force_next_flush()"
+    )
+    before = rows_read()
+    with open_store(database) as store:
+        assert len(store.backend.runs(Query(graph="counter", limit=5, is_free=True))) == 5
+        assert store.backend.runs(Query(graph="other", limit=5, is_free=True)) == []
+    assert rows_read() - before < 100
+
+
 def test_a_reply_lost_after_any_commit_repeats_nothing(database, monkeypatch):
     import psycopg
 
-    execute, last = psycopg.Connection.execute, threading.local()
+    execute, seen = psycopg.Connection.execute, set()
 
     def lose_every_first_reply(connection, statement, values=None, **options):
         cursor = execute(connection, statement, values, **options)
-        if options and getattr(last, "values", None) is not values:
-            last.values = values
+        if options and (call := (statement, repr(values))) not in seen:
+            seen.add(call)
             raise psycopg.OperationalError("the server closed the connection unexpectedly")
         return cursor
 
@@ -143,7 +208,7 @@ def test_a_user_needs_no_more_than_a_schema(database):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("UPDATE agentgraph.store SET version = 3", "Upgrade agentgraph"),
+        ("UPDATE agentgraph.store SET version = 4", "Upgrade agentgraph"),
         ("DROP TABLE agentgraph.store", "Another program uses the schema"),
         ("DELETE FROM agentgraph.events WHERE seq = 2", "is damaged: an event was lost"),
     ],

@@ -150,7 +150,7 @@ def test_a_run_that_belongs_to_workers_is_not_run_here(url, database):
     with open_store(database) as store, serving(store, targets) as at, client_for(at) as client:
         paused, failed = paused_refund(store), samples.failed_run(store)
         for run in (paused, failed):
-            store.backend.set_scheduled(run.id)  # as `distributed.Client` does
+            store.backend.release(run.id, store.backend.claim(run.id, for_workers=True))
             store.backend.set_target(run.id, "")
         before = store.runs()
         for response in (

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.envconfig import ClientConfig
@@ -20,6 +20,7 @@ from agentgraph.errors import SchedulerError
 from agentgraph.stores.postgres import PostgresBackend
 from agentgraph.support.secrets import register_secret
 
+_PATIENCE = timedelta(seconds=3)
 _ADDRESS = r"([\w.-]+|\[[\w:.]+\])(:\d+)?"
 
 
@@ -58,11 +59,16 @@ class Scheduler:
                 config["target_host"] = self._address
                 if key := config.get("api_key"):
                     register_secret(key)
-                self._client = await Client.connect(**config)
+                client = await Client.connect(**config)
+                # This finds a wrong namespace or key before anything is stored.
+                await client.workflow_service.describe_namespace(
+                    DescribeNamespaceRequest(namespace=client.namespace)
+                )
+                self._client = client
         return self._client
 
-    async def schedule(self, run_id: str, graph: str, *, hint: bool) -> None:
-        """See that the run has an open workflow. With `hint`, one that waits looks again at once."""
+    async def schedule(self, run_id: str, graph: str) -> None:
+        """See that the run has an open workflow, and that one which waits looks again at once."""
         client = await self.connect()
         with self.explaining(f" Run {run_id} is stored, and goes on once a worker finds it."):
             await client.start_workflow(
@@ -71,7 +77,8 @@ class Scheduler:
                 id=self._workflow_id(run_id),
                 task_queue=self.queue(graph),
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-                start_signal="hint" if hint else None,
+                start_signal="hint",  # also for a new run, whose key a deleted one may have had
+                rpc_timeout=_PATIENCE,
                 # A worker can also die holding a workflow task, and the default is 10 s.
                 task_timeout=HEARTBEAT_TIMEOUT - timedelta(seconds=1),
             )

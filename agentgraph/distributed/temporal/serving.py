@@ -1,12 +1,12 @@
 """Advancing whichever runs Temporal hands to this process."""
 
 import asyncio
-import threading
 import time
-from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from datetime import timedelta
-from typing import Any, NoReturn
+from functools import partial
+from itertools import count
+from math import inf
 
 from temporalio import activity
 from temporalio import worker as sdk
@@ -15,7 +15,6 @@ from temporalio.exceptions import ApplicationError
 from agentgraph.api.run import Store
 from agentgraph.distributed.subjects import Subject
 from agentgraph.distributed.temporal.scheduler import Scheduler
-from agentgraph.distributed.temporal.turns import Lease
 from agentgraph.distributed.temporal.workflow import (
     ADVANCE,
     BEATS_TO_TIME_OUT,
@@ -25,15 +24,18 @@ from agentgraph.distributed.temporal.workflow import (
     Verdict,
     heartbeat_timeouts,
 )
-from agentgraph.distributed.tenure import log, loop_for_runs
+from agentgraph.distributed.tenure import Advancer, TimeSlice, log, loop_for_runs
 from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.executors.threads import in_thread
-from agentgraph.journal.failure import Failure
-from agentgraph.stores.base import Query, RunInfo
+from agentgraph.stores.base import ENDED, Query, RunInfo
 
-_SWEEP_SECONDS = 60
-_OVERDUE_SECONDS = 5
+# A sweep reads the head of each queue, and now and then all of it, in case the head is stuck.
+_SWEEP_SECONDS, _HEAD_OF_QUEUE, _SWEEPS_PER_FULL_ONE = 2, 200, 300
+_OVERDUE_SECONDS = 2
 _RETRY_AFTER_REFUSAL = timedelta(seconds=5)
+_NO_STORE = "A worker could not use the store."
+_IN_LINE_SECONDS, _SOONEST_SECONDS = 0.5, 0.05
+_ATTEMPTS_PER_SLICE = 2**31  # Temporal counts attempts in 32 bits
 
 
 class TemporalServer:
@@ -56,15 +58,14 @@ class TemporalServer:
         self._concurrency = concurrency
         self._grace = grace
         self._turn_seconds = turn_seconds
-        self._draining = threading.Event()
 
     async def serve(self, once: bool) -> None:
         """Serve until cancelled, then drain."""
         if once:
             raise SchedulerError("Temporal keeps the time itself, so leave out once, or Temporal.")
-        self._draining.clear()
         with loop_for_runs() as loop, self._scheduler.explaining():
-            pollers = [await self._poller(name, loop) for name in self._subjects]
+            advancer = Advancer(self._subjects, self._store, self._turn_seconds, None, loop)
+            pollers = [await self._poller(name, advancer) for name in self._subjects]
             async with AsyncExitStack() as stack:
                 for poller in pollers:
                     await stack.enter_async_context(poller)
@@ -72,17 +73,30 @@ class TemporalServer:
                     log.info("Serving %s.", ", ".join(self._subjects))
                     await self._schedule_strays()
                 finally:
-                    self._draining.set()
+                    advancer.draining.set()
                     log.info("Draining.")
                     await asyncio.gather(*(poller.shutdown() for poller in pollers))
 
-    async def _poller(self, name: str, loop: asyncio.AbstractEventLoop) -> sdk.Worker:
+    async def _poller(self, name: str, advancer: Advancer) -> sdk.Worker:
+        @activity.defn(name=ADVANCE)
+        async def advance(turn: Turn) -> Verdict:
+            # A later slice, or a later attempt at one, always outranks an earlier one.
+            epoch = turn.number * _ATTEMPTS_PER_SLICE + activity.info().attempt
+            lease = partial(self._scheduler.backend.lease, turn.run_id, epoch)
+            slice = TimeSlice(turn.run_id, lease, advancer.draining)
+            verdict = asyncio.create_task(self._advance(advancer, slice, epoch))
+            try:
+                return await _attend(advancer, slice, verdict)
+            except (SchedulerError, StoreError) as error:
+                why = str(error) if isinstance(error, SchedulerError) else _NO_STORE
+                raise ApplicationError(why, next_retry_delay=_RETRY_AFTER_REFUSAL) from None
+
         heartbeat_timeouts[self._scheduler.queue(name)] = BEATS_TO_TIME_OUT * self._heartbeat
         return sdk.Worker(
             await self._scheduler.connect(),
             task_queue=self._scheduler.queue(name),
             workflows=[RunWorkflow],
-            activities=[self._activity(self._subjects[name], loop)],
+            activities=[advance],
             max_concurrent_activities=self._concurrency,
             graceful_shutdown_timeout=timedelta(seconds=self._grace),
             max_heartbeat_throttle_interval=self._heartbeat,
@@ -92,53 +106,60 @@ class TemporalServer:
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         )
 
-    def _activity(
-        self, subject: Subject, loop: asyncio.AbstractEventLoop
-    ) -> Callable[[Turn], Coroutine[Any, Any, Verdict]]:
-        @activity.defn(name=ADVANCE)
-        async def advance(turn: Turn) -> Verdict:
-            attempt, backend = activity.info().attempt, self._scheduler.backend
-            tenure = Lease(self._store, backend, turn, attempt, self._turn_seconds, self._draining)
-            served = asyncio.run_coroutine_threadsafe(tenure.serve(subject), loop)
-            try:
-                return await _attend(tenure, asyncio.wrap_future(served))
-            except Exception as error:
-                # The message may quote the run's data, so Temporal gets the error's name alone.
-                raise ApplicationError(
-                    f"A worker could not go on with the run: {Failure.of(error).name}. See its log.",
-                    next_retry_delay=_RETRY_AFTER_REFUSAL,
-                ) from None
+    async def _advance(self, advancer: Advancer, slice: TimeSlice, epoch: int) -> Verdict:
+        """Take a time slice, and say what should follow it."""
+        info = await advancer.look(slice.run_id)
+        run = await advancer.begin(info, slice) if info else None
+        if run and run.status == "running":
+            is_in_line = run.record.is_in_line
+            return Verdict("wait", due_in=_IN_LINE_SECONDS) if is_in_line else Verdict("go on")
+        if run and run.status in ENDED:
+            return Verdict("end")
+        if slice.must_leave:
+            return Verdict("go on")
+        return await in_thread(partial(self._verdict_from_store, slice.run_id, epoch))
 
-        return advance
+    def _verdict_from_store(self, run_id: str, epoch: int) -> Verdict:
+        """The store knows of other owners, and of events that came meanwhile."""
+        standing = self._scheduler.backend.standing(run_id)
+        if standing is None or standing.status in ENDED:
+            return Verdict("end")
+        # Outranked. If this attempt is stale, Temporal ignores it. If not, its workflow is newer
+        # than the run's last lease, and must count on from there.
+        is_outranked = standing.status == "running" and standing.epoch >= epoch
+        is_outranked |= (standing.wakes_at or inf) <= time.time() and standing.epoch > epoch
+        due_in = standing.wakes_at and max(standing.wakes_at - time.time(), _SOONEST_SECONDS)
+        return Verdict(
+            "go on" if is_outranked else "wait", standing.epoch // _ATTEMPTS_PER_SLICE, due_in
+        )
 
-    async def _schedule_strays(self) -> NoReturn:
-        """Keep telling Temporal of queued and overdue runs, which may have had no one to tell it."""
-        told: set[RunInfo] = set()
-        while True:
+    async def _schedule_strays(self) -> None:
+        """Keep telling Temporal of queued and overdue runs, since their clients may not have."""
+        told: set[RunInfo] = set()  # each once, or a long backlog would flood Temporal
+        for sweep in count():
+            limit = _HEAD_OF_QUEUE if sweep % _SWEEPS_PER_FULL_ONE else None
             try:
-                queued = await in_thread(self._queued)
-                told &= queued  # each once, or a long backlog would flood Temporal
-                for info in sorted(queued - told, key=lambda info: info.created):
-                    await self._scheduler.schedule(
-                        info.id, info.graph, hint=info.status != "running"
-                    )
+                overdue = await in_thread(partial(self._overdue, limit))
+                if limit is None:
+                    told &= overdue
+                for info in sorted(overdue - told, key=lambda info: info.created):
+                    await self._scheduler.schedule(info.id, info.graph)
                     told.add(info)
             except (SchedulerError, StoreError) as error:
                 log.warning("%s", error)
             await asyncio.sleep(_SWEEP_SECONDS)
 
-    def _queued(self) -> set[RunInfo]:
-        overdue = time.time() - _OVERDUE_SECONDS
-        return {
-            info
-            for name in self._subjects
-            for query in (Query(("running",), name), Query(graph=name, due_by=overdue))
-            for info in self._store.backend.runs(query)
-            if (info.scheduled or info.status != "running") and not info.owned
-        }
+    def _overdue(self, limit: int | None) -> set[RunInfo]:
+        runs, by = self._store.backend.runs, time.time() - _OVERDUE_SECONDS
+        found = set[RunInfo]()
+        for name in self._subjects:
+            queued = runs(Query(graph=name, limit=limit, is_free=True))
+            found |= {info for info in queued if info.scheduled and info.updated < by}
+            found |= {i for i in runs(Query(graph=name, limit=limit, due_by=by)) if not i.owned}
+        return found
 
 
-async def _attend(tenure: Lease, verdict: asyncio.Future[Verdict]) -> Verdict:
+async def _attend(advancer: Advancer, slice: TimeSlice, verdict: asyncio.Task[Verdict]) -> Verdict:
     """Send heartbeats until there is a verdict, and pass on any reason to leave the run."""
     beat = (activity.info().heartbeat_timeout or HEARTBEAT_TIMEOUT) / BEATS_TO_TIME_OUT
     while not verdict.done():
@@ -146,9 +167,9 @@ async def _attend(tenure: Lease, verdict: asyncio.Future[Verdict]) -> Verdict:
             await asyncio.wait([verdict], timeout=beat.total_seconds())
         except asyncio.CancelledError:
             # If Temporal has merely lost faith, an effect under way still deserves to be stored.
-            tenure.is_dismissed = True
+            slice.is_dismissed = True
             if activity.is_worker_shutdown():
-                await in_thread(tenure.give_up)
+                await in_thread(partial(advancer.give_up, slice))
                 verdict.cancel()
                 raise
         if not verdict.done():
