@@ -81,7 +81,7 @@ class Call:
         self._listeners = checked_listeners(self._display, given.get("on_event"))
         self._history: list[Message] | None = None  # that a run of the agent's own begins with
         self._turn = 0
-        self._follows: str | None = None  # the id of the thread's last turn, when it was read
+        self._follows: RunInfo | None = None  # the thread's last turn, when it was read
         self._passed: dict[str, Any] = {
             n: given[n] for n in ("key", "tags", "pause_before") if n in given
         }
@@ -219,13 +219,12 @@ class Call:
         if place.if_busy in ("interrupt", "steer"):
             # These act before the run begins. A stream that is not read only checks its options.
             self._unbound.stream(own, deps=self.deps, store=store, **self._passed)
-        options = next_turn(store, own, self._follow, is_repeat, partial(self._may_steer, own))
+        check, may_steer = partial(check_thread, self._agent), partial(self._may_steer, own)
+        turns = store.runs(thread=place.name, limit=1)
+        self._follows = turns[0] if turns else None
+        options = next_turn(store, own, self._follows, check, is_repeat, may_steer)
         self._turn = options["turn"].number
         return options | {"store": store}
-
-    def _follow(self, last: RunInfo) -> None:
-        self._follows = last.id
-        check_thread(self._agent, last)
 
     def _may_steer(self, own: AgentState, running: Run[Any]) -> bool:
         """Whether a running turn would treat this message as a turn of its own would."""
@@ -256,7 +255,7 @@ class Call:
         try:
             yield
         except (ConflictError, StoreError) as error:
-            if not error.run and self._follows and self._follows not in self._thread_store:
+            if not error.run and self._follows and self._follows.id not in self._thread_store:
                 return
             if error.run or self._turn <= 0 or not isinstance(error, ConflictError):
                 raise

@@ -23,6 +23,7 @@ from agentgraph.api.run import Run, Store
 from agentgraph.errors import ConflictError
 from agentgraph.journal.events import Turn
 from agentgraph.models import Message
+from agentgraph.stores.base import RunInfo
 
 # A turn stores only what it adds, so reading one means reading those that it builds on. Once they
 # outweigh the conversation, a turn stores all of it. So neither reading nor the store grows faster.
@@ -39,20 +40,20 @@ class _BusyError(Exception):
 def next_turn(
     store: Store,
     own: AgentState,
+    last: RunInfo | None,
     check: Callable[[Run[Any]], None],
     is_repeat: Callable[[], bool],
     may_steer: Callable[[Run[Any]], bool],
 ) -> dict[str, Any]:
     """The options of the run that adds `own`, a first turn's state, to the end of its thread.
 
-    `check` gets the thread's last turn before anything is done to it.
+    `check` gets the thread's `last` turn before anything is done to it.
     """
     own.thread = place = replace(
         _place(own), said=sha256(to_json(own.messages[-1])).hexdigest()[:16]
     )
-    if not (turns := store.runs(thread=place.name, limit=1)):
+    if last is None:
         return {"state": own, "turn": Turn(place.name, 1)}
-    last = turns[0]
     runs = {last.id: store.load(last.id)}
     check(runs[last.id])
     place = replace(place, previous=last.id)
