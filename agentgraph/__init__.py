@@ -33,8 +33,8 @@ if TYPE_CHECKING:
     from agentgraph.journal.failure import Failure
     from agentgraph.journal.steps import Effect, Question, Step
     from agentgraph.journal.usage import Usage
-    from agentgraph.state.base import State
     from agentgraph.state.log import Log
+    from agentgraph.state.state import State
     from agentgraph.stores.base import RunInfo
     from agentgraph.tools import Deps, Workspace, tool
 else:
@@ -51,7 +51,7 @@ else:
         "graph.nodes": ("END", "Ensure", "Guard", "Migration", "node", "node_options"),
         "journal.usage": ("Usage",),
         "engine.context": ("Context",),
-        "state.base": ("State",),
+        "state.state": ("State",),
         "state.log": ("Log",),
         "stores.base": ("RunInfo",),
         "tools": ("Deps", "Workspace", "tool"),

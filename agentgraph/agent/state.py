@@ -14,7 +14,7 @@ from agentgraph.api.run import Store
 from agentgraph.errors import StepLimitError
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message, Model, ToolCall
-from agentgraph.state.base import State
+from agentgraph.state.state import State
 from agentgraph.tools.origin import Origin
 from agentgraph.tools.tool import Tool
 from agentgraph.tools.workspace import Meanwhile

@@ -13,11 +13,11 @@ from agentgraph.api.runner import D, Runner
 from agentgraph.api.verbs import DEFAULT_MAX_STEPS
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
+from agentgraph.graph.checks import network_of
 from agentgraph.graph.nodes import End, Ensure, Guard, Migration
-from agentgraph.graph.paths import network_of
 from agentgraph.graph.plan import Plan, build_plan
 from agentgraph.graph.shape import Shape
-from agentgraph.state.base import S, State
+from agentgraph.state.state import S, State
 from agentgraph.support.makers import bound
 
 if TYPE_CHECKING:

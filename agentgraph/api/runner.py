@@ -23,7 +23,7 @@ from agentgraph.executors.base import Executor
 from agentgraph.executors.threads import in_thread
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Listener, Turn
-from agentgraph.state.base import S
+from agentgraph.state.state import S
 from agentgraph.stores.loading import load_record
 from agentgraph.support.functions import Function
 from agentgraph.support.makers import Maker

@@ -21,7 +21,7 @@ from agentgraph.engine.drift import carry_over, name_today
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.session import Session
 from agentgraph.errors import AnswerError, ConflictError, DriftError, GraphError
-from agentgraph.graph.paths import behind
+from agentgraph.graph.checks import behind
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Parent, QuestionAnswered, RunStarted, Turn
 from agentgraph.journal.failure import Failure

@@ -13,11 +13,10 @@ from pydantic import PydanticUserError
 from agentgraph.engine.deps import name_of_object, with_names, with_secrets_named
 from agentgraph.engine.forms import form_of, hash_of
 from agentgraph.errors import GraphError
-from agentgraph.graph.hints import resolve
 from agentgraph.journal.rules import Call
 from agentgraph.state.codec import Codec
 from agentgraph.state.patch import Patch, diff, whole
-from agentgraph.support.functions import defining_function, layers_of, name_of
+from agentgraph.support.functions import defining_function, layers_of, name_of, resolve
 from agentgraph.support.secrets import masked, names_a_secret
 
 _SMALL_ARGUMENTS = 400

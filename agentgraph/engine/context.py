@@ -19,7 +19,7 @@ from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Aside, Progress
 from agentgraph.journal.steps import Effect
 from agentgraph.journal.usage import Usage
-from agentgraph.state.base import S
+from agentgraph.state.state import S
 from agentgraph.support.makers import Maker
 from agentgraph.support.retrying import policy_problem
 from agentgraph.support.secrets import redact

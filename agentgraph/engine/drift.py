@@ -5,16 +5,16 @@ from typing import Any
 
 from agentgraph.engine.forms import form_of
 from agentgraph.errors import DriftError, StateError
-from agentgraph.graph.paths import behind, describe_guard
+from agentgraph.graph.checks import behind, describe_guard
 from agentgraph.graph.plan import Plan
 from agentgraph.graph.shape import GuardShape, Shape
 from agentgraph.journal.events import CodeChanged
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Scope, Step
+from agentgraph.state.copying import clone
 from agentgraph.state.details import Details, surviving, with_details
 from agentgraph.state.patch import diff
 from agentgraph.state.schema import incompatibilities
-from agentgraph.state.values import clone
 
 Renamed = dict[str, str | None]
 

@@ -12,10 +12,10 @@ from pydantic_core import from_json, to_json
 
 from agentgraph.errors import StateError
 from agentgraph.state.codec import MAX_DEPTH
+from agentgraph.state.copying import is_immutable
 from agentgraph.state.log import Log, peek
-from agentgraph.state.memo import Memo
-from agentgraph.state.values import is_immutable
 from agentgraph.support.functions import name_of
+from agentgraph.support.memo import Memo
 from agentgraph.support.secrets import MASK, redact
 
 Form = tuple[Any, Any]

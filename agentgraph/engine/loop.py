@@ -17,7 +17,7 @@ from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Pause, Stop, Suspend
 from agentgraph.engine.waits import verdict_on
 from agentgraph.errors import DriftError, GraphError, StepLimitError
-from agentgraph.graph.hints import plain
+from agentgraph.graph.nodes import plain
 from agentgraph.graph.plan import Node, Plan
 from agentgraph.graph.shape import Edge
 from agentgraph.journal.events import Aside, AttemptFailed, ChildStarted, RunStopped, StepFinished

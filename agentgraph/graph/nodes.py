@@ -6,7 +6,20 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Final, Protocol, TypeVar, cast, overload
+from types import NoneType, UnionType
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Final,
+    Literal,
+    Protocol,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    overload,
+)
 
 from agentgraph.errors import GraphError
 from agentgraph.support.functions import Function, is_async, name_of
@@ -155,3 +168,23 @@ def node_options(fn: Function) -> NodeOptions:
         return cast(NodeOptions, options)
     # A method or a further decorator carries the options along, and must itself be what runs.
     return NodeOptions(fn, options.name, options.retry, options.timeout, options.calls)
+
+
+def labels_of(hint: Any) -> list[Any] | None:
+    """The values that a return type allows, or None if it does not list them."""
+    hint = getattr(hint, "__value__", hint)  # a `type` statement
+    if hint is NoneType:
+        return [None]
+    if isinstance(hint, type) and issubclass(hint, Enum):
+        return [member.value for member in hint]
+    if get_origin(hint) is Literal:
+        return [plain(label) for label in get_args(hint)]
+    if get_origin(hint) in (Union, UnionType):
+        parts = [labels_of(part) for part in get_args(hint)]
+        return None if None in parts else [label for part in parts for label in part or ()]
+    return None
+
+
+def plain(label: Any) -> Any:
+    """A label, with an enum member replaced by its value."""
+    return label.value if isinstance(label, Enum) else label

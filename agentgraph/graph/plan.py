@@ -9,14 +9,12 @@ from pydantic import PydanticUserError
 from pydantic.errors import PydanticUndefinedAnnotation
 
 from agentgraph.errors import GraphError
-from agentgraph.graph.hints import plain
-from agentgraph.graph.nodes import END, Ensure, Guard, Migration, NodeOptions, node_options
-from agentgraph.graph.paths import escape, path_problems
+from agentgraph.graph.checks import escape, path_problems, read_signature
+from agentgraph.graph.nodes import END, Ensure, Guard, Migration, NodeOptions, node_options, plain
 from agentgraph.graph.shape import Edge, GuardShape, Shape
-from agentgraph.graph.signatures import read_signature
-from agentgraph.state.base import State
-from agentgraph.state.drafts import Drafts, drafts_for
+from agentgraph.state.commit import Drafts, drafts_for
 from agentgraph.state.schema import outline
+from agentgraph.state.state import State
 from agentgraph.support.functions import Function, is_async
 
 

@@ -11,9 +11,9 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.mailbox import Mailbox
 from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
 from agentgraph.journal.usage import Bill, Charge, Usage, total_cost
+from agentgraph.state.copying import clone
 from agentgraph.state.details import surviving
 from agentgraph.state.patch import apply, whole
-from agentgraph.state.values import clone
 
 _NO_USAGE = Usage()
 

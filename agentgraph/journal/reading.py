@@ -10,8 +10,8 @@ from agentgraph.errors import StoreError
 from agentgraph.journal.events import FORMAT, EffectStarted, RunStarted, Stored, decode
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.texts import Encoder
+from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply, whole
-from agentgraph.state.values import clone
 
 
 def decode_lines(lines: Sequence[bytes], source: str) -> tuple[RunStarted, list[Stored]]:

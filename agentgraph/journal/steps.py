@@ -9,9 +9,9 @@ from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Aside, Source
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.usage import NOTHING, Usage, total_cost
+from agentgraph.state.copying import clone
 from agentgraph.state.details import Details
 from agentgraph.state.patch import Patch, apply
-from agentgraph.state.values import clone
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

@@ -16,7 +16,7 @@ from pydantic.dataclasses import dataclass
 from pydantic_core import core_schema
 
 from agentgraph.journal.usage import stored_unless
-from agentgraph.state.memo import Memo
+from agentgraph.support.memo import Memo
 from agentgraph.support.text import encodable
 
 _TEXT = core_schema.json_or_python_schema(

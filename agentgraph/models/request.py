@@ -21,7 +21,7 @@ from agentgraph.models.base import Request, ToolSpec
 from agentgraph.models.json_values import Json, to_text
 from agentgraph.models.messages import Message, ToolCall
 from agentgraph.models.quirks import Quirk
-from agentgraph.state.memo import Memo
+from agentgraph.support.memo import Memo
 
 T = TypeVar("T")
 _OPENING = Message(role="user", text="(The conversation begins.)")

@@ -17,9 +17,8 @@ from agentgraph.state.details import (
     may_have_details,
     with_details,
 )
+from agentgraph.state.introspection import runs_code_as_made, unstorable_parts
 from agentgraph.state.log import Log
-from agentgraph.state.storable import unstorable_parts
-from agentgraph.state.validators import runs_code_as_made
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten
 

@@ -19,9 +19,8 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from agentgraph.errors import StateError
-from agentgraph.state.comparing import list_edits
 from agentgraph.state.log import Log, peek, seal
-from agentgraph.state.patch import Patch, Path, apply, diff, spliced, whole
+from agentgraph.state.patch import Patch, Path, apply, diff, list_edits, spliced, whole
 
 Details = dict[str, Any]
 _ITEMS = "[]"

@@ -15,7 +15,7 @@ from typing import Any, SupportsIndex, TypeVar, final, get_args, overload
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, SchemaSerializer, core_schema
 
-from agentgraph.state.values import clone
+from agentgraph.state.copying import clone
 
 T = TypeVar("T")
 Gap = tuple[range, range]

@@ -4,9 +4,9 @@ import functools
 import inspect
 import logging
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FunctionType, SimpleNamespace
+from typing import Any, TypeVar, cast, get_type_hints
 
 from agentgraph.errors import GraphError
 from agentgraph.support.secrets import redact
@@ -73,3 +73,23 @@ def checked_listeners(*given: F | None) -> list[F]:
     if any(map(is_async, listeners)):
         raise GraphError("on_event takes a plain function. To await events, use astream.")
     return listeners
+
+
+def resolve(annotation: Any, fn: Callable[..., Any], names: Mapping[str, Any] | None = None) -> Any:
+    """The type that one of `fn`'s annotations names; Any if it has none.
+
+    `names` are tried after `fn`'s own module and closure. Raises NameError for an unknown name.
+    """
+    if annotation is inspect.Parameter.empty:
+        return Any
+    source = defining_function(fn)
+    module = getattr(source, "__globals__", {})
+    local = {name: value for name, value in (names or {}).items() if name not in module}
+    if inspect.isfunction(source):
+        for name, cell in zip(source.__code__.co_freevars, source.__closure__ or (), strict=True):
+            try:
+                local[name] = cell.cell_contents
+            except ValueError:
+                continue
+    holder = SimpleNamespace(__annotations__={"value": annotation})
+    return get_type_hints(holder, module, local, include_extras=True)["value"]

@@ -4,12 +4,11 @@ import inspect
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from agentgraph.graph.hints import labels_of, resolve
-from agentgraph.graph.nodes import END, node_options
+from agentgraph.graph.nodes import END, labels_of, node_options
 from agentgraph.graph.plan import Plan, build_plan
 from agentgraph.graph.shape import Edge
-from agentgraph.state.base import State
-from agentgraph.support.functions import Function
+from agentgraph.state.state import State
+from agentgraph.support.functions import Function, resolve
 
 
 @dataclass(frozen=True, slots=True)

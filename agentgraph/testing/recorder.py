@@ -15,7 +15,7 @@ from agentgraph.engine.answers import checked_answer
 from agentgraph.graph.plan import Plan
 from agentgraph.replay.divergence import divergence, show_change
 from agentgraph.replay.recording import Recording
-from agentgraph.state.base import S
+from agentgraph.state.state import S
 from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.scripted import ScriptError
 

@@ -14,7 +14,7 @@ from agentgraph.graph.plan import Plan
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.replay.absent import Absent
-from agentgraph.state.base import S, State
+from agentgraph.state.state import S, State
 from agentgraph.support.functions import Function
 from agentgraph.testing.agents import agent_deps
 from agentgraph.testing.children import OwnDeps

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, get_args
 
 from agentgraph.errors import GraphError
-from agentgraph.graph.hints import resolve
+from agentgraph.support.functions import resolve
 from agentgraph.tools.signature import FromDeps, Signature
 
 

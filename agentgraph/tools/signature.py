@@ -15,7 +15,7 @@ from typing_extensions import Doc
 
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
-from agentgraph.graph.hints import resolve
+from agentgraph.support.functions import resolve
 from agentgraph.support.secrets import names_a_secret, redact
 from agentgraph.tools import schemas
 from agentgraph.tools.docstrings import Entry

@@ -9,9 +9,8 @@ from typing import Any
 
 from agentgraph.errors import StateError
 from agentgraph.state.codec import MAX_DEPTH
-from agentgraph.state.comparing import identical, starts_with
-from agentgraph.state.patch import Patch, apply, diff
-from agentgraph.state.values import clone
+from agentgraph.state.copying import clone
+from agentgraph.state.patch import Patch, apply, diff, identical, starts_with
 from agentgraph.support.text import encodable
 
 

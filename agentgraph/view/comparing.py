@@ -7,8 +7,7 @@ from typing import Any
 
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Scope, Step
-from agentgraph.state.comparing import identical
-from agentgraph.state.patch import Path
+from agentgraph.state.patch import Path, identical
 from agentgraph.view.facts import edge_of, node_of
 
 ABSENT: Any = object()

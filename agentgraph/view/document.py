@@ -13,8 +13,8 @@ from agentgraph.journal.events import CodeChanged, EffectStarted
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.journal.summary import is_agent, problem_of
+from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply, whole
-from agentgraph.state.values import clone
 from agentgraph.view.calls import Refusal, refusals_in
 from agentgraph.view.effects import ArgumentReader, kind_of, model_of, shown_effects
 from agentgraph.view.errors import error_json

@@ -3,8 +3,8 @@
 from typing import Any, Literal, TypeGuard
 
 from agentgraph.journal.steps import Effect, Step
+from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply
-from agentgraph.state.values import clone
 
 Kind = Literal["model", "tool", "effect"]
 _OF_A_CALL = {"id", "name", "arguments"}

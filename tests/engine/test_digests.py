@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agentgraph.state.memo import Memo
+from agentgraph.support.memo import Memo
 from tests.kit import Box, only
 
 

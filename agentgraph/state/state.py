@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from agentgraph.state.values import MODEL_SLOTS
+from agentgraph.state.copying import MODEL_SLOTS
 
 Copiers = Mapping[str, Callable[[Any], Any]]
 _lock = RLock()  # a node may hand its state to several threads

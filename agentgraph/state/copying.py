@@ -16,7 +16,7 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from agentgraph.state.validators import may_link_its_parts
+from agentgraph.state.introspection import may_link_its_parts
 
 ATOMS = frozenset(
     {str, int, float, bool, NoneType, bytes, Decimal, UUID, date, datetime, time, timedelta}
