@@ -1,4 +1,4 @@
-"""The requests of `agentgraph check-model`. Each has an answer that cannot be guessed or is plain."""
+"""The checks of `agentgraph check-model`: small requests whose right answer is easy to verify."""
 
 import struct
 import zlib
@@ -41,7 +41,7 @@ class NotOfferedError(Exception):
 
 
 class Metered:
-    """A model that keeps the bill of its replies."""
+    """Wraps a model, and adds up the tokens and cost of its replies in `bill`."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -69,7 +69,7 @@ async def _gives_the_code(model: Model, *messages: Message, **fields: Any) -> Re
 
 
 async def _called(model: Model, request: Request, on_text: OnText | None = None) -> list[Message]:
-    """The model's call and its result."""
+    """Check that the model calls the tool, and give its message followed by the tool's results."""
     reply = await model.generate(request, on_text=on_text)
     calls = reply.message.tool_calls
     _expect(calls and "door" in (parse_object(calls[0].arguments) or {}), "a tool call", reply)

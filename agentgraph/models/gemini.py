@@ -114,7 +114,7 @@ class GeminiWriter(RequestWriter):
         )
 
     def after_results(self, results: list[Message]) -> list[Message]:
-        """Not every model takes files inside a result, so a user's turn shows them."""
+        """Show the results' files in a user's message, since not every model takes them in a result."""
         return files_of_results(results, str)
 
     def _contents(self, messages: Sequence[Message]) -> list[bytes]:

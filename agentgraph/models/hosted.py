@@ -163,7 +163,7 @@ class HostedModel(ABC):
         if attempts.writer is not writer:
             self._writer = attempts.writer.for_later_requests()
         await self._check(request, reply, attempts.reader)
-        # A reply with no counts was not free.
+        # Without token counts the cost is unknown, not zero.
         price = self.price if reply.usage.total_tokens else None
         cost = price.cost(reply.usage, attempts.reader.written_for_an_hour) if price else None
         return Reply(reply.message, reply.usage, reply.finish, self.name, cost)

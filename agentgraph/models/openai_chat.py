@@ -62,7 +62,7 @@ class ChatWriter(OpenAIWriter):
         return [{"role": message.role, "content": [*parts, *map(self._pdf, message.documents)]}]
 
     def after_results(self, results: list[Message]) -> list[Message]:
-        """A tool message cannot hold images or PDFs, so a user message shows them."""
+        """Show the results' images and PDFs in a user's message, since a tool's cannot hold them."""
         return files_of_results(results, self.call_id)
 
     def _pdf(self, document: Document) -> Json:

@@ -84,7 +84,7 @@ class ResponsesWriter(OpenAIWriter):
         return items
 
     def _after_reasoning(self, item: Json, entry: Json) -> list[Json]:
-        """OpenAI ties reasoning to the next item by id, and refuses either without the other."""
+        """`item` after the reasoning that led to it. OpenAI refuses either without the other."""
         reasoning = self._reasoning(entry)
         return [*reasoning, {**item, "id": entry["id"]} if reasoning and entry["id"] else item]
 
