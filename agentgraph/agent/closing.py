@@ -136,5 +136,5 @@ def _answer_calls(state: AgentState, current: Step, status: str) -> None:
         elif effect.status == "started":
             state.refuse(call, _INTERRUPTED)
         elif effect.errors:
-            record_failure(state, call, effect.errors[-1])
+            record_failure(state, call, effect.errors[-1], effect.outcome == "in_doubt")
     observe(state)

@@ -4,7 +4,7 @@ import json
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, ModelError, TokenLimitError
 from agentgraph.models import Message, Reply, Request, ToolSpec
 from agentgraph.models.prices import attributed
+from agentgraph.support.functions import ManagedEffect
 from agentgraph.support.text import shorten
 
 MAX_TRIES = 3
@@ -30,7 +31,7 @@ _CUT_SHORT = {
 }
 
 
-class _ModelCall:
+class _ModelCall(ManagedEffect):
     """The effect. It keeps `on_text` out of the arguments, which identify the call."""
 
     __name__ = "model"
@@ -54,6 +55,7 @@ class _ModelCall:
         self._pieces: list[str] = []
         self._unparsed = self._parsed = 0
         self._value: Any = None
+        self.partial_result = partial("".join, self._pieces)
 
     async def __call__(self, request: Request) -> Reply:
         limits = self._deps.limits
@@ -73,10 +75,6 @@ class _ModelCall:
             raise _with_usage(ModelError(_cut_short(reply), code=reply.finish), reply)
         return reply
 
-    def text_so_far(self) -> str:
-        """What the journal keeps of a call that is cancelled."""
-        return "".join(self._pieces)
-
     def _emit(self, kind: Kind, text: str, **more: Any) -> None:
         self._ctx.emit(Update(kind, text, key=self._key, agent=self._deps.name, **more))
 
@@ -87,7 +85,7 @@ class _ModelCall:
         # Each look parses all the text, so a long reply gets them ever less often.
         if self._output is not TEXT and self._unparsed > self._parsed // _PARTIAL_SHARE:
             self._parsed, self._unparsed = self._parsed + self._unparsed, 0
-            self._pass_on_value(self.text_so_far())
+            self._pass_on_value("".join(self._pieces))
 
     def _pass_on_value(self, text: str) -> None:
         if (value := self._output.so_far(text)) is not None and value != self._value:
@@ -121,7 +119,7 @@ async def generate(
 ) -> Reply:
     """One model call, as an effect. With a `kind`, its text is emitted as updates of that kind."""
     call = _ModelCall(ctx, key, deps, kind, is_answer, output)
-    reply = call.checked(await ctx.effect(key, call, request, idempotent=True))
+    reply = call.checked(await ctx.effect(key, call, request, read_only=True))
     call.end(reply.message.text)
     return reply
 

@@ -19,7 +19,7 @@ class Steering:
 
 async def hear(state: AgentState, ctx: Context[AgentDeps]) -> None:
     """Add the messages that have come to the history."""
-    for steering in await ctx.receive_new(STEER, Steering) if state.thread else ():
+    for steering in await ctx.receive_new(STEER, Steering, fresh=True) if state.thread else ():
         if steering.token not in state.heard:
             state.heard[steering.token] = None
             state.messages.append(steering.message)

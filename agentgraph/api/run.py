@@ -140,6 +140,11 @@ class Run(Generic[S_co]):
         return [e for step in self._shown.top.every_step() for e in step.effects if e.in_doubt]
 
     @property
+    def passed_over(self) -> list[tuple[str, str]]:
+        """The name of each event that had the wrong shape for its node, and what was wrong."""
+        return [(name, reason) for (name, _), reason in self.record.mailbox.rejected.items()]
+
+    @property
     def usage(self) -> Usage:
         """The tokens of all its model calls, children included."""
         return self.record.usage

@@ -16,7 +16,7 @@ from agentgraph.api.locating import (
     store_of,
 )
 from agentgraph.api.run import Run, RunRef, Store
-from agentgraph.engine.answers import answer_events, too_late
+from agentgraph.engine.answers import answer_events, too_late, withdrawn
 from agentgraph.engine.drift import carry_over, name_today
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.session import Session
@@ -152,7 +152,12 @@ def resume(
 
     async def opening(job: Job, session: Session) -> Any:
         events, late = await claim_to_answer(session, answers, by)
-        job.refusal = lambda _: late
+
+        def refusal(record: Record) -> ConflictError | None:
+            questions = (record.questions[event.id] for event in events)
+            return late or next((withdrawn(q) for q in questions if q.lost_race), None)
+
+        job.refusal = refusal
         return await job.go_on(session, *events)
 
     return _on_stored(plan, run, deps, store, opening)
@@ -168,6 +173,8 @@ async def claim_to_answer(
         for question in map(record.questions.get, answers if isinstance(answers, Mapping) else ()):
             if question and question.expired:
                 raise too_late(question)
+            if question and question.lost_race:
+                raise withdrawn(question)
         status = "crashed" if record.status == "running" else record.status
         advice = {"done": "", "waiting": " Use send or wait."}.get(status, " Use recover.")
         raise ConflictError(f"Run {record.id} is {status}, not paused.{advice}")
@@ -216,7 +223,7 @@ def send(
         )
 
         def rejection(record: Record) -> AnswerError | None:
-            if reason := record.mailbox.rejected.get(sent):
+            if reason := record.mailbox.rejected.get((name, sent)):
                 return AnswerError(f"Run {record.id} cannot take this {name!r} event: {reason}.")
             return None
 

@@ -35,6 +35,8 @@ def answer_events(
     open_ones = dict.fromkeys(question for question in record.waits if question.is_for_a_person)
     for id, given in answers.items():
         question = record.questions.get(id)
+        if question and question.lost_race:
+            raise withdrawn(question)
         if question and question.answered:
             raise ConflictError(f"{question_name(question)} has been answered already.")
         if question and question.is_for_a_person and (question.expired or question.is_overdue(now)):
@@ -54,6 +56,14 @@ def too_late(question: Question) -> ConflictError:
     when = as_utc(question.deadline or question.asked_at)
     return ConflictError(
         f"{question_name(question)} closed at {when}, so this answer does not count."
+    )
+
+
+def withdrawn(question: Question) -> ConflictError:
+    """The error for an answer to a question whose branch has lost a race."""
+    return ConflictError(
+        f"{question_name(question)} was withdrawn, since something else came first, so this "
+        "answer does not count."
     )
 
 
@@ -79,7 +89,8 @@ def event_for(
     """What to post to a run, or None for a repeat. It is checked if the run is waiting for it."""
     if not (isinstance(name, str) and name) or not (key is None or (isinstance(key, str) and key)):
         raise AnswerError("An event's name and idempotency key are strings that are not empty.")
-    if key in record.mailbox.keys and (record.is_finished or not record.mailbox.keys[key]):
+    unread = record.mailbox.keys.get((name, key or ""))
+    if unread is not None and (record.is_finished or not unread):
         return None
     if record.is_finished:
         raise finished(record.id)

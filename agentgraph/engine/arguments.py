@@ -3,26 +3,49 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
+from contextlib import suppress
+from datetime import date
+from decimal import Decimal
+from enum import Enum
 from operator import is_
-from types import FunctionType, MethodType, NoneType
+from pathlib import PurePath
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, get_args, get_origin
+from uuid import UUID
 from weakref import WeakKeyDictionary
 
 from pydantic import PydanticUserError
 
-from agentgraph.engine.deps import name_of_object, with_names, with_secrets_named
+from agentgraph.engine.deps import name_of_object, path_in, with_names, with_secrets_named
 from agentgraph.engine.forms import form_of, hash_of
-from agentgraph.errors import GraphError
+from agentgraph.errors import GraphError, StateError
 from agentgraph.journal.rules import Call
 from agentgraph.state.codec import Codec
+from agentgraph.state.copying import clone
 from agentgraph.state.patch import Patch, diff, whole
-from agentgraph.support.functions import defining_function, layers_of, name_of, resolve
+from agentgraph.state.state import State
+from agentgraph.support.functions import (
+    ManagedEffect,
+    defining_function,
+    layers_of,
+    name_of,
+    resolve,
+)
 from agentgraph.support.secrets import masked, names_a_secret
 
 _SMALL_ARGUMENTS = 400
 _Callee = tuple[tuple[str, ...], Codec]
 """A function's parameters, and the codec of its result."""
+_PLAIN = (str, bytes, int, float, NoneType, Decimal, UUID, date, PurePath, Enum)
+Mutable = dict[int | str, tuple[str, Any]]
+"""By position or keyword, the arguments that are lists, dicts or records: their names and forms."""
 _callees: WeakKeyDictionary[Callable[..., Any], _Callee] = WeakKeyDictionary()
+
+
+class Capability:
+    """Base of `Context`, which a function may capture and still be the same function."""
+
+    __slots__ = ()
 
 
 def call_of(
@@ -30,20 +53,20 @@ def call_of(
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
-    idempotent: bool,
     deps: Any,
-) -> Call:
-    """What identifies this call of `fn`. What comes from deps is named, never stored."""
-    while isinstance(fn, functools.partial):
-        args, kwargs = (*fn.args, *args), {**fn.keywords, **kwargs}
-        fn = fn.func
+) -> tuple[Call, Mutable]:
+    """What identifies this call of `fn`, and the arguments that it could edit.
+
+    What comes from deps is named, never stored.
+    """
     parameters, result = _callee(fn)
     names = parameters[not inspect.isfunction(fn) :]
     positional = [names[i] if i < len(names) else str(i) for i in range(len(args))]
-    is_tool = type(fn) is not FunctionType and hasattr(type(fn), "doubts_by_name")
-    deps = None if is_tool else deps  # its arguments are the model's
-    arguments, by_value, by_name = {}, [], []
-    for name, value in (*zip(positional, args, strict=True), *sorted(kwargs.items())):
+    is_managed = isinstance(fn, ManagedEffect)
+    deps = None if is_managed else deps
+    arguments, by_value, by_name, mutable = {}, [], [], Mutable()
+    given = (*zip(positional, args, strict=True), *sorted(kwargs.items()))
+    for index, (name, value) in enumerate(given):
         if type(value) in (int, bool, NoneType):
             arguments[name] = value
             by_value.append(value)
@@ -60,10 +83,87 @@ def call_of(
             named = form_of(keyless, what)
         by_value.append(form[1])
         by_name.append(named[1])
+        # What deps hold is the effect's to edit.
+        if type(form[0]) in (list, dict) and not (is_managed or path_in(deps, value)):
+            mutable[index if index < len(args) else name] = name, form[1]
     # Positional names stay out, so that renaming one does not make a finished effect look new.
     digest = hash_of([by_value, sorted(kwargs)])
     alias = None if all(map(is_, by_value, by_name)) else hash_of([by_name, sorted(kwargs)])
-    return Call("effect", key, name_of(fn), digest, arguments, result, idempotent, alias, is_tool)
+    return Call("effect", key, name_of(fn), digest, arguments, result, alias=alias), mutable
+
+
+def unwrapped(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """The same call without partials."""
+    while isinstance(fn, functools.partial):
+        args, kwargs = (*fn.args, *args), {**fn.keywords, **kwargs}
+        fn = fn.func
+    return fn, args, kwargs
+
+
+def copied(
+    args: tuple[Any, ...], kwargs: dict[str, Any], mutable: Mutable
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments with copies of the `mutable` ones, which other branches may edit meanwhile."""
+    return (
+        tuple(clone(value) if i in mutable else value for i, value in enumerate(args)),
+        {name: clone(value) if name in mutable else value for name, value in kwargs.items()},
+    )
+
+
+def edited(args: tuple[Any, ...], kwargs: dict[str, Any], mutable: Mutable) -> str | None:
+    """The name of an argument that is not as it was before the call, if any."""
+    for place, (name, before) in mutable.items():
+        with suppress(StateError):
+            if form_of(args[place] if isinstance(place, int) else kwargs[place], name)[1] == before:
+                continue
+        return name
+    return None
+
+
+def describe_function(fn: Any, deps: Any) -> tuple[str, str | None, tuple[object, ...]]:
+    """A name for `fn` that holds in any process, where `deps` has its objects, and those objects.
+
+    The objects are what it is bound to or has captured. Captured texts and numbers are in the name.
+    """
+    if isinstance(fn, ManagedEffect):
+        name = _defined_as(defining_function(fn.function) if fn.function else fn)
+        return name, f"tool:{fn.__name__}", ()
+    name, values = _defined_as(fn), []
+    objects: list[object] = []
+    for value in (fn, *captured_by(fn)):
+        if isinstance(value, _PLAIN):
+            values.append(repr(value))
+        elif isinstance(value, MethodType | BuiltinMethodType):
+            objects.append(value.__self__)
+        elif not isinstance(value, FunctionType | State | ModuleType | Capability):
+            objects.append(value)
+        if value is not fn and inspect.isroutine(value):
+            values.append(_defined_as(value))
+    paths = [path_in(deps, held) for held in objects] if deps is not None else [None]
+    holder = f"{type(deps).__name__}:{','.join(map(str, paths))}" if paths and all(paths) else None
+    if getattr(fn, "__name__", None) == "<lambda>" and type(fn) is FunctionType:
+        constants = [repr(c) for c in fn.__code__.co_consts if isinstance(c, _PLAIN)]
+        values += [*fn.__code__.co_names, *constants]
+        objects.append(fn.__code__)
+    return f"{name} {hash_of(ascii(values))[:12]}" if values else name, holder, tuple(objects)
+
+
+def captured_by(fn: Any) -> list[Any]:
+    """The values that a function which was defined inside another has taken along."""
+    if type(fn) is not FunctionType or "<" not in fn.__qualname__:
+        return []
+    values = list(fn.__defaults__ or ())
+    for cell in fn.__closure__ or ():
+        with suppress(ValueError):  # a variable that is not set yet
+            values.append(cell.cell_contents)
+    return values
+
+
+def _defined_as(fn: Any) -> str:
+    named = fn if hasattr(fn, "__qualname__") else type(fn)
+    return f"{getattr(named, '__module__', None) or ''}.{named.__qualname__}".lstrip(".")
 
 
 def _callee(fn: Callable[..., Any]) -> _Callee:

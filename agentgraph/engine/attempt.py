@@ -4,20 +4,22 @@ import asyncio
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from traceback import walk_tb
 from typing import Any, NoReturn, TypeVar
 
+from agentgraph.engine.branches import TURNS_TO_SETTLE, Contender, ResultOrder, contenders, moving
 from agentgraph.engine.forms import digest_of
 from agentgraph.engine.nesting import Place, inside, restore
 from agentgraph.engine.session import Session
-from agentgraph.engine.signals import Halt, Pause, Stop
+from agentgraph.engine.signals import Halt, Lost, Pause, Stop
 from agentgraph.errors import GraphError, StateError
 from agentgraph.executors.base import Signal
 from agentgraph.journal.events import Aside, Stored
-from agentgraph.journal.rules import label_of, recorded_calls
-from agentgraph.journal.steps import Scope, Step
+from agentgraph.journal.rules import recorded_calls
+from agentgraph.journal.steps import Activity, Scope, Step, label_of
 from agentgraph.state.codec import Codec
 
 T = TypeVar("T")
@@ -25,12 +27,15 @@ Task = asyncio.Task[Any] | None
 # The index of each branch of `ctx.gather` that the present code is in, from the node down.
 _branch: ContextVar[tuple[int, ...]] = ContextVar("branch", default=())
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.25, 10.0
+_TASK_DEPTH = 3  # how deep the node's own tasks are taken to nest
+_WAITS = ("ask", "sleep", "receive")
 
 
 class Attempt:
     """Makes sure that a node can neither swallow a signal nor leave work running behind it.
 
-    An attempt that `held` a branch back was a rehearsal, and the one that follows is given it.
+    If it has `held` a branch back, the node runs once more, and that attempt is given this one as
+    its `rehearsal`. The node also runs once more if it `has_stale_key`, to take a new idempotency key.
     """
 
     def __init__(
@@ -43,6 +48,8 @@ class Attempt:
         self.waiting: list[str] = []
         self.awaited: dict[str, Codec] = {}  # the type of each event that it is waiting for
         self.held = False
+        self.has_stale_key = False
+        self.issued_keys = session.issued_keys[scope.number] = {}
         self.ahead = (
             recorded_calls(step.activity) if len(session.record.events) > step.events else {}
         )
@@ -53,6 +60,10 @@ class Attempt:
                 label: own for label, own in self.ahead.items() if label in rehearsal.ahead
             }
             self._emitted = rehearsal._emitted
+        self._order: ResultOrder | None = None
+        recorded = session.hooks.recorded(scope, step)
+        if recorded.has_branches:
+            self._order = ResultOrder(recorded, self._patience())
         self._caught_up: asyncio.Event | None = None
         self._closed = False
         self._own_tasks: set[Task] = {asyncio.current_task()}
@@ -97,11 +108,12 @@ class Attempt:
             try:
                 result = await body
             except BaseExceptionGroup as group:
-                raise self._unwrapped(group) from None
+                raise self.unwrapped(group) from None
             finally:
                 restore(_branch, token)
-        except (Exception, Signal):
+        except (Exception, Signal) as raised:
             await self._close()
+            self._refuse_wait_for(raised)
             self.session.check()
             raise
         except BaseException:
@@ -109,20 +121,48 @@ class Attempt:
             raise
         forgotten = await self._close()
         self.session.check()
-        if self.waiting or self.held:
+        if self.waiting or self.held or self.has_stale_key:
             raise Pause(self.waiting)
         if forgotten:
             self.misuse(f"never awaited {forgotten[0]}. Put `await` before it.")
         return result
 
-    def _unwrapped(self, error: BaseException) -> BaseException:
+    def unwrapped(self, error: BaseException) -> BaseException:
         """What a TaskGroup raised, without signals. The attempt and the session remember those."""
+        self._refuse_wait_for(error)
         if isinstance(error, Exception) or not isinstance(error, BaseExceptionGroup):
             return error
         return error.split(Signal)[1] or Pause(self.waiting)
 
+    def _refuse_wait_for(self, error: BaseException) -> None:
+        """A pause ends `asyncio.wait_for` at once, so its timeout would never be a deadline."""
+        for member in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+            self._refuse_wait_for(member)
+        if isinstance(error, Pause) and (wait := error.wait):
+            frames = walk_tb(error.__traceback__)
+            if any(frame.f_code is asyncio.wait_for.__code__ for frame, _ in frames):
+                with suppress(Halt):  # the session raises it again at its next check
+                    self.misuse(
+                        f"has {wait} inside asyncio.wait_for, whose timeout does not outlast a "
+                        "pause. Give the wait a timeout=, or use ctx.race with ctx.sleep."
+                    )
+
+    def _refuse_asyncio_wait(self, label: str) -> None:
+        """`asyncio.wait` takes a task that has paused for one that has finished."""
+        for task in self._own_tasks:
+            awaited: Any = task and task.get_coro()
+            while inspect.iscoroutine(awaited):
+                if awaited.cr_code is asyncio.wait.__code__ and not self._closed:
+                    self.misuse(
+                        f"has {label} in a task under asyncio.wait, which cannot outlast a pause. "
+                        "Use ctx.race for the first of several waits, or ctx.gather for all."
+                    )
+                awaited = awaited.cr_await
+
     async def _close(self, cancel: bool = False) -> list[str]:
         self._closed = True
+        if self._order:
+            self._order.stop_waiting()
         if self._caught_up:
             self._caught_up.set()
         try:
@@ -144,14 +184,14 @@ class Attempt:
         return forgotten
 
     def next_key(self, name: str) -> str:
-        """The key of the next `receive` of `name`. Each branch and handler counts its own."""
+        """The key of the next `receive` or `race` of `name`. Each branch and handler counts its own."""
         place = [
             *map(str, _branch.get()),
             *["error"] * (sys.exception() is not self._callers_error),
         ]
         series, task = f"{name} #{'.'.join([*place, ''])}", asyncio.current_task()
         if task not in self._own_tasks and self._receivers.setdefault(series, task) is not task:
-            self.misuse(f"receives {name!r} in two tasks, which could swap events. Use ctx.gather.")
+            self.misuse(f"waits for {name!r} in two tasks, which could swap. Use ctx.gather.")
         count = self._repeats[series] = self._repeats.get(series, 0) + 1
         return f"{series}{count}" if place or count > 1 else name
 
@@ -173,11 +213,75 @@ class Attempt:
         if self._caught_up and not self.ahead:
             self._caught_up.set()
         is_handling = sys.exception() is not self._callers_error
-        self._unstarted[label] = coroutine = self._start(label, key, work, is_handling)
+        coroutine = self._start(kind, label, key, work, is_handling)
+        self._unstarted[label] = coroutine
         return coroutine
 
+    def is_behind(self) -> bool:
+        """Whether the node has yet to come to some call that it made before in this visit."""
+        marks = self.step.activity.marks()
+        return any(mark.expected and label not in self._keys for label, _, mark in marks)
+
+    def check(self, label: str) -> None:
+        """Raise if the run must stop, or if the call `label` is in a branch that has lost a race."""
+        self.session.check()
+        self._check_races(contenders(self.session), label)
+
+    def _check_races(self, racing: list[Contender], label: str) -> None:
+        if any(c.has_lost and (c.attempt is not self or label not in c.may_use) for c in racing):
+            raise Lost
+
     async def _start(
-        self, label: str, key: str, work: Callable[[Aside], Awaitable[T]], is_handling: bool
+        self,
+        kind: str,
+        label: str,
+        key: str,
+        work: Callable[[Aside], Awaitable[T]],
+        is_handling: bool,
+    ) -> T:
+        if asyncio.current_task() not in self._own_tasks:
+            self.add_lines(0)
+        if not (racing := contenders(self.session)) and not self._order:
+            return await self._perform(kind, label, key, work, is_handling)
+        own = [contender for contender in racing if contender.attempt is self]
+        self._unstarted.pop(label, None)
+        for contender in own:
+            contender.calls[label] = False
+        if kind != "race":  # whose own branches may have used results before this one lost
+            self._check_races(racing, label)
+        try:
+            result = await self._perform(kind, label, key, work, is_handling)
+        except Exception:
+            await self._deliver(label, racing, own)
+            raise
+        except BaseException:
+            if self._order:
+                self._order.cancel(label)
+            raise
+        await self._deliver(label, racing, own)
+        return result
+
+    async def _deliver(self, label: str, racing: list[Contender], own: list[Contender]) -> None:
+        """Return when the node is to get the outcome of a call."""
+        if self._order:
+            # Each gather or task that ends with this call takes some turns to hand its result on.
+            is_own = asyncio.current_task() in self._own_tasks
+            depth = len(_branch.get()[1:]) + (0 if is_own else _TASK_DEPTH)
+            with moving(racing):
+                await self._order.turn(label, TURNS_TO_SETTLE * depth)
+        self._check_races(racing, label)
+        for contender in own:
+            contender.calls[label] = True
+            contender.may_use.discard(label)
+            contender.changed.set()
+
+    async def _perform(
+        self,
+        kind: str,
+        label: str,
+        key: str,
+        work: Callable[[Aside], Awaitable[T]],
+        is_handling: bool,
     ) -> T:
         self._unstarted.pop(label, None)
         task = asyncio.current_task()
@@ -192,7 +296,7 @@ class Attempt:
         self._unhandled.clear()
         is_own = task in self._own_tasks
         aside: Aside = "task" if not is_own else "branch" if _branch.get() else None
-        tracked = self._track(key, work, "error" if is_handling else aside, task)
+        tracked = self._track(kind, key, work, "error" if is_handling else aside, task)
         if is_own:
             self._running[done := asyncio.get_running_loop().create_future()] = task
             try:
@@ -214,13 +318,18 @@ class Attempt:
             raise
 
     async def _track(
-        self, key: str, work: Callable[[Aside], Awaitable[T]], aside: Aside, caller: Task
+        self, kind: str, key: str, work: Callable[[Aside], Awaitable[T]], aside: Aside, caller: Task
     ) -> T:
-        token = inside.set(place := Place(self.step.node, self.session.halt, is_journaled=True))
+        # The branches of a race are the node's own code, which runs again.
+        place = Place(self.step.node, self.session.halt, is_journaled=kind != "race")
+        token = inside.set(place)
         try:
             return await work(aside)
         except Pause as pause:
-            self._pause(pause.waiting, caller)
+            wait = label_of(kind, key) if kind in (*_WAITS, "race") else None
+            if wait and caller not in self._own_tasks:
+                self._refuse_asyncio_wait(wait)
+            self._pause(pause.waiting, caller, wait)
         except (Halt, Stop) as signal:
             self.session.halt(signal)
         except Exception as error:
@@ -228,6 +337,8 @@ class Attempt:
             self._unhandled.add(key)
             raise
         finally:
+            if self._order and caller and caller not in self._own_tasks and not caller.cancelling():
+                self._order.reserve(label_of(kind, key))
             place.is_running = False
             restore(inside, token)
 
@@ -243,13 +354,18 @@ class Attempt:
             for key, _, task in self._raised
         )
 
-    def _pause(self, waiting: list[str], task: Task) -> NoReturn:
+    def _pause(self, waiting: list[str], task: Task, wait: str | None) -> NoReturn:
         if waiting is not self.waiting:
             self.waiting += waiting
         self._paused_tasks.add(task)
         if self.waiting and task not in self._own_tasks and not self._workers.get(task):
             self._paused_branches.add(_branch.get())  # any task there may be awaiting this one
-        raise Pause(self.waiting)
+        raise Pause(self.waiting, wait)
+
+    def forget_withdrawn(self) -> None:
+        """Stop waiting for the questions of branches that have lost a race."""
+        questions = self.session.record.questions
+        self.waiting[:] = [id for id in self.waiting if not questions[id].lost_race]
 
     async def catch_up(self) -> None:
         """Hold new work back while other branches may yet come to the calls that are `ahead`.
@@ -266,7 +382,7 @@ class Attempt:
             raise Pause([])
 
     async def _wait_for_tasks(self, is_in_one: bool) -> None:
-        """Nobody can tell when tasks are stuck, so they get twice the time that the visit has taken."""
+        """Give the node's own tasks some time to come to the calls that are `ahead`."""
         marks = self.step.activity.marks()
         if (
             self.ahead
@@ -274,10 +390,14 @@ class Attempt:
             and (is_in_one or any(m.aside == "task" for *_, m in marks))
         ):
             self._caught_up = self._caught_up or asyncio.Event()
-            taken = self.session.hooks.now() - self.step.started
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(_LEAST_PATIENCE + 2 * taken, _MOST_PATIENCE)):
+                async with asyncio.timeout(self._patience()):
                     await self._caught_up.wait()
+
+    def _patience(self) -> float:
+        """Nobody can tell when tasks are stuck, so they get twice the time that the visit has taken."""
+        taken = self.session.hooks.now() - self.step.started
+        return min(_LEAST_PATIENCE + 2 * taken, _MOST_PATIENCE)
 
     def emit_place(self) -> str | None:
         """Which of the node's own emits this is. One inside an effect does not come again with the node."""
@@ -294,6 +414,27 @@ class Attempt:
         self._emitted[_branch.get()] += -1 if self._rehearsed else 1
         return self._rehearsed and self._emitted[_branch.get()] >= 0
 
+    def add_lines(self, lines: int) -> None:
+        """Count the branches that begin to work or, with a negative number, that stop."""
+        self.session.has_branches = True
+        self._order = self._order or ResultOrder(Activity(), self._patience())
+        self._order.add_lines(lines)
+
+    @contextmanager
+    def in_branch(self, caller: Task, index: int) -> Iterator[None]:
+        """Have the present task run a branch of the gather or race that `caller` awaits."""
+        task = asyncio.current_task()
+        if caller in self._own_tasks:
+            self._own_tasks.add(task)
+        self._workers[task] = self._workers.get(task, 0) + 1
+        token = _branch.set((*_branch.get(), index))
+        try:
+            yield
+        finally:
+            restore(_branch, token)
+            self._workers[task] -= 1
+            self._paused_tasks.discard(task)
+
     async def gather(self, branches: Sequence[Awaitable[Any]], limit: int | None) -> list[Any]:
         """The results in order.
 
@@ -302,39 +443,34 @@ class Attempt:
         results: list[Any] = [None] * len(branches)
         errors: dict[int, BaseException] = {}
         queue = iter(self.session.hooks.branch_order(len(branches)))
-        caller, above, paused = asyncio.current_task(), _branch.get(), False
+        caller, pause = asyncio.current_task(), None
+        workers = at_work = min(limit or len(branches), len(branches))
 
         async def work(drain: bool) -> None:
-            nonlocal paused
-            task = asyncio.current_task()
-            if caller in self._own_tasks:
-                self._own_tasks.add(task)
-            self._workers[task] = self._workers.get(task, 0) + 1
-            token = _branch.set(above)
+            nonlocal pause, at_work
             try:
                 for index in queue:
-                    _branch.set((*above, index))
                     try:
-                        results[index] = await branches[index]
+                        with self.in_branch(caller, index):
+                            results[index] = await branches[index]
                     except (Exception, Signal, BaseExceptionGroup) as raised:
-                        if isinstance(error := self._unwrapped(raised), Pause):
-                            paused = True
+                        if isinstance(error := self.unwrapped(raised), Pause):
+                            pause = pause if pause and pause.wait else error
                         else:
                             errors[index] = error
-                    self._paused_tasks.discard(task)
                     if errors or not drain:
                         return
             finally:
-                restore(_branch, token)
-                self._workers[task] -= 1
+                if at_work := at_work - 1:  # the last one hands over to the caller
+                    self.add_lines(-1)
 
         try:
             if caller in self._paused_tasks:
                 raise Pause(self.waiting)
-            workers = min(limit or len(branches), len(branches))
             if workers == 1:
                 await work(drain=True)
             elif workers:
+                self.add_lines(workers - 1)
                 async with asyncio.TaskGroup() as group:
                     for _ in range(workers):
                         group.create_task(work(drain=workers < len(branches)))
@@ -348,10 +484,10 @@ class Attempt:
             if isinstance(first, Exception):  # the errors of the other branches count as its causes
                 self._raised += [(key, first, caller) for key in self._behind(others)]
             raise first
-        if paused:
+        if pause:
             if self.held and caller not in self._own_tasks and not self._workers.get(caller):
                 await self._wait_for_tasks(is_in_one=True)
-            self._pause([], caller)
+            self._pause([], caller, pause.wait)
         return results
 
     @property

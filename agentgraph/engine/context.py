@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Awaitable, Callable, Coroutine
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from decimal import Decimal
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Protocol, overload
+from math import inf
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, overload
 
 from typing_extensions import TypeVar
 
-from agentgraph.engine.arguments import call_of
+from agentgraph.engine.arguments import Capability, unwrapped
 from agentgraph.engine.attempt import Attempt
-from agentgraph.engine.effects import run_effect
-from agentgraph.engine.waits import Responder, ask, has_news, receive, sleep
-from agentgraph.engine.watching import until_cancelled
+from agentgraph.engine.effects import EffectCall
+from agentgraph.engine.nesting import restore
+from agentgraph.engine.race import Race
+from agentgraph.engine.session import Session
+from agentgraph.engine.waits import Responder, ask, receive, receive_new, sleep
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Aside, Progress
+from agentgraph.journal.rules import ByName, carried_key
 from agentgraph.journal.steps import Effect
 from agentgraph.journal.usage import Usage
 from agentgraph.state.state import S
+from agentgraph.support.functions import ManagedEffect
 from agentgraph.support.makers import Maker
 from agentgraph.support.retrying import policy_problem
 from agentgraph.support.secrets import redact
@@ -32,6 +40,7 @@ T = TypeVar("T")
 D_co = TypeVar("D_co", covariant=True, default=None)
 S_co = TypeVar("S_co", covariant=True)
 ChildRunner = Callable[[Attempt, str, Plan, Any, Any, bool, Aside], Awaitable[Any]]
+_by_name: ContextVar[tuple[Session, ByName] | None] = ContextVar("by_name", default=None)
 
 
 class Child(Protocol[S_co]):
@@ -44,7 +53,7 @@ class Child(Protocol[S_co]):
     def deps_for(self, given: Any, inherited: Any) -> Any: ...
 
 
-class Context(Generic[D_co]):
+class Context(Capability, Generic[D_co]):
     """A node's way to the outside.
 
     A node that is retried, resumed or recovered runs again from its top; only `ctx` remembers.
@@ -120,6 +129,7 @@ class Context(Generic[D_co]):
         /,
         *args: Any,
         idempotent: bool = False,
+        read_only: bool | None = None,
         retry: BaseRetrying | None = None,
         **kwargs: Any,
     ) -> Coroutine[Any, Any, T]: ...
@@ -131,6 +141,7 @@ class Context(Generic[D_co]):
         /,
         *args: Any,
         idempotent: bool = False,
+        read_only: bool | None = None,
         retry: BaseRetrying | None = None,
         **kwargs: Any,
     ) -> Coroutine[Any, Any, T]: ...
@@ -141,14 +152,16 @@ class Context(Generic[D_co]):
         /,
         *args: Any,
         idempotent: bool = False,
+        read_only: bool | None = None,
         retry: BaseRetrying | None = None,
         **kwargs: Any,
     ) -> Coroutine[Any, Any, Any]:
         """Call `fn(*args, **kwargs)`, sync or async, and journal its result.
 
         When the node runs again the result comes from the journal, decoded by `fn`'s return
-        annotation. If the call was interrupted or timed out, an `idempotent` one may run again; any
-        other runs again only if a person says so.
+        annotation. After an error or an interruption, it runs again only if it is `idempotent`, if
+        the error shows that it did not take place, or if a person says so. One that is `read_only`
+        changes nothing, and so is idempotent.
         """
         attempt = self._attempt
         if callable(key):
@@ -159,13 +172,27 @@ class Context(Generic[D_co]):
             )
         if problem := policy_problem(retry):
             attempt.misuse(f"has an effect, {key!r}, that {problem}")
+        if read_only is not None and _has_read_only_parameter(fn):
+            attempt.misuse(
+                f"gives ctx.effect({key!r}) read_only=, which its function takes too. To pass it "
+                "on, write functools.partial(fn, read_only=...). To mark the effect, wrap the function."
+            )
+        fn, args, kwargs = unwrapped(fn, args, kwargs)
 
         def work(aside: Aside) -> Awaitable[Any]:
-            call = attempt.guarded(lambda: call_of(key, fn, args, kwargs, idempotent, self._deps))
-            invoke = call.invoke = partial(attempt.session.invoke, fn, *args, **kwargs)
-            if idempotent and (so_far := getattr(fn, "text_so_far", None)):  # a model's call
-                invoke = partial(until_cancelled, attempt.session, invoke, so_far)
-            return run_effect(attempt, call, invoke, retry, aside)
+            scoped = _by_name.get()
+            effect = partial(
+                EffectCall,
+                attempt,
+                key,
+                partial(fn, *args, **kwargs),
+                self._deps,
+                aside,
+                idempotent=idempotent,
+                read_only=bool(read_only),
+                by_name=scoped[1] if scoped and scoped[0] is attempt.session else None,
+            )
+            return attempt.guarded(effect).run(retry)
 
         return attempt.begin("effect", key, work)
 
@@ -240,16 +267,13 @@ class Context(Generic[D_co]):
         key = attempt.next_key(name) if isinstance(name, str) else name
         return attempt.begin("receive", key, partial(receive, attempt, key, name, type, timeout))
 
-    async def receive_new(self, name: str, type: type[T]) -> list[T]:
-        """The events of that name that have come since the run last went on. It never waits."""
-        found = []
-        while await has_news(self._attempt, key := self._attempt.next_key(name), name):
-            found.append(
-                await self._attempt.begin(
-                    "receive", key, partial(receive, self._attempt, key, name, type, None)
-                )
-            )
-        return found
+    async def receive_new(self, name: str, type: type[T], *, fresh: bool = False) -> list[T]:
+        """The unread events of that name, oldest first. It never waits.
+
+        With `fresh`, those that came before the run last stopped stay unread.
+        """
+        since = self._attempt.session.record.went_on_at if fresh else -inf
+        return await receive_new(self._attempt, name, type, since)
 
     def call(
         self, key: str, graph: Child[S], state: S, *, deps: Any = None, quiet: bool = False
@@ -283,6 +307,40 @@ class Context(Generic[D_co]):
         """The irreversible effects that the child `key` has had, or may have, even if it failed."""
         children = self._attempt.step.activity.children.get(key, ())
         return [effect for child in children for effect in child.binding_effects()]
+
+    def outcome_of(self, key: str) -> Literal["done", "refused", "failed", "in_doubt"] | None:
+        """How the last try of this visit's effect `key` ended, or None if it has not begun."""
+        tries = self._attempt.step.activity.effects.get(key)
+        return max(tries, key=lambda effect: effect.seq).outcome if tries else None
+
+    @contextmanager
+    def doubts_by_name(self, earlier: Collection[str] = ()) -> Iterator[None]:
+        """For calls that a model chose: within this block, at any depth, a doubt holds for any arguments.
+
+        A person is asked before an irreversible effect if an earlier visit left one of its name in
+        doubt, or if its name is among those that `earlier` runs did.
+        """
+        attempt = self._attempt
+        token = _by_name.set((attempt.session, ByName(attempt.step.events, earlier)))
+        try:
+            yield
+        finally:
+            restore(_by_name, token)
+
+    def race(self, **branches: Awaitable[Any]) -> Coroutine[Any, Any, tuple[Any, Any]]:
+        """The name and the value of the first branch to finish. It takes whatever `gather` does.
+
+        A losing question is withdrawn, and a losing event stays unread. A losing irreversible effect
+        that is under way finishes first. If the first to end raises, so does this.
+        """
+        attempt = self._attempt
+        if not branches or not all(isinstance(branch, Awaitable) for branch in branches.values()):
+            attempt.misuse(
+                "gives ctx.race no branches to await. Write "
+                'ctx.race(paid=ctx.receive("paid", str), late=ctx.sleep("late", 60)).'
+            )
+        key = attempt.next_key(" or ".join(sorted(branches)))
+        return attempt.begin("race", key, lambda _: Race(attempt, key, branches).run())
 
     def gather(
         self, *awaitables: Awaitable[T], limit: int | None = None
@@ -322,8 +380,13 @@ class Context(Generic[D_co]):
             )
 
     def idempotency_key(self, key: str) -> str:
-        """A value for an outside service to spot repeats by: the same whenever this visit runs again."""
-        return self._attempt.identify("idempotency", key)
+        """A value to pass to an effect, by which an outside service spots repeats.
+
+        It stays the same, in later visits too, until that call is done or every try was refused.
+        """
+        attempt = self._attempt
+        carried = carried_key(attempt.session.record, attempt.scope, attempt.step, key)
+        return attempt.issued_keys.setdefault(key, carried or attempt.identify("idempotency", key))
 
     def redact(self, text: str) -> str:
         """`text` without the keys that this process knows, for putting outside text into state."""
@@ -332,3 +395,10 @@ class Context(Generic[D_co]):
     async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a sync or async function without blocking other runs. Nothing is journaled."""
         return await self._attempt.session.invoke(fn, *args, **kwargs)
+
+
+def _has_read_only_parameter(fn: Callable[..., Any]) -> bool:
+    if not isinstance(fn, ManagedEffect) and "read_only" not in getattr(fn, "keywords", ()):
+        with suppress(ValueError, TypeError):  # some functions written in C have no signature
+            return "read_only" in inspect.signature(fn).parameters
+    return False

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import is_dataclass
 from itertools import islice
 from operator import is_
+from types import ModuleType
 from typing import Any
 
 from pydantic import BaseModel
@@ -17,6 +18,7 @@ from agentgraph.support.secrets import (
 )
 
 _MOST_SETTINGS = 64
+_MOST_OBJECTS = 128
 _DATA = (str, bytes, list, Log, tuple, dict, set, frozenset)
 
 
@@ -88,6 +90,22 @@ def name_of_object(value: Any, deps: Any) -> str | None:
     if value is deps:
         return "<deps>"
     return next((f"<deps.{name}>" for name, held in members_of(deps) if held is value), None)
+
+
+def path_in(deps: Any, value: Any) -> str | None:
+    """Where `deps` holds a live object, such as `deps.banks.0`, if that is near enough to find."""
+    found = [("deps", deps)]
+    for path, held in found:
+        if held is value:
+            return path
+        if len(found) < _MOST_OBJECTS:
+            members = enumerate(held) if isinstance(held, list | tuple) else members_of(held)
+            found += (
+                (f"{path}.{name}", member)
+                for name, member in islice(members, _MOST_SETTINGS)
+                if not isinstance(member, str | int | float | type | ModuleType | None)
+            )
+    return None
 
 
 def with_names(value: Any, deps: Any) -> Any:

@@ -3,151 +3,286 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from agentgraph.engine.arguments import arguments_patch
+from agentgraph.engine.arguments import (
+    Capability,
+    Mutable,
+    arguments_patch,
+    call_of,
+    captured_by,
+    copied,
+    describe_function,
+    edited,
+)
 from agentgraph.engine.attempt import Attempt
+from agentgraph.engine.branches import contenders, moving
+from agentgraph.engine.forms import hash_of
 from agentgraph.engine.nesting import inside
+from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Interrupt
 from agentgraph.engine.waits import verdict_on
-from agentgraph.engine.watching import CutOffError
+from agentgraph.engine.watching import CutOffError, until_cancelled
 from agentgraph.errors import InDoubtError, StateError
 from agentgraph.journal.events import Aside, EffectFailed, EffectFinished, EffectStarted
 from agentgraph.journal.failure import Failure
-from agentgraph.journal.rules import Call
+from agentgraph.journal.outcomes import ErrorOutcome, outcome_of
+from agentgraph.journal.rules import ByName, Verdict, key_of_same_request
+from agentgraph.journal.steps import label_of
+from agentgraph.journal.suspects import sign_of
 from agentgraph.journal.usage import Charge, Usage
+from agentgraph.support.functions import Function, ManagedEffect
 from agentgraph.support.retrying import settled
 
 if TYPE_CHECKING:
     from tenacity import BaseRetrying
 
 
-async def run_effect(
-    attempt: Attempt,
-    call: Call,
-    fn: Callable[[], Awaitable[Any]],
-    retry: BaseRetrying | None,
-    aside: Aside,
-) -> Any:
-    """The recorded outcome if there is one, else that of calling `fn` now."""
-    session, place = attempt.session, inside.get()
-    assert place is not None
-    handled = sys.exception()  # Python chains it to any error of `fn`, but it is none of its causes
-    if earlier := attempt.step.activity.effect(call.key, call.digest, call.alias):
-        call.digest = earlier.digest
-    verdict, found = await verdict_on(attempt, call, aside)
-    if verdict == "reuse":
-        return call.result.decode(found.result, found.details)
-    tries, is_open = 0, False
+class EffectCall:
+    """One `ctx.effect` in one attempt of its node, through all its tries."""
 
-    async def one_try() -> Any:
-        nonlocal verdict, found, tries, is_open
+    def __init__(
+        self,
+        attempt: Attempt,
+        key: str,
+        invoke: partial[Any],
+        deps: Any,
+        aside: Aside,
+        *,
+        idempotent: bool,
+        read_only: bool,
+        by_name: ByName | None,
+    ) -> None:
+        self._attempt = attempt
+        self._session = attempt.session
+        self._aside = aside
+        fn, args, kwargs = invoke.func, invoke.args, invoke.keywords
+        self._fn = fn
+        self._call, mutable = call_of(key, fn, args, kwargs, deps)
+        call = self._call
+        call.idempotent, call.read_only, call.by_name = idempotent or read_only, read_only, by_name
+        self._earlier = attempt.step.activity.effect(key, call.digest, call.alias)
+        if self._earlier:
+            call.digest = self._earlier.digest
+        if not read_only:
+            self._find_keys()
+        if isinstance(fn, ManagedEffect) and fn.takes_key:
+            self._choose_key(fn, deps)
+        elif call.is_irreversible:
+            call.function, call.holder, call.objects = describe_function(fn, deps)
+        caller = _on_copies(self._session, key, mutable) if mutable else self._session.invoke
+        call.invoke = partial(caller, fn, *args, **kwargs)
+        # Python chains this to any error of the function, but it is none of its causes.
+        self._handled = sys.exception()
+        self._racing = contenders(self._session)
+        self._is_open = False  # whether a try has begun, and the journal has no end for it
+        self._verdict: Verdict | None = None  # on the next try, if it has been reached
+
+    def _find_keys(self) -> None:
+        """Note the idempotency keys that the call sends. One that cannot be followed has no name."""
+        attempt, call, fn = self._attempt, self._call, self._fn
+        issued = [value for keys in self._session.issued_keys.values() for value in keys.values()]
+        takes_its_own = "idempotency_key" in getattr(getattr(fn, "__code__", None), "co_names", ())
+        if isinstance(fn, ManagedEffect) or not (issued or takes_its_own):
+            return
+        text = sign_of(call.arguments)
+        call.keys = {name: value for name, value in attempt.issued_keys.items() if value in text}
+        nearby = f"{text}{[value for value in captured_by(fn) if isinstance(value, str)]}"
+        if not call.keys and (
+            call.key in attempt.issued_keys
+            or any(value in nearby for value in issued)
+            or (takes_its_own and any(isinstance(held, Capability) for held in captured_by(fn)))
+        ):
+            call.keys = {"": attempt.identify("idempotency", call.key)}
+        for value in call.keys.values():
+            text = text.replace(value, "")
+        call.request = hash_of(text) if call.keys else None
+
+    def _choose_key(self, fn: ManagedEffect, deps: Any) -> None:
+        """Give a tool the key of an earlier try of the same request, or else a new one."""
+        attempt, call = self._attempt, self._call
+        fn.idempotency_key = attempt.identify("idempotency", call.key)
+        if not call.read_only:
+            call.function, call.holder, _ = describe_function(fn, deps)
+            call.request = call.digest
+            earlier = key_of_same_request(self._session.record, attempt.step.activity, call)
+            fn.idempotency_key = call.keys[""] = earlier or fn.idempotency_key
+
+    async def run(self, retry: BaseRetrying | None) -> Any:
+        """The recorded outcome if there is one, else that of calling the function now."""
+        call = self._call
+        try:
+            self._verdict = verdict, found = await verdict_on(self._attempt, call, self._aside)
+            if verdict == "reuse":
+                return call.result.decode(found.result, found.details)
+            try:
+                if retry is None or verdict == "ask":
+                    value = await self._try()
+                else:
+                    spent = self._earlier.spent if self._earlier else 0
+                    on_retry = partial(self._fail, retrying=True)
+                    value = await self._session.retry(retry, self._try, on_retry, spent)
+            except Exception as error:
+                if self._is_open:
+                    await self._fail(error, retrying=False)
+                raise
+            return await self._finish(value)
+        finally:
+            self._let_go()
+
+    async def _try(self) -> Any:
+        attempt, session, call = self._attempt, self._session, self._call
+        place = inside.get()
+        assert place is not None
         while True:
-            if (tries := tries + 1) > 1:
-                verdict, found = await verdict_on(attempt, call, aside)
+            verdict, found = self._verdict or await verdict_on(attempt, call, self._aside)
+            self._verdict = None
             if verdict == "ask":
-                _add_start(attempt, call, aside)
+                self._add_start()
                 return found
             stand_in = session.hooks.stand_in(attempt.scope, call)
-            if session.starter and not (stand_in or call.idempotent):
+            if session.starter and not stand_in and call.is_irreversible:
                 session.starter.admit(call.name)
-            await _store_start(attempt, call, aside)
-            is_open, place.has_acted = True, False
+            await self._store_start()
+            self._is_open, place.has_acted = True, False
             try:
-                return await (settled(stand_in()) if stand_in else fn())
+                return await (settled(stand_in()) if stand_in else self._watched())
             except Interrupt:
-                is_open = False
+                self._is_open = False
             except CutOffError as error:
-                await fail(error, retrying=True)
+                await self._fail(error, retrying=True)
                 session.check()
             except InDoubtError as error:
                 if call.idempotent or not error.pause:
                     raise
-                await fail(error, retrying=True)
+                await self._fail(error, retrying=True)
 
-    async def fail(error: Exception, retrying: bool) -> None:
-        nonlocal is_open
-        # A run inside `fn` that did something irreversible leaves `fn` partly done.
-        failure = Failure.of(error, outside=handled, unknown=place.has_acted)
-        attempt.add(
+    def _watched(self) -> Awaitable[Any]:
+        fn, invoke = self._fn, self._call.invoke
+        assert invoke is not None
+        if isinstance(fn, ManagedEffect) and fn.partial_result:
+            return until_cancelled(self._session, invoke, fn.partial_result)
+        return invoke()  # type: ignore[no-any-return]
+
+    async def _store_start(self) -> None:
+        attempt, call = self._attempt, self._call
+        attempt.check(label := label_of("effect", call.key))
+        self._add_start()
+        for contender in self._racing if call.is_irreversible else ():
+            contender.writes.add(self)
+        try:
+            await self._session.flush(sync=True)
+            attempt.check(label)
+        except BaseException:
+            never_began = EffectFailed(
+                key=call.key, digest=call.digest, error=None, retrying=True, outcome="refused"
+            )
+            attempt.add(never_began)
+            raise
+
+    def _add_start(self) -> None:
+        attempt, session, call = self._attempt, self._session, self._call
+        scope = attempt.scope
+        # A side call, such as a critic's, must not come between a conversation's growing prompts.
+        series = f"{len(scope.address)}/{scope.shape.name}/{attempt.step.node}/{call.name}"
+        # The record's copy would do, but this one shares its unchanged parts with the new arguments.
+        earlier = session.latest_arguments.get(series) or session.record.arguments.get(series)
+        event = EffectStarted(
+            key=call.key,
+            digest=call.digest,
+            alias=call.alias,
+            name=call.name,
+            series=series,
+            idempotent=call.idempotent,
+            read_only=call.read_only,
+            function=call.function,
+            holder=call.holder,
+            keys=call.keys,
+            request=call.request,
+            arguments=arguments_patch(earlier, call.arguments, session.secrets),
+            aside=self._aside,
+        )
+        attempt.guarded(partial(attempt.add, event))
+        session.latest_arguments[series] = call.arguments
+
+    async def _fail(self, error: Exception, retrying: bool) -> None:
+        call = self._call
+        self._attempt.add(
             EffectFailed(
                 key=call.key,
                 digest=call.digest,
-                error=failure,
+                error=Failure.of(error, outside=self._handled),
                 retrying=retrying,
+                outcome=self._session.hooks.known_outcome(self._attempt.scope, call)
+                or self._outcome(error),
                 usage=_usage(vars(error).get("usage")),
                 charge=Charge.of(error),
             )
         )
-        is_open = False
-        await session.flush()
+        self._is_open = False
+        with moving(self._racing):
+            self._let_go()
+            await self._session.flush()
 
-    try:
-        if retry is None or verdict == "ask":
-            value = await one_try()
-        else:
-            spent = earlier.spent if earlier else 0
-            value = await session.retry(retry, one_try, partial(fail, retrying=True), spent)
-    except Exception as error:
-        if is_open:
-            await fail(error, retrying=False)
-        raise
-    return await _finish(attempt, call, value)
+    def _outcome(self, error: Exception) -> ErrorOutcome:
+        if (place := inside.get()) and place.has_acted:
+            return "in_doubt"  # a run inside the function did something irreversible
+        outcome = outcome_of(error, self._handled)
+        return "failed" if outcome == "in_doubt" and self._call.read_only else outcome
+
+    async def _finish(self, value: Any) -> Any:
+        call, advice = self._call, " Check its function's return annotation."
+        try:
+            result, data = call.result.settle(value)
+            usage = _usage(getattr(result, "usage", None))
+            event = EffectFinished(
+                key=call.key,
+                digest=call.digest,
+                result=data,
+                usage=usage,
+                charge=Charge.of(result) if usage else None,
+                details=call.result.details(result) or None,
+            )
+            advice = ""
+            self._attempt.add(event)
+        except StateError as error:
+            # It ran, so no handler may treat it as failed. It stays in doubt.
+            problem = f"The effect {call.key!r} ran, but its result cannot be kept: {error}{advice}"
+            raise Halt(StateError(problem)) from None
+        with moving(self._racing) if self._racing else nullcontext():
+            await self._session.flush()
+        return result
+
+    def _let_go(self) -> None:
+        """After a try, however it ended: let races go on, and have the rules know of a suspect."""
+        call, session = self._call, self._session
+        for contender in self._racing:
+            contender.writes.discard(self)
+            contender.changed.set()
+        effect = self._attempt.step.activity.effect(call.key, call.digest)
+        if effect and effect.is_suspect:
+            session.record.suspects.add(effect)  # the journal does not show a cancellation
+            session.objects[effect] = call.objects
 
 
-async def _store_start(attempt: Attempt, call: Call, aside: Aside) -> None:
-    _add_start(attempt, call, aside)
-    try:
-        await attempt.session.flush(sync=True)
-        attempt.session.check()
-    except BaseException:
-        attempt.add(EffectFailed(key=call.key, digest=call.digest, error=None, retrying=True))
-        raise
+def _on_copies(session: Session, key: str, mutable: Mutable) -> Function:
+    """`session.invoke` on copies of the `mutable` arguments. It ends the run if one is edited."""
 
+    async def invoke(fn: Function, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = copied(args, kwargs, mutable)
+        value = await session.invoke(fn, *args, **kwargs)
+        if name := edited(args, kwargs, mutable):
+            problem = (
+                f"The effect {key!r} edited its argument {name}. Only its result is journaled, so "
+                "the edit would be lost on resuming. Have it return the new value, or edit a copy."
+            )
+            raise Halt(StateError(problem))
+        return value
 
-def _add_start(attempt: Attempt, call: Call, aside: Aside) -> None:
-    session, scope = attempt.session, attempt.scope
-    # A side call, such as a critic's, must not come between a conversation's growing prompts.
-    series = f"{len(scope.address)}/{scope.shape.name}/{attempt.step.node}/{call.name}"
-    # The record's copy would do, but this one shares its unchanged parts with the new arguments.
-    earlier = session.latest_arguments.get(series) or session.record.arguments.get(series)
-    event = EffectStarted(
-        key=call.key,
-        digest=call.digest,
-        alias=call.alias,
-        name=call.name,
-        series=series,
-        idempotent=call.idempotent,
-        arguments=arguments_patch(earlier, call.arguments, session.secrets),
-        aside=aside,
-    )
-    attempt.guarded(partial(attempt.add, event))
-    session.latest_arguments[series] = call.arguments
-
-
-async def _finish(attempt: Attempt, call: Call, value: Any) -> Any:
-    advice = " Check its function's return annotation."
-    try:
-        result, data = call.result.settle(value)
-        usage = _usage(getattr(result, "usage", None))
-        event = EffectFinished(
-            key=call.key,
-            digest=call.digest,
-            result=data,
-            usage=usage,
-            charge=Charge.of(result) if usage else None,
-            details=call.result.details(result) or None,
-        )
-        advice = ""
-        attempt.add(event)
-    except StateError as error:
-        # It ran, so no handler may treat it as failed. It stays in doubt.
-        problem = f"The effect {call.key!r} ran, but its result cannot be kept: {error}{advice}"
-        raise Halt(StateError(problem)) from None
-    await attempt.session.flush()
-    return result
+    return invoke
 
 
 def _usage(value: Any) -> Usage | None:

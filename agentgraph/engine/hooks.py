@@ -5,8 +5,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+from agentgraph.journal.events import RaceDecided
+from agentgraph.journal.outcomes import ErrorOutcome
 from agentgraph.journal.rules import Call
-from agentgraph.journal.steps import Question, Scope, Step
+from agentgraph.journal.steps import Activity, Question, Scope, Step
 from agentgraph.support.functions import Function
 
 UNANSWERED: Any = object()
@@ -38,12 +40,24 @@ class Hooks:
         """What to call in the place of an effect's function. By waiting, it lets other branches by."""
         return None
 
+    def known_outcome(self, scope: Scope, call: Call) -> ErrorOutcome | None:
+        """The outcome of the error that a stand-in has just raised, if that is not to be judged."""
+        return None
+
+    def recorded(self, scope: Scope, step: Step) -> Activity:
+        """The activity whose order the results of a visit's branches are to follow."""
+        return step.activity
+
+    def decided_race(self, scope: Scope, key: str, names: list[str]) -> RaceDecided | None:
+        """How a race among these branches is to end, if that is known beforehand."""
+        return None
+
     def answer(self, scope: Scope, question: Question) -> Any:
         """An answer that is known beforehand, or `UNANSWERED`, or `TimeoutError` to skip the wait."""
         return UNANSWERED
 
-    def has_answer(self, scope: Scope, id: str) -> bool:
-        """Whether `answer` would settle the question with this id, were it asked."""
+    def has_event(self, scope: Scope, name: str, id: str) -> bool:
+        """Whether `answer` has an event of that name for `ctx.receive_new`, under this question's id."""
         return False
 
     def entering(self, scope: Scope, step: Step, fn: Function) -> None:

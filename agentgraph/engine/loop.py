@@ -140,9 +140,10 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
                 hooks.left(scope, step)
             for observer in step_observers:
                 observer(plan, event)
-            executor.steps_left -= 1
-            if not executor.steps_left:
-                await executor.between_steps()
+            if edge.target or not scope.number:  # a child's result must not fall behind later ones
+                executor.steps_left -= 1
+                if not executor.steps_left:
+                    await executor.between_steps()
     except (Halt, Exception) as raised:
         if watched:
             secrets.mark(raised.error if isinstance(raised, Halt) else raised)
@@ -188,6 +189,8 @@ async def _try(
             state, patch = plan.drafts.commit(state, scope.state, draft)
             return label, state, patch
         except BaseException as raised:
+            if isinstance(raised, Pause) and attempt.has_stale_key:
+                continue
             # A pause may have cut the rehearsal short, and then it shows nothing.
             if (
                 not isinstance(raised, Pause)
@@ -277,6 +280,9 @@ async def _call_child(
         attempt.misuse(
             f"calls graphs more than {MAX_NESTING} deep. End the recursion sooner, or loop."
         )
+    session.executor.steps_left -= 1
+    if not session.executor.steps_left:
+        await session.executor.between_steps()
     state, document = plan.drafts.adopt(given)
     try:
         same = attempt.step.activity.children.get(key)
@@ -308,4 +314,7 @@ async def _call_child(
         await session.flush()
     if quiet or attempt.scope.number in session.muted:
         session.muted.add(scope.number)
-    return await _advance(session, plan, scope, state, deps)
+    try:
+        return await _advance(session, plan, scope, state, deps)
+    finally:
+        session.issued_keys.pop(scope.number, None)

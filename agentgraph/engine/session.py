@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from asyncio import CancelledError
+from asyncio import CancelledError, Future, get_running_loop, shield
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cached_property, partial
@@ -18,6 +18,7 @@ from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Emitted, Event, RunStarted, RunStopped, Stored, encode
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
+from agentgraph.journal.steps import Effect
 from agentgraph.journal.texts import Encoder
 from agentgraph.stores.base import Backend
 from agentgraph.stores.loading import load_mail, load_record
@@ -55,6 +56,10 @@ class Session:
         self.waited_for: list[str] = []
         self.shapes: dict[int, tuple[int, Shape]] = {}
         self.latest_arguments: dict[str, dict[str, Any]] = {}
+        self.objects: dict[Effect, tuple[object, ...]] = {}  # see `rules.Objects`
+        self.issued_keys: dict[int, dict[str, str]] = {}  # by scope, in the visit under way
+        self.has_branches = False
+        self._last_flush: Future[None] | None = None
         self.muted: set[int] = set()  # the scopes whose progress goes to nobody
         self.keeper: Keeper | None = None
         self._halted: Signal | None = None
@@ -147,7 +152,9 @@ class Session:
         if sync:
             writer.sync_wanted = len(self.record.events)
         try:
-            if self.durable:
+            if self.durable and self.has_branches:
+                await self._store_in_turn()
+            elif self.durable:
                 await self.executor.wait_for_store(writer.store)
             elif not writer.is_late:
                 writer.store()
@@ -155,6 +162,17 @@ class Session:
                 self._publish()
         except Exception as error:
             raise Halt(error) from None
+
+    async def _store_in_turn(self) -> None:
+        """Store, and return after all who called earlier, so that branches go on in the journal's order."""
+        earlier, mine = self._last_flush, get_running_loop().create_future()
+        self._last_flush = mine
+        try:
+            await self.executor.wait_for_store(self.writer.store)
+            if earlier and not earlier.done():
+                await shield(earlier)
+        finally:
+            mine.set_result(None)
 
     def halt(self, signal: Signal) -> NoReturn:
         """Raise `signal`, and again at every later check, in case the node swallows it."""

@@ -7,11 +7,17 @@ class Pause(Signal):
     """The run cannot go on until the questions with these ids are answered.
 
     With none, a branch is only held back until its node has come to all that it did before.
+    `wait` is the label of the node's own question, timer or event that raised this, if one did.
     """
 
-    def __init__(self, waiting: list[str]) -> None:
+    def __init__(self, waiting: list[str], wait: str | None = None) -> None:
         super().__init__("the run is waiting for an answer; let this exception pass")
         self.waiting = waiting
+        self.wait = wait
+
+
+class Lost(Signal):
+    """This branch of a `ctx.race` has lost, and is to do nothing more."""
 
 
 class Stop(Signal):

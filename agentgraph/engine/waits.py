@@ -1,8 +1,11 @@
 """Waiting. Timers, events and doubts about a call are all questions, and are settled in one way."""
 
+import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
+from math import inf
 from typing import Any, Literal, TypeVar
 
 from pydantic import ConfigDict, PydanticUserError, create_model
@@ -10,6 +13,7 @@ from pydantic import ConfigDict, PydanticUserError, create_model
 from agentgraph.engine.answers import answered, question_name, read_answer, read_event
 from agentgraph.engine.arguments import codec_for
 from agentgraph.engine.attempt import Attempt
+from agentgraph.engine.branches import Contender, contenders, moving
 from agentgraph.engine.forms import form_of
 from agentgraph.engine.hooks import UNANSWERED
 from agentgraph.engine.session import Session
@@ -20,6 +24,7 @@ from agentgraph.journal.events import (
     AnswerRejected,
     Aside,
     DeadlinePassed,
+    EventReceived,
     EventRejected,
     QuestionAnswered,
     QuestionAsked,
@@ -29,12 +34,17 @@ from agentgraph.journal.steps import Question, Scope
 from agentgraph.state.codec import Codec
 from agentgraph.state.details import Details
 from agentgraph.state.schema import outline
-from agentgraph.support.secrets import masked
-from agentgraph.support.text import encodable, shorten
+from agentgraph.support.secrets import masked, redact
+from agentgraph.support.text import encodable, shorten, visible
 from agentgraph.support.times import Delay, moment
 
 T = TypeVar("T")
+Read = Callable[[Any, Details | None], T]
 Responder = Callable[[], Any]
+_NEVER_ASKED = (
+    " Nobody is asked if the call is marked read_only or idempotent, or if it raises RefusedError"
+    " where it has done nothing."
+)
 
 
 async def ask(
@@ -102,17 +112,8 @@ async def receive(
         attempt.misuse(
             f"waits for {name!r} as two types at once. Receive their union, or use two names."
         )
-    event = QuestionAsked(
-        id=attempt.identify("receive", key)[:12],
-        key=key,
-        prompt=f"Receive: {name}",
-        about=None,
-        schema=codec.senders_schema,
-        waits_for="event",
-        event=name,
-        deadline=_deadline(attempt, name, timeout),
-        aside=aside,
-    )
+    event = _receiving(attempt, key, name, codec, aside)
+    event.deadline = _deadline(attempt, name, timeout)
     question = await put(attempt.session, attempt.scope, event)
     try:
         return await settle(attempt.session, attempt.scope, question, partial(read_event, codec))
@@ -121,20 +122,56 @@ async def receive(
         raise
 
 
-async def has_news(attempt: Attempt, key: str, name: str) -> bool:
-    """Whether `receive` under this key has an event that came since the run last went on."""
-    session, id = attempt.session, attempt.identify("receive", key)[:12]
-    if id in session.record.questions or session.hooks.has_answer(attempt.scope, id):
-        return True
-    await session.collect_mail()
-    for event in session.record.mailbox.unread():
-        if event.name == name:
-            if event.sent_at >= session.record.went_on_at:
-                return True
-            attempt.add(
-                EventRejected(number=event.number, reason="the run has stopped since it came")
-            )
-    return False
+async def receive_new(attempt: Attempt, name: str, hint: Any, since: float) -> list[Any]:
+    """The unread events of that name that were sent at or after `since`.
+
+    A node that runs again gets those that it got before, and no more if it had gone on from here.
+    """
+    session, found = attempt.session, list[Any]()
+    read, is_open = partial(read_event, codec := _codec(attempt, hint, "the event")), None
+
+    async def take(key: str, event: EventReceived | None, aside: Aside) -> Any:
+        asked = _receiving(attempt, key, name, codec, aside)
+        if event:
+            attempt.add(asked)
+            session.add(_answer_from(event, session.record.questions[asked.id]))
+            await session.flush()
+        return await settle(session, attempt.scope, await put(session, attempt.scope, asked), read)
+
+    while True:
+        key, event = attempt.next_key(name), None
+        id = attempt.identify("receive", key)[:12]
+        if not (id in session.record.questions or session.hooks.has_event(attempt.scope, name, id)):
+            if is_open is None and (is_open := not attempt.is_behind()):
+                await session.collect_mail()
+            if not (event := _first_that_fits(attempt, name, since, read) if is_open else None):
+                return found
+        found.append(await attempt.begin("receive", key, partial(take, key, event)))
+
+
+def _receiving(attempt: Attempt, key: str, name: str, codec: Codec, aside: Aside) -> QuestionAsked:
+    return QuestionAsked(
+        id=attempt.identify("receive", key)[:12],
+        key=key,
+        prompt=f"Receive: {name}",
+        about=None,
+        schema=codec.senders_schema,
+        waits_for="event",
+        event=name,
+        aside=aside,
+    )
+
+
+def _first_that_fits(
+    attempt: Attempt, name: str, since: float, read: Read[Any]
+) -> EventReceived | None:
+    session = attempt.session
+    while event := next(
+        (e for e in session.record.mailbox.named(name) if e.sent_at >= since), None
+    ):
+        if _fits(session, attempt.scope.number, event, read):
+            return event
+    return None
 
 
 def _codec(attempt: Attempt, hint: Any, name: str) -> Codec:
@@ -175,10 +212,11 @@ def _reworded(attempt: Attempt, plan: Plan, now: QuestionAsked) -> Question | No
 async def verdict_on(attempt: Attempt, call: Call, aside: Aside) -> Verdict:
     """The rules' verdict. It is "ask" only if a person has given a result, which comes with it."""
     record, scope, step = attempt.session.record, attempt.scope, attempt.step
-    verdict, found = decide(record, scope, step, call, attempt.ahead)
-    if verdict == "ask" and found and "passed_over" in found[1]:
+    objects = attempt.session.objects
+    verdict, found = decide(record, scope, step, call, attempt.ahead, objects)
+    if verdict == "ask" and found and "passed_over" in found.about:
         await attempt.catch_up()
-        verdict, found = decide(record, scope, step, call, attempt.ahead)
+        verdict, found = decide(record, scope, step, call, attempt.ahead, objects)
     if verdict == "raise":
         raise found.rebuild()
     if verdict != "ask":
@@ -186,7 +224,7 @@ async def verdict_on(attempt: Attempt, call: Call, aside: Aside) -> Verdict:
     subject = f"The {'child' if call.kind == 'call' else 'effect'} {call.key!r}"
     codec = _choices(call.result)
     if found:
-        story, about = found
+        story, about, suspect = found
         retry = "run it" if "passed_over" in about else "run it again"
         # The count makes each doubt a new question, so that one answer never covers two runs.
         count = sum(question.in_doubt == call.key for question in step.activity.questions)
@@ -194,10 +232,12 @@ async def verdict_on(attempt: Attempt, call: Call, aside: Aside) -> Verdict:
             id=attempt.identify("doubt", call.key, count)[:12],
             key=call.key,
             prompt=f'{subject} {story}. Answer "retry" to {retry}, '
-            '{"result": ...} to go on with that result, or "fail".',
+            '{"result": ...} to go on with that result, or "fail".'
+            + (_NEVER_ASKED if suspect and suspect.risk else ""),
             about=masked(about, attempt.session.secrets),
             schema=codec.json_schema,
             in_doubt=call.key,
+            suspect=suspect.seq if suspect else None,
             aside=aside,
         )
         await put(attempt.session, scope, event)
@@ -207,6 +247,11 @@ async def verdict_on(attempt: Attempt, call: Call, aside: Aside) -> Verdict:
     ) == "fail":
         raise EffectError(f"{subject} was in doubt, and was given up.")
     attempt.ahead.pop(question.about.get("passed_over"), None)
+    for name in question.about.get("new_keys", ()):
+        holder = record.open_keys.get((*scope.route, step.node, name))
+        if holder and holder.keys[name] == call.keys.get(name):  # the answer came without a pause
+            attempt.has_stale_key = True
+            raise Pause([])
     return ("run", None) if choice == "retry" else ("ask", choice.result)
 
 
@@ -223,7 +268,8 @@ async def put(session: Session, scope: Scope, event: QuestionAsked) -> Question:
     if event.id not in session.record.questions:
         event.scope = scope.number
         session.add(event)
-        await session.flush()
+        with moving(contenders(session)):
+            await session.flush()
     return session.record.questions[event.id]
 
 
@@ -231,14 +277,19 @@ async def settle(
     session: Session,
     scope: Scope,
     question: Question,
-    read: Callable[[Any, Details | None], T],
+    read: Read[T],
     responder: Responder | None = None,
 ) -> T:
     """What `read` makes of the answer. Raises `TimeoutError` if it is too late, and else pauses."""
-    if not (question.answered or question.expired):
+    racing = contenders(session)
+    if any(contender.is_open for contender in racing):
+        await _settle_in_race(session, scope, question, read, responder, racing)
+    elif not (question.answered or question.expired):
         now = session.hooks.now()  # before the mail, so that nothing sent in time is missed
         if question.event:
-            await _take_event(session, question, read)
+            await session.collect_mail()
+            while not _take_event(session, question, read):
+                pass
         if not question.answered:
             await _take_answer(session, scope, question, responder, now)
         await session.flush()
@@ -263,26 +314,66 @@ async def settle(
         raise Halt(refusal, list(dict.fromkeys([*still_open, question.id]))) from None
 
 
-async def _take_event(
-    session: Session, question: Question, read: Callable[[Any, Details | None], Any]
+async def _settle_in_race(
+    session: Session,
+    scope: Scope,
+    question: Question,
+    read: Read[Any],
+    responder: Responder | None,
+    racing: list[Contender],
 ) -> None:
-    await session.collect_mail()
-    while event := session.record.mailbox.next_for(question):
+    """Stand until the race gives `question` its turn, and then take what has come for it."""
+    if question.expired or (question.answered and question.event):
+        return  # it has had its turn
+    if responder and not (question.answered or question.is_overdue(session.hooks.now())):
+        await _take_answer(session, scope, question, responder, -inf)
+    while True:
+        turn = racing[0].waits[question] = asyncio.get_running_loop().create_future()
+        for contender in racing:
+            contender.changed.set()
         try:
-            read(event.value, event.details)
-        except StateError as error:
-            session.add(EventRejected(scope=question.scope, number=event.number, reason=str(error)))
-        else:
-            session.add(
-                QuestionAnswered(
-                    scope=question.scope,
-                    id=question.id,
-                    answer=event.value,
-                    event=event.number,
-                    details=event.details,
-                )
-            )
-            return
+            now = await turn
+        finally:
+            del racing[0].waits[question]
+        if question.answered or _take_event(session, question, read):
+            break
+    with moving(racing):
+        if not (question.answered or question.expired):
+            await _take_answer(session, scope, question, None, now)
+        await session.flush()
+
+
+def _take_event(session: Session, question: Question, read: Read[Any]) -> bool:
+    """Answer `question` with its next event, if it has one. False if that had to be passed over."""
+    if event := session.record.mailbox.next_for(question):
+        if not _fits(session, question.scope, event, read):
+            return False
+        session.add(_answer_from(event, question))
+    return True
+
+
+def _fits(session: Session, scope: int, event: EventReceived, read: Read[Any]) -> bool:
+    """Whether `event` has the right shape. If not, it is passed over."""
+    try:
+        read(event.value, event.details)
+    except StateError as error:
+        reason = redact(str(error), session.secrets)
+        session.add(EventRejected(scope=scope, number=event.number, reason=reason))
+        logging.getLogger("agentgraph").warning(
+            "Run %s passed over the event %r: %s.", session.run_id, event.name, visible(reason)
+        )
+        return False
+    return True
+
+
+def _answer_from(event: EventReceived, question: Question) -> QuestionAnswered:
+    return QuestionAnswered(
+        scope=question.scope,
+        id=question.id,
+        answer=event.value,
+        event=event.number,
+        details=event.details,
+    )
 
 
 async def _take_answer(

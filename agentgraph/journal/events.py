@@ -1,5 +1,6 @@
 """The events of a run, and their form as lines of JSON."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, reduce
@@ -12,11 +13,12 @@ from pydantic_core import from_json, to_json
 from agentgraph.errors import StateError, StoreError
 from agentgraph.graph.shape import Shape
 from agentgraph.journal.failure import Failure
+from agentgraph.journal.outcomes import ErrorOutcome
 from agentgraph.journal.usage import Charge, Usage, stored_unless
 from agentgraph.state.details import Details
 from agentgraph.state.patch import Patch, Path
 
-FORMAT = 2
+FORMAT = 3
 MAX_EVENT_BYTES = 64 * 2**20
 Status = Literal["running", "paused", "waiting", "done", "failed", "cancelled"]
 Source = Literal["person", "breakpoint", "clock", "event"]
@@ -127,6 +129,8 @@ class EffectStarted(BaseEvent):
     """An effect is about to run. `arguments` patches those of the last effect of its `series`.
 
     `digest` is of the arguments' values, and `alias` of the same with names for those from deps.
+    An effect that may change something also has the `function` that it calls, that function's
+    `holder`, and the idempotency `keys` that it sends. `request` is its digest without those.
     """
 
     kind: Literal["effect_started"] = "effect_started"
@@ -138,6 +142,11 @@ class EffectStarted(BaseEvent):
     arguments: Patch
     aside: Aside = None
     alias: str | None = None
+    read_only: bool = field(default=False, metadata=stored_unless(False))
+    function: str | None = field(default=None, metadata=stored_unless(None))
+    holder: str | None = field(default=None, metadata=stored_unless(None))
+    keys: dict[str, str] = field(default_factory=dict, metadata=stored_unless({}))
+    request: str | None = field(default=None, metadata=stored_unless(None))
 
 
 @dataclass(slots=True, kw_only=True)
@@ -162,6 +171,7 @@ class EffectFailed(BaseEvent):
     digest: str
     error: Failure | None
     retrying: bool
+    outcome: ErrorOutcome
     usage: Usage | None = None
     charge: Charge | None = field(default=None, metadata=stored_unless(None))
 
@@ -170,7 +180,8 @@ class EffectFailed(BaseEvent):
 class QuestionAsked(BaseEvent):
     """A node needs an answer that fits `schema`, by any `deadline`, from whatever it `waits_for`.
 
-    `in_doubt` is the key of a call in doubt, and `event` the name of the event that is to answer.
+    `in_doubt` is the key of a call that is held up, `suspect` the `seq` at which the effect in its
+    way started, and `event` the name of the event that is to answer.
     """
 
     kind: Literal["question_asked"] = "question_asked"
@@ -184,6 +195,7 @@ class QuestionAsked(BaseEvent):
     event: str | None = None
     deadline: float | None = None
     aside: Aside = None
+    suspect: int | None = field(default=None, metadata=stored_unless(None))
 
 
 @dataclass(slots=True, kw_only=True)
@@ -216,8 +228,23 @@ class DeadlinePassed(BaseEvent):
 
 
 @dataclass(slots=True, kw_only=True)
+class RaceDecided(BaseEvent):
+    """The branch `winner` of a `ctx.race` ended first, with an error if it `failed`.
+
+    The other branches had got the results of the calls in `used`, and never get those in `dropped`.
+    """
+
+    kind: Literal["race_decided"] = "race_decided"
+    key: str
+    winner: str
+    failed: bool
+    used: list[str]
+    dropped: list[str]
+
+
+@dataclass(slots=True, kw_only=True)
 class EventReceived(BaseEvent):
-    """The run's `number`th event from outside. One whose `key` has come before is a repeat."""
+    """The run's `number`th event from outside. One whose `name` and `key` came before is a repeat."""
 
     kind: Literal["event_received"] = "event_received"
     name: str
@@ -306,6 +333,7 @@ Stored = (
     | QuestionAnswered
     | AnswerRejected
     | DeadlinePassed
+    | RaceDecided
     | EventReceived
     | EventRejected
     | StateChanged
@@ -365,4 +393,27 @@ def decode(line: bytes, earlier: Callable[[int], Stored] | None = None) -> Store
         if not isinstance(text, str):
             raise ValueError("it points at a text that is not there")
         reduce(getitem, path[:-1], data)[path[-1]] = text
+    if kind == "effect_failed" and "outcome" not in data:
+        data["outcome"] = "in_doubt" if _left_doubt_in_format_2(data.get("error")) else "refused"
     return _adapter(kind).validator.validate_python(data)  # type: ignore[no-any-return]
+
+
+# Formats 1 and 2 store no outcome. Their runs went by this list, so it must never change.
+_DOUBTS_OF_FORMAT_2 = re.compile(
+    ".*(Timeout|TimedOut|DeadlineExceeded).*|InDoubtError|ConnectionResetError"
+    "|ConnectionAbortedError|BrokenPipeError|SSLEOFError|IncompleteRead|IncompleteReadError"
+    "|SMTPServerDisconnected|ReadError|WriteError|RemoteProtocolError|ServerDisconnectedError"
+    "|ClientPayloadError|ChunkedEncodingError|ConnectionClosedError|BrokenResourceError"
+    "|EndOfStream|ConnectionClosed"
+)
+
+
+def _left_doubt_in_format_2(error: Any) -> bool:
+    if not isinstance(error, dict):
+        return False
+    names = [str(path).rpartition(".")[2] for path in error["classes"]]
+    return (
+        bool(error.get("unknown"))
+        or ("NewConnectionError" not in names and any(map(_DOUBTS_OF_FORMAT_2.fullmatch, names)))
+        or any(map(_left_doubt_in_format_2, [error.get("cause"), *error.get("parts", ())]))
+    )

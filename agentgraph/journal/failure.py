@@ -2,20 +2,24 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from functools import partial
 from math import isfinite
 from types import GetSetDescriptorType, MemberDescriptorType, NoneType
 from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 from pydantic_core import PydanticCustomError, ValidationError
 
 from agentgraph.errors import StateError
 from agentgraph.journal.frames import Frame, frames_of
-from agentgraph.journal.outcomes import is_from_a_gateway, names_a_doubt
+from agentgraph.journal.usage import stored_unless
 from agentgraph.support.secrets import known_secrets, redact
 from agentgraph.support.text import encodable, shorten
 
@@ -30,6 +34,13 @@ _CREDENTIAL = re.compile(
     r"|cookies?|(^_?|(access|refresh|auth|api|bearer|session|id).?)token|^_?auth)$",
     re.I,
 )
+_BRACKETS: dict[type, str] = {list: "[{}]", tuple: "({})", set: "{{{}}}"}
+_WRITTEN_AS_CALLS = (Decimal, UUID, date, datetime, time, timedelta)
+_READERS: dict[str, Callable[..., Any]] = {
+    **{cls.__name__: cls for cls in (Decimal, UUID, timedelta, set)},
+    **{cls.__name__: cls.fromisoformat for cls in (date, datetime, time)},
+    "zoned": lambda text, zone: datetime.fromisoformat(text).astimezone(ZoneInfo(zone)),
+}
 _ARGS = vars(BaseException)["args"]
 _BUILT_IN = (
     "errno",
@@ -49,10 +60,10 @@ _BUILT_IN = (
 class Failure:
     """An exception's classes, most specific first, and its contents.
 
-    `attributes` has those that are JSON, `literals` those that Python can write out, such as bytes,
-    and `lost` the names of the rest. `parts` are the members of a group, or the problems in a
-    pydantic `ValidationError`. `unknown` marks a doubt that the classes do not show. `frames`
-    is the traceback.
+    `attributes` has those that are JSON, `literals` those that Python can write out, such as bytes
+    or a `Decimal`, and `lost` the names of the rest. `parts` are the members of a group, or the
+    problems in a pydantic `ValidationError`. `frames` is the traceback. `unknown` is how format 2
+    marked a doubt that the classes did not show.
     """
 
     classes: tuple[str, ...]
@@ -63,26 +74,18 @@ class Failure:
     literals: dict[str, str] = field(default_factory=dict)
     lost: tuple[str, ...] = ()
     cause: "Failure | None" = field(default=None, compare=False)
-    unknown: bool = field(default=False, compare=False)
+    unknown: bool = field(default=False, compare=False, repr=False, metadata=stored_unless(False))
     frames: tuple[Frame, ...] = field(default=(), compare=False, repr=False)
 
     @classmethod
-    def of(
-        cls, error: BaseException, outside: BaseException | None = None, unknown: bool = False
-    ) -> "Failure":
+    def of(cls, error: BaseException, outside: BaseException | None = None) -> "Failure":
         """`error` and its causes, with keys taken out. The chain ends before `outside`."""
-        return _failure(error, known_secrets(error=error), {id(outside)}, unknown)
+        return _failure(error, known_secrets(error=error), {id(outside)})
 
     @property
     def name(self) -> str:
         """The name of the exception's class."""
         return self.classes[0].rpartition(".")[2] if self.classes else "Exception"
-
-    @property
-    def leaves_doubt(self) -> bool:
-        """Whether a call that raised this may have taken place even so."""
-        links = filter(None, (self.cause, *self.parts))
-        return self.unknown or names_a_doubt(self.classes) or any(f.leaves_doubt for f in links)
 
     @property
     def members(self) -> tuple["Failure", ...]:
@@ -100,7 +103,7 @@ class Failure:
             with suppress(LookupError, TypeError, ValueError, AttributeError):
                 error = self._fill(loaded[path])
                 if isinstance(error, ValidationError) or (
-                    _message(error) == self.message and not (self.lost or self.unknown)
+                    _message(error) == self.message and not self.lost
                 ):
                     return error
                 return self._fill(self._stand_in(type(error)))
@@ -128,14 +131,21 @@ class Failure:
         error = cls.__new__(cls)
         values = {"args": self.args, **deepcopy(self.attributes)}
         for name, text in self.literals.items():
-            with suppress(SyntaxError, RecursionError):
-                values[name] = ast.literal_eval(text)
+            with suppress(SyntaxError, RecursionError, ArithmeticError):
+                values[name] = ast.literal_eval(_Constructors().visit(ast.parse(text, mode="eval")))
         for name, value in values.items():
             if not name.startswith("__"):
                 (_ARGS.__set__ if name == "args" else partial(_set, name))(error, value)
         if self.cause:
             _set("__cause__", error, self.cause.rebuild())
         return error
+
+
+class _Constructors(ast.NodeTransformer):
+    """Evaluates the calls that `_source` writes, and no others."""
+
+    def visit_Call(self, node: ast.Call) -> ast.Constant:
+        return ast.Constant(_READERS[ast.unparse(node.func)](*map(ast.literal_eval, node.args)))
 
 
 class _Lost:
@@ -158,9 +168,9 @@ def _set(name: str, error: BaseException, value: Any) -> None:
     object.__setattr__(error, name, value)
 
 
-def _failure(error: BaseException, secrets: list[str], seen: set[int], unknown: bool) -> Failure:
+def _failure(error: BaseException, secrets: list[str], seen: set[int]) -> Failure:
     if isinstance(rebuilt_from := getattr(type(error), "__failure__", None), Failure):
-        return replace(rebuilt_from, unknown=rebuilt_from.unknown or unknown)
+        return rebuilt_from
     seen.add(id(error))
 
     def clean(text: str) -> str:
@@ -183,10 +193,7 @@ def _failure(error: BaseException, secrets: list[str], seen: set[int], unknown: 
     cause = error.__cause__ if error.__suppress_context__ else error.__context__
     parts: list[Failure] = []
     if isinstance(error, BaseExceptionGroup):
-        parts = [
-            _failure(part, secrets, set(seen), False) for part in error.exceptions[:_MOST_PARTS]
-        ]
-        unknown |= any(Failure.of(e).leaves_doubt for e in error.exceptions[_MOST_PARTS:])
+        parts = [_failure(part, secrets, set(seen)) for part in error.exceptions[:_MOST_PARTS]]
     elif isinstance(error, ValidationError):
         problems = error.errors()[:_MOST_PARTS]
         parts = [Failure((p["type"],), clean(p["msg"]), p["loc"]) for p in problems]
@@ -199,9 +206,8 @@ def _failure(error: BaseException, secrets: list[str], seen: set[int], unknown: 
         tuple(parts),
         literals,
         tuple(lost),
-        _failure(cause, secrets, seen, False) if cause is not None and is_linked else None,
-        unknown or is_from_a_gateway(error),
-        frames_of(error, secrets),
+        _failure(cause, secrets, seen) if cause is not None and is_linked else None,
+        frames=frames_of(error, secrets),
     )
 
 
@@ -209,7 +215,7 @@ def _literal(name: str, value: Any, secrets: list[str]) -> str | None:
     """`value` as Python source, if it reads back exactly and holds no secret."""
     if not _is_literal(name, value, _DEEPEST):
         return None
-    text = ascii(value)
+    text = _source(value)
     return (
         text
         if len(text) <= _LONGEST_VALUE and redact(repr(value), secrets) == repr(value)
@@ -217,10 +223,23 @@ def _literal(name: str, value: Any, secrets: list[str]) -> str | None:
     )
 
 
+def _source(value: Any) -> str:
+    cls = type(value)
+    if cls is dict:
+        return f"{{{', '.join(f'{_source(k)}: {_source(v)}' for k, v in value.items())}}}"
+    if cls in _BRACKETS and value:
+        return _BRACKETS[cls].format("".join(f"{_source(item)}, " for item in value))
+    if cls is timedelta:
+        return f"timedelta({value.days}, {value.seconds}, {value.microseconds})"
+    if cls is datetime and isinstance(value.tzinfo, ZoneInfo) and value.tzinfo.key:
+        return f"zoned({str(value)!a}, {value.tzinfo.key!a})"
+    return f"{cls.__name__}({str(value)!a})" if cls in _WRITTEN_AS_CALLS else ascii(value)
+
+
 def _is_literal(name: object, value: Any, depth: int) -> bool:
     if type(value) not in (bool, NoneType) and _CREDENTIAL.search(str(name)):
         return False
-    if _is_plain(value) or type(value) is bytes:
+    if _is_plain(value) or type(value) in (bytes, *_WRITTEN_AS_CALLS):
         return True
     if type(value) not in (list, tuple, set, dict) or not depth:
         return False

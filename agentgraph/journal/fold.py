@@ -9,7 +9,9 @@ from typing import Any
 from agentgraph.journal import events as ev
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.mailbox import Mailbox
-from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
+from agentgraph.journal.outcomes import worst
+from agentgraph.journal.steps import Activity, Effect, Mark, Question, Scope, Step, label_of
+from agentgraph.journal.suspects import Suspects
 from agentgraph.journal.usage import Bill, Charge, Usage, total_cost
 from agentgraph.state.copying import clone
 from agentgraph.state.details import surviving
@@ -77,6 +79,9 @@ class Record:
         self.is_shown = False  # to a user's code, which may have edited its parts
         # What earlier visits did or may have done that the state does not tell, by node and key.
         self.unsettled: dict[tuple[str, ...], Effect] = {}
+        # Those among them whose idempotency key the next visit must use too, by node and name.
+        self.open_keys: dict[tuple[str, ...], Effect] = {}
+        self.suspects = Suspects()
 
     @property
     def waits(self) -> list[Question]:
@@ -129,12 +134,13 @@ class Record:
                 question = self.questions[event.id]
                 question.answer, question.answered_by = event.answer, event.by
                 question.answered_at, question.details = event.at, event.details
+                question.ended, question.event_number = event.seq, event.event
                 self.waiting.pop(event.id, None)
                 if event.event is not None:
                     self.mailbox.take(event.event)
             case ev.DeadlinePassed():
                 question = self.questions[event.id]
-                question.expired = True
+                question.expired, question.ended = True, event.seq
                 question.failed_at = None if question.waits_for == "clock" else event.seq
             case ev.EventReceived():
                 self.mailbox.put(event)
@@ -148,6 +154,7 @@ class Record:
             case ev.AnswerRejected():
                 question = self.questions[event.id]
                 question.answer = question.answered_by = question.answered_at = None
+                question.ended = None
             case _:
                 self._note_activity(scope, _current(scope), event)
 
@@ -168,16 +175,27 @@ class Record:
             scope.state = apply(scope.state, event.patch)
         if event.details:
             scope.change_details(event.details)
-        target = event.target
-        scope.current = (
-            None if target is None else Step(step.index + 1, target, event.at, event.seq + 1)
-        )
+        if event.target is None:
+            scope.current, scope.ended = None, event.seq
+        else:
+            scope.current = Step(step.index + 1, event.target, event.at, event.seq + 1)
 
     def _leave(self, scope: Scope, step: Step, is_dropped: bool) -> None:
         """Keep what later visits must know. An error drops a node's edits, but not its effects."""
+        place, open_keys = (*scope.route, step.node), dict[str, Effect]()
         for effect in step.effects:
-            if effect.in_doubt or (is_dropped and effect.is_binding):
-                self.unsettled[*scope.route, step.node, effect.key] = effect
+            is_untold = effect.is_unseen or (is_dropped and effect.is_binding)
+            if is_untold or effect.in_doubt:
+                self.unsettled[*place, effect.key] = effect
+            if effect.status == "started":
+                self.suspects.add(effect)
+            for name, value in effect.keys.items():
+                held = self.open_keys.get((*place, name))
+                if is_untold or effect.is_suspect:
+                    open_keys[name] = effect
+                elif held and (held.keys[name] != value or _completes(effect, held)):
+                    del self.open_keys[*place, name]
+        self.open_keys |= {(*place, name): effect for name, effect in open_keys.items() if name}
         for child in step.children:
             if is_dropped or child.current:
                 for visit in child.visits:
@@ -185,15 +203,38 @@ class Record:
 
     def _settle(self, scope: Scope, step: Step, key: str, doubt: Question) -> None:
         """A person's answer is being acted on, so the effects that it was about are not in doubt."""
-        for effect in step.activity.effects.get(key, ()):
-            effect.unknown = False
+        self.unsettled.pop((*scope.route, step.node, key), None)
+        self._clear([*step.activity.effects.get(key, ()), *doubt.suspects])
+        if doubt.about.get("earlier_run"):
+            self.suspects.weighed.add(doubt.about["effect"])
+
+    def _clear(self, effects: list[Effect]) -> None:
+        for effect in effects:
+            effect.risk, effect.is_unseen = None, False
+        if effects and self.unsettled:
+            self.unsettled = {at: e for at, e in self.unsettled.items() if e not in effects}
+
+    def _suspects_of(self, scope: Scope, step: Step, doubt: ev.QuestionAsked) -> list[Effect]:
+        """The effects that an answer to `doubt` settles. Formats 1 and 2 only describe them."""
+        at_its_place = self.unsettled.get((*scope.route, step.node, doubt.key))
+        found = [at_its_place] if at_its_place else []
+        if doubt.suspect is not None:
+            return found + self.suspects.started_at(doubt.suspect)
         shown = doubt.about.get("effect"), doubt.about.get("arguments")
-        for place, effect in list(self.unsettled.items()):
-            if place == (*scope.route, step.node, key) or (
-                effect.in_doubt and (effect.name, effect.arguments) == shown
-            ):
-                effect.unknown = False
-                del self.unsettled[place]
+        doubts = (effect for effect in self.unsettled.values() if effect.in_doubt)
+        return found + [effect for effect in doubts if (effect.name, effect.arguments) == shown]
+
+    def _decide_race(self, activity: Activity, event: ev.RaceDecided) -> None:
+        activity.races[event.key] = event
+        dropped = set(event.dropped)
+        for question in _mark_losers(activity, dropped, True):
+            if question.event_number is not None:  # it came too late to be used, so it is unread
+                self.mailbox.put_back(question.event_number)
+                question.answer = question.answered_at = question.event_number = None
+        for label, _, mark in activity.marks():
+            if label in dropped:
+                for effect in _effects_in(mark):
+                    self.suspects.add(effect)
 
     def _change_code(self, scope: Scope, event: ev.CodeChanged) -> None:
         index, renamed = len(scope.steps), event.renamed
@@ -212,6 +253,7 @@ class Record:
             return (*route, renamed.get(place[n], place[n]), *place[n + 1 :]) if is_below else place
 
         self.unsettled = {today(place): effect for place, effect in self.unsettled.items()}
+        self.open_keys = {today(place): effect for place, effect in self.open_keys.items()}
         for below in scope.walk():
             below.route = today(below.route)
 
@@ -222,6 +264,9 @@ class Record:
         for scope in self.scopes:
             if scope.current:
                 scope.current.started += event.at - stopped.at
+                for effect in scope.current.effects:
+                    if effect.status == "started":  # it was interrupted
+                        self.suspects.add(effect)
         current = self.top.current
         was_cancelled_after_failing = (
             self.status == "cancelled" and current and current.activity.gave_up
@@ -233,13 +278,16 @@ class Record:
 
     def _note_activity(self, scope: Scope, step: Step, event: ev.Stored) -> None:
         activity = step.activity
+        activity.has_branches |= getattr(event, "aside", None) is not None
         match event:
             case ev.EffectStarted():
                 if doubt := activity.doubts.pop(("effect", event.key), None):
                     self._settle(scope, step, event.key, doubt)
                 self._start_effect(activity, event)
             case ev.EffectFinished() | ev.EffectFailed():
-                self._end_effect(activity, event)
+                self._end_effect(scope, step, event)
+            case ev.RaceDecided():
+                self._decide_race(activity, event)
             case ev.QuestionAsked():
                 question = Question(
                     event.id,
@@ -259,6 +307,7 @@ class Record:
                     aside=event.aside,
                 )
                 if event.in_doubt:
+                    question.suspects = self._suspects_of(scope, step, event)
                     activity.doubts["call" if "child" in event.about else "effect", event.key] = (
                         question
                     )
@@ -270,7 +319,7 @@ class Record:
                 activity.errors.append(event.error)
                 activity.culprits = event.culprits
                 activity.gave_up = None if event.retrying else event.error
-                scope.failed_at = None if event.retrying else event.seq
+                scope.failed_at = scope.ended = None if event.retrying else event.seq
                 if event.retrying:
                     activity.retries += 1
                     activity.spent += 1
@@ -321,16 +370,22 @@ class Record:
             effect = earlier
         else:
             activity.effects.setdefault(event.key, []).append(effect)
-        effect.status, effect.started, effect.unknown = "started", event.at, True
+        # Only an idempotent effect is tried again while an earlier try is open.
+        effect.earlier_risk, effect.risk = effect.risk if event.idempotent else None, "in_doubt"
+        effect.status, effect.started, effect.ended = "started", event.at, None
         effect.seq, effect.aside, effect.expected = event.seq, event.aside, True
-        effect.idempotent = event.idempotent
+        effect.idempotent, effect.read_only = event.idempotent, event.read_only
+        effect.function, effect.holder = event.function, event.holder
+        effect.keys, effect.request = event.keys, event.request
         effect.starts += 1
 
-    def _end_effect(self, activity: Activity, event: ev.EffectFinished | ev.EffectFailed) -> None:
-        effect = activity.effect(event.key, event.digest)
+    def _end_effect(
+        self, scope: Scope, step: Step, event: ev.EffectFinished | ev.EffectFailed
+    ) -> None:
+        effect = step.activity.effect(event.key, event.digest)
         if effect is None:
             raise ValueError(f"the effect {event.key!r} ends before it starts")
-        effect.seconds, effect.unknown = event.at - effect.started, False
+        effect.seconds = event.at - effect.started
         if event.usage:
             self.usage += event.usage
             effect.usage = effect.usage + event.usage if effect.usage else event.usage
@@ -339,14 +394,25 @@ class Record:
             effect.cost = total_cost(effect.cost, charge.cost)
         if isinstance(event, ev.EffectFinished):
             effect.status, effect.result, effect.details = "done", event.result, event.details
-        elif event.error is None:
-            effect.status = "due"
-        else:
-            effect.status = "due" if event.retrying else "failed"
-            effect.failed_at = None if event.retrying else event.seq
-            effect.unknown = event.error.leaves_doubt
+            effect.risk, effect.ended = None, event.seq
+            if effect.keys:  # the service took all the tries under this key for one
+                earlier = self.suspects.like(effect.name, effect.keys.values())
+                earlier += filter(None, [self.unsettled.get((*scope.route, step.node, event.key))])
+                same_key = step.activity.effects[event.key]
+                self._clear(
+                    [e for e in earlier if e in same_key or _completes(effect, e)],
+                )
+            return
+        risk = worst(event.outcome, effect.earlier_risk or "refused")
+        effect.risk = None if risk == "refused" else risk
+        effect.is_unseen &= effect.risk is not None
+        effect.status = "due" if event.retrying or event.error is None else "failed"
+        if event.error is not None:
+            effect.failed_at = effect.ended = None if event.retrying else event.seq
             effect.errors.append(event.error)
+            effect.outcomes.append(event.outcome)
             effect.spent += 1
+        self.suspects.add(effect)
 
 
 _WHILE_STOPPED = (ev.QuestionAnswered, ev.CodeChanged, ev.EventReceived)
@@ -366,6 +432,39 @@ def _change_state(scope: Scope, event: ev.StateChanged) -> None:
     step.events = event.seq + 1  # so that a fork begins with what the node was given
 
 
+def _completes(effect: Effect, earlier: Effect) -> bool:
+    """Whether `effect` is done, and is the same request as `earlier` under the same keys."""
+    return effect.status == "done" and (effect.request, effect.keys) == (
+        earlier.request,
+        earlier.keys,
+    )
+
+
+def _effects_in(mark: Mark) -> list[Effect]:
+    if isinstance(mark, Scope):
+        return mark.binding_effects()
+    return [mark] if isinstance(mark, Effect) and mark.is_binding else []
+
+
+def _mark_losers(activity: Activity, labels: set[str], has_lost: bool) -> list[Question]:
+    """Note whether the calls with these labels have lost a race, and give their questions."""
+    questions = [
+        doubt for (verb, key), doubt in activity.doubts.items() if label_of(verb, key) in labels
+    ]
+    for label, _, mark in activity.marks():
+        if label in labels:
+            mark.expected, mark.lost_race = False, has_lost
+            for effect in _effects_in(mark):
+                effect.is_unseen = has_lost
+            if isinstance(mark, Question):
+                questions.append(mark)
+            elif isinstance(mark, Scope):
+                questions += (q for s in mark.every_step() for q in s.questions if q.ended is None)
+    for question in questions:
+        question.lost_race = has_lost
+    return questions
+
+
 def _forgive(activity: Activity) -> None:
     """Give a visit that failed for good a new start."""
     activity.spent, activity.gave_up = 0, None
@@ -377,6 +476,8 @@ def _forgive(activity: Activity) -> None:
 def _release_culprits(activity: Activity) -> None:
     """Let the effects and children that failed an attempt run again."""
     culprits, activity.culprits = set(activity.culprits), []
+    for key in culprits & activity.races.keys():  # a race that an error won is run anew
+        _mark_losers(activity, set(activity.races.pop(key).dropped), False)
     released = standing = inf
     for _, key, mark in activity.marks():
         if key not in culprits or isinstance(mark, Question):  # a deadline stays missed
@@ -384,8 +485,9 @@ def _release_culprits(activity: Activity) -> None:
             continue
         released, mark.failed_at = min(released, mark.failed_at or inf), None
         if isinstance(mark, Effect) and mark.status == "failed":
-            mark.status, mark.spent = "due", 0
+            mark.status, mark.spent, mark.ended = "due", 0, None
         elif isinstance(mark, Scope) and mark.current:
+            mark.ended = None
             _forgive(mark.current.activity)
     # Only an error that stays in the journal is sure to come again, and its handler with it.
     for _, _, mark in activity.marks():

@@ -6,31 +6,45 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from agentgraph.graph.shape import Shape
-from agentgraph.journal.events import Aside, Source
+from agentgraph.journal.events import Aside, RaceDecided, Source
 from agentgraph.journal.failure import Failure
+from agentgraph.journal.outcomes import ErrorOutcome
 from agentgraph.journal.usage import NOTHING, Usage, total_cost
 from agentgraph.state.copying import clone
 from agentgraph.state.details import Details
 from agentgraph.state.patch import Patch, apply
+
+_VERBS = {"person": "ask", "clock": "sleep", "event": "receive"}
+
+
+def label_of(verb: str, key: str) -> str:
+    """A call of `ctx`, as the journal, errors and questions name it."""
+    return f"ctx.{verb}({key!r})"
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Mark:
     """Something that a node did through `ctx`, and should come to when it runs again.
 
-    `seq` and `failed_at` are places in the journal. It stops being `expected` if it was the node's
-    response to an error that may not come again.
+    `seq`, `ended` and `failed_at` are places in the journal. It stops being `expected` if it was the
+    node's response to an error that may not come again, or if it `lost_race`.
     """
 
     seq: int = field(default=0, repr=False)
     aside: Aside = field(default=None, repr=False)
     expected: bool = field(default=True, repr=False)
+    ended: int | None = field(default=None, repr=False)
     failed_at: int | None = field(default=None, repr=False)
+    lost_race: bool = field(default=False, repr=False)
 
 
 @dataclass(slots=True, eq=False)
 class Effect(Mark):
-    """One call to the outside. One that is `started` has no outcome, and one that is `due` may run."""
+    """One call to the outside. One that is `started` has not ended, and one that is `due` may run.
+
+    `risk` is the outcome of a try that may have taken place unseen, until that is settled. One that
+    `is_unseen` took place in a branch that lost a race, so the node never got its result.
+    """
 
     key: str
     name: str
@@ -47,19 +61,44 @@ class Effect(Mark):
     seconds: float = field(default=0.0, repr=False)
     starts: int = field(default=0, repr=False)
     spent: int = field(default=0, repr=False)
-    unknown: bool = field(default=False, repr=False)
+    outcomes: list[ErrorOutcome] = field(default_factory=list, repr=False)  # one for each error
+    risk: ErrorOutcome | None = field(default=None, repr=False)
+    earlier_risk: ErrorOutcome | None = field(default=None, repr=False)  # as its last try began
+    is_unseen: bool = field(default=False, repr=False)
+    read_only: bool = field(default=False, repr=False)
+    function: str | None = field(default=None, repr=False)
+    holder: str | None = field(default=None, repr=False)
+    keys: dict[str, str] = field(default_factory=dict, repr=False)
+    request: str | None = field(default=None, repr=False)
     details: Details | None = field(default=None, repr=False)
     cost: Decimal | None = field(default=NOTHING, repr=False)
 
     @property
+    def outcome(self) -> Literal["done"] | ErrorOutcome:
+        """How its last try ended: `done`, `refused`, `failed` or `in_doubt`."""
+        if self.status in ("done", "started"):
+            return "done" if self.status == "done" else "in_doubt"
+        return self.outcomes[-1] if self.outcomes else "refused"
+
+    @property
+    def is_irreversible(self) -> bool:
+        """Whether a repeat could do harm. An idempotency key makes it safe under that key alone."""
+        return not self.idempotent or bool(self.keys)
+
+    @property
     def in_doubt(self) -> bool:
         """Whether it is irreversible, and nobody knows if it took place."""
-        return self.unknown and not self.idempotent
+        return self.risk == "in_doubt" and self.is_irreversible
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it is irreversible, and may have taken place without the node getting its result."""
+        return self.is_irreversible and (self.risk is not None or self.is_unseen)
 
     @property
     def is_binding(self) -> bool:
         """Whether it is irreversible, and took place or may have."""
-        return not self.idempotent and (self.unknown or self.status == "done")
+        return self.is_irreversible and (self.risk is not None or self.status == "done")
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -104,6 +143,8 @@ class Question(Mark):
     answer: Any = field(default=None, repr=False)
     answered_at: float | None = field(default=None, repr=False)
     answered_by: str | None = field(default=None, repr=False)
+    event_number: int | None = field(default=None, repr=False)  # of the event that answered it
+    suspects: list[Effect] = field(default_factory=list, repr=False)  # that a doubt is about
     details: Details | None = field(default=None, repr=False)
 
     @property
@@ -131,12 +172,14 @@ class Activity:
     asked: dict[str, list[Question]] = field(default_factory=dict)  # by the node itself
     # The question about a call in doubt, by the call's kind and key, until its answer is acted on.
     doubts: dict[tuple[str, str], Question] = field(default_factory=dict)
+    races: dict[str, RaceDecided] = field(default_factory=dict)
     errors: list[Failure] = field(default_factory=list)
     culprits: list[str] = field(default_factory=list)
     gave_up: Failure | None = None
     retries: int = 0
     spent: int = 0
     recoveries: int = 0
+    has_branches: bool = False  # whether any call was made aside from the node's one line of work
 
     def effect(self, key: str, digest: str, alias: str | None = None) -> Effect | None:
         """The effect with this key and these arguments, if it ever started."""
@@ -146,10 +189,13 @@ class Activity:
         return None
 
     def marks(self) -> Iterator[tuple[str, str, Mark]]:
-        """Each effect, child and question of the node's own, after its kind and key."""
-        yield from (("effect", key, e) for key, same in self.effects.items() for e in same)
-        yield from (("call", key, c) for key, same in self.children.items() for c in same)
-        yield from (("ask", key, q) for key, same in self.asked.items() for q in same)
+        """Each effect, child and question of the node's own, after its label and key."""
+        for key, effects in self.effects.items():
+            yield from ((label_of("effect", key), key, effect) for effect in effects)
+        for key, children in self.children.items():
+            yield from ((label_of("call", key), key, child) for child in children)
+        for key, questions in self.asked.items():
+            yield from ((label_of(_VERBS[q.waits_for], key), key, q) for q in questions)
 
 
 @dataclass(slots=True, eq=False)

@@ -60,7 +60,11 @@ def problem_of(record: Record) -> str | None:
     if has_no_answer(record.top):
         return f"It reached max_iterations={record.top.state['max_iterations']} with no answer."
     names = dict.fromkeys(effect.name for effect in record.unsettled.values() if effect.in_doubt)
-    return f"{', '.join(names)} may or may not have taken place." if names else None
+    if names:
+        return f"{', '.join(names)} may or may not have taken place."
+    for (name, _), reason in record.mailbox.rejected.items():
+        return f"It passed over the event {name!r}: {reason}."
+    return None
 
 
 def as_line(text: str) -> str:

@@ -17,13 +17,14 @@ from agentgraph.engine.signals import Halt, Interrupt, Stop
 from agentgraph.errors import DriftError, GraphError, ReplayError, StateError
 from agentgraph.executors.base import Executor
 from agentgraph.graph.plan import Plan
+from agentgraph.journal.events import RaceDecided
 from agentgraph.journal.failure import Failure
+from agentgraph.journal.outcomes import ErrorOutcome
 from agentgraph.journal.rules import Call
-from agentgraph.journal.steps import Effect, Question, Scope, Step
+from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
 from agentgraph.replay.absent import AbsentDepsError
 from agentgraph.replay.divergence import divergence, show_change
 from agentgraph.replay.recording import Recording, retried_errors
-from agentgraph.replay.turnstile import Turnstile
 from agentgraph.support.functions import Function
 from agentgraph.support.secrets import known_secrets, masked
 from agentgraph.support.text import visible
@@ -47,7 +48,7 @@ class Replay(Hooks):
         self._plans: dict[int, Plan] = {}  # of the children, by the id of their shape
         self._scopes = {scope.address: scope for scope in run.record.scopes}
         self._calls: Counter[Effect] = Counter()
-        self._turnstile = Turnstile(run.record)
+        self._outcomes: dict[tuple[int, str], ErrorOutcome | None] = {}  # of the last tries
         self.now = lambda: run.record.start.at  # so that only the recording lets a deadline pass
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
@@ -179,13 +180,22 @@ class Replay(Hooks):
             change = show_change(same_key[-1].arguments, masked(call.arguments, known_secrets()))
             what = f"gave the effect {call.key!r} other arguments"
             self._diverge(scope, what, diff=change or _ONLY_A_SECRET)
-        return partial(self._outcome, scope, step, effect, call)
+        return partial(self._play, scope, step, effect, call)
 
-    async def _outcome(self, scope: Scope, step: Step, effect: Effect, call: Call) -> Any:
+    def known_outcome(self, scope: Scope, call: Call) -> ErrorOutcome | None:
+        return self._outcomes.pop((scope.number, call.key), None)
+
+    def recorded(self, scope: Scope, step: Step) -> Activity:
+        return self._step(scope).activity
+
+    def decided_race(self, scope: Scope, key: str, names: list[str]) -> RaceDecided | None:
+        return self._step(scope).activity.races.get(key)
+
+    def _play(self, scope: Scope, step: Step, effect: Effect, call: Call) -> Any:
         recorded, number = self._scopes[scope.address], self._calls[effect]
         self._calls[effect] += 1
-        await self._turnstile.wait(recorded, effect, number)
         if number < len(errors := retried_errors(self.record, recorded, step, effect)):
+            self._outcomes[scope.number, call.key] = effect.outcomes[number]
             raise errors[number].rebuild()
         if effect.status == "done":
             try:
@@ -195,6 +205,7 @@ class Replay(Hooks):
         if effect.status != "failed" and _last_doubt(step, effect.key):
             raise Interrupt
         if effect.errors and effect.status != "started":
+            self._outcomes[scope.number, call.key] = effect.outcomes[-1]
             raise effect.errors[-1].rebuild()
         # A timeout cut it off: the node's, a parent node's, or one that the node handled.
         failures = (step.error, *step.failures[-1:], self.record.error)
@@ -215,7 +226,7 @@ class Replay(Hooks):
                 self._diverge(scope, f"asked {question.key!r} differently", diff=change)
         raise Halt(self._divergence(scope, f"asked {question.key!r}, which was not recorded"))
 
-    def has_answer(self, scope: Scope, id: str) -> bool:
+    def has_event(self, scope: Scope, name: str, id: str) -> bool:
         return id in self.record.questions
 
     def _ruling(self, scope: Scope, step: Step, key: str) -> Any:
@@ -287,9 +298,9 @@ def _innermost(scope: Scope) -> Scope:
 
 def _done_in(step: Step) -> set[str]:
     return {
-        *(f"effect {effect.key!r}" for effect in step.effects),
-        *(f"question {question.key!r}" for question in step.questions if not question.in_doubt),
-        *(f"child {child.key!r}" for child in step.children),
+        *(f"effect {e.key!r}" for e in step.effects if not e.lost_race),
+        *(f"question {q.key!r}" for q in step.questions if not (q.in_doubt or q.lost_race)),
+        *(f"child {child.key!r}" for child in step.children if not child.lost_race),
     }
 
 

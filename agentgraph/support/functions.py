@@ -15,6 +15,25 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 
+class ManagedEffect:
+    """Base of an effect's function that agentgraph makes, such as a model's or a tool's call.
+
+    Its arguments are data that it never edits. The attributes are its options:
+
+    - `function` is the user's function that it calls, which is known by this effect's name.
+    - With `takes_key`, the engine sets `idempotency_key` before each call.
+    - `partial_result` lets a cancel cut the call off, and gives what the journal keeps of it.
+    - One that `stays_inside` the process is given no faults by `explore`.
+    """
+
+    __name__: str
+    function: Function | None = None
+    takes_key = False
+    idempotency_key: str | None = None
+    partial_result: Callable[[], str] | None = None
+    stays_inside = False
+
+
 def name_of(fn: Function) -> str:
     """What to call a function, partial or callable object."""
     if isinstance(fn, functools.partial):

@@ -31,7 +31,7 @@ from agentgraph.tools.workspace import Workspace
 
 
 class IdempotencyKey(str):
-    """A tool's parameter of this type gets a value that is the same each time one call is tried."""
+    """A tool's parameter of this type gets a value that stays the same until that call is done."""
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,7 @@ class Tool(Generic[P, R]):
         }
         self._signature = Signature(fn, self.name)
         self.uses_workspace = self._signature.uses_workspace
+        self.uses_key = self._signature.uses_key
         self.delegates = self._signature.delegates
         if self.delegates and (retry or timeout or (idempotent and not read_only)):
             raise GraphError(
@@ -195,11 +196,10 @@ class Tool(Generic[P, R]):
         workspace: Workspace | None,
         site: CallSite,
         deps: Any = None,
+        idempotency_key: str | None = None,
     ) -> Callable[[], R]:
         """The call of the function on validated arguments."""
-        key = (
-            IdempotencyKey(site.ctx.idempotency_key(site.key)) if self._signature.uses_key else None
-        )
+        key = idempotency_key and IdempotencyKey(idempotency_key)
         return self._signature.bind(
             values, {Workspace: workspace, IdempotencyKey: key, CallSite: site, FromDeps: deps}
         )

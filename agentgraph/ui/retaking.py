@@ -86,7 +86,7 @@ def retake(
         return reply
 
     async def ask(state: Retake, ctx: Context[None]) -> None:
-        await ctx.effect("model", model, replace(request, messages=messages), idempotent=True)
+        await ctx.effect("model", model, replace(request, messages=messages), read_only=True)
 
     graph = Graph(Retake, {ask: END}, name=f"{target.name} (edited prompt)")
     state = Retake(edited=[text for _, text in texts], original_reply=reply_of(effect))

@@ -308,7 +308,7 @@ def test_images_travel_in_queries_and_results():
 def test_a_retried_tool_gets_the_same_idempotency_key_and_fresh_arguments():
     outside = Outside(OSError())
 
-    @tool(retry=tries(2))
+    @tool(retry=tries(2), idempotent=True)
     def pay(key: IdempotencyKey, items: list[int]):
         items.append(0)
         outside((key, len(items)))

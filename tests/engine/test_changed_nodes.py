@@ -192,7 +192,7 @@ HANDLERS = {
 
 @pytest.mark.parametrize("handler", HANDLERS)
 def test_a_recovered_node_need_not_come_to_what_handled_its_error(handler):
-    outside = Outside(ConnectionError())
+    outside = Outside(ConnectionRefusedError())
 
     async def work(state, ctx):
         try:

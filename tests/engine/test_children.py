@@ -74,7 +74,7 @@ def test_only_the_failed_branches_run_again(again):
                 barrier.wait()
             if item in failing:
                 failing.remove(item)
-                raise OSError(item)
+                raise ConnectionRefusedError(item)
 
     state = Box(items=["a", "b", "c"])
     if again == "retry":

@@ -70,7 +70,7 @@ def test_effects_are_found_by_key_and_visit_not_by_position():
 
 
 def test_a_retried_node_repeats_only_the_effect_that_raised():
-    first, second = Outside(), Outside(OSError())
+    first, second = Outside(), Outside(ConnectionRefusedError())
 
     @node(retry=tries(2))
     async def work(state, ctx):
@@ -82,7 +82,11 @@ def test_a_retried_node_repeats_only_the_effect_that_raised():
 
 @pytest.mark.parametrize("again", ["retry", "recover"])
 def test_a_handled_failure_stays_failed_when_the_node_runs_again(again):
-    main_bank, other_bank, mail = Outside(OSError()), Outside(), Outside(OSError())
+    main_bank, other_bank, mail = (
+        Outside(ConnectionRefusedError()),
+        Outside(),
+        Outside(ConnectionRefusedError()),
+    )
 
     async def pay(state, ctx):
         try:
@@ -121,7 +125,7 @@ def test_an_effect_has_its_own_retry_policy_for_errors_and_results():
     retry = tenacity.retry_if_exception_type() | tenacity.retry_if_result(lambda r: r == "bad")
 
     async def work(state, ctx):
-        state.value = await ctx.effect("get", outside, retry=tries(3, retry=retry))
+        state.value = await ctx.effect("get", outside, idempotent=True, retry=tries(3, retry=retry))
 
     run = only(work).run(Box())
     assert (run.state.value, len(run.steps[0].effects[0].errors)) == ("good", 2)
@@ -155,7 +159,7 @@ def test_a_result_that_cannot_be_stored_is_never_taken_for_a_failure():
 
 
 def test_the_idempotency_key_is_stable_within_a_visit_and_new_elsewhere():
-    outside = Outside(OSError())
+    outside = Outside(ConnectionRefusedError())
 
     @node(retry=tries(2))
     async def pay(state, ctx):
@@ -252,7 +256,7 @@ def test_an_effect_that_a_plain_asyncio_gather_left_running_finishes_before_the_
 
 
 def test_an_error_inside_a_handler_does_not_revive_the_effect_that_it_handled():
-    main_bank, other_bank, mail = Outside(OSError()), Outside(), Outside(KeyError())
+    main_bank, other_bank, mail = Outside(OSError()), Outside(), Outside(ConnectionRefusedError())
 
     @node(retry=tries(2))
     async def pay(state, ctx):
@@ -267,7 +271,7 @@ def test_an_error_inside_a_handler_does_not_revive_the_effect_that_it_handled():
 
 
 def test_recover_after_a_cancel_still_runs_the_failed_effect_again():
-    outside = Outside(OSError())
+    outside = Outside(ConnectionRefusedError())
 
     async def pay(state, ctx):
         await ctx.effect("pay", outside)

@@ -103,7 +103,7 @@ def test_a_file_as_windows_saves_it_loads_alike_and_a_damaged_one_says_where():
         (lines[:2] + lines[3:], "event 2 is damaged: an event is missing"),
         ([lines[0], lines[1].replace(run.id.encode(), b"0" * 16)], "from another run"),
         ([*lines[:-1], lines[-1][:20]], "event 4 is damaged"),
-        ([lines[0].replace(b'"format":2', b'"format":3')], "format 3.*Upgrade"),
+        ([lines[0].replace(b'"format":3', b'"format":4')], "format 4.*Upgrade"),
         ([b"[" * 100_000], "event 0 is damaged"),
         ([], "is not a journal"),
     ]:

@@ -3,9 +3,10 @@
 import subprocess
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from typing import Any, NamedTuple
+from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -237,6 +238,9 @@ def translated():
             subprocess.CalledProcessError(2, ["make"], b"", b"\xff quota"),
             lambda e: (e.cmd, e.stderr),
         ),
+        (Partial(Decimal("5.10"), due=date(2026, 1, 2), by={"id": [UUID(int=7)]}), vars),
+        (Partial(Decimal("5.10"), {timedelta(1, 2), time(3)}, set(), (1,)), lambda e: e.args),
+        (Partial(at=datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Oslo"))), vars),
         (translated(), lambda e: e.__cause__),
     ],
 )
@@ -246,9 +250,9 @@ def test_a_handled_error_is_the_same_after_a_pause(error, read):
     assert sorted(resumed) == sorted(repr(read(error)))  # attributes may come in another order
 
 
-@pytest.mark.parametrize("name", ["balance", "api_key"])
+@pytest.mark.parametrize("name", ["client", "api_key"])
 def test_an_attribute_that_cannot_be_kept_is_refused_when_it_is_read(name):
-    error = Partial(balance=Decimal(5), api_key="hunter2-hunter2")
+    error = Partial(client=object(), api_key="hunter2-hunter2")
     graph = handling(error, lambda e: getattr(e, name, None))
     run = graph.run(Box())
     assert "hunter2" not in repr(run.events)

@@ -18,6 +18,7 @@ from agentgraph.errors import AgentGraphWarning, FatalError, InDoubtError, Token
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, ToolCall
+from agentgraph.support.functions import ManagedEffect, name_of
 from agentgraph.support.text import shorten
 from agentgraph.tools.arguments import as_shown, json_object, read_arguments
 from agentgraph.tools.calling import call_tool
@@ -112,24 +113,45 @@ async def _run(
     tool = invocation.tool
     try:
         if tool.delegates:  # the child journals its own effects
-            with passing_down(ctx, state.doubts):
-                result = await invocation({})
+            result = await _delegate(state, ctx, key, invocation)
         else:
             # The model's own words identify the call, since validation may add a random default.
             given = (
                 state.approved[call.id] if call.id in state.edited else json_object(call.arguments)
             )
-            result = await ctx.effect(
-                key, invocation, given, idempotent=tool.idempotent, retry=tool.retry
-            )
+            with ctx.doubts_by_name():  # `approve` has asked about those of earlier runs
+                result = await ctx.effect(
+                    key,
+                    invocation,
+                    given,
+                    idempotent=tool.idempotent,
+                    read_only=tool.read_only,
+                    retry=tool.retry,
+                )
     except (FatalError, LiveObjectError, TokenLimitError):
         raise
     except Exception as error:
-        record_failure(state, call, Failure.of(error), ctx.effects_of(key))
+        is_in_doubt = ctx.outcome_of(key) == "in_doubt"
+        record_failure(state, call, Failure.of(error), is_in_doubt, ctx.effects_of(key))
     else:
         if invocation.refusal:
             raise invocation.refusal
         record_result(state, call, result)
+
+
+async def _delegate(
+    state: AgentState, ctx: Context[AgentDeps], key: str, invocation: "_Invocation"
+) -> ToolResult | str:
+    """Run a graph or an agent, inside which the conversation's doubts hold too."""
+    tools = ctx.deps.tools
+    # A node knows a tool by its function's name.
+    names = {n: {n, name_of(tools[n].fn)} if n in tools else {n} for n in state.doubts}
+    earlier = {name for same in names.values() for name in same} - {"<lambda>"}
+    with passing_down(ctx, state.doubts), ctx.doubts_by_name(earlier):
+        result = await invocation({})
+    if weighed := {effect.name for effect in ctx.effects_of(key)} & earlier:
+        state.doubts = [name for name in state.doubts if not names[name] & weighed]
+    return result
 
 
 def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -> None:
@@ -150,11 +172,15 @@ def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -
 
 
 def record_failure(
-    state: AgentState, call: ToolCall, failure: Failure, done: Sequence[Effect] = ()
+    state: AgentState,
+    call: ToolCall,
+    failure: Failure,
+    is_in_doubt: bool,
+    done: Sequence[Effect] = (),
 ) -> None:
     """Tell the model what a call raised, and what a graph or agent behind it had `done` by then."""
     advice = "Correct the arguments, or try another way."
-    if failure.leaves_doubt:
+    if is_in_doubt:
         advice = "It may have taken effect. Repeat it only if doing it twice would do no harm."
     state.refuse(call, f"Error: {call.name} raised {failure}\n{already_made(done) or advice}")
 
@@ -176,14 +202,12 @@ def _as_line(effect: Effect) -> str:
         given = given["arguments"]
         value = value.get("text", "") if isinstance(value, dict) and "workspace" in value else value
     arguments, result = (shorten(json.dumps(v, ensure_ascii=False), 200) for v in (given, value))
-    outcome = "may have taken effect" if effect.in_doubt else f"returned {result}"
+    outcome = f"returned {result}" if effect.status == "done" else "may have taken effect"
     return f"- {effect.name}({arguments}) {outcome}"
 
 
-class _Invocation:
+class _Invocation(ManagedEffect):
     """The effect: one try of one call, on a workspace of its own."""
-
-    doubts_by_name = True  # its key depends on the call's place in the reply
 
     def __init__(
         self,
@@ -196,6 +220,8 @@ class _Invocation:
     ) -> None:
         self.__name__ = tool.name
         self.tool = tool
+        self.function = tool.fn
+        self.takes_key = tool.uses_key
         self.stays_inside = getattr(tool.fn, "stays_inside", False)
         self._state = state
         self._ctx = ctx
@@ -240,7 +266,9 @@ class _Invocation:
         ctx, tool = self._ctx, self.tool
         # A copy, so that a retry does not see what a failed try did to its arguments.
         values = deepcopy(self._values) if tool.retry else self._values
-        call = tool.prepare(values, workspace, CallSite(ctx, self._key), ctx.deps.given)
+        call = tool.prepare(
+            values, workspace, CallSite(ctx, self._key), ctx.deps.given, self.idempotency_key
+        )
         if tool.timeout is None:
             return await call_tool(call, ctx, self._note)
         try:

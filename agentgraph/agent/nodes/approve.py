@@ -14,6 +14,7 @@ from agentgraph.engine.context import Context
 from agentgraph.errors import AnswerError
 from agentgraph.journal.failure import Failure
 from agentgraph.models import ToolCall
+from agentgraph.support.functions import ManagedEffect
 from agentgraph.tools.arguments import as_shown, read_arguments
 from agentgraph.tools.parameters import ArgumentError
 from agentgraph.tools.predicates import Predicate
@@ -57,7 +58,7 @@ def keyed(calls: Iterable[ToolCall]) -> Iterable[tuple[str, ToolCall]]:
         yield (call.name if count == 1 else f"{call.name}:{count}"), call
 
 
-class _Validation:
+class _Validation(ManagedEffect):
     """An effect, so that a default such as the time is the same when the run resumes."""
 
     __name__ = "validate"
@@ -79,10 +80,10 @@ async def validated(
     ctx: Context[AgentDeps], key: str, tool: Tool[..., Any], call: ToolCall
 ) -> dict[str, Any] | None:
     """A call's valid arguments as JSON, or None. They are the same each time the node runs."""
-    return await ctx.effect(f"validate {key}", _Validation(tool), call.arguments, idempotent=True)
+    return await ctx.effect(f"validate {key}", _Validation(tool), call.arguments, read_only=True)
 
 
-class _Check:
+class _Check(ManagedEffect):
     """An effect, so that what the predicate said still holds when the run resumes."""
 
     __name__ = "requires_approval"
@@ -115,7 +116,7 @@ async def _decide(
         return None  # there is nothing to approve, and `act` tells the model what is wrong
     if tool.predicate and tool.name not in state.doubts:
         check = _Check(ctx, tool, tool.predicate)
-        if not await ctx.effect(f"check {key}", check, arguments, idempotent=True):
+        if not await ctx.effect(f"check {key}", check, arguments, read_only=True):
             state.approved[call.id] = arguments
             return None
     try:

@@ -16,6 +16,7 @@ from agentgraph.engine.signals import Halt
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
+from agentgraph.journal.outcomes import outcome_of
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope, Step
 from agentgraph.models import Reply
@@ -213,7 +214,7 @@ class World(Hooks, MemoryBackend):
             result = await call.invoke()
         except Exception as error:
             failure = Failure.of(error)
-            self._truths[place] = "fail" if failure.leaves_doubt else "retry"
+            self._truths[place] = "fail" if outcome_of(error) != "refused" else "retry"
             self.story.append(f"{key} raised {failure}.")
             raise
         if not call.idempotent:
@@ -275,7 +276,7 @@ class World(Hooks, MemoryBackend):
             for scope in record.scopes
             for step in scope.visits
             for effect in step.effects
-            if effect.in_doubt
+            if effect.is_suspect
             and (effect.name, effect.arguments) == (about["effect"], about["arguments"])
         ]
         return self._truths[max(suspects)[2]]

@@ -1,0 +1,180 @@
+"""`ctx.race`: the first of several branches to finish wins, and the journal keeps which.
+
+A wait in a race does not settle itself. It stands until the outermost open race gives it its turn,
+so that of several that are due, the one that came first wins, whenever a worker looks.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Mapping
+from contextlib import suppress
+from math import inf
+from typing import Any
+
+from agentgraph.engine.attempt import Attempt
+from agentgraph.engine.branches import (
+    TURNS_TO_SETTLE,
+    Contender,
+    contenders,
+    current_contender,
+    moving,
+)
+from agentgraph.engine.signals import Lost, Pause
+from agentgraph.executors.base import Signal
+from agentgraph.journal.events import RaceDecided
+from agentgraph.journal.steps import Question
+
+_MAIL_SECONDS = 0.05
+
+
+class Race:
+    """One `ctx.race` in one attempt of its node."""
+
+    def __init__(self, attempt: Attempt, key: str, branches: Mapping[str, Awaitable[Any]]) -> None:
+        self._attempt = attempt
+        self._session = session = attempt.session
+        self._key = key
+        self._branches = branches
+        self._decided = attempt.step.activity.races.get(key) or session.hooks.decided_race(
+            attempt.scope, key, list(branches)
+        )
+        self._outer = contenders(session)
+        self._changed = asyncio.Event()
+        above = self._outer[0] if self._outer else None
+        self._contenders = {
+            name: Contender(session, attempt, above, self._changed, not self._decided)
+            for name in branches
+        }
+        self._may_use = set(self._decided.used if self._decided else ())
+        for name, contender in self._contenders.items():
+            contender.has_lost = bool(self._decided and name != self._decided.winner)
+            contender.may_use = self._may_use
+        self._ending: tuple[str, Any, BaseException | None] | None = None
+
+    async def run(self) -> tuple[str, Any]:
+        """The winner's name and value. Raises its error, or pauses if no branch can finish."""
+        attempt, field = self._attempt, list(self._contenders.values())
+        if self._outer:
+            self._outer[0].races.append(field)
+        caller = asyncio.current_task()
+        attempt.add_lines(len(field) - 1)
+        tasks = [
+            asyncio.create_task(self._run_branch(index, name, caller))
+            for index, name in enumerate(self._branches)
+        ]
+        try:
+            await self._referee(field)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            if self._outer:
+                self._outer[0].races.remove(field)
+        self._session.check()
+        if self._ending is None:
+            raise Lost if any(c.has_lost for c in self._outer) else Pause([])
+        name, value, error = self._ending
+        if self._key not in attempt.step.activity.races and not isinstance(error, Signal):
+            attempt.add(self._decision(name, failed=error is not None))
+            with moving(self._outer):
+                await self._session.flush()
+        attempt.forget_withdrawn()
+        if error:
+            raise error
+        return name, value
+
+    async def _run_branch(self, index: int, name: str, caller: asyncio.Task[Any] | None) -> None:
+        attempt, contender = self._attempt, self._contenders[name]
+        current_contender.set(contender)
+        value, error = None, None
+        try:
+            with attempt.in_branch(caller, index):
+                value = await self._branches[name]
+        except (Exception, Signal, BaseExceptionGroup) as raised:
+            error = attempt.unwrapped(raised)
+        finally:
+            contender.has_ended = True
+            is_last = all(c.has_ended for c in self._contenders.values())
+            attempt.add_lines(0 if is_last else -1)
+            for racing in (contender, *self._outer):
+                racing.changed.set()
+        if not (contender.has_lost or isinstance(error, Pause | Lost)):
+            self._ending = name, value, error
+            for other in self._contenders.values():
+                other.is_open, other.has_lost = False, other is not contender
+
+    def _decision(self, winner: str, failed: bool) -> RaceDecided:
+        losers = (contender for name, contender in self._contenders.items() if name != winner)
+        calls = {label: is_used for loser in losers for label, is_used in loser.calls.items()}
+        return RaceDecided(
+            key=self._key,
+            winner=winner,
+            failed=failed,
+            used=[label for label, is_used in calls.items() if is_used],
+            dropped=[label for label, is_used in calls.items() if not is_used],
+        )
+
+    def _is_over(self, field: list[Contender]) -> bool:
+        if all(contender.has_ended for contender in field):
+            return True
+        return bool(self._ending) and not any(
+            contender.writes or (self._may_use and not contender.has_ended) for contender in field
+        )
+
+    async def _referee(self, field: list[Contender]) -> None:
+        """Return once the race is over. Meanwhile, give waits their turns."""
+        is_outermost = not any(contender.is_open for contender in self._outer)
+        while not self._is_over(field):
+            self._changed.clear()
+            seconds = None
+            if is_outermost and field[0].is_open and self._waits():
+                seconds = await self._look(field)
+            if seconds != 0:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await self._changed.wait()
+
+    async def _look(self, field: list[Contender]) -> float | None:
+        """Give the first wait that is due its turn. Returns the seconds until the next look."""
+        await self._settled(field)
+        now = self._session.hooks.now()  # before the mail, so that nothing sent in time is missed
+        if any(question.event for question in self._waits()):
+            await self._session.collect_mail()
+            await self._settled(field)
+        if not (waits := self._waits()):
+            return 0
+        first = min(waits, key=self._due_at)
+        if self._due_at(first) <= now or first.answered or self._event_time(first) is not None:
+            waits[first].set_result(now)
+            return 0
+        if not all(contender.is_stuck for contender in field):
+            has_events = any(question.event for question in waits)
+            seconds = min(self._due_at(first) - now, _MAIL_SECONDS if has_events else inf)
+            return None if seconds == inf else seconds
+        # Each will now pause, unless a test has an answer for it or skips its timer.
+        for question in sorted(waits, key=lambda q: (q.waits_for == "clock", self._due_at(q))):
+            if self._ending is None and not waits[question].done():
+                waits[question].set_result(now)
+                await self._settled(field)
+        return 0
+
+    def _waits(self) -> dict[Question, asyncio.Future[float]]:
+        return {q: turn for c in self._contenders.values() for q, turn in c.every_wait()}
+
+    def _event_time(self, question: Question) -> float | None:
+        event = self._session.record.mailbox.next_for(question)
+        return event.sent_at if event else None
+
+    def _due_at(self, question: Question) -> float:
+        times = question.answered_at, self._event_time(question), question.deadline
+        return next((time for time in times if time is not None), inf)
+
+    async def _settled(self, field: list[Contender]) -> None:
+        """Return once each branch has ended, waits, or is in a call that takes its own time."""
+        turns = TURNS_TO_SETTLE
+        while turns:
+            turns -= 1
+            await asyncio.sleep(0)
+            if any(contender.moving for contender in field):
+                self._changed.clear()
+                await self._changed.wait()
+                turns = TURNS_TO_SETTLE
