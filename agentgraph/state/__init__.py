@@ -1,1 +1,1 @@
-"""Typed state: private drafts of it, and the patches between one step and the next."""
+"""Typed state: private drafts of it, how they are committed, and how values are stored as JSON."""

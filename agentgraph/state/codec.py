@@ -30,7 +30,7 @@ _FIX = "Use JSON data of the declared type, and keep live objects and secrets in
 class Codec:
     """Stores values of one type. `name` is how errors speak of such a value.
 
-    A run's own state counts all its fields as set, so a codec that `is_whole` keeps no note of them.
+    `is_whole` is for a run's whole state. All its fields count as set, so its details do not list any.
     """
 
     def __init__(

@@ -17,10 +17,10 @@ from agentgraph.state.copying import clone, copier_for, is_immutable, is_plain_r
 from agentgraph.state.details import Details, detailed_fields, details_patch
 from agentgraph.state.introspection import (
     can_take_apart,
+    can_validate_again,
     field_hint,
     holds_log,
     runs_code_as_made,
-    takes_its_own_values,
     whole_checks,
 )
 from agentgraph.state.log import Log, peek, seal, sharing
@@ -75,7 +75,7 @@ class Drafts(Generic[S]):
             setattr(cls, name, CopyOnRead(name))
 
     def adopt(self, state: object) -> tuple[S, Document]:
-        """A caller's state as a committed one that shares nothing with it, and its JSON."""
+        """Validate a caller's state, and give a committed copy of it with its JSON."""
         if type(state) is self.cls:
             assert isinstance(state, State)
             self._refuse_stray_attributes(state)
@@ -176,6 +176,7 @@ class Drafts(Generic[S]):
         return committed, list(diff(document, data, []))
 
     def _refuse_undone_edits(self, state: S, draft: S, committed: S) -> None:
+        """Raise if the state's `__init__` or `model_post_init` would overwrite a node's edit."""
         remade = committed
         if not self.cls.__pydantic_custom_init__:  # then validators, which may tidy, are left out
             remade = clone(draft)
@@ -209,12 +210,12 @@ class Drafts(Generic[S]):
 
 @lru_cache(maxsize=256)
 def drafts_for(cls: type[S]) -> Drafts[S]:
-    """The one `Drafts` of a state class."""
+    """The `Drafts` of a state class, which is built once."""
     return Drafts(cls)
 
 
 UNCHANGED: Any = object()
-_DEEPEST = 6
+_DEEPEST_UNTYPED = 6  # each level is compared anew, and has a validator of its own
 _ACCESS_HOOKS = {"__getattribute__", "__copy__", "__get_pydantic_core_schema__"}
 # The lengths at which copying and comparing a list take some milliseconds.
 _LONG_LIST, _LONG_IMMUTABLE_LIST = 5_000, 100_000
@@ -236,7 +237,8 @@ class Part:
         self._item = arguments[-1] if arguments else Any
         self._key_type = arguments[0] if cls is dict and arguments else str
         self._fields: dict[str, Part] = {}
-        self._kinds = _kinds(cls, self._key_type, config) if depth < _DEEPEST else ()
+        is_too_deep = cls is Any and depth >= _DEEPEST_UNTYPED
+        self._kinds = () if is_too_deep else _kinds(cls, self._key_type, config)
         is_plain = cls is str or (cls is set and self._item in (str, int))
         self._grows = cls if is_plain and not _tidies_text(config) else None
         is_exact = cls in (list, Log) and compares_exactly(self._item)
@@ -326,7 +328,10 @@ class Part:
             if len(valid) != len(splice.items):
                 raise ValueError("a validator left out an item")
             patch.append(spliced(path, splice, fresh))
-            merged[splice.start : splice.stop] = valid
+            if splice.is_append:
+                merged.extend(valid)
+            else:
+                merged[splice.start : splice.stop] = valid
         return seal(merged if type(merged) is Log else Log(merged)) if is_log else merged
 
     def _commit_dict(self, old: Any, new: Any, data: Any, path: Path, patch: Patch) -> Any:
@@ -424,6 +429,6 @@ def _is_plain_model(cls: Any) -> bool:
         cls.__pydantic_complete__
         and is_plain_record(cls)
         and can_take_apart(cls)
-        and takes_its_own_values(cls)
+        and can_validate_again(cls)
         and not has_own_access
     )

@@ -165,6 +165,7 @@ def _below(path: Path, patch: Patch) -> Patch:
 
 
 def _note(value: Any, where: str) -> Any:
+    """The detail of `value` itself, or None. Raises for one that cannot be kept."""
     if isinstance(value, BaseModel):
         unset = type(value).model_fields.keys() - value.model_fields_set
         return sorted(unset) or None
@@ -221,7 +222,7 @@ def surviving(details: Details, old: Any, new: Any) -> Details:
 
 
 def with_details(value: Any, details: Details | None) -> Any:
-    """`value`, fresh from its JSON, as it was. Details that no longer fit it are left out."""
+    """Give a value that was just read from JSON its details back, but for those that do not fit it."""
     if not details:
         return value
     if len(details) > ("" in details):

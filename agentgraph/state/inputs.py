@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticCustomError, core_schema, from_json, to_jsonable_python
 
 from agentgraph.errors import GraphError
+from agentgraph.state.introspection import fields_of
 
 Schema = dict[str, Any]
 Paths = frozenset[tuple[str, ...]]
@@ -139,7 +140,7 @@ class Inputs:
         )
 
     def _record(self, schema: Schema, paths: Paths, at: Location, tag: Any) -> Schema:
-        is_all, fields = paths >= _ALL, dict(_fields(schema))
+        is_all, fields = paths >= _ALL, dict(fields_of(schema))
         self._names.setdefault(at, {}).update(dict.fromkeys(fields))
         opened, closed = {}, {}
         for name, field in fields.items():
@@ -195,7 +196,7 @@ class Inputs:
                 for path, part in _found(schema["lookups"][name], value):
                     if not (takes_defaults and _is_default(field, part)):
                         yield (*at, *path)
-            for name, field in _fields(schema):
+            for name, field in fields_of(schema):
                 for path, part in _found(schema["lookups"][name], value):
                     yield from within(field["schema"], part, *path)
             if schema["refuses_others"]:
@@ -225,7 +226,7 @@ class Inputs:
         record = self._record_in(schema, past_validators=False)
         if record is None or not isinstance(value, dict):
             return True
-        for name, field in _fields(record):
+        for name, field in fields_of(record):
             given = [part for _, part in _found(record["lookups"][name], value)]
             tags = _bare(field).get("expected") if _bare(field)["type"] == "literal" else None
             if not given and _is_required(record, field):
@@ -246,11 +247,6 @@ class Inputs:
             else:
                 return None
         return schema
-
-
-def _fields(record: Schema) -> Iterator[tuple[str, Schema]]:
-    fields = record["fields"]
-    return iter(fields.items()) if isinstance(fields, dict) else ((f["name"], f) for f in fields)
 
 
 def _bare(field: Schema) -> Schema:

@@ -59,8 +59,8 @@ def _takes_info(schema: Any, cls: type) -> bool:
     return any(part.get("type") == "with-info" for part in _own_parts(schema, cls, _OWN_SCOPE))
 
 
-def takes_its_own_values(cls: type[BaseModel]) -> bool:
-    """Whether the value of each field may be validated again, as it may not once it was converted."""
+def can_validate_again(cls: type[BaseModel]) -> bool:
+    """Whether a field's valid value is valid input too. After a converting validator it may not be."""
     return not cls.model_config.get("use_enum_values") and not any(
         part.get("type") in _CONVERTING or "serialization" in part
         for part in _own_parts(cls.__pydantic_core_schema__, cls, _TAKEN_AS_THEY_ARE)
@@ -68,7 +68,7 @@ def takes_its_own_values(cls: type[BaseModel]) -> bool:
 
 
 def _own_parts(schema: Any, cls: type, apart: tuple[str, ...]) -> Iterator[dict[str, Any]]:
-    """The parts of a core schema, without those of other classes whose kind is `apart`."""
+    """Walk a core schema, but not into classes other than `cls` whose schema type is in `apart`."""
     if isinstance(schema, list | tuple):
         for part in schema:
             yield from _own_parts(part, cls, apart)
@@ -125,7 +125,10 @@ _KEY_FIX = "Use keys such as str, int or a StrEnum, or a list of records in the 
 
 
 def unstorable_parts(schema: Any, name: str, is_written: bool = True) -> list[str]:
-    """A sentence for each such part of the type called `name`, with its fix.
+    """A sentence, with the fix, for each part of a core schema that can never be stored and read back.
+
+    Whatever may work passes: a union with one member that can be stored, and a part that the user's
+    own validator or serializer converts. `Codec` checks each value as it is written.
 
     An answer or an event arrives as JSON, so its type need only be read: it is not `is_written`.
     """
@@ -133,12 +136,15 @@ def unstorable_parts(schema: Any, name: str, is_written: bool = True) -> list[st
 
 
 class _Search:
+    """One walk through a core schema, for `unstorable_parts`."""
+
     def __init__(self, is_written: bool) -> None:
         self._is_written = is_written
         self._definitions: dict[str, _Schema] = {}
         self._found: dict[str, list[str]] = {}
 
     def problems(self, schema: _Schema, where: str, may_be_blank: bool = False) -> Iterator[str]:
+        """A secret that `may_be_blank`, as None or by default, passes: an empty one can be stored."""
         schema = list_in_log(schema) or schema
         kind = schema["type"]
         self._definitions |= {part["ref"]: part for part in schema.get("definitions", ())}
@@ -155,7 +161,7 @@ class _Search:
             each = [list(self.problems(member, where)) for member in _members(schema)]
             yield from each[0] if all(each) else ()
         elif kind in ("model-fields", "dataclass-args", "typed-dict", "named-tuple"):
-            for name, field in _fields(schema):
+            for name, field in fields_of(schema):
                 yield from self._field_problems(field, f"{where}.{name}")
         else:
             has_blank_default = "default" in schema and not schema["default"]
@@ -200,7 +206,7 @@ class _Search:
             schema["type"] == "dataclass"
             and schema.get("config", {}).get("extra_fields_behavior") == "forbid"
         ):
-            for name, field in _fields(schema["schema"]):
+            for name, field in fields_of(schema["schema"]):
                 if field.get("init") is False and not field.get("serialization_exclude"):
                     return f"has the field {name} with init=False. Make it a plain field or a property."
         return None
@@ -248,7 +254,8 @@ def _members(union: _Schema) -> list[_Schema]:
     return [choice[0] if isinstance(choice, tuple) else choice for choice in choices]
 
 
-def _fields(schema: _Schema) -> list[tuple[str, _Schema]]:
+def fields_of(schema: _Schema) -> list[tuple[str, _Schema]]:
+    """The names and fields in the core schema of a model, dataclass, TypedDict or named tuple."""
     fields = schema.get("fields", [])
     return list(fields.items()) if isinstance(fields, dict) else [(f["name"], f) for f in fields]
 

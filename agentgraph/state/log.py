@@ -269,9 +269,11 @@ def gaps(old: Any, new: Any) -> list[Gap]:
     if type(old) is not Log or type(new) is not Log:
         return [(range(len(old)), range(len(new)))]
     first, last = max(old._start, new._start), min(old._stop, new._stop)
-    unshared = {*old._own, *new._own, *_repaged(old._pages, new._pages)}
+    unshared = {*old._own, *new._own}
+    if old._pages is not new._pages:
+        unshared.update(_repaged(old._pages, new._pages))
     found, i, j, shared_from = [], 0, 0, first
-    for position in (*sorted(at for at in unshared if first <= at < last), last):
+    for position in (*sorted(filter(range(first, last).__contains__, unshared)), last):
         if position > shared_from:
             found.append((range(i, shared_from - old._start), range(j, shared_from - new._start)))
             i, j = position - old._start, position - new._start
@@ -282,6 +284,5 @@ def gaps(old: Any, new: Any) -> list[Gap]:
 
 def _repaged(old: dict[int, Any], new: dict[int, Any], levels: int = 2) -> Iterator[int]:
     """The positions at which both have an item, and not the same one."""
-    if old is not new:
-        for key in [key for key, part in new.items() if old.get(key, part) is not part]:
-            yield from _repaged(old[key], new[key], levels - 1) if levels else (key,)
+    for key in [key for key, part in new.items() if old.get(key, part) is not part]:
+        yield from _repaged(old[key], new[key], levels - 1) if levels else (key,)

@@ -117,6 +117,9 @@ def list_edits(old: Any, new: Any, is_same: IsSame = identical) -> tuple[Replace
     replaced: Replaced = []
     splices = []
     for was, now in gaps(old, new):
+        if not was and now:
+            splices.append(Splice(now.start, now.start, peek(new, now), was.start == len(old)))
+            continue
         before = old if type(old) is list else peek(old, was)
         after = new if type(new) is list else peek(new, now)
         for lost, gained in _differences(before, after, is_same):

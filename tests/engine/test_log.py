@@ -7,6 +7,7 @@ import warnings
 from collections import deque
 from dataclasses import dataclass
 from datetime import datetime
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo
@@ -280,6 +281,14 @@ class FrozenRoom(Room, frozen=True):
     pass
 
 
+class Tree(Room):
+    branches: "list[Tree]" = []
+
+
+def nested(items, depth):
+    return {"branches": [nested(items, depth - 1)]} if depth else {"items": items}
+
+
 def use_both_ends(items):
     items.append(Counted(n=-1))
     items[-1].note = items[0].note = f"{len(items)} {items[-2].n}"
@@ -299,6 +308,11 @@ def use_both_ends(items):
             dict[int, Room],
             lambda items: {n: {"items": items} for n in range(3)},
             lambda rooms: [room.items for room in rooms.values()],
+        ),
+        (
+            Tree,
+            lambda items: nested(items, 5),
+            lambda tree: [reduce(lambda tree, _: tree.branches[0], range(5), tree).items],
         ),
         (list[Log[Counted]], lambda items: [items] * 3, lambda value: value),
     ],
