@@ -30,9 +30,10 @@ _BY_MESSAGE: dict[str, dict[ErrorOutcome, str]] = {
         "in_doubt": "connection|EOF detected",
     },
     "grpc.RpcError": {
-        "refused": r"StatusCode\.(INVALID_ARGUMENT|NOT_FOUND|PERMISSION_DENIED|UNAUTHENTICATED"
-        r'|FAILED_PRECONDITION|OUT_OF_RANGE|UNAVAILABLE\s+details = "failed to connect)',
-        "in_doubt": r"StatusCode\.(DEADLINE_EXCEEDED|UNAVAILABLE|INTERNAL|UNKNOWN|CANCELLED|DATA_LOSS)",
+        "refused": r"^.*\s+status = StatusCode\.(INVALID_ARGUMENT|NOT_FOUND|PERMISSION_DENIED"
+        r'|UNAUTHENTICATED|FAILED_PRECONDITION|UNAVAILABLE\s+details = "failed to connect)',
+        "in_doubt": r"^.*\s+status = StatusCode\.(DEADLINE_EXCEEDED|UNAVAILABLE|INTERNAL|UNKNOWN"
+        "|CANCELLED|DATA_LOSS)",
     },
 }
 _STATUS_PATHS = (
@@ -70,6 +71,8 @@ def _judge(error: BaseException | None, above: set[int]) -> ErrorOutcome:
         shown = "refused"
         if (cause := error.__cause__) and not _made_no_connection(cause):
             earlier = _before(cause)  # the cause, such as a timeout of connecting, is part of it
+    elif "APIConnectionError" in names:
+        shown = None  # an SDK's wrapper, even of a timeout, whose cause says more
     else:
         shown = _by_message(error) or _by_status(error, names)
         if shown is None and any(map(_NO_ANSWER.fullmatch, names)):
