@@ -188,6 +188,8 @@ class Call:
             workspace = join(earlier.workspace, earlier.live, conversation.objects)
             usage = earlier.earlier_usage + after.usage
         store = store or (after.store if after else None)
+        if store is None and self._given.get("key") is not None:
+            store = self._thread_store  # its own, since agents share their graphs
         state = self._state(
             query,
             earlier.messages,

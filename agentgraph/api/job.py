@@ -141,7 +141,7 @@ class Job:
             await session.release_after(error)
             raise
         await session.release_after(None)
-        if session.record.waiting and session.has_owned and not session.writer.is_late:
+        if session.record.waiting and session.has_owned:
             keep(session.backend, session.record)
         return session
 

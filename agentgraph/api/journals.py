@@ -24,7 +24,6 @@ from agentgraph.stores.labels import searchable
 from agentgraph.stores.loading import load_mail, load_record
 from agentgraph.stores.pruning import prune, with_descendants
 from agentgraph.stores.recent import keep, recall
-from agentgraph.stores.writers import Writer
 from agentgraph.support.text import checked_name
 from agentgraph.support.times import Delay, moment
 
@@ -33,21 +32,12 @@ class Journals:
     """The base of `Store`."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self.writer: Writer | None = None  # of a run that may not be in it yet
-
-    @property
-    def backend(self) -> Backend:
-        """Where its runs are kept."""
-        if writer := self.writer:
-            writer.catch_up()
-            self.writer = None
-        return self._backend
+        self.backend = backend
 
     @property
     def durable(self) -> bool:
         """Whether its runs outlive this process."""
-        return self._backend.durable
+        return self.backend.durable
 
     def runs(
         self,

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from agentgraph.api.keys import ids_for
 from agentgraph.api.run import Run, RunRef, Store, open_store
@@ -12,7 +11,8 @@ from agentgraph.graph.plan import Plan
 
 # The default stores, by the ids of their runs. Each lasts as long as a `Run` refers to it.
 _default_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
-_keyed_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
+# A key is a promise about later calls, so a graph keeps its keyed runs for as long as it exists.
+_keyed_stores: WeakKeyDictionary[Plan, Store] = WeakKeyDictionary()
 
 
 def store_of(plan: Plan, run: RunRef, store: Store | None) -> Store:
@@ -21,7 +21,10 @@ def store_of(plan: Plan, run: RunRef, store: Store | None) -> Store:
         return checked_store(store) or run.store
     if not isinstance(run, str):
         raise StoreError(f"A run is named by its id or key, not by a {type(run).__name__}.")
-    if found := checked_store(store) or in_memory(*ids_for(plan, run), run):
+    if given := checked_store(store):
+        return given
+    ids, own = ids_for(plan, run), _keyed_stores.get(plan)
+    if found := (own if own and ids[0] in own else in_memory(*ids, run)):
         return found
     raise StoreError(
         f"There is no run {run!r} in memory. Pass its store=, or keep its Run in a variable: "
@@ -41,14 +44,14 @@ def in_memory(*ids: str) -> Store | None:
     return next(filter(None, map(_default_stores.get, ids)), None)
 
 
-def default_store(ids: list[str]) -> Store:
-    """The store for a run that is given none: a new one, unless a live run has its key."""
+def default_store(plan: Plan, ids: list[str]) -> Store:
+    """The store for a run that is given none: a new one, or the graph's own if it has a key.
+
+    `ids` are those of its key. All but the first belong to the graph's earlier names.
+    """
     if not ids:
         return open_store()
-    if any(id in _keyed_stores for id in ids):
-        gc.collect()  # or a run that nobody has any more might count, or might not
-    earlier = next(filter(None, map(_keyed_stores.get, ids)), None)
-    return earlier or _keyed_stores.setdefault(ids[0], open_store())
+    return in_memory(*ids[1:]) or _keyed_stores.setdefault(plan, open_store())
 
 
 def remember(run_id: str, store: Store) -> None:

@@ -91,17 +91,15 @@ def start(
         )
         await job.make_deps(session, event.tags)
         try:
-            await session.create(event, inherited, late=store is None and not ids)
+            await session.create(event, inherited)
         except ConflictError:
             if ids and await find_earlier(session, job.store):  # another caller was just ahead
                 return None
             raise
-        if session.writer.is_late:
-            job.store.writer = session.writer
         return state
 
     id = run_id or (ids[0] if ids else hooks.new_id())
-    job = Job(plan, deps, store or default_store(ids), id, opening, hooks)
+    job = Job(plan, deps, store or default_store(plan, ids), id, opening, hooks)
     if run_id is None:
         remember(id, job.store)
     return job

@@ -83,7 +83,7 @@ def _stop_at(session: Session, waiting: list[str]) -> RunStopped:
 
 async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> Any:
     """Take steps until `scope` reaches END, and give the last state."""
-    record, drafts, executor, writer = session.record, plan.drafts, session.executor, session.writer
+    record, drafts, executor = session.record, plan.drafts, session.executor
     hooks = None if session.hooks is NO_HOOKS else session.hooks
     error = scope.arrived_by.rebuild() if scope.arrived_by else None
     breakpoints = (
@@ -134,8 +134,7 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
                 else None,
             )
             session.add(event)
-            if executor.listeners or not writer.is_late:
-                await session.flush()
+            await session.flush()
             if hooks:
                 hooks.left(scope, step)
             for observer in step_observers:

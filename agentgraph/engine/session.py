@@ -23,7 +23,7 @@ from agentgraph.journal.texts import Encoder
 from agentgraph.stores.base import Backend
 from agentgraph.stores.loading import load_mail, load_record
 from agentgraph.stores.recent import recall
-from agentgraph.stores.writers import LateWriter, Writer, create
+from agentgraph.stores.writers import Writer, create
 from agentgraph.support.functions import is_async
 from agentgraph.support.retrying import settled, with_retries
 from agentgraph.support.secrets import known_secrets, secrets_in_environment
@@ -44,7 +44,7 @@ class Session:
     def __init__(
         self, backend: Backend, executor: Executor, run_id: str, hooks: Hooks = NO_HOOKS
     ) -> None:
-        self._backend = backend
+        self.backend = backend
         self.durable = backend.durable
         self.executor = executor
         self.run_id = run_id
@@ -66,24 +66,13 @@ class Session:
         self._encoder = Encoder()
         self._published = 0
 
-    @property
-    def backend(self) -> Backend:
-        """The store, with the run in it."""
-        if self.has_owned:
-            self.writer.catch_up()
-        return self._backend
-
-    async def create(self, start: RunStarted, inherited: Inheritance, late: bool = False) -> None:
-        """Begin a new run. For `late`, see `LateWriter`."""
+    async def create(self, start: RunStarted, inherited: Inheritance) -> None:
+        """Begin a new run."""
         start.run_id, start.at = self.run_id, self.hooks.now()
-        line, record, backend = encode(start), Record(start, inherited), self._backend
+        line, record, backend = encode(start), Record(start, inherited), self.backend
 
         def own() -> None:
-            self.writer = (
-                LateWriter(backend, record, line)
-                if late
-                else Writer(backend, record, create(backend, record, line, self.for_workers))
-            )
+            self.writer = Writer(backend, record, create(backend, record, line, self.for_workers))
             self.record, self.has_owned, self.has_created = record, True, True
 
         await self.use_store(own)
@@ -92,7 +81,7 @@ class Session:
         """Take over a stored run, and only then read it. `token` is that of a claim already made."""
 
         def claim() -> None:
-            backend = self._backend
+            backend = self.backend
             held = backend.claim(self.run_id) if token is None else token
             try:
                 record = recall(backend, self.run_id)
@@ -156,7 +145,7 @@ class Session:
                 await self._store_in_turn()
             elif self.durable:
                 await self.executor.wait_for_store(writer.store)
-            elif not writer.is_late:
+            else:
                 writer.store()
             if self.executor.listeners:
                 self._publish()
@@ -274,6 +263,6 @@ class Session:
 
     def _publish(self) -> None:
         events, writer = self.record.events, self.writer
-        while self._published < (len(events) if writer.is_late else writer.stored):
+        while self._published < writer.stored:
             self._published += 1
             self.publish(events[self._published - 1])

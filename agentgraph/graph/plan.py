@@ -33,7 +33,7 @@ class Node:
         return next(filter(None, map(self.error_edges.get, type(error).__mro__)), None)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Plan:
     """A graph that passed every check."""
 

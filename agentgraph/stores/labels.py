@@ -14,6 +14,7 @@ from agentgraph.stores.base import Labels, Position
 from agentgraph.support.text import encodable
 
 _LONGEST_WORDS = 20_000
+_PROGRESS = (StepFinished, EffectFinished)
 
 
 def position_of(record: Record, scheduled: bool | None = None) -> Position:
@@ -27,19 +28,24 @@ def position_of(record: Record, scheduled: bool | None = None) -> Position:
         problem, outcome = problem and as_line(problem), _words([problem, _output(record)])
     node = top.current.node if top.current else None
     steps, tokens, mail = len(top.steps), record.usage.total_tokens, record.mailbox.count
-    has_moved = type(record.events[-1]) in (StepFinished, EffectFinished)
-    return Position(
-        record.status,
-        node,
-        steps,
-        tokens,
-        wakes_at,
-        waits_for,
-        mail,
-        problem,
-        outcome,
-        has_moved,
-        scheduled,
+    has_moved = type(record.events[-1]) in _PROGRESS
+    status = record.status
+    # Made for every step, and a named tuple's own constructor is written in Python.
+    return tuple.__new__(
+        Position,
+        (
+            status,
+            node,
+            steps,
+            tokens,
+            wakes_at,
+            waits_for,
+            mail,
+            problem,
+            outcome,
+            has_moved,
+            scheduled,
+        ),
     )
 
 

@@ -135,11 +135,6 @@ class MemoryBackend:
                 self._threads.setdefault(labels.thread, {})[run_id] = None
             return entry.token
 
-    def backdate(self, run_id: str, created: float, updated: float) -> None:
-        """Give a run that was written late its true times."""
-        entry = self._entry(run_id)
-        entry.created, entry.updated = created, updated
-
     def claim(self, run_id: str, for_workers: bool = False) -> int:
         with self._lock:
             entry = self._entry(run_id)
@@ -165,13 +160,13 @@ class MemoryBackend:
                 raise base.fenced(run_id)
             entry.lines += lines[repeated:] if repeated else lines
             entry.position, entry.updated = position, time.time()
-            entry.owned = position.status == "running"
             if position.scheduled is not None:
                 entry.scheduled = position.scheduled
-            if position.status in ENDED:
-                entry.cancel_requested = False
-            if entry.cancel_requested or len(entry.mail) > position.mail:
-                entry.wake()
+            if position.status != "running":
+                entry.owned = False
+                entry.cancel_requested &= position.status not in ENDED
+                if entry.cancel_requested or len(entry.mail) > position.mail:
+                    entry.wake()
             return entry.cancel_requested
 
     def release(self, run_id: str, token: int) -> None:

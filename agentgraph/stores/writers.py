@@ -7,13 +7,10 @@ from agentgraph.errors import AgentGraphError
 from agentgraph.journal.fold import Record
 from agentgraph.stores.base import Backend
 from agentgraph.stores.labels import labels_of, position_of
-from agentgraph.stores.memory import MemoryBackend
 
 
 class Writer:
     """A claim on a run. `lines` are those of `record` that come after the `stored` ones."""
-
-    is_late = False
 
     def __init__(self, backend: Backend, record: Record, token: int) -> None:
         self.scheduled: bool | None = None  # see `Position`
@@ -30,16 +27,15 @@ class Writer:
     def store(self) -> None:
         """Store `lines`, and where the run stands. The first `sync_wanted` survive a power cut."""
         with self._lock:
-            position, lines = position_of(self.record, self.scheduled), self.lines.copy()
-            sync = self.sync_wanted > self._synced
-            if not (lines or sync):
+            position, lines = position_of(self.record, self.scheduled), self.lines[:]
+            sync, seq, count = self.sync_wanted > self._synced, self.stored, len(lines)
+            if not (count or sync):
                 return
-            seq = self.stored
             self.cancel_requested = self.backend.append(
                 self.record.id, self.token, seq, lines, position, sync
             )
             # In one statement, so that Ctrl-C cannot come between the two.
-            self.stored, self.lines[: len(lines)] = seq + len(lines), ()
+            self.stored, self.lines[:count] = seq + count, ()
             self.has_let_go = position.status != "running"
             if sync:
                 self._synced = self.stored
@@ -49,44 +45,6 @@ class Writer:
         if not self.has_let_go:
             with suppress(AgentGraphError):
                 self.backend.release(self.record.id, self.token)
-
-    def catch_up(self) -> None:
-        """See to it that the store has the run."""
-
-
-class LateWriter(Writer):
-    """For a run that was given no store. Most never use the one that is made for them, so while
-    this `is_late` it only keeps the lines, and whoever wants the store calls `catch_up` first.
-    """
-
-    backend: MemoryBackend
-
-    def __init__(self, backend: Backend, record: Record, first_line: bytes) -> None:
-        super().__init__(backend, record, 0)
-        self.is_late = True
-        self._first_line = first_line
-        self._is_released = False
-
-    def store(self) -> None:
-        with self._lock:
-            if not (self.is_late or self.has_let_go):
-                super().store()
-
-    def release(self) -> None:
-        with self._lock:
-            self._is_released = True
-            if not self.is_late:
-                super().release()
-
-    def catch_up(self) -> None:
-        with self._lock:
-            if self.is_late:
-                self.is_late, record = False, self.record
-                self.token = create(self.backend, record, self._first_line)
-                self.store()
-                self.backend.backdate(record.id, record.start.at, record.events[-1].at)
-                if self._is_released:
-                    self.release()
 
 
 def create(backend: Backend, record: Record, first_line: bytes, scheduled: bool = False) -> int:

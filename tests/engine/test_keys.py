@@ -67,6 +67,15 @@ def test_a_key_outlives_the_graphs_name_and_works_in_memory():
     assert renamed.resume("k", {run.questions[0].id: True}).status == "done"
 
 
+def test_without_a_store_a_key_belongs_to_its_graph_or_agent_even_if_no_run_is_kept():
+    graph, twin = only(pause), only(pause)
+    assert [g.run(Box(), key="k").is_new for g in (graph, graph, twin)] == [True, False, True]
+    assert graph.resume("k", {graph.load("k").questions[0].id: True}).status == "done"
+    assert twin.load("k").status == "paused"
+    agents = [Agent(ScriptedModel([text]), display="off") for text in ("One.", "Two.")]
+    assert [agent.run("Hi.", key="k").output for agent in agents] == ["One.", "Two."]
+
+
 def test_an_agent_answers_a_key_once():
     agent = Agent(ScriptedModel(["Hello."]), display="off")
     runs = [agent.run("Hi.", key="message-1") for _ in range(2)]
