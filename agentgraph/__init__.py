@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from agentgraph.agent import Agent, Decision, Limits, ReActAgent
     from agentgraph.api.graph import Graph, Table
-    from agentgraph.api.run import Run, RunRef, Store, load_run, open_store
+    from agentgraph.api.run import Run, RunRef
+    from agentgraph.api.store import Store, load_run, open_store
     from agentgraph.api.streams import AsyncStream, Stream
     from agentgraph.distributed import Client, Worker
     from agentgraph.engine.context import Context
@@ -44,7 +45,8 @@ else:
         "agent": ("Agent", "Decision", "Limits", "ReActAgent"),
         "distributed": ("Client", "Worker"),
         "api.graph": ("Graph", "Table"),
-        "api.run": ("Run", "RunRef", "Store", "load_run", "open_store"),
+        "api.run": ("Run", "RunRef"),
+        "api.store": ("Store", "load_run", "open_store"),
         "api.streams": ("AsyncStream", "Stream"),
         "journal.failure": ("Failure",),
         "journal.steps": ("Effect", "Question", "Step"),

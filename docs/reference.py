@@ -72,7 +72,6 @@ HIDDEN_BASES = {
     ("Agent", "AgentSettings"),
     ("Agent", "AgentVerbs"),
     ("Graph", "Runner"),
-    ("Store", "Journals"),
 }
 ONE_LAYER = dict.fromkeys(["api", "replay"], "api, replay")
 MADE_FOR_YOU = {

@@ -25,7 +25,8 @@ from agentgraph.agent.tables import REACT
 from agentgraph.agent.threads import history
 from agentgraph.agent.verbs import AgentVerbs
 from agentgraph.api.graph import Graph
-from agentgraph.api.run import Run, Store
+from agentgraph.api.run import Run
+from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.engine.context import Context
 from agentgraph.models import Message, Model

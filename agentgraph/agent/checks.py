@@ -8,7 +8,8 @@ from agentgraph.agent.equipping import equip
 from agentgraph.agent.limits import Limits, price_problem
 from agentgraph.agent.settings import AgentSettings
 from agentgraph.agent.state import IfBusy
-from agentgraph.api.run import Run, Store
+from agentgraph.api.run import Run
+from agentgraph.api.store import Store
 from agentgraph.errors import DriftError, GraphError, StateError, StoreError
 from agentgraph.models import Message, Model
 from agentgraph.models.messages import history_problem

@@ -8,7 +8,8 @@ from agentgraph.agent.approvals import Approver
 from agentgraph.agent.limits import Limits
 from agentgraph.agent.state import AgentDeps, AgentState, IfBusy
 from agentgraph.api.graph import Table
-from agentgraph.api.run import RunRef, Store
+from agentgraph.api.run import RunRef
+from agentgraph.api.store import Store
 from agentgraph.graph.nodes import Migration
 from agentgraph.journal.events import Listener
 from agentgraph.models import Document, Image, Message

@@ -18,7 +18,7 @@ from agentgraph.agent.state import AgentDeps, AgentState, SystemPrompt
 from agentgraph.agent.tables import AGENT, agent_graph
 from agentgraph.agent.turns import RunQueue
 from agentgraph.api.graph import Table
-from agentgraph.api.run import Store, open_store
+from agentgraph.api.store import Store, open_store
 from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import Migration
 from agentgraph.journal.usage import Usage

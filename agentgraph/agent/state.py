@@ -10,7 +10,7 @@ from agentgraph.agent.approvals import Approver, ask_user
 from agentgraph.agent.limits import Limits
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.window import Window
-from agentgraph.api.run import Store
+from agentgraph.api.store import Store
 from agentgraph.errors import StepLimitError
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message, Model, ToolCall

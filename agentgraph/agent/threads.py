@@ -19,7 +19,8 @@ from pydantic_core import to_json
 from agentgraph.agent.closing import close, is_open, state_from
 from agentgraph.agent.state import AgentState, IfBusy, Thread
 from agentgraph.agent.steering import STEER, Steering
-from agentgraph.api.run import Run, Store
+from agentgraph.api.run import Run
+from agentgraph.api.store import Store
 from agentgraph.errors import ConflictError
 from agentgraph.journal.events import Turn
 from agentgraph.models import Message

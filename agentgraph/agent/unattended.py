@@ -4,7 +4,7 @@ import copy
 
 from agentgraph.agent.agent import Agent
 from agentgraph.agent.approvals import ask_user
-from agentgraph.api.run import Store
+from agentgraph.api.store import Store
 
 
 def unattended(agent: Agent, store: Store | None = None) -> Agent:

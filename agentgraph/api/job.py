@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from agentgraph.api.run import Run, Store
+from agentgraph.api.run import Run
+from agentgraph.api.store import Store
 from agentgraph.engine.drift import catch_up_all, preview
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.loop import run as advance
@@ -22,9 +23,9 @@ from agentgraph.journal.events import Listener, RunResumed, RunStopped, StateCha
 from agentgraph.journal.fold import Record
 from agentgraph.state.patch import diff
 from agentgraph.stores.base import ENDED
-from agentgraph.stores.following import SHORTEST_PAUSE, longer
+from agentgraph.stores.live_status import SHORTEST_PAUSE, longer
 from agentgraph.stores.loading import load_mail
-from agentgraph.stores.recent import keep
+from agentgraph.stores.record_cache import keep
 from agentgraph.support.makers import Maker
 
 Opening = Callable[["Job", Session], Awaitable[Any]]

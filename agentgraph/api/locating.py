@@ -5,7 +5,8 @@ from __future__ import annotations
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from agentgraph.api.keys import ids_for
-from agentgraph.api.run import Run, RunRef, Store, open_store
+from agentgraph.api.run import Run, RunRef
+from agentgraph.api.store import Store, open_store
 from agentgraph.errors import StoreError
 from agentgraph.graph.plan import Plan
 

@@ -1,34 +1,22 @@
-"""A run as its journal tells it, and the store that gives runs. Neither needs a user's code."""
+"""A run as its journal tells it. Reading one needs none of a user's code."""
 
 from __future__ import annotations
 
-import os
-import re
 from contextlib import suppress
 from decimal import Decimal
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from agentgraph.api.journals import Journals
-from agentgraph.engine.session import Session
-from agentgraph.errors import ConflictError, StoreError
-from agentgraph.executors.sync import InlineExecutor
-from agentgraph.journal.events import Parent, RunStopped, Status, Stored
+from agentgraph.errors import StoreError
+from agentgraph.journal.events import Parent, Status, Stored
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Step
-from agentgraph.journal.texts import Encoder
 from agentgraph.journal.usage import Usage
 from agentgraph.state.codec import Codec
-from agentgraph.stores.base import Backend
-from agentgraph.stores.files import read_journal
-from agentgraph.stores.labels import labels_of, position_of
-from agentgraph.stores.loading import load_record
-from agentgraph.stores.memory import MemoryBackend
-from agentgraph.support.extras import how_to_install
 
 if TYPE_CHECKING:
+    from agentgraph.api.store import Store
     from agentgraph.view import Picture
 
 S_co = TypeVar("S_co", covariant=True)
@@ -210,97 +198,3 @@ class Run(Generic[S_co]):
 
 
 RunRef = str | Run[Any]
-
-
-class Store(Journals):
-    """A place for runs. Get one from `open_store`."""
-
-    def load(self, id: str) -> Run[dict[str, Any]]:
-        """A run, with its state as JSON. `graph.load` gives the typed state."""
-        return Run(load_record(self.backend, id), self)
-
-    def cancel(
-        self, id: str, *, for_good: bool = False, at_rest: bool = False
-    ) -> Run[dict[str, Any]]:
-        """Cancel a run. One that is being advanced stops before its next effect or step.
-
-        With `for_good`, one that has no owner can never be recovered. If it failed, it stays failed.
-        With `at_rest`, one that is being advanced is left alone, and that is a `ConflictError`.
-        """
-        session = Session(self.backend, executor := InlineExecutor(), id)
-        try:
-            if at_rest:
-                executor.run(session.claim())
-            while not at_rest and not self._claim_or_ask_to_cancel(session, executor):
-                if self.info(id).owned:
-                    return self.load(id)
-            record = session.record
-            if record.status == "done":
-                raise ConflictError(f"Run {id} is done, so there is nothing to cancel.")
-            if not record.is_closed and (for_good or record.status != "cancelled"):
-                has_failed = for_good and record.status == "failed"
-                error = record.error if has_failed else None
-                session.add(
-                    RunStopped(
-                        status="failed" if has_failed else "cancelled",
-                        error=error,
-                        for_good=for_good,
-                    )
-                )
-                session.store_now()
-            return Run(record, self)
-        finally:
-            session.release()
-
-    def _claim_or_ask_to_cancel(self, session: Session, executor: InlineExecutor) -> bool:
-        try:
-            executor.run(session.claim())
-        except ConflictError:
-            self.backend.request_cancel(session.run_id)
-            return False
-        return True
-
-    def import_run(self, path: str | PathLike[str]) -> Run[dict[str, Any]]:
-        """Add the run in an exported file."""
-        record = read_journal(Path(path))
-        lines, position = list(map(Encoder().encode, record.events)), position_of(record)
-        token = self.backend.create(
-            record.id, record.start.shape.name, None, lines, position, labels_of(record)
-        )
-        self.backend.release(record.id, token)
-        return Run(record, self)
-
-
-def open_store(location: str | PathLike[str] = ":memory:") -> Store:
-    """Open the store in a SQLite file or at a `postgresql://` URL, making it if need be.
-
-    `:memory:` gives a new store that lasts as long as this process.
-    """
-    location = os.fspath(location)
-    if location == ":memory:":
-        return Store(MemoryBackend())
-    if location.startswith(("postgresql://", "postgres://")):
-        return Store(_postgres_backend(location))
-    if scheme := re.match(r"[a-z][a-z0-9+]+://", location, re.IGNORECASE):
-        raise StoreError(
-            f"There is no store for {scheme.group()} URLs. "
-            "Give the path of a file, or a postgresql:// URL."
-        )
-    from agentgraph.stores.sqlite import SqliteBackend
-
-    return Store(SqliteBackend(Path(location)))
-
-
-def _postgres_backend(url: str) -> Backend:
-    try:
-        from agentgraph.stores.postgres import PostgresBackend
-    except ImportError:
-        raise StoreError(
-            f"A PostgreSQL store needs the postgres extra. {how_to_install('postgres')}"
-        ) from None
-    return PostgresBackend(url)
-
-
-def load_run(path: str | PathLike[str]) -> Run[dict[str, Any]]:
-    """The run in an exported file, in a store of its own in memory."""
-    return open_store().import_run(path)

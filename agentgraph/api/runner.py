@@ -13,7 +13,8 @@ from typing_extensions import TypeVar
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.api.locating import id_of, store_of
-from agentgraph.api.run import Run, RunRef, Store
+from agentgraph.api.run import Run, RunRef
+from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream, async_stream_of, stream_of
 from agentgraph.api.verbs import DEFAULT_MAX_STEPS
 from agentgraph.api.waiting import watch

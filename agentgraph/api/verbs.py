@@ -15,7 +15,8 @@ from agentgraph.api.locating import (
     remember,
     store_of,
 )
-from agentgraph.api.run import Run, RunRef, Store
+from agentgraph.api.run import Run, RunRef
+from agentgraph.api.store import Store
 from agentgraph.engine.answers import answer_events, too_late, withdrawn
 from agentgraph.engine.drift import carry_over, name_today
 from agentgraph.engine.hooks import NO_HOOKS, Hooks

@@ -15,9 +15,8 @@ from agentgraph.cli.stores import store_or_empty, stored_run
 from agentgraph.cli.summaries import offer_next_moves, question_json, run_json
 from agentgraph.journal.events import Status
 from agentgraph.journal.steps import Step
-from agentgraph.stores.base import Query, RunInfo
-from agentgraph.stores.labels import searchable
-from agentgraph.stores.standing import runs_standing
+from agentgraph.stores.base import Query, RunInfo, searchable
+from agentgraph.stores.live_status import runs_standing
 from agentgraph.support.text import shorten, visible
 from agentgraph.targets.target import Origin
 from agentgraph.view import step_table

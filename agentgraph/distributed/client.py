@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from agentgraph.api import verbs
 from agentgraph.api.job import open_only
-from agentgraph.api.run import Run, Store
+from agentgraph.api.run import Run
+from agentgraph.api.store import Store
 from agentgraph.distributed.subjects import Subject, name_of, submit
-from agentgraph.distributed.tenure import log
+from agentgraph.distributed.time_slice import log
 from agentgraph.engine.session import Session
 from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.executors.sync import DrivenExecutor
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import RunResumed, Stored
 from agentgraph.stores.base import Query
-from agentgraph.stores.following import SHORTEST_PAUSE, longer
+from agentgraph.stores.live_status import SHORTEST_PAUSE, longer
 
 if TYPE_CHECKING:
     from agentgraph.distributed.temporal.scheduler import Scheduler

@@ -8,9 +8,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from agentgraph.api.run import Run, Store
+from agentgraph.api.run import Run
+from agentgraph.api.store import Store
 from agentgraph.distributed.subjects import Subject
-from agentgraph.distributed.tenure import Advancer, TimeSlice, log, loop_for_runs
+from agentgraph.distributed.time_slice import Advancer, TimeSlice, log, loop_for_runs
 from agentgraph.errors import StoreError
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Listener

@@ -12,7 +12,7 @@ from agentgraph.agent.unattended import unattended
 from agentgraph.api import verbs
 from agentgraph.api.graph import Graph
 from agentgraph.api.job import open_only
-from agentgraph.api.run import Store
+from agentgraph.api.store import Store
 from agentgraph.errors import GraphError
 
 Subject = Graph[Any, Any] | Agent

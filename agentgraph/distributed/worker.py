@@ -6,10 +6,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from agentgraph.api.run import Store
+from agentgraph.api.store import Store
 from agentgraph.distributed.embedded import EmbeddedServer
 from agentgraph.distributed.subjects import Subject, check_deps, name_of
-from agentgraph.distributed.tenure import GRACE_SECONDS, TURN_SECONDS
+from agentgraph.distributed.time_slice import GRACE_SECONDS, TURN_SECONDS
 from agentgraph.errors import GraphError, StoreError
 
 
@@ -49,7 +49,7 @@ class Worker:
                 raise StoreError("store= takes a Store. Pass open_store(path).")
             self._serve = EmbeddedServer(named, store, concurrency, grace, turn_seconds, None).serve
         else:
-            from agentgraph.distributed.temporal.serving import TemporalServer
+            from agentgraph.distributed.temporal.worker import TemporalServer
 
             self._serve = TemporalServer(
                 named, store, temporal, concurrency, grace, turn_seconds, heartbeat

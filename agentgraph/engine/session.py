@@ -22,8 +22,8 @@ from agentgraph.journal.steps import Effect
 from agentgraph.journal.texts import Encoder
 from agentgraph.stores.base import Backend
 from agentgraph.stores.loading import load_mail, load_record
-from agentgraph.stores.recent import recall
-from agentgraph.stores.writers import Writer, create
+from agentgraph.stores.record_cache import recall
+from agentgraph.stores.writing import Writer, create
 from agentgraph.support.functions import is_async
 from agentgraph.support.retrying import settled, with_retries
 from agentgraph.support.secrets import known_secrets, secrets_in_environment

@@ -15,10 +15,11 @@ from math import inf
 from agentgraph import StateError, Store
 from agentgraph.distributed.embedded import EmbeddedServer
 from agentgraph.distributed.subjects import Subject, check_deps
-from agentgraph.distributed.tenure import GRACE_SECONDS, TURN_SECONDS
+from agentgraph.distributed.time_slice import GRACE_SECONDS, TURN_SECONDS
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Event, Progress, RunStopped, Stored, encode
-from agentgraph.stores.following import SHORTEST_PAUSE, decoded, longer
+from agentgraph.stores.live_status import SHORTEST_PAUSE, longer
+from agentgraph.stores.loading import decoded
 
 _PAGE = 200
 _PAGE_BYTES = 2**18

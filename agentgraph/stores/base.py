@@ -1,5 +1,6 @@
 """The protocol that every backend follows."""
 
+import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from types import MappingProxyType
@@ -7,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from agentgraph.errors import ConflictError, StoreError
 from agentgraph.journal.events import Status
+from agentgraph.support.text import encodable
 
 MAX_UNREAD_BYTES = 16 * 2**20
 
@@ -315,3 +317,8 @@ def has_child(run_id: str, child: str) -> ConflictError:
     return ConflictError(
         f"Run {child} builds on run {run_id}. Delete it first, or both at once with cascade."
     )
+
+
+def searchable(text: str) -> str:
+    """`text` as a search compares it."""
+    return unicodedata.normalize("NFC", encodable(text).casefold()).replace("\0", "")

@@ -1,5 +1,7 @@
 """Reading a run, and as much of its ancestors as it builds on."""
 
+from functools import lru_cache
+
 from agentgraph.journal.events import EventReceived, Stored, decode
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.reading import damage_in, decode_lines, fold
@@ -38,3 +40,19 @@ def load_mail(backend: Backend, record: Record) -> list[EventReceived]:
             )
             events.append(event)
     return events
+
+
+def read_events(backend: Backend, id: str, start: int, stop: int | None = None) -> list[Stored]:
+    """A slice of a run's events."""
+    return decoded(backend, id, backend.read(id, start, stop))
+
+
+def decoded(backend: Backend, id: str, lines: list[bytes]) -> list[Stored]:
+    """The events in some lines of a run, which may point at texts in earlier ones."""
+
+    @lru_cache(maxsize=32)
+    def earlier(seq: int) -> Stored:
+        return decode(backend.read(id, seq, seq + 1)[0], earlier)
+
+    with damage_in(f"Run {id} in {backend.name}"):
+        return [decode(line, earlier) for line in lines]

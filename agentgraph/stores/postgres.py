@@ -4,25 +4,174 @@ Every statement is safe to repeat, and every commit is synchronous, so a restart
 loses nothing that a caller was told is stored.
 """
 
+from __future__ import annotations
+
+import os
 import re
+import secrets
+import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from math import inf
+from typing import Any, NamedTuple, TypeVar
 from uuid import UUID, uuid4
 
 import psycopg
+from psycopg.conninfo import conninfo_to_dict
 from psycopg.types.json import Jsonb
+from psycopg_pool import ConnectionPool
+from tenacity import (
+    Retrying,
+    retry_if_exception,
+    retry_if_exception_type,
+    stop_after_delay,
+    stop_when_event_set,
+    wait_fixed,
+    wait_random_exponential,
+)
 
 from agentgraph.errors import StoreError
 from agentgraph.journal.events import Status
 from agentgraph.stores import base
-from agentgraph.stores import postgres_statements as sql
-from agentgraph.stores.base import NO_LABELS, Labels, Position, Query, RunInfo
-from agentgraph.stores.postgres_owner import IS_FREE, Owner
-from agentgraph.stores.postgres_schema import prepare
-from agentgraph.stores.postgres_server import Connection, Server, fetch
+from agentgraph.stores.base import (
+    AT_REST,
+    COLUMNS,
+    ENDED,
+    NO_LABELS,
+    Labels,
+    Position,
+    Query,
+    RunInfo,
+    UnreachableError,
+)
+from agentgraph.stores.postgres_schema import Connection, prepare
+from agentgraph.support.secrets import without_password
+
+# For a row of `runs`. The lock can be had only when the session that held it is gone.
+IS_FREE = "(owner IS NULL OR owner <> %(me)s AND pg_try_advisory_xact_lock_shared(owner))"
+_ADD_LINES = """
+INSERT INTO agentgraph.events
+SELECT number, %(seq)s + place - 1, line
+FROM run, unnest(%(lines)b::bytea[]) WITH ORDINALITY AS given (line, place)
+ON CONFLICT DO NOTHING
+"""
+# The lock on the turn before makes this and a deletion of its thread wait for each other.
+CREATE = f"""
+WITH run AS (
+    INSERT INTO agentgraph.runs (
+        id, graph, status, node, steps, tokens, wakes_at, waits_for, mail, parent, events, owner,
+        claim, key, thread, turn, problem, scheduled
+    )
+    SELECT
+        %(id)s, %(graph)s, %(status)s, %(node)s, %(steps)s, %(tokens)s, %(wakes_at)s, %(waits_for)s,
+        %(mail)s, %(parent)s, %(end)s, %(me)s, %(claim)s, %(key)s, %(thread)s, %(turn)s,
+        %(problem)s, coalesce(%(scheduled)s, false)
+    WHERE NOT %(after_turn)s OR EXISTS (
+        SELECT FROM agentgraph.runs WHERE thread = %(thread)s AND turn = %(turn)s::bigint - 1
+        FOR KEY SHARE
+    )
+    ON CONFLICT DO NOTHING
+    RETURNING number, token
+), added AS ({_ADD_LINES}),
+labelled AS (
+    INSERT INTO agentgraph.labels
+    SELECT number, %(tags)s, %(subject)s, %(forked_from)s, %(words)s, %(outcome)s FROM run
+)
+SELECT token FROM run
+UNION ALL SELECT token FROM agentgraph.runs WHERE id = %(id)s AND claim = %(claim)s
+"""
+APPEND = f"""
+WITH run AS (
+    UPDATE agentgraph.runs
+    SET status = %(status)s, node = %(node)s, steps = %(steps)s, tokens = %(tokens)s,
+        updated = now(), events = greatest(events, %(end)s),
+        scheduled = coalesce(%(scheduled)s, scheduled),
+        crashes = CASE WHEN %(has_moved)s OR %(status)s <> 'running' THEN 0 ELSE crashes END,
+        cancel_requested = cancel_requested AND %(status)s NOT IN {ENDED},
+        waits_for = %(waits_for)s, problem = %(problem)s,
+        wakes_at = CASE WHEN (cancel_requested OR mail > %(mail)s) AND %(status)s IN {AT_REST}
+            THEN %(now)s::float8 ELSE %(wakes_at)s::float8 END,
+        owner = CASE WHEN %(status)s = 'running' THEN owner END
+    WHERE id = %(id)s AND claim = %(claim)s AND owner IS NOT NULL AND events >= %(seq)s
+    RETURNING number, cancel_requested
+), added AS ({_ADD_LINES}),
+labelled AS (
+    UPDATE agentgraph.labels SET outcome = %(outcome)s FROM run
+    WHERE %(status)s <> 'running' AND labels.run = number AND outcome <> %(outcome)s
+)
+SELECT cancel_requested FROM run
+"""
+_CRASHES = f"crashes + (owner IS NOT NULL AND {IS_FREE})::integer"
+_TAKE = "UPDATE agentgraph.runs SET owner = %(me)s, claim = %(claim)s, token = token + 1"
+CLAIM = f"""
+{_TAKE}, leased = false, scheduled = scheduled OR %(for_workers)s
+WHERE id = %(id)s AND (claim = %(claim)s OR owner IS NULL)
+RETURNING token
+"""
+LEASE = f"""
+{_TAKE}, leased = true, scheduled = true, epoch = %(epoch)s, crashes = {_CRASHES}
+WHERE id = %(id)s AND (status = 'running' OR wakes_at <= %(now)s)
+    AND (claim = %(claim)s OR epoch < %(epoch)s AND (leased OR owner IS NULL))
+RETURNING token
+"""
+READ = """
+SELECT events, line FROM agentgraph.runs LEFT JOIN agentgraph.events
+    ON run = number AND seq >= %(start)s AND seq < coalesce(%(stop)s, events)
+WHERE id = %(id)s ORDER BY seq
+"""
+_COMPUTED = {
+    "created": "date_part('epoch', created)",
+    "updated": "date_part('epoch', updated)",
+    "owned": f"NOT {IS_FREE}",
+    "crashes": _CRASHES,
+    "tags": "coalesce(tags, '{}')",
+    "subject": "coalesce(subject, '')",
+}
+LIST = f"""
+SELECT {", ".join(f"{_COMPUTED.get(column, column)} AS _{column}" for column in COLUMNS)}
+FROM agentgraph.runs LEFT JOIN agentgraph.labels ON run = number
+"""
+# For one transaction: take the index that gives the order, whatever the statistics say.
+FOLLOW_THE_INDEX = (
+    "SET LOCAL enable_sort = off; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
+)
+_WAKE = f"wakes_at = CASE WHEN status IN {AT_REST} THEN least(wakes_at, %(now)s) END"
+# A repeat posts the event twice, and its key then shows the second for what it is.
+POST = f"""
+WITH run AS (
+    UPDATE agentgraph.runs SET mail = mail + 1, mail_bytes = mail_bytes + %(bytes)s, {_WAKE}
+    WHERE id = %(id)s AND status <> 'done' AND mail_bytes + %(bytes)s <= %(room)s + coalesce(
+        (SELECT bytes_so_far FROM agentgraph.mail WHERE run = runs.number AND mail.number = %(after)s), 0
+    )
+    RETURNING number, mail, mail_bytes
+)
+INSERT INTO agentgraph.mail SELECT number, mail, %(line)b, mail_bytes FROM run RETURNING 1
+"""
+REQUEST_CANCEL = f"""
+UPDATE agentgraph.runs SET cancel_requested = true, {_WAKE}
+WHERE id = %(id)s AND owner IS NOT NULL RETURNING 1
+"""
+SET_TARGET = "UPDATE agentgraph.runs SET target = %(target)s WHERE id = %(id)s RETURNING 1"
+MAIL = """
+SELECT line FROM agentgraph.mail JOIN agentgraph.runs ON run = runs.number
+WHERE id = %(id)s AND mail.number > %(after)s ORDER BY mail.number
+"""
+LOCK = "SELECT 1 FROM agentgraph.runs WHERE id = ANY(%(ids)s) ORDER BY number FOR UPDATE"
+DELETE = "DELETE FROM agentgraph.runs WHERE id = ANY(%(ids)s)"
+# One look into the index for each name.
+GRAPHS = """
+WITH RECURSIVE names (name) AS (
+    SELECT min(graph) FROM agentgraph.runs
+    UNION ALL
+    SELECT (SELECT min(graph) FROM agentgraph.runs WHERE graph > name) FROM names WHERE name IS NOT NULL
+)
+SELECT name FROM names WHERE name IS NOT NULL
+"""
+STANDING = "SELECT status, epoch, wakes_at FROM agentgraph.runs WHERE id = %(id)s"
+ASKED_TO_CANCEL = "SELECT 1 FROM agentgraph.runs WHERE id = %(id)s AND cancel_requested"
+IS_LAST_TURN = "turn = (SELECT max(turn) FROM agentgraph.runs AS r WHERE r.thread = runs.thread)"
 
 
 class Standing(NamedTuple):
@@ -83,7 +232,7 @@ class PostgresBackend:
             self._require(parent)
         token = self._take(
             run_id,
-            sql.CREATE,
+            CREATE,
             graph=graph,
             parent=parent,
             after_turn=after_turn,
@@ -105,7 +254,7 @@ class PostgresBackend:
         return self._take(run_id, statement, **values)
 
     def claim(self, run_id: str, for_workers: bool = False) -> int:
-        if (token := self._take_over(run_id, sql.CLAIM, for_workers=for_workers)) is None:
+        if (token := self._take_over(run_id, CLAIM, for_workers=for_workers)) is None:
             self._require(run_id)
             raise base.taken(run_id)
         return token
@@ -116,11 +265,11 @@ class PostgresBackend:
         The scheduler judges its own workers, so a higher epoch displaces a lower one, dead or
         alive, and a lower one never gets the run back. A live owner by `claim` is left alone.
         """
-        return self._take_over(run_id, sql.LEASE, epoch=epoch)
+        return self._take_over(run_id, LEASE, epoch=epoch)
 
     def standing(self, run_id: str) -> Standing | None:
         """What a scheduler needs to know of a run, if there is one."""
-        rows = self._query(sql.STANDING, id=run_id)
+        rows = self._query(STANDING, id=run_id)
         return Standing(*rows[0]) if rows else None
 
     def _require(self, run_id: str) -> Standing:
@@ -140,7 +289,7 @@ class PostgresBackend:
         claim = self._claims.get((run_id, token))
         if claim is None:  # even if the server has yet to hear of the release
             raise base.fenced(run_id)
-        rows = self._query(sql.APPEND, id=run_id, claim=claim, **_batch(seq, lines, position))
+        rows = self._query(APPEND, id=run_id, claim=claim, **_batch(seq, lines, position))
         if position.status == "running":
             if not rows:
                 raise base.fenced(run_id)
@@ -156,7 +305,7 @@ class PostgresBackend:
             self._owner.release(run_id, claim)
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
-        rows = self._query(sql.READ, id=run_id, start=start, stop=stop)
+        rows = self._query(READ, id=run_id, start=start, stop=stop)
         if not rows:
             raise base.missing(run_id, self.name)
         lines = [line for _, line in rows if line is not None]
@@ -168,12 +317,12 @@ class PostgresBackend:
         return lines
 
     def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
-        if not self._query(sql.POST, id=run_id, line=line, bytes=len(line), after=after, room=room):
+        if not self._query(POST, id=run_id, line=line, bytes=len(line), after=after, room=room):
             is_done = self._require(run_id).status == "done"
             raise base.finished(run_id) if is_done else base.full(run_id)
 
     def mail(self, run_id: str, after: int) -> list[bytes]:
-        return [line for (line,) in self._query(sql.MAIL, id=run_id, after=after)]
+        return [line for (line,) in self._query(MAIL, id=run_id, after=after)]
 
     def runs(self, query: Query) -> list[RunInfo]:
         return self._server.use(lambda connection: self._list(connection, query))
@@ -183,37 +332,37 @@ class PostgresBackend:
         values |= {"me": self._owner.key, "limit": query.limit, "offset": query.offset}
         order = _order_of_poll(query)
         statement = (
-            f"{sql.LIST} WHERE {where} ORDER BY {order or query.order}"
+            f"{LIST} WHERE {where} ORDER BY {order or query.order}"
             " LIMIT %(limit)s OFFSET %(offset)s"
         )
         if order:
             with connection.transaction():
-                connection.execute(sql.FOLLOW_THE_INDEX)
+                connection.execute(FOLLOW_THE_INDEX)
                 rows = fetch(connection, statement, values)
         else:  # a rare text and a common one need different plans
             rows = fetch(connection, statement, values, plans_anew=bool(query.search))
         return [RunInfo(*row) for row in rows]
 
     def graphs(self) -> list[str]:
-        return [name for (name,) in self._query(sql.GRAPHS)]
+        return [name for (name,) in self._query(GRAPHS)]
 
     def request_cancel(self, run_id: str) -> None:
-        if not self._query(sql.REQUEST_CANCEL, id=run_id):
+        if not self._query(REQUEST_CANCEL, id=run_id):
             self._require(run_id)
 
     def is_asked_to_cancel(self, run_id: str) -> bool:
-        return bool(self._query(sql.ASKED_TO_CANCEL, id=run_id))
+        return bool(self._query(ASKED_TO_CANCEL, id=run_id))
 
     def set_target(self, run_id: str, target: str) -> None:
-        if not self._query(sql.SET_TARGET, id=run_id, target=target):
+        if not self._query(SET_TARGET, id=run_id, target=target):
             raise base.missing(run_id, self.name)
 
     def delete(self, *run_ids: str, updated_before: float | None = None) -> None:
         def delete(connection: Connection) -> None:
             with connection.transaction():
-                connection.execute(sql.LOCK, {"ids": list(run_ids)})
+                connection.execute(LOCK, {"ids": list(run_ids)})
                 base.check_deletion(partial(self._list, connection), run_ids, updated_before)
-                connection.execute(sql.DELETE, {"ids": list(run_ids)})
+                connection.execute(DELETE, {"ids": list(run_ids)})
 
         self._require(run_ids[0])
         self._owner.free_from_the_dead(run_ids)
@@ -235,7 +384,7 @@ def _conditions(query: Query) -> tuple[str, dict[str, Any]]:
     if query.is_free:
         conditions.append(f"status = 'running' AND {IS_FREE}")
     if query.is_last_turn:
-        conditions.append(sql.IS_LAST_TURN)
+        conditions.append(IS_LAST_TURN)
     if query.tags:
         conditions.append("tags @> %(tags)s")
         values["tags"] = Jsonb(dict(query.tags))
@@ -267,3 +416,280 @@ def _close(server: Server, owner: Owner) -> None:
     if server.is_ours:
         owner.close()
         server.close()
+
+
+_RELEASE = """
+UPDATE agentgraph.runs SET owner = NULL, crashes = 0
+WHERE id = %(id)s AND claim = %(claim)s AND owner IS NOT NULL
+"""
+_ABSENT = f"""
+SELECT DISTINCT owner FROM agentgraph.runs WHERE id = ANY(%(ids)s) AND owner IS NOT NULL AND {IS_FREE}
+"""
+# It looks 20 times a second. As one statement, it begins anew if the server restarts meanwhile.
+_COMES_BACK = """
+SELECT 1 FROM generate_series(1, ceil(20 * greatest(
+    %(seconds)s, %(after_outage)s - date_part('epoch', now() - pg_postmaster_start_time())
+))::integer)
+WHERE CASE WHEN pg_try_advisory_lock_shared(%(owner)s)
+    THEN pg_advisory_unlock_shared(%(owner)s) AND pg_sleep(0.05) IS NULL ELSE true END
+LIMIT 1
+"""
+_FREE_ITS_RUNS = f"""
+UPDATE agentgraph.runs SET owner = NULL, crashes = crashes + 1
+WHERE owner = %(owner)s AND (id = ANY(%(ids)s) OR status = 'running') AND {IS_FREE}
+"""
+_TICK_SECONDS = 0.25
+# How long an owner gets to take its lock again. After an outage it may first wait out a timeout.
+_RETURN_SECONDS, _RETURN_AFTER_OUTAGE_SECONDS = 2.0, 15.0
+
+
+class Owner:
+    """Each open store that advances runs holds a session advisory lock, whose key its claims carry.
+
+    The server frees that lock when the process dies. A restart or a lost connection frees it too,
+    so a thread takes it again, and an owner counts as dead only once its lock has stayed free.
+    """
+
+    def __init__(self, server: Server) -> None:
+        self.key = secrets.randbits(63)
+        self._server = server
+        self._unreleased: list[dict[str, object]] = []
+        self._held = threading.Event()
+        self._closing = threading.Event()
+        self._starting = threading.Lock()
+        self._judging = threading.Lock()
+        self._lost_at = self._back_at = -inf
+        self._keeper = threading.Thread(target=self._keep, name="agentgraph-owner", daemon=True)
+
+    def enrol(self) -> None:
+        """Count as alive from now until `close`."""
+        self._server.check_usable()
+        with self._starting:
+            if self._keeper.ident is None:
+                self._keeper.start()
+        if not self._held.wait(PATIENCE_SECONDS):
+            raise UnreachableError(
+                f"The store {self._server.name} cannot be reached. Check that the server is up "
+                "and has a connection to spare, then try again."
+            )
+
+    def release(self, run_id: str, claim: UUID) -> None:
+        """End a claim, now or as soon as the server is back."""
+        values: dict[str, object] = {"id": run_id, "claim": claim}
+        try:
+            self._server.query(_RELEASE, values, patient=False)
+        except StoreError:
+            self._unreleased.append(values)
+
+    def free_from_the_dead(self, run_ids: Sequence[str]) -> None:
+        """End the claims on these runs whose owners are dead. Making sure of that takes a while."""
+        values = {"ids": list(run_ids), "me": self.key}
+        if not self._server.query(_ABSENT, values):
+            return
+        with self._judging:  # one wait serves all the runs of an owner, and holds one connection
+            for (owner,) in self._server.query(_ABSENT, values):
+                if not self._comes_back(owner):
+                    self._server.query(_FREE_ITS_RUNS, values | {"owner": owner})
+
+    def _comes_back(self, owner: int) -> bool:
+        def watch(connection: Connection) -> Rows:
+            since_outage = 0 if self._lost_at > self._back_at else time.monotonic() - self._back_at
+            seconds = max(_RETURN_SECONDS, _RETURN_AFTER_OUTAGE_SECONDS - since_outage)
+            values = {
+                "owner": owner,
+                "seconds": seconds,
+                "after_outage": _RETURN_AFTER_OUTAGE_SECONDS,
+            }
+            return fetch(connection, _COMES_BACK, values)
+
+        return bool(self._server.use(watch))
+
+    def _keep(self) -> None:
+        Retrying(
+            retry=retry_if_exception_type(psycopg.Error),
+            wait=wait_fixed(_TICK_SECONDS),
+            stop=stop_when_event_set(self._closing),
+            retry_error_callback=lambda _: None,
+        )(self._hold)
+
+    def _hold(self) -> None:
+        with self._server.connect() as session:
+            session.execute("SELECT pg_advisory_lock(%s)", [self.key])
+            if self._lost_at > self._back_at:
+                self._back_at = time.monotonic()
+            self._held.set()
+            try:
+                while not self._closing.wait(_TICK_SECONDS):
+                    session.execute("")  # raises once the session is lost
+                    while self._unreleased:
+                        session.execute(_RELEASE, self._unreleased[0])
+                        del self._unreleased[0]
+                # Closing frees it too, but only a moment after `close` has returned.
+                session.execute("SELECT pg_advisory_unlock_all()")
+            finally:
+                self._lost_at = time.monotonic()
+                self._held.clear()
+
+    def close(self) -> None:
+        """Stop counting as alive."""
+        self._closing.set()
+        if self._keeper.is_alive() and self._keeper is not threading.current_thread():
+            self._keeper.join(timeout=5)
+
+
+Rows = list[tuple[Any, ...]]
+Values = Mapping[str, Any]
+T = TypeVar("T")
+POOL_SIZE = 8
+PATIENCE_SECONDS = 60.0
+
+# A machine that loses power closes no socket, so both ends probe. They give up after about 10 s.
+_CLIENT_DEFAULTS = {
+    "fallback_application_name": "agentgraph",
+    "connect_timeout": "10",
+    "keepalives_idle": "4",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "10000",
+}
+_SESSION = """
+SET tcp_keepalives_idle = 4;
+SET tcp_keepalives_interval = 2;
+SET tcp_keepalives_count = 3;
+SET tcp_user_timeout = 10000;
+SET idle_in_transaction_session_timeout = 10000;
+SET default_transaction_isolation = 'read committed';
+SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
+"""
+# The SQLSTATEs of a lost connection, a deadlock, too many clients, and a server going down or up.
+_PASSING = ("08", "40", "53300", "57P")
+_ADVICE = {
+    "53100": "Free some space on the server, then recover the run",
+    "42501": "Grant this user the schema agentgraph, or the right to create it",
+    "42P07": "Another program uses the schema agentgraph, so choose another database",
+    "23503": "A run that this one builds on was deleted meanwhile",
+    "25006": "Name the primary server, not a replica",
+}
+
+
+class Server:
+    """A pool of connections, on which every write but a deletion is one statement.
+
+    So a client that freezes holds no row lock that would keep another from taking its runs over.
+    """
+
+    def __init__(self, url: str) -> None:
+        self.name = without_password(url)
+        self._settings = _CLIENT_DEFAULTS | _parse(url) | {"client_encoding": "utf8"}
+        self._pid = os.getpid()
+        self._pool = ConnectionPool(
+            kwargs={**self._settings, "autocommit": True},
+            configure=_configure,
+            min_size=1,
+            max_size=POOL_SIZE,
+            open=False,
+            # Short, so that the pool's own back-off never outgrows the retries in `query`.
+            timeout=2,
+            reconnect_timeout=1,
+            name="agentgraph",
+        )
+
+    def connect(self) -> Connection:
+        """A connection outside the pool."""
+        settings: dict[str, Any] = self._settings
+        connection = psycopg.connect(autocommit=True, **settings)
+        try:
+            _configure(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def open(self) -> None:
+        """Start the pool."""
+        self._pool.open()
+
+    def query(self, statement: str, values: Values, *, patient: bool = True) -> Rows:
+        """The rows of a statement, which must be safe to repeat: a reply can be lost after a commit."""
+        return self.use(lambda connection: fetch(connection, statement, values), patient=patient)
+
+    def use(self, work: Callable[[Connection], T], *, patient: bool = True) -> T:
+        """Do `work` on a connection of the pool, and again if that is lost."""
+
+        def once() -> T:
+            with self._pool.connection() as connection:
+                return work(connection)
+
+        self.check_usable()
+        retrying = Retrying(
+            retry=retry_if_exception(lambda error: _may_pass(error) and not self._pool.closed),
+            wait=wait_random_exponential(0.01, max=0.5),
+            stop=stop_after_delay(PATIENCE_SECONDS if patient else 0),
+            reraise=True,
+        )
+        try:
+            return retrying(once)
+        except psycopg.Error as error:
+            raise self.explain(error) from None
+
+    def check_usable(self) -> None:
+        """Refuse a store that is closed, or belongs to another process."""
+        if not self.is_ours:
+            raise StoreError(
+                f"The store {self.name} was opened before a fork. Open it in each process."
+            )
+        if self._pool.closed:
+            raise StoreError(f"The store {self.name} is closed. Use it inside its `with` block.")
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether this process made the connections."""
+        return os.getpid() == self._pid
+
+    def explain(self, error: psycopg.Error) -> StoreError:
+        """The error for a user."""
+        reason = " ".join(str(error).partition("\n")[0].split()).rstrip(".")
+        if _may_pass(error):
+            return UnreachableError(
+                f"The store {self.name} cannot be reached ({reason}). Check that the server is up "
+                "and that the URL and password are right, then try again or recover the run."
+            )
+        advice = _ADVICE.get(error.sqlstate or "", "See the server's log")
+        return StoreError(f"The store {self.name} cannot be used ({reason}). {advice}.")
+
+    def close(self) -> None:
+        """Close the pool."""
+        self._pool.close(timeout=1)
+
+
+def fetch(connection: Connection, statement: str, values: Values, plans_anew: bool = False) -> Rows:
+    """The rows of a statement. With `plans_anew`, its plan is made for these very values."""
+    cursor = connection.execute(
+        statement, values, prepare=False if plans_anew else None, binary=True
+    )
+    return [] if cursor.rownumber is None else cursor.fetchall()
+
+
+def _configure(connection: Connection) -> None:
+    connection.execute(_SESSION)
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, psycopg.OperationalError) and (
+        error.sqlstate is None or error.sqlstate.startswith(_PASSING)
+    )
+
+
+def _parse(url: str) -> dict[str, Any]:
+    # The messages quote nothing: in a URL that is misread, any part may be a piece of the password.
+    problem = StoreError(
+        "The store's URL is not valid. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+        "and percent-encode any @ / % & or space within a part."
+    )
+    if not re.fullmatch(r"\w+://([^@/\s]*@)?[^@\s]*", url):
+        raise problem
+    try:
+        return conninfo_to_dict(url)
+    except (psycopg.Error, UnicodeError):
+        pass
+    raise problem

@@ -3,13 +3,14 @@
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
 import psycopg
 
 from agentgraph.errors import StoreError
-from agentgraph.stores.labels import labels_in
-from agentgraph.stores.postgres_server import Connection
+from agentgraph.stores.writing import labels_in
 
+Connection = psycopg.Connection[tuple[Any, ...]]
 SCHEMA_VERSION = 3
 _SETUP_LOCK = int.from_bytes(b"agph")
 

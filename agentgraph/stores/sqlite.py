@@ -1,25 +1,38 @@
 """Journals in a SQLite file, which any number of processes on one machine may share."""
 
+from __future__ import annotations
+
 import json
 import os
 import sqlite3
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from zlib import crc32
 
-from agentgraph.errors import StoreError
+from filelock import FileLock, Timeout
+
+from agentgraph.errors import AgentGraphError, StoreError
 from agentgraph.stores import base
-from agentgraph.stores.base import AT_REST, ENDED, NO_LABELS, Labels, Position, Query, RunInfo
-from agentgraph.stores.owners import Owners
-from agentgraph.stores.sqlite_connection import SharedConnection
-from agentgraph.stores.sqlite_file import ADD_WORDS
-from agentgraph.stores.sqlite_listing import info_of, listing
+from agentgraph.stores.base import (
+    AT_REST,
+    COLUMNS,
+    ENDED,
+    NO_LABELS,
+    Filter,
+    Labels,
+    Position,
+    Query,
+    RunInfo,
+)
+from agentgraph.stores.sqlite_schema import ADD_WORDS, checkpoint, connect, explain
 
 _MOVE = (
     "UPDATE runs SET node = ?, steps = ?, tokens = ?, crashes = crashes * NOT ?,"
@@ -303,3 +316,233 @@ def _insert(db: sqlite3.Connection, number: int | None, seq: int, lines: Sequenc
 def _close(pid: int, *parts: SharedConnection | Owners) -> None:
     for part in parts if os.getpid() == pid else ():
         part.close()
+
+
+_COMPUTED = {
+    "owned": "owner",
+    "tags": "(SELECT json_group_object(name, value) FROM tags WHERE run = number)",
+    "subject": "coalesce((SELECT subject FROM words WHERE run = number), '')",
+    "forked_from": "(SELECT forked_from FROM words WHERE run = number)",
+}
+_COLUMNS = ", ".join(_COMPUTED.get(column, column) for column in COLUMNS)
+_HAS_WORDS = "(SELECT instr(words, ?) OR instr(outcome, ?) FROM words WHERE run = number)"
+_ANY_THAT_BEGINS_SO = """trigrams MATCH (
+    SELECT coalesce(group_concat('"' || replace(term, '"', '""') || '"', ' OR '), '""')
+    FROM known_trigrams WHERE term BETWEEN ? AND ?
+)"""
+_MOST_TRIGRAMS = 64
+
+
+def listing(query: Query) -> tuple[str, list[object]]:
+    """The statement and its values."""
+    source, order, conditions = "runs", query.order, _conditions(query)
+    is_one_letter = len(query.search) == 1 and query.search.isascii()  # likely in the first rows
+    if query.search and not is_one_letter and order == "number DESC" and not query.is_narrow:
+        # The index gives candidates newest first, so a page ends the search.
+        source, order = "trigrams CROSS JOIN runs ON number = trigrams.rowid", "trigrams.rowid DESC"
+        conditions.append(_candidates(query.search))
+    elif query.is_free:
+        source = "runs INDEXED BY runs_running"
+    where = " AND ".join(sql for sql, _ in conditions) or "TRUE"
+    values = [value for _, group in conditions for value in group]
+    return (
+        f"SELECT {_COLUMNS} FROM {source} WHERE {where} ORDER BY {order} LIMIT ? OFFSET ?",
+        [*values, -1 if query.limit is None else query.limit, query.offset],
+    )
+
+
+def _conditions(query: Query) -> list[tuple[str, Sequence[object]]]:
+    conditions = [_comparison(filter, query) for filter in query.filters]
+    tagged = "number IN (SELECT run FROM tags WHERE name = ? AND value = ?)"
+    conditions += ((tagged, tag) for tag in query.tags.items())
+    if query.is_last_turn:
+        last = "turn = (SELECT max(turn) FROM runs AS r WHERE r.thread = runs.thread)"
+        conditions.append((last, []))
+    if query.is_free:
+        conditions.append(("status = 'running' AND NOT is_owned(id, owner)", []))
+    if query.search:
+        conditions.append((_HAS_WORDS, [query.search] * 2))
+    return conditions
+
+
+def _comparison(filter: Filter, query: Query) -> tuple[str, Sequence[object]]:
+    column, operator, value = filter
+    has_better_index = query.statuses or query.tags or query.is_narrow
+    if column == "graph" and has_better_index and query.due_by is None and not query.is_free:
+        column = "+graph"  # which keeps SQLite from walking all of the graph's runs
+    if operator != "in":
+        return f"{column} {operator} ?", [value]
+    if column in ("id", "parent"):  # there may be more than a statement can have values
+        return f"{column} IN (SELECT value FROM json_each(?))", [json.dumps(list(value))]
+    return f"{column} IN ({', '.join('?' * len(value))})", value
+
+
+def _candidates(text: str) -> tuple[str, Sequence[object]]:
+    if len(text) < 3:
+        return _ANY_THAT_BEGINS_SO, [text, text + "\U0010ffff"]
+    trigrams = list(dict.fromkeys(text[i : i + 3] for i in range(len(text) - 2)))
+    spread = trigrams[:: len(trigrams) // _MOST_TRIGRAMS + 1]
+    return "trigrams MATCH ?", [" ".join('"' + t.replace('"', '""') + '"' for t in spread)]
+
+
+def info_of(row: Sequence[Any], is_owned: Callable[[str, str | None], bool]) -> RunInfo:
+    """A row of `listing`."""
+    values = dict(zip(COLUMNS, row, strict=True))
+    owner = values["owned"]
+    values["owned"] = is_owned(values["id"], owner)
+    values["crashes"] += owner is not None and not values["owned"]
+    values["scheduled"], values["tags"] = bool(values["scheduled"]), json.loads(values["tags"])
+    return RunInfo(**values)
+
+
+T = TypeVar("T")
+_ROWS_BETWEEN_LOOKS = 16  # at the size of the log
+
+
+@dataclass(slots=True, eq=False)
+class _Write:
+    work: Callable[[sqlite3.Connection], Any]
+    sync: bool
+    outcome: tuple[Any, AgentGraphError | None] | None = None
+
+
+class SharedConnection:
+    """Transactions one at a time. Writes that wait together are committed together."""
+
+    def __init__(self, path: Path, locks: Path) -> None:
+        try:
+            self.db = connect(path, locks)
+        except (sqlite3.Error, OSError) as error:
+            raise explain(error, path) from None
+        self._path = path
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._is_closed = False
+        self._syncing: bool | None = None
+        self._next_look = 0
+        self._waiting: dict[_Write, None] = {}
+
+    @contextmanager
+    def transaction(
+        self, mode: str = "IMMEDIATE", sync: bool = False
+    ) -> Iterator[sqlite3.Connection]:
+        """A transaction of its own. With `sync`, it survives a power cut."""
+        self._refuse_fork()
+        with self._lock:
+            try:
+                self._prepare(sync)
+                with self.db:
+                    self.db.execute(f"BEGIN {mode}")
+                    yield self.db
+                if mode == "IMMEDIATE":
+                    self._tend_log()
+            except (sqlite3.Error, OSError) as error:
+                raise explain(error, self._path) from None
+
+    def _prepare(self, sync: bool) -> None:
+        if self._is_closed:
+            raise StoreError(f"The store {self._path} is closed. Use it inside its `with` block.")
+        self.db.rollback()  # what a Ctrl-C left open
+        if sync != self._syncing:
+            self._syncing = None
+            self.db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+            self._syncing = sync
+
+    def _tend_log(self) -> None:
+        if self.db.total_changes >= self._next_look:
+            self._next_look = self.db.total_changes + _ROWS_BETWEEN_LOOKS
+            checkpoint(self.db, self._path)
+
+    def write(self, work: Callable[[sqlite3.Connection], T], sync: bool) -> T:
+        """Do `work` in a transaction, and an fsync, that it shares with all other waiting writes.
+
+        It may raise an `AgentGraphError`, but only before it changes anything.
+        """
+        self._refuse_fork()
+        mine = _Write(work, sync)
+        self._waiting[mine] = None
+        try:
+            with self._lock:
+                if mine.outcome is None:
+                    self._commit([write for write in list(self._waiting) if write.outcome is None])
+        finally:
+            del self._waiting[mine]
+        assert mine.outcome is not None
+        value, error = mine.outcome
+        if error:
+            raise error
+        return value  # type: ignore[no-any-return]
+
+    def _commit(self, batch: list[_Write]) -> None:
+        # If this fails, the others are still waiting, and each tries for itself.
+        outcomes: list[tuple[Any, AgentGraphError | None]] = []
+        try:  # not through `transaction`, whose generator would cost a tenth of a step
+            self._prepare(batch[0].sync or (len(batch) > 1 and any(write.sync for write in batch)))
+            with self.db as db:
+                db.execute("BEGIN IMMEDIATE")
+                for write in batch:
+                    try:
+                        outcomes.append((write.work(db), None))
+                    except AgentGraphError as error:
+                        outcomes.append((None, error))
+            self._tend_log()
+        except (sqlite3.Error, OSError) as error:
+            raise explain(error, self._path) from None
+        for write, outcome in zip(batch, outcomes, strict=True):
+            write.outcome = outcome
+
+    def _refuse_fork(self) -> None:
+        if os.getpid() != self._pid:
+            raise StoreError(
+                f"The store {self._path} was opened before a fork. Open it in each process."
+            )
+
+    def close(self) -> None:
+        """Close it, once any transaction has ended."""
+        with self._lock:
+            self._is_closed = True
+            self.db.close()
+
+
+class Owners:
+    """Each open store that advances runs holds a file lock, under a name that its claims carry.
+
+    The system frees that lock the moment its process dies. Unlike a process id, it is never reused
+    and means the same in every container that shares the folder.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._me = uuid.uuid4().hex
+        self._mine = self._lock(self._me)
+
+    def _lock(self, name: str) -> FileLock:
+        return FileLock(self._folder / name, mode=0o600, thread_local=False)
+
+    def enrol(self) -> str:
+        """This store's name as an owner, which counts as alive from now until `close`."""
+        if not self._mine.is_locked:
+            self._mine.acquire()
+        return self._me
+
+    def is_me(self, owner: str | None) -> bool:
+        """Whether `owner` is this store."""
+        return owner == self._me
+
+    def is_alive(self, owner: str) -> bool:
+        """Whether another store of that name is still open."""
+        if not (owner.isalnum() and (self._folder / owner).exists()):
+            return False
+        try:
+            with self._lock(owner).acquire(blocking=False):
+                pass
+        except Timeout:
+            return True
+        (self._folder / owner).unlink(missing_ok=True)
+        return False
+
+    def close(self) -> None:
+        """Stop counting as alive."""
+        if self._mine.is_locked:
+            self._mine.release()
+            (self._folder / self._me).unlink(missing_ok=True)

@@ -4,7 +4,7 @@ import time
 from functools import partial
 from typing import Any
 
-from agentgraph.api.run import Store
+from agentgraph.api.store import Store
 from agentgraph.engine.answers import checked_answer, event_for
 from agentgraph.errors import AnswerError, ConflictError
 from agentgraph.state.schema import violation

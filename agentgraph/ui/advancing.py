@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
-from agentgraph.api.run import Store
+from agentgraph.api.store import Store
 from agentgraph.distributed import Client
 from agentgraph.errors import ConflictError
 from agentgraph.stores.base import RunInfo

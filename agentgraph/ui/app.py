@@ -13,9 +13,9 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from agentgraph.api.run import Store
+from agentgraph.api.store import Store
 from agentgraph.errors import AgentGraphError, ConflictError, StoreError
-from agentgraph.stores.standing import Standing
+from agentgraph.stores.live_status import Standing
 from agentgraph.ui.acting import Actor
 from agentgraph.ui.advancing import Advancer
 from agentgraph.ui.gate import Gate

@@ -13,13 +13,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TextIO
 
-from agentgraph.api.run import Store, open_store
+from agentgraph.api.store import Store, open_store
 from agentgraph.distributed import Client
 from agentgraph.errors import AgentGraphError, ConflictError
 from agentgraph.journal.events import Event
 from agentgraph.journal.failure import Failure
 from agentgraph.stores.base import RunInfo
-from agentgraph.stores.following import SHORTEST_PAUSE, longer
+from agentgraph.stores.live_status import SHORTEST_PAUSE, longer
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import visible
 from agentgraph.targets.target import Origin, target_of

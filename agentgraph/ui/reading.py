@@ -7,13 +7,12 @@ from functools import lru_cache
 from typing import Any
 
 from agentgraph.agent.threads import history
-from agentgraph.api.run import Store
+from agentgraph.api.store import Store
 from agentgraph.errors import StoreError
 from agentgraph.journal.fold import Record
 from agentgraph.journal.reading import decode_lines
-from agentgraph.stores.base import Query, RunInfo
-from agentgraph.stores.labels import searchable
-from agentgraph.stores.standing import runs_standing
+from agentgraph.stores.base import Query, RunInfo, searchable
+from agentgraph.stores.live_status import runs_standing
 from agentgraph.ui.advancing import Advancer
 from agentgraph.ui.questions import questions_json
 from agentgraph.ui.records import Records

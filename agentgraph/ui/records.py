@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from agentgraph.journal.fold import Record
 from agentgraph.journal.reading import damage_in
 from agentgraph.stores.base import Backend, RunInfo
-from agentgraph.stores.following import read_events
-from agentgraph.stores.loading import load_record
+from agentgraph.stores.loading import load_record, read_events
 
 _MOST_KEPT = 8
 

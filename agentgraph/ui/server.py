@@ -4,7 +4,7 @@ import secrets
 
 import uvicorn
 
-from agentgraph.api.run import Store
+from agentgraph.api.store import Store
 from agentgraph.support.listening import listening_socket
 from agentgraph.ui.advancing import Advancer
 from agentgraph.ui.app import create_app

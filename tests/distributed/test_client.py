@@ -174,7 +174,7 @@ def test_a_run_that_temporal_never_heard_of_is_found_by_the_next_worker(
 
 
 def test_a_worker_that_already_serves_finds_such_a_run_too(client, serving, store, monkeypatch):
-    monkeypatch.setattr("agentgraph.distributed.temporal.serving._SWEEP_SECONDS", 0.1)
+    monkeypatch.setattr("agentgraph.distributed.temporal.worker._SWEEP_SECONDS", 0.1)
     with serving(apps.counter):
         wait(client, client.submit(apps.counter, Job()))
         with monkeypatch.context() as broken:

@@ -177,7 +177,7 @@ def test_a_long_step_keeps_a_suspect_waiting_but_not_the_queue(monkeypatch):
         await client.await_run(id)
         serving.cancel()
 
-    monkeypatch.setattr("agentgraph.distributed.tenure.GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("agentgraph.distributed.time_slice.GRACE_SECONDS", 0.2)
     monkeypatch.setattr("agentgraph.distributed.embedded._FIRST_DELAY", 0.1)
     graph, running, company = only(work), set(), {}
     with open_store("runs.db") as store:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentgraph import END, Agent, Graph, open_store
-from agentgraph.stores.labels import searchable
+from agentgraph.stores.base import searchable
 from agentgraph.testing import ScriptedModel
 from tests.view import samples
 from tests.view.samples import Note, Order

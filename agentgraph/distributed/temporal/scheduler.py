@@ -1,4 +1,4 @@
-"""The connection to Temporal, and the names that a store's runs have there."""
+"""The connection to Temporal, the names that a store's runs have there, and its errors in plain words."""
 
 import re
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
-from agentgraph.api.run import Store
-from agentgraph.distributed.temporal.failures import explain
+from agentgraph.api.store import Store
 from agentgraph.distributed.temporal.workflow import HEARTBEAT_TIMEOUT, RunWorkflow, Turn
 from agentgraph.errors import SchedulerError
 from agentgraph.stores.postgres import PostgresBackend
-from agentgraph.support.secrets import register_secret
+from agentgraph.support.secrets import redact, register_secret
+from agentgraph.support.text import shorten
 
 _PATIENCE = timedelta(seconds=3)
 _ADDRESS = r"([\w.-]+|\[[\w:.]+\])(:\d+)?"
@@ -114,3 +114,42 @@ class Scheduler:
             raise SchedulerError(
                 f"Temporal at {self._address} cannot be used: {explain(error)}{consequence}"
             ) from None
+
+
+# The first pattern that is found gives the cause and the fix.
+_EXPLANATIONS = {
+    r"ConnectionRefused|Connection refused": (
+        "nothing listens there. "
+        "Check the address, or start a server for a trial with `temporal server start-dev`."
+    ),
+    r"dns error": "its host name is unknown. Check the address.",
+    r"Namespace (\S+) (?:is|was) not found": (
+        r"it has no namespace '\1'. Create it, or correct TEMPORAL_NAMESPACE."
+    ),
+    r"Certificate": "a TLS certificate was refused. Check the TEMPORAL_TLS_* settings.",
+    r"InvalidMessage|tls handshake": (
+        "it does not answer in TLS, which an API key turns on. "
+        "For a server without TLS, set TEMPORAL_TLS=false."
+    ),
+    r"Unauthenticated|PermissionDenied|unauthorized": (
+        "it refused the credentials. Check TEMPORAL_API_KEY and TEMPORAL_NAMESPACE."
+    ),
+    r"tcp connect error|TimedOut|[Tt]imeout": (
+        "it does not answer. Check the address, and that the server is up."
+    ),
+    r"Failed client connect": (
+        "what answers there does not speak Temporal's protocol. Give its gRPC port, usually 7233, "
+        "and not its web UI's. For a server that needs TLS, set TEMPORAL_TLS=true."
+    ),
+}
+
+
+def explain(error: Exception) -> str:
+    """The cause of `error` and its fix, to follow a colon."""
+    text = redact(" ".join(str(error).split()))
+    for pattern, explanation in _EXPLANATIONS.items():
+        if found := re.search(pattern, text):
+            return found.expand(explanation)
+    quoted = re.search(r'message: "([^"]+)"', text)
+    cause = shorten(quoted[1] if quoted else text, 300).rstrip(".")
+    return f"{cause}. Check the server, the address and the TEMPORAL_* settings."

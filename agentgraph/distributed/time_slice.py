@@ -11,7 +11,8 @@ from math import inf
 from typing import Any
 
 from agentgraph.api.job import Job, stop
-from agentgraph.api.run import Run, Store
+from agentgraph.api.run import Run
+from agentgraph.api.store import Store
 from agentgraph.distributed.subjects import Subject, deps_for_run
 from agentgraph.engine.hooks import Hooks
 from agentgraph.engine.session import Session

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from agentgraph.errors import StoreError
-from agentgraph.stores.labels import labels_in
+from agentgraph.stores.writing import labels_in
 
 APPLICATION_ID = int.from_bytes(b"agph")
 SCHEMA_VERSION = 3

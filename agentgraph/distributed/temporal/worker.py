@@ -12,7 +12,7 @@ from temporalio import activity
 from temporalio import worker as sdk
 from temporalio.exceptions import ApplicationError
 
-from agentgraph.api.run import Store
+from agentgraph.api.store import Store
 from agentgraph.distributed.subjects import Subject
 from agentgraph.distributed.temporal.scheduler import Scheduler
 from agentgraph.distributed.temporal.workflow import (
@@ -24,7 +24,7 @@ from agentgraph.distributed.temporal.workflow import (
     Verdict,
     heartbeat_timeouts,
 )
-from agentgraph.distributed.tenure import Advancer, TimeSlice, log, loop_for_runs
+from agentgraph.distributed.time_slice import Advancer, TimeSlice, log, loop_for_runs
 from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.executors.threads import in_thread
 from agentgraph.stores.base import ENDED, Query, RunInfo

@@ -1,0 +1,434 @@
+"""A store: listing, loading, following, cancelling, exporting and deleting runs, without their code."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from agentgraph.api.keys import checked_tags
+from agentgraph.api.run import Run
+from agentgraph.engine.answers import event_for
+from agentgraph.engine.nesting import inside
+from agentgraph.engine.session import Session
+from agentgraph.errors import ConflictError, StoreError
+from agentgraph.executors.sync import InlineExecutor
+from agentgraph.executors.threads import in_thread
+from agentgraph.journal.events import (
+    EffectFinished,
+    EffectStarted,
+    RunStopped,
+    Status,
+    Stored,
+    encode,
+)
+from agentgraph.journal.fold import Inheritance, Record
+from agentgraph.journal.reading import decode_lines, fold, standalone_lines
+from agentgraph.journal.texts import Encoder
+from agentgraph.stores.base import (
+    ENDED,
+    MAX_UNREAD_BYTES,
+    Backend,
+    Query,
+    RunInfo,
+    UnreachableError,
+    missing,
+    searchable,
+)
+from agentgraph.stores.live_status import batches
+from agentgraph.stores.loading import load_mail, load_record, read_events
+from agentgraph.stores.memory import MemoryBackend
+from agentgraph.stores.record_cache import keep, recall
+from agentgraph.stores.writing import labels_of, position_of
+from agentgraph.support.extras import how_to_install
+from agentgraph.support.text import checked_name
+from agentgraph.support.times import Delay, moment
+
+
+class Store:
+    """A place for runs. Get one from `open_store`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    @property
+    def durable(self) -> bool:
+        """Whether its runs outlive this process."""
+        return self.backend.durable
+
+    def load(self, id: str) -> Run[dict[str, Any]]:
+        """A run, with its state as JSON. `graph.load` gives the typed state."""
+        return Run(load_record(self.backend, id), self)
+
+    def runs(
+        self,
+        *,
+        status: Status | Sequence[Status] = (),
+        graph: str | None = None,
+        parent: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        thread: str | None = None,
+        search: str = "",
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> list[RunInfo]:
+        """The runs that match, newest first. `search` is text in a run's input, output, error or names."""
+        statuses = (status,) if isinstance(status, str) else status
+        return self.backend.runs(
+            Query(
+                statuses,
+                graph,
+                parent,
+                "",
+                limit,
+                offset,
+                None,
+                checked_tags(tags or {}),
+                thread,
+                searchable(search),
+            )
+        )
+
+    def __contains__(self, id: str) -> bool:
+        return any(run.id == id for run in self.backend.runs(Query(prefix=id, limit=1)))
+
+    def info(self, id: str) -> RunInfo:
+        """Where a run stands, without reading its journal."""
+        for info in self.backend.runs(Query(prefix=id, limit=1)):
+            if info.id == id:
+                return info
+        raise missing(id, self.backend.name)
+
+    def find(self, name: str) -> RunInfo:
+        """The run that an id, the start of an id, a key or `last` stands for."""
+        keyed = self.backend.runs(Query(key=name, limit=2))
+        if len(keyed) > 1:
+            raise StoreError(
+                f"{name!r} is a key of both {keyed[0].graph} and {keyed[1].graph}. Give the run's id."
+            )
+        if keyed:
+            return keyed[0]
+        name = name.strip().lower()
+        query = Query(limit=1) if name == "last" else Query(prefix=name, limit=2)
+        found = self.backend.runs(query) if name else []
+        if not found:
+            raise missing(name, self.backend.name)
+        if len(found) > 1:
+            raise StoreError(
+                f"{name!r} starts several ids, such as {found[0].id} and {found[1].id}. Type more of it."
+            )
+        return found[0]
+
+    def follow(
+        self, id: str, after: int | None = None, *, workers: bool = False
+    ) -> Iterator[Stored]:
+        """A run's events as they are stored, from the one past the `seq` in `after`, until it stops.
+
+        Leaving early changes nothing. With `workers`, it waits for them to take up a crashed or due run.
+        """
+        for events, pause in self._batches(id, after, workers):
+            yield from events
+            time.sleep(pause)
+
+    async def afollow(
+        self, id: str, after: int | None = None, *, workers: bool = False
+    ) -> AsyncIterator[Stored]:
+        """The async twin of `follow`."""
+        lots = self._batches(id, after, workers)
+        while lot := await in_thread(lambda: next(lots, None)):
+            for event in lot[0]:
+                yield event
+            await asyncio.sleep(lot[1])
+
+    def _batches(
+        self, id: str, after: int | None, workers: bool
+    ) -> Iterator[tuple[list[Stored], float]]:
+        if not (after is None or (type(after) is int and after >= -1)):
+            raise ValueError(f"A cursor is the number of an event, counted from 0, not {after!r}.")
+        return batches(
+            self.backend, lambda: self.info(id), 0 if after is None else after + 1, workers
+        )
+
+    def send(self, id: str, name: str, value: Any, *, idempotency_key: str | None = None) -> str:
+        """Keep an event for a run, and leave it to others to go on. Gives the event's key."""
+        if idempotency_key is None and (place := inside.get()) and not place.is_journaled:
+            place.refuse(
+                "sends an event, and would again each time it runs. Send it inside a ctx.effect, "
+                "or with idempotency_key=ctx.idempotency_key(name)."
+            )
+        record = recall(self.backend, id)
+        if record.is_finished:  # then a repeat of an event that it never read is still no error
+            self._add_mail(record)
+        event = event_for(record, name, value, idempotency_key, time.time())
+        is_awaited = any(question.event == name for question in record.waits)
+        known, unread = record.mailbox.count, record.mailbox.unread_bytes
+        keep(self.backend, record)
+        if event:
+            # So that events which nobody reads cannot keep out the one that the run waits for.
+            limit = MAX_UNREAD_BYTES * (2 if is_awaited else 1)
+            self.backend.post(id, encode(event), known, limit - unread)
+        return event.key if event else str(idempotency_key)
+
+    def cancel(
+        self, id: str, *, for_good: bool = False, at_rest: bool = False
+    ) -> Run[dict[str, Any]]:
+        """Cancel a run. One that is being advanced stops before its next effect or step.
+
+        With `for_good`, one that has no owner can never be recovered. If it failed, it stays failed.
+        With `at_rest`, one that is being advanced is left alone, and that is a `ConflictError`.
+        """
+        session = Session(self.backend, executor := InlineExecutor(), id)
+        try:
+            if at_rest:
+                executor.run(session.claim())
+            while not at_rest and not self._claim_or_ask_to_cancel(session, executor):
+                if self.info(id).owned:
+                    return self.load(id)
+            record = session.record
+            if record.status == "done":
+                raise ConflictError(f"Run {id} is done, so there is nothing to cancel.")
+            if not record.is_closed and (for_good or record.status != "cancelled"):
+                has_failed = for_good and record.status == "failed"
+                error = record.error if has_failed else None
+                session.add(
+                    RunStopped(
+                        status="failed" if has_failed else "cancelled",
+                        error=error,
+                        for_good=for_good,
+                    )
+                )
+                session.store_now()
+            return Run(record, self)
+        finally:
+            session.release()
+
+    def _claim_or_ask_to_cancel(self, session: Session, executor: InlineExecutor) -> bool:
+        try:
+            executor.run(session.claim())
+        except ConflictError:
+            self.backend.request_cancel(session.run_id)
+            return False
+        return True
+
+    def threads(
+        self, *, graph: str | None = None, limit: int | None = None, offset: int = 0
+    ) -> list[RunInfo]:
+        """The last turn of each thread, newest first."""
+        return self.backend.runs(Query(graph=graph, limit=limit, offset=offset, is_last_turn=True))
+
+    def delete_thread(self, thread: str) -> list[str]:
+        """Delete every turn of a thread, with any forks of them, and give the ids that went."""
+        turns = self.runs(thread=checked_name(thread, "A thread"))
+        return self.delete(turns[-1].id, cascade=True) if turns else []
+
+    def delete(self, id: str, *, cascade: bool = False) -> list[str]:
+        """Delete a run, and give the ids that went. Runs that build on it need `cascade`.
+
+        So do the later turns of its thread. They all go at once, or none does.
+        """
+        doomed = self._family(id) if cascade else [self.info(id).id]
+        while True:
+            try:
+                self.backend.delete(*doomed)
+                return doomed
+            except ConflictError:
+                if not cascade or (family := self._family(id)) == doomed:
+                    raise
+                doomed = family  # a turn or a fork came meanwhile
+
+    def _family(self, id: str) -> list[str]:
+        """The ids of a run, the later turns of its thread, and all that build on any of them."""
+        runs = [info := self.info(id)]
+        if info.thread is not None:
+            turns = reversed(self.runs(thread=info.thread))
+            runs += [turn for turn in turns if (turn.turn or 0) > (info.turn or 0)]
+        return [run.id for run in with_descendants(self.backend, runs)]
+
+    def prune(self, *, older_than: Delay) -> list[str]:
+        """Delete the finished runs that last changed longer ago than this, and give their ids.
+
+        Finished is done, or given up with `cancel`. A run stays if it has an effect in doubt, or a
+        kept run builds on it. A thread goes whole or not at all.
+        """
+        return prune(self.backend, moment(older_than, time.time(), -1))
+
+    def export(self, id: str, path: str | PathLike[str]) -> None:
+        """Write a run to a JSON Lines file that needs nothing else."""
+        write_journal(self._add_mail(load_record(self.backend, id)), Path(path))
+
+    def import_run(self, path: str | PathLike[str]) -> Run[dict[str, Any]]:
+        """Add the run in an exported file."""
+        record = read_journal(Path(path))
+        lines, position = list(map(Encoder().encode, record.events)), position_of(record)
+        token = self.backend.create(
+            record.id, record.start.shape.name, None, lines, position, labels_of(record)
+        )
+        self.backend.release(record.id, token)
+        return Run(record, self)
+
+    def _add_mail(self, record: Record) -> Record:
+        for event in load_mail(self.backend, record):
+            record.apply(event)
+        return record
+
+    def close(self) -> None:
+        """Close the store. `Run` objects stay readable."""
+        self.backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Store {self.backend.name}>"
+
+
+def open_store(location: str | PathLike[str] = ":memory:") -> Store:
+    """Open the store in a SQLite file or at a `postgresql://` URL, making it if need be.
+
+    `:memory:` gives a new store that lasts as long as this process.
+    """
+    location = os.fspath(location)
+    if location == ":memory:":
+        return Store(MemoryBackend())
+    if location.startswith(("postgresql://", "postgres://")):
+        return Store(_postgres_backend(location))
+    if scheme := re.match(r"[a-z][a-z0-9+]+://", location, re.IGNORECASE):
+        raise StoreError(
+            f"There is no store for {scheme.group()} URLs. "
+            "Give the path of a file, or a postgresql:// URL."
+        )
+    from agentgraph.stores.sqlite import SqliteBackend
+
+    return Store(SqliteBackend(Path(location)))
+
+
+def _postgres_backend(url: str) -> Backend:
+    try:
+        from agentgraph.stores.postgres import PostgresBackend
+    except ImportError:
+        raise StoreError(
+            f"A PostgreSQL store needs the postgres extra. {how_to_install('postgres')}"
+        ) from None
+    return PostgresBackend(url)
+
+
+def load_run(path: str | PathLike[str]) -> Run[dict[str, Any]]:
+    """The run in an exported file, in a store of its own in memory."""
+    return open_store().import_run(path)
+
+
+_PAGE = 1000
+
+
+def prune(backend: Backend, before: float) -> list[str]:
+    """Delete the finished runs that last changed `before` that time, and give their ids."""
+    deleted: dict[str, None] = {}
+    threads: set[str] = set()
+    before, kept = min(before, time.time()), 0
+    # Newest first, so that a run goes before the one that it builds on.
+    while page := backend.runs(Query(ENDED, limit=_PAGE, offset=kept, updated_before=before)):
+        for info in page:
+            if info.id in deleted or info.thread in threads:
+                continue
+            together = [info]
+            if info.thread is not None:  # its history is in all of its turns
+                threads.add(info.thread)
+                together = with_descendants(backend, backend.runs(Query(thread=info.thread)))
+            if together and _delete_if_over(backend, together, before):
+                deleted |= dict.fromkeys(run.id for run in together)
+        kept += sum(info.id not in deleted for info in page)
+    return list(deleted)
+
+
+def with_descendants(backend: Backend, runs: Sequence[RunInfo]) -> list[RunInfo]:
+    """`runs`, then all that build on them."""
+    family = {info.id: info for info in runs}
+    while runs:
+        children = backend.runs(Query(parents=[info.id for info in runs]))
+        runs = [child for child in children if child.id not in family]
+        family |= {child.id: child for child in runs}
+    return list(family.values())
+
+
+def _delete_if_over(backend: Backend, runs: list[RunInfo], before: float) -> bool:
+    if not all(info.status in ENDED and info.updated < before for info in runs):
+        return False
+    if any(info.thread not in (None, runs[0].thread) for info in runs):
+        return False  # another thread builds on this one, and goes only as a whole itself
+    try:
+        if not all(_is_over(backend, info) for info in runs):
+            return False
+        backend.delete(*(info.id for info in runs), updated_before=before)
+    except ConflictError:  # one is in use, or built on
+        return False
+    except StoreError:
+        if backend.runs(Query(ids=[runs[0].id])):
+            raise
+        return False  # someone else has just deleted it
+    return True
+
+
+def _is_over(backend: Backend, info: RunInfo) -> bool:
+    """Whether a run is finished and has no effect in doubt. That is not known of a damaged one."""
+    try:
+        if info.status == "done" and _all_effects_returned(backend, info.id):
+            return True
+        record = load_record(backend, info.id)
+    except UnreachableError:
+        raise
+    except StoreError:
+        return False
+    effects = (effect for step in record.top.every_step() for effect in step.effects)
+    return record.is_finished and not any(effect.in_doubt for effect in effects)
+
+
+def _all_effects_returned(backend: Backend, run_id: str) -> bool:
+    """A quick look at a run's own events. Loading it would also read all that it builds on."""
+    kinds = Counter(map(type, read_events(backend, run_id, 0)))
+    return kinds[EffectStarted] == kinds[EffectFinished]
+
+
+def write_journal(record: Record, path: Path) -> None:
+    """Write a file that its owner alone can read, like the store that it comes from."""
+    content = b"".join(line + b"\n" for line in standalone_lines(record))
+    try:
+        path.touch(mode=0o600)
+        if path.is_file():  # and not, say, /dev/stdout
+            path.chmod(0o600)
+        path.write_bytes(content)
+    except OSError as error:
+        raise StoreError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def read_journal(path: Path) -> Record:
+    """The run in a file."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StoreError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise StoreError(
+            f"{path} is not UTF-8 text. Save it as UTF-8, or export it again."
+        ) from None
+    lines = [line.encode() for line in text.split("\n") if line.strip()]
+    record = fold(*decode_lines(lines, str(path)), Inheritance(), str(path))
+    if not re.fullmatch("[0-9a-f]{16}", record.id):
+        raise StoreError(f"{path} is damaged: its run_id is not 16 hex digits. Export it again.")
+    if record.start.parent and record.start.parent.events:
+        raise StoreError(f"{path} builds on another run. Export it with `agentgraph export`.")
+    return record
