@@ -6,18 +6,16 @@
 from agentgraph.agent import general
 from agentgraph.agent.agent import Agent, ReActAgent
 from agentgraph.agent.approvals import Decision, ask_user
-from agentgraph.agent.asking import ask_model
+from agentgraph.agent.compaction import compact
+from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.display import Update
 from agentgraph.agent.limits import Limits
-from agentgraph.agent.nodes.act import act
-from agentgraph.agent.nodes.approve import approve
-from agentgraph.agent.nodes.compact import compact
-from agentgraph.agent.nodes.observe import observe
-from agentgraph.agent.nodes.react_finalize import finalize
-from agentgraph.agent.nodes.react_think import think
-from agentgraph.agent.run import AgentRun
-from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.agent.model_call import ask_model
+from agentgraph.agent.output import AgentRun
+from agentgraph.agent.react import finalize, think
+from agentgraph.agent.state import AgentState
 from agentgraph.agent.tables import AGENT, REACT
+from agentgraph.agent.tool_calls import act, approve, observe
 
 __all__ = [
     "AGENT",

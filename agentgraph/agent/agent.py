@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 from collections.abc import Callable
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, Unpack, overload
 
+from agentgraph.agent.approvals import ask_user
 from agentgraph.agent.call import Call
 from agentgraph.agent.checks import check_thread, check_unheard, checked_store, has_thread
+from agentgraph.agent.deps import AgentDeps, SystemPrompt
 from agentgraph.agent.display import Kind
 from agentgraph.agent.equipping import instructions
 from agentgraph.agent.options import (
@@ -18,9 +21,9 @@ from agentgraph.agent.options import (
     QueryOptions,
     RunOptions,
 )
+from agentgraph.agent.output import AgentRun, O_co
 from agentgraph.agent.react import FINAL_ANSWER, reserved_tokens
-from agentgraph.agent.run import AgentRun, O_co
-from agentgraph.agent.state import AgentDeps, AgentState, SystemPrompt
+from agentgraph.agent.state import AgentState
 from agentgraph.agent.tables import REACT
 from agentgraph.agent.threads import history
 from agentgraph.agent.verbs import AgentVerbs
@@ -320,3 +323,12 @@ class ReActAgent(Agent[O_co]):
 
     def reserved_tokens(self) -> int:
         return reserved_tokens(self.model)
+
+
+def unattended(agent: Agent, store: Store | None = None) -> Agent:
+    """A copy that shares no conversation, prints nothing, and pauses where it would prompt."""
+    twin = copy.copy(agent)
+    twin.store, twin.display = store or twin.store, "off"
+    if twin.approver is ask_user:
+        twin.approver = None
+    return twin

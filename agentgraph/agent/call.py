@@ -24,18 +24,17 @@ from agentgraph.agent.checks import (
     checked_store,
     makeup,
 )
-from agentgraph.agent.closing import closed_state
 from agentgraph.agent.conversation import OF_A_THREAD, Conversation
+from agentgraph.agent.deps import AgentDeps, inherited
 from agentgraph.agent.display import Display, Update
 from agentgraph.agent.equipping import equip, fits
 from agentgraph.agent.handoffs import AgentGraph
-from agentgraph.agent.inheriting import inherited
+from agentgraph.agent.history_repair import closed_state
 from agentgraph.agent.limits import limits_below
 from agentgraph.agent.options import RunOptions
-from agentgraph.agent.output import TEXT
-from agentgraph.agent.run import AgentRun
+from agentgraph.agent.output import TEXT, AgentRun
 from agentgraph.agent.settings import AgentSettings
-from agentgraph.agent.state import AgentDeps, AgentState, Thread
+from agentgraph.agent.state import AgentState, Thread
 from agentgraph.agent.threads import next_turn
 from agentgraph.api.graph import Graph
 from agentgraph.api.run import Run, RunRef

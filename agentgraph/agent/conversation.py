@@ -6,9 +6,10 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agentgraph.agent.closing import closed_state, is_open
-from agentgraph.agent.state import AgentDeps, AgentState
-from agentgraph.agent.window import Window
+from agentgraph.agent.deps import AgentDeps
+from agentgraph.agent.history_repair import closed_state, is_open
+from agentgraph.agent.limits import Window
+from agentgraph.agent.state import AgentState
 from agentgraph.api.run import Run
 from agentgraph.errors import ConflictError, GraphError
 from agentgraph.journal.usage import Usage

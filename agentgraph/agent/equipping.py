@@ -6,10 +6,10 @@ from types import NoneType
 from typing import Any
 from zlib import crc32
 
+from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.handoffs import transfer_tool
 from agentgraph.agent.output import output_for
 from agentgraph.agent.settings import AgentSettings
-from agentgraph.agent.state import AgentDeps
 from agentgraph.agent.threads import take_turn
 from agentgraph.errors import GraphError
 from agentgraph.support.functions import name_of

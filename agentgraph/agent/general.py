@@ -1,6 +1,49 @@
 """`Agent`'s own `think` and `finalize`: call tools until the model replies with text."""
 
-from agentgraph.agent.nodes.finalize import finalize
-from agentgraph.agent.nodes.think import think
+import warnings
+from typing import Literal
 
-__all__ = ["finalize", "think"]
+from agentgraph.agent.deps import AgentDeps
+from agentgraph.agent.model_call import MAX_TRIES, add_reply, system_message
+from agentgraph.agent.state import AgentState
+from agentgraph.agent.threads import hear
+from agentgraph.engine.context import Context
+from agentgraph.errors import AgentGraphWarning
+
+
+async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", "answer"]:
+    """Ask the model what to do next."""
+    if state.is_answered:
+        return "answer"
+    await hear(state, ctx)
+    deps = ctx.deps
+    is_chosen = state.tool_choice == "none" or state.iterations == 0
+    reply = await add_reply(
+        state,
+        ctx,
+        "model",
+        "text",
+        preamble=system_message(deps.system_prompt),
+        tools=[tool.spec for tool in deps.tools.values()],
+        tool_choice=state.tool_choice if is_chosen else "auto",
+        output=deps.output,
+        tries=min(MAX_TRIES, state.iterations_left()),
+    )
+    state.iterations += reply.model_calls
+    return "tools" if reply.message.tool_calls else "answer"
+
+
+def finalize(state: AgentState) -> None:
+    """Take the last reply as the answer, or warn that the limit came first."""
+    if state.is_answered:
+        return
+    last = state.messages[-1]
+    if last.role == "assistant":
+        state.answer = last.text
+    else:
+        warnings.warn(
+            f"The agent reached max_iterations={state.max_iterations} before the model answered, so "
+            "its output is only the text so far. Raise the limit, or run it again to go on.",
+            AgentGraphWarning,
+            stacklevel=1,
+        )

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from agentgraph.agent.nodes.act import act
-from agentgraph.agent.nodes.approve import approve
-from agentgraph.agent.nodes.observe import observe
-from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.agent.deps import AgentDeps
+from agentgraph.agent.state import AgentState
+from agentgraph.agent.tool_calls import act, approve, observe
 from agentgraph.api.graph import Graph
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError

@@ -5,8 +5,9 @@ from os import PathLike
 from typing import Any, Literal, TypedDict
 
 from agentgraph.agent.approvals import Approver
+from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.limits import Limits
-from agentgraph.agent.state import AgentDeps, AgentState, IfBusy
+from agentgraph.agent.state import AgentState, IfBusy
 from agentgraph.api.graph import Table
 from agentgraph.api.run import RunRef
 from agentgraph.api.store import Store

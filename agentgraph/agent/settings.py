@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from agentgraph.agent.approvals import Approver, ask_user
 from agentgraph.agent.conversation import Conversation
+from agentgraph.agent.deps import AgentDeps, SystemPrompt
 from agentgraph.agent.display import Kind
 from agentgraph.agent.handoffs import AgentGraph, team_graph
 from agentgraph.agent.limits import Limits
 from agentgraph.agent.options import DisplayMode
-from agentgraph.agent.state import AgentDeps, AgentState, SystemPrompt
+from agentgraph.agent.run_queue import RunQueue
+from agentgraph.agent.state import AgentState
 from agentgraph.agent.tables import AGENT, agent_graph
-from agentgraph.agent.turns import RunQueue
 from agentgraph.api.graph import Table
 from agentgraph.api.store import Store, open_store
 from agentgraph.errors import GraphError

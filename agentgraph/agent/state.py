@@ -1,26 +1,19 @@
-"""The state and the deps of an agent's graph."""
+"""The state of an agent's graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from agentgraph.agent.approvals import Approver, ask_user
-from agentgraph.agent.limits import Limits
-from agentgraph.agent.output import TEXT, Output
-from agentgraph.agent.window import Window
-from agentgraph.api.store import Store
+from agentgraph.agent.limits import Window
 from agentgraph.errors import StepLimitError
 from agentgraph.journal.usage import Usage
-from agentgraph.models import Message, Model, ToolCall
+from agentgraph.models import Message, ToolCall
 from agentgraph.state.state import State
 from agentgraph.tools.origin import Origin
-from agentgraph.tools.tool import Tool
-from agentgraph.tools.workspace import Meanwhile
 
 IfBusy = Literal["queue", "refuse", "interrupt", "steer"]
-SystemPrompt = str | Callable[[Any], str]
 
 
 @dataclass(frozen=True)
@@ -141,89 +134,3 @@ class AgentState(State):
         self.results[call.id] = Message(
             role="tool", text=reason, tool_call_id=call.id, is_error=True
         )
-
-
-@dataclass(frozen=True)
-class AgentDeps:
-    """The live objects of an agent's run. `given` is the `deps` that its caller passed.
-
-    With `streaming`, the model's text is emitted as it comes, if anyone listens. `members` are the
-    agents that the conversation can be handed to.
-    """
-
-    model: Model
-    tools: dict[str, Tool[..., Any]] = field(default_factory=dict)
-    system_prompt: str = ""
-    approver: Approver | None = None
-    output: Output = TEXT
-    streaming: bool = False
-    objects: dict[str, Any] = field(default_factory=dict)
-    limits: Limits = field(default_factory=Limits)
-    reserved_tokens: int = 0
-    given: Any = None
-    bound_type: Any = None  # of the deps that its agent is bound to, if those are given
-    name: str = ""
-    owner: int | None = None
-    make_prompt: Callable[[Any], str] | None = None
-    chooses_model: bool = False
-    members: dict[str, AgentDeps] = field(default_factory=dict)
-    meanwhile: Meanwhile | None = None
-    take_turn: Callable[[Any, Store], AgentState | None] | None = None
-
-    def with_given(self, given: Any) -> AgentDeps:
-        """These deps with the caller's, and the system prompt that is made from those."""
-        prompt = self.make_prompt(given) if self.make_prompt else self.system_prompt
-        return replace(self, given=given, system_prompt=prompt)
-
-    def under(self, above: AgentDeps) -> AgentDeps:
-        """These deps with the model and approver of the agent `above`, where it has chosen none."""
-        return replace(
-            self,
-            model=above.model if self.chooses_model else self.model,
-            approver=above.approver if self.approver is ask_user else self.approver,
-        )
-
-    def member(self, name: str) -> AgentDeps:
-        """The deps of an agent that was handed the conversation. The run's options stay."""
-        shared: dict[str, Any] = {
-            n: getattr(self, n) for n in ("output", "objects", "limits", "meanwhile")
-        }
-        return replace(self.members[name], **shared).under(self).with_given(self.given)
-
-    def every_tool(self) -> dict[str, Tool[..., Any]]:
-        """Its tools, then those of its members as `member.tool`."""
-        return self.tools | {
-            f"{member}.{name}": tool
-            for member, deps in self.members.items()
-            for name, tool in deps.tools.items()
-        }
-
-    def functions(self) -> dict[str, Origin]:
-        """What is behind each tool that needs approval."""
-        return {
-            name: replace(tool.origin, owner=self.owner) if tool.origin.is_bound else tool.origin
-            for name, tool in self.every_tool().items()
-            if tool.requires_approval != "never"
-        }
-
-    def drift_from(self, state: AgentState) -> Iterator[str]:
-        """What a stored run was begun with, and these deps lack."""
-        tools, now = self.every_tool(), self.functions()
-        for name in state.tools:
-            if name not in tools:
-                yield f"the tool {name} is gone, so put it back or pass tools="
-        for name, then in state.functions.items():
-            origin = now.get(name) or (tools[name].origin if name in tools else then)
-            if not origin.may_be(then):
-                whose = ", in an unnamed agent with another system prompt" * (
-                    origin.owner != then.owner
-                )
-                yield (
-                    f"the tool {name} was the function {then.module}.{then.name}{whose}, so go on with "
-                    f"that agent, or if this one may take its approvals, add Migration(tools=[{name!r}])"
-                )
-        if state.structured and self.output is TEXT:
-            yield "it was begun with a response_format, so pass that again"
-        for key, handle in state.live.items():
-            if handle not in self.objects:
-                yield f"workspace[{key!r}] is a live object that only the agent that began it has"

@@ -5,30 +5,29 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from agentgraph.agent.nodes import finalize, react_finalize, react_think, think
-from agentgraph.agent.nodes.act import act
-from agentgraph.agent.nodes.approve import approve
-from agentgraph.agent.nodes.compact import compact
-from agentgraph.agent.nodes.observe import observe
-from agentgraph.agent.state import AgentDeps, AgentState
+from agentgraph.agent import general, react
+from agentgraph.agent.compaction import compact
+from agentgraph.agent.deps import AgentDeps
+from agentgraph.agent.state import AgentState
+from agentgraph.agent.tool_calls import act, approve, observe
 from agentgraph.api.graph import Graph, Table
 from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import END, Guard, Migration, node_options
 
 REACT: Table[AgentState, AgentDeps] = {
-    react_think.think: {"tools": approve, "finalAnswer": react_finalize.finalize},
+    react.think: {"tools": approve, "finalAnswer": react.finalize},
     approve: {"approved": act, "denied": observe},
     act: observe,
-    observe: {"continue": react_think.think, "limit": react_finalize.finalize},
-    react_finalize.finalize: END,
+    observe: {"continue": react.think, "limit": react.finalize},
+    react.finalize: END,
 }
 
 AGENT: Table[AgentState, AgentDeps] = {
-    think.think: {"tools": approve, "answer": finalize.finalize},
+    general.think: {"tools": approve, "answer": general.finalize},
     approve: {"approved": act, "denied": observe},
     act: observe,
-    observe: {"continue": think.think, "limit": finalize.finalize},
-    finalize.finalize: END,
+    observe: {"continue": general.think, "limit": general.finalize},
+    general.finalize: END,
 }
 
 

@@ -9,18 +9,19 @@ thread unreadable.
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from typing import Any
 
 from pydantic_core import to_json
 
-from agentgraph.agent.closing import close, is_open, state_from
+from agentgraph.agent.deps import AgentDeps
+from agentgraph.agent.history_repair import close, is_open, state_from
 from agentgraph.agent.state import AgentState, IfBusy, Thread
-from agentgraph.agent.steering import STEER, Steering
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
+from agentgraph.engine.context import Context
 from agentgraph.errors import ConflictError
 from agentgraph.journal.events import Turn
 from agentgraph.models import Message
@@ -230,3 +231,23 @@ def _with(own: AgentState, **changes: Any) -> AgentState:
 def _place(state: AgentState) -> Thread:
     assert state.thread is not None
     return state.thread
+
+
+STEER = "steer"
+
+
+@dataclass(frozen=True)
+class Steering:
+    """The event. The message's own turn knows by `token` that an earlier one has taken it."""
+
+    token: str
+    message: Message
+
+
+async def hear(state: AgentState, ctx: Context[AgentDeps]) -> None:
+    """Add the messages that have come to the history."""
+    for steering in await ctx.receive_new(STEER, Steering, fresh=True) if state.thread else ():
+        if steering.token not in state.heard:
+            state.heard[steering.token] = None
+            state.messages.append(steering.message)
+            state.additions.append(steering.message.text)

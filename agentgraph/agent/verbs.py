@@ -10,10 +10,9 @@ from weakref import ref
 from agentgraph.agent.call import Call
 from agentgraph.agent.checks import check_unheard
 from agentgraph.agent.options import Options, StoredRunOptions
-from agentgraph.agent.run import AgentRun, O_co
+from agentgraph.agent.output import AgentRun, O_co
+from agentgraph.agent.run_queue import aclose_left, close_left, under_way, unless_stuck
 from agentgraph.agent.settings import AgentSettings
-from agentgraph.agent.streams import aclose_left, close_left, under_way
-from agentgraph.agent.turns import unless_stuck
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.journal.events import Event

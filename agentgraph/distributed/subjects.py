@@ -6,9 +6,9 @@ from types import NoneType
 from typing import Any
 
 from agentgraph.agent import Agent
+from agentgraph.agent.agent import unattended
 from agentgraph.agent.call import Call
 from agentgraph.agent.settings import anew
-from agentgraph.agent.unattended import unattended
 from agentgraph.api import verbs
 from agentgraph.api.graph import Graph
 from agentgraph.api.job import open_only

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from fastapi import HTTPException
 
 from agentgraph import Agent, Client, ConflictError, DriftError, Question, Run, Store
-from agentgraph.agent.steering import STEER
+from agentgraph.agent.threads import STEER
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import AnswerRejected, Status
 from agentgraph.serve.callers import OWNER, Caller, allows, objection, own_name, owns, tags_of

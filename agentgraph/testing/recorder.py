@@ -7,9 +7,9 @@ from typing import Any, Unpack, overload
 
 from agentgraph import Graph, Run, load_run, open_store
 from agentgraph.agent import Agent, AgentRun, AgentState
+from agentgraph.agent.agent import unattended
 from agentgraph.agent.call import Call
 from agentgraph.agent.options import RunOptions
-from agentgraph.agent.unattended import unattended
 from agentgraph.api.runner import D
 from agentgraph.engine.answers import checked_answer
 from agentgraph.graph.plan import Plan

@@ -17,8 +17,8 @@ from agentgraph import (
     Store,
     TokenLimitError,
 )
+from agentgraph.agent.agent import unattended
 from agentgraph.agent.call import Call
-from agentgraph.agent.unattended import unattended
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.journal.steps import Question

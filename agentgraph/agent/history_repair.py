@@ -1,4 +1,4 @@
-"""A run's conversation as a provider accepts it, wherever the run has stopped."""
+"""Making a stopped run's history one that a provider accepts, with a result for every call."""
 
 import time
 from collections.abc import Sequence
@@ -7,10 +7,16 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from agentgraph.agent.nodes.act import already_made, record_failure, record_result
-from agentgraph.agent.nodes.approve import DENIED, TOO_LATE, keyed
-from agentgraph.agent.nodes.observe import observe
 from agentgraph.agent.state import AgentState
+from agentgraph.agent.tool_calls import (
+    DENIED,
+    TOO_LATE,
+    already_made,
+    keyed,
+    observe,
+    record_failure,
+    record_result,
+)
 from agentgraph.api.run import Run
 from agentgraph.journal.steps import Effect, Step
 from agentgraph.models import Message

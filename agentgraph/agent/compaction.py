@@ -5,11 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
-from agentgraph.agent.consulting import generate, system_message
+from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.display import Update
-from agentgraph.agent.limits import CHARACTERS_PER_TOKEN
-from agentgraph.agent.state import AgentDeps, AgentState
-from agentgraph.agent.window import (
+from agentgraph.agent.limits import (
+    CHARACTERS_PER_TOKEN,
     LEFT_OUT,
     cut,
     estimate,
@@ -17,6 +16,8 @@ from agentgraph.agent.window import (
     kept,
     sent_messages,
 )
+from agentgraph.agent.model_call import generate, system_message
+from agentgraph.agent.state import AgentState
 from agentgraph.engine.context import Context
 from agentgraph.errors import TokenLimitError
 from agentgraph.models import Message, Request

@@ -1,4 +1,4 @@
-"""Asking the model from a node, and holding it to the tool choice and the format."""
+"""Calling a model from a node, and holding its reply to the tool choice and the format."""
 
 import json
 import warnings
@@ -7,16 +7,16 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, overload
 
+from agentgraph.agent.deps import AgentDeps, inherited
 from agentgraph.agent.display import Kind, Update
-from agentgraph.agent.limits import check_spending
-from agentgraph.agent.output import TEXT, Output
-from agentgraph.agent.state import AgentDeps, AgentState
-from agentgraph.agent.window import estimate_request, sent_messages
+from agentgraph.agent.limits import check_spending, estimate_request, sent_messages
+from agentgraph.agent.output import TEXT, Output, output_for
+from agentgraph.agent.state import AgentState
 from agentgraph.engine.context import Context
-from agentgraph.errors import AgentGraphWarning, ModelError, TokenLimitError
-from agentgraph.models import Message, Reply, Request, ToolSpec
+from agentgraph.errors import AgentGraphWarning, GraphError, ModelError, TokenLimitError
+from agentgraph.models import Message, Model, Reply, Request, ToolSpec
 from agentgraph.models.prices import attributed
 from agentgraph.support.functions import ManagedEffect
 from agentgraph.support.text import shorten
@@ -274,3 +274,71 @@ def system_message(*parts: str) -> list[Message]:
 def _system(text: str) -> Message:
     """The same object at every turn, so that it is hashed and encoded only once."""
     return Message(role="system", text=text)
+
+
+T = TypeVar("T")
+
+
+@overload
+async def ask_model(
+    ctx: Context[Any], key: str, model: Model, prompt: str, *, system: str = "", quiet: bool = False
+) -> str: ...
+@overload
+async def ask_model(
+    ctx: Context[Any],
+    key: str,
+    model: Model,
+    prompt: str,
+    *,
+    system: str = "",
+    quiet: bool = False,
+    response_format: type[T],
+) -> T: ...
+@overload
+async def ask_model(
+    ctx: Context[Any],
+    key: str,
+    model: Model,
+    prompt: str,
+    *,
+    system: str = "",
+    quiet: bool = False,
+    response_format: Any,
+) -> Any: ...
+async def ask_model(
+    ctx: Context[Any],
+    key: str,
+    model: Model,
+    prompt: str,
+    *,
+    system: str = "",
+    quiet: bool = False,
+    response_format: Any = "text",
+) -> Any:
+    """The model's reply to `prompt`, journaled as the effect `key` and counted in the run's usage.
+
+    `response_format` is as for `Agent`: the reply is parsed, and one that fails goes back to the model.
+    Its text streams unless it is `quiet`: as `text`, or from an agent's own node as an `aside`.
+    """
+    if not isinstance(prompt, str):
+        raise GraphError(
+            f"ask_model's prompt is a string, not a {type(prompt).__name__}. "
+            "Write ask_model(ctx, key, model, prompt)."
+        )
+    if isinstance(model, str):
+        raise GraphError(
+            "ask_model takes a model, not its name. "
+            "Make one with agentgraph.models.resolve_model(name), and keep it in deps."
+        )
+    output = output_for(response_format)
+    is_in_agent = isinstance(ctx.deps, AgentDeps)
+    deps = ctx.deps if is_in_agent else AgentDeps(model, streaming=True)
+    deps = replace(deps, model=model, limits=inherited(ctx).limits)
+    kind: Kind | None = None if quiet else "aside" if is_in_agent else "text"
+    request = Request(
+        [*system_message(system), Message(role="user", text=prompt)],
+        tool_choice="none",
+        response_format=output.format,
+    )
+    answer = await consult(ctx, key, deps, request, kind, output=output)
+    return output.parse(answer.message.text)

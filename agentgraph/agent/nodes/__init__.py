@@ -1,1 +1,0 @@
-"""The nodes of an agent, each in a file of its name."""
