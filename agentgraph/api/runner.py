@@ -12,12 +12,11 @@ from typing_extensions import TypeVar
 
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
-from agentgraph.api.locating import id_of, store_of
+from agentgraph.api.lookup import id_of, store_of
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream, async_stream_of, stream_of
-from agentgraph.api.verbs import DEFAULT_MAX_STEPS
-from agentgraph.api.waiting import watch
+from agentgraph.api.verbs import DEFAULT_MAX_STEPS, watch
 from agentgraph.engine.drift import preview
 from agentgraph.errors import GraphError
 from agentgraph.executors.base import Executor

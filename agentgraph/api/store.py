@@ -13,12 +13,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from agentgraph.api.keys import checked_tags
 from agentgraph.api.run import Run
 from agentgraph.engine.answers import event_for
 from agentgraph.engine.nesting import inside
 from agentgraph.engine.session import Session
-from agentgraph.errors import ConflictError, StoreError
+from agentgraph.errors import ConflictError, GraphError, StoreError
 from agentgraph.executors.sync import InlineExecutor
 from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import (
@@ -50,6 +49,8 @@ from agentgraph.stores.writing import labels_of, position_of
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.text import checked_name
 from agentgraph.support.times import Delay, moment
+
+_MOST_TAGS = 32
 
 
 class Store:
@@ -432,3 +433,15 @@ def read_journal(path: Path) -> Record:
     if record.start.parent and record.start.parent.events:
         raise StoreError(f"{path} builds on another run. Export it with `agentgraph export`.")
     return record
+
+
+def checked_tags(tags: Mapping[str, str]) -> dict[str, str]:
+    """`tags` as a dict of their own."""
+    if not isinstance(tags, Mapping) or len(tags) > _MOST_TAGS:
+        raise GraphError(
+            f'tags is a dict of at most {_MOST_TAGS} strings, such as {{"tenant": "acme"}}.'
+        )
+    return {
+        checked_name(name, "A tag's name"): checked_name(value, f"The tag {name}")
+        for name, value in tags.items()
+    }

@@ -7,7 +7,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
-from agentgraph.api.keys import checked_tags
+from agentgraph.api.store import checked_tags
 from agentgraph.cli.inputs import read_tags
 from agentgraph.cli.options import DEFAULT_STORE, JsonOption, RunArgument, StoreOption
 from agentgraph.cli.output import flattened, note, print_json, readable_json, say

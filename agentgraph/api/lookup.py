@@ -1,14 +1,17 @@
-"""Finding the store and the id of a run that a caller names."""
+"""Finding the run that a caller names by its id or key, and the store that it is in."""
 
 from __future__ import annotations
 
+import hashlib
+from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from agentgraph.api.keys import ids_for
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.store import Store, open_store
-from agentgraph.errors import StoreError
+from agentgraph.engine.drift import carry_over
+from agentgraph.errors import ConflictError, StoreError
 from agentgraph.graph.plan import Plan
+from agentgraph.journal.fold import Record
 
 # The default stores, by the ids of their runs. Each lasts as long as a `Run` refers to it.
 _default_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
@@ -66,3 +69,26 @@ def checked_store(store: Store | None) -> Store | None:
     if store is None or isinstance(store, Store):
         return store
     raise StoreError(f"store= takes a Store, not a {type(store).__name__}. Pass open_store(path).")
+
+
+def ids_for(plan: Plan, key: str) -> list[str]:
+    """The id that a key fixes, then those that it fixed under the graph's earlier names."""
+    names = [plan.shape.name, *(m.renamed_from for m in plan.migrations if m.renamed_from)]
+    seeds = (f"{name}\0{key}".encode(errors="surrogatepass") for name in names)
+    return [hashlib.sha256(seed).hexdigest()[:16] for seed in seeds]
+
+
+def refuse_other_input(plan: Plan, record: Record, given: Any, tags: dict[str, str] | None) -> None:
+    """Raise unless the run that has a key was started with the state `given`, and with any `tags`."""
+    first = record.after(1).top
+    then, _, _ = carry_over(plan, first.shape, first.state, record.id, first.details)
+    now, _ = plan.drafts.adopt(given)
+    names = now.differs_as_input(
+        then, given.keys() if isinstance(given, dict) else given.model_fields_set
+    )
+    differing = [*names, *(["tags"] if tags is not None and tags != record.start.tags else [])]
+    if differing:
+        raise ConflictError(
+            f"This key belongs to run {record.id}, which was started with other values for: "
+            f"{', '.join(differing)}. Give the same input, or another key."
+        )
