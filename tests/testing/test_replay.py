@@ -11,6 +11,7 @@ from agentgraph import (
     GraphError,
     InDoubtError,
     Migration,
+    RefusedError,
     ReplayError,
     State,
     StepLimitError,
@@ -186,13 +187,17 @@ def test_a_cancelled_run_stops_where_it_did():
 
 
 def test_retries_are_played_and_a_lost_policy_diverges():
-    run = paid(OSError("a"), OSError("b"))
-    assert [str(f) for f in shop.replay(run).steps[2].failures] == ["OSError: a", "OSError: b"]
-    assert "pay raised OSError: b" in str(divergence(build(pay=node(pay, retry=tries(2))), run))
+    run = paid(*map(ConnectionRefusedError, "ab"))
+    assert [str(f) for f in shop.replay(run).steps[2].failures] == [
+        f"ConnectionRefusedError: {text}" for text in "ab"
+    ]
+    assert "pay raised ConnectionRefusedError: b" in str(
+        divergence(build(pay=node(pay, retry=tries(2))), run)
+    )
 
 
 def test_an_effects_own_retries():
-    outside = Outside(OSError(), "ok")
+    outside = Outside(ConnectionRefusedError(), "ok")
 
     async def fetch(box, ctx):
         box.value = await ctx.effect("get", outside, retry=tries(2))
@@ -202,14 +207,14 @@ def test_an_effects_own_retries():
 
 
 def test_an_error_edge():
-    run = paid(*map(ConnectionError, "abc"))
+    run = paid(*map(ConnectionRefusedError, "abc"))
     assert shop.replay(run).state.notes == ["seen", "sorry: c"]
     fork = shop.fork(run, at=3, deps=Bank())
     assert shop.replay(fork).state.notes == ["seen", "sorry: c"]
 
 
 def test_a_recovered_run():
-    run = shop.recover(failed(paid, *map(OSError, "abc")), deps=Bank())
+    run = shop.recover(failed(paid, *map(RefusedError, "abc")), deps=Bank())
     assert shop.replay(run).state.receipt.number == 1
 
 
@@ -347,7 +352,7 @@ def test_results_that_a_policy_rejected():
     outside, policy = Outside(None, 4), tries(2, retry=retry_if_result(lambda got: got is None))
 
     async def poll(box, ctx):
-        box.value = await ctx.effect("poll", outside, retry=policy)
+        box.value = await ctx.effect("poll", outside, read_only=True, retry=policy)
 
     assert only(poll).replay(only(poll).run(Box())).state.value == 4
 

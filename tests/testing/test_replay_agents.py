@@ -20,7 +20,7 @@ def diff(changed):
 def test_no_model_tool_or_approver_is_called():
     touched = []
 
-    @tool(requires_approval="once", retry=tries(2))
+    @tool(requires_approval="once", idempotent=True, retry=tries(2))
     def keep(workspace: Workspace, n: int):
         touched.append(n)
         workspace["n"] = n / (len(touched) - 2)
