@@ -19,7 +19,7 @@ LAYERS = [
     {"api", "replay"},
     {"view"},
     {"engine"},
-    {"stores", "executors"},
+    {"stores"},
     {"journal"},
     {"graph"},
     {"state"},

@@ -10,14 +10,12 @@ from typing import Any
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.engine.drift import catch_up_all, preview
+from agentgraph.engine.executors import DetachedExecutor, DrivenExecutor, Executor, InlineExecutor
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.loop import run as advance
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt
 from agentgraph.errors import ConflictError
-from agentgraph.executors.base import Executor
-from agentgraph.executors.detached import DetachedExecutor
-from agentgraph.executors.sync import DrivenExecutor, InlineExecutor
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Listener, RunResumed, RunStopped, StateChanged, Stored
 from agentgraph.journal.fold import Record

@@ -18,15 +18,15 @@ from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream, async_stream_of, stream_of
 from agentgraph.api.verbs import DEFAULT_MAX_STEPS, watch
 from agentgraph.engine.drift import preview
+from agentgraph.engine.executors import Executor
 from agentgraph.errors import GraphError
-from agentgraph.executors.base import Executor
-from agentgraph.executors.threads import in_thread
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Listener, Turn
 from agentgraph.state.state import S
 from agentgraph.stores.loading import load_record
 from agentgraph.support.functions import Function
 from agentgraph.support.makers import Maker
+from agentgraph.support.threads import in_thread
 
 D = TypeVar("D", default=None)
 
@@ -354,14 +354,14 @@ class Runner(Generic[S, D]):
         Raises `ReplayError` where the two first part. `deps` are needed only by nodes that use them
         outside an effect.
         """
-        from agentgraph.replay.hooks import Replay
+        from agentgraph.replay.replay import Replay
 
         __tracebackhide__ = True
         return Replay(run, self.plan).wait(self.deps_for(deps, absent=True))
 
     async def areplay(self, run: Run[Any], *, deps: D | None = None) -> Run[S]:
         """The async twin of `replay`."""
-        from agentgraph.replay.hooks import Replay
+        from agentgraph.replay.replay import Replay
 
         __tracebackhide__ = True
         return await Replay(run, self.plan).on(Executor(), self.deps_for(deps, absent=True))
@@ -381,7 +381,7 @@ class Runner(Generic[S, D]):
         if inherited is not None:
             return inherited
         if absent:
-            from agentgraph.replay.absent import Absent
+            from agentgraph.replay.missing_deps import Absent
 
             return Absent(self.deps_type)
         name = self.deps_type.__name__

@@ -15,11 +15,10 @@ from typing import Any, Self
 
 from agentgraph.api.run import Run
 from agentgraph.engine.answers import event_for
+from agentgraph.engine.executors import InlineExecutor
 from agentgraph.engine.nesting import inside
 from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError, GraphError, StoreError
-from agentgraph.executors.sync import InlineExecutor
-from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import (
     EffectFinished,
     EffectStarted,
@@ -29,8 +28,7 @@ from agentgraph.journal.events import (
     encode,
 )
 from agentgraph.journal.fold import Inheritance, Record
-from agentgraph.journal.reading import decode_lines, fold, standalone_lines
-from agentgraph.journal.texts import Encoder
+from agentgraph.journal.storage import Encoder, decode_lines, fold, standalone_lines
 from agentgraph.stores.base import (
     ENDED,
     MAX_UNREAD_BYTES,
@@ -48,6 +46,7 @@ from agentgraph.stores.record_cache import keep, recall
 from agentgraph.stores.writing import labels_of, position_of
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.text import checked_name
+from agentgraph.support.threads import in_thread
 from agentgraph.support.times import Delay, moment
 
 _MOST_TAGS = 32

@@ -10,9 +10,8 @@ from weakref import ref
 
 from agentgraph.api.job import Job
 from agentgraph.api.run import Run
+from agentgraph.engine.executors import DrivenExecutor, Executor
 from agentgraph.errors import ConflictError
-from agentgraph.executors.base import Executor
-from agentgraph.executors.sync import DrivenExecutor
 from agentgraph.journal.events import Event, Listener
 
 R_co = TypeVar("R_co", covariant=True)

@@ -14,13 +14,13 @@ from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.distributed.subjects import Subject, name_of, submit
 from agentgraph.distributed.time_slice import log
+from agentgraph.engine.executors import DrivenExecutor
 from agentgraph.engine.session import Session
 from agentgraph.errors import SchedulerError, StoreError
-from agentgraph.executors.sync import DrivenExecutor
-from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import RunResumed, Stored
 from agentgraph.stores.base import Query
 from agentgraph.stores.live_status import SHORTEST_PAUSE, longer
+from agentgraph.support.threads import in_thread
 
 if TYPE_CHECKING:
     from agentgraph.distributed.temporal.scheduler import Scheduler

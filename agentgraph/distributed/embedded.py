@@ -13,9 +13,9 @@ from agentgraph.api.store import Store
 from agentgraph.distributed.subjects import Subject
 from agentgraph.distributed.time_slice import Advancer, TimeSlice, log, loop_for_runs
 from agentgraph.errors import StoreError
-from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Listener
 from agentgraph.stores.base import Query, RunInfo
+from agentgraph.support.threads import in_thread
 
 _POLL_SECONDS = 0.25
 _FIRST_DELAY, _LONGEST_DELAY = 5, 600

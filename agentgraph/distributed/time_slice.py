@@ -14,17 +14,17 @@ from agentgraph.api.job import Job, stop
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.distributed.subjects import Subject, deps_for_run
+from agentgraph.engine.executors import Executor
 from agentgraph.engine.hooks import Hooks
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Suspend
 from agentgraph.errors import ConflictError, SchedulerError
-from agentgraph.executors.base import Executor
-from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Listener, RunStopped
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Scope, Step
 from agentgraph.stores.base import ENDED, Query, RunInfo
 from agentgraph.support.functions import Function
+from agentgraph.support.threads import in_thread
 
 log = logging.getLogger("agentgraph.worker")
 GRACE_SECONDS, TURN_SECONDS = 25, 60

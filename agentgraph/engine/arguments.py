@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 from pydantic import PydanticUserError
 
 from agentgraph.engine.deps import name_of_object, path_in, with_names, with_secrets_named
-from agentgraph.engine.forms import form_of, hash_of
+from agentgraph.engine.digests import form_of, hash_of
 from agentgraph.errors import GraphError, StateError
 from agentgraph.journal.rules import Call
 from agentgraph.state.codec import Codec

@@ -11,12 +11,11 @@ from traceback import walk_tb
 from typing import Any, NoReturn, TypeVar
 
 from agentgraph.engine.branches import TURNS_TO_SETTLE, Contender, ResultOrder, contenders, moving
-from agentgraph.engine.forms import digest_of
+from agentgraph.engine.digests import digest_of
 from agentgraph.engine.nesting import Place, inside, restore
 from agentgraph.engine.session import Session
-from agentgraph.engine.signals import Halt, Lost, Pause, Stop
+from agentgraph.engine.signals import Halt, Lost, Pause, Signal, Stop
 from agentgraph.errors import GraphError, StateError
-from agentgraph.executors.base import Signal
 from agentgraph.journal.events import Aside, Stored
 from agentgraph.journal.rules import recorded_calls
 from agentgraph.journal.steps import Activity, Scope, Step, label_of

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from agentgraph.engine.forms import form_of
+from agentgraph.engine.digests import form_of
 from agentgraph.errors import DriftError, StateError
 from agentgraph.graph.checks import behind, describe_guard
 from agentgraph.graph.plan import Plan

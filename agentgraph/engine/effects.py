@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import sys
-from collections.abc import Awaitable
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,13 +21,12 @@ from agentgraph.engine.arguments import (
 )
 from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.branches import contenders, moving
-from agentgraph.engine.forms import hash_of
+from agentgraph.engine.digests import hash_of
 from agentgraph.engine.nesting import inside
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Interrupt
 from agentgraph.engine.waits import verdict_on
-from agentgraph.engine.watching import CutOffError, until_cancelled
-from agentgraph.errors import InDoubtError, StateError
+from agentgraph.errors import InDoubtError, StateError, StoreError
 from agentgraph.journal.events import Aside, EffectFailed, EffectFinished, EffectStarted
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.outcomes import ErrorOutcome, outcome_of
@@ -287,3 +287,41 @@ def _on_copies(session: Session, key: str, mutable: Mutable) -> Function:
 
 def _usage(value: Any) -> Usage | None:
     return value if isinstance(value, Usage) else None
+
+
+_LOOK_SECONDS = 0.25
+
+
+class CutOffError(Exception):
+    """A call was stopped. `so_far` is what it had produced."""
+
+    def __init__(self, so_far: str) -> None:
+        super().__init__("the run was cancelled")
+        self.so_far = so_far
+
+
+async def until_cancelled(
+    session: Session, fn: Callable[[], Awaitable[Any]], so_far: Callable[[], str]
+) -> Any:
+    """The result of `fn`, or `CutOffError`. A short call costs only a timer."""
+    watchers: list[asyncio.Task[None]] = []
+
+    async def watch() -> None:
+        with suppress(StoreError):  # the call's result will meet it too
+            while not await session.is_cancelled():
+                await asyncio.sleep(_LOOK_SECONDS)
+            cut.reschedule(0)
+
+    loop = asyncio.get_running_loop()
+    timer = loop.call_later(_LOOK_SECONDS, lambda: watchers.append(loop.create_task(watch())))
+    try:
+        async with asyncio.timeout(None) as cut:
+            return await fn()
+    except TimeoutError:
+        if cut.expired():
+            raise CutOffError(so_far()) from None
+        raise
+    finally:
+        timer.cancel()
+        for watcher in watchers:
+            watcher.cancel()

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from agentgraph.engine.attempt import Attempt
-from agentgraph.engine.breakpoints import pause_before
 from agentgraph.engine.context import Context
 from agentgraph.engine.deps import Secrets
 from agentgraph.engine.drift import catch_up, earlier_child
@@ -15,7 +14,7 @@ from agentgraph.engine.hooks import NO_HOOKS
 from agentgraph.engine.nesting import Place, inside, restore
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Pause, Stop, Suspend
-from agentgraph.engine.waits import verdict_on
+from agentgraph.engine.waits import pause_before, verdict_on
 from agentgraph.errors import DriftError, GraphError, StepLimitError
 from agentgraph.graph.nodes import plain
 from agentgraph.graph.plan import Node, Plan

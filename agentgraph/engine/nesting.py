@@ -9,9 +9,8 @@ from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
-from agentgraph.engine.signals import Halt
+from agentgraph.engine.signals import Halt, Signal
 from agentgraph.errors import GraphError
-from agentgraph.executors.base import Signal
 
 T = TypeVar("T")
 

@@ -18,8 +18,7 @@ from agentgraph.engine.branches import (
     current_contender,
     moving,
 )
-from agentgraph.engine.signals import Lost, Pause
-from agentgraph.executors.base import Signal
+from agentgraph.engine.signals import Lost, Pause, Signal
 from agentgraph.journal.events import RaceDecided
 from agentgraph.journal.steps import Question
 

@@ -8,18 +8,18 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from agentgraph.engine.executors import Executor
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.nesting import inside, restore
 from agentgraph.engine.progress import KEEP_PROGRESS, Keeper
-from agentgraph.engine.signals import Halt, Stop
+from agentgraph.engine.signals import Halt, Signal, Stop
 from agentgraph.errors import AgentGraphError, EffectError, FatalError
-from agentgraph.executors.base import Executor, Signal
 from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Emitted, Event, RunStarted, RunStopped, Stored, encode
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Effect
-from agentgraph.journal.texts import Encoder
+from agentgraph.journal.storage import Encoder
 from agentgraph.stores.base import Backend
 from agentgraph.stores.loading import load_mail, load_record
 from agentgraph.stores.record_cache import recall

@@ -1,6 +1,8 @@
 """How the engine stops a node. No signal is an `Exception`, so a node's handlers let it pass."""
 
-from agentgraph.executors.base import Signal
+
+class Signal(BaseException):
+    """What the engine raises through a node's code to stop it."""
 
 
 class Pause(Signal):

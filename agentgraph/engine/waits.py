@@ -14,7 +14,7 @@ from agentgraph.engine.answers import answered, question_name, read_answer, read
 from agentgraph.engine.arguments import codec_for
 from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.branches import Contender, contenders, moving
-from agentgraph.engine.forms import form_of
+from agentgraph.engine.digests import digest_of, form_of
 from agentgraph.engine.hooks import UNANSWERED
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Pause
@@ -28,11 +28,13 @@ from agentgraph.journal.events import (
     EventRejected,
     QuestionAnswered,
     QuestionAsked,
+    StateChanged,
 )
 from agentgraph.journal.rules import Call, Verdict, decide
-from agentgraph.journal.steps import Question, Scope
+from agentgraph.journal.steps import Question, Scope, Step
 from agentgraph.state.codec import Codec
-from agentgraph.state.details import Details
+from agentgraph.state.details import Details, with_details
+from agentgraph.state.patch import diff
 from agentgraph.state.schema import outline
 from agentgraph.support.secrets import masked, redact
 from agentgraph.support.text import encodable, shorten, visible
@@ -400,3 +402,27 @@ def _deadline(attempt: Attempt, key: str, delay: Delay | None) -> float | None:
         return moment(delay, attempt.session.hooks.now())
     except GraphError as error:
         attempt.misuse(f"waits for {key!r}, but {error}")
+
+
+_SCHEMA = {"anyOf": [{"const": True, "type": "boolean"}, {"type": "object"}]}
+
+
+async def pause_before(session: Session, plan: Plan, scope: Scope, step: Step, state: Any) -> Any:
+    """The state to give the node, once a person has said to go on."""
+    id, codec = digest_of(session.run_id, step.index, "breakpoint")[:12], plan.drafts.whole
+    if (asked := session.record.questions.get(id)) and asked.seq < step.events:
+        return state  # its changes are made
+
+    def changed(answer: Any, details: Any) -> tuple[Any, Any]:
+        changes = {} if answer is True else answer
+        kept = {key: part for key, part in scope.details.items() if key[1:] not in changes}
+        return plan.drafts.adopt(with_details(codec.decode(scope.state | changes, kept), details))
+
+    prompt = f"Go on to {step.node}? Answer true, or an object of the fields to change first."
+    event = QuestionAsked(
+        id=id, key=step.node, prompt=prompt, about=None, schema=_SCHEMA, waits_for="breakpoint"
+    )
+    after, document = await settle(session, scope, await put(session, scope, event), changed)
+    details = plan.drafts.detail_changes(state, after, scope.details)
+    session.add(StateChanged(patch=list(diff(scope.state, document, [])), details=details))
+    return after

@@ -12,13 +12,13 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic_core import to_json
 
 from agentgraph import AgentGraphError, Question, Run
-from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import EffectFinished, RunStopped
 from agentgraph.serve.callers import Caller, allows, own_name
 from agentgraph.serve.feed import Feed
 from agentgraph.serve.requests import as_refusal, event_stream
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service, as_json
+from agentgraph.support.threads import in_thread
 
 _FAILED = "No result."
 _APPROVAL = {

@@ -15,7 +15,6 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from agentgraph import Agent, GraphError, Store
 from agentgraph.distributed.subjects import Subject
-from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Status
 from agentgraph.serve.ag_ui import add_ag_ui
 from agentgraph.serve.callers import Caller
@@ -23,6 +22,7 @@ from agentgraph.serve.feed import Feed
 from agentgraph.serve.requests import Authenticate, event_stream, guarded_route
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service
+from agentgraph.support.threads import in_thread
 
 
 class Accepted(BaseModel):

@@ -16,10 +16,10 @@ from agentgraph import StateError, Store
 from agentgraph.distributed.embedded import EmbeddedServer
 from agentgraph.distributed.subjects import Subject, check_deps
 from agentgraph.distributed.time_slice import GRACE_SECONDS, TURN_SECONDS
-from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import Event, Progress, RunStopped, Stored, encode
 from agentgraph.stores.live_status import SHORTEST_PAUSE, longer
 from agentgraph.stores.loading import decoded
+from agentgraph.support.threads import in_thread
 
 _PAGE = 200
 _PAGE_BYTES = 2**18

@@ -13,12 +13,12 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from agentgraph import AgentGraphError, AnswerError, ConflictError, Failure, GraphError, StateError
-from agentgraph.executors.threads import in_thread
 from agentgraph.serve.callers import Caller
 from agentgraph.state.codec import check_depth
 from agentgraph.support.functions import is_async
 from agentgraph.support.numbers import exact_json
 from agentgraph.support.retrying import settled
+from agentgraph.support.threads import in_thread
 
 Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]
 

@@ -13,13 +13,13 @@ from fastapi import HTTPException
 
 from agentgraph import Agent, Client, ConflictError, DriftError, Question, Run, Store
 from agentgraph.agent.threads import STEER
-from agentgraph.executors.threads import in_thread
 from agentgraph.journal.events import AnswerRejected, Status
 from agentgraph.serve.callers import OWNER, Caller, allows, objection, own_name, owns, tags_of
 from agentgraph.serve.hub import Hub
 from agentgraph.serve.served import Served
 from agentgraph.stores.base import Query, RunInfo
 from agentgraph.support.numbers import with_digits
+from agentgraph.support.threads import in_thread
 
 _PAGE = 100
 _PATIENCE, _PAUSE = 5, 0.05

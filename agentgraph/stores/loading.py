@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from agentgraph.journal.events import EventReceived, Stored, decode
 from agentgraph.journal.fold import Inheritance, Record
-from agentgraph.journal.reading import damage_in, decode_lines, fold
+from agentgraph.journal.storage import damage_in, decode_lines, fold
 from agentgraph.stores.base import Backend
 
 

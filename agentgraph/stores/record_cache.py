@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, ref
 
 from agentgraph.journal.events import decode
 from agentgraph.journal.fold import Record
-from agentgraph.journal.reading import damage_in
+from agentgraph.journal.storage import damage_in
 from agentgraph.stores.base import Backend
 from agentgraph.stores.loading import load_record
 

@@ -8,7 +8,7 @@ from typing import Any
 from agentgraph.errors import AgentGraphError, StoreError
 from agentgraph.journal.events import EffectFinished, RunStarted, RunStopped, StepFinished
 from agentgraph.journal.fold import Record
-from agentgraph.journal.reading import decode_lines
+from agentgraph.journal.storage import decode_lines
 from agentgraph.journal.summary import as_line, is_agent, leaves, problem_of, query_in, subject_of
 from agentgraph.state.patch import Patch
 from agentgraph.stores.base import Backend, Labels, Position, searchable

@@ -10,7 +10,7 @@ from typing import Any
 from agentgraph import GraphError, Store, open_store
 from agentgraph.agent import Agent, AgentRun
 from agentgraph.agent.agent import unattended
-from agentgraph.executors.sync import DrivenExecutor
+from agentgraph.engine.executors import DrivenExecutor
 from agentgraph.journal.failure import Failure
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import shorten, visible

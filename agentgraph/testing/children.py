@@ -7,7 +7,7 @@ from typing import Any
 from agentgraph.agent import AgentDeps
 from agentgraph.engine.signals import Halt
 from agentgraph.models import Model
-from agentgraph.replay.absent import Absent
+from agentgraph.replay.missing_deps import Absent
 from agentgraph.support.functions import name_of
 from agentgraph.support.makers import Maker
 from agentgraph.testing.scripted import ScriptError

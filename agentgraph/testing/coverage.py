@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from agentgraph import Graph, GraphError
 from agentgraph.agent import Agent
 from agentgraph.api.graph import build_observers
-from agentgraph.engine.forms import digest_of
+from agentgraph.engine.digests import digest_of
 from agentgraph.engine.loop import step_observers
 from agentgraph.graph.nodes import node_options
 from agentgraph.graph.plan import Plan

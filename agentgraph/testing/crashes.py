@@ -15,7 +15,7 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope
 from agentgraph.models import Reply
-from agentgraph.replay.divergence import show_change
+from agentgraph.replay.replay import show_change
 from agentgraph.state.state import S
 from agentgraph.stores.memory import MemoryBackend
 from agentgraph.testing.children import OwnDeps

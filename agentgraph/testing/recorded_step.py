@@ -11,9 +11,8 @@ from agentgraph.engine.signals import Stop
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope, Step
-from agentgraph.replay.divergence import divergence
-from agentgraph.replay.hooks import Replay
 from agentgraph.replay.recording import Recording
+from agentgraph.replay.replay import Replay, divergence
 from agentgraph.support.functions import Function
 from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.running import NodeResult, changes_between, finish

@@ -13,8 +13,8 @@ from agentgraph.agent.options import RunOptions
 from agentgraph.api.runner import D
 from agentgraph.engine.answers import checked_answer
 from agentgraph.graph.plan import Plan
-from agentgraph.replay.divergence import divergence, show_change
 from agentgraph.replay.recording import Recording
+from agentgraph.replay.replay import divergence, show_change
 from agentgraph.state.state import S
 from agentgraph.testing.given import GivenHooks
 from agentgraph.testing.scripted import ScriptError

@@ -13,7 +13,7 @@ from agentgraph.engine.signals import Stop
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect, Question, Scope, Step
-from agentgraph.replay.absent import Absent
+from agentgraph.replay.missing_deps import Absent
 from agentgraph.state.state import S, State
 from agentgraph.support.functions import Function
 from agentgraph.testing.agents import agent_deps

@@ -10,7 +10,7 @@ from agentgraph.agent.threads import history
 from agentgraph.api.store import Store
 from agentgraph.errors import StoreError
 from agentgraph.journal.fold import Record
-from agentgraph.journal.reading import decode_lines
+from agentgraph.journal.storage import decode_lines
 from agentgraph.stores.base import Query, RunInfo, searchable
 from agentgraph.stores.live_status import runs_standing
 from agentgraph.ui.advancing import Advancer

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from agentgraph.journal.fold import Record
-from agentgraph.journal.reading import damage_in
+from agentgraph.journal.storage import damage_in
 from agentgraph.stores.base import Backend, RunInfo
 from agentgraph.stores.loading import load_record, read_events
 

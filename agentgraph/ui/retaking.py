@@ -26,7 +26,7 @@ from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Effect, Scope, Step
 from agentgraph.models import Reply, Request
 from agentgraph.models.resolve import settled_auto
-from agentgraph.replay.hooks import Replay
+from agentgraph.replay.replay import Replay
 from agentgraph.state.patch import whole
 from agentgraph.support.retrying import settled
 from agentgraph.targets.target import Target

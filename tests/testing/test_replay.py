@@ -187,11 +187,11 @@ def test_a_cancelled_run_stops_where_it_did():
 
 
 def test_retries_are_played_and_a_lost_policy_diverges():
-    run = paid(*map(ConnectionRefusedError, "ab"))
+    run = paid(*map(RefusedError, "ab"))
     assert [str(f) for f in shop.replay(run).steps[2].failures] == [
-        f"ConnectionRefusedError: {text}" for text in "ab"
+        f"RefusedError: {text}" for text in "ab"
     ]
-    assert "pay raised ConnectionRefusedError: b" in str(
+    assert "pay raised RefusedError: b" in str(
         divergence(build(pay=node(pay, retry=tries(2))), run)
     )
 

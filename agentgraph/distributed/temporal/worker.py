@@ -26,8 +26,8 @@ from agentgraph.distributed.temporal.workflow import (
 )
 from agentgraph.distributed.time_slice import Advancer, TimeSlice, log, loop_for_runs
 from agentgraph.errors import SchedulerError, StoreError
-from agentgraph.executors.threads import in_thread
 from agentgraph.stores.base import ENDED, Query, RunInfo
+from agentgraph.support.threads import in_thread
 
 # A sweep reads the head of each queue, and now and then all of it, in case the head is stuck.
 _SWEEP_SECONDS, _HEAD_OF_QUEUE, _SWEEPS_PER_FULL_ONE = 2, 200, 300

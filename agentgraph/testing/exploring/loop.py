@@ -5,7 +5,7 @@ import selectors
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from agentgraph.executors.sync import DrivenExecutor, Loop
+from agentgraph.engine.executors import DrivenExecutor, Loop
 
 T = TypeVar("T")
 _STUCK_SECONDS = 2

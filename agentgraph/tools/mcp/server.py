@@ -12,10 +12,10 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
 from agentgraph.errors import AgentGraphWarning, GraphError, MCPError, MCPRefusedError
-from agentgraph.executors.threads import in_thread
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import visible
+from agentgraph.support.threads import in_thread
 from agentgraph.tools.mcp.config import MCPConfig
 from agentgraph.tools.mcp.tools import Content, MCPToolOptions, legal_names
 from agentgraph.tools.tool import Approval, Tool

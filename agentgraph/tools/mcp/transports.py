@@ -22,10 +22,10 @@ from mcp import StdioServerParameters, stdio_client
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
+from agentgraph.engine.executors import Loop
 from agentgraph.errors import GraphError, ModelError
-from agentgraph.executors.greenlets import open_pipe
-from agentgraph.executors.sync import Loop
 from agentgraph.models.settings import address, check_url
+from agentgraph.support.greenlets import open_pipe
 from agentgraph.support.secrets import redact
 from agentgraph.support.server_secrets import hide_in_command, hide_in_request, hide_tokens
 from agentgraph.support.text import shorten, visible

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 import re
 from collections import Counter
@@ -12,21 +13,20 @@ from typing import Any, NoReturn
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.api.run import Run
+from agentgraph.engine.executors import Executor
 from agentgraph.engine.hooks import UNANSWERED, Hooks
 from agentgraph.engine.signals import Halt, Interrupt, Stop
 from agentgraph.errors import DriftError, GraphError, ReplayError, StateError
-from agentgraph.executors.base import Executor
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import RaceDecided
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.outcomes import ErrorOutcome
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
-from agentgraph.replay.absent import AbsentDepsError
-from agentgraph.replay.divergence import divergence, show_change
+from agentgraph.replay.missing_deps import AbsentDepsError
 from agentgraph.replay.recording import Recording, retried_errors
 from agentgraph.support.functions import Function
-from agentgraph.support.secrets import known_secrets, masked
+from agentgraph.support.secrets import known_secrets, masked, redact
 from agentgraph.support.text import visible
 
 _ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secrets in deps."
@@ -330,3 +330,32 @@ def _way(step: Step) -> dict[str, Any]:
 
 def _asked(question: Question) -> dict[str, Any]:
     return {"prompt": question.prompt, "about": question.about, "answer": question.schema}
+
+
+_MOST_LINES = 60
+_WIDEST_LINE = 160
+
+
+def divergence(run_id: str, scope: Scope, step: Step, what: str, diff: str = "") -> ReplayError:
+    """The error for a step that did `what`."""
+    inside = "".join(f"step {index}, child {key!r}, " for index, key in scope.address)
+    message = visible(f"Run {run_id} diverges at {inside}step {step.index}: {step.node} {what}.")
+    return ReplayError(f"{message}\n{diff}".rstrip(), step.index, step.node, diff)
+
+
+def show_change(then: Any, now: Any, names: tuple[str, str] = ("recorded", "now")) -> str:
+    """A unified diff of two JSON values, fit for a terminal."""
+    found = list(difflib.unified_diff(_lines(then), _lines(now), *names, n=2, lineterm=""))
+    if len(found) > _MOST_LINES:
+        found[_MOST_LINES:] = [f"… and {len(found) - _MOST_LINES} more lines"]
+    return "\n".join(map(visible, found))
+
+
+def _lines(value: Any) -> list[str]:
+    text = redact(json.dumps(value, indent=2, ensure_ascii=False, default=repr))
+    # Long lines are folded, never cut: the change may be at the far end of a prompt.
+    return [
+        line[start : start + _WIDEST_LINE]
+        for line in text.replace("\\n", "\\n\n").split("\n")
+        for start in range(0, len(line), _WIDEST_LINE)
+    ]

@@ -1,27 +1,63 @@
-"""Running the async engine for a sync caller.
-
-The run gets a private event loop. Whenever it has sync code to run and nothing else to do, the
-loop stops and the caller's own thread runs that code. So there is no thread hop, Ctrl-C arrives at
-once, and the code may use thread-bound objects or start an event loop of its own.
-"""
+"""Where the sync code of a run executes, and where its events go: one executor for each kind of caller."""
 
 import asyncio
 import atexit
 import contextvars
 import os
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from types import coroutine
 from typing import Any, TypeVar
 
-from agentgraph.executors import greenlets
-from agentgraph.executors.base import Executor, Signal
-from agentgraph.executors.threads import boxed, in_thread, unbox
+from agentgraph.engine.signals import Signal
 from agentgraph.journal.events import Event, Listener
+from agentgraph.support import greenlets
+from agentgraph.support.functions import checked_listeners, tell
+from agentgraph.support.threads import (
+    Outcome,
+    boxed,
+    in_thread,
+    seen_through,
+    start_in_thread,
+    unbox,
+)
 
 T = TypeVar("T")
+
+
+class Executor:
+    """The executor of a run on the caller's event loop, which other work shares and must not block."""
+
+    is_inline = False  # whether `call` just calls
+    steps_per_turn = 16
+
+    def __init__(self, *listeners: Listener | None) -> None:
+        self.listeners = checked_listeners(*listeners)
+        self.steps_left = self.steps_per_turn  # until `between_steps`
+
+    async def call(self, fn: Callable[[], T]) -> T:
+        """Run a user's sync function."""
+        return await in_thread(fn)
+
+    async def wait_for_store(self, fn: Callable[[], T]) -> T:
+        """Make a blocking call to a store. Once begun it is seen through, even if cancelled."""
+        return await seen_through(fn)
+
+    async def between_steps(self) -> None:
+        """Let other tasks run, and a cancellation arrive, even if no node ever waits."""
+        self.steps_left = self.steps_per_turn
+        await asyncio.sleep(0)
+
+    def publish(self, event: Event) -> None:
+        """Tell the listeners."""
+        tell(self.listeners, event)
+
 
 if sys.platform == "win32":
     _BaseLoop = asyncio.ProactorEventLoop
@@ -88,7 +124,12 @@ class InlineExecutor(Executor):
 
 
 class DrivenExecutor(Executor):
-    """The executor of a run on a private loop. With `streaming`, `drive` yields its events."""
+    """The executor of a run for a sync caller. With `streaming`, `drive` yields its events.
+
+    The run gets a private event loop. Whenever it has sync code to run and nothing else to do, the
+    loop stops and the caller's own thread runs that code. So there is no thread hop, Ctrl-C arrives
+    at once, and the code may use thread-bound objects or start an event loop of its own.
+    """
 
     def __init__(self, *listeners: Listener | None, streaming: bool = False) -> None:
         if streaming:
@@ -201,3 +242,61 @@ def has_running_loop() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+class DetachedExecutor(InlineExecutor):
+    """The executor of a graph that never waits, for an async caller: all its steps share one thread.
+
+    The job is suspended while a node runs, so a cancellation need not wait for that node.
+    """
+
+    is_inline = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._job_lock = threading.Lock()
+        self._awaited: asyncio.Future[Outcome[Any]]
+
+    async def call(self, fn: Callable[[], T]) -> T:
+        return unbox(await _outside_the_job(fn))
+
+    async def run_in_thread(self, job: Coroutine[Any, Any, T]) -> T:
+        """The result of `job`."""
+        with self._job_lock:
+            self._awaited = start_in_thread(partial(self._drive, job))
+        try:
+            return unbox(await self._awaited)  # type: ignore[no-any-return]
+        except asyncio.CancelledError as cancellation:
+            await seen_through(partial(self._cancel, job, cancellation))
+            raise
+
+    def _drive(self, job: Coroutine[Any, Any, Any]) -> Any:
+        outcome = None
+        while True:
+            with self._job_lock:
+                if self._is_unwanted():
+                    break
+                try:
+                    fn = job.send(outcome)
+                except StopIteration as finished:
+                    return finished.value
+            if self._is_unwanted():  # since the store may have taken long
+                break
+            outcome = boxed(partial(contextvars.copy_context().run, fn), BaseException)
+        if not self._awaited.cancelled():  # the loop has closed, so its task cannot do this
+            self._cancel(job, asyncio.CancelledError())
+        return None
+
+    def _is_unwanted(self) -> bool:
+        # The future knows of a cancellation at once, and its task only when the loop next turns.
+        return self._awaited.cancelled() or self._awaited.get_loop().is_closed()
+
+    def _cancel(self, job: Coroutine[Any, Any, Any], cancellation: BaseException) -> None:
+        # A job that has just ended refuses with a RuntimeError.
+        with self._job_lock, suppress(asyncio.CancelledError, RuntimeError):
+            job.throw(cancellation)
+
+
+@coroutine
+def _outside_the_job(fn: Callable[[], T]) -> Generator[Any, Outcome[T], Outcome[T]]:
+    return (yield fn)

@@ -1,1 +1,0 @@
-"""Where the sync code of a run executes, and where its events go."""
