@@ -28,7 +28,7 @@ from agentgraph.support.times import as_utc
 def answer_events(
     record: Record, answers: Mapping[str, Any], by: str | None, now: float
 ) -> tuple[list[QuestionAnswered], ConflictError | None]:
-    """The events for answers to a paused run if every one is good, and the error for any late one."""
+    """Check answers to a paused run. Returns their events, and the error for any that is too late."""
     if not isinstance(answers, Mapping):
         raise AnswerError("Give answers as a dict, such as {run.questions[0].id: True}.")
     events, late = [], None
@@ -68,7 +68,7 @@ def withdrawn(question: Question) -> ConflictError:
 
 
 def answered(question: Question, given: Any, by: str | None = None) -> QuestionAnswered:
-    """The event for one answer, if it is good. A recorded question stands for its answer."""
+    """Check one answer and make its event. Replay passes the recorded question as `given`."""
     if isinstance(given, Question):
         answer, details = checked_answer(question, given.answer), given.details
     else:
@@ -86,7 +86,7 @@ def checked_answer(question: Question, given: Any) -> Any:
 def event_for(
     record: Record, name: str, value: Any, key: str | None, now: float
 ) -> EventReceived | None:
-    """What to post to a run, or None for a repeat. It is checked if the run is waiting for it."""
+    """Make the event to send to a run, or None for a repeat. Its shape is checked if the run awaits it."""
     if not (isinstance(name, str) and name) or not (key is None or (isinstance(key, str) and key)):
         raise AnswerError("An event's name and idempotency key are strings that are not empty.")
     unread = record.mailbox.keys.get((name, key or ""))
@@ -141,7 +141,7 @@ def _walk(value: Any) -> Iterator[Any]:
 
 
 def _unlike_json(value: Any) -> int:
-    """How many of its bytes and keys become other strings, unless the reader's type says otherwise."""
+    """Count the bytes values and the keys that are no strings, since JSON turns those into strings."""
     return sum(
         sum(not isinstance(key, str) for key in part)
         if isinstance(part, dict)
@@ -157,7 +157,7 @@ def _is_record(cls: Any) -> bool:
 def read_answer(
     codec: Codec, data: Any, details: Details | None, check: Callable[[Any], object] | None = None
 ) -> Any:
-    """An answer as its type, and as the very member of a union that it was given as."""
+    """Decode an answer. In a union, it gets the class that it was given as."""
     given_as = details and details.get("class")
     for member in get_args(codec.hint) if get_origin(codec.hint) in (Union, UnionType) else ():
         if _is_record(member) and member.__name__ == given_as:
@@ -178,7 +178,7 @@ def read_answer(
 
 
 def read_event(codec: Codec, data: Any, details: Details | None) -> Any:
-    """An event as its type. Senders may add fields, but one with no known field is something else."""
+    """Decode an event. Extra fields are ignored, but it must have at least one of its type's."""
     value = read_answer(codec, data, details)
     is_its_own = details and details.get("class") == type(value).__name__
     if (

@@ -43,7 +43,7 @@ def digest_of(*values: Any) -> str:
 
 
 def hash_of(hashable: Any) -> str:
-    """The hash of the second half of a form."""
+    """Hash the JSON that `form_of` gives for hashing."""
     try:
         return hashlib.sha256(to_json(hashable)).hexdigest()[:32]
     except ValueError as error:
@@ -81,7 +81,7 @@ def _form(value: Any, depth: int) -> Form:
 
 
 def _mapping_form(data: dict[str, Any], depth: int) -> Form:
-    """The form of `data`, which becomes its first half."""
+    """The form of a dict. `data` is edited in place, and becomes its JSON."""
     hashable = {}
     for key in sorted(data):
         if type(item := data[key]) in _AS_THEY_ARE:

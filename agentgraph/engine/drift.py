@@ -180,7 +180,7 @@ def earlier_child(
 
 
 def _chosen(given: Any) -> set[str]:
-    """The fields that the caller set or edited. A random default leaves it the same call."""
+    """The fields that the caller set or edited. Defaults are left out, since one may be random."""
     if isinstance(given, dict):
         return set(given)
     return given.model_fields_set | {  # type: ignore[no-any-return]
@@ -192,6 +192,6 @@ def _chosen(given: Any) -> set[str]:
 
 
 def preview(plan: Plan, record: Record, deps: Any = None) -> None:
-    """Have a record that is only read show the run as it would be under `plan`."""
+    """Apply `plan`'s migrations to `record` in memory, and store nothing."""
     for change in catch_up_all(plan, record, deps)[1]:
         record.preview(change)

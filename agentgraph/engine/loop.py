@@ -164,7 +164,7 @@ async def _try(
     arrived_by: Exception | None,
     latest: list[Attempt],
 ) -> tuple[Any, Any, Patch]:
-    """Run a node on a fresh draft, and give its label and its commit. `latest` gets its attempt."""
+    """Run a node on a fresh draft, and return its label, state and patch. `latest` gets its attempt."""
     node, rehearsal = plan.nodes[step.node], None
     fn = node.options.fn
     work: Awaitable[Any] | None = None
@@ -203,7 +203,7 @@ async def _try(
 async def _retry(
     node: Node, session: Session, plan: Plan, scope: Scope, step: Step, *rest: Any
 ) -> tuple[Any, Any, Patch]:
-    """`_try` under the node's policy, which sees the label as the result."""
+    """Run `_try` under the node's retry policy, which sees the label as the result."""
     assert node.options.retry is not None
     before, _, _, latest = rest
     state, patch = before, Patch()
@@ -272,7 +272,7 @@ def _refuse_unread_answer(step: Step, ahead: Ahead, error: Exception | None = No
 async def _call_child(
     attempt: Attempt, key: str, plan: Plan, given: Any, deps: Any, quiet: bool, aside: Aside
 ) -> Any:
-    """The child's final state. A child that began earlier goes on from where it was."""
+    """Run a child graph, from where it was if it began earlier, and return its final state."""
     session, codec = attempt.session, plan.drafts.whole
     if len(attempt.scope.address) >= MAX_NESTING:
         attempt.misuse(

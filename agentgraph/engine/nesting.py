@@ -26,12 +26,12 @@ class Place:
     has_acted: bool = False
 
     def refuse(self, problem: str) -> None:
-        """End the run, if it is still here, over a mistake in its code."""
+        """Fail the run with a `GraphError`, unless this node or call has already ended."""
         if self.is_running:
             self.halt(Halt(GraphError(f"{self.node} {problem}")))
 
     def admit(self, effect: str) -> None:
-        """Let a run that was started here do something irreversible, or refuse."""
+        """Allow an irreversible effect of a run that was started here, but only inside an effect."""
         self.has_acted = True
         if not self.is_journaled:
             self.refuse(

@@ -1,4 +1,4 @@
-"""One owner's turn with a run: its writes, its stop flag and its hooks."""
+"""A run while one caller owns it: its writes to the store, its stop flag and its hooks."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class Session:
         await self.use_store(claim)
 
     async def let_rest(self) -> None:
-        """Store where a run that is not to go on stands, so that it stops counting as due."""
+        """Save the run's status, so that workers stop treating it as due."""
         if self.has_owned and self.record.waiting:
             await self.use_store(self.store_now)
 
@@ -113,7 +113,7 @@ class Session:
                 self.add(event)
 
     def add(self, event: Stored) -> None:
-        """Make `event` the run's next."""
+        """Append `event` to the run's record. The next `flush` stores it."""
         if self.keeper and self.keeper.pending and type(event) is not Emitted:
             self._add_progress()
         record = self.record
@@ -201,7 +201,7 @@ class Session:
         on_retry: Callable[[Exception], Awaitable[None]],
         spent: int,
     ) -> T:
-        """`attempt` under a user's policy. What a person gave up is not retried."""
+        """Run `attempt` under a user's retry policy. A call that a person gave up is not retried."""
         return await with_retries(
             policy,
             attempt,
@@ -213,7 +213,7 @@ class Session:
         )
 
     def publish(self, event: Event) -> None:
-        """Tell the listeners. What they start is not the node's doing."""
+        """Pass `event` to the listeners. A run that one of them starts does not count as nested."""
         self.record.is_shown = True
         token = inside.set(None)
         try:
@@ -222,7 +222,7 @@ class Session:
             restore(inside, token)
 
     async def abandon(self, interruption: BaseException) -> None:
-        """Leave a run that was interrupted at any line as cancelled."""
+        """Store the run as cancelled after an interruption, such as Ctrl-C, at any line."""
 
         def stop() -> None:
             self.writer.store()
@@ -237,7 +237,7 @@ class Session:
             self._publish()
 
     async def release_after(self, error: BaseException | None) -> None:
-        """`release`, for an owner whose turn ended with `error` or with none."""
+        """Give up the run after `error`, if any, without waiting where that error forbids it."""
         if self.has_owned and not self.writer.has_let_go:
             await self._wind_up(self.writer.release, error)
 

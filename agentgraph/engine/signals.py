@@ -27,7 +27,7 @@ class Stop(Signal):
 
 
 class Suspend(Stop):
-    """This owner's turn is over, between two steps. The run stays `running`, for the next owner."""
+    """The owner gives the run up between two steps. It stays `running`, for the next owner."""
 
 
 class Halt(Signal):

@@ -61,7 +61,7 @@ async def ask(
     check: Callable[[Any], object] | None,
     aside: Aside,
 ) -> Any:
-    """The answer to this very question, or else a pause."""
+    """Return the answer to a question, or pause the run until there is one."""
     session, codec = attempt.session, _codec(attempt, answer_type, "the answer")
     about = attempt.guarded(lambda: form_of(about, f"What the question {key!r} is about")[0])
     schema = codec.json_schema
@@ -108,7 +108,7 @@ async def sleep(attempt: Attempt, key: str, delay: Delay, aside: Aside) -> None:
 async def receive(
     attempt: Attempt, key: str, name: str, hint: Any, timeout: Delay | None, aside: Aside
 ) -> Any:
-    """The oldest unread event of that name, or else a pause."""
+    """Return the oldest unread event of that name, or pause the run until one comes."""
     codec = _codec(attempt, hint, "the event")
     if attempt.awaited.get(name, codec).senders_schema != codec.senders_schema:
         attempt.misuse(
@@ -189,7 +189,7 @@ def _codec(attempt: Attempt, hint: Any, name: str) -> Codec:
 
 
 def _reworded(attempt: Attempt, plan: Plan, now: QuestionAsked) -> Question | None:
-    """The answered question that differs from this one in its words alone, if that may stand."""
+    """Find an answered question that differs only in its prompt. Halts unless a migration allows it."""
     for then in attempt.step.activity.asked.get(now.key, ()):
         if (
             then.answered
@@ -212,7 +212,10 @@ def _reworded(attempt: Attempt, plan: Plan, now: QuestionAsked) -> Question | No
 
 
 async def verdict_on(attempt: Attempt, call: Call, aside: Aside) -> Verdict:
-    """The rules' verdict. It is "ask" only if a person has given a result, which comes with it."""
+    """Apply the rules to `call`, and ask a person where they say so.
+
+    Returns "run", "reuse" with the recorded call, or "ask" with the result that a person gave.
+    """
     record, scope, step = attempt.session.record, attempt.scope, attempt.step
     objects = attempt.session.objects
     verdict, found = decide(record, scope, step, call, attempt.ahead, objects)
@@ -408,7 +411,7 @@ _SCHEMA = {"anyOf": [{"const": True, "type": "boolean"}, {"type": "object"}]}
 
 
 async def pause_before(session: Session, plan: Plan, scope: Scope, step: Step, state: Any) -> Any:
-    """The state to give the node, once a person has said to go on."""
+    """Pause at a breakpoint, then return the state with any changes that the answer made."""
     id, codec = digest_of(session.run_id, step.index, "breakpoint")[:12], plan.drafts.whole
     if (asked := session.record.questions.get(id)) and asked.seq < step.events:
         return state  # its changes are made

@@ -33,7 +33,7 @@ _ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secre
 
 
 class Replay(Hooks):
-    """Only repeats `run`: each effect's outcomes in their order, with no waits."""
+    """Hooks that play back the effects and answers of `run`, and halt where today's code differs."""
 
     asks_responders = False
 
