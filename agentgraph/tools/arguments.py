@@ -14,7 +14,6 @@ from agentgraph.journal.failure import Failure
 from agentgraph.state.codec import check_depth
 from agentgraph.support.secrets import MASK
 from agentgraph.support.text import shorten
-from agentgraph.tools.graphs import GraphParameters
 from agentgraph.tools.parameters import ArgumentError, Parameters, unpack
 
 MAX_ARGUMENT_CHARACTERS = 2**22
@@ -58,8 +57,7 @@ def read_arguments(
 
 def _checked(given: dict[str, Any], parameters: Parameters) -> dict[str, Any]:
     try:
-        if isinstance(parameters, GraphParameters):
-            parameters.check_sent(given)
+        parameters.check_sent(given)
         return parameters.validate(given)
     except ArgumentError:
         raise

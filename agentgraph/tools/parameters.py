@@ -1,8 +1,9 @@
 """A tool's parameters: the schema that the model sees, and the check of what it sends."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 from pydantic import (
     BaseModel,
@@ -28,15 +29,25 @@ class ArgumentError(ValueError):
     """A call's arguments are wrong. The message is for the model."""
 
 
-class Parameters(Protocol):
-    """The model may send `names`, or any if that is None. The function gets those in `passes`."""
+class Parameters(ABC):
+    """A tool's parameters.
+
+    Attributes:
+        schema: The JSON schema that the model sees.
+        names: The names that the model may send, or None for any.
+        passes: The names that the function gets.
+    """
 
     schema: dict[str, Any]
     names: set[str] | None
     passes: set[str]
 
+    @abstractmethod
     def validate(self, given: dict[str, Any]) -> dict[str, Any]:
         """The values to pass, by the function's parameter names. Raises `ArgumentError`."""
+
+    def check_sent(self, given: dict[str, Any]) -> None:  # noqa: B027
+        """Raise `ArgumentError` for arguments that are valid, but not the model's to set."""
 
 
 class _Values(dict[str, Any]):
@@ -45,7 +56,7 @@ class _Values(dict[str, Any]):
     sent: set[str]
 
 
-class TypedParameters:
+class TypedParameters(Parameters):
     """Parameters that are the fields of a pydantic model."""
 
     def __init__(self, model: type[BaseModel], renames: Mapping[str, str] | None = None) -> None:
@@ -57,7 +68,6 @@ class TypedParameters:
         self.passes = {self._renames.get(name, name) for name in model.model_fields}
 
     def validate(self, given: dict[str, Any]) -> dict[str, Any]:
-        """See `Parameters`."""
         try:
             # By name too, since approved values come back under the names that this gave them.
             valid = self._model.model_validate_json(to_json(given), by_name=True)
@@ -82,7 +92,7 @@ class TypedParameters:
         return self._model.model_construct(sent, **values)
 
 
-class SchemaParameters:
+class SchemaParameters(Parameters):
     """Parameters that a JSON schema describes."""
 
     def __init__(self, schema: Mapping[str, Any], owner: str) -> None:
@@ -99,13 +109,12 @@ class SchemaParameters:
         self.names = None if is_open else self.passes
 
     def validate(self, given: dict[str, Any]) -> dict[str, Any]:
-        """See `Parameters`."""
         if problem := violation(self.schema, given):
             raise ArgumentError(problem)
         return given
 
 
-class ServerParameters:
+class ServerParameters(Parameters):
     """Parameters that a server checks for itself, since it often accepts more than its schema says.
 
     Only a call that is plainly incomplete, or has a word for a number, is kept from it.
@@ -118,7 +127,6 @@ class ServerParameters:
         self.names = self.passes if is_closed else None
 
     def validate(self, given: dict[str, Any]) -> dict[str, Any]:
-        """See `Parameters`."""
         values = dict(given)
         for name, value in given.items():
             kind = self._schema_of(name).get("type")
