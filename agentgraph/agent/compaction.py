@@ -22,8 +22,7 @@ from agentgraph.engine.context import Context
 from agentgraph.errors import TokenLimitError
 from agentgraph.models import Message, Request
 from agentgraph.support.text import shorten
-from agentgraph.tools.arguments import json_object
-from agentgraph.tools.parameters import ArgumentError
+from agentgraph.tools.parameters import ArgumentError, json_object
 from agentgraph.tools.skills import LOAD_SKILL
 
 # A cut leaves room to grow, or every request would begin differently and miss the provider's cache.

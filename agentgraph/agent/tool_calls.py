@@ -28,12 +28,10 @@ from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, ToolCall
 from agentgraph.support.functions import ManagedEffect, name_of
 from agentgraph.support.text import shorten
-from agentgraph.tools.arguments import as_shown, json_object, read_arguments
 from agentgraph.tools.calling import call_tool
-from agentgraph.tools.parameters import ArgumentError
-from agentgraph.tools.predicates import Predicate
+from agentgraph.tools.parameters import ArgumentError, as_shown, json_object, read_arguments
 from agentgraph.tools.results import MAX_RESULT_BYTES, Files, ToolResult, is_too_large
-from agentgraph.tools.signature import CallSite
+from agentgraph.tools.signature import CallSite, Predicate
 from agentgraph.tools.tool import Tool
 from agentgraph.tools.workspace import (
     LiveObjectError,

@@ -7,7 +7,7 @@ from agentgraph.agent.approvals import Approver
 from agentgraph.agent.output import output_for
 from agentgraph.models import Message, Model, ToolCall
 from agentgraph.testing.scripted import ScriptedModel
-from agentgraph.tools.arguments import as_shown, read_arguments
+from agentgraph.tools.parameters import as_shown, read_arguments
 from agentgraph.tools.tool import Tools, by_name
 
 

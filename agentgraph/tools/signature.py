@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Annotated, Any, Optional, TypeVar, Unpack, get_args, get_origin
@@ -280,3 +280,40 @@ def _is_method(fn: Callable[..., Any], every: list[Parameter]) -> bool:
     scope, first = fn.__qualname__.rpartition(".")[0], every[0]
     is_receiver = first.name == "self" or (first.name == "cls" and first.annotation is first.empty)
     return is_receiver and bool(scope) and not scope.endswith("<locals>")
+
+
+class Predicate:
+    """It gets the `arguments` that it names, and the deps as `Deps[...]` or by the tool's name for them."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        tool: str,
+        arguments: Collection[str] | None,
+        signature: Signature,
+    ) -> None:
+        self._fn = fn
+        self._defaults = {n: v for n, v in signature.withheld.items() if n in signature.shown}
+        every = inspect.signature(fn).parameters.values()
+        named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in every)
+        self._names = {p.name for p in named}
+        self.deps_names = {
+            p.name
+            for p in named
+            if p.name in signature.deps_types or FromDeps in get_args(resolve(p.annotation, fn))
+        }
+        for p in named:
+            is_known = p.name in self.deps_names or arguments is None or p.name in arguments
+            if not is_known and p.default is p.empty:
+                raise GraphError(
+                    f"The approval predicate of the tool {tool!r} takes {p.name!r}, which is not one of "
+                    f"its arguments ({', '.join(sorted(arguments or ()))}). "
+                    "Name one, or annotate it as Deps[...]."
+                )
+
+    def bind(self, values: Mapping[str, Any], deps: Any) -> Callable[[], Any]:
+        """Its call on validated arguments."""
+        values = {**self._defaults, **values}
+        given = {name: v for name, v in values.items() if self._takes_all or name in self._names}
+        return functools.partial(self._fn, **given | dict.fromkeys(self.deps_names, deps))

@@ -29,8 +29,7 @@ from agentgraph.support.retrying import policy_problem
 from agentgraph.tools.docstrings import docstring_of, read_docstring
 from agentgraph.tools.graphs import Delegate, GraphParameters, graph_function
 from agentgraph.tools.origin import Origin, origin_of
-from agentgraph.tools.predicates import Predicate
-from agentgraph.tools.signature import CallSite, FromDeps, IdempotencyKey, Signature
+from agentgraph.tools.signature import CallSite, FromDeps, IdempotencyKey, Predicate, Signature
 from agentgraph.tools.workspace import Workspace
 
 if TYPE_CHECKING:
