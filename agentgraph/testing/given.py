@@ -15,7 +15,7 @@ from agentgraph.journal.steps import Question, Scope
 from agentgraph.models import Reply
 from agentgraph.testing.children import OwnDeps
 from agentgraph.testing.scripted import ScriptedModel, ScriptError, is_error
-from agentgraph.tools.results import ToolResult, reader, render
+from agentgraph.tools.results import ResultReader, ToolResult, render
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class GivenHooks(Hooks):
             if codec.hint is Reply:
                 return self._model.reply_for(given)
             if ToolResult in get_args(codec.hint) and not isinstance(given, ToolResult):
-                text, files = render(reader().data(given))
+                text, files = render(ResultReader().data(given))
                 return ToolResult(text=text, **files) if files else text
             return codec.settle(given)[0]
         except StateError as error:

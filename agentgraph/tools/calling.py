@@ -1,4 +1,4 @@
-"""Calling a tool's function to its very end, so that whatever it does stays that tool's affair."""
+"""Calling a tool's function and reading its whole result, so that any error counts as the tool's."""
 
 import asyncio
 import inspect
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from agentgraph.engine.context import Context
 from agentgraph.errors import InDoubtError
 from agentgraph.support.functions import defining_function, is_async
-from agentgraph.tools.results import Files, reader, render
+from agentgraph.tools.results import Files, ResultReader, render
 
 
 class _Read(NamedTuple):
@@ -20,30 +20,30 @@ class _Read(NamedTuple):
 
 async def call_tool(call: Callable[[], Any], ctx: Context[Any], note: str) -> tuple[str, Files]:
     """The text and files of what `call` returns, after any `note` for the model."""
-    reading = reader()
+    reader = ResultReader()
 
     def in_one_thread() -> Any:
-        """A cursor can be read only in the thread that made it."""
-        with _contained(lambda: False):
+        """Call and read in one go, since a cursor works only in the thread that made it."""
+        with _exits_as_errors(lambda: False):
             value = call()
             is_later = inspect.isawaitable(value) or isinstance(value, AsyncIterable)
-            return value if is_later else _Read(reading.data(value))
+            return value if is_later else _Read(reader.data(value))
 
     task = asyncio.current_task()
-    with _contained(lambda: task is None or task.cancelling() > 0):
+    with _exits_as_errors(lambda: task is None or task.cancelling() > 0):
         value = await ctx.invoke(call if is_async(call) else in_one_thread)
         if isinstance(value, _Read):
             data = value.data
         elif isinstance(value, AsyncIterable):
-            data = await reading.data_from(value)
+            data = await reader.data_from(value)
         else:
-            data = reading.data(value)
-    text, files = render(data, reading.is_full, ctx.redact)
+            data = reader.data(value)
+    text, files = render(data, reader.is_full, ctx.redact)
     return note + text, files
 
 
 @contextmanager
-def _contained(is_cancelled: Callable[[], bool]) -> Iterator[None]:
+def _exits_as_errors(is_cancelled: Callable[[], bool]) -> Iterator[None]:
     """Turn an exit or a cancellation that is the tool's own into an ordinary error."""
     try:
         yield
@@ -60,7 +60,7 @@ def _contained(is_cancelled: Callable[[], bool]) -> Iterator[None]:
 
 
 def _comes_from_a_signal(error: BaseException) -> bool:
-    """A handler of SIGTERM runs on top of whatever the main thread is doing, and means the process."""
+    """Whether a signal handler raised `error` while the tool ran. Then the process should exit."""
     handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
     codes = {getattr(defining_function(handler), "__code__", None) for handler in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -14,7 +14,7 @@ from agentgraph.tools.signature import CallSite
 
 @runtime_checkable
 class Delegate(Protocol):
-    """An agent, as this layer knows one."""
+    """An agent. This package is below `agentgraph.agent`, so it cannot name the class."""
 
     def delegation(self) -> Callable[..., Any]:
         """The function of the tool that it makes, which takes a `CallSite`."""

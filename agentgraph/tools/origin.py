@@ -16,10 +16,10 @@ _STORED_NAMES = {"agentgraph.tools.mcp.tools": "agentgraph.tools.mcp_tools"}
 
 @dataclass(frozen=True)
 class Origin:
-    """A function's name, module and a hash of its code.
+    """A function's name, module and a hash of its code, as a run stores them.
 
-    A method, closure or partial `is_bound` to data that these do not show. In an agent with no
-    name, a hash of the system prompt stands for that data, as its `owner`.
+    A method, closure or partial `is_bound`: it has data that those three do not show. In an agent
+    with no name, `owner` is a hash of the system prompt, which stands in for that data.
     """
 
     name: str

@@ -218,7 +218,10 @@ def _declared(entry: Mapping[str, Any]) -> Declared:
 def read_arguments(
     text: str, parameters: Parameters, may_drop: bool
 ) -> tuple[dict[str, Any], list[str]]:
-    """The valid arguments in a call's JSON text, and the unknown names, if it `may_drop` those."""
+    """Parse and validate a call's JSON. Gives the values, and the unknown names that were dropped.
+
+    An unknown name is an error unless `may_drop`.
+    """
     given = json_object(text)
     if MASK.encode() in to_json(given):
         raise ArgumentError(
@@ -290,7 +293,7 @@ def as_shown(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sort_sets(value: Any, shown: Any) -> None:
-    """A set has no order of its own, and what was approved must read the same in every process."""
+    """Sort the lists in `shown` that were sets, so that an approval reads alike in any process."""
     if isinstance(value, RootModel):
         value = value.root
     pairs: Iterable[tuple[Any, Any]] = ()

@@ -41,20 +41,20 @@ _SINGLE = str | UserString | bytes | bytearray | Enum
 _SCALARS = {NoneType, bool, int, float}
 
 
-class Unreadable(str):
-    """In the place of an object that tells nothing but its type."""
+class _Unreadable(str):
+    """Stands for an object of which only the type can be shown."""
 
 
 class ResultReader:
-    """Reads one result. Past about `room` characters it `is_full`, and reads no further.
+    """Turns any return value into JSON data, with its labels and without memory addresses.
 
-    Instances of `kept` stay as they are. An error comes through only from a generator, a cursor or
-    the like, which is the tool's own work. Libraries are known by their methods and never imported.
+    Past `MAX_RESULT_BYTES` it `is_full`, and reads no further. Images and documents stay as they
+    are. It raises only what a generator, a cursor or the like raises, which is the tool's own
+    error. Libraries are recognised by their methods, and never imported.
     """
 
-    def __init__(self, room: int, kept: tuple[type, ...]) -> None:
-        self._room = room
-        self._kept = kept
+    def __init__(self) -> None:
+        self._room = MAX_RESULT_BYTES
         self._within: set[int] = set()
 
     @property
@@ -69,7 +69,7 @@ class ResultReader:
             self._room -= len(value) + _LEAST_PER_VALUE
             return value
         self._room -= _LEAST_PER_VALUE + (value.bit_length() // 4 if cls is int else 0)
-        if cls in _SCALARS or isinstance(value, self._kept):
+        if cls in _SCALARS or isinstance(value, _ATTACHED):
             return value
         if id(value) in self._within or len(self._within) > _DEEPEST:
             return "..."
@@ -157,7 +157,7 @@ class ResultReader:
             return items
         if text and not text.startswith("<"):
             return self.data(_ADDRESS.sub("", text))
-        return Unreadable(f"<{type(value).__name__}>")
+        return _Unreadable(f"<{type(value).__name__}>")
 
 
 def _has(cls: type, *names: str) -> bool:
@@ -218,11 +218,6 @@ class ToolResult(BaseModel):
     live: dict[str, str] | None = None
 
 
-def reader() -> ResultReader:
-    """What turns a return value into the data that `render` takes."""
-    return ResultReader(MAX_RESULT_BYTES, _ATTACHED)
-
-
 def render(
     data: Any, is_cut: bool = False, redact: Callable[[str], str] = redact
 ) -> tuple[str, Files]:
@@ -256,7 +251,7 @@ def is_too_large(result: Any) -> bool:
 
 
 def _text(data: Any, attach: Callable[[Any], str]) -> str:
-    if isinstance(data, Unreadable):
+    if isinstance(data, _Unreadable):
         kind = data.strip("<>")
     elif isinstance(data, str):
         return data

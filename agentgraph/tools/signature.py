@@ -1,4 +1,4 @@
-"""A tool's function as the agent sees it: what the model supplies, and what the agent does."""
+"""The signatures of a tool and its approval predicate: what the model fills in, and what we do."""
 
 import functools
 import inspect
@@ -283,7 +283,11 @@ def _is_method(fn: Callable[..., Any], every: list[Parameter]) -> bool:
 
 
 class Predicate:
-    """It gets the `arguments` that it names, and the deps as `Deps[...]` or by the tool's name for them."""
+    """A function that says which calls of a tool need approval.
+
+    It gets the arguments that it names. It gets the deps in a parameter that is annotated
+    `Deps[...]`, or has the name that the tool has for them.
+    """
 
     def __init__(
         self,
@@ -313,7 +317,7 @@ class Predicate:
                 )
 
     def bind(self, values: Mapping[str, Any], deps: Any) -> Callable[[], Any]:
-        """Its call on validated arguments."""
+        """The predicate's call on validated arguments, ready to be made."""
         values = {**self._defaults, **values}
         given = {name: v for name, v in values.items() if self._takes_all or name in self._names}
         return functools.partial(self._fn, **given | dict.fromkeys(self.deps_names, deps))
