@@ -21,6 +21,9 @@ class Bank:
         self.keys |= {key} - {""}
         return "receipt"
 
+    def pay_elsewhere(self, amount: int) -> str:
+        return self.pay(amount)
+
     def note(self, what: str) -> None:
         self.log.append(what)
 
@@ -83,7 +86,7 @@ def timeout_taken_for_a_failure(is_planted):
         await ctx.effect("charge", ctx.deps.pay, order.amount)
 
     async def charge_backup(order, ctx):
-        await ctx.effect("backup", ctx.deps.pay, order.amount)
+        await ctx.effect("backup", ctx.deps.pay_elsewhere, order.amount)
 
     failure = OSError if is_planted else ConnectionRefusedError
     return case({charge: {None: END, failure: charge_backup}, charge_backup: END})

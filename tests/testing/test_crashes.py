@@ -25,7 +25,7 @@ def test_a_sound_graph_pays_once_wherever_it_crashes(errors):
     banks = []
 
     def make_bank():
-        banks.append(Bank(*(ConnectionError(n) for n in range(errors))))
+        banks.append(Bank(*(ConnectionRefusedError(n) for n in range(errors))))
         return banks[-1]
 
     report = check_crashes(shop, Order(), make_deps=make_bank, answers={"ok": in_turn(True)})

@@ -349,7 +349,10 @@ def test_an_effect_may_hang_until_its_nodes_timeout():
         with suppress(OSError):
             await pays(state, ctx)
 
-    graph = Graph(Box, {careful: {None: END, TimeoutError: pays}, pays: END}, deps=Bank)
+    async def backup(state, ctx):
+        await ctx.effect("backup", ctx.deps.pay_elsewhere, 5)
+
+    graph = Graph(Box, {careful: {None: END, TimeoutError: backup}, backup: END}, deps=Bank)
     assert counterexample(graph, Box(), make_deps=Bank, invariant=paid_once).choices == {
         "pay": "took place, but hung"
     }

@@ -20,7 +20,7 @@ def test_one_node_runs_on_its_recorded_input():
 
 
 def test_error_edges_are_taken_and_arrived_by():
-    run = paid(*map(ConnectionError, "abc"))
+    run = paid(*map(ConnectionRefusedError, "abc"))
     assert RecordedStep(shop, run, 2).run().edge == "ConnectionError"
     assert RecordedStep(shop, run, 3).run().changes == {"notes": ["seen", "sorry: c"]}
 

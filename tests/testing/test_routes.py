@@ -21,7 +21,7 @@ def test_routes_read_as_test_ids():
 def test_a_run_can_be_held_to_a_route(route):
     order = Order(amount=int(route.labels("triage") == ["valid"]))
     answers = {"ok": route.labels("review") == ["yes"]} if "review" in route.path else {}
-    effects = {"pay": ConnectionError} if "apologise" in route.path else {}
+    effects = {"pay": ConnectionRefusedError} if "apologise" in route.path else {}
     assert Route.of(run_graph(shop, order, deps=Bank(), answers=answers, effects=effects)) == route
 
 

@@ -11,6 +11,7 @@ from agentgraph import (
     Graph,
     GraphError,
     InDoubtError,
+    RefusedError,
     StateError,
     node,
 )
@@ -113,13 +114,14 @@ def test_other_effects_run_against_deps():
 
 
 def test_retries_do_not_sleep():
-    result = run_node(pay, Order(), effects={"pay": in_turn(OSError("a"), KeyError, {"number": 1})})
-    assert [str(failure) for failure in result.failures] == ["OSError: a", "KeyError"]
+    outcomes = in_turn(RefusedError("a"), ConnectionRefusedError, {"number": 1})
+    result = run_node(pay, Order(), effects={"pay": outcomes})
+    assert list(map(str, result.failures)) == ["RefusedError: a", "ConnectionRefusedError"]
     assert (result.effects[0].starts, result.state.receipt.number) == (3, 1)
 
 
 def test_a_given_exception_is_raised_at_every_try():
-    error = ConnectionError("down")
+    error = ConnectionRefusedError("down")
     with pytest.raises(ConnectionError) as raised:
         run_node(pay, Order(), effects={"pay": error})
     assert raised.value is error
@@ -129,13 +131,13 @@ def test_a_given_exception_is_raised_at_every_try():
 def test_skipped_waits_count_towards_a_deadline():
     patient = node(pay, retry=Retrying(stop=stop_after_delay(100), wait=wait_fixed(30)))
     with pytest.raises(OSError) as raised:
-        run_node(patient, Order(), effects={"pay": OSError()})
+        run_node(patient, Order(), effects={"pay": ConnectionRefusedError()})
     assert len(raised.value.run.current.failures) == 5
 
 
 def test_a_mistake_in_the_outcomes_is_not_retried():
     with pytest.raises(ScriptError, match="'pay' ran out"):
-        run_node(pay, Order(), effects={"pay": in_turn(OSError)})
+        run_node(pay, Order(), effects={"pay": in_turn(RefusedError)})
     with pytest.raises(ScriptError, match="write in_turn"):
         run_node(pay, Order(), effects={"pay": [OSError(), {"number": 1}]})
 
@@ -181,7 +183,7 @@ def test_a_graph_starts_at_any_node_and_stops_before_another():
 
 
 def test_a_graph_takes_error_edges():
-    run = run_graph(shop, Order(), start=pay, effects={"pay": ConnectionError("down")})
+    run = run_graph(shop, Order(), start=pay, effects={"pay": ConnectionRefusedError("down")})
     assert (run.path, run.state.notes) == (["pay", "apologise"], ["sorry: down"])
 
 
