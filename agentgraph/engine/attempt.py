@@ -224,7 +224,7 @@ class Attempt:
     def check(self, label: str) -> None:
         """Raise if the run must stop, or if the call `label` is in a branch that has lost a race."""
         self.session.check()
-        self._check_races(contenders(self.session), label)
+        self._check_races([c for c in contenders(self.session) if not c.may_begin], label)
 
     def _check_races(self, racing: list[Contender], label: str) -> None:
         if any(c.has_lost and (c.attempt is not self or label not in c.may_use) for c in racing):
@@ -247,7 +247,7 @@ class Attempt:
         for contender in own:
             contender.calls[label] = False
         if kind != "race":  # whose own branches may have used results before this one lost
-            self._check_races(racing, label)
+            self._check_races([c for c in racing if kind in _WAITS or not c.may_begin], label)
         try:
             result = await self._perform(kind, label, key, work, is_handling)
         except Exception:

@@ -120,6 +120,7 @@ class Contender:
     changed: asyncio.Event
     is_open: bool  # whether its race has yet to be decided
     has_lost: bool = False
+    may_begin: bool = False  # effects, though a test has said that it loses
     has_ended: bool = False
     may_use: set[str] = field(default_factory=set)
     calls: dict[str, bool] = field(default_factory=dict)

@@ -1,8 +1,10 @@
 """All that a run takes from outside itself. Replay, tests and workers put in their own."""
 
+import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from agentgraph.journal.events import RaceDecided
@@ -12,12 +14,13 @@ from agentgraph.journal.steps import Activity, Question, Scope, Step
 from agentgraph.support.functions import Function
 
 UNANSWERED: Any = object()
+Turns = Mapping[Question, asyncio.Future[float]]
+"""The waits in a race. Setting a wait's future to the time has it look for its answer."""
 
 
 class Hooks:
     """As they are here, effects run, waits take time, and answers come from people."""
 
-    asks_responders = True
     now: Callable[[], float] = staticmethod(time.time)
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
@@ -51,6 +54,24 @@ class Hooks:
     def decided_race(self, scope: Scope, key: str, names: list[str]) -> RaceDecided | None:
         """How a race among these branches is to end, if that is known beforehand."""
         return None
+
+    def winner(self, scope: Scope, key: str, names: list[str]) -> str | None:
+        """The branch that is to win a new race. The others begin their first effects all the same."""
+        return None
+
+    async def wait_in_race(
+        self, waits: Turns, changed: asyncio.Event, seconds: float | None
+    ) -> None:
+        """While a branch is at work, wait until the race has `changed`, or for at most `seconds`."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await changed.wait()
+
+    async def respond(
+        self, scope: Scope, question: Question, responder: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        """What the question's responder answers, or None to leave it open."""
+        return await responder()
 
     def answer(self, scope: Scope, question: Question) -> Any:
         """An answer that is known beforehand, or `UNANSWERED`, or `TimeoutError` to skip the wait."""

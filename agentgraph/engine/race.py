@@ -6,7 +6,6 @@ so that of several that are due, the one that came first wins, whenever a worker
 
 import asyncio
 from collections.abc import Awaitable, Mapping
-from contextlib import suppress
 from math import inf
 from typing import Any
 
@@ -36,16 +35,22 @@ class Race:
         self._decided = attempt.step.activity.races.get(key) or session.hooks.decided_race(
             attempt.scope, key, list(branches)
         )
+        winner = (
+            self._decided.winner
+            if self._decided
+            else session.hooks.winner(attempt.scope, key, list(branches))
+        )
         self._outer = contenders(session)
         self._changed = asyncio.Event()
         above = self._outer[0] if self._outer else None
         self._contenders = {
-            name: Contender(session, attempt, above, self._changed, not self._decided)
+            name: Contender(session, attempt, above, self._changed, winner is None)
             for name in branches
         }
         self._may_use = set(self._decided.used if self._decided else ())
         for name, contender in self._contenders.items():
-            contender.has_lost = bool(self._decided and name != self._decided.winner)
+            contender.has_lost = winner not in (None, name)
+            contender.may_begin = contender.has_lost and not self._decided
             contender.may_use = self._may_use
         self._ending: tuple[str, Any, BaseException | None] | None = None
 
@@ -124,13 +129,10 @@ class Race:
         is_outermost = not any(contender.is_open for contender in self._outer)
         while not self._is_over(field):
             self._changed.clear()
-            seconds = None
-            if is_outermost and field[0].is_open and self._waits():
-                seconds = await self._look(field)
-            if seconds != 0:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(seconds):
-                        await self._changed.wait()
+            if not (is_outermost and field[0].is_open and self._waits()):
+                await self._changed.wait()
+            elif (seconds := await self._look(field)) != 0:
+                await self._session.hooks.wait_in_race(self._waits(), self._changed, seconds)
 
     async def _look(self, field: list[Contender]) -> float | None:
         """Give the first wait that is due its turn. Returns the seconds until the next look."""

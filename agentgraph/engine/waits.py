@@ -386,8 +386,9 @@ async def _take_answer(
 ) -> None:
     hooks = session.hooks
     given = hooks.answer(scope, question)
-    if given is UNANSWERED and responder and hooks.asks_responders and not question.is_overdue(now):
-        given, now = await session.invoke(responder), hooks.now()
+    if given is UNANSWERED and responder and not question.is_overdue(now):
+        given = await hooks.respond(scope, question, partial(session.invoke, responder))
+        now = hooks.now()
         given = UNANSWERED if given is None or question.is_overdue(now) else given
     if given is TimeoutError or (given is UNANSWERED and question.is_overdue(now)):
         session.add(DeadlinePassed(scope=scope.number, id=question.id))

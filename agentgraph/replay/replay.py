@@ -35,8 +35,6 @@ _ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secre
 class Replay(Hooks):
     """Hooks that play back the effects and answers of `run`, and halt where today's code differs."""
 
-    asks_responders = False
-
     def __init__(self, run: Run[Any], plan: Plan) -> None:
         if not isinstance(run, Run):
             raise GraphError(
@@ -53,6 +51,9 @@ class Replay(Hooks):
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
         """No time passes."""
+
+    async def respond(self, scope: Scope, question: Question, responder: Any) -> None:
+        """No responder is asked."""
 
     def wait(self, deps: Any) -> Run[Any]:
         """Replay for a sync caller."""

@@ -19,7 +19,7 @@ from agentgraph.replay.replay import show_change
 from agentgraph.state.state import S
 from agentgraph.stores.memory import MemoryBackend
 from agentgraph.testing.children import OwnDeps
-from agentgraph.testing.given import GivenHooks
+from agentgraph.testing.given import GivenHooks, InTurn
 from agentgraph.testing.running import finish, plan_of
 from agentgraph.testing.scripted import ScriptError
 
@@ -43,6 +43,7 @@ def check_crashes(
     make_deps: Callable[[], Any] | None = None,
     answers: Mapping[str, Any] | None = None,
     events: Mapping[str, Any] | None = None,
+    winner: str | InTurn | None = None,
     observe: Callable[[Any], Any] | None = None,
 ) -> CrashReport[S]:
     """Crash a run just before and just after each write to its journal, and recover it.
@@ -54,6 +55,7 @@ def check_crashes(
     Args:
         make_deps: Makes the outside world anew for each trial. It survives that trial's crash.
         answers, events: Answers by key, and events by name.
+        winner: The branch that wins each `ctx.race` that has it.
         observe: Takes the deps after a trial, and gives what must be the same in all, such as
             the payments made.
     """
@@ -67,7 +69,7 @@ def check_crashes(
 
     def trial(crash_at: int | None = None) -> _Trial:
         deps = graph.deps_for(make_deps() if make_deps else None)
-        return _Trial(graph, deps, answers, events, observe, crash_at)
+        return _Trial(graph, deps, answers, events, winner, observe, crash_at)
 
     usual = trial()
     run = finish(usual.start(state), usual)
@@ -140,10 +142,11 @@ class _Trial(GivenHooks):
         deps: Any,
         answers: Mapping[str, Any] | None,
         events: Mapping[str, Any] | None,
+        winner: str | InTurn | None,
         observe: Callable[[Any], Any] | None,
         crash_at: int | None,
     ) -> None:
-        super().__init__(answers, events=events, deps=OwnDeps(deps, graph.deps_type))
+        super().__init__(answers, events=events, deps=OwnDeps(deps, graph.deps_type), winner=winner)
         self.backend = _CrashingBackend(crash_at)
         self.moment = ""
         self._plan, self._deps, self._observe = graph.plan, deps, observe

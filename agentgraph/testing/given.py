@@ -58,6 +58,11 @@ class _Supply:
             )
         return value.values[self.wanted[key] - 1]
 
+    def has_more(self, key: str) -> bool:
+        """Whether some value for `key` has not been taken yet."""
+        value = self.values.get(key, InTurn(()))
+        return self.wanted.setdefault(key, 0) < (len(value.values) if type(value) is InTurn else 1)
+
     def unused(self) -> list[str]:
         """A sentence for each value that was given and never taken."""
         used = ", ".join(map(repr, self.wanted))
@@ -86,11 +91,15 @@ class GivenHooks(Hooks):
         effects: Mapping[str, Any] | None = None,
         events: Mapping[str, Any] | None = None,
         deps: OwnDeps | None = None,
+        winner: str | InTurn | None = None,
     ) -> None:
         self._own_deps = deps
         self._answers = _Supply("answer", answers)
         self._effects = _Supply("effect", effects)
         self._events = _Supply("event", events)
+        self._winner = winner
+        self._winners: dict[tuple[Any, ...], str] = {}  # by race, since a node may run again
+        self._new_events: dict[str, Any] = {}  # for `ctx.receive_new`, by question
         self._skipped = 0.0
         self.now = lambda: time.time() + self._skipped
         self._model = ScriptedModel()
@@ -103,7 +112,26 @@ class GivenHooks(Hooks):
 
     def unused(self) -> str:
         """What was given and never used, if anything."""
-        return "\n".join([*self._answers.unused(), *self._effects.unused(), *self._events.unused()])
+        problems = [*self._answers.unused(), *self._effects.unused(), *self._events.unused()]
+        names = self._winner.values if isinstance(self._winner, InTurn) else [self._winner]
+        if self._winner is not None and len(self._winners) < len(names):
+            name = names[len(self._winners)]
+            problems.append(f"The winner {name!r} was given, but no race came with such a branch.")
+        return "\n".join(problems)
+
+    def winner(self, scope: Scope, key: str, names: list[str]) -> str | None:
+        race, name = (scope.address, len(scope.steps), key), self._winner
+        if isinstance(name, InTurn):
+            name = next(iter(name.values[len(self._winners) :]), None)
+        if isinstance(name, str) and name in names:
+            self._winners.setdefault(race, name)
+        return self._winners.get(race)
+
+    def has_event(self, scope: Scope, name: str, id: str) -> bool:
+        if id not in self._new_events:
+            is_there = self._events.has_more(name)
+            self._new_events[id] = self._events.take(name, None) if is_there else TimeoutError
+        return self._new_events[id] is not TimeoutError
 
     def answer(self, scope: Scope, question: Question) -> Any:
         given = TimeoutError if question.waits_for == "clock" else self.given_for(scope, question)
@@ -117,6 +145,8 @@ class GivenHooks(Hooks):
 
     def given_for(self, scope: Scope, question: Question) -> Any:
         """The answer or the event that the test gave, or `UNANSWERED`."""
+        if self._new_events.get(question.id, TimeoutError) is not TimeoutError:
+            return self._new_events[question.id]
         if question.event:
             return _or_halt(lambda: self._events.take(str(question.event), UNANSWERED))
         return (

@@ -18,7 +18,7 @@ from agentgraph.state.state import S, State
 from agentgraph.support.functions import Function
 from agentgraph.testing.agents import agent_deps
 from agentgraph.testing.children import OwnDeps
-from agentgraph.testing.given import GivenHooks
+from agentgraph.testing.given import GivenHooks, InTurn
 from agentgraph.testing.lone import deps_type_of, lone_plan
 from agentgraph.testing.scripted import ScriptError
 
@@ -64,6 +64,7 @@ def run_node(
     answers: Mapping[str, Any] | None = None,
     effects: Mapping[str, Any] | None = None,
     events: Mapping[str, Any] | None = None,
+    winner: str | InTurn | None = None,
     error: Exception | None = None,
 ) -> NodeResult[S]:
     """Run one node, with no graph. `state` is left as it is, and neither retries nor timers wait.
@@ -73,6 +74,7 @@ def run_node(
         answers: Answers by the key of their question. `TimeoutError` misses its deadline.
         events: Events by name. `TimeoutError` misses the deadline.
         effects: Results, or exceptions to raise, by the key of their effect.
+        winner: The branch that wins each `ctx.race` that has it.
         error: What the node finds in `ctx.error`.
     """
     __tracebackhide__ = True
@@ -86,7 +88,7 @@ def run_node(
     plan = lone_plan(node, type(state), deps_type)
     if deps is None and deps_type is not NoneType:
         deps = agent_deps() if deps_type is AgentDeps else Absent(deps_type)
-    hooks = GivenHooks(answers, effects, events, OwnDeps(deps, deps_type, may_lack=True))
+    hooks = GivenHooks(answers, effects, events, OwnDeps(deps, deps_type, may_lack=True), winner)
     limit = verbs.DEFAULT_MAX_STEPS
     job = verbs.start(plan, state, deps, None, limit, error=_arrival(error), hooks=hooks)
     return NodeResult.of(finish(job, hooks))
@@ -102,6 +104,7 @@ def run_graph(
     answers: Mapping[str, Any] | None = None,
     effects: Mapping[str, Any] | None = None,
     events: Mapping[str, Any] | None = None,
+    winner: str | InTurn | None = None,
     error: Exception | None = None,
 ) -> Run[S]:
     """Run a graph from the node `start`, until an edge leads to the node `stop_before`.
@@ -113,7 +116,9 @@ def run_graph(
     # Bound deps are often the real ones, which a mistyped key in `effects` must not reach.
     unbound = graph if graph.deps_type is AgentDeps else graph.bind(None)
     deps = unbound.deps_for(deps, absent=True)
-    hooks = _StoppingHooks(answers, effects, events, OwnDeps(deps, graph.deps_type, may_lack=True))
+    hooks = _StoppingHooks(
+        answers, effects, events, OwnDeps(deps, graph.deps_type, may_lack=True), winner
+    )
     hooks.stop_before = None if stop_before is None else plan.name_of(stop_before)
     job = verbs.start(
         plan,

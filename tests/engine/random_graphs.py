@@ -1,4 +1,4 @@
-"""Random graphs, explored against the rules for repeats: python -m tests.engine.random_graphs [COUNT]"""
+"""Random graphs, explored against the rules for repeats: python -m tests.engine.random_graphs [COUNT [FAULTS]]"""
 
 import asyncio
 import sys
@@ -23,16 +23,29 @@ LEAVES = [
     "fall back",
     "shrug",
     "alert",
+    "keyed",
+    "again",
+    "new events",
+    "deadline",
 ]
-FORKS = ["in turn", "gather", "limited", "task group", "asyncio.gather", "child"]
+FORKS = ["in turn", "gather", "limited", "task group", "asyncio.gather", "child", "race"]
 
 
 class Ledger:
     def __init__(self):
-        self.done, self.looks = Counter(), 0
+        self.done, self.looks, self.keys = Counter(), 0, set()
 
     def act(self, name: str, note: str = "") -> str:
         self.done[name] += 1
+        return name
+
+    def act_elsewhere(self, name: str) -> str:
+        return self.act(name)
+
+    def act_once(self, name: str, key: str) -> str:
+        if key not in self.keys:
+            self.keys.add(key)
+            self.act(name)
         return name
 
     def look(self) -> None:
@@ -52,7 +65,7 @@ async def do(part, name, ctx):
         case "effect":
             await ctx.effect(name, ledger.act, name)
         case "read":
-            await ctx.effect(name, ledger.look, idempotent=True)
+            await ctx.effect(name, ledger.look, read_only=True)
         case "ask":
             await ctx.ask(name, "Go?", answer=bool)
         case "sleep":
@@ -66,9 +79,9 @@ async def do(part, name, ctx):
             try:
                 await ctx.effect(name, ledger.act, name)
             except ConnectionRefusedError:
-                await ctx.effect(f"{name} backup", ledger.act, name)
+                await ctx.effect(f"{name} backup", ledger.act_elsewhere, name)
         case "shrug":
-            with suppress(OSError):
+            with suppress(Exception):
                 await ctx.effect(name, ledger.act, name)
         case "alert":
             try:
@@ -76,6 +89,18 @@ async def do(part, name, ctx):
             except OSError:
                 await ctx.effect(f"{name} alert", ledger.act, f"{name} alert")
                 raise
+        case "keyed":
+            key = ctx.idempotency_key(name)
+            await ctx.effect(name, ledger.act_once, name, key, idempotent=True)
+        case "again":  # a retry written by hand
+            try:
+                await ctx.effect(name, ledger.act, name)
+            except Exception:
+                await ctx.effect(f"{name} again", ledger.act, name)
+        case "new events":
+            await ctx.receive_new(name, int)
+        case "deadline":
+            await ctx.race(**{f"{name} done": do("effect", name, ctx), "late": ctx.sleep(name, 30)})
         case "changing key":  # as if a deploy had renamed it
             await ctx.effect(f"{name} {ledger.done[name]}", ledger.act, name)
         case ("child", parts):
@@ -96,6 +121,8 @@ async def fork(how, branches, ctx):
         async with asyncio.TaskGroup() as group:
             for branch in branches:
                 group.create_task(branch())
+    elif how == "race":
+        await ctx.race(**{f"branch {i}": branch() for i, branch in enumerate(branches)})
     elif how == "asyncio.gather":
         await asyncio.gather(*(branch() for branch in branches))
     else:
@@ -118,7 +145,7 @@ def build(steps):
     table = {
         fn: {
             None: to,
-            **({OSError: fn} if way == "loop" else {OSError: to} if way == "skip" else {}),
+            **({Exception: fn} if way == "loop" else {Exception: to} if way == "skip" else {}),
         }
         for fn, to, (_, way) in zip(nodes, [*nodes[1:], END], steps, strict=True)
     }
@@ -135,10 +162,11 @@ def random_steps(seed, most_leaves=3):
     return [(part, chance.choice(own)) for part, own in zip(parts, ways, strict=True)]
 
 
-def names_of(part, name, kind):
+def names_of(part, name, *kinds, in_races=True):
     if isinstance(part, str):
-        return [name] * (part == kind)
-    return [n for i, inner in enumerate(part[1]) for n in names_of(inner, f"{name}.{i}", kind)]
+        return [name] * (part in kinds)
+    inners = enumerate(part[1] if in_races or part[0] != "race" else ())
+    return [n for i, p in inners for n in names_of(p, f"{name}.{i}", *kinds, in_races=in_races)]
 
 
 def options_for(steps):
@@ -149,7 +177,7 @@ def options_for(steps):
         n
         for i, (part, way) in enumerate(steps)
         if way != "skip"
-        for n in names_of(part, str(i), "effect")
+        for n in names_of(part, str(i), "effect", "keyed", "again", in_races=False)
     ]
 
     def keeps_the_rules(run, ledger):
@@ -165,7 +193,9 @@ def options_for(steps):
                 raise AssertionError(f"another graph could go on with {renamed.load(run)}")
 
     events = {
-        n: [1] for i, (part, _) in enumerate(steps) for n in names_of(part, str(i), "receive")
+        n: [1]
+        for i, (part, _) in enumerate(steps)
+        for n in names_of(part, str(i), "receive", "new events")
     }
     return {
         "subject": graph,
@@ -176,14 +206,16 @@ def options_for(steps):
     }
 
 
-def main(graphs="100"):
+def main(graphs="100", faults="2"):
     counts = Counter()
     warnings.simplefilter("ignore")
     for seed in range(int(graphs)):
         try:
-            report = explore(**options_for(steps := random_steps(seed, 4)), max_trials=3000)
+            report = explore(
+                **options_for(steps := random_steps(seed, 4)), faults=int(faults), max_trials=3000
+            )
         except AssertionError as error:
-            print(f"Seed {seed}: {steps}\n{error}")
+            print(f"Seed {seed}: {steps}\n{error}", flush=True)
             counts["failures"] += 1
         else:
             counts.update(graphs=1, complete=report.complete, schedules=report.trials)

@@ -15,6 +15,7 @@ from agentgraph import (
     Graph,
     GraphError,
     ReActAgent,
+    RefusedError,
     node,
     tool,
 )
@@ -58,8 +59,9 @@ def test_a_planted_bug_is_found_with_the_fewest_faults_and_its_twin_is_cleared(b
     again = counterexample(**bug(True), choices=found.choices)
     assert (again.story, again.run.path) == (found.story, found.run.path)
     assert "in 1 trial:" in str(again)
-    assert explore(**bug(False)).complete
-    assert explore(**bug(False), choices=found.choices).trials >= 1
+    twin = {"faults": max(found.faults, 1)} | bug(False)
+    assert explore(**twin).complete
+    assert explore(**twin, choices=found.choices).trials >= 1
 
 
 def test_the_story_and_the_picture():
@@ -377,6 +379,151 @@ def test_an_error_with_its_own_constructor_is_raised_as_it_is():
     }
     with pytest.raises(ScriptError, match="an instance"):
         explore(only(pay), Box(), errors={"pay": [DeclinedError]})
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, {(), (5,)}),
+        ({"read_only": True}, {()}),
+    ],
+)
+@pytest.mark.parametrize("error", [TimeoutError, ConnectionResetError, PermissionError])
+def test_an_error_comes_before_or_after_all_but_a_read(error, options, expected):
+    async def pay(state, ctx):
+        with suppress(error):
+            state.value = await ctx.effect("pay", ctx.deps.pay, 5, **options)
+
+    seen = outcomes(
+        only(pay, deps=Bank),
+        Box(),
+        lambda run, bank: run.state.value or tuple(bank.paid),
+        make_deps=Bank,
+        errors={"pay": [PermissionError]},
+        faults=1,
+    )
+    assert seen == {"receipt", *expected}
+
+
+def test_a_refusal_never_takes_place():
+    async def pay(state, ctx):
+        with suppress(RefusedError):
+            state.value = await ctx.effect("pay", ctx.deps.pay, 5)
+
+    assert outcomes(
+        only(pay, deps=Bank),
+        Box(),
+        lambda run, bank: (run.state.value, len(bank.paid)),
+        make_deps=Bank,
+        errors={"pay": [RefusedError]},
+    ) == {("receipt", 1), (None, 0)}
+
+
+async def asks_a_responder(state, ctx):
+    state.value = await ctx.ask("name", "Who?", answer=str, responder=lambda: "ada")
+
+
+async def looks_for_news(state, ctx):
+    state.value = "".join(await ctx.receive_new("news", str))
+
+
+async def waits_a_while(state, ctx):
+    with suppress(TimeoutError):
+        state.value = await ctx.receive("news", str, timeout=0.01)
+
+
+@pytest.mark.parametrize(
+    ("fn", "option", "key", "alone", "others"),
+    [
+        (asks_a_responder, "answers", "name", "ada", {"a", "b"}),
+        (looks_for_news, "events", "news", "", {"a", "b", "aa", "ab", "ba", "bb"}),
+        (waits_a_while, "events", "news", None, {"a", "b"}),
+    ],
+)
+def test_it_is_not_complete_until_it_is_told_what_may_come(fn, option, key, alone, others):
+    with pytest.warns(AgentGraphWarning, match=f"NOT complete.*give {option}="):
+        assert not explore(only(fn), Box()).complete
+    assert outcomes(only(fn), Box(), **{option: {key: []}}) == {alone}
+    assert outcomes(only(fn), Box(), **{option: {key: ["a", "b"]}}, faults=1) == {alone, *others}
+
+
+@pytest.mark.parametrize("responder", [None, lambda: "a"])
+def test_an_answer_that_the_questions_check_refuses_is_left_out(responder):
+    def check(answer):
+        if answer == "b":
+            raise ValueError("it is sold out")
+
+    async def choose(state, ctx):
+        hint = Literal["a", "b", "c"]
+        state.value = await ctx.ask("which", "?", answer=hint, check=check, responder=responder)
+
+    assert outcomes(only(choose), Box(), faults=1) == {"a", "c"}
+
+
+def test_each_branch_of_a_race_wins():
+    async def first(state, ctx):
+        state.value, _ = await ctx.race(
+            read=ctx.effect("read", int, read_only=True),
+            asked=ctx.ask("ok", "OK?", answer=bool, responder=lambda: True),
+            event=ctx.receive("news", int),
+            late=ctx.sleep("late", 60),
+            later=ctx.sleep("later", 600),
+        )
+
+    seen = outcomes(only(first), Box(), events={"news": [1]}, faults=0)
+    assert seen == {"read", "asked", "event", "late"}
+
+
+def test_a_branch_that_polls_for_ever_ends_the_trial():
+    async def poll():
+        while True:
+            await asyncio.sleep(1)
+
+    async def first(state, ctx):
+        await ctx.race(poll=poll(), late=ctx.sleep("late", 60))
+
+    with pytest.warns(AgentGraphWarning, match="max_writes"):
+        explore(only(first), Box(), faults=0, max_writes=20)
+
+
+def test_the_next_item_of_a_loop_is_run_under_a_new_key():
+    async def pay(state, ctx) -> Literal["more", "over"]:
+        key = ctx.idempotency_key("pay")
+        with suppress(TimeoutError):
+            await ctx.effect("pay", ctx.deps.pay, state.count, key, idempotent=True)
+        state.count += 1
+        return "more" if state.count < 2 else "over"
+
+    def is_asked(run, bank):
+        return any("new_keys" in question.about for question in run.questions)
+
+    def second_is_paid(run, bank):
+        assert run.status != "done" or not run.steps[1].questions or bank.paid[-1:] == [1]
+
+    graph = Graph(Box, {pay: {"more": pay, "over": END}}, deps=Bank)
+    assert explore(
+        graph, Box(), make_deps=Bank, invariant=second_is_paid, sometimes=is_asked, faults=1
+    ).complete
+
+
+def test_a_doubt_from_an_earlier_turn_is_answered_truthfully():
+    def pay(bank: Deps[Bank], amount: int) -> str:
+        return bank.pay(amount)
+
+    def model(request):
+        last = request.messages[-1]
+        return {"One.": call("pay", amount=5), "Two.": call("child")}.get(last.text, "Ok.")
+
+    agent = Agent(ScriptedModel(model), tools=[pay, only(pays, deps=Bank, name="child")], deps=Bank)
+    seen = set()
+
+    def note(run, bank):
+        for question in run.record.questions.values():
+            if question.answered and question.about.get("earlier_run"):
+                seen.add((question.answer == "retry", len(bank.paid)))
+
+    assert explore(agent, ["One.", "Two."], make_deps=Bank, invariant=note, faults=1).complete
+    assert seen == {(True, 1), (False, 1)}
 
 
 def test_a_deadlock_is_a_counterexample(monkeypatch):

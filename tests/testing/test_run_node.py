@@ -15,7 +15,14 @@ from agentgraph import (
     StateError,
     node,
 )
-from agentgraph.testing import ScriptError, in_turn, run_graph, run_node
+from agentgraph.testing import (
+    RecordedStep,
+    ScriptError,
+    check_crashes,
+    in_turn,
+    run_graph,
+    run_node,
+)
 from tests.kit import Box, only
 from tests.testing.shop import Bank, Order, Receipt, apologise, pay, review, shop, triage
 
@@ -207,3 +214,52 @@ def test_stopping_before_the_start_goes_once_round_a_loop():
 def test_an_unknown_node_is_refused():
     with pytest.raises(GraphError, match=r"pay is not one node.*these: <lambda>"):
         run_graph(only(lambda box: None), Box(), start=pay)
+
+
+async def pays_or_gives_up(order, ctx):
+    winner, _ = await ctx.race(
+        paid=ctx.effect("pay", ctx.deps.pay, 5),
+        stop=ctx.receive("stop", str),
+        late=ctx.sleep("late", 600),
+    )
+    order.notes += [winner, *await ctx.receive_new("note", str)]
+
+
+@pytest.mark.parametrize("winner", ["paid", "stop", "late"])
+def test_a_test_says_who_wins_a_race_and_a_losing_payment_is_still_made(winner):
+    graph, bank = only(pays_or_gives_up, Order, deps=Bank), Bank()
+    events = {"note": "hi"} | ({"stop": "now"} if winner == "stop" else {})
+    run = run_graph(graph, Order(), deps=bank, winner=winner, events=events)
+    assert (run.state.notes, bank.paid) == ([winner, "hi"], [5])
+    assert graph.replay(run).state == RecordedStep(graph, run, 0).run().state == run.state
+    report = check_crashes(
+        graph, Order(), make_deps=Bank, winner=winner, events=events, observe=lambda b: b.paid
+    )
+    assert report.run.state == run.state
+
+
+def test_winners_in_turn_and_one_that_never_races():
+    async def twice(box, ctx):
+        for n in "12":
+            box.items += await ctx.race(a=ctx.effect(n, str, n), b=ctx.sleep(n, 5))
+
+    assert run_node(twice, Box(), winner=in_turn("b", "a")).state.items == ["b", None, "a", "2"]
+    assert run_node(twice, Box(), winner="b").state.items == ["b", None, "b", None]
+    with pytest.raises(ScriptError, match="winner 'c' was given, but no race"):
+        run_node(twice, Box(), winner="c")
+
+
+@pytest.mark.parametrize(
+    ("events", "expected"),
+    [
+        ({}, [[], []]),
+        ({"news": 1}, [[1], []]),
+        ({"news": in_turn(1, 2)}, [[1, 2], []]),
+        ({"news": in_turn(TimeoutError, 1)}, [[], [1]]),
+    ],
+)
+def test_given_events_feed_receive_new(events, expected):
+    async def look(box, ctx):
+        box.items = [await ctx.receive_new("news", int) for _ in range(2)]
+
+    assert run_node(look, Box(), events=events).state.items == expected

@@ -33,8 +33,11 @@ class Chooser:
 
     def choose(self, label: str, options: Sequence[str], is_fault: bool = False) -> int:
         """The index of an option. With `is_fault`, any but the first is a fault."""
-        count = self._seen[label] = self._seen.get(label, 0) + 1
-        name = label if count == 1 else f"{label} #{count}"
+        name = label
+        while name in self._seen:  # a key may end in a number too
+            self._seen[label] += 1
+            name = f"{label} #{self._seen[label]}"
+        self._seen[name] = 1
         self.trail = hash((self.trail, name, *options))
         self.points.append(Point(name, options, is_fault, self.trail, self.steps))
         if (option := self.wanted.get(name)) is None or option not in options:

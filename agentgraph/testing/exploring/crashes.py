@@ -20,6 +20,7 @@ _WRITES = {
     "step_finished": "the step from {node} to {target}",
     "question_asked": "the question {key}",
     "child_started": "the start of the child {key}",
+    "race_decided": "that {winner} won the race",
     "run_stopped": "that the run is {status}",
 }
 
@@ -68,6 +69,11 @@ class CrashPoints:
         self._nodes[*scope.route, node] = is_users, is_beside
         self._users[scope.number] = is_users or is_beside
         self.has_user_code_run |= is_users
+
+    def is_in_agent(self, scope: Scope) -> bool:
+        """Whether the node under way in `scope` is one of the agents' own."""
+        assert scope.current
+        return not self._nodes[*scope.route, scope.current.node][0]
 
     def at(self, write: Write) -> list[str]:
         """The crashes to try at a write."""

@@ -65,7 +65,7 @@ class TimelessExecutor(DrivenExecutor):
 
     def on_idle(self, fn: Callable[[bool], bool]) -> None:
         """Call `fn`, with whether a timer is pending, whenever nothing is ready."""
-        self._selector.on_idle = fn
+        self._selector.on_idle, self._selector.clock = fn, 0.0
 
     def idle_loops(self) -> list[Loop]:
         return self._loops

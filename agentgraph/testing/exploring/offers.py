@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from agentgraph.agent.approvals import Decision
 from agentgraph.journal.steps import Question
 from agentgraph.testing.scripted import ScriptError
 
@@ -43,22 +44,23 @@ class Offer:
             raise ScriptError(f"{key!r} is in {self.name}=, but no trial came to it. {advice}")
 
 
-def every_answer(question: Question, key: str) -> list[Any]:
-    """All the answers to a question that can be listed. Raises for any other."""
-    return _values(question.schema, question, key)
+def every_answer(question: Question) -> list[Any] | None:
+    """All the answers to a question, or None if there are too many to list."""
+    return _values(question.schema, question)
 
 
-def _values(schema: dict[str, Any], question: Question, key: str) -> list[Any]:
+def _values(schema: dict[str, Any], question: Question) -> list[Any] | None:
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
-        is_approval = name == "Decision" and "tool" in (question.about or ())
-        return [] if is_approval else _values(question.schema["$defs"][name], question, key)
+        if name == "Decision" and "tool" in (question.about or ()):
+            return [Decision(True, True)] * (question.about["requires_approval"] == "once")
+        return _values(question.schema["$defs"][name], question)
     if "anyOf" in schema:
-        return [value for member in schema["anyOf"] for value in _values(member, question, key)]
+        members = [_values(member, question) for member in schema["anyOf"]]
+        values = [value for member in members for value in member or ()]
+        return None if None in members else sorted(values, key=lambda v: isinstance(v, Decision))
     if "enum" in schema or "const" in schema:
         return list(schema.get("enum") or [schema["const"]])
     if schema.get("type") in ("boolean", "null"):
         return [True, False] if schema["type"] == "boolean" else [None]
-    raise ScriptError(
-        f"The question {key!r} has too many answers to try. Give some: answers={{{key!r}: [...]}}."
-    )
+    return None

@@ -234,6 +234,12 @@ class _Search:
     def conclude(self) -> None:
         """Raise if the search has missed what it was meant to reach, and warn if it was cut short."""
         __tracebackhide__ = True
+        setting = self._setting
+        advice = " Raise that limit, or offer fewer choices." if self.cut_short else ""
+        if not self.cut_short:
+            for offer in (setting.answers, setting.events, setting.errors, setting.replies):
+                offer.check_used()
+        self.cut_short += setting.left_out
         why = f" It was cut short: {', and '.join(self.cut_short)}." if self.cut_short else ""
         for index, condition in enumerate(self._what.sometimes):
             if index not in self._met:
@@ -242,15 +248,10 @@ class _Search:
                 )
         if self.cut_short:
             warnings.warn(
-                f"explore is NOT complete after {self.trials:,} trials.{why} "
-                "Raise that limit, or offer fewer choices.",
+                f"explore is NOT complete after {self.trials:,} trials.{why}{advice}",
                 AgentGraphWarning,
                 stacklevel=3,
             )
-        else:
-            setting = self._setting
-            for offer in (setting.answers, setting.events, setting.errors, setting.replies):
-                offer.check_used()
 
     def never_taken(self, top: Shape) -> list[Edge]:
         """The edges of `top`, and of the children that it declares or has called, that no trial took."""

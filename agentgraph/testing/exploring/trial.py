@@ -21,16 +21,17 @@ from agentgraph.agent.agent import unattended
 from agentgraph.agent.call import Call
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
+from agentgraph.journal.events import AnswerRejected
 from agentgraph.journal.steps import Question
 from agentgraph.testing.exploring.choices import Chooser, distinct, shown
 from agentgraph.testing.exploring.loop import StuckError, TimelessExecutor
 from agentgraph.testing.exploring.offers import every_answer
-from agentgraph.testing.exploring.world import Setting, World, is_injected
+from agentgraph.testing.exploring.world import Move, Setting, World, is_injected, ran_out
 from agentgraph.testing.given import full_key
 from agentgraph.testing.scripted import ScriptError
 
 Check = Callable[[Any, Any], Any]
-Move = tuple[str, Callable[[], None]]
+_MOMENT = 0.001
 # What the model's replies, or a person who gave a call up, may rightly end a run with.
 _NOBODYS_FAULT = (ModelError, StepLimitError, TokenLimitError, EffectError)
 
@@ -83,7 +84,7 @@ class Trial:
             options = distinct(text for text, _ in moves)
             text, move = moves[self.chooser.choose("next", options) if len(moves) > 1 else 0]
             if text:
-                self.world.story.append(f"{text[0].upper()}{text[1:]}.")
+                self.world.tell(text)
             move()
 
     def _moves(self) -> Iterator[Move]:
@@ -91,15 +92,19 @@ class Trial:
             if not run.waits or run.id in self._crashed:
                 yield "the run was recovered", partial(self._go, verbs.recover, run.id, None)
                 continue
+            if all(
+                q.event and q.deadline is None and self._setting.events.get(q.event) is None
+                for q in run.waits
+            ):
+                name = run.waits[0].event
+                raise ScriptError(f"The run would wait for ever. Give events={{{name!r}: [...]}}.")
+            first = next((q for q in run.waits if q.deadline == run.wakes_at is not None), None)
             for question in run.waits:
-                yield from self._answers(run, question)
-            if run.wakes_at is not None:
-                first = next(q for q in run.waits if q.deadline == run.wakes_at)
-                what = "timer" if first.waits_for == "clock" else "deadline"
-                yield (
-                    f"the {what} of {first.key} ran out",
-                    partial(self._wake_at, run.id, run.wakes_at),
-                )
+                for words, move in self._answers(run, question):
+                    is_timed = first is not None and first is not question
+                    yield words, partial(self._before, first, move) if is_timed else move
+            if first:
+                yield ran_out(first), partial(self._wake_at, run.id, run.wakes_at)
         if self._unsent:
             yield (
                 f"the user said {shown(self._unsent[0])}" * (len(self._what.inputs) > 1),
@@ -111,19 +116,16 @@ class Trial:
         if question.is_overdue(self.world.clock):
             return
         if question.event:
-            if (
-                values := self._setting.events.get(question.event)
-            ) is None and question.deadline is None:
-                raise ScriptError(
-                    f"The run would wait for ever. Give events={{{question.event!r}: [...]}}."
-                )
-            for value in values or ():
+            for value in self.world.events_for(question.event):
                 yield (
                     f"the event {question.event} came: {shown(value)}",
                     partial(self._send, run.id, question.event, value),
                 )
         elif question.in_doubt:
-            truth = self.world.truth_about(run.record, question)
+            others = (
+                self._load(info.id).record for info in self._store.runs() if info.id != run.id
+            )
+            truth = self.world.truth_about(question, run.record, others)
             said = {"retry": "had not taken place", "fail": "was past finding out"}.get(
                 str(truth), "had taken place"
             )
@@ -132,11 +134,25 @@ class Trial:
                 partial(self._go, verbs.resume, run.id, {question.id: truth}, None),
             )
         elif question.is_for_a_person:
-            for value in self._setting.answers.get(key) or every_answer(question, key):
+            if (values := self._setting.answers.get(key) or every_answer(question)) is None:
+                raise ScriptError(
+                    f"The question {key!r} has too many answers to try. "
+                    f"Give some: answers={{{key!r}: [...]}}."
+                )
+            for value in values:
                 yield (
                     f"the answer to {key} was {shown(value)}",
                     partial(self._go, verbs.resume, run.id, {question.id: value}, None),
                 )
+
+    def _before(self, other: Question, move: Callable[[], None]) -> None:
+        """Make a move at once or at the last moment, since that orders the timers that it starts."""
+        assert other.deadline is not None
+        options = ["at once", f"just before {ran_out(other)}"]
+        if other.deadline - _MOMENT > self.world.clock and self.chooser.choose("when", options):
+            self.world.tell(f"that was {options[1]}")
+            self.world.clock = other.deadline - _MOMENT
+        move()
 
     def _start(self) -> None:
         given, options = self._unsent.pop(0), dict(self._what.options)
@@ -173,8 +189,8 @@ class Trial:
         for reason in self.run.record.mailbox.rejected.values():
             raise ScriptError(f"The event {name!r} cannot be {shown(value)}: {reason}.")
 
-    def _wake_at(self, id: str, moment: float) -> None:
-        self.world.clock = max(self.world.clock, moment)
+    def _wake_at(self, id: str, moment: float | None) -> None:
+        self.world.clock = max(self.world.clock, moment or 0)
         self._go(verbs.wake, id)
 
     def _go(self, verb: Callable[..., Job], id: str, *arguments: Any) -> None:
@@ -195,6 +211,10 @@ class Trial:
             self.run, self.problem = self._wrap(self._load(job.run_id)), stuck
             return True
         except Exception as raised:
+            if isinstance(raised, AnswerError) and job.run and self._is_turned_down(job.run):
+                self._open.pop(job.run_id, None)  # other trials give the other answers
+                world.is_dead, world.run_id = False, ""
+                return True
             if job.run is None or isinstance(raised, ScriptError | AnswerError):
                 raise
             error = raised
@@ -219,6 +239,13 @@ class Trial:
         else:
             self._check(run)
         return True
+
+    def _is_turned_down(self, run: Run[Any]) -> bool:
+        """Whether a question's `check` has refused an answer that the test did not give."""
+        record = run.record
+        refused = [record.questions[e.id] for e in record.events if isinstance(e, AnswerRejected)]
+        keys = [full_key(record.scopes[question.scope], question.key) for question in refused]
+        return bool(keys) and self._setting.answers.get(keys[-1]) is None
 
     def _is_worth_recovering(self, error: Exception | None) -> bool:
         """Not if the last recovery met no new fault and still failed: the graph means to fail then."""

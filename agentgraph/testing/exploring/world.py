@@ -3,37 +3,80 @@
 import asyncio
 import copy
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import count
-from typing import Any
+from math import inf, nextafter
+from typing import Any, NamedTuple
 
-from agentgraph import ModelError, StateError
-from agentgraph.engine.hooks import UNANSWERED, Hooks
+from agentgraph import AnswerError, ModelError, StateError
+from agentgraph.agent.approvals import Decision
+from agentgraph.agent.steering import STEER
+from agentgraph.engine.answers import checked_answer
+from agentgraph.engine.branches import current_contender
+from agentgraph.engine.hooks import UNANSWERED, Hooks, Turns
 from agentgraph.engine.signals import Halt
 from agentgraph.graph.shape import Edge, Shape
+from agentgraph.journal.events import EventReceived, QuestionAsked, decode, encode
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
 from agentgraph.journal.outcomes import outcome_of
 from agentgraph.journal.rules import Call
-from agentgraph.journal.steps import Question, Scope, Step
+from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.models import Reply
 from agentgraph.stores.base import Position, UnreachableError
 from agentgraph.stores.memory import MemoryBackend
-from agentgraph.support.functions import Function
+from agentgraph.support.functions import Function, name_of
 from agentgraph.testing.children import OwnDeps
 from agentgraph.testing.exploring.choices import Chooser, distinct, shown
 from agentgraph.testing.exploring.crashes import AFTER, BEFORE, CrashPoints, Write
-from agentgraph.testing.exploring.offers import Offer
+from agentgraph.testing.exploring.offers import Offer, every_answer
 from agentgraph.testing.given import full_key
 from agentgraph.testing.scripted import ScriptedModel, ScriptError
 from agentgraph.view.marking import Fault
 
-_REFUSED, _TIMED_OUT = "was refused", "took place, but timed out"
-_HUNG = "took place, but hung"
+_MOST_NEW_EVENTS = 2  # of one name, for `ctx.receive_new` in one visit
+Move = tuple[str, Callable[[], None]]
 Place = tuple[str, int, int, str, str]  # the run, scope, step, key and digest of an effect
+
+
+class ClientError(Exception):
+    """Stands for an error of a client library that neither the node nor the engine knows."""
+
+
+class Fate(NamedTuple):
+    """What becomes of one try of an effect. One that `hangs` raises once no timer is left."""
+
+    words: str
+    takes_place: bool
+    error: Any = None
+    hangs: bool = False
+
+
+_WORKS, _SLOW = Fate("works", True), Fate("was slow", False)
+_NO_REPLY = Fate("got no reply", False, ModelError("The model gave no reply.", retryable=True))
+_USUAL = (
+    Fate("was refused", False, ConnectionRefusedError("The connection was refused.")),
+    Fate("timed out", False, TimeoutError("The call timed out.")),
+    Fate("lost its connection", False, ConnectionResetError("The connection was lost.")),
+    Fate("failed with an unknown error", False, ClientError("The call failed.")),
+)
+_HUNG = Fate("hung", False, TimeoutError("The call timed out."), hangs=True)
+
+
+def _fates(call: Call, errors: Sequence[Any], has_timer: bool) -> list[Fate]:
+    """The ways that a try can go. Only a refusal shows that it did not take place."""
+    is_model = call.result.hint is Reply
+    own = [Fate(f"raised {shown(error)}", False, _injected(error)) for error in errors]
+    fates = [_WORKS]
+    for fate in (*([_NO_REPLY] if is_model else _USUAL), *own, *[_HUNG] * has_timer):
+        if not (is_model or call.read_only or outcome_of(fate.error) == "refused"):
+            fates.append(fate._replace(words=f"took place, but {fate.words}", takes_place=True))
+        fates.append(fate)
+    return fates + [_SLOW] * has_timer
 
 
 @dataclass(frozen=True)
@@ -48,6 +91,7 @@ class Setting:
     max_writes: int
     reduces: bool
     has_turns: bool
+    left_out: dict[str, None] = field(default_factory=dict)  # what the test gave no way to try
     began: float = field(default_factory=time.time)
     # Trials have the same ids and clock, so most of their lines are the same too.
     read: Callable[[bytes], Write] = field(default_factory=lambda: lru_cache(1024)(Write.of))
@@ -81,11 +125,18 @@ class World(Hooks, MemoryBackend):
         self._writes = 0
         self._scopes: dict[int, Scope] = {}
         self._gate: list[tuple[str, asyncio.Future[None]]] = []
+        self._races: dict[asyncio.Event, Turns] = {}
+        self._slow: list[asyncio.Future[None]] = []  # until the next timer has run out
+        self._hung: list[asyncio.Future[None]] = []  # until the last one has
         self._under_way = 0
+        self._names: dict[Place, set[str]] = {}
+        self._coming: dict[str, Any] = {}  # the events that are on their way, by question
+        self._new_events: Counter[tuple[Any, ...]] = Counter()
         self._truths: dict[Place, Any] = {}
         self._replies: dict[Place, Reply] = {}
         self._script = ScriptedModel()
         self._offered: set[str] = set()
+        self._polled: set[str] = set()
 
     def now(self) -> float:
         return self.clock
@@ -137,12 +188,21 @@ class World(Hooks, MemoryBackend):
             raise DeathError("The process crashed.")
         return False
 
+    def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
+        if isinstance(event := decode(line), EventReceived):
+            event.sent_at = nextafter(
+                self.clock, -inf
+            )  # by the trial's clock, and not the real one
+        super().post(run_id, encode(event), after, room)
+
     def _crash(self, line: bytes) -> str | None:
         self._writes += 1
         if self._writes > self._setting.max_writes:
             self.is_too_deep = True
             return BEFORE
         write = self._setting.read(line)
+        if write.kind == "race_decided":
+            self.story.append(f"The branch {write.words.removeprefix('storing that ')}.")
         options = ["no crash", *self._crashes.at(write)]
         if not (index := self._chooser.choose(write.words, options, is_fault=True)):
             return None
@@ -159,65 +219,62 @@ class World(Hooks, MemoryBackend):
             self._crashes.has_user_code_run |= call.name == "requires_approval"
             return None
         place = self.run_id, scope.number, scope.current.index, call.key, call.digest
-        self._truths[place] = "retry"
+        function = getattr(call.invoke.args[0], "function", None)  # of a tool
+        self._names[place] = {call.name, name_of(function) if function else call.name}
         return partial(self._perform, scope, call, place)
-
-    def release_one(self, has_timer: bool) -> bool:
-        """Once all the branches have come to a stand, let one effect go."""
-        self._gate = [(key, turn) for key, turn in self._gate if not turn.done()]
-        if not self._gate or (self._under_way and has_timer):
-            return False
-        index = 0
-        if len(self._gate) > 1 and not self.is_dead:
-            index = self._chooser.choose(
-                "first of the branches", distinct(key for key, _ in self._gate)
-            )
-        self._has_timer = has_timer
-        self._gate.pop(index)[1].set_result(None)
-        return True
 
     async def _perform(self, scope: Scope, call: Call, place: Place) -> Any:
         key, is_model = full_key(scope, call.key), call.result.hint is Reply
-        self._gate.append((key, turn := asyncio.get_running_loop().create_future()))
-        await turn
-        if self.is_dead:
-            raise Halt(DeathError("The process crashed."))
-        own = self._setting.errors.get(key) or ()
-        usual = ["got no reply"] if is_model else [_REFUSED, _TIMED_OUT, *[_HUNG] * self._has_timer]
-        options = distinct(["works", *usual, *(f"raised {shown(error)}" for error in own)])
-        if index := self._chooser.choose(key, options, is_fault=True):
-            self._note_fault(scope, None, f"{key} {options[index]}")
-            self._crashes.has_user_code_run |= not is_model  # its error must not be lost unnoticed
-        if index > len(usual):
-            raise _injected(own[index - len(usual) - 1])
-        if index == 1:
-            no_reply = ModelError("The model gave no reply.", retryable=True)
-            raise _injected(no_reply if is_model else ConnectionRefusedError(f"{key} was refused"))
+        fate = await self._fate(scope, call, key)
+        if not fate.takes_place:
+            await self._fail(fate)
         self._under_way += 1
         try:
             result = await (self._reply if is_model else self._act)(call, key, place)
         finally:
             self._under_way -= 1
             self._crashes.has_user_code_run |= not is_model
-        if options[index] == _HUNG:
-            self.has_hung = True
-            await asyncio.sleep(10**9)  # until its node's timeout, if that is what the timer is
-        if index:
-            raise _injected(TimeoutError(f"{key} timed out"))
-        if not is_model:
+        if fate is _WORKS and not is_model:
             self.story.append(f"{key} took place.")
+        if current_contender.get() and not (is_model or call.read_only):
+            await self._turn(f"the result of {key}", goes_first=True)  # it may yet lose its race
+        if fate.error:
+            await self._fail(fate)
         return result
+
+    async def _fate(self, scope: Scope, call: Call, key: str) -> Fate:
+        while True:
+            await self._turn(key)
+            fates = _fates(call, self._setting.errors.get(key) or (), self._has_timer)
+            options = distinct(fate.words for fate in fates)
+            if index := self._chooser.choose(key, options, is_fault=True):
+                self._note_fault(scope, None, f"{key} {options[index]}")
+                # Its error must not be lost unnoticed.
+                self._crashes.has_user_code_run |= call.result.hint is not Reply
+            if fates[index] is not _SLOW:
+                return fates[index]
+            await self._hold(self._slow)
+
+    async def _fail(self, fate: Fate) -> None:
+        if fate.hangs:
+            await self._hold(self._hung)
+        raise _injected(fate.error)
+
+    async def _hold(self, among: list[asyncio.Future[None]]) -> None:
+        self.has_hung = True
+        among.append(released := asyncio.get_running_loop().create_future())
+        await released
 
     async def _act(self, call: Call, key: str, place: Place) -> Any:
         assert call.invoke
         try:
             result = await call.invoke()
         except Exception as error:
-            failure = Failure.of(error)
-            self._truths[place] = "fail" if outcome_of(error) != "refused" else "retry"
-            self.story.append(f"{key} raised {failure}.")
+            if outcome_of(error) != "refused":
+                self._truths.setdefault(place, "fail")
+            self.story.append(f"{key} raised {Failure.of(error)}.")
             raise
-        if not call.idempotent:
+        if call.is_irreversible:
             with suppress(StateError):  # the engine will say so
                 self._truths[place] = {"result": call.result.settle(result)[1]}
         return result
@@ -246,40 +303,188 @@ class World(Hooks, MemoryBackend):
         reply = self._script.reply_for(line)
         return fn.checked(reply) if hasattr(fn, "checked") else reply
 
+    # The order of branches
+
+    async def _turn(self, name: str, goes_first: bool = False) -> None:
+        """Wait until this branch is chosen to go on."""
+        turn = asyncio.get_running_loop().create_future()
+        self._gate.insert(0 if goes_first else len(self._gate), (name, turn))
+        await turn
+        if self.is_dead:
+            raise Halt(DeathError("The process crashed."))
+
+    async def wait_in_race(
+        self, waits: Turns, changed: asyncio.Event, seconds: float | None
+    ) -> None:
+        self._races[changed] = waits
+        try:
+            await changed.wait()
+        finally:
+            del self._races[changed]
+
+    def release_one(self, has_timer: bool) -> bool:
+        """Once every branch has come to a stand, let one go on. False lets the next timer run out."""
+        self._has_timer = has_timer
+        self._gate = [(name, turn) for name, turn in self._gate if not turn.done()]
+        may_wait = has_timer and self._writes <= self._setting.max_writes
+        moves: list[Move] = []
+        if not (self._under_way and may_wait):
+            moves += ((name, partial(turn.set_result, None)) for name, turn in self._gate)
+            moves += self._ends_of_waits()
+        if moves:
+            options = distinct([name for name, _ in moves])
+            options += ["time passed"] * (may_wait and not self._gate)
+            is_choice = len(options) > 1 and not self.is_dead
+            index = self._chooser.choose("first of the branches", options) if is_choice else 0
+            if index < len(moves):
+                moves[index][1]()
+                return True
+        if not may_wait:
+            return _release(self._slow) or _release(self._hung)
+        if self._races or self._hung:  # a branch that only sleeps might do so for ever
+            self._writes += 1
+        _release(self._slow)  # they go on as the timer runs out, which is before the next choice
+        return False
+
+    def _ends_of_waits(self) -> Iterator[Move]:
+        """What may end a wait in a race while another branch is at work."""
+        waits = {
+            q: turn for race in self._races.values() for q, turn in race.items() if not turn.done()
+        }
+        for question, turn in waits.items():
+            for value in self.events_for(question.event) if question.event else ():
+                words = f"the event {question.event} came: {shown(value)}"
+                yield words, partial(self._bring, words, question, value, turn)
+        if timed := [question for question in waits if question.deadline is not None]:
+            first = min(timed, key=lambda question: question.deadline or inf)
+            yield ran_out(first), partial(self._bring, ran_out(first), first, None, None)
+
+    def _bring(
+        self, words: str, question: Question, value: Any, turn: asyncio.Future[float] | None
+    ) -> None:
+        self.tell(words)
+        if turn:
+            self._coming[question.id] = value
+            turn.set_result(self.clock)
+        else:
+            self.clock = max(self.clock, question.deadline or 0)
+        for changed in self._races:
+            changed.set()
+
     # People and events
+
+    def tell(self, words: str) -> None:
+        """Add these words to the story, as a sentence."""
+        self.story.append(f"{words[0].upper()}{words[1:]}.")
+
+    def events_for(self, name: str) -> Sequence[Any]:
+        """The events of that name that the test offers. With no list for it, the search has a gap."""
+        if (values := self._setting.events.get(name)) is None:
+            gap = (
+                f"no {name!r} event was tried: give events={{{name!r}: [...]}}, or [] if none comes"
+            )
+            self._setting.left_out[gap] = None
+        return values or ()
+
+    def has_event(self, scope: Scope, name: str, id: str) -> bool:
+        # Only the first time, since a node that runs again finds what it found before.
+        if id not in self._polled and not (name == STEER and self._crashes.is_in_agent(scope)):
+            self._polled.add(id)
+            visit = self.run_id, scope.number, len(scope.steps), name
+            if self._new_events[visit] < _MOST_NEW_EVENTS and self._comes_early(name, id):
+                self._new_events[visit] += 1
+        return id in self._coming
 
     def answer(self, scope: Scope, question: Question) -> Any:
         """An event may have come before its node did, in which case the run never stops for it."""
-        if question.event is None or question.id in self._offered:
-            return UNANSWERED
-        self._offered.add(question.id)
-        values = self._setting.events.get(question.event) or ()
-        options = distinct(["not yet", *map(shown, values)])
-        if not (index := self._chooser.choose(f"early {question.event}", options)):
-            return UNANSWERED
-        self.story.append(f"The event {question.event} had come early: {options[index]}.")
-        return values[index - 1]
+        if question.event and question.id not in self._offered and question.id not in self._coming:
+            self._offered.add(question.id)
+            self._comes_early(question.event, question.id)
+        return self._coming.get(question.id, UNANSWERED)
 
-    def truth_about(self, record: Record, doubt: Question) -> Any:
-        """What a person who looked it up would answer."""
+    def _comes_early(self, name: str, id: str) -> bool:
+        values = self.events_for(name)
+        options = distinct(["not yet", *map(shown, values)])
+        if index := self._chooser.choose(f"early {name}", options):
+            self.story.append(f"The event {name} had come early: {options[index]}.")
+            self._coming[id] = values[index - 1]
+        return bool(index)
+
+    async def respond(
+        self, scope: Scope, question: Question, responder: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        """The responder's answer, or any other that it could have given."""
+        key, is_racing = full_key(scope, question.key), bool(current_contender.get())
+        if is_racing:
+            await self._turn(f"the responder of {key}")
+        if (own := await responder()) is None:
+            return None
+        if (values := self._setting.answers.get(key)) is None:
+            values = every_answer(question)
+        if values is None:
+            gap = f"only its responder answered {key!r}: give answers={{{key!r}: [...]}}, or [] for no others"
+            self._setting.left_out[gap] = None
+        if not values:
+            return own
+        answers = [own, *(v for v in values if v is not None and not _is_same(v, own))]
+        options = distinct(["its own answer", *map(shown, answers[1:])])
+        if is_racing or question.deadline is not None or None in values:
+            answers, options = [*answers, None], [*options, "no answer"]
+        if index := self._chooser.choose(f"responder of {key}", options):
+            self.story.append(f"The responder of {key} gave {options[index]}.")
+        return answers[index]
+
+    def truth_about(self, doubt: Question, record: Record, earlier: Iterable[Record]) -> Any:
+        """What a person who looked it up would answer. `earlier` are the thread's other runs."""
         about = doubt.about
-        if "passed_over" in about or "child" in about:
+        if about.keys() & {"passed_over", "child", "new_keys"}:  # this call has never been made
             return "retry"
         if "result" in about:
             return {"result": about["result"]}
-        suspects = [
-            (
-                effect.key == doubt.key,
-                effect.seq,
-                (record.id, scope.number, step.index, effect.key, effect.digest),
-            )
-            for scope in record.scopes
-            for step in scope.visits
-            for effect in step.effects
-            if effect.is_suspect
-            and (effect.name, effect.arguments) == (about["effect"], about["arguments"])
-        ]
-        return self._truths[max(suspects)[2]]
+        if about.get("earlier_run"):
+            places = [
+                place
+                for run in earlier
+                for place, effect in _effects(run)
+                if effect.in_doubt and about["effect"] in self._names[place]
+            ]
+        else:
+            asked = record.events[doubt.seq]
+            assert isinstance(asked, QuestionAsked)
+            places = [place for place, effect in _effects(record) if effect.seq == asked.suspect]
+        truth = next((self._truths[place] for place in places if place in self._truths), "retry")
+        try:
+            return checked_answer(doubt, truth)
+        except AnswerError:  # it took place as a tool, whose result is no use to this call
+            return "fail"
+
+
+def ran_out(question: Question) -> str:
+    """Words for the end of a question's time."""
+    return (
+        f"the {'timer' if question.waits_for == 'clock' else 'deadline'} of {question.key} ran out"
+    )
+
+
+def _effects(record: Record) -> Iterator[tuple[Place, Effect]]:
+    for scope in record.scopes:
+        for step in scope.visits:
+            for effect in step.effects:
+                yield (record.id, scope.number, step.index, effect.key, effect.digest), effect
+
+
+def _is_same(answer: Any, own: Any) -> bool:
+    is_approval = isinstance(own, Decision) and isinstance(answer, bool)
+    return bool(own == (Decision(answer) if is_approval else answer))
+
+
+def _release(held: list[asyncio.Future[None]]) -> bool:
+    """Let these effects go on, and say if there were any."""
+    waiting = [future for future in held if not future.done()]
+    held.clear()
+    for future in waiting:
+        future.set_result(None)
+    return bool(waiting)
 
 
 def _injected(error: Any) -> Exception:
