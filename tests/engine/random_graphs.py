@@ -1,4 +1,7 @@
-"""Random graphs, explored against the rules for repeats: python -m tests.engine.random_graphs [COUNT [FAULTS]]"""
+"""Random graphs, explored against the rules for repeats.
+
+python -m tests.engine.random_graphs [COUNT [FAULTS]]
+"""
 
 import asyncio
 import sys

@@ -202,7 +202,7 @@ def test_a_limit_is_said_loudly(limit):
 
 
 def test_what_no_trial_reached_is_reported():
-    options = planted.event_that_meets_its_deadline(False)
+    options = planted.event_that_meets_its_deadline(False) | {"faults": 0}
     assert Edge("refund", "look again", "last_look") in explore(**options).never_taken
     with pytest.raises(ScriptError, match=r"met sometimes\[1\]"):
         explore(
@@ -514,7 +514,11 @@ def test_a_doubt_from_an_earlier_turn_is_answered_truthfully():
         last = request.messages[-1]
         return {"One.": call("pay", amount=5), "Two.": call("child")}.get(last.text, "Ok.")
 
-    agent = Agent(ScriptedModel(model), tools=[pay, only(pays, deps=Bank, name="child")], deps=Bank)
+    agent = Agent(
+        ScriptedModel(model),
+        tools=[pay, only(pays, deps=Bank, name="child").bind(Bank())],
+        deps=Bank,
+    )
     seen = set()
 
     def note(run, bank):

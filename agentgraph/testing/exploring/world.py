@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from agentgraph import AnswerError, ModelError, StateError
 from agentgraph.agent.approvals import Decision
-from agentgraph.agent.steering import STEER
+from agentgraph.agent.threads import STEER
 from agentgraph.engine.answers import checked_answer
 from agentgraph.engine.branches import current_contender
 from agentgraph.engine.hooks import UNANSWERED, Hooks, Turns
@@ -202,7 +202,7 @@ class World(Hooks, MemoryBackend):
             return BEFORE
         write = self._setting.read(line)
         if write.kind == "race_decided":
-            self.story.append(f"The branch {write.words.removeprefix('storing that ')}.")
+            self.story.append(write.words.replace("storing that", "Then") + ".")
         options = ["no crash", *self._crashes.at(write)]
         if not (index := self._chooser.choose(write.words, options, is_fault=True)):
             return None
