@@ -160,6 +160,16 @@ def _step_json(step: Step) -> dict[str, Any]:
         "seconds": step.seconds,
         "usage": asdict(step.usage),
         "changes": step.patch,
-        "effects": [{"key": e.key, "status": e.status, "result": e.result} for e in step.effects],
+        "effects": [
+            {
+                "key": e.key,
+                "status": e.status,
+                "outcome": None if e.status == "started" else e.outcome,
+                "result": e.result,
+                "lost_race": e.lost_race,
+            }
+            for e in step.effects
+        ],
+        "races": [{"key": race.key, "winner": race.winner} for race in step.races],
         "questions": [question_json(question) for question in step.questions],
     }

@@ -12,7 +12,7 @@ from agentgraph.cli.stores import command_line
 from agentgraph.journal.steps import Question
 from agentgraph.journal.summary import problem_of
 from agentgraph.journal.usage import dollars
-from agentgraph.view.facts import awaited
+from agentgraph.view.facts import awaited, race_lines
 from agentgraph.view.wording import counted
 
 
@@ -48,6 +48,7 @@ def run_json(run: Run[Any], status: str) -> dict[str, Any]:
         "thread": run.thread,
         "tags": run.tags,
         "in_doubt": [{"key": e.key, "arguments": e.arguments} for e in run.in_doubt],
+        "passed_over": [{"event": name, "reason": reason} for name, reason in run.passed_over],
         "error": run.error and {"type": run.error.name, "message": run.error.message},
         "usage": asdict(run.usage),
         "cost": None if run.cost is None else str(run.cost),
@@ -59,12 +60,15 @@ def question_json(question: Question) -> dict[str, Any]:
     """A question, with all that it takes to answer it, and any answer that it has."""
     names: tuple[str, ...] = ("id", "key", "node", "prompt", "about", "schema", "in_doubt")
     names += ("answer", "answered_at", "answered_by", "waits_for", "event", "deadline", "expired")
+    names += ("races", "lost_race")
     return {name: getattr(question, name) for name in names}
 
 
 def offer_next_moves(run: Run[Any], status: str, location: str, via: Sequence[str] = ()) -> None:
     """Print a run's open questions, and the commands that take it further, each ending with `via`."""
     can_go_on = run.store.backend.durable
+    for line in race_lines(run.record).values():
+        say(f"Waiting for {line}")
     for question in run.questions:
         say_in_full("\n".join(_question_lines(question)))
         # Always by the question's id, so that a command run twice never answers the next question.
@@ -72,7 +76,8 @@ def offer_next_moves(run: Run[Any], status: str, location: str, via: Sequence[st
         for verb, *words in _answers(question) if can_go_on else ():
             say("  " + command_line(location, verb, *named, *words, *via))
     for question in (question for question in run.waits if not question.is_for_a_person):
-        say(f"Waiting {' '.join(awaited(question))}")
+        if not question.races:
+            say(f"Waiting {' '.join(awaited(question))}")
         if question.event and can_go_on:
             say("  " + command_line(location, "send", run.id, question.event, "VALUE", *via))
     if run.wakes_at and can_go_on and not via:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from itertools import count
 
+from agentgraph.journal.events import RaceBranch
 from agentgraph.journal.steps import Activity, Question, label_of
 
 TURNS_TO_SETTLE = 8
@@ -116,6 +117,7 @@ class Contender:
 
     session: object
     attempt: object
+    branch: RaceBranch
     outer: Contender | None
     changed: asyncio.Event
     is_open: bool  # whether its race has yet to be decided

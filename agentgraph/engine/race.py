@@ -44,7 +44,14 @@ class Race:
         self._changed = asyncio.Event()
         above = self._outer[0] if self._outer else None
         self._contenders = {
-            name: Contender(session, attempt, above, self._changed, winner is None)
+            name: Contender(
+                session,
+                attempt,
+                (attempt.scope.number, key, name),
+                above,
+                self._changed,
+                winner is None,
+            )
             for name in branches
         }
         self._may_use = set(self._decided.used if self._decided else ())

@@ -43,10 +43,6 @@ from agentgraph.support.times import Delay, moment
 T = TypeVar("T")
 Read = Callable[[Any, Details | None], T]
 Responder = Callable[[], Any]
-_NEVER_ASKED = (
-    " Nobody is asked if the call is marked read_only or idempotent, or if it raises RefusedError"
-    " where it has done nothing."
-)
 
 
 async def ask(
@@ -238,7 +234,11 @@ async def verdict_on(attempt: Attempt, call: Call, aside: Aside) -> Verdict:
             key=call.key,
             prompt=f'{subject} {story}. Answer "retry" to {retry}, '
             '{"result": ...} to go on with that result, or "fail".'
-            + (_NEVER_ASKED if suspect and suspect.risk else ""),
+            + (
+                _how_never_to_ask(call)
+                if (suspect and suspect.risk) or "earlier_run" in about
+                else ""
+            ),
             about=masked(about, attempt.session.secrets),
             schema=codec.json_schema,
             in_doubt=call.key,
@@ -260,6 +260,11 @@ async def verdict_on(attempt: Attempt, call: Call, aside: Aside) -> Verdict:
     return ("run", None) if choice == "retry" else ("ask", choice.result)
 
 
+def _how_never_to_ask(call: Call) -> str:
+    marked = "" if call.idempotent else "is marked read_only or idempotent, or if it "
+    return f" Nobody is asked if the call {marked}raises RefusedError where it has done nothing."
+
+
 @lru_cache(maxsize=128)
 def _choices(result: Codec) -> Codec:
     accept = create_model(
@@ -272,6 +277,7 @@ async def put(session: Session, scope: Scope, event: QuestionAsked) -> Question:
     """Journal a question, unless it has been asked."""
     if event.id not in session.record.questions:
         event.scope = scope.number
+        event.races = tuple(contender.branch for contender in reversed(contenders(session)))
         session.add(event)
         with moving(contenders(session)):
             await session.flush()

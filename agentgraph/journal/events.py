@@ -25,6 +25,8 @@ Source = Literal["person", "breakpoint", "clock", "event"]
 # Where a call of `ctx` was made, if not in the node's one line of work: in a branch of
 # `ctx.gather`, in a task of the node's own making, or while handling an exception.
 Aside = Literal["branch", "task", "error"] | None
+# A branch of a `ctx.race`: the number of the race's scope, the race's key, and the branch's name.
+RaceBranch = tuple[int, str, str]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -181,7 +183,8 @@ class QuestionAsked(BaseEvent):
     """A node needs an answer that fits `schema`, by any `deadline`, from whatever it `waits_for`.
 
     `in_doubt` is the key of a call that is held up, `suspect` the `seq` at which the effect in its
-    way started, and `event` the name of the event that is to answer.
+    way started, and `event` the name of the event that is to answer. `races` has the branches of
+    races that it is asked in, the outermost first.
     """
 
     kind: Literal["question_asked"] = "question_asked"
@@ -196,6 +199,7 @@ class QuestionAsked(BaseEvent):
     deadline: float | None = None
     aside: Aside = None
     suspect: int | None = field(default=None, metadata=stored_unless(None))
+    races: tuple[RaceBranch, ...] = field(default=(), metadata=stored_unless(()))
 
 
 @dataclass(slots=True, kw_only=True)

@@ -303,6 +303,7 @@ class Record:
                     event.waits_for,
                     event.event,
                     event.deadline,
+                    races=event.races,
                     seq=event.seq,
                     aside=event.aside,
                 )

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from agentgraph.graph.shape import Shape
-from agentgraph.journal.events import Aside, RaceDecided, Source
+from agentgraph.journal.events import Aside, RaceBranch, RaceDecided, Source
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.outcomes import ErrorOutcome
 from agentgraph.journal.usage import NOTHING, Usage, total_cost
@@ -145,6 +145,7 @@ class Question(Mark):
     answered_by: str | None = field(default=None, repr=False)
     event_number: int | None = field(default=None, repr=False)  # of the event that answered it
     suspects: list[Effect] = field(default_factory=list, repr=False)  # that a doubt is about
+    races: tuple[RaceBranch, ...] = field(default=(), repr=False)  # that it was asked in
     details: Details | None = field(default=None, repr=False)
 
     @property
@@ -238,6 +239,11 @@ class Step:
         return (
             [c for same in self._activity.children.values() for c in same] if self._activity else []
         )
+
+    @property
+    def races(self) -> list[RaceDecided]:
+        """Its calls of `ctx.race` that have a winner."""
+        return list(self._activity.races.values()) if self._activity else []
 
     @property
     def failures(self) -> list[Failure]:

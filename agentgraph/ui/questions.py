@@ -10,6 +10,7 @@ from agentgraph.journal.steps import Question
 from agentgraph.journal.summary import is_agent
 from agentgraph.support.secrets import MASK
 from agentgraph.view.effects import kind_of
+from agentgraph.view.facts import race_lines
 
 Json = dict[str, Any]
 _FIELDS = ("id", "node", "asked_at", "prompt", "about", "schema", "deadline", "waits_for", "event")
@@ -17,8 +18,10 @@ _FIELDS = ("id", "node", "asked_at", "prompt", "about", "schema", "deadline", "w
 
 def state_of(
     record: Record, question: Question
-) -> Literal["open", "answered", "expired", "closed"]:
+) -> Literal["open", "answered", "expired", "withdrawn", "closed"]:
     """A question stays open while an answer to one beside it has the run going."""
+    if question.lost_race:
+        return "withdrawn"
     if question.answered:
         return "answered"
     if question.expired or question.is_overdue(time.time()):
@@ -31,6 +34,7 @@ def state_of(
 def questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
     """Those that a person or an event answers. `refusals` say why answers were turned down."""
     refusals, troubles = _refusals(record), _troubles(record)
+    races = race_lines(record)
     for id in ids:
         if (question := record.questions.get(id)) is None or question.waits_for == "clock":
             continue
@@ -39,12 +43,35 @@ def questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
         since = (text for at, text in troubles if answered_at and at >= answered_at)
         yield {name: getattr(question, name) for name in _FIELDS} | {
             "state": state,
-            "in_doubt": question.in_doubt is not None,
+            "doubt": _doubt_card(question) if question.in_doubt is not None else None,
+            "race": races.get(question.races[0][:2]) if question.races else None,
             "answer": question.answer,
             "refusals": [reason for seq, reason in own if seq >= question.seq],
             "trouble": next(since, None) if question.answered else None,
             "arguments_schema": arguments_schema(record, question) if state == "open" else None,
         }
+
+
+def _doubt_card(question: Question) -> Json:
+    """The words for a call that is held up: what is asked, whose arguments are shown, the buttons."""
+    about = question.about
+    story, _, choices = question.prompt.rpartition(' Answer "retry"')
+    call, accept, retry = "The earlier call", "Go on with this result", "Run it again"
+    if "new_keys" in about:  # a result would be taken for that of the new call
+        retry = "Run it with a new key"
+    elif "passed_over" in about or "earlier_run" in about:
+        call, retry = "The new call", "Run it"
+    elif "child" in about:
+        call = "The new call"
+    elif "result" not in about:
+        what = "failed, but may" if "error" in about else "may or may not"
+        story = (
+            f"The call of {about['effect']} {what} have taken place. "
+            "Find out, then say what happened."
+        )
+        accept, retry = "It happened, with this result", "It did not, so try again"
+    advice = choices.partition('or "fail".')[2].strip()
+    return {"asked": story, "call": call, "accept": accept, "retry": retry, "advice": advice}
 
 
 def _refusals(record: Record) -> dict[tuple[str, str], list[tuple[int, str]]]:

@@ -18,7 +18,7 @@ from agentgraph.ui.questions import questions_json
 from agentgraph.ui.records import Records
 from agentgraph.ui.recovery import recovery_of
 from agentgraph.view.document import run_document
-from agentgraph.view.facts import mood_of, shown_tags
+from agentgraph.view.facts import mood_of, shown_tags, warning_of
 
 _PAGE_SIZE = 50
 _MOST_COUNTED = 100
@@ -145,5 +145,6 @@ class Reader:
 def _summary(info: RunInfo) -> Json:
     return {name: getattr(info, name) for name in _SUMMARY} | {
         "status": info.standing,
+        "warning": warning_of(info.problem) if info.status == "done" and info.problem else None,
         "tags": shown_tags(info.tags),
     }

@@ -133,6 +133,7 @@ def _facts(step: Step, in_full: bool) -> dict[str, Any]:
             | ({"answer": q.answer} if q.answered else {})
             for q in step.questions
         },
+        "races": {race.key: race.winner for race in step.races},
         "children": {child.key: _child_facts(child, in_full) for child in step.children},
         "errors": [str(failure) for failure in [*step.failures, step.error] if failure],
         "edge": step.edge,

@@ -35,6 +35,7 @@ PALETTE: dict[Tone, Colours] = {
     "queued": Colours("#475569", "#e2e8f0", "#1e293b"),
     "no answer": Colours("#b45309", "#fef3c7", "#78350f"),
     "cancelled": Colours("#475569", "#e2e8f0", "#1e293b"),
+    "lost the race": Colours("#475569", "#e2e8f0", "#1e293b"),
 }
 
 

@@ -5,13 +5,14 @@ conversation's requests would cost the square of its length. What a run inherits
 may hold what the run has dropped, and a page is made to be passed on.
 """
 
+from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 from zlib import crc32
 
-from agentgraph.journal.events import CodeChanged, EffectStarted
+from agentgraph.journal.events import CodeChanged, EffectStarted, RaceDecided
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Effect, Question, Scope, Step
+from agentgraph.journal.steps import Effect, Mark, Question, Scope, Step
 from agentgraph.journal.summary import is_agent, problem_of
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply, whole
@@ -22,13 +23,19 @@ from agentgraph.view.facts import (
     NO_STANDINGS,
     Standings,
     edge_of,
+    effect_status,
     focus_of,
     is_unnamed,
+    losers_in,
     node_of,
+    question_status,
+    race_lines,
+    race_result,
     shown_tags,
     statuses_of,
     totals,
     unused_events,
+    visit_status,
 )
 from agentgraph.view.marking import run_diagram
 from agentgraph.view.regions import Region
@@ -123,6 +130,10 @@ class _Writer:
         self.timing = Timing(record)
         self._reader = ArgumentReader()
         self._seen = seen
+        self._open_races = defaultdict[Step | None, list[str]](list)
+        for (number, _), line in race_lines(record).items():
+            self._open_races[record.scopes[number].current].append(f"waits for {line}")
+        self._losers: dict[Mark, RaceDecided] = {}
 
     def add_track(self, scope: Scope, region: Region) -> None:
         visits, first = scope.visits, len(scope.steps)
@@ -161,6 +172,9 @@ class _Writer:
             written["arrow"] = region.edge_id(edge_of(scope, step))
             written["end"] = self.timing.begins[scope.number, step.index + 1]
             written["seconds"] = round(step.seconds, 5)
+        self._losers |= losers_in(step)
+        if step is scope.current and scope in self._losers:
+            written["end"] = self.timing.since_start(self._losers[scope].at)
         for child in step.children:
             self.add_track(child, region.child(name, child))
         failures = zip(step.failures, self.timing.failures.get(place, ()), strict=True)
@@ -173,6 +187,7 @@ class _Writer:
             "effects": self._effects(scope, step),
             "refusals": [refusal._asdict() for refusal in refusals],
             "questions": [self._question(question) for question in step.questions],
+            "races": [*map(race_result, step.races), *self._open_races.get(step, ())],
             "children": [child.number for child in step.children],
         }
         return written | {key: value for key, value in parts.items() if value}
@@ -188,22 +203,28 @@ class _Writer:
         return effects
 
     def _effect(self, scope: Scope, step: Step, effect: Effect) -> Json:
-        parts = {"model": model_of(effect), "spent": spent(effect), "doubt": effect.in_doubt}
+        parts: Json = {"model": model_of(effect), "spent": spent(effect), "doubt": effect.in_doubt}
+        parts["lost"] = self._lost_at(effect)
         return {
             "kind": kind_of(effect, self._reader.read(effect)),
             "key": effect.key,
             "name": effect.name,
-            "status": effect.status,
+            "status": effect_status(effect, visit_status(scope, step, self.statuses)),
             "arguments": effect.seq,
             "result": effect.result,
             "errors": [error_json(failure) for failure in effect.errors],
             "tries": self.timing.tries[scope.number, step.index, effect.key, effect.digest],
         } | {name: part for name, part in parts.items() if part}
 
+    def _lost_at(self, mark: Mark) -> float | None:
+        race = self._losers.get(mark)
+        return self.timing.since_start(race.at) if race else None
+
     def _question(self, question: Question) -> Json:
         names = ("id", "prompt", "about", "key", "waits_for", "event", "deadline", "expired")
         asked = {name: getattr(question, name) for name in names}
         asked["at"] = self.timing.since_start(question.asked_at)
+        asked |= {"status": question_status(question), "lost": self._lost_at(question)}
         if question.answered_at is None:
             return asked
         end = self.timing.since_start(question.answered_at)

@@ -1,19 +1,20 @@
 """What every view says alike: a step's place in today's graph, and how a run stands."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal
 
 from agentgraph.graph.shape import Edge, Shape
-from agentgraph.journal.events import EventReceived, Status
+from agentgraph.journal.events import EventReceived, RaceDecided, Status
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Question, Scope, Step
+from agentgraph.journal.steps import Effect, Mark, Question, Scope, Step, label_of
 from agentgraph.journal.summary import has_no_answer, is_agent, problem_of
 from agentgraph.journal.usage import dollars
 from agentgraph.support.times import as_utc
 from agentgraph.view.wording import counted, duration, json_line, one_line, some
 
-Mood = Status | Literal["crashed", "queued", "no answer"]
+Mood = Status | Literal["crashed", "queued", "no answer", "lost the race"]
 """A status as a person should see it."""
 Standings = Mapping[str, str]
 """Each `RunInfo.standing` by its run's id. A journal cannot tell that its run has crashed."""
@@ -45,8 +46,75 @@ def unused_events(record: Record, most: int) -> list[str]:
     """The events that were sent to a run and that no node has got, each in a line."""
     box = record.mailbox
     unread = [f"unread event {one_line(e.name, 60)} {json_line(e.value)}" for e in box.unread()]
-    rejected = [one_line(f"rejected event: {why}", 200) for why in box.rejected.values()]
-    return some(unread + rejected, "event", most)
+    passed_over = [
+        f"passed over event {one_line(name, 60)}: {one_line(reason, 200)}"
+        for (name, _), reason in box.rejected.items()
+    ]
+    return some(passed_over + unread, "event", most)
+
+
+def warning_of(problem: str) -> str:
+    """The badge for a run that is done, but has this `problem`. A list of runs has only its text."""
+    if problem.startswith("It passed over the event"):
+        return "event passed over"
+    return "no answer" if problem.startswith("It reached max_iterations") else "in doubt"
+
+
+def visit_status(scope: Scope, step: Step, statuses: Mapping[Scope, Mood]) -> Mood:
+    """The status of the run or child for the step that it stands in, and `done` for the others."""
+    return statuses[scope] if step is scope.current else "done"
+
+
+def effect_status(effect: Effect, visit: Mood) -> str:
+    """How an effect stands, in a `visit` with that status. Only an irreversible one has outcomes."""
+    has_lost = effect.lost_race or visit == "lost the race"
+    if effect.status == "done":
+        return "done"
+    if effect.status == "started" and not has_lost:
+        return "in doubt" if effect.in_doubt and visit != "running" else "not finished"
+    if effect.is_irreversible and effect.risk:
+        return "in doubt" if effect.in_doubt else "failed"
+    if effect.status != "failed":
+        return "cancelled" if has_lost else "to run again"
+    if not effect.is_irreversible:
+        return "raised"
+    return "was in doubt" if effect.outcome == "in_doubt" else effect.outcome
+
+
+def question_status(question: Question) -> str:
+    """How a question, a timer or the wait for an event stands."""
+    if question.lost_race:
+        return "withdrawn" if question.is_for_a_person else "not waited for"
+    if question.expired:
+        return "over" if question.waits_for == "clock" else "timed out"
+    if question.answered:
+        return "received" if question.event else "answered"
+    return "open" if question.is_for_a_person else "waiting"
+
+
+def race_result(race: RaceDecided) -> str:
+    """Which branch of a race came first."""
+    winner = one_line(race.winner, 60)
+    return f"race ended by an error in {winner}" if race.failed else f"race won by {winner}"
+
+
+def losers_in(step: Step) -> dict[Mark, RaceDecided]:
+    """The calls of a step that lost a race, and all that was unfinished in them, with that race."""
+    losers: dict[Mark, RaceDecided] = {}
+    if not (races := step.races):
+        return losers
+    lost_in = {label: race for race in reversed(races) for label in race.dropped}
+    marks = [(label, mark) for label, _, mark in step.activity.marks()]
+    marks += ((label_of(*call), doubt) for call, doubt in step.activity.doubts.items())
+    for label, mark in marks:
+        if race := lost_in.get(label):
+            losers[mark] = race
+            for scope in mark.walk() if isinstance(mark, Scope) else ():
+                if visit := scope.current:
+                    effects = (effect for effect in visit.effects if effect.ended is None)
+                    questions = (question for question in visit.questions if question.lost_race)
+                    losers |= dict.fromkeys([scope, *effects, *questions], race)
+    return losers
 
 
 def mood_of(record: Record, standings: Standings = NO_STANDINGS) -> Mood:
@@ -63,14 +131,18 @@ def mood_of(record: Record, standings: Standings = NO_STANDINGS) -> Mood:
 
 def statuses_of(record: Record, standings: Standings = NO_STANDINGS) -> dict[Scope, Mood]:
     """Where a run and each of its children stands."""
-    awaited = {record.top}
+    awaited, losers = {record.top}, set[Scope]()
     for scope in record.scopes:  # a caller comes before its children
         if scope in awaited and scope.current:
             awaited.update(scope.current.children)
+        if scope.lost_race:
+            losers.update(below for below in scope.walk() if below.current)
     mood = mood_of(record, standings)
     waits = _waits_within(record)
     return {
-        scope: _status(scope, record, mood, scope in awaited, waits.get(scope, "paused"))
+        scope: "lost the race"
+        if scope in losers
+        else _status(scope, record, mood, scope in awaited, waits.get(scope, "paused"))
         for scope in record.scopes
     }
 
@@ -110,7 +182,7 @@ def focus_of(record: Record) -> Scope:
         return record.scopes[(sorted(record.waits, key=lambda q: not q.is_for_a_person))[0].scope]
     scope = record.top
     while step := scope.current:
-        unfinished = [child for child in step.children if child.current]
+        unfinished = [child for child in step.children if child.current and not child.lost_race]
         if record.status == "failed":
             blamed = [
                 c for key in step.activity.culprits for c in step.activity.children.get(key, ())
@@ -129,6 +201,44 @@ def awaited(question: Question) -> list[str]:
     """What an open question waits for and until when, unless that is a person with no deadline."""
     what = [f"for the event {one_line(question.event, 40)}"] if question.event else []
     return what + ([] if question.deadline is None else [f"until {as_utc(question.deadline)}"])
+
+
+def first_of(waits: Sequence[Question], depth: int = 0) -> list[str]:
+    """What each branch of one open race waits for. The race is at `depth` in their `races`."""
+    branches = defaultdict[str, list[Question]](list)
+    for question in waits:
+        branches[question.races[depth][2]].append(question)
+    return [_all_of(branch, depth + 1) for branch in branches.values()]
+
+
+def _all_of(waits: Sequence[Question], depth: int) -> str:
+    parts = [_wait_in_race(question) for question in waits if len(question.races) == depth]
+    for race in open_races(waits, depth).values():
+        parts.append(f"({' or '.join(first_of(race, depth))})")
+    return " and ".join(parts)
+
+
+def _wait_in_race(question: Question) -> str:
+    kind = {"clock": "the timer", "event": "the event"}.get(question.waits_for, "an answer to")
+    until = "" if question.deadline is None else f" until {as_utc(question.deadline)}"
+    return f"{kind} {one_line(question.event or question.key, 40)}{until}"
+
+
+def open_races(waits: Sequence[Question], depth: int = 0) -> dict[tuple[int, str], list[Question]]:
+    """The waits that stand in races, by the scope and the key of the race at `depth`."""
+    races = defaultdict[tuple[int, str], list[Question]](list)
+    for question in waits:
+        if len(question.races) > depth:
+            races[question.races[depth][:2]].append(question)
+    return races
+
+
+def race_lines(record: Record) -> dict[tuple[int, str], str]:
+    """What each open race waits for, in one line, by its scope and key."""
+    return {
+        race: f"the first of: {'; '.join(some(first_of(waits), 'wait'))}"
+        for race, waits in open_races(record.waits).items()
+    }
 
 
 def totals(record: Record) -> list[str]:

@@ -7,8 +7,8 @@ from textwrap import wrap
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.fold import Record
 from agentgraph.journal.summary import problem_of
-from agentgraph.view.diagram import Arrow, Box, Diagram, Group, Marks, Note, Tone
-from agentgraph.view.facts import Mood, Standings, awaited, mood_of, totals
+from agentgraph.view.diagram import LONGEST_TEXT, Arrow, Box, Diagram, Group, Marks, Note, Tone
+from agentgraph.view.facts import Mood, Standings, mood_of, totals, warning_of
 from agentgraph.view.regions import Region, Visits
 from agentgraph.view.wording import counted, duration, times
 
@@ -24,6 +24,7 @@ _MOST_URGENT_FIRST: tuple[Mood, ...] = (
     "running",
     "queued",
     "cancelled",
+    "lost the race",
 )
 
 
@@ -98,7 +99,11 @@ class PathMarker(Marker):
             count = f" {times(visits.stops[status])}" if region.tally.starts.total() > 1 else ""
             notes.append(Note(f"{status} here{count}", status))
         if region.tally.starts.total() == 1:
-            notes += (Note(line) for question in visits.waits[:2] for line in awaited(question))
+            notes += (
+                Note(part)
+                for line in visits.waits
+                for part in wrap(line, LONGEST_TEXT, max_lines=3)
+            )
         return Marks(self.tone(stops), times(visits.count), notes, BOLD)
 
     def tone(self, stops: list[Mood]) -> Tone:
@@ -107,8 +112,7 @@ class PathMarker(Marker):
 
     def notes(self, visits: Visits) -> list[Note]:
         """What a visited node did."""
-        notes = [Note(_repeated(name, count)) for name, count in visits.effects.items()]
-        return _some(notes) + _some(_troubles(visits))
+        return _notes(visits.effects) + _notes(visits.troubles, "failed") + _notes(visits.races)
 
     def edge(self, region: Region, edge: Edge) -> Marks:
         crossings = region.tally.edges[edge]
@@ -164,7 +168,7 @@ class TrafficMarker(PathMarker):
             notes.append(Note(counted(visits.tokens, "token")))
         if visits.errors:
             notes.append(Note(counted(visits.errors, "handled error"), "failed"))
-        return notes + _some(_troubles(visits))
+        return notes + _notes(visits.troubles, "failed") + _notes(visits.races)
 
     def edge(self, region: Region, edge: Edge) -> Marks:
         count = region.tally.edges[edge].count
@@ -205,8 +209,8 @@ def run_diagram(record: Record, region: Region, standings: Standings) -> Diagram
     if record.status == "failed" and record.error:
         facts.insert(0, record.error.name)
     badges = [Note(mood := mood_of(record, standings), mood)]
-    if mood == "done" and problem_of(record):
-        badges.append(Note("in doubt", "paused"))
+    if mood == "done" and (problem := problem_of(record)):
+        badges.append(Note(warning_of(problem), "paused"))
     return Diagram(PathMarker().group(region), badges, " · ".join(facts))
 
 
@@ -233,16 +237,8 @@ def coverage_diagram(shape: Shape, taken: Mapping[Edge, int]) -> Diagram:
     return Diagram(CoverageMarker(taken).group(Region(shape)), [badge])
 
 
-def _troubles(visits: Visits) -> list[Note]:
-    counts = (("raised", visits.failed_effects), ("rejected", visits.refused))
-    return [
-        Note(_repeated(f"{name} {verb}", count), "failed")
-        for verb, names in counts
-        for name, count in names.items()
-    ]
-
-
-def _some(notes: list[Note]) -> list[Note]:
+def _notes(counts: Counter[str], tone: Tone | None = None) -> list[Note]:
+    notes = [Note(_repeated(text, count), tone) for text, count in counts.items()]
     hidden = len(notes) - _EFFECTS_SHOWN
     return notes if hidden < 2 else [*notes[:_EFFECTS_SHOWN], Note(f"and {hidden} more")]
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Question, Scope, Step
+from agentgraph.journal.steps import Scope, Step
 from agentgraph.journal.summary import is_agent
 from agentgraph.view.calls import refusals_in
 from agentgraph.view.effects import shown_effects
@@ -19,13 +19,21 @@ from agentgraph.view.facts import (
     NO_STANDINGS,
     Mood,
     Standings,
+    awaited,
     edge_of,
+    effect_status,
+    first_of,
     is_unnamed,
     node_of,
+    open_races,
+    race_result,
     statuses_of,
+    visit_status,
 )
+from agentgraph.view.wording import some
 
 _NUMBERS_KEPT = 4
+_WAIT_LINES = 4
 _TOP = "g"
 _NUMBERING = re.compile(r"[\s:_(-]*\d+\)?$")
 
@@ -61,13 +69,13 @@ class Visits:
     errors: int = 0
     retries: int = 0
     effects: Counter[str] = field(default_factory=Counter)
-    failed_effects: Counter[str] = field(default_factory=Counter)
-    refused: Counter[str] = field(default_factory=Counter)
+    troubles: Counter[str] = field(default_factory=Counter)
+    races: Counter[str] = field(default_factory=Counter)
     stops: Counter[Mood] = field(default_factory=Counter)
-    waits: list[Question] = field(default_factory=list)
+    waits: list[str] = field(default_factory=list)
 
-    def add(self, step: Step) -> None:
-        """Count one more."""
+    def add(self, step: Step, status: Mood) -> None:
+        """Count one more, which has this status."""
         self.count += 1
         self.seconds += step.seconds
         self.errors += step.error is not None
@@ -76,7 +84,15 @@ class Visits:
         if step.effects or step.children:
             self.tokens += step.usage.total_tokens
         for effect in shown_effects(step):
-            (self.failed_effects if effect.error else self.effects)[effect.name] += 1
+            match word := effect_status(effect, status):
+                case "done" | "not finished" | "to run again":
+                    self.effects[effect.name] += 1
+                case "cancelled":
+                    self.effects[f"{effect.name} {word}"] += 1
+                case _:
+                    self.troubles[f"{effect.name} {word}"] += 1
+        for race in step.races:
+            self.races[race_result(race)] += 1
 
 
 @dataclass(slots=True)
@@ -168,10 +184,12 @@ class Region:
 
     def add(self, record: Record, side: int = 0, standings: Standings = NO_STANDINGS) -> "Region":
         """Count a run."""
-        self._add_track(record.top, statuses_of(record, standings), side)
+        self._add_track(record.top, statuses_of(record, standings), _waits_by_scope(record), side)
         return self
 
-    def _add_track(self, scope: Scope, statuses: dict[Scope, Mood], side: int) -> None:
+    def _add_track(
+        self, scope: Scope, statuses: dict[Scope, Mood], waits: dict[int, list[str]], side: int
+    ) -> None:
         tally, refusals = self.sides[side], refusals_in(scope)
         if scope.number:
             self._keys.add(_NUMBERING.sub("", scope.key) or scope.key)
@@ -179,24 +197,35 @@ class Region:
         for step in scope.visits:
             name = node_of(scope, step)
             self.node_id(name)
-            tally.nodes[name].add(step)
+            tally.nodes[name].add(step, visit_status(scope, step, statuses))
             if step in refusals:
-                tally.nodes[name].refused.update(refusal.name for refusal in refusals[step])
+                tally.nodes[name].troubles.update(
+                    f"{call.name} rejected" for call in refusals[step]
+                )
             if not step.index:
                 tally.starts[name] += 1
             if step is scope.current:
                 tally.nodes[name].stops[statuses[scope]] += 1
-                if statuses[scope] in ("paused", "waiting"):
-                    tally.nodes[name].waits = [
-                        q for q in step.questions if not (q.answered or q.expired)
-                    ]
+                tally.nodes[name].waits = waits.get(scope.number, [])
             else:
                 self.edge_id(edge := edge_of(scope, step))
                 tally.edges[edge].add(step.index + 1)
             for child in step.children:
-                self.child(name, child)._add_track(child, statuses, side)
+                self.child(name, child)._add_track(child, statuses, waits, side)
         tally.ends += scope.current is None
         tally.unanswered += statuses[scope] == "no answer"
+
+
+def _waits_by_scope(record: Record) -> dict[int, list[str]]:
+    """What the node at which each scope stands waits for, in short lines."""
+    lines = defaultdict[int, list[str]](list)
+    for (scope, _), waits in open_races(record.waits).items():
+        lines[scope] += ["for the first of:", *some(first_of(waits), "wait", 4)]
+    for question in record.waits:
+        is_told = question.races and question.races[0][0] == question.scope
+        if not is_told and len(lines[question.scope]) < _WAIT_LINES:
+            lines[question.scope] += awaited(question)
+    return lines
 
 
 def _tools_of(scope: Scope) -> tuple[str, ...]:

@@ -9,13 +9,13 @@ from agentgraph.errors import AgentGraphError
 from agentgraph.journal import events as ev
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Effect, Scope
+from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.journal.summary import has_no_answer, is_agent
 from agentgraph.support.extras import how_to_install
 from agentgraph.view import genai
 from agentgraph.view.calls import calls_by_key
 from agentgraph.view.effects import is_shown, kind_of, model_of, reply_of, tool_text
-from agentgraph.view.facts import statuses_of
+from agentgraph.view.facts import losers_in, statuses_of
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
@@ -83,6 +83,7 @@ class Spans:
         self._scopes: dict[Scope, Open] = {}
         self._steps: dict[Scope, Open] = {}
         self._effects: dict[Scope, dict[Effect, Open]] = {}
+        self._event_names = {event.number: event.name for event in record.mailbox.unread()}
         self._enter(record.top, None, at)
 
     def take(self, event: ev.Stored) -> None:
@@ -104,6 +105,17 @@ class Spans:
                 key = self.record.questions[event.id].key
                 about = {"agentgraph.question.id": event.id, "agentgraph.key": key}
                 self._steps[scope].span.add_event(event.kind, about, round(event.at * 1e9))
+            case ev.RaceDecided() if scope.current:
+                self._end_race(scope, scope.current, event)
+            case ev.EventReceived():
+                self._event_names[event.number] = event.name
+            case ev.EventRejected() if scope in self._steps:
+                passed_over = {
+                    "agentgraph.event.name": self._event_names[event.number],
+                    "agentgraph.event.reason": event.reason if self._sender.content else None,
+                }
+                span = self._steps[scope].span
+                span.add_event(event.kind, _given(passed_over), round(event.at * 1e9))
 
     def close(self, at: float) -> None:
         """End all that is open."""
@@ -149,9 +161,29 @@ class Spans:
             }
             opened = self._sender.start(f"step {step.node}", self._scopes[scope], at, attributes)
             self._steps[scope] = opened
+            losers = losers_in(step)
             for child in step.children:  # of a run that is taken up again
-                if child.current:
+                if child.current and (child not in losers or losers[child].failed):
                     self._enter(child, opened, at)
+
+    def _end_race(self, scope: Scope, step: Step, race: ev.RaceDecided) -> None:
+        """Name the winner, and end what the other branches were doing."""
+        span, at = self._steps[scope].span, round(race.at * 1e9)
+        span.add_event(
+            race.kind, {"agentgraph.key": race.key, "agentgraph.winner": race.winner}, at
+        )
+        losers = [mark for mark, lost in losers_in(step).items() if lost is race]
+        for question in (mark for mark in losers if isinstance(mark, Question)):
+            about = {"agentgraph.question.id": question.id, "agentgraph.key": question.key}
+            span.add_event("question_withdrawn", about, at)
+        children = [mark for mark in losers if mark in self._scopes and isinstance(mark, Scope)]
+        for effects in (self._effects.get(owner, {}) for owner in (scope, *children)):
+            for effect in effects.keys() & losers:
+                effects[effect].span.set_attribute("agentgraph.outcome", "cancelled")
+                self._sender.end(effects.pop(effect), race.at)
+        # After an error the race may be run anew, and its children then go on.
+        for child in reversed(children) if not race.failed else ():
+            self._leave(child, race.at, "lost the race")
 
     def _finish_step(self, scope: Scope, event: ev.StepFinished) -> None:
         step = scope.steps[-1]
@@ -219,6 +251,9 @@ class Spans:
                 span.update_name(f"chat {model}")
         elif opened.kind == "tool" and sender.content and effect.status == "done":
             span.set_attribute("gen_ai.tool.call.result", str(tool_text(effect)))
+        if not isinstance(event, ev.EffectStarted):
+            outcome = event.outcome if isinstance(event, ev.EffectFailed) else "done"
+            span.set_attribute("agentgraph.outcome", outcome)
         sender.end(opened, event.at, event.error if isinstance(event, ev.EffectFailed) else None)
 
 

@@ -18,17 +18,29 @@ from agentgraph.view.effects import (
 )
 from agentgraph.view.facts import (
     NO_STANDINGS,
+    Mood,
     Standings,
+    effect_status,
     outcome,
+    question_status,
+    race_result,
     shown_tags,
     statuses_of,
     unused_events,
+    visit_status,
 )
 from agentgraph.view.wording import counted, duration, json_line, one_line, place, some
 
 _HEADINGS = ("step", "node", "edge", "time", "tokens")
 _MOST_CHILDREN = 5
 _INDENT = " " * 6
+_EFFECT_VERBS = {
+    "not finished": "has not finished",
+    "to run again": "is to run again",
+    "in doubt": "is in doubt",
+    "refused": "was refused",
+    "cancelled": "was cancelled",
+}
 
 
 def step_table(record: Record, standings: Standings = NO_STANDINGS) -> str:
@@ -64,7 +76,10 @@ class _Table:
             yield _aligned(_HEADINGS, widths)
         for step, row in zip(scope.visits, rows, strict=True):
             yield _aligned(row, widths)
-            yield from (_INDENT + line for line in self._details(step, refusals.get(step, [])))
+            details = self._details(
+                step, visit_status(scope, step, self._statuses), refusals.get(step, [])
+            )
+            yield from (_INDENT + line for line in details)
 
     def _row(self, scope: Scope, step: Step) -> tuple[str, ...]:
         if step is scope.current:
@@ -76,9 +91,10 @@ class _Table:
         name = one_line(step.node, 60)
         return str(step.index), name, one_line(edge, 80), time, f"{tokens:,}" if tokens else ""
 
-    def _details(self, step: Step, refusals: list[Refusal]) -> Iterator[str]:
-        yield from some([self._effect(effect) for effect in shown_effects(step)], "effect")
+    def _details(self, step: Step, status: Mood, refusals: list[Refusal]) -> Iterator[str]:
+        yield from some([self._effect(effect, status) for effect in shown_effects(step)], "effect")
         yield from some([_question(question) for question in step.questions], "question")
+        yield from some([race_result(race) for race in step.races], "race")
         rejected = [f"rejected {r.name}({r.arguments[:60]}): {r.reason}" for r in refusals]
         yield from some([one_line(line, 200) for line in rejected], "rejected call")
         attempts = [f"attempt {n} raised {e}" for n, e in enumerate(step.failures, 1)]
@@ -99,7 +115,7 @@ class _Table:
         if hidden := len(children) - len(shown):
             yield f"and {counted(hidden, 'more call')}"
 
-    def _effect(self, effect: Effect) -> str:
+    def _effect(self, effect: Effect, visit: Mood) -> str:
         arguments = self._arguments.read(effect)
         kind = kind_of(effect, arguments)
         line = kind if effect.key == kind == "model" else f"{kind} {one_line(effect.key, 60)}"
@@ -107,10 +123,15 @@ class _Table:
             line += f" {json_line(arguments['arguments'] if kind == 'tool' else arguments)}"
         if effect.starts > 1:
             line += f" ({effect.starts} tries)"
-        if effect.error:
-            return f"{line} raised {one_line(str(effect.error), 200)}"
-        if effect.status != "done":
-            return f"{line} has not finished"
+        if effect.lost_race:
+            line += " (lost the race)"
+        if (status := effect_status(effect, visit)) != "done":
+            line += f" {_EFFECT_VERBS.get(status, status)}"
+            if effect.status == "started" or not effect.errors:
+                return line
+            return (
+                f"{line}{'' if status == 'raised' else ':'} {one_line(str(effect.errors[-1]), 200)}"
+            )
         if kind == "model" and (reply := reply_of(effect)):
             said = [json_line(reply["text"])] if reply["text"] else []
             calls = (f"{c['name']}({c['arguments']})" for c in reply["tool_calls"])
@@ -126,6 +147,8 @@ def _question(question: Question) -> str:
             if question.event
             else f"timer {one_line(question.key, 60)}"
         )
+    if question.lost_race:
+        return f"{line} was {question_status(question)}"
     until = "" if question.deadline is None else as_utc(question.deadline)
     if question.expired:
         return f"{line} {'ended' if question.waits_for == 'clock' else 'missed its deadline'} at {until}"

@@ -27,5 +27,8 @@ def url(store, monkeypatch):
     targets = {"payments": "payer", "orders": "orders", HOSTILE: "hostile_graph"}
     targets = {graph: f"tests.view.samples:{name}" for graph, name in targets.items()}
     targets |= {"support": "tests.view.agents:support", "counter": "tests.view.samples:counter"}
+    targets |= {
+        name: f"tests.view.samples:{name}" for name in ("retrying", "looping", "teller", "jobs")
+    }
     with serving(store, targets) as at:
         yield at

@@ -306,3 +306,35 @@ def test_a_page_that_followed_a_run_has_what_a_fresh_one_has(page, url, store):
         for event in stream:
             followed, fresh = page.evaluate(look, event.run_id)
             assert followed == fresh
+
+
+def test_a_question_that_loses_a_race_is_withdrawn(page, url, store):
+    run = samples.jobs.run(samples.Note(), store=store)
+    page.goto(f"{url}#/inbox")
+    expect(page.locator(".race")).to_contain_text("waits for the first of: the event finished;")
+    samples.jobs.send(run, "finished", "ok")
+    expect(page.locator(".outcome")).to_have_text(
+        "Withdrawn: something else came first. The run is done."
+    )
+
+
+def test_each_kind_of_doubt_has_its_own_words(page, url, store):
+    samples.doubts(store)
+    page.goto(f"{url}#/inbox")
+    failed, renewed, earlier = (
+        page.locator(".card", has_text=graph) for graph in ("retrying", "looping", "teller")
+    )
+    expect(failed.locator(".prompt")).to_contain_text("bill failed, but may have taken place.")
+    expect(failed.locator("p.error")).to_have_text("ValueError: odd reply")
+    expect(renewed.locator(".prompt")).to_contain_text("would get a new idempotency key")
+    expect(earlier.locator(".prompt")).to_contain_text("in an earlier run")
+    for card, call, buttons in (
+        (failed, "earlier", ["It happened, with this result", "It did not, so try again"]),
+        (renewed, "earlier", ["Go on with this result", "Run it with a new key"]),
+        (earlier, "new", ["Go on with this result", "Run it"]),
+    ):
+        expect(card).to_contain_text(f"The {call} call:")
+        expect(card.get_by_role("button")).to_have_text([*buttons, "Give up"])
+        expect(card.locator(".advice")).to_contain_text("raises RefusedError")
+    expect(failed.locator(".advice")).to_contain_text("marked read_only or idempotent")
+    expect(renewed.locator(".advice")).not_to_contain_text("idempotent")

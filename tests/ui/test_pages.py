@@ -58,7 +58,7 @@ def post() -> str:
     if trouble == "crash":
         os._exit(1)
     if trouble:
-        raise ConnectionError(trouble)
+        raise ConnectionRefusedError(trouble)
     return "posted"
 
 async def send(parcel: Parcel, ctx: Context[None]) -> None:
@@ -124,7 +124,7 @@ def test_a_failed_run_is_recovered_as_often_as_it_takes(page, url, store):
     page.goto(f"{url}#/runs/last")
     Path("trouble").write_text("still no line")
     click(page, "Recover")
-    expect(page.locator("header.run .error")).to_have_text("ConnectionError: still no line")
+    expect(page.locator("header.run .error")).to_have_text("ConnectionRefusedError: still no line")
     Path("trouble").write_text("")
     click(page, "Recover")
     expect(status(page)).to_have_text("done")

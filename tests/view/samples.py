@@ -1,10 +1,23 @@
 """Graphs and runs to look at. Every agent here plays a script."""
 
+import asyncio
+from contextlib import suppress
 from typing import Literal
 
 from tenacity import Retrying, stop_after_attempt
 
-from agentgraph import END, Agent, Context, Graph, ReActAgent, State, Usage, node, tool
+from agentgraph import (
+    END,
+    Agent,
+    Context,
+    Graph,
+    ReActAgent,
+    RefusedError,
+    State,
+    Usage,
+    node,
+    tool,
+)
 from agentgraph.graphs import quadratic
 from agentgraph.testing import ScriptedModel, call
 
@@ -162,6 +175,113 @@ class Note(State):
 
 def echo(text: str) -> str:
     return text
+
+
+async def await_job(note: Note, ctx: Context[None]) -> str:
+    winner, _ = await ctx.race(
+        finished=ctx.receive("finished", str),
+        stopped=ctx.ask("stop", "Stop the job?", answer=bool),
+        late=ctx.sleep("late", 600),
+    )
+    return winner
+
+
+jobs = Graph(Note, {await_job: {"finished": END, "stopped": END, "late": END}}, name="jobs")
+
+
+def outrun(store=None):
+    """Paused after a race that a read, a payment and a waiting child have lost."""
+
+    async def quote() -> None:
+        await asyncio.sleep(600)
+
+    async def listen(note: Note, ctx: Context[None]) -> None:
+        await ctx.gather(ctx.receive("news", str), ctx.effect("poll", quote, read_only=True))
+
+    async def buy(note: Note, ctx: Context[None]) -> None:
+        is_paying = asyncio.Event()
+
+        async def wire() -> str:
+            is_paying.set()
+            await asyncio.sleep(0.05)
+            return "receipt"
+
+        async def pay_last():
+            await asyncio.sleep(0.2)
+            await ctx.effect("wire", wire)
+
+        await ctx.race(
+            read=ctx.effect("quote", quote, read_only=True),
+            child=ctx.call("listener", Graph(Note, {listen: END}, name="listener"), Note()),
+            paid=pay_last(),
+            quick=is_paying.wait(),
+        )
+        await ctx.ask("close", "Close it?", answer=bool)
+
+    return Graph(Note, {buy: END}, name="buying").run(Note(), store=store)
+
+
+def three_errors(store=None):
+    """Done, after a call that was refused, one that failed and one that is in doubt."""
+
+    def raising(name, error):
+        def function() -> None:
+            raise error
+
+        function.__name__ = name
+        return function
+
+    async def pay(note: Note, ctx: Context[None]) -> None:
+        errors = {"card": RefusedError("no"), "cheque": ValueError("odd"), "wire": TimeoutError()}
+        for name, error in errors.items():
+            with suppress(type(error)):
+                await ctx.effect(name, raising(name, error))
+
+    return Graph(Note, {pay: END}, name="paying").run(Note(), store=store)
+
+
+def bill(item: int, key: str = "") -> str:
+    raise ValueError("odd reply")
+
+
+async def bill_again(count: Count, ctx: Context[None]) -> None:
+    with suppress(ValueError):
+        await ctx.effect("first", bill, 1)
+    await ctx.effect("second", bill, 1)
+
+
+async def bill_next(count: Count, ctx: Context[None]) -> Literal["next", "end"]:
+    count.n += 1
+    with suppress(ValueError):
+        await ctx.effect("bill", bill, count.n, ctx.idempotency_key("bill"), idempotent=True)
+    return "next"
+
+
+def transfer(amount: int) -> str:
+    """Send money."""
+    raise TimeoutError
+
+
+retrying = Graph(Count, {bill_again: END}, name="retrying")
+looping = Graph(Count, {bill_next: {"next": bill_next, "end": END}}, name="looping")
+
+
+def teller(store=None):
+    async def pay(count: Count, ctx: Context[None]) -> None:
+        await ctx.effect("transfer", transfer, 6)
+
+    clerk = Graph(Count, {pay: END}, name="clerk")
+    model = ScriptedModel([call("transfer", amount=5), "Sorry.", call("clerk")])
+    return Agent(model, tools=[transfer, clerk], name="teller", display="off", store=store)
+
+
+def doubts(store):
+    """Runs that ask about a call that failed, one with a stale key, and one of an earlier run."""
+    for graph in (retrying, looping):
+        graph.run(Count(), store=store)
+    agent = teller(store)
+    for _ in range(2):
+        agent.run("Pay", thread="ada")
 
 
 def lookalikes():

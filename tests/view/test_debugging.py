@@ -99,7 +99,9 @@ def test_retries_show_and_the_slowest_step_is_a_click_away(page):
 
     async def work(count: Count, ctx: Context[None]) -> None:
         retry = Retrying(stop=stop_after_attempt(2), wait=lambda _: 0.2)
-        await ctx.effect("price", lambda: agents.parse_price(next(outcomes)), retry=retry)
+        await ctx.effect(
+            "price", lambda: agents.parse_price(next(outcomes)), retry=retry, read_only=True
+        )
 
     visit(
         page, Graph(Count, {samples.tick: {"again": work, "enough": END}, work: END}).run(Count())

@@ -93,7 +93,7 @@ def test_a_rejected_call_is_marked_and_one_that_raised_is_not_rejected():
     agent = Agent(ScriptedModel(script), tools=[agents.look_up, agents.parse_price], display="off")
     run = agent.run("Go")
     picture, table = run.draw().dot, step_table(run.record)
-    for words in ("nothing rejected", "look_up rejected", "parse_price raised"):
+    for words in ("nothing rejected", "look_up rejected", "parse_price failed"):
         assert words in picture
     assert "parse_price rejected" not in picture
     assert "rejected nothing({}): Error: there is no tool" in table

@@ -61,6 +61,7 @@ def test_an_agent_follows_the_genai_conventions():
     assert dict(chats[0].attributes) == {
         "agentgraph.key": "thought",
         "agentgraph.tries": 1,
+        "agentgraph.outcome": "done",
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "openai",
         "gen_ai.request.model": "gpt-4.1-mini",

@@ -10,7 +10,7 @@ const isDecision = (option) =>
 function answerControls(question, answer) {
   const options = optionsOf(question.schema);
   const give = (value) => () => answer(null, () => JSON.stringify(value));
-  if (question.in_doubt) return doubtControls(question, options, answer, give);
+  if (question.doubt) return doubtControls(question, options, answer, give);
   if (question.waits_for === "breakpoint") return breakpointControls(answer);
   if (options.some(isDecision)) return approvalControls(question, answer);
   const tones = new Map([
@@ -58,23 +58,12 @@ function approvalControls({ about, arguments_schema: schema }, answer) {
   ];
 }
 
-/** What a doubt asks, and the words for taking a result and for running the call. */
-function doubtWords({ prompt, about }) {
-  const story = prompt.replace(/ Answer "retry".*/s, "");
-  if (story.includes("may or may not")) {
-    const name = about.effect ?? about.child;
-    const asked = `The call of ${name} may or may not have taken place. Find out, then say what happened.`;
-    return [asked, "It happened, with this result", "It did not, so try again"];
-  }
-  return [story, "Go on with this result", "passed_over" in about ? "Run it" : "Run it again"];
-}
-
 function doubtControls(question, options, answer, give) {
-  const [, accept, retry] = doubtWords(question);
+  const { accept, retry, advice } = question.doubt;
   const { result } = options.find((option) => option.properties).properties;
   const control = Form.control(result, "Result", {
     root: question.schema,
-    value: question.about.result,
+    value: "new_keys" in question.about ? undefined : question.about.result,
   });
   return [
     control.element,
@@ -83,6 +72,7 @@ function doubtControls(question, options, answer, give) {
       button(retry, give("retry")),
       button("Give up", give("fail"), "danger"),
     ),
+    advice && h("p.facts.advice", advice),
   ];
 }
 
@@ -100,7 +90,7 @@ function breakpointControls(answer) {
 
 /** What was asked, in a person's words. */
 function promptOf(question) {
-  if (question.in_doubt) return doubtWords(question)[0];
+  if (question.doubt) return question.doubt.asked;
   if (question.event) return `The run waits for the event ${question.event}.`;
   return question.waits_for === "breakpoint" ? `Go on to ${question.node}?` : question.prompt;
 }
@@ -108,7 +98,7 @@ function promptOf(question) {
 /** What an answer was, in a word or two. */
 function answerWords(question, answer) {
   if (question.event) return "Sent";
-  if (question.in_doubt) return { retry: "To be run", fail: "Given up" }[answer] ?? "Result given";
+  if (question.doubt) return { retry: "To be run", fail: "Given up" }[answer] ?? "Result given";
   if (!optionsOf(question.schema).some(isDecision)) {
     return typeof answer === "boolean" ? `Answered ${answer ? "yes" : "no"}` : "Answered";
   }

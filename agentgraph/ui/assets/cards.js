@@ -70,10 +70,10 @@ class QuestionCard {
   isOver = false;
 
   constructor(question, showsRun, isLate) {
-    const { run, about, deadline, event, obstacle } = (this.#question = question);
-    const isCall = isApproval(question) || (question.in_doubt && "arguments" in about);
+    const { run, about, deadline, event, obstacle, doubt, race } = (this.#question = question);
+    const isCall = isApproval(question) || (doubt && "arguments" in about);
     const given = isCall ? about.arguments : about;
-    const kind = event ? "Event" : question.in_doubt ? "Doubt" : isCall ? "Approval" : "Question";
+    const kind = event ? "Event" : doubt ? "Doubt" : isCall ? "Approval" : "Question";
     const facts = [
       h("span", `in ${question.node}`),
       showsRun && runLink(run.id),
@@ -89,7 +89,10 @@ class QuestionCard {
       showsRun && run.subject && h("p.subject", run.subject),
       h("p.text.prompt", promptOf(question)),
       // Never cut short, since what is approved has to be seen whole.
+      doubt && h("p.facts", `${doubt.call}:`),
       given !== null && h("pre", pretty(given)),
+      doubt && about.error && errorBlock(about.error),
+      race && h("p.facts.race", `The run waits for ${race}.`),
       deadline && h("p.facts", `Open until ${localTime(deadline)}`),
       obstacle && h("p.facts", obstacle),
       canAnswer && this.#form.fill(answerControls(question, this.#answer)).element,
@@ -162,8 +165,10 @@ class QuestionCard {
 /** The text and the tone for a question that is no longer open. */
 function fateOf(question) {
   const { state, answer, trouble, run } = question;
+  const unused = answer === null ? "" : ", so its answer was not used";
+  const withdrawn = `${question.event ? "No longer waited for" : "Withdrawn"}: something else came first${unused}`;
   const said =
-    { expired: "Its deadline has passed", closed: "No longer open" }[state] ??
+    { expired: "Its deadline has passed", closed: "No longer open", withdrawn }[state] ??
     answerWords(question, answer);
   if (run.status === "failed") return [`${said}, but the run failed: ${run.problem}`, "failed"];
   if (run.status === "crashed") return [`${said}, but the run crashed in ${run.node}.`, "failed"];

@@ -63,10 +63,7 @@ function runLine(run, { status }) {
   );
 }
 
-function statusBadge({ status, problem }) {
-  if (status !== "done" || !problem) return badge(status);
-  return badge(problem.includes("max_iterations") ? "no answer" : "in doubt");
-}
+const statusBadge = ({ status, warning }) => (warning ? badge(warning, "paused") : badge(status));
 
 function waitLine({ waits_for, wakes_at }) {
   const what = waits_for && !["answer", "clock"].includes(waits_for) && `for ${waits_for}`;

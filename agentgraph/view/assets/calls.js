@@ -1,7 +1,5 @@
 // Cards for what a step did through its context: model calls, tool calls, effects and questions.
 
-const UNFINISHED = { started: "not finished", due: "to run again", failed: "raised" };
-
 /** `told` are the texts of the errors that the step shows already. */
 function effectCard(run, effect, told = []) {
   const { kind, result, status } = effect;
@@ -31,10 +29,8 @@ function effectFacts(effect) {
     spent && h("span", spentText(spent)),
     tries.length > 1 && h("span", `${tries.length} tries`),
     effect.unusable && badge("rejected"),
-    effect.doubt && status !== "started" && badge("in doubt"),
-    status === "done"
-      ? h("span", duration(effectSeconds(effect)))
-      : badge(UNFINISHED[status], status === "failed" ? "failed" : "paused"),
+    effect.lost && h("span", "lost the race"),
+    status === "done" ? h("span", duration(effectSeconds(effect))) : badge(status),
   ];
 }
 
@@ -74,14 +70,12 @@ const isApproval = ({ about }) =>
   typeof about?.tool === "string" && "arguments" in about && "call_id" in about;
 
 /** A timer, or an event from outside. */
-function waitCard({ key, event, deadline, expired, ...question }) {
+function waitCard({ key, event, deadline, status, ...question }) {
   const hasCome = "answer" in question;
-  let mark = hasCome ? badge("received", "done") : badge("waiting");
-  if (expired) mark = event ? badge("timed out", "failed") : badge("over", "done");
   return card(
     event ? "Event" : "Timer",
     event ?? key,
-    [mark],
+    [badge(status)],
     deadline && field(event ? "Deadline" : "Until", localTime(deadline)),
     hasCome && field("Value", valueBlock(question.answer)),
   );
@@ -93,9 +87,8 @@ function questionCard(question) {
   const isCall = isApproval(question);
   const isAnswered = "answer" in question;
   const verdict = isCall && isAnswered && (answer?.approved ?? answer);
-  let mark = isAnswered ? badge("answered", "done") : badge("open", "paused");
-  if (question.expired) mark = badge("timed out", "failed");
-  if (isCall && isAnswered) {
+  let mark = badge(question.status);
+  if (isCall && question.status === "answered") {
     mark = verdict
       ? badge(answer.permanent ? "approved always" : "approved", "done")
       : badge("denied", "failed");

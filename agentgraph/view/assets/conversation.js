@@ -115,11 +115,11 @@ class Conversation {
 
   #call(call, siblings) {
     const { approval, effect, result, child, step } = call;
-    const isOpen = approval && !("answer" in approval) && !approval.expired;
+    const isOpen = approval?.status === "open";
     const isDenied = approval && !isOpen && !(approval.answer?.approved ?? approval.answer);
     const facts = [
       isOpen && badge("awaits approval", "paused"),
-      approval && !isOpen && !isDenied && badge("approved", "done"),
+      approval?.lost ? badge("withdrawn") : approval && !isOpen && !isDenied && badge("approved", "done"),
       approval?.by && h("span", `by ${approval.by}`),
       effect && effectFacts(effect),
       !effect && result?.is_error && badge(isDenied ? "denied" : child ? "raised" : "rejected"),

@@ -96,9 +96,10 @@ function troubleIn(run, step) {
   const effects = step.effects ?? [];
   if (step.error) return "error";
   if (effects.some((effect) => effect.doubt)) return "in doubt";
-  if (effects.some((effect) => effect.status === "failed")) return "raised";
+  const erred = effects.find(({ status, errors }) => errors.length && status !== "done");
+  if (erred) return erred.status;
   if (step.refusals || effects.some((effect) => effect.unusable)) return "rejected";
-  const child = step.children?.map((scope) => run.tracks[scope].status).find((s) => s !== "done");
+  const child = step.children?.map((scope) => run.tracks[scope].status).find((s) => s !== "done" && s !== "lost the race");
   if (child) return child;
   if (step.failures || effects.some((effect) => effect.errors.length)) return "retried";
   return null;

@@ -31,7 +31,7 @@ const failureText = ({ text, frames = [], members = [], cause }) => [
 /** All that a step can be found by, as [where, text]. `past` has the messages that the run dropped. */
 function passagesOf(run, { step, track, index, parent }, past) {
   const changed = (patch = []) => patch.map(({ path, value }) => [path, value]);
-  const passages = [["Name", [step.node, step.edge, track.key]]];
+  const passages = [["Name", [step.node, step.edge, track.key, step.races]]];
   if (index === 0) {
     const state = stateBefore(track, 0);
     const { messages, first, workspace } = state;

@@ -23,6 +23,7 @@ function stepParts(run, row, { link, showsQuestion = () => true }) {
       field(`Attempt ${n}`, failureBlock(error)),
     ),
     index === 0 && section("Input", inputParts(track)),
+    sectionOf("Races", step.races, (result) => h("p.race", result)),
     sectionOf("Calls", step.effects, (effect) => effectCard(run, effect, told)),
     sectionOf("Calls that did not run", step.refusals, refusalCard),
     sectionOf("Questions", step.questions?.filter(showsQuestion), questionCard),

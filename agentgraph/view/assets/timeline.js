@@ -60,6 +60,7 @@ function gistOf(run, { step }) {
   const fields = new Set(step.patch?.map((change) => change.path[0] ?? "state"));
   return (
     (step.error ?? step.failures?.at(-1))?.text ||
+    step.races?.join(", ") ||
     step.refusals?.map((call) => `${call.name} did not run`).join(", ") ||
     step.questions?.[0].prompt ||
     replies.find((reply) => reply.text)?.text ||

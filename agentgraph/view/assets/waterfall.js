@@ -37,11 +37,11 @@ function linesOf(run, row) {
     name: effect.model ?? effect.key,
     bars: effect.tries.map(([from, to, raised]) => [
       from,
-      to ?? until,
+      to ?? effect.lost ?? until,
       raised ? "failed" : effect.kind,
     ]),
     note: [
-      effect.status === "started" ? "not finished" : duration(effectSeconds(effect)),
+      effect.tries.at(-1)[1] === null ? effect.status : duration(effectSeconds(effect)),
       effect.tries.length > 1 && `${effect.tries.length} tries`,
       effect.spent?.tokens && spentText({ tokens: effect.spent.tokens }),
     ]
@@ -50,13 +50,13 @@ function linesOf(run, row) {
   }));
   const waits = (step.questions ?? []).map((question) => {
     const deadline = question.expired && Math.max(question.deadline - run.started, question.at);
-    const to = question.end ?? (deadline === false ? null : Math.min(deadline, until));
+    const to = question.lost ?? question.end ?? (deadline === false ? null : Math.min(deadline, until));
     return {
       row,
       isPart: true,
       name: `waits for ${question.event ?? { clock: "a timer" }[question.waits_for] ?? "an answer"}`,
       bars: [[question.at, to ?? until, "wait"]],
-      note: to === null ? "open" : duration(to - question.at),
+      note: to === null ? "open" : question.lost ? question.status : duration(to - question.at),
     };
   });
   return [own, ...[...effects, ...waits].sort((one, other) => one.bars[0][0] - other.bars[0][0])];
