@@ -111,6 +111,10 @@ class Race:
         if not (contender.has_lost or isinstance(error, Pause | Lost)):
             self._ending = name, value, error
             for other in self._contenders.values():
+                if other is not contender:
+                    # A wait in one of the node's own tasks may outlive its branch.
+                    for _, turn in list(other.every_wait()):
+                        turn.set_exception(Lost())
                 other.is_open, other.has_lost = False, other is not contender
 
     def _decision(self, winner: str, failed: bool) -> RaceDecided:

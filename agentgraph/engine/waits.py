@@ -17,7 +17,7 @@ from agentgraph.engine.branches import Contender, contenders, moving
 from agentgraph.engine.digests import digest_of, form_of
 from agentgraph.engine.hooks import UNANSWERED
 from agentgraph.engine.session import Session
-from agentgraph.engine.signals import Halt, Pause
+from agentgraph.engine.signals import Halt, Lost, Pause
 from agentgraph.errors import AnswerError, DriftError, EffectError, GraphError, StateError
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import (
@@ -339,6 +339,10 @@ async def _settle_in_race(
     if responder and not (question.answered or question.is_overdue(session.hooks.now())):
         await _take_answer(session, scope, question, responder, -inf)
     while True:
+        if any(contender.has_lost for contender in racing):  # so no turn will come
+            if question.answered:
+                return
+            raise Lost
         turn = racing[0].waits[question] = asyncio.get_running_loop().create_future()
         for contender in racing:
             contender.changed.set()

@@ -215,7 +215,10 @@ def main(graphs="100", faults="2"):
     for seed in range(int(graphs)):
         try:
             report = explore(
-                **options_for(steps := random_steps(seed, 4)), faults=int(faults), max_trials=3000
+                **options_for(steps := random_steps(seed, 4)),
+                faults=int(faults),
+                max_trials=3000,
+                max_seconds=3600,
             )
         except AssertionError as error:
             print(f"Seed {seed}: {steps}\n{error}", flush=True)

@@ -216,6 +216,22 @@ def test_an_error_that_comes_first_is_raised_and_a_retry_races_anew():
     assert (graph.run(Box()).state.value, bank.calls) == (["paid", 5], [5, 5])
 
 
+@pytest.mark.parametrize("in_a_race", [False, True])
+def test_a_wait_in_a_losers_task_ends_when_an_error_wins(in_a_race):
+    async def refuse():
+        await asyncio.sleep(0.05)
+        raise RefusedError
+
+    async def sleep_in_a_task(ctx):
+        async with asyncio.TaskGroup() as group:
+            sleep = ctx.sleep("nap", 600)
+            group.create_task(ctx.race(nap=sleep) if in_a_race else sleep)
+
+    graph = racing(lambda _, ctx: {"a": ctx.effect("a", refuse), "b": sleep_in_a_task(ctx)})
+    with pytest.raises(RefusedError):
+        graph.run(Box())
+
+
 def test_a_race_in_a_loop_takes_each_event_once():
     async def collect(state, ctx):
         while (won := await ctx.race(item=ctx.receive("item", int), end=ctx.receive("end", int)))[

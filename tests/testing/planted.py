@@ -6,6 +6,7 @@ Each function takes whether to plant its bug, and gives the arguments of `explor
 import asyncio
 from contextlib import suppress
 from datetime import timedelta
+from functools import cached_property
 from typing import Literal
 from uuid import uuid4
 
@@ -25,6 +26,13 @@ class Bank:
 
     def pay_elsewhere(self, amount: int) -> str:
         return self.pay(amount)
+
+    @cached_property
+    def second(self):
+        """Another bank, whose payments count as this one's do."""
+        second = Bank()
+        second.paid = self.paid
+        return second
 
     def count_paid(self) -> int:
         return len(self.paid)
@@ -179,7 +187,7 @@ def falls_back_on(caught, right=ConnectionRefusedError):
             await ctx.effect("charge", ctx.deps.pay, order.amount)
 
         async def charge_backup(order, ctx):
-            await ctx.effect("backup", ctx.deps.pay_elsewhere, order.amount)
+            await ctx.effect("backup", ctx.deps.second.pay, order.amount)
 
         failure = caught if is_planted else right
         return case({charge: {None: END, failure: charge_backup}, charge_backup: END})
