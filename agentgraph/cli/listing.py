@@ -20,7 +20,7 @@ from agentgraph.stores.live_status import runs_standing
 from agentgraph.support.text import shorten, visible
 from agentgraph.targets.target import Origin
 from agentgraph.view import step_table
-from agentgraph.view.errors import error_json, why_it_failed
+from agentgraph.view.text import error_json, why_it_failed
 
 ListedStatus = StrEnum("ListedStatus", [*get_args(Status), "crashed", "queued"])  # type: ignore[misc]
 _MOST = 10**9  # so that a page's offset fits the store's integers

@@ -12,7 +12,7 @@ from agentgraph.cli.stores import command_line
 from agentgraph.journal.steps import Question
 from agentgraph.journal.summary import problem_of
 from agentgraph.journal.usage import dollars
-from agentgraph.view.facts import awaited, race_lines
+from agentgraph.view.status import awaited, race_lines
 from agentgraph.view.wording import counted
 
 

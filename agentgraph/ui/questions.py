@@ -9,8 +9,8 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question
 from agentgraph.journal.summary import is_agent
 from agentgraph.support.secrets import MASK
-from agentgraph.view.effects import kind_of
-from agentgraph.view.facts import race_lines
+from agentgraph.view.conversation import kind_of
+from agentgraph.view.status import race_lines
 
 Json = dict[str, Any]
 _FIELDS = ("id", "node", "asked_at", "prompt", "about", "schema", "deadline", "waits_for", "event")

@@ -17,8 +17,8 @@ from agentgraph.ui.advancing import Advancer
 from agentgraph.ui.questions import questions_json
 from agentgraph.ui.records import Records
 from agentgraph.ui.recovery import recovery_of
-from agentgraph.view.document import run_document
-from agentgraph.view.facts import mood_of, shown_tags, warning_of
+from agentgraph.view.page import run_document
+from agentgraph.view.status import mood_of, shown_tags, warning_of
 
 _PAGE_SIZE = 50
 _MOST_COUNTED = 100

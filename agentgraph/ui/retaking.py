@@ -30,7 +30,7 @@ from agentgraph.replay.replay import Replay
 from agentgraph.state.patch import whole
 from agentgraph.support.retrying import settled
 from agentgraph.targets.target import Target
-from agentgraph.view.effects import kind_of, reply_of
+from agentgraph.view.conversation import kind_of, reply_of
 
 Generate = Callable[[Request], Any]
 

@@ -11,7 +11,7 @@ from agentgraph.view.picture import (
     draw_run,
     draw_traffic,
 )
-from agentgraph.view.table import step_table
+from agentgraph.view.text import step_table
 from agentgraph.view.tracing import Tracer, trace_run
 
 __all__ = [

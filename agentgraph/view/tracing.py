@@ -1,19 +1,36 @@
-"""Tracing a run, as it goes or afterwards."""
+"""A run as OpenTelemetry spans in the GenAI conventions, sent as it goes or afterwards."""
 
 from __future__ import annotations
 
+import json
 import threading
 import time
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
+from agentgraph.errors import AgentGraphError
+from agentgraph.journal import events as ev
 from agentgraph.journal.events import Event, Progress, RunStopped
+from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
+from agentgraph.journal.steps import Effect, Question, Scope, Step
+from agentgraph.journal.summary import has_no_answer, is_agent
+from agentgraph.journal.usage import Usage
 from agentgraph.stores.base import Backend
 from agentgraph.stores.loading import load_record
-from agentgraph.view.spans import Sender, Spans
+from agentgraph.support.extras import how_to_install
+from agentgraph.view.conversation import (
+    calls_by_key,
+    is_shown,
+    kind_of,
+    model_of,
+    reply_of,
+    tool_text,
+)
+from agentgraph.view.status import losers_in, statuses_of
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import TracerProvider
+    from opentelemetry.trace import Span, TracerProvider
 
 
 class _Store(Protocol):
@@ -98,3 +115,321 @@ class Tracer:
                 if not self._runs:
                     self._is_watching = False
                     return
+
+
+_NO_ANSWER = Failure(("max_iterations",), "the agent reached its limit with no answer")
+
+
+class Sender:
+    """Starts and ends spans at the journal's times, and holds what the caller chose."""
+
+    def __init__(self, provider: TracerProvider | None, model: str, content: bool) -> None:
+        try:
+            from opentelemetry import trace
+        except ImportError:
+            raise AgentGraphError(
+                f"Tracing needs the otel extra. {how_to_install('otel')}"
+            ) from None
+        self._api = trace
+        self._tracer = trace.get_tracer("agentgraph", tracer_provider=provider)
+        self.provider, self.model = provider_and_name(model)
+        self.content = content
+
+    def start(self, name: str, parent: Open | None, at: float, attributes: Attributes) -> Open:
+        """A new span. Without a `parent`, it is a child of the current one."""
+        api = self._api
+        is_client = attributes.get("gen_ai.operation.name") == "chat"
+        span = self._tracer.start_span(
+            name,
+            context=api.set_span_in_context(parent.span) if parent else None,
+            kind=api.SpanKind.CLIENT if is_client else api.SpanKind.INTERNAL,
+            attributes=_given(attributes),
+            start_time=round(at * 1e9),
+        )
+        return Open(span, name, at, parent)
+
+    def end(self, opened: Open, at: float, error: Failure | None = None) -> None:
+        """End a span, which hands it to the exporter."""
+        if error:
+            opened.span.set_attribute("error.type", error.name)
+            text = str(error) if self.content else error.name
+            opened.span.set_status(self._api.StatusCode.ERROR, text)
+        opened.span.end(round(at * 1e9))
+
+
+@dataclass(slots=True, eq=False)
+class Open:
+    """A span that has not ended."""
+
+    span: Span
+    name: str
+    at: float
+    parent: Open | None
+    kind: str = ""
+    is_reported: bool = False
+
+
+class Spans:
+    """The open spans of `record`, which grows by each event that it `take`s."""
+
+    def __init__(self, record: Record, sender: Sender, at: float) -> None:
+        self.record = record
+        self._sender = sender
+        self._scopes: dict[Scope, Open] = {}
+        self._steps: dict[Scope, Open] = {}
+        self._effects: dict[Scope, dict[Effect, Open]] = {}
+        self._event_names = {event.number: event.name for event in record.mailbox.unread()}
+        self._enter(record.top, None, at)
+
+    def take(self, event: ev.Stored) -> None:
+        """Move on by one event."""
+        self.record.apply(event)
+        scope = self.record.scopes[event.scope]
+        match event:
+            case ev.ChildStarted():
+                self._enter(self.record.scopes[event.child], self._steps[scope], event.at)
+            case ev.StepFinished():
+                self._finish_step(scope, event)
+            case ev.EffectStarted() | ev.EffectFinished() | ev.EffectFailed() if scope.current:
+                effect = scope.current.activity.effect(event.key, event.digest)
+                if effect and is_shown(effect):
+                    self._end_effect(scope, effect, event)
+                    if isinstance(event, ev.EffectStarted):
+                        self._start_effect(scope, effect, event)
+            case ev.QuestionAsked() | ev.QuestionAnswered() if scope in self._steps:
+                key = self.record.questions[event.id].key
+                about = {"agentgraph.question.id": event.id, "agentgraph.key": key}
+                self._steps[scope].span.add_event(event.kind, about, round(event.at * 1e9))
+            case ev.RaceDecided() if scope.current:
+                self._end_race(scope, scope.current, event)
+            case ev.EventReceived():
+                self._event_names[event.number] = event.name
+            case ev.EventRejected() if scope in self._steps:
+                passed_over = {
+                    "agentgraph.event.name": self._event_names[event.number],
+                    "agentgraph.event.reason": event.reason if self._sender.content else None,
+                }
+                span = self._steps[scope].span
+                span.add_event(event.kind, _given(passed_over), round(event.at * 1e9))
+
+    def close(self, at: float) -> None:
+        """End all that is open."""
+        statuses = statuses_of(self.record)
+        for scope in reversed(list(self._scopes)):
+            self._leave(scope, at, statuses[scope])
+
+    def report_unfinished(self, began_before: float, now: float) -> None:
+        """Send a span for each innermost open one that is that old, since exporters wait for an end."""
+        opened = [
+            *self._steps.values(),
+            *(o for own in self._effects.values() for o in own.values()),
+        ]
+        parents = {scope.parent for scope in self._scopes.values()} | {o.parent for o in opened}
+        for one in opened:
+            if one.at <= began_before and not one.is_reported and one not in parents:
+                one.is_reported = True
+                attributes = {"agentgraph.run.id": self.record.id, "agentgraph.status": "running"}
+                note = self._sender.start(f"unfinished {one.name}", one, one.at, attributes)
+                self._sender.end(note, now)
+
+    def _enter(self, scope: Scope, parent: Open | None, at: float) -> None:
+        start, name = self.record.start, scope.shape.name
+        kind = "agent" if is_agent(scope.shape) else "workflow"
+        attributes = {
+            "gen_ai.operation.name": f"invoke_{kind}",
+            f"gen_ai.{kind}.name": name,
+            "gen_ai.provider.name": self._sender.provider if kind == "agent" else None,
+            "gen_ai.conversation.id": start.turn and start.turn.thread,
+            "agentgraph.run.id": self.record.id,
+            "agentgraph.key": scope.key,
+            "agentgraph.parent.id": start.parent and start.parent.id,
+        }
+        self._scopes[scope] = self._sender.start(f"invoke_{kind} {name}", parent, at, attributes)
+        self._begin_step(scope, at)
+
+    def _begin_step(self, scope: Scope, at: float) -> None:
+        if step := scope.current:
+            attributes = {
+                "agentgraph.run.id": self.record.id,
+                "agentgraph.node": step.node,
+                "agentgraph.step": step.index,
+            }
+            opened = self._sender.start(f"step {step.node}", self._scopes[scope], at, attributes)
+            self._steps[scope] = opened
+            losers = losers_in(step)
+            for child in step.children:  # of a run that is taken up again
+                if child.current and (child not in losers or losers[child].failed):
+                    self._enter(child, opened, at)
+
+    def _end_race(self, scope: Scope, step: Step, race: ev.RaceDecided) -> None:
+        """Name the winner, and end what the other branches were doing."""
+        span, at = self._steps[scope].span, round(race.at * 1e9)
+        span.add_event(
+            race.kind, {"agentgraph.key": race.key, "agentgraph.winner": race.winner}, at
+        )
+        losers = [mark for mark, lost in losers_in(step).items() if lost is race]
+        for question in (mark for mark in losers if isinstance(mark, Question)):
+            about = {"agentgraph.question.id": question.id, "agentgraph.key": question.key}
+            span.add_event("question_withdrawn", about, at)
+        children = [mark for mark in losers if mark in self._scopes and isinstance(mark, Scope)]
+        for effects in (self._effects.get(owner, {}) for owner in (scope, *children)):
+            for effect in effects.keys() & losers:
+                effects[effect].span.set_attribute("agentgraph.outcome", "cancelled")
+                self._sender.end(effects.pop(effect), race.at)
+        # After an error the race may be run anew, and its children then go on.
+        for child in reversed(children) if not race.failed else ():
+            self._leave(child, race.at, "lost the race")
+
+    def _finish_step(self, scope: Scope, event: ev.StepFinished) -> None:
+        step = scope.steps[-1]
+        for below in reversed([s for child in step.children for s in child.walk()]):
+            if below in self._scopes:
+                has_failed = below.current and below.current.activity.gave_up
+                self._leave(below, event.at, "failed" if has_failed else "cancelled")
+        self._steps[scope].span.set_attributes(_given({"agentgraph.edge": step.edge}))
+        self._end_step(scope, event.at, step.error, len(step.failures))
+        self._begin_step(scope, event.at)
+        if scope.current is None and scope.number:
+            self._leave(scope, event.at, "done")
+
+    def _end_step(self, scope: Scope, at: float, error: Failure | None, failures: int) -> None:
+        for opened in self._effects.pop(scope, {}).values():
+            self._sender.end(opened, at)
+        opened = self._steps.pop(scope)
+        opened.span.set_attributes(_given({"agentgraph.failed_attempts": failures or None}))
+        self._sender.end(opened, at, error)
+
+    def _leave(self, scope: Scope, at: float, status: str) -> None:
+        error = _NO_ANSWER if has_no_answer(scope) else None
+        if step := scope.current:
+            error = step.failures[-1] if status == "failed" and step.failures else None
+            self._end_step(scope, at, error, len(step.failures))
+        if status == "failed" and not scope.number:
+            error = self.record.error
+        opened = self._scopes.pop(scope)
+        opened.span.set_attribute("agentgraph.status", status if scope.current else "done")
+        self._sender.end(opened, at, error)
+
+    def _start_effect(self, scope: Scope, effect: Effect, event: ev.EffectStarted) -> None:
+        sender, arguments = self._sender, self.record.arguments[event.series]
+        kind, name = kind_of(effect, arguments), f"effect {effect.name}"
+        attributes: Attributes = {
+            "agentgraph.key": effect.key,
+            "agentgraph.tries": effect.starts,
+        }
+        if kind == "tool" and not is_agent(scope.shape):
+            kind = "effect"
+        if kind == "model":
+            name, turn = f"chat {sender.model}".strip(), self.record.start.turn
+            attributes |= of_request(arguments["request"], sender.content) | {
+                "gen_ai.provider.name": sender.provider,
+                "gen_ai.request.model": sender.model,
+                "gen_ai.conversation.id": turn and turn.thread,
+            }
+        elif kind == "tool":
+            name, calls = f"execute_tool {effect.name}", calls_by_key(scope.state["messages"][-1])
+            id = calls.get(effect.key, {}).get("id")
+            attributes |= of_tool(effect.name, id, arguments["arguments"], sender.content)
+        opened = sender.start(name, self._steps[scope], event.at, attributes)
+        self._effects.setdefault(scope, {})[effect], opened.kind = opened, kind
+
+    def _end_effect(self, scope: Scope, effect: Effect, event: ev.Stored) -> None:
+        if (opened := self._effects.get(scope, {}).pop(effect, None)) is None:
+            return
+        sender, span = self._sender, opened.span
+        if opened.kind == "model" and (usage := getattr(event, "usage", None)):
+            span.set_attributes(of_usage(usage))
+        if opened.kind == "model" and (reply := reply_of(effect)):
+            span.set_attributes(of_reply(reply, effect.result["finish"], sender.content))
+            span.set_attributes(_given({"gen_ai.response.model": (model := model_of(effect))}))
+            if model and not sender.model:
+                span.update_name(f"chat {model}")
+        elif opened.kind == "tool" and sender.content and effect.status == "done":
+            span.set_attribute("gen_ai.tool.call.result", str(tool_text(effect)))
+        if not isinstance(event, ev.EffectStarted):
+            outcome = event.outcome if isinstance(event, ev.EffectFailed) else "done"
+            span.set_attribute("agentgraph.outcome", outcome)
+        sender.end(opened, event.at, event.error if isinstance(event, ev.EffectFailed) else None)
+
+
+def _given(attributes: Attributes) -> Attributes:
+    return {name: value for name, value in attributes.items() if value not in (None, "")}
+
+
+Attributes = dict[str, Any]
+# The prefixes of model strings for which the conventions have another name.
+_PROVIDERS = {"openai-chat": "openai", "openai-responses": "openai", "gemini": "gcp.gemini"}
+_FINISHES = {"tool_calls": "tool_call"}
+
+
+def provider_and_name(model: str) -> tuple[str, str]:
+    """The parts of `PROVIDER:NAME`, or of a bare name."""
+    provider, colon, name = model.partition(":")
+    return (_PROVIDERS.get(provider, provider), name) if colon else ("", model)
+
+
+def of_request(request: dict[str, Any], content: bool) -> Attributes:
+    """What is known as a model call begins."""
+    attributes: Attributes = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.output.type": "text" if request.get("response_format") == "text" else "json",
+    }
+    if content:
+        attributes["gen_ai.input.messages"] = _json(list(map(_message, request["messages"])))
+        tools = [{"type": "function", **tool} for tool in request.get("tools", ())]
+        attributes["gen_ai.tool.definitions"] = _json(tools) if tools else None
+    return attributes
+
+
+def of_usage(usage: Usage) -> Attributes:
+    """A model call's tokens. The input includes those from the cache."""
+    return {
+        "gen_ai.usage.input_tokens": usage.input_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cached_input_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+    }
+
+
+def of_reply(message: dict[str, Any], finish: str, content: bool) -> Attributes:
+    """What is known once a model has replied."""
+    finish = _FINISHES.get(finish, finish)
+    attributes: Attributes = {"gen_ai.response.finish_reasons": [finish]}
+    if content:
+        attributes["gen_ai.output.messages"] = _json(
+            [_message(message) | {"finish_reason": finish}]
+        )
+    return attributes
+
+
+def of_tool(name: str, call_id: str | None, arguments: Any, content: bool) -> Attributes:
+    """What is known as a tool call begins."""
+    return {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": name,
+        "gen_ai.tool.type": "function",
+        "gen_ai.tool.call.id": call_id,
+        "gen_ai.tool.call.arguments": _json(arguments) if content else None,
+    }
+
+
+def _message(message: dict[str, Any]) -> dict[str, Any]:
+    texts = (("reasoning", message.get("reasoning")), ("text", message["text"]))
+    parts = [{"type": kind, "content": text} for kind, text in texts if text]
+    if message["role"] == "tool":
+        id = message.get("tool_call_id")
+        parts = [{"type": "tool_call_response", "id": id, "response": message["text"]}]
+    for call in message["tool_calls"]:
+        parts.append({"type": "tool_call", **call, "arguments": _parsed(call["arguments"])})
+    return {"role": message["role"], "parts": parts}
+
+
+def _parsed(arguments: str) -> Any:
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):  # a model wrote it
+        return arguments
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

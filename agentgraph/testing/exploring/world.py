@@ -36,7 +36,7 @@ from agentgraph.testing.exploring.crashes import AFTER, BEFORE, CrashPoints, Wri
 from agentgraph.testing.exploring.offers import Offer, every_answer
 from agentgraph.testing.given import full_key
 from agentgraph.testing.scripted import ScriptedModel, ScriptError
-from agentgraph.view.marking import Fault
+from agentgraph.view.diagram import Fault
 
 _MOST_NEW_EVENTS = 2  # of one name, for `ctx.receive_new` in one visit
 Move = tuple[str, Callable[[], None]]

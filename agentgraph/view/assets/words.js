@@ -16,7 +16,7 @@ function duration(seconds) {
     : `${Math.round(seconds / 86400)} days`;
 }
 
-/** The sum of what these things `spent`. See `spent` in agentgraph/view/document.py. */
+/** The sum of what these things `spent`. See `spent` in agentgraph/view/page.py. */
 function sumSpent(spenders = []) {
   const sum = { tokens: 0 };
   for (const { spent = {} } of spenders) {

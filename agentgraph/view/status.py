@@ -1,4 +1,4 @@
-"""What every view says alike: a step's place in today's graph, and how a run stands."""
+"""How a run, a step, a call or a question stands, in the words that every view uses."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
