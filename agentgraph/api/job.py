@@ -21,7 +21,7 @@ from agentgraph.journal.events import Listener, RunResumed, RunStopped, StateCha
 from agentgraph.journal.fold import Record
 from agentgraph.state.patch import diff
 from agentgraph.stores.base import ENDED
-from agentgraph.stores.live_status import SHORTEST_PAUSE, longer
+from agentgraph.stores.live_status import Polling
 from agentgraph.stores.loading import load_mail
 from agentgraph.stores.record_cache import keep
 from agentgraph.support.makers import Maker
@@ -107,10 +107,10 @@ class Job:
     async def on(self, executor: Executor) -> Run[Any]:
         """Do the job."""
         try:
-            session = await self._turn(executor, self.opening)
+            session = await self._run_session(executor, self.opening)
             # What came while the run had an owner could not wake it, so the owner looks once more.
             while session.record.waiting and session.has_owned and await self._is_due(session):
-                session = await self._turn(executor, Job.wake)
+                session = await self._run_session(executor, Job.wake)
             if self.refusal and (refusal := self.refusal(session.record)):
                 raise refusal
         except BaseException as error:
@@ -123,7 +123,7 @@ class Job:
         assert self.run is not None
         return self.run
 
-    async def _turn(self, executor: Executor, opening: Opening) -> Session:
+    async def _run_session(self, executor: Executor, opening: Opening) -> Session:
         session = Session(self.store.backend, executor, self.run_id, self.hooks)
         try:
             state = await opening(self, session)
@@ -146,7 +146,7 @@ class Job:
 
     async def _wait_in_line(self, session: Session, state: Any) -> Any:
         """The state that the deps make of this turn and those before it, once those have stopped."""
-        pause, top, drafts = SHORTEST_PAUSE, session.record.top, self.plan.drafts
+        polling, top, drafts = Polling(longest=0.1), session.record.top, self.plan.drafts
         while (
             joined := await session.use_store(lambda: self.deps.take_turn(state, self.store))
         ) is None:
@@ -154,7 +154,7 @@ class Job:
                 return state
             if self.is_a_workers:
                 return None
-            await asyncio.sleep(pause := min(longer(pause), 0.1))
+            await asyncio.sleep(polling.pause())
         joined, document = drafts.adopt(joined)
         details = drafts.detail_changes(state, joined, top.details)
         session.add(StateChanged(patch=list(diff(top.state, document, [])), details=details))

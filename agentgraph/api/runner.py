@@ -16,13 +16,14 @@ from agentgraph.api.lookup import id_of, store_of
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.store import Store
 from agentgraph.api.streams import AsyncStream, Stream, async_stream_of, stream_of
-from agentgraph.api.verbs import DEFAULT_MAX_STEPS, watch
+from agentgraph.api.verbs import DEFAULT_MAX_STEPS
 from agentgraph.engine.drift import preview
 from agentgraph.engine.executors import Executor
 from agentgraph.errors import GraphError
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Listener, Turn
 from agentgraph.state.state import S
+from agentgraph.stores.live_status import watch
 from agentgraph.stores.loading import load_record
 from agentgraph.support.functions import Function
 from agentgraph.support.makers import Maker

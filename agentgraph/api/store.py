@@ -39,7 +39,7 @@ from agentgraph.stores.base import (
     missing,
     searchable,
 )
-from agentgraph.stores.live_status import batches
+from agentgraph.stores.live_status import follow_events
 from agentgraph.stores.loading import load_mail, load_record, read_events
 from agentgraph.stores.memory import MemoryBackend
 from agentgraph.stores.record_cache import keep, recall
@@ -152,12 +152,12 @@ class Store:
     ) -> Iterator[tuple[list[Stored], float]]:
         if not (after is None or (type(after) is int and after >= -1)):
             raise ValueError(f"A cursor is the number of an event, counted from 0, not {after!r}.")
-        return batches(
+        return follow_events(
             self.backend, lambda: self.info(id), 0 if after is None else after + 1, workers
         )
 
     def send(self, id: str, name: str, value: Any, *, idempotency_key: str | None = None) -> str:
-        """Keep an event for a run, and leave it to others to go on. Gives the event's key."""
+        """Store an event for a run without advancing the run, and give the event's key."""
         if idempotency_key is None and (place := inside.get()) and not place.is_journaled:
             place.refuse(
                 "sends an event, and would again each time it runs. Send it inside a ctx.effect, "
@@ -189,7 +189,8 @@ class Store:
             if at_rest:
                 executor.run(session.claim())
             while not at_rest and not self._claim_or_ask_to_cancel(session, executor):
-                if self.info(id).owned:
+                # The run may have been between two owners when it was asked.
+                if self.backend.is_asked_to_cancel(id) and self.info(id).owned:
                     return self.load(id)
             record = session.record
             if record.status == "done":
@@ -249,7 +250,7 @@ class Store:
         if info.thread is not None:
             turns = reversed(self.runs(thread=info.thread))
             runs += [turn for turn in turns if (turn.turn or 0) > (info.turn or 0)]
-        return [run.id for run in with_descendants(self.backend, runs)]
+        return [run.id for run in _with_descendants(self.backend, runs)]
 
     def prune(self, *, older_than: Delay) -> list[str]:
         """Delete the finished runs that last changed longer ago than this, and give their ids.
@@ -257,15 +258,15 @@ class Store:
         Finished is done, or given up with `cancel`. A run stays if it has an effect in doubt, or a
         kept run builds on it. A thread goes whole or not at all.
         """
-        return prune(self.backend, moment(older_than, time.time(), -1))
+        return _prune(self.backend, moment(older_than, time.time(), -1))
 
     def export(self, id: str, path: str | PathLike[str]) -> None:
         """Write a run to a JSON Lines file that needs nothing else."""
-        write_journal(self._add_mail(load_record(self.backend, id)), Path(path))
+        _write_journal(self._add_mail(load_record(self.backend, id)), Path(path))
 
     def import_run(self, path: str | PathLike[str]) -> Run[dict[str, Any]]:
         """Add the run in an exported file."""
-        record = read_journal(Path(path))
+        record = _read_journal(Path(path))
         lines, position = list(map(Encoder().encode, record.events)), position_of(record)
         token = self.backend.create(
             record.id, record.start.shape.name, None, lines, position, labels_of(record)
@@ -335,7 +336,7 @@ def load_run(path: str | PathLike[str]) -> Run[dict[str, Any]]:
 _PAGE = 1000
 
 
-def prune(backend: Backend, before: float) -> list[str]:
+def _prune(backend: Backend, before: float) -> list[str]:
     """Delete the finished runs that last changed `before` that time, and give their ids."""
     deleted: dict[str, None] = {}
     threads: set[str] = set()
@@ -348,15 +349,15 @@ def prune(backend: Backend, before: float) -> list[str]:
             together = [info]
             if info.thread is not None:  # its history is in all of its turns
                 threads.add(info.thread)
-                together = with_descendants(backend, backend.runs(Query(thread=info.thread)))
+                together = _with_descendants(backend, backend.runs(Query(thread=info.thread)))
             if together and _delete_if_over(backend, together, before):
                 deleted |= dict.fromkeys(run.id for run in together)
         kept += sum(info.id not in deleted for info in page)
     return list(deleted)
 
 
-def with_descendants(backend: Backend, runs: Sequence[RunInfo]) -> list[RunInfo]:
-    """`runs`, then all that build on them."""
+def _with_descendants(backend: Backend, runs: Sequence[RunInfo]) -> list[RunInfo]:
+    """List `runs`, and then every run that builds on one of them."""
     family = {info.id: info for info in runs}
     while runs:
         children = backend.runs(Query(parents=[info.id for info in runs]))
@@ -398,13 +399,13 @@ def _is_over(backend: Backend, info: RunInfo) -> bool:
 
 
 def _all_effects_returned(backend: Backend, run_id: str) -> bool:
-    """A quick look at a run's own events. Loading it would also read all that it builds on."""
+    """Whether each effect has a result. Unlike loading the run, this reads none of its ancestors."""
     kinds = Counter(map(type, read_events(backend, run_id, 0)))
     return kinds[EffectStarted] == kinds[EffectFinished]
 
 
-def write_journal(record: Record, path: Path) -> None:
-    """Write a file that its owner alone can read, like the store that it comes from."""
+def _write_journal(record: Record, path: Path) -> None:
+    """Export a run as JSON Lines. Like the store, the file is readable by its owner alone."""
     content = b"".join(line + b"\n" for line in standalone_lines(record))
     try:
         path.touch(mode=0o600)
@@ -415,8 +416,8 @@ def write_journal(record: Record, path: Path) -> None:
         raise StoreError(f"{path} cannot be written: {error.strerror}.") from None
 
 
-def read_journal(path: Path) -> Record:
-    """The run in a file."""
+def _read_journal(path: Path) -> Record:
+    """Read the run in an exported file."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from math import inf
 from typing import Any
 
 from agentgraph.api.job import Job, Opening
@@ -32,7 +30,6 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
 from agentgraph.state.patch import Patch, diff, whole
-from agentgraph.stores.base import RunInfo
 from agentgraph.support.functions import Function
 from agentgraph.support.text import checked_name
 
@@ -291,25 +288,3 @@ def _fork_point(plan: Plan, record: Record, at: int) -> Step:
     raise DriftError(
         f"Run {record.id} has no step before its guards to fork from. Start a new run."
     )
-
-
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
-
-
-def watch(look: Callable[[], RunInfo], timeout: float | None) -> Iterator[float]:
-    """Seconds to sleep, or 0 when the run is to be woken. It ends when there is nothing to wait for."""
-    deadline, pause = inf if timeout is None else time.monotonic() + timeout, _SHORTEST_PAUSE
-    has_woken = False
-    while True:
-        info = look()
-        due_in = 0 if info.status == "running" else (info.wakes_at or inf) - time.time()
-        is_due = due_in <= 0 and not info.owned
-        if not is_due and info.status not in ("running", "waiting") and due_in > 0:
-            return
-        if (left := deadline - time.monotonic()) <= 0 and (has_woken or not is_due):
-            raise TimeoutError(
-                f"Run {info.id} is still {info.status} after {timeout} s. Wait again."
-            )
-        has_woken |= is_due
-        pause = _SHORTEST_PAUSE if is_due else min(1.5 * pause, _LONGEST_PAUSE)
-        yield 0 if is_due else min(pause, left, due_in if due_in > 0 else inf)

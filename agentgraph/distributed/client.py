@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from math import inf
 from typing import TYPE_CHECKING, Any
 
 from agentgraph.api import verbs
@@ -19,7 +17,7 @@ from agentgraph.engine.session import Session
 from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.journal.events import RunResumed, Stored
 from agentgraph.stores.base import Query
-from agentgraph.stores.live_status import SHORTEST_PAUSE, longer
+from agentgraph.stores.live_status import Polling
 from agentgraph.support.threads import in_thread
 
 if TYPE_CHECKING:
@@ -119,7 +117,7 @@ class Client:
         return run_id
 
     async def _tell_temporal(self, run_id: str) -> None:
-        """A request that is stored has been accepted, so this never raises. Workers find it anyway."""
+        """Tell Temporal of a stored request. A failure is only logged, since workers find it anyway."""
         if self._scheduler:
             try:
                 info = await in_thread(lambda: self._store.info(run_id))
@@ -154,15 +152,14 @@ class Client:
 
     async def await_run(self, id: str, *, timeout: float | None = None) -> Run[dict[str, Any]]:
         """The async twin of `wait`."""
-        run_id, pause = await in_thread(lambda: self._id(id)), SHORTEST_PAUSE
-        deadline = None if timeout is None else time.monotonic() + timeout
+        run_id, polling = await in_thread(lambda: self._id(id)), Polling(timeout)
         while True:
             info = await in_thread(lambda: self._store.info(run_id))
-            if info.status not in ("running", "waiting") and (info.wakes_at or inf) > time.time():
+            if not (info.is_due or info.status == "waiting"):
                 run = await in_thread(lambda: self._store.load(run_id))
                 if run.status == info.status:  # unless someone has answered it meanwhile
                     return run
-            if deadline is not None and time.monotonic() >= deadline:
+            if polling.has_timed_out:
                 advice = (
                     f"See that a worker serves {info.graph}"
                     if info.standing == "queued"
@@ -171,7 +168,7 @@ class Client:
                 raise TimeoutError(
                     f"Run {id} is still {info.standing} after {timeout} s. {advice}."
                 )
-            await asyncio.sleep(pause := longer(pause))
+            await asyncio.sleep(polling.pause())
 
     def load(self, id: str) -> Run[dict[str, Any]]:
         """The run as it stands."""

@@ -1,4 +1,4 @@
-"""A worker that needs no server: it asks the store what is due, and claims that like any caller."""
+"""A worker that needs no server: it asks the store what is due, and claims those runs."""
 
 import asyncio
 import time
@@ -29,8 +29,8 @@ class _PutOff(NamedTuple):
     delay: float
 
 
-class EmbeddedServer:
-    """See `Worker`."""
+class EmbeddedWorker:
+    """Polls the store for due runs, and gives each a time slice. `Worker` describes the options."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class EmbeddedServer:
         store: Store,
         concurrency: int,
         grace: float,
-        turn_seconds: float,
+        slice_seconds: float,
         listener: Listener | None,
     ) -> None:
         self._listener = listener
@@ -47,7 +47,7 @@ class EmbeddedServer:
         self._store = store
         self._concurrency = concurrency
         self._grace = grace
-        self._turn_seconds = turn_seconds
+        self._slice_seconds = slice_seconds
         self._slices: dict[asyncio.Future[Run[Any] | None], tuple[RunInfo, TimeSlice]] = {}
         # By id and time of creation, since a new run may get the key of a deleted one.
         self._put_off: dict[tuple[str, float], _PutOff] = {}
@@ -66,7 +66,7 @@ class EmbeddedServer:
 
         with loop_for_runs() as loop:
             advancer = Advancer(
-                self._subjects, self._store, self._turn_seconds, self._listener, loop
+                self._subjects, self._store, self._slice_seconds, self._listener, loop
             )
             try:
                 while True:

@@ -52,7 +52,7 @@ def check_deps(subjects: Iterable[Subject]) -> None:
 
 
 def deps_for_run(subject: Subject) -> Any:
-    """The deps of one turn on a worker."""
+    """Make the deps that a run gets for one time slice on a worker."""
     graph = subject if isinstance(subject, Graph) else Call(unattended(anew(subject)), {}).graph()
     return graph.deps_for(None)
 

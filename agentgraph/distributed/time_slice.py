@@ -27,7 +27,7 @@ from agentgraph.support.functions import Function
 from agentgraph.support.threads import in_thread
 
 log = logging.getLogger("agentgraph.worker")
-GRACE_SECONDS, TURN_SECONDS = 25, 60
+GRACE_SECONDS, SLICE_SECONDS = 25, 60
 # A process that dies counts against every run in it. So a run that has been in several takes its
 # next step alone, and only the one that goes on killing its process reaches the second limit.
 _CRASHES_TO_ISOLATE, _CRASHES_TO_FAIL = 2, 6
@@ -63,12 +63,12 @@ class TimeSlice(Hooks):
             raise Suspend
 
     def left(self, scope: Scope, step: Step) -> None:
-        """Note the progress: time ends no slice that has made none."""
+        """Note that a step has finished. A slice lasts at least that long, whatever its deadline."""
         self._has_stepped = True
 
 
 class Advancer:
-    """Takes time slices on `loop`, until the worker is `draining`."""
+    """Advances runs on `loop` for `seconds` at a time, and keeps one that crashes from the others."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Advancer:
         self._door = asyncio.Lock()  # held while a run is alone, or waits to be
 
     def begin(self, info: RunInfo, slice: TimeSlice) -> asyncio.Future[Run[Any] | None]:
-        """Take a slice. It gives the run, or None if that is gone, taken, or has raised.
+        """Start a slice. Its result is the run, or None if that is gone, has an owner, or raised.
 
         An error means that this worker could not go on with the run, and that it is still due.
         """
@@ -111,7 +111,8 @@ class Advancer:
             return None
         except BaseException as error:  # even a node's sys.exit() must end only its own run
             log.warning("Run %s stopped: %s", info.id, _in_a_line(error))
-            if isinstance(error, ConflictError) or not _is_due(await self.look(info.id)):
+            latest = None if isinstance(error, ConflictError) else await self.look(info.id)
+            if not (latest and latest.is_due):
                 return None
             # The message may quote the run's data, so it stays in this process.
             raise SchedulerError(
@@ -122,7 +123,7 @@ class Advancer:
         return run
 
     async def look(self, run_id: str) -> RunInfo | None:
-        """Where a run stands, unless it was deleted."""
+        """Read a run's row, or give None if it was deleted."""
         found = await in_thread(partial(self._store.backend.runs, Query(ids=[run_id])))
         return found[0] if found else None
 
@@ -150,7 +151,10 @@ class Advancer:
                 self._under_way.pop(slice).set_result(None)
 
     async def _clear_the_process(self) -> None:
-        """Have all other runs leave at their next step. A long step holds up the queue only once."""
+        """Ask all other runs to leave at their next step, and wait for that, or raise.
+
+        The patience counts from the first asking, so one long step holds up the queue only once.
+        """
         if not self._under_way:
             return
         now = time.monotonic()
@@ -188,10 +192,6 @@ class Advancer:
         return None if slice.token is None else await job.on(executor)
 
 
-def _is_due(info: RunInfo | None) -> bool:
-    return info is not None and (info.status == "running" or (info.wakes_at or inf) <= time.time())
-
-
 def _in_a_line(error: BaseException) -> str:
     """An error for the log, with the last line of the user's code that it passed."""
     failure = Failure.of(error)
@@ -201,18 +201,18 @@ def _in_a_line(error: BaseException) -> str:
 
 @contextmanager
 def loop_for_runs() -> Iterator[asyncio.AbstractEventLoop]:
-    """A loop in another thread, so that a node that blocks it cannot hold up the worker."""
+    """Run an event loop in another thread, so that a node that blocks it cannot hold up the worker."""
     loop = asyncio.new_event_loop()
     closing = loop.create_future()
 
-    def turn() -> None:
+    def run() -> None:
         with asyncio.Runner(loop_factory=lambda: loop):
             while not closing.done():
                 # asyncio lets these out of the loop when any task raises them.
                 with suppress(SystemExit, KeyboardInterrupt):
                     loop.run_until_complete(closing)
 
-    threading.Thread(target=turn, name="agentgraph-runs", daemon=True).start()
+    threading.Thread(target=run, name="agentgraph-runs", daemon=True).start()
     try:
         yield loop
     finally:

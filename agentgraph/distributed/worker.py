@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from agentgraph.api.store import Store
-from agentgraph.distributed.embedded import EmbeddedServer
+from agentgraph.distributed.embedded import EmbeddedWorker
 from agentgraph.distributed.subjects import Subject, check_deps, name_of
-from agentgraph.distributed.time_slice import GRACE_SECONDS, TURN_SECONDS
+from agentgraph.distributed.time_slice import GRACE_SECONDS, SLICE_SECONDS
 from agentgraph.errors import GraphError, StoreError
 
 
@@ -32,7 +32,7 @@ class Worker:
         temporal: str | None = None,
         concurrency: int = 50,
         grace: float = GRACE_SECONDS,
-        turn_seconds: float = TURN_SECONDS,
+        turn_seconds: float = SLICE_SECONDS,
         heartbeat: float = 0.5,
     ) -> None:
         named: dict[str, Subject] = {}
@@ -47,11 +47,11 @@ class Worker:
         if temporal is None:
             if not isinstance(store, Store):
                 raise StoreError("store= takes a Store. Pass open_store(path).")
-            self._serve = EmbeddedServer(named, store, concurrency, grace, turn_seconds, None).serve
+            self._serve = EmbeddedWorker(named, store, concurrency, grace, turn_seconds, None).serve
         else:
-            from agentgraph.distributed.temporal.worker import TemporalServer
+            from agentgraph.distributed.temporal.worker import TemporalWorker
 
-            self._serve = TemporalServer(
+            self._serve = TemporalWorker(
                 named, store, temporal, concurrency, grace, turn_seconds, heartbeat
             ).serve
 

@@ -10,14 +10,13 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from itertools import accumulate
-from math import inf
 
 from agentgraph import StateError, Store
-from agentgraph.distributed.embedded import EmbeddedServer
+from agentgraph.distributed.embedded import EmbeddedWorker
 from agentgraph.distributed.subjects import Subject, check_deps
-from agentgraph.distributed.time_slice import GRACE_SECONDS, TURN_SECONDS
+from agentgraph.distributed.time_slice import GRACE_SECONDS, SLICE_SECONDS
 from agentgraph.journal.events import Event, Progress, RunStopped, Stored, encode
-from agentgraph.stores.live_status import SHORTEST_PAUSE, longer
+from agentgraph.stores.live_status import Polling
 from agentgraph.stores.loading import decoded
 from agentgraph.support.threads import in_thread
 
@@ -67,11 +66,11 @@ class Hub:
         self._context = copy_context()  # the app's, and not that of whichever request comes first
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
-        self._worker: EmbeddedServer | None = None
+        self._worker: EmbeddedWorker | None = None
         if works:
             check_deps(subjects.values())
-            self._worker = EmbeddedServer(
-                dict(subjects), store, concurrency, GRACE_SECONDS, TURN_SECONDS, self._hear
+            self._worker = EmbeddedWorker(
+                dict(subjects), store, concurrency, GRACE_SECONDS, SLICE_SECONDS, self._hear
             )
 
     def start(self) -> None:
@@ -86,7 +85,7 @@ class Hub:
                 )
                 self._thread.start()
 
-    async def _work(self, worker: EmbeddedServer) -> None:
+    async def _work(self, worker: EmbeddedWorker) -> None:
         serving = asyncio.create_task(worker.serve(once=False))
         await in_thread(self._stopping.wait)
         serving.cancel()
@@ -122,7 +121,7 @@ class Hub:
         with self._lock:
             self._readers[id] = (*self._readers.get(id, ()), reader)
         try:
-            seq, pause, heard = 0, SHORTEST_PAUSE, time.monotonic()
+            seq, polling, heard = 0, Polling(), time.monotonic()
             while True:
                 reader.stirred.clear()
                 events, has_more, has_stopped = reader.take(seq), False, False
@@ -138,7 +137,8 @@ class Hub:
                 if has_stopped and not has_more:
                     return
                 if events:
-                    pause, heard = SHORTEST_PAUSE, time.monotonic()
+                    polling.reset()
+                    heard = time.monotonic()
                 elif time.monotonic() - heard > _QUIET_SECONDS:
                     heard = time.monotonic()
                     yield None
@@ -146,11 +146,7 @@ class Hub:
                 is_here = self._worker and self._worker.has(id)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(
-                        0
-                        if has_more
-                        else _QUIET_SECONDS / 3
-                        if is_here
-                        else (pause := longer(pause))
+                        0 if has_more else _QUIET_SECONDS / 3 if is_here else polling.pause()
                     ):
                         await reader.stirred.wait()
         finally:
@@ -174,5 +170,5 @@ class Hub:
             elif has_more:
                 reader.count = min(2 * asked, _PAGE)
             events = decoded(backend, id, lines)
-        has_stopped = info.status != "running" and (info.wakes_at or inf) > time.time()
+        has_stopped = not info.is_due
         return events, has_more, has_stopped

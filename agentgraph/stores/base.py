@@ -1,5 +1,6 @@
-"""The protocol that every backend follows."""
+"""What every backend does, the rows and queries that they share, and their errors."""
 
+import time
 import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -14,7 +15,7 @@ MAX_UNREAD_BYTES = 16 * 2**20
 
 
 class Position(NamedTuple):
-    """Where a run stands after an append, kept beside its journal so that lists are cheap."""
+    """A run's status and counts after an append. A store keeps them in the run's row, for lists."""
 
     status: Status
     node: str | None
@@ -30,7 +31,7 @@ class Position(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """What a run can be found by. `words` is its input and names as text, for a search."""
+    """The names by which a run is found. `words` is its input and names as text, for a search."""
 
     key: str | None = None
     tags: Mapping[str, str] = MappingProxyType({})
@@ -83,6 +84,13 @@ class RunInfo:
         if self.status == "running" and not self.owned:
             return "queued" if self.scheduled else "crashed"
         return self.status
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it can go on with no more input: it is `running`, or `wakes_at` has come."""
+        return self.status == "running" or (
+            self.wakes_at is not None and self.wakes_at <= time.time()
+        )
 
 
 COLUMNS = tuple(column.name for column in fields(RunInfo))
@@ -151,7 +159,7 @@ class Query:
 
     @property
     def order(self) -> str:
-        """The order of the runs in SQL, such that an index gives it."""
+        """The ORDER BY clause of its SQL. Each is one that an index gives."""
         if self.due_by is not None:
             return "wakes_at"
         if self.is_free:
@@ -214,14 +222,14 @@ class Backend(Protocol):
         """A slice of a run's lines."""
 
     def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
-        """Keep an event for a run, whoever has it, and make the run due if it stands waiting.
+        """Add an event to a run's mail, with no claim needed, and make the run due if it waits.
 
         `ConflictError` if it is done, or if its mail past the first `after` lines would then take
         more than `room` bytes.
         """
 
     def mail(self, run_id: str, after: int) -> list[bytes]:
-        """What was posted to a run, but for the first `after` lines."""
+        """Read a run's mail, leaving out the first `after` lines."""
 
     def runs(self, query: Query) -> list[RunInfo]:
         """The runs that match."""
@@ -242,7 +250,7 @@ class Backend(Protocol):
         """Remove all of these runs, or none if `check_deletion` raises."""
 
     def close(self) -> None:
-        """Let go of every resource and claim."""
+        """Close the connections, and end every claim."""
 
 
 def check_deletion(
@@ -269,7 +277,7 @@ def check_deletion(
 
 
 class UnreachableError(StoreError):
-    """A store's server is away. That is no fault of a run's, so the run stays `running`."""
+    """A store's server cannot be reached. A run that meets this stays `running`, and does not fail."""
 
 
 def missing(run_id: str, store: str) -> StoreError:
@@ -320,5 +328,5 @@ def has_child(run_id: str, child: str) -> ConflictError:
 
 
 def searchable(text: str) -> str:
-    """`text` as a search compares it."""
+    """Normalise text for a search: case folded, and in one Unicode form."""
     return unicodedata.normalize("NFC", encodable(text).casefold()).replace("\0", "")

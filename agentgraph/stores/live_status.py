@@ -12,10 +12,11 @@ from agentgraph.stores.base import Backend, Query, RunInfo
 from agentgraph.stores.loading import read_events
 
 Standing = Status | Literal["crashed", "queued"]
+_SHORTEST_PAUSE = 0.02
 
 
 def runs_standing(backend: Backend, wanted: Collection[str], query: Query) -> list[RunInfo]:
-    """The runs that match `query`, and whose `standing` is among those `wanted`, if any are."""
+    """List the runs that match `query`, and whose `standing` is among those `wanted`, if any are."""
     stored: list[Any] = ["running" if name in ("crashed", "queued") else name for name in wanted]
     if "running" not in stored:
         return backend.runs(replace(query, statuses=stored))
@@ -24,29 +25,63 @@ def runs_standing(backend: Backend, wanted: Collection[str], query: Query) -> li
     return list(islice(islice(matching, query.offset, None), query.limit))
 
 
-SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+class Polling:
+    """Paces a loop that looks at a store: the pauses grow, up to `longest`, while nothing happens."""
+
+    def __init__(self, timeout: float | None = None, longest: float = 0.5) -> None:
+        self._deadline = inf if timeout is None else time.monotonic() + timeout
+        self._longest = longest
+        self._pause = _SHORTEST_PAUSE
+
+    @property
+    def has_timed_out(self) -> bool:
+        """Whether `timeout` seconds have passed."""
+        return time.monotonic() >= self._deadline
+
+    def pause(self) -> float:
+        """How many seconds to sleep before the next look."""
+        seconds, self._pause = self._pause, min(1.5 * self._pause, self._longest)
+        return max(min(seconds, self._deadline - time.monotonic()), 0.001)
+
+    def reset(self) -> None:
+        """Go back to short pauses, since something has happened."""
+        self._pause = _SHORTEST_PAUSE
 
 
-def batches(
-    backend: Backend, look: Callable[[], RunInfo], start: int, outlasts_crash: bool
+def follow_events(
+    backend: Backend, look: Callable[[], RunInfo], start: int, has_workers: bool
 ) -> Iterator[tuple[list[Stored], float]]:
-    """The events from `start` until the run stops, each lot with how long to sleep after it."""
-    pause = SHORTEST_PAUSE
+    """Yield a run's new events from `start` on, with the seconds to sleep next, until it stops.
+
+    If it `has_workers`, a run that has crashed or is due has not stopped, since they will go on.
+    """
+    polling = Polling()
     while True:
         info = look()  # first: if the run had stopped by then, these lines include its stop
         events = read_events(backend, info.id, start)
         start += len(events)
-        is_due = outlasts_crash and (info.wakes_at or inf) <= time.time()
-        if not is_due and info.standing not in (
-            "running",
-            "queued",
-            "crashed" if outlasts_crash else "",
-        ):
+        if not (info.is_due if has_workers else info.standing in ("running", "queued")):
             yield events, 0
             return
-        yield events, (pause := SHORTEST_PAUSE if events else longer(pause))
+        if events:
+            polling.reset()
+        yield events, polling.pause()
 
 
-def longer(pause: float) -> float:
-    """The next pause between looks at a store in which nothing has happened."""
-    return min(1.5 * pause, _LONGEST_PAUSE)
+def watch(look: Callable[[], RunInfo], timeout: float | None) -> Iterator[float]:
+    """Yield seconds to sleep, or 0 when a run is to be woken, until it ends or needs a person."""
+    polling, has_woken = Polling(timeout, longest=0.25), False
+    while (info := look()).is_due or info.status == "waiting":
+        is_due = info.is_due
+        can_wake = is_due and not info.owned
+        if polling.has_timed_out and (has_woken or not can_wake):
+            raise TimeoutError(
+                f"Run {info.id} is still {info.status} after {timeout} s. Wait again."
+            )
+        if can_wake:
+            has_woken = True
+            polling.reset()
+            yield 0
+        else:
+            due_in = inf if is_due else (info.wakes_at or inf) - time.time()
+            yield min(polling.pause(), max(due_in, 0.001))

@@ -1,4 +1,4 @@
-"""Reading a run, and as much of its ancestors as it builds on."""
+"""Reading a run from a store: its record, a slice of its events, or its mail."""
 
 from functools import lru_cache
 
@@ -9,7 +9,7 @@ from agentgraph.stores.base import Backend
 
 
 def load_record(backend: Backend, run_id: str) -> Record:
-    """The run as far as it is stored."""
+    """Read a run, and as much of its ancestors as it builds on, and fold it."""
     source = f"Run {run_id} in {backend.name}"
     first, events = decode_lines(backend.read(run_id), source)
     parent = first.parent

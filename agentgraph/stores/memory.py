@@ -84,7 +84,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 
 
 class MemoryBackend:
-    """See `Backend`."""
+    """A `Backend` whose runs last as long as it does."""
 
     name = "memory"
     durable = False

@@ -169,12 +169,12 @@ WITH RECURSIVE names (name) AS (
 )
 SELECT name FROM names WHERE name IS NOT NULL
 """
-STANDING = "SELECT status, epoch, wakes_at FROM agentgraph.runs WHERE id = %(id)s"
+LEASE_STATE = "SELECT status, epoch, wakes_at FROM agentgraph.runs WHERE id = %(id)s"
 ASKED_TO_CANCEL = "SELECT 1 FROM agentgraph.runs WHERE id = %(id)s AND cancel_requested"
 IS_LAST_TURN = "turn = (SELECT max(turn) FROM agentgraph.runs AS r WHERE r.thread = runs.thread)"
 
 
-class Standing(NamedTuple):
+class LeaseState(NamedTuple):
     """A run's status, the highest epoch that it was leased with, and when it is due."""
 
     status: Status
@@ -183,7 +183,7 @@ class Standing(NamedTuple):
 
 
 class PostgresBackend:
-    """See `Backend`. Besides, a scheduler can `lease` its runs. `id` tells it from other stores."""
+    """A `Backend` whose runs Temporal's workers can also `lease`. `id` is unique to the store."""
 
     durable = True
 
@@ -204,7 +204,7 @@ class PostgresBackend:
         return self._server.query(statement, {"me": self._owner.key, "now": time.time(), **values})
 
     def _take(self, run_id: str, statement: str, **values: Any) -> int | None:
-        """The token of the claim that `statement` makes, if it makes one."""
+        """Run a statement that claims a run, and give the token, or None if it made no claim."""
         self._owner.enrol()
         claim = uuid4()
         try:
@@ -247,7 +247,7 @@ class PostgresBackend:
         return token
 
     def _take_over(self, run_id: str, statement: str, **values: Any) -> int | None:
-        """`_take`, also from an owner that has died."""
+        """Claim a run as `_take` does, first freeing it if its owner has died."""
         if (token := self._take(run_id, statement, **values)) is not None:
             return token
         self._owner.free_from_the_dead([run_id])
@@ -267,15 +267,15 @@ class PostgresBackend:
         """
         return self._take_over(run_id, LEASE, epoch=epoch)
 
-    def standing(self, run_id: str) -> Standing | None:
-        """What a scheduler needs to know of a run, if there is one."""
-        rows = self._query(STANDING, id=run_id)
-        return Standing(*rows[0]) if rows else None
+    def lease_state(self, run_id: str) -> LeaseState | None:
+        """Read a run's status, epoch and time to wake, or give None if there is no such run."""
+        rows = self._query(LEASE_STATE, id=run_id)
+        return LeaseState(*rows[0]) if rows else None
 
-    def _require(self, run_id: str) -> Standing:
-        if (standing := self.standing(run_id)) is None:
+    def _require(self, run_id: str) -> LeaseState:
+        if (state := self.lease_state(run_id)) is None:
             raise base.missing(run_id, self.name)
-        return standing
+        return state
 
     def append(
         self,
@@ -444,8 +444,9 @@ _RETURN_SECONDS, _RETURN_AFTER_OUTAGE_SECONDS = 2.0, 15.0
 
 
 class Owner:
-    """Each open store that advances runs holds a session advisory lock, whose key its claims carry.
+    """Shows that this store is alive, and finds out whether other owners are.
 
+    Each open store that advances runs holds a session advisory lock, whose key its claims carry.
     The server frees that lock when the process dies. A restart or a lost connection frees it too,
     so a thread takes it again, and an owner counts as dead only once its lock has stayed free.
     """
@@ -647,7 +648,7 @@ class Server:
         return os.getpid() == self._pid
 
     def explain(self, error: psycopg.Error) -> StoreError:
-        """The error for a user."""
+        """Turn an error of psycopg's into one that names the cause and the fix."""
         reason = " ".join(str(error).partition("\n")[0].split()).rstrip(".")
         if _may_pass(error):
             return UnreachableError(

@@ -1,4 +1,4 @@
-"""The tables of a PostgreSQL store, and making them when many processes start at once."""
+"""The tables of a PostgreSQL store, and making or upgrading them when many processes start at once."""
 
 from contextlib import suppress
 from itertools import groupby
@@ -147,7 +147,7 @@ def _add_labels(connection: Connection) -> None:
 
 
 def _index_words(connection: Connection) -> None:
-    """A user who may not add PostgreSQL's pg_trgm gets the same results, from reading every row."""
+    """Index the text for search, if this user may add pg_trgm. Without it, search reads every row."""
     with suppress(psycopg.DatabaseError), connection.transaction():
         connection.execute("CREATE EXTENSION IF NOT EXISTS pg_trgm")
         connection.execute(

@@ -1,4 +1,4 @@
-"""The long runs that have lately come to wait, so that waking one reads only its new events.
+"""A cache of the records of long waiting runs, so that waking one reads only its new events.
 
 Without this, a run that polls or takes events in a loop would cost the square of its length.
 """
@@ -22,7 +22,7 @@ _lock = Lock()
 
 
 def keep(backend: Backend, record: Record) -> None:
-    """Offer a record that is just as the store has it to a later `recall`."""
+    """Cache a record for a later `recall`. It must hold just what the store holds."""
     if record.waiting and len(record.events) >= _FEWEST_EVENTS:
         with _lock:
             kept = _kept.setdefault(backend, deque(maxlen=_MOST_RECORDS))
@@ -30,10 +30,14 @@ def keep(backend: Backend, record: Record) -> None:
 
 
 def recall(backend: Backend, run_id: str) -> Record:
-    """The same as `load_record`."""
-    if (record := _take(backend, run_id)) is None:
-        return load_record(backend, run_id)
-    events = record.events
+    """Load a run's record, reading only its new events if it is cached."""
+    record = _take(backend, run_id)
+    return load_record(backend, run_id) if record is None else refreshed(backend, record)
+
+
+def refreshed(backend: Backend, record: Record) -> Record:
+    """Apply the events that were stored since `record` was read, and give the run's record."""
+    run_id, events = record.id, record.events
     lines = backend.read(run_id, len(events) - 1)
     with damage_in(f"Run {run_id} in {backend.name}"):
         if not lines or decode(lines[0], events.__getitem__) != events[-1]:

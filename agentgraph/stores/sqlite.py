@@ -47,7 +47,7 @@ _ADD_LINE = "INSERT INTO events SELECT number, ?, ?, CAST(? AS TEXT) FROM runs W
 
 
 class SqliteBackend:
-    """See `Backend`."""
+    """A `Backend` on one SQLite file, with a connection for writes and one for reads."""
 
     durable = True
 
@@ -73,7 +73,7 @@ class SqliteBackend:
         return row
 
     def _ownership(self) -> Callable[[str, str | None], bool]:
-        """Whether a run with this id and owner is owned. For one query, each lock is tried once."""
+        """Make a test of whether a run, by id and owner, has a live owner. It tries each lock once."""
         owners, claims, is_alive = self._owners, self._claims, cache(self._owners.is_alive)
         return lambda id, owner: (
             id in claims if owners.is_me(owner) else bool(owner and is_alive(owner))
@@ -81,7 +81,7 @@ class SqliteBackend:
 
     @contextmanager
     def _claiming(self, run_id: str) -> Iterator[Callable[[int], int]]:
-        """Note a claim before its commit shows it, and forget it if that fails."""
+        """Remember a claim as this store's before it is committed, and forget it if that fails."""
         noted = []
 
         def note(token: int) -> int:
@@ -334,7 +334,7 @@ _MOST_TRIGRAMS = 64
 
 
 def listing(query: Query) -> tuple[str, list[object]]:
-    """The statement and its values."""
+    """Make the SELECT statement for a query, and its values."""
     source, order, conditions = "runs", query.order, _conditions(query)
     is_one_letter = len(query.search) == 1 and query.search.isascii()  # likely in the first rows
     if query.search and not is_one_letter and order == "number DESC" and not query.is_narrow:
@@ -386,7 +386,7 @@ def _candidates(text: str) -> tuple[str, Sequence[object]]:
 
 
 def info_of(row: Sequence[Any], is_owned: Callable[[str, str | None], bool]) -> RunInfo:
-    """A row of `listing`."""
+    """Make a `RunInfo` from a row of `listing`."""
     values = dict(zip(COLUMNS, row, strict=True))
     owner = values["owned"]
     values["owned"] = is_owned(values["id"], owner)
@@ -407,7 +407,7 @@ class _Write:
 
 
 class SharedConnection:
-    """Transactions one at a time. Writes that wait together are committed together."""
+    """A connection that threads share. Writes that wait for it together are committed together."""
 
     def __init__(self, path: Path, locks: Path) -> None:
         try:
@@ -505,8 +505,9 @@ class SharedConnection:
 
 
 class Owners:
-    """Each open store that advances runs holds a file lock, under a name that its claims carry.
+    """Tells whether the owner of a run is alive.
 
+    Each open store that advances runs holds a file lock, under a name that its claims carry.
     The system frees that lock the moment its process dies. Unlike a process id, it is never reused
     and means the same in every container that shares the folder.
     """

@@ -1,4 +1,4 @@
-"""Opening a SQLite store's file, and saying what is wrong when that or a later call fails."""
+"""The tables of a SQLite store, opening and upgrading its file, and its errors in plain words."""
 
 import os
 import sqlite3
@@ -142,7 +142,7 @@ _ADVICE = {
 
 
 def explain(error: sqlite3.Error | OSError, path: Path) -> StoreError:
-    """The error for a user."""
+    """Turn an error of SQLite's into one that names the cause and the fix."""
     advice = _ADVICE.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "cannot be used")
     return StoreError(f"The store {path} {advice} ({error}).")
 

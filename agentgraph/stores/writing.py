@@ -15,7 +15,7 @@ from agentgraph.stores.base import Backend, Labels, Position, searchable
 
 
 class Writer:
-    """A claim on a run. `lines` are those of `record` that come after the `stored` ones."""
+    """Stores a claimed run. `stored` counts the events in the store, and `lines` has the rest."""
 
     def __init__(self, backend: Backend, record: Record, token: int) -> None:
         self.scheduled: bool | None = None  # see `Position`
@@ -68,7 +68,7 @@ _PROGRESS = (StepFinished, EffectFinished)
 
 
 def position_of(record: Record, scheduled: bool | None = None) -> Position:
-    """Where the run stands."""
+    """Work out the status and counts that a store keeps in the run's row."""
     top, wakes_at, waits_for, problem, outcome = record.top, None, None, None, ""
     if record.waiting:
         names = (q.event or ("clock" if q.waits_for == "clock" else "answer") for q in record.waits)
@@ -120,7 +120,7 @@ def _left_by(patches: Sequence[Patch]) -> list[Any]:
 
 
 def labels_of(record: Record) -> Labels:
-    """What the run can be found by."""
+    """Work out the names and the text by which a search finds the run."""
     start = record.start
     state = (record if len(record.events) == 1 else record.after(1)).top.state
     if (query := query_in(state)) is not None:
@@ -148,7 +148,7 @@ def _labels(start: RunStarted, given: Any, subject: str) -> Labels:
 
 
 def labels_in(lines: Sequence[bytes]) -> tuple[str, str, str, str | None, str | None]:
-    """The words, outcome, subject, fork's parent and problem of a run that was stored without them.
+    """For upgrading format 1: work out a run's words, outcome, subject, fork's parent and problem.
 
     They come from its own patches, since reading all that each run builds on would cost the square
     of a conversation's length. A damaged run has none.

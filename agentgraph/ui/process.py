@@ -19,7 +19,7 @@ from agentgraph.errors import AgentGraphError, ConflictError
 from agentgraph.journal.events import Event
 from agentgraph.journal.failure import Failure
 from agentgraph.stores.base import RunInfo
-from agentgraph.stores.live_status import SHORTEST_PAUSE, longer
+from agentgraph.stores.live_status import Polling
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import visible
 from agentgraph.targets.target import Origin, target_of
@@ -56,9 +56,9 @@ def _verb(job: dict[str, Any], store: Store, info: RunInfo, outcome: TextIO) -> 
 def _when_at_rest(answer: Callable[[], Any], store: Store, id: str, outcome: TextIO) -> None:
     """Other answers may set the run going. It comes back to this one's question."""
     while True:
-        pause = SHORTEST_PAUSE
+        polling = Polling()
         while (before := store.info(id)).standing in ("running", "queued") or before.owned:
-            time.sleep(pause := longer(pause))
+            time.sleep(polling.pause())
         try:
             answer()
             return

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from agentgraph.journal.fold import Record
-from agentgraph.journal.storage import damage_in
 from agentgraph.stores.base import Backend, RunInfo
-from agentgraph.stores.loading import load_record, read_events
+from agentgraph.stores.loading import load_record
+from agentgraph.stores.record_cache import refreshed
 
 _MOST_KEPT = 8
 
@@ -18,23 +18,16 @@ class Records:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._lock = threading.Lock()
-        self._kept: dict[tuple[str, float], Record] = {}
+        self._kept: dict[str, Record] = {}
 
     @contextmanager
     def latest(self, info: RunInfo) -> Iterator[Record]:
         """The run as it is stored now. It is the caller's alone until the block ends."""
-        key = info.id, info.created  # a key gives the same id again once its run is deleted
         with self._lock:
-            record = self._kept.pop(key, None)
-        if record is None:
-            record = load_record(self._backend, info.id)
-        else:
-            events = read_events(self._backend, info.id, len(record.events))
-            with damage_in(f"Run {info.id} in {self._backend.name}"):
-                for event in events:
-                    record.apply(event)
+            kept = self._kept.pop(info.id, None)
+        record = refreshed(self._backend, kept) if kept else load_record(self._backend, info.id)
         yield record
         with self._lock:
-            self._kept[key] = record
+            self._kept[info.id] = record
             if len(self._kept) > _MOST_KEPT:
                 del self._kept[next(iter(self._kept))]

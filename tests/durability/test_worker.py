@@ -184,3 +184,20 @@ def test_a_long_step_keeps_a_suspect_waiting_but_not_the_queue(monkeypatch):
         client = Client(store)
         asyncio.run(asyncio.wait_for(serve(), 60))
     assert company == {"long": set(), "fresh": {"long"}, "suspect": set()}
+
+
+def test_a_cancel_that_comes_between_two_owners_holds(store, monkeypatch):
+    backend, ask = store.backend, store.backend.request_cancel
+
+    def between_owners(id):
+        monkeypatch.setattr(backend, "request_cancel", ask)
+        backend.release(id, tokens.pop())
+        ask(id)
+        tokens.append(backend.claim(id))
+
+    id = Client(store).submit(graph := only(lambda box: None), Box())
+    tokens = [backend.claim(id)]
+    monkeypatch.setattr(backend, "request_cancel", between_owners)
+    assert store.cancel(id).status == "running"
+    backend.release(id, tokens.pop())
+    assert graph.recover(id, store=store).status == "cancelled"

@@ -14,7 +14,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from agentgraph.api.store import Store
-from agentgraph.distributed.temporal.workflow import HEARTBEAT_TIMEOUT, RunWorkflow, Turn
+from agentgraph.distributed.temporal.workflow import HEARTBEAT_TIMEOUT, RunWorkflow, SliceId
 from agentgraph.errors import SchedulerError
 from agentgraph.stores.postgres import PostgresBackend
 from agentgraph.support.secrets import redact, register_secret
@@ -73,7 +73,7 @@ class Scheduler:
         with self.explaining(f" Run {run_id} is stored, and goes on once a worker finds it."):
             await client.start_workflow(
                 RunWorkflow.run,
-                args=[Turn(run_id), 0],
+                args=[SliceId(run_id), 0],
                 id=self._workflow_id(run_id),
                 task_queue=self.queue(graph),
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,

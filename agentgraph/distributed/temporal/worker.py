@@ -20,7 +20,7 @@ from agentgraph.distributed.temporal.workflow import (
     BEATS_TO_TIME_OUT,
     HEARTBEAT_TIMEOUT,
     RunWorkflow,
-    Turn,
+    SliceId,
     Verdict,
     heartbeat_timeouts,
 )
@@ -38,8 +38,8 @@ _IN_LINE_SECONDS, _SOONEST_SECONDS = 0.5, 0.05
 _ATTEMPTS_PER_SLICE = 2**31  # Temporal counts attempts in 32 bits
 
 
-class TemporalServer:
-    """See `Worker`."""
+class TemporalWorker:
+    """Gives a time slice to each run that Temporal hands over. `Worker` describes the options."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class TemporalServer:
         temporal: str,
         concurrency: int,
         grace: float,
-        turn_seconds: float,
+        slice_seconds: float,
         heartbeat: float,
     ) -> None:
         self._subjects = subjects
@@ -57,14 +57,14 @@ class TemporalServer:
         self._scheduler = Scheduler(store, temporal)
         self._concurrency = concurrency
         self._grace = grace
-        self._turn_seconds = turn_seconds
+        self._slice_seconds = slice_seconds
 
     async def serve(self, once: bool) -> None:
         """Serve until cancelled, then drain."""
         if once:
             raise SchedulerError("Temporal keeps the time itself, so leave out once, or Temporal.")
         with loop_for_runs() as loop, self._scheduler.explaining():
-            advancer = Advancer(self._subjects, self._store, self._turn_seconds, None, loop)
+            advancer = Advancer(self._subjects, self._store, self._slice_seconds, None, loop)
             pollers = [await self._poller(name, advancer) for name in self._subjects]
             async with AsyncExitStack() as stack:
                 for poller in pollers:
@@ -79,11 +79,11 @@ class TemporalServer:
 
     async def _poller(self, name: str, advancer: Advancer) -> sdk.Worker:
         @activity.defn(name=ADVANCE)
-        async def advance(turn: Turn) -> Verdict:
+        async def advance(slice_id: SliceId) -> Verdict:
             # A later slice, or a later attempt at one, always outranks an earlier one.
-            epoch = turn.number * _ATTEMPTS_PER_SLICE + activity.info().attempt
-            lease = partial(self._scheduler.backend.lease, turn.run_id, epoch)
-            slice = TimeSlice(turn.run_id, lease, advancer.draining)
+            epoch = slice_id.number * _ATTEMPTS_PER_SLICE + activity.info().attempt
+            lease = partial(self._scheduler.backend.lease, slice_id.run_id, epoch)
+            slice = TimeSlice(slice_id.run_id, lease, advancer.draining)
             verdict = asyncio.create_task(self._advance(advancer, slice, epoch))
             try:
                 return await _attend(advancer, slice, verdict)
@@ -121,16 +121,16 @@ class TemporalServer:
 
     def _verdict_from_store(self, run_id: str, epoch: int) -> Verdict:
         """The store knows of other owners, and of events that came meanwhile."""
-        standing = self._scheduler.backend.standing(run_id)
-        if standing is None or standing.status in ENDED:
+        state = self._scheduler.backend.lease_state(run_id)
+        if state is None or state.status in ENDED:
             return Verdict("end")
         # Outranked. If this attempt is stale, Temporal ignores it. If not, its workflow is newer
         # than the run's last lease, and must count on from there.
-        is_outranked = standing.status == "running" and standing.epoch >= epoch
-        is_outranked |= (standing.wakes_at or inf) <= time.time() and standing.epoch > epoch
-        due_in = standing.wakes_at and max(standing.wakes_at - time.time(), _SOONEST_SECONDS)
+        is_outranked = state.status == "running" and state.epoch >= epoch
+        is_outranked |= (state.wakes_at or inf) <= time.time() and state.epoch > epoch
+        due_in = state.wakes_at and max(state.wakes_at - time.time(), _SOONEST_SECONDS)
         return Verdict(
-            "go on" if is_outranked else "wait", standing.epoch // _ATTEMPTS_PER_SLICE, due_in
+            "go on" if is_outranked else "wait", state.epoch // _ATTEMPTS_PER_SLICE, due_in
         )
 
     async def _schedule_strays(self) -> None:
