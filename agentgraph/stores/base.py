@@ -127,7 +127,7 @@ class Query:
     is_free: bool = False
     is_last_turn: bool = False
     graphs: Sequence[str] = ()  # any of these
-    ids: Collection[str] = ()
+    ids: Collection[str] = ()  # with these or `parents`, the runs come in any order
     parents: Collection[str] = ()
 
     @property

@@ -93,6 +93,7 @@ class MemoryBackend:
         self._entries: dict[str, _Entry] = {}
         self._turns: set[tuple[str | None, int | None]] = set()
         self._threads: dict[str | None, dict[str, None]] = {}
+        self._children: dict[str, dict[str, None]] = {}
         self._lock = threading.RLock()
 
     def _entry(self, run_id: str) -> _Entry:
@@ -116,7 +117,7 @@ class MemoryBackend:
             if after_turn and (labels.thread, (labels.turn or 0) - 1) not in self._turns:
                 raise base.thread_gone(labels.thread)
             if parent is not None:
-                self._entry(parent)
+                self._children.setdefault(self._entry(parent).id, {})[run_id] = None
             now = time.time()
             entry = self._entries[run_id] = _Entry(
                 run_id,
@@ -196,8 +197,10 @@ class MemoryBackend:
             among: Reversible[str] = entries
             if query.prefix in entries and query.limit == 1:
                 among = [query.prefix]
-            elif len(query.ids) == 1:
+            elif query.ids:
                 among = [id for id in query.ids if id in entries]
+            elif query.parents:
+                among = [id for parent in query.parents for id in self._children.get(parent, ())]
             elif query.thread is not None:
                 among = self._threads.get(query.thread, {})
             ids, filters = among if query.is_free else reversed(among), query.filters
@@ -232,6 +235,8 @@ class MemoryBackend:
             base.check_deletion(self.runs, run_ids, updated_before)
             for entry in entries:
                 del self._entries[entry.id]
+                self._children.pop(entry.id, None)
+                self._children.get(entry.parent or "", {}).pop(entry.id, None)
                 self._turns.discard((entry.labels.thread, entry.labels.turn))
                 self._threads.get(entry.labels.thread, {}).pop(entry.id, None)
 
