@@ -120,8 +120,7 @@ class Client:
         """Tell Temporal of a stored request. A failure is only logged, since workers find it anyway."""
         if self._scheduler:
             try:
-                info = await in_thread(lambda: self._store.info(run_id))
-                await self._scheduler.schedule(run_id, info.graph)
+                await self._scheduler.tell(run_id)
             except (SchedulerError, StoreError) as error:
                 log.warning("%s", error)
 

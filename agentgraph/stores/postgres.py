@@ -62,12 +62,12 @@ CREATE = f"""
 WITH run AS (
     INSERT INTO agentgraph.runs (
         id, graph, status, node, steps, tokens, wakes_at, waits_for, mail, parent, events, owner,
-        claim, key, thread, turn, problem, scheduled
+        claim, key, thread, turn, problem, scheduled, untold
     )
     SELECT
         %(id)s, %(graph)s, %(status)s, %(node)s, %(steps)s, %(tokens)s, %(wakes_at)s, %(waits_for)s,
         %(mail)s, %(parent)s, %(end)s, %(me)s, %(claim)s, %(key)s, %(thread)s, %(turn)s,
-        %(problem)s, coalesce(%(scheduled)s, false)
+        %(problem)s, coalesce(%(scheduled)s, false), CASE WHEN %(scheduled)s THEN 1 END
     WHERE NOT %(after_turn)s OR EXISTS (
         SELECT FROM agentgraph.runs WHERE thread = %(thread)s AND turn = %(turn)s::bigint - 1
         FOR KEY SHARE
@@ -88,6 +88,8 @@ WITH run AS (
     SET status = %(status)s, node = %(node)s, steps = %(steps)s, tokens = %(tokens)s,
         updated = now(), events = greatest(events, %(end)s),
         scheduled = coalesce(%(scheduled)s, scheduled),
+        untold = CASE WHEN NOT %(scheduled)s OR %(status)s IN {ENDED} THEN NULL
+            WHEN %(scheduled)s AND NOT leased THEN token + mail ELSE untold END,
         crashes = CASE WHEN %(has_moved)s OR %(status)s <> 'running' THEN 0 ELSE crashes END,
         cancel_requested = cancel_requested AND %(status)s NOT IN {ENDED},
         waits_for = %(waits_for)s, problem = %(problem)s,
@@ -111,7 +113,7 @@ WHERE id = %(id)s AND (claim = %(claim)s OR owner IS NULL)
 RETURNING token
 """
 LEASE = f"""
-{_TAKE}, leased = true, scheduled = true, epoch = %(epoch)s, crashes = {_CRASHES}
+{_TAKE}, leased = true, scheduled = true, epoch = %(epoch)s, crashes = {_CRASHES}, untold = NULL
 WHERE id = %(id)s AND (status = 'running' OR wakes_at <= %(now)s)
     AND (claim = %(claim)s OR epoch < %(epoch)s AND (leased OR owner IS NULL))
 RETURNING token
@@ -133,15 +135,12 @@ LIST = f"""
 SELECT {", ".join(f"{_COMPUTED.get(column, column)} AS _{column}" for column in COLUMNS)}
 FROM agentgraph.runs LEFT JOIN agentgraph.labels ON run = number
 """
-# For one transaction: take the index that gives the order, whatever the statistics say.
-FOLLOW_THE_INDEX = (
-    "SET LOCAL enable_sort = off; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
-)
 _WAKE = f"wakes_at = CASE WHEN status IN {AT_REST} THEN least(wakes_at, %(now)s) END"
 # A repeat posts the event twice, and its key then shows the second for what it is.
 POST = f"""
 WITH run AS (
-    UPDATE agentgraph.runs SET mail = mail + 1, mail_bytes = mail_bytes + %(bytes)s, {_WAKE}
+    UPDATE agentgraph.runs SET mail = mail + 1, mail_bytes = mail_bytes + %(bytes)s, {_WAKE},
+        untold = CASE WHEN status IN {AT_REST} THEN token + mail + 1 ELSE untold END
     WHERE id = %(id)s AND status <> 'done' AND mail_bytes + %(bytes)s <= %(room)s + coalesce(
         (SELECT bytes_so_far FROM agentgraph.mail WHERE run = runs.number AND mail.number = %(after)s), 0
     )
@@ -169,17 +168,27 @@ WITH RECURSIVE names (name) AS (
 )
 SELECT name FROM names WHERE name IS NOT NULL
 """
-LEASE_STATE = "SELECT status, epoch, wakes_at FROM agentgraph.runs WHERE id = %(id)s"
+LEASE_STATE = "SELECT status, epoch, wakes_at, graph, untold FROM agentgraph.runs WHERE id = %(id)s"
+UNTOLD = """
+SELECT id, untold FROM agentgraph.runs WHERE graph = %(graph)s AND untold IS NOT NULL
+ORDER BY untold LIMIT %(limit)s
+"""
+MARK_TOLD = "UPDATE agentgraph.runs SET untold = NULL WHERE id = %(id)s AND untold = %(untold)s"
 ASKED_TO_CANCEL = "SELECT 1 FROM agentgraph.runs WHERE id = %(id)s AND cancel_requested"
 IS_LAST_TURN = "turn = (SELECT max(turn) FROM agentgraph.runs AS r WHERE r.thread = runs.thread)"
 
 
 class LeaseState(NamedTuple):
-    """A run's status, the highest epoch that it was leased with, and when it is due."""
+    """What a scheduler needs to know of a run. `epoch` is the highest that it was leased with.
+
+    `untold` numbers its latest request, unless the scheduler has been told of that.
+    """
 
     status: Status
     epoch: int
     wakes_at: float | None
+    graph: str
+    untold: int | None
 
 
 class PostgresBackend:
@@ -268,9 +277,19 @@ class PostgresBackend:
         return self._take_over(run_id, LEASE, epoch=epoch)
 
     def lease_state(self, run_id: str) -> LeaseState | None:
-        """Read a run's status, epoch and time to wake, or give None if there is no such run."""
+        """Read a run's `LeaseState`, or give None if there is no such run."""
         rows = self._query(LEASE_STATE, id=run_id)
         return LeaseState(*rows[0]) if rows else None
+
+    def untold(self, graph: str, limit: int) -> set[tuple[str, int]]:
+        """The id and `untold` of runs with a request that no scheduler has been told of."""
+        values = {"graph": graph, "limit": limit}
+        rows = self._server.use(lambda connection: _poll(connection, UNTOLD, values))
+        return {(run_id, untold) for run_id, untold in rows}
+
+    def mark_told(self, run_id: str, untold: int) -> None:
+        """Note that a scheduler knows of a run's request. A later request stays untold."""
+        self._query(MARK_TOLD, id=run_id, untold=untold)
 
     def _require(self, run_id: str) -> LeaseState:
         if (state := self.lease_state(run_id)) is None:
@@ -336,9 +355,7 @@ class PostgresBackend:
             " LIMIT %(limit)s OFFSET %(offset)s"
         )
         if order:
-            with connection.transaction():
-                connection.execute(FOLLOW_THE_INDEX)
-                rows = fetch(connection, statement, values)
+            rows = _poll(connection, statement, values)
         else:  # a rare text and a common one need different plans
             rows = fetch(connection, statement, values, plans_anew=bool(query.search))
         return [RunInfo(*row) for row in rows]
@@ -392,6 +409,15 @@ def _conditions(query: Query) -> tuple[str, dict[str, Any]]:
         conditions.append("words || outcome LIKE %(pattern)s")
         values["pattern"] = "%" + re.sub(r"[\\%_]", r"\\\g<0>", query.search) + "%"
     return " AND ".join(conditions) or "true", values
+
+
+def _poll(connection: Connection, statement: str, values: Values) -> Rows:
+    """Run a query on the index that gives its order, whatever the planner's statistics say."""
+    with connection.transaction():
+        connection.execute(
+            "SET LOCAL enable_sort = off; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
+        )
+        return fetch(connection, statement, values)
 
 
 def _order_of_poll(query: Query) -> str | None:

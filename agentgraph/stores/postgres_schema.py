@@ -81,7 +81,8 @@ UPDATE agentgraph.store SET version = 2;
 _TO_FORMAT_3 = """
 ALTER TABLE agentgraph.runs
     ADD crashes integer NOT NULL DEFAULT 0,
-    ADD mail_bytes bigint NOT NULL DEFAULT 0;
+    ADD mail_bytes bigint NOT NULL DEFAULT 0,
+    ADD untold bigint;  -- set by a request that a scheduler has yet to hear of; each sets it higher
 ALTER TABLE agentgraph.mail ADD bytes_so_far bigint NOT NULL DEFAULT 0;
 UPDATE agentgraph.mail SET bytes_so_far = total FROM (
     SELECT run, number, sum(length(line)) OVER (PARTITION BY run ORDER BY number) AS total
@@ -93,6 +94,7 @@ WHERE number IN (SELECT run FROM agentgraph.mail);
 UPDATE agentgraph.runs SET cancel_requested = false
 WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
 CREATE INDEX ON agentgraph.runs (graph, created, number) WHERE status = 'running';
+CREATE INDEX ON agentgraph.runs (graph, untold) WHERE untold IS NOT NULL;
 UPDATE agentgraph.store SET version = 3;
 """
 _ADD_LABELS = """

@@ -146,6 +146,7 @@ def test_requests_are_accepted_with_temporal_down_and_carried_out_when_it_is_bac
     client, serving, store, temporal, monkeypatch, caplog
 ):
     monkeypatch.setattr("agentgraph.distributed.temporal.workflow._FIRST_WAIT", 600)
+    monkeypatch.setattr("agentgraph.distributed.temporal.worker._SWEEP_SECONDS", 600)
     with serving(refund.graph, apps.parcels, apps.counter):
         paused, answers = paused_refund(client)
         waiting = client.submit(apps.parcels, Job())
@@ -160,6 +161,22 @@ def test_requests_are_accepted_with_temporal_down_and_carried_out_when_it_is_bac
         statuses = [wait(client, id).status for id in (queued, paused, waiting)]
     assert (statuses, len(lines("refunds.txt"))) == (["done", "done", "paused"], 1)
     assert f"Run {queued} is stored, and goes on once a worker finds it" in caplog.text
+
+
+def test_only_the_latest_request_that_temporal_missed_is_left_to_tell(client, store):
+    from agentgraph.distributed import Client
+
+    backend = store.backend
+    client.submit(apps.parcels, Job())
+    id = apps.parcels.run(Job(), store=store).id
+    assert backend.untold("parcels", 9) == set()
+    Client(store).send(id, "other", 1)
+    (first,) = backend.untold("parcels", 9)
+    Client(store).send(id, "other", 2)
+    backend.mark_told(*first)
+    assert [run for run, _ in backend.untold("parcels", 9)] == [id]
+    client.send(id, "other", 3)
+    assert backend.untold("parcels", 9) == set()
 
 
 def test_a_run_that_temporal_never_heard_of_is_found_by_the_next_worker(

@@ -113,7 +113,7 @@ def test_a_run_with_the_key_of_a_deleted_one_does_not_inherit_its_wait(site, mon
     monkeypatch.setattr("agentgraph.distributed.embedded._FIRST_DELAY", 600)
     if site.temporal:
         monkeypatch.setattr("agentgraph.distributed.temporal.workflow._FIRST_WAIT", 600)
-        monkeypatch.setattr("agentgraph.distributed.temporal.worker._SWEEP_SECONDS", 600)
+        monkeypatch.setattr("agentgraph.distributed.temporal.worker._UNTOLD_SECONDS", 600)
     graph, made, tags = apps.parcels.bind(make=make), [], {"tenant": "acme"}
     with serving(site.url, site.temporal, graph):
         # Temporal's workflow sleeps for a run that waits; an embedded worker puts off one that raised.

@@ -133,6 +133,7 @@ def test_a_poll_reads_few_rows_whatever_the_statistics_say(database, backlog):
         for _ in range(12):  # by then PostgreSQL may have settled on one plan
             Worker(apps.counter, store=store).serve(once=True)
             assert store.runs(status="running", graph="counter", limit=1) == []
+            assert store.backend.untold("counter", 5) == set()
     assert rows_read() - before < 100
     sql(
         database, "UPDATE agentgraph.runs SET status = 'running'; SELECT pg_stat_force_next_flush()"

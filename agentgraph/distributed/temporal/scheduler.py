@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
@@ -19,6 +20,7 @@ from agentgraph.errors import SchedulerError
 from agentgraph.stores.postgres import PostgresBackend
 from agentgraph.support.secrets import redact, register_secret
 from agentgraph.support.text import shorten
+from agentgraph.support.threads import in_thread
 
 _PATIENCE = timedelta(seconds=3)
 _ADDRESS = r"([\w.-]+|\[[\w:.]+\])(:\d+)?"
@@ -67,8 +69,16 @@ class Scheduler:
                 self._client = client
         return self._client
 
-    async def schedule(self, run_id: str, graph: str) -> None:
-        """See that the run has an open workflow, and that one which waits looks again at once."""
+    async def tell(self, run_id: str) -> None:
+        """Have Temporal act on a run's stored requests, and note in the store that it was told."""
+        if state := await in_thread(partial(self.backend.lease_state, run_id)):
+            # A new run needs the hint too, since it may have a deleted run's key and workflow.
+            await self.schedule(run_id, state.graph, hint=True)
+            if state.untold is not None:
+                await in_thread(partial(self.backend.mark_told, run_id, state.untold))
+
+    async def schedule(self, run_id: str, graph: str, *, hint: bool) -> None:
+        """See that the run has an open workflow. With `hint`, one that waits looks again at once."""
         client = await self.connect()
         with self.explaining(f" Run {run_id} is stored, and goes on once a worker finds it."):
             await client.start_workflow(
@@ -77,7 +87,7 @@ class Scheduler:
                 id=self._workflow_id(run_id),
                 task_queue=self.queue(graph),
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-                start_signal="hint",  # also for a new run, whose key a deleted one may have had
+                start_signal="hint" if hint else None,
                 rpc_timeout=_PATIENCE,
                 # A worker can also die holding a workflow task, and the default is 10 s.
                 task_timeout=HEARTBEAT_TIMEOUT - timedelta(seconds=1),

@@ -5,7 +5,6 @@ import time
 from contextlib import AsyncExitStack
 from datetime import timedelta
 from functools import partial
-from itertools import count
 from math import inf
 
 from temporalio import activity
@@ -29,9 +28,8 @@ from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.stores.base import ENDED, Query, RunInfo
 from agentgraph.support.threads import in_thread
 
-# A sweep reads the head of each queue, and now and then all of it, in case the head is stuck.
-_SWEEP_SECONDS, _HEAD_OF_QUEUE, _SWEEPS_PER_FULL_ONE = 2, 200, 300
-_OVERDUE_SECONDS = 2
+_UNTOLD_SECONDS, _MOST_UNTOLD = 2, 500
+_SWEEP_SECONDS, _OVERDUE_SECONDS = 60, 5
 _RETRY_AFTER_REFUSAL = timedelta(seconds=5)
 _NO_STORE = "A worker could not use the store."
 _IN_LINE_SECONDS, _SOONEST_SECONDS = 0.5, 0.05
@@ -71,7 +69,7 @@ class TemporalWorker:
                     await stack.enter_async_context(poller)
                 try:
                     log.info("Serving %s.", ", ".join(self._subjects))
-                    await self._schedule_strays()
+                    await asyncio.gather(self._tell_untold(), self._schedule_strays())
                 finally:
                     advancer.draining.set()
                     log.info("Draining.")
@@ -133,29 +131,48 @@ class TemporalWorker:
             "go on" if is_outranked else "wait", state.epoch // _ATTEMPTS_PER_SLICE, due_in
         )
 
-    async def _schedule_strays(self) -> None:
-        """Keep telling Temporal of queued and overdue runs, since their clients may not have."""
-        told: set[RunInfo] = set()  # each once, or a long backlog would flood Temporal
-        for sweep in count():
-            limit = _HEAD_OF_QUEUE if sweep % _SWEEPS_PER_FULL_ONE else None
+    async def _tell_untold(self) -> None:
+        """Keep telling Temporal of the requests whose clients did not, as when it was down."""
+        seen = set[tuple[str, int]]()
+
+        def untold() -> set[tuple[str, int]]:
+            backend = self._scheduler.backend
+            return {run for name in self._subjects for run in backend.untold(name, _MOST_UNTOLD)}
+
+        while True:
             try:
-                overdue = await in_thread(partial(self._overdue, limit))
-                if limit is None:
-                    told &= overdue
+                before, seen = seen, await in_thread(untold)
+                for run_id, _ in seen & before:  # a new one's client may be about to
+                    await self._scheduler.tell(run_id)
+            except (SchedulerError, StoreError) as error:
+                log.warning("%s", error)
+            await asyncio.sleep(_UNTOLD_SECONDS)
+
+    async def _schedule_strays(self) -> None:
+        """Keep seeing that queued and overdue runs have a workflow.
+
+        One that began outside workers has none, and Temporal may have lost or ended another's.
+        """
+        told: set[RunInfo] = set()
+        while True:
+            try:
+                overdue = await in_thread(self._overdue)
+                told &= overdue  # each once, or a long backlog would flood Temporal
                 for info in sorted(overdue - told, key=lambda info: info.created):
-                    await self._scheduler.schedule(info.id, info.graph)
+                    await self._scheduler.schedule(
+                        info.id, info.graph, hint=info.status != "running"
+                    )
                     told.add(info)
             except (SchedulerError, StoreError) as error:
                 log.warning("%s", error)
             await asyncio.sleep(_SWEEP_SECONDS)
 
-    def _overdue(self, limit: int | None) -> set[RunInfo]:
+    def _overdue(self) -> set[RunInfo]:
         runs, by = self._store.backend.runs, time.time() - _OVERDUE_SECONDS
         found = set[RunInfo]()
         for name in self._subjects:
-            queued = runs(Query(graph=name, limit=limit, is_free=True))
-            found |= {info for info in queued if info.scheduled and info.updated < by}
-            found |= {i for i in runs(Query(graph=name, limit=limit, due_by=by)) if not i.owned}
+            found |= {info for info in runs(Query(graph=name, is_free=True)) if info.scheduled}
+            found |= {info for info in runs(Query(graph=name, due_by=by)) if not info.owned}
         return found
 
 
