@@ -13,7 +13,6 @@ import pygraphviz
 
 from agentgraph import Agent
 from agentgraph.agent.options import RunOptions
-from agentgraph.api.runner import StartOptions
 from agentgraph.testing import ScriptedModel
 
 FOLDER = Path(__file__).parent
@@ -36,7 +35,8 @@ BETWEEN_LAYERS = {
     "functions",
     "origin",
     "with_given",
-    "take_turn",
+    "job",
+    "setup",
     "member",
     "under",
     "every_tool",
@@ -67,11 +67,6 @@ BETWEEN_LAYERS = {
     "Served.name",
     "Failure.of",
     "NodeResult.of",
-}
-HIDDEN_BASES = {
-    ("Agent", "AgentSettings"),
-    ("Agent", "AgentVerbs"),
-    ("Graph", "Runner"),
 }
 ONE_LAYER = dict.fromkeys(["api", "replay"], "api, replay")
 MADE_FOR_YOU = {
@@ -150,7 +145,7 @@ SHARED_ROWS = {
         "Attributes.",
     ),
 }
-OPTIONS = {"Graph.run": StartOptions, "Agent.run": RunOptions}
+OPTIONS = {"Agent.run": RunOptions}
 
 
 def summary(value):
@@ -184,10 +179,7 @@ def call_form(name, value):
 
 
 def members_of(name, value):
-    classes = [
-        c for c in getattr(value, "__mro__", ()) if c is value or (name, c.__name__) in HIDDEN_BASES
-    ]
-    for member, part in (item for cls in classes for item in vars(cls).items()):
+    for member, part in vars(value).items() if inspect.isclass(value) else ():
         is_public = not member.startswith("_") and not BETWEEN_LAYERS & {member, f"{name}.{member}"}
         is_inherited = member == "generate" and name != "Model"
         is_code = inspect.isfunction(part) or isinstance(part, property | classmethod)
@@ -210,7 +202,7 @@ def rows(name, value):
     for member, part in members_of(name, value):
         form = call_form(f"{name}.{member}", part)
         if options := OPTIONS.get(f"{name}.{member}"):
-            keys = (f"{key}=" for key in options.__annotations__ if key != "turn")
+            keys = (f"{key}=" for key in options.__annotations__)
             form = form.replace("**options", ", ".join(keys))
         if twin := re.fullmatch(r"The async twin of `(\w+)`\.", summary(part)):
             table[twin[1]][0].append(member)

@@ -92,23 +92,19 @@ def test_the_top_has_no_loose_modules():
     assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__", "errors"}
 
 
-def test_agents_use_only_the_public_names_of_the_core():
+def test_agents_use_only_the_public_names_of_the_core_and_its_jobs():
     beside = (
-        "agent.",
-        "tools.",
-        "models.",
-        "support.",
-        "journal.events.",
-        "journal.usage.",
-        "view.Picture",
+        *("agent.", "tools.", "models.", "support.", "api.", "replay."),
+        *("journal.events.", "journal.usage.", "view.Picture"),
     )
+    declared = {*agentgraph.__all__, "Executor", "ManagedProgress"}
     private = [
         name
         for path in (PACKAGE / "agent").rglob("*.py")
         for name in imports_of(path)
         if name.startswith("agentgraph.")
         and not name.removeprefix("agentgraph.").startswith(beside)
-        and name.rpartition(".")[2] not in agentgraph.__all__
+        and name.rpartition(".")[2] not in declared
     ]
     assert private == []
 

@@ -1,4 +1,4 @@
-"""What an agent carries from one run to the next."""
+"""An agent's own conversation: what it carries from one run to the next, and whose it is."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -10,15 +10,16 @@ from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.history_repair import closed_state, is_open
 from agentgraph.agent.limits import Window
 from agentgraph.agent.state import AgentState
-from agentgraph.api.run import Run
+from agentgraph.api.run import Run, RunRef
+from agentgraph.api.store import Store
 from agentgraph.errors import ConflictError, GraphError
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message
-from agentgraph.support.makers import fingerprint
+from agentgraph.support.makers import Maker, fingerprint
 from agentgraph.tools.workspace import digest, is_json, join, merged
 
 OF_A_THREAD = "thread"
-"""The origin of a conversation that no agent ever takes for its own."""
+"""The `origin` of a thread's turns, which no agent ever takes into its own conversation."""
 
 
 @dataclass
@@ -34,6 +35,14 @@ class Unfinished:
     doubts: list[str]
 
 
+@dataclass(frozen=True)
+class _MadeFrom:
+    """The user of deps that `bind(make=...)` makes anew for each run."""
+
+    make: Any
+    tags: dict[str, str]
+
+
 class Conversation:
     """The history, workspace and usage so far. The history is always one that a provider accepts."""
 
@@ -42,7 +51,7 @@ class Conversation:
         self.opening = tuple(self.messages)
         self.workspace = dict(workspace)
         self.first_workspace = {k: deepcopy(v) if is_json(v) else v for k, v in workspace.items()}
-        self.deps: Any = None  # of its runs
+        self.user: Any = None  # see `user_of`
         self.is_used = False
         self.usage = Usage()
         self.last: Run[AgentState] | None = None
@@ -67,7 +76,7 @@ class Conversation:
                     "Give tools what they should share as deps."
                 ) from None
         twin = Conversation(self.messages, workspace)
-        twin.doubts, twin.active, twin.deps = self.doubts, self.active, self.deps
+        twin.doubts, twin.active, twin.user = self.doubts, self.active, self.user
         twin.opening, twin.first_workspace = self.opening, self.first_workspace
         twin.is_used = self.is_used
         return twin
@@ -76,17 +85,39 @@ class Conversation:
         """One that begins as this one did."""
         return Conversation(self.opening, self.first_workspace)
 
-    def is_for(self, deps: Any, with_secrets: bool = True) -> bool:
-        """Whether a run with these deps may read it: they are its own, or it holds nothing of theirs."""
-        if self.deps is None or self.deps is deps:
+    def user_of(self, deps: Any, tags: Mapping[str, str] | None) -> Any:
+        """What stands for the user of a run: its deps, or their maker with the tags that it gets.
+
+        With no `deps` that is the present user, and with no `tags` they are the present ones.
+        """
+        if not isinstance(deps, Maker):
+            return self.user if deps is None else deps
+        if tags is None and isinstance(self.user, _MadeFrom):
+            tags = self.user.tags
+        return _MadeFrom(deps.make, dict(tags or {}))
+
+    def is_for(self, user: Any, with_secrets: bool = True) -> bool:
+        """Whether `user` may read it: it is theirs, or it holds nothing of anyone's yet."""
+        if self.user is None or self.user is user:
             return True
-        with suppress(Exception):  # as an array's == does
-            if self.deps == deps:
+        with suppress(Exception):  # which an array's == raises
+            if self.user == user:
                 return True
             is_blank = not self.messages or tuple(self.messages) == self.opening
             if is_blank and self.workspace == self.first_workspace:
                 return True
-        return fingerprint(self.deps, with_secrets) == fingerprint(deps, with_secrets)
+        return fingerprint(self.user, with_secrets) == fingerprint(user, with_secrets)
+
+    def check_user(
+        self, agent: str, deps: Any, tags: Mapping[str, str] | None, with_secrets: bool = True
+    ) -> None:
+        """Raise unless a run of the `agent` with these deps and tags may read it."""
+        if not self.is_for(None if deps is None else self.user_of(deps, tags), with_secrets):
+            what = "tags, of which its deps are made" if isinstance(deps, Maker) else "deps"
+            raise ConflictError(
+                f"The agent {agent} is in a conversation with other {what}, which this run would "
+                "read. Give each user a thread=, or an agent of their own with agent.bind(deps)."
+            )
 
     def reset(self) -> None:
         """Forget the history."""
@@ -97,9 +128,22 @@ class Conversation:
         """A hash of the workspace that it began with."""
         return self._origin or digest(self.workspace)
 
-    def has(self, run: str | None) -> bool:
-        """Whether the run with this id or key is one of its own."""
-        return run in self._runs
+    def has(self, run: RunRef) -> bool:
+        """Whether a run is one of its own."""
+        return (run.id if isinstance(run, Run) else run) in self._runs
+
+    def unfinished_run(self, run: RunRef) -> Unfinished | None:
+        """What it has noted of one of its runs that may yet go on."""
+        name = run.id if isinstance(run, Run) else run
+        known = list(self.unfinished.values())
+        return next((one for one in known if name in (one.run.id, one.run.key)), None)
+
+    def last_run_in(self, store: Store | None) -> Run[AgentState] | None:
+        """Its last run, if the next one in `store` can build on it, and so store only what it adds."""
+        if (last := self.last) is None or not self.messages:
+            return None
+        is_same_store = last.store is store if store else not last.store.durable
+        return last if is_same_store and last.id in last.store else None
 
     def takes(self, run: Run[AgentState]) -> bool:
         """Whether a run that did not begin here belongs here. Another user's must not."""
@@ -139,18 +183,20 @@ class Conversation:
     def absorb(
         self,
         run: Run[AgentState],
+        user: Any,
         deps: AgentDeps,
         overridden: set[str],
         history: list[Message] | None,
     ) -> None:
         """Take in what a run has done, however it stopped. A new one began with `history`."""
+        self.user = user
         state = closed_state(run, history or ())
         messages, workspace = state.messages, join(state.workspace, state.live, deps.objects)
         known = self.unfinished.pop(run.id, None)
         own = messages[state.first :]
         if known:
-            # Other runs may have come while this one waited. Keep their turns and their changes.
-            self._replace_turns(known.messages, own, messages)
+            # Other runs may have come while this one waited. Keep their messages and their changes.
+            self._replace_messages(known.messages, own, messages)
             before = (
                 deps.meanwhile.now
                 if deps.meanwhile and deps.meanwhile.is_taken_in
@@ -181,7 +227,10 @@ class Conversation:
                 run, deps, overridden, own, before, run.usage, state.doubts
             )
 
-    def _replace_turns(self, old: list[Message], new: list[Message], whole: list[Message]) -> None:
+    def _replace_messages(
+        self, old: list[Message], new: list[Message], whole: list[Message]
+    ) -> None:
+        """Put a run's `new` messages where its `old` ones are. After a reset, take its `whole` history."""
         for start in reversed(range(len(self.messages))):
             if self.messages[start] == old[0] and self.messages[start : start + len(old)] == old:
                 self.messages[start : start + len(old)] = new

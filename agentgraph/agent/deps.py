@@ -15,6 +15,7 @@ from agentgraph.agent.state import AgentState
 from agentgraph.api.store import Store
 from agentgraph.engine.context import Context
 from agentgraph.models import Model
+from agentgraph.support.makers import ManagedDeps
 from agentgraph.tools.origin import Origin
 from agentgraph.tools.tool import Tool
 from agentgraph.tools.workspace import Meanwhile
@@ -23,7 +24,7 @@ SystemPrompt = str | Callable[[Any], str]
 
 
 @dataclass(frozen=True)
-class AgentDeps:
+class AgentDeps(ManagedDeps):
     """The live objects of an agent's run. `given` is the `deps` that its caller passed.
 
     With `streaming`, the model's text is emitted as it comes, if anyone listens. `members` are the
@@ -47,7 +48,7 @@ class AgentDeps:
     chooses_model: bool = False
     members: dict[str, AgentDeps] = field(default_factory=dict)
     meanwhile: Meanwhile | None = None
-    take_turn: Callable[[Any, Store], AgentState | None] | None = None
+    first_state: Callable[[AgentState, Store], AgentState | None] | None = None
 
     def with_given(self, given: Any) -> AgentDeps:
         """These deps with the caller's, and the system prompt that is made from those."""
@@ -55,7 +56,7 @@ class AgentDeps:
         return replace(self, given=given, system_prompt=prompt)
 
     def under(self, above: AgentDeps) -> AgentDeps:
-        """These deps with the model and approver of the agent `above`, where it has chosen none."""
+        """These deps, with the model and approver of the agent `above` unless they have their own."""
         return replace(
             self,
             model=above.model if self.chooses_model else self.model,
@@ -78,7 +79,7 @@ class AgentDeps:
         }
 
     def functions(self) -> dict[str, Origin]:
-        """What is behind each tool that needs approval."""
+        """Which function each tool that needs approval calls. A stored approval holds only for that."""
         return {
             name: replace(tool.origin, owner=self.owner) if tool.origin.is_bound else tool.origin
             for name, tool in self.every_tool().items()
@@ -86,7 +87,7 @@ class AgentDeps:
         }
 
     def drift_from(self, state: AgentState) -> Iterator[str]:
-        """What a stored run was begun with, and these deps lack."""
+        """Name each thing that a stored run began with, and that these deps lack."""
         tools, now = self.every_tool(), self.functions()
         for name in state.tools:
             if name not in tools:
@@ -106,6 +107,19 @@ class AgentDeps:
         for key, handle in state.live.items():
             if handle not in self.objects:
                 yield f"workspace[{key!r}] is a live object that only the agent that began it has"
+
+
+def fits(given: Any, wanted: Any) -> bool:
+    """Whether deps of the type `given` may serve as `wanted`. What cannot be checked passes."""
+    if given is None or not (isinstance(given, type) and isinstance(wanted, type)):
+        return given is not None
+    return wanted is Any or getattr(wanted, "_is_protocol", False) or issubclass(given, wanted)
+
+
+def shared_by(ctx: Context[Any], wanted: Any) -> Any:
+    """The user's deps of the node that calls an agent, if they can be of the type `wanted`."""
+    given = ctx.deps.given if isinstance(ctx.deps, AgentDeps) else ctx.deps
+    return given if fits(type(given), wanted) else None
 
 
 class Inherited(NamedTuple):
@@ -131,7 +145,7 @@ def passing_down(ctx: Context[AgentDeps], doubts: list[str]) -> Iterator[None]:
 
 
 def inherited(ctx: Context[Any]) -> Inherited:
-    """What holds for a model or an agent that the node of `ctx` calls."""
+    """The limits and doubts that hold for a model or an agent which the node of `ctx` calls."""
     passed = _passed.get()
     above = passed[1] if passed and passed[0] == ctx.run_id else Inherited(Limits(), [])
     return above._replace(limits=ctx.deps.limits) if isinstance(ctx.deps, AgentDeps) else above

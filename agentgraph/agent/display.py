@@ -5,19 +5,22 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal, TextIO
 
-from agentgraph.journal.events import Event, Progress, RunStopped
+from agentgraph.engine.progress import ManagedProgress
+from agentgraph.journal.events import Emitted, Event, Progress, RunStopped
 from agentgraph.journal.usage import dollars
 from agentgraph.support.secrets import redact
-from agentgraph.support.text import shorten, visible
+from agentgraph.support.text import encodable, shorten, visible
 
 Kind = Literal[
     "query", "thought", "text", "answer", "call", "result", "context", "aside", "partial"
 ]
+ASIDE = "aside"
+"""The stored `data` of a text that a model wrote for one of an agent's nodes, and not as its reply."""
 _LONGEST_LINE = 2000
 
 
 @dataclass(frozen=True, slots=True)
-class Update:
+class Update(ManagedProgress):
     """The `data` of an agent's `Progress` events: a piece of text, and whether `more` of it follows.
 
     A `partial` one has a structured answer so far as its `value`. A model's text is marked with the
@@ -30,6 +33,13 @@ class Update:
     value: Any = None
     key: str = field(default="", compare=False, repr=False)
     agent: str = field(default="", compare=False, repr=False)
+
+    def as_stored(self) -> Emitted | None:
+        """What a served run keeps of it: only a model's text, since the rest is not for callers."""
+        if self.kind not in ("text", "answer", ASIDE):
+            return None
+        data = ASIDE if self.kind == ASIDE else None
+        return Emitted(data=data, key=self.key, text=encodable(self.text), more=self.more)
 
 
 class Display:

@@ -6,7 +6,7 @@ from typing import Literal
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.model_call import MAX_TRIES, add_reply, system_message
 from agentgraph.agent.state import AgentState
-from agentgraph.agent.threads import hear
+from agentgraph.agent.threads import add_steering
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning
 
@@ -15,7 +15,7 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
     """Ask the model what to do next."""
     if state.is_answered:
         return "answer"
-    await hear(state, ctx)
+    await add_steering(state, ctx)
     deps = ctx.deps
     is_chosen = state.tool_choice == "none" or state.iterations == 0
     reply = await add_reply(

@@ -33,6 +33,18 @@ def transfer_tool(name: str, instructions: str) -> Tool[..., Any]:
     return Tool(transfer, name=_TRANSFER + name, description=description, idempotent=True)
 
 
+def check_ceilings(lead: AgentDeps) -> None:
+    """Raise if an agent that is handed the conversation has a ceiling that the lead's limits lack."""
+    for member in lead.members.values():
+        for name in ("run_tokens", "run_cost"):
+            own, kept = getattr(member.limits, name), getattr(lead.limits, name)
+            if own is not None and (kept is None or kept > own):
+                raise GraphError(
+                    f"{member.name} has {name}={own}, but after a hand-off the limits are "
+                    f"{lead.name}'s. Give {lead.name} that limit too."
+                )
+
+
 def team_graph(
     graphs: Mapping[str, AgentGraph], targets: Mapping[str, Sequence[str]]
 ) -> AgentGraph:
@@ -86,6 +98,7 @@ def team_graph(
 def _as_member(
     graph: AgentGraph, key: Function, member: str, is_lead: bool, targets: Sequence[str]
 ) -> Function:
+    """The node `key` of one agent, under its name in the team's graph and with its own deps."""
     options = node_options(key)
     fn = options.fn
     if fn is observe and targets:

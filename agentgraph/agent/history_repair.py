@@ -18,8 +18,10 @@ from agentgraph.agent.tool_calls import (
     record_result,
 )
 from agentgraph.api.run import Run
+from agentgraph.errors import StateError
 from agentgraph.journal.steps import Effect, Step
 from agentgraph.models import Message
+from agentgraph.models.messages import history_problem
 from agentgraph.tools.results import ToolResult
 
 _INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
@@ -32,8 +34,21 @@ _OPEN = {
 }
 
 
+def check_history(messages: Sequence[Any]) -> None:
+    """Raise unless a provider would accept these messages."""
+    for message in messages:
+        if not isinstance(message, Message):
+            raise StateError(
+                f"The history holds a {type(message).__name__}. Use Message(role=..., text=...)."
+            )
+    if problem := history_problem(messages):
+        raise StateError(
+            f"No provider would accept this history: {problem}. Mend agent.messages, or reset it."
+        )
+
+
 def is_open(run: Run[Any]) -> bool:
-    """Whether it waits for something, and will then go on."""
+    """Whether a run is paused or waiting, and so may yet go on."""
     return run.status in _OPEN
 
 
@@ -67,7 +82,10 @@ def state_from(data: dict[str, Any]) -> AgentState:
 
 
 def close(state: AgentState, run: Run[Any]) -> AgentState:
-    """`state`, which is the last of `run`, edited into what a later run goes on from."""
+    """Edit `state`, the last of `run`, so that a later run can go on from it.
+
+    Every call gets a result, a reply that was cut off is kept, and tools in doubt are noted.
+    """
     current = run.current
     if current and state.calls:
         _answer_calls(state, current, run.status)
@@ -93,14 +111,14 @@ def _is_act(step: Step) -> bool:
 
 
 def _is_refused_request(effect: Effect) -> bool:
-    """Whether this is a model's call that failed over what it held, and so would fail again."""
+    """Whether the provider rejected this model call for its content, and so would again."""
     said = effect.errors[-1].attributes if effect.errors and effect.status != "done" else {}
     is_bad = said.get("status") in _BAD_REQUEST or said.get("code") in _UNREADABLE
     return effect.name == "model" and is_bad and said.get("code") != "insufficient_quota"
 
 
 def _leave_out_new_files(messages: list[Message]) -> None:
-    """Or one file that the model cannot read would fail every later turn. The journal keeps it."""
+    """Drop rejected attachments, so that later turns do not send them again. The journal keeps them."""
     for index in reversed(range(len(messages))):
         if (message := messages[index]).role == "assistant":
             return
@@ -117,6 +135,7 @@ def _cut_off_text(step: Step) -> str:
 
 
 def _answer_calls(state: AgentState, current: Step, status: str) -> None:
+    """Give each call of the unfinished round a result, from what the journal knows of it."""
     effects = {e.key: e for e in current.effects} if _is_act(current) else {}
     late = {q.key for q in current.questions if not q.answered and q.is_overdue(time.time())}
     denied = {

@@ -1,8 +1,8 @@
-"""The options of an agent, and of its verbs."""
+"""The options of an agent, and of its verbs, and their checks."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from agentgraph.agent.approvals import Approver
 from agentgraph.agent.deps import AgentDeps
@@ -11,9 +11,11 @@ from agentgraph.agent.state import AgentState, IfBusy
 from agentgraph.api.graph import Table
 from agentgraph.api.run import RunRef
 from agentgraph.api.store import Store
+from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import Migration
 from agentgraph.journal.events import Listener
 from agentgraph.models import Document, Image, Message
+from agentgraph.support.text import checked_name
 from agentgraph.tools.skills import Skills
 from agentgraph.tools.tool import Tools
 
@@ -87,3 +89,61 @@ class QueryOptions(Options, PlainQueryOptions, total=False):
 
 class RunOptions(QueryOptions, PlainRunOptions, total=False):
     """What a run of its own may set besides. It continues a `thread`, or the run that it is `after`."""
+
+
+def check_names(options: Mapping[str, Any], kind: Any) -> None:
+    """Raise unless the `TypedDict` `kind` has each of these options."""
+    if unknown := options.keys() - kind.__optional_keys__:
+        names = ", ".join(sorted(kind.__optional_keys__))
+        raise TypeError(f"There is no option {min(unknown)!r}. Use {names}.")
+
+
+def check_no_listeners(options: Mapping[str, Any], verb: str) -> None:
+    """Raise if `on_event` or `display` is given to a verb that has no events to show."""
+    if options.get("on_event") is not None or options.get("display") not in (None, "off"):
+        raise TypeError(
+            f"agent.{verb} has no events to give, so it takes neither on_event nor display. "
+            "Pass them to the verb that advances the whole run."
+        )
+
+
+def check_options(tools: Mapping[str, Any], choice: Any, limit: Any, display: Any) -> None:
+    """Raise if the tool choice, `max_iterations` or the display is bad."""
+    if type(limit) is not int or limit < 1:
+        raise GraphError(f"max_iterations must be a positive integer, not {limit!r}.")
+    if display not in ("detailed", "off"):
+        raise GraphError(f'display must be "detailed" or "off", not {display!r}.')
+    if choice not in ("auto", "none") and not tools:
+        raise GraphError(
+            f"tool_choice={choice!r} forces a call, but there are no tools. Give the agent one."
+        )
+    if choice not in ("auto", "none", "required", *tools):
+        raise GraphError(
+            f"tool_choice={choice!r} names no tool. Use auto, none, required or: {', '.join(tools)}."
+        )
+
+
+def check_thread_options(given: Mapping[str, Any]) -> None:
+    """Raise if `thread`, `if_busy` and `after` are bad, or do not go together."""
+    if given.get("if_busy", "queue") not in get_args(IfBusy):
+        modes = ", ".join(get_args(IfBusy))
+        raise GraphError(f"if_busy cannot be {given['if_busy']!r}. Use {modes}.")
+    if "thread" in given:
+        checked_name(given["thread"], "A thread")
+        if "after" in given:
+            raise GraphError(
+                "A thread goes on from its last turn. Give thread= or after=, not both."
+            )
+    elif "if_busy" in given:
+        raise GraphError("if_busy is for threads. Pass thread= too.")
+
+
+def attachments(given: Any, option: str, kind: type) -> tuple[Any, ...]:
+    """The images or documents of a query."""
+    items = tuple(given) if isinstance(given, Iterable) else (None,)
+    if not all(isinstance(item, kind | dict) for item in items):
+        raise TypeError(
+            f"{option}= takes a list of {kind.__name__}. Write images=[Image.from_file(path)] "
+            "for a picture, and documents=[Document.from_file(path)] for a PDF or a text."
+        )
+    return items

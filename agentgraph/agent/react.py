@@ -7,7 +7,7 @@ from agentgraph.agent.display import Update
 from agentgraph.agent.limits import estimate_request
 from agentgraph.agent.model_call import add_reply, system_message
 from agentgraph.agent.state import AgentState
-from agentgraph.agent.threads import hear
+from agentgraph.agent.threads import add_steering
 from agentgraph.engine.context import Context
 from agentgraph.errors import StepLimitError
 from agentgraph.models import Message, Model, Request, ToolCall, ToolSpec
@@ -107,7 +107,7 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
     if state.is_answered:
         return "finalAnswer"
     state.iterations_left()
-    await hear(state, ctx)
+    await add_steering(state, ctx)
     preamble, tools = react_preamble(ctx.deps), react_tools(state, ctx.deps)
     state.messages.append(Message(role="user", text=plan_prompt(state.query, state.iterations)))
     await add_reply(

@@ -1,128 +1,96 @@
-"""One run at a time on one conversation, across threads and event loops."""
+"""Which calls are at work on each conversation in this process.
+
+The runs of an agent's own conversation wait for each other here. A thread's turns wait in their
+store. For both, a call that could only wait for ever is refused, and a stream that its reader has
+broken out of is cancelled.
+"""
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Hashable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
+from typing import Any
+from weakref import ref
 
 from agentgraph.api.streams import AsyncStream, Stream
 from agentgraph.errors import ConflictError
 
-_held: ContextVar[tuple[Future[None], ...]] = ContextVar("turns", default=())
+_lock = threading.RLock()
+_places: dict[Hashable, list["Place"]] = {}
+# The ends of the calls that the present code is inside of, such as the run that calls a tool.
+_enclosing: ContextVar[tuple[Future[None], ...]] = ContextVar("enclosing", default=())
 
 
-class RunQueue:
-    """A queue in which each run waits for the one before it."""
+class Place:
+    """One call's place among those on a `conversation`. It is made in the caller's thread or task.
 
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._threads: dict[Future[None], int] = {}
+    A sync caller `blocks` its thread. The call goes on once this is `reached`, and must `leave` it.
+    """
 
-    @contextmanager
-    def take(self) -> Iterator[None]:
-        """Block until it is the caller's turn."""
-        with self._queue(blocks_thread=True) as earlier:
-            for turn in earlier:
-                turn.result()
-            yield
+    def __init__(
+        self, conversation: Hashable, stream: ref[Any] | None, *, blocks: bool, is_own: bool
+    ) -> None:
+        self._conversation = conversation
+        self._stream = stream
+        self._thread = threading.get_ident()
+        self._task = None if blocks else asyncio.current_task()
+        self._end: Future[None] = Future()
+        self._end.set_running_or_notify_cancel()  # so that a waiter's cancellation does not reach it
+        for other in self._left_streams():
+            if isinstance(left := other._stream and other._stream(), Stream):
+                left.close()
+        with _lock:
+            others = list(_places.get(conversation, ()))
+            self._to_close = [] if blocks else self._left_streams()
+            self._refuse_deadlock([o for o in others if o not in self._to_close], blocks, is_own)
+            self._earlier = [other._end for other in (others if is_own else self._to_close)]
+            _places.setdefault(conversation, []).append(self)
+        if is_own:
+            _enclosing.set((*(end for end in _enclosing.get() if not end.done()), self._end))
 
-    @asynccontextmanager
-    async def atake(self) -> AsyncIterator[None]:
-        """Wait until it is the caller's turn."""
-        with self._queue(blocks_thread=False) as earlier:
-            for turn in earlier:
-                if not turn.done():
-                    await asyncio.wrap_future(turn)
-            yield
+    def _left_streams(self) -> list["Place"]:
+        """The places of the streams that this thread has broken out of, or dropped."""
+        others = list(_places.get(self._conversation, ()))
+        return [other for other in others if other._thread == self._thread and other._is_left]
 
-    @contextmanager
-    def _queue(self, blocks_thread: bool) -> Iterator[list[Future[None]]]:
-        mine: Future[None] = Future()
-        mine.set_running_or_notify_cancel()  # so that a waiter's cancellation does not reach it
-        thread = threading.get_ident()
-        held = [turn for turn in _held.get() if not turn.done()]
-        with self._lock:
-            if any(turn in self._threads for turn in held) or (
-                blocks_thread and thread in self._threads.values()
-            ):
+    @property
+    def _is_left(self) -> bool:
+        if self._stream is None:
+            return False
+        stream = self._stream()
+        return stream.is_left if isinstance(stream, Stream | AsyncStream) else True
+
+    def _refuse_deadlock(self, others: list["Place"], blocks: bool, is_own: bool) -> None:
+        """Raise if one of `others` can go on only once this call has returned."""
+        for other in others:
+            holds_its_thread = blocks and other._thread == self._thread
+            if is_own and (holds_its_thread or other._end in _enclosing.get()):
                 raise ConflictError(
                     "This agent is in a run that cannot end while this call waits for it. "
                     "Finish or close that run first, or use a second agent."
                 )
-            earlier = list(reversed(self._threads))
-            self._threads[mine] = thread
-        try:
-            _held.set((*held, mine))
-            yield earlier
-        finally:
-            with self._lock:
-                del self._threads[mine]
-            mine.set_result(None)
+            if not is_own and (holds_its_thread or (self._task and other._task is self._task)):
+                raise ConflictError(
+                    "This thread is in a turn that cannot end while this call waits for it. "
+                    "Finish or close that run first, or send the message from another task or thread."
+                )
 
+    async def reached(self) -> None:
+        """Return once the calls that this one must wait for have ended."""
+        while self._to_close:
+            other = self._to_close.pop()
+            # One that was dropped is closed by the event loop, when that next turns.
+            if isinstance(left := other._stream and other._stream(), AsyncStream) and left.is_left:
+                await left.aclose()
+        for end in reversed(self._earlier):
+            if not end.done():
+                await asyncio.wrap_future(end)
 
-# By the conversation and the caller's thread: the task of each turn, or a mark for one that blocks.
-_in_turns: dict[tuple[object, int], set[object]] = {}
-
-
-@contextmanager
-def unless_stuck(thread: object, blocks: bool) -> Iterator[None]:
-    """Refuse a turn of `thread` that would wait for one which only its own caller can advance."""
-    key, mine = (thread, threading.get_ident()), object() if blocks else asyncio.current_task()
-    others = _in_turns.setdefault(key, set())
-    if mine in others or (blocks and others):
-        raise ConflictError(
-            "This thread is in a turn that cannot end while this call waits for it. "
-            "Finish or close that run first, or send the message from another task or thread."
-        )
-    others.add(mine)
-    try:
-        yield
-    finally:
-        others.remove(mine)
-        if not others:
-            del _in_turns[key]
-
-
-Opened = Callable[[], object]
-"""A weak reference to a stream."""
-# By the conversation and the reader's thread, each with a future for its end.
-_open: dict[tuple[object, int], dict[Future[None], Opened]] = {}
-
-
-@contextmanager
-def under_way(conversation: object, stream: Opened) -> Iterator[None]:
-    """Note that `stream` has a turn in `conversation`, or waits for one."""
-    key, end = (conversation, threading.get_ident()), Future[None]()
-    end.set_running_or_notify_cancel()  # so that a waiter's cancellation does not reach it
-    (streams := _open.setdefault(key, {}))[end] = stream
-    try:
-        yield
-    finally:
-        del streams[end]
-        if not streams:
-            del _open[key]
-        end.set_result(None)
-
-
-def close_left(conversation: object) -> None:
-    """Cancel the runs of the sync streams that this thread has broken out of."""
-    for _, stream in _streams_of(conversation):
-        if isinstance(stream, Stream) and stream.is_left:
-            stream.close()
-
-
-async def aclose_left(conversation: object) -> None:
-    """`close_left`, for async streams too."""
-    close_left(conversation)
-    for end, stream in _streams_of(conversation):
-        if isinstance(stream, AsyncStream) and stream.is_left:
-            await stream.aclose()
-        elif stream is None:  # the event loop closes it, but only when it next turns
-            await asyncio.wrap_future(end)
-
-
-def _streams_of(conversation: object) -> list[tuple[Future[None], object]]:
-    streams = _open.get((conversation, threading.get_ident()), {})
-    return [(end, stream()) for end, stream in list(streams.items())]
+    def leave(self) -> None:
+        """Let the next call go on."""
+        with _lock:
+            (places := _places[self._conversation]).remove(self)
+            if not places:
+                del _places[self._conversation]
+        self._end.set_result(None)

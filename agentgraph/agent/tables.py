@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from agentgraph.agent import general, react
@@ -43,6 +44,7 @@ def agent_graph(
         return _standard_graph(table is REACT, name, has_budget)
     if not (isinstance(state, type) and issubclass(state, AgentState)):
         raise GraphError(f"An agent's state is a subclass of AgentState, not {state!r}.")
+    _check_one_kind(table)
     acting = [row for row in table if callable(row) and node_options(row).fn is act] or [act]
     guards = [Guard(approve, "approved", protects=row) for row in acting]
     table = _with_compaction(table) if has_budget and compact not in table else table
@@ -50,8 +52,20 @@ def agent_graph(
     return Graph(state, table, deps=AgentDeps, guards=guards, migrations=migrations, name=name)
 
 
+def _check_one_kind(table: Table[Any, AgentDeps]) -> None:
+    """Raise if a table mixes `Agent`'s `think` and `finalize` with their namesakes of `ReActAgent`."""
+    rows = (row.values() if isinstance(row, dict) else [row] for row in table.values())
+    nodes = [node_options(node).fn for node in chain(table, *rows) if callable(node)]
+    has_general = general.think in nodes or general.finalize in nodes
+    if has_general and (react.think in nodes or react.finalize in nodes):
+        raise GraphError(
+            "This table mixes two agents' nodes. think and finalize in agentgraph.agent are "
+            "ReActAgent's, and Agent's are in agentgraph.agent.general. Take both from one place."
+        )
+
+
 def _forgetting_tools(migration: Migration) -> Migration:
-    """`migration`, with a run's note of the functions behind its `tools` taken out."""
+    """`migration`, which also forgets what functions its `tools` called, so that new ones may stand in."""
 
     def edit(state: dict[str, Any]) -> dict[str, Any] | None:
         for name in migration.tools:

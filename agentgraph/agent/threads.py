@@ -7,7 +7,7 @@ thread unreadable.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,7 +22,7 @@ from agentgraph.agent.state import AgentState, IfBusy, Thread
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.engine.context import Context
-from agentgraph.errors import ConflictError
+from agentgraph.errors import ConflictError, DriftError
 from agentgraph.journal.events import Turn
 from agentgraph.models import Message
 from agentgraph.stores.base import RunInfo
@@ -39,34 +39,75 @@ class _BusyError(Exception):
     """A turn is at work."""
 
 
+@dataclass(frozen=True)
+class ThreadOwner:
+    """An agent, as far as that tells its threads from those of another.
+
+    One with no name of its own is known by its `makeup`, a hash of its prompt, tools and beginning.
+    Threads of format 2 have only the hash of its `prompt`.
+    """
+
+    name: str
+    earlier_names: Collection[str | None]
+    makeup: str
+    prompt: int | None
+
+    def has(self, last: Run[Any]) -> bool:
+        """Whether the thread with this `last` turn, which is under the agent's name, is its own."""
+        if not self.makeup:
+            return True
+        state = last.record.top.state
+        if then := state["thread"].get("agent"):
+            return bool(then == self.makeup)
+        return state.get("owner") in (None, self.prompt)
+
+    def check(self, last: Run[Any]) -> None:
+        """Raise unless the thread with this `last` turn is its own."""
+        name = last.record.start.shape.name
+        if name in self.earlier_names:
+            return
+        if name != self.name:
+            raise DriftError(
+                f"The thread {last.thread!r} belongs to {name}, and this is {self.name}. Use "
+                f"another thread, or if that agent was renamed, add Migration(renamed_from={name!r})."
+            )
+        if not self.has(last):
+            raise DriftError(
+                f"The thread {last.thread!r} belongs to an unnamed agent with another prompt, tools or "
+                "beginning. Use another thread, or if this is that agent, give it name= and "
+                f"migrations=[Migration(renamed_from={name!r})]."
+            )
+
+
 def next_turn(
     store: Store,
     own: AgentState,
     last: RunInfo | None,
-    check: Callable[[Run[Any]], None],
+    owner: ThreadOwner,
     is_repeat: Callable[[], bool],
     may_steer: Callable[[Run[Any]], bool],
 ) -> dict[str, Any]:
-    """The options of the run that adds `own`, a first turn's state, to the end of its thread.
+    """The arguments of `verbs.start` for a new turn after `last`, the thread's last one.
 
-    `check` gets the thread's `last` turn before anything is done to it.
+    `own` is the state that it would have as a first turn. If an earlier turn is at work, this does
+    what `if_busy` says, unless the message `is_repeat` of one that already has its run.
     """
-    own.thread = place = replace(
-        _place(own), said=sha256(to_json(own.messages[-1])).hexdigest()[:16]
+    own.thread = thread = replace(
+        _thread_of(own), said=sha256(to_json(own.messages[-1])).hexdigest()[:16]
     )
     if last is None:
-        return {"state": own, "turn": Turn(place.name, 1)}
+        return {"given": own, "turn": Turn(thread.name, 1)}
     runs = {last.id: store.load(last.id)}
-    check(runs[last.id])
-    place = replace(place, previous=last.id)
-    own.thread, turn = place, Turn(place.name, (last.turn or 0) + 1, in_line=True)
+    owner.check(runs[last.id])
+    thread = replace(thread, previous=last.id)
+    own.thread, turn = thread, Turn(thread.name, (last.turn or 0) + 1, in_line=True)
     if is_repeat():  # its key has a run, which it must not disturb
-        return {"state": own, "turn": turn}
+        return {"given": own, "turn": turn}
     try:
-        state = _begun(own, partial(_settled, store, place.if_busy, runs))
+        state = _with_history(own, partial(_settled, store, thread.if_busy, runs))
         turn = replace(turn, in_line=False)
     except _BusyError:
-        if place.if_busy == "steer":
+        if thread.if_busy == "steer":
             _steer(store, own, may_steer)
         # Most of the history that it will get is known, and need not be stored a second time.
         so_far = _state_of(runs[last.id])
@@ -79,21 +120,23 @@ def next_turn(
     chain = runs[last.id].record.top.state["thread"]["chain"] + 1
     size = sum(len(message.text) for message in state.messages) + len(to_json(state.workspace))
     builds_on = chain * _BYTES_PER_TURN < size and (
-        turn.in_line or size > _TOO_LARGE_TO_REPEAT or (_place(state).earlier or [""])[0] != last.id
+        turn.in_line
+        or size > _TOO_LARGE_TO_REPEAT
+        or (_thread_of(state).earlier or [""])[0] != last.id
     )
-    state.thread = replace(_place(state), chain=chain if builds_on else 0)
+    state.thread = replace(_thread_of(state), chain=chain if builds_on else 0)
     return {
-        "state": state,
+        "given": state,
         "turn": turn,
         "after": runs[last.id] if builds_on else None,
         "tags": last.tags,
     }
 
 
-def take_turn(own: AgentState, store: Store) -> AgentState | None:
+def state_after_line(own: AgentState, store: Store) -> AgentState | None:
     """The state that a turn in line begins with, or None while one before it is at work."""
     with suppress(_BusyError):
-        return _begun(own, partial(_settled, store, _place(own).if_busy, {}))
+        return _with_history(own, partial(_settled, store, _thread_of(own).if_busy, {}))
     return None
 
 
@@ -101,33 +144,39 @@ def history(store: Store, thread: str) -> list[Message]:
     """All the messages of a thread."""
     if not (turns := store.runs(thread=thread, limit=1)):
         return []
-    parts = [(past := _past(turns[0].id, store.load)[0]).messages]
-    while earlier := _place(past).earlier:
-        parts.append((past := _past(earlier[0], store.load)[0]).messages[: earlier[1]])
+    parts = [(past := _conversation_until(turns[0].id, store.load)[0]).messages]
+    while earlier := _thread_of(past).earlier:
+        parts.append(
+            (past := _conversation_until(earlier[0], store.load)[0]).messages[: earlier[1]]
+        )
     return [message for part in reversed(parts) for message in part]
 
 
 def _steer(store: Store, own: AgentState, may_steer: Callable[[Run[Any]], bool]) -> None:
-    place = _place(own)
-    for running in store.runs(thread=place.name, status="running")[-1:]:
+    """Send the message of `own` to the turn that is running, if `may_steer` allows it."""
+    thread = _thread_of(own)
+    for running in store.runs(thread=thread.name, status="running")[-1:]:
         if not may_steer(store.load(running.id)):
             return
         with suppress(ConflictError):  # it has just ended
             store.send(
                 running.id,
                 STEER,
-                Steering(place.token, own.messages[-1]),
-                idempotency_key=place.token,
+                Steering(thread.token, own.messages[-1]),
+                idempotency_key=thread.token,
             )
 
 
 def _settled(store: Store, if_busy: IfBusy, runs: dict[str, Run[Any]], id: str) -> Run[Any]:
-    """A turn that is over for good, or else open. One that crashed or failed is ended here."""
+    """Load a turn that a later one can follow: it has ended for good, or is paused or waiting.
+
+    One that crashed or failed is ended here. Raises `_BusyError` for one that is at work.
+    """
     if id in runs and runs[id].status == "done":
         return runs[id]
     if if_busy == "interrupt" or store.info(id).standing not in ("running", "queued"):
         run = store.load(id)
-        is_kept = is_open(run) and if_busy != "interrupt" and not _is_past_help(run)
+        is_kept = is_open(run) and if_busy != "interrupt" and not _should_end(run)
         if not (run.status == "done" or run.record.is_closed or is_kept):
             try:
                 run = store.cancel(id, for_good=True, at_rest=if_busy != "interrupt")
@@ -143,22 +192,22 @@ def _settled(store: Store, if_busy: IfBusy, runs: dict[str, Run[Any]], id: str) 
     raise _BusyError
 
 
-def _is_past_help(run: Run[Any]) -> bool:
-    """Whether an open turn can only be in the way: it is too late to answer, or it is beside another."""
+def _should_end(run: Run[Any]) -> bool:
+    """Whether to end a paused turn: its questions have expired, or an earlier turn is paused too."""
     now = time.time()
     is_late = all(question.is_for_a_person and question.is_overdue(now) for question in run.waits)
     return is_late or bool(run.record.top.state["thread"]["beside"])
 
 
-def _begun(own: AgentState, read: Read) -> AgentState:
-    """`own` with all that the turns before it leave."""
-    place = _place(own)
-    past, source = _past(str(place.previous), read)
-    window, earlier, beside = past.window, _place(past).earlier, _place(past).beside
+def _with_history(own: AgentState, read: Read) -> AgentState:
+    """`own` with the history, workspace and approvals that the turns before it have left."""
+    thread = _thread_of(own)
+    past, source = _conversation_until(str(thread.previous), read)
+    window, earlier, beside = past.window, _thread_of(past).earlier, _thread_of(past).beside
     if window.start and not beside:
         past.messages, earlier = past.messages[window.start :], (source, window.start)
         past.window = replace(window, start=0, dropped=True)
-    answer = past.heard.get(place.token)
+    answer = past.heard.get(thread.token)
     if not _add_query(past, own) and answer is None and past.messages[-1].role == "assistant":
         answer = past.messages[-1].text
     queries = (i for i in reversed(range(len(past.messages))) if past.messages[i].role == "user")
@@ -167,27 +216,31 @@ def _begun(own: AgentState, read: Read) -> AgentState:
         **{name: getattr(past, name) for name in _CARRIED},
         first=next(queries, 0) if answer is None else len(past.messages),
         answer=answer,
-        thread=replace(place, earlier=earlier, beside=beside),
+        thread=replace(thread, earlier=earlier, beside=beside),
     )
 
 
 def _add_query(past: AgentState, own: AgentState) -> bool:
-    """Add a turn's message, unless an earlier turn was steered by it."""
-    if is_new := past.heard.pop(_place(own).token, ...) is ...:
+    """Add a turn's message to `past`, unless an earlier turn was steered by it. True if it was added."""
+    if is_new := past.heard.pop(_thread_of(own).token, ...) is ...:
         past.messages.append(own.messages[own.first])
     return is_new
 
 
-def _past(id: str, read: Read) -> tuple[AgentState, str]:
-    """The conversation up to the end of a turn, and the id of the last turn in it that began."""
+def _conversation_until(id: str, read: Read) -> tuple[AgentState, str]:
+    """The conversation up to the end of a turn, and the id of the last turn in it that began.
+
+    Turns that were made beside a paused one go after its messages while it is paused, and before
+    its open calls once it has gone on.
+    """
     unbegun = []
     while (run := read(id)).record.is_in_line:
         unbegun.append(_state_of(run))
-        id = str(_place(unbegun[-1]).previous)
+        id = str(_thread_of(unbegun[-1]).previous)
     past, split = _left_by(run)
-    place, beside = _place(past), None
-    if place.beside:
-        main, (_, split, start) = read(place.beside[0]), place.beside
+    thread, beside = _thread_of(past), None
+    if thread.beside:
+        main, (_, split, start) = read(thread.beside[0]), thread.beside
         meanwhile, heard, window = past.messages[start:], past.heard, past.window
         past, run = _left_by(main)[0], main
         past.heard |= heard
@@ -202,7 +255,7 @@ def _past(id: str, read: Read) -> tuple[AgentState, str]:
         past.messages[split:split] = meanwhile
         if past.window.start > split:
             past.window = replace(past.window, start=past.window.start + len(meanwhile))
-    past.thread = replace(place, beside=beside)
+    past.thread = replace(thread, beside=beside)
     for own in reversed(unbegun):
         _add_query(past, own)
     return past, id
@@ -228,7 +281,7 @@ def _with(own: AgentState, **changes: Any) -> AgentState:
     return own.model_copy(update=changes)
 
 
-def _place(state: AgentState) -> Thread:
+def _thread_of(state: AgentState) -> Thread:
     assert state.thread is not None
     return state.thread
 
@@ -238,14 +291,14 @@ STEER = "steer"
 
 @dataclass(frozen=True)
 class Steering:
-    """The event. The message's own turn knows by `token` that an earlier one has taken it."""
+    """A message for a running turn. By `token`, the message's own turn knows that it was taken."""
 
     token: str
     message: Message
 
 
-async def hear(state: AgentState, ctx: Context[AgentDeps]) -> None:
-    """Add the messages that have come to the history."""
+async def add_steering(state: AgentState, ctx: Context[AgentDeps]) -> None:
+    """Add to the history any messages that were sent to steer this turn."""
     for steering in await ctx.receive_new(STEER, Steering, fresh=True) if state.thread else ():
         if steering.token not in state.heard:
             state.heard[steering.token] = None

@@ -1,37 +1,42 @@
-"""One call of a verb, on whichever executor suits its caller."""
+"""The job that advances one run of a graph: open it, take steps until it stops, and let it go."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
+from agentgraph.api.forms import BaseJob
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.engine.drift import catch_up_all, preview
-from agentgraph.engine.executors import DetachedExecutor, DrivenExecutor, Executor, InlineExecutor
+from agentgraph.engine.executors import Executor, InlineExecutor
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.loop import run as advance
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt
 from agentgraph.errors import ConflictError
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.events import Listener, RunResumed, RunStopped, StateChanged, Stored
+from agentgraph.journal.events import RunResumed, RunStopped, StateChanged, Stored
 from agentgraph.journal.fold import Record
 from agentgraph.state.patch import diff
 from agentgraph.stores.base import ENDED
 from agentgraph.stores.live_status import Polling
 from agentgraph.stores.loading import load_mail
 from agentgraph.stores.record_cache import keep
-from agentgraph.support.makers import Maker
+from agentgraph.support.makers import Maker, ManagedDeps
 
 Opening = Callable[["Job", Session], Awaitable[Any]]
 """Creates or claims a run, and gives the state to go on from, or None if it is not to go on."""
 
 
-class Job:
-    """One call of a verb. An opening may set a `refusal`, which is raised once the run has stopped."""
+class Job(BaseJob[Run[Any]]):
+    """Advances a run until it stops. Verbs differ only in their `opening`.
+
+    An opening may set `refusal`, which gives an error to raise once the run has stopped, if any.
+    """
 
     def __init__(
         self,
@@ -62,8 +67,12 @@ class Job:
             self._run = Run(self._session.record, self.store, self.plan.drafts.whole, self._is_new)
         return self._run
 
+    @property
+    def needs_loop(self) -> bool:
+        return self.plan.needs_loop or isinstance(self.deps, Maker)
+
     async def make_deps(self, session: Session, tags: dict[str, str]) -> None:
-        """Have `deps` be the live objects, if they are still to be made."""
+        """If the deps come from `bind(make=...)`, make them. They are closed when the job ends."""
         if isinstance(self.deps, Maker):
             self._resources = AsyncExitStack()
             self.deps = await self._resources.enter_async_context(
@@ -105,7 +114,7 @@ class Job:
         return await self.go_on_if_due(session)
 
     async def on(self, executor: Executor) -> Run[Any]:
-        """Do the job."""
+        """Open the run and advance it, again if an event or a deadline came meanwhile."""
         try:
             session = await self._run_session(executor, self.opening)
             # What came while the run had an owner could not wake it, so the owner looks once more.
@@ -114,7 +123,7 @@ class Job:
             if self.refusal and (refusal := self.refusal(session.record)):
                 raise refusal
         except BaseException as error:
-            self.mark(error)
+            self.end(error)
             if self._resources:
                 await self._resources.__aexit__(type(error), error, error.__traceback__)
             raise
@@ -145,11 +154,14 @@ class Job:
         return session
 
     async def _wait_in_line(self, session: Session, state: Any) -> Any:
-        """The state that the deps make of this turn and those before it, once those have stopped."""
+        """Wait for the turns before this one in its thread, and give the state to begin with.
+
+        A worker does not wait. It gets None, and comes back later.
+        """
         polling, top, drafts = Polling(longest=0.1), session.record.top, self.plan.drafts
-        while (
-            joined := await session.use_store(lambda: self.deps.take_turn(state, self.store))
-        ) is None:
+        assert isinstance(self.deps, ManagedDeps) and self.deps.first_state
+        first_state = partial(self.deps.first_state, state, self.store)
+        while (joined := await session.use_store(first_state)) is None:
             if await session.is_cancelled():
                 return state
             if self.is_a_workers:
@@ -162,41 +174,17 @@ class Job:
 
     async def _is_due(self, session: Session) -> bool:
         record = session.record
-        if self.is_a_workers or session.writer.cancel_requested or record.is_due(self.hooks.now()):
-            return not self.is_a_workers
+        if self.is_a_workers:
+            return False
+        if session.writer.cancel_requested or record.is_due(self.hooks.now()):
+            return True
         if not any(question.event for question in record.waits):
             return False
         return bool(await session.use_store(lambda: load_mail(session.backend, record)))
 
-    @property
-    def _needs_loop(self) -> bool:
-        return self.plan.needs_loop or isinstance(self.deps, Maker)
-
-    def wait(self, listener: Listener | None = None) -> Run[Any]:
-        """Do the job for a sync caller."""
-        executor = DrivenExecutor(listener) if self._needs_loop else InlineExecutor(listener)
-        try:
-            return executor.run(self.on(executor))
-        except BaseException as error:
-            self.mark(error)
-            raise
-
-    async def await_(self, listener: Listener | None = None) -> Run[Any]:
-        """Do the job for an async caller. A listener is called on the caller's loop."""
-        if self._needs_loop or listener:
-            return await self.on(Executor(listener))
-        executor = DetachedExecutor()
-        try:
-            return await executor.run_in_thread(self.on(executor))
-        except BaseException as error:
-            self.mark(error)
-            raise
-
-    def mark(self, error: BaseException) -> None:
-        """Put the run on the exception that ended it."""
-        if run := self.run:
-            with suppress(AttributeError):
-                object.__setattr__(error, "run", run)
+    def submit(self) -> str:
+        """Only open the run, and leave its steps to workers. Gives its id."""
+        return open_only(self.store, self.run_id, partial(self.opening, self))
 
 
 async def stop(session: Session, event: RunStopped) -> None:

@@ -1,11 +1,14 @@
-"""How each verb of a graph opens its run: by creating it, or by claiming it."""
+"""The job of each verb. Most say only how they open their run: by creating it, or by claiming it."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from agentgraph.api.forms import BaseJob
 from agentgraph.api.job import Job, Opening
 from agentgraph.api.lookup import (
     checked_store,
@@ -19,7 +22,8 @@ from agentgraph.api.lookup import (
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.store import Store, checked_tags
 from agentgraph.engine.answers import answer_events, too_late, withdrawn
-from agentgraph.engine.drift import carry_over, name_today
+from agentgraph.engine.drift import carry_over, name_today, preview
+from agentgraph.engine.executors import Executor
 from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.session import Session
 from agentgraph.errors import AnswerError, ConflictError, DriftError, GraphError
@@ -29,7 +33,9 @@ from agentgraph.journal.events import Parent, QuestionAnswered, RunStarted, Turn
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
-from agentgraph.state.patch import Patch, diff, whole
+from agentgraph.state.patch import diff, whole
+from agentgraph.stores.live_status import watch
+from agentgraph.stores.loading import load_record
 from agentgraph.support.functions import Function
 from agentgraph.support.text import checked_name
 
@@ -41,7 +47,7 @@ def start(
     given: Any,
     deps: Any,
     store: Store | None,
-    max_steps: int,
+    max_steps: int = DEFAULT_MAX_STEPS,
     after: RunRef | None = None,
     *,
     key: str | None = None,
@@ -55,50 +61,46 @@ def start(
 ) -> Job:
     """A new run on the state `given`, at the graph's start or at `node`; or the one that has `key`."""
     _check_limit(max_steps)
-    state, document = plan.drafts.adopt(given)
+    adopted = plan.drafts.adopt(given)
     own_tags = None if tags is None else checked_tags(tags)
     breakpoints = _breakpoints(plan, pause_before) if pause_before else ()
     store = checked_store(store) if after is None else store_of(plan, after, store)
     ids = [] if key is None else ids_for(plan, checked_name(key, "A key"))
 
-    async def find_earlier(session: Session, store: Store) -> bool:
-        if earlier := await session.use_store(lambda: [id for id in ids if id in store]):
-            session.run_id, session.record = earlier[0], await session.load(earlier[0])
+    async def open_by_key(session: Session, store: Store) -> bool:
+        found = await session.use_store(lambda: [id for id in ids if id in store])
+        if found:
+            session.run_id, session.record = found[0], await session.load(found[0])
             refuse_other_input(plan, session.record, given, own_tags)
-        return bool(earlier)
+        return bool(found)
 
     async def opening(job: Job, session: Session) -> Any:
-        if ids and await find_earlier(session, job.store):
+        if ids and await open_by_key(session, job.store):
             return None
-        parent, inherited, run_tags = None, Inheritance(), own_tags
+        parent, inherited, run_tags = None, Inheritance(), own_tags or {}
         if after is not None:
-            if isinstance(after, Run) and after.store is store and _is_as_stored(after.record):
-                record = after.record
-            else:
-                record = await session.load(await _find(job, session, after))
-            parent, inherited = Parent(record.id, len(record.events), "after"), record.bequest()
-            run_tags = record.start.tags if own_tags is None else own_tags
-        event = RunStarted(
-            shape=plan.shape,
-            node=node or plan.shape.nodes[0],
-            patch=_opening_patch(inherited, document),
-            max_steps=max_steps,
-            parent=parent,
-            key=key,
-            tags=run_tags or {},
-            pause_before=breakpoints,
-            turn=turn,
-            error=error,
-            details=plan.drafts.whole.details(state) or None,
-        )
-        await job.make_deps(session, event.tags)
+            earlier = await _record_of(job, session, after)
+            parent, inherited = Parent(earlier.id, len(earlier.events), "after"), earlier.bequest()
+            run_tags = earlier.start.tags if own_tags is None else own_tags
         try:
-            await session.create(event, inherited)
+            return await _create(
+                job,
+                session,
+                adopted,
+                inherited,
+                node=node or plan.shape.nodes[0],
+                max_steps=max_steps,
+                parent=parent,
+                key=key,
+                tags=run_tags,
+                pause_before=breakpoints,
+                turn=turn,
+                error=error,
+            )
         except ConflictError:
-            if ids and await find_earlier(session, job.store):  # another caller was just ahead
+            if ids and await open_by_key(session, job.store):  # another caller was just ahead
                 return None
             raise
-        return state
 
     id = run_id or (ids[0] if ids else hooks.new_id())
     job = Job(plan, deps, store or default_store(plan, ids), id, opening, hooks)
@@ -107,12 +109,35 @@ def start(
     return job
 
 
+async def _create(
+    job: Job, session: Session, adopted: tuple[Any, Any], inherited: Inheritance, **fields: Any
+) -> Any:
+    """Store a new run, and give its state. `adopted` is that state and its JSON.
+
+    Only what differs from the `inherited` state is stored. `fields` are those of `RunStarted`.
+    """
+    state, document = adopted
+    event = RunStarted(
+        shape=job.plan.shape,
+        patch=list(diff(inherited.state, document, [])) if inherited.state else whole(document),
+        details=job.plan.drafts.whole.details(state) or None,
+        **fields,
+    )
+    await job.make_deps(session, event.tags)
+    await session.create(event, inherited)
+    return state
+
+
 def _breakpoints(plan: Plan, nodes: Iterable[Function | str]) -> tuple[str, ...]:
     return tuple(map(plan.name_of, [nodes] if isinstance(nodes, str) or callable(nodes) else nodes))
 
 
-def _is_as_stored(record: Record) -> bool:
-    return record.status == "done" and not record.previewed
+async def _record_of(job: Job, session: Session, run: RunRef) -> Record:
+    """A run's record, which is read from the store unless the caller's `Run` is sure to match it."""
+    at_hand = run.record if isinstance(run, Run) and run.store is job.store else None
+    if at_hand and at_hand.status == "done" and not at_hand.previewed:
+        return at_hand
+    return await session.load(await _find(job, session, run))
 
 
 async def _find(job: Job, session: Session, run: RunRef) -> str:
@@ -122,17 +147,13 @@ async def _find(job: Job, session: Session, run: RunRef) -> str:
 
 
 def _on_stored(plan: Plan, run: RunRef, deps: Any, store: Store | None, opening: Opening) -> Job:
+    """A job on a stored run, whose `opening` finds that run's id in `session.run_id`."""
+
     async def find_and_open(job: Job, session: Session) -> Any:
         session.run_id = await _find(job, session, run)
         return await opening(job, session)
 
     return Job(plan, deps, store_of(plan, run, store), "", find_and_open)
-
-
-def _opening_patch(inherited: Inheritance, document: dict[str, Any]) -> Patch:
-    if inherited.state:
-        return list(diff(inherited.state, document, []))
-    return whole(document)
 
 
 def _check_limit(max_steps: int) -> None:
@@ -166,7 +187,7 @@ def resume(
 async def claim_to_answer(
     session: Session, answers: Mapping[str, Any], by: str | None
 ) -> tuple[list[QuestionAnswered], ConflictError | None]:
-    """Claim a paused run, and give `answer_events`."""
+    """Claim a paused run. Gives the events of the answers, and the error for any that came too late."""
     await session.claim()
     record = session.record
     if record.status != "paused":
@@ -192,7 +213,7 @@ def recover(plan: Plan, run: RunRef, max_steps: int | None, deps: Any, store: St
 
 
 async def claim_to_recover(session: Session, max_steps: int | None) -> None:
-    """Claim a run, and refuse it or the new limit unless they are fit for `recover`."""
+    """Claim a run that can be recovered. Any other is refused, with the verb to use in its place."""
     if max_steps is not None:
         _check_limit(max_steps)
     await session.claim()
@@ -251,21 +272,17 @@ def fork(
         stored, _, _ = carry_over(
             plan, record.top.shape, record.top.state, parent_id, record.top.details
         )
-        state, document = plan.drafts.adopt({**dict(stored), **changes})
-        inherited = record.bequest()
-        event = RunStarted(
-            shape=plan.shape,
+        return await _create(
+            job,
+            session,
+            plan.drafts.adopt({**dict(stored), **changes}),
+            record.bequest(),
             node=step.node,
-            patch=_opening_patch(inherited, document),
             max_steps=parent.max_steps,
             parent=Parent(parent_id, step.events, "fork", step.index),
             tags=record.start.tags,
             error=record.top.arrived_by,
-            details=plan.drafts.whole.details(state) or None,
         )
-        await job.make_deps(session, event.tags)
-        await session.create(event, inherited)
-        return state
 
     job = Job(plan, deps, store_of(plan, run, store), NO_HOOKS.new_id(), opening)
     remember(job.run_id, job.store)
@@ -288,3 +305,44 @@ def _fork_point(plan: Plan, record: Record, at: int) -> Step:
     raise DriftError(
         f"Run {record.id} has no step before its guards to fork from. Start a new run."
     )
+
+
+def load(plan: Plan, run: RunRef, deps: Any, store: Store | None) -> Run[Any]:
+    """A stored run with its typed state. `DriftError` if this code and deps could not go on with it."""
+    store = store_of(plan, run, store)
+    record = load_record(store.backend, id_of(plan, run, store))
+    preview(plan, record, deps)
+    return Run(record, store, plan.drafts.whole)
+
+
+class Wait(BaseJob[Run[Any]]):
+    """Wakes a run whenever it is due, until it is done or needs a person."""
+
+    def __init__(
+        self, plan: Plan, run: RunRef, timeout: float | None, deps: Any, store: Store | None
+    ) -> None:
+        self._plan = plan
+        self._ref = run
+        self._timeout = timeout
+        self._deps = deps
+        self._store = store_of(plan, run, store)
+        self._run: Run[Any] | None = None
+        self._waking: Job | None = None
+
+    @property
+    def run(self) -> Run[Any] | None:
+        return self._waking.run if self._waking else self._run
+
+    async def on(self, executor: Executor) -> Run[Any]:
+        plan, deps, store = self._plan, self._deps, self._store
+        id = await executor.wait_for_store(partial(id_of, plan, self._ref, store))
+        looks = watch(partial(store.info, id), self._timeout)
+        while (seconds := await executor.wait_for_store(partial(next, looks, None))) is not None:
+            if seconds:
+                await asyncio.sleep(seconds)
+            else:
+                self._waking = wake(plan, self._ref, deps, store)
+                await self._waking.on(executor)
+                self._waking = None
+        self._run = await executor.wait_for_store(partial(load, plan, id, deps, store))
+        return self._run

@@ -92,9 +92,7 @@ def _traffic(name: str, location: str, limit: int) -> Picture:
 
 def _runs_of(agent: Any, code: str, store: Store, found: list[RunInfo]) -> Iterator[RunInfo]:
     """Those that the same target ran, and those from Python with the same prompt and tools."""
-    from agentgraph.agent.equipping import equip
-
-    deps = equip(agent, {})
+    deps = agent.setup().deps
     for info in found:
         if origin := Origin.of(info):
             is_its_own = origin.code == code

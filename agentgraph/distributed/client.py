@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from agentgraph.api import verbs
+from agentgraph.api.forms import as_job, awaitable, blocking
 from agentgraph.api.job import open_only
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.distributed.subjects import Subject, name_of, submit
 from agentgraph.distributed.time_slice import log
-from agentgraph.engine.executors import DrivenExecutor
 from agentgraph.engine.session import Session
 from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.journal.events import RunResumed, Stored
@@ -41,17 +41,14 @@ class Client:
         elif not isinstance(store, Store):
             raise StoreError("store= takes a Store. Pass open_store(path).")
 
-    def submit(self, subject: Subject, given: Any, **options: Any) -> str:
+    @as_job
+    async def _submit(self, subject: Subject, given: Any, **options: Any) -> str:
         """Start a run on a graph's state or an agent's query, and give its id at once.
 
         With a `key` that was used before it starts nothing, as for `graph.run`. The other options
         are `tags`, `after` and `pause_before`; for a graph `max_steps`; and for an agent
         `thread`, `if_busy`, `images`, `documents`, `max_iterations` and `tool_choice`.
         """
-        return DrivenExecutor().run(self.asubmit(subject, given, **options))
-
-    async def asubmit(self, subject: Subject, given: Any, **options: Any) -> str:
-        """The async twin of `submit`."""
         name_of(subject)
 
         def create() -> str:
@@ -59,14 +56,13 @@ class Client:
 
         return await self._hand_over(create)
 
-    def send(self, id: str, name: str, value: Any, *, idempotency_key: str | None = None) -> None:
-        """Store an event for a run. If the run waits for it, a worker goes on."""
-        DrivenExecutor().run(self.asend(id, name, value, idempotency_key=idempotency_key))
+    submit, asubmit = blocking(_submit), awaitable(_submit)
 
-    async def asend(
+    @as_job
+    async def _send(
         self, id: str, name: str, value: Any, *, idempotency_key: str | None = None
     ) -> None:
-        """The async twin of `send`."""
+        """Store an event for a run. If the run waits for it, a worker goes on."""
 
         def post() -> str:
             self._store.send(run_id := self._id(id), name, value, idempotency_key=idempotency_key)
@@ -74,12 +70,11 @@ class Client:
 
         await self._hand_over(post)
 
-    def answer(self, id: str, answers: Mapping[str, Any], *, by: str | None = None) -> None:
-        """Answer a paused run's questions, by their ids, and have a worker go on with it."""
-        DrivenExecutor().run(self.aanswer(id, answers, by=by))
+    send, asend = blocking(_send), awaitable(_send)
 
-    async def aanswer(self, id: str, answers: Mapping[str, Any], *, by: str | None = None) -> None:
-        """The async twin of `answer`."""
+    @as_job
+    async def _answer(self, id: str, answers: Mapping[str, Any], *, by: str | None = None) -> None:
+        """Answer a paused run's questions, by their ids, and have a worker go on with it."""
 
         async def opening(session: Session) -> None:
             events, late = await verbs.claim_to_answer(session, answers, by)
@@ -91,18 +86,19 @@ class Client:
 
         await self._hand_over(lambda: open_only(self._store, self._id(id), opening))
 
-    def recover(self, id: str, *, max_steps: int | None = None) -> None:
-        """Have a worker go on with a run that failed, was cancelled, or crashed outside a worker."""
-        DrivenExecutor().run(self.arecover(id, max_steps=max_steps))
+    answer, aanswer = blocking(_answer), awaitable(_answer)
 
-    async def arecover(self, id: str, *, max_steps: int | None = None) -> None:
-        """The async twin of `recover`."""
+    @as_job
+    async def _recover(self, id: str, *, max_steps: int | None = None) -> None:
+        """Have a worker go on with a run that failed, was cancelled, or crashed outside a worker."""
 
         async def opening(session: Session) -> None:
             await verbs.claim_to_recover(session, max_steps)
             session.add(RunResumed(max_steps=max_steps or session.record.max_steps))
 
         await self._hand_over(lambda: open_only(self._store, self._id(id), opening))
+
+    recover, arecover = blocking(_recover), awaitable(_recover)
 
     def _id(self, id: str) -> str:
         is_key = id not in self._store and self._store.backend.runs(Query(key=id, limit=1))
@@ -124,15 +120,14 @@ class Client:
             except (SchedulerError, StoreError) as error:
                 log.warning("%s", error)
 
-    def cancel(self, id: str) -> Run[dict[str, Any]]:
+    @as_job
+    async def _cancel(self, id: str) -> Run[dict[str, Any]]:
         """Cancel a run. One that a worker has stops before its next effect or step."""
-        return DrivenExecutor().run(self.acancel(id))
-
-    async def acancel(self, id: str) -> Run[dict[str, Any]]:
-        """The async twin of `cancel`."""
         run = await in_thread(lambda: self._store.cancel(self._id(id)))
         await self._tell_temporal(run.id)
         return run
+
+    cancel, acancel = blocking(_cancel), awaitable(_cancel)
 
     def stream(self, id: str, *, start: int = 0) -> Iterator[Stored]:
         """The journal from event `start` on, until the run stops. Leaving early changes nothing."""
@@ -142,15 +137,12 @@ class Client:
         """The async twin of `stream`."""
         return self._store.afollow(self._id(id), _before(start), workers=True)
 
-    def wait(self, id: str, *, timeout: float | None = None) -> Run[dict[str, Any]]:
+    @as_job
+    async def _wait(self, id: str, *, timeout: float | None = None) -> Run[dict[str, Any]]:
         """The run once it is done, paused, failed or cancelled. `graph.load` gives it its types.
 
         After `timeout` seconds this raises `TimeoutError`, and the run goes on.
         """
-        return DrivenExecutor().run(self.await_run(id, timeout=timeout))
-
-    async def await_run(self, id: str, *, timeout: float | None = None) -> Run[dict[str, Any]]:
-        """The async twin of `wait`."""
         run_id, polling = await in_thread(lambda: self._id(id)), Polling(timeout)
         while True:
             info = await in_thread(lambda: self._store.info(run_id))
@@ -169,20 +161,21 @@ class Client:
                 )
             await asyncio.sleep(polling.pause())
 
+    wait, await_run = blocking(_wait), awaitable(_wait, "await_run")
+
     def load(self, id: str) -> Run[dict[str, Any]]:
         """The run as it stands."""
         return self._store.load(self._id(id))
 
-    def obstacle(self, id: str) -> str | None:
+    @as_job
+    async def _obstacle(self, id: str) -> str | None:
         """Why a run that waits for a worker gets none, if Temporal knows of a reason."""
-        return DrivenExecutor().run(self.aobstacle(id))
-
-    async def aobstacle(self, id: str) -> str | None:
-        """The async twin of `obstacle`."""
         info = await in_thread(lambda: self._store.find(id))
         if info.status != "running" or info.owned or not self._scheduler:
             return None
         return await self._scheduler.obstacle(info.id, info.graph)
+
+    obstacle, aobstacle = blocking(_obstacle), awaitable(_obstacle)
 
 
 def _before(start: int) -> int:

@@ -1,17 +1,13 @@
 """Graphs and agents, as clients and workers need them."""
 
 from collections.abc import Iterable
-from functools import partial
 from types import NoneType
 from typing import Any
 
 from agentgraph.agent import Agent
-from agentgraph.agent.agent import unattended
-from agentgraph.agent.call import Call
-from agentgraph.agent.settings import anew
+from agentgraph.agent.agent import anew, unattended
 from agentgraph.api import verbs
 from agentgraph.api.graph import Graph
-from agentgraph.api.job import open_only
 from agentgraph.api.store import Store
 from agentgraph.errors import GraphError
 
@@ -53,8 +49,9 @@ def check_deps(subjects: Iterable[Subject]) -> None:
 
 def deps_for_run(subject: Subject) -> Any:
     """Make the deps that a run gets for one time slice on a worker."""
-    graph = subject if isinstance(subject, Graph) else Call(unattended(anew(subject)), {}).graph()
-    return graph.deps_for(None)
+    if isinstance(subject, Graph):
+        return subject.deps_for(None)
+    return unattended(anew(subject)).setup().live_deps()
 
 
 def submit(subject: Subject, given: Any, store: Store, options: Any) -> str:
@@ -65,17 +62,6 @@ def submit(subject: Subject, given: Any, store: Store, options: Any) -> str:
             f"{name_of(subject)} cannot be submitted with {min(unknown)!r}. "
             f"Use {', '.join(sorted(allowed))}."
         )
-
-    def create(state: Any, **options: Any) -> str:
-        kept = {name: options[name] for name in options.keys() & {*_GRAPH_OPTIONS, "turn"}}
-        job = verbs.start(
-            subject.plan, state, None, store, **{"max_steps": verbs.DEFAULT_MAX_STEPS, **kept}
-        )
-        return open_only(store, job.run_id, partial(job.opening, job))
-
     if isinstance(subject, Graph):
-        return create(given, **options)
-    call = Call(unattended(anew(subject), store), options, is_queued=True)
-    while True:
-        with call.racing():
-            return create(**call.starting(given))
+        return verbs.start(subject.plan, given, None, store, **options).submit()
+    return unattended(anew(subject), store).job(given, **options).submit()

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from agentgraph.state.log import Log, peek
+from agentgraph.support.makers import ManagedDeps
 from agentgraph.support.secrets import (
     SECRETS_OF_ITS_RUN,
     in_deps,
@@ -26,8 +27,7 @@ class Secrets:
     """The secrets in a graph's deps, and in those of the graphs that called it."""
 
     def __init__(self, deps: Any) -> None:
-        # An agent's deps wrap those that it was given.
-        self._deps = deps.given if hasattr(type(deps), "with_given") else deps
+        self._deps = deps.given if isinstance(deps, ManagedDeps) else deps
         self._above = in_deps.get()
         self._found: dict[str, str] | None = None
 

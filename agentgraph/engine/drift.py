@@ -15,6 +15,7 @@ from agentgraph.state.copying import clone
 from agentgraph.state.details import Details, surviving, with_details
 from agentgraph.state.patch import diff
 from agentgraph.state.schema import incompatibilities
+from agentgraph.support.makers import ManagedDeps
 
 Renamed = dict[str, str | None]
 
@@ -22,8 +23,8 @@ Renamed = dict[str, str | None]
 def catch_up(plan: Plan, scope: Scope, run_id: str, deps: Any) -> tuple[Any, CodeChanged | None]:
     """The scope's state under `plan`, and the event that records any difference.
 
-    Raises `DriftError`, having changed nothing, unless going on is provably fine. Deps with a
-    method `drift_from(state)` can name changes of their own, such as a missing tool.
+    Raises `DriftError`, having changed nothing, unless going on is provably fine. `ManagedDeps`
+    can name changes of their own.
     """
     old, new = scope.shape, plan.shape
     if scope.current and old.name != new.name and not _is_renamed(plan, old):
@@ -38,7 +39,7 @@ def catch_up(plan: Plan, scope: Scope, run_id: str, deps: Any) -> tuple[Any, Cod
             raise _drift(run_id, f"it stands at the node {node}, which the graph does not have")
         if bypassed := list(_bypassed_guards(plan, scope, node, renamed)):
             raise _drift(run_id, *bypassed)
-    if node and hasattr(type(deps), "drift_from") and (lacks := list(deps.drift_from(state))):
+    if node and isinstance(deps, ManagedDeps) and (lacks := list(deps.drift_from(state))):
         raise DriftError(f"Run {run_id} cannot go on with these deps: {'; '.join(lacks)}.")
     patch = list(diff(scope.state, document, []))
     if not patch and old == new:

@@ -12,13 +12,20 @@ from pydantic_core import to_jsonable_python
 from agentgraph.engine.signals import Halt
 from agentgraph.journal.events import Emitted
 from agentgraph.support.secrets import masked, redact
-from agentgraph.support.text import encodable
 
 KEEP_PROGRESS = "agentgraph.progress"
 """The tag of a run whose progress goes into its journal."""
-ASIDE = "aside"
-"""The `data` of a text that a model wrote for one of an agent's nodes, and not as its reply."""
 _BATCH_SECONDS = 0.1
+
+
+class ManagedProgress:
+    """Base of emitted data that says for itself what the journal keeps of it."""
+
+    __slots__ = ()
+
+    def as_stored(self) -> Emitted | None:
+        """The event to store, whose scope and place are then filled in, or None to store nothing."""
+        raise NotImplementedError
 
 
 class Keeper:
@@ -32,31 +39,12 @@ class Keeper:
         self._last = 0.0
 
     def put(self, scope: int, data: Any, place: str | None, secrets: list[str]) -> None:
-        """Keep JSON data, or a model's text. An agent's other updates are not for callers."""
-        if type(data).__module__.startswith("agentgraph.agent."):
-            if data.kind not in ("text", "answer", ASIDE):
-                return
-            self.pending.append(
-                Emitted(
-                    scope=scope,
-                    data=ASIDE if data.kind == ASIDE else None,
-                    key=data.key,
-                    text=encodable(data.text),
-                    more=data.more,
-                    place=place,
-                )
-            )
-        else:
-            try:
-                self.pending.append(
-                    Emitted(
-                        scope=scope,
-                        data=masked(to_jsonable_python(data, inf_nan_mode="null"), secrets),
-                        place=place,
-                    )
-                )
-            except ValueError:  # a live object, which only a listener in this process can use
-                return
+        """Keep what a node has emitted, if it is JSON data or `ManagedProgress`."""
+        event = data.as_stored() if isinstance(data, ManagedProgress) else _as_json(data, secrets)
+        if event is None:
+            return
+        event.scope, event.place = scope, place
+        self.pending.append(event)
         if self._loop and self._task is None:
             self._loop.call_soon_threadsafe(self._start)
 
@@ -96,3 +84,10 @@ class Keeper:
         self.pending.clear()
         if self._task:
             self._task.cancel()
+
+
+def _as_json(data: Any, secrets: list[str]) -> Emitted | None:
+    try:
+        return Emitted(data=masked(to_jsonable_python(data, inf_nan_mode="null"), secrets))
+    except ValueError:  # a live object, which only a listener in this process can use
+        return None

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from agentgraph.api import verbs
+from agentgraph.api.forms import BaseJob
 from agentgraph.api.job import Job
 from agentgraph.api.run import Run
 from agentgraph.engine.executors import Executor
@@ -55,17 +56,8 @@ class Replay(Hooks):
     async def respond(self, scope: Scope, question: Question, responder: Any) -> None:
         """No responder is asked."""
 
-    def wait(self, deps: Any) -> Run[Any]:
-        """Replay for a sync caller."""
-        __tracebackhide__ = True
-        try:
-            run = self._job(deps).wait()
-        except Exception as error:
-            return self._settle(error)
-        return self._conclude(run)
-
     async def on(self, executor: Executor, deps: Any) -> Run[Any]:
-        """Replay on the caller's event loop."""
+        """Run the replay, and give the replayed run."""
         __tracebackhide__ = True
         try:
             run = await self._job(deps).on(executor)
@@ -123,10 +115,8 @@ class Replay(Hooks):
     def _settle(self, error: Exception) -> Run[Any]:
         """The replayed run, if `error` is the very failure that was recorded. Else raise."""
         __tracebackhide__ = True
-        if isinstance(error, ReplayError):
-            raise error.with_traceback(None)  # the engine's frames would bury the diff
         run: Run[Any] | None = getattr(error, "run", None)
-        if run is None or isinstance(error, DriftError | AbsentDepsError):
+        if run is None or isinstance(error, ReplayError | DriftError | AbsentDepsError):
             raise error
         return self._conclude(run, error)
 
@@ -285,6 +275,25 @@ class Replay(Hooks):
         step = step or scope.current
         assert step is not None
         return divergence(self.record.id, scope, step, what, diff)
+
+
+class ReplayJob(BaseJob[Any]):
+    """The job of the verb `replay`. `wrap` makes its result from the replayed run."""
+
+    def __init__(
+        self, replay: Replay, deps: Any, wrap: Callable[[Run[Any]], Any] = lambda run: run
+    ) -> None:
+        self._replay = replay
+        self._deps = deps
+        self._wrap = wrap
+
+    async def on(self, executor: Executor) -> Any:
+        return self._wrap(await self._replay.on(executor, self._deps))
+
+    def end(self, error: BaseException | None) -> None:
+        __tracebackhide__ = True
+        if isinstance(error, ReplayError):
+            raise error.with_traceback(None)  # the engine's frames would bury the diff
 
 
 def _innermost(scope: Scope) -> Scope:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from agentgraph import Agent
-from agentgraph.engine.progress import ASIDE
+from agentgraph.agent.display import ASIDE
 from agentgraph.journal import events as ev
 from agentgraph.serve.served import Served
 

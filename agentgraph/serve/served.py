@@ -9,7 +9,6 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 from pydantic_core import to_jsonable_python
 
 from agentgraph import Agent, Graph, GraphError, Run
-from agentgraph.agent.equipping import equip
 from agentgraph.agent.state import IfBusy
 from agentgraph.distributed.subjects import Subject, name_of
 from agentgraph.graph.nodes import node_options
@@ -53,7 +52,7 @@ class Served:
                     f"The agent {self.name} takes a query and gives its answer. "
                     "Leave out input= and output=."
                 )
-            team = equip(self.subject, {})
+            team = self.subject.setup().deps
             tools = [name for deps in (team, *team.members.values()) for name in deps.tools]
             _check_names(self.name, "tool", self.shown_tools, tools)
         elif self.show_tools:

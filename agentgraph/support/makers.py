@@ -1,7 +1,7 @@
 """Deps: making them from a run's tags, and telling whether two are the same."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -16,7 +16,7 @@ from functools import partial
 from hashlib import sha256
 from pathlib import PurePath
 from types import NoneType, SimpleNamespace
-from typing import Any
+from typing import Any, Self
 from uuid import UUID
 
 from pydantic import Secret, SecretStr
@@ -29,12 +29,31 @@ _DEEPEST, _MOST_ITEMS, _MOST_MEMBERS = 5, 64, 2000
 _PROCESS = os.urandom(8).hex()
 
 
+class ManagedDeps:
+    """Base of deps that a layer above the engine builds around the user's own, which are `given`.
+
+    This is all that the engine asks of such deps. `first_state(state, store)` is for a run that
+    waits in line: it gives the state to begin with, or None while the run must go on waiting.
+    """
+
+    given: Any = None
+    first_state: Callable[[Any, Any], Any] | None = None
+
+    def with_given(self, given: Any) -> Self:
+        """These deps around the user's."""
+        raise NotImplementedError
+
+    def drift_from(self, state: Any) -> Iterable[str]:
+        """Why a stored run with this state cannot go on with these deps, if it cannot."""
+        return ()
+
+
 @dataclass(frozen=True)
 class Maker:
-    """What `bind(make=...)` keeps in the place of deps. An agent's `template` is filled in with them."""
+    """What `bind(make=...)` keeps in the place of deps. Any `template` is put around what it makes."""
 
     make: Callable[[dict[str, str]], Any]
-    template: Any = None
+    template: ManagedDeps | None = None
 
     @asynccontextmanager
     async def made(

@@ -8,9 +8,8 @@ from typing import Any, Unpack, overload
 from agentgraph import Graph, Run, load_run, open_store
 from agentgraph.agent import Agent, AgentRun, AgentState
 from agentgraph.agent.agent import unattended
-from agentgraph.agent.call import Call
 from agentgraph.agent.options import RunOptions
-from agentgraph.api.runner import D
+from agentgraph.api.graph import D
 from agentgraph.engine.answers import checked_answer
 from agentgraph.graph.plan import Plan
 from agentgraph.replay.recording import Recording
@@ -64,10 +63,10 @@ class Recorder:
             if options.get("thread"):  # its history is in the recording, and no store is to change
                 subject = unattended(subject, open_store())
             # As `agent.run` does it, so that the conversation goes on to the test's next run.
-            with Call(subject, options) as call:
-                state = call.starting(given)["state"]
-                replay = call.graph(is_read=True).replay
-                run = call.finish(_replay(subject.plan, state, hooks, path, replay))
+            job = subject.job(given, **options)
+            state, setup = job.beginning()["given"], job.setup
+            run = _replay(subject.plan, state, hooks, path, lambda run: setup.replay(run).wait())
+            job.finish(run)
         else:
             replay = partial(subject.replay, deps=options.get("deps"))
             run = _replay(subject.plan, given, hooks, path, replay)

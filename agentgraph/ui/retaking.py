@@ -13,7 +13,6 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from agentgraph import END, Context, Graph, Run, State, Store
-from agentgraph.agent.call import Call as AgentCall
 from agentgraph.api.job import Job
 from agentgraph.engine.hooks import NO_HOOKS
 from agentgraph.engine.session import Session
@@ -26,7 +25,7 @@ from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Effect, Scope, Step
 from agentgraph.models import Reply, Request
 from agentgraph.models.resolve import settled_auto
-from agentgraph.replay.replay import Replay
+from agentgraph.replay.replay import Replay, ReplayJob
 from agentgraph.state.patch import whole
 from agentgraph.support.retrying import settled
 from agentgraph.targets.target import Target
@@ -105,7 +104,7 @@ def retake(
         await session.create(start, run.record.after(1).bequest())
         return given
 
-    Job(graph.plan, None, store, NO_HOOKS.new_id(), opening).wait(on_event)
+    Job(graph.plan, None, store, NO_HOOKS.new_id(), opening).with_listener(on_event).wait()
 
 
 def _model_call(record: Record, seq: int) -> tuple[Scope, Step, Effect]:
@@ -119,15 +118,18 @@ def _model_call(record: Record, seq: int) -> tuple[Scope, Step, Effect]:
 
 def _find(target: Target, run: Run[Any], place: tuple[Any, int, str]) -> Generate:
     subject = target.subject
-    graph = subject if isinstance(subject, Graph) else AgentCall(subject, {}).graph(is_read=True)
+    if isinstance(subject, Graph):
+        deps = subject.deps_for(None, absent=True)
+    else:
+        deps = subject.setup().live_deps(for_replay=True)
     # A replay leaves out the last step of a run that is going or cancelled, and the call may be in it.
     stopped: Run[Any] = Run(run.record.after(len(run.events)), run.store)
     if stopped.status in ("running", "cancelled"):
         stopped.record.status = "failed"
-    finder = _Finder(stopped, graph.plan, place)
+    finder = _Finder(stopped, subject.plan, place)
     try:
         with suppress(_FoundError):
-            finder.wait(graph.deps_for(None, absent=True))
+            ReplayJob(finder, deps).wait()
     except AgentGraphError as error:
         if finder.found is None:
             raise AgentGraphError(f"Today's code does not come to this call: {error}") from None

@@ -1,9 +1,18 @@
 import pytest
 
-from agentgraph import END, GraphError, ModelError, ReActAgent, StepLimitError, tool
-from agentgraph.agent import AGENT, REACT, act, approve, finalize, observe, think
+from agentgraph import (
+    END,
+    Agent,
+    GraphError,
+    ModelError,
+    ReActAgent,
+    StepLimitError,
+    tool,
+)
+from agentgraph import agent as agents
+from agentgraph.agent import AGENT, REACT, act, approve, finalize, general, observe, think
 from agentgraph.models.messages import history_problem
-from agentgraph.testing import call
+from agentgraph.testing import ScriptedModel, call
 from tests.agent.agents import add, agent_for, results
 
 ADD, FINAL = call("add", a=1, b=2), call("finalAnswer")
@@ -104,3 +113,15 @@ def test_tool_choice_names_the_first_action_or_takes_the_tools_away():
 def test_the_name_final_answer_is_taken():
     with pytest.raises(GraphError, match="its own tool finalAnswer"):
         react([], tools=tool(add, name="finalAnswer"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "own", "other"), [(Agent, general, agents), (ReActAgent, agents, general)]
+)
+def test_the_other_agents_think_or_finalize_is_an_error_that_says_so(kind, own, other):
+    table = kind(ScriptedModel()).graph.table
+    with pytest.raises(KeyError, match=rf"has {own.think.__module__}.think, not"):
+        table[other.think]
+    table[own.think][list(table[own.think])[-1]] = other.finalize
+    with pytest.raises(GraphError, match=r"Agent's are in agentgraph\.agent\.general"):
+        kind(ScriptedModel(), table=table)

@@ -1,10 +1,11 @@
 """The streaming and async forms of the verbs that go on with a run, on a graph and on an agent."""
 
 import asyncio
+import inspect
 
 import pytest
 
-from agentgraph import tool
+from agentgraph import Agent, Client, Graph, tool
 from agentgraph.testing import call
 from tests.agent.agents import agent_for
 from tests.kit import Box, only
@@ -48,3 +49,19 @@ def test_afork(paused):
     subject, run = paused
     fork = asyncio.run(subject.afork(run, at=0))
     assert (fork.parent.id, fork.status) == (run.id, "paused")
+
+
+@pytest.mark.parametrize("owner", [Graph, Agent, Client])
+def test_help_shows_each_form_with_its_own_name_and_its_verbs_parameters(owner):
+    methods = dict(inspect.getmembers(owner, inspect.isfunction))
+    twins = 0
+    for name, method in methods.items():
+        if name.startswith("_"):
+            continue
+        assert method.__qualname__ == f"{owner.__name__}.{name}"
+        assert "BaseJob" not in str(inspect.signature(method))
+        if (doc := inspect.getdoc(method)).startswith("The async twin of"):
+            verb, twins = methods[doc.split("`")[1]], twins + 1
+            assert inspect.signature(method).parameters == inspect.signature(verb).parameters
+            assert inspect.iscoroutinefunction(method) == ("stream" not in name)
+    assert twins >= 8

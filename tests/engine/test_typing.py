@@ -10,7 +10,7 @@ import pytest
 
 PROGRAM = """
 from typing import Literal
-from agentgraph import END, Agent, Context, Graph, Guard, Log, ReActAgent, State, Table, node
+from agentgraph import END, Agent, Client, Context, Graph, Guard, Log, ReActAgent, State, Table, node
 
 class Bank:
     def refund(self, amount: float) -> str: return "ok"
@@ -70,6 +70,19 @@ typed.resume("id", {}).output.amuont  # mistake: a misspelt field of the output
 ReActAgent("auto", response_format=Ticket).run("Hi.").output.amuont  # mistake: the same
 plain.run("Hi.", response_format=Ticket).output.amuont  # mistake: the same, for one run
 plain.run("Hi.").output.amount  # mistake: text has no fields
+
+async def forms(client: Client) -> float:
+    await refunds.aresume("id", {}, deps="bank")  # mistake: other deps, in an async form
+    refunds.stream(Other(), deps=Bank())  # mistake: another state, in a stream
+    refunds.astream_recover("id").run.state.amuont  # mistake: a misspelt field of a stream's run
+    refunds.fork("id", deps=Bank())  # mistake: a missing argument
+    typed.stream("Hi.", thread=1)  # mistake: an option of the wrong type
+    (await typed.arecover("id")).output.amuont  # mistake: a misspelt field, in an async form
+    client.answer("id", {}, by=1)  # mistake: the same for a client
+    id: str = await client.asubmit(typed, "Hi.")
+    async for event in typed.astream_resume(id, {}, by="ada"):
+        id = event.run_id
+    return (await refunds.await_run(id, deps=Bank())).state.amount + typed.stream("Hi.").run.output.amount
 """
 MISTAKES = {n for n, line in enumerate(PROGRAM.splitlines(), 1) if "# mistake" in line}
 ROOT = Path(__file__).parents[2]

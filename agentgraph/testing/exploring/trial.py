@@ -18,7 +18,6 @@ from agentgraph import (
     TokenLimitError,
 )
 from agentgraph.agent.agent import unattended
-from agentgraph.agent.call import Call
 from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.journal.events import AnswerRejected
@@ -156,32 +155,25 @@ class Trial:
 
     def _start(self) -> None:
         given, options = self._unsent.pop(0), dict(self._what.options)
-        if isinstance(graph := self._subject, Agent):
-            call = Call(graph, options | {"deps": self._deps})
-            graph, self._wrap = call.graph(), call.wrap
+        steps = self._setting.max_writes + 1  # the world's own limit comes first
+        common: dict[str, Any] = {"store": self._store, "max_steps": steps, "hooks": self.world}
+        if isinstance(self._subject, Agent):
+            options["deps"] = self._deps
+            query = self._subject.job(given, **options)
+            self._graph_deps, self._wrap = query.setup.live_deps(), query.setup.wrap
             try:
-                options = call.starting(given)
+                job = query.graph_job(self._graph_deps, **common)
             except ConflictError:
                 self.world.story.append("That was refused.")
                 return
-            given = options["state"]
-            options = {
-                n: options[n] for n in options.keys() - {"state", "store", "on_event", "max_steps"}
-            }
-            self._graph_deps = graph.deps_for(None)
             # The new turn may have ended earlier ones.
             self._open = {
                 id: run for id in self._open if not (run := self._load(id)).record.is_closed
             }
         else:
-            self._graph_deps = graph.deps_for(self._deps)
-        # The world's own limit comes first.
-        steps = self._setting.max_writes + 1
-        self._do(
-            verbs.start(
-                self._plan, given, self._graph_deps, self._store, steps, hooks=self.world, **options
-            )
-        )
+            self._graph_deps = self._subject.deps_for(self._deps)
+            job = verbs.start(self._plan, given, self._graph_deps, **common, **options)
+        self._do(job)
 
     def _send(self, id: str, name: str, value: Any) -> None:
         self._store.send(id, name, value)
