@@ -131,6 +131,8 @@ def describe_function(fn: Any, deps: Any) -> tuple[str, str | None, tuple[object
         name = _defined_as(defining_function(fn.function) if fn.function else fn)
         return name, f"tool:{fn.__name__}", ()
     name, values = _defined_as(fn), []
+    if type(fn) is FunctionType and "<" not in name:  # the commonest, which captures nothing
+        return name, None, ()
     objects: list[object] = []
     for value in (fn, *captured_by(fn)):
         if isinstance(value, _PLAIN):

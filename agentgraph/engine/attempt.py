@@ -62,7 +62,7 @@ class Attempt:
         self._order: ResultOrder | None = None
         recorded = session.hooks.recorded(scope, step)
         if recorded.has_branches:
-            self._order = ResultOrder(recorded, self._patience())
+            self._order = ResultOrder(recorded, self.patience())
         self._caught_up: asyncio.Event | None = None
         self._closed = False
         self._own_tasks: set[Task] = {asyncio.current_task()}
@@ -224,7 +224,8 @@ class Attempt:
     def check(self, label: str) -> None:
         """Raise if the run must stop, or if the call `label` is in a branch that has lost a race."""
         self.session.check()
-        self._check_races([c for c in contenders(self.session) if not c.may_begin], label)
+        if self.session.has_branches:
+            self._check_races([c for c in contenders(self.session) if not c.may_begin], label)
 
     def _check_races(self, racing: list[Contender], label: str) -> None:
         if any(c.has_lost and (c.attempt is not self or label not in c.may_use) for c in racing):
@@ -240,8 +241,23 @@ class Attempt:
     ) -> T:
         if asyncio.current_task() not in self._own_tasks:
             self.add_lines(0)
-        if not (racing := contenders(self.session)) and not self._order:
+        if not (self._order or self.session.has_branches):
             return await self._perform(kind, label, key, work, is_handling)
+        try:
+            return await self._among_branches(kind, label, key, work, is_handling)
+        except Lost:
+            # It stands until its race cancels it. An error would have a TaskGroup cut off the rest.
+            return await asyncio.Future[T]()
+
+    async def _among_branches(
+        self,
+        kind: str,
+        label: str,
+        key: str,
+        work: Callable[[Aside], Awaitable[T]],
+        is_handling: bool,
+    ) -> T:
+        racing = contenders(self.session)
         own = [contender for contender in racing if contender.attempt is self]
         self._unstarted.pop(label, None)
         for contender in own:
@@ -390,10 +406,10 @@ class Attempt:
         ):
             self._caught_up = self._caught_up or asyncio.Event()
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._patience()):
+                async with asyncio.timeout(self.patience()):
                     await self._caught_up.wait()
 
-    def _patience(self) -> float:
+    def patience(self) -> float:
         """Nobody can tell when tasks are stuck, so they get twice the time that the visit has taken."""
         taken = self.session.hooks.now() - self.step.started
         return min(_LEAST_PATIENCE + 2 * taken, _MOST_PATIENCE)
@@ -416,7 +432,7 @@ class Attempt:
     def add_lines(self, lines: int) -> None:
         """Count the branches that begin to work or, with a negative number, that stop."""
         self.session.has_branches = True
-        self._order = self._order or ResultOrder(Activity(), self._patience())
+        self._order = self._order or ResultOrder(Activity(), self.patience())
         self._order.add_lines(lines)
 
     @contextmanager

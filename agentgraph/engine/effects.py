@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from agentgraph.engine.arguments import (
     edited,
 )
 from agentgraph.engine.attempt import Attempt
-from agentgraph.engine.branches import contenders, moving
+from agentgraph.engine.branches import Contender, contenders, moving
 from agentgraph.engine.digests import hash_of
 from agentgraph.engine.nesting import inside
 from agentgraph.engine.session import Session
@@ -223,9 +223,8 @@ class EffectCall:
             )
         )
         self._is_open = False
-        with moving(self._racing):
-            self._let_go()
-            await self._session.flush()
+        self._let_go()
+        await self._flush()
 
     def _outcome(self, error: Exception) -> ErrorOutcome:
         if (place := inside.get()) and place.has_acted:
@@ -252,9 +251,13 @@ class EffectCall:
             # It ran, so no handler may treat it as failed. It stays in doubt.
             problem = f"The effect {call.key!r} ran, but its result cannot be kept: {error}{advice}"
             raise Halt(StateError(problem)) from None
-        with moving(self._racing) if self._racing else nullcontext():
-            await self._session.flush()
+        await self._flush()
         return result
+
+    def _flush(self) -> Awaitable[None]:
+        return (
+            _flush_in_race(self._session, self._racing) if self._racing else self._session.flush()
+        )
 
     def _let_go(self) -> None:
         """After a try, however it ended: let races go on, and have the rules know of a suspect."""
@@ -266,6 +269,11 @@ class EffectCall:
         if effect and effect.is_suspect:
             session.record.suspects.add(effect)  # the journal does not show a cancellation
             session.objects[effect] = call.objects
+
+
+async def _flush_in_race(session: Session, racing: list[Contender]) -> None:
+    with moving(racing):
+        await session.flush()
 
 
 def _on_copies(session: Session, key: str, mutable: Mutable) -> Function:

@@ -17,7 +17,7 @@ from agentgraph.engine.branches import (
     current_contender,
     moving,
 )
-from agentgraph.engine.signals import Lost, Pause, Signal
+from agentgraph.engine.signals import Pause, Signal
 from agentgraph.journal.events import RaceDecided
 from agentgraph.journal.steps import Question
 
@@ -82,7 +82,7 @@ class Race:
                 self._outer[0].races.remove(field)
         self._session.check()
         if self._ending is None:
-            raise Lost if any(c.has_lost for c in self._outer) else Pause([])
+            raise Pause([])
         name, value, error = self._ending
         if self._key not in attempt.step.activity.races and not isinstance(error, Signal):
             attempt.add(self._decision(name, failed=error is not None))
@@ -108,7 +108,7 @@ class Race:
             attempt.add_lines(0 if is_last else -1)
             for racing in (contender, *self._outer):
                 racing.changed.set()
-        if not (contender.has_lost or isinstance(error, Pause | Lost)):
+        if not (contender.has_lost or isinstance(error, Pause)):
             self._ending = name, value, error
             for other in self._contenders.values():
                 if other is not contender:
@@ -129,9 +129,7 @@ class Race:
         )
 
     def _is_over(self, field: list[Contender]) -> bool:
-        if all(contender.has_ended for contender in field):
-            return True
-        return bool(self._ending) and not any(
+        return _have_ended(field) and not any(
             contender.writes or (self._may_use and not contender.has_ended) for contender in field
         )
 
@@ -140,10 +138,17 @@ class Race:
         is_outermost = not any(contender.is_open for contender in self._outer)
         while not self._is_over(field):
             self._changed.clear()
-            if not (is_outermost and field[0].is_open and self._waits()):
-                await self._changed.wait()
-            elif (seconds := await self._look(field)) != 0:
-                await self._session.hooks.wait_in_race(self._waits(), self._changed, seconds)
+            if is_outermost and field[0].is_open and self._waits():
+                if (seconds := await self._look(field)) != 0:
+                    await self._session.hooks.wait_in_race(self._waits(), self._changed, seconds)
+                continue
+            # Changed code may never come to the results that the losers had used.
+            patience = self._attempt.patience() if self._may_use and _have_ended(field) else None
+            try:
+                async with asyncio.timeout(patience):
+                    await self._changed.wait()
+            except TimeoutError:
+                self._may_use.clear()
 
     async def _look(self, field: list[Contender]) -> float | None:
         """Give the first wait that is due its turn. Returns the seconds until the next look."""
@@ -190,3 +195,8 @@ class Race:
                 self._changed.clear()
                 await self._changed.wait()
                 turns = TURNS_TO_SETTLE
+
+
+def _have_ended(field: list[Contender]) -> bool:
+    """Whether each branch that could still win has finished or paused."""
+    return all(contender.has_ended or contender.has_lost for contender in field)

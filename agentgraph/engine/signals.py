@@ -19,7 +19,7 @@ class Pause(Signal):
 
 
 class Lost(Signal):
-    """This branch of a `ctx.race` has lost, and is to do nothing more."""
+    """A call is in a branch that has lost a `ctx.race`. The node never sees this."""
 
 
 class Stop(Signal):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from dataclasses import dataclass
 from random import Random
 
@@ -13,11 +14,6 @@ from pydantic import BaseModel
 from agentgraph import END, Graph, RefusedError, StateError, node, open_store
 from tests.engine.random_graphs import fork
 from tests.kit import Box, answer, only
-
-
-async def after(name: str, seconds: float) -> str:
-    await asyncio.sleep(seconds)
-    return name
 
 
 def then_asking(body):
@@ -75,32 +71,55 @@ def test_answers_and_events_come_in_the_order_in_which_they_were_given():
 
 
 LEAVES = ["effect", "read", "refused", "failed"]
-FORKS = ["in turn", "gather", "limited", "task group", "asyncio.gather", "child", "race"]
-programs = st.recursive(
-    st.sampled_from(LEAVES),
-    lambda parts: st.tuples(st.sampled_from(FORKS), st.lists(parts, min_size=1, max_size=3)),
-    max_leaves=7,
-)
+FORKS = ["in turn", "gather", "limited", "task group", "asyncio.gather", "child"]
 
 
-def random_graph(steps, seed, seen):
-    """Each node runs programs that append to the state as they finish, with a question after each."""
+def graphs(leaves, forks):
+    """The programs of each node of a line."""
+    programs = st.recursive(
+        st.sampled_from(leaves),
+        lambda parts: st.tuples(st.sampled_from(forks), st.lists(parts, min_size=1, max_size=3)),
+        max_leaves=7,
+    )
+    return st.lists(st.lists(programs, min_size=1, max_size=2), min_size=1, max_size=2)
+
+
+def final_state(steps, seed, pauses):
+    """Run programs that append to the state as they finish, with a question after each."""
+    under_way, calls = set(), Counter()
 
     async def act(name: str, kind: str) -> str:
-        await asyncio.sleep(Random(f"{seed} {name}").randrange(4) / 500)
+        """Of the calls under way, the seed decides which ends next, and not the clock."""
+        calls[name] += 1
+        under_way.add(rank := Random(f"{seed} {name}").random())
+        try:
+            quiet_turns = 0
+            while quiet_turns < 80:
+                await asyncio.sleep(0)
+                quiet_turns = quiet_turns + 1 if rank == min(under_way) else 0
+        finally:
+            under_way.remove(rank)
         if kind in ("refused", "failed"):
             raise (RefusedError if kind == "refused" else KeyError)(name)
         return name
 
+    def ask(ctx, key):
+        return ctx.ask(key, "Go on?", answer=bool, responder=None if pauses else lambda: True)
+
     async def do(program, name, state, ctx):
         match program:
+            case "ask":
+                got = await ask(ctx, f"in {name}") and name
             case str(kind):
                 try:
                     got = await ctx.effect(name, act, name, kind, read_only=kind == "read")
                 except (RefusedError, KeyError) as error:
                     got = repr(error)
             case ("child", parts):
-                got = (await ctx.call(name, only(as_node(parts, name, False)), Box())).items
+                child = only(as_node(parts, name, asks=False))
+                below = await ctx.call(name, child, Box())
+                state.items += below.items
+                got = name
             case ("race", parts):
                 named = {f"{name}.{i}": part for i, part in enumerate(parts)}
                 got = (await ctx.race(**{n: do(p, n, state, ctx) for n, p in named.items()}))[0]
@@ -115,29 +134,33 @@ def random_graph(steps, seed, seen):
             for i, part in enumerate(parts):
                 await do(part, f"{name}.{i}", state, ctx)
                 if asks:
-                    seen.setdefault(f"{name}.{i}", []).append(list(state.items))
-                    await ctx.ask(f"{name}.{i}", "Go on?", answer=bool)
+                    await ask(ctx, f"after {name}.{i}")
 
         return node(fn, name=f"n{name}")
 
-    nodes = [as_node(parts, str(i), True) for i, parts in enumerate(steps)]
-    return Graph(Box, dict(zip(nodes, [*nodes[1:], END], strict=True)))
-
-
-@settings(max_examples=150)
-@given(
-    st.lists(st.lists(programs, min_size=1, max_size=2), min_size=1, max_size=2), st.integers(0, 99)
-)
-def test_paused_at_every_point_a_run_has_the_state_that_it_had_before_the_pause(steps, seed):
-    seen = {}
-    graph = random_graph(steps, seed, seen)
+    nodes = [as_node(parts, str(i), asks=True) for i, parts in enumerate(steps)]
+    graph = Graph(Box, dict(zip(nodes, [*nodes[1:], END], strict=True)))
     run = graph.run(Box())
     while run.questions:
-        assert not run.questions[0].in_doubt
-        run = answer(graph, run, True)
+        assert not run.questions[-1].in_doubt
+        run = graph.resume(run, {run.questions[-1].id: True})
+    assert (run.status, set(calls.values()) - {1}) == ("done", set())
     assert graph.replay(run).state == run.state
-    # The first time that a node came to a point, it had not paused since its last live effect.
-    assert all(len(states) > 1 and states == states[:1] * len(states) for states in seen.values())
+    return run.state
+
+
+@settings(max_examples=100)
+@given(graphs(LEAVES, [*FORKS, "race"]), st.integers(0, 99))
+def test_paused_after_every_program_or_not_at_all_a_run_ends_in_the_same_state(steps, seed):
+    assert final_state(steps, seed, pauses=True) == final_state(steps, seed, pauses=False)
+
+
+@settings(max_examples=50)
+@given(graphs([*LEAVES, "ask", "ask"], FORKS), st.integers(0, 99))
+def test_paused_inside_branches_too_it_has_the_same_items(steps, seed):
+    # A person answers later than a responder, so only the order may differ.
+    paused, unbroken = (final_state(steps, seed, pauses).items for pauses in (True, False))
+    assert sorted(paused) == sorted(unbroken)
 
 
 class Line(BaseModel):
