@@ -65,6 +65,7 @@ class Attempt:
             self._order = ResultOrder(recorded, self.patience())
         self._caught_up: asyncio.Event | None = None
         self._closed = False
+        self._lost: list[asyncio.Future[Any]] = []  # what the calls of losing branches await
         self._own_tasks: set[Task] = {asyncio.current_task()}
         self._workers: dict[Task, int] = {}  # the gathers that each is running branches for
         self._callers: dict[Task, Task] = {}  # of each sheltered task
@@ -160,6 +161,8 @@ class Attempt:
 
     async def _close(self, cancel: bool = False) -> list[str]:
         self._closed = True
+        for standing in self._lost:
+            standing.cancel()
         if self._order:
             self._order.stop_waiting()
         if self._caught_up:
@@ -247,7 +250,8 @@ class Attempt:
             return await self._among_branches(kind, label, key, work, is_handling)
         except Lost:
             # It stands until its race cancels it. An error would have a TaskGroup cut off the rest.
-            return await asyncio.Future[T]()
+            self._lost.append(standing := asyncio.Future[T]())
+            return await standing
 
     async def _among_branches(
         self,

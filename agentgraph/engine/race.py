@@ -17,7 +17,7 @@ from agentgraph.engine.branches import (
     current_contender,
     moving,
 )
-from agentgraph.engine.signals import Pause, Signal
+from agentgraph.engine.signals import Lost, Pause, Signal
 from agentgraph.journal.events import RaceDecided
 from agentgraph.journal.steps import Question
 
