@@ -385,8 +385,8 @@ class Anthropic(HostedModel):
 
     def _open(self, target: object) -> "Transport":
         sdk = load_sdk("anthropic", "anthropic")
-        from agentgraph.models.transport import SdkTransport
+        from agentgraph.models.transport import sdk_transport
 
         if isinstance(target, Endpoint):  # the path has its own /v1
             target = replace(target, url=target.url.rstrip("/").removesuffix("/v1"))
-        return SdkTransport(sdk, target, AnthropicWriter.path, self._timeout)
+        return sdk_transport(sdk, target, AnthropicWriter.path, self._timeout)

@@ -300,8 +300,8 @@ class Gemini(HostedModel):
 
     def _open(self, target: object) -> "Transport":
         load_sdk("google.genai", "gemini")
-        from agentgraph.models.transport import GeminiClientTransport, GeminiTransport
+        from agentgraph.models.transport import GeminiClientTransport, gemini_transport
 
         if isinstance(target, Endpoint):
-            return GeminiTransport(target, self.name, self._timeout)
+            return gemini_transport(target, self.name, self._timeout)
         return GeminiClientTransport(target, self._url_of_client(), self.name, self._timeout)

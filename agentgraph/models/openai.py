@@ -56,9 +56,9 @@ class OpenAIModel(HostedModel):
     def _open(self, target: object) -> "Transport":
         import openai
 
-        from agentgraph.models.transport import SdkTransport
+        from agentgraph.models.transport import sdk_transport
 
-        return SdkTransport(openai, target, self._writer_type.path, self._timeout)
+        return sdk_transport(openai, target, self._writer_type.path, self._timeout)
 
 
 class OpenAIWriter(RequestWriter):

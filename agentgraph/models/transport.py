@@ -1,6 +1,6 @@
 """Sending a request's body to a server, and giving back the response's bytes as they arrive.
 
-Bodies are written and read by our own code, so an SDK only adds the address and the credentials.
+Bodies are written and read by our own code, so an SDK sends them only if it is the user's own client.
 Importing this module loads the HTTP client.
 """
 
@@ -16,7 +16,6 @@ from contextlib import aclosing, closing, contextmanager, suppress
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import httpx2
 
@@ -80,18 +79,84 @@ class Transport(ABC):
     async def _send(self, body: bytes, stream: bool) -> Pieces: ...
 
 
-class SdkTransport(Transport):
-    """Sends with the `post` method of the openai or anthropic SDK, which have one interface.
+class EndpointTransport(Transport):
+    """Sends to an endpoint with the HTTP client itself, which costs a turn less than an SDK does."""
 
-    `target` is the user's own client, or an `Endpoint`, for which each event loop gets a client.
-    """
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        timeout: float | None,
+        url: str,
+        stream_url: str,
+        headers: dict[str, str],
+    ) -> None:
+        super().__init__(endpoint, timeout)
+        hide_in_request(endpoint.url, headers)
+        self._endpoint, self._headers = endpoint, httpx2.Headers(headers)
+        self._url, self._stream_url = httpx2.URL(url), httpx2.URL(stream_url)
+
+    async def get(self, path: str) -> Json:
+        url = self._endpoint.url.rstrip("/").removesuffix("/v1") + path
+        with suppress(httpx2.HTTPError):
+            http = (await _current_pool()).http
+            response = await http.get(url, headers=self._headers, timeout=_CONNECT_TIMEOUT)
+            return parse_object(response.text) or {}
+        return {}
+
+    async def _send(self, body: bytes, stream: bool) -> Pieces:
+        http, url = (await _current_pool()).http, self._stream_url if stream else self._url
+        request = http.build_request(
+            "POST", url, headers=self._headers, content=body, timeout=self._http_timeout
+        )
+        follow = self._endpoint.provider.follows_redirects
+        response = await http.send(request, stream=True, follow_redirects=follow)
+        if response.is_success:
+            return _pieces_of(response)
+        text = b"".join([piece async for piece in _pieces_of(response)]).decode(errors="replace")
+        raise http_failure(response.status_code, response.headers, text)
+
+
+def sdk_transport(sdk: ModuleType, target: Any, path: str, timeout: float | None) -> Transport:
+    """The transport to an `Endpoint` of openai's or anthropic's kind, or through their client."""
+    if not isinstance(target, Endpoint):
+        return SdkTransport(sdk, target, path, timeout)
+    # The client only names the headers. Given no key, it would take the environment's.
+    with httpx2.Client(verify=_tls_context()) as http:
+        client = sdk.Client(api_key=target.key or "none", http_client=http)
+    left_out = set()
+    if not target.trusted:
+        # The SDK takes these from the environment, whichever server it talks to.
+        custom = from_environment(f"{sdk.__name__.upper()}_CUSTOM_HEADERS").split("\n")
+        left_out = {header.partition(":")[0].strip().lower() for header in custom}
+        left_out |= {"openai-organization", "openai-project"}
+    headers = {"authorization": f"Bearer {target.key}"} if target.key else {}
+    for name, value in client.default_headers.items():
+        name = name.lower()
+        if isinstance(value, str) and name not in left_out and not name.startswith("x-stainless-"):
+            headers[name] = value
+    url = target.url.rstrip("/") + path
+    return EndpointTransport(target, timeout, url, url, headers)
+
+
+def gemini_transport(endpoint: Endpoint, name: str, timeout: float | None) -> Transport:
+    """The transport to the model `name` at a Gemini endpoint."""
+    url = endpoint.url.rstrip("/")
+    if not re.search("/v1(alpha|beta)?$", url):
+        version = from_environment("GOOGLE_GENAI_API_VERSION") or "v1"  # as in the SDK
+        url += "/v1beta" if version == "beta" else f"/{version}"
+    url += f"/{name}" if name.startswith(("models/", "tunedModels/")) else f"/models/{name}"
+    headers = {"Content-Type": "application/json"}
+    if endpoint.key:
+        headers["x-goog-api-key"] = endpoint.key
+    urls = f"{url}:generateContent", f"{url}:streamGenerateContent?alt=sse"
+    return EndpointTransport(endpoint, timeout, *urls, headers)
+
+
+class SdkTransport(Transport):
+    """Sends with the user's own openai or anthropic client, which may fetch a token each time."""
 
     def __init__(self, sdk: ModuleType, target: Any, path: str, timeout: float | None) -> None:
         self._sdk, self._target, self._path = sdk, target, path
-        if isinstance(target, Endpoint):
-            super().__init__(target, timeout)
-            self._path = target.url.rstrip("/") + path  # a whole URL costs the SDK less to parse
-            return
         # The clients for clouds have no public base class in common with the plain ones.
         classes = type(target).__mro__
         if not any(cls.__module__.partition(".")[0] == sdk.__name__ for cls in classes):
@@ -110,73 +175,23 @@ class SdkTransport(Transport):
             # A connection works only in the loop that opened it, so none may stay in its pool.
             self._options["headers"] = {"Connection": "close"}
 
-    async def get(self, path: str) -> Json:
-        if isinstance(self._target, Endpoint):
-            client, options = await self._client_of_this_loop()
-            url = self._target.url.rstrip("/").removesuffix("/v1") + path
-            options = options | {"timeout": _CONNECT_TIMEOUT, "follow_redirects": False}
-            with suppress(self._sdk.APIError):
-                response = await client.get(url, cast_to=httpx2.Response, options=options)
-                return parse_object(response.text) or {}
-        return {}
-
     async def _send(self, body: bytes, stream: bool) -> Pieces:
-        if isinstance(self._target, Endpoint):
-            client, options = await self._client_of_this_loop()
-            post = partial(client.post, content=body, options=options)
-            is_async = True
-        else:
-            # A cloud's client routes by the model in the body, so it needs the body's fields.
-            post = partial(self._target.post, body=json.loads(body), options=dict(self._options))
-            is_async = self._is_async
-        send = partial(post, self._path, cast_to=httpx2.Response, stream=True)
-        if not is_async:
+        # A cloud's client routes by the model in the body, so it needs the body's fields.
+        send = partial(
+            self._target.post,
+            self._path,
+            body=json.loads(body),
+            options=dict(self._options),
+            cast_to=httpx2.Response,
+            stream=True,
+        )
+        if not self._is_async:
             return _pieces_in_threads(self._as_request_errors()(send))
         with self._as_request_errors():
             return _pieces_of(await send())
 
-    async def _client_of_this_loop(self) -> tuple[Any, Json]:
-        """The SDK client for the endpoint, and the options for each of its requests."""
-        pool = await _current_pool()
-        if (made := pool.sdk_clients.get(self)) is None:
-            made = pool.sdk_clients[self] = self._new_client(self._target, pool.http)
-        return made
-
-    def _new_client(self, endpoint: Endpoint, http: httpx2.AsyncClient) -> tuple[Any, Json]:
-        sdk = self._sdk
-        # Given no key, the SDK would take the environment's. This one's header is left out.
-        key = endpoint.key or "none"
-        client = sdk.AsyncClient(
-            base_url=endpoint.url,
-            api_key=key,
-            http_client=http,
-            timeout=self._http_timeout,
-            max_retries=0,
-            default_headers=None if endpoint.trusted else {"Authorization": f"Bearer {key}"},
-            # Spans come from the journal, and the SDK's would send trace ids to the server.
-            **({"open_telemetry": False} if sdk.__name__ == "anthropic" else {}),
-        )
-        # The SDK's reports on this machine and on its own retries.
-        left_out = [name for name in client.default_headers if name.startswith("X-Stainless-")]
-        left_out += ["x-stainless-retry-count", "x-stainless-read-timeout", "x-stainless-timeout"]
-        if not endpoint.trusted:
-            # The SDK takes these from the environment, whichever server it talks to.
-            custom = from_environment(f"{sdk.__name__.upper()}_CUSTOM_HEADERS").split("\n")
-            names = (header.partition(":")[0].strip() for header in custom)
-            left_out += [name for name in names if name.lower() not in ("", "authorization")]
-            left_out += ["OpenAI-Organization", "OpenAI-Project"]
-        if not endpoint.key:
-            left_out.append("Authorization")
-        sent = {n: v for n, v in client.default_headers.items() if n not in left_out}
-        hide_in_request(endpoint.url, {n: v for n, v in sent.items() if isinstance(v, str)})
-        return client, {
-            "headers": dict.fromkeys(left_out, sdk.omit),
-            "follow_redirects": endpoint.provider.follows_redirects,
-        }
-
     @contextmanager
     def _as_request_errors(self) -> Iterator[None]:
-        is_users = not isinstance(self._target, Endpoint)
         try:
             yield
         except self._sdk.APIStatusError as error:
@@ -186,47 +201,10 @@ class SdkTransport(Transport):
         except self._sdk.APIConnectionError as error:
             raise _network_failure(error.__cause__ or error) from None
         except Exception as error:
-            if isinstance(error, _NETWORK_ERRORS) and not is_users:
-                raise
             # As from a library that fetches credentials.
             raise RequestError("could not be asked", str(error), self.key_fix) from None
         finally:
-            if is_users:  # only now, since it may have fetched its key for this request
-                _hide_credentials(self._target)
-
-
-class GeminiTransport(Transport):
-    """Sends to a Gemini endpoint with the HTTP client itself.
-
-    Google's SDK has no call that takes a finished body, and copies the whole history several times
-    for each request. That would make a turn of a long conversation several times dearer.
-    """
-
-    def __init__(self, endpoint: Endpoint, name: str, timeout: float | None) -> None:
-        super().__init__(endpoint, timeout)
-        base = httpx2.URL(endpoint.url)
-        path = base.path.rstrip("/")
-        if not re.search("/v1(alpha|beta)?$", path):
-            version = from_environment("GOOGLE_GENAI_API_VERSION") or "v1"  # as in the SDK
-            path += "/v1beta" if version == "beta" else f"/{version}"
-        path += f"/{name}" if name.startswith(("models/", "tunedModels/")) else f"/models/{name}"
-        self._url = base.copy_with(path=f"{path}:generateContent")
-        streamed = base.copy_with(path=f"{path}:streamGenerateContent")
-        self._stream_url = streamed.copy_add_param("alt", "sse")
-        self._headers = {"Content-Type": "application/json"}
-        if endpoint.key:
-            self._headers["x-goog-api-key"] = endpoint.key
-
-    async def _send(self, body: bytes, stream: bool) -> Pieces:
-        http, url = (await _current_pool()).http, self._stream_url if stream else self._url
-        request = http.build_request(
-            "POST", url, headers=self._headers, content=body, timeout=self._http_timeout
-        )
-        response = await http.send(request, stream=True)
-        if response.is_success:
-            return _pieces_of(response)
-        text = b"".join([piece async for piece in _pieces_of(response)]).decode(errors="replace")
-        raise http_failure(response.status_code, response.headers, text)
+            _hide_credentials(self._target)  # only now, since it may have fetched its key
 
 
 class GeminiClientTransport(Transport):
@@ -347,7 +325,6 @@ class _Pool:
     def __init__(self) -> None:
         self.http = httpx2.AsyncClient(verify=_tls_context(), limits=_LIMITS)
         del self.http.headers["Connection"]  # HTTP/1.1 implies it
-        self.sdk_clients: WeakKeyDictionary[Transport, tuple[Any, Json]] = WeakKeyDictionary()
         self.process = os.getpid()
         self.lifetime = self._live()
 
