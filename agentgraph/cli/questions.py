@@ -4,9 +4,8 @@ import json
 from typing import Any
 
 from agentgraph import Run
-from agentgraph.cli.errors import UsageError
-from agentgraph.cli.inputs import parse_json
-from agentgraph.cli.output import warn
+from agentgraph.cli.options import parse_json
+from agentgraph.cli.output import UsageError, warn
 from agentgraph.journal.steps import Question
 from agentgraph.state.schema import violation
 

@@ -1,25 +1,36 @@
-"""`agentgraph run`."""
+"""`agentgraph run` and `chat`."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from agentgraph import Graph, open_store
-from agentgraph.cli.advancing import Advancing, Outcome
-from agentgraph.cli.errors import UsageError
-from agentgraph.cli.inputs import parse_json, read_tags, read_text
+from agentgraph import AgentGraphError, Graph, Store, open_store
 from agentgraph.cli.options import (
+    DEFAULT_STORE,
     MaxStepsOption,
     MCPOption,
+    ModelOption,
+    StoreOption,
     TagsOption,
     TargetArgument,
     TemporalOption,
     ThreadOption,
+    client_for,
+    command_line,
+    parse_json,
+    read_tags,
+    read_text,
+    require_shared,
+    stored_run,
 )
-from agentgraph.cli.output import print_json, say
-from agentgraph.cli.scheduling import client_for, follow, require_shared
-from agentgraph.targets.target import load_target
+from agentgraph.cli.output import ExitCode, UsageError, note, print_json, report, say
+from agentgraph.cli.reports import Advancing, Outcome, announce_model, follow, offer_next_moves
+from agentgraph.targets.target import Target, load_target, target_of
 
 InputArgument = Annotated[
     str | None,
@@ -115,3 +126,124 @@ def _state(graph: Graph[Any, Any], given: Any) -> Any:
     if not isinstance(data, dict):
         raise UsageError(f"The input is not a JSON object. {advice}.")
     return graph.plan.drafts.whole.decode(data)
+
+
+_HELP = "/new forgets the history, and /quit or Ctrl-D leaves. Ctrl-C stops a turn."
+
+
+def chat(
+    name: TargetArgument,
+    after: Annotated[
+        str | None, Option(metavar="RUN", help="Go on with the conversation of this stored run.")
+    ] = None,
+    thread: ThreadOption = None,
+    mcp: MCPOption = None,
+    model: ModelOption = None,
+    location: StoreOption = DEFAULT_STORE,
+) -> None:
+    """Talk with an agent. Each turn is a stored run."""
+    if thread is not None and after is not None:
+        raise UsageError("A thread goes on from its last turn. Give --thread or --after, not both.")
+    if after is None:
+        target = load_target(name, model)
+    else:
+        with stored_run(location, after) as (store, info):
+            target, after = target_of(info, name, model), info.id
+    target = target.with_mcp(mcp)
+    conversation = _Chat(target, location, after, thread)
+    with target.connected(), open_store(location) as store:
+        if after is not None:
+            target.load(after, store=store)  # so that another graph's run is refused at once
+        announce_model(target)
+        code = conversation.hold(store)
+    if conversation.last and store.backend.durable:
+        where = ("--after", conversation.last) if thread is None else ("--thread", thread)
+        command = command_line(location, "chat", name, *where, *(("--mcp", mcp) if mcp else ()))
+        note(f"To go on with this chat: {command}")
+    raise Exit(code)
+
+
+class _Chat:
+    """The turns of one conversation. `last` is the id of its latest run."""
+
+    def __init__(
+        self, target: Target, location: str, after: str | None, thread: str | None
+    ) -> None:
+        if target.agent is None:
+            raise UsageError(f"{target.name} is a graph, and only agents chat. Use agentgraph run.")
+        self._target, self._agent, self._location = target, target.agent, location
+        self._agent.display = "detailed"
+        self.last = self._after = after
+        self._thread = thread
+        self._tokens = 0
+
+    def hold(self, store: Store) -> ExitCode:
+        """Take turns until the user leaves or a run pauses."""
+        worst = ExitCode.DONE
+        for line in _lines():
+            if line == "/quit":
+                break
+            if line == "/new" and self._thread:
+                note("A thread keeps its history. Leave, and name another with --thread.")
+            elif line == "/new":
+                self._agent.reset()
+                self.last = self._after = None
+                note("The history is forgotten.")
+            elif line.startswith("/") and line[1:].isalpha():
+                note(f"There is no command {line}. {_HELP}")
+            elif (code := self._turn(line, store)) == ExitCode.PAUSED:
+                return code
+            elif code and not sys.stdin.isatty():  # a script cannot see that a turn failed
+                worst = code
+        return worst
+
+    def _turn(self, query: str, store: Store) -> ExitCode:
+        try:
+            outcome = Outcome.of(
+                partial(
+                    self._target.run, query, store=store, after=self._after, thread=self._thread
+                )
+            )
+        except (AgentGraphError, KeyboardInterrupt) as error:  # before the run began
+            report(error)
+            return ExitCode.FAILED
+        run = outcome.run
+        # A run that the agent did not take for its own, such as a thread's, is followed by its id.
+        self.last, self._after = (
+            run.id,
+            None if self._thread or self._agent.conversation.has(run.id) else run.id,
+        )
+        self._tokens = max(self._tokens + run.usage.total_tokens, self._agent.usage.total_tokens)
+        if outcome.error:
+            report(outcome.error)
+        turn = run.usage
+        note(
+            f"Tokens: {turn.input_tokens:,} in, {turn.output_tokens:,} out; "
+            f"{self._tokens:,} in this chat"
+        )
+        if run.waits:
+            offer_next_moves(run, run.status, self._location)
+        return outcome.exit_code
+
+
+def _lines() -> Iterator[str]:
+    """What the user types, until the input ends."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        with suppress(ImportError):
+            import_module("readline")  # gives input() its editing keys
+        note(_HELP)
+    while True:
+        try:
+            line = input("\nYou: " if is_terminal else "").strip()
+        except EOFError:
+            if is_terminal:
+                note()
+            return
+        except KeyboardInterrupt:
+            if not is_terminal:
+                raise
+            note(f"\n{_HELP}")
+        else:
+            if line:
+                yield line

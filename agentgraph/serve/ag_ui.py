@@ -14,10 +14,9 @@ from pydantic_core import to_json
 from agentgraph import AgentGraphError, Question, Run
 from agentgraph.journal.events import EffectFinished, RunStopped
 from agentgraph.serve.callers import Caller, allows, own_name
-from agentgraph.serve.feed import Feed
-from agentgraph.serve.requests import as_refusal, event_stream
 from agentgraph.serve.served import Served
-from agentgraph.serve.service import Service, as_json
+from agentgraph.serve.service import Service, as_json, as_refusal
+from agentgraph.serve.streams import Feed, event_stream
 from agentgraph.support.threads import in_thread
 
 _FAILED = "No result."

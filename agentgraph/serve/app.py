@@ -1,28 +1,36 @@
 """`make_app`, and its routes."""
 
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager
 from functools import partial, reduce
 from operator import or_
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, FastAPI, Header, Query, Request, Response
+from fastapi import APIRouter, Body, FastAPI, Header, HTTPException, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
-from pydantic import BaseModel, Field, create_model
-from pydantic_core import to_json
+from pydantic import BaseModel, Field, ValidationError, create_model
+from pydantic_core import from_json, to_json
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
-from agentgraph import Agent, GraphError, Store
+from agentgraph import Agent, AgentGraphError, GraphError, StateError, Store
 from agentgraph.distributed.subjects import Subject
 from agentgraph.journal.events import Status
 from agentgraph.serve.ag_ui import add_ag_ui
 from agentgraph.serve.callers import Caller
-from agentgraph.serve.feed import Feed
-from agentgraph.serve.requests import Authenticate, event_stream, guarded_route
 from agentgraph.serve.served import Served
-from agentgraph.serve.service import Service
+from agentgraph.serve.service import Service, as_refusal
+from agentgraph.serve.streams import Feed, event_stream
+from agentgraph.state.codec import check_depth
+from agentgraph.support.functions import is_async
+from agentgraph.support.numbers import exact_json
+from agentgraph.support.retrying import settled
 from agentgraph.support.threads import in_thread
+
+Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]
 
 
 class Accepted(BaseModel):
@@ -208,3 +216,58 @@ def _json(data: Any) -> Response:
     return Response(
         to_json(data), media_type="application/json", headers={"Cache-Control": "no-store"}
     )
+
+
+class _Request(Request):
+    async def json(self) -> Any:
+        try:
+            check_depth(from_json(body := await self.body(), allow_inf_nan=False), "it")
+            return exact_json(body)
+        except (ValueError, StateError) as error:
+            raise HTTPException(422, f"The body cannot be read as JSON: {error}") from None
+
+
+def guarded_route(authenticate: Authenticate, on_request: Callable[[], None]) -> type[APIRoute]:
+    """A kind of route that knows its caller before it reads a body."""
+
+    async def caller_of(request: Request) -> Caller:
+        found = await settled(
+            authenticate(request)
+            if is_async(authenticate)
+            else await in_thread(partial(authenticate, request))
+        )
+        if found is None:
+            raise HTTPException(401, "Sign in first.", {"WWW-Authenticate": "Bearer"})
+        if not isinstance(found, Caller):
+            raise TypeError(f"authenticate gave a {type(found).__name__}. Return a Caller or None.")
+        return found
+
+    class Route(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def guard(given: Request) -> Response:
+                on_request()
+                request = _Request(given.scope, given.receive)
+                request.state.caller = await caller_of(request)
+                # Another site's page can post with the caller's cookies, but not as JSON.
+                is_json = (
+                    "json" in request.headers.get("content-type", "").partition(";")[0].lower()
+                )
+                is_a_browsers_post = request.method == "POST" and "origin" in request.headers
+                if (self.body_field or is_a_browsers_post) and not is_json:
+                    raise HTTPException(415, "Send the header Content-Type: application/json.")
+                try:
+                    return await handle(request)
+                except (RequestValidationError, ValidationError) as error:
+                    problems = [
+                        {"loc": p["loc"], "msg": p["msg"], "type": p["type"]}
+                        for p in error.errors()[:20]
+                    ]
+                    return JSONResponse({"detail": problems}, 422)
+                except AgentGraphError as error:
+                    raise as_refusal(error) from None
+
+            return guard
+
+    return Route

@@ -1,6 +1,7 @@
 """The verbs, as far as each caller may use them."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -11,12 +12,25 @@ from typing import Any, NoReturn
 
 from fastapi import HTTPException
 
-from agentgraph import Agent, Client, ConflictError, DriftError, Question, Run, Store
+from agentgraph import (
+    Agent,
+    AgentGraphError,
+    AnswerError,
+    Client,
+    ConflictError,
+    DriftError,
+    Failure,
+    GraphError,
+    Question,
+    Run,
+    StateError,
+    Store,
+)
 from agentgraph.agent.threads import STEER
 from agentgraph.journal.events import AnswerRejected, Status
 from agentgraph.serve.callers import OWNER, Caller, allows, objection, own_name, owns, tags_of
-from agentgraph.serve.hub import Hub
 from agentgraph.serve.served import Served
+from agentgraph.serve.streams import Hub
 from agentgraph.stores.base import Query, RunInfo
 from agentgraph.support.numbers import with_digits
 from agentgraph.support.threads import in_thread
@@ -275,3 +289,11 @@ def _shown(question: Question, may_answer: bool, refused: str | None) -> dict[st
 
 def _not_found() -> HTTPException:
     return HTTPException(404, "There is no such run.")
+
+
+def as_refusal(error: AgentGraphError) -> HTTPException:
+    """What to tell a caller. Trouble of the server's own goes only to its log."""
+    if isinstance(error, ConflictError | AnswerError | StateError | GraphError):
+        return HTTPException(409 if isinstance(error, ConflictError) else 422, str(error))
+    logging.getLogger("agentgraph").error("A request failed: %s", Failure.of(error))
+    return HTTPException(503, "The server cannot do this now. Try again.", {"Retry-After": "5"})

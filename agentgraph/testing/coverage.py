@@ -21,7 +21,7 @@ from agentgraph.graph.plan import Plan
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.events import StepFinished
 from agentgraph.support.functions import Function, defining_function
-from agentgraph.targets.code import load_code
+from agentgraph.targets.target import load_code
 from agentgraph.testing.lone import LonePlan
 
 

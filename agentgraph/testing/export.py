@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agentgraph import GraphError, Run, StoreError
-from agentgraph.targets.code import bundled_names
-from agentgraph.targets.target import Target
+from agentgraph.targets.target import Target, bundled_names
 from agentgraph.testing.recorded_step import RecordedStep
 
 _WIDTH = 88  # that of ruff and black

@@ -10,7 +10,7 @@ from agentgraph.errors import AnswerError, ConflictError
 from agentgraph.state.schema import violation
 from agentgraph.ui.actions import Actions
 from agentgraph.ui.advancing import Advancer, Verb
-from agentgraph.ui.questions import arguments_schema, state_of
+from agentgraph.ui.pages import arguments_schema, state_of
 from agentgraph.ui.recovery import recovery_of
 
 Json = dict[str, Any]

@@ -23,7 +23,7 @@ from agentgraph.stores.live_status import Polling
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import visible
 from agentgraph.targets.target import Origin, target_of
-from agentgraph.ui.retaking import retake
+from agentgraph.ui.rerun_prompt import retake
 
 
 def _work(job: dict[str, Any], outcome: TextIO) -> None:

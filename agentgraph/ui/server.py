@@ -1,13 +1,29 @@
-"""Serving the app on loopback."""
+"""The server and its routes."""
 
 import secrets
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, Literal, TypeVar
 
+import pydantic
 import uvicorn
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError
+from pydantic_core import to_json
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from agentgraph.api.store import Store
+from agentgraph.errors import AgentGraphError, ConflictError, StoreError
+from agentgraph.stores.live_status import Standing
 from agentgraph.support.listening import listening_socket
+from agentgraph.ui.acting import Actor
 from agentgraph.ui.advancing import Advancer
-from agentgraph.ui.app import create_app
+from agentgraph.ui.auth import Gate
+from agentgraph.ui.pages import Json, Reader
+from agentgraph.view.page import read_assets, run_page, viewer_page
 
 _HOST = "127.0.0.1"
 
@@ -38,3 +54,128 @@ class Server:
     def stop(self) -> None:
         """End `serve`, from another thread."""
         self._server.should_exit = True
+
+
+_SCRIPTS = (
+    *("server.js", "fields.js", "form.js", "answers.js", "cards.js", "filters.js"),
+    *("runs.js", "inbox.js", "verbs.js", "retake.js", "run.js", "app.js"),
+)
+_Count = Annotated[int, Field(ge=0, lt=2**40)]
+_Text = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
+M = TypeVar("M", bound=BaseModel)
+
+
+class _Watching(BaseModel):
+    watch: Annotated[list[_Text], BeforeValidator(str.split)] = []
+
+
+class _Listing(_Watching):
+    status: Standing | Literal[""] = ""
+    graph: _Text = ""
+    search: _Text = ""
+    thread: _Text = ""
+    page: _Count = 0
+
+
+class _Naming(BaseModel):
+    id: str
+
+
+class _Viewing(_Naming, _Watching):
+    seen: _Count = 0
+    layout: _Count = 0
+    status: str = ""
+
+
+class _Asking(BaseModel):
+    number: int
+
+
+class _Answering(_Naming):
+    question: str
+    answer: pydantic.Json[Any]  # as text, so that the browser rounds no number
+
+
+class _Recovering(_Naming):
+    max_steps: _Count | None = None
+
+
+class _Sending(_Naming):
+    name: str
+    value: pydantic.Json[Any]
+
+
+class _Forking(_Naming):
+    at: StrictInt
+    changes: pydantic.Json[dict[str, Any]]
+
+
+class _Retaking(_Naming):
+    call: StrictInt
+    texts: dict[int, str]
+
+
+def create_app(store: Store, token: str, advancer: Advancer) -> ASGIApp:
+    """The ASGI app over a store."""
+    reader, actor = Reader(store, advancer), Actor(store, advancer)
+    script = read_assets("agentgraph.ui", _SCRIPTS)
+    style = read_assets("agentgraph.ui", ["ui.css", "forms.css"])
+    shell = viewer_page(
+        "agentgraph", {"store": store.backend.name}, script, style, may_connect=True
+    )
+
+    def download(request: Request) -> Response:
+        info = store.find(request.path_params["id"])
+        page = run_page(store.load(info.id).record, {info.id: info.standing})
+        return HTMLResponse(page, headers={"Content-Disposition": "attachment"})
+
+    def get(path: str, model: type[M], handle: Callable[[M], Json]) -> Route:
+        endpoint = _endpoint(model, lambda given: handle(given) | {"waiting": reader.waiting()})
+        return Route(f"/api/{path}", endpoint)
+
+    def post(verb: str, model: type[M], handle: Callable[[M], Json]) -> Route:
+        return Route(f"/api/runs/{{id}}/{verb}", _endpoint(model, handle), methods=["POST"])
+
+    routes = [
+        Route("/", lambda _: HTMLResponse(shell)),
+        Route("/runs/{id}.html", download),
+        get("runs", _Listing, lambda q: reader.runs(q.status, q.graph, q.search, q.thread, q.page)),
+        get(
+            "inbox", _Listing, lambda q: reader.inbox(q.graph, q.search, q.thread, q.page, q.watch)
+        ),
+        get("runs/{id}", _Viewing, lambda q: reader.run(q.id, q.seen, q.layout, q.status, q.watch)),
+        get("runs/{id}/past", _Naming, lambda q: reader.past(q.id)),
+        get("actions/{number}", _Asking, lambda q: actor.progress(q.number)),
+        post("answer", _Answering, lambda q: actor.answer(q.id, q.question, q.answer)),
+        post("recover", _Recovering, lambda q: actor.recover(q.id, q.max_steps)),
+        post("send", _Sending, lambda q: actor.send(q.id, q.name, q.value)),
+        post("cancel", _Naming, lambda q: actor.cancel(q.id)),
+        post("fork", _Forking, lambda q: actor.fork(q.id, q.at, q.changes)),
+        post("retake", _Retaking, lambda q: actor.retake(q.id, q.call, q.texts)),
+    ]
+    return Gate(Starlette(routes=routes, exception_handlers={AgentGraphError: _refuse}), token)
+
+
+def _endpoint(
+    model: type[M], handle: Callable[[M], Json]
+) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        try:
+            fields = await request.json() if request.method == "POST" else request.query_params
+            given = model.model_validate({**fields, **request.path_params})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise AgentGraphError(f"Check the {problem['loc'][0]}: {problem['msg']}.") from None
+        except (ValueError, TypeError):
+            raise AgentGraphError("Send a JSON object.") from None
+        body = await run_in_threadpool(lambda: to_json(handle(given)))
+        return Response(body, media_type="application/json")
+
+    return endpoint
+
+
+def _refuse(_: Request, error: Exception) -> Response:
+    status = (
+        409 if isinstance(error, ConflictError) else 404 if isinstance(error, StoreError) else 400
+    )
+    return JSONResponse({"error": str(error)}, status)

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from agentgraph.targets.code import bundled_names, load_code
+from agentgraph.targets.target import bundled_names, load_code
 from docs.images.gallery.make import draw_all
 
 DOCS = Path(__file__).parents[2] / "docs"

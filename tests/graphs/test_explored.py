@@ -1,6 +1,6 @@
 import pytest
 
-from agentgraph.targets.code import bundled_names
+from agentgraph.targets.target import bundled_names
 from agentgraph.testing import explore
 from tests.graphs.exploring import gallery
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from agentgraph.targets.code import bundled_names, load_code
+from agentgraph.targets.target import bundled_names, load_code
 
 FOLDER = Path(__file__).parent
 

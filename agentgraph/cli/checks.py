@@ -1,0 +1,192 @@
+"""`agentgraph replay`, `check` and `check-model`."""
+
+import asyncio
+from contextlib import AbstractContextManager
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from agentgraph import DriftError, ModelError, ReplayError, Store, StoreError
+from agentgraph.cli.actions import taken_up
+from agentgraph.cli.options import (
+    DEFAULT_STORE,
+    JsonOption,
+    ModelOption,
+    RunArgument,
+    StoreOption,
+    TargetArgument,
+    TargetOption,
+    store_or_empty,
+    stored_run,
+)
+from agentgraph.cli.output import ExitCode, flattened, print_json, say
+from agentgraph.journal.usage import Usage, dollars
+from agentgraph.stores.base import RunInfo
+from agentgraph.targets.target import Origin, Target, load_target
+from agentgraph.view.wording import counted
+
+if TYPE_CHECKING:
+    from agentgraph.cli.model_checks import Check
+    from agentgraph.models import Model
+
+
+def replay(
+    run: RunArgument,
+    code: TargetOption = None,
+    model: ModelOption = None,
+    location: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """Run today's code on a run's recorded effects and answers."""
+    with stored_run(location, run) as (store, info), offline(info, code, model) as target:
+        try:
+            again = target.replay(store.load(info.id))
+        except ReplayError as error:
+            if as_json:
+                where = {"step": error.step, "node": error.node, "diff": error.diff}
+                print_json({"id": info.id, "divergence": {"message": str(error), **where}})
+            else:
+                say(str(error))
+            raise Exit(ExitCode.FAILED) from None
+    if as_json:
+        print_json({"id": info.id, "divergence": None})
+    else:
+        steps = counted(len(again.steps), "step")
+        say(f"Run {info.id} replays as recorded: {again.status} after {steps}.")
+
+
+def offline(
+    info: RunInfo, code: str | None, model: str | None = None
+) -> AbstractContextManager[Target]:
+    """The run's target. Its model is never called, so it may well be at another host by now."""
+    origin = Origin.of(info)
+    return taken_up(info, code, model or (origin.model_option if origin else None))
+
+
+def check(
+    name: TargetArgument, location: StoreOption = DEFAULT_STORE, as_json: JsonOption = False
+) -> None:
+    """List the unfinished runs that this code would strand."""
+    target = load_target(name)
+    with store_or_empty(location) as store:
+        unfinished = store.runs(status=("running", "paused", "waiting", "failed", "cancelled"))
+        own = [info for info in unfinished if _belongs_to(target, info)]
+        stranded = [(info, why) for info in own if (why := _obstacle(target, store, info))]
+    passed_over = len(unfinished) - len(own)
+    if as_json:
+        listed = [{"id": i.id, "status": i.standing, "reason": why} for i, why in stranded]
+        counts = {"checked": len(own), "passed_over": passed_over}
+        print_json({"graph": target.name, **counts, "stranded": listed})
+    else:
+        for info, why in stranded:
+            say(flattened(f"Stranded ({info.standing}): {why}"))
+        say(
+            f"{target.name} builds. It would strand {len(stranded)} of its "
+            f"{counted(len(own), 'unfinished run')}. "
+            f"Passed over {counted(passed_over, 'unfinished run')} of other graphs."
+        )
+    if stranded:
+        raise Exit(ExitCode.FAILED)
+
+
+def _belongs_to(target: Target, info: RunInfo) -> bool:
+    origin = Origin.of(info)
+    if origin and origin.code == target.origin.code:
+        return True
+    if origin and target.agent and target.name == type(target.agent).__name__:
+        # All unnamed agents share a name, so it takes their module to tell them apart.
+        return info.graph == target.name and _module(origin) == _module(target.origin)
+    return info.graph == target.name
+
+
+def _module(origin: Origin) -> str:
+    """The last part of a target's module name, which is the same in another checkout."""
+    source = origin.code.rpartition(":")[0] or origin.code
+    return PurePath(source).name.removesuffix(".py").rpartition(".")[2]
+
+
+def _obstacle(target: Target, store: Store, info: RunInfo) -> str | None:
+    """What keeps a run from going on under the target's code."""
+    try:
+        # Someone gave this one up. One that Ctrl-C stopped has an error, and still counts.
+        if info.status == "cancelled" and store.load(info.id).error is None:
+            return None
+        target.load(info.id, store=store)
+    except (DriftError, StoreError) as error:
+        return str(error)
+    return None
+
+
+_AT_ONCE = 4
+
+
+def check_model(
+    name: Annotated[str, Argument(metavar="MODEL", help="Such as anthropic:claude-haiku-4-5.")],
+    thinking: Annotated[
+        int | None,
+        Option(
+            min=0,
+            metavar="TOKENS",
+            help="Have Claude or Gemini think: on a budget, or 0 for freely.",
+        ),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Send a model about 20 small requests, which your account pays for, and say what works."""
+    from agentgraph.cli.model_checks import Metered
+
+    model = Metered(_model(name, thinking))
+    results = asyncio.run(_run_all(model, shows=not as_json))
+    failed = sum(result["outcome"] == "failed" for result in results)
+    tokens, cost = sum(model.bill.by_model.values(), Usage()).total_tokens, model.bill.cost
+    if as_json:
+        spent = {"tokens": tokens, "cost": None if cost is None else str(cost)}
+        print_json({"model": name, "checks": results, **spent})
+    else:
+        spent_in_words = f" {counted(tokens, 'token')}, {dollars(cost)}." if tokens else ""
+        say(f"{failed} of {counted(len(results), 'check')} failed.{spent_in_words}")
+    if failed:
+        raise Exit(ExitCode.FAILED)
+
+
+def _model(name: str, thinking: int | None) -> "Model":
+    from agentgraph.models import Anthropic, Gemini, resolve_model
+
+    model = resolve_model(name)
+    if thinking is None:
+        return model
+    if not isinstance(model, Anthropic | Gemini):
+        raise ModelError("--thinking is for anthropic:NAME and gemini:NAME. Leave it out.")
+    return type(model)(model.name, thinking=thinking or True)
+
+
+async def _run_all(model: "Model", shows: bool) -> list[dict[str, str]]:
+    from agentgraph.cli.model_checks import CHECKS, NotOfferedError, WrongReplyError
+
+    places = asyncio.Semaphore(_AT_ONCE)
+
+    async def run(title: str, check: "Check") -> dict[str, str]:
+        async with places:
+            try:
+                outcome, detail = "ok", await check(model) or ""
+            except (ModelError, WrongReplyError, NotOfferedError) as error:
+                is_absent = isinstance(error, NotOfferedError) or (
+                    getattr(error, "code", None) == "unsupported_document"
+                )
+                outcome, detail = "absent" if is_absent else "failed", flattened(str(error))
+        return {"check": title, "outcome": outcome, "detail": detail}
+
+    def shown(result: dict[str, str]) -> dict[str, str]:
+        if shows:
+            say(
+                f"{result['outcome']:<7}{result['check']}{result['detail'] and ': '}{result['detail']}"
+            )
+        return result
+
+    first, *others = CHECKS.items()
+    results = [shown(await run(*first))]
+    if results[0]["outcome"] == "ok":  # with a wrong key or name, the rest would only say so again
+        tasks = [asyncio.create_task(run(*other)) for other in others]
+        results += [shown(await task) for task in tasks]
+    return results

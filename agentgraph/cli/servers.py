@@ -1,0 +1,236 @@
+"""`agentgraph ui`, `serve` and `worker`."""
+
+import io
+import logging
+import os
+import secrets
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from agentgraph import Graph, open_store
+from agentgraph.cli.options import (
+    DEFAULT_STORE,
+    ModelOption,
+    StoreOption,
+    TemporalOption,
+    client_for,
+    existing_store,
+    require_shared,
+)
+from agentgraph.cli.output import UsageError, flattened, note, say
+from agentgraph.cli.reports import announce_model
+from agentgraph.support.extras import how_to_install
+from agentgraph.support.listening import listening_socket
+from agentgraph.targets.target import load_code, load_target, load_value
+
+
+def ui(
+    names: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[TARGET]...",
+            help="The code for answering, recovering and forking runs that were started from Python.",
+        ),
+    ] = None,
+    port: Annotated[
+        int, Option(min=0, max=65535, metavar="N", help="The port; by default any free one.")
+    ] = 0,
+    workers: Annotated[
+        bool,
+        Option(
+            "--workers", help="Leave runs that were started from Python to the store's workers."
+        ),
+    ] = False,
+    temporal: TemporalOption = None,
+    location: StoreOption = DEFAULT_STORE,
+) -> None:
+    """Browse, answer, recover and fork runs in a web browser."""
+    if not (find_spec("starlette") and find_spec("uvicorn")):
+        raise UsageError(f"The web interface needs the ui extra. {how_to_install('ui')}")
+    from agentgraph.ui.advancing import Advancer
+    from agentgraph.ui.server import Server
+
+    targets = _by_graph_name(names or [])
+    # The default store is made, so that a first run can be watched as it happens.
+    with (open_store if location == DEFAULT_STORE else existing_store)(location) as store:
+        client = client_for(store, temporal) if workers or temporal else None
+        server = Server(store, Advancer(location, targets, client), port)
+        with suppress(KeyboardInterrupt):
+            say(server.url)
+            note(
+                "Open that URL. Whoever has it can approve this store's runs. Ctrl-C stops the server."
+            )
+            server.serve()
+
+
+def _by_graph_name(names: list[str]) -> dict[str, str]:
+    targets: dict[str, str] = {}
+    for name in names:
+        subject, code, _ = load_code(name, Path.cwd())
+        graph = subject.plan.shape.name
+        if targets.setdefault(graph, code) != code:
+            raise UsageError(
+                f"{targets[graph]} and {code} are both called {graph}, so their runs cannot be "
+                "told apart. Give one another name=."
+            )
+    return targets
+
+
+_LOOPBACK = "127.0.0.1"
+_SHORTEST_TOKEN = 16
+
+
+def serve(
+    names: Annotated[
+        list[str],
+        Argument(metavar="TARGET...", help="The graphs, agents or Served graphs to serve."),
+    ],
+    port: Annotated[
+        int, Option(min=0, max=65535, metavar="N", help="The port; 0 takes any free one.")
+    ] = 8000,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Another address needs --authenticate.")
+    ] = _LOOPBACK,
+    authenticate: Annotated[
+        str | None,
+        Option(metavar="MODULE:NAME", help="Your function from a request to a Caller or None."),
+    ] = None,
+    temporal: TemporalOption = None,
+    model: ModelOption = None,
+    location: StoreOption = DEFAULT_STORE,
+) -> None:
+    """Serve graphs and agents over HTTP, until SIGTERM."""
+    try:
+        from agentgraph.serve import Served, make_app
+    except ImportError as error:
+        raise UsageError(str(error)) from None
+    import uvicorn
+
+    if host != _LOOPBACK and authenticate is None:
+        raise UsageError(
+            f"One token is too little for a server on {host}. Add --authenticate MODULE:NAME."
+        )
+    if temporal is not None and model is not None:
+        raise UsageError("With --temporal, the workers call the model. Give --model to them.")
+    subjects = load_unattended(names, model)
+    for index, (name, subject) in enumerate(zip(names, subjects, strict=True)):
+        if isinstance(named := load_value(name, Path.cwd()), Served):
+            subjects[index] = replace(named, subject=subject)
+        elif name.endswith(".py") and (unused := _served_in(name)):
+            raise UsageError(f"{name} says how to serve it. Name that, as in {name}:{unused[0]}.")
+        elif authenticate is None and isinstance(subject, Graph):  # the operator may see all
+            fields, nodes = list(subject.state_type.model_fields), list(subject.plan.nodes)
+            subjects[index] = Served(subject, input=["*"], output=fields, stream=nodes)
+    check = _by_token() if authenticate is None else load_value(authenticate, Path.cwd())
+    if not callable(check):
+        raise UsageError(f"{authenticate} is no function. Name one as file.py:name or module:name.")
+    with open_store(location) as store, listening_socket(host, port) as listener:
+        app = make_app(
+            *subjects,
+            store=store,
+            authenticate=check,
+            temporal=temporal,
+            show_errors=authenticate is None,
+        )
+        say(f"http://{host}:{listener.getsockname()[1]}")
+        note("Its routes are described at /docs. Ctrl-C stops the server.")
+        config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=1)
+        uvicorn.Server(config).run([listener])
+
+
+def _served_in(file: str) -> list[str]:
+    from agentgraph.serve import Served
+
+    members = load_value(f"{file}:__dict__", Path.cwd())
+    return [name for name, value in members.items() if isinstance(value, Served)]
+
+
+def _by_token() -> Any:
+    from agentgraph.serve import Caller
+
+    if not (token := os.environ.get("AGENTGRAPH_TOKEN", "").strip()):
+        token = secrets.token_urlsafe(24)
+        print(f"Send the header: Authorization: Bearer {token}", file=sys.stderr)
+    elif len(token) < _SHORTEST_TOKEN:
+        raise UsageError(f"AGENTGRAPH_TOKEN must have {_SHORTEST_TOKEN} characters or more.")
+
+    operator = Caller(
+        "operator", may_answer=True, may_send=True, may_edit=True, may_cancel=True, max_runs=None
+    )
+
+    async def check(request: Any) -> Caller | None:
+        given = request.headers.get("authorization", "").partition(" ")[2].strip()
+        return operator if secrets.compare_digest(given.encode(), token.encode()) else None
+
+    return check
+
+
+def worker(
+    names: Annotated[
+        list[str],
+        Argument(
+            metavar="TARGET...",
+            help="The graphs and agents to run. Name a function that returns one to give it deps.",
+        ),
+    ],
+    temporal: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Temporal's HOST:PORT, for many machines.")
+    ] = None,
+    once: Annotated[bool, Option("--once", help="Do what is due and exit, as for cron.")] = False,
+    heartbeat: Annotated[
+        float,
+        Option(
+            min=0.1, metavar="SECONDS", help="With --temporal: the time between a run's heartbeats."
+        ),
+    ] = 0.5,
+    concurrency: Annotated[
+        int, Option(min=1, metavar="N", help="The most runs of each target at once.")
+    ] = 50,
+    grace: Annotated[
+        float, Option(min=0, metavar="SECONDS", help="How long steps get to finish on SIGTERM.")
+    ] = 25,
+    model: ModelOption = None,
+    location: StoreOption = DEFAULT_STORE,
+) -> None:
+    """Start queued runs, wake due ones and recover crashed ones, until SIGTERM."""
+    from agentgraph.distributed import Worker
+
+    if temporal is not None:
+        require_shared(location)
+    subjects = load_unattended(names, model)
+    log = logging.getLogger("agentgraph.worker")
+    log.setLevel(logging.INFO)
+    log.addHandler(_Notes())
+    log.propagate = False
+    with open_store(location) as store:
+        Worker(
+            *subjects,
+            store=store,
+            temporal=temporal,
+            concurrency=concurrency,
+            grace=grace,
+            heartbeat=heartbeat,
+        ).serve(once=once)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(flattened(record.getMessage()))
+
+
+def load_unattended(names: list[str], model: str | None) -> list[Any]:
+    """The graphs and agents of a server or a worker, which has this process to itself."""
+    from agentgraph.models.resolve import settled_auto
+
+    sys.stdin = io.StringIO()  # nobody is there, so code that would prompt must not wait
+    targets = [load_target(name, model) for name in names]
+    for target in targets:
+        announce_model(target)
+    settled_auto.set(targets[0].origin.model)
+    return [target.subject for target in targets]
