@@ -11,8 +11,9 @@ PACKAGE = Path(__file__).parents[1] / "agentgraph"
 LAYERS = [
     {"__init__", "__main__"},
     {"cli", "graphs"},
-    {"serve", "ui", "distributed", "testing", "pytest_plugin"},
+    {"serve", "ui", "testing", "pytest_plugin"},
     {"targets"},
+    {"distributed"},
     {"agent"},
     {"tools"},
     {"models"},

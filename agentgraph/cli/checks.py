@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from agentgraph import DriftError, ModelError, ReplayError, Store, StoreError
-from agentgraph.cli.actions import taken_up
 from agentgraph.cli.options import (
     DEFAULT_STORE,
     JsonOption,
@@ -21,9 +20,10 @@ from agentgraph.cli.options import (
     stored_run,
 )
 from agentgraph.cli.output import ExitCode, flattened, print_json, say
+from agentgraph.cli.reports import note_folder
 from agentgraph.journal.usage import Usage, dollars
 from agentgraph.stores.base import RunInfo
-from agentgraph.targets.target import Origin, Target, load_target
+from agentgraph.targets.target import Origin, Target, load_target, target_in_its_folder
 from agentgraph.view.wording import counted
 
 if TYPE_CHECKING:
@@ -59,9 +59,10 @@ def replay(
 def offline(
     info: RunInfo, code: str | None, model: str | None = None
 ) -> AbstractContextManager[Target]:
-    """The run's target. Its model is never called, so it may well be at another host by now."""
+    """A run's target, for a replay. That calls no model, so the model's host may have changed."""
     origin = Origin.of(info)
-    return taken_up(info, code, model or (origin.model_option if origin else None))
+    note_folder(info, code)
+    return target_in_its_folder(info, code, model or (origin.model_option if origin else None))
 
 
 def check(

@@ -207,21 +207,6 @@ def stored_run(location: str, name: str) -> Iterator[tuple[Store, RunInfo]]:
         yield store, store.find(name)
 
 
-@contextmanager
-def run_to_change(location: str, name: str) -> Iterator[tuple[Store, RunInfo]]:
-    """`stored_run`, where a mistyped key such as 35 must not pass for the start of another's id."""
-    with stored_run(location, name) as (store, info):
-        if info.key is not None:
-            require_whole_id(name, info)
-        yield store, info
-
-
-def require_whole_id(name: str, info: RunInfo) -> None:
-    """Refuse a `name` that found its run as the start of an id."""
-    if name != info.key and name.strip().lower() not in (info.id, "last"):
-        raise UsageError(f"No run has the key {name!r}. For run {info.id}, give all of its id.")
-
-
 def command_line(location: str, *words: str) -> str:
     """A command to paste into a shell, for the store at `location`."""
     shown = without_password(location)

@@ -8,6 +8,7 @@ from agentgraph.cli.options import parse_json
 from agentgraph.cli.output import UsageError, warn
 from agentgraph.journal.steps import Question
 from agentgraph.state.schema import violation
+from agentgraph.targets.actions import question_state
 
 _YES_OR_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 _TYPES = {
@@ -98,15 +99,42 @@ def decision(question: Question, approved: bool, reason: str, always: bool = Fal
     return approved
 
 
-def open_question(run: Run[Any], name: str | None) -> Question:
-    """The open question that an id, the start of one, or a key names; with no name, the only one."""
-    found = run.questions
-    if name is not None:
-        found = [q for q in run.questions if name in (q.id, q.key)] or [
-            q for q in run.questions if name and q.id.startswith(name)
-        ]
+def find_question(run: Run[Any], name: str | None) -> Question | None:
+    """The question that an id, the start of one, or a key names; with no name, the only open one.
+
+    If no open question fits, this gives a withdrawn or expired one, so that the refusal can say
+    so. It gives None for a run that is not paused and has no such question.
+    """
+    asked = [q for q in run.record.questions.values() if q.is_for_a_person]
+    if name is None:
+        found, latest = run.questions, asked[-1:]
+    else:
+        # A busy run has no `questions`, but one that is named may be waiting for it to pause.
+        pending = run.questions or [q for q in asked if question_state(run.record, q) == "open"]
+        found, latest = _named(pending, name), _named(asked, name)[-1:]
+    found = found or [question for question in latest if question.lost_race or question.expired]
     if len(found) == 1:
         return found[0]
+    if run.status != "paused":
+        return None
     listed = ", ".join(f"{question.id} ({question.key})" for question in found or run.questions)
     problem = f"{len(found)} open questions" if found else f"no open question {name!r}"
     raise UsageError(f"Run {run.id} has {problem}. Name one with --question: {listed}.")
+
+
+def _named(questions: list[Question], name: str) -> list[Question]:
+    exact = [question for question in questions if name in (question.id, question.key)]
+    return exact or [question for question in questions if name and question.id.startswith(name)]
+
+
+def read_event(run: Run[Any], name: str, text: str) -> Any:
+    """An event's value: by its type if the run waits for it, and else as JSON or as plain text."""
+    for question in run.waits:
+        if question.event == name:
+            return read_answer(question, text)
+    try:
+        return parse_json(text)
+    except ValueError as error:
+        if text.lstrip().startswith(("{", "[")):
+            raise UsageError(f"The event is not JSON: {error}. Mind the shell's quotes.") from None
+        return text

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from pydantic_core import to_jsonable_python
 from typer import Exit
 
-from agentgraph import AgentGraphError, AnswerError, Run
+from agentgraph import AgentGraphError, AnswerError, Run, RunInfo
 from agentgraph.cli.options import (
     DEFAULT_STORE,
     DrawOption,
@@ -37,7 +37,7 @@ from agentgraph.journal.events import AnswerRejected, Event, RunStarted, StepFin
 from agentgraph.journal.steps import Question
 from agentgraph.journal.summary import problem_of
 from agentgraph.journal.usage import dollars
-from agentgraph.targets.target import ASKED_FOR, Target
+from agentgraph.targets.target import ASKED_FOR, Origin, Target
 from agentgraph.view.status import awaited, race_lines
 from agentgraph.view.wording import counted
 
@@ -98,7 +98,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Advancing:
+class RunOptions:
     """The options of every command that advances a run. `here` is where the command was typed."""
 
     model: ModelOption = None
@@ -150,6 +150,17 @@ def announce_model(target: Target) -> None:
         note(f"Model: {model}, because {target.model_reason}")
     elif target.model_reason == ASKED_FOR:
         note(f"Model: {origin.model}, wherever the graph leaves the choice open")
+
+
+def note_folder(info: RunInfo, code: str | None) -> None:
+    """Say in which folder a run goes on, if it began in another than this one."""
+    origin, here = Origin.of(info), Path.cwd()
+    if origin is None or Path(origin.folder) == here:
+        return
+    if code is not None:
+        note(f"Working in {here}. The run began in {origin.folder}.")
+    elif Path(origin.folder).is_dir():
+        note(f"Working in {origin.folder}. The run began there.")
 
 
 def _note_progress(target: Target, event: Event) -> None:

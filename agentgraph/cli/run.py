@@ -29,7 +29,7 @@ from agentgraph.cli.options import (
     stored_run,
 )
 from agentgraph.cli.output import ExitCode, UsageError, note, print_json, report, say
-from agentgraph.cli.reports import Advancing, Outcome, announce_model, follow, offer_next_moves
+from agentgraph.cli.reports import Outcome, RunOptions, announce_model, follow, offer_next_moves
 from agentgraph.targets.target import Target, load_target, target_of
 
 InputArgument = Annotated[
@@ -65,7 +65,7 @@ def run(
     ] = None,
     mcp: MCPOption = None,
     *,
-    options: Advancing,
+    options: RunOptions,
 ) -> None:
     """Run a graph or an agent, and draw the run."""
     if mcp is not None and (detach or temporal is not None):
@@ -99,9 +99,9 @@ def run(
                 target, partial(target.run, given, store=store, max_steps=max_steps, **labels)
             )
         client = client_for(store, temporal, options.model)
-        id = client.submit(target.subject, given, **labels, **target.limit(max_steps))
+        id = client.submit(target.subject, given, **labels, **target.step_limit(max_steps))
         if temporal is None:
-            target.sign(id, store)
+            target.record_origin(id, store)
         elif not detach:
             outcome = follow(client, id, 0, options.location)
             if target.agent and outcome.status == "done":  # only its code can parse its output

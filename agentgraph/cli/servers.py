@@ -53,14 +53,14 @@ def ui(
     """Browse, answer, recover and fork runs in a web browser."""
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise UsageError(f"The web interface needs the ui extra. {how_to_install('ui')}")
-    from agentgraph.ui.advancing import Advancer
+    from agentgraph.ui.actions import Actor
     from agentgraph.ui.server import Server
 
     targets = _by_graph_name(names or [])
     # The default store is made, so that a first run can be watched as it happens.
     with (open_store if location == DEFAULT_STORE else existing_store)(location) as store:
         client = client_for(store, temporal) if workers or temporal else None
-        server = Server(store, Advancer(location, targets, client), port)
+        server = Server(store, Actor(store, location, targets, client), port)
         with suppress(KeyboardInterrupt):
             say(server.url)
             note(

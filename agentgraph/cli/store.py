@@ -26,7 +26,6 @@ from agentgraph.cli.options import (
     existing_store,
     read_duration,
     read_tags,
-    run_to_change,
     store_or_empty,
     stored_run,
 )
@@ -38,6 +37,7 @@ from agentgraph.stores.base import Query, RunInfo, searchable
 from agentgraph.stores.live_status import runs_standing
 from agentgraph.support.secrets import without_password
 from agentgraph.support.text import shorten, visible
+from agentgraph.targets.actions import run_to_change
 from agentgraph.targets.target import Origin, is_target, load_code
 from agentgraph.view import Picture, diff_text, draw_diff, draw_traffic, step_table
 from agentgraph.view.text import error_json, why_it_failed
@@ -363,7 +363,8 @@ def delete(
     as_json: JsonOption = False,
 ) -> None:
     """Delete a run and its picture."""
-    with run_to_change(location, run) as (store, info):
+    with existing_store(location) as store:
+        info = run_to_change(store, run)
         if not cascade and (children := store.runs(parent=info.id, limit=1)):
             raise UsageError(
                 f"Run {children[0].id} builds on run {info.id}. Delete it first, or add --cascade."

@@ -12,6 +12,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic_core import to_json
 
 from agentgraph import AgentGraphError, Question, Run
+from agentgraph.engine.answers import withdrawn
 from agentgraph.journal.events import EffectFinished, RunStopped
 from agentgraph.serve.callers import Caller, allows, own_name
 from agentgraph.serve.served import Served
@@ -125,9 +126,14 @@ class _Exchange:
                 self._calls[question.scope, question.key] = self._call_id(question)
             if question.answered_by == self._caller.name and answer != question.answer:
                 raise HTTPException(409, "This interrupt has had another answer.")
+            is_cancelled = given[question.id].status == "cancelled"
+            if question.lost_race:
+                if may and not is_cancelled:
+                    raise withdrawn(question)
+                continue
             if question.answered or question.expired or run.record.is_finished:
                 continue  # sent twice, or someone else has decided
-            if given[question.id].status == "cancelled" and not call:
+            if is_cancelled and not call:
                 await self._service.cancel(self._caller, run.id)
                 return
             answers[question.id] = answer

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -34,9 +33,10 @@ from agentgraph.serve.streams import Hub
 from agentgraph.stores.base import Query, RunInfo
 from agentgraph.support.numbers import with_digits
 from agentgraph.support.threads import in_thread
+from agentgraph.targets.actions import Action, Answer, Send, cancel
 
 _PAGE = 100
-_PATIENCE, _PAUSE = 5, 0.05
+_PAUSE = 0.05
 
 
 class Service:
@@ -207,31 +207,8 @@ class Service:
             answer = answers[question.id] = as_json(answers[question.id], question.schema)
             if reason := await in_thread(partial(objection, caller, run, question, answer)):
                 raise HTTPException(403, reason)
-            # The engine's own refusal would name the run's other questions.
-            if run.status == "paused" and question not in run.questions:
-                raise HTTPException(409, f"The question {question.id} is closed.")
-        # An answer to another of its questions may have set the run going for a moment.
-        deadline = time.monotonic() + _PATIENCE
         limit = caller.max_runs if owns(caller, run) else None
-        while True:
-            try:
-                async with self._room(caller.name, limit, waking=run.id):
-                    await self.client.aanswer(run.id, answers, by=caller.name)
-                self.hub.nudge()
-                return run.id
-            except ConflictError:
-                record = (await in_thread(partial(self.store.load, run.id))).record
-                is_over = any(
-                    q.answered or q.expired or q.is_overdue(time.time())
-                    for q in map(record.questions.__getitem__, answers)
-                )
-                if (
-                    is_over
-                    or record.status not in ("running", "paused")
-                    or time.monotonic() > deadline
-                ):
-                    raise
-                await asyncio.sleep(_PAUSE)
+        return await self._act(caller, run, Answer(answers, caller.name), limit)
 
     async def send(self, caller: Caller, id: str, name: str, value: Any, key: str | None) -> str:
         """Store an event for the caller's own run, and give its id."""
@@ -239,18 +216,22 @@ class Service:
         # With the agents' own event, a caller could put any message into the history.
         if name == STEER or not await self._allows(caller.may_send, info, name):
             raise HTTPException(403, "You may not send this event.")
+        run = await in_thread(partial(self.store.load, info.id))
         try:
             value = as_json(value, {})
         except HTTPException:  # only the type that the run waits for can tell what a long number is
-            waits = (await in_thread(partial(self.store.load, info.id))).waits
-            value = as_json(value, next((q.schema for q in waits if q.event == name), {}))
+            value = as_json(value, next((q.schema for q in run.waits if q.event == name), {}))
         limit = caller.max_runs if info.status == "waiting" else None
-        async with self._room(caller.name, limit, waking=info.id):
-            await self.client.asend(
-                info.id, name, value, idempotency_key=key and own_name("", caller, key)
-            )
+        event = Send(name, value, key and own_name("", caller, key))
+        return await self._act(caller, run, event, limit)
+
+    async def _act(self, caller: Caller, run: Run[Any], action: Action, limit: int | None) -> str:
+        """Hand an action to the workers, unless the caller has `limit` other runs under way."""
+        await in_thread(lambda: action.check(run, self.store.info(run.id)))
+        async with self._room(caller.name, limit, waking=run.id):
+            await in_thread(partial(action.by_workers, run, self.client))
         self.hub.nudge()
-        return info.id
+        return run.id
 
     async def cancel(self, caller: Caller, id: str) -> str:
         """Cancel the caller's own run, and give its id."""
@@ -258,7 +239,7 @@ class Service:
         is_a_turn = isinstance(self.served[info.graph].subject, Agent)
         if not (is_a_turn or await self._allows(caller.may_cancel, info)):
             raise HTTPException(403, "You may not cancel this run.")
-        await self.client.acancel(info.id)
+        await in_thread(partial(cancel, self.store, info.id, self.client))
         return info.id
 
     async def _allows(self, rule: Any, info: RunInfo, *about: Any) -> bool:

@@ -1,4 +1,7 @@
-"""Finding a user's graph or agent by name. Exported tests import `load_target` from here."""
+"""Finding a user's graph or agent by name, and acting on stored runs with it or through workers.
+
+Exported tests import `load_target` from here.
+"""
 
 from agentgraph.targets.target import load_target
 

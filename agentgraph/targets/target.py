@@ -1,4 +1,9 @@
-"""Loading a graph or an agent by name."""
+"""Loading a graph or an agent by a name such as `quadratic`, `file.py:name` or `module:name`.
+
+`load_code` only imports it. `load_target` also chooses its model, and gives a `Target`. A target
+stores its `Origin` with each run that it advances, so that `target_of` can load the same code on
+the same model later. An origin is no part of the journal, so an imported run never names code.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +12,9 @@ import inspect
 import json
 import pkgutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from functools import partialmethod
 from importlib import import_module, invalidate_caches
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -27,18 +31,274 @@ if TYPE_CHECKING:
 
 
 _BUNDLED = "agentgraph.graphs"
+ASKED_FOR = "--model names it"
+"""The `model_reason` of a model that the caller named."""
+OWN_MODEL = "code"
+"""In the place of a model string: the model that the agent's code names."""
 
 
 class TargetError(AgentGraphError):
     """A target names no graph or agent, or cannot be used as asked."""
 
 
+class NoCodeError(TargetError):
+    """A run has no code on record, and the user has named none."""
+
+    @classmethod
+    def of(cls, info: RunInfo, advice: str = "") -> NoCodeError:
+        """The error for this run."""
+        how = "belongs to workers" if info.scheduled else "was imported or started from Python"
+        return cls(f"Run {info.id} {how}, so its code is not on record. {advice}".rstrip())
+
+
 class Code(NamedTuple):
-    """A graph or an agent, a name for it with no relative path, and its module's `DEFAULT_INPUT`."""
+    """A graph or an agent, a `name` that finds it from any folder, and its `DEFAULT_INPUT`."""
 
     subject: Graph[Any, Any] | Agent
     name: str
     default_input: Any
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a run's code is, the folder that it ran in, and its model.
+
+    Attributes:
+        model: What "auto" stands for anywhere in that code.
+        keeps_model: Whether the target's agent uses the model in its code, rather than `model`.
+        identity: The class, name and host of the model that the agent did use.
+        mcp: The path of a config whose servers add to the agent's tools.
+    """
+
+    code: str
+    folder: str
+    model: str
+    keeps_model: bool = False
+    identity: str | None = None
+    mcp: str | None = None
+
+    @property
+    def model_option(self) -> str:
+        """What to give `--model` for the same model again."""
+        return OWN_MODEL if self.keeps_model else self.model
+
+    @classmethod
+    def of(cls, info: RunInfo) -> Origin | None:
+        """A run's origin. One that was imported, or started from Python, has none."""
+        try:
+            return cls(**json.loads(info.target or ""))
+        except (ValueError, TypeError):
+            return None
+
+
+@dataclass
+class Target:
+    """A graph or an agent with its model and its MCP servers. `model_reason` says why that model."""
+
+    subject: Graph[Any, Any] | Agent
+    origin: Origin
+    default_input: Any
+    model_reason: str
+    _is_connected: bool = field(default=False, compare=False)
+
+    @property
+    def name(self) -> str:
+        """The graph name that its runs are listed under."""
+        return self.subject.plan.shape.name
+
+    @property
+    def agent(self) -> Agent | None:
+        """The subject if it is an agent. It is a copy, so changing it leaves the module's alone."""
+        return None if isinstance(self.subject, Graph) else self.subject
+
+    def with_mcp(self, config: str | None, folder: Path | None = None) -> Target:
+        """This target with the MCP servers of `config`, a path from `folder` or from here."""
+        if config is None:
+            return self
+        if self.agent is None:
+            raise TargetError(f"{self.name} is a graph, and --mcp gives tools to an agent.")
+        path = (folder or Path.cwd()) / Path(config).expanduser()
+        return replace(self, origin=replace(self.origin, mcp=str(path)))
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """Within this, the agent has the tools of its MCP config. Each verb connects if need be."""
+        if self._is_connected or not (agent := self.agent) or self.origin.mcp is None:
+            yield
+            return
+        from agentgraph.tools import MCPServers
+
+        own = agent.tools
+        with MCPServers(self.origin.mcp) as servers:
+            agent.tools, self._is_connected = [*own, *servers.tools], True
+            try:
+                yield
+            finally:
+                agent.tools, self._is_connected = own, False
+
+    def run(
+        self,
+        given: Any,
+        *,
+        store: Store,
+        max_steps: int | None = None,
+        on_event: Listener | None = None,
+        **options: Any,
+    ) -> Run[Any]:
+        """Start a run on a graph's state or an agent's query."""
+        options |= self.step_limit(max_steps)
+        with self._ready():
+            listener = self._recording_origin(store, on_event)
+            return self.subject.run(given, store=store, on_event=listener, **options)
+
+    def advance(
+        self,
+        verb: Callable[..., Run[Any]],
+        run: Run[Any],
+        /,
+        *args: Any,
+        on_event: Listener,
+        **options: Any,
+    ) -> Run[Any]:
+        """Call one of the subject's verbs, such as `subject.resume`, on a stored run."""
+        with self._ready():
+            listener = self._recording_origin(run.store, on_event)
+            return verb(run.id, *args, store=run.store, on_event=listener, **options)
+
+    def load(self, id: str, *, store: Store) -> Run[Any]:
+        """A stored run with its typed state. `DriftError` if this code could not go on with it."""
+        with self._ready():
+            return self.subject.load(id, store=store)
+
+    def replay(self, run: Run[Any]) -> Run[Any]:
+        """Run this code on a run's recorded effects and answers."""
+        with self._ready():
+            return self.subject.replay(run)
+
+    def step_limit(self, max_steps: int | None) -> dict[str, int]:
+        """`max_steps` as a keyword argument for the subject's verbs, if it is given."""
+        if max_steps is None:
+            return {}
+        if self.agent:
+            raise TargetError("--max-steps is for graphs. An agent's limit is its max_iterations.")
+        return {"max_steps": max_steps}
+
+    def record_origin(self, id: str, store: Store) -> None:
+        """Note in the store that this is the run's code."""
+        store.backend.set_target(id, json.dumps(asdict(self.origin)))
+
+    def _recording_origin(self, store: Store, on_event: Listener | None) -> Listener:
+        """A listener that records the origin at the first event, so a killed run has it too."""
+        is_recorded = False
+
+        def listen(event: Event) -> None:
+            nonlocal is_recorded
+            if not is_recorded:
+                self.record_origin(event.run_id, store)
+                is_recorded = True
+            if on_event:
+                on_event(event)
+
+        return listen
+
+    @contextmanager
+    def _ready(self) -> Iterator[None]:
+        with self.connected(), _auto_means(self.origin.model):
+            yield
+
+
+def load_target(target: str, model: str | None = None, folder: Path | None = None) -> Target:
+    """Load a bundled name, `file.py`, `file.py:name` or `module:name`, as seen from `folder` or here.
+
+    An agent gets `model`, else `AGENTGRAPH_MODEL`, else the model that its code names, else OpenAI
+    if there is a key, else the embedded one.
+    """
+    return _load_on_model(target, folder.resolve() if folder else Path.cwd(), model)
+
+
+@contextmanager
+def target_in_its_folder(
+    info: RunInfo, target: str | None = None, model: str | None = None
+) -> Iterator[Target]:
+    """`target_of`, with the run's own folder as the working folder, unless `target` is given."""
+    origin = Origin.of(info)
+    folder = Path(origin.folder) if origin and target is None else Path.cwd()
+    if not folder.is_dir():
+        raise TargetError(
+            f"Run {info.id} began in {folder}, which is gone. Name its code with --target."
+        )
+    with chdir(folder):
+        yield target_of(info, target, model)
+
+
+def target_of(info: RunInfo, target: str | None = None, model: str | None = None) -> Target:
+    """The code and the model that a stored run began with, unless `target` or `model` names others.
+
+    This runs code that the store names, so never call it only to show a run.
+    """
+    origin = Origin.of(info)
+    if origin is None:
+        if target is None:
+            raise NoCodeError.of(info, "Name the code with --target.")
+        return load_target(target, model)
+    if target is not None:
+        origin = replace(origin, code=target, folder=str(Path.cwd()), mcp=None)
+    if model is not None:
+        return _load_on_model(origin.code, Path(origin.folder), model).with_mcp(origin.mcp)
+    loaded = _load(origin, "the run began with it")
+    if origin.identity and loaded.origin.identity not in (None, origin.identity):
+        raise TargetError(
+            f"Run {info.id} began with {origin.identity}, and would go on with "
+            f"{loaded.origin.identity}. Undo that change, or accept it with --model {origin.model_option}."
+        )
+    return loaded
+
+
+def _load_on_model(code: str, folder: Path, asked: str | None) -> Target:
+    """Load code on the model that the user `asked` for, or else on the default one."""
+    from agentgraph.models import configured_model, default_model, resolve_model
+
+    if asked is None or asked in ("auto", OWN_MODEL):
+        model, reason = default_model()
+        keeps_model = asked == OWN_MODEL or (asked is None and configured_model() in (None, "auto"))
+    else:
+        resolve_model(asked)  # a graph would notice a bad name late, or never
+        model, reason, keeps_model = asked, ASKED_FOR, False
+    target = _load(Origin(code, str(folder), model, keeps_model), reason)
+    if target.origin.keeps_model:
+        return replace(target, model_reason="the agent's code names it")
+    return target
+
+
+def _load(origin: Origin, reason: str) -> Target:
+    with _auto_means(origin.model):
+        subject, code, default_input = load_code(origin.code, Path(origin.folder))
+    if isinstance(subject, Graph):
+        origin = replace(origin, code=code, keeps_model=False, identity=None)
+        return Target(subject, origin, default_input, reason)
+    agent = copy.copy(subject)
+    keeps_model = origin.keeps_model and not agent.chooses_model
+    if not keeps_model:
+        agent.model = origin.model
+    origin = replace(origin, code=code, keeps_model=keeps_model, identity=_identity(agent.model))
+    return Target(agent, origin, default_input, reason)
+
+
+def _identity(model: object) -> str:
+    """A model's class, name and host, to notice if one changes in the middle of a run."""
+    name, host = getattr(model, "name", ""), getattr(model, "host", "")
+    return f"{type(model).__name__}({name})" + (f" at {host}" if host else "")
+
+
+@contextmanager
+def _auto_means(model: str) -> Iterator[None]:
+    from agentgraph.models.resolve import settled_auto
+
+    token = settled_auto.set(model)
+    try:
+        yield
+    finally:
+        settled_auto.reset(token)
 
 
 def bundled_names() -> list[str]:
@@ -66,7 +326,7 @@ def load_code(target: str, folder: Path) -> Code:
 
 
 def load_value(target: str, folder: Path) -> Any:
-    """Whatever `file.py:name` or `module:name` stands for, as it is. None if there is no such name."""
+    """The value of `file.py:name` or `module:name`, of any type. None if there is no such name."""
     source, name = _split(target)
     with _refusing_exit(target):
         return (
@@ -97,7 +357,7 @@ def _refusing_exit(target: str) -> Iterator[None]:
 
 
 def _module(source: str, folder: Path) -> tuple[ModuleType, str]:
-    """A file's or a name's module, and a name for it with no relative path."""
+    """Import a file or a module. Gives it, and its absolute path or its module name."""
     if not source.endswith(".py"):
         return _import(source, folder), source
     path = (folder / Path(source).expanduser()).resolve()
@@ -215,222 +475,3 @@ def _needs_arguments(function: Any) -> bool:
     except TypeError:
         return True
     return False
-
-
-ASKED_FOR = "--model names it"
-"""The `model_reason` of a model that the caller named."""
-OWN_MODEL = "code"
-"""In the place of a model string: the model that the agent's code names."""
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a run's code is, the folder that it ran in, and its model.
-
-    `model` is what "auto" stands for anywhere in that code. The target's own agent uses it too,
-    unless it `keeps_model`. `identity` says what that agent then really talked to. `mcp` is the
-    path of a config whose servers add to the agent's tools.
-    """
-
-    code: str
-    folder: str
-    model: str
-    keeps_model: bool = False
-    identity: str | None = None
-    mcp: str | None = None
-
-    @property
-    def model_option(self) -> str:
-        """What to give `--model` for the same model again."""
-        return OWN_MODEL if self.keeps_model else self.model
-
-    @classmethod
-    def of(cls, info: RunInfo) -> Origin | None:
-        """A run's origin. One that was imported, or started from Python, has none."""
-        try:
-            return cls(**json.loads(info.target or ""))
-        except (ValueError, TypeError):
-            return None
-
-
-@dataclass
-class Target:
-    """A graph or an agent, ready to run. `model_reason` says why it has its model."""
-
-    subject: Graph[Any, Any] | Agent
-    origin: Origin
-    default_input: Any
-    model_reason: str
-    _is_connected: bool = field(default=False, compare=False)
-
-    @property
-    def name(self) -> str:
-        """The graph name that its runs are listed under."""
-        return self.subject.plan.shape.name
-
-    @property
-    def agent(self) -> Agent | None:
-        """The subject if it is an agent: a copy that only this target uses."""
-        return None if isinstance(self.subject, Graph) else self.subject
-
-    def with_mcp(self, config: str | None, folder: Path | None = None) -> Target:
-        """This target with the servers in `config`, if there is one, as seen from `folder` or here."""
-        if config is None:
-            return self
-        if self.agent is None:
-            raise TargetError(f"{self.name} is a graph, and --mcp gives tools to an agent.")
-        path = (folder or Path.cwd()) / Path(config).expanduser()
-        return replace(self, origin=replace(self.origin, mcp=str(path)))
-
-    @contextmanager
-    def connected(self) -> Iterator[None]:
-        """Within this, the agent has the tools of its MCP config. Each verb connects if need be."""
-        if self._is_connected or not (agent := self.agent) or self.origin.mcp is None:
-            yield
-            return
-        from agentgraph.tools import MCPServers
-
-        own = agent.tools
-        with MCPServers(self.origin.mcp) as servers:
-            agent.tools, self._is_connected = [*own, *servers.tools], True
-            try:
-                yield
-            finally:
-                agent.tools, self._is_connected = own, False
-
-    def _advance(
-        self,
-        verb: str,
-        /,
-        *args: Any,
-        store: Store,
-        max_steps: int | None = None,
-        on_event: Listener | None = None,
-        **options: Any,
-    ) -> Run[Any]:
-        is_signed = False
-
-        def listen(event: Event) -> None:
-            nonlocal is_signed
-            if not is_signed:  # at once, so that a run that is killed can be recovered
-                self.sign(event.run_id, store)
-                is_signed = True
-            if on_event:
-                on_event(event)
-
-        return self._call(verb, store, *args, on_event=listen, **self.limit(max_steps), **options)
-
-    # The subject's own verbs, which take `store` for an agent too, and sign the run.
-    run = partialmethod(_advance, "run")
-    resume = partialmethod(_advance, "resume")
-    send = partialmethod(_advance, "send")
-    wait = partialmethod(_advance, "wait")
-    recover = partialmethod(_advance, "recover")
-    fork = partialmethod(_advance, "fork")
-
-    def load(self, id: str, *, store: Store) -> Run[Any]:
-        """A stored run with its typed state. `DriftError` if this code could not go on with it."""
-        return self._call("load", store, id)
-
-    def limit(self, max_steps: int | None) -> dict[str, int]:
-        """`max_steps` as an option of the subject's verbs."""
-        if max_steps is None:
-            return {}
-        if self.agent:
-            raise TargetError("--max-steps is for graphs. An agent's limit is its max_iterations.")
-        return {"max_steps": max_steps}
-
-    def replay(self, run: Run[Any]) -> Run[Any]:
-        """Run this code on a run's recorded effects and answers."""
-        with self.connected(), _auto_means(self.origin.model):
-            return self.subject.replay(run)
-
-    def sign(self, id: str, store: Store) -> None:
-        """Note in the store that this is the run's code."""
-        store.backend.set_target(id, json.dumps(asdict(self.origin)))
-
-    def _call(self, verb: str, store: Store, /, *args: Any, **options: Any) -> Run[Any]:
-        with self.connected(), _auto_means(self.origin.model):
-            run: Run[Any] = getattr(self.subject, verb)(*args, store=store, **options)
-        return run
-
-
-def load_target(target: str, model: str | None = None, folder: Path | None = None) -> Target:
-    """Load a bundled name, `file.py`, `file.py:name` or `module:name`, as seen from `folder` or here.
-
-    An agent gets `model`, else `AGENTGRAPH_MODEL`, else the model that its code names, else OpenAI
-    if there is a key, else the embedded one.
-    """
-    return _load_choosing(target, folder.resolve() if folder else Path.cwd(), model)
-
-
-def target_of(info: RunInfo, target: str | None = None, model: str | None = None) -> Target:
-    """The code and the model that a stored run began with, unless `target` or `model` names others.
-
-    The code's relative paths are meant for `origin.folder`. Changing to it is left to the caller.
-    """
-    origin = Origin.of(info)
-    if origin is None:
-        if target is None:
-            how = "belongs to workers" if info.scheduled else "was imported or started from Python"
-            raise TargetError(
-                f"Run {info.id} {how}, so its code is not on record. Name the code with --target."
-            )
-        return load_target(target, model)
-    if target is not None:
-        origin = replace(origin, code=target, folder=str(Path.cwd()), mcp=None)
-    if model is not None:
-        return _load_choosing(origin.code, Path(origin.folder), model).with_mcp(origin.mcp)
-    loaded = _load(origin, "the run began with it")
-    if origin.identity and loaded.origin.identity not in (None, origin.identity):
-        raise TargetError(
-            f"Run {info.id} began with {origin.identity}, and would go on with "
-            f"{loaded.origin.identity}. Undo that change, or accept it with --model {origin.model_option}."
-        )
-    return loaded
-
-
-def _load_choosing(code: str, folder: Path, asked: str | None) -> Target:
-    from agentgraph.models import configured_model, default_model, resolve_model
-
-    if asked is None or asked in ("auto", OWN_MODEL):
-        model, reason = default_model()
-        keeps_model = asked == OWN_MODEL or (asked is None and configured_model() in (None, "auto"))
-    else:
-        resolve_model(asked)  # a graph would notice a bad name late, or never
-        model, reason, keeps_model = asked, ASKED_FOR, False
-    target = _load(Origin(code, str(folder), model, keeps_model), reason)
-    if target.origin.keeps_model:
-        return replace(target, model_reason="the agent's code names it")
-    return target
-
-
-def _load(origin: Origin, reason: str) -> Target:
-    with _auto_means(origin.model):
-        subject, code, default_input = load_code(origin.code, Path(origin.folder))
-    if isinstance(subject, Graph):
-        origin = replace(origin, code=code, keeps_model=False, identity=None)
-        return Target(subject, origin, default_input, reason)
-    agent = copy.copy(subject)
-    keeps_model = origin.keeps_model and not agent.chooses_model
-    if not keeps_model:
-        agent.model = origin.model
-    origin = replace(origin, code=code, keeps_model=keeps_model, identity=_identity(agent.model))
-    return Target(agent, origin, default_input, reason)
-
-
-def _identity(model: object) -> str:
-    """A model's class, name and host: what must not change unasked in the middle of a run."""
-    name, host = getattr(model, "name", ""), getattr(model, "host", "")
-    return f"{type(model).__name__}({name})" + (f" at {host}" if host else "")
-
-
-@contextmanager
-def _auto_means(model: str) -> Iterator[None]:
-    from agentgraph.models.resolve import settled_auto
-
-    token = settled_auto.set(model)
-    try:
-        yield
-    finally:
-        settled_auto.reset(token)

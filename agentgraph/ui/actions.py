@@ -1,44 +1,230 @@
-"""What people have asked for, and what has come of it."""
+"""Carrying out what people ask for on the pages, so that stopping the server loses none of it.
 
+An action is stored for workers at once, or else handed to a process that runs this file. That
+gives the user's code its own working folder, today's modules and a fresh conversation. It has no
+terminal to prompt on, and it outlives the server. It reads one job from stdin, and writes one line
+to stdout: the id of the `run` once that is going, or else a `refusal`.
+"""
+
+import json
+import os
+import subprocess
+import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
 from itertools import count
+from math import inf
+from typing import Any, TextIO
 
-from agentgraph.errors import ConflictError, StoreError
+from agentgraph import (
+    AgentGraphError,
+    ConflictError,
+    Failure,
+    Run,
+    RunInfo,
+    Store,
+    StoreError,
+    open_store,
+)
+from agentgraph.distributed import Client
+from agentgraph.support.secrets import redact
+from agentgraph.support.text import visible
+from agentgraph.targets.actions import (
+    Action,
+    Answer,
+    BusyError,
+    Fork,
+    NoWorkersError,
+    Recover,
+    Send,
+    cancel,
+    goes_to_workers,
+    run_to_change,
+)
+from agentgraph.targets.target import NoCodeError, Origin, target_in_its_folder
+from agentgraph.ui.rerun_prompt import RerunPrompt
 
-_MOST_KEPT = 1000
+Json = dict[str, Any]
 Outcome = Future[dict[str, str]]
-"""Comes to hold the id of the `run` once that is going, or else a `refusal`."""
+
+_ACTIONS = {cls.__name__: cls for cls in (Answer, Send, Recover, Fork, RerunPrompt)}
+_MOST_KEPT = 1000
+_NAME_THE_CODE = "name its code: agentgraph ui file.py:name"
+_REACH_WORKERS = (
+    "To reach them, start agentgraph ui with --workers, or with --temporal ADDRESS if they use "
+    "Temporal."
+)
+_SILENCE = "The run's code exited as it was loaded. See the server's terminal."
 
 
-class Actions:
-    """Only their outcomes are kept here, so a server that stops loses no request."""
+class Actor:
+    """Starts actions on the runs of the store at `location`, and keeps their outcomes by number.
 
-    def __init__(self) -> None:
+    `targets` has the code, by graph name, for runs that have none on record.
+    """
+
+    def __init__(
+        self, store: Store, location: str, targets: Mapping[str, str], workers: Client | None = None
+    ) -> None:
+        self._store = store
+        self._location = location
+        self._targets = targets
+        self._workers = workers
         self._lock = threading.Lock()
         self._numbers = count(1)
-        self._claims: set[Hashable] = set()
-        self._kept: dict[int, Outcome] = {}
+        self._under_way: set[Hashable] = set()
+        self._outcomes: dict[int, Outcome] = {}
 
-    def add(self, begin: Callable[[], Outcome], claim: Hashable = None) -> int:
-        """Begin an action and give its number. Two with one `claim` cannot both be under way."""
+    def obstacles(self, info: RunInfo) -> dict[str, str | None]:
+        """Why a run cannot go on from here, and why it cannot be forked, where that is so."""
+        return {"going_on": self._obstacle(Answer, info), "forking": self._obstacle(Fork, info)}
+
+    def start(self, id: str, action: Action) -> Json:
+        """Refuse an action, or start it and give the number by which the page asks how it went."""
+        info = run_to_change(self._store, id)
+        workers, run = self._workers_for(action, info), self._store.load(info.id)
+        action.check(run, info)
         with self._lock:
             number = next(self._numbers)
-            if (claim := claim or number) in self._claims:
+            if (claim := _claim(action, info) or number) in self._under_way:
                 raise ConflictError("This has been sent already, and is on its way to the run.")
-            self._claims.add(claim)
+            self._under_way.add(claim)
         try:
-            outcome = self._kept[number] = begin()
+            outcome = self._outcomes[number] = self._hand_over(action, run, info, workers)
         except BaseException:
-            self._claims.remove(claim)
+            self._under_way.remove(claim)
             raise
-        outcome.add_done_callback(lambda _: self._claims.remove(claim))
-        self._kept.pop(number - _MOST_KEPT, None)
-        return number
+        outcome.add_done_callback(lambda _: self._under_way.remove(claim))
+        self._outcomes.pop(number - _MOST_KEPT, None)
+        return {"action": number}
 
-    def get(self, number: int) -> Outcome:
-        """The outcome of the action with this number."""
-        if (outcome := self._kept.get(number)) is None:
+    def progress(self, number: int) -> Json:
+        """How an action went: it has a `run` once that is going, or else a `refusal`."""
+        if (outcome := self._outcomes.get(number)) is None:
             raise StoreError("The server no longer knows of this request. Look at the run.")
-        return outcome
+        return {"run": None, "refusal": None} | (outcome.result() if outcome.done() else {})
+
+    def cancel(self, id: str) -> Json:
+        """Cancel a run. That is done at once, so it gets no number."""
+        cancel(self._store, run_to_change(self._store, id).id, self._workers)
+        return {}
+
+    def _obstacle(self, action: Action | type[Action], info: RunInfo) -> str | None:
+        try:
+            self._goes_to_workers(action, info)
+        except NoWorkersError as error:
+            return f"{error} {_REACH_WORKERS}"
+        except NoCodeError as error:
+            if action.needs_code:
+                return f"To fork this run, {_NAME_THE_CODE}"
+            return f"{error} Add --workers to leave it to workers, or {_NAME_THE_CODE}"
+        return None
+
+    def _goes_to_workers(self, action: Action | type[Action], info: RunInfo) -> bool:
+        has_workers, has_code = self._workers is not None, info.graph in self._targets
+        return goes_to_workers(action, info, has_workers=has_workers, has_code=has_code)
+
+    def _workers_for(self, action: Action, info: RunInfo) -> Client | None:
+        """The client to store an action with, or None if the run's own code is to do it."""
+        if (obstacle := self._obstacle(action, info)) is None:
+            return self._workers if self._goes_to_workers(action, info) else None
+        if isinstance(action, Send):  # an event keeps until someone goes on with the run
+            return Client(self._store)
+        raise ConflictError(obstacle)
+
+    def _hand_over(
+        self, action: Action, run: Run[Any], info: RunInfo, workers: Client | None
+    ) -> Outcome:
+        """Return once the action is in the store, or with a process that outlives the server."""
+        if workers:
+            with suppress(BusyError):
+                _with_patience(action, 0).by_workers(run, workers)
+                (outcome := Outcome()).set_result({"run": run.id})
+                return outcome
+        return _start_process(
+            {
+                "store": self._location,
+                "id": run.id,
+                "action": type(action).__name__,
+                "fields": vars(_with_patience(action, inf)),
+                "by_workers": workers is not None,
+                "temporal": workers and workers.temporal,
+                "target": None if Origin.of(info) else self._targets.get(info.graph),
+            }
+        )
+
+
+def _claim(action: Action, info: RunInfo) -> Hashable:
+    """What two actions have in common if they must not both be under way, as after two clicks."""
+    if isinstance(action, Answer):
+        return info.id, *action.answers
+    return (info.id, Recover) if isinstance(action, Recover) else None
+
+
+def _with_patience(action: Action, seconds: float) -> Action:
+    """The server never waits for a busy run, and a process waits as long as it takes."""
+    return replace(action, patience=seconds) if isinstance(action, Answer) else action
+
+
+def _start_process(job: Json) -> Outcome:
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "agentgraph.ui.actions"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    outcome = Outcome()
+
+    def read_outcome() -> None:
+        assert process.stdout
+        with process.stdout:
+            line = process.stdout.readline()
+        outcome.set_result(json.loads(line) if line else {"refusal": _SILENCE})
+        process.wait()
+
+    threading.Thread(target=read_outcome, daemon=True).start()
+    assert process.stdin
+    with suppress(BrokenPipeError), process.stdin:
+        process.stdin.write(json.dumps(job).encode())
+    return outcome
+
+
+def main() -> None:
+    """Do the job on stdin. Whatever the user's code prints goes to stderr."""
+    job, server = json.load(sys.stdin), os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    try:
+        _do(job, server)
+    except Exception as error:
+        text = redact(str(error if isinstance(error, AgentGraphError) else Failure.of(error)))
+        if server.closed:
+            print(visible(f"A run stopped: {text}"), file=sys.stderr)
+        _tell(server, refusal=text)
+
+
+def _do(job: Json, server: TextIO) -> None:
+    action = _ACTIONS[job["action"]](**job["fields"])
+    with open_store(job["store"]) as store:
+        run = store.load(job["id"])
+        if job["by_workers"]:
+            action.by_workers(run, Client(store, job["temporal"]))
+        else:
+            with target_in_its_folder(store.info(run.id), job["target"]) as target:
+                if target.agent:
+                    target.agent.display = "off"
+                action.by_code(run, target, lambda event: _tell(server, run=event.run_id))
+        _tell(server, run=run.id)  # if the action was only stored, no event has told of it
+
+
+def _tell(server: TextIO, **outcome: str) -> None:
+    """Write the outcome, unless one was written before. The server may be gone by now."""
+    if not server.closed:
+        with suppress(BrokenPipeError), server:
+            print(json.dumps(outcome), file=server)
+
+
+if __name__ == "__main__":
+    main()

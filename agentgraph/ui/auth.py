@@ -18,7 +18,7 @@ _HEADERS = {
 }
 
 
-class Gate:
+class Auth:
     """Lets a request through only with the token, a loopback Host and no foreign Origin.
 
     The token stays in the URL. A cookie would also go to every other port of this machine.

@@ -2,12 +2,11 @@
 
 import re
 import threading
-import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 from agentgraph.agent.threads import history
 from agentgraph.api.store import Store
@@ -16,15 +15,12 @@ from agentgraph.journal import events as ev
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question
 from agentgraph.journal.storage import decode_lines
-from agentgraph.journal.summary import is_agent
 from agentgraph.stores.base import Backend, Query, RunInfo, searchable
 from agentgraph.stores.live_status import runs_standing
 from agentgraph.stores.loading import load_record
 from agentgraph.stores.record_cache import refreshed
-from agentgraph.support.secrets import MASK
-from agentgraph.ui.advancing import Advancer
-from agentgraph.ui.recovery import recovery_of
-from agentgraph.view.conversation import kind_of
+from agentgraph.targets.actions import arguments_schema, question_state, recovery_of
+from agentgraph.ui.actions import Actor
 from agentgraph.view.page import run_document
 from agentgraph.view.status import mood_of, race_lines, shown_tags, warning_of
 
@@ -42,9 +38,9 @@ Json = dict[str, Any]
 class Reader:
     """The JSON behind each page."""
 
-    def __init__(self, store: Store, advancer: Advancer) -> None:
+    def __init__(self, store: Store, actor: Actor) -> None:
         self._store = store
-        self._advancer = advancer
+        self._actor = actor
         self._records = Records(store.backend)
         # Pages ask again and again, and a run's `RunInfo` changes whenever the run does.
         self._cards = lru_cache(10 * _PAGE_SIZE)(self._read_cards)
@@ -84,17 +80,18 @@ class Reader:
         with self._records.latest(info) as record:
             standings = {info.id: info.standing}
             mood = mood_of(record, standings)
+            recovery = recovery_of(record, mood)
             is_newer = (len(record.events), mood) != (seen, status)
             return {
                 "summary": _summary(info),
                 "document": run_document(record, standings, seen, layout) if is_newer else None,
                 "questions": self._cards_of(record, info, [w.partition(".")[2] for w in watched]),
-                "recovery": recovery_of(record, mood),
+                "recovery": recovery and recovery._asdict(),
                 "is_finished": record.is_finished,
                 "offspring": list(
                     map(self._child, self._store.runs(parent=info.id, limit=_PAGE_SIZE))
                 ),
-                "obstacles": self._advancer.obstacles(info),
+                "obstacles": self._actor.obstacles(info),
             }
 
     def past(self, id: str) -> Json:
@@ -145,7 +142,7 @@ class Reader:
         return self._cards_of(self._store.load(info.id).record, info, watched)
 
     def _cards_of(self, record: Record, info: RunInfo, watched: Collection[str]) -> list[Json]:
-        context = {"run": _summary(info), "obstacle": self._advancer.obstacles(info)["going_on"]}
+        context = {"run": _summary(info), "obstacle": self._actor.obstacles(info)["going_on"]}
         ids = dict.fromkeys([*record.waiting, *watched])
         return [context | question for question in questions_json(record, ids)] if ids else []
 
@@ -185,21 +182,6 @@ class Records:
 _FIELDS = ("id", "node", "asked_at", "prompt", "about", "schema", "deadline", "waits_for", "event")
 
 
-def state_of(
-    record: Record, question: Question
-) -> Literal["open", "answered", "expired", "withdrawn", "closed"]:
-    """A question stays open while an answer to one beside it has the run going."""
-    if question.lost_race:
-        return "withdrawn"
-    if question.answered:
-        return "answered"
-    if question.expired or question.is_overdue(time.time()):
-        return "expired"
-    step = record.scopes[question.scope].current
-    is_pending = record.status == "running" and step is not None and question in step.questions
-    return "open" if is_pending or question.id in record.waiting else "closed"
-
-
 def questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
     """Those that a person or an event answers. `refusals` say why answers were turned down."""
     refusals, troubles = _refusals(record), _troubles(record)
@@ -207,7 +189,7 @@ def questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
     for id in ids:
         if (question := record.questions.get(id)) is None or question.waits_for == "clock":
             continue
-        state, answered_at = state_of(record, question), question.answered_at
+        state, answered_at = question_state(record, question), question.answered_at
         own = refusals.get(("event", question.event) if question.event else ("answer", id), ())
         since = (text for at, text in troubles if answered_at and at >= answered_at)
         yield {name: getattr(question, name) for name in _FIELDS} | {
@@ -266,21 +248,3 @@ def _troubles(record: Record) -> list[tuple[float, str]]:
         elif isinstance(event, ev.StepFinished) and event.error:
             found.append((event.at, f"{event.node} raised {event.error}"))
     return found
-
-
-def arguments_schema(record: Record, question: Question) -> Json | None:
-    """For an approval: the tool's parameters, as the model was last shown them.
-
-    None also if a secret was masked in the arguments, since an edit would send the mask.
-    """
-    scope, about = record.scopes[question.scope], question.about
-    if not (is_agent(scope.shape) and isinstance(about, dict) and "call_id" in about):
-        return None
-    if MASK in repr(about):
-        return None
-    for step in reversed(scope.steps):
-        for effect in reversed(step.effects):
-            if kind_of(effect, arguments := effect.arguments) == "model":
-                tools = {tool["name"]: tool["parameters"] for tool in arguments["request"]["tools"]}
-                return tools.get(about["tool"])
-    return {"type": "object"}  # a fork that began after the model's call

@@ -6,13 +6,13 @@ takes no effect and asks no model, and the fork runs no tool.
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from agentgraph import END, Context, Graph, Run, State, Store
+from agentgraph import END, Context, Graph, Run, State
 from agentgraph.api.job import Job
 from agentgraph.engine.hooks import NO_HOOKS
 from agentgraph.engine.session import Session
@@ -28,6 +28,7 @@ from agentgraph.models.resolve import settled_auto
 from agentgraph.replay.replay import Replay, ReplayJob
 from agentgraph.state.patch import whole
 from agentgraph.support.retrying import settled
+from agentgraph.targets.actions import Action
 from agentgraph.targets.target import Target
 from agentgraph.view.conversation import kind_of, reply_of
 
@@ -58,17 +59,22 @@ class _Finder(Replay):
         return super().stand_in(scope, call)
 
 
-def retake(
-    target: Target,
-    id: str,
-    *,
-    call: int,
-    texts: list[tuple[int, str]],
-    store: Store,
-    on_event: Listener,
-) -> None:
-    """Ask again what the effect that event `call` started asked, with `texts` by message index."""
-    run = store.load(id)
+@dataclass(frozen=True)
+class RerunPrompt(Action):
+    """Repeat the model call that event number `call` started, with new `texts` by message index."""
+
+    needs_code = True
+    call: int
+    texts: list[tuple[int, str]]
+
+    def by_code(self, run: Run[Any], target: Target, on_event: Listener) -> Run[Any]:
+        """Make the call, and give the fork that holds it."""
+        return _rerun(target, run, self.call, self.texts, on_event)
+
+
+def _rerun(
+    target: Target, run: Run[Any], call: int, texts: list[tuple[int, str]], on_event: Listener
+) -> Run[Any]:
     scope, step, effect = _model_call(run.record, call)
     request = TypeAdapter(Request).validate_python(effect.arguments["request"])
     messages = list(request.messages)
@@ -89,7 +95,7 @@ def retake(
 
     graph = Graph(Retake, {ask: END}, name=f"{target.name} (edited prompt)")
     state = Retake(edited=[text for _, text in texts], original_reply=reply_of(effect))
-    parent = Parent(id, 1, "fork", scope.address[0][0] if scope.address else step.index)
+    parent = Parent(run.id, 1, "fork", scope.address[0][0] if scope.address else step.index)
 
     async def opening(job: Job, session: Session) -> Any:
         given, document = graph.plan.drafts.adopt(state)
@@ -104,7 +110,8 @@ def retake(
         await session.create(start, run.record.after(1).bequest())
         return given
 
-    Job(graph.plan, None, store, NO_HOOKS.new_id(), opening).with_listener(on_event).wait()
+    job = Job(graph.plan, None, run.store, NO_HOOKS.new_id(), opening)
+    return job.with_listener(on_event).wait()
 
 
 def _model_call(record: Record, seq: int) -> tuple[Scope, Step, Effect]:

@@ -19,10 +19,11 @@ from agentgraph.api.store import Store
 from agentgraph.errors import AgentGraphError, ConflictError, StoreError
 from agentgraph.stores.live_status import Standing
 from agentgraph.support.listening import listening_socket
-from agentgraph.ui.acting import Actor
-from agentgraph.ui.advancing import Advancer
-from agentgraph.ui.auth import Gate
+from agentgraph.targets.actions import Action, Answer, Fork, Recover, Send
+from agentgraph.ui.actions import Actor
+from agentgraph.ui.auth import Auth
 from agentgraph.ui.pages import Json, Reader
+from agentgraph.ui.rerun_prompt import RerunPrompt
 from agentgraph.view.page import read_assets, run_page, viewer_page
 
 _HOST = "127.0.0.1"
@@ -31,13 +32,13 @@ _HOST = "127.0.0.1"
 class Server:
     """Listens as soon as it is made, so `url` works at once. Port 0 takes any that is free."""
 
-    def __init__(self, store: Store, advancer: Advancer, port: int = 0) -> None:
+    def __init__(self, store: Store, actor: Actor, port: int = 0) -> None:
         self._socket = listening_socket(_HOST, port)
         token = secrets.token_urlsafe(24)
         self.url = f"http://{_HOST}:{self._socket.getsockname()[1]}/?token={token}"
         # An access log would hold the token.
         config = uvicorn.Config(
-            create_app(store, token, advancer),
+            create_app(store, token, actor),
             access_log=False,
             log_config=None,
             lifespan="off",
@@ -63,13 +64,14 @@ _SCRIPTS = (
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
 _Text = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
 M = TypeVar("M", bound=BaseModel)
+N = TypeVar("N", bound="_RunId")
 
 
-class _Watching(BaseModel):
+class _Watched(BaseModel):
     watch: Annotated[list[_Text], BeforeValidator(str.split)] = []
 
 
-class _Listing(_Watching):
+class _ListQuery(_Watched):
     status: Standing | Literal[""] = ""
     graph: _Text = ""
     search: _Text = ""
@@ -77,47 +79,47 @@ class _Listing(_Watching):
     page: _Count = 0
 
 
-class _Naming(BaseModel):
+class _RunId(BaseModel):
     id: str
 
 
-class _Viewing(_Naming, _Watching):
+class _RunQuery(_RunId, _Watched):
     seen: _Count = 0
     layout: _Count = 0
     status: str = ""
 
 
-class _Asking(BaseModel):
+class _ActionNumber(BaseModel):
     number: int
 
 
-class _Answering(_Naming):
+class _AnswerBody(_RunId):
     question: str
     answer: pydantic.Json[Any]  # as text, so that the browser rounds no number
 
 
-class _Recovering(_Naming):
+class _RecoverBody(_RunId):
     max_steps: _Count | None = None
 
 
-class _Sending(_Naming):
+class _SendBody(_RunId):
     name: str
     value: pydantic.Json[Any]
 
 
-class _Forking(_Naming):
+class _ForkBody(_RunId):
     at: StrictInt
     changes: pydantic.Json[dict[str, Any]]
 
 
-class _Retaking(_Naming):
+class _RerunBody(_RunId):
     call: StrictInt
     texts: dict[int, str]
 
 
-def create_app(store: Store, token: str, advancer: Advancer) -> ASGIApp:
+def create_app(store: Store, token: str, actor: Actor) -> ASGIApp:
     """The ASGI app over a store."""
-    reader, actor = Reader(store, advancer), Actor(store, advancer)
+    reader = Reader(store, actor)
     script = read_assets("agentgraph.ui", _SCRIPTS)
     style = read_assets("agentgraph.ui", ["ui.css", "forms.css"])
     shell = viewer_page(
@@ -136,24 +138,33 @@ def create_app(store: Store, token: str, advancer: Advancer) -> ASGIApp:
     def post(verb: str, model: type[M], handle: Callable[[M], Json]) -> Route:
         return Route(f"/api/runs/{{id}}/{verb}", _endpoint(model, handle), methods=["POST"])
 
+    def act(verb: str, model: type[N], action: Callable[[N], Action]) -> Route:
+        return post(verb, model, lambda given: actor.start(given.id, action(given)))
+
     routes = [
         Route("/", lambda _: HTMLResponse(shell)),
         Route("/runs/{id}.html", download),
-        get("runs", _Listing, lambda q: reader.runs(q.status, q.graph, q.search, q.thread, q.page)),
         get(
-            "inbox", _Listing, lambda q: reader.inbox(q.graph, q.search, q.thread, q.page, q.watch)
+            "runs", _ListQuery, lambda q: reader.runs(q.status, q.graph, q.search, q.thread, q.page)
         ),
-        get("runs/{id}", _Viewing, lambda q: reader.run(q.id, q.seen, q.layout, q.status, q.watch)),
-        get("runs/{id}/past", _Naming, lambda q: reader.past(q.id)),
-        get("actions/{number}", _Asking, lambda q: actor.progress(q.number)),
-        post("answer", _Answering, lambda q: actor.answer(q.id, q.question, q.answer)),
-        post("recover", _Recovering, lambda q: actor.recover(q.id, q.max_steps)),
-        post("send", _Sending, lambda q: actor.send(q.id, q.name, q.value)),
-        post("cancel", _Naming, lambda q: actor.cancel(q.id)),
-        post("fork", _Forking, lambda q: actor.fork(q.id, q.at, q.changes)),
-        post("retake", _Retaking, lambda q: actor.retake(q.id, q.call, q.texts)),
+        get(
+            "inbox",
+            _ListQuery,
+            lambda q: reader.inbox(q.graph, q.search, q.thread, q.page, q.watch),
+        ),
+        get(
+            "runs/{id}", _RunQuery, lambda q: reader.run(q.id, q.seen, q.layout, q.status, q.watch)
+        ),
+        get("runs/{id}/past", _RunId, lambda q: reader.past(q.id)),
+        get("actions/{number}", _ActionNumber, lambda q: actor.progress(q.number)),
+        act("answer", _AnswerBody, lambda q: Answer({q.question: q.answer}, "agentgraph ui")),
+        act("recover", _RecoverBody, lambda q: Recover(q.max_steps)),
+        act("send", _SendBody, lambda q: Send(q.name, q.value)),
+        act("fork", _ForkBody, lambda q: Fork(q.at, q.changes)),
+        act("retake", _RerunBody, lambda q: RerunPrompt(q.call, list(q.texts.items()))),
+        post("cancel", _RunId, lambda q: actor.cancel(q.id)),
     ]
-    return Gate(Starlette(routes=routes, exception_handlers={AgentGraphError: _refuse}), token)
+    return Auth(Starlette(routes=routes, exception_handlers={AgentGraphError: _refuse}), token)
 
 
 def _endpoint(

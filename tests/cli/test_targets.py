@@ -5,6 +5,7 @@ import pytest
 
 from agentgraph import open_store
 from agentgraph.support.extras import how_to_install
+from agentgraph.targets.actions import Answer
 from agentgraph.targets.target import load_target, target_of
 from tests.cli.driving import cli, cli_json, edit, refusal, write
 from tests.cli.samples import COUNTER, MAILER
@@ -180,7 +181,7 @@ def test_targets_serve_other_programs_than_the_command():
     with open_store("runs.db") as store:
         run = load_target("refund").run({"amount": 5}, store=store)
         target = target_of(store.find(run.id))
-        run = target.resume(run.id, {run.questions[0].id: False}, store=store, by="web")
+        run = Answer({run.questions[0].id: False}, by="web").by_code(run, target, lambda _: None)
     assert run.path == ["triage", "review"]
 
 

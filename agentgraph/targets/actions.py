@@ -1,0 +1,360 @@
+"""Acting on a stored run: answer, send, recover, fork, wait and cancel.
+
+The command line, the web interface and HTTP all take the same three steps:
+
+1. `action.check` refuses what the run cannot take, before any code is loaded or anything stored.
+2. `goes_to_workers` says who carries the action out. Over HTTP that is always workers.
+3. `action.by_workers` stores it for them, or `action.by_code` goes on with the run in this process.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
+
+from agentgraph import AgentGraphError, AnswerError, ConflictError, Question, Run, RunInfo, Store
+from agentgraph.engine.answers import checked_answer, event_for, question_name, too_late, withdrawn
+from agentgraph.journal.events import Listener, RaceDecided
+from agentgraph.journal.fold import Record
+from agentgraph.journal.summary import is_agent
+from agentgraph.state.schema import violation
+from agentgraph.stores.live_status import Polling
+from agentgraph.support.secrets import MASK
+from agentgraph.targets.target import NoCodeError, Origin, Target
+from agentgraph.view.conversation import kind_of
+
+if TYPE_CHECKING:
+    from agentgraph.distributed import Client
+
+T = TypeVar("T")
+_PATIENCE = 5.0  # the seconds for which someone who answers is kept waiting
+_MOST_TRIES = 3  # to claim a run that does not change meanwhile
+_BUSY = ("running", "queued")
+
+
+class BusyError(ConflictError):
+    """A run stayed busy for longer than an answer would wait. The answer was not stored."""
+
+
+class NoWorkersError(ConflictError):
+    """A run belongs to workers, and the user has not said how to reach them."""
+
+
+class Action:
+    """Something to do to a stored run. Its fields are JSON, so that it can go to another process."""
+
+    needs_code: ClassVar[bool] = False
+    """Whether only the run's code can do it, and workers cannot."""
+
+    def check(self, run: Run[Any], info: RunInfo) -> None:
+        """Raise `ConflictError` if the run cannot take this now, or `AnswerError` for a bad value."""
+
+    def by_workers(self, run: Run[Any], workers: Client) -> None:
+        """Store this for the run's workers."""
+        raise NotImplementedError
+
+    def by_code(self, run: Run[Any], target: Target, on_event: Listener) -> Run[Any]:
+        """Do this in this process, and give the run once it stops."""
+        raise NotImplementedError
+
+    def refusal_in(self, record: Record) -> ConflictError | None:
+        """Why this does not count although it was stored, if the run has shown that by now."""
+        return None
+
+
+def goes_to_workers(
+    action: Action | type[Action],
+    info: RunInfo,
+    *,
+    has_workers: bool = False,
+    has_code: bool = False,
+    chosen: Literal["workers", "code"] | None = None,
+) -> bool:
+    """Whether workers carry out an action, rather than the run's code in a local process.
+
+    What the user has `chosen` for this very run holds. Otherwise a run that belongs to workers
+    stays theirs, since they may have other deps. Any other goes on with the code that it has on
+    record, else with workers, else with code that the user has named for its graph (`has_code`).
+    """
+    if chosen:
+        return chosen == "workers"
+    is_on_record = Origin.of(info) is not None
+    if not action.needs_code:
+        if has_workers and (info.scheduled or not is_on_record):
+            return True
+        if info.scheduled:
+            raise NoWorkersError(f"Run {info.id} belongs to workers, which have its code and deps.")
+    if not (is_on_record or has_code):
+        raise NoCodeError.of(info)
+    return False
+
+
+def run_to_change(store: Store, name: str, *, whole_id: bool = False) -> RunInfo:
+    """Find a run as `store.find` does, but by the start of its id only if it has no key.
+
+    Otherwise a mistyped key, such as 35, would change the run whose id begins with it. With
+    `whole_id`, the start of an id is never enough.
+    """
+    info = store.find(name)
+    is_exact = name == info.key or name.strip().lower() in (info.id, "last")
+    if not is_exact and (whole_id or info.key is not None):
+        raise AgentGraphError(
+            f"No run has the key {name!r}. For run {info.id}, give all of its id."
+        )
+    return info
+
+
+@dataclass(frozen=True)
+class Answer(Action):
+    """Answer questions, by their ids.
+
+    An answer to another of the run's questions may have set it going. This one then waits until
+    the run pauses again, and raises `BusyError` after `patience` seconds.
+    """
+
+    answers: Mapping[str, Any]
+    by: str
+    patience: float = _PATIENCE
+
+    def check(self, run: Run[Any], info: RunInfo) -> None:
+        """Each question must be open, and its answer must fit it."""
+        record, questions = run.record, self._questions(run.record)
+        for question in questions:
+            if question.lost_race:
+                raise withdrawn(question)
+            if question_state(record, question) == "expired":
+                raise too_late(question)
+        if info.standing != "paused" and not (questions and info.standing in _BUSY):
+            raise ConflictError(f"Run {run.id} is {info.standing}, so it takes no answer.")
+        for question in questions:
+            if (state := question_state(record, question)) != "open":
+                raise ConflictError(f"{question_name(question)} is {state} already.")
+            answer = checked_answer(question, self.answers[question.id])
+            edited = answer.get("arguments") if isinstance(answer, dict) else None
+            schema = edited is not None and arguments_schema(record, question)
+            if schema and (problem := violation(schema, edited)):
+                raise AnswerError(f"The tool cannot take these arguments: {problem}.")
+
+    def by_workers(self, run: Run[Any], workers: Client) -> None:
+        """Store the answers. If one is in a `ctx.race`, also wait briefly to see whether it loses."""
+        self._when_free(run, lambda: workers.answer(run.id, self.answers, by=self.by))
+        record, polling = run.record, Polling()
+        deadline = time.monotonic() + _PATIENCE
+        while self._is_racing(record) and time.monotonic() < deadline:
+            time.sleep(polling.pause())
+            record = run.store.load(run.id).record
+            if refusal := self.refusal_in(record):
+                raise refusal
+            if record.status != "running":
+                return
+
+    def by_code(self, run: Run[Any], target: Target, on_event: Listener) -> Run[Any]:
+        """Resume the run."""
+
+        def resume() -> Run[Any]:
+            verb = target.subject.resume
+            return target.advance(verb, run, self.answers, by=self.by, on_event=on_event)
+
+        return self._when_free(run, resume)
+
+    def refusal_in(self, record: Record) -> ConflictError | None:
+        """An answer does not count if its question has lost a race."""
+        return next((withdrawn(q) for q in self._questions(record) if q.lost_race), None)
+
+    def _questions(self, record: Record) -> list[Question]:
+        for id in self.answers:
+            if id not in record.questions or not record.questions[id].is_for_a_person:
+                raise AnswerError(f"Run {record.id} has no question {id!r}.")
+        return [record.questions[id] for id in self.answers]
+
+    def _is_racing(self, record: Record) -> bool:
+        """Whether any of the questions is in a race that has no winner yet."""
+        return any(
+            question.races[0][:2] not in _races_decided(record, since=question.seq)
+            for question in self._questions(record)
+            if question.races
+        )
+
+    def _when_free(self, run: Run[Any], give: Callable[[], T]) -> T:
+        """Call `give` once nobody is advancing the run, and again if someone was just ahead."""
+        store, deadline = run.store, time.monotonic() + self.patience
+        info, polling, tries = store.info(run.id), Polling(), 0
+        while True:
+            if info.standing not in _BUSY and not info.owned:
+                try:
+                    return give()
+                except ConflictError:
+                    record, tries = store.load(run.id).record, tries + 1
+                    states = {question_state(record, q) for q in self._questions(record)}
+                    if states != {"open"} or tries == _MOST_TRIES:
+                        raise
+            if time.monotonic() >= deadline:
+                raise BusyError(f"Run {run.id} is busy. Answer again once it has paused.")
+            time.sleep(polling.pause())
+            if (latest := store.info(run.id)) != info:
+                info, tries = latest, 0
+                self.check(store.load(run.id), info)
+
+
+def _races_decided(record: Record, since: int) -> set[tuple[int, str]]:
+    return {(e.scope, e.key) for e in record.events[since:] if isinstance(e, RaceDecided)}
+
+
+def question_state(
+    record: Record, question: Question
+) -> Literal["open", "answered", "expired", "withdrawn", "closed"]:
+    """How a question stands. It stays open while an answer to one beside it has the run going."""
+    if question.lost_race:
+        return "withdrawn"
+    if question.answered:
+        return "answered"
+    if question.expired or question.is_overdue(time.time()):
+        return "expired"
+    step = record.scopes[question.scope].current
+    is_pending = record.status == "running" and step is not None and question in step.questions
+    return "open" if is_pending or question.id in record.waiting else "closed"
+
+
+def arguments_schema(record: Record, question: Question) -> dict[str, Any] | None:
+    """For an approval: the tool's parameters, as the model was last shown them.
+
+    None also if a secret was masked in the arguments, since an edit would send the mask.
+    """
+    scope, about = record.scopes[question.scope], question.about
+    if not (is_agent(scope.shape) and isinstance(about, dict) and "call_id" in about):
+        return None
+    if MASK in repr(about):
+        return None
+    for step in reversed(scope.steps):
+        for effect in reversed(step.effects):
+            if kind_of(effect, arguments := effect.arguments) == "model":
+                tools = {tool["name"]: tool["parameters"] for tool in arguments["request"]["tools"]}
+                return tools.get(about["tool"])
+    return {"type": "object"}  # a fork that began after the model's call
+
+
+@dataclass(frozen=True)
+class Send(Action):
+    """Send an event. A busy run gets it in its mailbox. A repeat of `key` is dropped."""
+
+    name: str
+    value: Any
+    key: str | None = None
+
+    def check(self, run: Run[Any], info: RunInfo) -> None:
+        """The run must not have ended, and if it waits for the event, the value must fit."""
+        event_for(run.record, self.name, self.value, self.key, time.time())
+
+    def by_workers(self, run: Run[Any], workers: Client) -> None:
+        """Store the event."""
+        workers.send(run.id, self.name, self.value, idempotency_key=self.key)
+
+    def by_code(self, run: Run[Any], target: Target, on_event: Listener) -> Run[Any]:
+        """Store the event, and go on with the run if it waits for it."""
+        verb, event = target.subject.send, (self.name, self.value)
+        return target.advance(verb, run, *event, idempotency_key=self.key, on_event=on_event)
+
+
+@dataclass(frozen=True)
+class Recover(Action):
+    """Go on with a run that crashed, failed or was cancelled, or take over one that is queued."""
+
+    max_steps: int | None = None
+
+    def check(self, run: Run[Any], info: RunInfo) -> None:
+        """Refuse also a run that would only stop again at once."""
+        if info.standing == "queued":
+            return
+        if (recovery := recovery_of(run.record, info.standing)) is None:
+            raise _nothing_to_recover(info)
+        if recovery.obstacle:
+            raise ConflictError(recovery.obstacle)
+        if recovery.limit and (self.max_steps or 0) <= recovery.limit:
+            raise ConflictError(
+                f"Run {run.id} has reached its max_steps. "
+                f"Give a limit above the {recovery.limit} steps that it has taken."
+            )
+
+    def by_workers(self, run: Run[Any], workers: Client) -> None:
+        """Queue the run, unless it is queued already, as after a second click."""
+        if (info := run.store.info(run.id)).standing == "queued":
+            raise _nothing_to_recover(info)
+        workers.recover(run.id, max_steps=self.max_steps)
+
+    def by_code(self, run: Run[Any], target: Target, on_event: Listener) -> Run[Any]:
+        """Recover the run."""
+        limit = target.step_limit(self.max_steps)
+        return target.advance(target.subject.recover, run, on_event=on_event, **limit)
+
+
+class Recovery(NamedTuple):
+    """What stands in the way of recovering a run: an `obstacle`, or a step `limit` to be raised."""
+
+    obstacle: str | None
+    limit: int | None
+
+
+def recovery_of(record: Record, standing: str) -> Recovery | None:
+    """What recovering a run would take. None unless it has failed, crashed or been cancelled."""
+    if standing not in ("failed", "crashed", "cancelled"):
+        return None
+    if record.is_closed:
+        why = "This run was stopped for good, or its thread has moved on."
+        return Recovery(f"{why} Fork it instead.", None)
+    if record.error and record.error.name == "StepLimitError":
+        if is_agent(record.top.shape):
+            why = "Recovering would stop at the same limit."
+            return Recovery(f"{why} Fork its last step with a higher max_iterations.", None)
+        if any(s.current and s.current.index >= record.max_steps for s in record.scopes):
+            return Recovery(None, record.max_steps)
+    return Recovery(None, None)
+
+
+def _nothing_to_recover(info: RunInfo) -> ConflictError:
+    return ConflictError(f"Run {info.id} is {info.standing}, so there is nothing to recover.")
+
+
+@dataclass(frozen=True)
+class Fork(Action):
+    """Start a new run from step `at` of a run in any status, with `changes` to its state."""
+
+    needs_code = True
+    at: int
+    changes: Mapping[str, Any]
+
+    def by_code(self, run: Run[Any], target: Target, on_event: Listener) -> Run[Any]:
+        """Fork the run, and give the new one."""
+        verb = target.subject.fork
+        return target.advance(verb, run, at=self.at, changes=self.changes, on_event=on_event)
+
+
+@dataclass(frozen=True)
+class Wait(Action):
+    """Stay with a run until it is done or needs a person, or for `timeout` seconds at most."""
+
+    timeout: float | None = None
+
+    def by_workers(self, run: Run[Any], workers: Client) -> None:
+        """Only watch, and leave waking the run to them."""
+        with suppress(TimeoutError):
+            workers.wait(run.id, timeout=self.timeout)
+
+    def by_code(self, run: Run[Any], target: Target, on_event: Listener) -> Run[Any]:
+        """Wake the run as its timers and events come."""
+        try:
+            return target.advance(target.subject.wait, run, timeout=self.timeout, on_event=on_event)
+        except TimeoutError as error:
+            if hasattr(error, "run"):  # a node raised it
+                raise
+            return target.load(run.id, store=run.store)
+
+
+def cancel(store: Store, id: str, workers: Client | None = None) -> Run[Any]:
+    """Cancel a run, whoever has it. This is no `Action`, since it needs neither code nor workers.
+
+    With `workers`, Temporal hears of it at once.
+    """
+    return (workers or store).cancel(id)
