@@ -16,8 +16,11 @@ from agentgraph.cli import actions, checks, run, servers, store
 from agentgraph.cli.output import ExitCode, diversion, report, wants_traceback, warn
 
 
-def spread(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` as typer takes it: if it has `options`, with that dataclass's fields in their place."""
+def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take shared options as one dataclass, in a parameter named `options`.
+
+    Typer sees the dataclass's fields as parameters of the function that this returns.
+    """
     own = dict(signature(command).parameters)
     if "options" not in own:
         return command
@@ -115,4 +118,4 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "export": store.export,
 }
 for name, command in _COMMANDS.items():
-    app.command(name)(spread(command))
+    app.command(name)(_with_shared_options(command))

@@ -1,4 +1,4 @@
-"""`agentgraph replay`, `check` and `check-model`."""
+"""`agentgraph replay`, `check` and `check-model`, which try code or a model and change no run."""
 
 import asyncio
 from contextlib import AbstractContextManager
@@ -26,9 +26,12 @@ from agentgraph.stores.base import RunInfo
 from agentgraph.targets.target import Origin, Target, load_target, target_in_its_folder
 from agentgraph.view.wording import counted
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # no other command should wait for these to load
     from agentgraph.cli.model_checks import Check
     from agentgraph.models import Model
+
+
+_REQUESTS_AT_ONCE = 4
 
 
 def replay(
@@ -119,9 +122,6 @@ def _obstacle(target: Target, store: Store, info: RunInfo) -> str | None:
     return None
 
 
-_AT_ONCE = 4
-
-
 def check_model(
     name: Annotated[str, Argument(metavar="MODEL", help="Such as anthropic:claude-haiku-4-5.")],
     thinking: Annotated[
@@ -165,7 +165,7 @@ def _model(name: str, thinking: int | None) -> "Model":
 async def _run_all(model: "Model", shows: bool) -> list[dict[str, str]]:
     from agentgraph.cli.model_checks import CHECKS, NotOfferedError, WrongReplyError
 
-    places = asyncio.Semaphore(_AT_ONCE)
+    places = asyncio.Semaphore(_REQUESTS_AT_ONCE)
 
     async def run(title: str, check: "Check") -> dict[str, str]:
         async with places:

@@ -1,4 +1,4 @@
-"""The arguments and options that commands share, and reading them."""
+"""The arguments and options that commands share, and reading them as text, JSON or a store."""
 
 from __future__ import annotations
 
@@ -25,8 +25,12 @@ if TYPE_CHECKING:
     from agentgraph.distributed import Client
 
 
+DEFAULT_STORE = ".agentgraph/runs.db"
+STORE_VARIABLE = "AGENTGRAPH_STORE"
+
+
 def checked_picture(path: Path | None) -> Path | None:
-    """`path`, unless it could not take a picture, which is best known before a run is spent on it."""
+    """Refuse a path that no picture could be saved to, before a run is spent on it."""
     if path is None:
         return None
     check_suffix(path := path.expanduser())
@@ -38,9 +42,6 @@ def checked_picture(path: Path | None) -> Path | None:
         )
     return path
 
-
-DEFAULT_STORE = ".agentgraph/runs.db"
-STORE_VARIABLE = "AGENTGRAPH_STORE"
 
 TargetArgument = Annotated[
     str,
@@ -226,7 +227,7 @@ def require_shared(location: str) -> None:
 
 
 def client_for(store: Store, temporal: str | None, *local_options: str | None) -> Client:
-    """A client. `local_options` are those that choose code or a model, which is up to the workers."""
+    """A client of the store's workers. Refuses `local_options`, which choose code or a model."""
     if any(local_options):
         raise UsageError(
             "With --temporal or --detach, the workers choose the code and the model. "

@@ -1,4 +1,8 @@
-"""Printing results, remarks and errors, and the exit codes."""
+"""Printing, and the exit codes.
+
+Results go to stdout, and remarks and errors to stderr. Keys are masked, control characters are
+escaped, and an error takes one line.
+"""
 
 import json
 import os
@@ -20,6 +24,8 @@ from agentgraph.journal.failure import Failure
 from agentgraph.support.secrets import known_secrets, masked, redact, without
 from agentgraph.support.text import shorten, visible
 
+_LONGEST_MESSAGE = 2000
+wants_traceback = ContextVar("wants_traceback", default=False)
 diversion = ExitStack()
 """Closing this undoes `reserve_stdout`."""
 
@@ -30,7 +36,7 @@ def say(text: str) -> None:
 
 
 def say_in_full(text: str) -> None:
-    """Print what a person is to decide on. Text must not escape them by looking like a key."""
+    """Print what a person is to decide on. Only known keys are masked, so nothing can hide as one."""
     _write(without(known_secrets(), text), sys.stdout)
 
 
@@ -76,10 +82,6 @@ def print_json(value: Any) -> None:
     """Print JSON for a script. It is ASCII, so it holds no control characters."""
     diversion.close()
     print(json.dumps(masked(value, known_secrets(), only_known=True), indent=2), flush=True)
-
-
-_LONGEST_MESSAGE = 2000
-wants_traceback = ContextVar("wants_traceback", default=False)
 
 
 class ExitCode(IntEnum):

@@ -1,4 +1,4 @@
-"""What kind of answer a question takes, and how typed text becomes one."""
+"""Which question is meant, what kind of answer it takes, and how typed text becomes one."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""What commands print about a run."""
+"""What commands print about a run: its progress, its outcome, its picture, and what to do next."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
 Verb = Callable[..., Run[Any]]
 """One of a target's verbs, with all its arguments but `on_event`."""
 
+_QUIET_SECONDS = 3
 _EXIT_CODES = {
     "done": ExitCode.DONE,
     "paused": ExitCode.PAUSED,
@@ -82,7 +83,7 @@ class Outcome:
 
     @property
     def status(self) -> str:
-        """The run's status. It still says `running` if the store could not take its end."""
+        """The run's status. One that seems `running` has crashed, or another process has it."""
         if self.run.status != "running":
             return self.run.status
         return "crashed" if self.error else self.run.store.info(self.run.id).standing
@@ -119,7 +120,8 @@ class RunOptions:
     ) -> NoReturn:
         """Show how a run that worked in `folder` went, and exit.
 
-        Its result `is_said` if an agent printed it on the way. The commands offered end with `via`.
+        With `is_said`, an agent has printed the result already. `via` has the options to add to
+        the commands that are offered.
         """
         run, status = outcome.run, outcome.status
         if outcome.error:
@@ -179,7 +181,7 @@ def note_step(event: Event) -> None:
 
 
 def _agents_text(run: Run[Any]) -> str | None:
-    """The text of a run that is done, unless it is a graph's."""
+    """An agent's answer as text, or None for a graph's run."""
     from agentgraph.agent import AgentRun
 
     if isinstance(run, AgentRun):
@@ -201,9 +203,6 @@ def _output(run: Run[Any]) -> Any:
         return to_jsonable_python(run.output) if isinstance(run, AgentRun) else _agents_text(run)
     except AgentGraphError:  # it reached its limit with no answer to parse
         return None
-
-
-_QUIET_SECONDS = 3
 
 
 def follow(client: "Client", id: str, start: int, location: str) -> Outcome:

@@ -1,4 +1,4 @@
-"""`agentgraph run` and `chat`."""
+"""`agentgraph run` and `chat`, which start runs."""
 
 import sys
 from collections.abc import Iterator
@@ -32,6 +32,7 @@ from agentgraph.cli.output import ExitCode, UsageError, note, print_json, report
 from agentgraph.cli.reports import Outcome, RunOptions, announce_model, follow, offer_next_moves
 from agentgraph.targets.target import Target, load_target, target_of
 
+_CHAT_HELP = "/new forgets the history, and /quit or Ctrl-D leaves. Ctrl-C stops a turn."
 InputArgument = Annotated[
     str | None,
     Argument(
@@ -128,9 +129,6 @@ def _state(graph: Graph[Any, Any], given: Any) -> Any:
     return graph.plan.drafts.whole.decode(data)
 
 
-_HELP = "/new forgets the history, and /quit or Ctrl-D leaves. Ctrl-C stops a turn."
-
-
 def chat(
     name: TargetArgument,
     after: Annotated[
@@ -190,7 +188,7 @@ class _Chat:
                 self.last = self._after = None
                 note("The history is forgotten.")
             elif line.startswith("/") and line[1:].isalpha():
-                note(f"There is no command {line}. {_HELP}")
+                note(f"There is no command {line}. {_CHAT_HELP}")
             elif (code := self._turn(line, store)) == ExitCode.PAUSED:
                 return code
             elif code and not sys.stdin.isatty():  # a script cannot see that a turn failed
@@ -208,7 +206,7 @@ class _Chat:
             report(error)
             return ExitCode.FAILED
         run = outcome.run
-        # A run that the agent did not take for its own, such as a thread's, is followed by its id.
+        # If neither a thread nor the agent's own history holds the run, the next turn names it.
         self.last, self._after = (
             run.id,
             None if self._thread or self._agent.conversation.has(run.id) else run.id,
@@ -232,7 +230,7 @@ def _lines() -> Iterator[str]:
     if is_terminal:
         with suppress(ImportError):
             import_module("readline")  # gives input() its editing keys
-        note(_HELP)
+        note(_CHAT_HELP)
     while True:
         try:
             line = input("\nYou: " if is_terminal else "").strip()
@@ -243,7 +241,7 @@ def _lines() -> Iterator[str]:
         except KeyboardInterrupt:
             if not is_terminal:
                 raise
-            note(f"\n{_HELP}")
+            note(f"\n{_CHAT_HELP}")
         else:
             if line:
                 yield line

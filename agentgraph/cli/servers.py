@@ -1,4 +1,7 @@
-"""`agentgraph ui`, `serve` and `worker`."""
+"""`agentgraph ui`, `serve` and `worker`, which run until they are stopped.
+
+Each imports its server only when it is called, so that no other command waits for that.
+"""
 
 import io
 import logging
@@ -28,6 +31,9 @@ from agentgraph.cli.reports import announce_model
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.listening import listening_socket
 from agentgraph.targets.target import load_code, load_target, load_value
+
+_LOOPBACK = "127.0.0.1"
+_SHORTEST_TOKEN = 16
 
 
 def ui(
@@ -82,10 +88,6 @@ def _by_graph_name(names: list[str]) -> dict[str, str]:
     return targets
 
 
-_LOOPBACK = "127.0.0.1"
-_SHORTEST_TOKEN = 16
-
-
 def serve(
     names: Annotated[
         list[str],
@@ -118,7 +120,7 @@ def serve(
         )
     if temporal is not None and model is not None:
         raise UsageError("With --temporal, the workers call the model. Give --model to them.")
-    subjects = load_unattended(names, model)
+    subjects = _load_unattended(names, model)
     for index, (name, subject) in enumerate(zip(names, subjects, strict=True)):
         if isinstance(named := load_value(name, Path.cwd()), Served):
             subjects[index] = replace(named, subject=subject)
@@ -203,7 +205,7 @@ def worker(
 
     if temporal is not None:
         require_shared(location)
-    subjects = load_unattended(names, model)
+    subjects = _load_unattended(names, model)
     log = logging.getLogger("agentgraph.worker")
     log.setLevel(logging.INFO)
     log.addHandler(_Notes())
@@ -224,8 +226,8 @@ class _Notes(logging.Handler):
         note(flattened(record.getMessage()))
 
 
-def load_unattended(names: list[str], model: str | None) -> list[Any]:
-    """The graphs and agents of a server or a worker, which has this process to itself."""
+def _load_unattended(names: list[str], model: str | None) -> list[Any]:
+    """Load the graphs and agents of a server or a worker, and take away their standard input."""
     from agentgraph.models.resolve import settled_auto
 
     sys.stdin = io.StringIO()  # nobody is there, so code that would prompt must not wait

@@ -1,4 +1,8 @@
-"""The commands that look at a store's runs, move them and delete them."""
+"""`agentgraph runs`, `show`, `draw`, `diff`, `export`, `import`, `delete` and `prune`.
+
+These look at a store's runs, move them and delete them. Only `export --pytest` loads the code that
+a store names.
+"""
 
 import re
 import time
@@ -44,6 +48,7 @@ from agentgraph.view.text import error_json, why_it_failed
 from agentgraph.view.wording import counted
 
 ListedStatus = StrEnum("ListedStatus", [*get_args(Status), "crashed", "queued"])  # type: ignore[misc]
+_RUN_NAME = re.compile(r"last|[0-9a-f]+", re.IGNORECASE)
 _MOST = 10**9  # so that a page's offset fits the store's integers
 
 
@@ -196,9 +201,6 @@ def _step_json(step: Step) -> dict[str, Any]:
     }
 
 
-_RUN_NAME = re.compile(r"last|[0-9a-f]+", re.IGNORECASE)
-
-
 def draw(
     name: Annotated[
         str,
@@ -267,7 +269,7 @@ def _traffic(name: str, location: str, limit: int) -> Picture:
 
 
 def _runs_of(agent: Any, code: str, store: Store, found: list[RunInfo]) -> Iterator[RunInfo]:
-    """Those that the same target ran, and those from Python with the same prompt and tools."""
+    """An unnamed agent's runs: those of its target, and those from Python with its prompt and tools."""
     deps = agent.setup().deps
     for info in found:
         if origin := Origin.of(info):
@@ -400,9 +402,8 @@ def prune(
 
 
 def _remove_pictures(deleted: Iterable[RunInfo]) -> None:
-    here = (
-        Path.cwd()
-    )  # a run that workers had, or that went on with --target, left its picture here
+    # A run that workers had, or that went on with --target, left its picture here.
+    here = Path.cwd()
     for info in deleted:
         origin = Origin.of(info)
         for folder in {here, Path(origin.folder) if origin else here}:

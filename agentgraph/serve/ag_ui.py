@@ -48,7 +48,7 @@ def add_ag_ui(router: APIRouter, service: Service, served: Served) -> None:
 
 
 class _Exchange:
-    """One request. `after` is the last event of the run that the client has had."""
+    """One AG-UI request and its response. The client already has the run's events up to `_after`."""
 
     def __init__(
         self, service: Service, served: Served, caller: Caller, body: ag.RunAgentInput
@@ -147,7 +147,7 @@ class _Exchange:
             yield ag.RunErrorEvent(message=self._refusal, code="refused")
             return
         feed = Feed(self._served)
-        async with aclosing(self._service.hub.follow(self._id)) as journal:
+        async with aclosing(self._service.follow(self._id)) as journal:
             async for event in journal:
                 if event is None:
                     yield None

@@ -1,4 +1,4 @@
-"""`make_app`, and its routes."""
+"""`make_app`, its routes, and the checks that every request passes first."""
 
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -87,17 +87,17 @@ def make_app(
 
     @asynccontextmanager
     async def lifespan(_: Any) -> AsyncIterator[None]:
-        service.hub.start()
+        service.start_worker()
         try:
             yield
         finally:
-            await in_thread(service.hub.stop)
+            await in_thread(service.stop_worker)
 
     app = FastAPI(title=", ".join(served), lifespan=lifespan, redoc_url=None)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=max_body)
-    weakref.finalize(app, service.hub.stop, wait=False)
+    weakref.finalize(app, service.stop_worker, wait=False)
     # An app that is mounted in another gets no lifespan, so a request starts the worker too.
-    app.router.route_class = guarded_route(authenticate, service.hub.start)
+    app.router.route_class = _authenticated_route(authenticate, service.start_worker)
     for one in served.values():
         _add_start(app.router, service, one)
         if isinstance(one.subject, Agent):
@@ -189,18 +189,22 @@ def _add_runs(router: APIRouter, service: Service) -> None:
 async def _events(
     service: Service, served: Served, caller: Caller, id: str, last_id: str
 ) -> AsyncIterator[bytes]:
-    """An id is the number of an event in the journal, and after a dot that of a further item in it."""
+    """A run's server-sent events after the one with `last_id`.
+
+    An id is the number of an event in the journal. If that gave several items, those after the
+    first add a dot and their index.
+    """
     feed, stop = Feed(served), None
     seq, _, part = last_id.partition(".")
     after = int(seq), int(part or 0)
-    async with aclosing(service.hub.follow(id)) as events:
+    async with aclosing(service.follow(id)) as events:
         async for event in events:
             if event is None:
                 yield KEEPALIVE_COMMENT
                 continue
             for index, item in enumerate(feed.items_for(event)):
                 if (event.seq, index) > after:
-                    # A stop that the run has gone on from is no news.
+                    # Hold a stop back, and drop it if the run has gone on since.
                     stop = event.seq if item[0] == "stop" else None
                     if stop is None:
                         yield _sse(*item, f"{event.seq}.{index}" if index else str(event.seq))
@@ -227,8 +231,10 @@ class _Request(Request):
             raise HTTPException(422, f"The body cannot be read as JSON: {error}") from None
 
 
-def guarded_route(authenticate: Authenticate, on_request: Callable[[], None]) -> type[APIRoute]:
-    """A kind of route that knows its caller before it reads a body."""
+def _authenticated_route(
+    authenticate: Authenticate, on_request: Callable[[], None]
+) -> type[APIRoute]:
+    """A class of route that signs its caller in before it reads a body, and words refusals."""
 
     async def caller_of(request: Request) -> Caller:
         found = await settled(

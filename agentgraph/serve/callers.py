@@ -104,7 +104,7 @@ def tags_of(caller: Caller) -> dict[str, str]:
 
 
 def own_name(subject: str, caller: Caller, *names: str) -> str:
-    """A caller's key or thread as the store knows it, which is no other caller's."""
+    """A caller's key or thread as it is stored: prefixed, so that no two callers share one."""
     whole = "/".join(
         quote(part, safe="@ ", errors="surrogatepass") for part in (subject, caller.name, *names)
     )

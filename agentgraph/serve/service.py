@@ -1,10 +1,12 @@
-"""The verbs, as far as each caller may use them."""
+"""What callers can do with runs, whichever route they come by, and the worker that runs them."""
 
 import asyncio
 import logging
+import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from contextvars import copy_context
 from decimal import Decimal
 from functools import partial
 from typing import Any, NoReturn
@@ -26,10 +28,13 @@ from agentgraph import (
     Store,
 )
 from agentgraph.agent.threads import STEER
-from agentgraph.journal.events import AnswerRejected, Status
+from agentgraph.distributed.embedded import EmbeddedWorker
+from agentgraph.distributed.subjects import check_deps
+from agentgraph.distributed.time_slice import GRACE_SECONDS, SLICE_SECONDS
+from agentgraph.journal.events import AnswerRejected, Status, Stored
 from agentgraph.serve.callers import OWNER, Caller, allows, objection, own_name, owns, tags_of
 from agentgraph.serve.served import Served
-from agentgraph.serve.streams import Hub
+from agentgraph.serve.streams import Follower
 from agentgraph.stores.base import Query, RunInfo
 from agentgraph.support.numbers import with_digits
 from agentgraph.support.threads import in_thread
@@ -39,8 +44,44 @@ _PAGE = 100
 _PAUSE = 0.05
 
 
+class _WorkerThread:
+    """The app's own worker. It has a thread to itself, so the end of a request never stops a run."""
+
+    def __init__(self, worker: EmbeddedWorker) -> None:
+        self.worker = worker
+        self._lock = threading.Lock()
+        self._context = copy_context()  # the app's, and not that of whichever request comes first
+        self._thread: threading.Thread | None = None
+        self._stopping = threading.Event()
+
+    def start(self) -> None:
+        """Start the thread, unless it is running."""
+        with self._lock:
+            if not (self._thread and self._thread.is_alive()):
+                self._stopping.clear()
+                self._thread = threading.Thread(
+                    target=self._context.copy().run, args=[asyncio.run, self._work()], daemon=True
+                )
+                self._thread.start()
+
+    async def _work(self) -> None:
+        serving = asyncio.create_task(self.worker.serve(once=False))
+        await in_thread(self._stopping.wait)
+        serving.cancel()
+        await asyncio.wait([serving])
+
+    def stop(self, wait: bool) -> None:
+        """Let the steps under way finish, and leave their runs to the next worker."""
+        self._stopping.set()
+        if self._thread and wait:
+            self._thread.join()
+
+
 class Service:
-    """A run that a caller has nothing to do with is, for them, one that does not exist."""
+    """Starts, shows and acts on runs, as far as each caller may.
+
+    A run that a caller neither owns nor has a question in gets 404, as if it did not exist.
+    """
 
     def __init__(
         self,
@@ -53,12 +94,39 @@ class Service:
         self.served = served
         self.store = store
         self.client = Client(store, temporal)
-        self.hub = Hub(
-            {name: s.subject for name, s in served.items()}, store, max_runs, works=temporal is None
-        )
+        self._follower = Follower(store)
+        self._thread: _WorkerThread | None = None
+        if temporal is None:
+            subjects = {name: one.subject for name, one in served.items()}
+            check_deps(subjects.values())
+            self._thread = _WorkerThread(
+                EmbeddedWorker(
+                    subjects, store, max_runs, GRACE_SECONDS, SLICE_SECONDS, self._follower.hear
+                )
+            )
         self._max_runs = max_runs
         self._show_errors = show_errors
         self._starting: Counter[str | None] = Counter()  # by caller, and under None for all
+
+    def start_worker(self) -> None:
+        """Start the app's own worker, unless it is running or Temporal's workers do its job."""
+        if self._thread:
+            self._thread.start()
+
+    def stop_worker(self, wait: bool = True) -> None:
+        """Stop the app's own worker, and `wait` for its steps under way."""
+        if self._thread:
+            self._thread.stop(wait)
+
+    def _nudge_worker(self) -> None:
+        if self._thread:
+            self._thread.worker.nudge()
+
+    def follow(self, id: str) -> AsyncGenerator[Stored | None, None]:
+        """A run's events from the first until it stops, with a None after each long silence."""
+        return self._follower.follow(
+            id, self._thread.worker.has if self._thread else lambda _: False
+        )
 
     async def start(
         self,
@@ -80,14 +148,18 @@ class Service:
                 await held.enter_async_context(self._room(caller.name, caller.max_runs))
                 await held.enter_async_context(self._room(None, self._max_runs))
             id = await self.client.asubmit(served.subject, given, tags=tags_of(caller), **options)
-        self.hub.nudge()
+        self._nudge_worker()
         return id
 
     @asynccontextmanager
     async def _room(
         self, owner: str | None, limit: int | None, waking: str | None = None
     ) -> AsyncIterator[None]:
-        """Hold a place among the runs of `owner`, or among all, while a run is stored or woken."""
+        """Reserve one of `limit` places while a run is stored or woken, or refuse with 429.
+
+        The places are those of `owner`'s queued and running runs, or with None those of all.
+        A run that is `waking` needs no second place if it has one already.
+        """
         tags = {} if owner is None else {OWNER: owner}
 
         def are_under_way(count: int) -> bool:
@@ -135,7 +207,7 @@ class Service:
         return found[0]
 
     def own_run(self, caller: Caller, id: str) -> RunInfo:
-        """The caller's own run, unread."""
+        """Find the caller's own run, without loading its journal."""
         if (info := self._find(caller, id)).tags.get(OWNER) != caller.name:
             raise _not_found()
         return info
@@ -156,11 +228,11 @@ class Service:
             return self.store.load(info.id)
 
     def view(self, caller: Caller, id: str) -> dict[str, Any]:
-        """How a run stands, as far as the caller may know."""
+        """A run's status, output and questions, as far as the caller may see them."""
         return self.view_of(caller, self.load(caller, id))
 
     def view_of(self, caller: Caller, run: Run[Any]) -> dict[str, Any]:
-        """`view`, for a run from `load`."""
+        """`view`, for a run that is loaded already."""
         name, is_own = run.record.start.shape.name, owns(caller, run)
         error = str(run.error) if self._show_errors and is_own else "The run failed."
         return {
@@ -230,7 +302,7 @@ class Service:
         await in_thread(lambda: action.check(run, self.store.info(run.id)))
         async with self._room(caller.name, limit, waking=run.id):
             await in_thread(partial(action.by_workers, run, self.client))
-        self.hub.nudge()
+        self._nudge_worker()
         return run.id
 
     async def cancel(self, caller: Caller, id: str) -> str:
@@ -243,14 +315,14 @@ class Service:
         return info.id
 
     async def _allows(self, rule: Any, info: RunInfo, *about: Any) -> bool:
-        """What a rule says of a run, which is read only if the rule is a function."""
+        """Whether a caller's rule allows something. The run is loaded only if it is a function."""
         if not callable(rule):
             return allows(rule)
         return await in_thread(lambda: allows(rule, self._typed(info), *about))
 
 
 def as_json(given: Any, schema: dict[str, Any]) -> Any:
-    """A part of a body as the journal can keep it, with all its digits."""
+    """A part of a request's body as JSON for the journal. 422 if a number would lose digits."""
 
     def refuse(number: Decimal) -> NoReturn:
         raise HTTPException(422, f"The number {number} would lose digits. Send it as a string.")
@@ -273,7 +345,7 @@ def _not_found() -> HTTPException:
 
 
 def as_refusal(error: AgentGraphError) -> HTTPException:
-    """What to tell a caller. Trouble of the server's own goes only to its log."""
+    """The response to an error. If the caller is not at fault, only the log has the details."""
     if isinstance(error, ConflictError | AnswerError | StateError | GraphError):
         return HTTPException(409 if isinstance(error, ConflictError) else 422, str(error))
     logging.getLogger("agentgraph").error("A request failed: %s", Failure.of(error))

@@ -1,13 +1,16 @@
-"""Streaming a run to its caller."""
+"""Streaming a run to its caller.
+
+`Follower` gives a journal's events as they are stored. `Feed` turns them into the items that the
+caller may see: text, progress, tool calls and stops, each once. A route puts those in its format.
+"""
 
 import asyncio
 import threading
 import time
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -16,22 +19,18 @@ from typing import Any
 from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 
-from agentgraph import (
-    Agent,
-    StateError,
-    Store,
-)
+from agentgraph import Agent, StateError, Store
 from agentgraph.agent.display import ASIDE
-from agentgraph.distributed.embedded import EmbeddedWorker
-from agentgraph.distributed.subjects import Subject, check_deps
-from agentgraph.distributed.time_slice import GRACE_SECONDS, SLICE_SECONDS
 from agentgraph.journal import events as ev
-from agentgraph.journal.events import Event, Progress, RunStopped, Stored, encode
 from agentgraph.serve.served import Served
 from agentgraph.stores.live_status import Polling
 from agentgraph.stores.loading import decoded
 from agentgraph.support.threads import in_thread
 
+_PAGE = 200
+_PAGE_BYTES = 2**18
+_READS_AT_ONCE = 4
+_QUIET_SECONDS = 15
 Item = tuple[str, dict[str, Any]]
 
 
@@ -45,7 +44,7 @@ class _Visit:
 
 
 class Feed:
-    """Takes every event of a run in order.
+    """Turns a run's events, all of them and in order, into the items that its caller may see.
 
     The caller gets models' text from the `stream` nodes, and from the children that those call.
     An agent that `streams_replies` adds its own, and nothing of its sub-agents'.
@@ -106,7 +105,7 @@ class Feed:
         return True
 
     def _tool_items(self, event: ev.StepFinished) -> Iterator[Item]:
-        """Calls and results as they enter the history, so that any node has had its say on a result."""
+        """Tool calls and results as they enter the history, which is after any node has edited them."""
         for change in event.patch:
             added = change.get("value") if change["path"] == ["messages"] else None
             for message in added or ():
@@ -132,93 +131,51 @@ def _text(visit: _Visit, key: str, event: ev.Emitted) -> Item | None:
     return ("text", {"id": id, "text": text}) if text else None
 
 
-_PAGE = 200
-_PAGE_BYTES = 2**18
-_READS_AT_ONCE = 4
-_QUIET_SECONDS = 15
-
-
 class _Reader:
-    """Holds a page of events at most, or one large one. What does not fit is read from the store."""
+    """One stream's buffer of events, up to `_PAGE_BYTES`. What does not fit is read from the store."""
 
     def __init__(self) -> None:
-        self.events: deque[tuple[Stored, int]] = deque()  # each with the bytes heard up to it
+        self.events: deque[tuple[ev.Stored, int]] = deque()  # each with the bytes heard up to it
         self.heard = self.taken = 0
         self.last = -1  # the number of the last event, whether it fitted or not
         self.count = 8  # of the lines to ask the store for, which follows their size
         self.stirred = asyncio.Event()
         self.stir = partial(asyncio.get_running_loop().call_soon_threadsafe, self.stirred.set)
 
-    def put(self, event: Stored, size: int) -> None:
+    def put(self, event: ev.Stored, size: int) -> None:
         self.last = event.seq
         if self.heard - self.taken + size <= _PAGE_BYTES:
             self.heard += size
             self.events.append((event, self.heard))
 
-    def take(self, seq: int) -> list[Stored]:
-        """The events from `seq` on, unless one is missing, or the store must say if the run is over."""
+    def take(self, seq: int) -> list[ev.Stored]:
+        """Empty the buffer, and give its events from `seq` on.
+
+        Gives none, so that the store is read, if one is missing or the last is a stop.
+        """
         events = []
         for _ in range(len(self.events)):
             event, self.taken = self.events.popleft()
             events += [event] * (event.seq >= seq)
         is_whole = [event.seq for event in events] == list(range(seq, seq + len(events)))
-        return events if events and is_whole and not isinstance(events[-1], RunStopped) else []
+        return events if events and is_whole and not isinstance(events[-1], ev.RunStopped) else []
 
 
-class Hub:
-    """Runs go on in threads of its own, so no request's end or slow reader touches them."""
+class Follower:
+    """Follows the journals of a store for any number of readers. A slow reader holds no run back."""
 
-    def __init__(
-        self, subjects: Mapping[str, Subject], store: Store, concurrency: int, works: bool
-    ) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._readers: dict[str, tuple[_Reader, ...]] = {}
         self._lock = threading.Lock()
         self._reading = threading.Semaphore(_READS_AT_ONCE)
-        self._context = copy_context()  # the app's, and not that of whichever request comes first
-        self._thread: threading.Thread | None = None
-        self._stopping = threading.Event()
-        self._worker: EmbeddedWorker | None = None
-        if works:
-            check_deps(subjects.values())
-            self._worker = EmbeddedWorker(
-                dict(subjects), store, concurrency, GRACE_SECONDS, SLICE_SECONDS, self._hear
-            )
 
-    def start(self) -> None:
-        """See that the worker is at work."""
-        with self._lock:
-            if self._worker and not (self._thread and self._thread.is_alive()):
-                self._stopping.clear()
-                self._thread = threading.Thread(
-                    target=self._context.copy().run,
-                    args=[asyncio.run, self._work(self._worker)],
-                    daemon=True,
-                )
-                self._thread.start()
-
-    async def _work(self, worker: EmbeddedWorker) -> None:
-        serving = asyncio.create_task(worker.serve(once=False))
-        await in_thread(self._stopping.wait)
-        serving.cancel()
-        await asyncio.wait([serving])
-
-    def stop(self, wait: bool = True) -> None:
-        """Let the steps under way finish, and leave their runs to the next worker."""
-        self._stopping.set()
-        if self._thread and wait:
-            self._thread.join()
-
-    def nudge(self) -> None:
-        """Have the worker look at the store now."""
-        if self._worker:
-            self._worker.nudge()
-
-    def _hear(self, event: Event) -> None:
-        if isinstance(event, Progress) or not (readers := self._readers.get(event.run_id)):
+    def hear(self, event: ev.Event) -> None:
+        """Pass an event from a worker in this process to its run's readers, from any thread."""
+        if isinstance(event, ev.Progress) or not (readers := self._readers.get(event.run_id)):
             return
         try:
-            size = len(encode(event))
+            size = len(ev.encode(event))
         except StateError:  # it fits the journal only by pointing at earlier texts
             size = _PAGE_BYTES + 1
         for reader in readers:
@@ -227,8 +184,13 @@ class Hub:
                 with suppress(RuntimeError):  # its loop has closed
                     reader.stir()
 
-    async def follow(self, id: str) -> AsyncGenerator[Stored | None, None]:
-        """A run's events from the first until it stops, and None whenever there has long been none."""
+    async def follow(
+        self, id: str, is_heard: Callable[[str], bool]
+    ) -> AsyncGenerator[ev.Stored | None, None]:
+        """A run's events from the first until it stops, with a None after each long silence.
+
+        While a run `is_heard`, `hear` gets its events. Otherwise the store is polled for them.
+        """
         reader = _Reader()
         with self._lock:
             self._readers[id] = (*self._readers.get(id, ()), reader)
@@ -254,24 +216,26 @@ class Hub:
                 elif time.monotonic() - heard > _QUIET_SECONDS:
                     heard = time.monotonic()
                     yield None
-                # The worker here says when there is news. Of any other, only the store can tell.
-                is_here = self._worker and self._worker.has(id)
+                if has_more:
+                    seconds = 0.0
+                elif is_heard(id):
+                    seconds = _QUIET_SECONDS / 3
+                else:
+                    seconds = polling.pause()
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(
-                        0 if has_more else _QUIET_SECONDS / 3 if is_here else polling.pause()
-                    ):
+                    async with asyncio.timeout(seconds):
                         await reader.stirred.wait()
         finally:
             with self._lock:
                 if others := tuple(other for other in self._readers.pop(id) if other is not reader):
                     self._readers[id] = others
 
-    def _read(self, reader: _Reader, id: str, seq: int) -> tuple[list[Stored], bool, bool]:
+    def _read(self, reader: _Reader, id: str, seq: int) -> tuple[list[ev.Stored], bool, bool]:
         """A page from `seq` on, whether there may be more, and whether the run had stopped."""
         backend = self._store.backend
-        # Lines may be far larger than those before them, so few pages are ever uncut at once.
+        # A page may be huge until it is cut to size, so only a few are read at once.
         with self._reading:
-            # First: if the run had stopped by then, the lines have its stop.
+            # Read the status first: if the run had stopped by then, the lines include its stop.
             info, asked = self._store.info(id), reader.count
             lines = backend.read(id, seq, seq + asked)
             fitting = bisect_right(list(accumulate(map(len, lines))), _PAGE_BYTES)

@@ -10,6 +10,7 @@ The command line, the web interface and HTTP all take the same three steps:
 from __future__ import annotations
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class NoWorkersError(ConflictError):
     """A run belongs to workers, and the user has not said how to reach them."""
 
 
-class Action:
+class Action(ABC):
     """Something to do to a stored run. Its fields are JSON, so that it can go to another process."""
 
     needs_code: ClassVar[bool] = False
@@ -51,14 +52,15 @@ class Action:
 
     def check(self, run: Run[Any], info: RunInfo) -> None:
         """Raise `ConflictError` if the run cannot take this now, or `AnswerError` for a bad value."""
+        return
 
     def by_workers(self, run: Run[Any], workers: Client) -> None:
-        """Store this for the run's workers."""
-        raise NotImplementedError
+        """Store this for the run's workers. Every action has this, unless it `needs_code`."""
+        raise ConflictError("Workers cannot do this. It takes the run's code.")
 
+    @abstractmethod
     def by_code(self, run: Run[Any], target: Target, on_event: Listener) -> Run[Any]:
         """Do this in this process, and give the run once it stops."""
-        raise NotImplementedError
 
     def refusal_in(self, record: Record) -> ConflictError | None:
         """Why this does not count although it was stored, if the run has shown that by now."""
@@ -141,9 +143,8 @@ class Answer(Action):
     def by_workers(self, run: Run[Any], workers: Client) -> None:
         """Store the answers. If one is in a `ctx.race`, also wait briefly to see whether it loses."""
         self._when_free(run, lambda: workers.answer(run.id, self.answers, by=self.by))
-        record, polling = run.record, Polling()
-        deadline = time.monotonic() + _PATIENCE
-        while self._is_racing(record) and time.monotonic() < deadline:
+        record, polling = run.record, Polling(_PATIENCE)
+        while self._is_racing(record) and not polling.has_timed_out:
             time.sleep(polling.pause())
             record = run.store.load(run.id).record
             if refusal := self.refusal_in(record):
@@ -180,8 +181,8 @@ class Answer(Action):
 
     def _when_free(self, run: Run[Any], give: Callable[[], T]) -> T:
         """Call `give` once nobody is advancing the run, and again if someone was just ahead."""
-        store, deadline = run.store, time.monotonic() + self.patience
-        info, polling, tries = store.info(run.id), Polling(), 0
+        store, polling = run.store, Polling(self.patience)
+        info, tries = store.info(run.id), 0
         while True:
             if info.standing not in _BUSY and not info.owned:
                 try:
@@ -191,7 +192,7 @@ class Answer(Action):
                     states = {question_state(record, q) for q in self._questions(record)}
                     if states != {"open"} or tries == _MOST_TRIES:
                         raise
-            if time.monotonic() >= deadline:
+            if polling.has_timed_out:
                 raise BusyError(f"Run {run.id} is busy. Answer again once it has paused.")
             time.sleep(polling.pause())
             if (latest := store.info(run.id)) != info:

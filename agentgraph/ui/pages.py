@@ -27,6 +27,18 @@ from agentgraph.view.status import mood_of, race_lines, shown_tags, warning_of
 _PAGE_SIZE = 50
 _MOST_COUNTED = 100
 _MOST_TURNS = 200
+_MOST_KEPT = 8
+_QUESTION_FIELDS = (
+    "id",
+    "node",
+    "asked_at",
+    "prompt",
+    "about",
+    "schema",
+    "deadline",
+    "waits_for",
+    "event",
+)
 _SUMMARY = (
     *("id", "graph", "node", "steps", "tokens", "created", "updated", "parent", "waits_for"),
     *("wakes_at", "key", "thread", "turn", "subject", "problem", "forked_from"),
@@ -41,7 +53,7 @@ class Reader:
     def __init__(self, store: Store, actor: Actor) -> None:
         self._store = store
         self._actor = actor
-        self._records = Records(store.backend)
+        self._records = _RecordCache(store.backend)
         # Pages ask again and again, and a run's `RunInfo` changes whenever the run does.
         self._cards = lru_cache(10 * _PAGE_SIZE)(self._read_cards)
 
@@ -75,7 +87,7 @@ class Reader:
         return {"questions": cards, "problems": problems, "more": has_more}
 
     def run(self, id: str, seen: int, layout: int, status: str, watched: list[str]) -> Json:
-        """A run and its relatives, with what its document has gained since a reader last looked."""
+        """A run's page. Its `document` has only what is new since the browser had `seen` events."""
         info = self._store.find(id)
         with self._records.latest(info) as record:
             standings = {info.id: info.standing}
@@ -95,7 +107,7 @@ class Reader:
             }
 
     def past(self, id: str) -> Json:
-        """The turns of a run's conversation, and the messages of its thread that it no longer holds."""
+        """The turns of a run's conversation, and the thread's messages that were trimmed from it."""
         info = self._store.find(id)
         if info.thread is None:
             turns = [info]
@@ -144,7 +156,7 @@ class Reader:
     def _cards_of(self, record: Record, info: RunInfo, watched: Collection[str]) -> list[Json]:
         context = {"run": _summary(info), "obstacle": self._actor.obstacles(info)["going_on"]}
         ids = dict.fromkeys([*record.waiting, *watched])
-        return [context | question for question in questions_json(record, ids)] if ids else []
+        return [context | question for question in _questions_json(record, ids)] if ids else []
 
 
 def _summary(info: RunInfo) -> Json:
@@ -155,11 +167,8 @@ def _summary(info: RunInfo) -> Json:
     }
 
 
-_MOST_KEPT = 8
-
-
-class Records:
-    """The last few runs that were asked for."""
+class _RecordCache:
+    """The records of the last few runs that pages watched, so that a look reads only new events."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -179,11 +188,8 @@ class Records:
                 del self._kept[next(iter(self._kept))]
 
 
-_FIELDS = ("id", "node", "asked_at", "prompt", "about", "schema", "deadline", "waits_for", "event")
-
-
-def questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
-    """Those that a person or an event answers. `refusals` say why answers were turned down."""
+def _questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
+    """The cards of these questions, but not of timers. `refusals` say why answers were rejected."""
     refusals, troubles = _refusals(record), _troubles(record)
     races = race_lines(record)
     for id in ids:
@@ -192,7 +198,7 @@ def questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
         state, answered_at = question_state(record, question), question.answered_at
         own = refusals.get(("event", question.event) if question.event else ("answer", id), ())
         since = (text for at, text in troubles if answered_at and at >= answered_at)
-        yield {name: getattr(question, name) for name in _FIELDS} | {
+        yield {name: getattr(question, name) for name in _QUESTION_FIELDS} | {
             "state": state,
             "doubt": _doubt_card(question) if question.in_doubt is not None else None,
             "race": races.get(question.races[0][:2]) if question.races else None,

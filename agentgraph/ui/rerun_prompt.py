@@ -36,7 +36,7 @@ Generate = Callable[[Request], Any]
 
 
 class Retake(State):
-    """`original_reply` is the message that the call got in the run that this is a fork of."""
+    """The fork's state: the `edited` texts, and the reply that the original call got."""
 
     edited: list[str]
     original_reply: dict[str, Any] | None
@@ -47,6 +47,8 @@ class _FoundError(AgentGraphError):
 
 
 class _Finder(Replay):
+    """A replay that stops at one effect, and keeps the function that the effect would call."""
+
     def __init__(self, run: Run[Any], plan: Plan, place: tuple[Any, int, str]) -> None:
         super().__init__(run, plan)
         self._place = place
@@ -124,6 +126,7 @@ def _model_call(record: Record, seq: int) -> tuple[Scope, Step, Effect]:
 
 
 def _find(target: Target, run: Run[Any], place: tuple[Any, int, str]) -> Generate:
+    """Replay the run up to the effect at `place`, and give a function that asks its model."""
     subject = target.subject
     if isinstance(subject, Graph):
         deps = subject.deps_for(None, absent=True)

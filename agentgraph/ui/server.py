@@ -1,4 +1,4 @@
-"""The server and its routes."""
+"""The server on loopback, and its routes. GET only reads, and each POST acts on one run."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -27,36 +27,6 @@ from agentgraph.ui.rerun_prompt import RerunPrompt
 from agentgraph.view.page import read_assets, run_page, viewer_page
 
 _HOST = "127.0.0.1"
-
-
-class Server:
-    """Listens as soon as it is made, so `url` works at once. Port 0 takes any that is free."""
-
-    def __init__(self, store: Store, actor: Actor, port: int = 0) -> None:
-        self._socket = listening_socket(_HOST, port)
-        token = secrets.token_urlsafe(24)
-        self.url = f"http://{_HOST}:{self._socket.getsockname()[1]}/?token={token}"
-        # An access log would hold the token.
-        config = uvicorn.Config(
-            create_app(store, token, actor),
-            access_log=False,
-            log_config=None,
-            lifespan="off",
-            ws="none",
-            proxy_headers=False,
-        )
-        self._server = uvicorn.Server(config)
-
-    def serve(self) -> None:
-        """Answer requests until Ctrl-C or `stop`."""
-        with self._socket:
-            self._server.run([self._socket])
-
-    def stop(self) -> None:
-        """End `serve`, from another thread."""
-        self._server.should_exit = True
-
-
 _SCRIPTS = (
     *("server.js", "fields.js", "form.js", "answers.js", "cards.js", "filters.js"),
     *("runs.js", "inbox.js", "verbs.js", "retake.js", "run.js", "app.js"),
@@ -117,8 +87,35 @@ class _RerunBody(_RunId):
     texts: dict[int, str]
 
 
-def create_app(store: Store, token: str, actor: Actor) -> ASGIApp:
-    """The ASGI app over a store."""
+class Server:
+    """The web interface over a store. It listens once it is made, on any free port if given 0."""
+
+    def __init__(self, store: Store, actor: Actor, port: int = 0) -> None:
+        self._socket = listening_socket(_HOST, port)
+        token = secrets.token_urlsafe(24)
+        self.url = f"http://{_HOST}:{self._socket.getsockname()[1]}/?token={token}"
+        # An access log would hold the token.
+        config = uvicorn.Config(
+            _create_app(store, token, actor),
+            access_log=False,
+            log_config=None,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+        )
+        self._server = uvicorn.Server(config)
+
+    def serve(self) -> None:
+        """Answer requests until Ctrl-C or `stop`."""
+        with self._socket:
+            self._server.run([self._socket])
+
+    def stop(self) -> None:
+        """End `serve`, from another thread."""
+        self._server.should_exit = True
+
+
+def _create_app(store: Store, token: str, actor: Actor) -> ASGIApp:
     reader = Reader(store, actor)
     script = read_assets("agentgraph.ui", _SCRIPTS)
     style = read_assets("agentgraph.ui", ["ui.css", "forms.css"])
