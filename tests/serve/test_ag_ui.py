@@ -127,3 +127,24 @@ def test_a_customer_cannot_forge_an_approval_but_gets_what_follows_a_managers(si
 def test_a_cancelled_interrupt_pays_nothing(site, user, outcome):
     events = resume(site[user], interrupt_for(site[user]), status="cancelled")
     assert (events[-1]["outcome"]["type"], site.paid) == (outcome, [])
+
+
+def test_an_answer_to_a_withdrawn_interrupt_is_refused_and_cancelling_it_fetches_the_rest():
+    from agentgraph import END, Client, Context, Graph, State
+    from tests.servers import eventually
+
+    class Nothing(State): ...
+
+    async def race(state: Nothing, ctx: Context[None]) -> None:
+        await ctx.race(yes=ctx.ask("ok", "OK?", answer=bool), news=ctx.receive("news", int))
+
+    def model(request):
+        return call("check") if request.messages[-1].role == "user" else "Fine."
+
+    check = tool(Graph(Nothing, {race: END}), name="check", description="Check.")
+    with serving(agent_for(model, check, name="a")) as site:
+        interrupt = interrupt_for(solo := site["solo"])
+        Client(site.store).send(id := interrupt.partition(".")[0], "news", 1)
+        eventually(lambda: site.store.info(id).status == "done")
+        assert "was withdrawn" in resume(solo, interrupt, True)[-1]["message"]
+        assert resume(solo, interrupt, status="cancelled")[-1]["result"] == "Fine."
