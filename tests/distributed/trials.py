@@ -1,11 +1,12 @@
 """Agent runs on three workers, while workers are killed and frozen and both servers crash.
 
-python -m tests.distributed.trials    # the full trial; the tests run a short one
+python -m tests.distributed.trials [RUNS]    # 1,000 by default; the tests run a short one
 """
 
 import json
 import random
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -129,5 +130,6 @@ if __name__ == "__main__":
         Temporal() as temporal,
     ):
         faults = ["kill", *FAULTS, "kill", "freeze", "kill"]
-        counts, take_overs = chaos_trial(postgres, temporal, postgres.url(), 1000, faults, 20)
+        runs = int(sys.argv[1]) if sys.argv[1:] else 1000
+        counts, take_overs = chaos_trial(postgres, temporal, postgres.url(), runs, faults, 20)
         print(json.dumps({**counts, "take_over_seconds": take_overs}))
