@@ -35,6 +35,7 @@ BETWEEN_LAYERS = {
     "functions",
     "origin",
     "with_given",
+    "as_stored",
     "job",
     "setup",
     "member",

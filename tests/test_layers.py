@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,10 +27,6 @@ LAYERS = [
     {"state"},
     {"support"},
     {"errors"},
-]
-HOURS_READ = [
-    *("journal.events", "journal.fold", "journal.rules", "engine.session", "engine.attempt"),
-    *("engine.waits", "engine.effects", "engine.context", "engine.loop"),
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 
@@ -84,7 +81,10 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_each_file_of_the_hours_read_needs_only_those_before_it():
-    imports, names = module_imports(), [f"agentgraph.{name}" for name in HOURS_READ]
+    page = (PACKAGE.parent / "docs" / "architecture.md").read_text(encoding="utf-8")
+    listed = re.findall(r"^\d+\. `(\w+)/(\w+)\.py`", page, re.MULTILINE)
+    imports, names = module_imports(), [f"agentgraph.{layer}.{file}" for layer, file in listed]
+    assert names
     for place, name in enumerate(names):
         assert not nx.descendants(imports, name) & set(names[place:]), name
 

@@ -16,7 +16,7 @@ from agentgraph.agent.limits import (
     kept,
     sent_messages,
 )
-from agentgraph.agent.model_call import generate, system_message
+from agentgraph.agent.model_call import call_model, system_message
 from agentgraph.agent.state import AgentState
 from agentgraph.engine.context import Context
 from agentgraph.errors import TokenLimitError
@@ -129,7 +129,7 @@ async def _summarize(
             words=tokens // 2, transcript=f"Earlier: {summary}\n{part}" if summary else part
         )
         request = Request([Message(role="user", text=text)])
-        reply = await generate(
+        reply = await call_model(
             ctx, "summary" if number == 1 else f"summary:{number}", ctx.deps, request
         )
         summary = shorten(reply.message.text, tokens * (CHARACTERS_PER_TOKEN - 1))

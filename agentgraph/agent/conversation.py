@@ -65,7 +65,7 @@ class Conversation:
         self._runs: set[str] = set()
 
     def copy(self) -> "Conversation":
-        """One that goes on from here, and shares nothing with this one."""
+        """A copy that goes on from here, and shares nothing with this conversation."""
         workspace = {}
         for key, value in self.workspace.items():
             try:
@@ -82,7 +82,7 @@ class Conversation:
         return twin
 
     def anew(self) -> "Conversation":
-        """One that begins as this one did."""
+        """A new conversation with the messages and workspace that this one began with."""
         return Conversation(self.opening, self.first_workspace)
 
     def user_of(self, deps: Any, tags: Mapping[str, str] | None) -> Any:
@@ -146,7 +146,7 @@ class Conversation:
         return last if is_same_store and last.id in last.store else None
 
     def takes(self, run: Run[AgentState]) -> bool:
-        """Whether a run that did not begin here belongs here. Another user's must not."""
+        """Whether to adopt a run that was resumed or forked here. Another user's is never adopted."""
         if self.has(run.id) or (run.parent and self.has(run.parent.id)):
             return True
         is_unused = not self.messages or (not self._runs and tuple(self.messages) == self.opening)
@@ -188,7 +188,10 @@ class Conversation:
         overridden: set[str],
         history: list[Message] | None,
     ) -> None:
-        """Take in what a run has done, however it stopped. A new one began with `history`."""
+        """Add a run's messages, workspace and usage, however it stopped.
+
+        `history` is what the run began with, if it is new.
+        """
         self.user = user
         state = closed_state(run, history or ())
         messages, workspace = state.messages, join(state.workspace, state.live, deps.objects)

@@ -21,8 +21,8 @@ class Limits:
     """What an agent may send and spend. `Agent` takes these as `limits=`.
 
     Attributes:
-        context_tokens: The budget of one request. Older turns are left out to keep within it.
-        summarize: Have the model summarize the turns that are left out.
+        context_tokens: The budget of one request. Older messages are left out to keep within it.
+        summarize: Have the model summarize the messages that are left out.
         result_characters: A longer tool result is cut, with a marker.
         run_tokens: No model call begins once a run, with its sub-agents, has used this many.
         run_cost: Nor once it has cost this many US dollars. Each model's price must be known.
@@ -67,7 +67,7 @@ def limits_below(own: Limits, above: Limits, ctx: Context[Any]) -> Limits:
 
 
 def price_problem(limits: Limits, model: Model) -> str | None:
-    """Why `run_cost` could not be kept to on this model."""
+    """The error to give if there is a `run_cost` and this model's price is not known."""
     if limits.run_cost is None or (name := unpriced(model)) is None:
         return None
     return (

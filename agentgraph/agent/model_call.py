@@ -32,7 +32,7 @@ _CUT_SHORT = {
 
 
 class _ModelCall(ManagedEffect):
-    """The effect. It keeps `on_text` out of the arguments, which identify the call."""
+    """The effect that sends a request to the model, and emits the reply's text as it comes."""
 
     __name__ = "model"
 
@@ -70,7 +70,7 @@ class _ModelCall(ManagedEffect):
         return self.checked(reply)
 
     def checked(self, reply: Reply) -> Reply:
-        """`reply`, unless it is an answer that was cut off. As the effect's error, that can be retried."""
+        """Give `reply` back, or raise if it is an answer that was cut off. `recover` then asks again."""
         if self._is_answer and reply.finish in _CUT_OFF and not reply.message.tool_calls:
             raise _with_usage(ModelError(_cut_short(reply), code=reply.finish), reply)
         return reply
@@ -93,7 +93,7 @@ class _ModelCall(ManagedEffect):
             self._emit("partial", "", value=value)
 
     def end(self, text: str) -> None:
-        """Emit the rest, which is all of a reply that did not stream."""
+        """Emit the end of the reply. If it did not stream, that is its whole text."""
         if self._kind and self._ctx.is_heard:
             if self._output is not TEXT and self._pieces:
                 self._pass_on_value(text)
@@ -101,14 +101,14 @@ class _ModelCall(ManagedEffect):
 
 
 def _with_usage(error: Exception, reply: Reply) -> Exception:
-    """`error` for a reply that is not used, but must still be paid for."""
+    """Put a discarded reply's tokens and cost on `error`, so that the run still counts them."""
     vars(error).update(
         usage=reply.usage, model=reply.model, cost=reply.cost, text=reply.message.text
     )
     return error
 
 
-async def generate(
+async def call_model(
     ctx: Context[Any],
     key: str,
     deps: AgentDeps,
@@ -124,7 +124,7 @@ async def generate(
     return reply
 
 
-class Consulted(NamedTuple):
+class UsableReply(NamedTuple):
     """A usable message, the number of model calls that it took, and the input tokens of the first."""
 
     message: Message
@@ -132,7 +132,7 @@ class Consulted(NamedTuple):
     input_tokens: int
 
 
-async def consult(
+async def usable_reply(
     ctx: Context[Any],
     key: str,
     deps: AgentDeps,
@@ -141,14 +141,14 @@ async def consult(
     *,
     output: Output = TEXT,
     tries: int = MAX_TRIES,
-) -> Consulted:
-    """A reply that obeys the tool choice and `output`. Any other goes back with what is wrong."""
+) -> UsableReply:
+    """Call the model until a reply obeys the tool choice and `output`, telling it what was wrong."""
     choice = request.tool_choice
     problem, input_tokens = "", 0
     request = request if request.tools else replace(request, tool_choice="auto")
     is_thought = kind == "thought" and choice == "none"
     for number in range(1, tries + 1):
-        reply = await generate(
+        reply = await call_model(
             ctx,
             key if number == 1 else f"{key}:{number}",
             deps,
@@ -164,7 +164,7 @@ async def consult(
                 raise ModelError(_cut_short(reply), code=reply.finish)
             warnings.warn(_cut_short(reply), AgentGraphWarning, stacklevel=1)
         if not (problem := _problem(message, reply, choice, output, kind)):
-            return Consulted(message, number, input_tokens)
+            return UsableReply(message, number, input_tokens)
         said = [Message(role="assistant", text=message.text)] if message.text else []
         correction = Message(role="user", text=f"That reply cannot be used: {problem}")
         request = replace(request, messages=[*request.messages, *said, correction])
@@ -184,21 +184,21 @@ async def add_reply(
     tool_choice: str,
     output: Output = TEXT,
     tries: int = MAX_TRIES,
-) -> Consulted:
+) -> UsableReply:
     """Add the model's next message to the history. Replies that could not be used stay out of it."""
     limits, messages, window = ctx.deps.limits, state.messages, state.window
     sent = [*preamble, *sent_messages(messages, state.first, window, limits)]
     request = Request(sent, tools, tool_choice, output.format)
-    turn = await consult(ctx, key, ctx.deps, request, kind, output=output, tries=tries)
-    turn = turn._replace(message=_with_new_ids(turn.message, chain(preamble, messages)))
-    messages.append(turn.message)
+    reply = await usable_reply(ctx, key, ctx.deps, request, kind, output=output, tries=tries)
+    reply = reply._replace(message=_with_new_ids(reply.message, chain(preamble, messages)))
+    messages.append(reply.message)
     # What a server adds to each request must not pass for dense text, which would shrink the budget.
     added = getattr(ctx.deps.model, "tokens_added_for_tools", 0) if tools else 0
     estimated = estimate_request(request) + added if limits.context_tokens else 0
-    state.window = replace(window, used=turn.input_tokens, estimated=estimated)
-    for call in turn.message.tool_calls if ctx.is_heard else ():
+    state.window = replace(window, used=reply.input_tokens, estimated=estimated)
+    for call in reply.message.tool_calls if ctx.is_heard else ():
         ctx.emit(Update("call", f"{call.name}({call.arguments})"))
-    return turn
+    return reply
 
 
 def _within_choice(message: Message, tool_choice: str) -> Message:
@@ -272,7 +272,7 @@ def system_message(*parts: str) -> list[Message]:
 
 @lru_cache(maxsize=64)
 def _system(text: str) -> Message:
-    """The same object at every turn, so that it is hashed and encoded only once."""
+    """The same object in every request, so that it is hashed and encoded only once."""
     return Message(role="system", text=text)
 
 
@@ -340,5 +340,5 @@ async def ask_model(
         tool_choice="none",
         response_format=output.format,
     )
-    answer = await consult(ctx, key, deps, request, kind, output=output)
+    answer = await usable_reply(ctx, key, deps, request, kind, output=output)
     return output.parse(answer.message.text)

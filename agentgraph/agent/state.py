@@ -18,7 +18,7 @@ IfBusy = Literal["queue", "refuse", "interrupt", "steer"]
 
 @dataclass(frozen=True)
 class Thread:
-    """How a turn stands to the others of its thread.
+    """What a turn stores about its place in its thread.
 
     `previous` is the id of the turn before it, and `chain` is how many its journal builds on.
     `earlier` is the turn that has the messages which this one has dropped, and their number.
@@ -67,7 +67,7 @@ class AgentState(State):
     """The texts that were steered into this run."""
     tools: tuple[str, ...] = ()
     functions: dict[str, Origin] = {}
-    """What was behind each tool that needs approval when the run began."""
+    """The function of each tool that needs approval, as it was when the run began."""
     owner: int | None = None
     """For an agent with no name, a hash of its system prompt."""
     read_only: bool = False
@@ -100,7 +100,7 @@ class AgentState(State):
 
     @property
     def is_answered(self) -> bool:
-        """Whether the turn that this one steered has left it nothing to do."""
+        """Whether this turn's message steered an earlier turn, which has already answered it."""
         return self.answer is not None and self.first >= len(self.messages)
 
     @property
@@ -109,7 +109,7 @@ class AgentState(State):
         return self.messages[-1].tool_calls if self.messages else ()
 
     def differs_as_input(self, earlier: Self, chosen: Collection[str]) -> list[str]:
-        """The history does not count, since it has moved on by the second call."""
+        """What differs between two runs with the same key. Not the history, which has moved on."""
         now, then = (
             {
                 "query": s.thread.said if s.thread else s.messages[s.first],
@@ -121,7 +121,7 @@ class AgentState(State):
         return [name for name in now if now[name] != then[name]]
 
     def iterations_left(self) -> int:
-        """How many more there may be. Raises if a changed table comes back to `think` with none."""
+        """How many more times it may think. Raises if a changed table comes back to `think` with none."""
         if self.iterations >= self.max_iterations:
             raise StepLimitError(
                 f"The agent came back to think after max_iterations={self.max_iterations}. "

@@ -32,6 +32,8 @@ from agentgraph.stores.base import RunInfo
 _BYTES_PER_TURN = 4096
 _TOO_LARGE_TO_REPEAT = 2**20
 _CARRIED = ("messages", "workspace", "window", "trusted", "doubts", "active", "heard", "read_only")
+STEER = "steer"
+"""The name of the event that brings a message to a running turn."""
 Read = Callable[[str], Run[Any]]
 
 
@@ -144,11 +146,12 @@ def history(store: Store, thread: str) -> list[Message]:
     """All the messages of a thread."""
     if not (turns := store.runs(thread=thread, limit=1)):
         return []
-    parts = [(past := _conversation_until(turns[0].id, store.load)[0]).messages]
-    while earlier := _thread_of(past).earlier:
-        parts.append(
-            (past := _conversation_until(earlier[0], store.load)[0]).messages[: earlier[1]]
-        )
+    past, _ = _conversation_until(turns[0].id, store.load)
+    parts = [past.messages]
+    while earlier := _thread_of(past).earlier:  # the messages that a long thread has dropped
+        id, count = earlier
+        past, _ = _conversation_until(id, store.load)
+        parts.append(past.messages[:count])
     return [message for part in reversed(parts) for message in part]
 
 
@@ -193,7 +196,7 @@ def _settled(store: Store, if_busy: IfBusy, runs: dict[str, Run[Any]], id: str) 
 
 
 def _should_end(run: Run[Any]) -> bool:
-    """Whether to end a paused turn: its questions have expired, or an earlier turn is paused too."""
+    """Whether to end a paused turn: its questions have expired, or it was made beside an open turn."""
     now = time.time()
     is_late = all(question.is_for_a_person and question.is_overdue(now) for question in run.waits)
     return is_late or bool(run.record.top.state["thread"]["beside"])
@@ -284,9 +287,6 @@ def _with(own: AgentState, **changes: Any) -> AgentState:
 def _thread_of(state: AgentState) -> Thread:
     assert state.thread is not None
     return state.thread
-
-
-STEER = "steer"
 
 
 @dataclass(frozen=True)

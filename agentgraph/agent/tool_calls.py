@@ -81,7 +81,7 @@ def keyed(calls: Iterable[ToolCall]) -> Iterable[tuple[str, ToolCall]]:
 
 
 class _Validation(ManagedEffect):
-    """An effect, so that a default such as the time is the same when the run resumes."""
+    """Validates a call's arguments. As an effect, it keeps a default such as the time on resuming."""
 
     __name__ = "validate"
     stays_inside = True  # so `explore` gives it no faults
@@ -106,7 +106,7 @@ async def validated(
 
 
 class _Check(ManagedEffect):
-    """An effect, so that what the predicate said still holds when the run resumes."""
+    """Asks a tool's predicate whether a call needs approval. As an effect, it is asked only once."""
 
     __name__ = "requires_approval"
     stays_inside = True
@@ -168,7 +168,7 @@ async def _decide(
 
 
 def _reach(state: AgentState, ctx: Context[AgentDeps], tool: Tool[..., Any]) -> str:
-    """What an "always" holds for: one agent's function in a thread, and else one run."""
+    """How far "approve always" reaches: this agent's function in a whole thread, or else this run."""
     deps = ctx.deps
     if state.thread:
         return f"{deps.name} {deps.owner} {tool.origin.module}.{tool.origin.name}"
@@ -286,7 +286,10 @@ async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: To
 def _arguments(
     state: AgentState, tool: Tool[..., Any], call: ToolCall
 ) -> tuple[dict[str, Any], str]:
-    """The values to pass, which are the very ones of any approval, and a note on those dropped."""
+    """The values to call a tool with, and a note on any that were dropped.
+
+    If the call needed approval, they are exactly those that were approved.
+    """
     values, dropped = read_arguments(call.arguments, tool.parameters, tool.read_only)
     note = ""
     if dropped:
@@ -344,7 +347,7 @@ async def _run(
 async def _delegate(
     state: AgentState, ctx: Context[AgentDeps], key: str, invocation: "_Invocation"
 ) -> ToolResult | str:
-    """Run a graph or an agent, inside which the conversation's doubts hold too."""
+    """Run a tool that is a graph or an agent. Calls in doubt need a person inside it too."""
     tools = ctx.deps.tools
     # A node knows a tool by its function's name.
     names = {n: {n, name_of(tools[n].fn)} if n in tools else {n} for n in state.doubts}
@@ -409,7 +412,7 @@ def _as_line(effect: Effect) -> str:
 
 
 class _Invocation(ManagedEffect):
-    """The effect: one try of one call, on a workspace of its own."""
+    """The effect that calls a tool once. The tool gets its own copy of the workspace."""
 
     def __init__(
         self,

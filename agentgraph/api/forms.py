@@ -146,7 +146,10 @@ def blocking(build: Callable[P, BaseJob[R]]) -> Callable[P, R]:
     def form(*args: P.args, **kwargs: P.kwargs) -> R:
         return build(*args, **kwargs).wait()
 
-    return _described(form, build, _verb(build), build.__doc__)
+    described = _described(form, build, _verb(build), build.__doc__)
+    # Python names a function by this when it is given wrong arguments.
+    inspect.unwrap(build).__qualname__ = described.__qualname__
+    return described
 
 
 def awaitable(
@@ -168,7 +171,9 @@ def streaming(build: Callable[P, BaseJob[R]], name: str = "") -> Callable[P, Str
         return build(*args, **kwargs).stream()
 
     verb = _verb(build)
-    doc = f"Like `{verb}`, but yield the events as they happen. The stream's `run` is the run."
+    doc = (
+        f"Like `{verb}`, but yield the events, `Progress` included. The stream's `run` is the run."
+    )
     return _described(form, build, name or f"stream_{verb}", doc, "Stream[{}]")
 
 
@@ -192,7 +197,7 @@ def _described(
     """`form` as `help()` is to show it: with the parameters of `build`, and its own name and result."""
     functools.update_wrapper(form, build)
     form.__name__, form.__doc__ = name, doc
-    form.__qualname__ = build.__qualname__.removesuffix(build.__name__) + name
+    form.__qualname__ = f"{build.__qualname__.rpartition('.')[0]}.{name}"
     signature = inspect.signature(build)
     result = returns.format(re.sub(r"^BaseJob\[(.*)\]$", r"\1", signature.return_annotation))
     form.__annotations__ = build.__annotations__ | {"return": result}

@@ -24,7 +24,7 @@ from agentgraph.graph.plan import Plan, build_plan
 from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Listener
 from agentgraph.state.state import S, State
-from agentgraph.support.functions import Function, name_of
+from agentgraph.support.functions import Function, defining_function, name_of
 from agentgraph.support.makers import Maker, bound
 
 if TYPE_CHECKING:
@@ -301,13 +301,14 @@ class _Rows(dict[Any, Any]):
 
     def __missing__(self, key: Any) -> Any:
         for node in self if callable(key) else ():
-            if (own := node_options(node).fn) is not key and name_of(own) == name_of(key):
+            own = node_options(node).fn
+            if name_of(own) == name_of(key) and _path_of(own) != _path_of(key):
                 raise KeyError(f"This table has {_path_of(own)}, not {_path_of(key)}. Import that.")
         raise KeyError(key)
 
 
 def _path_of(fn: Function) -> str:
-    return f"{fn.__module__}.{name_of(fn)}"
+    return f"{defining_function(fn).__module__}.{name_of(fn)}"
 
 
 def _copy_table(table: Table[S, D]) -> Table[S, D]:

@@ -65,3 +65,9 @@ def test_help_shows_each_form_with_its_own_name_and_its_verbs_parameters(owner):
             assert inspect.signature(method).parameters == inspect.signature(verb).parameters
             assert inspect.iscoroutinefunction(method) == ("stream" not in name)
     assert twins >= 8
+
+
+def test_wrong_arguments_are_reported_under_the_verbs_name(paused):
+    subject, run = paused
+    with pytest.raises(TypeError, match=r"\.resume\(\) missing .*'answers'"):
+        subject.resume(run)
