@@ -1,16 +1,14 @@
 """Tools for testing nodes, graphs and agents. None of them needs pytest."""
 
-from agentgraph.testing.agents import agent_deps, agent_state
 from agentgraph.testing.cases import Case, CaseReport, CaseResult, arun_cases, run_cases
-from agentgraph.testing.crashes import CrashReport, check_crashes
 from agentgraph.testing.exploring.counterexample import Counterexample
+from agentgraph.testing.exploring.crash_check import CrashReport, check_crashes
 from agentgraph.testing.exploring.search import Exploration, explore
 from agentgraph.testing.given import in_turn
-from agentgraph.testing.recorded_step import RecordedStep
-from agentgraph.testing.recorder import Recorder
-from agentgraph.testing.routes import Route, covering_routes
-from agentgraph.testing.running import NodeResult, run_graph, run_node
+from agentgraph.testing.paths import Route, covering_routes, run_graph
+from agentgraph.testing.recorded import RecordedStep, Recorder
 from agentgraph.testing.scripted import ScriptedModel, ScriptError, call, raw_call
+from agentgraph.testing.single_node import NodeResult, agent_deps, agent_state, run_node
 
 __all__ = [
     "Case",

@@ -9,7 +9,7 @@ from typing import Any
 
 from agentgraph import GraphError, Run, StoreError
 from agentgraph.targets.target import Target, bundled_names
-from agentgraph.testing.recorded_step import RecordedStep
+from agentgraph.testing.recorded import RecordedStep
 
 _WIDTH = 88  # that of ruff and black
 _LONGEST_PATH = 20

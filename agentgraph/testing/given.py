@@ -1,21 +1,62 @@
-"""The outside of a run under test: answers, events and the outcomes of effects, given by key."""
+"""What a test gives a run in the place of the outside: answers, events, outcomes and deps."""
 
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
+from types import NoneType
 from typing import Any, get_args
 
-from agentgraph import Run, StateError
+from agentgraph import GraphError, Run, StateError
+from agentgraph.agent import AgentDeps
+from agentgraph.api.job import Job
 from agentgraph.engine.hooks import UNANSWERED, Hooks
 from agentgraph.engine.signals import Halt
+from agentgraph.journal.failure import Failure
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope
-from agentgraph.models import Reply
-from agentgraph.testing.children import OwnDeps
+from agentgraph.models import Model, Reply
+from agentgraph.replay.missing_deps import Absent
+from agentgraph.support.functions import name_of
+from agentgraph.support.makers import Maker
 from agentgraph.testing.scripted import ScriptedModel, ScriptError, is_error
 from agentgraph.tools.results import ResultReader, ToolResult, render
+
+
+@dataclass(frozen=True)
+class OwnDeps:
+    """The `deps` that a test has for a graph of `deps_type`. With `may_lack`, it need have none."""
+
+    deps: Any
+    deps_type: Any
+    may_lack: bool = False
+
+    def for_child(self, graph: Any, deps: Any, is_bound: bool) -> Any:
+        """What a child gets in the place of `deps`."""
+        template = deps.template if isinstance(deps, Maker) else deps
+        if isinstance(template, AgentDeps):
+            bound_type = template.bound_type
+        else:
+            bound_type = graph.deps_type if is_bound else None
+        # In a test's own `AgentDeps`, the children are tools that it chose.
+        if bound_type in (None, NoneType, Model) or isinstance(self.deps, AgentDeps):
+            return deps
+        own = self._of_type(bound_type, graph.shape.name)
+        return template.with_given(own) if isinstance(template, AgentDeps) else own
+
+    def _of_type(self, cls: Any, child: str) -> Any:
+        fits = self.deps_type in (None, NoneType, cls) or cls in type(self.deps).__mro__
+        if fits and self.deps is not None:
+            return self.deps
+        if self.may_lack:
+            return Absent(cls)
+        raise Halt(
+            ScriptError(
+                f"The child {child} is bound to deps, which its effects would run on in every "
+                f"trial. Have make_deps give a {name_of(cls)}, or pass it deps from the node."
+            )
+        )
 
 
 @dataclass(frozen=True)
@@ -203,3 +244,35 @@ def _or_halt(work: Callable[[], Any]) -> Any:
         return work()
     except (ScriptError, StateError) as error:
         raise Halt(error) from None
+
+
+def finish(job: Job, hooks: GivenHooks) -> Run[Any]:
+    """Do `job`, and insist that it uses all that the test gave."""
+    __tracebackhide__ = True
+    try:
+        run = job.wait()
+    except Exception as error:
+        if unused := hooks.unused():
+            BaseException.__setattr__(
+                error, "__notes__", [*getattr(error, "__notes__", ()), unused]
+            )
+        raise
+    if unused := hooks.unused():
+        raise ScriptError(unused)
+    return run
+
+
+def as_failure(error: Exception | None) -> Failure | None:
+    """`error` as the cause of a run's first step. The node gets the very object, as over an edge."""
+    if error is None:
+        return None
+    if not isinstance(error, Exception):
+        raise GraphError(f"error= takes an exception such as TimeoutError(), not {error!r}.")
+    given = error
+
+    class Given(Failure):
+        def rebuild(self) -> Exception:
+            return given
+
+    failure = Failure.of(error)
+    return Given(*(getattr(failure, part.name) for part in fields(Failure)))

@@ -534,7 +534,7 @@ def test_a_deadlock_is_a_counterexample(monkeypatch):
     async def stuck(state, ctx):
         await asyncio.Event().wait()
 
-    monkeypatch.setattr("agentgraph.testing.exploring.loop._STUCK_SECONDS", 0.01)
+    monkeypatch.setattr("agentgraph.testing.exploring.event_loop._STUCK_SECONDS", 0.01)
     assert "wait for each other" in counterexample(only(stuck), Box()).story[-1]
 
 

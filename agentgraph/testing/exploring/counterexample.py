@@ -1,14 +1,21 @@
-"""A trial that went wrong, as a story, a picture and a test."""
+"""A trial that went wrong, as a story, a picture and a pytest file."""
 
+import dataclasses
+import inspect
+import sys
 import tempfile
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from enum import Enum
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from agentgraph import Failure
-from agentgraph.testing.exploring.saving import save_call
+from pydantic import BaseModel
+
+from agentgraph import Failure, GraphError, StoreError
+from agentgraph.state.log import Log
+from agentgraph.support.functions import name_of
 from agentgraph.testing.exploring.trial import Trial
 from agentgraph.view.picture import Picture, draw_faults
 from agentgraph.view.wording import counted, one_line
@@ -72,3 +79,94 @@ def _verdict(trial: Trial) -> str:
         return f"The invariant failed: {what if failure.message else frames[-1].line}"
     node = trial.run.current.node if trial.run.current else "The run"
     return f"{node} failed with {what} ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
+
+
+_DEFAULTS_LEFT_OUT = ("max_trials", "max_seconds", "reduce", "sometimes")
+
+
+def save_call(path: Path, arguments: Mapping[str, Any], story: Sequence[str]) -> None:
+    """Write a new file that calls `explore` with these arguments."""
+    source = _Source([arguments["invariant"], arguments["make_deps"], type(arguments["given"])])
+    lines = [
+        f"        {name}={source.of(value, name)},"
+        for name, value in arguments.items()
+        if value is not None and name not in _DEFAULTS_LEFT_OUT
+    ]
+    text = [
+        '"""A counterexample, which fails until its bug is mended."""',
+        "",
+        *(f"import {module}" for module in sorted(source.modules)),
+        "from agentgraph.testing import explore",
+        "",
+        "",
+        "def test_counterexample():",
+        *(f"    # {ascii(line)[1:-1]}" for line in story),
+        "    explore(",
+        *lines,
+        "    )",
+    ]
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write("\n".join(text) + "\n")
+    except OSError as error:
+        raise StoreError(f"{path} cannot be made: {error.strerror}. Choose another path.") from None
+
+
+class _Source:
+    """Python for values. One that is no plain data must have a name at the top of a module."""
+
+    def __init__(self, neighbours: Sequence[Any]) -> None:
+        self.modules: set[str] = set()
+        self._nearest = [getattr(value, "__module__", "") for value in neighbours]
+
+    def of(self, value: Any, where: str) -> str:
+        """An expression for `value`, which was given as `where`."""
+        if value is None or type(value) in (str, bytes, int, bool):
+            return ascii(value)
+        if type(value) is float:
+            return f"float('{value}')"
+        if isinstance(value, Enum):
+            return f"{self.of(type(value), where)}[{value.name!a}]"
+        if type(value) is list or type(value) is tuple:
+            items = "".join(f"{self.of(item, where)}, " for item in value)
+            return f"[{items[:-2]}]" if type(value) is list else f"({items[:-1]})"
+        if type(value) is Log:
+            return f"{self.of(Log, where)}({self.of(list(value), where)})"
+        if type(value) is dict:
+            return (
+                "{"
+                + ", ".join(f"{self.of(k, where)}: {self.of(v, where)}" for k, v in value.items())
+                + "}"
+            )
+        if isinstance(value, BaseModel):
+            text = value.model_dump_json(exclude_unset=True, round_trip=True, by_alias=True)
+            return f"{self.of(type(value), where)}.model_validate_json({text!a})"
+        if isinstance(value, BaseException):
+            return f"{self.of(type(value), where)}(*{self.of(value.args, where)})"
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = (
+                f"{f.name}={self.of(getattr(value, f.name), where)}"
+                for f in dataclasses.fields(value)
+                if f.init
+            )
+            return f"{self.of(type(value), where)}({', '.join(fields)})"
+        return self._name(value, where)
+
+    def _name(self, value: Any, where: str) -> str:
+        own = [value.__module__] if inspect.isclass(value) or inspect.isfunction(value) else []
+        for module in filter(
+            None, map(sys.modules.get, [*own, *self._nearest, *list(sys.modules)])
+        ):
+            for name, held in list(getattr(module, "__dict__", {}).items()):
+                if held is value and name.isidentifier():
+                    if module.__name__ == "builtins":
+                        return str(name)
+                    is_script = module.__name__ == "__main__" and hasattr(module, "__file__")
+                    self.modules.add(
+                        home := Path(str(module.__file__)).stem if is_script else module.__name__
+                    )
+                    return f"{home}.{name}"
+        raise GraphError(
+            f"A saved test has to import {name_of(value)}, which was given as {where}. "
+            "Give it a name at the top of a module."
+        )

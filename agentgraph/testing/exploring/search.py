@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 from agentgraph import Agent, AgentGraphWarning, Graph, GraphError
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.support.functions import is_async, name_of
-from agentgraph.testing.exploring.choices import Point
+from agentgraph.testing.exploring.choices import Offer, Point
 from agentgraph.testing.exploring.counterexample import Counterexample
-from agentgraph.testing.exploring.loop import TimelessExecutor
-from agentgraph.testing.exploring.offers import Offer
+from agentgraph.testing.exploring.event_loop import TimelessExecutor
 from agentgraph.testing.exploring.trial import Check, Subject, Trial
 from agentgraph.testing.exploring.world import Setting
 from agentgraph.testing.scripted import ScriptError

@@ -22,9 +22,8 @@ from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.journal.events import AnswerRejected
 from agentgraph.journal.steps import Question
-from agentgraph.testing.exploring.choices import Chooser, distinct, shown
-from agentgraph.testing.exploring.loop import StuckError, TimelessExecutor
-from agentgraph.testing.exploring.offers import every_answer
+from agentgraph.testing.exploring.choices import Chooser, distinct, every_answer, shown
+from agentgraph.testing.exploring.event_loop import StuckError, TimelessExecutor
 from agentgraph.testing.exploring.world import Move, Setting, World, is_injected, ran_out
 from agentgraph.testing.given import full_key
 from agentgraph.testing.scripted import ScriptError

@@ -30,11 +30,18 @@ from agentgraph.models import Reply
 from agentgraph.stores.base import Position, UnreachableError
 from agentgraph.stores.memory import MemoryBackend
 from agentgraph.support.functions import Function, name_of
-from agentgraph.testing.children import OwnDeps
-from agentgraph.testing.exploring.choices import Chooser, distinct, shown
-from agentgraph.testing.exploring.crashes import AFTER, BEFORE, CrashPoints, Write
-from agentgraph.testing.exploring.offers import Offer, every_answer
-from agentgraph.testing.given import full_key
+from agentgraph.testing.exploring.choices import (
+    AFTER,
+    BEFORE,
+    Chooser,
+    CrashPoints,
+    Offer,
+    Write,
+    distinct,
+    every_answer,
+    shown,
+)
+from agentgraph.testing.given import OwnDeps, full_key
 from agentgraph.testing.scripted import ScriptedModel, ScriptError
 from agentgraph.view.diagram import Fault
 

@@ -1,4 +1,4 @@
-"""Crashing a run at every point of its journal, to prove that recovery changes nothing."""
+"""`check_crashes`: crashing a run at every write, to show that recovery changes nothing."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -18,9 +18,8 @@ from agentgraph.models import Reply
 from agentgraph.replay.replay import show_change
 from agentgraph.state.state import S
 from agentgraph.stores.memory import MemoryBackend
-from agentgraph.testing.children import OwnDeps
-from agentgraph.testing.given import GivenHooks, InTurn
-from agentgraph.testing.running import finish, plan_of
+from agentgraph.testing.given import GivenHooks, InTurn, OwnDeps, finish
+from agentgraph.testing.paths import plan_of
 from agentgraph.testing.scripted import ScriptError
 
 # One id for all trials, so that idempotency keys, and whatever is made of them, agree.
