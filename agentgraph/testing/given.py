@@ -10,7 +10,6 @@ from typing import Any, get_args
 
 from agentgraph import GraphError, Run, StateError
 from agentgraph.agent import AgentDeps
-from agentgraph.api.job import Job
 from agentgraph.engine.hooks import UNANSWERED, Hooks
 from agentgraph.engine.signals import Halt
 from agentgraph.journal.failure import Failure
@@ -26,7 +25,10 @@ from agentgraph.tools.results import ResultReader, ToolResult, render
 
 @dataclass(frozen=True)
 class OwnDeps:
-    """The `deps` that a test has for a graph of `deps_type`. With `may_lack`, it need have none."""
+    """Gives children a test's own `deps`, since those that they are bound to may be real.
+
+    `deps_type` is that of the graph under test. With `may_lack`, the test need not have any deps.
+    """
 
     deps: Any
     deps_type: Any
@@ -239,18 +241,18 @@ class GivenHooks(Hooks):
 
 
 def _or_halt(work: Callable[[], Any]) -> Any:
-    """A mistake in the test must not pass for a failure that the node handles."""
+    """Call `work`. A mistake in the test ends the run, so that the node cannot catch it."""
     try:
         return work()
     except (ScriptError, StateError) as error:
         raise Halt(error) from None
 
 
-def finish(job: Job, hooks: GivenHooks) -> Run[Any]:
-    """Do `job`, and insist that it uses all that the test gave."""
+def finish(hooks: GivenHooks, get_run: Callable[[], Run[Any]]) -> Run[Any]:
+    """The run, if it has used all that the test gave. An error of the run gets a note of the rest."""
     __tracebackhide__ = True
     try:
-        run = job.wait()
+        run = get_run()
     except Exception as error:
         if unused := hooks.unused():
             BaseException.__setattr__(
@@ -263,7 +265,7 @@ def finish(job: Job, hooks: GivenHooks) -> Run[Any]:
 
 
 def as_failure(error: Exception | None) -> Failure | None:
-    """`error` as the cause of a run's first step. The node gets the very object, as over an edge."""
+    """`error` in the journal's form, for a first node to find in `ctx.error` as the same object."""
     if error is None:
         return None
     if not isinstance(error, Exception):

@@ -54,11 +54,11 @@ def run_graph(
         error=as_failure(error),
         hooks=hooks,
     )
-    return finish(job, hooks)
+    return finish(hooks, job.wait)
 
 
 def plan_of(graph: Graph[Any, Any]) -> Plan:
-    """The plan of what must be a graph."""
+    """The graph's plan. Raises if it is no `Graph`."""
     if not isinstance(graph, Graph):
         raise GraphError(
             f"This takes a Graph, not a {type(graph).__name__}. For an agent, pass agent.graph."

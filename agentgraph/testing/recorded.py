@@ -213,11 +213,11 @@ class RecordedStep:
             run_id=self._run.id,
             hooks=_StepReplay(self._run, plan, self._step, given),
         )
-        return NodeResult.of(finish(job, given))
+        return NodeResult.of(finish(given, job.wait))
 
 
 class _StepReplay(Replay):
-    """Leaves the step's edge and state for the test to judge."""
+    """Replays one step, without comparing its edge or state with the recorded ones."""
 
     def __init__(self, run: Run[Any], plan: Plan, step: Step, given: GivenHooks) -> None:
         super().__init__(run, plan)

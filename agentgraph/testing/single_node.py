@@ -94,7 +94,7 @@ def run_node(
     hooks = GivenHooks(answers, effects, events, OwnDeps(deps, deps_type, may_lack=True), winner)
     limit = verbs.DEFAULT_MAX_STEPS
     job = verbs.start(plan, state, deps, None, limit, error=as_failure(error), hooks=hooks)
-    return NodeResult.of(finish(job, hooks))
+    return NodeResult.of(finish(hooks, job.wait))
 
 
 def changes_between(before: dict[str, Any], after: dict[str, Any], state: State) -> dict[str, Any]:

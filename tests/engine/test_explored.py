@@ -3,7 +3,7 @@
 import pytest
 
 from agentgraph import Agent, Deps, tool
-from agentgraph.agent import consulting
+from agentgraph.agent import model_call
 from agentgraph.engine import drift, waits
 from agentgraph.journal import rules
 from agentgraph.models import Message, Reply, ToolCall
@@ -120,7 +120,7 @@ def test_breaking_the_fifth_rule_is_noticed(monkeypatch):
     cut_off = Reply(Message("assistant", tool_calls=(ToolCall("1", "pay"),)), finish="length")
     options = AGENTS[0] | {"replies": [cut_off], "invariant": lambda run, ledger: not ledger.done}
     assert explore(**options).complete
-    monkeypatch.setattr(consulting, "_CUT_OFF", ())
+    monkeypatch.setattr(model_call, "_CUT_OFF", ())
     with pytest.raises(Counterexample):
         explore(**options)
 

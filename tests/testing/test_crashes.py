@@ -1,3 +1,5 @@
+import asyncio
+from contextlib import closing
 from itertools import count
 
 import pytest
@@ -130,3 +132,21 @@ def test_nor_are_those_of_a_child():
     with pytest.raises(ScriptError, match="bound to deps"):
         check_crashes(only(order), Box(), answers=options["answers"])
     assert real.paid == []
+
+
+def test_an_effect_may_talk_to_a_server_under_a_timeout():
+    async def reply(reader, writer):
+        await asyncio.sleep(0.01)
+        writer.write(b"receipt")
+        writer.close()
+
+    async def fetch() -> str:
+        async with asyncio.timeout(60), await asyncio.start_server(reply, "127.0.0.1") as server:
+            reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+            with closing(writer):
+                return (await reader.read()).decode()
+
+    async def pay(box, ctx):
+        box.value = await ctx.effect("pay", fetch)
+
+    assert check_crashes(only(pay), Box()).run.state.value == "receipt"

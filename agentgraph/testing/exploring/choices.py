@@ -15,7 +15,7 @@ from agentgraph.view.wording import one_line
 
 
 class Point(NamedTuple):
-    """`trail` is a hash of all the points up to this one, and `steps` is how many came before it."""
+    """A choice that a trial came to, after `steps` steps. `trail` is a hash of its choices so far."""
 
     name: str
     options: Sequence[str]
@@ -74,7 +74,7 @@ def shown(value: Any) -> str:
 class Offer:
     """Lists of values by key. `tool` also stands for `tool:2`, and for the same in any child."""
 
-    def __init__(self, name: str, lists: Mapping[str, Sequence[Any]] | None) -> None:
+    def __init__(self, name: str = "", lists: Mapping[str, Sequence[Any]] | None = None) -> None:
         self.name = name
         self._lists = lists or {}
         self._wanted: set[str] = set()
@@ -168,7 +168,12 @@ class Write(NamedTuple):
 
 
 class CrashPoints:
-    """With `has_turns`, any crash may let a thread's next message in, so that more of them count."""
+    """Says which crashes are worth a trial.
+
+    Any of the user's code may change deps, so two crashes are the same only if none of that code
+    runs between them. The agents' own nodes change nothing but the journal. With `has_turns`, any
+    crash may let a thread's next message in, so none is skipped.
+    """
 
     def __init__(self, reduces: bool, has_turns: bool) -> None:
         self.has_user_code_run = False

@@ -1,29 +1,29 @@
-"""`check_crashes`: crashing a run at every write, to show that recovery changes nothing."""
+"""`check_crashes`: an exploration with one crash and no other fault, which must change no outcome."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from agentgraph import Graph, GraphError, Run, Store, StoreError
-from agentgraph.api import verbs
-from agentgraph.api.job import Job
-from agentgraph.journal.events import EffectFailed, EffectFinished
+from agentgraph import Graph, GraphError, Run
+from agentgraph.api.verbs import DEFAULT_MAX_STEPS
 from agentgraph.journal.fold import Record
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Question, Scope
 from agentgraph.models import Reply
 from agentgraph.replay.replay import show_change
 from agentgraph.state.state import S
-from agentgraph.stores.memory import MemoryBackend
-from agentgraph.testing.given import GivenHooks, InTurn, OwnDeps, finish
+from agentgraph.testing.exploring.choices import Chooser
+from agentgraph.testing.exploring.event_loop import TimelessExecutor
+from agentgraph.testing.exploring.trial import Subject, Trial
+from agentgraph.testing.exploring.world import Place, Setting, World
+from agentgraph.testing.given import GivenHooks, InTurn, finish
 from agentgraph.testing.paths import plan_of
 from agentgraph.testing.scripted import ScriptError
 
-# One id for all trials, so that idempotency keys, and whatever is made of them, agree.
-_RUN_ID = "c" * 16
+_MOST_WRITES = 100_000
 
 
 @dataclass(frozen=True)
@@ -66,33 +66,52 @@ def check_crashes(
             "Pass make_deps=, a function that makes new ones."
         )
 
-    def trial(crash_at: int | None = None) -> _Trial:
-        deps = graph.deps_for(make_deps() if make_deps else None)
-        return _Trial(graph, deps, answers, events, winner, observe, crash_at)
+    what = Subject(graph, [state], {"max_steps": DEFAULT_MAX_STEPS}, make_deps, None, ())
+    setting = Setting(max_writes=_MOST_WRITES, reduces=False)
 
-    usual = trial()
-    run = finish(usual.start(state), usual)
-    for question in run.waits:
-        option = "events" if question.event else "answers"
-        raise ScriptError(f"The run pauses on {question.key!r}. Give it in {option}=.")
-    expected = usual.outcome(run.record)
-    again = trial()
-    if (outcome := again.outcome(again.start(state).wait().record)) != expected:
-        raise AssertionError(
-            "Two runs differ with no crash at all. Take the time and random values from deps, "
-            "and fix them in make_deps.\n" + show_change(expected, outcome, ("first", "second"))
-        )
-    in_doubt: set[str] = set()
-    for point in range(usual.backend.points):
-        crashed = trial(point)
-        record = crashed.crash_and_recover(state)
-        in_doubt |= {question.key for question in record.questions.values() if question.in_doubt}
-        if (outcome := crashed.outcome(record)) != expected:
+    def play(choices: Mapping[str, str]) -> tuple[Trial, _GivenWorld, dict[str, Any]]:
+        deps = make_deps() if make_deps else None
+        given = GivenHooks(answers, events=events, winner=winner)
+        world = _GivenWorld(setting, Chooser(choices), deps, graph.deps_type, given)
+        (trial := Trial(what, world, executor)).play()
+        if world.is_too_deep:
+            raise ScriptError(f"The run does not end within {_MOST_WRITES:,} writes. Shorten it.")
+        observed = deepcopy(observe(deps)) if observe else None
+        return trial, world, world.outcome(trial.run.record) | {"observed": observed}
+
+    with closing(TimelessExecutor()) as executor:
+        usual, world, expected = play({})
+        finish(world.given, usual.result)
+        for question in usual.run.waits:
+            option = "events" if question.event else "answers"
+            raise ScriptError(f"The run pauses on {question.key!r}. Give it in {option}=.")
+        if (outcome := play({})[2]) != expected:
             raise AssertionError(
-                f"After a crash {crashed.moment}, {_fault(expected, outcome)}\n"
-                + show_change(expected, outcome, ("undisturbed", "recovered"))
+                "Two runs differ with no crash at all. Take the time and random values from deps, "
+                "and fix them in make_deps.\n" + show_change(expected, outcome, ("first", "second"))
             )
-    return CrashReport(run, usual.backend.points, sorted(in_doubt))
+        points = [point for point in world.chooser.points if point.is_fault]
+        crashes = [{point.name: crash} for point in points for crash in point.options[1:]]
+        in_doubt: set[str] = set()
+        for crash in crashes:
+            trial, world, outcome = play(crash)
+            record = trial.run.record
+            in_doubt |= {
+                question.key for question in record.questions.values() if question.in_doubt
+            }
+            if outcome != expected:
+                raise AssertionError(
+                    f"After a crash {_moment(record.after(world.stored_at_crash))}, "
+                    f"{_fault(expected, outcome)}\n"
+                    + show_change(expected, outcome, ("undisturbed", "recovered"))
+                )
+    return CrashReport(usual.run, len(crashes), sorted(in_doubt))
+
+
+def _moment(stored: Record) -> str:
+    last, step = stored.events[-1], stored.top.current
+    where = f", in step {step.index} ({step.node})" if step else ""
+    return f"with event {last.seq} ({last.kind}) the last one stored{where}"
 
 
 def _fault(expected: dict[str, Any], outcome: dict[str, Any]) -> str:
@@ -108,126 +127,79 @@ def _fault(expected: dict[str, Any], outcome: dict[str, Any]) -> str:
     )
 
 
-class _CrashError(StoreError):
-    """Stands for the death of the process."""
+class _GivenWorld(World):
+    """A world in which only the crashes vary. Answers, events and winners are the `given` ones."""
 
-
-class _CrashingBackend(MemoryBackend):
-    """Has two points for each write, before and after it. Past the one to crash at, it is dead."""
-
-    def __init__(self, crash_at: int | None) -> None:
-        super().__init__()
-        self.crash_at = crash_at
-        self.points = 0
-
-    def append(self, *args: Any, **options: Any) -> bool:
-        self._pass_point()
-        cancelled = super().append(*args, **options)
-        self._pass_point()
-        return cancelled
-
-    def _pass_point(self) -> None:
-        if self.points == self.crash_at:
-            raise _CrashError("The process crashed.")
-        self.points += 1
-
-
-class _Trial(GivenHooks):
-    """One run, and hooks that remember what the crash kept from the journal."""
+    ends_waits = False
 
     def __init__(
-        self,
-        graph: Graph[Any, Any],
-        deps: Any,
-        answers: Mapping[str, Any] | None,
-        events: Mapping[str, Any] | None,
-        winner: str | InTurn | None,
-        observe: Callable[[Any], Any] | None,
-        crash_at: int | None,
+        self, setting: Setting, chooser: Chooser, deps: Any, deps_type: Any, given: GivenHooks
     ) -> None:
-        super().__init__(answers, events=events, deps=OwnDeps(deps, graph.deps_type), winner=winner)
-        self.backend = _CrashingBackend(crash_at)
-        self.moment = ""
-        self._plan, self._deps, self._observe = graph.plan, deps, observe
-        self._store = Store(self.backend)
-        self._answered: dict[str, Any] = {}
-        self._interrupted: set[tuple[int, str]] = set()
-        self._lost: dict[tuple[int, str, str], EffectFinished | EffectFailed] = {}
-
-    def start(self, state: Any) -> Job:
-        limit = verbs.DEFAULT_MAX_STEPS
-        return verbs.start(
-            self._plan, state, self._deps, self._store, limit, run_id=_RUN_ID, hooks=self
-        )
-
-    def crash_and_recover(self, state: Any) -> Record:
-        job = self.start(state)
-        # What is stored tells whether a run failed, and how.
-        with suppress(Exception):
-            job.wait()
-        assert job.run is not None
-        stored = self._store.load(_RUN_ID).record
-        self._note_losses(stored, job.run.record)
-        self.backend.crash_at = None
-        if stored.status == "running":
-            job = verbs.recover(self._plan, _RUN_ID, None, self._deps, self._store)
-            job.hooks = self
-            with suppress(Exception):
-                job.wait()
-        return self._store.load(_RUN_ID).record
-
-    def _note_losses(self, stored: Record, in_memory: Record) -> None:
-        last, step = stored.events[-1], stored.top.current
-        self.moment = f"with event {last.seq} ({last.kind}) the last one stored"
-        self.moment += f", in step {step.index} ({step.node})" if step else ""
-        for scope in stored.scopes:
-            effects = scope.current.effects if scope.current else []
-            self._interrupted |= {(scope.number, e.key) for e in effects if e.status != "failed"}
-        for event in in_memory.events[len(stored.events) :]:
-            if isinstance(event, EffectFinished) or (
-                isinstance(event, EffectFailed) and event.error
-            ):
-                self._lost[event.scope, event.key, event.digest] = event
-
-    def answer(self, scope: Scope, question: Question) -> Any:
-        if question.in_doubt and (scope.number, question.key) in self._interrupted:
-            self._interrupted.remove((scope.number, question.key))
-            return "retry"  # and `stand_in` has the outcome of one that took place
-        # An answer that the crash lost is given again.
-        if question.id not in self._answered:
-            self._answered[question.id] = super().answer(scope, question)
-        return self._answered[question.id]
-
-    def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any] | None:
-        lost = self._lost.pop((scope.number, call.key, call.digest), None)
-        # An idempotent effect runs again, which tests that claim. A model would say something else.
-        is_repeatable = call.idempotent and call.result.hint is not Reply
-        if lost is None or (is_repeatable and isinstance(lost, EffectFinished)):
-            return None
-
-        def outcome() -> Any:
-            if isinstance(lost, EffectFinished):
-                return call.result.decode(lost.result, lost.details)
-            assert lost.error is not None
-            raise lost.error.rebuild()
-
-        return outcome
+        super().__init__(setting, chooser, deps, deps_type)
+        self.given = given
+        self._answers: dict[str, Any] = {}  # by question, to give again one that the crash lost
+        self._last_tries: dict[Place, tuple[Any, Exception | None]] = {}  # the result or the error
+        self._done: Counter[str] = Counter()
 
     def outcome(self, record: Record) -> dict[str, Any]:
-        took_place = {key for key, event in self._lost.items() if isinstance(event, EffectFinished)}
-        effects = Counter(
-            f"{effect.name} in {step.node}"
-            for scope in record.scopes
-            for step in scope.visits
-            for effect in step.effects
-            if not effect.idempotent
-            and (effect.status == "done" or (scope.number, effect.key, effect.digest) in took_place)
-        )
+        """What must be the same after any crash."""
         return {
             "status": record.status,
             "error": record.error and str(record.error),
             "path": [step.node for step in record.top.steps],
             "state": record.top.state,
-            "effects": effects,
-            "observed": deepcopy(self._observe(self._deps)) if self._observe else None,
+            "effects": self._done,
         }
+
+    def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any] | None:
+        assert scope.current
+        earlier = scope.current.activity.effect(call.key, call.digest)
+        if not (earlier and earlier.status == "started"):  # then the journal has how it ended
+            self._last_tries.pop(self._place(scope, call), None)
+        return super().stand_in(scope, call)
+
+    async def _perform(self, scope: Scope, call: Call, place: Place) -> Any:
+        """Call the effect, or give the end of its try that the crash kept from the journal."""
+        assert scope.current and call.invoke
+        result, error = self._last_tries.get(place, (None, None))
+        # An idempotent effect runs again, which tests that claim. A model would say something else.
+        is_repeatable = call.idempotent and call.result.hint is not Reply
+        if place not in self._last_tries or (is_repeatable and not error):
+            try:
+                with self._calling():
+                    result = await call.invoke()
+            except Exception as raised:
+                error = raised
+            self._last_tries[place] = result, error
+            if not (call.idempotent or error):
+                self._done[f"{call.name} in {scope.current.node}"] += 1
+        if error:
+            raise error
+        return result
+
+    def answer(self, scope: Scope, question: Question) -> Any:
+        assert scope.current
+        tries = scope.current.activity.effects.get(question.in_doubt or "", ())
+        if any(
+            e.in_doubt and e.status == "started" and e.seq < self.stored_at_crash for e in tries
+        ):
+            return "retry"  # and `_perform` knows how one that took place ended
+        if question.id not in self._answers:
+            self._answers[question.id] = self.given.answer(scope, question)
+        if self._answers[question.id] is TimeoutError:
+            self.clock = max(self.clock, question.deadline or 0)
+        return self._answers[question.id]
+
+    def winner(self, scope: Scope, key: str, names: list[str]) -> str | None:
+        return self.given.winner(scope, key, names)
+
+    def has_event(self, scope: Scope, name: str, id: str) -> bool:
+        return self.given.has_event(scope, name, id)
+
+    def events_for(self, name: str) -> Sequence[Any]:
+        return ()
+
+    async def respond(
+        self, scope: Scope, question: Question, responder: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        return await responder()

@@ -2,6 +2,7 @@
 
 import asyncio
 import selectors
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,14 +17,21 @@ class StuckError(Exception):
 
 
 class _Selector(selectors.DefaultSelector):
-    """The loop waits here when nothing is ready: for a timer if there is a `timeout`."""
+    """Where the loop waits when nothing is ready. It moves `clock` on in the place of waiting."""
 
     def __init__(self) -> None:
         super().__init__()
         self.clock = 0.0
         self.on_idle: Callable[[bool], bool] = lambda has_timer: False
+        self.is_calling: Callable[[], bool] = lambda: False
 
     def select(self, timeout: float | None = None) -> list[Any]:
+        if (
+            self.is_calling() and len(self.get_map()) > 1
+        ):  # an effect has a socket beside the loop's
+            began, ready = time.monotonic(), super().select(timeout)
+            self.clock += time.monotonic() - began
+            return ready
         if timeout == 0 or self.on_idle(timeout is not None):
             return []
         if timeout is None:
@@ -63,9 +71,13 @@ class TimelessExecutor(DrivenExecutor):
         self._selector = _Selector()
         self._loops: list[Any] = [_TimelessLoop(self._selector)]
 
-    def on_idle(self, fn: Callable[[bool], bool]) -> None:
-        """Call `fn`, with whether a timer is pending, whenever nothing is ready."""
-        self._selector.on_idle, self._selector.clock = fn, 0.0
+    def begin_trial(self, on_idle: Callable[[bool], bool], is_calling: Callable[[], bool]) -> None:
+        """Call `on_idle`, with whether a timer is pending, whenever nothing is ready.
+
+        While an effect `is_calling` and has a socket open, time passes for real instead.
+        """
+        selector = self._selector
+        selector.on_idle, selector.is_calling, selector.clock = on_idle, is_calling, 0.0
 
     def idle_loops(self) -> list[Loop]:
         return self._loops

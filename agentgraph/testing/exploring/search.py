@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 from agentgraph import Agent, AgentGraphWarning, Graph, GraphError
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.support.functions import is_async, name_of
-from agentgraph.testing.exploring.choices import Offer, Point
+from agentgraph.testing.exploring.choices import Chooser, Offer, Point
 from agentgraph.testing.exploring.counterexample import Counterexample
 from agentgraph.testing.exploring.event_loop import TimelessExecutor
 from agentgraph.testing.exploring.trial import Check, Subject, Trial
-from agentgraph.testing.exploring.world import Setting
+from agentgraph.testing.exploring.world import Setting, World
 from agentgraph.testing.scripted import ScriptError
 
 Lists = Mapping[str, Sequence[Any]]
@@ -148,7 +148,7 @@ class _Later(NamedTuple):
 
 
 class _Search:
-    """A trial goes the first way wherever it is not told another. Each other way is a later trial."""
+    """Plays a trial, and queues another for each option that it did not take at each of its choices."""
 
     def __init__(self, what: Subject, setting: Setting, executor: TimelessExecutor) -> None:
         self.trials = 0
@@ -161,9 +161,8 @@ class _Search:
         self._met: set[int] = set()
 
     def play(self, choices: Mapping[str, str]) -> Trial:
-        """One trial."""
-        trial = Trial(self._what, self._setting, choices, self._executor)
-        trial.play()
+        """Play one trial, and count what it reached."""
+        trial = self._played(choices)
         self.trials += 1
         self._taken |= trial.world.taken
         self._shapes |= trial.world.shapes
@@ -172,8 +171,15 @@ class _Search:
             self._cut(f"a trial reached max_writes={self._setting.max_writes:,}")
         return trial
 
+    def _played(self, choices: Mapping[str, str]) -> Trial:
+        what = self._what
+        deps = what.make_deps() if what.make_deps else None
+        world = World(self._setting, Chooser(choices), deps, what.subject.deps_type)
+        (trial := Trial(what, world, self._executor)).play()
+        return trial
+
     def run(self, most_faults: int, max_trials: int, max_seconds: float) -> Trial | None:
-        """The best trial that has a problem, if any has."""
+        """Search, and give the failing trial with the fewest faults and steps, if there is one."""
         order, pending, best = count(), Counter[int](), None
         queue = [_Later(0, 0, next(order), {}, -1, None)]
         began = reported = time.monotonic()
@@ -216,8 +222,7 @@ class _Search:
     def _repeat(self, trial: Trial) -> None:
         """Make sure that the same choices give the same trial."""
         for _ in range(_FIRST_REPEATS):
-            again = Trial(self._what, self._setting, trial.chooser.made, self._executor)
-            again.play()
+            again = self._played(trial.chooser.made)
             names = (
                 [p.name for p in t.chooser.points] + ["a failure" if t.problem else "its end"]
                 for t in (trial, again)

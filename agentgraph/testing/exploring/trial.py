@@ -22,9 +22,9 @@ from agentgraph.api import verbs
 from agentgraph.api.job import Job
 from agentgraph.journal.events import AnswerRejected
 from agentgraph.journal.steps import Question
-from agentgraph.testing.exploring.choices import Chooser, distinct, every_answer, shown
+from agentgraph.testing.exploring.choices import distinct, every_answer, shown
 from agentgraph.testing.exploring.event_loop import StuckError, TimelessExecutor
-from agentgraph.testing.exploring.world import Move, Setting, World, is_injected, ran_out
+from agentgraph.testing.exploring.world import Move, World, is_injected, ran_out
 from agentgraph.testing.given import full_key
 from agentgraph.testing.scripted import ScriptError
 
@@ -47,21 +47,20 @@ class Subject:
 
 
 class Trial:
-    """After `play`, a `problem` is what the invariant or the user's code raised in `run`."""
+    """Runs a subject in one `world`. `problem` is what the invariant or the user's code raised."""
 
     run: Run[Any]
 
-    def __init__(
-        self, what: Subject, setting: Setting, wanted: Mapping[str, str], executor: TimelessExecutor
-    ) -> None:
-        self.chooser = Chooser(wanted)
-        self._deps = what.make_deps() if what.make_deps else None
-        self.world = World(setting, self.chooser, self._deps, what.subject.deps_type)
+    def __init__(self, what: Subject, world: World, executor: TimelessExecutor) -> None:
+        self.world = world
+        self.chooser = world.chooser
+        self._deps = world.deps
+        self._error: Exception | None = None  # that the run last failed with
         self.problem: Exception | None = None
         self.broke_invariant = False
         self.met: set[int] = set()
         self._what = what
-        self._setting = setting
+        self._setting = world.setting
         self._executor = executor
         self._store = Store(self.world)
         self._subject = what.subject
@@ -77,7 +76,7 @@ class Trial:
 
     def play(self) -> None:
         """Go on until nothing more can happen, or something is wrong."""
-        self._executor.on_idle(self.world.release_one)
+        self._executor.begin_trial(self.world.release_one, self.world.is_calling)
         while not (self.problem or self.world.is_too_deep) and (moves := list(self._moves())):
             options = distinct(text for text, _ in moves)
             text, move = moves[self.chooser.choose("next", options) if len(moves) > 1 else 0]
@@ -85,10 +84,18 @@ class Trial:
                 self.world.tell(text)
             move()
 
+    def result(self) -> Run[Any]:
+        """The run. Raises the error that it failed with, if any."""
+        if error := self.problem or self._error:
+            raise error
+        return self.run
+
     def _moves(self) -> Iterator[Move]:
         for run in self._open.values():
             if not run.waits or run.id in self._crashed:
                 yield "the run was recovered", partial(self._go, verbs.recover, run.id, None)
+                continue
+            if not self.world.ends_waits:
                 continue
             if all(
                 q.event and q.deadline is None and self._setting.events.get(q.event) is None
@@ -99,8 +106,9 @@ class Trial:
             first = next((q for q in run.waits if q.deadline == run.wakes_at is not None), None)
             for question in run.waits:
                 for words, move in self._answers(run, question):
-                    is_timed = first is not None and first is not question
-                    yield words, partial(self._before, first, move) if is_timed else move
+                    if first and first is not question:
+                        move = partial(self._before, first, move)
+                    yield words, move
             if first:
                 yield ran_out(first), partial(self._wake_at, run.id, run.wakes_at)
         if self._unsent:
@@ -154,7 +162,7 @@ class Trial:
 
     def _start(self) -> None:
         given, options = self._unsent.pop(0), dict(self._what.options)
-        steps = self._setting.max_writes + 1  # the world's own limit comes first
+        steps = options.pop("max_steps", self._setting.max_writes + 1)  # so max_writes comes first
         common: dict[str, Any] = {"store": self._store, "max_steps": steps, "hooks": self.world}
         if isinstance(self._subject, Agent):
             options["deps"] = self._deps
@@ -193,7 +201,10 @@ class Trial:
             is_heard = self._do(job, len(self.world.read(id)))
 
     def _do(self, job: Job, stored: int = 0) -> bool:
-        """Advance a run to its next stop, and check it there. False if it crashed with no more `stored`."""
+        """Advance a run to its next stop, and check it there.
+
+        Returns False if it crashed before adding to the `stored` events that it began with.
+        """
         world, error = self.world, None
         world.run_id = job.run_id
         try:
@@ -211,6 +222,7 @@ class Trial:
             error = raised
             if world.has_hung and isinstance(error, TimeoutError):
                 vars(error)["is_injected"] = True
+        self._error = error
         has_crashed, world.is_dead, world.run_id = world.is_dead, False, ""
         assert job.run is not None
         if has_crashed and len(world.read(job.run_id)) == stored:
@@ -239,7 +251,7 @@ class Trial:
         return bool(keys) and self._setting.answers.get(keys[-1]) is None
 
     def _is_worth_recovering(self, error: Exception | None) -> bool:
-        """Not if the last recovery met no new fault and still failed: the graph means to fail then."""
+        """Whether a new fault failed the run. Without one, it would only fail in the same way again."""
         before, now = self._faults_at_failure.get(self.run.id), self.chooser.faults
         self._faults_at_failure[self.run.id] = now
         self.world.story.append(f"The run failed with {type(error).__name__}.")

@@ -5,7 +5,7 @@ import copy
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import count
@@ -90,14 +90,14 @@ def _fates(call: Call, errors: Sequence[Any], has_timer: bool) -> list[Fate]:
 class Setting:
     """What all the trials of one search share. With `reduces`, it skips crashes that equal others."""
 
-    answers: Offer
-    events: Offer
-    errors: Offer
-    replies: Offer
-    any_reply: Sequence[Any]
     max_writes: int
     reduces: bool
-    has_turns: bool
+    answers: Offer = field(default_factory=Offer)
+    events: Offer = field(default_factory=Offer)
+    errors: Offer = field(default_factory=Offer)
+    replies: Offer = field(default_factory=Offer)
+    any_reply: Sequence[Any] = ()
+    has_turns: bool = False
     left_out: dict[str, None] = field(default_factory=dict)  # what the test gave no way to try
     began: float = field(default_factory=time.time)
     # Trials have the same ids and clock, so most of their lines are the same too.
@@ -111,8 +111,11 @@ class DeathError(UnreachableError):
 class World(Hooks, MemoryBackend):
     """Both the hooks and the store of a trial. `story` tells what it chose, and what came of that."""
 
+    ends_waits = True  # whether a run that has stopped gets answers and events, and its timers end
+
     def __init__(self, setting: Setting, chooser: Chooser, deps: Any, deps_type: Any) -> None:
         MemoryBackend.__init__(self)
+        self.deps = deps
         self.clock = setting.began
         self.story: list[str] = []
         self.faults: list[Fault] = []
@@ -120,13 +123,14 @@ class World(Hooks, MemoryBackend):
         self.shapes: dict[str, Shape] = {}
         self.run_id = ""  # the one that is being advanced, if any
         self.is_dead = False
+        self.stored_at_crash = 0  # how many of its events the last run to crash had stored
         self.is_too_deep = False
         self.has_hung = False
         self._deps = OwnDeps(deps, deps_type)
         self._has_timer = False
         self._models: dict[int, ScriptedModel] = {}
-        self._setting = setting
-        self._chooser = chooser
+        self.setting = setting
+        self.chooser = chooser
         self._crashes = CrashPoints(setting.reduces, setting.has_turns)
         self._ids = count(1)
         self._writes = 0
@@ -163,7 +167,7 @@ class World(Hooks, MemoryBackend):
         self.shapes[scope.shape.name] = scope.shape
 
     def left(self, scope: Scope, step: Step) -> None:
-        self._chooser.steps += 1
+        self.chooser.steps += 1
         self.taken.add(
             (scope.shape.name, Edge(step.node, step.edge, step.target, step.error is not None))
         )
@@ -192,26 +196,25 @@ class World(Hooks, MemoryBackend):
             super().append(run_id, token, seq, lines, position, sync)
         self.is_dead |= crash == AFTER
         if self.is_dead:
+            self.stored_at_crash = len(self.read(run_id))
             raise DeathError("The process crashed.")
         return False
 
     def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
         if isinstance(event := decode(line), EventReceived):
-            event.sent_at = nextafter(
-                self.clock, -inf
-            )  # by the trial's clock, and not the real one
+            event.sent_at = nextafter(self.clock, -inf)  # by the trial's clock
         super().post(run_id, encode(event), after, room)
 
     def _crash(self, line: bytes) -> str | None:
         self._writes += 1
-        if self._writes > self._setting.max_writes:
+        if self._writes > self.setting.max_writes:
             self.is_too_deep = True
             return BEFORE
-        write = self._setting.read(line)
+        write = self.setting.read(line)
         if write.kind == "race_decided":
             self.story.append(write.words.replace("storing that", "Then") + ".")
         options = ["no crash", *self._crashes.at(write)]
-        if not (index := self._chooser.choose(write.words, options, is_fault=True)):
+        if not (index := self.chooser.choose(write.words, options, is_fault=True)):
             return None
         when = "before" if options[index] == BEFORE else "after"
         if scope := self._scopes.get(write.scope):
@@ -221,25 +224,39 @@ class World(Hooks, MemoryBackend):
     # Effects
 
     def stand_in(self, scope: Scope, call: Call) -> Callable[[], Any] | None:
-        assert call.invoke and scope.current
+        assert call.invoke
         if getattr(call.invoke.args[0], "stays_inside", False) is True:
             self._crashes.has_user_code_run |= call.name == "requires_approval"
             return None
-        place = self.run_id, scope.number, scope.current.index, call.key, call.digest
+        place = self._place(scope, call)
         function = getattr(call.invoke.args[0], "function", None)  # of a tool
         self._names[place] = {call.name, name_of(function) if function else call.name}
         return partial(self._perform, scope, call, place)
+
+    def _place(self, scope: Scope, call: Call) -> Place:
+        return self.run_id, scope.number, len(scope.steps), call.key, call.digest
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        self._under_way += 1
+        try:
+            yield
+        finally:
+            self._under_way -= 1
+
+    def is_calling(self) -> bool:
+        """Whether the function of some effect is running."""
+        return bool(self._under_way)
 
     async def _perform(self, scope: Scope, call: Call, place: Place) -> Any:
         key, is_model = full_key(scope, call.key), call.result.hint is Reply
         fate = await self._fate(scope, call, key)
         if not fate.takes_place:
             await self._fail(fate)
-        self._under_way += 1
         try:
-            result = await (self._reply if is_model else self._act)(call, key, place)
+            with self._calling():
+                result = await (self._reply if is_model else self._act)(call, key, place)
         finally:
-            self._under_way -= 1
             self._crashes.has_user_code_run |= not is_model
         if fate is _WORKS and not is_model:
             self.story.append(f"{key} took place.")
@@ -252,9 +269,9 @@ class World(Hooks, MemoryBackend):
     async def _fate(self, scope: Scope, call: Call, key: str) -> Fate:
         while True:
             await self._turn(key)
-            fates = _fates(call, self._setting.errors.get(key) or (), self._has_timer)
+            fates = _fates(call, self.setting.errors.get(key) or (), self._has_timer)
             options = distinct(fate.words for fate in fates)
-            if index := self._chooser.choose(key, options, is_fault=True):
+            if index := self.chooser.choose(key, options, is_fault=True):
                 self._note_fault(scope, None, f"{key} {options[index]}")
                 # Its error must not be lost unnoticed.
                 self._crashes.has_user_code_run |= call.result.hint is not Reply
@@ -289,7 +306,7 @@ class World(Hooks, MemoryBackend):
     async def _reply(self, call: Call, key: str, place: Place) -> Reply:
         assert call.invoke
         fn, *arguments = call.invoke.args
-        if not (lines := self._setting.replies.get(key) or self._setting.any_reply):
+        if not (lines := self.setting.replies.get(key) or self.setting.any_reply):
             if isinstance(script := getattr(fn, "model", None), ScriptedModel):
                 if id(script) not in self._models:  # each trial plays it from its first line
                     self._models[id(script)] = copy.copy(script)
@@ -303,7 +320,7 @@ class World(Hooks, MemoryBackend):
                 self._replies[place] = await call.invoke()
             return self._replies[place]
         options = distinct(map(shown, lines))
-        line = lines[self._chooser.choose(f"reply to {key}", options)]
+        line = lines[self.chooser.choose(f"reply to {key}", options)]
         if callable(line) and not isinstance(line, type):
             line = line(*arguments)
         self.story.append(f"The model said {shown(line)}.")
@@ -333,7 +350,7 @@ class World(Hooks, MemoryBackend):
         """Once every branch has come to a stand, let one go on. False lets the next timer run out."""
         self._has_timer = has_timer
         self._gate = [(name, turn) for name, turn in self._gate if not turn.done()]
-        may_wait = has_timer and self._writes <= self._setting.max_writes
+        may_wait = has_timer and self._writes <= self.setting.max_writes
         moves: list[Move] = []
         if not (self._under_way and may_wait):
             moves += ((name, partial(turn.set_result, None)) for name, turn in self._gate)
@@ -342,7 +359,7 @@ class World(Hooks, MemoryBackend):
             options = distinct([name for name, _ in moves])
             options += ["time passed"] * (may_wait and not self._gate)
             is_choice = len(options) > 1 and not self.is_dead
-            index = self._chooser.choose("first of the branches", options) if is_choice else 0
+            index = self.chooser.choose("first of the branches", options) if is_choice else 0
             if index < len(moves):
                 moves[index][1]()
                 return True
@@ -386,11 +403,11 @@ class World(Hooks, MemoryBackend):
 
     def events_for(self, name: str) -> Sequence[Any]:
         """The events of that name that the test offers. With no list for it, the search has a gap."""
-        if (values := self._setting.events.get(name)) is None:
+        if (values := self.setting.events.get(name)) is None:
             gap = (
                 f"no {name!r} event was tried: give events={{{name!r}: [...]}}, or [] if none comes"
             )
-            self._setting.left_out[gap] = None
+            self.setting.left_out[gap] = None
         return values or ()
 
     def has_event(self, scope: Scope, name: str, id: str) -> bool:
@@ -403,7 +420,7 @@ class World(Hooks, MemoryBackend):
         return id in self._coming
 
     def answer(self, scope: Scope, question: Question) -> Any:
-        """An event may have come before its node did, in which case the run never stops for it."""
+        """An event that was sent before the node came to wait for it, if the trial has one."""
         if question.event and question.id not in self._offered and question.id not in self._coming:
             self._offered.add(question.id)
             self._comes_early(question.event, question.id)
@@ -412,7 +429,7 @@ class World(Hooks, MemoryBackend):
     def _comes_early(self, name: str, id: str) -> bool:
         values = self.events_for(name)
         options = distinct(["not yet", *map(shown, values)])
-        if index := self._chooser.choose(f"early {name}", options):
+        if index := self.chooser.choose(f"early {name}", options):
             self.story.append(f"The event {name} had come early: {options[index]}.")
             self._coming[id] = values[index - 1]
         return bool(index)
@@ -426,18 +443,18 @@ class World(Hooks, MemoryBackend):
             await self._turn(f"the responder of {key}")
         if (own := await responder()) is None:
             return None
-        if (values := self._setting.answers.get(key)) is None:
+        if (values := self.setting.answers.get(key)) is None:
             values = every_answer(question)
         if values is None:
             gap = f"only its responder answered {key!r}: give answers={{{key!r}: [...]}}, or [] for no others"
-            self._setting.left_out[gap] = None
+            self.setting.left_out[gap] = None
         if not values:
             return own
         answers = [own, *(v for v in values if v is not None and not _is_same(v, own))]
         options = distinct(["its own answer", *map(shown, answers[1:])])
         if is_racing or question.deadline is not None or None in values:
             answers, options = [*answers, None], [*options, "no answer"]
-        if index := self._chooser.choose(f"responder of {key}", options):
+        if index := self.chooser.choose(f"responder of {key}", options):
             self.story.append(f"The responder of {key} gave {options[index]}.")
         return answers[index]
 
