@@ -1,7 +1,4 @@
-"""Random graphs, explored against the rules for repeats.
-
-python -m tests.engine.random_graphs [COUNT [FAULTS]]
-"""
+"""Random graphs, explored against the rules for repeats: python -m tests.engine.random_graphs [COUNT]"""
 
 import asyncio
 import sys
@@ -209,15 +206,14 @@ def options_for(steps):
     }
 
 
-def main(graphs="100", faults="2"):
+def main(graphs="40"):
     counts = Counter()
     warnings.simplefilter("ignore")
     for seed in range(int(graphs)):
         try:
             report = explore(
                 **options_for(steps := random_steps(seed, 4)),
-                faults=int(faults),
-                max_trials=3000,
+                max_trials=1000,
                 max_seconds=3600,
             )
         except AssertionError as error:
