@@ -58,8 +58,13 @@ class BaseJob(ABC, Generic[R_co]):
         """Called before `on`, in the caller's own thread or task. A sync caller `blocks` its thread."""
 
     def end(self, error: BaseException | None) -> None:
-        """Called there after `on`. An error that ended the job gets the run as its `run`."""
-        if error is not None and (run := self.run):
+        """Called there after `on`, with any error that ended it."""
+        if error is not None:
+            self.put_run_on(error)
+
+    def put_run_on(self, error: BaseException) -> None:
+        """Set `error.run`, so that whoever catches it can look at the run or recover it."""
+        if run := self.run:
             with suppress(AttributeError):
                 object.__setattr__(error, "run", run)
 

@@ -123,7 +123,7 @@ class Job(BaseJob[Run[Any]]):
             if self.refusal and (refusal := self.refusal(session.record)):
                 raise refusal
         except BaseException as error:
-            self.end(error)
+            self.put_run_on(error)
             if self._resources:
                 await self._resources.__aexit__(type(error), error, error.__traceback__)
             raise
