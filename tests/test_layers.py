@@ -98,7 +98,7 @@ def test_agents_use_only_the_public_names_of_the_core_and_its_jobs():
         *("agent.", "tools.", "models.", "support.", "api.", "replay."),
         *("journal.events.", "journal.usage.", "view.Picture"),
     )
-    declared = {*agentgraph.__all__, "Executor", "ManagedProgress"}
+    declared = {*agentgraph.__all__, "Executor", "ManagedProgress", "Summary"}
     private = [
         name
         for path in (PACKAGE / "agent").rglob("*.py")

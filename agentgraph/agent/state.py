@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from agentgraph.agent.limits import Window
 from agentgraph.errors import StepLimitError
+from agentgraph.graph.shape import Summary
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message, ToolCall
 from agentgraph.state.state import State
@@ -42,6 +43,13 @@ class Thread:
 
 class AgentState(State):
     """A conversation, and how far this run has come in it. Subclass it to add fields."""
+
+    __summary__ = Summary(
+        input=("messages", "first", "text"),
+        output="answer",
+        count="iterations",
+        limit="max_iterations",
+    )
 
     messages: list[Message] = []
     workspace: dict[str, Any] = {}

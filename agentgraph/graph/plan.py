@@ -77,6 +77,7 @@ def build_plan(
         tuple(builder.edges),
         tuple(builder.guards(g for g in guards if not isinstance(g, Ensure))),
         version=len(migrations),
+        summary=getattr(state, "__summary__", None),
         calls={
             name: tuple(child.plan.shape for child in node.options.calls if hasattr(child, "plan"))
             for name, node in nodes.items()

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter
 from pydantic_core import from_json, to_json
 
 from agentgraph.errors import StateError, StoreError
-from agentgraph.graph.shape import Shape
+from agentgraph.graph.shape import Shape, add_summary
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.outcomes import ErrorOutcome
 from agentgraph.journal.usage import Charge, Usage, stored_unless
@@ -397,6 +397,8 @@ def decode(line: bytes, earlier: Callable[[int], Stored] | None = None) -> Store
         if not isinstance(text, str):
             raise ValueError("it points at a text that is not there")
         reduce(getitem, path[:-1], data)[path[-1]] = text
+    if isinstance(shape := data.get("shape"), dict) and "summary" not in shape:
+        add_summary(shape)
     if kind == "effect_failed" and "outcome" not in data:
         data["outcome"] = "in_doubt" if _left_doubt_in_format_2(data.get("error")) else "refused"
     return _adapter(kind).validator.validate_python(data)  # type: ignore[no-any-return]

@@ -9,29 +9,24 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Scope
 from agentgraph.support.text import shorten
 
-_AGENTS_FIELDS = frozenset({"messages", "first", "max_iterations", "answer"})
 _LONGEST_LINE = 300
 
 
-def is_agent(shape: Shape) -> bool:
-    """Whether a graph's state is an agent's."""
-    schema = shape.fields
-    state = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
-    return _AGENTS_FIELDS.issubset(state.get("properties", ()))
-
-
-def query_in(state: Any) -> str | None:
-    """What the user asked, if this is the JSON of an agent's state."""
-    match state:
-        case {"messages": list(messages), "first": int(first), "max_iterations": _}:
-            return "".join(leaves([message.get("text") for message in messages[first : first + 1]]))
-    return None
+def input_text(shape: Shape, state: dict[str, Any]) -> str | None:
+    """The text that a run was given, if its state declares where that is."""
+    if shape.summary is None:
+        return None
+    value: Any = state
+    try:
+        for name in shape.summary.input:
+            value = value[state[name] if isinstance(value, list) else name]
+    except LookupError:
+        return ""
+    return "".join(leaves(value))
 
 
 def subject_of(state: dict[str, Any]) -> str:
-    """An input in one line: an agent's query, or the fields that are not empty."""
-    if (query := query_in(state)) is not None:
-        return as_line(query)
+    """The fields of a state that are not empty, in one line."""
     parts: list[str] = []
     for name, value in state.items():
         if value and len(parts) < 8:
@@ -41,13 +36,13 @@ def subject_of(state: dict[str, Any]) -> str:
 
 
 def has_no_answer(scope: Scope) -> bool:
-    """Whether this is an agent that came to its end at `max_iterations`, with no answer."""
-    state = scope.state
+    """Whether a run or child came to its end at the limit that its state declares, with no output."""
+    state, summary = scope.state, scope.shape.summary
     return (
         scope.current is None
-        and is_agent(scope.shape)
-        and state.get("answer") is None
-        and state.get("iterations", 0) >= state["max_iterations"]
+        and summary is not None
+        and state.get(summary.output) is None
+        and state.get(summary.count, 0) >= state[summary.limit]
     )
 
 
@@ -57,8 +52,8 @@ def problem_of(record: Record) -> str | None:
         return str(record.error)
     if record.status != "done":
         return None
-    if has_no_answer(record.top):
-        return f"It reached max_iterations={record.top.state['max_iterations']} with no answer."
+    if (summary := record.top.shape.summary) and has_no_answer(record.top):
+        return f"It reached {summary.limit}={record.top.state[summary.limit]} with no answer."
     names = dict.fromkeys(effect.name for effect in record.unsettled.values() if effect.in_doubt)
     if names:
         return f"{', '.join(names)} may or may not have taken place."

@@ -9,7 +9,7 @@ from agentgraph.errors import AgentGraphError, StoreError
 from agentgraph.journal.events import EffectFinished, RunStarted, RunStopped, StepFinished
 from agentgraph.journal.fold import Record
 from agentgraph.journal.storage import decode_lines
-from agentgraph.journal.summary import as_line, is_agent, leaves, problem_of, query_in, subject_of
+from agentgraph.journal.summary import as_line, input_text, leaves, problem_of, subject_of
 from agentgraph.state.patch import Patch
 from agentgraph.stores.base import Backend, Labels, Position, searchable
 
@@ -101,8 +101,8 @@ def position_of(record: Record, scheduled: bool | None = None) -> Position:
 
 def _output(record: Record) -> Any:
     top = record.top
-    if is_agent(top.shape):
-        return top.state.get("answer")
+    if top.shape.summary:
+        return top.state.get(top.shape.summary.output)
     return _left_by([step.patch for step in top.steps])
 
 
@@ -123,8 +123,8 @@ def labels_of(record: Record) -> Labels:
     """Work out the names and the text by which a search finds the run."""
     start = record.start
     state = (record if len(record.events) == 1 else record.after(1)).top.state
-    if (query := query_in(state)) is not None:
-        return _labels(start, query, as_line(query))
+    if (text := input_text(start.shape, state)) is not None:
+        return _labels(start, text, as_line(text))
     if start.parent and start.parent.relation == "after":  # or each turn would store its history
         state = _new_fields(start.patch)
     return _labels(start, state, subject_of(state))
@@ -161,13 +161,13 @@ def labels_in(lines: Sequence[bytes]) -> tuple[str, str, str, str | None, str | 
     patches = [e.patch for e in events if isinstance(e, StepFinished) and not e.scope]
     given: Any = state
     subject = subject_of(state)
-    if is_agent(start.shape):
-        patches = [
-            [change for change in patch if change["path"] == ["answer"]] for patch in patches
-        ]
-        match state:
-            case {"messages": [*_, {"text": str(given)} | [*_, {"text": str(given)}]]}:
-                subject = as_line(given)
+    if summary := start.shape.summary:
+        patches = [[c for c in patch if c["path"] == [summary.output]] for patch in patches]
+        newest = state.get(summary.input[0])
+        while isinstance(newest, list) and newest:  # the input is the last item that it added
+            newest = newest[-1]
+        if isinstance(newest, dict) and isinstance(text := newest.get(summary.input[-1]), str):
+            given, subject = text, as_line(text)
     error = events[-1].error if isinstance(events[-1], RunStopped) else None
     labels, problem = _labels(start, given, subject), str(error) if error else None
     outcome = _words([problem, _left_by(patches)])

@@ -20,12 +20,11 @@ from agentgraph import AgentGraphError, AnswerError, ConflictError, Question, Ru
 from agentgraph.engine.answers import checked_answer, event_for, question_name, too_late, withdrawn
 from agentgraph.journal.events import Listener, RaceDecided
 from agentgraph.journal.fold import Record
-from agentgraph.journal.summary import is_agent
 from agentgraph.state.schema import violation
 from agentgraph.stores.live_status import Polling
 from agentgraph.support.secrets import MASK
 from agentgraph.targets.target import NoCodeError, Origin, Target
-from agentgraph.view.conversation import kind_of
+from agentgraph.view.conversation import is_agent, kind_of
 
 if TYPE_CHECKING:
     from agentgraph.distributed import Client

@@ -4,14 +4,29 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypeGuard
 
+from agentgraph.graph.shape import Shape
 from agentgraph.journal.steps import Effect, Scope, Step
-from agentgraph.journal.summary import is_agent
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply
 
 Kind = Literal["model", "tool", "effect"]
 _OF_A_CALL = {"id", "name", "arguments"}
 _CHECKS = {("validate", "validate"), ("validate", "edited"), ("requires_approval", "check")}
+
+
+def is_agent(shape: Shape) -> bool:
+    """Whether a graph's state is a conversation."""
+    return shape.summary is not None and shape.summary.input == ("messages", "first", "text")
+
+
+def is_unnamed(shape: Shape) -> bool:
+    """Whether this is an agent that has only its class for a name."""
+    return shape.name in ("Agent", "ReActAgent") and is_agent(shape)
+
+
+def tools_of(scope: Scope) -> tuple[str, ...]:
+    """The names of an agent's tools. Any other graph has none."""
+    return tuple(map(str, scope.state.get("tools", ()))) if is_agent(scope.shape) else ()
 
 
 def is_shown(effect: Effect) -> bool:

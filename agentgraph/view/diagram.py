@@ -14,8 +14,8 @@ from typing import Literal
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Scope, Step
-from agentgraph.journal.summary import is_agent, problem_of
-from agentgraph.view.conversation import refusals_in, shown_effects
+from agentgraph.journal.summary import problem_of
+from agentgraph.view.conversation import is_agent, is_unnamed, refusals_in, shown_effects, tools_of
 from agentgraph.view.status import (
     NO_STANDINGS,
     Mood,
@@ -24,7 +24,6 @@ from agentgraph.view.status import (
     edge_of,
     effect_status,
     first_of,
-    is_unnamed,
     mood_of,
     node_of,
     open_races,
@@ -274,7 +273,7 @@ class Region:
         """The region of a call from `node`."""
         shape = called.shape
         tool = is_agent(self.shape) and is_agent(shape) and called.route[-1].partition(":")[0]
-        key = (node, shape.name, shape.nodes, (tool, _tools_of(called)))
+        key = (node, shape.name, shape.nodes, (tool, tools_of(called)))
         if key not in self.children:
             if declared := self.children.pop((*key[:3], None), None):
                 self.children[key] = declared
@@ -302,7 +301,7 @@ class Region:
         tally, refusals = self.sides[side], refusals_in(scope)
         if scope.number:
             self._keys.add(_NUMBERING.sub("", scope.key) or scope.key)
-        self.tools = self.tools or _tools_of(scope)
+        self.tools = self.tools or tools_of(scope)
         for step in scope.visits:
             name = node_of(scope, step)
             self.node_id(name)
@@ -335,10 +334,6 @@ def _waits_by_scope(record: Record) -> dict[int, list[str]]:
         if not is_told and len(lines[question.scope]) < _WAIT_LINES:
             lines[question.scope] += awaited(question)
     return lines
-
-
-def _tools_of(scope: Scope) -> tuple[str, ...]:
-    return tuple(map(str, scope.state.get("tools", ()))) if is_agent(scope.shape) else ()
 
 
 Fault = tuple[str, str, str]

@@ -21,16 +21,19 @@ from agentgraph.journal import events as ev
 from agentgraph.journal.events import CodeChanged, EffectStarted, RaceDecided
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Mark, Question, Scope, Step
-from agentgraph.journal.summary import is_agent, problem_of
+from agentgraph.journal.summary import problem_of
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply, whole
 from agentgraph.view.conversation import (
     ArgumentReader,
     Refusal,
+    is_agent,
+    is_unnamed,
     kind_of,
     model_of,
     refusals_in,
     shown_effects,
+    tools_of,
 )
 from agentgraph.view.diagram import Region, run_diagram
 from agentgraph.view.status import (
@@ -39,7 +42,6 @@ from agentgraph.view.status import (
     edge_of,
     effect_status,
     focus_of,
-    is_unnamed,
     losers_in,
     node_of,
     question_status,
@@ -236,7 +238,7 @@ class _Writer:
             "key": scope.key,
             "graph": scope.key if scope.number and is_unnamed(scope.shape) else scope.shape.name,
             "status": self.statuses[scope],
-            "tools": scope.state.get("tools", []) if is_agent(scope.shape) else None,
+            "tools": tools_of(scope) if is_agent(scope.shape) else None,
             "prologues": prologues,
             "from": first,
             "steps": [self._step(scope, s, region, refusals.get(s, [])) for s in visits[first:]],

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal
 
-from agentgraph.graph.shape import Edge, Shape
+from agentgraph.graph.shape import Edge
 from agentgraph.journal.events import EventReceived, RaceDecided, Status
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Mark, Question, Scope, Step, label_of
-from agentgraph.journal.summary import has_no_answer, is_agent, problem_of
+from agentgraph.journal.summary import has_no_answer, problem_of
 from agentgraph.journal.usage import dollars
 from agentgraph.support.times import as_utc
 from agentgraph.view.wording import counted, duration, json_line, one_line, some
@@ -32,11 +32,6 @@ def edge_of(scope: Scope, step: Step) -> Edge:
     return Edge(node_of(scope, step), step.edge, target, step.error is not None)
 
 
-def is_unnamed(shape: Shape) -> bool:
-    """Whether this is an agent that has only its class for a name."""
-    return shape.name in ("Agent", "ReActAgent") and is_agent(shape)
-
-
 def shown_tags(tags: Mapping[str, str]) -> dict[str, str]:
     """A run's tags, without those that agentgraph sets for itself."""
     return {name: value for name, value in tags.items() if not name.startswith("agentgraph.")}
@@ -57,7 +52,7 @@ def warning_of(problem: str) -> str:
     """The badge for a run that is done, but has this `problem`. A list of runs has only its text."""
     if problem.startswith("It passed over the event"):
         return "event passed over"
-    return "no answer" if problem.startswith("It reached max_iterations") else "in doubt"
+    return "no answer" if problem.startswith("It reached ") else "in doubt"
 
 
 def visit_status(scope: Scope, step: Step, statuses: Mapping[Scope, Mood]) -> Mood:

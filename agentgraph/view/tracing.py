@@ -14,13 +14,14 @@ from agentgraph.journal.events import Event, Progress, RunStopped
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Scope, Step
-from agentgraph.journal.summary import has_no_answer, is_agent
+from agentgraph.journal.summary import has_no_answer
 from agentgraph.journal.usage import Usage
 from agentgraph.stores.base import Backend
 from agentgraph.stores.loading import load_record
 from agentgraph.support.extras import how_to_install
 from agentgraph.view.conversation import (
     calls_by_key,
+    is_agent,
     is_shown,
     kind_of,
     model_of,
