@@ -130,7 +130,7 @@ def damage_in(source: str) -> Iterator[None]:
     """Report whatever bad data raises as damage to `source`."""
     try:
         yield
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         reason = str(error)
         if isinstance(error, ValidationError):
             problem = error.errors()[0]

@@ -24,7 +24,7 @@ from agentgraph.state.schema import violation
 from agentgraph.stores.live_status import Polling
 from agentgraph.support.secrets import MASK
 from agentgraph.targets.target import NoCodeError, Origin, Target
-from agentgraph.view.conversation import is_agent, kind_of
+from agentgraph.view.conversation import is_agent, is_approval, kind_of
 
 if TYPE_CHECKING:
     from agentgraph.distributed import Client
@@ -224,7 +224,7 @@ def arguments_schema(record: Record, question: Question) -> dict[str, Any] | Non
     None also if a secret was masked in the arguments, since an edit would send the mask.
     """
     scope, about = record.scopes[question.scope], question.about
-    if not (is_agent(scope.shape) and isinstance(about, dict) and "call_id" in about):
+    if not (is_agent(scope.shape) and is_approval(question)):
         return None
     if MASK in repr(about):
         return None

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from agentgraph.agent.threads import history
 from agentgraph.api.store import Store
 from agentgraph.errors import StoreError
@@ -21,7 +23,8 @@ from agentgraph.stores.loading import load_record
 from agentgraph.stores.record_cache import refreshed
 from agentgraph.targets.actions import arguments_schema, question_state, recovery_of
 from agentgraph.ui.actions import Actor
-from agentgraph.view.page import run_document
+from agentgraph.view.conversation import earlier_entries, is_approval
+from agentgraph.view.page import run_document, turn_total
 from agentgraph.view.status import mood_of, race_lines, shown_tags, warning_of
 
 _PAGE_SIZE = 50
@@ -113,13 +116,13 @@ class Reader:
             turns = [info]
             while turns[-1].parent and not turns[-1].forked_from and len(turns) < _MOST_TURNS:
                 turns.append(self._store.info(turns[-1].parent))
-            return {"turns": [_summary(turn) for turn in reversed(turns)], "messages": []}
+            return _past(turns[::-1], [])
         newest = self._store.runs(thread=info.thread, limit=1)[0].turn or 0
         offset = max(newest - (info.turn or 0) - _MOST_TURNS // 2, 0)
         turns = self._store.runs(thread=info.thread, limit=_MOST_TURNS, offset=offset)
         dropped = self._dropped(info.id)
         messages = history(self._store, info.thread)[:dropped] if dropped else []
-        return {"turns": [_summary(turn) for turn in reversed(turns)], "messages": messages}
+        return _past(turns[::-1], messages)
 
     def _dropped(self, id: str) -> int:
         dropped = 0
@@ -157,6 +160,13 @@ class Reader:
         context = {"run": _summary(info), "obstacle": self._actor.obstacles(info)["going_on"]}
         ids = dict.fromkeys([*record.waiting, *watched])
         return [context | question for question in _questions_json(record, ids)] if ids else []
+
+
+def _past(turns: list[RunInfo], messages: list[Any]) -> Json:
+    return {
+        "turns": [_summary(turn) | {"total": turn_total(turn)} for turn in turns],
+        "talk": earlier_entries(to_jsonable_python(messages)),
+    }
 
 
 def _summary(info: RunInfo) -> Json:
@@ -201,6 +211,7 @@ def _questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
         yield {name: getattr(question, name) for name in _QUESTION_FIELDS} | {
             "state": state,
             "doubt": _doubt_card(question) if question.in_doubt is not None else None,
+            "approval": is_approval(question),
             "race": races.get(question.races[0][:2]) if question.races else None,
             "answer": question.answer,
             "refusals": [reason for seq, reason in own if seq >= question.seq],

@@ -1,15 +1,28 @@
 """What a conversation looks like in a journal: messages, model calls and tool calls."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise, takewhile
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeGuard
 
 from agentgraph.graph.shape import Shape
-from agentgraph.journal.steps import Effect, Scope, Step
+from agentgraph.journal.fold import Record
+from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply
+from agentgraph.view.status import Mood, question_status
 
 Kind = Literal["model", "tool", "effect"]
+Json = dict[str, Any]
+_SPOKEN = ("role", "text", "reasoning", "is_error", "images", "documents")
+_APPROVALS = {
+    "open": "awaits approval",
+    "approved": "approved",
+    "approved always": "approved",
+    "withdrawn": "withdrawn",
+}
 _OF_A_CALL = {"id", "name", "arguments"}
 _CHECKS = {("validate", "validate"), ("validate", "edited"), ("requires_approval", "check")}
 
@@ -27,6 +40,32 @@ def is_unnamed(shape: Shape) -> bool:
 def tools_of(scope: Scope) -> tuple[str, ...]:
     """The names of an agent's tools. Any other graph has none."""
     return tuple(map(str, scope.state.get("tools", ()))) if is_agent(scope.shape) else ()
+
+
+def begins_round(step: Step) -> bool:
+    """Whether this step of an agent's is one in which it, or a member of its team, thinks."""
+    return step.node.rpartition(".")[2] == "think"
+
+
+def is_approval(question: Question) -> bool:
+    """Whether a question is an agent's request to call a tool."""
+    match question.about:
+        case {"tool": str(), "arguments": _, "call_id": _}:
+            return True
+    return False
+
+
+def verdict_of(question: Question) -> str:
+    """A question's status, which for an approval that has been answered is the answer."""
+    status = question_status(question)
+    if status != "answered" or not is_approval(question):
+        return status
+    match question.answer:
+        case {"approved": True, "permanent": True}:
+            return "approved always"
+        case {"approved": True} | True:
+            return "approved"
+    return "denied"
 
 
 def is_shown(effect: Effect) -> bool:
@@ -148,3 +187,203 @@ def _messages(value: Any) -> Iterator[dict[str, Any]]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _messages(item)
+
+
+class Conversation:
+    """What was said in a run and in each of its children, as the entries that the viewer lists.
+
+    An entry has a `message`, with `calls` if it made any; or it is a system `prompt`, a `heading`,
+    an `ending`, or the `child` that a graph's step called. `step` is the index of its step, and
+    `changed` that of the last step that added to it. `effect` is a place in the step's shown effects.
+    """
+
+    def __init__(self, record: Record, statuses: Mapping[Scope, Mood]) -> None:
+        self.kinds: dict[Effect, Kind] = {}
+        self.unusable: set[Effect] = set()  # the replies that an agent had to ask for again
+        self.entries: dict[int, list[Json]] = {}  # by scope
+        self._system_prompts: dict[Effect, str] = {}
+        self._new_messages: dict[Effect, list[Json]] = {}
+        self._read_effects(record)
+        for scope in reversed(record.scopes):  # children before their callers
+            if is_agent(scope.shape):
+                entries = [*self._of_agent(scope), *_ending(record, scope, statuses[scope])]
+            else:
+                entries = list(self._of_graph(scope))
+            self.entries[scope.number] = entries
+
+    def _read_effects(self, record: Record) -> None:
+        of_agents, of_graphs = set[Effect](), set[Effect]()
+        for scope in record.scopes:
+            effects = (effect for step in scope.visits for effect in step.effects)
+            (of_agents if is_agent(scope.shape) else of_graphs).update(filter(is_shown, effects))
+        reader = ArgumentReader()
+        for effect in sorted(of_agents | of_graphs, key=attrgetter("seq")):
+            arguments = reader.read(effect)
+            self.kinds[effect] = kind = kind_of(effect, arguments)
+            messages = arguments["request"]["messages"] if kind == "model" else []
+            if messages and effect in of_graphs:
+                self._new_messages[effect] = clone(_since_last_reply(messages))
+            elif messages and is_message(messages[0]) and messages[0]["role"] == "system":
+                self._system_prompts[effect] = messages[0]["text"]
+
+    def _model_calls(self, effects: list[Effect]) -> list[tuple[int, Effect]]:
+        return [(i, effect) for i, effect in enumerate(effects) if self.kinds[effect] == "model"]
+
+    def _of_graph(self, scope: Scope) -> Iterator[Json]:
+        for step in scope.visits:
+            if not (step.effects or step.children):
+                continue
+            place = {"step": step.index, "changed": step.index}
+            for position, effect in self._model_calls(shown_effects(step)):
+                yield from (_entry(message) | place for message in self._new_messages[effect])
+                if reply := reply_of(effect):
+                    yield _entry(reply) | place | {"effect": position, "speaker": step.node}
+            for child in step.children:
+                if is_agent(child.shape) or self.entries[child.number]:
+                    yield {"child": child.number} | place
+
+    def _of_agent(self, scope: Scope) -> list[Json]:
+        state, transcript, speaker = scope.state_before(0), _Transcript(), None
+        for position, message in enumerate(state["messages"]):
+            transcript.add(
+                message, **({"earlier": True} if position < state["first"] else {"step": 0})
+            )
+        for step in scope.visits:
+            index = transcript.step = step.index
+            effects = shown_effects(step)
+            for effect, following in pairwise(effects):
+                # An agent asks again under `key:2` when it cannot use a reply.
+                if self.kinds[effect] == "model" and following.key.startswith(
+                    f"{effect.key.partition(':')[0]}:"
+                ):
+                    self.unusable.add(effect)
+            asked = self._model_calls(effects)
+            member = step.node.rpartition(".")[0] or name_of(scope)
+            if asked and begins_round(step) and member != speaker:
+                if speaker:
+                    transcript.note(heading=f"{speaker} hands over to {member}")
+                if prompt := self._system_prompts.get(asked[0][1]):
+                    transcript.note(step=index, prompt=prompt, speaker=member)
+                speaker = member
+            if effects or step.questions or step.children:
+                transcript.follow_calls(
+                    step, {e.key: i for i, e in enumerate(effects) if self.kinds[e] == "tool"}
+                )
+            known = len(state["messages"])
+            state = apply(state, step.patch)
+            if prologue := scope.prologues.get(index + 1):
+                state, transcript.step = apply(state, prologue), index + 1
+            replies = (position for position, effect in asked if effect not in self.unusable)
+            for message in state["messages"][known:]:
+                if message["role"] == "assistant":
+                    transcript.add(message, step=index, speaker=member, effect=next(replies, None))
+                else:
+                    transcript.add(message, step=index)
+            for id, result in state.get("results", {}).items():
+                transcript.add_result(id, result, index)
+        return transcript.entries
+
+
+def name_of(scope: Scope) -> str:
+    """The name of a scope's graph. A sub-agent that has none goes by the key of its call."""
+    return scope.key if scope.number and is_unnamed(scope.shape) else scope.shape.name
+
+
+def earlier_entries(messages: Iterable[Json]) -> list[Json]:
+    """The entries for messages of earlier turns, which have no step in the run that is shown."""
+    transcript = _Transcript()
+    for message in messages:
+        transcript.add(message, earlier=True)
+    return transcript.entries
+
+
+class _Transcript:
+    """An agent's entries so far. A tool's result goes with its call, and `step` is the step at hand."""
+
+    def __init__(self) -> None:
+        self.entries: list[Json] = []
+        self.step = 0
+        self._calls: dict[str, tuple[Json, Json]] = {}  # by id: the call, and its entry
+        self._round: dict[str, str] = {}  # the ids of the latest calls, by their effects' keys
+        self._not_approved: set[str] = set()
+
+    def note(self, **entry: Any) -> None:
+        self.entries.append(entry | {"changed": self.step})
+
+    def add(self, message: Json, **more: Any) -> None:
+        if message["role"] == "tool" and (id := message.get("tool_call_id")) in self._calls:
+            self.add_result(id, message, more.get("step"))
+            return
+        self.note(**_entry(message), **more)
+        if message["tool_calls"]:
+            entry = self.entries[-1]
+            self._round = {key: call["id"] for key, call in calls_by_key(message).items()}
+            for made, call in zip(message["tool_calls"], entry["calls"], strict=True):
+                self._calls[made["id"]] = call, entry
+                self._not_approved.discard(made["id"])
+
+    def add_result(self, id: str, message: Json, step: int | None) -> None:
+        if id not in self._calls or (result := _spoken(message)) == self._calls[id][0].get(
+            "result"
+        ):
+            return
+        call = self._change(id, result=result)
+        if message.get("is_error") and "effect" not in call:
+            unrun = "denied" if id in self._not_approved else "rejected"
+            call["trouble"] = "raised" if "child" in call else unrun
+            if "child" not in call and step is not None and id in self._round.values():
+                call["step"] = step
+
+    def follow_calls(self, step: Step, tool_effects: dict[str, int]) -> None:
+        """Give the latest calls their approvals, effects and children from `step`."""
+        approvals = {q.about["call_id"]: q for q in step.questions if is_approval(q)}
+        children = {re.sub(r" \(\d+\)$", "", child.key): child for child in step.children}
+        for key, id in self._round.items():
+            if question := approvals.get(id):
+                verdict = verdict_of(question)
+                if verdict in ("denied", "timed out"):
+                    self._not_approved.add(id)
+                edited = (
+                    question.answer.get("arguments") if isinstance(question.answer, dict) else None
+                )
+                badge = _APPROVALS.get(verdict)
+                self._change(
+                    id, step=step.index, approval=badge, by=question.answered_by, edited=edited
+                )
+            if key in tool_effects:
+                self._change(id, step=step.index, effect=tool_effects[key])
+            if key in children:
+                self._change(id, step=step.index, child=children[key].number)
+
+    def _change(self, id: str, **parts: Any) -> Json:
+        call, entry = self._calls[id]
+        call |= parts
+        entry["changed"] = self.step
+        return call
+
+
+def _entry(message: Json) -> Json:
+    calls = [
+        {"name": call["name"], "arguments": call["arguments"]} for call in message["tool_calls"]
+    ]
+    return {"message": _spoken(message)} | ({"calls": calls} if calls else {})
+
+
+def _spoken(message: Json) -> Json:
+    """The parts of a message that are shown, but for its calls."""
+    return {name: clone(part) for name in _SPOKEN if (part := message.get(name))}
+
+
+def _since_last_reply(messages: list[Any]) -> list[Json]:
+    newest_first = filter(is_message, reversed(messages))
+    return [*takewhile(lambda message: message["role"] != "assistant", newest_first)][::-1]
+
+
+def _ending(record: Record, scope: Scope, status: Mood) -> list[Json]:
+    """The entry that says why an agent gave no answer, if it failed or reached its limit."""
+    last = scope.current or scope.steps[-1]
+    error = status == "failed" and next(reversed(last.failures), record.error)
+    if not error and status != "no answer":
+        return []
+    text = str(error) if error else "It reached max_iterations with no answer."
+    return [{"ending": text, "step": last.index, "changed": last.index}]

@@ -9,35 +9,41 @@ import base64
 import hashlib
 import html
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
 from importlib.resources import files
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from pydantic_core import to_json
 
 from agentgraph.journal import events as ev
-from agentgraph.journal.events import CodeChanged, EffectStarted, RaceDecided
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Mark, Question, Scope, Step
 from agentgraph.journal.summary import problem_of
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply, whole
+from agentgraph.stores.base import RunInfo
 from agentgraph.view.conversation import (
-    ArgumentReader,
+    Conversation,
+    Json,
     Refusal,
+    begins_round,
     is_agent,
-    is_unnamed,
-    kind_of,
+    is_approval,
     model_of,
+    name_of,
     refusals_in,
+    reply_of,
     shown_effects,
     tools_of,
+    verdict_of,
 )
 from agentgraph.view.diagram import Region, run_diagram
 from agentgraph.view.status import (
     NO_STANDINGS,
+    Mood,
     Standings,
     edge_of,
     effect_status,
@@ -52,14 +58,21 @@ from agentgraph.view.status import (
     totals,
     unused_events,
     visit_status,
+    warning_of,
 )
 from agentgraph.view.text import error_json
-from agentgraph.view.wording import one_line
+from agentgraph.view.wording import counted, duration, one_line, spending
 
+Place = tuple[int, int]  # a scope's number and a step's index
+Lane = tuple[Any, ...]
+_WAY = ("node", "edge", "target", "box", "arrow")
+_INSIDE = "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
+_LONGEST_GIST = 200
+_SHARE_OF_STOPS = 0.25
 _SCRIPTS = (
-    *("dom.js", "words.js", "journal.js", "search.js", "messages.js", "errors.js", "calls.js"),
-    *("step.js", "picture.js", "list.js", "timeline.js", "talk.js", "conversation.js"),
-    *("totals.js", "waterfall.js", "toolbar.js", "detail.js", "viewer.js"),
+    *("dom.js", "journal.js", "search.js", "messages.js", "errors.js", "calls.js"),
+    *("step.js", "picture.js", "list.js", "timeline.js", "conversation.js"),
+    *("waterfall.js", "toolbar.js", "detail.js", "viewer.js"),
 )
 _STYLES = ("base.css", "viewer.css", "conversation.css", "time.css")
 
@@ -124,36 +137,43 @@ def notebook_frame(record: Record, standings: Standings) -> str:
     )
 
 
-Json = dict[str, Any]
-
-
 def run_document(
     record: Record, standings: Standings = NO_STANDINGS, seen: int = 0, layout: int = 0
 ) -> Json:
     """All that the viewer shows of a run. `tracks` is keyed by scope, and 0 is the run's own.
 
     A reader who has `seen` some events, under the same `layout` of the picture, gets only the
-    tracks and arguments that are new since then, and of each track the steps `from` an index on.
+    tracks and arguments that are new since then, and of each track's lists the items `from` an index on.
     """
     from agentgraph.view.dot import to_dot, to_svg
 
     region = Region(record.top.shape).add(record, standings=standings)
     if layout != (layout := _layout(record, region)):
         seen = 0
-    writer = _Writer(record, standings, seen)
-    writer.add_track(record.top, region)
+    statuses, timing = statuses_of(record, standings), _Timing(record)
+    conversation = Conversation(record, statuses)
+    writer = _TrackWriter(record, statuses, timing, conversation, seen)
+    writer.add_track(record.top, region, timing.last)
+    totals_by = _Totals(record, timing, conversation)
+    if top := writer.tracks.get(0):
+        top["rounds"] = totals_by.rounds(top["from"])
     start, name, focus = record.start, record.top.shape.name, focus_of(record)
+    problem = problem_of(record)
     return {
         "id": record.id,
         "graph": name,
-        "status": writer.statuses[record.top],
-        "problem": problem_of(record),
+        "status": statuses[record.top],
+        "problem": problem,
+        "warning": warning_of(problem) if problem and record.status == "done" else None,
         "error": record.error and error_json(record.error),
-        "focus": [focus.number, len(focus.visits) - 1],
+        "focus": _row_id(focus, focus.visits[-1]),
+        "slowest": totals_by.slowest,
+        "dearest": totals_by.dearest,
         "totals": totals(record),
+        "by_model": _longest_first(totals_by.models),
+        "by_node": _longest_first(totals_by.nodes),
         "started": start.at,
-        "last": writer.timing.since_start(record.events[-1].at),
-        "stops": writer.timing.stops,
+        "scale": timing.scale(),
         "parent": start.parent and {"id": start.parent.id, "step": start.parent.step},
         "key": start.key,
         "thread": start.turn and start.turn.thread,
@@ -163,14 +183,26 @@ def run_document(
         "events": len(record.events),
         "layout": layout,
         "svg": to_svg(to_dot(run_diagram(record, region, standings), for_viewer=True), name),
+        "ways": [dict(zip(_WAY, way, strict=True)) for way in writer.ways],
         "tracks": writer.tracks,
         "arguments": _arguments(record, seen),
     }
 
 
+def turn_total(info: RunInfo) -> list[str]:
+    """A turn's steps, time and tokens, as cells of the viewer's table of turns."""
+    tokens = counted(info.tokens, "token") if info.tokens else ""
+    return [f"{info.steps:,}", duration(info.updated - info.created), tokens]
+
+
+def _row_id(scope: Scope, step: Step) -> str:
+    """What a link calls a step."""
+    return f"{scope.number}.{step.index}" if scope.number else str(step.index)
+
+
 def _layout(record: Record, region: Region) -> int:
     """A number that changes whenever the ids in the picture, or the nodes behind them, may have."""
-    changes = sum(type(event) is CodeChanged for event in record.events)
+    changes = sum(type(event) is ev.CodeChanged for event in record.events)
     parts = [(part.id, part.shape.name, part.tools, part.nodes) for part in region.walk()]
     return crc32(ascii([changes, parts]).encode()) + 1
 
@@ -180,7 +212,7 @@ def _arguments(record: Record, seen: int) -> dict[int, Json]:
     entries: dict[int, Json] = {}
     latest: dict[str, int] = {}
     for event in record.events:
-        if type(event) is EffectStarted:
+        if type(event) is ev.EffectStarted:
             if event.seq < seen:
                 pass
             elif event.series in latest:
@@ -192,142 +224,24 @@ def _arguments(record: Record, seen: int) -> dict[int, Json]:
     return entries
 
 
-def spent(effect: Effect) -> dict[str, float] | None:
-    """What a call used up. The page adds these numbers by name, and `spentText` words them."""
-    if (usage := effect.usage) is None:
-        return None
-    return {
-        "tokens": usage.total_tokens,
-        "input": usage.input_tokens,
-        "output": usage.output_tokens,
-        "cached": usage.cached_input_tokens,
-        "cost": float(effect.cost or 0),
-        "unpriced": int(effect.cost is None),
-    }
+class _Try(NamedTuple):
+    start: float
+    end: float | None = None
+    has_raised: bool = False
 
 
-class _Writer:
-    def __init__(self, record: Record, standings: Standings, seen: int) -> None:
-        self.tracks: dict[int, Json] = {}
-        self.statuses = statuses_of(record, standings)
-        self.timing = Timing(record)
-        self._reader = ArgumentReader()
-        self._seen = seen
-        self._open_races = defaultdict[Step | None, list[str]](list)
-        for (number, _), line in race_lines(record).items():
-            self._open_races[record.scopes[number].current].append(f"waits for {line}")
-        self._losers: dict[Mark, RaceDecided] = {}
-
-    def add_track(self, scope: Scope, region: Region) -> None:
-        visits, first = scope.visits, len(scope.steps)
-        while first and self.timing.last_events[scope.number, first - 1] >= self._seen:
-            first -= 1
-        if first == len(visits):
-            return
-        refusals = refusals_in(scope)
-        prologues = {index: patch for index, patch in scope.prologues.items() if index >= first}
-        # The input is sent again only if something has happened in the first step.
-        if (
-            first == 0
-            and max(self.timing.last_events.get((scope.number, 0), 0), scope.seq) >= self._seen
-        ):
-            prologues[0] = whole(scope.state_before(0))
-        else:
-            prologues.pop(0, None)
-        self.tracks[scope.number] = {
-            "key": scope.key,
-            "graph": scope.key if scope.number and is_unnamed(scope.shape) else scope.shape.name,
-            "status": self.statuses[scope],
-            "tools": tools_of(scope) if is_agent(scope.shape) else None,
-            "prologues": prologues,
-            "from": first,
-            "steps": [self._step(scope, s, region, refusals.get(s, [])) for s in visits[first:]],
-        }
-
-    def _step(self, scope: Scope, step: Step, region: Region, refusals: list[Refusal]) -> Json:
-        name, place = node_of(scope, step), (scope.number, step.index)
-        written: Json = {
-            "node": step.node,
-            "box": region.node_id(name),
-            "at": self.timing.begins[place],
-        }
-        if step is not scope.current:
-            written["arrow"] = region.edge_id(edge_of(scope, step))
-            written["end"] = self.timing.begins[scope.number, step.index + 1]
-            written["seconds"] = round(step.seconds, 5)
-        self._losers |= losers_in(step)
-        if step is scope.current and scope in self._losers:
-            written["end"] = self.timing.since_start(self._losers[scope].at)
-        for child in step.children:
-            self.add_track(child, region.child(name, child))
-        failures = zip(step.failures, self.timing.failures.get(place, ()), strict=True)
-        parts: Json = {
-            "edge": step.edge,
-            "target": step.target,
-            "patch": step.patch,
-            "error": step.error and error_json(step.error),
-            "failures": [error_json(failure) | {"at": at} for failure, at in failures],
-            "effects": self._effects(scope, step),
-            "refusals": [refusal._asdict() for refusal in refusals],
-            "questions": [self._question(question) for question in step.questions],
-            "races": [*map(race_result, step.races), *self._open_races.get(step, ())],
-            "children": [child.number for child in step.children],
-        }
-        return written | {key: value for key, value in parts.items() if value}
-
-    def _effects(self, scope: Scope, step: Step) -> list[Json]:
-        effects = [self._effect(scope, step, effect) for effect in shown_effects(step)]
-        for effect, following in pairwise(effects if effects[1:] and is_agent(scope.shape) else ()):
-            # An agent asks again under `key:2` when it cannot use a reply.
-            if effect["kind"] == "model" and following["key"].startswith(
-                f"{effect['key'].partition(':')[0]}:"
-            ):
-                effect["unusable"] = True
-        return effects
-
-    def _effect(self, scope: Scope, step: Step, effect: Effect) -> Json:
-        parts: Json = {"model": model_of(effect), "spent": spent(effect), "doubt": effect.in_doubt}
-        parts["lost"] = self._lost_at(effect)
-        return {
-            "kind": kind_of(effect, self._reader.read(effect)),
-            "key": effect.key,
-            "name": effect.name,
-            "status": effect_status(effect, visit_status(scope, step, self.statuses)),
-            "arguments": effect.seq,
-            "result": effect.result,
-            "errors": [error_json(failure) for failure in effect.errors],
-            "tries": self.timing.tries[scope.number, step.index, effect.key, effect.digest],
-        } | {name: part for name, part in parts.items() if part}
-
-    def _lost_at(self, mark: Mark) -> float | None:
-        race = self._losers.get(mark)
-        return self.timing.since_start(race.at) if race else None
-
-    def _question(self, question: Question) -> Json:
-        names = ("id", "prompt", "about", "key", "waits_for", "event", "deadline", "expired")
-        asked = {name: getattr(question, name) for name in names}
-        asked["at"] = self.timing.since_start(question.asked_at)
-        asked |= {"status": question_status(question), "lost": self._lost_at(question)}
-        if question.answered_at is None:
-            return asked
-        end = self.timing.since_start(question.answered_at)
-        return asked | {"answer": question.answer, "by": question.answered_by, "end": end}
-
-
-Place = tuple[int, int]  # a scope's number and a step's index
-
-
-class Timing:
-    """Times in seconds since the run began. An interval that has not ended has None for its end."""
+class _Timing:
+    """When each thing happened, in seconds since the run began. The fold keeps only some lengths."""
 
     def __init__(self, record: Record) -> None:
         self._start = record.start.at
+        self.last = self.since_start(record.events[-1].at)
         self.begins: dict[Place, float] = {(0, 0): 0.0}
         self.last_events: dict[Place, int] = {}
-        self.failures: defaultdict[Place, list[float]] = defaultdict(list)
-        # By place, key and digest: each try's start, its end, and whether it raised.
-        self.tries: defaultdict[tuple[int, int, str, str], list[list[Any]]] = defaultdict(list)
-        self.stops: list[list[Any]] = []  # when the run stopped, when it went on, and its status
+        self.failures = defaultdict[Place, list[float]](list)
+        self._tries = defaultdict[tuple[int, int, str, str], list[_Try]](list)
+        self._stops: list[tuple[float, float]] = []  # when the run stopped, and when it went on
+        self._is_stopped = False
         self._indexes = Counter[int]()
         before: ev.Stored = record.start
         for event in record.events:
@@ -335,8 +249,25 @@ class Timing:
             before = before if isinstance(event, ev.EventReceived | ev.QuestionAnswered) else event
 
     def since_start(self, at: float) -> float:
-        """A time of the journal's."""
         return round(at - self._start, 5)
+
+    def tries(self, scope: Scope, step: Step, effect: Effect) -> list[_Try]:
+        return self._tries[scope.number, step.index, effect.key, effect.digest]
+
+    def seconds(self, scope: Scope, step: Step, effect: Effect) -> float:
+        """How long an effect's tries took together, as far as they have ended."""
+        tries = self.tries(scope, step, effect)
+        return sum(end - start for start, end, _ in tries if end is not None)
+
+    def scale(self) -> Json:
+        """How the waterfall lays out time. Stops `shrink`, or a day's wait would hide all work."""
+        stopped = sum(end - start for start, end in self._stops)
+        working = max(self.last - stopped, 1e-5)
+        shrink = min(1, working * _SHARE_OF_STOPS / (stopped or 1))
+        caption = f"{duration(working)} at work"
+        if stopped > 0:
+            caption += f", {duration(stopped)} stopped{' (drawn shorter)' * (shrink < 1)}"
+        return {"stops": self._stops, "last": self.last, "shrink": shrink, "caption": caption}
 
     def _take(self, event: ev.Stored, before: ev.Stored) -> None:
         place, at = (event.scope, self._indexes[event.scope]), self.since_start(event.at)
@@ -351,17 +282,352 @@ class Timing:
             case ev.AttemptFailed():
                 self.failures[place].append(at)
             case ev.EffectStarted():
-                self.tries[*place, event.key, event.digest].append([at, None, False])
+                self._tries[*place, event.key, event.digest].append(_Try(at))
             case ev.EffectFinished() | ev.EffectFailed():
                 has_raised = isinstance(event, ev.EffectFailed) and event.error is not None
-                self.tries[*place, event.key, event.digest][-1][1:] = at, has_raised
+                tries = self._tries[*place, event.key, event.digest]
+                tries[-1] = _Try(tries[-1].start, at, has_raised)
             case ev.RunStopped() if not self._is_stopped:
-                self.stops.append([at, None, event.status])
-            case ev.RunResumed() if self._is_stopped:
-                self.stops[-1][1] = at
+                self._stops.append((at, self.last))
+                self._is_stopped = True
             case ev.RunResumed():
-                self.stops.append([self.since_start(before.at), at, "crashed"])
+                # A run that crashed has no event for its stop.
+                stop = self._stops.pop()[0] if self._is_stopped else self.since_start(before.at)
+                self._stops.append((stop, at))
+                self._is_stopped = False
 
-    @property
-    def _is_stopped(self) -> bool:
-        return bool(self.stops) and self.stops[-1][1] is None
+
+class _TrackWriter:
+    """Writes the steps and the conversation of each scope, as far as a reader has not `seen` them.
+
+    Steps that have one node and one edge share a `way`. A step's `lanes` are its lines in the
+    waterfall, each a name, a note and bars; a bar is its start, end, tone and tooltip.
+    """
+
+    def __init__(
+        self,
+        record: Record,
+        statuses: Mapping[Scope, Mood],
+        timing: _Timing,
+        conversation: Conversation,
+        seen: int,
+    ) -> None:
+        self.tracks: dict[int, Json] = {}
+        self.ways: dict[tuple[str | None, ...], int] = {}
+        self._statuses = statuses
+        self._timing = timing
+        self._conversation = conversation
+        self._seen = seen
+        self._lost_at: dict[Mark, float] = {}
+        self._open_races = defaultdict[Step | None, list[str]](list)
+        for (number, _), line in race_lines(record).items():
+            self._open_races[record.scopes[number].current].append(f"waits for {line}")
+
+    def add_track(self, scope: Scope, region: Region, callers_end: float) -> None:
+        last_events, visits, first = self._timing.last_events, scope.visits, len(scope.steps)
+        while first and last_events[scope.number, first - 1] >= self._seen:
+            first -= 1
+        if first == len(visits):
+            return
+        prologues = {index: patch for index, patch in scope.prologues.items() if index >= first}
+        # The input is sent again only if something has happened in the first step.
+        if first == 0 and max(last_events.get((scope.number, 0), 0), scope.seq) >= self._seen:
+            prologues[0] = whole(scope.state_before(0))
+        else:
+            prologues.pop(0, None)
+        refusals = refusals_in(scope)
+        steps = [
+            self._step(scope, s, region, refusals.get(s, []), callers_end) for s in visits[first:]
+        ]
+        if (status := self._statuses[scope]) != "done":
+            steps[-1]["badge"] = status
+        talk = self._conversation.entries[scope.number]
+        changed = [entry.pop("changed") >= first for entry in talk]
+        self.tracks[scope.number] = {
+            "key": scope.key,
+            "graph": name_of(scope),
+            "status": status,
+            "tools": tools_of(scope) if is_agent(scope.shape) else None,
+            "prologues": prologues,
+            "from": first,
+            "steps": steps,
+            "talk": _tail(talk, changed),
+        }
+
+    def _step(
+        self, scope: Scope, step: Step, region: Region, refusals: list[Refusal], callers_end: float
+    ) -> Json:
+        name, is_finished = node_of(scope, step), step is not scope.current
+        arrow = region.edge_id(edge_of(scope, step)) if is_finished else None
+        way = step.node, step.edge, step.target, region.node_id(name), arrow
+        time = duration(step.seconds) if is_finished else None
+        end = self._end(scope, step, callers_end)
+        lanes = [self._step_lane(scope, step, end, time or self._statuses[scope])]
+        parts: Json = {"time": time, "patch": step.patch, "lanes": lanes}
+        if refusals or not _only_returned(step):
+            for mark, race in losers_in(step).items():
+                self._lost_at[mark] = self._timing.since_start(race.at)
+            for child in step.children:
+                self.add_track(child, region.child(name, child), end)
+            parts |= self._activity(scope, step, refusals)
+            lanes += self._call_lanes(scope, step, end)
+        if not parts.get("gist") and step.patch:
+            fields = dict.fromkeys(str((change["path"] or ["state"])[0]) for change in step.patch)
+            parts["gist"] = f"changes {', '.join(fields)}"
+        return {"way": self.ways.setdefault(way, len(self.ways))} | _not_empty(parts)
+
+    def _activity(self, scope: Scope, step: Step, refusals: list[Refusal]) -> Json:
+        """What a step did through its context, and what went wrong."""
+        effects, visit = shown_effects(step), visit_status(scope, step, self._statuses)
+        races = [*map(race_result, step.races), *self._open_races.get(step, ())]
+        has_tokens = any(effect.usage and effect.usage.total_tokens for effect in effects)
+        return {
+            "badge": self._trouble(step, effects, visit, refusals),
+            "gist": self._gist(step, effects, races, refusals)[:_LONGEST_GIST],
+            "spent": has_tokens and spending(effects),
+            "error": step.error and error_json(step.error),
+            "failures": [error_json(failure) for failure in step.failures],
+            "effects": [self._effect(scope, step, effect, visit) for effect in effects],
+            "refusals": [refusal._asdict() for refusal in refusals],
+            "questions": [_question_json(question) for question in step.questions],
+            "races": races,
+            "children": [child.number for child in step.children],
+        }
+
+    def _effect(self, scope: Scope, step: Step, effect: Effect, visit: Mood) -> Json:
+        tries = len(self._timing.tries(scope, step, effect))
+        parts = {
+            "model": model_of(effect),
+            "spent": spending([effect]),
+            "tries": tries > 1 and f"{tries} tries",
+            "time": effect.status == "done" and duration(self._timing.seconds(scope, step, effect)),
+            "unusable": effect in self._conversation.unusable,
+            "lost": effect in self._lost_at,
+            "errors": [error_json(failure) for failure in effect.errors],
+        }
+        return {
+            "kind": self._conversation.kinds[effect],
+            "key": effect.key,
+            "name": effect.name,
+            "status": effect_status(effect, visit),
+            "arguments": effect.seq,
+            "result": effect.result,
+        } | _not_empty(parts)
+
+    def _trouble(
+        self, step: Step, effects: list[Effect], visit: Mood, refusals: list[Refusal]
+    ) -> str:
+        """The word for the worst that went wrong in a step, if anything did."""
+        if step.error:
+            return "error"
+        if any(effect.in_doubt for effect in effects):
+            return "in doubt"
+        for effect in effects:
+            if effect.errors and effect.status != "done":
+                return effect_status(effect, visit)
+        if refusals or not self._conversation.unusable.isdisjoint(effects):
+            return "rejected"
+        for child in step.children:
+            if self._statuses[child] not in ("done", "lost the race"):
+                return self._statuses[child]
+        return "retried" if step.failures or any(effect.errors for effect in effects) else ""
+
+    def _gist(
+        self, step: Step, effects: list[Effect], races: list[str], refusals: list[Refusal]
+    ) -> str:
+        """The most telling thing that a step did, in a few words."""
+        if errors := [step.error] if step.error else step.failures:
+            return str(errors[-1])
+        kinds = self._conversation.kinds
+        replies = [reply for e in effects if kinds[e] == "model" and (reply := reply_of(e))]
+        return ", ".join(
+            races
+            or [f"{call.name} did not run" for call in refusals]
+            or [question.prompt for question in step.questions[:1] if question.prompt]
+            or [reply["text"] for reply in replies if reply["text"]][:1]
+            or [f"calls {call['name']}" for reply in replies for call in reply["tool_calls"]]
+            or [effect.name for effect in effects]
+            or [child.key for child in step.children[:9]]
+        )
+
+    def _end(self, scope: Scope, step: Step, callers_end: float) -> float:
+        """When a step finished, lost a race or failed. Otherwise it lasts as long as its caller."""
+        if step is not scope.current:
+            return self._timing.begins[scope.number, step.index + 1]
+        if self._statuses[scope] == "failed" and step.failures:
+            return self._timing.failures[scope.number, step.index][-1]
+        return self._lost_at.get(scope, callers_end)
+
+    def _step_lane(self, scope: Scope, step: Step, end: float, note: str) -> Lane:
+        start, bars = self._timing.begins[scope.number, step.index], []
+        for failed_at in self._timing.failures.get((scope.number, step.index), ()):
+            bars.append(_bar(start, failed_at, "failed"))
+            start = failed_at
+        note += f", {len(bars)} failed" if bars else ""
+        if not bars or start != end:
+            bars.append(_bar(start, end, "failed" if step.error else "step"))
+        return f"{scope.key} {_INSIDE} {step.node}" if scope.number else step.node, note, *bars
+
+    def _call_lanes(self, scope: Scope, step: Step, end: float) -> list[Lane]:
+        """A lane for each of a step's effects and waits, in the order in which they began."""
+        lanes = [self._effect_lane(scope, step, effect, end) for effect in shown_effects(step)]
+        lanes += (self._wait_lane(question, end) for question in step.questions)
+        return sorted(lanes, key=lambda lane: lane[2][0])
+
+    def _effect_lane(self, scope: Scope, step: Step, effect: Effect, end: float) -> Lane:
+        tries, kind = self._timing.tries(scope, step, effect), self._conversation.kinds[effect]
+        if tries[-1].end is None:
+            notes = [effect_status(effect, visit_status(scope, step, self._statuses))]
+        else:
+            notes = [duration(self._timing.seconds(scope, step, effect))]
+        if len(tries) > 1:
+            notes.append(f"{len(tries)} tries")
+        if effect.usage and effect.usage.total_tokens:
+            notes.append(counted(effect.usage.total_tokens, "token"))
+        end = self._lost_at.get(effect, end)
+        bars = (
+            _bar(
+                one.start, end if one.end is None else one.end, "failed" if one.has_raised else kind
+            )
+            for one in tries
+        )
+        return model_of(effect) or effect.key, ", ".join(notes), *bars
+
+    def _wait_lane(self, question: Question, end: float) -> Lane:
+        start, note = self._timing.since_start(question.asked_at), ""
+        if question in self._lost_at:
+            end, note = self._lost_at[question], question_status(question)
+        elif question.answered_at is not None:
+            end = self._timing.since_start(question.answered_at)
+        elif question.expired:
+            end = min(max(self._timing.since_start(question.deadline or 0), start), end)
+        else:
+            note = "open"
+        what = question.event or ("a timer" if question.waits_for == "clock" else "an answer")
+        return f"waits for {what}", note or duration(end - start), _bar(start, end, "wait")
+
+
+def _only_returned(step: Step) -> bool:
+    return not (
+        step.effects or step.questions or step.children or step.races or step.failures or step.error
+    )
+
+
+def _bar(start: float, end: float, tone: str) -> tuple[float, float, str, str]:
+    return start, end, tone, f"{duration(end - start)}, from {duration(start)}"
+
+
+def _question_json(question: Question) -> Json:
+    names = ("id", "prompt", "about", "key", "waits_for", "event", "deadline")
+    asked = {name: getattr(question, name) for name in names}
+    asked |= {"status": verdict_of(question), "approval": is_approval(question)}
+    if question.answered:
+        asked |= {"answer": question.answer, "by": question.answered_by}
+    return asked
+
+
+def _not_empty(parts: Json) -> Json:
+    return {name: part for name, part in parts.items() if part}
+
+
+def _tail(items: list[Any], changed: list[bool]) -> Json:
+    """The items from the first that has changed on, and its index."""
+    first = changed.index(True) if True in changed else len(items)
+    return {"from": first, "items": items[first:]}
+
+
+@dataclass(slots=True)
+class _Total:
+    """A line of a table of totals. It links to the step `id`; `changed` is the last top step in it."""
+
+    name: str
+    id: str
+    count: int = 0
+    seconds: float = 0.0
+    effects: list[Effect] = field(default_factory=list)
+    changed: int = 0
+
+    def add(self, count: int, seconds: float, effects: list[Effect]) -> None:
+        self.count += count
+        self.seconds += seconds
+        self.effects += effects
+
+    def cells(self) -> list[str]:
+        return [
+            self.id,
+            self.name,
+            f"{self.count:,}",
+            duration(self.seconds),
+            spending(self.effects),
+        ]
+
+
+class _Totals:
+    """Where time and tokens went: by node, model and round, and the steps that took most of each."""
+
+    def __init__(self, record: Record, timing: _Timing, conversation: Conversation) -> None:
+        self.nodes: dict[str, _Total] = {}
+        self.models: dict[str, _Total] = {}
+        self.slowest: str | None = None
+        self.dearest: str | None = None
+        self._rounds: list[_Total] = []
+        self._longest = 0.0
+        self._highest = Decimal(0), 0
+        self._timing = timing
+        self._kinds = conversation.kinds
+        top, has_rounds = record.top, is_agent(record.top.shape)
+        for step in top.visits:
+            if has_rounds and begins_round(step):
+                self._rounds.append(_Total(f"Round {len(self._rounds) + 1}", str(step.index)))
+            seconds = self._add(top, step)
+            if self._rounds:
+                self._rounds[-1].add(1, seconds, [])
+                self._rounds[-1].changed = step.index
+
+    def rounds(self, first_step: int) -> Json:
+        """An agent's rounds, from that of the step with this index on."""
+        tail = _tail(self._rounds, [total.changed >= first_step for total in self._rounds])
+        return tail | {"items": [total.cells() for total in tail["items"]]}
+
+    def _add(self, scope: Scope, step: Step) -> float:
+        """Count a step and its children, and give its time."""
+        id, effects, is_finished = (
+            _row_id(scope, step),
+            shown_effects(step),
+            step is not scope.current,
+        )
+        times = [self._timing.seconds(scope, step, effect) for effect in effects]
+        seconds = step.seconds if is_finished else sum(times)
+        name = f"{name_of(scope)} {_INSIDE} {step.node}" if scope.number else step.node
+        _total_for(self.nodes, name, id).add(1, seconds, effects)
+        # A step that has children is as slow as they are, so only its own calls count.
+        own = seconds if is_finished and not step.children else max(times, default=0)
+        if own > self._longest:
+            self.slowest, self._longest = id, own
+        if effects:
+            self._add_calls(id, effects, times)
+        for child in step.children:
+            for visit in child.visits:
+                self._add(child, visit)
+        return seconds
+
+    def _add_calls(self, id: str, effects: list[Effect], times: list[float]) -> None:
+        for effect, seconds in zip(effects, times, strict=True):
+            if self._kinds[effect] == "model":
+                _total_for(self.models, model_of(effect) or "not recorded", id).add(
+                    1, seconds, [effect]
+                )
+        if self._rounds:
+            self._rounds[-1].effects += effects
+        cost = sum((effect.cost for effect in effects if effect.cost), Decimal(0))
+        tokens = sum(effect.usage.total_tokens for effect in effects if effect.usage)
+        if (cost, tokens) > self._highest:
+            self.dearest, self._highest = id, (cost, tokens)
+
+
+def _total_for(totals: dict[str, _Total], name: str, id: str) -> _Total:
+    return totals.get(name) or totals.setdefault(name, _Total(name, id))
+
+
+def _longest_first(totals: dict[str, _Total]) -> list[list[str]]:
+    return [total.cells() for total in sorted(totals.values(), key=lambda total: -total.seconds)]

@@ -1,10 +1,16 @@
 """Numbers and values as short text."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
+from agentgraph.journal.steps import Effect
+from agentgraph.journal.usage import dollars, total_cost
 from agentgraph.state.patch import Path
 from agentgraph.support.text import shorten, visible
+
+_HOUR = 3600
+_DAY = 24 * _HOUR
 
 
 def one_line(text: str, width: int) -> str:
@@ -39,7 +45,23 @@ def duration(seconds: float) -> str:
         return "<1 ms"
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
-    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    if seconds < 2 * _HOUR:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / _HOUR:.0f} h" if seconds < 2 * _DAY else f"{seconds / _DAY:,.0f} days"
+
+
+def spending(effects: Iterable[Effect]) -> str:
+    """The tokens and the cost of these calls together. Empty if none of them reports any."""
+    charged = [(effect.usage, effect.cost) for effect in effects if effect.usage]
+    if not charged:
+        return ""
+    usages, costs = zip(*charged, strict=True)
+    usage = sum(usages[1:], usages[0])
+    cached = f" ({usage.cached_input_tokens:,} cached)" if usage.cached_input_tokens else ""
+    tokens = f"{counted(usage.input_tokens, 'token')} in{cached}, {usage.output_tokens:,} out"
+    return f"{tokens}, {dollars(total_cost(*costs))}"
 
 
 def place(path: Path) -> str:

@@ -8,6 +8,7 @@ import gzip
 import shutil
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from urllib.error import HTTPError
@@ -216,3 +217,14 @@ def test_threads_replay_and_go_on(store):
     queries = [m.text for m in agent.history("ada") if m.role == "user"]
     assert queries == ["Charge.", "Hi.", "Refund.", "Thanks."]
     assert "may or may not" in agent.run("Again.", thread="bob").questions[0].prompt
+
+
+def test_a_stored_agent_has_todays_summary_and_its_code_is_unchanged(store):
+    paused = store.load(store.runs(thread="ada")[0].id)
+    agent = clerk(["Refunded."], store, Outside())
+    assert paused.record.top.shape.summary == agent.graph.shape.summary is not None
+    assert replace(agent.graph.shape, summary=None) == agent.graph.shape
+    assert store.runs(search="refunded.") == []
+    assert [info.id for info in store.runs(search=answer(agent, paused, True).output)] == [
+        paused.id
+    ]

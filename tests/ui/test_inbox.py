@@ -300,7 +300,7 @@ def test_a_page_that_followed_a_run_has_what_a_fresh_one_has(page, url, store):
         const { document: newer } = await request(runPath(id), { query });
         if (newer) window.followed = merged(seen, newer);
         const { document: fresh } = await request(runPath(id));
-        return [window.followed, fresh].map((run) => [HELD, JSON.stringify(run.arguments)]);
+        return [window.followed, merged(null, fresh)].map((run) => [HELD, JSON.stringify(run.arguments)]);
     }""".replace("HELD", held)
     with agents.support(store).stream("damaged") as stream:
         for event in stream:

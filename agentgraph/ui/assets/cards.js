@@ -71,7 +71,7 @@ class QuestionCard {
 
   constructor(question, showsRun, isLate) {
     const { run, about, deadline, event, obstacle, doubt, race } = (this.#question = question);
-    const isCall = isApproval(question) || (doubt && "arguments" in about);
+    const isCall = question.approval || (doubt && "arguments" in about);
     const given = isCall ? about.arguments : about;
     const kind = event ? "Event" : doubt ? "Doubt" : isCall ? "Approval" : "Question";
     const facts = [

@@ -17,7 +17,7 @@ function retakeForm(run, effect, signal) {
   const retake = async () => {
     const id = await perform(run.id, "retake", { call: effect.arguments, texts: edits });
     for (let isGoing = true; isGoing;) {
-      const { document: fork } = await request(runPath(id), { signal });
+      const fork = merged(null, (await request(runPath(id), { signal })).document);
       fill(replies, bothReplies(fork), h("p.facts", "It is kept as the fork ", runLink(id), "."));
       if ((isGoing = fork.status === "running")) await pause(POLL_MILLISECONDS);
     }

@@ -68,14 +68,14 @@ function runPage(name, place, signal) {
   return { title: `Run ${name}`, element: viewer.element, viewer };
 }
 
-function withLinks({ messages, turns }, shown) {
+function withLinks({ talk, turns }, shown) {
   const link = ({ id, turn, subject }, i) => {
     const text = `${turn ?? i + 1}. ${subject.slice(0, 60)}`;
     return id === shown
       ? h("b", text)
       : h("a", { href: address(runPath(id), { view: "time" }) }, text);
   };
-  return { messages, turns: turns.map((turn, i) => ({ ...turn, link: link(turn, i) })) };
+  return { talk, turns: turns.map((turn, i) => ({ ...turn, link: link(turn, i) })) };
 }
 
 function branchForms(run, row, obstacle, signal) {

@@ -5,7 +5,7 @@ function effectCard(run, effect, told = []) {
   const { kind, result, status } = effect;
   const facts = effectFacts(effect);
   const errors = paged(
-    effect.errors.filter(({ text }) => !told.includes(text)),
+    (effect.errors ?? []).filter(({ text }) => !told.includes(text)),
     (error) => failureBlock(error),
   );
   if (kind === "model") return card("Model", effect.key, facts, errors, modelCall(run, effect));
@@ -22,17 +22,14 @@ function effectCard(run, effect, told = []) {
   return card("Effect", title, facts, field("Arguments", valueBlock(given)), errors, outcome);
 }
 
-function effectFacts(effect) {
-  const { model, spent, status, tries } = effect;
-  return [
-    model && h("code", model),
-    spent && h("span", spentText(spent)),
-    tries.length > 1 && h("span", `${tries.length} tries`),
-    effect.unusable && badge("rejected"),
-    effect.lost && h("span", "lost the race"),
-    status === "done" ? h("span", duration(effectSeconds(effect))) : badge(status),
-  ];
-}
+const effectFacts = ({ model, spent, tries, unusable, lost, time, status }) => [
+  model && h("code", model),
+  spent && h("span", spent),
+  tries && h("span", tries),
+  unusable && badge("rejected"),
+  lost && h("span", "lost the race"),
+  time ? h("span", time) : badge(status),
+];
 
 /** A call that did not run, with what the model was told. */
 const refusalCard = (call) =>
@@ -66,9 +63,6 @@ function requestParts({ messages, tools = [], tool_choice, response_format = "te
   ];
 }
 
-const isApproval = ({ about }) =>
-  typeof about?.tool === "string" && "arguments" in about && "call_id" in about;
-
 /** A timer, or an event from outside. */
 function waitCard({ key, event, deadline, status, ...question }) {
   const hasCome = "answer" in question;
@@ -83,20 +77,11 @@ function waitCard({ key, event, deadline, status, ...question }) {
 
 function questionCard(question) {
   if (["clock", "event"].includes(question.waits_for)) return waitCard(question);
-  const { about, answer } = question;
-  const isCall = isApproval(question);
-  const isAnswered = "answer" in question;
-  const verdict = isCall && isAnswered && (answer?.approved ?? answer);
-  let mark = badge(question.status);
-  if (isCall && question.status === "answered") {
-    mark = verdict
-      ? badge(answer.permanent ? "approved always" : "approved", "done")
-      : badge("denied", "failed");
-  }
+  const { about, answer, approval: isCall } = question;
   return card(
     isCall ? "Approval" : "Question",
     isCall && about.tool,
-    [question.by && h("span", `by ${question.by}`), mark],
+    [question.by && h("span", `by ${question.by}`), badge(question.status)],
     textBlock(question.prompt),
     question.deadline && field("Deadline", localTime(question.deadline)),
     about !== null &&
@@ -104,7 +89,7 @@ function questionCard(question) {
     isCall && answer?.arguments && field("Changed to", jsonBlock(answer.arguments)),
     isCall
       ? answer?.reason && field("Reason", textBlock(answer.reason))
-      : isAnswered && field("Answer", valueBlock(answer)),
+      : "answer" in question && field("Answer", valueBlock(answer)),
   );
 }
 

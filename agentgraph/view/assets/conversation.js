@@ -3,6 +3,21 @@
 const ENTRIES_AT_ONCE = 100;
 const MOST_SUBAGENTS_OPEN = 3;
 
+/** A track's entries, each with its step's `id` and its effect. `past` are entries that go before them. */
+function talkOf(run, scope, past = []) {
+  const { talk, steps } = run.tracks[scope];
+  const placed = (part) => ({
+    ...part,
+    id: "step" in part ? rowId(scope, part.step) : undefined,
+    effect: steps[part.step]?.effects?.[part.effect],
+    calls: part.calls?.map(placed),
+  });
+  const earlier = [...past, ...talk.filter((entry) => entry.earlier)];
+  const own = talk.filter((entry) => !entry.earlier).map(placed);
+  if (earlier.length === 0) return own;
+  return [{ heading: "Earlier turns" }, ...earlier, { heading: "This turn" }, ...own];
+}
+
 class Conversation {
   #viewer;
   #scene = {};
@@ -84,9 +99,8 @@ class Conversation {
   #matching(entries) {
     const { run, pattern } = this.#scene;
     const matches = (entry) =>
-      pattern.test(
-        textOf([entry.message, entry.prompt, entry.ending, entry.calls?.map?.((c) => c.result)]),
-      ) || childrenOf(entry).some((scope) => talkOf(run, scope).some(matches));
+      pattern.test(textOf(entryText(entry))) ||
+      childrenOf(entry).some((scope) => talkOf(run, scope).some(matches));
     return pattern ? entries.filter(matches) : entries;
   }
 
@@ -109,35 +123,30 @@ class Conversation {
       spokenParts(message),
       entry.calls && entry.calls.map((call) => this.#call(call, siblings)),
     );
-    element.classList.toggle("earlier", Boolean(entry.isEarlier));
+    element.classList.toggle("earlier", Boolean(entry.earlier));
     return element;
   }
 
   #call(call, siblings) {
-    const { approval, effect, result, child, step } = call;
-    const isOpen = approval?.status === "open";
-    const isDenied = approval && !isOpen && !(approval.answer?.approved ?? approval.answer);
+    const { approval, by, edited, effect, trouble, result, child, id, step } = call;
+    const hasTalk = child && this.#scene.run.tracks[child].talk.length > 0;
     const facts = [
-      isOpen && badge("awaits approval", "paused"),
-      approval?.lost ? badge("withdrawn") : approval && !isOpen && !isDenied && badge("approved", "done"),
-      approval?.by && h("span", `by ${approval.by}`),
-      effect && effectFacts(effect),
-      !effect && result?.is_error && badge(isDenied ? "denied" : child ? "raised" : "rejected"),
-      step && this.#viewer.link(step, `step ${step.split(".").at(-1)}`),
+      approval && badge(approval),
+      by && h("span", `by ${by}`),
+      effect ? effectFacts(effect) : trouble && badge(trouble),
+      id && this.#viewer.link(id, `step ${step}`),
     ];
     const shown = (message) =>
       message.is_error
-        ? errorBlock(message.text)
-        : [textBlock(message.text, "pre"), attachments(message)];
+        ? errorBlock(message.text ?? "")
+        : [textBlock(message.text ?? "", "pre"), attachments(message)];
     return card(
       child ? "Agent" : "Tool",
       call.name,
       facts,
       field("Arguments", textBlock(call.arguments, "pre")),
-      approval?.answer?.arguments && field("Changed to", valueBlock(approval.answer.arguments)),
-      child &&
-        hasTalk(this.#scene.run, child) &&
-        this.#child(child, siblings <= MOST_SUBAGENTS_OPEN),
+      edited && field("Changed to", valueBlock(edited)),
+      hasTalk && this.#child(child, siblings <= MOST_SUBAGENTS_OPEN),
       result && field("Result", shown(result)),
     );
   }

@@ -4,6 +4,12 @@ const CONTROL = /(?![\n\t])[\p{Cc}\p{Bidi_Control}\p{Zl}\p{Zp}]/gu;
 const LONGEST_TEXT = 6000;
 const ITEMS_AT_ONCE = 50;
 
+const number = (count) => count.toLocaleString("en");
+const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const pretty = (value) => JSON.stringify(value, null, 2);
+const localTime = (seconds) =>
+  new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+
 /** `text` with control characters and direction marks written out. */
 function visible(text) {
   return String(text).replace(CONTROL, (character) => {

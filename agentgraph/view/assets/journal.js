@@ -51,15 +51,18 @@ function argumentsOf(run, effect) {
   return chain.reduceRight((value, link) => applyPatch(value, link.patch), null);
 }
 
-/** A run with a newer document laid over it. One that has a `since` holds only what is new. */
+/** A run, or null, with a newer document laid over it. One that has a `since` holds only what is new. */
 function merged(run, newer) {
-  if (!newer.since) return newer;
+  const extended = (items = [], tail) => tail && items.slice(0, tail.from).concat(tail.items);
   for (const [scope, track] of Object.entries(newer.tracks)) {
-    const before = run.tracks[scope];
-    if (!before) continue;
-    track.steps = before.steps.slice(0, track.from).concat(track.steps);
+    const before = (newer.since && run.tracks[scope]) || {};
+    const steps = track.steps.map(({ way, ...step }) => Object.assign(step, newer.ways[way]));
+    track.steps = extended(before.steps, { from: track.from, items: steps });
+    track.talk = extended(before.talk, track.talk);
+    track.rounds = extended(before.rounds, track.rounds);
     track.prologues = { ...before.prologues, ...track.prologues };
   }
+  if (!newer.since) return newer;
   return {
     ...newer,
     tracks: Object.assign(run.tracks, newer.tracks),
@@ -86,21 +89,3 @@ function rowsOf(run) {
 }
 
 const modelCalls = (step) => step.effects?.filter((effect) => effect.kind === "model") ?? [];
-
-/** How long an effect's tries took together, as far as they have ended. */
-const effectSeconds = ({ tries }) =>
-  tries.reduce((sum, [start, end]) => sum + (end ?? start) - start, 0);
-
-/** The word for what went wrong in a step that finished, if anything did. */
-function troubleIn(run, step) {
-  const effects = step.effects ?? [];
-  if (step.error) return "error";
-  if (effects.some((effect) => effect.doubt)) return "in doubt";
-  const erred = effects.find(({ status, errors }) => errors.length && status !== "done");
-  if (erred) return erred.status;
-  if (step.refusals || effects.some((effect) => effect.unusable)) return "rejected";
-  const child = step.children?.map((scope) => run.tracks[scope].status).find((s) => s !== "done" && s !== "lost the race");
-  if (child) return child;
-  if (step.failures || effects.some((effect) => effect.errors.length)) return "retried";
-  return null;
-}

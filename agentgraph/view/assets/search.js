@@ -21,6 +21,12 @@ function textOf(value) {
   return words.filter((word) => !/^data:[^,]*;base64,/.test(word)).join("\n");
 }
 
+/** What an entry of a conversation can be found by. */
+const entryText = ({ message, prompt, ending, calls = [] }) => [
+  [message?.text, message?.reasoning, prompt, ending],
+  calls.map((call) => [callText(call), call.result?.text]),
+];
+
 const failureText = ({ text, frames = [], members = [], cause }) => [
   text,
   frames.map((frame) => [frame.function, frame.file, frame.code]),
@@ -28,14 +34,14 @@ const failureText = ({ text, frames = [], members = [], cause }) => [
   cause && failureText(cause),
 ];
 
-/** All that a step can be found by, as [where, text]. `past` has the messages that the run dropped. */
+/** All that a step can be found by, as [where, text]. `past` has the entries that the run dropped. */
 function passagesOf(run, { step, track, index, parent }, past) {
   const changed = (patch = []) => patch.map(({ path, value }) => [path, value]);
   const passages = [["Name", [step.node, step.edge, track.key, step.races]]];
   if (index === 0) {
     const state = stateBefore(track, 0);
     const { messages, first, workspace } = state;
-    const earlier = track.tools && [parent ? [] : past, messages.slice(0, first)];
+    const earlier = track.tools && [parent ? [] : past.map(entryText), messages.slice(0, first)];
     passages.push(["Input", track.tools ? [messages.slice(first), workspace] : state]);
     passages.push(["Earlier turns", earlier]);
   }
@@ -46,7 +52,7 @@ function passagesOf(run, { step, track, index, parent }, past) {
     passages.push(["Call", [effect.key, effect.name !== effect.key && effect.name, effect.model]]);
     passages.push([isModel ? "Prompt" : "Arguments", given]);
     passages.push(isModel ? ["Reply", effect.result?.message] : ["Result", effect.result]);
-    passages.push(["Error", effect.errors.map(failureText)]);
+    passages.push(["Error", effect.errors?.map(failureText)]);
   }
   const errors = [step.error, ...(step.failures ?? [])].filter(Boolean);
   passages.push(["Error", errors.map(failureText)], ["Rejected", step.refusals]);

@@ -1,6 +1,6 @@
 // Starts the viewer on the run that is in the page.
 
-const run = parseJson(document.getElementById("data").textContent);
+const run = merged(null, parseJson(document.getElementById("data").textContent));
 const linkedPlace = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const origin = ({ id, step }) =>
   step === null ? `Follows run ${id}` : `Forked from step ${step} of run ${id}`;

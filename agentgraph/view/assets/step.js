@@ -13,7 +13,7 @@ function stepParts(run, row, { link, showsQuestion = () => true }) {
   const hasFailedHere = track.status === "failed" && !step.arrow;
   // An error that no node can catch, such as a limit, ends the run without an attempt.
   const cause = hasFailedHere ? (failures.at(-1) ?? run.error) : null;
-  const isFocus = run.status === "failed" && row.id === rowId(...run.focus);
+  const isFocus = run.status === "failed" && row.id === run.focus;
   const why = step.error ?? cause ?? (isFocus && run.error);
   const attempts = failures.map((error, i) => [i + 1, error]).filter(([, error]) => error !== why);
   return [
@@ -44,8 +44,6 @@ function stepParts(run, row, { link, showsQuestion = () => true }) {
 }
 
 function stepHeader({ id, index, parent, step, track }, link) {
-  const spent = sumSpent(step.effects);
-  const facts = [step.arrow && duration(step.seconds), spent.tokens && spentText(spent)];
   const caller = parent && [
     ` of ${track.graph}, called as ${track.key} by `,
     link(parent.id, parent.step.node),
@@ -57,7 +55,7 @@ function stepHeader({ id, index, parent, step, track }, link) {
       "h2",
       h("bdi", step.node),
       step.arrow ? wayOut(step) : badge(track.status),
-      h("span.facts", facts.filter(Boolean).join(" · ")),
+      h("span.facts", [step.time, step.spent].filter(Boolean).join(" · ")),
     ),
   );
 }

@@ -20,10 +20,7 @@ class Timeline {
     const { step, track } = row;
     const { run, past, pattern } = this.#scene;
     const [match] = pattern ? matchesIn(run, row, past, pattern) : [];
-    const gist = match ? `${match[0]}: ${snippet(match[1], pattern, 4)}` : gistOf(run, row);
-    const isLast = row.index === track.steps.length - 1;
-    const standing = isLast && track.status !== "done" && track.status;
-    const word = standing || troubleIn(run, step);
+    const gist = match ? `${match[0]}: ${snippet(match[1], pattern, 4)}` : step.gist;
     const element = h(
       "div.row",
       { onclick: () => this.#viewer.select(row.id) },
@@ -31,10 +28,10 @@ class Timeline {
       h(
         "span.what",
         h("span.line", h("b", step.node), step.edge && h("span.label", step.edge)),
-        h("span.gist", [!match && track.key, gist.slice(0, 200)].filter(Boolean).join(" · ")),
+        h("span.gist", [!match && track.key, gist].filter(Boolean).join(" · ")),
       ),
       step.children && this.#foldMark(row),
-      word ? badge(word) : h("span.time", duration(step.seconds)),
+      step.badge ? badge(step.badge) : h("span.time", step.time),
     );
     element.classList.toggle("nested", row.depth > 0);
     element.style.left = `${Math.min(row.depth, 6) * 14}px`;
@@ -49,27 +46,4 @@ class Timeline {
     const arrow = this.#viewer.isOpen(row) ? "▾" : "▸";
     return h("span.fold", { onclick }, `${arrow} ${row.step.children.length}`);
   }
-}
-
-/** The most telling thing that a step did, in a few words. */
-function gistOf(run, { step }) {
-  const replies = modelCalls(step)
-    .map((effect) => effect.result?.message)
-    .filter(isMessage);
-  const calls = replies.flatMap((reply) => reply.tool_calls);
-  const fields = new Set(step.patch?.map((change) => change.path[0] ?? "state"));
-  return (
-    (step.error ?? step.failures?.at(-1))?.text ||
-    step.races?.join(", ") ||
-    step.refusals?.map((call) => `${call.name} did not run`).join(", ") ||
-    step.questions?.[0].prompt ||
-    replies.find((reply) => reply.text)?.text ||
-    calls.map((call) => `calls ${call.name}`).join(", ") ||
-    step.effects?.map((effect) => effect.name).join(", ") ||
-    step.children
-      ?.slice(0, 9)
-      .map((scope) => run.tracks[scope].key)
-      .join(", ") ||
-    (fields.size ? `changes ${[...fields].join(", ")}` : "")
-  );
 }

@@ -39,9 +39,8 @@ class Toolbar {
     );
   }
 
-  setRun(run, rows) {
-    const failure = ["failed", "crashed"].includes(run.status) && { id: rowId(...run.focus) };
-    this.#extremes = { ...extremesOf(rows), failure };
+  setRun({ status, focus, slowest, dearest }) {
+    this.#extremes = { slowest, dearest, failure: ["failed", "crashed"].includes(status) && focus };
     for (const [name, jump] of Object.entries(this.#jumps)) jump.hidden = !this.#extremes[name];
   }
 
@@ -54,6 +53,6 @@ class Toolbar {
   }
 
   #jump(name) {
-    this.#viewer.open(this.#extremes[name].id);
+    this.#viewer.open(this.#extremes[name]);
   }
 }

@@ -63,7 +63,7 @@ class Viewer {
   /** Show a run, or the same run further on. A reader who was at its end stays at its end. */
   show(run) {
     const { run: was, selected: before } = this.#scene;
-    const wasAtEnd = before && !before.step.arrow && before.id === rowId(...was.focus);
+    const wasAtEnd = before && !before.step.arrow && before.id === was.focus;
     const follows = before ? wasAtEnd && !this.#detail.isBusy : run.status !== "done";
     const rows = rowsOf(run);
     this.#scene = { ...this.#scene, run, rows };
@@ -73,15 +73,15 @@ class Viewer {
       run.problem && textBlock(run.problem, run.error ? "p.error" : "p.warning"),
       run.unused_events.length > 0 && textBlock(run.unused_events.join("\n"), "p.text.facts.unused"),
     );
-    this.#toolbar.setRun(run, rows);
+    this.#toolbar.setRun(run);
     this.#picture.show(run.svg);
     this.#list();
-    this.#go(this.#find(follows ? rowId(...run.focus) : before?.id) ?? rows[0]);
+    this.#go(this.#find(follows ? run.focus : before?.id) ?? rows[0]);
   }
 
-  /** Add the `messages` that the run has dropped, and the `turns` of its conversation. */
-  showPast({ messages, turns }) {
-    this.#scene = { ...this.#scene, past: messages, turns };
+  /** Add the `talk` that the run has dropped, and the `turns` of its conversation. */
+  showPast({ talk, turns }) {
+    this.#scene = { ...this.#scene, past: talk, turns };
     this.#list();
     this.#go(this.#scene.selected);
   }
@@ -234,7 +234,7 @@ class Viewer {
 
 const headingParts = (run) => [
   h("h1", run.graph),
-  badge(run.status, run.status === "done" && run.problem ? "in doubt" : run.status),
+  badge(run.status, run.warning ? "paused" : run.status),
   h("span.facts", run.totals.join(" · ")),
   h("span.facts", localTime(run.started)),
   h("code.facts", run.id),

@@ -1,65 +1,41 @@
 // Time: a bar for each step, try and wait, and the totals beneath.
 
-const SHARE_OF_STOPS = 0.25;
+const MOST_TOTALS_SHOWN = 12;
 
-/** A function from seconds to a share of the width. Stops are shrunk, or a day's wait would hide all work. */
-function scaleOf({ stops, last }) {
-  const gaps = stops.map(([start, end]) => [start, end ?? last]);
-  const stopped = gaps.reduce((sum, [start, end]) => sum + end - start, 0);
-  const working = Math.max(last - stopped, 1e-5);
-  const shrink = Math.min(1, (working * SHARE_OF_STOPS) / (stopped || 1));
+/** A function from seconds to a share of the width. */
+function scaleOf({ stops, last, shrink }) {
   const place = (at) =>
-    gaps.reduce((x, [start, end]) => x - Math.max(Math.min(at, end) - start, 0) * (1 - shrink), at);
+    stops.reduce((x, [start, end]) => x - Math.max(Math.min(at, end) - start, 0) * (1 - shrink), at);
   const width = place(last) || 1;
-  return { share: (at) => place(at) / width, working, stopped, isShrunk: shrink < 1 };
+  return (at) => place(at) / width;
 }
 
-/** A step's line, then one for each of its effects and waits. `bars` are [start, end, tone]. */
-function linesOf(run, row) {
-  const { step, track } = row;
-  const end = step.end ?? (track.status === "failed" && step.failures?.at(-1).at) ?? false;
-  const until = end === false ? (row.parent?.step.end ?? run.last) : end;
-  const failedAt = step.failures?.map((failure) => failure.at) ?? [];
-  const attempts = failedAt.map((at, i) => [failedAt[i - 1] ?? step.at, at, "failed"]);
-  const rest = [failedAt.at(-1) ?? step.at, until, step.error ? "failed" : "step"];
-  const name = row.parent ? `${track.key} › ${step.node}` : step.node;
-  const note = step.arrow ? duration(step.seconds) : track.status;
-  const bars = attempts.length && rest[0] === until ? attempts : [...attempts, rest];
-  const own = {
-    row,
-    name,
-    bars,
-    note: failedAt.length ? `${note}, ${failedAt.length} failed` : note,
-  };
-  const effects = (step.effects ?? []).map((effect) => ({
-    row,
-    isPart: true,
-    name: effect.model ?? effect.key,
-    bars: effect.tries.map(([from, to, raised]) => [
-      from,
-      to ?? effect.lost ?? until,
-      raised ? "failed" : effect.kind,
-    ]),
-    note: [
-      effect.tries.at(-1)[1] === null ? effect.status : duration(effectSeconds(effect)),
-      effect.tries.length > 1 && `${effect.tries.length} tries`,
-      effect.spent?.tokens && spentText({ tokens: effect.spent.tokens }),
-    ]
-      .filter(Boolean)
-      .join(", "),
-  }));
-  const waits = (step.questions ?? []).map((question) => {
-    const deadline = question.expired && Math.max(question.deadline - run.started, question.at);
-    const to = question.lost ?? question.end ?? (deadline === false ? null : Math.min(deadline, until));
-    return {
-      row,
-      isPart: true,
-      name: `waits for ${question.event ?? { clock: "a timer" }[question.waits_for] ?? "an answer"}`,
-      bars: [[question.at, to ?? until, "wait"]],
-      note: to === null ? "open" : question.lost ? question.status : duration(to - question.at),
-    };
-  });
-  return [own, ...[...effects, ...waits].sort((one, other) => one.bars[0][0] - other.bars[0][0])];
+/** A step's line, then one for each of its effects and waits. */
+const linesOf = (row) => row.step.lanes.map((lane, i) => ({ row, isPart: i > 0, lane }));
+
+/** `turns` are those of the run's conversation where a server knows them, each with its `link`. */
+function totalsParts({ run, turns }, link) {
+  const linked = ([id, name, ...cells]) => [link(id, name), ...cells];
+  const several = (items) => (items.length > 1 ? items : []);
+  return [
+    totalsTable("Turn", "Steps", several(turns), (turn) => [turn.link, ...turn.total]),
+    totalsTable("Model", "Calls", run.by_model, linked),
+    totalsTable("Node", "Visits", run.by_node, linked),
+    totalsTable("Round of this turn", "Steps", several(run.tracks[0].rounds), linked),
+  ];
+}
+
+function totalsTable(title, counts, totals, cellsOf) {
+  if (totals.length === 0) return null;
+  const cells = (tag, contents) => contents.map((content) => h(tag, content));
+  const line = (total) => h("tr", cells("td", cellsOf(total)));
+  const body = h("tbody", totals.slice(0, MOST_TOTALS_SHOWN).map(line));
+  if (totals.length > MOST_TOTALS_SHOWN) {
+    const all = button(`Show all ${number(totals.length)}`, () => fill(body, totals.map(line)));
+    body.append(h("tr", h("td", { colspan: 4 }, all)));
+  }
+  const head = h("thead", h("tr", cells("th", [title, counts, "Time", "Spent"])));
+  return h("table.totals", { "aria-label": `By ${title.toLowerCase()}` }, head, body);
 }
 
 class Waterfall {
@@ -80,12 +56,10 @@ class Waterfall {
   show(scene) {
     const { run, rows, listed, pattern, selected, turns } = scene;
     if (run !== this.#scene.run || pattern !== this.#scene.pattern) {
-      this.#lines = (pattern ? listed : rows).flatMap((row) => linesOf(run, row));
+      this.#lines = (pattern ? listed : rows).flatMap(linesOf);
     }
     if (run !== this.#scene.run || turns !== this.#scene.turns) {
-      const { working, stopped, isShrunk } = (this.#scale = scaleOf(run));
-      const rest =
-        stopped > 0 && `, ${duration(stopped)} stopped${isShrunk ? " (drawn shorter)" : ""}`;
+      this.#scale = scaleOf(run.scale);
       const key = (tone, text) => h("span.key", h("i", { "data-tone": tone }), text);
       const tones = {
         step: "step",
@@ -96,7 +70,7 @@ class Waterfall {
       };
       fill(
         this.#caption,
-        h("span", `${duration(working)} at work`, rest),
+        h("span", run.scale.caption),
         Object.entries(tones).map((pair) => key(...pair)),
       );
       fill(this.#totals, totalsParts(scene, this.#viewer.link));
@@ -108,13 +82,10 @@ class Waterfall {
     );
   }
 
-  #line({ row, isPart, name, bars, note }) {
-    const bar = ([start, end, tone]) => {
-      const element = h("i", {
-        "data-tone": tone,
-        title: `${duration(end - start)}, from ${duration(start)}`,
-      });
-      const [left, right] = [start, end].map(this.#scale.share);
+  #line({ row, isPart, lane: [name, note, ...bars] }) {
+    const bar = ([start, end, tone, title]) => {
+      const element = h("i", { "data-tone": tone, title });
+      const [left, right] = [start, end].map(this.#scale);
       element.style.left = `${left * 100}%`;
       element.style.width = `${(right - left) * 100}%`;
       return element;
