@@ -25,7 +25,7 @@ from agentgraph.targets.actions import arguments_schema, question_state, recover
 from agentgraph.ui.actions import Actor
 from agentgraph.view.conversation import earlier_entries, is_approval
 from agentgraph.view.page import run_document, turn_total
-from agentgraph.view.status import mood_of, race_lines, shown_tags, warning_of
+from agentgraph.view.status import race_lines, shown_status, shown_tags, warning_of
 
 _PAGE_SIZE = 50
 _MOST_COUNTED = 100
@@ -94,9 +94,9 @@ class Reader:
         info = self._store.find(id)
         with self._records.latest(info) as record:
             standings = {info.id: info.standing}
-            mood = mood_of(record, standings)
-            recovery = recovery_of(record, mood)
-            is_newer = (len(record.events), mood) != (seen, status)
+            shown = shown_status(record, standings)
+            recovery = recovery_of(record, shown)
+            is_newer = (len(record.events), shown) != (seen, status)
             return {
                 "summary": _summary(info),
                 "document": run_document(record, standings, seen, layout) if is_newer else None,

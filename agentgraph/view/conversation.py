@@ -12,7 +12,7 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply
-from agentgraph.view.status import Mood, question_status
+from agentgraph.view.status import ShownStatus, question_status
 
 Kind = Literal["model", "tool", "effect"]
 Json = dict[str, Any]
@@ -74,7 +74,7 @@ def is_shown(effect: Effect) -> bool:
 
 
 def shown_effects(step: Step) -> list[Effect]:
-    """A step's effects, as a person should see them."""
+    """A step's effects, without an agent's own checks of arguments."""
     return list(filter(is_shown, step.effects))
 
 
@@ -93,7 +93,7 @@ def reply_of(effect: Effect) -> dict[str, Any] | None:
 
 
 def kind_of(effect: Effect, arguments: dict[str, Any]) -> Kind:
-    """What an effect with these arguments is."""
+    """Whether an effect with these arguments is a model call, a tool call or neither."""
     match arguments:
         case {"request": {"messages": [*_, last], "tool_choice": str()}} if is_message(last):
             return "model"
@@ -125,7 +125,7 @@ class ArgumentReader:
         self._newest: dict[Effect, Any] = {}  # of each chain of patches
 
     def read(self, effect: Effect) -> dict[str, Any]:
-        """The arguments of `effect`. They hold until the next call."""
+        """The arguments of `effect`. The next call may edit them in place."""
         patches = []
         link: Any = effect
         while isinstance(link, Effect) and link not in self._newest:
@@ -139,7 +139,7 @@ class ArgumentReader:
 
 
 class Refusal(NamedTuple):
-    """A call that did not run, with what the model was told. It leaves no effect in the journal."""
+    """A tool call that was rejected before it ran, with what the model was told. It has no effect."""
 
     id: str
     name: str
@@ -197,7 +197,7 @@ class Conversation:
     `changed` that of the last step that added to it. `effect` is a place in the step's shown effects.
     """
 
-    def __init__(self, record: Record, statuses: Mapping[Scope, Mood]) -> None:
+    def __init__(self, record: Record, statuses: Mapping[Scope, ShownStatus]) -> None:
         self.kinds: dict[Effect, Kind] = {}
         self.unusable: set[Effect] = set()  # the replies that an agent had to ask for again
         self.entries: dict[int, list[Json]] = {}  # by scope
@@ -379,7 +379,7 @@ def _since_last_reply(messages: list[Any]) -> list[Json]:
     return [*takewhile(lambda message: message["role"] != "assistant", newest_first)][::-1]
 
 
-def _ending(record: Record, scope: Scope, status: Mood) -> list[Json]:
+def _ending(record: Record, scope: Scope, status: ShownStatus) -> list[Json]:
     """The entry that says why an agent gave no answer, if it failed or reached its limit."""
     last = scope.current or scope.steps[-1]
     error = status == "failed" and next(reversed(last.failures), record.error)

@@ -18,16 +18,16 @@ from agentgraph.journal.summary import problem_of
 from agentgraph.view.conversation import is_agent, is_unnamed, refusals_in, shown_effects, tools_of
 from agentgraph.view.status import (
     NO_STANDINGS,
-    Mood,
+    ShownStatus,
     Standings,
     awaited,
     edge_of,
     effect_status,
     first_of,
-    mood_of,
     node_of,
     open_races,
     race_result,
+    shown_status,
     statuses_of,
     totals,
     visit_status,
@@ -35,7 +35,7 @@ from agentgraph.view.status import (
 )
 from agentgraph.view.wording import counted, duration, some, times
 
-Tone = Literal["plain", "dim", "taken", "missed", "first", "second"] | Mood
+Tone = Literal["plain", "dim", "taken", "missed", "first", "second"] | ShownStatus
 LONGEST_TEXT = 48
 
 
@@ -155,7 +155,7 @@ class Crossings:
     last: int = 0
 
     def add(self, number: int) -> None:
-        """Count one more."""
+        """Count the crossing that leads into the step with this number."""
         self.count += 1
         self.last = number
         if self.count <= _NUMBERS_KEPT:
@@ -179,11 +179,11 @@ class Visits:
     effects: Counter[str] = field(default_factory=Counter)
     troubles: Counter[str] = field(default_factory=Counter)
     races: Counter[str] = field(default_factory=Counter)
-    stops: Counter[Mood] = field(default_factory=Counter)
+    stops: Counter[ShownStatus] = field(default_factory=Counter)
     waits: list[str] = field(default_factory=list)
 
-    def add(self, step: Step, status: Mood) -> None:
-        """Count one more, which has this status."""
+    def add(self, step: Step, status: ShownStatus) -> None:
+        """Count a visit that has this status."""
         self.count += 1
         self.seconds += step.seconds
         self.errors += step.error is not None
@@ -215,7 +215,12 @@ class Tally:
 
 
 class Region:
-    """A graph's place in a picture, with an id for each part. Runs to compare get a `side` each."""
+    """One graph in a picture: an id for each node and edge, and what runs did there.
+
+    Runs that are compared are counted on a `side` each. All calls of one child graph from one node
+    share a region, so a fan-out of any width is one box. Agents share one only if they also have the
+    same tools and are called as the same tool.
+    """
 
     def __init__(self, shape: Shape, id: str = _TOP) -> None:
         self.shape = shape
@@ -241,11 +246,11 @@ class Region:
 
     @property
     def tally(self) -> Tally:
-        """The counts, where there is nothing to compare."""
+        """The counts of the first side, which is the only one unless two runs are compared."""
         return self.sides[0]
 
     def include(self, shape: Shape) -> None:
-        """Make room for all that `shape` has."""
+        """Give ids to the nodes, edges and declared children of `shape`."""
         for name in shape.nodes:
             self.node_id(name)
         for edge in shape.edges:
@@ -296,7 +301,11 @@ class Region:
         return self
 
     def _add_track(
-        self, scope: Scope, statuses: dict[Scope, Mood], waits: dict[int, list[str]], side: int
+        self,
+        scope: Scope,
+        statuses: dict[Scope, ShownStatus],
+        waits: dict[int, list[str]],
+        side: int,
     ) -> None:
         tally, refusals = self.sides[side], refusals_in(scope)
         if scope.number:
@@ -340,7 +349,7 @@ Fault = tuple[str, str, str]
 BOLD = 2.0
 _WIDEST = 7.0
 _EFFECTS_SHOWN = 4
-_MOST_URGENT_FIRST: tuple[Mood, ...] = (
+_MOST_URGENT_FIRST: tuple[ShownStatus, ...] = (
     "failed",
     "crashed",
     "paused",
@@ -353,7 +362,7 @@ _MOST_URGENT_FIRST: tuple[Mood, ...] = (
 
 
 class Marker:
-    """Marks nothing: the picture of a graph alone."""
+    """Decides how nodes and edges look. This base class draws a graph with no run on it."""
 
     def node(self, region: Region, name: str) -> Marks:
         """How a node looks."""
@@ -430,12 +439,12 @@ class PathMarker(Marker):
             )
         return Marks(self.tone(stops), times(visits.count), notes, BOLD)
 
-    def tone(self, stops: list[Mood]) -> Tone:
+    def tone(self, stops: list[ShownStatus]) -> Tone:
         """The tone of a visited node in which runs stand with these statuses."""
         return stops[0] if stops else "taken"
 
     def notes(self, visits: Visits) -> list[Note]:
-        """What a visited node did."""
+        """The lines beneath a visited node's name."""
         return _notes(visits.effects) + _notes(visits.troubles, "failed") + _notes(visits.races)
 
     def edge(self, region: Region, edge: Edge) -> Marks:
@@ -481,7 +490,7 @@ class TrafficMarker(PathMarker):
         counts = (edge.count for region in top.walk() for edge in region.tally.edges.values())
         self._busiest = max(counts, default=1)
 
-    def tone(self, stops: list[Mood]) -> Tone:
+    def tone(self, stops: list[ShownStatus]) -> Tone:
         return "failed" if {"failed", "crashed"} & set(stops) else "taken"
 
     def notes(self, visits: Visits) -> list[Note]:
@@ -532,8 +541,8 @@ def run_diagram(record: Record, region: Region, standings: Standings) -> Diagram
     facts = totals(record)
     if record.status == "failed" and record.error:
         facts.insert(0, record.error.name)
-    badges = [Note(mood := mood_of(record, standings), mood)]
-    if mood == "done" and (problem := problem_of(record)):
+    badges = [Note(status := shown_status(record, standings), status)]
+    if status == "done" and (problem := problem_of(record)):
         badges.append(Note(warning_of(problem), "paused"))
     return Diagram(PathMarker().group(region), badges, " · ".join(facts))
 
@@ -546,10 +555,10 @@ def fault_diagram(record: Record, region: Region, faults: Sequence[Fault], verdi
 
 def traffic_diagram(shape: Shape, records: Iterable[Record], standings: Standings) -> Diagram:
     """The diagram of many runs, which are read one at a time."""
-    region, statuses = Region(shape), Counter[Mood]()
+    region, statuses = Region(shape), Counter[ShownStatus]()
     for record in records:
         region.add(record, standings=standings)
-        statuses[mood_of(record, standings)] += 1
+        statuses[shown_status(record, standings)] += 1
     badges = [Note(f"{count:,} {status}", status) for status, count in statuses.most_common()]
     return Diagram(TrafficMarker(region).group(region), badges, counted(statuses.total(), "run"))
 

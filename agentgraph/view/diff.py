@@ -11,7 +11,14 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Scope, Step
 from agentgraph.state.patch import Path, identical
 from agentgraph.view.diagram import BOLD, Diagram, Marker, Marks, Note, Region, Tone
-from agentgraph.view.status import NO_STANDINGS, Standings, edge_of, mood_of, node_of, outcome
+from agentgraph.view.status import (
+    NO_STANDINGS,
+    Standings,
+    edge_of,
+    node_of,
+    shown_status,
+    status_line,
+)
 from agentgraph.view.wording import counted, json_line, one_line, place, times
 
 ABSENT: Any = object()
@@ -76,7 +83,7 @@ class Comparison:
         return _first_other_way(self.scopes, self.steps)
 
     def fork_in_children(self) -> Parting | None:
-        """The first place inside a child at which the paths part, before or where the runs' own do."""
+        """The first place inside a child at which the paths part, unless the runs' own part earlier."""
         return _parting_below(self.scopes, self.steps)
 
     def first_unlike_steps(self, same_input: bool) -> tuple[int, list[Difference]] | None:
@@ -166,7 +173,7 @@ def diff_text(first: Record, second: Record, *, standings: Standings = NO_STANDI
     """How two runs' inputs differ, the first step that differs, where their paths part, and their ends."""
     comparison = Comparison(first, second)
     heading = [
-        f"{name}  {one_line(f'{record.id} {record.top.shape.name}', 100)}: {outcome(record, standings)}"
+        f"{name}  {one_line(f'{record.id} {record.top.shape.name}', 100)}: {status_line(record, standings)}"
         for name, record in zip("AB", (first, second), strict=True)
     ]
     sections = []
@@ -301,7 +308,7 @@ def diff_diagram(first: Record, second: Record, standings: Standings) -> Diagram
         if position < len(comparison.steps[0]):
             parting = region, node_of(first.top, comparison.steps[0][position])
     badges = [
-        Note(f"{name} {record.id[:8]} {mood_of(record, standings)}", tone)
+        Note(f"{name} {record.id[:8]} {shown_status(record, standings)}", tone)
         for (name, tone), record in zip(_SIDES, (first, second), strict=True)
     ]
     return Diagram(_DiffMarker(parting).group(region), badges, caption)

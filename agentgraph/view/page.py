@@ -1,5 +1,6 @@
 """The viewer: one HTML file that loads nothing, and the JSON document that its scripts show.
 
+Every status, duration, cost and entry of the conversation is worked out here; the scripts lay them out.
 States and effects' arguments stay patches, which the browser applies when asked. Written out, a
 conversation's requests would cost the square of its length. What a run inherits is left out, since it
 may hold what the run has dropped, and a page is made to be passed on.
@@ -43,7 +44,7 @@ from agentgraph.view.conversation import (
 from agentgraph.view.diagram import Region, run_diagram
 from agentgraph.view.status import (
     NO_STANDINGS,
-    Mood,
+    ShownStatus,
     Standings,
     edge_of,
     effect_status,
@@ -307,7 +308,7 @@ class _TrackWriter:
     def __init__(
         self,
         record: Record,
-        statuses: Mapping[Scope, Mood],
+        statuses: Mapping[Scope, ShownStatus],
         timing: _Timing,
         conversation: Conversation,
         seen: int,
@@ -394,7 +395,7 @@ class _TrackWriter:
             "children": [child.number for child in step.children],
         }
 
-    def _effect(self, scope: Scope, step: Step, effect: Effect, visit: Mood) -> Json:
+    def _effect(self, scope: Scope, step: Step, effect: Effect, visit: ShownStatus) -> Json:
         tries = len(self._timing.tries(scope, step, effect))
         parts = {
             "model": model_of(effect),
@@ -415,7 +416,7 @@ class _TrackWriter:
         } | _not_empty(parts)
 
     def _trouble(
-        self, step: Step, effects: list[Effect], visit: Mood, refusals: list[Refusal]
+        self, step: Step, effects: list[Effect], visit: ShownStatus, refusals: list[Refusal]
     ) -> str:
         """The word for the worst that went wrong in a step, if anything did."""
         if step.error:

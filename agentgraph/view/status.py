@@ -14,15 +14,15 @@ from agentgraph.journal.usage import dollars
 from agentgraph.support.times import as_utc
 from agentgraph.view.wording import counted, duration, json_line, one_line, some
 
-Mood = Status | Literal["crashed", "queued", "no answer", "lost the race"]
-"""A status as a person should see it."""
+ShownStatus = Status | Literal["crashed", "queued", "no answer", "lost the race"]
+"""A stored status, or one that is worked out from it and says more."""
 Standings = Mapping[str, str]
 """Each `RunInfo.standing` by its run's id. A journal cannot tell that its run has crashed."""
 NO_STANDINGS: Standings = MappingProxyType({})
 
 
 def node_of(scope: Scope, step: Step) -> str:
-    """What today's code calls the node of `step`."""
+    """The name of a step's node, after any renaming by migrations."""
     return scope.renamed.get(step.node, step.node)
 
 
@@ -38,7 +38,7 @@ def shown_tags(tags: Mapping[str, str]) -> dict[str, str]:
 
 
 def unused_events(record: Record, most: int) -> list[str]:
-    """The events that were sent to a run and that no node has got, each in a line."""
+    """A line for each event that was passed over for its shape, or that no node has read."""
     box = record.mailbox
     unread = [f"unread event {one_line(e.name, 60)} {json_line(e.value)}" for e in box.unread()]
     passed_over = [
@@ -55,12 +55,12 @@ def warning_of(problem: str) -> str:
     return "no answer" if problem.startswith("It reached ") else "in doubt"
 
 
-def visit_status(scope: Scope, step: Step, statuses: Mapping[Scope, Mood]) -> Mood:
+def visit_status(scope: Scope, step: Step, statuses: Mapping[Scope, ShownStatus]) -> ShownStatus:
     """The status of the run or child for the step that it stands in, and `done` for the others."""
     return statuses[scope] if step is scope.current else "done"
 
 
-def effect_status(effect: Effect, visit: Mood) -> str:
+def effect_status(effect: Effect, visit: ShownStatus) -> str:
     """How an effect stands, in a `visit` with that status. Only an irreversible one has outcomes."""
     has_lost = effect.lost_race or visit == "lost the race"
     if effect.status == "done":
@@ -112,8 +112,8 @@ def losers_in(step: Step) -> dict[Mark, RaceDecided]:
     return losers
 
 
-def mood_of(record: Record, standings: Standings = NO_STANDINGS) -> Mood:
-    """Where a run stands."""
+def shown_status(record: Record, standings: Standings = NO_STANDINGS) -> ShownStatus:
+    """A run's status, with `crashed`, `queued` and `no answer` told apart from the stored ones."""
     match record.status, standings.get(record.id):
         case "running", "crashed":
             return "crashed"
@@ -124,51 +124,53 @@ def mood_of(record: Record, standings: Standings = NO_STANDINGS) -> Mood:
     return record.status
 
 
-def statuses_of(record: Record, standings: Standings = NO_STANDINGS) -> dict[Scope, Mood]:
-    """Where a run and each of its children stands."""
+def statuses_of(record: Record, standings: Standings = NO_STANDINGS) -> dict[Scope, ShownStatus]:
+    """The status of a run and of each of its children."""
     awaited, losers = {record.top}, set[Scope]()
     for scope in record.scopes:  # a caller comes before its children
         if scope in awaited and scope.current:
             awaited.update(scope.current.children)
         if scope.lost_race:
             losers.update(below for below in scope.walk() if below.current)
-    mood = mood_of(record, standings)
+    status = shown_status(record, standings)
     waits = _waits_within(record)
     return {
         scope: "lost the race"
         if scope in losers
-        else _status(scope, record, mood, scope in awaited, waits.get(scope, "paused"))
+        else _status(scope, record, status, scope in awaited, waits.get(scope, "paused"))
         for scope in record.scopes
     }
 
 
-def _waits_within(record: Record) -> dict[Scope, Mood]:
+def _waits_within(record: Record) -> dict[Scope, ShownStatus]:
     """For each scope with open questions in or below it, whether a person is to answer any."""
-    moods: dict[Scope, Mood] = {}
+    statuses: dict[Scope, ShownStatus] = {}
     for question in record.waits:
         scope = record.scopes[question.scope]
-        if moods.get(scope) != "paused":
-            moods[scope] = "paused" if question.is_for_a_person else "waiting"
-    for scope in reversed(record.scopes) if moods else ():
+        if statuses.get(scope) != "paused":
+            statuses[scope] = "paused" if question.is_for_a_person else "waiting"
+    for scope in reversed(record.scopes) if statuses else ():
         for child in scope.current.children if scope.current else ():
-            if child in moods and moods.get(scope) != "paused":
-                moods[scope] = moods[child]
-    return moods
+            if child in statuses and statuses.get(scope) != "paused":
+                statuses[scope] = statuses[child]
+    return statuses
 
 
-def _status(scope: Scope, record: Record, mood: Mood, is_awaited: bool, at_rest: Mood) -> Mood:
+def _status(
+    scope: Scope, record: Record, status: ShownStatus, is_awaited: bool, at_rest: ShownStatus
+) -> ShownStatus:
     step = scope.current
     if step is None:
         return "no answer" if has_no_answer(scope) else "done"
     if scope is record.top:
-        return mood
+        return status
     if len(step.failures) > step.activity.retries + step.activity.recoveries:
         return "failed"
     if not is_awaited:
         return "cancelled"
     if record.status == "failed":
         return "paused" if any(not q.answered for q in step.questions) else "cancelled"
-    return at_rest if record.status == "paused" else mood
+    return at_rest if record.status == "paused" else status
 
 
 def focus_of(record: Record) -> Scope:
@@ -246,10 +248,10 @@ def totals(record: Record) -> list[str]:
     return [*facts, counted(tokens, "token"), dollars(record.bill.cost)] if tokens else facts
 
 
-def outcome(record: Record, standings: Standings = NO_STANDINGS) -> str:
-    """How a run stands, in one line."""
+def status_line(record: Record, standings: Standings = NO_STANDINGS) -> str:
+    """A run's status, node, totals and problem, in one line."""
     current = record.top.current
     where = f" in {one_line(current.node, 60)}" if current else ""
     problem = problem_of(record)
     error = f": {one_line(problem, 400)}" if problem else ""
-    return f"{mood_of(record, standings)}{where} after {', '.join(totals(record))}{error}"
+    return f"{shown_status(record, standings)}{where} after {', '.join(totals(record))}{error}"

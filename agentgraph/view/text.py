@@ -21,14 +21,14 @@ from agentgraph.view.conversation import (
 )
 from agentgraph.view.status import (
     NO_STANDINGS,
-    Mood,
+    ShownStatus,
     Standings,
     effect_status,
     focus_of,
-    outcome,
     question_status,
     race_result,
     shown_tags,
+    status_line,
     statuses_of,
     unused_events,
     visit_status,
@@ -64,7 +64,7 @@ def step_table(record: Record, standings: Standings = NO_STANDINGS) -> str:
         for name, value in (*labels.items(), *shown_tags(record.start.tags).items())
     )
     mail = unused_events(record, most=12)
-    return "\n".join([one_line(heading, 400), *lines, *mail, outcome(record, standings)])
+    return "\n".join([one_line(heading, 400), *lines, *mail, status_line(record, standings)])
 
 
 class _Table:
@@ -95,7 +95,7 @@ class _Table:
         name = one_line(step.node, 60)
         return str(step.index), name, one_line(edge, 80), time, f"{tokens:,}" if tokens else ""
 
-    def _details(self, step: Step, status: Mood, refusals: list[Refusal]) -> Iterator[str]:
+    def _details(self, step: Step, status: ShownStatus, refusals: list[Refusal]) -> Iterator[str]:
         yield from some([self._effect(effect, status) for effect in shown_effects(step)], "effect")
         yield from some([_question(question) for question in step.questions], "question")
         yield from some([race_result(race) for race in step.races], "race")
@@ -119,7 +119,7 @@ class _Table:
         if hidden := len(children) - len(shown):
             yield f"and {counted(hidden, 'more call')}"
 
-    def _effect(self, effect: Effect, visit: Mood) -> str:
+    def _effect(self, effect: Effect, visit: ShownStatus) -> str:
         arguments = self._arguments.read(effect)
         kind = kind_of(effect, arguments)
         line = kind if effect.key == kind == "model" else f"{kind} {one_line(effect.key, 60)}"

@@ -122,7 +122,7 @@ _NO_ANSWER = Failure(("max_iterations",), "the agent reached its limit with no a
 
 
 class Sender:
-    """Starts and ends spans at the journal's times, and holds what the caller chose."""
+    """Starts and ends spans at the journal's times, and holds the `model` and `content` options."""
 
     def __init__(self, provider: TracerProvider | None, model: str, content: bool) -> None:
         try:
@@ -133,10 +133,12 @@ class Sender:
             ) from None
         self._api = trace
         self._tracer = trace.get_tracer("agentgraph", tracer_provider=provider)
-        self.provider, self.model = provider_and_name(model)
+        self.provider, self.model = _provider_and_name(model)
         self.content = content
 
-    def start(self, name: str, parent: Open | None, at: float, attributes: Attributes) -> Open:
+    def start(
+        self, name: str, parent: OpenSpan | None, at: float, attributes: Attributes
+    ) -> OpenSpan:
         """A new span. Without a `parent`, it is a child of the current one."""
         api = self._api
         is_client = attributes.get("gen_ai.operation.name") == "chat"
@@ -147,9 +149,9 @@ class Sender:
             attributes=_given(attributes),
             start_time=round(at * 1e9),
         )
-        return Open(span, name, at, parent)
+        return OpenSpan(span, name, at, parent)
 
-    def end(self, opened: Open, at: float, error: Failure | None = None) -> None:
+    def end(self, opened: OpenSpan, at: float, error: Failure | None = None) -> None:
         """End a span, which hands it to the exporter."""
         if error:
             opened.span.set_attribute("error.type", error.name)
@@ -159,13 +161,13 @@ class Sender:
 
 
 @dataclass(slots=True, eq=False)
-class Open:
+class OpenSpan:
     """A span that has not ended."""
 
     span: Span
     name: str
     at: float
-    parent: Open | None
+    parent: OpenSpan | None
     kind: str = ""
     is_reported: bool = False
 
@@ -176,14 +178,14 @@ class Spans:
     def __init__(self, record: Record, sender: Sender, at: float) -> None:
         self.record = record
         self._sender = sender
-        self._scopes: dict[Scope, Open] = {}
-        self._steps: dict[Scope, Open] = {}
-        self._effects: dict[Scope, dict[Effect, Open]] = {}
+        self._scopes: dict[Scope, OpenSpan] = {}
+        self._steps: dict[Scope, OpenSpan] = {}
+        self._effects: dict[Scope, dict[Effect, OpenSpan]] = {}
         self._event_names = {event.number: event.name for event in record.mailbox.unread()}
         self._enter(record.top, None, at)
 
     def take(self, event: ev.Stored) -> None:
-        """Move on by one event."""
+        """Apply the run's next event, and start or end the spans that it concerns."""
         self.record.apply(event)
         scope = self.record.scopes[event.scope]
         match event:
@@ -214,13 +216,13 @@ class Spans:
                 span.add_event(event.kind, _given(passed_over), round(event.at * 1e9))
 
     def close(self, at: float) -> None:
-        """End all that is open."""
+        """End every open span."""
         statuses = statuses_of(self.record)
         for scope in reversed(list(self._scopes)):
             self._leave(scope, at, statuses[scope])
 
     def report_unfinished(self, began_before: float, now: float) -> None:
-        """Send a span for each innermost open one that is that old, since exporters wait for an end."""
+        """Send an `unfinished` span for each innermost span that began before a time and is still open."""
         opened = [
             *self._steps.values(),
             *(o for own in self._effects.values() for o in own.values()),
@@ -233,7 +235,7 @@ class Spans:
                 note = self._sender.start(f"unfinished {one.name}", one, one.at, attributes)
                 self._sender.end(note, now)
 
-    def _enter(self, scope: Scope, parent: Open | None, at: float) -> None:
+    def _enter(self, scope: Scope, parent: OpenSpan | None, at: float) -> None:
         start, name = self.record.start, scope.shape.name
         kind = "agent" if is_agent(scope.shape) else "workflow"
         attributes = {
@@ -322,7 +324,7 @@ class Spans:
             kind = "effect"
         if kind == "model":
             name, turn = f"chat {sender.model}".strip(), self.record.start.turn
-            attributes |= of_request(arguments["request"], sender.content) | {
+            attributes |= _request_attributes(arguments["request"], sender.content) | {
                 "gen_ai.provider.name": sender.provider,
                 "gen_ai.request.model": sender.model,
                 "gen_ai.conversation.id": turn and turn.thread,
@@ -330,7 +332,7 @@ class Spans:
         elif kind == "tool":
             name, calls = f"execute_tool {effect.name}", calls_by_key(scope.state["messages"][-1])
             id = calls.get(effect.key, {}).get("id")
-            attributes |= of_tool(effect.name, id, arguments["arguments"], sender.content)
+            attributes |= _tool_attributes(effect.name, id, arguments["arguments"], sender.content)
         opened = sender.start(name, self._steps[scope], event.at, attributes)
         self._effects.setdefault(scope, {})[effect], opened.kind = opened, kind
 
@@ -339,9 +341,9 @@ class Spans:
             return
         sender, span = self._sender, opened.span
         if opened.kind == "model" and (usage := getattr(event, "usage", None)):
-            span.set_attributes(of_usage(usage))
+            span.set_attributes(_usage_attributes(usage))
         if opened.kind == "model" and (reply := reply_of(effect)):
-            span.set_attributes(of_reply(reply, effect.result["finish"], sender.content))
+            span.set_attributes(_reply_attributes(reply, effect.result["finish"], sender.content))
             span.set_attributes(_given({"gen_ai.response.model": (model := model_of(effect))}))
             if model and not sender.model:
                 span.update_name(f"chat {model}")
@@ -363,14 +365,14 @@ _PROVIDERS = {"openai-chat": "openai", "openai-responses": "openai", "gemini": "
 _FINISHES = {"tool_calls": "tool_call"}
 
 
-def provider_and_name(model: str) -> tuple[str, str]:
+def _provider_and_name(model: str) -> tuple[str, str]:
     """The parts of `PROVIDER:NAME`, or of a bare name."""
     provider, colon, name = model.partition(":")
     return (_PROVIDERS.get(provider, provider), name) if colon else ("", model)
 
 
-def of_request(request: dict[str, Any], content: bool) -> Attributes:
-    """What is known as a model call begins."""
+def _request_attributes(request: dict[str, Any], content: bool) -> Attributes:
+    """The attributes of a model call's span that come from its request."""
     attributes: Attributes = {
         "gen_ai.operation.name": "chat",
         "gen_ai.output.type": "text" if request.get("response_format") == "text" else "json",
@@ -382,7 +384,7 @@ def of_request(request: dict[str, Any], content: bool) -> Attributes:
     return attributes
 
 
-def of_usage(usage: Usage) -> Attributes:
+def _usage_attributes(usage: Usage) -> Attributes:
     """A model call's tokens. The input includes those from the cache."""
     return {
         "gen_ai.usage.input_tokens": usage.input_tokens,
@@ -392,8 +394,8 @@ def of_usage(usage: Usage) -> Attributes:
     }
 
 
-def of_reply(message: dict[str, Any], finish: str, content: bool) -> Attributes:
-    """What is known once a model has replied."""
+def _reply_attributes(message: dict[str, Any], finish: str, content: bool) -> Attributes:
+    """The attributes of a model call's span that come from its reply."""
     finish = _FINISHES.get(finish, finish)
     attributes: Attributes = {"gen_ai.response.finish_reasons": [finish]}
     if content:
@@ -403,8 +405,8 @@ def of_reply(message: dict[str, Any], finish: str, content: bool) -> Attributes:
     return attributes
 
 
-def of_tool(name: str, call_id: str | None, arguments: Any, content: bool) -> Attributes:
-    """What is known as a tool call begins."""
+def _tool_attributes(name: str, call_id: str | None, arguments: Any, content: bool) -> Attributes:
+    """The attributes of a tool call's span."""
     return {
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": name,
