@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from agentgraph import END, Agent, Context, Graph, open_store
+from agentgraph import END, Agent, Context, Graph, State, open_store
 from agentgraph.cli.app import app
+from agentgraph.graph.shape import Summary
 from agentgraph.testing import ScriptedModel, call
 from agentgraph.view import diff_text, draw_diff, draw_traffic, step_table
 from tests.view import agents, samples
@@ -191,3 +192,23 @@ def test_traffic_keeps_unnamed_agents_apart():
     for name, count in (("poet", "1 run<"), ("critic", "3 runs<")):
         command("draw", f"pair.py:{name}", "runs.dot", "--runs")
         assert count in Path("runs.dot").read_text("utf-8")
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_lists_and_pictures_go_by_what_a_state_declares_and_not_by_its_fields(is_declared):
+    class Riddle(State):
+        __summary__ = (
+            Summary(("text",), "answer", "first", "max_iterations") if is_declared else None
+        )
+        text: str
+        messages: list[int] = []
+        first: int = 0
+        max_iterations: int = 0
+        answer: str | None = None
+
+    def guess(riddle: Riddle) -> None:
+        pass
+
+    run = Graph(Riddle, {guess: END}).run(Riddle(text="Who am I?"))
+    assert run.store.info(run.id).subject == ("Who am I?" if is_declared else "text: Who am I?")
+    assert (" no answer " in run.store.load(run.id).draw().dot) == is_declared
