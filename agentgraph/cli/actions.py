@@ -77,7 +77,7 @@ class CodeOptions(RunOptions):
         """Check an action, and say whether it goes to workers. A refusal says what to type next."""
         try:
             action.check(run, info)
-            return goes_to_workers(action, info, has_workers=has_workers, chosen=self.chosen)
+            return goes_to_workers(type(action), info, has_workers=has_workers, chosen=self.chosen)
         except NoWorkersError as error:
             advice = (
                 "Add --detach or --temporal ADDRESS to leave it to them, or --target to go on here."

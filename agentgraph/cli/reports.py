@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 
 
 Verb = Callable[..., Run[Any]]
-"""One of a target's verbs, with all its arguments but `on_event`."""
+"""A call that starts or advances a run, with all its arguments but `on_event`."""
 
 _QUIET_SECONDS = 3
 _EXIT_CODES = {
@@ -109,7 +109,7 @@ class RunOptions:
     here: Path = field(init=False, default_factory=Path.cwd)
 
     def advance(self, target: Target, verb: Verb) -> NoReturn:
-        """Call one of the target's verbs, show how the run went, and exit."""
+        """Call `verb`, show how the run went, and exit."""
         announce_model(target)
         outcome = Outcome.of(verb, partial(_note_progress, target))
         is_said = target.agent is not None and target.agent.display != "off"

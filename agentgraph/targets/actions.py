@@ -67,14 +67,14 @@ class Action(ABC):
 
 
 def goes_to_workers(
-    action: Action | type[Action],
+    action: type[Action],
     info: RunInfo,
     *,
     has_workers: bool = False,
     has_code: bool = False,
     chosen: Literal["workers", "code"] | None = None,
 ) -> bool:
-    """Whether workers carry out an action, rather than the run's code in a local process.
+    """Whether workers carry out this kind of action, rather than the run's code in a local process.
 
     What the user has `chosen` for this very run holds. Otherwise a run that belongs to workers
     stays theirs, since they may have other deps. Any other goes on with the code that it has on

@@ -53,6 +53,7 @@ Outcome = Future[dict[str, str]]
 _ACTIONS = {cls.__name__: cls for cls in (Answer, Send, Recover, Fork, RerunPrompt)}
 _MOST_KEPT = 1000
 _NAME_THE_CODE = "name its code: agentgraph ui file.py:name"
+_ADD_WORKERS = f"Add --workers to leave it to workers, or {_NAME_THE_CODE}"
 _REACH_WORKERS = (
     "To reach them, start agentgraph ui with --workers, or with --temporal ADDRESS if they use "
     "Temporal."
@@ -85,7 +86,7 @@ class Actor:
     def start(self, id: str, action: Action) -> Json:
         """Refuse an action, or start it and give the number by which the page asks how it went."""
         info = run_to_change(self._store, id)
-        workers, run = self._workers_for(action, info), self._store.load(info.id)
+        workers, run = self._workers_for(type(action), info), self._store.load(info.id)
         action.check(run, info)
         with self._lock:
             number = next(self._numbers)
@@ -112,28 +113,26 @@ class Actor:
         cancel(self._store, run_to_change(self._store, id).id, self._workers)
         return {}
 
-    def _obstacle(self, action: Action | type[Action], info: RunInfo) -> str | None:
+    def _obstacle(self, action: type[Action], info: RunInfo) -> str | None:
         try:
-            self._goes_to_workers(action, info)
-        except NoWorkersError as error:
-            return f"{error} {_REACH_WORKERS}"
-        except NoCodeError as error:
-            if action.needs_code:
-                return f"To fork this run, {_NAME_THE_CODE}"
-            return f"{error} Add --workers to leave it to workers, or {_NAME_THE_CODE}"
+            self._workers_for(action, info)
+        except ConflictError as error:
+            return str(error)
         return None
 
-    def _goes_to_workers(self, action: Action | type[Action], info: RunInfo) -> bool:
-        has_workers, has_code = self._workers is not None, info.graph in self._targets
-        return goes_to_workers(action, info, has_workers=has_workers, has_code=has_code)
-
-    def _workers_for(self, action: Action, info: RunInfo) -> Client | None:
+    def _workers_for(self, action: type[Action], info: RunInfo) -> Client | None:
         """The client to store an action with, or None if the run's own code is to do it."""
-        if (obstacle := self._obstacle(action, info)) is None:
-            return self._workers if self._goes_to_workers(action, info) else None
-        if isinstance(action, Send):  # an event keeps until someone goes on with the run
-            return Client(self._store)
-        raise ConflictError(obstacle)
+        has_workers, has_code = self._workers is not None, info.graph in self._targets
+        try:
+            is_theirs = goes_to_workers(action, info, has_workers=has_workers, has_code=has_code)
+        except (NoWorkersError, NoCodeError) as error:
+            if action is Send:  # an event keeps until someone goes on with the run
+                return Client(self._store)
+            if action.needs_code:
+                raise ConflictError(f"To fork this run, {_NAME_THE_CODE}") from None
+            advice = _REACH_WORKERS if isinstance(error, NoWorkersError) else _ADD_WORKERS
+            raise ConflictError(f"{error} {advice}") from None
+        return self._workers if is_theirs else None
 
     def _hand_over(
         self, action: Action, run: Run[Any], info: RunInfo, workers: Client | None

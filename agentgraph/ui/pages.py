@@ -31,17 +31,7 @@ _PAGE_SIZE = 50
 _MOST_COUNTED = 100
 _MOST_TURNS = 200
 _MOST_KEPT = 8
-_QUESTION_FIELDS = (
-    "id",
-    "node",
-    "asked_at",
-    "prompt",
-    "about",
-    "schema",
-    "deadline",
-    "waits_for",
-    "event",
-)
+_CARD = ("id", "node", "asked_at", "prompt", "about", "schema", "deadline", "waits_for", "event")
 _SUMMARY = (
     *("id", "graph", "node", "steps", "tokens", "created", "updated", "parent", "waits_for"),
     *("wakes_at", "key", "thread", "turn", "subject", "problem", "forked_from"),
@@ -125,6 +115,7 @@ class Reader:
         return _past(turns[::-1], messages)
 
     def _dropped(self, id: str) -> int:
+        """How many of a thread's first messages were trimmed from this turn's history."""
         dropped = 0
         while earlier := (self._store.load(id).record.top.state.get("thread") or {}).get("earlier"):
             id, dropped = earlier[0], dropped + earlier[1]
@@ -208,7 +199,7 @@ def _questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
         state, answered_at = question_state(record, question), question.answered_at
         own = refusals.get(("event", question.event) if question.event else ("answer", id), ())
         since = (text for at, text in troubles if answered_at and at >= answered_at)
-        yield {name: getattr(question, name) for name in _QUESTION_FIELDS} | {
+        yield {name: getattr(question, name) for name in _CARD} | {
             "state": state,
             "doubt": _doubt_card(question) if question.in_doubt is not None else None,
             "approval": is_approval(question),
