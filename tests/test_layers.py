@@ -110,6 +110,20 @@ def test_agents_use_only_the_public_names_of_the_core_and_its_jobs():
     assert private == []
 
 
+def test_the_core_has_no_word_of_agents_insides():
+    insides = re.compile(
+        r"agentgraph\.agent|\bAgent(State|Deps|Run)?\b|is_agent|take_turn"
+        r"|max_iterations|tool_calls|system_prompt|[\"']messages[\"']"
+    )
+    found = [
+        f"{path.relative_to(PACKAGE)}: {match[0]}"
+        for layer in ("journal", "engine", "stores", "api")
+        for path in (PACKAGE / layer).rglob("*.py")
+        for match in insides.finditer(path.read_text(encoding="utf-8"))
+    ]
+    assert found == []
+
+
 def test_a_run_loads_no_sdk_drawing_library_or_cli_framework():
     program = (
         "import sys; from agentgraph import *; import agentgraph.testing;"
