@@ -29,7 +29,7 @@ from agentgraph.engine.session import Session
 from agentgraph.errors import AnswerError, ConflictError, DriftError, GraphError
 from agentgraph.graph.checks import behind
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.events import Parent, QuestionAnswered, RunStarted, Turn
+from agentgraph.journal.events import Parent, QuestionAnswered, RunResumed, RunStarted, Turn
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
@@ -57,6 +57,7 @@ def start(
     node: str | None = None,
     error: Failure | None = None,
     run_id: str | None = None,
+    nonce: str | None = None,
     hooks: Hooks = NO_HOOKS,
 ) -> Job:
     """A new run on the state `given`, at the graph's start or at `node`; or the one that has `key`."""
@@ -96,6 +97,7 @@ def start(
                 pause_before=breakpoints,
                 turn=turn,
                 error=error,
+                nonce=hooks.new_id() if ids else nonce,
             )
         except ConflictError:
             if ids and await open_by_key(session, job.store):  # another caller was just ahead
@@ -196,8 +198,14 @@ async def claim_to_answer(
                 raise too_late(question)
             if question and question.lost_race:
                 raise withdrawn(question)
-        status = "crashed" if record.status == "running" else record.status
-        advice = {"done": "", "waiting": " Use send or wait."}.get(status, " Use recover.")
+        status: str = record.status
+        if status == "running":
+            status = "queued" if type(record.events[-1]) in (RunStarted, RunResumed) else "crashed"
+        advice = {
+            "done": "",
+            "waiting": " Use send or wait.",
+            "queued": " Answer again once a worker has taken it up, or else use recover.",
+        }.get(status, " Use recover.")
         raise ConflictError(f"Run {record.id} is {status}, not paused.{advice}")
     return answer_events(record, answers, by, session.hooks.now())
 

@@ -13,6 +13,7 @@ from agentgraph.api.run import Run
 from agentgraph.api.store import Store
 from agentgraph.distributed.subjects import Subject, name_of, submit
 from agentgraph.distributed.time_slice import log
+from agentgraph.engine.answers import refuse_if_beaten
 from agentgraph.engine.session import Session
 from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.journal.events import RunResumed, Stored
@@ -80,6 +81,11 @@ class Client:
             events, late = await verbs.claim_to_answer(session, answers, by)
             if late:
                 raise late
+            record = session.record
+            if racing := [q for event in events if (q := record.questions[event.id]).races]:
+                await session.collect_mail()
+            for question in racing:  # a worker could not tell the caller that it had lost
+                refuse_if_beaten(record, question, session.hooks.now())
             for event in events:
                 session.add(event)
             session.add(RunResumed(max_steps=session.record.max_steps))

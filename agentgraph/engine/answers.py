@@ -51,6 +51,18 @@ def answer_events(
     return events, late
 
 
+def refuse_if_beaten(record: Record, question: Question, now: float) -> None:
+    """Raise if another wait in a race with `question` is due, and so may win before the answer is read."""
+    branches = {(scope, key): name for scope, key, name in question.races}
+    for rival in record.waits:
+        is_rival = any(branches.get((scope, key), name) != name for scope, key, name in rival.races)
+        if is_rival and (rival.is_overdue(now) or record.mailbox.next_for(rival)):
+            raise ConflictError(
+                f"{question_name(question)} is in a race with {rival.key!r}, which came first, so "
+                "this answer does not count. Answer again if the question stays open."
+            )
+
+
 def too_late(question: Question) -> ConflictError:
     """The error for an answer after the deadline."""
     when = as_utc(question.deadline or question.asked_at)

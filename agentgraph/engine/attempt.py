@@ -10,7 +10,14 @@ from contextvars import ContextVar
 from traceback import walk_tb
 from typing import Any, NoReturn, TypeVar
 
-from agentgraph.engine.branches import TURNS_TO_SETTLE, Contender, ResultOrder, contenders, moving
+from agentgraph.engine.branches import (
+    TURNS_TO_SETTLE,
+    Contender,
+    ResultOrder,
+    contenders,
+    current_contender,
+    moving,
+)
 from agentgraph.engine.digests import digest_of
 from agentgraph.engine.nesting import Place, inside, restore
 from agentgraph.engine.session import Session
@@ -76,6 +83,9 @@ class Attempt:
         self._repeats: dict[str, int] = {}
         self._receivers: dict[str, Task] = {}
         self._unstarted: dict[str, Coroutine[Any, Any, Any]] = {}
+        self._labels: dict[
+            object, list[str]
+        ] = {}  # of the calls that each coroutine gives results of
         self._running: dict[asyncio.Future[Any], Task] = {}
         self._raised: list[tuple[str, Exception, Task]] = []
         self._unhandled: set[str] = set()
@@ -88,7 +98,8 @@ class Attempt:
     def identify(self, *parts: Any) -> str:
         """A name for something in this visit that is the same whenever the visit runs again."""
         place = [list(call) for call in self.scope.address]
-        return digest_of(self.session.run_id, place, self.step.index, *parts)
+        run = self.session.run_id + (self.session.record.start.nonce or "")
+        return digest_of(run, place, self.step.index, *parts)
 
     def misuse(self, problem: str) -> NoReturn:
         """End the run over a mistake in the node's code."""
@@ -183,6 +194,7 @@ class Attempt:
             ]
             for label in forgotten:
                 self._unstarted[label].close()
+            self._labels.clear()
         return forgotten
 
     def next_key(self, name: str) -> str:
@@ -216,7 +228,7 @@ class Attempt:
             self._caught_up.set()
         is_handling = sys.exception() is not self._callers_error
         coroutine = self._start(kind, label, key, work, is_handling)
-        self._unstarted[label] = coroutine
+        self._unstarted[label], self._labels[coroutine] = coroutine, [label]
         return coroutine
 
     def is_behind(self) -> bool:
@@ -262,6 +274,15 @@ class Attempt:
         is_handling: bool,
     ) -> T:
         racing = contenders(self.session)
+        if cancelled := [contender for contender in racing if contender.is_cancelled]:
+            task = asyncio.current_task()
+            if task and task.cancelling():  # it is cleaning up, as in a `finally`
+                if kind in (*_WAITS, "race"):
+                    self.misuse(
+                        f"comes to {label} in a branch that has lost a race. Wait after the race."
+                    )
+                current_contender.set(cancelled[-1].outer)
+                racing = contenders(self.session)
         own = [contender for contender in racing if contender.attempt is self]
         self._unstarted.pop(label, None)
         for contender in own:
@@ -454,11 +475,25 @@ class Attempt:
             self._workers[task] -= 1
             self._paused_tasks.discard(task)
 
-    async def gather(self, branches: Sequence[Awaitable[Any]], limit: int | None) -> list[Any]:
+    def gather(
+        self, branches: Sequence[Awaitable[Any]], limit: int | None
+    ) -> Coroutine[Any, Any, list[Any]]:
         """The results in order.
 
         A branch that pauses stops no other. After one fails, those under way finish and no more begin.
         """
+        labels = [
+            label
+            for branch in filter(inspect.iscoroutine, branches)
+            for label in self._labels.get(branch, ())
+        ]
+        coroutine = self._gather(branches, limit, labels)
+        self._labels[coroutine] = labels
+        return coroutine
+
+    async def _gather(
+        self, branches: Sequence[Awaitable[Any]], limit: int | None, labels: list[str]
+    ) -> list[Any]:
         results: list[Any] = [None] * len(branches)
         errors: dict[int, BaseException] = {}
         queue = iter(self.session.hooks.branch_order(len(branches)))
@@ -493,6 +528,9 @@ class Attempt:
                 async with asyncio.TaskGroup() as group:
                     for _ in range(workers):
                         group.create_task(work(drain=workers < len(branches)))
+        except asyncio.CancelledError:
+            self._leave_unused(labels)
+            raise
         finally:
             for index in queue:
                 if isinstance(unbegun := branches[index], Coroutine):
@@ -504,10 +542,17 @@ class Attempt:
                 self._raised += [(key, first, caller) for key in self._behind(others)]
             raise first
         if pause:
+            self._leave_unused(labels)
             if self.held and caller not in self._own_tasks and not self._workers.get(caller):
                 await self._wait_for_tasks(is_in_one=True)
             self._pause([], caller, pause.wait)
         return results
+
+    def _leave_unused(self, labels: list[str]) -> None:
+        """Tell races that the results of these calls went into a gather that did not hand them on."""
+        for contender in contenders(self.session):
+            if contender.attempt is self:
+                contender.calls |= dict.fromkeys(contender.calls.keys() & labels, False)
 
     @property
     def has_failed_branch(self) -> bool:

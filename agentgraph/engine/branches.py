@@ -120,10 +120,12 @@ class Contender:
     branch: RaceBranch
     outer: Contender | None
     changed: asyncio.Event
+    has_looked: asyncio.Event  # set once its race has found no wait to be due at its start
     is_open: bool  # whether its race has yet to be decided
     has_lost: bool = False
     may_begin: bool = False  # effects, though a test has said that it loses
     has_ended: bool = False
+    is_cancelled: bool = False  # by its race, which is over
     may_use: set[str] = field(default_factory=set)
     calls: dict[str, bool] = field(default_factory=dict)
     waits: dict[Question, asyncio.Future[float]] = field(default_factory=dict)

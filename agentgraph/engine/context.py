@@ -310,7 +310,10 @@ class Context(Capability, Generic[D_co]):
 
     def outcome_of(self, key: str) -> Literal["done", "refused", "failed", "in_doubt"] | None:
         """How the last try of this visit's effect `key` ended, or None if it has not begun."""
-        tries = self._attempt.step.activity.effects.get(key)
+        attempt = self._attempt
+        # A replay makes none of the calls that lost a race.
+        recorded = attempt.session.hooks.recorded(attempt.scope, attempt.step).effects.get(key, ())
+        tries = attempt.step.activity.effects.get(key) or [e for e in recorded if e.lost_race]
         return max(tries, key=lambda effect: effect.seq).outcome if tries else None
 
     @contextmanager
@@ -334,9 +337,11 @@ class Context(Capability, Generic[D_co]):
         that is under way finishes first. If the first to end raises, so does this.
         """
         attempt = self._attempt
-        if not branches or not all(isinstance(branch, Awaitable) for branch in branches.values()):
+        wrong = [name for name, branch in branches.items() if not isinstance(branch, Awaitable)]
+        if wrong or not branches:
+            what = f"the branch {wrong[0]}, which cannot be awaited" if wrong else "no branches"
             attempt.misuse(
-                "gives ctx.race no branches to await. Write "
+                f"gives ctx.race {what}. Write "
                 'ctx.race(paid=ctx.receive("paid", str), late=ctx.sleep("late", 60)).'
             )
         key = attempt.next_key(" or ".join(sorted(branches)))

@@ -169,6 +169,8 @@ class EffectCall:
 
     async def _store_start(self) -> None:
         attempt, call = self._attempt, self._call
+        for contender in self._racing if call.is_irreversible else ():
+            await contender.has_looked.wait()  # an event that has already come forestalls it
         attempt.check(label := label_of("effect", call.key))
         self._add_start()
         for contender in self._racing if call.is_irreversible else ():

@@ -41,7 +41,7 @@ class Race:
             else session.hooks.winner(attempt.scope, key, list(branches))
         )
         self._outer = contenders(session)
-        self._changed = asyncio.Event()
+        self._changed, self._has_looked = asyncio.Event(), asyncio.Event()
         above = self._outer[0] if self._outer else None
         self._contenders = {
             name: Contender(
@@ -50,6 +50,7 @@ class Race:
                 (attempt.scope.number, key, name),
                 above,
                 self._changed,
+                self._has_looked,
                 winner is None,
             )
             for name in branches
@@ -75,8 +76,8 @@ class Race:
         try:
             await self._referee(field)
         finally:
-            for task in tasks:
-                task.cancel()
+            for contender, task in zip(field, tasks, strict=True):
+                contender.is_cancelled = task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             if self._outer:
                 self._outer[0].races.remove(field)
@@ -136,12 +137,16 @@ class Race:
     async def _referee(self, field: list[Contender]) -> None:
         """Return once the race is over. Meanwhile, give waits their turns."""
         is_outermost = not any(contender.is_open for contender in self._outer)
+        if is_outermost and field[0].is_open:
+            await self._settled(field)
         while not self._is_over(field):
             self._changed.clear()
             if is_outermost and field[0].is_open and self._waits():
                 if (seconds := await self._look(field)) != 0:
+                    self._has_looked.set()
                     await self._session.hooks.wait_in_race(self._waits(), self._changed, seconds)
                 continue
+            self._has_looked.set()
             # Changed code may never come to the results that the losers had used.
             patience = self._attempt.patience() if self._may_use and _have_ended(field) else None
             try:
@@ -167,6 +172,7 @@ class Race:
             has_events = any(question.event for question in waits)
             seconds = min(self._due_at(first) - now, _MAIL_SECONDS if has_events else inf)
             return None if seconds == inf else seconds
+        self._has_looked.set()
         # Each will now pause, unless a test has an answer for it or skips its timer.
         for question in sorted(waits, key=lambda q: (q.waits_for == "clock", self._due_at(q))):
             if self._ending is None and not waits[question].done():

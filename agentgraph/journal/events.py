@@ -77,6 +77,8 @@ class RunStarted(BaseEvent):
     turn: Turn | None = None
     details: Details | None = None
     error: Failure | None = None
+    # A key fixes a run's id, so this tells the run from others that had that key, or have it elsewhere.
+    nonce: str | None = field(default=None, metadata=stored_unless(None))
 
 
 @dataclass(slots=True, kw_only=True)

@@ -226,13 +226,13 @@ class Record:
 
     def _decide_race(self, activity: Activity, event: ev.RaceDecided) -> None:
         activity.races[event.key] = event
-        dropped = set(event.dropped)
-        for question in _mark_losers(activity, dropped, True):
+        for question in _mark_losers(activity, event, True):
             if question.event_number is not None:  # it came too late to be used, so it is unread
                 self.mailbox.put_back(question.event_number)
                 question.answer = question.answered_at = question.event_number = None
+        losers = {*event.used, *event.dropped}
         for label, _, mark in activity.marks():
-            if label in dropped:
+            if label in losers:
                 for effect in _effects_in(mark):
                     self.suspects.add(effect)
 
@@ -447,20 +447,22 @@ def _effects_in(mark: Mark) -> list[Effect]:
     return [mark] if isinstance(mark, Effect) and mark.is_binding else []
 
 
-def _mark_losers(activity: Activity, labels: set[str], has_lost: bool) -> list[Question]:
-    """Note whether the calls with these labels have lost a race, and give their questions."""
+def _mark_losers(activity: Activity, race: ev.RaceDecided, has_lost: bool) -> list[Question]:
+    """Mark the calls of a race's losing branches, or unmark them. Returns the questions dropped."""
+    labels, used = set(race.dropped), set(race.used)
     questions = [
         doubt for (verb, key), doubt in activity.doubts.items() if label_of(verb, key) in labels
     ]
     for label, _, mark in activity.marks():
+        for effect in _effects_in(mark) if label in labels or label in used else ():
+            effect.is_unseen = has_lost
         if label in labels:
             mark.expected, mark.lost_race = False, has_lost
-            for effect in _effects_in(mark):
-                effect.is_unseen = has_lost
             if isinstance(mark, Question):
                 questions.append(mark)
             elif isinstance(mark, Scope):
-                questions += (q for s in mark.every_step() for q in s.questions if q.ended is None)
+                below = (question for step in mark.every_step() for question in step.questions)
+                questions += (q for q in below if q.ended is None or q.event_number is not None)
     for question in questions:
         question.lost_race = has_lost
     return questions
@@ -478,7 +480,7 @@ def _release_culprits(activity: Activity) -> None:
     """Let the effects and children that failed an attempt run again."""
     culprits, activity.culprits = set(activity.culprits), []
     for key in culprits & activity.races.keys():  # a race that an error won is run anew
-        _mark_losers(activity, set(activity.races.pop(key).dropped), False)
+        _mark_losers(activity, activity.races.pop(key), False)
     released = standing = inf
     for _, key, mark in activity.marks():
         if key not in culprits or isinstance(mark, Question):  # a deadline stays missed

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from functools import reduce
+from traceback import walk_tb
 from typing import Any, Literal
 
 from agentgraph.errors import RefusedError
@@ -36,6 +37,7 @@ _BY_MESSAGE: dict[str, dict[ErrorOutcome, str]] = {
         "|CANCELLED|DATA_LOSS)",
     },
 }
+_REDIRECTING = ("resolve_redirects", "http_error_302")  # the functions of requests and urllib
 _STATUS_PATHS = (
     ("status_code",),
     ("http_status",),
@@ -80,6 +82,8 @@ def _judge(error: BaseException | None, above: set[int]) -> ErrorOutcome:
     behind = _judge(earlier, above)
     if behind == "in_doubt":
         return behind
+    if _follows_a_redirect(error):  # so the first request was taken
+        return worst(shown or "failed", "failed")
     if shown:
         return shown
     # An error that merely came while a refusal was being handled may follow a second try.
@@ -100,6 +104,12 @@ def _made_no_connection(error: BaseException) -> bool:
     return any(map(_NO_CONNECTION.fullmatch, _names(error)))
 
 
+def _follows_a_redirect(error: BaseException) -> bool:
+    if _read(error, ("response", "history")) or _read(error, ("history",)):
+        return True
+    return any(frame.f_code.co_name in _REDIRECTING for frame, _ in walk_tb(error.__traceback__))
+
+
 def _by_message(error: BaseException) -> ErrorOutcome | None:
     paths = {f"{cls.__module__}.{cls.__name__}" for cls in type(error).__mro__}
     for path in _BY_MESSAGE.keys() & paths:
@@ -116,9 +126,7 @@ def _by_status(error: BaseException, names: list[str]) -> ErrorOutcome | None:
         if isinstance(status := _read(error, path), int) and 400 <= status < 600:
             if status >= 500 or status == 408:
                 return "in_doubt"
-            # After a redirect, the status is that of a second request.
-            is_redirected = _read(error, ("response", "history")) or _read(error, ("history",))
-            return "failed" if status == 409 or is_redirected else "refused"
+            return "failed" if status == 409 else "refused"
     return None
 
 

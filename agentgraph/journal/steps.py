@@ -43,7 +43,7 @@ class Effect(Mark):
     """One call to the outside. One that is `started` has not ended, and one that is `due` may run.
 
     `risk` is the outcome of a try that may have taken place unseen, until that is settled. One that
-    `is_unseen` took place in a branch that lost a race, so the node never got its result.
+    `is_unseen` took place in a branch that lost a race, so the state may not show it.
     """
 
     key: str

@@ -89,6 +89,7 @@ class Replay(Hooks):
                 if (name := record.top.renamed.get(n, n)) in plan.nodes
             ],
             run_id=record.id,
+            nonce=start.nonce,
             hooks=self,
         )
 

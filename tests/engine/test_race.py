@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from agentgraph import END, ConflictError, Graph, GraphError, RefusedError, node, open_store
+from agentgraph import END, Client, ConflictError, Graph, GraphError, RefusedError, node, open_store
 from agentgraph.journal.events import decode
 from agentgraph.testing import run_graph
 from tests.kit import Box, Outside, answer, only, tries
@@ -172,6 +172,95 @@ def test_a_losing_payment_finishes_and_is_not_made_again_unasked(in_child, store
     run = Graph(Box, {first: {"paid": END, "late": first}}).run(Box(), store=store)
     assert (run.steps[0].edge, paid, after.calls, run.in_doubt) == ("late", [1], [], [])
     assert run.questions[0].about["result"] == "receipt"
+
+
+@pytest.mark.parametrize("in_gather", [False, True])
+def test_a_payment_that_a_loser_had_finished_is_not_made_again_unasked(in_gather):
+    bank = Outside()
+
+    async def pay_and_wait(ctx):
+        await ctx.effect("pay", bank, 5)
+        await ctx.receive("confirmed", bool)
+
+    async def first(state, ctx):
+        both = (
+            ctx.gather(ctx.effect("pay", bank, 5), ctx.receive("confirmed", bool))
+            if in_gather
+            else pay_and_wait(ctx)
+        )
+        return (await ctx.race(paid=both, late=ctx.receive("late", int)))[0]
+
+    graph = Graph(Box, {first: {"paid": END, "late": first}})
+    run = graph.send(graph.run(Box()), "late", 1)
+    assert ([q.in_doubt for q in run.questions], bank.calls) == (["pay"], [5])
+
+
+def test_an_event_that_has_already_come_forestalls_a_payment(store):
+    bank = Outside()
+
+    async def first(state, ctx):
+        await ctx.ask("go", "Go?", answer=bool)
+        paying = ctx.effect("pay", bank, 5)
+        state.value = (await ctx.race(paid=paying, stop=ctx.receive("stop", int)))[0]
+
+    run = (graph := only(first)).run(Box(), store=store)
+    store.send(run.id, "stop", 1)
+    assert (answer(graph, run, True).state.value, bank.calls) == ("stop", [])
+
+
+@pytest.mark.parametrize("in_child", [False, True])
+def test_an_event_that_a_losing_gather_or_child_had_taken_is_unread_again(in_child):
+    def both(ctx):
+        return ctx.gather(ctx.receive("paid", int), ctx.gather(ctx.receive("packed", int)))
+
+    async def collect(state, ctx):
+        await both(ctx)
+
+    child = only(collect)
+
+    async def first(state, ctx):
+        ready = ctx.call("child", child, Box()) if in_child else both(ctx)
+        return (await ctx.race(ready=ready, late=ctx.receive("late", int)))[0]
+
+    graph = Graph(Box, {first: {"ready": END, "late": first}})
+    run = graph.run(Box())
+    for name in ("packed", "late", "paid"):
+        run = graph.send(run, name, 1)
+    assert [step.edge for step in graph.replay(run).steps] == ["late", "ready"]
+
+
+def test_a_loser_cleans_up_once_and_its_outcomes_replay():
+    door = Outside()
+
+    async def locked(ctx):
+        await ctx.effect("lock", door, "lock")
+        try:
+            await ctx.effect("look", asyncio.sleep, 600, read_only=True)
+        finally:
+            await ctx.effect("unlock", door, "unlock")
+
+    async def first(state, ctx):
+        async def late():
+            while not door.calls:
+                await asyncio.sleep(0.01)
+            await ctx.effect("nap", asyncio.sleep, 0.05, read_only=True)
+
+        await ctx.race(done=locked(ctx), late=late())
+        state.items = [ctx.outcome_of(key) for key in ("lock", "look", "unlock")]
+        await ctx.ask("close", "Close?", answer=bool)
+
+    run = answer(graph := only(first), graph.run(Box()), True)
+    assert (run.state.items, door.calls) == (["done", "in_doubt", "done"], ["lock", "unlock"])
+    assert graph.replay(run).state == run.state
+
+
+def test_a_client_is_told_if_its_answer_would_lose():
+    graph, store = racing(approval(600)), open_store()
+    run = graph.run(Box(), store=store)
+    Client(store).send(run.id, "paid", 5)
+    with pytest.raises(ConflictError, match="'paid', which came first"):
+        Client(store).answer(run.id, {run.questions[0].id: False})
+    assert graph.wait(run).state.value == ["paid", 5]
 
 
 def test_what_a_loser_did_before_it_lost_is_done_again_on_resuming():

@@ -48,13 +48,14 @@ def bank():
                 body = b"<p>Paid" if fate == "html" else json.dumps(error).encode()
                 self.send_response(int(fate) if fate.isdigit() else 200)
                 self.send_header("content-length", str(len(body) + (fate == "cut")))
-                self.send_header("location", "/receipt")
+                self.send_header("location", server.receipt)
                 self.end_headers()
                 self.wfile.write(body)
 
         do_GET = do_POST
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.receipt, server.requests = "/receipt", 0
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -156,11 +157,18 @@ def test_a_refusal_over_http_is_tried_again_unasked(client, fate, bank, closed_p
     assert under_a_retry(lambda: client(url, 60)).outcome == "refused"
 
 
-@pytest.mark.parametrize("client", [with_requests, with_httpx, with_aiohttp])
+@pytest.mark.parametrize("client", [with_urllib, with_requests, with_httpx, with_aiohttp])
 def test_a_404_after_a_redirect_is_no_refusal(client, bank):
     bank.fate = "303"
     url = f"http://127.0.0.1:{bank.server_port}"
     assert under_a_retry(lambda: client(url, 60)).outcome == "failed"
+
+
+@pytest.mark.parametrize("client", [with_urllib, with_requests, with_stripe])
+def test_nor_is_a_refused_connection_after_one(client, bank, closed_port, monkeypatch):
+    monkeypatch.setattr(bank, "receipt", f"http://127.0.0.1:{closed_port}")
+    bank.fate, url = "303", f"http://127.0.0.1:{bank.server_port}"
+    assert under_a_retry(lambda: client(url, 60)).outcome != "refused"
 
 
 @pytest.mark.parametrize("client", HTTP[1:])

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 import pytest
 
-from agentgraph import END, Agent, Graph, GraphError, RefusedError, node, tool
+from agentgraph import END, Agent, Graph, GraphError, RefusedError, node, open_store, tool
 from agentgraph.testing import ScriptedModel, call, in_turn, run_graph
 from agentgraph.tools import IdempotencyKey
 from tests.kit import Box, Outside, answer, only, tries
@@ -266,6 +266,12 @@ def test_a_key_outlasts_an_error_edge_after_its_call_and_a_look_that_uses_it():
 
     run = keyed(None, pay).run(Box(), deps=(bank := Bank([TimeoutError()])))
     assert (run.status, bank.paid, len(bank.keys)) == ("done", [5], 3)
+
+
+def test_a_run_that_takes_the_key_of_another_has_other_idempotency_keys():
+    bank, graph = Bank(), keyed(None)
+    runs = [graph.run(Box(items=[n]), deps=bank, key="cart", store=open_store()) for n in (1, 2)]
+    assert (bank.paid, graph.replay(runs[1], deps=Bank()).status) == ([1, 2], "done")
 
 
 def test_a_retry_may_send_other_arguments_under_the_same_key():
