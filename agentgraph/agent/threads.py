@@ -20,7 +20,7 @@ from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.history_repair import close, is_open, state_from
 from agentgraph.agent.state import AgentState, IfBusy, Thread
 from agentgraph.api.run import Run
-from agentgraph.api.store import Store
+from agentgraph.api.store import Store, is_withdrawn, withdrawal_of
 from agentgraph.engine.context import Context
 from agentgraph.errors import ConflictError, DriftError
 from agentgraph.journal.events import Turn
@@ -109,8 +109,8 @@ def next_turn(
         state = _with_history(own, partial(_settled, store, thread.if_busy, runs))
         turn = replace(turn, in_line=False)
     except _BusyError:
-        if thread.if_busy == "steer":
-            _steer(store, own, may_steer)
+        if thread.if_busy == "steer" and (reader := _steer(store, own, may_steer)):
+            turn = replace(turn, sent_to=(reader, STEER, thread.token))
         # Most of the history that it will get is known, and need not be stored a second time.
         so_far = _state_of(runs[last.id])
         state = _with(
@@ -155,12 +155,12 @@ def history(store: Store, thread: str) -> list[Message]:
     return [message for part in reversed(parts) for message in part]
 
 
-def _steer(store: Store, own: AgentState, may_steer: Callable[[Run[Any]], bool]) -> None:
-    """Send the message of `own` to the turn that is running, if `may_steer` allows it."""
+def _steer(store: Store, own: AgentState, may_steer: Callable[[Run[Any]], bool]) -> str | None:
+    """Send the message of `own` to the turn that is running, if `may_steer` allows it. Gives its id."""
     thread = _thread_of(own)
     for running in store.runs(thread=thread.name, status="running")[-1:]:
         if not may_steer(store.load(running.id)):
-            return
+            break
         with suppress(ConflictError):  # it has just ended
             store.send(
                 running.id,
@@ -168,6 +168,8 @@ def _steer(store: Store, own: AgentState, may_steer: Callable[[Run[Any]], bool])
                 Steering(thread.token, own.messages[-1]),
                 idempotency_key=thread.token,
             )
+            return running.id
+    return None
 
 
 def _settled(store: Store, if_busy: IfBusy, runs: dict[str, Run[Any]], id: str) -> Run[Any]:
@@ -182,7 +184,9 @@ def _settled(store: Store, if_busy: IfBusy, runs: dict[str, Run[Any]], id: str) 
         is_kept = is_open(run) and if_busy != "interrupt" and not _should_end(run)
         if not (run.status == "done" or run.record.is_closed or is_kept):
             try:
-                run = store.cancel(id, for_good=True, at_rest=if_busy != "interrupt")
+                run = store.cancel(
+                    id, for_good=True, at_rest=if_busy != "interrupt", keep_input=True
+                )
             except ConflictError:  # it has just gone on
                 run = store.load(id)
         if run.status == "done" or run.record.is_closed or (is_kept and if_busy != "refuse"):
@@ -238,8 +242,8 @@ def _conversation_until(id: str, read: Read) -> tuple[AgentState, str]:
     """
     unbegun = []
     while (run := read(id)).record.is_in_line:
-        unbegun.append(_state_of(run))
-        id = str(_thread_of(unbegun[-1]).previous)
+        unbegun.append((own := _state_of(run), is_withdrawn(run)))
+        id = str(_thread_of(own).previous)
     past, split = _left_by(run)
     thread, beside = _thread_of(past), None
     if thread.beside:
@@ -259,14 +263,19 @@ def _conversation_until(id: str, read: Read) -> tuple[AgentState, str]:
         if past.window.start > split:
             past.window = replace(past.window, start=past.window.start + len(meanwhile))
     past.thread = replace(thread, beside=beside)
-    for own in reversed(unbegun):
-        _add_query(past, own)
+    for own, is_cancelled in reversed(unbegun):
+        if is_cancelled:
+            past.heard.pop(_thread_of(own).token, None)
+        else:
+            _add_query(past, own)
     return past, id
 
 
 def _left_by(run: Run[Any]) -> tuple[AgentState, int]:
     """A turn's closed state, and how many of its messages come before any call that is open."""
     state = _state_of(run)
+    if state.first == len(state.messages) - 1 and is_withdrawn(run):
+        state.messages.pop()
     split = len(state.messages) - bool(state.calls)
     state.read_only = is_open(run) or run.status == "running"
     if run.status == "done":
@@ -298,9 +307,10 @@ class Steering:
 
 
 async def add_steering(state: AgentState, ctx: Context[AgentDeps]) -> None:
-    """Add to the history any messages that were sent to steer this turn."""
+    """Add to the history any messages that were sent to steer this turn, and not cancelled."""
     for steering in await ctx.receive_new(STEER, Steering, fresh=True) if state.thread else ():
-        if steering.token not in state.heard:
+        is_cancelled = await ctx.receive_new(withdrawal_of(steering.token), str)
+        if not is_cancelled and steering.token not in state.heard:
             state.heard[steering.token] = None
             state.messages.append(steering.message)
             state.additions.append(steering.message.text)

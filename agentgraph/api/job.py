@@ -167,6 +167,8 @@ class Job(BaseJob[Run[Any]]):
             if self.is_a_workers:
                 return None
             await asyncio.sleep(polling.pause())
+        if await session.is_cancelled():
+            return state
         joined, document = drafts.adopt(joined)
         details = drafts.detail_changes(state, joined, top.details)
         session.add(StateChanged(patch=list(diff(top.state, document, [])), details=details))

@@ -8,6 +8,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
@@ -50,6 +51,8 @@ from agentgraph.support.threads import in_thread
 from agentgraph.support.times import Delay, moment
 
 _MOST_TAGS = 32
+WITHDRAWN = "withdrawn"
+"""The name of the event which tells that a turn was cancelled before it began."""
 
 
 class Store:
@@ -177,13 +180,18 @@ class Store:
         return event.key if event else str(idempotency_key)
 
     def cancel(
-        self, id: str, *, for_good: bool = False, at_rest: bool = False
+        self, id: str, *, for_good: bool = False, at_rest: bool = False, keep_input: bool = False
     ) -> Run[dict[str, Any]]:
         """Cancel a run. One that is being advanced stops before its next effect or step.
 
         With `for_good`, one that has no owner can never be recovered. If it failed, it stays failed.
         With `at_rest`, one that is being advanced is left alone, and that is a `ConflictError`.
+        A turn that has not begun takes its input out of its thread, unless you `keep_input`.
         """
+        info = self.info(id)
+        is_stoppable = info.status not in ("done", "cancelled") and not (at_rest and info.owned)
+        if info.thread is not None and is_stoppable and not keep_input:
+            self._withdraw(info)
         session = Session(self.backend, executor := InlineExecutor(), id)
         try:
             if at_rest:
@@ -209,6 +217,43 @@ class Store:
             return Run(record, self)
         finally:
             session.release()
+
+    def _withdraw(self, turn: RunInfo) -> None:
+        """Take back a turn's input, and cancel the later turns whose input it has taken over."""
+        record = load_record(self.backend, turn.id)
+        if record.start.turn and record.start.turn.sent_to:
+            self._take_back(turn.id, *record.start.turn.sent_to)
+        if not record.has_begun:
+            with suppress(ConflictError):  # it has just ended
+                self.send(turn.id, WITHDRAWN, None, idempotency_key=WITHDRAWN)
+        for later in self.runs(thread=turn.thread, status=("running", "paused", "waiting")):
+            if (later.turn or 0) <= (turn.turn or 0):
+                break
+            place = load_record(self.backend, later.id).start.turn
+            sent = place and place.sent_to
+            if sent and sent[0] == turn.id and _has_taken(record, *sent[1:]):
+                with suppress(ConflictError):
+                    self.send(later.id, WITHDRAWN, None, idempotency_key=WITHDRAWN)
+                    self.cancel(later.id, keep_input=True)
+
+    def _take_back(self, id: str, reader: str, name: str, key: str) -> None:
+        """Keep the run `reader` from acting on the input of run `id`, or raise if it is too late."""
+
+        def refuse_if_taken() -> None:
+            record = load_record(self.backend, reader)
+            is_given_up = record.status == "cancelled" or record.is_closed
+            if not is_given_up and _has_taken(record, name, key):
+                advice = "It is done." if record.status == "done" else f"Cancel run {reader}."
+                raise ConflictError(
+                    f"Run {id} cannot be cancelled alone, since run {reader} has read its message. "
+                    f"{advice}"
+                )
+
+        refuse_if_taken()
+        with suppress(ConflictError):  # it has ended
+            self.send(reader, withdrawal_of(key), key, idempotency_key=key)
+        # The reader journals the event and then looks for this one, so one of us sees the other.
+        refuse_if_taken()
 
     def _claim_or_ask_to_cancel(self, session: Session, executor: InlineExecutor) -> bool:
         try:
@@ -296,6 +341,26 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<Store {self.backend.name}>"
+
+
+def withdrawal_of(key: str) -> str:
+    """The name of the event that takes back the one with this key."""
+    return f"{WITHDRAWN} {key}"
+
+
+def is_withdrawn(run: Run[Any]) -> bool:
+    """Whether a turn was cancelled before it began, and took its input with it."""
+    record = run.record
+    if run.status != "cancelled" or record.has_begun:
+        return False
+    mail = [*record.mailbox.named(WITHDRAWN), *load_mail(run.store.backend, record)]
+    return any(event.name == WITHDRAWN for event in mail)
+
+
+def _has_taken(record: Record, name: str, key: str) -> bool:
+    """Whether a run has read an event, and has not read that it was withdrawn."""
+    mailbox = record.mailbox
+    return mailbox.has_read(name, key) and not mailbox.has_read(withdrawal_of(key), key)
 
 
 def open_store(location: str | PathLike[str] = ":memory:") -> Store:

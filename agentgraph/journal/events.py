@@ -53,11 +53,15 @@ class Parent:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """A run's place in a thread. One that is `in_line` begins once the turns before it have stopped."""
+    """A run's place in a thread. One that is `in_line` begins once the turns before it have stopped.
+
+    `sent_to` is an earlier turn that was sent its input too, with that event's name and key.
+    """
 
     thread: str
     number: int
     in_line: bool = False
+    sent_to: tuple[str, str, str] | None = None
 
 
 @dataclass(slots=True, kw_only=True)

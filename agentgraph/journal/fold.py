@@ -158,6 +158,12 @@ class Record:
             case _:
                 self._note_activity(scope, _current(scope), event)
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has finished a step, or started an effect or asked a question in its first."""
+        first = self.top.current
+        return bool(self.top.steps or self.questions or (first and first.effects))
+
     def preview(self, change: ev.CodeChanged) -> None:
         """Show the run as it would be under other code, though the journal does not say so yet."""
         self._change_code(self.scopes[change.scope], change)

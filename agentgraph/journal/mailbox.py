@@ -49,6 +49,10 @@ class Mailbox:
         """The unread events of one name, oldest first."""
         return self._unread.get(name, {}).values()
 
+    def has_read(self, name: str, key: str) -> bool:
+        """Whether a node has read the event with this name and key."""
+        return self.keys.get((name, key)) == []
+
     def next_for(self, question: Question) -> EventReceived | None:
         """The oldest unread event that `question` waits for, and that came before its deadline."""
         unread = self.named(question.event or "")

@@ -1,6 +1,7 @@
 """Messages that arrive while a turn is open."""
 
 import asyncio
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,8 +17,10 @@ from agentgraph import (
 )
 from agentgraph.agent import AGENT
 from agentgraph.models import Message, Reply
+from agentgraph.testing import ScriptedModel
 from tests.agent.agents import agent_for
 from tests.agent.desk import PATIENCE, Desk, echo, texts
+from tests.servers import eventually
 
 
 def test_queued_messages_are_answered_in_order(store):
@@ -153,3 +156,66 @@ def test_a_turn_that_would_wait_for_its_own_caller_is_refused():
         with pytest.raises(ConflictError, match="cannot end"):
             agent.run("two", thread="t")
     assert agent.run("two", thread="t").output == "re two"
+
+
+def held_with(desk, pool, text, if_busy):
+    """The ids of a held turn, and of a message that has come meanwhile."""
+    pool.submit(desk.say, "!hold")
+    assert desk.reached.wait(PATIENCE)
+    pool.submit(desk.say, text, if_busy=if_busy)
+    eventually(lambda: len(desk.store.runs(thread="t")) == 2)
+    return [info.id for info in reversed(desk.store.runs(thread="t"))]
+
+
+@pytest.mark.parametrize("if_busy", ["steer", "queue"])
+def test_a_message_that_is_cancelled_in_time_is_never_read(store, if_busy):
+    desk = Desk(store)
+    with ThreadPoolExecutor() as pool:
+        first, second = held_with(desk, pool, "!tip", if_busy)
+        store.cancel(second)
+        desk.go.set()
+    assert (store.info(second).status, desk.paid) == ("cancelled", [])
+    assert desk.agent.replay(store.load(first)).output == "re held"
+    desk.say("next")
+    assert desk.history() == ["!hold", "held", "re held", "next", "re next"]
+
+
+def test_a_message_that_was_read_is_cancelled_with_the_turn_that_read_it(store):
+    desk, thinking, go = Desk(store), threading.Event(), threading.Event()
+
+    def model(request):
+        if request.messages[-1].text == "!tip":
+            thinking.set()
+            assert go.wait(PATIENCE)
+        return echo(request)
+
+    desk.agent.model = ScriptedModel(model)
+    with ThreadPoolExecutor() as pool:
+        first, second = held_with(desk, pool, "!tip", "steer")
+        desk.go.set()
+        assert thinking.wait(PATIENCE)
+        with pytest.raises(ConflictError, match=f"Cancel run {first}"):
+            store.cancel(second)
+        store.cancel(first)
+        go.set()
+    assert [info.status for info in store.runs(thread="t")] == ["cancelled"] * 2
+    assert (desk.say("next").output, desk.paid) == ("re next", [])
+
+
+@pytest.mark.parametrize("earlier", [[], ["one", "re one"]])
+def test_a_message_that_is_cancelled_before_a_worker_takes_it_is_never_read(store, earlier):
+    desk, client = Desk(store), Client(store)
+    for text in earlier[:1]:
+        desk.say(text)
+    client.cancel(client.submit(desk.agent, "!tip", thread="t"))
+    assert desk.history() == earlier
+    desk.say("next", if_busy="interrupt")
+    assert desk.history() == [*earlier, "next", "re next"]
+
+
+def test_messages_that_an_interrupt_displaces_stay_in_the_history(store):
+    desk = Desk(store)
+    for text in ("one", "two"):
+        Client(store).submit(desk.agent, text, thread="t")
+    desk.say("three", if_busy="interrupt")
+    assert desk.history() == ["one", "two", "three", "re three"]
