@@ -53,7 +53,7 @@ from agentgraph.journal.usage import Usage
 from agentgraph.models import Message, Model, resolve_model
 from agentgraph.stores.base import RunInfo
 from agentgraph.support.functions import checked_listeners, name_of
-from agentgraph.support.makers import bound, fingerprint
+from agentgraph.support.makers import bound, check_deps_type, fingerprint
 from agentgraph.support.text import checked_name
 from agentgraph.tools.origin import origin_of
 from agentgraph.tools.signature import CallSite, Deps
@@ -150,10 +150,7 @@ class Agent(Generic[O_co]):
         deps: Any = None,
         handoffs: Iterable[Any] = (),
     ) -> None:
-        if not (deps is None or isinstance(deps, type) or hasattr(deps, "__origin__")):
-            raise GraphError(
-                f"Agent(deps=...) takes the class {type(deps).__name__}. Pass the object to run()."
-            )
+        check_deps_type("Agent", deps)
         is_made = (
             deps is not None and callable(system_prompt) and not isinstance(system_prompt, Tool)
         )
@@ -243,7 +240,7 @@ class Agent(Generic[O_co]):
     def bind(
         self, deps: Any = None, *, make: Callable[[dict[str, str]], Any] | None = None
     ) -> Self:
-        """A copy with deps of its own, as `Graph.bind` gives. It gets no conversation of other deps."""
+        """A copy with deps of its own, as `Graph.bind` gives. Other deps begin a new conversation."""
         given = bound(deps, make)
         twin = copy.copy(self) if self.conversation.is_for(given) else anew(self)
         twin.bound_deps = given
@@ -412,7 +409,9 @@ class Agent(Generic[O_co]):
     ) -> BaseJob[AgentRun[O_co]]:
         """Wake a run as its timers and events come, until it is done or needs a person."""
         verb = partial(verbs.Wait, timeout=timeout)
-        return Continuation(self.setup(options, StoredRunOptions), id, verb, holds_up=False)
+        return Continuation(
+            self.setup(options, StoredRunOptions), id, verb, blocks_conversation=False
+        )
 
     wait, await_run = blocking(_wait), awaitable(_wait, "await_run")
 
@@ -440,7 +439,7 @@ class Agent(Generic[O_co]):
         """A stored run. `DriftError` if this agent could not go on with it."""
         check_no_listeners(options, "load")
         setup = self.setup(options, StoredRunOptions)
-        setup.take_up(id)
+        setup.prepare_to_continue(id)
         return setup.load(id)
 
     # As a child of another run.

@@ -113,7 +113,7 @@ class Setup:
             **fields,
         )
 
-    def take_up(self, run: RunRef) -> None:
+    def prepare_to_continue(self, run: RunRef) -> None:
         """Get ready to go on with a stored run.
 
         One that began in this conversation gets back its live objects, tools and format, and is
@@ -220,7 +220,7 @@ class AgentJob(BaseJob[AgentRun]):
 class Continuation(AgentJob):
     """Goes on with a stored run. `verb(plan, run, deps=, store=)` gives the graph's job.
 
-    With `holds_up`, a run of the agent's own conversation keeps the others waiting meanwhile.
+    With `blocks_conversation`, a run of the agent's own conversation keeps the others waiting meanwhile.
     """
 
     def __init__(
@@ -228,20 +228,20 @@ class Continuation(AgentJob):
         setup: Setup,
         run: RunRef,
         verb: Callable[..., BaseJob[Run[Any]]],
-        holds_up: bool = True,
+        blocks_conversation: bool = True,
     ) -> None:
         super().__init__(setup)
         self._ref = run
         self._verb = verb
-        self._holds_up = holds_up
+        self._blocks_conversation = blocks_conversation
 
     def _take_place(self, blocks: bool) -> Place | None:
-        if self._holds_up and self.setup.conversation.has(self._ref):
+        if self._blocks_conversation and self.setup.conversation.has(self._ref):
             return Place(self.setup.conversation, self.opened_as, blocks=blocks, is_own=True)
         return None
 
     async def _build(self, executor: Executor) -> BaseJob[Run[Any]]:
-        self.setup.take_up(self._ref)
+        self.setup.prepare_to_continue(self._ref)
         deps = await self._live_deps(executor)
         return self._verb(self.setup.graph.plan, self._ref, deps=deps, store=self.setup.store)
 
@@ -255,7 +255,7 @@ class Fork(Continuation):
 
     async def _build(self, executor: Executor) -> BaseJob[Run[Any]]:
         setup = self.setup
-        setup.take_up(self._ref)
+        setup.prepare_to_continue(self._ref)
         setup.deps = replace(setup.deps, meanwhile=None)
         changes = {"functions": setup.deps.functions(), "thread": None, **self._changes}
         deps = await self._live_deps(executor)

@@ -25,7 +25,7 @@ from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Listener
 from agentgraph.state.state import S, State
 from agentgraph.support.functions import Function, defining_function, name_of
-from agentgraph.support.makers import Maker, bound
+from agentgraph.support.makers import Maker, bound, check_deps_type
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -76,10 +76,7 @@ class Graph(Generic[S, D]):
             raise GraphError(f"A graph's state is a subclass of agentgraph.State, not {state!r}.")
         if not isinstance(table, Mapping):
             raise GraphError("A graph's table is a dict, such as {first: second, second: END}.")
-        if not (deps is None or isinstance(deps, type) or hasattr(deps, "__origin__")):
-            raise GraphError(
-                f"Graph(deps=...) takes the class {type(deps).__name__}. Pass the object to run()."
-            )
+        check_deps_type("Graph", deps)
         self.state_type = state
         self.deps_type: Any = deps or NoneType
         self.guards = tuple(guards)

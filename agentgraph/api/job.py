@@ -54,7 +54,7 @@ class Job(BaseJob[Run[Any]]):
         self.opening = opening
         self.hooks = hooks
         self.refusal: Callable[[Record], Exception | None] | None = None
-        self.is_a_workers = False  # then it waits for nothing, since the worker will come back
+        self.is_run_by_worker = False  # then it waits for nothing, since the worker will come back
         self._resources: AsyncExitStack | None = None
         self._session: Session | None = None
         self._is_new = False
@@ -89,7 +89,7 @@ class Job(BaseJob[Run[Any]]):
             RunResumed(max_steps=max_steps or session.record.max_steps),
         ):
             session.add(event)
-        session.writer.scheduled = self.is_a_workers
+        session.writer.scheduled = self.is_run_by_worker
         return state
 
     async def go_on_if_due(self, session: Session) -> Any:
@@ -117,7 +117,7 @@ class Job(BaseJob[Run[Any]]):
         """Open the run and advance it, again if an event or a deadline came meanwhile."""
         try:
             session = await self._run_session(executor, self.opening)
-            # What came while the run had an owner could not wake it, so the owner looks once more.
+            # Check again for events that arrived while we held the run.
             while session.record.waiting and session.has_owned and await self._is_due(session):
                 session = await self._run_session(executor, Job.wake)
             if self.refusal and (refusal := self.refusal(session.record)):
@@ -164,7 +164,7 @@ class Job(BaseJob[Run[Any]]):
         while (joined := await session.use_store(first_state)) is None:
             if await session.is_cancelled():
                 return state
-            if self.is_a_workers:
+            if self.is_run_by_worker:
                 return None
             await asyncio.sleep(polling.pause())
         if await session.is_cancelled():
@@ -176,7 +176,7 @@ class Job(BaseJob[Run[Any]]):
 
     async def _is_due(self, session: Session) -> bool:
         record = session.record
-        if self.is_a_workers:
+        if self.is_run_by_worker:
             return False
         if session.writer.cancel_requested or record.is_due(self.hooks.now()):
             return True

@@ -60,7 +60,7 @@ def start(
     nonce: str | None = None,
     hooks: Hooks = NO_HOOKS,
 ) -> Job:
-    """A new run on the state `given`, at the graph's start or at `node`; or the one that has `key`."""
+    """Start a run on the state `given`, at `node` or the first. If `key` is in use, give that run."""
     _check_limit(max_steps)
     adopted = plan.drafts.adopt(given)
     own_tags = None if tags is None else checked_tags(tags)
@@ -81,7 +81,10 @@ def start(
         parent, inherited, run_tags = None, Inheritance(), own_tags or {}
         if after is not None:
             earlier = await _record_of(job, session, after)
-            parent, inherited = Parent(earlier.id, len(earlier.events), "after"), earlier.bequest()
+            parent, inherited = (
+                Parent(earlier.id, len(earlier.events), "after"),
+                earlier.inheritance(),
+            )
             run_tags = earlier.start.tags if own_tags is None else own_tags
         try:
             return await _create(
@@ -284,7 +287,7 @@ def fork(
             job,
             session,
             plan.drafts.adopt({**dict(stored), **changes}),
-            record.bequest(),
+            record.inheritance(),
             node=step.node,
             max_steps=parent.max_steps,
             parent=Parent(parent_id, step.events, "fork", step.index),

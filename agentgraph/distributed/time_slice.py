@@ -184,7 +184,7 @@ class Advancer:
 
         subject, executor = self._subjects[info.graph], Executor(self._listener)
         job = Job(subject.plan, deps_for_run(subject), self._store, info.id, opening, slice)
-        job.is_a_workers = True
+        job.is_run_by_worker = True
         await executor.wait_for_store(claim)
         if slice.must_leave:  # `give_up` may have come too early to see the token
             await executor.wait_for_store(partial(self.give_up, slice))

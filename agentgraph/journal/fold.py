@@ -77,7 +77,7 @@ class Record:
         self.scopes = [self.top]
         self.previewed = False
         self.is_shown = False  # to a user's code, which may have edited its parts
-        # What earlier visits did or may have done that the state does not tell, by node and key.
+        # Earlier visits' effects that are in doubt, or whose results the state lacks, by node and key.
         self.unsettled: dict[tuple[str, ...], Effect] = {}
         # Those among them whose idempotency key the next visit must use too, by node and name.
         self.open_keys: dict[tuple[str, ...], Effect] = {}
@@ -110,7 +110,7 @@ class Record:
             earlier.apply(event)
         return earlier
 
-    def bequest(self) -> Inheritance:
+    def inheritance(self) -> Inheritance:
         """What a run that follows this one inherits. This record must take no more events."""
         return Inheritance(self.top.state, self.arguments)
 
@@ -278,7 +278,7 @@ class Record:
             self.status == "cancelled" and current and current.activity.gave_up
         )
         if current and (self.status == "failed" or was_cancelled_after_failing):
-            _forgive(current.activity)
+            _reset_failures(current.activity)
         self.status, self.waiting, self.error = "running", {}, None
         self.max_steps, self.went_on_at = event.max_steps, event.at
 
@@ -474,8 +474,8 @@ def _mark_losers(activity: Activity, race: ev.RaceDecided, has_lost: bool) -> li
     return questions
 
 
-def _forgive(activity: Activity) -> None:
-    """Give a visit that failed for good a new start."""
+def _reset_failures(activity: Activity) -> None:
+    """Let a visit that failed for good be tried again, with its retries unspent."""
     activity.spent, activity.gave_up = 0, None
     activity.recoveries += 1
     activity.doubts = {call: q for call, q in activity.doubts.items() if q.answer != "fail"}
@@ -497,7 +497,7 @@ def _release_culprits(activity: Activity) -> None:
             mark.status, mark.spent, mark.ended = "due", 0, None
         elif isinstance(mark, Scope) and mark.current:
             mark.ended = None
-            _forgive(mark.current.activity)
+            _reset_failures(mark.current.activity)
     # Only an error that stays in the journal is sure to come again, and its handler with it.
     for _, _, mark in activity.marks():
         follows_released = mark.seq > released and mark.aside in (None, "error")

@@ -1,7 +1,7 @@
 """The rules that only some servers or models have, in one table.
 
-To add one, give it a row in `Quirk`. Then have the provider's writer, such as `ChatWriter`, write
-its request another way `if Quirk.NAME in self.quirks`.
+To add one, give it a row in `Quirk`. Then have the provider's writer, such as `ChatWriter` or its
+base `OpenAIWriter`, write its request another way `if Quirk.NAME in self.quirks`.
 """
 
 import re

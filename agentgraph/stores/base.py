@@ -15,7 +15,10 @@ MAX_UNREAD_BYTES = 16 * 2**20
 
 
 class Position(NamedTuple):
-    """A run's status and counts after an append. A store keeps them in the run's row, for lists."""
+    """A run's status and counts after an append. A store keeps them in the run's row, for lists.
+
+    `writing.position_of` works them out, and `RunInfo` shows them.
+    """
 
     status: Status
     node: str | None

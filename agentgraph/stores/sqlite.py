@@ -34,12 +34,12 @@ from agentgraph.stores.base import (
 )
 from agentgraph.stores.sqlite_schema import ADD_WORDS, checkpoint, connect, explain
 
-_MOVE = (
+_UPDATE_COUNTS = (
     "UPDATE runs SET node = ?, steps = ?, tokens = ?, crashes = crashes * NOT ?,"
     " scheduled = coalesce(?, scheduled), updated = ?, events = max(events, ?)"
 )
-_STEP_ON = (
-    f"{_MOVE} WHERE id = ? AND token = ? AND events = ?"
+_FAST_APPEND = (
+    f"{_UPDATE_COUNTS} WHERE id = ? AND token = ? AND events = ?"
     " AND +status = 'running' AND owner NOT NULL AND NOT cancel_requested"
 )
 _WAKE = f"wakes_at = iif(status IN {AT_REST}, min(coalesce(wakes_at, :now), :now), NULL)"
@@ -124,14 +124,22 @@ class SqliteBackend:
             if parent is not None:
                 self._row(db, parent, "1")
             now = time.time()
+            row = position._asdict() | {
+                "id": run_id,
+                "graph": graph,
+                "parent": parent,
+                "events": len(lines),
+                "key": labels.key,
+                "thread": labels.thread,
+                "turn": labels.turn,
+                "created": now,
+                "updated": now,
+                "owner": self._owners.enrol(),
+                "scheduled": bool(position.scheduled),
+            }
+            del row["outcome"], row["has_moved"]
             number = db.execute(
-                "INSERT INTO runs (id, graph, status, node, steps, tokens, wakes_at, waits_for, mail,"
-                " problem, created, updated, parent, owner, events, key, thread, turn, scheduled)"
-                f" VALUES (?{', ?' * 18})",
-                (
-                    *(run_id, graph, *position[:8], now, now, parent, self._owners.enrol()),
-                    *(len(lines), labels.key, labels.thread, labels.turn, bool(position.scheduled)),
-                ),
+                f"INSERT INTO runs ({', '.join(row)}) VALUES (:{', :'.join(row)})", row
             ).lastrowid
             _insert(db, number, 0, lines)
             db.execute(
@@ -166,9 +174,10 @@ class SqliteBackend:
     ) -> bool:
         def append(db: sqlite3.Connection) -> bool:
             now, has_moved = time.time(), stops or position.has_moved
-            move = (*position[1:4], has_moved, position.scheduled, now, seq + len(lines))
+            counts = position.node, position.steps, position.tokens
+            move = (*counts, has_moved, position.scheduled, now, seq + len(lines))
             # The usual write, by the owner of a run that goes on, needs no look at its row first.
-            if not stops and db.execute(_STEP_ON, (*move, run_id, token, seq)).rowcount:
+            if not stops and db.execute(_FAST_APPEND, (*move, run_id, token, seq)).rowcount:
                 for i, line in enumerate(lines, seq):
                     db.execute(_ADD_LINE, (i, crc32(line), line, run_id))
                 return False
@@ -178,7 +187,7 @@ class SqliteBackend:
             if owner is None or held != token or seq > stored:
                 raise base.fenced(run_id)
             _insert(db, number, seq, lines)
-            db.execute(f"{_MOVE} WHERE number = ?", (*move, number))
+            db.execute(f"{_UPDATE_COUNTS} WHERE number = ?", (*move, number))
             cancel = cancel and position.status not in ENDED
             # Apart, since naming these columns at all rewrites their indexes.
             if status != "running" or stops:

@@ -72,6 +72,14 @@ class Maker:
             yield deps if self.template is None else self.template.with_given(deps)
 
 
+def check_deps_type(owner: str, deps: Any) -> None:
+    """Refuse an object where the constructor of `owner` wants the type of its deps."""
+    if not (deps is None or isinstance(deps, type) or hasattr(deps, "__origin__")):
+        raise GraphError(
+            f"{owner}(deps=...) takes the class {type(deps).__name__}. Pass the object to run()."
+        )
+
+
 def bound(deps: Any, make: Any) -> Any:
     """What `bind` keeps of its arguments."""
     if make is not None and (deps is not None or not callable(make)):

@@ -109,7 +109,7 @@ def _rerun(
             parent=parent,
             tags=run.tags,
         )
-        await session.create(start, run.record.after(1).bequest())
+        await session.create(start, run.record.after(1).inheritance())
         return given
 
     job = Job(graph.plan, None, run.store, NO_HOOKS.new_id(), opening)
