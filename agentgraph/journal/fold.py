@@ -384,7 +384,7 @@ class Record:
         effect.idempotent, effect.read_only = event.idempotent, event.read_only
         effect.function, effect.holder = event.function, event.holder
         effect.keys, effect.request = event.keys, event.request
-        effect.starts += 1
+        effect.starts, effect.try_ended = effect.starts + 1, inf
 
     def _end_effect(
         self, scope: Scope, step: Step, event: ev.EffectFinished | ev.EffectFailed
@@ -392,7 +392,7 @@ class Record:
         effect = step.activity.effect(event.key, event.digest)
         if effect is None:
             raise ValueError(f"the effect {event.key!r} ends before it starts")
-        effect.seconds = event.at - effect.started
+        effect.seconds, effect.try_ended = event.at - effect.started, event.seq
         if event.usage:
             self.usage += event.usage
             effect.usage = effect.usage + event.usage if effect.usage else event.usage

@@ -34,6 +34,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -203,7 +204,10 @@ def _obstacles(
         signs = call.digest, call.alias, call.request, sign_of(call.arguments)
         for earlier in record.suspects.like(call.name, (*signs, *call.keys.values())):
             is_own = earlier in activity.effects.get(call.key, ())
-            if not is_own and _is_same_function(earlier, call, objects):
+            # Two calls that were under way together are twins, and neither repeats the other.
+            is_twin = same and same.seq < earlier.seq < same.try_ended
+            is_twin = is_twin or (same and earlier.seq < same.seq < earlier.try_ended < inf)
+            if not (is_own or is_twin) and _is_same_function(earlier, call, objects):
                 yield earlier, f" as {earlier.key!r}"
     for earlier in record.unsettled.values() if call.by_name else ():
         if call.by_name and earlier.in_doubt and earlier.seq < call.by_name.before:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
+from math import inf
 from typing import Any, Literal
 
 from agentgraph.graph.shape import Shape
@@ -64,6 +65,7 @@ class Effect(Mark):
     outcomes: list[ErrorOutcome] = field(default_factory=list, repr=False)  # one for each error
     risk: ErrorOutcome | None = field(default=None, repr=False)
     earlier_risk: ErrorOutcome | None = field(default=None, repr=False)  # as its last try began
+    try_ended: float = field(default=inf, repr=False)  # the `seq` that ended its last try
     is_unseen: bool = field(default=False, repr=False)
     read_only: bool = field(default=False, repr=False)
     function: str | None = field(default=None, repr=False)

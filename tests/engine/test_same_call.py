@@ -187,6 +187,23 @@ def test_a_poll_the_next_item_and_twin_calls_side_by_side_stay_quiet():
     assert (only(work).run(Box()).status, door.calls) == ("done", ["job"] * 3 + ["a", "b"])
 
 
+@pytest.mark.parametrize("errors", [(RefusedError, TimeoutError), (TimeoutError, RefusedError)])
+def test_a_refused_call_is_no_repeat_of_its_twin_that_ran_beside_it(errors):
+    bank = Bank([error() for error in errors])
+
+    async def wire():
+        await asyncio.sleep(0.01)
+        return bank.pay(5)
+
+    @node(retry=tries(2))
+    async def pay(state, ctx):
+        await ctx.gather(ctx.effect("0", wire), ctx.effect("1", wire))
+
+    run = (graph := only(pay)).run(Box())
+    assert [q.in_doubt for q in run.questions] == [str(errors.index(TimeoutError))]
+    assert (answer(graph, run, {"result": "receipt"}).status, bank.paid) == ("done", [5, 5])
+
+
 def test_read_only_is_journaled_is_never_in_doubt_and_runs_again():
     async def look(state, ctx):
         await ctx.effect("look", Outside(TimeoutError()), read_only=True, retry=tries(2))
