@@ -11,6 +11,8 @@ from agentgraph.distributed.embedded import EmbeddedWorker
 from agentgraph.distributed.subjects import Subject, check_deps, name_of
 from agentgraph.distributed.time_slice import GRACE_SECONDS, SLICE_SECONDS
 from agentgraph.errors import GraphError, StoreError
+from agentgraph.state.schema import load_validator
+from agentgraph.support.threads import in_thread
 
 
 class Worker:
@@ -62,6 +64,8 @@ class Worker:
 
     async def aserve(self, *, once: bool = False) -> None:
         """Serve until cancelled, then drain: each run goes back after its present step."""
+        if not once:
+            await in_thread(load_validator)
         await self._serve(once)
 
 

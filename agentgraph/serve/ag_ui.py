@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from agentgraph import AgentGraphError, Question, Run
 from agentgraph.engine.answers import withdrawn
 from agentgraph.journal.events import EffectFinished, RunStopped
-from agentgraph.serve.callers import Caller, allows, own_name
+from agentgraph.serve.callers import Caller, allows
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service, as_json, as_refusal
 from agentgraph.serve.streams import Feed, event_stream
@@ -57,7 +57,7 @@ class _Exchange:
         self._served = served
         self._caller = caller
         self._body = body
-        self._thread = own_name(served.name, caller, body.thread_id)
+        self._stored_name = partial(service.stored_name, served.name, caller)
         self._id, self._after, self._refusal = "", -1, ""
         self._said: dict[str, list[str] | ag.Message] = {}  # a text's pieces, or a call or result
         self._has_text = False
@@ -85,15 +85,14 @@ class _Exchange:
             raise HTTPException(422, "The last of messages may hold only text.")
         text = "\n".join(part.text for part in parts if isinstance(part, ag.TextPart))
         key = [self._body.thread_id, last.id]
-        await in_thread(
-            partial(self._refuse_if_interrupted, own_name(self._served.name, self._caller, *key))
-        )
+        await in_thread(lambda: self._refuse_if_interrupted(self._stored_name("key", *key)))
         self._id = await self._service.start(
             self._served, self._caller, text, key, self._body.thread_id
         )
 
     def _refuse_if_interrupted(self, key: str) -> None:
-        for info in self._service.store.runs(thread=self._thread, status="paused"):
+        thread = self._stored_name("thread", self._body.thread_id)
+        for info in self._service.store.runs(thread=thread, status="paused"):
             run = self._service.load(self._caller, info.id)
             if info.key != key and self._service.questions_in(self._caller, run, only_theirs=True):
                 raise HTTPException(
@@ -108,7 +107,8 @@ class _Exchange:
         stops = [
             e for e in run.events if isinstance(e, RunStopped) and given.keys() <= set(e.waiting)
         ]
-        if run.thread != self._thread or not stops:
+        thread = await in_thread(partial(self._stored_name, "thread", self._body.thread_id))
+        if run.thread != thread or not stops:
             raise HTTPException(422, "resume names an interrupt that this thread does not have.")
         self._after, questions = stops[-1].seq, [run.record.questions[id] for id in given]
         shown = await in_thread(partial(self._service.questions_in, self._caller, run))

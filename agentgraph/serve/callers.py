@@ -3,19 +3,20 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from hashlib import sha256
 from typing import Any
 from urllib.parse import quote
 
 from pydantic_core import to_json
 
-from agentgraph import Failure, GraphError, Question, Run
+from agentgraph import Failure, GraphError, Question, Run, RunInfo
 from agentgraph.engine.progress import KEEP_PROGRESS
 from agentgraph.support.functions import is_async
 from agentgraph.support.text import checked_name
 
 OWNER = "caller"
-_LONGEST_NAME = 256
+LONGEST_NAME = 256
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Caller:
     Each `may_` is a bool, or a sync function that gives one.
 
     Args:
-        name: Their runs get it as the tag "caller", beside their `tags`.
+        name: Their runs get it as the tag "caller", beside their `tags`. Both together say who
+            they are, so a caller with the same name and other tags is someone else.
         may_answer: Which questions they may read and answer, in anyone's run.
         may_send: Which events they may send to their own runs.
         may_edit: Which of the calls that they may approve they may also give other arguments.
@@ -93,9 +95,9 @@ def _decisions(answer: Any) -> Iterator[dict[str, Any]]:
             yield from _decisions(part)
 
 
-def owns(caller: Caller, run: Run[Any]) -> bool:
-    """Whether the caller started this run."""
-    return run.tags.get(OWNER) == caller.name
+def owns(caller: Caller, run: Run[Any] | RunInfo) -> bool:
+    """Whether this run was started with the caller's name and tags, and no others."""
+    return {**run.tags, KEEP_PROGRESS: "kept"} == tags_of(caller)
 
 
 def tags_of(caller: Caller) -> dict[str, str]:
@@ -103,9 +105,15 @@ def tags_of(caller: Caller) -> dict[str, str]:
     return {**caller.tags, OWNER: caller.name, KEEP_PROGRESS: "kept"}
 
 
-def own_name(subject: str, caller: Caller, *names: str) -> str:
-    """A caller's key or thread as it is stored: prefixed, so that no two callers share one."""
-    whole = "/".join(
-        quote(part, safe="@ ", errors="surrogatepass") for part in (subject, caller.name, *names)
-    )
-    return whole if len(whole) <= _LONGEST_NAME else sha256(whole.encode()).hexdigest()
+def own_name(subject: str, caller: Caller, *names: str, with_tags: bool = False) -> str:
+    """A caller's key or thread, prefixed with who they are: `refund/ada,tenant=acme/17`."""
+    encode = partial(quote, safe="@ ", errors="surrogatepass")
+    who = encode(caller.name)
+    if with_tags:
+        who += "," + ",".join(f"{encode(k)}={encode(v)}" for k, v in sorted(caller.tags.items()))
+    return "/".join([encode(subject), who, *map(encode, names)])
+
+
+def shortened(name: str) -> str:
+    """The name itself if a store can take it, and else its hash."""
+    return name if len(name) <= LONGEST_NAME else sha256(name.encode()).hexdigest()

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
 from decimal import Decimal
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from fastapi import HTTPException
 
@@ -32,9 +32,20 @@ from agentgraph.distributed.embedded import EmbeddedWorker
 from agentgraph.distributed.subjects import check_deps
 from agentgraph.distributed.time_slice import GRACE_SECONDS, SLICE_SECONDS
 from agentgraph.journal.events import AnswerRejected, Status, Stored
-from agentgraph.serve.callers import OWNER, Caller, allows, objection, own_name, owns, tags_of
+from agentgraph.serve.callers import (
+    LONGEST_NAME,
+    OWNER,
+    Caller,
+    allows,
+    objection,
+    own_name,
+    owns,
+    shortened,
+    tags_of,
+)
 from agentgraph.serve.served import Served
 from agentgraph.serve.streams import Follower
+from agentgraph.state.schema import load_validator
 from agentgraph.stores.base import Query, RunInfo
 from agentgraph.support.numbers import with_digits
 from agentgraph.support.threads import in_thread
@@ -95,6 +106,7 @@ class Service:
         self.store = store
         self.client = Client(store, temporal)
         self._follower = Follower(store)
+        load_validator()
         self._thread: _WorkerThread | None = None
         if temporal is None:
             subjects = {name: one.subject for name, one in served.items()}
@@ -138,29 +150,60 @@ class Service:
         **options: Any,
     ) -> str:
         """Store a run, or find the one that has this `key`, and give its id."""
-        name = partial(own_name, served.name, caller)
-        options |= {"key": name(*key)} if key else {}
-        options |= {"thread": name(thread)} if thread else {}
+        name = partial(self.stored_name, served.name, caller, is_starting=True)
+        options |= {"key": await in_thread(partial(name, "key", *key))} if key else {}
+        options |= {"thread": await in_thread(partial(name, "thread", thread))} if thread else {}
         # A repeat adds no run, so it needs no room.
         is_repeat = bool(key) and bool(await in_thread(partial(self._runs, key=options["key"])))
         async with AsyncExitStack() as held:
             if not is_repeat:
-                await held.enter_async_context(self._room(caller.name, caller.max_runs))
+                await held.enter_async_context(self._room(caller, caller.max_runs))
                 await held.enter_async_context(self._room(None, self._max_runs))
             id = await self.client.asubmit(served.subject, given, tags=tags_of(caller), **options)
         self._nudge_worker()
         return id
 
+    def stored_name(
+        self,
+        subject: str,
+        caller: Caller,
+        kind: Literal["key", "thread"],
+        *names: str,
+        is_starting: bool = False,
+    ) -> str:
+        """The name in the store of a caller's key or thread, which is no other caller's.
+
+        A store may have it without their tags, and it is theirs if its last run is. If a run
+        `is_starting` under a new name that could not be used again, that gets 422.
+        """
+        plain, tagged = (own_name(subject, caller, *names, with_tags=w) for w in (False, True))
+
+        def last_run(name: str) -> RunInfo | None:
+            query: dict[str, Any] = {kind: shortened(name)}
+            return next(iter(self.store.backend.runs(Query(limit=1, **query))), None)
+
+        if last_run(tagged):
+            return shortened(tagged)
+        last = last_run(plain)
+        # One with no owner was begun for them by the app's own code.
+        if last and (owns(caller, last) or not (caller.tags or OWNER in last.tags)):
+            return shortened(plain)
+        name = tagged if caller.tags or last else plain
+        if is_starting and not names[1:]:  # nobody has to spell the key of an AG-UI message
+            _check_new_name(kind, names[0], name)
+        return shortened(name)
+
     @asynccontextmanager
     async def _room(
-        self, owner: str | None, limit: int | None, waking: str | None = None
+        self, caller: Caller | None, limit: int | None, waking: str | None = None
     ) -> AsyncIterator[None]:
         """Reserve one of `limit` places while a run is stored or woken, or refuse with 429.
 
-        The places are those of `owner`'s queued and running runs, or with None those of all.
+        The places are those of the `caller`'s queued and running runs, or with None those of all.
         A run that is `waking` needs no second place if it has one already.
         """
-        tags = {} if owner is None else {OWNER: owner}
+        owner = caller.name if caller else None
+        tags = {**caller.tags, OWNER: caller.name} if caller else {}
 
         def are_under_way(count: int) -> bool:
             if waking:
@@ -197,7 +240,7 @@ class Service:
         found = [info for info in found if info.id == id] or [
             info
             for name in self.served
-            for info in self._runs(key=own_name(name, caller, id))
+            for info in self._runs(key=self.stored_name(name, caller, "key", id))
             if info.graph == name
         ]
         if not found:
@@ -208,7 +251,7 @@ class Service:
 
     def own_run(self, caller: Caller, id: str) -> RunInfo:
         """Find the caller's own run, without loading its journal."""
-        if (info := self._find(caller, id)).tags.get(OWNER) != caller.name:
+        if not owns(caller, info := self._find(caller, id)):
             raise _not_found()
         return info
 
@@ -294,13 +337,13 @@ class Service:
         except HTTPException:  # only the type that the run waits for can tell what a long number is
             value = as_json(value, next((q.schema for q in run.waits if q.event == name), {}))
         limit = caller.max_runs if info.status == "waiting" else None
-        event = Send(name, value, key and own_name("", caller, key))
+        event = Send(name, value, key and shortened(own_name("", caller, key)))
         return await self._act(caller, run, event, limit)
 
     async def _act(self, caller: Caller, run: Run[Any], action: Action, limit: int | None) -> str:
         """Hand an action to the workers, unless the caller has `limit` other runs under way."""
         await in_thread(lambda: action.check(run, self.store.info(run.id)))
-        async with self._room(caller.name, limit, waking=run.id):
+        async with self._room(caller, limit, waking=run.id):
             await in_thread(partial(action.by_workers, run, self.client))
         self._nudge_worker()
         return run.id
@@ -319,6 +362,19 @@ class Service:
         if not callable(rule):
             return allows(rule)
         return await in_thread(lambda: allows(rule, self._typed(info), *about))
+
+
+def _check_new_name(kind: str, given: str, stored: str) -> None:
+    if len(stored) > LONGEST_NAME:
+        raise HTTPException(
+            422,
+            f"This {kind} is too long. Percent-encoded and with your prefix it has {len(stored)} "
+            f"characters, and the limit is {LONGEST_NAME}.",
+        )
+    if kind == "key" and ("/" in given or given in (".", "..")):
+        raise HTTPException(
+            422, "A key stands for its run in a URL, so it cannot have a '/', or be '.' or '..'."
+        )
 
 
 def as_json(given: Any, schema: dict[str, Any]) -> Any:

@@ -18,6 +18,11 @@ _NESTED = {"items", "additionalProperties"}
 _LISTED = {"anyOf", "oneOf", "prefixItems"}
 
 
+def load_validator() -> None:
+    """Import what `violation` needs. That can take seconds, so servers and workers do it first."""
+    violation({}, None)
+
+
 def violation(schema: Schema, data: Any) -> str | None:
     """The main way in which `data` breaks `schema`, if any."""
     if (

@@ -129,7 +129,7 @@ class Answer(Action):
             if question_state(record, question) == "expired":
                 raise too_late(question)
         if info.standing != "paused" and not (questions and info.standing in _BUSY):
-            raise ConflictError(f"Run {run.id} is {info.standing}, so it takes no answer.")
+            raise _takes_no_answer(run.id, info.standing)
         for question in questions:
             if (state := question_state(record, question)) != "open":
                 raise ConflictError(f"{question_name(question)} is {state} already.")
@@ -186,8 +186,10 @@ class Answer(Action):
             if info.standing not in _BUSY and not info.owned:
                 try:
                     return give()
-                except ConflictError:
+                except ConflictError as error:
                     record, tries = store.load(run.id).record, tries + 1
+                    if record.status in ("failed", "cancelled") and not error.run:
+                        raise _takes_no_answer(run.id, record.status) from None
                     states = {question_state(record, q) for q in self._questions(record)}
                     if states != {"open"} or tries == _MOST_TRIES:
                         raise
@@ -197,6 +199,10 @@ class Answer(Action):
             if (latest := store.info(run.id)) != info:
                 info, tries = latest, 0
                 self.check(store.load(run.id), info)
+
+
+def _takes_no_answer(id: str, standing: str) -> ConflictError:
+    return ConflictError(f"Run {id} is {standing}, so it takes no answer.")
 
 
 def _races_decided(record: Record, since: int) -> set[tuple[int, str]]:

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import socket
+import subprocess
+import sys
 import threading
 import tracemalloc
 from contextlib import ExitStack
@@ -308,3 +310,95 @@ def test_an_option_that_would_be_ignored_is_refused():
     ]:
         with pytest.raises(GraphError, match=said):
             attempt()
+
+
+def tenants(request):
+    """The token is a name, and after a dot any tenant."""
+    from agentgraph.serve import Caller
+
+    name, _, tenant = request.headers["authorization"].split()[1].partition(".")
+    return Caller(name, tags={"tenant": tenant} if tenant else {})
+
+
+def parrot():
+    return agent_for(lambda r: "|".join(m.text for m in r.messages if m.role == "user"), name="a")
+
+
+def test_callers_with_one_name_and_other_tags_share_nothing():
+    with serving(parrot(), authenticate=tenants) as site:
+        ids = {}
+        for who in ("ada.acme", "ada", "ada.globex"):
+            assert site[who].http.get("/runs/k").status_code == 404
+            for id in ids.values():
+                assert site[who].http.get(f"/runs/{id}").status_code == 404
+                assert site[who].http.get(f"/runs/{id}/events").status_code == 404
+                assert site[who].post(f"/runs/{id}/cancel").status_code == 404
+            ids[who] = site[who].start("a", who, thread="u", key="k")
+            assert site[who].stop("k")["output"] == who
+            assert talk(site[who], ASK | {"content": who})[-1]["result"] == who
+        assert site.store.find("a/ada,tenant=acme/k").id == ids["ada.acme"]
+        assert site.store.find("a/ada/k").id == ids["ada"]
+
+
+def test_a_name_that_was_stored_without_tags_stays_its_callers():
+    agent, tags = parrot(), {"caller": "ada", "tenant": "acme"}
+    with open_store("runs.db") as store:
+        old = agent.run("old", thread="a/ada/u", key="a/ada/k", tags=tags, store=store)
+    with serving(agent, authenticate=tenants) as site:
+        assert site["ada.acme"].stop("k")["id"] == old.id
+        for who, heard in [("ada", "new"), ("ada.globex", "new"), ("ada.acme", "old|new")]:
+            assert site[who].stop(site[who].start("a", "new", thread="u"))["output"] == heard
+        assert site["ada"].http.get("/runs/k").status_code == 404
+        assert site["ada"].stop(site["ada"].start("a", "more", thread="u"))["output"] == "new|more"
+
+
+def test_a_key_or_thread_that_could_not_be_named_again_is_refused():
+    with serving(parrot()) as site:
+        for body, words in [
+            ({"key": "заказ-" * 9}, "the limit is 256"),
+            ({"thread": "заказ-" * 9}, "the limit is 256"),
+            ({"key": "2027/17"}, "cannot have a '/'"),
+            ({"key": ".."}, "cannot have a '/'"),
+        ]:
+            reply = site["ada"].post("/a/runs", {"input": "x", **body})
+            assert (reply.status_code, words in reply.text) == (422, True)
+        assert site.store.runs() == []
+        id = site["ada"].start("a", "x", key="я")
+        assert site["ada"].stop("я")["id"] == site.store.find("a/ada/%D1%8F").id == id
+
+
+def test_an_answer_that_a_cancel_overtakes_is_told_of_no_verb_that_http_lacks(monkeypatch):
+    with serving(clerk([])) as site:
+        id = site["ada"].start("a", "x")
+        [question] = site["ada"].stop(id)["questions"]
+        claim = site.store.backend.claim
+
+        def cancel_first(*arguments):
+            monkeypatch.setattr(site.store.backend, "claim", claim)
+            site.store.cancel(id)
+            return claim(*arguments)
+
+        monkeypatch.setattr(site.store.backend, "claim", cancel_first)
+        for _ in range(2):
+            reply = site["mia"].post(f"/runs/{id}/answers", {question["id"]: True})
+            assert reply.json()["detail"] == f"Run {id} is cancelled, so it takes no answer."
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "make_app(graph, store=open_store(), authenticate=print)",
+        "asyncio.run(asyncio.wait_for(Worker(graph, store=open_store()).aserve(), 0.1))",
+    ],
+)
+def test_servers_and_workers_load_the_validator_before_an_answer_needs_it(start):
+    script = f"""
+import asyncio, contextlib, sys
+from agentgraph import Worker, open_store
+from agentgraph.graphs.refund import graph
+from agentgraph.serve import make_app
+with contextlib.suppress(TimeoutError):
+    {start}
+assert "jsonschema" in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

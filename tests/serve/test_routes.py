@@ -101,8 +101,8 @@ def test_keys_and_threads_are_each_callers_own():
     with serving(agent) as site:
         # The second pair would be the first, if names were only joined.
         ids = [
-            site[who].start("a", who, key=key, thread=key)
-            for who, key in [("a/b", "c"), ("a", "b/c"), ("bob", "c")] * 2
+            site[who].start("a", who, key="c", thread=thread)
+            for who, thread in [("a/b", "c"), ("a", "b/c"), ("bob", "c")] * 2
         ]
         assert (ids[:3], len(set(ids))) == (ids[3:], 3)
         assert (
