@@ -37,6 +37,7 @@ from agentgraph.journal.events import AnswerRejected, Event, RunStarted, StepFin
 from agentgraph.journal.steps import Question
 from agentgraph.journal.summary import problem_of
 from agentgraph.journal.usage import dollars
+from agentgraph.support.text import file_stem
 from agentgraph.targets.target import ASKED_FOR, Origin, Target
 from agentgraph.view.status import awaited, race_lines
 from agentgraph.view.wording import counted
@@ -298,6 +299,11 @@ def offer_next_moves(run: Run[Any], status: str, location: str, via: Sequence[st
             say("  " + command_line(location, "send", run.id, question.event, "VALUE", *via))
     if run.wakes_at and can_go_on and not via:
         note(f"A worker wakes it, or: {command_line(location, 'wait', run.id)}")
+    if status == "queued" and not via:
+        start, take = (
+            command_line(location, *words) for words in (["worker"], ["recover", run.id])
+        )
+        note(f"It waits for a worker: {start} TARGET\nOr take it over: {take} --target TARGET")
     if status in ("crashed", "failed", "cancelled") and can_go_on:
         note(f"To go on with it: {command_line(location, 'recover', run.id, *via)}")
 
@@ -325,7 +331,7 @@ def _answers(question: Question) -> list[list[str]]:
 
 def default_picture(folder: Path, run_id: str) -> Path:
     """Where the picture goes of a run that works in `folder`."""
-    return folder / ".agentgraph" / f"{run_id}.svg"
+    return folder / ".agentgraph" / f"{file_stem(run_id)}.svg"
 
 
 def leave_picture(run: Run[Any], path: Path | None, folder: Path) -> Path | None:

@@ -40,7 +40,7 @@ from agentgraph.journal.steps import Step
 from agentgraph.stores.base import Query, RunInfo, searchable
 from agentgraph.stores.live_status import runs_standing
 from agentgraph.support.secrets import without_password
-from agentgraph.support.text import shorten, visible
+from agentgraph.support.text import file_stem, shorten, visible
 from agentgraph.targets.actions import run_to_change
 from agentgraph.targets.target import Origin, is_target, load_code
 from agentgraph.view import Picture, diff_text, draw_diff, draw_traffic, step_table
@@ -330,7 +330,7 @@ def export(
                 written = write_test(target, store.load(info.id), folder, step)
             test, file = (tests / path.name for path in written)
         else:
-            file = file or Path(f"{info.id}.jsonl")
+            file = file or Path(f"{file_stem(info.id)}.jsonl")
             if file.resolve() == Path(store.backend.name):
                 raise UsageError(f"{file} is the store itself. Export to another file.")
             store.export(info.id, file)

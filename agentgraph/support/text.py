@@ -43,3 +43,8 @@ def checked_name(text: Any, what: str) -> str:
             f"{what} is a string of 1 to {_LONGEST_NAME} characters, not {shorten(ascii(text), 60)}."
         )
     return text
+
+
+def file_stem(run_id: str) -> str:
+    """A run's id as a part of a file's name. A store that was edited may have any text for it."""
+    return re.sub("[^0-9a-zA-Z]", "_", run_id)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agentgraph import GraphError, Run, StoreError
+from agentgraph.support.text import file_stem
 from agentgraph.targets.target import Target, bundled_names
 from agentgraph.testing.recorded import RecordedStep
 
@@ -18,7 +19,7 @@ _LONGEST_VALUE = 50
 
 def write_test(target: Target, run: Run[Any], folder: Path, step: int | None = None) -> list[Path]:
     """Write a test of `run`, or of its step with this index, and its journal. Gives both paths."""
-    stem = f"{_identifier(target.name)}_{run.id[:8]}"
+    stem = f"{_identifier(target.name)}_{file_stem(run.id[:8])}"
     journal = folder / f"{stem}.jsonl"
     subject = "agent" if target.agent else "graph"
     if target.origin.mcp:

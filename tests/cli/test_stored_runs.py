@@ -1,3 +1,6 @@
+import sqlite3
+import zlib
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -137,3 +140,29 @@ def test_check_tells_unnamed_agents_apart(server):
         write(path, MAILER.replace("[send]", "[]"))
     assert cli_json("check", "other.py")["passed_over"] == 1
     assert "the tool send is gone" in cli("check", "next/mailer.py", code=1).stdout
+
+
+def test_an_edited_id_names_no_file_outside_its_folder(monkeypatch):
+    Path("work").mkdir()
+    monkeypatch.chdir("work")
+    id = cli_json("run", "refund", '{"amount": 0}', "--store", "runs.db")["id"]
+    write("mine.svg", "mine")
+    with closing(sqlite3.connect("runs.db")) as db, db:
+        db.execute("UPDATE runs SET id = '../mine'")
+        db.execute("UPDATE events SET line = replace(line, ?, '../mine')", [id])
+        db.create_function("checksum", 1, zlib.crc32)
+        db.execute("UPDATE events SET crc32 = checksum(CAST(line AS BLOB))")
+    cli("export", "last", "--store", "runs.db")
+    assert [path.parent.name for path in Path.cwd().parent.rglob("*.jsonl")] == ["work"]
+    cli("delete", "last", "--store", "runs.db")
+    assert Path("mine.svg").read_text() == "mine"
+
+
+def test_a_key_whose_run_is_queued_says_that_it_needs_a_worker():
+    words = "run", "refund", '{"amount": 0}', "--key", "k"
+    cli(*words, "--detach")
+    result = cli(*words, code=1)
+    assert "It waits for a worker" in result.stderr
+    [take_over] = offered(result, "recover")
+    cli(*take_over[:-1], "refund")
+    assert cli_json("show", "k")["status"] == "done"
