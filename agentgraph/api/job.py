@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from agentgraph.engine.hooks import NO_HOOKS, Hooks
 from agentgraph.engine.loop import run as advance
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt
-from agentgraph.errors import ConflictError
+from agentgraph.errors import AgentGraphError, ConflictError
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import RunResumed, RunStopped, StateChanged, Stored
 from agentgraph.journal.fold import Record
@@ -147,6 +147,9 @@ class Job(BaseJob[Run[Any]]):
                 preview(self.plan, session.record)
         except BaseException as error:
             await session.release_after(error)
+            is_interrupted = isinstance(error, asyncio.CancelledError | KeyboardInterrupt)
+            if is_interrupted and session.has_owned and session.record.is_in_line:
+                await session.wind_up(partial(self._leave_line, session.run_id), error)
             raise
         await session.release_after(None)
         if session.record.waiting and session.has_owned:
@@ -173,6 +176,12 @@ class Job(BaseJob[Run[Any]]):
         details = drafts.detail_changes(state, joined, top.details)
         session.add(StateChanged(patch=list(diff(top.state, document, [])), details=details))
         return joined
+
+    def _leave_line(self, id: str) -> None:
+        """Cancel a turn whose caller has stopped waiting for it, unless it is too late for that."""
+        if not self.is_run_by_worker:
+            with suppress(AgentGraphError):
+                self.store.cancel(id, at_rest=True)
 
     async def _is_due(self, session: Session) -> bool:
         record = session.record

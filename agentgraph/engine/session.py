@@ -233,15 +233,16 @@ class Session:
 
         # If the store fails too, the run counts as crashed and the interruption is what matters.
         with suppress(AgentGraphError):
-            await self._wind_up(stop, interruption)
+            await self.wind_up(stop, interruption)
             self._publish()
 
     async def release_after(self, error: BaseException | None) -> None:
         """Give up the run after `error`, if any, without waiting where that error forbids it."""
         if self.has_owned and not self.writer.has_let_go:
-            await self._wind_up(self.writer.release, error)
+            await self.wind_up(self.writer.release, error)
 
-    async def _wind_up(self, fn: Callable[[], None], error: BaseException | None) -> None:
+    async def wind_up(self, fn: Callable[[], None], error: BaseException | None) -> None:
+        """Make a call to the store after `error`, without waiting where that error forbids it."""
         if isinstance(error, Exception | CancelledError | None):
             await self.use_store(fn)
         else:  # Ctrl-C, or a coroutine that is being closed, which may not wait

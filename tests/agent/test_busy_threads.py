@@ -219,3 +219,22 @@ def test_messages_that_an_interrupt_displaces_stay_in_the_history(store):
         Client(store).submit(desk.agent, text, thread="t")
     desk.say("three", if_busy="interrupt")
     assert desk.history() == ["one", "two", "three", "re three"]
+
+
+@pytest.mark.parametrize("if_busy", ["steer", "queue"])
+def test_cancelling_the_task_of_a_waiting_message_takes_it_back(store, if_busy):
+    desk = Desk(store)
+
+    async def main():
+        first = asyncio.create_task(desk.agent.arun("!hold", thread="t"))
+        assert await asyncio.to_thread(desk.reached.wait, PATIENCE)
+        second = asyncio.create_task(desk.agent.arun("!tip", thread="t", if_busy=if_busy))
+        await asyncio.to_thread(eventually, lambda: len(store.runs(thread="t")) == 2)
+        second.cancel()
+        await asyncio.wait([second])
+        desk.go.set()
+        await first
+
+    asyncio.run(main())
+    assert (store.runs(thread="t")[0].status, desk.paid) == ("cancelled", [])
+    assert desk.history() == ["!hold", "held", "re held"]
