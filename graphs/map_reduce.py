@@ -73,7 +73,7 @@ class Reading(State):
 
 async def take_note(reading: Reading, ctx: Context[Model]) -> Literal["noted", "skipped"]:
     try:
-        text = await ctx.effect("read", read_text, reading.folder, reading.name, idempotent=True)
+        text = await ctx.effect("read", read_text, reading.folder, reading.name, read_only=True)
     except OSError as error:
         reading.skipped = str(error)
         return "skipped"
@@ -98,7 +98,7 @@ class Survey(State):
 @node(calls=[reader])
 async def map_files(survey: Survey, ctx: Context[Model]) -> Literal["notes", "nothing"]:
     names = await ctx.effect(
-        "find", find_files, survey.folder, survey.pattern, survey.max_files, idempotent=True
+        "find", find_files, survey.folder, survey.pattern, survey.max_files, read_only=True
     )
     todo = (Reading(question=survey.question, folder=survey.folder, name=name) for name in names)
     done = await ctx.gather(*(ctx.call(r.name, reader, r) for r in todo), limit=AT_ONCE)

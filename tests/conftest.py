@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from agentgraph import open_store
+from agentgraph.models.resolve import settled_auto
 
 pytest_plugins = ["pytester", "tests.servers"]
 PACKAGES = {"genai": "gemini", "ag_ui": "serve"}
@@ -45,6 +46,7 @@ def clean_surroundings(tmp_path, monkeypatch):
         ):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
+    settled_auto.set(None)  # which `agentgraph worker` sets for its whole process
 
 
 @pytest.fixture

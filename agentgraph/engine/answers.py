@@ -59,7 +59,7 @@ def refuse_if_beaten(record: Record, question: Question, now: float) -> None:
         if is_rival and (rival.is_overdue(now) or record.mailbox.next_for(rival)):
             raise ConflictError(
                 f"{question_name(question)} is in a race with {rival.key!r}, which came first, so "
-                "this answer does not count. Answer again if the question stays open."
+                "this answer does not count. Answer again if the question is not withdrawn."
             )
 
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from agentgraph import AgentGraphError, AnswerError, ConflictError, Question, Run, RunInfo, Store
 from agentgraph.engine.answers import checked_answer, event_for, question_name, too_late, withdrawn
-from agentgraph.journal.events import Listener, RaceDecided
+from agentgraph.journal.events import Listener
 from agentgraph.journal.fold import Record
 from agentgraph.state.schema import violation
 from agentgraph.stores.live_status import Polling
@@ -140,16 +140,8 @@ class Answer(Action):
                 raise AnswerError(f"The tool cannot take these arguments: {problem}.")
 
     def by_workers(self, run: Run[Any], workers: Client) -> None:
-        """Store the answers. If one is in a `ctx.race`, also wait briefly to see whether it loses."""
+        """Store the answers."""
         self._when_free(run, lambda: workers.answer(run.id, self.answers, by=self.by))
-        record, polling = run.record, Polling(_PATIENCE)
-        while self._is_racing(record) and not polling.has_timed_out:
-            time.sleep(polling.pause())
-            record = run.store.load(run.id).record
-            if refusal := self.refusal_in(record):
-                raise refusal
-            if record.status != "running":
-                return
 
     def by_code(self, run: Run[Any], target: Target, on_event: Listener) -> Run[Any]:
         """Resume the run."""
@@ -169,14 +161,6 @@ class Answer(Action):
             if id not in record.questions or not record.questions[id].is_for_a_person:
                 raise AnswerError(f"Run {record.id} has no question {id!r}.")
         return [record.questions[id] for id in self.answers]
-
-    def _is_racing(self, record: Record) -> bool:
-        """Whether any of the questions is in a race that has no winner yet."""
-        return any(
-            question.races[0][:2] not in _races_decided(record, since=question.seq)
-            for question in self._questions(record)
-            if question.races
-        )
 
     def _when_free(self, run: Run[Any], give: Callable[[], T]) -> T:
         """Call `give` once nobody is advancing the run, and again if someone was just ahead."""
@@ -203,10 +187,6 @@ class Answer(Action):
 
 def _takes_no_answer(id: str, standing: str) -> ConflictError:
     return ConflictError(f"Run {id} is {standing}, so it takes no answer.")
-
-
-def _races_decided(record: Record, since: int) -> set[tuple[int, str]]:
-    return {(e.scope, e.key) for e in record.events[since:] if isinstance(e, RaceDecided)}
 
 
 def question_state(

@@ -166,21 +166,17 @@ def test_an_answer_after_an_event_that_no_one_has_read_yet_is_reported(door):
     assert "withdrawn" in said
 
 
-def test_an_answer_that_was_stored_for_workers_before_it_lost_is_reported():
+def test_an_answer_for_workers_that_would_lose_is_refused_and_not_stored():
     write("app.py", APP)
     graph = load_target("app.py:raced").subject
-    with open_store("runs.db") as store, ThreadPoolExecutor() as pool:
+    with open_store("runs.db") as store:
         id, worker = Client(store).submit(graph, {}), Worker(graph, store=store)
         worker.serve(once=True)
         store.send(id, "news", 1)
-
-        def work():
-            eventually(lambda: store.info(id).standing == "queued")
-            worker.serve(once=True)
-
-        working = pool.submit(work)
-        assert "was withdrawn" in refusal("approve", id, "--detach", "--store", "runs.db")
-        working.result()
+        assert "does not count" in refusal("approve", id, "--detach", "--store", "runs.db")
+        worker.serve(once=True)
+        run = store.load(id)
+    assert (run.state["got"], run.steps[0].questions[0].answered) == (["news"], False)
 
 
 def test_edited_arguments_that_the_tool_cannot_take_leave_the_approval_open(door):

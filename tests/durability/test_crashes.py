@@ -38,7 +38,7 @@ def test_simultaneous_approvals_from_processes_have_one_effect(tmp_path):
 
 @pytest.mark.parametrize("location", [":memory:", "runs.db"])
 def test_one_of_many_simultaneous_recoveries_wins(location):
-    outside, barrier = Outside(OSError()), threading.Barrier(6)
+    outside, barrier = Outside(ConnectionRefusedError()), threading.Barrier(6)
 
     async def pay(state, ctx):
         await ctx.effect("pay", outside)
