@@ -78,6 +78,7 @@ def start(
     async def opening(job: Job, session: Session) -> Any:
         if ids and await open_by_key(session, job.store):
             return None
+        session.is_private = store is None and not ids
         parent, inherited, run_tags = None, Inheritance(), own_tags or {}
         if after is not None:
             earlier = await _record_of(job, session, after)

@@ -88,6 +88,10 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
     breakpoints = (
         () if scope.number else [scope.renamed.get(n, n) for n in record.start.pause_before]
     )
+    # Without `ctx`, nobody can learn the id of such a run before it stops and stores its steps.
+    is_unseen = session.is_private and not (
+        plan.takes_context or scope.number or executor.listeners
+    )
     token = inside.set(place := Place("", session.halt))
     watched = None if deps is None else in_deps.set(secrets := Secrets(deps))
     try:
@@ -133,7 +137,8 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
                 else None,
             )
             session.add(event)
-            await session.flush()
+            if not is_unseen:
+                await session.flush()
             if hooks:
                 hooks.left(scope, step)
             for observer in step_observers:

@@ -51,6 +51,7 @@ class Session:
         self.hooks = hooks
         self.starter = inside.get()
         self.for_workers = False  # whether a run that it creates is left to them
+        self.is_private = False  # whether the run is new, and was given no store and no key
         self.has_created = False
         self.has_owned = False  # or else it only reads
         self.waited_for: list[str] = []

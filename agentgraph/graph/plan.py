@@ -42,6 +42,7 @@ class Plan:
     drafts: Drafts[Any]
     migrations: tuple[Migration, ...]
     needs_loop: bool
+    takes_context: bool  # whether any node does
 
     def name_of(self, node: Function | str) -> str:
         """The name of the row that a function or a name means."""
@@ -103,7 +104,8 @@ def build_plan(
         count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
         raise GraphError("\n- ".join([f"The graph {name} has {count}:", *problems]))
     needs_loop = any(n.is_async or n.options.retry or n.options.timeout for n in nodes.values())
-    return Plan(shape, nodes, drafts, tuple(migrations), needs_loop)
+    takes_context = any(node.takes_context for node in nodes.values())
+    return Plan(shape, nodes, drafts, tuple(migrations), needs_loop, takes_context)
 
 
 class _Builder:
