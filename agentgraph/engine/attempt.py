@@ -239,8 +239,8 @@ class Attempt:
     def check(self, label: str) -> None:
         """Raise if the run must stop, or if the call `label` is in a branch that has lost a race."""
         self.session.check()
-        if self.session.has_branches:
-            self._check_races([c for c in contenders(self.session) if not c.may_begin], label)
+        if racing := contenders(self.session):
+            self._check_races([c for c in racing if not c.may_begin], label)
 
     def _check_races(self, racing: list[Contender], label: str) -> None:
         if any(c.has_lost and (c.attempt is not self or label not in c.may_use) for c in racing):
@@ -287,7 +287,9 @@ class Attempt:
         self._unstarted.pop(label, None)
         for contender in own:
             contender.calls[label] = False
-        if kind != "race":  # whose own branches may have used results before this one lost
+        if (
+            racing and kind != "race"
+        ):  # whose own branches may have used results before this one lost
             self._check_races([c for c in racing if kind in _WAITS or not c.may_begin], label)
         try:
             result = await self._perform(kind, label, key, work, is_handling)
@@ -307,9 +309,11 @@ class Attempt:
             # Each gather or task that ends with this call takes some turns to hand its result on.
             is_own = asyncio.current_task() in self._own_tasks
             depth = len(_branch.get()[1:]) + (0 if is_own else _TASK_DEPTH)
-            with moving(racing):
-                await self._order.turn(label, TURNS_TO_SETTLE * depth)
-        self._check_races(racing, label)
+            if turn := self._order.turn(label, TURNS_TO_SETTLE * depth):
+                with moving(racing):
+                    await turn
+        if racing:
+            self._check_races(racing, label)
         for contender in own:
             contender.calls[label] = True
             contender.may_use.discard(label)

@@ -53,16 +53,17 @@ class ResultOrder:
         self._ended.pop(label, None)
         self.add_lines(0)
 
-    async def turn(self, label: str, turns_to_settle: int) -> None:
-        """Return once the call `label` is next. The one after it is let through some turns later."""
+    def turn(self, label: str, turns_to_settle: int) -> asyncio.Future[None] | None:
+        """What to await, if anything, until the call `label` is next. The rest come some turns later."""
         if self._ended or self._is_turning or self._waiting:
             place = self._ended.pop(label, None) or next(self._new_places)
             turn = asyncio.get_running_loop().create_future()
             heappush(self._waiting, (place, turns_to_settle, turn))
             self.add_lines(0)
-            await turn
-        elif turns_to_settle:
+            return turn
+        if turns_to_settle:
             self._turn_after(turns_to_settle)
+        return None
 
     def add_lines(self, lines: int) -> None:
         """Count branches that begin or, with a negative number, that end or pause."""

@@ -125,7 +125,7 @@ def lone_plan(node: Function, state: type[State], deps: Any) -> LonePlan:
     row = plan.nodes[name]
     if labels is None:
         row = replace(row, edges=_AnyLabel(row.edges))
-    return LonePlan(plan.shape, {name: row}, plan.drafts, (), plan.needs_loop)
+    return LonePlan(plan.shape, {name: row}, plan.drafts, (), plan.needs_loop, plan.takes_context)
 
 
 def deps_type_of(node: Function) -> Any:
