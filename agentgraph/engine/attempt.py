@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from traceback import walk_tb
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from agentgraph.engine.branches import (
     TURNS_TO_SETTLE,
@@ -35,6 +35,16 @@ _branch: ContextVar[tuple[int, ...]] = ContextVar("branch", default=())
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.25, 10.0
 _TASK_DEPTH = 3  # how deep the node's own tasks are taken to nest
 _WAITS = ("ask", "sleep", "receive")
+
+
+class _Begun(NamedTuple, Generic[T]):
+    """A call of `ctx`, such as `kind` "effect", and whether it was made in an exception's handler."""
+
+    kind: str
+    key: str
+    label: str
+    work: Callable[[Aside], Awaitable[T]]
+    is_handling: bool
 
 
 class Attempt:
@@ -227,7 +237,7 @@ class Attempt:
         if self._caught_up and not self.ahead:
             self._caught_up.set()
         is_handling = sys.exception() is not self._callers_error
-        coroutine = self._start(kind, label, key, work, is_handling)
+        coroutine = self._start(_Begun(kind, key, label, work, is_handling))
         self._unstarted[label], self._labels[coroutine] = coroutine, [label]
         return coroutine
 
@@ -246,33 +256,21 @@ class Attempt:
         if any(c.has_lost and (c.attempt is not self or label not in c.may_use) for c in racing):
             raise Lost
 
-    async def _start(
-        self,
-        kind: str,
-        label: str,
-        key: str,
-        work: Callable[[Aside], Awaitable[T]],
-        is_handling: bool,
-    ) -> T:
+    async def _start(self, call: _Begun[T]) -> T:
         if asyncio.current_task() not in self._own_tasks:
             self.add_lines(0)
         if not (self._order or self.session.has_branches):
-            return await self._perform(kind, label, key, work, is_handling)
+            return await self._perform(call)
         try:
-            return await self._among_branches(kind, label, key, work, is_handling)
+            return await self._among_branches(call)
         except Lost:
             # It stands until its race cancels it. An error would have a TaskGroup cut off the rest.
             self._lost.append(standing := asyncio.Future[T]())
             return await standing
 
-    async def _among_branches(
-        self,
-        kind: str,
-        label: str,
-        key: str,
-        work: Callable[[Aside], Awaitable[T]],
-        is_handling: bool,
-    ) -> T:
+    async def _among_branches(self, call: _Begun[T]) -> T:
+        """Make a call unless its branch has lost a race, and hand its outcome over in its turn."""
+        kind, label = call.kind, call.label
         racing = contenders(self.session)
         if cancelled := [contender for contender in racing if contender.is_cancelled]:
             task = asyncio.current_task()
@@ -292,7 +290,7 @@ class Attempt:
         ):  # whose own branches may have used results before this one lost
             self._check_races([c for c in racing if kind in _WAITS or not c.may_begin], label)
         try:
-            result = await self._perform(kind, label, key, work, is_handling)
+            result = await self._perform(call)
         except Exception:
             await self._deliver(label, racing, own)
             raise
@@ -319,14 +317,9 @@ class Attempt:
             contender.may_use.discard(label)
             contender.changed.set()
 
-    async def _perform(
-        self,
-        kind: str,
-        label: str,
-        key: str,
-        work: Callable[[Aside], Awaitable[T]],
-        is_handling: bool,
-    ) -> T:
+    async def _perform(self, call: _Begun[T]) -> T:
+        """Make a call unless its task has paused. One in a task of the node's own is sheltered."""
+        kind, key, label, work, is_handling = call
         self._unstarted.pop(label, None)
         task = asyncio.current_task()
         if task in self._paused_tasks or (
