@@ -1,5 +1,6 @@
 """A tool's parameters: the schema that the model sees, and reading the arguments that it sends."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,11 +23,13 @@ from agentgraph.errors import GraphError, StateError
 from agentgraph.journal.failure import Failure
 from agentgraph.state.codec import check_depth
 from agentgraph.state.schema import violation
+from agentgraph.support.numbers import exact_json, with_digits
 from agentgraph.support.secrets import MASK
 from agentgraph.support.text import shorten
 from agentgraph.tools import schemas
 
 MAX_ARGUMENT_CHARACTERS = 2**22
+_LONG_NUMBER = re.compile(r"[\d.]{17}")  # which a float may not hold
 _MOST_GUESSES = _LONGEST_NAME = 100
 _NAMES_MORE = {"patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
 UNSET: Any = object()
@@ -223,6 +226,9 @@ def read_arguments(
     An unknown name is an error unless `may_drop`.
     """
     given = json_object(text)
+    if _LONG_NUMBER.search(text) and text.lstrip().startswith("{"):
+        with suppress(ValueError):  # a number out of range, which validation reports
+            given = with_digits(exact_json(text), parameters.schema, float)
     if MASK.encode() in to_json(given):
         raise ArgumentError(
             f"they hold {MASK}, which stands for a secret that you were not shown, and would "

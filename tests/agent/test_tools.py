@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
+from decimal import Decimal
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, NotRequired, TypedDict
@@ -15,9 +16,17 @@ from typing import Annotated, NotRequired, TypedDict
 import pytest
 from pydantic import BaseModel, Field
 
-from agentgraph import AgentGraphWarning, GraphError, StateError, Workspace, open_store, tool
+from agentgraph import (
+    Agent,
+    AgentGraphWarning,
+    GraphError,
+    StateError,
+    Workspace,
+    open_store,
+    tool,
+)
 from agentgraph.models import Image
-from agentgraph.testing import call, raw_call
+from agentgraph.testing import ScriptedModel, call, raw_call
 from agentgraph.tools import IdempotencyKey
 from tests.agent.agents import add, agent_for, results
 from tests.kit import Outside, tries
@@ -303,6 +312,20 @@ def test_images_travel_in_queries_and_results():
     agent.run("Look.", images=[image])
     query, _, result = agent.model.requests[1].messages
     assert (query.images, result.images, result.text) == ((image,), (image,), "The screen")
+
+
+@pytest.mark.parametrize("approval", ["never", "always"])
+def test_a_decimal_argument_keeps_digits_that_a_float_would_lose(approval):
+    got = []
+
+    @tool(requires_approval=approval)
+    def pay(amount: Decimal, rate: float):
+        got.append((amount, rate))
+
+    text = '{"amount": 1.123456789012345678, "rate": 0.123456789012345678}'
+    model = ScriptedModel([raw_call("pay", text), "Done."])
+    Agent(model, tools=pay, approver=lambda *_: True, display="off").run("Pay.")
+    assert got == [(Decimal("1.123456789012345678"), 0.123456789012345678)]
 
 
 def test_a_retried_tool_gets_the_same_idempotency_key_and_fresh_arguments():
