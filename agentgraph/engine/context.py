@@ -390,6 +390,7 @@ class Context(Capability, Generic[D_co]):
         It stays the same, in later visits too, until that call is done or every try was refused.
         """
         attempt = self._attempt
+        attempt.session.issued_keys[attempt.scope.number] = attempt.issued_keys
         carried = carried_key(attempt.session.record, attempt.scope, attempt.step, key)
         return attempt.issued_keys.setdefault(key, carried or attempt.identify("idempotency", key))
 

@@ -67,7 +67,7 @@ class EffectCall:
         self._earlier = attempt.step.activity.effect(key, call.digest, call.alias)
         if self._earlier:
             call.digest = self._earlier.digest
-        if not read_only:
+        if not (read_only or isinstance(fn, ManagedEffect)):
             self._find_keys()
         if isinstance(fn, ManagedEffect) and fn.takes_key:
             self._choose_key(fn, deps)
@@ -86,15 +86,15 @@ class EffectCall:
         attempt, call, fn = self._attempt, self._call, self._fn
         issued = [value for keys in self._session.issued_keys.values() for value in keys.values()]
         takes_its_own = "idempotency_key" in getattr(getattr(fn, "__code__", None), "co_names", ())
-        if isinstance(fn, ManagedEffect) or not (issued or takes_its_own):
+        if not (issued or takes_its_own):
             return
-        text = sign_of(call.arguments)
+        text, captured = sign_of(call.arguments), captured_by(fn)
         call.keys = {name: value for name, value in attempt.issued_keys.items() if value in text}
-        nearby = f"{text}{[value for value in captured_by(fn) if isinstance(value, str)]}"
+        nearby = f"{text}{[value for value in captured if isinstance(value, str)]}"
         if not call.keys and (
             call.key in attempt.issued_keys
             or any(value in nearby for value in issued)
-            or (takes_its_own and any(isinstance(held, Capability) for held in captured_by(fn)))
+            or (takes_its_own and any(isinstance(held, Capability) for held in captured))
         ):
             call.keys = {"": attempt.identify("idempotency", call.key)}
         for value in call.keys.values():

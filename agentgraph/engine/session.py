@@ -58,7 +58,7 @@ class Session:
         self.shapes: dict[int, tuple[int, Shape]] = {}
         self.latest_arguments: dict[str, dict[str, Any]] = {}
         self.objects: dict[Effect, tuple[object, ...]] = {}  # see `rules.Objects`
-        self.issued_keys: dict[int, dict[str, str]] = {}  # by scope, in the visit under way
+        self.issued_keys: dict[int, dict[str, str]] = {}  # by each scope whose visit took some
         self.has_branches = False
         self._last_flush: Future[None] | None = None
         self.muted: set[int] = set()  # the scopes whose progress goes to nobody
