@@ -13,6 +13,8 @@ from agentgraph.support.secrets import MASK, redact
 from agentgraph.support.text import shorten, visible
 
 TOOL_USE_FAILED = "tool_use_failed"
+TOO_LONG = "context_length_exceeded"
+NO_CREDIT = "insufficient_quota"
 _LONGEST_WAIT = 120
 _LONGEST_DETAIL = 400
 # An Azure client's access tokens are known only to itself.
@@ -22,13 +24,21 @@ _RETRYABLE_STATUSES = (408, 409, 429)
 _RETRYABLE_CODES = re.compile(
     r"server_error|rate_limit|overloaded|timeout|unavailable|internal|api_error"
 )
-# Not every provider has a code for these errors. One whose text matches gets OpenAI's code.
-_CODES_BY_TEXT = {
-    "context_length_exceeded": re.compile(
-        r"prompt is too long|input token count.* exceeds|maximum context length", re.I
-    ),
-    "insufficient_quota": re.compile(r"credit balance is too low", re.I),
-}
+# Few providers have a code for these errors. One whose code, type or words match gets OpenAI's.
+_SAYS_TOO_LONG = re.compile(
+    r"context_length_exceeded|exceed_context_size|request.too.large"
+    r"|(prompt|input) is too long|prompt exceeds max|content\W+string too long"
+    r"|input token count.{0,40} exceeds|number of tokens allowed|input tokens exceeded"
+    r"|maximum (context|prompt|model) length|exceed\w* (\w+ ){0,2}context (length|limit|size|window)"
+    r"|reduce the length of the messages|exceeded model token limit",
+    re.I,
+)
+_SAYS_NO_CREDIT = re.compile(
+    r"insufficient_quota|billing_(error|hard_limit)|credit.balance.(is too low|exhausted)"
+    r"|(spend|usage)_limit_(exceeded|reached)|reached your specified .{0,20}usage limits"
+    r"|exceeded_current_quota|insufficient balance|enable billing",
+    re.I,
+)
 
 
 @dataclass(eq=False)
@@ -127,14 +137,17 @@ def reported_failure(document: Json, status: int | None = None) -> RequestError:
     code = None if error.get("code") is None else str(error["code"])
     if "code" not in error and error is not document:  # as Anthropic's
         code = as_text(error.get("type")) or None
-    code = next((name for name, words in _CODES_BY_TEXT.items() if words.search(detail)), code)
     kind = f"{code} {error.get('type')}"
     problem = f"answered {status}" if status else "reported an error"
     status = status or _status_in(error.get("status_code"), code)
     if status == 400 and "API key not valid" in detail:  # as Gemini says it
         status = 401
-    if "insufficient_quota" in kind:
-        retryable = False
+    # Claude names a spend cap only in `details`.
+    signs = f"{kind} {as_dict(error.get('details')).get('error_code')} {detail}"
+    if status == 413 or _SAYS_TOO_LONG.search(signs):
+        code, retryable = TOO_LONG, False
+    elif status == 402 or _SAYS_NO_CREDIT.search(signs) or _is_daily_quota(error):
+        code, retryable = NO_CREDIT, False
     elif code == TOOL_USE_FAILED:
         retryable = True
     elif status:
@@ -144,7 +157,7 @@ def reported_failure(document: Json, status: int | None = None) -> RequestError:
     return RequestError(
         "refused the API key" if status == 401 else problem,
         detail,
-        _fix(status, kind, detail),
+        _fix(status, code, detail),
         status,
         code,
         retryable,
@@ -156,10 +169,16 @@ def _status_in(*values: object) -> int | None:
     return next((int(str(v)) for v in values if re.fullmatch(r"[45]\d\d", str(v))), None)
 
 
-def _fix(status: int | None, kind: str, detail: str) -> str:
-    if "insufficient_quota" in kind:
-        return "Add credit to the account."
-    if "context_length" in kind:
+def _is_daily_quota(error: Json) -> bool:
+    """Whether Gemini says that a quota is spent until tomorrow. It still names a short delay."""
+    spent = (v for part in as_dicts(error.get("details")) for v in as_dicts(part.get("violations")))
+    return any("PerDay" in as_text(violation.get("quotaId")) for violation in spent)
+
+
+def _fix(status: int | None, code: str | None, detail: str) -> str:
+    if code == NO_CREDIT:
+        return "Add credit to the account, or raise its limit."
+    if code == TOO_LONG:
         return "Shorten the history, or use a model with a longer context."
     if "v1/responses" in detail and status in (400, 404):
         return 'Use OpenAIResponses, or "openai-responses:NAME".'

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from urllib.parse import urlsplit
 
-from agentgraph.models.errors import TOOL_USE_FAILED, RequestError
+from agentgraph.models.errors import TOO_LONG, TOOL_USE_FAILED, RequestError
 
 _MISTRAL = re.compile(r"(mi[sx]|mini|magi|dev|code)s?tral|pixtral", re.I)
 
@@ -120,7 +120,7 @@ def known_quirks(target: Target) -> frozenset[Quirk]:
 def suspected_quirks(failure: RequestError) -> list[Quirk]:
     """The quirks that would explain `failure`."""
     # OpenRouter refuses with a 404, and servers whose chat template raises with a 500.
-    if failure.status not in (400, 404, 422, 500) or failure.code == TOOL_USE_FAILED:
+    if failure.status not in (400, 404, 422, 500) or failure.code in (TOOL_USE_FAILED, TOO_LONG):
         return []
     return [
         quirk

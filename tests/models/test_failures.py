@@ -88,6 +88,49 @@ def test_status_and_code(server, api, code, expected):
     assert (type(error), error.status, error.code) == (ModelError, 400, expected)
 
 
+TOO_LONG = {
+    "bedrock": json_response({"message": "Input is too long for requested model."}, 400),
+    "groq": error_response(400, "Please reduce the length of the messages or completion."),
+    "gemini's file": error_response(400, "It exceeds the maximum number of tokens allowed (9)."),
+    "older claude": error_response(400, "input length and `max_tokens` exceed context limit: 9"),
+    "ollama's cloud": error_response(400, "prompt too long; exceeded max context length by 9"),
+    "llama.cpp": error_response(500, "the request exceeds the available context size", 500),
+    "in a stream": event_stream({"error": {"message": "Your input exceeds the context window."}}),
+    "behind openrouter": error_response(400, metadata={"raw": "prompt is too long: 9 tokens"}),
+    "over a minute's tokens": error_response(429, "Request too large for m on tokens per min"),
+    "a proxy's page": Response("<h1>Too big</h1>", 413, "text/html"),
+}
+NO_CREDIT = {
+    "claude's own limit": error_response(400, "You have reached your specified API usage limits."),
+    "claude's cap": error_response(429, details={"error_code": "enforced_spend_limit_reached"}),
+    "openai's project": error_response(429, code="project_spend_limit_exceeded"),
+    "moonshot": error_response(429, type="exceeded_current_quota_error"),
+    "gemini's day": error_response(429, details=[{"violations": [{"quotaId": "CallsPerDay"}]}]),
+    "payment required": error_response(402),
+}
+
+
+@pytest.mark.parametrize("kind", [*TOO_LONG, *NO_CREDIT])
+def test_one_code_for_a_long_prompt_and_one_for_no_credit_however_they_are_worded(server, kind):
+    server.then = (TOO_LONG | NO_CREDIT)[kind]
+    error = error_of(chat(server, retry=THRICE))
+    assert error.code == ("context_length_exceeded" if kind in TOO_LONG else "insufficient_quota")
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        json_response({"message": "Too many tokens, please wait before trying again."}, 429),
+        error_response(429, "Reduce the prompt length or the maximum tokens requested."),
+        error_response(429, details=[{"violations": [{"quotaId": "InputTokensPerMinute"}]}]),
+    ],
+)
+def test_a_rate_limit_on_tokens_is_neither(server, response):
+    server.play(response, completion("ok"))
+    assert ask(chat(server, retry=THRICE)).message.text == "ok"
+
+
 def test_a_server_that_has_stopped():
     with Loopback(completion("ok")) as stopped:
         fresh, used = chat(stopped), chat(stopped)
