@@ -328,7 +328,8 @@ class Agent(Generic[O_co]):
         """Answer `query`. The options hold for this run alone.
 
         With a `thread`, the conversation is the one that the store has under that name, and the
-        agent is left as it is. `if_busy` says what to do if that is in the middle of a turn.
+        agent is left as it is. `if_busy` says what to do if that is in the middle of a turn. To
+        `replace` a turn takes it and the later ones out of the history.
         """
         return self.job(query, **options)
 
@@ -527,14 +528,19 @@ class Agent(Generic[O_co]):
         return await asyncio.to_thread(self.history, thread, store=store)
 
     def threads(
-        self, *, limit: int | None = None, offset: int = 0, store: Store | None = None
+        self,
+        *,
+        tags: Mapping[str, str] | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+        store: Store | None = None,
     ) -> list[RunInfo]:
-        """The last turn of each of its threads, newest first."""
+        """Its threads with these `tags`, newest first. Each is its last turn, or one that is paused."""
         store = checked_store(store) or self.thread_store
         if self.is_named:
-            return store.threads(graph=self.name, limit=limit, offset=offset)
+            return store.threads(graph=self.name, tags=tags, limit=limit, offset=offset)
         owner = self._as_owner(self.setup().deps)
-        own = (t for t in store.threads(graph=self.name) if owner.has(store.load(t.id)))
+        own = (t for t in store.threads(graph=self.name, tags=tags) if owner.has(store.load(t.id)))
         return list(islice(own, offset, None if limit is None else offset + limit))
 
     def delete_thread(self, thread: str, *, store: Store | None = None) -> list[str]:

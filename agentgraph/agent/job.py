@@ -422,13 +422,14 @@ class Turn(NewRun):
             origin=OF_A_THREAD,
             owner=setup.deps.owner,
         )
-        if thread.if_busy in ("interrupt", "steer"):
+        replaced = setup.options.get("replace")
+        if replaced is not None or thread.if_busy in ("interrupt", "steer"):
             # These act on another turn before this one begins, so check its options first.
             verbs.start(setup.graph.plan, own, None, self._store, **self._passed)
         self._follows = self._last_turn()
         may_steer = partial(self._is_alike, own)
         arguments = next_turn(
-            self._store, own, self._follows, self._owner, self._has_run, may_steer
+            self._store, own, self._follows, self._owner, self._has_run, may_steer, replaced
         )
         self._number = arguments["turn"].number
         return arguments | {"store": self._store}

@@ -69,6 +69,7 @@ class PlainRunOptions(PlainQueryOptions, total=False):
     pause_before: Sequence[Any]
     thread: str | None
     if_busy: IfBusy
+    replace: RunRef | None
 
 
 class Options(_PlainOptions, total=False):
@@ -124,7 +125,7 @@ def check_options(tools: Mapping[str, Any], choice: Any, limit: Any, display: An
 
 
 def check_thread_options(given: Mapping[str, Any]) -> None:
-    """Raise if `thread`, `if_busy` and `after` are bad, or do not go together."""
+    """Raise if `thread`, `if_busy`, `replace` and `after` are bad, or do not go together."""
     if given.get("if_busy", "queue") not in get_args(IfBusy):
         modes = ", ".join(get_args(IfBusy))
         raise GraphError(f"if_busy cannot be {given['if_busy']!r}. Use {modes}.")
@@ -134,8 +135,10 @@ def check_thread_options(given: Mapping[str, Any]) -> None:
             raise GraphError(
                 "A thread goes on from its last turn. Give thread= or after=, not both."
             )
-    elif "if_busy" in given:
-        raise GraphError("if_busy is for threads. Pass thread= too.")
+        if "replace" in given and given.get("if_busy") == "steer":
+            raise GraphError("A message that replaces a turn cannot steer one. Leave out if_busy.")
+    elif stray := given.keys() & {"if_busy", "replace"}:
+        raise GraphError(f"{min(stray)} is for threads. Pass thread= too.")
 
 
 def attachments(given: Any, option: str, kind: type) -> tuple[Any, ...]:

@@ -27,6 +27,9 @@ class Thread:
     where those begin in this turn's. `said` is a hash of its message, which a turn that has steered
     another may not have. `agent` is a hash of what an unnamed agent is made of, and `deps` has
     hashes by which a later message knows whether it comes with the same deps.
+
+    A turn that `replaces` others has their ids, and its `previous` is the last turn that stays.
+    `title` is how the history begins, if the thread's first turn was replaced.
     """
 
     name: str
@@ -39,6 +42,23 @@ class Thread:
     beside: tuple[str, int, int] | None = None
     agent: str = ""
     deps: tuple[str, ...] = ()
+    replaces: tuple[str, ...] = ()
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class ReplacedCall:
+    """An irreversible call by a turn that has been replaced. To make it again takes a person.
+
+    `said` is the hash of that turn's message. In answer to the same message, a call with
+    `any_arguments` counts as the same, since a model seldom words one alike twice.
+    """
+
+    run: str
+    name: str
+    arguments: dict[str, Any]
+    said: str
+    any_arguments: bool = False
 
 
 class AgentState(State):
@@ -63,6 +83,8 @@ class AgentState(State):
     """A hash of the workspace that the conversation began with."""
     doubts: list[str] = []
     """The tools whose call in an earlier run may or may not have taken effect."""
+    replaced_calls: list[ReplacedCall] = []
+    """What replaced turns did that cannot be undone. Every effect of the run is checked against it."""
     active: str = ""
     """The agent that has the conversation, where there are hand-offs."""
     thread: Thread | None = None

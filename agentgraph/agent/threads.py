@@ -4,34 +4,42 @@ A turn is a run with a number in its thread, and a store lets only one run have 
 the only lock. A turn that finds the one before it at work is stored all the same, `in_line`, and
 gets its history once that one has stopped. Earlier turns are read as JSON, so no deploy can make a
 thread unreadable.
+
+Each turn names the one that it follows. One that replaces others skips them, so they leave the
+history, and it takes over the list of what they did that cannot be undone.
 """
 
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.history_repair import close, is_open, state_from
-from agentgraph.agent.state import AgentState, IfBusy, Thread
-from agentgraph.api.run import Run
+from agentgraph.agent.state import AgentState, IfBusy, ReplacedCall, Thread
+from agentgraph.agent.tool_calls import already_made
+from agentgraph.api.run import Run, RunRef
 from agentgraph.api.store import Store, is_withdrawn, withdrawal_of
 from agentgraph.engine.context import Context
-from agentgraph.errors import ConflictError, DriftError
+from agentgraph.errors import ConflictError, DriftError, GraphError
 from agentgraph.journal.events import Turn
+from agentgraph.journal.steps import Effect
+from agentgraph.journal.suspects import agree
 from agentgraph.models import Message
 from agentgraph.stores.base import RunInfo
+from agentgraph.support.secrets import MASK
+from agentgraph.support.text import shorten
 
 # A turn stores only what it adds, so reading one means reading those that it builds on. Once they
 # outweigh the conversation, a turn stores all of it. So neither reading nor the store grows faster.
 _BYTES_PER_TURN = 4096
 _TOO_LARGE_TO_REPEAT = 2**20
 _CARRIED = ("messages", "workspace", "window", "trusted", "doubts", "active", "heard", "read_only")
+_REPLACED = "[A part of this conversation was withdrawn here. {}]"
 STEER = "steer"
 """The name of the event that brings a message to a running turn."""
 Read = Callable[[str], Run[Any]]
@@ -88,27 +96,36 @@ def next_turn(
     owner: ThreadOwner,
     is_repeat: Callable[[], bool],
     may_steer: Callable[[Run[Any]], bool],
+    replaced: RunRef | None = None,
 ) -> dict[str, Any]:
     """The arguments of `verbs.start` for a new turn after `last`, the thread's last one.
 
     `own` is the state that it would have as a first turn. If an earlier turn is at work, this does
     what `if_busy` says, unless the message `is_repeat` of one that already has its run.
+    A turn that is `replaced` is stopped, with the later ones.
     """
     own.thread = thread = replace(
         _thread_of(own), said=sha256(to_json(own.messages[-1])).hexdigest()[:16]
     )
     if last is None:
+        if replaced is not None:
+            raise _no_such_turn(replaced)
         return {"given": own, "turn": Turn(thread.name, 1)}
     runs = {last.id: store.load(last.id)}
     owner.check(runs[last.id])
-    thread = replace(thread, previous=last.id)
+    title = runs[last.id].record.top.state["thread"].get("title", "")
+    thread = replace(thread, previous=last.id, title=title)
     own.thread, turn = thread, Turn(thread.name, (last.turn or 0) + 1, in_line=True)
     if is_repeat():  # its key has a run, which it must not disturb
         return {"given": own, "turn": turn}
+    if replaced is not None:
+        own.thread = thread = _in_place_of(replaced, own, store, runs)
     try:
-        state = _with_history(own, partial(_settled, store, thread.if_busy, runs))
+        state = _after_earlier_turns(own, store, runs)
         turn = replace(turn, in_line=False)
     except _BusyError:
+        if thread.replaces:
+            return {"given": own, "turn": turn, "tags": last.tags}
         if thread.if_busy == "steer" and (reader := _steer(store, own, may_steer)):
             turn = replace(turn, sent_to=(reader, STEER, thread.token))
         # Most of the history that it will get is known, and need not be stored a second time.
@@ -138,8 +155,59 @@ def next_turn(
 def state_after_line(own: AgentState, store: Store) -> AgentState | None:
     """The state that a turn in line begins with, or None while one before it is at work."""
     with suppress(_BusyError):
-        return _with_history(own, partial(_settled, store, _thread_of(own).if_busy, {}))
+        return _after_earlier_turns(own, store, {})
     return None
+
+
+def _in_place_of(
+    replaced: RunRef, own: AgentState, store: Store, runs: dict[str, Run[Any]]
+) -> Thread:
+    """The thread of `own`, as a turn that replaces another. Raises if it cannot."""
+    thread, id = _thread_of(own), replaced.id if isinstance(replaced, Run) else replaced
+    if not (isinstance(id, str) and id in store and store.info(id).thread == thread.name):
+        raise _no_such_turn(replaced)
+    target = store.load(id)
+    assert target.record.start.turn is not None
+    if sent := target.record.start.turn.sent_to:
+        reader = store.load(sent[0]).record
+        if reader.status == "running" or reader.mailbox.has_read(*sent[1:]):
+            raise ConflictError(f"The message of run {id} steered run {sent[0]}. Replace that one.")
+    kept = previous_of(target)
+    number = (store.info(kept).turn or 0) if kept else 0
+    count = (store.info(str(thread.previous)).turn or 0) - number
+    later = [info.id for info in store.runs(thread=thread.name, limit=count)]
+    if later[0] != thread.previous:
+        raise ConflictError("This thread has just had another message. Try again.")
+    runs |= {id: store.load(id) for id in later if id not in runs}
+    place = thread.previous
+    while place in later:
+        place = previous_of(runs[place])
+    if place != kept:
+        raise ConflictError(f"Run {id} left the history when an earlier turn was replaced.")
+    title = thread.title if kept else shorten(" ".join(own.messages[-1].text.split()), 100)
+    return replace(thread, previous=kept, replaces=tuple(reversed(later)), title=title)
+
+
+def previous_of(turn: Run[Any]) -> str | None:
+    """The id of the turn before this one in the history."""
+    return turn.record.top.state["thread"]["previous"]  # type: ignore[no-any-return]
+
+
+def _no_such_turn(replaced: RunRef) -> GraphError:
+    return GraphError(f"replace takes the id of one of this thread's turns, not {replaced!r}.")
+
+
+def _after_earlier_turns(own: AgentState, store: Store, runs: dict[str, Run[Any]]) -> AgentState:
+    """`own` with its history, once the turns that it replaces are stopped. Raises `_BusyError`."""
+    thread = _thread_of(own)
+    for id in reversed(thread.replaces):  # all are told to stop before any is waited for
+        with suppress(_BusyError):
+            _settled(store, "refuse" if thread.if_busy == "refuse" else "interrupt", runs, id)
+
+    def read(id: str) -> Run[Any]:
+        return _settled(store, "interrupt" if id in thread.replaces else thread.if_busy, runs, id)
+
+    return _with_history(own, read)
 
 
 def history(store: Store, thread: str) -> list[Message]:
@@ -209,11 +277,14 @@ def _should_end(run: Run[Any]) -> bool:
 def _with_history(own: AgentState, read: Read) -> AgentState:
     """`own` with the history, workspace and approvals that the turns before it have left."""
     thread = _thread_of(own)
-    past, source = _conversation_until(str(thread.previous), read)
+    past, source = (
+        _conversation_until(thread.previous, read) if thread.previous else (_opening(own), "")
+    )
     window, earlier, beside = past.window, _thread_of(past).earlier, _thread_of(past).beside
     if window.start and not beside:
         past.messages, earlier = past.messages[window.start :], (source, window.start)
         past.window = replace(window, start=0, dropped=True)
+    _take_over(past, thread, read)
     answer = past.heard.get(thread.token)
     if not _add_query(past, own) and answer is None and past.messages[-1].role == "assistant":
         answer = past.messages[-1].text
@@ -221,10 +292,46 @@ def _with_history(own: AgentState, read: Read) -> AgentState:
     return _with(
         own,
         **{name: getattr(past, name) for name in _CARRIED},
+        replaced_calls=[
+            replace(call, any_arguments=call.said == thread.said) for call in past.replaced_calls
+        ],
         first=next(queries, 0) if answer is None else len(past.messages),
         answer=answer,
         thread=replace(thread, earlier=earlier, beside=beside),
     )
+
+
+def _opening(own: AgentState) -> AgentState:
+    """What a thread has before its first turn, from the state of one that has not got its history."""
+    return _with(own, messages=own.messages[: own.first], heard={})
+
+
+def _take_over(past: AgentState, thread: Thread, read: Read) -> None:
+    """Add to `past` what the turns that this one replaces did that cannot be undone."""
+    made: list[Effect] = []
+    for run in map(read, thread.replaces):
+        made += (effects := run.record.top.binding_effects())
+        said = run.record.top.state["thread"].get("said", "")
+        past.replaced_calls = [
+            *past.replaced_calls,
+            *(ReplacedCall(run.id, effect.name, _arguments(effect), said) for effect in effects),
+        ]
+        if effects and (run.current or run.in_doubt):
+            past.doubts = sorted({*past.doubts, *_left_by(run)[0].doubts})
+    if made:
+        past.messages.append(Message(role="user", text=_REPLACED.format(already_made(made))))
+
+
+def _arguments(effect: Effect) -> dict[str, Any]:
+    """An effect's arguments, or a tool's, with a mask for each idempotency key."""
+    given = effect.arguments
+    is_a_tool = (effect.holder or "tool:").startswith("tool:") and list(given) == ["arguments"]
+    if is_a_tool and isinstance(given["arguments"], dict):
+        return given["arguments"]
+    text = to_json(given).decode()
+    for key in effect.keys.values():
+        text = text.replace(key, MASK)
+    return from_json(text)  # type: ignore[no-any-return]
 
 
 def _add_query(past: AgentState, own: AgentState) -> bool:
@@ -243,14 +350,21 @@ def _conversation_until(id: str, read: Read) -> tuple[AgentState, str]:
     unbegun = []
     while (run := read(id)).record.is_in_line:
         unbegun.append((own := _state_of(run), is_withdrawn(run)))
-        id = str(_thread_of(own).previous)
-    past, split = _left_by(run)
+        if (previous := _thread_of(own).previous) is None:
+            past, split = _opening(own), 0
+            break
+        id = previous
+    else:
+        past, split = _left_by(run)
     thread, beside = _thread_of(past), None
     if thread.beside:
         main, (_, split, start) = read(thread.beside[0]), thread.beside
         meanwhile, heard, window = past.messages[start:], past.heard, past.window
+        calls, doubts = past.replaced_calls, past.doubts
         past, run = _left_by(main)[0], main
         past.heard |= heard
+        past.replaced_calls += [call for call in calls if call not in past.replaced_calls]
+        past.doubts = sorted({*past.doubts, *(doubts if calls else ())})
         if past.read_only and len(past.messages) == start:  # it has not moved, so any summary holds
             past.window = window
     else:
@@ -264,6 +378,7 @@ def _conversation_until(id: str, read: Read) -> tuple[AgentState, str]:
             past.window = replace(past.window, start=past.window.start + len(meanwhile))
     past.thread = replace(thread, beside=beside)
     for own, is_cancelled in reversed(unbegun):
+        _take_over(past, _thread_of(own), read)
         if is_cancelled:
             past.heard.pop(_thread_of(own).token, None)
         else:
@@ -282,6 +397,14 @@ def _left_by(run: Run[Any]) -> tuple[AgentState, int]:
         state.heard = {
             token: state.answer if said is None else said for token, said in state.heard.items()
         }
+    # A call that a person let it make again is in the history, like any other.
+    for effect in run.record.top.binding_effects() if state.replaced_calls else ():
+        state.replaced_calls = [
+            call
+            for call in state.replaced_calls
+            if not (effect.status == "done" and call.name == effect.name)
+            or not agree(call.arguments, _arguments(effect))
+        ]
     return close(state, run), split
 
 

@@ -49,6 +49,7 @@ _ONLY_READING = (
 DENIED = "The user denied this call."
 TOO_LATE = "This call did not run, because nobody approved it in time."
 _IN_DOUBT = "An earlier call of {} may or may not have taken effect."
+_REPLACED = "A turn that has been replaced already called {}, which cannot be undone."
 
 
 async def approve(state: AgentState, ctx: Context[AgentDeps]) -> Literal["approved", "denied"]:
@@ -60,11 +61,23 @@ async def approve(state: AgentState, ctx: Context[AgentDeps]) -> Literal["approv
             continue
         if state.read_only and not (tool.read_only and tool.requires_approval == "never"):
             _refuse(state, ctx, call, _ONLY_READING)
-        elif tool.requires_approval != "never" or tool.name in state.doubts:
+        elif tool.requires_approval != "never" or _warning(state, ctx, tool, call):
             asking.append(_decide(state, ctx, key, call, tool))
     if asking:
         await ctx.gather(*asking, limit=1)
     return "denied" if all(call.id in state.results for call in calls) else "approved"
+
+
+def _warning(
+    state: AgentState, ctx: Context[AgentDeps], tool: Tool[..., Any], call: ToolCall
+) -> str:
+    """Why this call may be a repeat, if it may. Then only a person can approve it."""
+    if tool.name in state.doubts:
+        return _IN_DOUBT.format(tool.name)
+    with suppress(ArgumentError):
+        if not tool.read_only and ctx.repeats_replaced(tool.name, json_object(call.arguments)):
+            return _REPLACED.format(tool.name)
+    return ""
 
 
 def _refuse(state: AgentState, ctx: Context[AgentDeps], call: ToolCall, reason: str) -> None:
@@ -136,7 +149,7 @@ async def _decide(
     arguments = await validated(ctx, key, tool, call)
     if arguments is None:
         return None  # there is nothing to approve, and `act` tells the model what is wrong
-    if tool.predicate and tool.name not in state.doubts:
+    if tool.predicate and not _warning(state, ctx, tool, call):
         check = _Check(ctx, tool, tool.predicate)
         if not await ctx.effect(f"check {key}", check, arguments, read_only=True):
             state.approved[call.id] = arguments
@@ -183,7 +196,7 @@ async def _ask(
     tool: Tool[..., Any],
     arguments: dict[str, Any],
 ) -> Decision:
-    doubt = _IN_DOUBT.format(tool.name) if tool.name in state.doubts else ""
+    doubt = _warning(state, ctx, tool, call)
 
     async def respond() -> Decision | None:
         if doubt:

@@ -264,10 +264,25 @@ class Store:
         return True
 
     def threads(
-        self, *, graph: str | None = None, limit: int | None = None, offset: int = 0
+        self,
+        *,
+        graph: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        limit: int | None = None,
+        offset: int = 0,
     ) -> list[RunInfo]:
-        """The last turn of each thread, newest first."""
-        return self.backend.runs(Query(graph=graph, limit=limit, offset=offset, is_last_turn=True))
+        """The last turn of each thread, newest first. A turn that is paused stands in its place.
+
+        The cost grows with the runs that have the first of `tags`, so put the rarest first.
+        """
+        tags = checked_tags(tags or {})
+        last = self.backend.runs(
+            Query(graph=graph, tags=tags, limit=limit, offset=offset, is_last_turn=True)
+        )
+        longer = [str(info.thread) for info in last if info.turn != 1]
+        found = self.backend.runs(Query(("paused",), tags=tags, threads=longer)) if longer else []
+        paused = {info.thread: info for info in found}
+        return [paused.get(info.thread, info) for info in last]
 
     def delete_thread(self, thread: str) -> list[str]:
         """Delete every turn of a thread, with any forks of them, and give the ids that went."""

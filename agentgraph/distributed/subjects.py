@@ -16,6 +16,7 @@ _GRAPH_OPTIONS = {"after", "max_steps", "key", "tags", "pause_before"}
 _AGENT_OPTIONS = _GRAPH_OPTIONS - {"max_steps"} | {
     "thread",
     "if_busy",
+    "replace",
     "images",
     "documents",
     "max_iterations",

@@ -25,6 +25,7 @@ from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Aside, Progress
 from agentgraph.journal.rules import ByName, carried_key
 from agentgraph.journal.steps import Effect
+from agentgraph.journal.suspects import replaced_call
 from agentgraph.journal.usage import Usage
 from agentgraph.state.state import S
 from agentgraph.support.functions import ManagedEffect
@@ -329,6 +330,10 @@ class Context(Capability, Generic[D_co]):
             yield
         finally:
             restore(_by_name, token)
+
+    def repeats_replaced(self, name: str, arguments: Any) -> bool:
+        """Whether a replaced turn of this run's thread has already made this irreversible call."""
+        return replaced_call(self._attempt.session.record.top.state, name, arguments) is not None
 
     def race(self, **branches: Awaitable[Any]) -> Coroutine[Any, Any, tuple[Any, Any]]:
         """The name and the value of the first branch to finish. It takes whatever `gather` does.

@@ -17,6 +17,7 @@
 #    ahead of it. A visit that an error edge ended has lost its edits, so a later one asks as well.
 # 4. An idempotent effect that sends an idempotency key is irreversible too, but for one thing: the
 #    same request may go again under the same key.
+# 5. What a replaced turn of the thread did is never done again without a person.
 #
 # Why they hold. The intent is on disk before the call begins, so every try that may have taken
 # place is in the record. A second try then comes under the same key in the same visit (1 and 2),
@@ -41,7 +42,7 @@ from pydantic import BaseModel
 
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
-from agentgraph.journal.suspects import sign_of
+from agentgraph.journal.suspects import replaced_call, sign_of
 from agentgraph.state.codec import Codec
 from agentgraph.support.text import shorten
 
@@ -134,6 +135,12 @@ def decide(
         if call.by_name and call.name in {*call.by_name.earlier} - record.suspects.weighed:
             about = {"effect": call.name, "arguments": call.arguments, "earlier_run": True}
             return "ask", Doubt("may or may not have taken place in an earlier run", about)
+        is_a_tool = (call.holder or "").startswith("tool:")  # its agent has asked for an approval
+        if not (same or is_a_tool) and (
+            made := replaced_call(record.top.state, call.name, call.arguments)
+        ):
+            about = {"effect": call.name, "arguments": call.arguments, "replaced_run": made["run"]}
+            return "ask", Doubt("was already made by a turn that has been replaced", about)
 
     is_new = same is None if call.is_irreversible else key not in activity.effects
     # An idempotent effect repeats no harm, but may be just what a person has refused.

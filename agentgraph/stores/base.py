@@ -130,8 +130,9 @@ class Query:
     is_free: bool = False
     is_last_turn: bool = False
     graphs: Sequence[str] = ()  # any of these
-    ids: Collection[str] = ()  # with these or `parents`, the runs come in any order
+    ids: Collection[str] = ()  # with these, `parents` or `threads`, the runs come in any order
     parents: Collection[str] = ()
+    threads: Collection[str] = ()
 
     @property
     def filters(self) -> list[Filter]:
@@ -150,6 +151,7 @@ class Query:
             Filter("parent", "in", set(self.parents) or None),
             Filter("key", "=", self.key),
             Filter("thread", "=", self.thread),
+            Filter("thread", "in", set(self.threads) or None),
             Filter("wakes_at", "<=", self.due_by),
             Filter("updated", "<", self.updated_before),
         )
@@ -158,7 +160,9 @@ class Query:
     @property
     def is_narrow(self) -> bool:
         """Whether it names its runs by id, key, thread or parent, so that an index finds them."""
-        return any((self.prefix, self.ids, self.key, self.thread, self.parent, self.parents))
+        return any(
+            (self.prefix, self.ids, self.key, self.thread, self.parent, self.parents, self.threads)
+        )
 
     @property
     def order(self) -> str:

@@ -93,6 +93,7 @@ class MemoryBackend:
         self._entries: dict[str, _Entry] = {}
         self._turns: set[tuple[str | None, int | None]] = set()
         self._threads: dict[str | None, dict[str, None]] = {}
+        self._tagged: dict[tuple[str, str], dict[str, None]] = {}
         self._children: dict[str, dict[str, None]] = {}
         self._lock = threading.RLock()
 
@@ -134,6 +135,8 @@ class MemoryBackend:
             if labels.thread is not None:
                 self._turns.add((labels.thread, labels.turn))
                 self._threads.setdefault(labels.thread, {})[run_id] = None
+            for tag in labels.tags.items():
+                self._tagged.setdefault(tag, {})[run_id] = None
             return entry.token
 
     def claim(self, run_id: str, for_workers: bool = False) -> int:
@@ -203,6 +206,10 @@ class MemoryBackend:
                 among = [id for parent in query.parents for id in self._children.get(parent, ())]
             elif query.thread is not None:
                 among = self._threads.get(query.thread, {})
+            elif query.threads:
+                among = [id for thread in query.threads for id in self._threads.get(thread, ())]
+            elif query.tags:
+                among = min((self._tagged.get(tag, {}) for tag in query.tags.items()), key=len)
             ids, filters = among if query.is_free else reversed(among), query.filters
             found: Iterable[RunInfo] = (
                 entries[run_id].info() for run_id in ids if entries[run_id].matches(query, filters)
@@ -239,6 +246,10 @@ class MemoryBackend:
                 self._children.get(entry.parent or "", {}).pop(entry.id, None)
                 self._turns.discard((entry.labels.thread, entry.labels.turn))
                 self._threads.get(entry.labels.thread, {}).pop(entry.id, None)
+                for tag in entry.labels.tags.items():
+                    del self._tagged[tag][entry.id]
+                    if not self._tagged[tag]:
+                        del self._tagged[tag]
 
     def close(self) -> None:
         """There is nothing to let go of: the runs last as long as the store."""

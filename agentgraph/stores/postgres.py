@@ -403,7 +403,9 @@ def _conditions(query: Query) -> tuple[str, dict[str, Any]]:
     if query.is_last_turn:
         conditions.append(IS_LAST_TURN)
     if query.tags:
-        conditions.append("tags @> %(tags)s")
+        # With a page's limit, the planner would read everyone's runs until it had found enough.
+        by_index = "number = ANY(ARRAY(SELECT run FROM agentgraph.labels WHERE tags @> %(tags)s))"
+        conditions.append(by_index if query.is_last_turn else "tags @> %(tags)s")
         values["tags"] = Jsonb(dict(query.tags))
     if query.search:
         conditions.append("words || outcome LIKE %(pattern)s")

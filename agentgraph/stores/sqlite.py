@@ -352,6 +352,10 @@ def listing(query: Query) -> tuple[str, list[object]]:
         conditions.append(_candidates(query.search))
     elif query.is_free:
         source = "runs INDEXED BY runs_running"
+    elif query.is_last_turn and query.tags:
+        # The first tag's index gives its runs newest first, so nobody else's are read.
+        source, order = "tags AS first CROSS JOIN runs ON number = first.run", "first.run DESC"
+        conditions.append(("first.name = ? AND first.value = ?", next(iter(query.tags.items()))))
     where = " AND ".join(sql for sql, _ in conditions) or "TRUE"
     values = [value for _, group in conditions for value in group]
     return (
@@ -363,6 +367,8 @@ def listing(query: Query) -> tuple[str, list[object]]:
 def _conditions(query: Query) -> list[tuple[str, Sequence[object]]]:
     conditions = [_comparison(filter, query) for filter in query.filters]
     tagged = "number IN (SELECT run FROM tags WHERE name = ? AND value = ?)"
+    if query.is_last_turn or query.is_narrow:  # the runs are few, and those with a tag may be many
+        tagged = "(SELECT value FROM tags WHERE run = number AND name = ?) = ?"
     conditions += ((tagged, tag) for tag in query.tags.items())
     if query.is_last_turn:
         last = "turn = (SELECT max(turn) FROM runs AS r WHERE r.thread = runs.thread)"
@@ -379,9 +385,11 @@ def _comparison(filter: Filter, query: Query) -> tuple[str, Sequence[object]]:
     has_better_index = query.statuses or query.tags or query.is_narrow
     if column == "graph" and has_better_index and query.due_by is None and not query.is_free:
         column = "+graph"  # which keeps SQLite from walking all of the graph's runs
+    if column == "status" and query.threads:
+        column = "+status"
     if operator != "in":
         return f"{column} {operator} ?", [value]
-    if column in ("id", "parent"):  # there may be more than a statement can have values
+    if column in ("id", "parent", "thread"):  # there may be more than a statement can have values
         return f"{column} IN (SELECT value FROM json_each(?))", [json.dumps(list(value))]
     return f"{column} IN ({', '.join('?' * len(value))})", value
 
