@@ -22,6 +22,7 @@ class Hooks:
     """As they are here, effects run, waits take time, and answers come from people."""
 
     now: Callable[[], float] = staticmethod(time.time)
+    counts_every_step = False  # for `max_steps`, and not only those since the last wait ended
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
         """Let time pass, which `wait` does for real."""

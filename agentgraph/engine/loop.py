@@ -100,7 +100,8 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
             node = plan.nodes[step.node]
             if hooks:
                 hooks.entering(scope, step, node.options.fn)
-            if step.index >= record.max_steps:
+            uncounted = 0 if hooks and hooks.counts_every_step else scope.counted_from
+            if step.index - uncounted >= record.max_steps:
                 raise StepLimitError(
                     f"Run {session.run_id} reached max_steps={record.max_steps} before "
                     f"{step.node}. Look for a loop that never ends, or raise max_steps."

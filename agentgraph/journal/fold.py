@@ -62,6 +62,7 @@ class Record:
         self.is_in_line = bool(start.turn and start.turn.in_line)
         self.is_closed = False
         self.went_on_at = start.at
+        self._woken_by = 0  # the `seq` of the last answer, event that was read, or deadline
         self.arguments: dict[str, Any] = clone(inherited.arguments) if inherited.arguments else {}
         self._last_effects: dict[str, Any] = dict(inherited.arguments)
         self.top = Scope(
@@ -98,6 +99,18 @@ class Record:
         """Whether it is done, or someone gave it up. One that Ctrl-C cancelled has an error."""
         is_given_up = self.status == "cancelled" and self.error is None
         return self.status == "done" or is_given_up or self.is_closed
+
+    @property
+    def is_at_limit(self) -> bool:
+        """Whether its graph, or a child in the visit under way, has taken `max_steps` in a row."""
+        return any(
+            scope.current and scope.current.index - scope.counted_from >= self.max_steps
+            for scope in self._scopes_of_visit()
+        )
+
+    def _scopes_of_visit(self) -> list[Scope]:
+        children = self.top.current.children if self.top.current else ()
+        return [self.top, *(scope for child in children for scope in child.walk())]
 
     def is_due(self, now: float) -> bool:
         """Whether the clock or an event lets it go on."""
@@ -136,12 +149,14 @@ class Record:
                 question.answered_at, question.details = event.at, event.details
                 question.ended, question.event_number = event.seq, event.event
                 self.waiting.pop(event.id, None)
+                self._woken_by = event.seq
                 if event.event is not None:
                     self.mailbox.take(event.event)
             case ev.DeadlinePassed():
                 question = self.questions[event.id]
                 question.expired, question.ended = True, event.seq
                 question.failed_at = None if question.waits_for == "clock" else event.seq
+                self._woken_by = event.seq
             case ev.EventReceived():
                 self.mailbox.put(event)
             case ev.EventRejected():
@@ -176,6 +191,8 @@ class Record:
         scope.steps.append(step)
         if event.seq > step.events:  # it did more than return
             self._leave(scope, step, is_dropped=event.error is not None)
+            if self._woken_by >= step.events:
+                scope.counted_from = step.index + 1
         scope.arrived_by = event.error
         if event.patch:
             scope.state = apply(scope.state, event.patch)

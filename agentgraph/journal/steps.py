@@ -290,6 +290,7 @@ class Scope(Mark):
     # What the state has beyond its JSON, and each change to that with the step that first saw it.
     details: Details = field(default_factory=dict, repr=False)
     detail_changes: list[tuple[int, Patch]] = field(default_factory=list, repr=False)
+    counted_from: int = field(default=0, repr=False)  # the first step that counts for `max_steps`
 
     @property
     def key(self) -> str:

@@ -49,6 +49,9 @@ class Replay(Hooks):
         self._calls: Counter[Effect] = Counter()
         self._outcomes: dict[tuple[int, str], ErrorOutcome | None] = {}  # of the last tries
         self.now = lambda: run.record.start.at  # so that only the recording lets a deadline pass
+        # Formats 1 and 2 did, so their runs may have failed at a limit that is not reached today.
+        has_hit_limit = run.error is not None and run.error.name == "StepLimitError"
+        self.counts_every_step = has_hit_limit and not run.record.is_at_limit
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
         """No time passes."""

@@ -294,7 +294,7 @@ def recovery_of(record: Record, standing: str) -> Recovery | None:
         if is_agent(record.top.shape):
             why = "Recovering would stop at the same limit."
             return Recovery(f"{why} Fork its last step with a higher max_iterations.", None)
-        if any(s.current and s.current.index >= record.max_steps for s in record.scopes):
+        if record.is_at_limit:
             return Recovery(None, record.max_steps)
     return Recovery(None, None)
 

@@ -128,6 +128,8 @@ _NOT_GIVEN = object()
 class GivenHooks(Hooks):
     """Uses what the test gave. Other effects run for real, other questions pause, timers are skipped."""
 
+    counts_every_step = True  # or a loop whose waits take no time would never end
+
     def __init__(
         self,
         answers: Mapping[str, Any] | None,

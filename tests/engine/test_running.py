@@ -2,11 +2,13 @@ import asyncio
 import gc
 import threading
 from dataclasses import dataclass
+from typing import Literal
 
 import pytest
 import tenacity
 
 from agentgraph import END, Graph, GraphError, StepLimitError, StoreError, node
+from agentgraph.testing import run_graph
 from tests.engine.counting import ask, counter
 from tests.kit import Box, Outside, answer, only, tries
 
@@ -52,6 +54,52 @@ def test_a_stream_yields_events_before_the_work_that_follows_them():
     for event in only(work).stream(Box()):
         order.append(getattr(event, "data", event.kind))
     assert order[:4] == ["run_started", "half way", "effect_started", "sent"]
+
+
+async def read(box, ctx):
+    box.value = await ctx.receive("number", int)
+
+
+async def doze(box, ctx):
+    await ctx.sleep("nap", 0)
+
+
+async def inquire(box, ctx):
+    await ctx.ask("go", "Go on?", answer=bool, responder=lambda: True)
+
+
+async def read_in_a_child(box, ctx):
+    await ctx.call("child", Graph(Box, {read: END}), Box())
+
+
+def count_to_ten(box) -> Literal["again", "done"]:
+    box.count += 1
+    return "again" if box.count < 10 else "done"
+
+
+@pytest.mark.parametrize("wait", [read, doze, inquire, read_in_a_child])
+def test_max_steps_counts_from_the_end_of_the_last_wait(wait):
+    graph = Graph(Box, {wait: count_to_ten, count_to_ten: {"again": wait, "done": END}})
+    run = graph.run(Box(), max_steps=2)
+    while run.status == "waiting":
+        run = graph.send(run, "number", 1)
+    assert (run.status, len(run.path)) == ("done", 20)
+
+
+def test_max_steps_stops_a_loop_that_begins_after_a_wait():
+    graph = Graph(Box, {read: count_to_ten, count_to_ten: {"again": count_to_ten, "done": END}})
+    with pytest.raises(StepLimitError) as caught:
+        graph.send(graph.run(Box(), max_steps=4), "number", 1)
+    assert caught.value.run.state.count == 4
+
+
+def test_the_test_kit_stops_a_loop_whose_timers_it_skips():
+    async def poll(box, ctx) -> Literal["again", "done"]:
+        await ctx.sleep("nap", 60)
+        return "again"
+
+    with pytest.raises(StepLimitError):
+        run_graph(Graph(Box, {poll: {"again": poll, "done": END}}), Box())
 
 
 def test_max_steps_stops_a_loop_and_recover_can_raise_it():
