@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from agentgraph.api.run import Run, RunRef
     from agentgraph.api.store import Store, load_run, open_store
     from agentgraph.api.streams import AsyncStream, Stream
-    from agentgraph.distributed import Client, Worker
+    from agentgraph.distributed import Client, Schedule, Worker
     from agentgraph.engine.context import Context
     from agentgraph.errors import (
         AgentGraphError,
@@ -43,7 +43,7 @@ else:
     # program with only graphs should not wait for the agent layer. The rest are in `errors`.
     _MODULES = {
         "agent": ("Agent", "Decision", "Limits", "ReActAgent"),
-        "distributed": ("Client", "Worker"),
+        "distributed": ("Client", "Schedule", "Worker"),
         "api.graph": ("Graph", "Table"),
         "api.run": ("Run", "RunRef"),
         "api.store": ("Store", "load_run", "open_store"),
@@ -104,6 +104,7 @@ __all__ = [
     "Run",
     "RunInfo",
     "RunRef",
+    "Schedule",
     "State",
     "StateError",
     "Step",

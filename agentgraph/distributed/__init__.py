@@ -4,7 +4,8 @@ The journal is the only truth. Nothing but ids and counters passes through Tempo
 """
 
 from agentgraph.distributed.client import Client
+from agentgraph.distributed.schedule import Schedule
 from agentgraph.distributed.worker import Worker
 from agentgraph.errors import SchedulerError
 
-__all__ = ["Client", "SchedulerError", "Worker"]
+__all__ = ["Client", "Schedule", "SchedulerError", "Worker"]

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
-from agentgraph.distributed.subjects import Subject
+from agentgraph.distributed.options import WorkerOptions
+from agentgraph.distributed.schedule import keep_schedule, start_if_due
 from agentgraph.distributed.time_slice import Advancer, TimeSlice, log, loop_for_runs
 from agentgraph.errors import StoreError
-from agentgraph.journal.events import Listener
 from agentgraph.stores.base import Query, RunInfo
 from agentgraph.support.threads import in_thread
 
@@ -32,30 +32,19 @@ class _PutOff(NamedTuple):
 class EmbeddedWorker:
     """Polls the store for due runs, and gives each a time slice. `Worker` describes the options."""
 
-    def __init__(
-        self,
-        subjects: dict[str, Subject],
-        store: Store,
-        concurrency: int,
-        grace: float,
-        slice_seconds: float,
-        listener: Listener | None,
-    ) -> None:
-        self._listener = listener
-        self._wake: Callable[[], object] = lambda: None
-        self._subjects = subjects
+    def __init__(self, options: WorkerOptions, store: Store) -> None:
+        self.has_ended = False
+        self._options = options
         self._store = store
-        self._concurrency = concurrency
-        self._grace = grace
-        self._slice_seconds = slice_seconds
+        self._wake: Callable[[], object] = lambda: None
         self._slices: dict[asyncio.Future[Run[Any] | None], tuple[RunInfo, TimeSlice]] = {}
         # By id and time of creation, since a new run may get the key of a deleted one.
         self._put_off: dict[tuple[str, float], _PutOff] = {}
 
     async def serve(self, once: bool) -> None:
         """Serve until cancelled, or with `once` until nothing is due, then drain."""
-        log.info("Serving %s.", ", ".join(self._subjects))
-        stirred = asyncio.Event()
+        log.info("Serving %s.", ", ".join(self._options.subjects))
+        self.has_ended, stirred = False, asyncio.Event()
         self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, stirred.set)
 
         def end(taken: asyncio.Future[Run[Any] | None]) -> None:
@@ -64,10 +53,20 @@ class EmbeddedWorker:
             self._slices.pop(taken, None)
             stirred.set()
 
+        async def started(_: str) -> None:
+            stirred.set()
+
+        options, store = self._options, self._store
+        for schedule in options.schedules if once else ():
+            await in_thread(partial(start_if_due, schedule, store))
         with loop_for_runs() as loop:
             advancer = Advancer(
-                self._subjects, self._store, self._slice_seconds, self._listener, loop
+                options.subjects, store, options.slice_seconds, options.listeners, loop
             )
+            clocks = [
+                asyncio.create_task(keep_schedule(schedule, store, started))
+                for schedule in (() if once else options.schedules)
+            ]
             try:
                 while True:
                     stirred.clear()
@@ -90,7 +89,9 @@ class EmbeddedWorker:
                         async with asyncio.timeout(_POLL_SECONDS):
                             await stirred.wait()
             finally:
-                self._wake = lambda: None
+                self.has_ended, self._wake = True, lambda: None
+                for clock in clocks:
+                    clock.cancel()
                 await self._drain(advancer)
 
     def has(self, id: str) -> bool:
@@ -117,8 +118,8 @@ class EmbeddedWorker:
         taken = Counter(info.graph for info in busy)
         skipped = skipped | {(info.id, info.created) for info in busy}
         threads = {info.thread for info in busy} - {None}
-        for name in self._subjects:
-            if (slots := self._concurrency - taken[name]) > 0:
+        for name in self._options.subjects:
+            if (slots := self._options.concurrency - taken[name]) > 0:
                 limit = slots + len(skipped) + _MOST_IN_LINE * bool(threads)
                 woken = backend.runs(Query(graph=name, due_by=now, limit=limit))
                 queued = backend.runs(Query(graph=name, limit=limit, is_free=True))
@@ -147,7 +148,7 @@ class EmbeddedWorker:
         try:
             if self._slices:
                 log.info("Draining.")
-                await asyncio.wait(list(self._slices), timeout=self._grace)
+                await asyncio.wait(list(self._slices), timeout=self._options.grace)
         finally:
             slices, self._slices = self._slices, {}
             for taken, (_, slice) in slices.items():

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from math import inf
@@ -75,14 +75,14 @@ class Advancer:
         subjects: Mapping[str, Subject],
         store: Store,
         seconds: float,
-        listener: Listener | None,
+        listeners: Sequence[Listener],
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self.draining = threading.Event()
         self._subjects = subjects
         self._store = store
         self._seconds = seconds
-        self._listener = listener
+        self._listeners = listeners
         self._loop = loop
         self._under_way: dict[TimeSlice, asyncio.Future[None]] = {}
         self._door = asyncio.Lock()  # held while a run is alone, or waits to be
@@ -182,7 +182,7 @@ class Advancer:
             with suppress(ConflictError):  # another worker was first
                 slice.token = slice.claim()
 
-        subject, executor = self._subjects[info.graph], Executor(self._listener)
+        subject, executor = self._subjects[info.graph], Executor(*self._listeners)
         job = Job(subject.plan, deps_for_run(subject), self._store, info.id, opening, slice)
         job.is_run_by_worker = True
         await executor.wait_for_store(claim)

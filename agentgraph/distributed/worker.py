@@ -3,14 +3,17 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from agentgraph.api.store import Store
 from agentgraph.distributed.embedded import EmbeddedWorker
-from agentgraph.distributed.subjects import Subject, check_deps, name_of
+from agentgraph.distributed.options import WorkerOptions
+from agentgraph.distributed.schedule import Schedule
+from agentgraph.distributed.subjects import Subject
 from agentgraph.distributed.time_slice import GRACE_SECONDS, SLICE_SECONDS
 from agentgraph.errors import GraphError, StoreError
+from agentgraph.journal.events import Listener
 from agentgraph.state.schema import load_validator
 from agentgraph.support.threads import in_thread
 
@@ -25,6 +28,8 @@ class Worker:
         grace: How many seconds the steps under way get to finish when it stops.
         turn_seconds: After this long, a run goes back into the queue at its next step.
         heartbeat: Seconds between the signs of life that Temporal gets for each run under way.
+        schedules: Each tick starts one run, however many workers have the schedule.
+        on_event: Gets each event of the runs that it advances.
     """
 
     def __init__(
@@ -36,26 +41,22 @@ class Worker:
         grace: float = GRACE_SECONDS,
         turn_seconds: float = SLICE_SECONDS,
         heartbeat: float = 0.5,
+        schedules: Sequence[Schedule] = (),
+        on_event: Listener | None = None,
     ) -> None:
-        named: dict[str, Subject] = {}
-        for subject in subjects:
-            if named.setdefault(name := name_of(subject), subject) is not subject:
-                raise GraphError(f"Two targets are called {name}. Give one another name=.")
-        check_deps(subjects)
-        if not subjects or concurrency < 1 or min(grace, turn_seconds) < 0 or not heartbeat > 0:
-            raise GraphError(
-                "A worker needs a graph or an agent, a concurrency of 1 or more, and no negative time."
-            )
+        options = WorkerOptions.checked(
+            subjects, concurrency, schedules, on_event, grace=grace, slice_seconds=turn_seconds
+        )
+        if not heartbeat > 0:
+            raise GraphError("A worker's heartbeat is a number of seconds above 0.")
         if temporal is None:
             if not isinstance(store, Store):
                 raise StoreError("store= takes a Store. Pass open_store(path).")
-            self._serve = EmbeddedWorker(named, store, concurrency, grace, turn_seconds, None).serve
+            self._serve = EmbeddedWorker(options, store).serve
         else:
             from agentgraph.distributed.temporal.worker import TemporalWorker
 
-            self._serve = TemporalWorker(
-                named, store, temporal, concurrency, grace, turn_seconds, heartbeat
-            ).serve
+            self._serve = TemporalWorker(options, store, temporal, heartbeat).serve
 
     def serve(self, *, once: bool = False) -> None:
         """Serve until SIGTERM or Ctrl-C, then drain. With `once`, only until nothing is due."""

@@ -1,7 +1,7 @@
 """`make_app`, its routes, and the checks that every request passes first."""
 
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial, reduce
 from operator import or_
@@ -16,15 +16,16 @@ from pydantic import BaseModel, Field, ValidationError, create_model
 from pydantic_core import from_json, to_json
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
-from agentgraph import Agent, AgentGraphError, GraphError, StateError, Store
+from agentgraph import Agent, AgentGraphError, GraphError, Schedule, StateError, Store
 from agentgraph.distributed.subjects import Subject
-from agentgraph.journal.events import Status
+from agentgraph.journal.events import Listener, Status
 from agentgraph.serve.ag_ui import add_ag_ui
 from agentgraph.serve.callers import Caller
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service, as_refusal
 from agentgraph.serve.streams import Feed, event_stream
 from agentgraph.state.codec import check_depth
+from agentgraph.stores.base import impatient
 from agentgraph.support.functions import is_async
 from agentgraph.support.numbers import exact_json
 from agentgraph.support.retrying import settled
@@ -59,6 +60,9 @@ def make_app(
     max_runs: int = 2000,
     max_body: int = 2**20,
     show_errors: bool = False,
+    concurrency: int | None = None,
+    schedules: Sequence[Schedule] = (),
+    on_event: Listener | None = None,
 ) -> FastAPI:
     """An ASGI app that serves these graphs and agents, each under its name.
 
@@ -68,6 +72,9 @@ def make_app(
         max_runs: The most of their runs that may be queued or running. More get a 429.
         max_body: The most bytes in a request. More get a 413.
         show_errors: Tell a run's caller the error that failed it.
+        concurrency: The most runs of each that its worker advances at once. By default `max_runs`.
+        schedules: As for a `Worker`.
+        on_event: Gets each event of the runs that its worker advances.
     """
     served = {
         one.name: one for one in (s if isinstance(s, Served) else Served(s) for s in subjects)
@@ -83,7 +90,9 @@ def make_app(
     for option, limit in [("max_runs", max_runs), ("max_body", max_body)]:
         if type(limit) is not int or limit < 1:
             raise GraphError(f"{option} must be a positive integer, not {limit!r}.")
-    service = Service(served, store, temporal, max_runs, show_errors)
+    service = Service(
+        served, store, temporal, max_runs, show_errors, concurrency, schedules, on_event
+    )
 
     @asynccontextmanager
     async def lifespan(_: Any) -> AsyncIterator[None]:
@@ -96,6 +105,14 @@ def make_app(
     app = FastAPI(title=", ".join(served), lifespan=lifespan, redoc_url=None)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=max_body)
     weakref.finalize(app, service.stop_worker, wait=False)
+
+    @app.get("/health", responses={503: {"description": "It cannot take runs."}})
+    async def health() -> Response:
+        """200 if the store answers and the worker lives. It needs no sign-in."""
+        with impatient():
+            status = 200 if await service.is_healthy() else 503
+        return Response(status_code=status, headers={"Cache-Control": "no-store"})
+
     # An app that is mounted in another gets no lifespan, so a request starts the worker too.
     app.router.route_class = _authenticated_route(authenticate, service.start_worker)
     for one in served.values():
@@ -264,7 +281,8 @@ def _authenticated_route(
                 if (self.body_field or is_a_browsers_post) and not is_json:
                     raise HTTPException(415, "Send the header Content-Type: application/json.")
                 try:
-                    return await handle(request)
+                    with impatient():
+                        return await handle(request)
                 except (RequestValidationError, ValidationError) as error:
                     problems = [
                         {"loc": p["loc"], "msg": p["msg"], "type": p["type"]}

@@ -24,14 +24,15 @@ from agentgraph import (
     GraphError,
     Question,
     Run,
+    Schedule,
     StateError,
     Store,
+    StoreError,
 )
 from agentgraph.agent.threads import STEER
 from agentgraph.distributed.embedded import EmbeddedWorker
-from agentgraph.distributed.subjects import check_deps
-from agentgraph.distributed.time_slice import GRACE_SECONDS, SLICE_SECONDS
-from agentgraph.journal.events import AnswerRejected, Status, Stored
+from agentgraph.distributed.options import WorkerOptions
+from agentgraph.journal.events import AnswerRejected, Listener, Status, Stored
 from agentgraph.serve.callers import (
     LONGEST_NAME,
     OWNER,
@@ -53,6 +54,7 @@ from agentgraph.targets.actions import Action, Answer, Send, cancel
 
 _PAGE = 100
 _PAUSE = 0.05
+_HEALTH_SECONDS = 3
 
 
 class _WorkerThread:
@@ -101,6 +103,9 @@ class Service:
         temporal: str | None,
         max_runs: int,
         show_errors: bool,
+        concurrency: int | None,
+        schedules: Sequence[Schedule],
+        on_event: Listener | None,
     ) -> None:
         self.served = served
         self.store = store
@@ -109,12 +114,16 @@ class Service:
         load_validator()
         self._thread: _WorkerThread | None = None
         if temporal is None:
-            subjects = {name: one.subject for name, one in served.items()}
-            check_deps(subjects.values())
-            self._thread = _WorkerThread(
-                EmbeddedWorker(
-                    subjects, store, max_runs, GRACE_SECONDS, SLICE_SECONDS, self._follower.hear
-                )
+            subjects = [one.subject for one in served.values()]
+            slots = max_runs if concurrency is None else concurrency
+            options = WorkerOptions.checked(
+                subjects, slots, schedules, self._follower.hear, on_event
+            )
+            self._thread = _WorkerThread(EmbeddedWorker(options, store))
+        elif concurrency is not None or schedules or on_event:
+            raise GraphError(
+                "With temporal=, the app has no worker of its own. "
+                "Give concurrency, schedules and on_event to the Workers."
             )
         self._max_runs = max_runs
         self._show_errors = show_errors
@@ -129,6 +138,18 @@ class Service:
         """Stop the app's own worker, and `wait` for its steps under way."""
         if self._thread:
             self._thread.stop(wait)
+
+    async def is_healthy(self) -> bool:
+        """Whether the store answers, and the app's own worker lives, if it has one."""
+        if self._thread and self._thread.worker.has_ended:
+            return False
+        self.start_worker()
+        try:
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                await in_thread(partial(self.store.backend.runs, Query(limit=1)))
+        except (StoreError, TimeoutError):
+            return False
+        return True
 
     def _nudge_worker(self) -> None:
         if self._thread:

@@ -1,9 +1,13 @@
 """What every backend does, the rows and queries that they share, and their errors."""
 
+import re
 import time
 import unicodedata
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -12,6 +16,17 @@ from agentgraph.journal.events import Status
 from agentgraph.support.text import encodable
 
 MAX_UNREAD_BYTES = 16 * 2**20
+is_impatient = ContextVar("is_impatient", default=False)
+
+
+@contextmanager
+def impatient() -> Iterator[None]:
+    """Within this, a call to a store whose server is down fails in seconds, and does not wait for it."""
+    token = is_impatient.set(True)
+    try:
+        yield
+    finally:
+        is_impatient.reset(token)
 
 
 class Position(NamedTuple):
@@ -45,6 +60,20 @@ class Labels(NamedTuple):
     forked_from: str | None = None
 
 
+def tick_key(schedule: str, at: float) -> str:
+    """The key of the run for a schedule's tick."""
+    return f"schedule:{schedule}@{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def tick_of(labels: Labels, position: Position) -> tuple[str, float] | None:
+    """The schedule and time in the `tick_key` of a new run for workers, if it has such a key."""
+    found = labels.key and position.scheduled and _TICK_KEY.fullmatch(labels.key)
+    with suppress(ValueError):
+        return (found[1], datetime.fromisoformat(found[2]).timestamp()) if found else None
+    return None
+
+
+_TICK_KEY = re.compile(r"schedule:(.+)@([-\d]{10}T[:\d]{8}Z)", re.DOTALL)
 NO_LABELS = Labels()
 AT_REST = ("paused", "waiting")
 ENDED: tuple[Status, ...] = ("done", "failed", "cancelled")
@@ -197,8 +226,12 @@ class Backend(Protocol):
         """Add a run with its first lines, and give the token of its owner, the caller.
 
         `ConflictError` if its id is taken, or its turn in its thread. With `after_turn`, also if
-        the turn before it is gone.
+        the turn before it is gone. If it is the run of a tick, that becomes the schedule's
+        `last_tick`, and must be later than the one before.
         """
+
+    def last_tick(self, schedule: str, now: float) -> float:
+        """When a schedule last ticked, or else was first asked about, which may be `now`."""
 
     def claim(self, run_id: str, for_workers: bool = False) -> int:
         """Become the owner and give the token. `ConflictError` while another owner is alive.

@@ -95,6 +95,7 @@ class MemoryBackend:
         self._threads: dict[str | None, dict[str, None]] = {}
         self._tagged: dict[tuple[str, str], dict[str, None]] = {}
         self._children: dict[str, dict[str, None]] = {}
+        self._ticks: dict[str, float] = {}
         self._lock = threading.RLock()
 
     def _entry(self, run_id: str) -> _Entry:
@@ -117,6 +118,10 @@ class MemoryBackend:
                 raise base.exists(run_id, self.name)
             if after_turn and (labels.thread, (labels.turn or 0) - 1) not in self._turns:
                 raise base.thread_gone(labels.thread)
+            if tick := base.tick_of(labels, position):
+                if self._ticks.get(tick[0], inf) >= tick[1]:
+                    raise base.exists(run_id, self.name)
+                self._ticks[tick[0]] = tick[1]
             if parent is not None:
                 self._children.setdefault(self._entry(parent).id, {})[run_id] = None
             now = time.time()
@@ -138,6 +143,9 @@ class MemoryBackend:
             for tag in labels.tags.items():
                 self._tagged.setdefault(tag, {})[run_id] = None
             return entry.token
+
+    def last_tick(self, schedule: str, now: float) -> float:
+        return self._ticks.setdefault(schedule, now)
 
     def claim(self, run_id: str, for_workers: bool = False) -> int:
         with self._lock:

@@ -59,7 +59,10 @@ ON CONFLICT DO NOTHING
 """
 # The lock on the turn before makes this and a deletion of its thread wait for each other.
 CREATE = f"""
-WITH run AS (
+WITH ticked AS (
+    UPDATE agentgraph.schedules SET tick = %(tick)s
+    WHERE name = %(schedule)s AND tick < %(tick)s RETURNING 1
+), run AS (
     INSERT INTO agentgraph.runs (
         id, graph, status, node, steps, tokens, wakes_at, waits_for, mail, parent, events, owner,
         claim, key, thread, turn, problem, scheduled, untold
@@ -68,10 +71,10 @@ WITH run AS (
         %(id)s, %(graph)s, %(status)s, %(node)s, %(steps)s, %(tokens)s, %(wakes_at)s, %(waits_for)s,
         %(mail)s, %(parent)s, %(end)s, %(me)s, %(claim)s, %(key)s, %(thread)s, %(turn)s,
         %(problem)s, coalesce(%(scheduled)s, false), CASE WHEN %(scheduled)s THEN 1 END
-    WHERE NOT %(after_turn)s OR EXISTS (
+    WHERE (%(schedule)s::text IS NULL OR EXISTS (SELECT FROM ticked)) AND (NOT %(after_turn)s OR EXISTS (
         SELECT FROM agentgraph.runs WHERE thread = %(thread)s AND turn = %(turn)s::bigint - 1
         FOR KEY SHARE
-    )
+    ))
     ON CONFLICT DO NOTHING
     RETURNING number, token
 ), added AS ({_ADD_LINES}),
@@ -81,6 +84,10 @@ labelled AS (
 )
 SELECT token FROM run
 UNION ALL SELECT token FROM agentgraph.runs WHERE id = %(id)s AND claim = %(claim)s
+"""
+LAST_TICK = """
+INSERT INTO agentgraph.schedules VALUES (%(schedule)s, %(now)s)
+ON CONFLICT (name) DO UPDATE SET tick = schedules.tick RETURNING tick
 """
 APPEND = f"""
 WITH run AS (
@@ -239,9 +246,12 @@ class PostgresBackend:
     ) -> int:
         if parent is not None:
             self._require(parent)
+        schedule, tick = base.tick_of(labels, position) or (None, None)
         token = self._take(
             run_id,
             CREATE,
+            schedule=schedule,
+            tick=tick,
             graph=graph,
             parent=parent,
             after_turn=after_turn,
@@ -254,6 +264,9 @@ class PostgresBackend:
                 raise base.thread_gone(labels.thread)
             raise base.exists(run_id, self.name)
         return token
+
+    def last_tick(self, schedule: str, now: float) -> float:
+        return float(self._query(LAST_TICK, schedule=schedule, now=now)[0][0])
 
     def _take_over(self, run_id: str, statement: str, **values: Any) -> int | None:
         """Claim a run as `_take` does, first freeing it if its owner has died."""
@@ -496,7 +509,7 @@ class Owner:
         with self._starting:
             if self._keeper.ident is None:
                 self._keeper.start()
-        if not self._held.wait(PATIENCE_SECONDS):
+        if not self._held.wait(_patience()):
             raise UnreachableError(
                 f"The store {self._server.name} cannot be reached. Check that the server is up "
                 "and has a connection to spare, then try again."
@@ -570,7 +583,7 @@ Rows = list[tuple[Any, ...]]
 Values = Mapping[str, Any]
 T = TypeVar("T")
 POOL_SIZE = 8
-PATIENCE_SECONDS = 60.0
+PATIENCE_SECONDS, _IMPATIENT_SECONDS, _TRY_SECONDS = 60.0, 2.0, 0.1
 
 # A machine that loses power closes no socket, so both ends probe. They give up after about 10 s.
 _CLIENT_DEFAULTS = {
@@ -611,6 +624,8 @@ class Server:
         self.name = without_password(url)
         self._settings = _CLIENT_DEFAULTS | _parse(url) | {"client_encoding": "utf8"}
         self._pid = os.getpid()
+        self._outage: str | None = None  # what the last caller that gave up was told
+        self._trying = threading.Lock()
         self._pool = ConnectionPool(
             kwargs={**self._settings, "autocommit": True},
             configure=_configure,
@@ -647,19 +662,30 @@ class Server:
 
         def once() -> T:
             with self._pool.connection() as connection:
-                return work(connection)
+                result = work(connection)
+            self._outage = None
+            return result
 
         self.check_usable()
         retrying = Retrying(
             retry=retry_if_exception(lambda error: _may_pass(error) and not self._pool.closed),
             wait=wait_random_exponential(0.01, max=0.5),
-            stop=stop_after_delay(PATIENCE_SECONDS if patient else 0),
+            stop=stop_after_delay(_patience() if patient else 0),
             reraise=True,
         )
+        # In an outage, one impatient caller at a time tries, and the others are refused at once.
+        outage = self._outage if base.is_impatient.get() else None
+        if outage and not self._trying.acquire(timeout=_TRY_SECONDS):
+            raise UnreachableError(outage)
         try:
             return retrying(once)
         except psycopg.Error as error:
-            raise self.explain(error) from None
+            explained = self.explain(error)
+            self._outage = str(explained) if _may_pass(error) else None
+            raise explained from None
+        finally:
+            if outage:
+                self._trying.release()
 
     def check_usable(self) -> None:
         """Refuse a store that is closed, or belongs to another process."""
@@ -697,6 +723,10 @@ def fetch(connection: Connection, statement: str, values: Values, plans_anew: bo
         statement, values, prepare=False if plans_anew else None, binary=True
     )
     return [] if cursor.rownumber is None else cursor.fetchall()
+
+
+def _patience() -> float:
+    return _IMPATIENT_SECONDS if base.is_impatient.get() else PATIENCE_SECONDS
 
 
 def _configure(connection: Connection) -> None:

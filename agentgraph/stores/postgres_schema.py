@@ -95,6 +95,7 @@ UPDATE agentgraph.runs SET cancel_requested = false
 WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
 CREATE INDEX ON agentgraph.runs (graph, created, number) WHERE status = 'running';
 CREATE INDEX ON agentgraph.runs (graph, untold) WHERE untold IS NOT NULL;
+CREATE TABLE agentgraph.schedules (name text PRIMARY KEY, tick double precision NOT NULL);
 UPDATE agentgraph.store SET version = 3;
 """
 _ADD_LABELS = """

@@ -121,6 +121,10 @@ class SqliteBackend:
             turn_before = "SELECT 1 FROM runs WHERE thread = ? AND turn = ? - 1"
             if after_turn and not db.execute(turn_before, (labels.thread, labels.turn)).fetchone():
                 raise base.thread_gone(labels.thread)
+            if (tick := base.tick_of(labels, position)) and not db.execute(
+                "UPDATE schedules SET tick = ? WHERE name = ? AND tick < ?", (tick[1], *tick)
+            ).rowcount:
+                raise base.exists(run_id, self.name)
             if parent is not None:
                 self._row(db, parent, "1")
             now = time.time()
@@ -149,6 +153,12 @@ class SqliteBackend:
             for tag in labels.tags.items():
                 db.execute("INSERT INTO tags VALUES (?, ?, ?)", (number, *tag))
             return note(1)
+
+    def last_tick(self, schedule: str, now: float) -> float:
+        with self._writer.transaction() as db:
+            db.execute("INSERT OR IGNORE INTO schedules VALUES (?, ?)", (schedule, now))
+            (tick,) = db.execute("SELECT tick FROM schedules WHERE name = ?", [schedule]).fetchone()
+            return float(tick)
 
     def claim(self, run_id: str, for_workers: bool = False) -> int:
         with self._claiming(run_id) as note, self._writer.transaction() as db:

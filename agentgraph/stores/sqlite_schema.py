@@ -115,6 +115,7 @@ WHERE number IN (SELECT run FROM mail);
 UPDATE runs SET cancel_requested = 0
 WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
 CREATE INDEX runs_running ON runs (graph) WHERE status = 'running';
+CREATE TABLE schedules (name TEXT PRIMARY KEY, tick REAL NOT NULL) WITHOUT ROWID;
 PRAGMA user_version = 3;
 COMMIT;
 """

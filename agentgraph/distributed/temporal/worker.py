@@ -12,7 +12,8 @@ from temporalio import worker as sdk
 from temporalio.exceptions import ApplicationError
 
 from agentgraph.api.store import Store
-from agentgraph.distributed.subjects import Subject
+from agentgraph.distributed.options import WorkerOptions
+from agentgraph.distributed.schedule import keep_schedule
 from agentgraph.distributed.temporal.scheduler import Scheduler
 from agentgraph.distributed.temporal.workflow import (
     ADVANCE,
@@ -40,36 +41,30 @@ class TemporalWorker:
     """Gives a time slice to each run that Temporal hands over. `Worker` describes the options."""
 
     def __init__(
-        self,
-        subjects: dict[str, Subject],
-        store: Store,
-        temporal: str,
-        concurrency: int,
-        grace: float,
-        slice_seconds: float,
-        heartbeat: float,
+        self, options: WorkerOptions, store: Store, temporal: str, heartbeat: float
     ) -> None:
-        self._subjects = subjects
+        self._options = options
         self._heartbeat = timedelta(seconds=heartbeat)
         self._store = store
         self._scheduler = Scheduler(store, temporal)
-        self._concurrency = concurrency
-        self._grace = grace
-        self._slice_seconds = slice_seconds
 
     async def serve(self, once: bool) -> None:
         """Serve until cancelled, then drain."""
         if once:
             raise SchedulerError("Temporal keeps the time itself, so leave out once, or Temporal.")
+        options, store, tell = self._options, self._store, self._scheduler.tell
         with loop_for_runs() as loop, self._scheduler.explaining():
-            advancer = Advancer(self._subjects, self._store, self._slice_seconds, None, loop)
-            pollers = [await self._poller(name, advancer) for name in self._subjects]
+            advancer = Advancer(
+                options.subjects, store, options.slice_seconds, options.listeners, loop
+            )
+            pollers = [await self._poller(name, advancer) for name in self._options.subjects]
             async with AsyncExitStack() as stack:
                 for poller in pollers:
                     await stack.enter_async_context(poller)
                 try:
-                    log.info("Serving %s.", ", ".join(self._subjects))
-                    await asyncio.gather(self._tell_untold(), self._schedule_strays())
+                    log.info("Serving %s.", ", ".join(self._options.subjects))
+                    clocks = (keep_schedule(one, store, tell) for one in options.schedules)
+                    await asyncio.gather(self._tell_untold(), self._schedule_strays(), *clocks)
                 finally:
                     advancer.draining.set()
                     log.info("Draining.")
@@ -95,8 +90,8 @@ class TemporalWorker:
             task_queue=self._scheduler.queue(name),
             workflows=[RunWorkflow],
             activities=[advance],
-            max_concurrent_activities=self._concurrency,
-            graceful_shutdown_timeout=timedelta(seconds=self._grace),
+            max_concurrent_activities=self._options.concurrency,
+            graceful_shutdown_timeout=timedelta(seconds=self._options.grace),
             max_heartbeat_throttle_interval=self._heartbeat,
             # Each open poll of a frozen worker swallows a task, which then has to time out.
             activity_task_poller_behavior=sdk.PollerBehaviorSimpleMaximum(1),
@@ -137,7 +132,9 @@ class TemporalWorker:
 
         def untold() -> set[tuple[str, int]]:
             backend = self._scheduler.backend
-            return {run for name in self._subjects for run in backend.untold(name, _MOST_UNTOLD)}
+            return {
+                run for name in self._options.subjects for run in backend.untold(name, _MOST_UNTOLD)
+            }
 
         while True:
             try:
@@ -170,7 +167,7 @@ class TemporalWorker:
     def _overdue(self) -> set[RunInfo]:
         runs, by = self._store.backend.runs, time.time() - _OVERDUE_SECONDS
         found = set[RunInfo]()
-        for name in self._subjects:
+        for name in self._options.subjects:
             found |= {info for info in runs(Query(graph=name, is_free=True)) if info.scheduled}
             found |= {info for info in runs(Query(graph=name, due_by=by)) if not info.owned}
         return found
