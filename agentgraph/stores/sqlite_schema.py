@@ -148,8 +148,22 @@ def explain(error: sqlite3.Error | OSError, path: Path) -> StoreError:
     return StoreError(f"The store {path} {advice} ({error}).")
 
 
+def _check_library() -> None:
+    """Raise if Python's SQLite cannot make the index of trigrams, before any file is touched."""
+    with closing(sqlite3.connect(":memory:")) as db:
+        options = db.execute("PRAGMA compile_options").fetchall()
+    is_old = sqlite3.sqlite_version_info < (3, 34)
+    if is_old or ("ENABLE_FTS5",) not in options:
+        raise StoreError(
+            f"This Python's SQLite, {sqlite3.sqlite_version}, "
+            f"{'is too old' if is_old else 'lacks FTS5'}. A store needs 3.34 or later with FTS5. "
+            "Use a Python that has one, as from python.org, uv or conda, or use PostgreSQL."
+        )
+
+
 def connect(path: Path, locks: Path) -> sqlite3.Connection:
     """Open the store, making it if need be. Someone else's file is left as it was."""
+    _check_library()
     if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if path.parent.name == ".agentgraph":

@@ -247,3 +247,11 @@ def test_the_log_stays_small_though_sqlite_never_checkpoints_by_itself():
             graph.run(Box(value="x" * 2**20), store=store)
         assert Path("runs.db-wal").stat().st_size < 8 * 2**20 < Path("runs.db").stat().st_size
         assert len(first.load(second.find("last").id).state["value"]) == 2**20
+
+
+def test_an_old_sqlite_is_named_as_the_cause_before_a_file_is_made(monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 31, 1))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.31.1")
+    with pytest.raises(StoreError, match=r"SQLite, 3\.31\.1, is too old.* 3\.34"):
+        open_store("runs.db")
+    assert not Path("runs.db").exists()
