@@ -124,7 +124,9 @@ class WorkerOptions(CodeOptions):
         if not self.is_for_workers(action, run, info):
             self.act_here(action, run, info)
         if self.mcp is not None:
-            raise UsageError("A worker has only the tools in its code, so leave out --mcp.")
+            raise UsageError(
+                "A worker calls the tools. Give --mcp to agentgraph worker, and leave it out here."
+            )
         client = client_for(run.store, self.temporal, self.code, self.model)
         action.by_workers(run, client)
         if self.temporal and not self.detach:

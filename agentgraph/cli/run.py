@@ -71,7 +71,7 @@ def run(
     """Run a graph or an agent, and draw the run."""
     if mcp is not None and (detach or temporal is not None):
         raise UsageError(
-            "A worker has only the tools in its code. Use MCPServers there, not --mcp."
+            "A worker calls the tools. Give --mcp to agentgraph worker, and leave it out here."
         )
     if temporal is not None:
         require_shared(options.location)

@@ -14,11 +14,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from agentgraph import Graph, open_store
 from agentgraph.cli.options import (
     DEFAULT_STORE,
+    MCPOption,
     ModelOption,
     StoreOption,
     TemporalOption,
@@ -89,6 +90,7 @@ def _by_graph_name(names: list[str]) -> dict[str, str]:
 
 
 def serve(
+    context: Context,
     names: Annotated[
         list[str],
         Argument(metavar="TARGET...", help="The graphs, agents or Served graphs to serve."),
@@ -105,6 +107,7 @@ def serve(
     ] = None,
     temporal: TemporalOption = None,
     model: ModelOption = None,
+    mcp: MCPOption = None,
     location: StoreOption = DEFAULT_STORE,
 ) -> None:
     """Serve graphs and agents over HTTP, until SIGTERM."""
@@ -120,7 +123,9 @@ def serve(
         )
     if temporal is not None and model is not None:
         raise UsageError("With --temporal, the workers call the model. Give --model to them.")
-    subjects = _load_unattended(names, model)
+    if temporal is not None and mcp is not None:
+        raise UsageError("With --temporal, the workers call the tools. Give --mcp to them.")
+    subjects = _load_unattended(context, names, model, mcp)
     for index, (name, subject) in enumerate(zip(names, subjects, strict=True)):
         if isinstance(named := load_value(name, Path.cwd()), Served):
             subjects[index] = replace(named, subject=subject)
@@ -174,6 +179,7 @@ def _by_token() -> Any:
 
 
 def worker(
+    context: Context,
     names: Annotated[
         list[str],
         Argument(
@@ -198,6 +204,7 @@ def worker(
         float, Option(min=0, metavar="SECONDS", help="How long steps get to finish on SIGTERM.")
     ] = 25,
     model: ModelOption = None,
+    mcp: MCPOption = None,
     location: StoreOption = DEFAULT_STORE,
 ) -> None:
     """Start queued runs, wake due ones and recover crashed ones, until SIGTERM."""
@@ -205,7 +212,7 @@ def worker(
 
     if temporal is not None:
         require_shared(location)
-    subjects = _load_unattended(names, model)
+    subjects = _load_unattended(context, names, model, mcp)
     log = logging.getLogger("agentgraph.worker")
     log.setLevel(logging.INFO)
     log.addHandler(_Notes())
@@ -226,13 +233,21 @@ class _Notes(logging.Handler):
         note(flattened(record.getMessage()))
 
 
-def _load_unattended(names: list[str], model: str | None) -> list[Any]:
-    """Load the graphs and agents of a server or a worker, and take away their standard input."""
+def _load_unattended(
+    context: Context, names: list[str], model: str | None, mcp: str | None
+) -> list[Any]:
+    """Load the graphs and agents of a server or a worker, and take away their standard input.
+
+    Each agent has the tools of the `mcp` config until the command ends.
+    """
     from agentgraph.models.resolve import settled_auto
 
     sys.stdin = io.StringIO()  # nobody is there, so code that would prompt must not wait
     targets = [load_target(name, model) for name in names]
     for target in targets:
         announce_model(target)
+    # With no agent among them, a graph refuses the config.
+    for target in [target for target in targets if target.agent] or targets:
+        context.with_resource(target.with_mcp(mcp).connected())
     settled_auto.set(targets[0].origin.model)
     return [target.subject for target in targets]

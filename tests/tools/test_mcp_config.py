@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from agentgraph import AgentGraphWarning, GraphError, MCPError
+from agentgraph import AgentGraphWarning, GraphError, MCPError, open_store
+from agentgraph.cli.options import DEFAULT_STORE
 from agentgraph.tools import MCPServers
 from tests.cli.driving import cli, cli_json, process, refusal, write
 from tests.servers import eventually
@@ -115,6 +116,42 @@ def test_variables(monkeypatch):
         found = seen(servers)
     assert found["argv"] == list(expected.values())
     assert (found["cwd"], found["shop"]) == (str(Path("project").resolve()), "quay")
+
+
+@pytest.fixture
+def home(monkeypatch):
+    monkeypatch.setenv("HOME", str(folder := Path("home").resolve()))
+    monkeypatch.delenv("CLAUDE_CONFIG_DIR", raising=False)
+    return folder
+
+
+def test_servers_that_claude_code_has_turned_off_stay_off(home, monkeypatch):
+    servers = {"mcpServers": {name: entry() for name in "abcd"}}
+    off = {"disabledMcpServers": ["a"], "disabledMcpjsonServers": ["b"]}
+    projects = {str(Path.cwd()): off, "/another": {"disabledMcpServers": ["d"]}}
+    own = save(servers | {"projects": projects}, home / ".claude.json")
+    save({"disabledMcpjsonServers": ["c"]}, ".claude/settings.local.json")
+    assert list(MCPServers(save(servers, ".mcp.json")).servers) == ["d"]
+    assert list(MCPServers(save(servers, ".cursor/mcp.json")).servers) == list("abcd")
+    Path(".git").mkdir()
+    for folder in (".", "home"):  # the repository's root, and a folder in it
+        monkeypatch.chdir(folder)
+        assert list(MCPServers(own).servers) == list("bcd")
+
+
+@pytest.mark.parametrize("file", ["User/mcp.json", "User/profiles/-4a1/mcp.json"])
+def test_in_a_vs_code_profile_the_workspace_is_the_working_folder(home, file):
+    config = save({"servers": {"a": entry("${workspaceFolder}")}}, home / ".config/Code" / file)
+    with MCPServers(config) as servers:
+        assert seen(servers)["argv"] == [str(Path.cwd())]
+
+
+def test_a_server_that_wants_a_sandbox_is_never_started_without_one():
+    config = {"servers": {"a": entry(sandboxEnabled=True), "b": entry(sandboxEnabled=False)}}
+    with pytest.raises(GraphError, match=r"'a'.*sandbox"):
+        MCPServers(config)
+    with pytest.warns(AgentGraphWarning, match="sandbox"):
+        assert list(MCPServers(config, skip_broken=True).servers) == ["b"]
 
 
 def test_a_secret_that_a_variable_brought_is_masked():
@@ -255,8 +292,25 @@ def test_a_run_from_the_command_line_resumes_with_its_config(own_path):
     write("own.py", "from agentgraph.tools import MCPServers" + AGENT.replace("APPROVER", tools))
     with process("export", run["id"], "--pytest", "made", "--target", "own.py") as exporting:
         assert exporting.wait(120) == 0
-    assert "not --mcp" in refusal("run", "bot.py", "Look.", "--mcp", "moved.json", "--detach")
+    assert "agentgraph worker" in refusal("run", "bot.py", "Go.", "--mcp", "moved.json", "--detach")
     assert "is a graph" in refusal("run", "refund", "--mcp", "moved.json")
+
+
+def test_a_worker_gives_its_agents_the_tools(own_path):
+    write("bot.py", AGENT.replace("APPROVER", "None, name='bot'"))
+    id = cli_json("run", "bot.py", "Look.", "--detach")["id"]
+
+    def work():
+        config = save({"a": entry("there")})
+        with process("worker", "refund", "bot.py", "--mcp", config, "--once") as worker:
+            assert worker.wait(120) == 0
+
+    work()
+    cli("approve", id, "--detach")
+    work()
+    with open_store(DEFAULT_STORE) as store:
+        assert '"argv": ["there"]' in store.load(id).state["messages"][-1]["text"]
+    assert "is a graph" in refusal("worker", "refund", "--mcp", "mcp.json", "--once")
 
 
 def test_a_chat_keeps_one_connection(own_path):

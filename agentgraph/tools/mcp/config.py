@@ -22,6 +22,7 @@ _VARIABLE = re.compile(
     r"\$\{(?:(env|localEnv|input|config|command):(?!-))?([A-Za-z_/][\w./-]*)"
     r"(?::-((?:\$\{[^{}]*\}|[^{}])*+))?\}"
 )
+_VS_CODE_PROFILE = re.compile(r"/User/(profiles/[^/]+/)?(mcp|settings)\.json$")
 _URL_KEYS = ("url", "serverUrl", "httpUrl")
 _KINDS = {"", "stdio", "local", "http", "streamablehttp", "remote", "sse"}
 
@@ -40,7 +41,8 @@ class MCPConfig:
             raise GraphError(
                 f'{self.label} must hold an object, such as {{"mcpServers": {{...}}}}.'
             )
-        self.entries = {name: e for name, e in self._servers_in(data).items() if not _is_off(e)}
+        servers, off = self._servers_in(data), _off_in_claude_code(data, path, self._folder)
+        self.entries = {n: e for n, e in servers.items() if not (_is_off(e) or n in off)}
         self._inputs = inputs
         self._declared = {
             entry.get("id"): entry
@@ -103,6 +105,11 @@ class MCPConfig:
         }
 
     def _command(self, entry: Mapping[str, Any], variables: "_Variables") -> dict[str, Any]:
+        if str(entry.get("sandboxEnabled")).lower() == "true":
+            raise ValueError(
+                "It asks for VS Code's sandbox, which agentgraph does not have. To start it with "
+                'all your rights, use a config without "sandboxEnabled".'
+            )
         if file := entry.get("envFile"):
             variables.own |= _env_file(self._folder / _home(variables.text(file, "envFile")))
         # What the entry sets counts in its arguments too, as mcp-remote's users write it.
@@ -209,8 +216,8 @@ def _env_file(path: Path) -> dict[str, str]:
 
 
 def _project_of(path: Path | None) -> Path:
-    """The folder that relative paths start from: the working one, for a file in the home folder."""
-    if path is None:
+    """The folder that relative paths start from: the working one, for a file of no project."""
+    if path is None or _VS_CODE_PROFILE.search(path.as_posix()):
         return Path.cwd()
     folder = path.parent.parent if path.parent.name.startswith(".") else path.parent
     return Path.cwd() if folder == Path.home() else folder
@@ -242,6 +249,28 @@ def _blank(match: re.Match[str]) -> str:
 
 def _part(data: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     return part if isinstance(part := data.get(key), Mapping) else {}
+
+
+def _off_in_claude_code(data: Mapping[str, Any], path: Path | None, folder: Path) -> list[Any]:
+    """The servers that Claude Code lists as turned off in `folder`, or in its repository.
+
+    For those of a project's `.mcp.json`, it keeps the lists in files of its own.
+    """
+    root = next((up for up in (folder, *folder.parents) if (up / ".git").exists()), folder)
+    folders, holders, keys = {folder, folder.resolve(), root}, [data], ["disabledMcpServers"]
+    if path and path.name == ".mcp.json":
+        own = os.environ.get("CLAUDE_CONFIG_DIR")
+        files = [Path(own or "~", ".claude.json"), Path(own or "~/.claude", "settings.json")]
+        files += [
+            f / ".claude" / n for f in folders for n in ("settings.json", "settings.local.json")
+        ]
+        found = (_read(file) for file in map(Path.expanduser, files) if file.is_file())
+        holders += [holder for holder in found if isinstance(holder, Mapping)]
+        keys.append("disabledMcpjsonServers")
+    holders += [_part(_part(h, "projects"), f.as_posix()) for h in holders for f in folders]
+    return [
+        name for h in holders for key in keys if isinstance(h.get(key), list) for name in h[key]
+    ]
 
 
 def _is_off(entry: Any) -> bool:
