@@ -16,6 +16,7 @@ from tests.benchmarks import (
     growth,
     long_life,
     plot,
+    served,
     side_by_side,
     threads,
     waiting,
@@ -27,6 +28,7 @@ from tests.benchmarks.workloads import WORKLOADS
 
 USUAL_PARTS = {
     **{name: partial(side_by_side.report, workload) for name, workload in WORKLOADS.items()},
+    "served": served.report,
     "growth": growth.report,
     "long-life": long_life.report,
     "crowd": crowd.report,
@@ -35,12 +37,14 @@ USUAL_PARTS = {
     "exploring": exploring.report,
 }
 PARTS = [*USUAL_PARTS, "plot", "embedded"]
+HEADLINE = ["chat", "async-chat", "served", "effects", "history", "threads"]
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all but the last two)")
+    add("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: {' '.join(HEADLINE)})")
+    add("--all", action="store_true", help="run every part but the last two")
     add("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, help="default: all installed")
     add("--repeats", type=int, default=5, help="samples of each system (default: 5)")
     add("--scale", type=float, default=1, help="multiplies every size, for a quick look")
@@ -65,7 +69,8 @@ def main():
         "embedded": embedded.report,
     }
     try:
-        for report in [conditions.report, *map(reports.get, chosen.parts or USUAL_PARTS)]:
+        parts = chosen.parts or (USUAL_PARTS if chosen.all else HEADLINE)
+        for report in [conditions.report, *map(reports.get, parts)]:
             print(report(settings), end="\n\n", flush=True)
     except BenchmarkError as error:
         sys.exit(str(error))

@@ -6,28 +6,31 @@ from tests.benchmarks.entries import FLOOR, OURS
 from tests.benchmarks.markdown import amount, number, verdict
 
 
-def _best(results, system, measurement):
+def _best(results, system, measurement, variant=""):
     """The label and value of a system's lowest entry. For no system, of the lowest peer's."""
     values = {
         entry.label: samples.median(measurement)
         for entry, samples in results.items()
         if (entry.system == system if system else entry.system not in (OURS, FLOOR))
+        and variant in ("", entry.variant)
     }
     return min(values.items(), key=lambda pair: pair[1], default=None)
 
 
 @dataclass(frozen=True)
 class Faster:
-    """At least `times` as fast as `system`, or as the fastest peer."""
+    """At least `times` as fast as `system`, or its one `variant`, or as the fastest peer."""
 
     times: float
     system: str = ""
+    variant: str = ""
 
     def __str__(self):
-        return f"{self.times}x as fast as {self.system or 'the fastest peer'}"
+        rival = ", ".join(filter(None, [self.system, self.variant]))
+        return f"{self.times}x as fast as {rival or 'the fastest peer'}"
 
     def judge(self, ours, results):
-        if best := _best(results, self.system, "cpu"):
+        if best := _best(results, self.system, "cpu", self.variant):
             ratio = best[1] / ours.median("cpu")
             return f"{number(ratio)}x ({best[0]})", ratio >= self.times
         return None

@@ -12,7 +12,8 @@ STEPS_PER_CONCURRENT_RUN = 10
 STEPS_BESIDE_LARGE_STATE = 200
 TURNS = 20
 FEW_TURNS = 3
-KINDS_OF_ITEM = ["messages", "dicts", "nested dicts", "mutable models"]
+THREADS = 10
+KINDS_OF_ITEM = ["texts", "messages", "dicts", "nested dicts", "mutable models"]
 MESSAGE_BYTES = 1024
 FEW_FSYNCS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
 MODEL = "loopback"
@@ -70,6 +71,62 @@ def query(turns):
 
 def answer(turns):
     return str(sum(range(turns)))
+
+
+SHOP_PROMPT = (
+    "You help the customers of a shop that sells bicycles and their parts. Look an order up before "
+    "you speak of it, and never promise a date that the carrier has not given. Be brief and kind. "
+    "If a customer is angry, or asks for more than the policy allows, hand over to a person."
+)
+_OTHER_TOOLS = "refund cancel_order change_address add_note send_invoice reserve_part escalate"
+
+
+def look_up(order: int) -> str:
+    """Find an order by its number, and say where it is."""
+    return (
+        f"Order {order}: one touring frame, two tyres and a brass bell, paid by card on 3 March. It "
+        "left our Leeds warehouse on Tuesday, passed the depot at Crewe last night, and is with the "
+        "local driver. The carrier expects to deliver between 9 and 13 tomorrow."
+    )
+
+
+def shop_tools():
+    """Eight functions. The first changes nothing, and is the only one that gets called."""
+
+    def named(name):
+        def act(order: int, reason: str) -> str:
+            raise AssertionError(f"{name} was called")
+
+        act.__name__, act.__doc__ = name, f"Do this to an order, and tell the customer: {name}."
+        return act
+
+    return [look_up, *map(named, _OTHER_TOOLS.split())]
+
+
+def shop_question(order):
+    return (
+        f"Hello, I placed order {order} last week and have heard nothing since. Could you tell me "
+        "where it has got to, and whether somebody must be at home for it?"
+    )
+
+
+def shop_answer(messages):
+    """What the model says once it has the tool's result. It shows how much history it was sent."""
+    return (
+        f"Thank you for waiting, after {messages} messages. Your parcel is on its last stretch, and "
+        "should reach you tomorrow morning. As it is too large for a letterbox, someone will have to "
+        "sign for it. If nobody is in, they leave a slip and try once more on the next working day. "
+        "I can also send it to a pick-up point nearby, should that suit you better."
+    )
+
+
+def chat_turns(count):
+    """The thread and the question of each turn. The threads take turns."""
+    return [(f"thread-{number % THREADS}", shop_question(number)) for number in range(count)]
+
+
+def chat_answers(count):
+    return [shop_answer(4 * (number // THREADS) + 3) for number in range(count)]
 
 
 def texts(count):

@@ -2,7 +2,7 @@
 
 import math
 
-UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "MB": 1e6, "MiB": 2**20}
+UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "kB": 1e3, "MB": 1e6, "MiB": 2**20}
 
 
 def number(value):

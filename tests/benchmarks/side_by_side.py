@@ -32,6 +32,8 @@ def _row(workload, size, entry, samples):
         row["Peak memory of the process"] = amount(samples.median("peak"), "MiB")
     if "file" in workload.shows:
         row["File"] = amount(samples.median("file"), "MB")
+    if "stored" in workload.shows:
+        row[f"Stored{suffix}"] = amount(samples.median("file") / per, "kB")
     if "fsyncs" in workload.shows:
         steps = even(size / 5)
         fsyncs = count_fsyncs(entry, size=steps)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.benchmarks import crowd, side_by_side
+from tests.benchmarks import crowd, served, side_by_side
 from tests.benchmarks.entries import FLOOR, OURS, Entry, at_scale
 from tests.benchmarks.goals import Faster, Within, goal_rows
 from tests.benchmarks.growth import GROWTHS
@@ -41,6 +41,10 @@ def test_a_report_has_a_row_for_each_system_and_admits_a_missing_peer(name):
     assert f"| {OURS} |" in report
     assert f"| {FLOOR}" in report
     assert "not measured" in report
+
+
+def test_served_users_get_the_right_replies():
+    assert "Turns a second" in served.measure("runs.db", users=2, turns=2)
 
 
 def test_a_wrong_result_stops_the_benchmark():

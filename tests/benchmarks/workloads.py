@@ -42,6 +42,18 @@ LOOPS = [
 ]
 
 WORKLOADS = {
+    **{
+        name: Workload(
+            f"{{size}} {style} chat turns in {job.THREADS} threads, on SQLite",
+            200,
+            job.chat_answers,
+            entries("chat", OURS, "LangGraph", "openai-agents", calls=[style]),
+            [Faster(4, "LangGraph"), Faster(2, "openai-agents"), FileUnder(1.2)],
+            per="turn",
+            shows=("stored",),
+        )
+        for name, style in {"chat": "sync", "async-chat": "async"}.items()
+    },
     "loop": Workload(
         "Two-node loop of {size:,} steps, in memory",
         2_000,
@@ -61,7 +73,12 @@ WORKLOADS = {
             *entries("history", "LangGraph", setup=["default", "delta channel", "tuned"]),
             *entries("history", FLOOR, synchronous=["normal", "full"]),
         ],
-        [Faster(20, "Burr"), Faster(8, "LangGraph"), FileUnder(3)],
+        [
+            Faster(20, "Burr"),
+            Faster(8, "LangGraph"),
+            Faster(25, "LangGraph", "setup: default"),
+            FileUnder(3),
+        ],
         unit="µs",
         per="step",
         shows=("file", "fsyncs"),
@@ -71,7 +88,7 @@ WORKLOADS = {
         500,
         job.answer,
         entries("effects", OURS, "DBOS", FLOOR),
-        [Faster(6, "DBOS")],
+        [Faster(3, "DBOS")],
         unit="µs",
         per="effect",
     ),

@@ -55,6 +55,7 @@ def chat_parts(items):
         return {"speaker": "user", "parts": [{"content": work.message_text(number), "tags": ["a"]}]}
 
     item_type, new_item, text_of = {
+        "texts": (str, work.message_text, str),
         "messages": (Message, lambda n: Message("user", work.message_text(n)), lambda m: m.text),
         "dicts": (dict[str, str], work.message_dict, lambda m: m["content"]),
         "nested dicts": (dict[str, Any], nested, lambda m: m["parts"][0]["content"]),
@@ -67,7 +68,7 @@ def chat_parts(items):
 
     class Chat(State):
         limit: int
-        messages: Log[item_type] = Log()
+        messages: (list if items == "texts" else Log)[item_type] = []
 
     def speak(chat: Chat) -> Literal["again", "done"]:
         chat.messages.append(new_item(len(chat.messages)))
@@ -109,6 +110,39 @@ def tool_loop(job, tool):
         return agent.run(work.query(job.size)).output
 
     yield converse
+
+
+def shop_agent(**options):
+    from agentgraph import Agent, tool
+    from agentgraph.models import Message, Reply, ToolCall
+
+    class ShopModel:
+        """A stand-in that calls `look_up`, and then answers."""
+
+        async def generate(self, request, on_text=None):
+            count = len(request.messages) - 1
+            if request.messages[-1].role == "user":
+                call = ToolCall(f"call_{count}", "look_up", f'{{"order": {count}}}')
+                return Reply(Message("assistant", tool_calls=(call,)), finish="tool_calls")
+            return Reply(Message("assistant", work.shop_answer(count)))
+
+    look_up, *others = work.shop_tools()
+    tools = [tool(look_up, read_only=True), *others]
+    return Agent(ShopModel(), work.SHOP_PROMPT, tools, name="shop", display="off", **options)
+
+
+def chat(job, calls):
+    turns = work.chat_turns(job.size)
+
+    async def converse():
+        return [(await agent.arun(text, thread=thread)).output for thread, text in turns]
+
+    with open_store(job.database) as store:
+        agent = shop_agent(store=store)
+        if calls == "async":
+            yield lambda: work.at_once(converse, 1)[0]
+        else:
+            yield lambda: [agent.run(text, thread=thread).output for thread, text in turns]
 
 
 def fan_out(job, branches):

@@ -1,4 +1,7 @@
-"""DBOS, with its system database in SQLite."""
+"""DBOS, with its system database in SQLite, in WAL mode."""
+
+import sqlite3
+from contextlib import closing
 
 from dbos import DBOS
 
@@ -19,6 +22,8 @@ def add_up(size: int) -> str:
 
 
 def effects(job):
+    with closing(sqlite3.connect(job.database)) as database:
+        database.execute("PRAGMA journal_mode = WAL")  # which stays with the file
     DBOS(
         config={
             "name": "benchmark",

@@ -1,4 +1,4 @@
-"""LangGraph, on TypedDict state, which is its fastest. Only the history has a checkpointer."""
+"""LangGraph, on TypedDict state, which is its fastest. The history and the chat have a checkpointer."""
 
 import asyncio
 import operator
@@ -75,6 +75,61 @@ def history(job, setup):
         saver.setup()
         graph = builder.compile(checkpointer=saver)
         yield lambda: work.contents(graph.invoke({"messages": []}, config)["messages"])
+
+
+def shop_agent(saver):
+    from langchain.agents import create_agent
+    from langchain_core.language_models import BaseChatModel
+    from langchain_core.messages import AIMessage
+    from langchain_core.outputs import ChatGeneration, ChatResult
+
+    class ShopModel(BaseChatModel):
+        _llm_type = "shop"
+
+        def bind_tools(self, tools, **options):
+            return self
+
+        def _generate(self, messages, *args, **options):
+            count = len(messages) - 1
+            if messages[-1].type == "human":
+                call = {"id": f"call_{count}", "name": "look_up", "args": {"order": count}}
+                reply = AIMessage("", tool_calls=[call])
+            else:
+                reply = AIMessage(work.shop_answer(count))
+            return ChatResult(generations=[ChatGeneration(message=reply)])
+
+        async def _agenerate(self, messages, *args, **options):
+            return self._generate(messages)
+
+    tools = work.shop_tools()
+    return create_agent(ShopModel(), tools, system_prompt=work.SHOP_PROMPT, checkpointer=saver)
+
+
+def chat(job, calls):
+    from langgraph.checkpoint.sqlite import SqliteSaver
+    from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+
+    turns = [
+        ({"messages": [{"role": "user", "content": text}]}, {"configurable": {"thread_id": thread}})
+        for thread, text in work.chat_turns(job.size)
+    ]
+
+    async def converse():
+        async with AsyncSqliteSaver.from_conn_string(job.database) as saver:
+            await saver.setup()
+            agent = shop_agent(saver)
+            job.stopwatch.start()
+            answers = [(await agent.ainvoke(*turn))["messages"][-1].content for turn in turns]
+            job.stopwatch.stop()
+        return answers
+
+    if calls == "async":
+        yield lambda: asyncio.run(converse())
+        return
+    with SqliteSaver.from_conn_string(job.database) as saver:
+        saver.setup()
+        agent = shop_agent(saver)
+        yield lambda: [agent.invoke(*turn)["messages"][-1].content for turn in turns]
 
 
 def fan_out(job, nodes):
