@@ -44,7 +44,7 @@ from agentgraph.stores.live_status import follow_events
 from agentgraph.stores.loading import load_mail, load_record, read_events
 from agentgraph.stores.memory import MemoryBackend
 from agentgraph.stores.record_cache import keep, recall
-from agentgraph.stores.writing import labels_of, position_of
+from agentgraph.stores.writing import Writer, labels_of, position_of
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.text import checked_name
 from agentgraph.support.threads import in_thread
@@ -260,6 +260,7 @@ class Store:
             executor.run(session.claim())
         except ConflictError:
             self.backend.request_cancel(session.run_id)
+            Writer.cancels += 1
             return False
         return True
 

@@ -176,7 +176,7 @@ class EffectCall:
         for contender in self._racing if call.is_irreversible else ():
             contender.writes.add(self)
         try:
-            await self._session.flush(sync=True)
+            await (self._session.flush_soon() if call.read_only else self._session.flush(sync=True))
             attempt.check(label)
         except BaseException:
             never_began = EffectFailed(
@@ -226,7 +226,7 @@ class EffectCall:
         )
         self._is_open = False
         self._let_go()
-        await self._flush()
+        await self._flush(self._session.flush)
 
     def _outcome(self, error: Exception) -> ErrorOutcome:
         if (place := inside.get()) and place.has_acted:
@@ -253,13 +253,12 @@ class EffectCall:
             # It ran, so no handler may treat it as failed. It stays in doubt.
             problem = f"The effect {call.key!r} ran, but its result cannot be kept: {error}{advice}"
             raise Halt(StateError(problem)) from None
-        await self._flush()
+        is_free_to_repeat = call.read_only and usage is None  # a model's reply has been paid for
+        await self._flush(self._session.flush_soon if is_free_to_repeat else self._session.flush)
         return result
 
-    def _flush(self) -> Awaitable[None]:
-        return (
-            _flush_in_race(self._session, self._racing) if self._racing else self._session.flush()
-        )
+    def _flush(self, flush: Callable[[], Awaitable[None]]) -> Awaitable[None]:
+        return _flush_in_race(flush, self._racing) if self._racing else flush()
 
     def _let_go(self) -> None:
         """After a try, however it ended: let races go on, and have the rules know of a suspect."""
@@ -273,9 +272,9 @@ class EffectCall:
             session.objects[effect] = call.objects
 
 
-async def _flush_in_race(session: Session, racing: list[Contender]) -> None:
+async def _flush_in_race(flush: Callable[[], Awaitable[None]], racing: list[Contender]) -> None:
     with moving(racing):
-        await session.flush()
+        await flush()
 
 
 def _on_copies(session: Session, key: str, mutable: Mutable) -> Function:

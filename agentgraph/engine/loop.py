@@ -139,7 +139,7 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
             )
             session.add(event)
             if not is_unseen:
-                await session.flush()
+                await session.flush_soon()
             if hooks:
                 hooks.left(scope, step)
             for observer in step_observers:
@@ -315,7 +315,7 @@ async def _call_child(
             )
         )
         scope = session.record.scopes[number]
-        await session.flush()
+        await session.flush_soon()
     if quiet or attempt.scope.number in session.muted:
         session.muted.add(scope.number)
     try:

@@ -142,16 +142,27 @@ class Session:
         if sync:
             writer.sync_wanted = len(self.record.events)
         try:
-            if self.durable and self.has_branches:
-                await self._store_in_turn()
-            elif self.durable:
-                await self.executor.wait_for_store(writer.store)
-            else:
+            if not self.durable:
                 writer.store()
+            elif self.has_branches:
+                await self._store_in_turn()
+            elif sync or writer.lines:
+                await self.executor.wait_for_store(writer.store)
             if self.executor.listeners:
                 self._publish()
         except Exception as error:
             raise Halt(error) from None
+
+    async def flush_soon(self) -> None:
+        """Store what was added within 100 ms. It is for work that a crash may make the run repeat.
+
+        Listeners hear only of what is stored, and branches go on in order, so those do not wait.
+        """
+        is_in_turn = self._last_flush is None or self._last_flush.done()
+        if self.durable and is_in_turn and not (self.executor.listeners or self.writer.is_due):
+            self.writer.defer()
+        else:
+            await self.flush()
 
     async def _store_in_turn(self) -> None:
         """Store, and return after all who called earlier, so that branches go on in the journal's order."""

@@ -1,8 +1,10 @@
 """Storing a run that one owns: its lines, and the summary and labels that lists are made from."""
 
+import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
-from threading import RLock
+from threading import RLock, Thread
 from typing import Any
 
 from agentgraph.errors import AgentGraphError, StoreError
@@ -13,9 +15,15 @@ from agentgraph.journal.summary import as_line, input_text, leaves, problem_of, 
 from agentgraph.state.patch import Patch
 from agentgraph.stores.base import Backend, Labels, Position, searchable
 
+# A run is committed about ten times a second: by its owner if that comes by in time, and else for it.
+_OWNERS_TURN_SECONDS, _TIMERS_TURN_SECONDS, _TICK_SECONDS = 0.08, 0.09, 0.02
+
 
 class Writer:
     """Stores a claimed run. `stored` counts the events in the store, and `lines` has the rest."""
+
+    cancels = 0
+    """How many cancels this process has asked for. Its own runs look for one without delay."""
 
     def __init__(self, backend: Backend, record: Record, token: int) -> None:
         self.scheduled: bool | None = None  # see `Position`
@@ -24,32 +32,102 @@ class Writer:
         self.token = token
         self.lines: list[bytes] = []
         self.stored = len(record.events)
+        self.stored_at = time.monotonic()
         self.sync_wanted = self._synced = 0
         self.cancel_requested = False
         self.has_let_go = False
+        self._cancels = Writer.cancels
+        self._deferred: tuple[int, Position] | None = None
         self._lock = RLock()
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it is time for a commit, which also checks the claim and reads a cancel."""
+        is_late = time.monotonic() - self.stored_at >= _OWNERS_TURN_SECONDS
+        return is_late or self._cancels != Writer.cancels
 
     def store(self) -> None:
         """Store `lines`, and where the run stands. The first `sync_wanted` survive a power cut."""
         with self._lock:
-            position, lines = position_of(self.record, self.scheduled), self.lines[:]
-            sync, seq, count = self.sync_wanted > self._synced, self.stored, len(lines)
-            if not (count or sync):
-                return
-            self.cancel_requested = self.backend.append(
-                self.record.id, self.token, seq, lines, position, sync
-            )
-            # In one statement, so that Ctrl-C cannot come between the two.
-            self.stored, self.lines[:count] = seq + count, ()
-            self.has_let_go = position.status != "running"
-            if sync:
-                self._synced = self.stored
+            position = position_of(self.record, self.scheduled, self.stored)
+            self._append(self.lines[:], position, self.sync_wanted > self._synced)
+
+    def defer(self) -> None:
+        """Leave `lines` to the next `store`. If that is long in coming, another thread stores them."""
+        position = position_of(self.record, self.scheduled, self.stored)
+        self._deferred = len(self.record.events), position
+        _timer.watch(self)
+
+    def store_deferred(self) -> None:
+        """Store the run as it was at the last `defer`, since its owner may be adding to it."""
+        with self._lock, suppress(AgentGraphError):  # the owner's next commit will meet it
+            if (deferred := self._deferred) and deferred[0] > self.stored:
+                self._append(self.lines[: deferred[0] - self.stored], deferred[1], sync=False)
+
+    def _append(self, lines: list[bytes], position: Position, sync: bool) -> None:
+        if not (lines or sync):
+            return
+        seq, count, cancels = self.stored, len(lines), Writer.cancels
+        self.cancel_requested = self.backend.append(
+            self.record.id, self.token, seq, lines, position, sync
+        )
+        # In one statement, so that Ctrl-C cannot come between the two.
+        self.stored, self.lines[:count] = seq + count, ()
+        self.stored_at, self._cancels = time.monotonic(), cancels
+        self.has_let_go = position.status != "running"
+        if sync:
+            self._synced = self.stored
+            if self.has_let_go:
+                _timer.forget(self)
 
     def release(self) -> None:
         """Give up the run, however it ended."""
+        _timer.forget(self)
         if not self.has_let_go:
             with suppress(AgentGraphError):
                 self.backend.release(self.record.id, self.token)
+
+
+class _Timer:
+    """Stores what writers have deferred, while their owners are held up in a node or a call."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._writers: set[Writer] = set()
+        self._lock = RLock()
+        self._thread: Thread | None = None
+
+    def watch(self, writer: Writer) -> None:
+        with self._lock:
+            self._writers.add(writer)
+            if not (self._thread and self._thread.is_alive()):
+                self._thread = Thread(target=self._run, daemon=True, name="agentgraph-commits")
+                with suppress(RuntimeError):  # no more threads, so the lines wait for their owner
+                    self._thread.start()
+
+    def forget(self, writer: Writer) -> None:
+        with self._lock:
+            self._writers.discard(writer)
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(_TICK_SECONDS)
+            with self._lock:
+                if not self._writers:
+                    self._thread = None
+                    return
+                since = time.monotonic() - _TIMERS_TURN_SECONDS
+                late = [writer for writer in list(self._writers) if writer.stored_at <= since]
+                self._writers.difference_update(late)
+            while late:
+                late.pop().store_deferred()
+
+
+_timer = _Timer()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_timer.reset)
 
 
 def create(backend: Backend, record: Record, first_line: bytes, scheduled: bool = False) -> int:
@@ -67,8 +145,8 @@ _LONGEST_WORDS = 20_000
 _PROGRESS = (StepFinished, EffectFinished)
 
 
-def position_of(record: Record, scheduled: bool | None = None) -> Position:
-    """Work out the status and counts that a store keeps in the run's row."""
+def position_of(record: Record, scheduled: bool | None = None, stored: int = 0) -> Position:
+    """Work out the status and counts for the run's row, in a store that has `stored` of its events."""
     top, wakes_at, waits_for, problem, outcome = record.top, None, None, None, ""
     if record.waiting:
         names = (q.event or ("clock" if q.waits_for == "clock" else "answer") for q in record.waits)
@@ -78,7 +156,10 @@ def position_of(record: Record, scheduled: bool | None = None) -> Position:
         problem, outcome = problem and as_line(problem), _words([problem, _output(record)])
     node = top.current.node if top.current else None
     steps, tokens, mail = len(top.steps), record.usage.total_tokens, record.mailbox.count
-    has_moved = type(record.events[-1]) in _PROGRESS
+    events = record.events
+    has_moved = type(events[-1]) in _PROGRESS or any(
+        type(events[seq]) in _PROGRESS for seq in reversed(range(stored, len(events)))
+    )
     status = record.status
     # Made for every step, and a named tuple's own constructor is written in Python.
     return tuple.__new__(

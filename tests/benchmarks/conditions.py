@@ -19,7 +19,7 @@ GUARANTEES = {
         "The whole state, after every step",
         "A step edits a draft, and a failed one changes nothing. Sync nodes leave a shared loop free",
         "Every step, in memory too",
-        "For effects and when a run stops. A power cut can lose the plain steps since",
+        "Before an effect that may change something, and at a stop. Plain steps share commits",
     ),
     "Burr": (
         "The names of the keys that an action writes",

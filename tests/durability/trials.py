@@ -86,7 +86,7 @@ def kill_trial(folder, kills, seed=0):
     )
     while counts["kills"] < kills:
         counts["runs"] += 1
-        name, seen = f"run{counts['runs']}", []
+        name, seen, unanswered = f"run{counts['runs']}", [], 0
         while True:
             ours, theirs = processes.Pipe()
             process = processes.Process(target=advance, args=(folder, name, theirs))
@@ -104,8 +104,12 @@ def kill_trial(folder, kills, seed=0):
                 break
             events = run.events if run else []
             counts["lost_steps"] += events[: len(seen)] != seen
-            seen = events
-            if run and run.status == "done":
+            seen, is_done = events, run and run.status == "done"
+            # Only the one model call that a kill cut off may be made again.
+            replies = sum(e.kind == "effect_finished" and e.key == "model" for e in events)
+            before, unanswered = unanswered, len(lines(folder / f"{name}.asked")) - replies
+            counts["repeated_effects"] += max(0, unanswered - before - (not is_done))
+            if is_done:
                 _audit(folder, name, run, counts)
                 break
             counts["kills"] += 1
@@ -119,12 +123,8 @@ def _audit(folder, name, run, counts):
     counts["lost_steps"] += PAYMENTS - len(set(ledger))
     counts["lost_steps"] += results != [f"paid {number}" for number in range(PAYMENTS)]
     counts["in_doubt"] += sum(len(step.questions) for step in run.steps)
-    # Only a model call that was cut off may be made again.
-    starts = sum(e.starts for step in run.steps for e in step.effects if e.name == "model")
     finishes = sum(e.kind == "effect_finished" and e.key == "model" for e in run.events)
-    counts["repeated_effects"] += (
-        max(0, len(lines(folder / f"{name}.asked")) - starts) + finishes - PAYMENTS - 1
-    )
+    counts["repeated_effects"] += finishes - PAYMENTS - 1
 
 
 def approve_all(folder, paused, barrier, outcomes):

@@ -213,7 +213,10 @@ def test_a_run_cancelled_while_it_stores_a_step_begins_no_further_node(monkeypat
             release.wait(10)
         return real_append(*arguments)
 
-    graph = Graph(Box, {count: {"again": count, "done": pay}, pay: END})
+    def linger(state):
+        time.sleep(0.1)  # so that a commit is due
+
+    graph = Graph(Box, {linger: pay, pay: END})
 
     async def main():
         task = asyncio.create_task(graph.arun(Box(value=1), store=store))
@@ -229,7 +232,7 @@ def test_a_run_cancelled_while_it_stores_a_step_begins_no_further_node(monkeypat
         real_append = store.backend.append
         monkeypatch.setattr(store.backend, "append", append)
         run, was_paid = asyncio.run(main())
-        assert (was_paid, store.load(run.id).status, run.path) == (False, "cancelled", ["count"])
+        assert (was_paid, store.load(run.id).status, run.path) == (False, "cancelled", ["linger"])
 
 
 def test_a_run_does_not_outlive_its_loop():

@@ -65,10 +65,11 @@ def chat_parts(items):
             lambda m: m.content,
         ),
     }[items]
+    history_type = list if items == "texts" else Log
 
     class Chat(State):
         limit: int
-        messages: (list if items == "texts" else Log)[item_type] = []
+        messages: history_type[item_type] = []
 
     def speak(chat: Chat) -> Literal["again", "done"]:
         chat.messages.append(new_item(len(chat.messages)))

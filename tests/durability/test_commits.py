@@ -1,0 +1,86 @@
+"""When a run's events reach its store, as another connection sees it."""
+
+import asyncio
+
+import pytest
+
+from agentgraph import END, Agent, Graph, open_store, tool
+from agentgraph.testing import ScriptedModel, call
+from tests.kit import Box, only
+from tests.servers import eventually
+
+
+@pytest.fixture
+def store():
+    with open_store("runs.db") as store:
+        yield store
+
+
+def stored_kinds(store):
+    return [event.kind for event in store.load(store.find("last").id).events]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_step_is_stored_while_the_next_node_blocks(store, is_async):
+    def first(state): ...
+
+    def second(state):
+        eventually(lambda: store.find("last").node == "second", patience=20)
+
+    graph = Graph(Box, {first: second, second: END})
+    run = asyncio.run(graph.arun(Box(), store=store)) if is_async else graph.run(Box(), store=store)
+
+    assert store.load(run.id).events == run.events
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_an_effect_that_may_change_something_has_a_commit_on_each_side(store, idempotent):
+    async def pay(state, ctx):
+        await ctx.effect("look", lambda: 1, read_only=True)
+        during = await ctx.effect("pay", lambda: stored_kinds(store), idempotent=idempotent)
+        assert during[1:] == ["effect_started", "effect_finished", "effect_started"]
+        assert stored_kinds(store) == [*during, "effect_finished"]
+
+    assert only(pay).run(Box(), store=store).status == "done"
+
+
+def test_a_reply_is_stored_before_its_calls_run_and_only_the_stop_is_synced(store, monkeypatch):
+    syncs, append = [], store.backend.append
+    monkeypatch.setattr(store.backend, "append", lambda *a: syncs.append(a[-1]) or append(*a))
+
+    @tool(read_only=True)
+    def look() -> bool:
+        return "effect_finished" in stored_kinds(store)
+
+    agent = Agent(ScriptedModel([call("look"), "Done."]), tools=look, store=store, display="off")
+
+    assert agent.run("Look.").state.messages[2].text.lower() == "true"
+    assert syncs == [False] * (len(syncs) - 1) + [True]
+
+
+def test_a_cancel_from_another_process_keeps_the_next_effect_from_beginning(store):
+    paid = []
+
+    async def pay(state, ctx):
+        store.backend.request_cancel(ctx.run_id)  # which leaves no trace in this process
+        await ctx.effect("pay", paid.append, 1)
+
+    assert (only(pay).run(Box(), store=store).status, paid) == ("cancelled", [])
+
+
+def test_a_cancel_from_another_process_stops_a_loop_of_plain_steps(store):
+    def spin(state):
+        store.backend.request_cancel(store.find("last").id)
+
+    graph = Graph(Box, {spin: {None: spin, ValueError: END}})
+
+    assert graph.run(Box(), store=store).status == "cancelled"
+
+
+def test_a_listener_hears_only_of_what_is_stored(store):
+    def first(state): ...
+
+    def second(state): ...
+
+    for event in Graph(Box, {first: second, second: END}).stream(Box(), store=store):
+        assert event in store.load(event.run_id).events
