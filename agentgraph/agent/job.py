@@ -194,7 +194,7 @@ class AgentJob(BaseJob[AgentRun]):
     def run(self) -> AgentRun | None:
         if (run := self._job.run if self._job else None) is None:
             return None
-        if self._run is None or self._run.record is not run.record:
+        if self._run is None or self._run.recent is not run.recent:
             self._run = self.setup.wrap(run)
         return self._run
 

@@ -128,7 +128,7 @@ class AgentRun(Run[AgentState], Generic[O_co]):
     """A `Run` with the agent's `output`. `str()` of it is the text."""
 
     def __init__(self, run: Run[AgentState], output: Output, answer_only: bool) -> None:
-        super().__init__(run.record, run.store, run.codec, run.is_new)
+        super().__init__(run.recent, run.store, run.codec, run.is_new)
         self._output = output
         self._answer_only = answer_only or output is not TEXT
 
@@ -136,7 +136,7 @@ class AgentRun(Run[AgentState], Generic[O_co]):
     def text(self) -> str:
         """The model's texts in this run, joined by newlines; for ReAct or a format, the last alone."""
         # From the JSON, since decoding the state would cost the whole history.
-        state = self.record.top.state
+        state = self.recent.top.state
         own = state["messages"][state["first"] :]
         if self._answer_only or not own:
             return state["answer"] or ""
@@ -151,7 +151,7 @@ class AgentRun(Run[AgentState], Generic[O_co]):
     @property
     def truncated(self) -> bool:
         """Whether it ended at `max_iterations`, so that its text is not an answer."""
-        return self.status == "done" and self.record.top.state["answer"] is None
+        return self.status == "done" and self.recent.top.state["answer"] is None
 
     @property
     def context_tokens(self) -> int:
@@ -167,7 +167,7 @@ class AgentRun(Run[AgentState], Generic[O_co]):
             error: Exception = ConflictError(
                 f"Run {self.id} is {self.status}, so it has no output. {advice}."
             )
-        elif self._output is not TEXT and self.record.top.state["answer"] is None:
+        elif self._output is not TEXT and self.recent.top.state["answer"] is None:
             error = StepLimitError(
                 f"Run {self.id} reached max_iterations with no answer to parse. Raise the limit."
             )

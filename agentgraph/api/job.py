@@ -25,7 +25,6 @@ from agentgraph.state.patch import diff
 from agentgraph.stores.base import ENDED
 from agentgraph.stores.live_status import Polling
 from agentgraph.stores.loading import load_mail
-from agentgraph.stores.record_cache import keep
 from agentgraph.support.makers import Maker, ManagedDeps
 
 Opening = Callable[["Job", Session], Awaitable[Any]]
@@ -63,7 +62,7 @@ class Job(BaseJob[Run[Any]]):
     @property
     def run(self) -> Run[Any] | None:
         """The run, once this call has begun to advance it."""
-        if self._session and (self._run is None or self._run.record is not self._session.record):
+        if self._session and (self._run is None or self._run.recent is not self._session.record):
             self._run = Run(self._session.record, self.store, self.plan.drafts.whole, self._is_new)
         return self._run
 
@@ -152,8 +151,6 @@ class Job(BaseJob[Run[Any]]):
                 await session.wind_up(partial(self._leave_line, session.run_id), error)
             raise
         await session.release_after(None)
-        if session.record.waiting and session.has_owned:
-            keep(session.backend, session.record)
         return session
 
     async def _wait_in_line(self, session: Session, state: Any) -> Any:

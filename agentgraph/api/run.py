@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
 from os import PathLike
@@ -29,7 +30,10 @@ class NodePath(list[str]):
 
 
 class Run(Generic[S_co]):
-    """A run's status, state, steps and questions. `record` is the fold that they are read from.
+    """A run's status, state, steps and questions.
+
+    They are read from `recent`, the fold of its events since its snapshot, if it has one. What needs
+    older events, such as `steps`, `path` and `events`, loads those from the store when first used.
 
     It `is_new` if the call that gave it also started it, as the first with its key does.
     """
@@ -37,38 +41,53 @@ class Run(Generic[S_co]):
     def __init__(
         self, record: Record, store: Store, codec: Codec | None = None, is_new: bool = False
     ) -> None:
-        self.record = record
+        self.recent = record
         self.store = store
         self.codec = codec
         self.is_new = is_new
         self._decoded: tuple[int, Any] = (0, None)
+        self._whole: Record | None = None
 
     @property
-    def _shown(self) -> Record:
-        self.record.is_shown = True
-        return self.record
+    def record(self) -> Record:
+        """The fold of all its events."""
+        recent = self.recent
+        if not recent.skipped:
+            return recent
+        whole, self._whole = self._whole, None  # so that no two threads add to the same one
+        whole = whole or self.store._load_skipped(recent)
+        for event in recent.events[len(whole.events) :]:
+            whole.apply(event)
+        for change in recent.previews[len(whole.previews) :]:
+            whole.preview(change)
+        self._whole = whole
+        return whole
+
+    def record_with(self, questions: Iterable[str]) -> Record:
+        """`recent` if it has the questions with these ids, and else `record`."""
+        return self.recent if all(id in self.recent.questions for id in questions) else self.record
 
     @property
     def id(self) -> str:
         """What `resume`, `recover` and `store.load` know it by."""
-        return self.record.id
+        return self.recent.id
 
     @property
     def status(self) -> Status:
         """`running`, `paused`, `waiting`, `done`, `failed` or `cancelled`."""
-        return self.record.status
+        return self.recent.status
 
     @property
     def state(self) -> S_co:
         """The state after the last finished step. From `store.load`, it is a dict of JSON."""
-        if self._decoded[0] != len(self.record.events):
-            self._decoded = len(self.record.events), self.state_before(-1)
+        if self._decoded[0] != len(self.recent.events):
+            self._decoded = len(self.recent.events), self.state_before(-1)
         return self._decoded[1]  # type: ignore[no-any-return]
 
     def state_before(self, step: int) -> S_co:
         """The state that `steps[step]` was given."""
-        top = self.record.top
-        index = range(len(top.steps) + 1)[step]
+        index = range((count := len(self.recent.top.steps)) + 1)[step]
+        top = (self.recent if index == count else self.record).top
         if self.codec is None:
             return top.state_before(index)  # type: ignore[return-value]
         if index == len(top.steps):
@@ -78,7 +97,7 @@ class Run(Generic[S_co]):
     @property
     def steps(self) -> list[Step]:
         """The finished steps."""
-        return list(self._shown.top.steps)
+        return list(self.record.top.steps)
 
     @property
     def path(self) -> list[str]:
@@ -90,77 +109,77 @@ class Run(Generic[S_co]):
     @property
     def current(self) -> Step | None:
         """The step that the run paused, failed or stopped in. None once it is done."""
-        return self._shown.top.current
+        return self.recent.top.current
 
     @property
     def questions(self) -> list[Question]:
         """The questions that a paused run waits for."""
-        return [question for question in self._shown.waits if question.is_for_a_person]
+        return [question for question in self.recent.waits if question.is_for_a_person]
 
     @property
     def waits(self) -> list[Question]:
         """All that it waits for: people, timers and events."""
-        return self._shown.waits
+        return self.recent.waits
 
     @property
     def wakes_at(self) -> float | None:
         """The Unix time of the first deadline that it waits for."""
-        return self.record.wakes_at
+        return self.recent.wakes_at
 
     @property
     def key(self) -> str | None:
         """The key that it was started with."""
-        return self.record.start.key
+        return self.recent.start.key
 
     @property
     def thread(self) -> str | None:
         """The thread that it is a turn of."""
-        return self.record.start.turn.thread if self.record.start.turn else None
+        return self.recent.start.turn.thread if self.recent.start.turn else None
 
     @property
     def tags(self) -> dict[str, str]:
         """The tags that it was started with."""
-        return dict(self.record.start.tags)
+        return dict(self.recent.start.tags)
 
     @property
     def in_doubt(self) -> list[Effect]:
         """The irreversible effects that may or may not have taken place, even once it is done."""
-        return [e for step in self._shown.top.every_step() for e in step.effects if e.in_doubt]
+        return [e for step in self.record.top.every_step() for e in step.effects if e.in_doubt]
 
     @property
     def passed_over(self) -> list[tuple[str, str]]:
         """The name of each event that had the wrong shape for its node, and what was wrong."""
-        return [(name, reason) for (name, _), reason in self.record.mailbox.rejected.items()]
+        return [(name, reason) for (name, _), reason in self.recent.mailbox.rejected.items()]
 
     @property
     def usage(self) -> Usage:
         """The tokens of all its model calls, children included."""
-        return self.record.usage
+        return self.recent.usage
 
     @property
     def usage_by_model(self) -> dict[str, Usage]:
         """`usage`, by the name of the model that answered."""
-        return dict(self.record.bill.by_model)
+        return dict(self.recent.bill.by_model)
 
     @property
     def cost(self) -> Decimal | None:
         """What `usage` cost in US dollars, or None if a model's price is not known."""
-        return self.record.bill.cost
+        return self.recent.bill.cost
 
     @property
     def error(self) -> Failure | None:
         """What failed or interrupted it."""
-        return self.record.error
+        return self.recent.error
 
     @property
     def parent(self) -> Parent | None:
         """The run that it follows or was forked from."""
-        return self.record.start.parent
+        return self.recent.start.parent
 
     @property
     def events(self) -> list[Stored]:
         """Its journal."""
-        return list(self._shown.events)
+        return list(self.record.events)
 
     def draw(self, path: str | PathLike[str] | None = None) -> Picture:
         """The graph with this run's path on it, saved if there is a `path`, by its suffix.
@@ -194,7 +213,7 @@ class Run(Generic[S_co]):
 
     def __repr__(self) -> str:
         where = f" at {self.current.node}" if self.current else ""
-        return f"<Run {self.id} {self.status}{where}, {len(self.record.top.steps)} steps>"
+        return f"<Run {self.id} {self.status}{where}, {len(self.recent.top.steps)} steps>"
 
 
 RunRef = str | Run[Any]

@@ -23,6 +23,7 @@ from agentgraph.errors import ConflictError, GraphError, StoreError
 from agentgraph.journal.events import (
     EffectFinished,
     EffectStarted,
+    EventReceived,
     RunStopped,
     Status,
     Stored,
@@ -41,9 +42,15 @@ from agentgraph.stores.base import (
     searchable,
 )
 from agentgraph.stores.live_status import follow_events
-from agentgraph.stores.loading import load_mail, load_record, read_events
+from agentgraph.stores.loading import (
+    load_mail,
+    load_recent,
+    load_record,
+    load_skipped,
+    look_up_keys,
+    read_events,
+)
 from agentgraph.stores.memory import MemoryBackend
-from agentgraph.stores.record_cache import keep, recall
 from agentgraph.stores.writing import Writer, labels_of, position_of
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.text import checked_name
@@ -58,8 +65,10 @@ WITHDRAWN = "withdrawn"
 class Store:
     """A place for runs. Get one from `open_store`."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, location: str | None = None) -> None:
         self.backend = backend
+        self._location = location  # of a durable one
+        self._is_closed = False
 
     @property
     def durable(self) -> bool:
@@ -68,7 +77,16 @@ class Store:
 
     def load(self, id: str) -> Run[dict[str, Any]]:
         """A run, with its state as JSON. `graph.load` gives the typed state."""
-        return Run(load_record(self.backend, id), self)
+        return Run(load_recent(self.backend, id), self)
+
+    def _load_skipped(self, recent: Record) -> Record:
+        """What a `Run` loads on demand. A store that is closed is opened again just for that."""
+        if not (self._is_closed and self._location):
+            return load_skipped(self.backend, recent)
+        if "://" not in self._location and not Path(self._location).exists():
+            raise missing(recent.id, self.backend.name)
+        with open_store(self._location) as store:
+            return load_skipped(store.backend, recent)
 
     def runs(
         self,
@@ -166,18 +184,25 @@ class Store:
                 "sends an event, and would again each time it runs. Send it inside a ctx.effect, "
                 "or with idempotency_key=ctx.idempotency_key(name)."
             )
-        record = recall(self.backend, id)
+        record = load_recent(self.backend, id)
         if record.is_finished:  # then a repeat of an event that it never read is still no error
             self._add_mail(record)
-        event = event_for(record, name, value, idempotency_key, time.time())
+        event = self._event_for(record, name, value, idempotency_key)
         is_awaited = any(question.event == name for question in record.waits)
         known, unread = record.mailbox.count, record.mailbox.unread_bytes
-        keep(self.backend, record)
         if event:
             # So that events which nobody reads cannot keep out the one that the run waits for.
             limit = MAX_UNREAD_BYTES * (2 if is_awaited else 1)
             self.backend.post(id, encode(event), known, limit - unread)
         return event.key if event else str(idempotency_key)
+
+    def _event_for(
+        self, record: Record, name: str, value: Any, key: str | None
+    ) -> EventReceived | None:
+        """Check an event and make it, or give None for a repeat, however old its first copy is."""
+        if isinstance(name, str) and isinstance(key, str):
+            look_up_keys(self.backend, record, [(name, key)])
+        return event_for(record, name, value, key, time.time())
 
     def cancel(
         self, id: str, *, for_good: bool = False, at_rest: bool = False, keep_input: bool = False
@@ -342,6 +367,7 @@ class Store:
 
     def close(self) -> None:
         """Close the store. `Run` objects stay readable."""
+        self._is_closed = True
         self.backend.close()
 
     def __enter__(self) -> Self:
@@ -388,7 +414,7 @@ def open_store(location: str | PathLike[str] = ":memory:") -> Store:
     if location == ":memory:":
         return Store(MemoryBackend())
     if location.startswith(("postgresql://", "postgres://")):
-        return Store(_postgres_backend(location))
+        return Store(_postgres_backend(location), location)
     if scheme := re.match(r"[a-z][a-z0-9+]+://", location, re.IGNORECASE):
         raise StoreError(
             f"There is no store for {scheme.group()} URLs. "
@@ -396,7 +422,7 @@ def open_store(location: str | PathLike[str] = ":memory:") -> Store:
         )
     from agentgraph.stores.sqlite import SqliteBackend
 
-    return Store(SqliteBackend(Path(location)))
+    return Store(backend := SqliteBackend(Path(location)), backend.name)
 
 
 def _postgres_backend(url: str) -> Backend:

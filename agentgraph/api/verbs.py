@@ -35,7 +35,7 @@ from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
 from agentgraph.state.patch import diff, whole
 from agentgraph.stores.live_status import watch
-from agentgraph.stores.loading import load_record
+from agentgraph.stores.loading import load_recent, load_record
 from agentgraph.support.functions import Function
 from agentgraph.support.text import checked_name
 
@@ -72,7 +72,8 @@ def start(
         found = await session.use_store(lambda: [id for id in ids if id in store])
         if found:
             session.run_id, session.record = found[0], await session.load(found[0])
-            refuse_other_input(plan, session.record, given, own_tags)
+            first = await _from_the_start(session, session.record, 1)
+            refuse_other_input(plan, first, given, own_tags)
         return bool(found)
 
     async def opening(job: Job, session: Session) -> Any:
@@ -140,10 +141,17 @@ def _breakpoints(plan: Plan, nodes: Iterable[Function | str]) -> tuple[str, ...]
 
 async def _record_of(job: Job, session: Session, run: RunRef) -> Record:
     """A run's record, which is read from the store unless the caller's `Run` is sure to match it."""
-    at_hand = run.record if isinstance(run, Run) and run.store is job.store else None
-    if at_hand and at_hand.status == "done" and not at_hand.previewed:
+    at_hand = run.recent if isinstance(run, Run) and run.store is job.store else None
+    if at_hand and at_hand.status == "done" and not at_hand.previews:
         return at_hand
     return await session.load(await _find(job, session, run))
+
+
+async def _from_the_start(session: Session, record: Record, stop: int | None = None) -> Record:
+    """A record that has at least the first `stop` events of `record`'s run, or else all of them."""
+    if not record.skipped:
+        return record
+    return await session.use_store(partial(load_record, session.backend, record.id, stop))
 
 
 async def _find(job: Job, session: Session, run: RunRef) -> str:
@@ -195,9 +203,11 @@ async def claim_to_answer(
 ) -> tuple[list[QuestionAnswered], ConflictError | None]:
     """Claim a paused run. Gives the events of the answers, and the error for any that came too late."""
     await session.claim()
-    record = session.record
+    record, ids = session.record, answers if isinstance(answers, Mapping) else ()
+    if any(id not in record.questions for id in ids):  # to say what became of an old question
+        record = await _from_the_start(session, record)
     if record.status != "paused":
-        for question in map(record.questions.get, answers if isinstance(answers, Mapping) else ()):
+        for question in map(record.questions.get, ids):
             if question and question.expired:
                 raise too_late(question)
             if question and question.lost_race:
@@ -278,7 +288,7 @@ def fork(
 
     async def opening(job: Job, session: Session) -> Any:
         parent_id = await _find(job, session, run)
-        parent = await session.load(parent_id)
+        parent = await session.use_store(partial(load_record, session.backend, parent_id))
         step = _fork_point(plan, parent, at)
         record = parent.after(step.events)
         stored, _, _ = carry_over(
@@ -311,7 +321,7 @@ def _fork_point(plan: Plan, record: Record, at: int) -> Step:
     _, _, renamed = carry_over(plan, record.top.shape, record.top.state, record.id)
     guarded = {node for guard in plan.shape.guards for node in behind(plan.shape, guard)}
     for step in reversed(visits[: visits[at].index + 1]):
-        name = name_today(record.top, step, renamed)
+        name = name_today(record.top, step.node, renamed)
         if name in plan.nodes and name not in guarded:
             return replace(step, node=name)
     raise DriftError(
@@ -322,7 +332,7 @@ def _fork_point(plan: Plan, record: Record, at: int) -> Step:
 def load(plan: Plan, run: RunRef, deps: Any, store: Store | None) -> Run[Any]:
     """A stored run with its typed state. `DriftError` if this code and deps could not go on with it."""
     store = store_of(plan, run, store)
-    record = load_record(store.backend, id_of(plan, run, store))
+    record = load_recent(store.backend, id_of(plan, run, store))
     preview(plan, record, deps)
     return Run(record, store, plan.drafts.whole)
 

@@ -91,7 +91,7 @@ class CodeOptions(RunOptions):
     def _next_command(self, action: Action, run: Run[Any], info: RunInfo) -> str:
         if info.standing == "running":
             return f"Wait for it, or stop it with: {command_line(self.location, 'cancel', run.id)}"
-        if info.standing not in ("crashed", "failed", "cancelled") or run.record.is_closed:
+        if info.standing not in ("crashed", "failed", "cancelled") or run.recent.is_closed:
             return f"Try: {command_line(self.location, 'show', run.id)}"
         if isinstance(action, Recover):
             return ""
@@ -130,8 +130,8 @@ class WorkerOptions(CodeOptions):
         client = client_for(run.store, self.temporal, self.code, self.model)
         action.by_workers(run, client)
         if self.temporal and not self.detach:
-            outcome = follow(client, run.id, len(run.events), self.location)
-            error = outcome.error or action.refusal_in(outcome.run.record)
+            outcome = follow(client, run.id, len(run.recent.events), self.location)
+            error = outcome.error or action.refusal_in(outcome.run)
             self.conclude(Outcome(outcome.run, error), self.here, via=["--temporal", self.temporal])
         if self.as_json:
             print_json({"id": run.id})

@@ -134,7 +134,7 @@ class RunOptions:
         else:
             if status == "done" and not is_said:
                 text = _agents_text(run)
-                say(readable_json(run.record.top.state) if text is None else text)
+                say(readable_json(run.recent.top.state) if text is None else text)
             note(headline(run, status))
             offer_next_moves(run, status, self.location, via)
             if picture:
@@ -241,9 +241,9 @@ def headline(run: Run[Any], status: str) -> str:
         if run.usage.total_tokens
         else ""
     )
-    amiss = f". {problem}" if status == "done" and (problem := problem_of(run.record)) else ""
+    amiss = f". {problem}" if status == "done" and (problem := problem_of(run.recent)) else ""
     return flattened(
-        f"Run {run.id} {status}{where}: {counted(len(run.steps), 'step')}{tokens}{amiss}"
+        f"Run {run.id} {status}{where}: {counted(len(run.recent.top.steps), 'step')}{tokens}{amiss}"
     )
 
 
@@ -251,11 +251,11 @@ def run_json(run: Run[Any], status: str) -> dict[str, Any]:
     """What every command that shows or advances a run prints with `--json`."""
     return {
         "id": run.id,
-        "graph": run.record.top.shape.name,
+        "graph": run.recent.top.shape.name,
         "status": status,
         "node": run.current and run.current.node,
         "path": run.path,
-        "state": run.record.top.state,
+        "state": run.recent.top.state,
         "questions": [question_json(question) for question in run.questions],
         "waits": [
             question_json(question) for question in run.waits if not question.is_for_a_person
@@ -284,7 +284,7 @@ def question_json(question: Question) -> dict[str, Any]:
 def offer_next_moves(run: Run[Any], status: str, location: str, via: Sequence[str] = ()) -> None:
     """Print a run's open questions, and the commands that take it further, each ending with `via`."""
     can_go_on = run.store.backend.durable
-    for line in race_lines(run.record).values():
+    for line in race_lines(run.recent).values():
         say(f"Waiting for {line}")
     for question in run.questions:
         say_in_full("\n".join(_question_lines(question)))

@@ -140,7 +140,7 @@ class EmbeddedWorker:
             delay = min(2 * earlier.delay or _FIRST_DELAY, _LONGEST_DELAY)
             self._put_off[name] = _PutOff(now + delay, delay)
             log.warning("Run %s will be tried again in %d s.", info.id, delay)
-        elif (run := taken.result()) and run.status == "running" and run.record.is_in_line:
+        elif (run := taken.result()) and run.status == "running" and run.recent.is_in_line:
             self._put_off[name] = _PutOff(now + _POLL_SECONDS / 2, 0)
 
     async def _drain(self, advancer: Advancer) -> None:

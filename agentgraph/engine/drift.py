@@ -10,7 +10,7 @@ from agentgraph.graph.plan import Plan
 from agentgraph.graph.shape import GuardShape, Shape
 from agentgraph.journal.events import CodeChanged
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Scope, Step
+from agentgraph.journal.steps import Scope
 from agentgraph.state.copying import clone
 from agentgraph.state.details import Details, surviving, with_details
 from agentgraph.state.patch import diff
@@ -133,9 +133,9 @@ def carry_over(
     return codec.decode(document, surviving(details or {}, stored, document)), document, renamed
 
 
-def name_today(scope: Scope, step: Step, renamed: Renamed) -> str:
+def name_today(scope: Scope, node: str, renamed: Renamed) -> str:
     """The name of a step's node after the migrations that the run has had, and then `renamed`."""
-    name = scope.renamed.get(step.node, step.node)
+    name = scope.renamed.get(node, node)
     return renamed.get(name) or name
 
 
@@ -147,9 +147,9 @@ def _bypassed_guards(plan: Plan, scope: Scope, node: str, renamed: Renamed) -> I
 
 def _holds_pass(scope: Scope, guard: GuardShape, renamed: Renamed) -> bool:
     """Whether the run took the guarded edge since it last left the protected node."""
-    for step in reversed(scope.steps):
-        name = name_today(scope, step, renamed)
-        if (name, step.edge) == (guard.node, guard.label):
+    for node, label in scope.edges_taken():
+        name = name_today(scope, node, renamed)
+        if (name, label) == (guard.node, guard.label):
             return True
         if name == guard.protects:
             break

@@ -15,7 +15,7 @@ from agentgraph.engine.nesting import Place, inside, restore
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Pause, Stop, Suspend
 from agentgraph.engine.waits import pause_before, verdict_on
-from agentgraph.errors import DriftError, GraphError, StepLimitError
+from agentgraph.errors import AgentGraphError, DriftError, GraphError, StepLimitError
 from agentgraph.graph.nodes import plain
 from agentgraph.graph.plan import Node, Plan
 from agentgraph.graph.shape import Edge
@@ -25,6 +25,7 @@ from agentgraph.journal.rules import Ahead, Call, recorded_calls
 from agentgraph.journal.steps import Scope, Step
 from agentgraph.state.patch import Patch, whole
 from agentgraph.stores.base import UnreachableError
+from agentgraph.stores.loading import place_for_snapshot, save_snapshot
 from agentgraph.support.secrets import in_deps, redact
 from agentgraph.support.text import shorten
 
@@ -46,8 +47,10 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
             stopped = RunStopped(status="done")
         except Pause as pause:
             stopped = _stop_at(session, pause.waiting)
+            await _leave_snapshot(session)
         except Suspend:
             stopped = None
+            await _leave_snapshot(session)
         except Stop:
             stopped = RunStopped(status="cancelled")
         except (Halt, Exception) as raised:
@@ -78,6 +81,18 @@ def _stop_at(session: Session, waiting: list[str]) -> RunStopped:
     return RunStopped(
         status="paused" if is_paused else "waiting", waiting=list(dict.fromkeys(waiting))
     )
+
+
+async def _leave_snapshot(session: Session) -> None:
+    """Spare the run's next owner its history. If that fails, it costs them only time."""
+
+    def save(seq: int) -> None:
+        with suppress(AgentGraphError, ValueError):
+            session.writer.store()
+            save_snapshot(session.backend, session.run_id, session.writer.token, seq)
+
+    if seq := place_for_snapshot(session.record):
+        await session.use_store(partial(save, seq))
 
 
 async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> Any:

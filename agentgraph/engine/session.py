@@ -21,8 +21,7 @@ from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Effect
 from agentgraph.journal.storage import Encoder
 from agentgraph.stores.base import Backend
-from agentgraph.stores.loading import load_mail, load_record
-from agentgraph.stores.record_cache import recall
+from agentgraph.stores.loading import load_mail, load_recent
 from agentgraph.stores.writing import Writer, create
 from agentgraph.support.functions import is_async
 from agentgraph.support.retrying import settled, with_retries
@@ -85,7 +84,7 @@ class Session:
             backend = self.backend
             held = backend.claim(self.run_id) if token is None else token
             try:
-                record = recall(backend, self.run_id)
+                record = load_recent(backend, self.run_id)
                 self.record, self.writer = record, Writer(backend, record, held)
                 self.has_owned = True
             except BaseException:
@@ -94,7 +93,7 @@ class Session:
                 raise
             self._published, self.waited_for = len(record.events), list(record.waiting)
             visit = record.top.current.events if record.top.current else len(record.events)
-            self._encoder = Encoder(record.events[max(visit - _LOOK_BACK, 0) :])
+            self._encoder = Encoder(record.events[max(visit - _LOOK_BACK, record.skipped) :])
 
         await self.use_store(claim)
 
@@ -104,8 +103,8 @@ class Session:
             await self.use_store(self.store_now)
 
     async def load(self, run_id: str) -> Record:
-        """Read another run from the same store."""
-        return await self.use_store(lambda: load_record(self.backend, run_id))
+        """Read another run from the same store, from its snapshot on."""
+        return await self.use_store(lambda: load_recent(self.backend, run_id))
 
     async def collect_mail(self) -> None:
         """Journal the events that were sent to the run since it last looked."""
@@ -226,7 +225,6 @@ class Session:
 
     def publish(self, event: Event) -> None:
         """Pass `event` to the listeners. A run that one of them starts does not count as nested."""
-        self.record.is_shown = True
         token = inside.set(None)
         try:
             self.executor.publish(event)
@@ -238,7 +236,7 @@ class Session:
 
         def stop() -> None:
             self.writer.store()
-            self.record = self.writer.record = load_record(self.backend, self.run_id)
+            self.record = self.writer.record = load_recent(self.backend, self.run_id)
             if self.record.status == "running":
                 self.add(RunStopped(status="cancelled", error=Failure.of(interruption)))
                 self.store_now()

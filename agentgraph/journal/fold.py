@@ -44,13 +44,18 @@ class Inheritance:
 
 
 class Record:
-    """A run as far as its events go."""
+    """A run as far as its events go.
+
+    One that began from a snapshot has `skipped` events. It has all that it takes to go on, but
+    lacks their questions, and its lists of events, steps and scopes are `Sparse`.
+    """
 
     def __init__(self, start: ev.RunStarted, inherited: Inheritance) -> None:
         self.id = start.run_id
         self.start = start
         self.inherited = inherited
         self.events: list[ev.Stored] = [start]
+        self.skipped = 0
         self.status: ev.Status = "running"
         self.error: Failure | None = None
         self.usage = _NO_USAGE
@@ -76,8 +81,7 @@ class Record:
         if start.details:
             self.top.change_details(whole(start.details))
         self.scopes = [self.top]
-        self.previewed = False
-        self.is_shown = False  # to a user's code, which may have edited its parts
+        self.previews: list[ev.CodeChanged] = []
         # Earlier visits' effects that are in doubt, or whose results the state lacks, by node and key.
         self.unsettled: dict[tuple[str, ...], Effect] = {}
         # Those among them whose idempotency key the next visit must use too, by node and name.
@@ -105,10 +109,11 @@ class Record:
         """Whether its graph, or a child in the visit under way, has taken `max_steps` in a row."""
         return any(
             scope.current and scope.current.index - scope.counted_from >= self.max_steps
-            for scope in self._scopes_of_visit()
+            for scope in self.scopes_of_visit()
         )
 
-    def _scopes_of_visit(self) -> list[Scope]:
+    def scopes_of_visit(self) -> list[Scope]:
+        """The run's own scope and all within the visit under way, each caller before its children."""
         children = self.top.current.children if self.top.current else ()
         return [self.top, *(scope for child in children for scope in child.walk())]
 
@@ -118,6 +123,7 @@ class Record:
 
     def after(self, events: int) -> "Record":
         """The run as it was after its first `events` events."""
+        assert not self.skipped
         earlier = Record(self.start, self.inherited)
         for event in self.events[1:events]:
             earlier.apply(event)
@@ -182,7 +188,7 @@ class Record:
     def preview(self, change: ev.CodeChanged) -> None:
         """Show the run as it would be under other code, though the journal does not say so yet."""
         self._change_code(self.scopes[change.scope], change)
-        self.previewed = True
+        self.previews.append(change)
 
     def _finish_step(self, scope: Scope, event: ev.StepFinished) -> None:
         step = scope.current or _current(scope)
@@ -277,14 +283,14 @@ class Record:
 
         self.unsettled = {today(place): effect for place, effect in self.unsettled.items()}
         self.open_keys = {today(place): effect for place, effect in self.open_keys.items()}
-        for below in scope.walk():
+        for below in scope.walk() if scope.number else self.scopes_of_visit():
             below.route = today(below.route)
 
     def _resume(self, event: ev.RunResumed) -> None:
         # Time spent stopped belongs to no step.
         earlier = islice(reversed(self.events), 1, None)
         stopped = next(e for e in earlier if not isinstance(e, _WHILE_STOPPED))
-        for scope in self.scopes:
+        for scope in self.scopes_of_visit():
             if scope.current:
                 scope.current.started += event.at - stopped.at
                 for effect in scope.current.effects:

@@ -11,6 +11,8 @@ class Mailbox:
 
     `keys` has the unread events of each name and key, and none once one was read. A repeat is kept
     until then, since it may mend a first copy that turns out to have the wrong shape.
+
+    After a snapshot, it knows of a key that was read before that only through `note_read`.
     """
 
     __slots__ = ("_events", "_sizes", "_unread", "count", "keys", "rejected", "unread_bytes")
@@ -29,6 +31,10 @@ class Mailbox:
         if self.keys.get((event.name, event.key)) != []:
             self._events[event.number] = event
             self._add(event)
+
+    def note_read(self, name: str, key: str) -> None:
+        """Learn that an event with this name and key was read before the snapshot."""
+        self.keys.setdefault((name, key), [])
 
     def put_back(self, number: int) -> None:
         """Count an event that was read as unread again, in its old place."""

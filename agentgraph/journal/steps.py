@@ -1,10 +1,10 @@
 """What the fold makes of events: steps, with their effects, questions and children."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from math import inf
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Aside, RaceBranch, RaceDecided, Source
@@ -16,6 +16,34 @@ from agentgraph.state.details import Details
 from agentgraph.state.patch import Patch, apply
 
 _VERBS = {"person": "ask", "clock": "sleep", "event": "receive"}
+T = TypeVar("T")
+
+
+class Sparse(Sequence[T]):
+    """A list of which only some items are `known`. To read another is a `KeyError`, never a gap."""
+
+    __slots__ = ("_length", "known")
+
+    def __init__(self, length: int, known: dict[int, T]) -> None:
+        self._length = length
+        self.known = known
+
+    @classmethod
+    def of(cls, length: int, known: dict[int, T]) -> list[T]:
+        """One to stand in the place of a list that is only read and appended to."""
+        return cast("list[T]", cls(length, known))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(self._length)[index]
+        return [self.known[i] for i in places] if type(places) is range else self.known[places]
+
+    def append(self, item: T) -> None:
+        """Add an item at the end."""
+        self.known[self._length] = item
+        self._length += 1
 
 
 def label_of(verb: str, key: str) -> str:
@@ -291,6 +319,8 @@ class Scope(Mark):
     details: Details = field(default_factory=dict, repr=False)
     detail_changes: list[tuple[int, Patch]] = field(default_factory=list, repr=False)
     counted_from: int = field(default=0, repr=False)  # the first step that counts for `max_steps`
+    # What `edges_taken` gave for the steps that a snapshot stands for, without repeats.
+    earlier_edges: Sequence[tuple[str, str | None]] = field(default=(), repr=False)
 
     @property
     def key(self) -> str:
@@ -301,6 +331,12 @@ class Scope(Mark):
     def visits(self) -> list[Step]:
         """The finished steps, then the one under way."""
         return [*self.steps, self.current] if self.current else self.steps
+
+    def edges_taken(self) -> Iterator[tuple[str, str | None]]:
+        """The node and the label of each finished step, the newest first."""
+        steps = self.steps.known.values() if isinstance(self.steps, Sparse) else self.steps
+        yield from ((step.node, step.edge) for step in reversed(steps))
+        yield from self.earlier_edges
 
     def state_before(self, index: int) -> dict[str, Any]:
         """The JSON that the step with this index was given."""

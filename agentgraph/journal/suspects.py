@@ -32,11 +32,19 @@ class Suspects:
     def add(self, effect: Effect) -> None:
         """Keep `effect`, if it is a suspect."""
         if effect.is_suspect and effect.seq not in self._by_seq:
-            self._by_seq[effect.seq] = effect
-            index = self._by_name.setdefault(effect.name, {})
-            signs = effect.digest, effect.alias, effect.request, sign_of(effect.arguments)
-            for sign in filter(None, (*signs, *effect.keys.values())):
-                index.setdefault(sign, {})[effect] = None
+            self.index(effect)
+
+    def index(self, effect: Effect) -> None:
+        """Keep `effect`, which is a suspect or has been one."""
+        self._by_seq[effect.seq] = effect
+        index = self._by_name.setdefault(effect.name, {})
+        signs = effect.digest, effect.alias, effect.request, sign_of(effect.arguments)
+        for sign in filter(None, (*signs, *effect.keys.values())):
+            index.setdefault(sign, {})[effect] = None
+
+    def all(self) -> Iterable[Effect]:
+        """All that were kept, settled since or not. One that was tried again may come twice."""
+        return self._by_seq.values()
 
     def like(self, name: str, signs: Iterable[str | None]) -> list[Effect]:
         """The suspects of that name that have one of these digests, signs or idempotency keys."""

@@ -64,27 +64,25 @@ class Charge:
         )
 
 
+@dataclass(slots=True)
 class Bill:
     """A run's tokens by model, and the sum of the costs that are `known`."""
 
-    __slots__ = ("_is_whole", "by_model", "known")
-
-    def __init__(self) -> None:
-        self.by_model: dict[str, Usage] = {}
-        self.known = NOTHING
-        self._is_whole = True
+    by_model: dict[str, Usage] = field(default_factory=dict)
+    known: Decimal = NOTHING
+    is_whole: bool = True
 
     @property
     def cost(self) -> Decimal | None:
         """The whole in US dollars, or None if any call's cost is not known."""
-        return self.known if self._is_whole else None
+        return self.known if self.is_whole else None
 
     def add(self, usage: Usage, charge: Charge) -> None:
         """Count one call."""
         earlier = self.by_model.get(charge.model)
         self.by_model[charge.model] = earlier + usage if earlier else usage
         if charge.cost is None:
-            self._is_whole = False
+            self.is_whole = False
         else:
             self.known += charge.cost
 

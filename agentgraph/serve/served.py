@@ -133,11 +133,11 @@ class Served:
     def output_of(self, run: Run[Any]) -> Any:
         """A finished run's output, as JSON."""
         if isinstance(self.subject, Graph):
-            return {name: run.record.top.state.get(name) for name in self.output} or None
+            return {name: run.recent.top.state.get(name) for name in self.output} or None
         # One that ended at max_iterations has no answer.
         return (
             None
-            if run.record.top.state["answer"] is None
+            if run.recent.top.state["answer"] is None
             else to_jsonable_python(getattr(run, "output", None))
         )
 

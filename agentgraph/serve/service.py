@@ -33,6 +33,7 @@ from agentgraph.agent.threads import STEER
 from agentgraph.distributed.embedded import EmbeddedWorker
 from agentgraph.distributed.options import WorkerOptions
 from agentgraph.journal.events import AnswerRejected, Listener, Status, Stored
+from agentgraph.journal.fold import Record
 from agentgraph.serve.callers import (
     LONGEST_NAME,
     OWNER,
@@ -279,8 +280,14 @@ class Service:
     def load(self, caller: Caller, id: str) -> Run[Any]:
         """The caller's own run, or one with a question that is theirs."""
         run = self._typed(self._find(caller, id))
-        asked = (q for q in run.record.questions.values() if q.is_for_a_person)
-        if owns(caller, run) or any(allows(caller.may_answer, run, q) for q in asked):
+
+        def is_asked_in(record: Record) -> bool:
+            asked = (q for q in record.questions.values() if q.is_for_a_person)
+            return any(allows(caller.may_answer, run, q) for q in asked)
+
+        if owns(caller, run) or is_asked_in(run.recent):
+            return run
+        if caller.may_answer and run.recent.skipped and is_asked_in(run.record):
             return run
         raise _not_found()
 
@@ -297,7 +304,7 @@ class Service:
 
     def view_of(self, caller: Caller, run: Run[Any]) -> dict[str, Any]:
         """`view`, for a run that is loaded already."""
-        name, is_own = run.record.start.shape.name, owns(caller, run)
+        name, is_own = run.recent.start.shape.name, owns(caller, run)
         error = str(run.error) if self._show_errors and is_own else "The run failed."
         return {
             "id": run.id,
@@ -313,7 +320,8 @@ class Service:
         self, caller: Caller, run: Run[Any], only_theirs: bool = False
     ) -> list[dict[str, Any]]:
         """The open questions that the caller may answer, and the ids of the others in their run."""
-        refusals = {e.id: e.reason for e in run.record.events if isinstance(e, AnswerRejected)}
+        events = run.recent.events[run.recent.skipped :]
+        refusals = {e.id: e.reason for e in events if isinstance(e, AnswerRejected)}
         return [
             _shown(question, may, refusals.get(question.id))
             for question in run.questions
@@ -334,7 +342,8 @@ class Service:
     async def answer(self, caller: Caller, id: str, answers: Mapping[str, Any]) -> str:
         """Store the caller's answers, if each is theirs to give, and give the run's id."""
         run, answers = await in_thread(partial(self.load, caller, id)), dict(answers)
-        for question in map(run.record.questions.get, answers):
+        record = await in_thread(partial(run.record_with, answers))
+        for question in map(record.questions.get, answers):
             if question is None or not question.is_for_a_person:
                 raise HTTPException(
                     422,

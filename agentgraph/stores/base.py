@@ -74,6 +74,15 @@ def tick_of(labels: Labels, position: Position) -> tuple[str, float] | None:
 
 
 _TICK_KEY = re.compile(r"schedule:(.+)@([-\d]{10}T[:\d]{8}Z)", re.DOTALL)
+
+
+class Snapshot(NamedTuple):
+    """A run as it was after its event `seq`, in the form of `journal/snapshot.py`."""
+
+    seq: int
+    body: bytes
+
+
 NO_LABELS = Labels()
 AT_REST = ("paused", "waiting")
 ENDED: tuple[Status, ...] = ("done", "failed", "cancelled")
@@ -260,6 +269,20 @@ class Backend(Protocol):
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         """A slice of a run's lines."""
+
+    def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
+        """A run's snapshot and its lines from that `seq` on, or else None and all of its lines."""
+
+    def save_snapshot(
+        self, run_id: str, token: int, snapshot: Snapshot, keys: Collection[bytes]
+    ) -> None:
+        """Replace the run's snapshot, and index the `keys` of the events that were read before it.
+
+        It does both or neither, and nothing unless the token is the owner's.
+        """
+
+    def find_keys(self, run_id: str, seq: int, keys: Collection[bytes]) -> set[bytes]:
+        """Those of `keys` that were indexed with the snapshot at `seq`, or with an earlier one."""
 
     def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
         """Add an event to a run's mail, with no claim needed, and make the run due if it waits.

@@ -1,17 +1,55 @@
-"""Reading a run from a store: its record, a slice of its events, or its mail."""
+"""Reading a run from a store, whole or from its snapshot on, and keeping that snapshot fresh."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
+from hashlib import sha256
 
-from agentgraph.journal.events import EventReceived, Stored, decode
+from agentgraph.errors import StoreError
+from agentgraph.journal.events import EventReceived, StepFinished, Stored, decode
 from agentgraph.journal.fold import Inheritance, Record
+from agentgraph.journal.snapshot import restore, snapshot_of
 from agentgraph.journal.storage import damage_in, decode_lines, fold
-from agentgraph.stores.base import Backend
+from agentgraph.stores.base import Backend, Snapshot
+
+FEWEST_EVENTS = 32  # between two snapshots
+EVENT_WEIGHT = 2000  # folding an event costs about as much as restoring this many bytes
 
 
-def load_record(backend: Backend, run_id: str) -> Record:
-    """Read a run, and as much of its ancestors as it builds on, and fold it."""
+def load_record(backend: Backend, run_id: str, stop: int | None = None) -> Record:
+    """Read a run or its first `stop` events, and as much of its ancestors as it builds on."""
+    return _fold_whole(backend, run_id, backend.read(run_id, 0, stop))
+
+
+def load_recent(backend: Backend, run_id: str, stop: int | None = None) -> Record:
+    """`load_record`, but from the run's snapshot on, if it has one that fits."""
+    return _fold_recent(backend, run_id, *backend.read_recent(run_id), stop)
+
+
+def _fold_recent(
+    backend: Backend, run_id: str, snapshot: Snapshot | None, lines: list[bytes], stop: int | None
+) -> Record:
+    if snapshot is None:
+        return _fold_whole(backend, run_id, lines[:stop])
+    lines = lines if stop is None else lines[: max(stop - snapshot.seq, 0)]
+    with suppress(ValueError, LookupError, TypeError, AttributeError):  # the journal will tell
+        record, events = restore(snapshot.body, lines[0]), list[Stored]()
+
+        def earlier(seq: int) -> Stored:
+            return record.events[seq] if seq < record.skipped else events[seq - record.skipped]
+
+        for line in lines[1:]:
+            events.append(decode(line, earlier))
+        look_up_keys(backend, record, ((e.name, e.key) for e in events if type(e) is EventReceived))
+        for event in events:
+            record.apply(event)
+        return record
+    return load_record(backend, run_id, stop)
+
+
+def _fold_whole(backend: Backend, run_id: str, lines: list[bytes]) -> Record:
     source = f"Run {run_id} in {backend.name}"
-    first, events = decode_lines(backend.read(run_id), source)
+    first, events = decode_lines(lines, source)
     parent = first.parent
     ancestors: dict[str, list[Stored]] = {}
     while parent and parent.events and parent.id not in ancestors:
@@ -24,6 +62,68 @@ def load_record(backend: Backend, run_id: str) -> Record:
         for ancestor in reversed(ancestors.values()):
             inherited.absorb(ancestor)
     return fold(first, events, inherited, source)
+
+
+def load_skipped(backend: Backend, recent: Record) -> Record:
+    """The whole record of a run, up to the snapshot that `recent` began from."""
+    record = load_record(backend, recent.id, recent.skipped)
+    if (len(record.events), record.start.nonce) != (recent.skipped, recent.start.nonce):
+        raise StoreError(f"Run {recent.id} was deleted from {backend.name}, with its older steps.")
+    return record
+
+
+def refreshed(backend: Backend, record: Record) -> Record:
+    """Apply the events that were stored since a whole `record` was read, and give the run's record."""
+    run_id, events = record.id, record.events
+    lines = backend.read(run_id, len(events) - 1)
+    with damage_in(f"Run {run_id} in {backend.name}"):
+        if not lines or decode(lines[0], events.__getitem__) != events[-1]:
+            return load_record(backend, run_id)  # it was deleted, and its key used again
+        for line in lines[1:]:
+            record.apply(decode(line, events.__getitem__))
+    return record
+
+
+def place_for_snapshot(record: Record) -> int | None:
+    """The `seq` of the last step of a run's own graph, if it is far enough on for a new snapshot.
+
+    A turn gets none, since it is soon over, and its state is mostly its thread's history.
+    """
+    if record.top.current and not record.start.turn:
+        for seq in reversed(range(record.skipped + FEWEST_EVENTS, record.top.current.events)):
+            if type(event := record.events[seq]) is StepFinished and not event.scope:
+                return seq
+    return None
+
+
+def save_snapshot(backend: Backend, run_id: str, token: int, seq: int) -> None:
+    """Store the snapshot of a claimed run at `seq`, if the events since the last one outweigh that.
+
+    It is folded anew from the store, since nodes and listeners may have edited the owner's record.
+    """
+    last, lines = backend.read_recent(run_id)
+    if last and last.seq < seq:
+        weight = sum(len(line) + EVENT_WEIGHT for line in lines[1 : seq + 1 - last.seq])
+        if weight < len(last.body):
+            return
+    record = _fold_recent(backend, run_id, last, lines, seq + 1)
+    first = last.seq if last else 0
+    body = snapshot_of(
+        record, lines[seq - first :] if record.skipped else backend.read(run_id, seq)
+    )
+    keys = [_digest(*place) for place, unread in record.mailbox.keys.items() if not unread]
+    backend.save_snapshot(run_id, token, Snapshot(seq, body), keys)
+
+
+def look_up_keys(backend: Backend, record: Record, events: Iterable[tuple[str, str]]) -> None:
+    """Tell a record which of these names and keys were read before the snapshot that it began from."""
+    if record.skipped and (wanted := {_digest(*place): place for place in events}):
+        for digest in backend.find_keys(record.id, record.skipped - 1, wanted):
+            record.mailbox.note_read(*wanted[digest])
+
+
+def _digest(name: str, key: str) -> bytes:
+    return sha256(f"{len(name)}:{name}{key}".encode(errors="surrogatepass")).digest()[:16]
 
 
 def load_mail(backend: Backend, record: Record) -> list[EventReceived]:
@@ -39,6 +139,7 @@ def load_mail(backend: Backend, record: Record) -> list[EventReceived]:
                 number,
             )
             events.append(event)
+    look_up_keys(backend, record, ((event.name, event.key) for event in events))
     return events
 
 

@@ -3,7 +3,7 @@
 import operator
 import threading
 import time
-from collections.abc import Callable, Iterable, Reversible, Sequence
+from collections.abc import Callable, Collection, Iterable, Reversible, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
@@ -19,6 +19,7 @@ from agentgraph.stores.base import (
     Position,
     Query,
     RunInfo,
+    Snapshot,
 )
 
 
@@ -39,6 +40,8 @@ class _Entry:
     cancel_requested: bool = False
     target: str | None = None
     mail: list[tuple[bytes, int]] = field(default_factory=list)  # with the bytes up to each
+    snapshot: Snapshot | None = None
+    read_keys: dict[bytes, int] = field(default_factory=dict)  # with the `seq` of their snapshot
 
     @property
     def tags(self) -> dict[str, str]:
@@ -188,6 +191,23 @@ class MemoryBackend:
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         return self._entry(run_id).lines[start:stop]
+
+    def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
+        snapshot = self._entry(run_id).snapshot
+        return snapshot, self.read(run_id, snapshot.seq if snapshot else 0)
+
+    def save_snapshot(
+        self, run_id: str, token: int, snapshot: Snapshot, keys: Collection[bytes]
+    ) -> None:
+        with self._lock:
+            if (entry := self._entry(run_id)).owned and entry.token == token:
+                for key in keys:
+                    entry.read_keys.setdefault(key, snapshot.seq)
+                entry.snapshot = snapshot
+
+    def find_keys(self, run_id: str, seq: int, keys: Collection[bytes]) -> set[bytes]:
+        index = self._entry(run_id).read_keys
+        return {key for key in keys if index.get(key, inf) <= seq}
 
     def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
         with self._lock:

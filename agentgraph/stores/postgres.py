@@ -12,7 +12,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from math import inf
 from typing import Any, NamedTuple, TypeVar
@@ -44,6 +44,7 @@ from agentgraph.stores.base import (
     Position,
     Query,
     RunInfo,
+    Snapshot,
     UnreachableError,
 )
 from agentgraph.stores.postgres_schema import Connection, prepare
@@ -129,6 +130,35 @@ READ = """
 SELECT events, line FROM agentgraph.runs LEFT JOIN agentgraph.events
     ON run = number AND seq >= %(start)s AND seq < coalesce(%(stop)s, events)
 WHERE id = %(id)s ORDER BY seq
+"""
+# The first row has the count of events and any snapshot, and each other row has a line.
+READ_RECENT = """
+WITH head AS (
+    SELECT number, events, seq, body FROM agentgraph.runs
+    LEFT JOIN agentgraph.snapshots ON run = number WHERE id = %(id)s
+)
+SELECT -1, events, seq, body FROM head
+UNION ALL SELECT seq, NULL, NULL, line FROM agentgraph.events
+WHERE run = (SELECT number FROM head)
+    AND seq >= (SELECT coalesce(seq, 0) FROM head) AND seq < (SELECT events FROM head)
+ORDER BY 1
+"""
+SAVE_SNAPSHOT = """
+WITH run AS (
+    SELECT number FROM agentgraph.runs
+    WHERE id = %(id)s AND claim = %(claim)s AND owner IS NOT NULL FOR SHARE
+), indexed AS (
+    INSERT INTO agentgraph.read_keys
+    SELECT number, key, %(seq)s FROM run, unnest(%(keys)b::bytea[]) AS key ON CONFLICT DO NOTHING
+)
+INSERT INTO agentgraph.snapshots SELECT number, %(seq)s, %(body)b FROM run
+ON CONFLICT (run) DO UPDATE SET seq = excluded.seq, body = excluded.body
+"""
+# One look into the index for each key, whatever the planner's statistics say.
+FIND_KEYS = """
+SELECT wanted FROM agentgraph.runs, unnest(%(keys)b::bytea[]) AS wanted
+WHERE id = %(id)s
+    AND (SELECT seq FROM agentgraph.read_keys WHERE run = number AND key = wanted) <= %(seq)s
 """
 _COMPUTED = {
     "created": "date_part('epoch', created)",
@@ -341,12 +371,31 @@ class PostgresBackend:
         if not rows:
             raise base.missing(run_id, self.name)
         lines = [line for _, line in rows if line is not None]
-        if len(lines) != len(range(rows[0][0])[start:stop]):
+        return self._complete(run_id, lines, range(rows[0][0])[start:stop])
+
+    def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
+        if not (rows := self._query(READ_RECENT, id=run_id)):
+            raise base.missing(run_id, self.name)
+        _, stored, seq, body = rows[0]
+        lines = self._complete(run_id, [row[-1] for row in rows[1:]], range(seq or 0, stored))
+        return None if seq is None else Snapshot(seq, body), lines
+
+    def _complete(self, run_id: str, lines: list[bytes], wanted: range) -> list[bytes]:
+        if len(lines) != len(wanted):
             raise StoreError(
                 f"Run {run_id} in {self.name} is damaged: an event was lost. "
                 "Restore it from a copy; other runs are not affected."
             )
         return lines
+
+    def save_snapshot(
+        self, run_id: str, token: int, snapshot: Snapshot, keys: Collection[bytes]
+    ) -> None:
+        claim = self._claims.get((run_id, token))
+        self._query(SAVE_SNAPSHOT, id=run_id, claim=claim, keys=list(keys), **snapshot._asdict())
+
+    def find_keys(self, run_id: str, seq: int, keys: Collection[bytes]) -> set[bytes]:
+        return {key for (key,) in self._query(FIND_KEYS, id=run_id, seq=seq, keys=list(keys))}
 
     def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
         if not self._query(POST, id=run_id, line=line, bytes=len(line), after=after, room=room):

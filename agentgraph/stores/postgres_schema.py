@@ -96,6 +96,17 @@ WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
 CREATE INDEX ON agentgraph.runs (graph, created, number) WHERE status = 'running';
 CREATE INDEX ON agentgraph.runs (graph, untold) WHERE untold IS NOT NULL;
 CREATE TABLE agentgraph.schedules (name text PRIMARY KEY, tick double precision NOT NULL);
+CREATE TABLE agentgraph.snapshots (
+    run bigint PRIMARY KEY REFERENCES agentgraph.runs (number) ON DELETE CASCADE,
+    seq bigint NOT NULL CHECK (seq >= 0),
+    body bytea NOT NULL
+);
+CREATE TABLE agentgraph.read_keys (
+    run bigint NOT NULL REFERENCES agentgraph.runs (number) ON DELETE CASCADE,
+    key bytea NOT NULL,
+    seq bigint NOT NULL,
+    PRIMARY KEY (run, key)
+);
 UPDATE agentgraph.store SET version = 3;
 """
 _ADD_LABELS = """

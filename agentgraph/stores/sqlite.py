@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -31,6 +31,7 @@ from agentgraph.stores.base import (
     Position,
     Query,
     RunInfo,
+    Snapshot,
 )
 from agentgraph.stores.sqlite_schema import ADD_WORDS, checkpoint, connect, explain
 
@@ -240,18 +241,51 @@ class SqliteBackend:
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         with self._reader.transaction("DEFERRED") as db:
             number, stored = self._row(db, run_id, "number, events")
-            wanted = range(stored)[start:stop]
-            rows = db.execute(
-                "SELECT crc32, CAST(line AS BLOB) FROM events"
-                " WHERE run = ? AND seq >= ? AND seq < ? ORDER BY seq",
-                (number, wanted.start, wanted.stop),
-            ).fetchall()
+            return self._lines(db, run_id, number, range(stored)[start:stop])
+
+    def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
+        with self._reader.transaction("DEFERRED") as db:
+            number, stored = self._row(db, run_id, "number, events")
+            row = db.execute(
+                "SELECT seq, CAST(body AS BLOB) FROM snapshots WHERE run = ?", [number]
+            ).fetchone()
+            lines = self._lines(db, run_id, number, range(row[0] if row else 0, stored))
+            return row and Snapshot(*row), lines
+
+    def _lines(
+        self, db: sqlite3.Connection, run_id: str, number: int, wanted: range
+    ) -> list[bytes]:
+        rows = db.execute(
+            "SELECT crc32, CAST(line AS BLOB) FROM events"
+            " WHERE run = ? AND seq >= ? AND seq < ? ORDER BY seq",
+            (number, wanted.start, wanted.stop),
+        ).fetchall()
         if len(rows) != len(wanted) or any(crc32(line) != check for check, line in rows):
             raise StoreError(
                 f"Run {run_id} in {self.name} is damaged: an event was changed or lost. "
                 "Restore it from a copy; other runs are not affected."
             )
         return [line for _, line in rows]
+
+    def save_snapshot(
+        self, run_id: str, token: int, snapshot: Snapshot, keys: Collection[bytes]
+    ) -> None:
+        def save(db: sqlite3.Connection) -> None:
+            number, owner, held = self._row(db, run_id, "number, owner, token")
+            if owner is not None and held == token:
+                db.execute("REPLACE INTO snapshots VALUES (?, ?, ?)", (number, *snapshot))
+                db.executemany(
+                    "INSERT OR IGNORE INTO read_keys VALUES (?, ?, ?)",
+                    [(number, key, snapshot.seq) for key in keys],
+                )
+
+        self._writer.write(save, sync=False)
+
+    def find_keys(self, run_id: str, seq: int, keys: Collection[bytes]) -> set[bytes]:
+        with self._reader.transaction("DEFERRED") as db:
+            (number,) = self._row(db, run_id, "number")
+            look = "SELECT 1 FROM read_keys WHERE run = ? AND key = ? AND seq <= ?"
+            return {key for key in keys if db.execute(look, (number, key, seq)).fetchone()}
 
     def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
         def post(db: sqlite3.Connection) -> None:

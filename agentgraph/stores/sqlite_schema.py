@@ -116,6 +116,17 @@ UPDATE runs SET cancel_requested = 0
 WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
 CREATE INDEX runs_running ON runs (graph) WHERE status = 'running';
 CREATE TABLE schedules (name TEXT PRIMARY KEY, tick REAL NOT NULL) WITHOUT ROWID;
+CREATE TABLE snapshots (
+    run INTEGER PRIMARY KEY REFERENCES runs (number) ON DELETE CASCADE,
+    seq INTEGER NOT NULL CHECK (seq >= 0),
+    body BLOB NOT NULL
+);
+CREATE TABLE read_keys (
+    run INTEGER NOT NULL REFERENCES runs (number) ON DELETE CASCADE,
+    key BLOB NOT NULL,
+    seq INTEGER NOT NULL,
+    PRIMARY KEY (run, key)
+) WITHOUT ROWID;
 PRAGMA user_version = 3;
 COMMIT;
 """

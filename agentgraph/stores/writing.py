@@ -184,7 +184,7 @@ def _output(record: Record) -> Any:
     top = record.top
     if top.shape.summary:
         return top.state.get(top.shape.summary.output)
-    return _left_by([step.patch for step in top.steps])
+    return top.state if record.skipped else _left_by([step.patch for step in top.steps])
 
 
 def _left_by(patches: Sequence[Patch]) -> list[Any]:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from agentgraph import AgentGraphError, AnswerError, ConflictError, Question, Run, RunInfo, Store
-from agentgraph.engine.answers import checked_answer, event_for, question_name, too_late, withdrawn
+from agentgraph.engine.answers import checked_answer, question_name, too_late, withdrawn
 from agentgraph.journal.events import Listener
 from agentgraph.journal.fold import Record
 from agentgraph.state.schema import violation
@@ -61,7 +61,7 @@ class Action(ABC):
     def by_code(self, run: Run[Any], target: Target, on_event: Listener) -> Run[Any]:
         """Do this in this process, and give the run once it stops."""
 
-    def refusal_in(self, record: Record) -> ConflictError | None:
+    def refusal_in(self, run: Run[Any]) -> ConflictError | None:
         """Why this does not count although it was stored, if the run has shown that by now."""
         return None
 
@@ -122,7 +122,7 @@ class Answer(Action):
 
     def check(self, run: Run[Any], info: RunInfo) -> None:
         """Each question must be open, and its answer must fit it."""
-        record, questions = run.record, self._questions(run.record)
+        questions = self._questions(record := run.record_with(self.answers))
         for question in questions:
             if question.lost_race:
                 raise withdrawn(question)
@@ -135,7 +135,7 @@ class Answer(Action):
                 raise ConflictError(f"{question_name(question)} is {state} already.")
             answer = checked_answer(question, self.answers[question.id])
             edited = answer.get("arguments") if isinstance(answer, dict) else None
-            schema = edited is not None and arguments_schema(record, question)
+            schema = edited is not None and arguments_schema(run.record, question)
             if schema and (problem := violation(schema, edited)):
                 raise AnswerError(f"The tool cannot take these arguments: {problem}.")
 
@@ -152,9 +152,10 @@ class Answer(Action):
 
         return self._when_free(run, resume)
 
-    def refusal_in(self, record: Record) -> ConflictError | None:
+    def refusal_in(self, run: Run[Any]) -> ConflictError | None:
         """An answer does not count if its question has lost a race."""
-        return next((withdrawn(q) for q in self._questions(record) if q.lost_race), None)
+        questions = self._questions(run.record_with(self.answers))
+        return next((withdrawn(q) for q in questions if q.lost_race), None)
 
     def _questions(self, record: Record) -> list[Question]:
         for id in self.answers:
@@ -171,7 +172,7 @@ class Answer(Action):
                 try:
                     return give()
                 except ConflictError as error:
-                    record, tries = store.load(run.id).record, tries + 1
+                    record, tries = store.load(run.id).record_with(self.answers), tries + 1
                     if record.status in ("failed", "cancelled") and not error.run:
                         raise _takes_no_answer(run.id, record.status) from None
                     states = {question_state(record, q) for q in self._questions(record)}
@@ -232,7 +233,7 @@ class Send(Action):
 
     def check(self, run: Run[Any], info: RunInfo) -> None:
         """The run must not have ended, and if it waits for the event, the value must fit."""
-        event_for(run.record, self.name, self.value, self.key, time.time())
+        run.store._event_for(run.recent, self.name, self.value, self.key)
 
     def by_workers(self, run: Run[Any], workers: Client) -> None:
         """Store the event."""
@@ -254,7 +255,7 @@ class Recover(Action):
         """Refuse also a run that would only stop again at once."""
         if info.standing == "queued":
             return
-        if (recovery := recovery_of(run.record, info.standing)) is None:
+        if (recovery := recovery_of(run.recent, info.standing)) is None:
             raise _nothing_to_recover(info)
         if recovery.obstacle:
             raise ConflictError(recovery.obstacle)

@@ -19,8 +19,7 @@ from agentgraph.journal.steps import Question
 from agentgraph.journal.storage import decode_lines
 from agentgraph.stores.base import Backend, Query, RunInfo, searchable
 from agentgraph.stores.live_status import runs_standing
-from agentgraph.stores.loading import load_record
-from agentgraph.stores.record_cache import refreshed
+from agentgraph.stores.loading import load_record, refreshed
 from agentgraph.targets.actions import arguments_schema, question_state, recovery_of
 from agentgraph.ui.actions import Actor
 from agentgraph.view.conversation import earlier_entries, is_approval

@@ -127,7 +127,8 @@ def shown_status(record: Record, standings: Standings = NO_STANDINGS) -> ShownSt
 def statuses_of(record: Record, standings: Standings = NO_STANDINGS) -> dict[Scope, ShownStatus]:
     """The status of a run and of each of its children."""
     awaited, losers = {record.top}, set[Scope]()
-    for scope in record.scopes:  # a caller comes before its children
+    scopes = record.scopes_of_visit() if record.skipped else record.scopes
+    for scope in scopes:  # a caller comes before its children
         if scope in awaited and scope.current:
             awaited.update(scope.current.children)
         if scope.lost_race:
@@ -138,7 +139,7 @@ def statuses_of(record: Record, standings: Standings = NO_STANDINGS) -> dict[Sco
         scope: "lost the race"
         if scope in losers
         else _status(scope, record, status, scope in awaited, waits.get(scope, "paused"))
-        for scope in record.scopes
+        for scope in scopes
     }
 
 
@@ -149,7 +150,7 @@ def _waits_within(record: Record) -> dict[Scope, ShownStatus]:
         scope = record.scopes[question.scope]
         if statuses.get(scope) != "paused":
             statuses[scope] = "paused" if question.is_for_a_person else "waiting"
-    for scope in reversed(record.scopes) if statuses else ():
+    for scope in reversed(record.scopes_of_visit()) if statuses else ():
         for child in scope.current.children if scope.current else ():
             if child in statuses and statuses.get(scope) != "paused":
                 statuses[scope] = statuses[child]

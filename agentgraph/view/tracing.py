@@ -17,7 +17,7 @@ from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.journal.summary import has_no_answer
 from agentgraph.journal.usage import Usage
 from agentgraph.stores.base import Backend
-from agentgraph.stores.loading import load_record
+from agentgraph.stores.loading import load_recent
 from agentgraph.support.extras import how_to_install
 from agentgraph.view.conversation import (
     calls_by_key,
@@ -100,7 +100,7 @@ class Tracer:
     def _take_up(self, event: Event) -> Spans:
         if left := self._runs.get(event.run_id):  # others have worked on it since
             left.close(left.record.events[-1].at)
-        record = load_record(self._backend, event.run_id).after(event.seq or 1)
+        record = load_recent(self._backend, event.run_id, event.seq or 1)
         spans = self._runs[event.run_id] = Spans(record, self._sender, event.at)
         if not self._is_watching:
             self._is_watching = True

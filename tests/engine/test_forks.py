@@ -75,7 +75,7 @@ def test_runs_that_follow_each_other_store_no_copy_of_their_history():
     with open_store("runs.db") as store:
         last = chain(store, 60)[-1]
         assert len(store.load(last.id).state["items"]) == 60
-    assert Path("runs.db").stat().st_size < 300_000
+    assert Path("runs.db").stat().st_size < 400_000  # with copies, 2 MB
 
 
 def test_an_export_stands_alone_and_imports_once():

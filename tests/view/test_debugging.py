@@ -87,7 +87,7 @@ def test_totals_are_kept_for_each_model_that_a_reply_names(page):
         else e
         for e in run.events
     ]
-    run.record = run.record.after(len(run.events))
+    run.recent = run.record.after(len(run.events))
     visit(page, run, "#view=time")
     expect(page.locator("[data-kind=model] code").first).to_have_text("small")
     large = page.get_by_label("By model").locator("tr", has_text="large")

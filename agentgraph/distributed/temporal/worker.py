@@ -104,7 +104,7 @@ class TemporalWorker:
         info = await advancer.look(slice.run_id)
         run = await advancer.begin(info, slice) if info else None
         if run and run.status == "running":
-            is_in_line = run.record.is_in_line
+            is_in_line = run.recent.is_in_line
             return Verdict("wait", due_in=_IN_LINE_SECONDS) if is_in_line else Verdict("go on")
         if run and run.status in ENDED:
             return Verdict("end")
