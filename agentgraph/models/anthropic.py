@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, Unpack
+from typing import TYPE_CHECKING, Literal, Self, Unpack
 
 from agentgraph.errors import ModelError
 from agentgraph.journal.usage import Usage
@@ -42,13 +42,13 @@ from agentgraph.models.settings import Endpoint, Provider
 if TYPE_CHECKING:
     from agentgraph.models.transport import Transport
 
+_BEDROCK = "bedrock-2023-05-31"
 _LEAST_BUDGET = 1024
 _USUAL_LIMIT = 16_000
 _CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"type": "any"}}
 _FINISHES: dict[str, Finish] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
-    "pause_turn": "length",
     "refusal": "refusal",
 }
 _GROWING_FIELDS = ("text", "thinking", "signature", "partial_json")
@@ -84,27 +84,34 @@ class AnthropicWriter(RequestWriter):
         head = [*tools, to_text(system).encode()]
         history = self.history(rest, head)
 
-        mark: Json | None = {"type": "ephemeral"} if options.cache else None
+        is_cached = options.cache and Quirk.NO_CACHE not in self.quirks
+        mark: Json | None = {"type": "ephemeral"} if is_cached else None
         if mark and options.cache == "1h":
             mark["ttl"] = "1h"
         # With a mark of their own, the tools and the system prompt outlast a trimmed history.
         prompt = {"type": "text", "text": system} | ({"cache_control": mark} if mark else {})
+        blocks = history
+        if mark and Quirk.NO_AUTOMATIC_CACHE in self.quirks:
+            last = b'%b,"cache_control":%b}' % (history[-1][:-1], to_text(mark).encode())
+            blocks, mark = [*history[:-1], last], None
+        is_least = options.thinking is False and Quirk.ALWAYS_THINKS in self.quirks
         output = {
-            "effort": options.reasoning_effort,
+            "effort": options.reasoning_effort or ("low" if is_least else None),
             "format": schema and {"type": "json_schema", "schema": schema},
         }
         fields = {
+            "anthropic_version": _BEDROCK if Quirk.BEDROCK_VERSION in self.quirks else None,
             "model": options.name,
             "max_tokens": _reply_limit(options),
             "stream": stream or None,
             "system": [prompt] if system else None,
-            "cache_control": None if Quirk.NO_AUTOMATIC_CACHE in self.quirks else mark,
+            "cache_control": mark,
             "thinking": self._thinking(rest),
             "tool_choice": choice and _CHOICES.get(choice, {"type": "tool", "name": choice}),
             "output_config": {name: value for name, value in output.items() if value} or None,
         }
         roles = [b"assistant" if message.role == "assistant" else b"user" for message in rest]
-        merged = joined_by_role(b'{"role":"%b","content":[%b]}', roles, history)
+        merged = joined_by_role(b'{"role":"%b","content":[%b]}', roles, blocks)
         return RequestBody(
             self.body(fields, {"messages": merged, "tools": tools}), head + history, hint
         )
@@ -143,10 +150,19 @@ class AnthropicWriter(RequestWriter):
         return blocks
 
     def _thinking(self, messages: Sequence[Message]) -> Json | None:
-        thinking = self.options.thinking
-        if thinking is None or thinking is False:
-            return None if thinking is None else {"type": "disabled"}
-        if thinking is True:
+        thinking, quirks = self.options.thinking, self.quirks
+        if thinking is None or (thinking is False and Quirk.ALWAYS_THINKS in quirks):
+            return None
+        if thinking is False:
+            return {"type": "between_tools" if Quirk.THINKS_BETWEEN_TOOLS in quirks else "disabled"}
+        if thinking is True and Quirk.NO_ADAPTIVE_THINKING in quirks:
+            thinking = max(_reply_limit(self.options) // 2, _LEAST_BUDGET)
+            if thinking >= _reply_limit(self.options):
+                raise ModelError(
+                    f"{self.options.name} thinks on a budget of at least {_LEAST_BUDGET} tokens. "
+                    "Raise max_tokens above that, or leave out thinking."
+                )
+        elif thinking is True or Quirk.NO_THINKING_BUDGET in quirks:
             return {"type": "adaptive", "display": "summarized"}
         # On a budget, a round of calls that began without thinking must also end without it.
         opening, is_answered = None, False
@@ -256,7 +272,8 @@ class AnthropicReader(ResponseReader):
         super().__init__(producer, on_text)
         self._blocks: dict[str, _Block] = {}
         self._counts: Json = {}
-        self._outline: list[Json] = []
+        self._outline: list[Json] = []  # the blocks, with only the places of calls
+        self._container = ""
 
     def read_body(self, body: Json) -> None:
         if not isinstance(body.get("content"), list):
@@ -270,6 +287,7 @@ class AnthropicReader(ResponseReader):
         match event.get("type"):
             case "message_start":
                 self._count(as_dict(event.get("message")))
+                self._note_container(as_dict(event.get("message")))
             case "content_block_start":
                 self._start(event.get("index"), as_dict(event.get("content_block")))
             case "content_block_delta" if block := self._blocks.get(str(event.get("index"))):
@@ -284,10 +302,26 @@ class AnthropicReader(ResponseReader):
     def is_keep_alive(self, event: Json) -> bool:
         return event.get("type") == "ping"
 
+    def continued(self, body: Json) -> Json:
+        blocks = [b for b in self._outline if b["type"] != "text" or b["text"].strip()]
+        so_far = [{"role": "assistant", "content": blocks}] if blocks else []
+        container = {"container": self._container} if self._container else {}
+        return body | container | {"messages": body["messages"] + so_far}
+
+    def take_over(self, paused: Self) -> None:
+        super().take_over(paused)
+        self._outline, self._container = [*paused._outline], paused._container
+
     def echo(self) -> list[Json]:
-        """The reply's blocks in order: thinking in full, and only the places of text and calls."""
+        """If the reply has thinking, its blocks in order, with only the places of text and calls."""
         self.echo_is_bound = any("thinking" in entry["type"] for entry in self._outline)
-        return self._outline if self.echo_is_bound else []
+        return [
+            {"type": "text", "length": len(entry["text"])} if entry["type"] == "text" else entry
+            for entry in (self._outline if self.echo_is_bound else ())
+        ]
+
+    def _note_container(self, holder: Json) -> None:
+        self._container = as_text(as_dict(holder.get("container")).get("id")) or self._container
 
     def _start(self, index: object, start: Json) -> None:
         block = self._blocks[str(index)] = _Block(start)
@@ -307,6 +341,8 @@ class AnthropicReader(ResponseReader):
         self.has_finished, self.finish = True, _FINISHES.get(reason, "stop")
         for block in self._blocks.values():
             self._take(block)
+        self._note_container(ending)
+        self.is_paused = reason == "pause_turn" and not self.calls
         if self.finish == "refusal" and not any(e["type"] == "text" for e in self._outline):
             self.add_text(as_text(as_dict(ending.get("stop_details")).get("explanation")))
 
@@ -314,7 +350,7 @@ class AnthropicReader(ResponseReader):
         start = block.start
         match start.get("type"):
             case "text":
-                self._outline.append({"type": "text", "length": len(block.whole("text"))})
+                self._outline.append({"type": "text", "text": block.whole("text")})
             case "tool_use" if self.finish != "refusal":  # which may stop a call half-way
                 arguments = block.whole("partial_json") or arguments_text(start.get("input"))
                 self.calls.append(
@@ -328,8 +364,9 @@ class AnthropicReader(ResponseReader):
                 )
                 if signature:  # one that was cut off has none, and cannot go back
                     self._outline.append({**start, "thinking": thought, "signature": signature})
-            case "redacted_thinking":
-                self._outline.append(start)
+            case str(kind) if kind != "tool_use":  # redacted thinking, and the server's own tools
+                given = parse_object(block.whole("partial_json"))
+                self._outline.append(start if given is None else start | {"input": given})
 
     def _count(self, holder: Json) -> None:
         """Take in token counts. Later ones replace earlier ones, and may leave some out."""
@@ -348,7 +385,7 @@ class Anthropic(HostedModel):
     """A Claude model on Anthropic's Messages API. It needs the `anthropic` extra.
 
     `thinking` is True for as much as the model sees fit, a budget of tokens for older models, or
-    False for none. `cache` is True for five minutes, "1h" or False.
+    False for as little as it allows. `cache` is True for five minutes, "1h" or False.
     """
 
     _provider = Provider(

@@ -41,7 +41,8 @@ class Request:
 class Reply:
     """A model's message, its tokens, and why it ended. A refusal's words are the message's text.
 
-    `model` names the model that answered. `cost` is in US dollars, or None if it is not known.
+    `model` names the model that answered, and `provider` who serves it, as OpenTelemetry names them.
+    `cost` is in US dollars, or None if it is not known.
     """
 
     message: Message
@@ -49,6 +50,7 @@ class Reply:
     finish: Finish = "stop"
     model: str = field(default="", metadata=stored_unless(""))
     cost: Decimal | None = field(default=None, metadata=stored_unless(None))
+    provider: str = field(default="", metadata=stored_unless(""))
 
 
 @runtime_checkable

@@ -36,7 +36,7 @@ _SAYS_TOO_LONG = re.compile(
 _SAYS_NO_CREDIT = re.compile(
     r"insufficient_quota|billing_(error|hard_limit)|credit.balance.(is too low|exhausted)"
     r"|(spend|usage)_limit_(exceeded|reached)|reached your specified .{0,20}usage limits"
-    r"|exceeded_current_quota|insufficient balance|enable billing",
+    r"|exceeded_current_quota|ServiceQuotaExceeded|insufficient balance|enable billing",
     re.I,
 )
 
@@ -110,6 +110,8 @@ def http_failure(status: int, headers: Mapping[str, str], body: str) -> RequestE
         value = body
     # Gemini wraps its error in a list.
     document = next(iter(as_dicts(value)), as_dict(value)) or {"message": body}
+    if kind := headers.get("x-amzn-errortype"):  # Bedrock's body has only words
+        document = {"code": kind.partition(":")[0]} | document
     failure = reported_failure(document, status)
     failure.retry_after = _retry_after(headers) or _retry_delay(document)
     if (verdict := headers.get("x-should-retry")) in ("true", "false"):
@@ -140,7 +142,7 @@ def reported_failure(document: Json, status: int | None = None) -> RequestError:
     kind = f"{code} {error.get('type')}"
     problem = f"answered {status}" if status else "reported an error"
     status = status or _status_in(error.get("status_code"), code)
-    if status == 400 and "API key not valid" in detail:  # as Gemini says it
+    if status == 400 and re.search("API key (not valid|expired)", detail):  # as Gemini says it
         status = 401
     # Claude names a spend cap only in `details`.
     signs = f"{kind} {as_dict(error.get('details')).get('error_code')} {detail}"

@@ -67,12 +67,14 @@ class Fallback:
                 for failure in failures:
                     _log.warning("%s answered in place of %s", name_of_model(model), failure)
                 return attributed(reply, model)
-        raise ModelError(
+        failed = ModelError(
             f"No model replied. {' '.join(failures)}",
             status=last.status,
             code=last.code,
             retryable=last.retryable,
         )
+        vars(failed).update(vars(last))  # which model that was, and any tokens that it used
+        raise failed
 
 
 def _is_outage(error: ModelError) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 from urllib.parse import urlsplit
 
 from agentgraph.errors import ModelError
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from agentgraph.models.transport import Transport
 
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
+_LEAST_BUDGET = 128
 _RESULT = b'{"functionResponse":{'
 _FORMAT_KEYWORDS = frozenset(
     {"$id", "$defs", "$ref", "$anchor", "type", "format", "title", "description", "enum", "anyOf"}
@@ -68,10 +69,12 @@ class GeminiWriter(RequestWriter):
 
     def write(self, request: Request, stream: bool) -> RequestBody:
         options, messages, wanted = self.options, request.messages, request.response_format
+        offered, choice, hint = self.choice(request)
+        if choice not in (None, "auto", "none"):  # a call has no format, and the pair is refused
+            wanted = "text"
         schema = wanted if isinstance(wanted, dict) and self.takes_schema(wanted) else None
         if isinstance(wanted, dict) and schema is None:
             messages = with_instruction(messages, format_in_words(wanted))
-        offered, choice, hint = self.choice(request)
         system, rest, last_hint = split_system_prompt(messages)
         rest = self.arranged(rest, hint or last_hint)
         config = {
@@ -152,6 +155,9 @@ class GeminiWriter(RequestWriter):
 
     def _thinking(self) -> Json:
         thinking, effort = self.options.thinking, self.options.reasoning_effort
+        if thinking is False and Quirk.ALWAYS_THINKS in self.quirks:
+            has_levels = Quirk.NO_THINKING_LEVEL not in self.quirks
+            return {"thinkingLevel": "LOW"} if has_levels else {"thinkingBudget": _LEAST_BUDGET}
         config: Json = {"includeThoughts": True} if thinking else {}
         if thinking is not None and thinking is not True:
             config["thinkingBudget"] = int(thinking)
@@ -196,6 +202,7 @@ class GeminiReader(ResponseReader):
         super().__init__(producer, on_text)
         self._text_signature = ""
         self._signatures: list[str] = []
+        self._token = ""
 
     def read_body(self, body: Json) -> None:
         self.read_event(body)
@@ -211,11 +218,12 @@ class GeminiReader(ResponseReader):
             self.has_finished, self.finish = True, "content_filter"
         candidate = _candidate(event)
         reason = as_text(candidate.get("finishReason"))
+        self._token = as_text(candidate.get("continuationToken")) or self._token
         if reason in ("", "FINISH_REASON_UNSPECIFIED"):
             return
         self.has_finished = True
         if reason in ("MAX_TOKENS", "CONTINUATION"):
-            self.finish = "length"
+            self.finish, self.is_paused = "length", reason == "CONTINUATION" and bool(self._token)
         elif _FILTERED.search(reason):
             self.finish = "content_filter"
         elif reason != "STOP":  # mostly a call that the model could not write
@@ -223,6 +231,13 @@ class GeminiReader(ResponseReader):
 
     def is_keep_alive(self, event: Json) -> bool:
         return not any(any(part.values()) for part in _parts(event))
+
+    def continued(self, body: Json) -> Json:
+        return body | {"continuationToken": self._token}
+
+    def take_over(self, paused: Self) -> None:
+        super().take_over(paused)
+        self._text_signature, self._signatures = paused._text_signature, [*paused._signatures]
 
     def echo(self) -> Json:
         """The signatures of the text and of each call."""
@@ -275,7 +290,7 @@ class Gemini(HostedModel):
     """A model on Google's generateContent API. It needs the `gemini` extra.
 
     `thinking` is True to get summaries of the model's thoughts, a budget of tokens for Gemini 2.5,
-    or False for no thinking. From Gemini 3 on, `reasoning_effort` says how much.
+    or False for as little as the model allows. From Gemini 3 on, `reasoning_effort` says how much.
     """
 
     _provider = GOOGLE

@@ -5,9 +5,11 @@ reply, and `Attempts` repeats that where it may help.
 """
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
+from decimal import Decimal
 from functools import cached_property
 from importlib import import_module
 from types import ModuleType
@@ -15,7 +17,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 from urllib.parse import urlsplit
 
 from agentgraph.errors import ModelError
-from agentgraph.journal.usage import total_cost
+from agentgraph.journal.usage import NOTHING, Usage, total_cost
 from agentgraph.models.base import OnText, Reply, Request
 from agentgraph.models.json_values import Json, parse_object
 from agentgraph.models.messages import Message
@@ -35,6 +37,7 @@ from agentgraph.models.settings import (
     configured_url,
     find_endpoint,
 )
+from agentgraph.models.throttle import Throttle
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.retrying import policy_problem
 from agentgraph.support.secrets import register_secret
@@ -48,6 +51,20 @@ if TYPE_CHECKING:
 
 _Ask = Callable[[Request, OnText | None], Awaitable[Reply]]
 _AGAIN = Message(role="user", text="Now give that answer as JSON.")
+_MOST_PARTS = 20
+# OpenTelemetry's names for providers, by their hosts. Any other goes by the API that it speaks.
+_PROVIDERS = {
+    "aws.bedrock": r"^bedrock-",
+    "azure.ai.openai": r"\.openai\.azure\.com$",
+    "azure.ai.inference": r"\.ai\.azure\.com$",
+    "gcp.vertex_ai": r"aiplatform\..*googleapis\.com$",
+    "gcp.gemini": r"^generativelanguage\.googleapis\.com$",
+    "deepseek": r"^api\.deepseek\.com$",
+    "groq": r"^api\.groq\.com$",
+    "mistral_ai": r"\.mistral\.ai$",
+    "perplexity": r"^api\.perplexity\.ai$",
+    "x_ai": r"^api\.x\.ai$",
+}
 
 
 class HostedOptions(TypedDict, total=False):
@@ -62,6 +79,7 @@ class HostedOptions(TypedDict, total=False):
     seed: int | None
     reasoning_effort: str | None
     timeout: float | None
+    concurrency: int | None
     extra_body: Mapping[str, Any] | None
     price: Price | None
 
@@ -87,14 +105,16 @@ class HostedModel(ABC):
         seed: int | None = None,
         reasoning_effort: str | None = None,
         timeout: float | None = None,
+        concurrency: int | None = None,
         extra_body: Mapping[str, Any] | None = None,
         price: Price | None = None,
     ) -> None:
         """Check the options. Keys are looked up, and the SDK is loaded, at the first request.
 
         A `base_url` gets only `api_key`, never the environment's key. A ready-made SDK `client`
-        replaces both. `timeout` is how many seconds the reply may make no progress. `extra_body`
-        is merged into every request. `price` replaces the listed one.
+        replaces both. `timeout` is how many seconds the reply may make no progress.
+        `concurrency` is the most requests that this object has open at once. `extra_body` is merged
+        into every request. `price` replaces the listed one.
         """
         if not isinstance(name, str) or not name.strip():
             raise ModelError("A model needs a name, as its server knows it.")
@@ -110,6 +130,8 @@ class HostedModel(ABC):
         for option, value in (("max_tokens", max_tokens), ("timeout", timeout)):
             if value is not None and not value > 0:
                 raise ModelError(f"{option} is {value}. Make it positive, or leave it out.")
+        if concurrency is not None and not (type(concurrency) is int and concurrency > 0):
+            raise ModelError(f"concurrency is {concurrency!r}. Give a whole number from 1 up.")
         extra = _json_copy(extra_body or {})
         self._options = RequestOptions(name, temperature, max_tokens, seed, reasoning_effort, extra)
         self._base_url = base_url
@@ -117,6 +139,7 @@ class HostedModel(ABC):
         self._client = client
         self._retry = retry
         self._timeout = timeout
+        self._throttle = Throttle(concurrency)
         self._own_price = checked_price(price)
 
     @property
@@ -156,25 +179,50 @@ class HostedModel(ABC):
         """Raise `ModelError` if the server has silently mishandled `request`."""
 
     async def _ask(self, request: Request, on_text: OnText | None) -> Reply:
-        writer = self._writer
-        attempts = self._attempts(writer, request, on_text)
-        reply = await attempts.run(self._retry)
-        # Only a reply proves that the quirks were guessed right.
-        if attempts.writer is not writer:
-            self._writer = attempts.writer.for_later_requests()
-        await self._check(request, reply, attempts.reader)
-        # Without token counts the cost is unknown, not zero.
-        price = self.price if reply.usage.total_tokens else None
-        cost = price.cost(reply.usage, attempts.reader.written_for_an_hour) if price else None
-        return Reply(reply.message, reply.usage, reply.finish, self.name, cost)
+        """Get one whole reply. Where the server pauses it, each part is a request with its own bill."""
+        provider, usage, paused = self._served_by, Usage(), None
+        cost: Decimal | None = NOTHING
+        try:
+            for _ in range(_MOST_PARTS):
+                writer = self._writer
+                attempts = self._attempts(writer, request, on_text, paused)
+                reply, reader = await attempts.run(self._retry), attempts.reader
+                # Only a reply proves that the quirks were guessed right.
+                if attempts.writer is not writer:
+                    self._writer = attempts.writer.for_later_requests()
+                await self._check(request, reply, reader)
+                # Without token counts the cost is unknown, not zero.
+                price = self.price if reply.usage.total_tokens else None
+                part = price.cost(reply.usage, reader.written_for_an_hour) if price else None
+                usage, cost = usage + reply.usage, total_cost(cost, part)
+                if not reader.is_paused:
+                    return Reply(reply.message, usage, reply.finish, self.name, cost, provider)
+                paused = reader
+            raise ModelError(
+                f"{self.name} paused its reply {_MOST_PARTS} times without ending it. "
+                "Ask for less at a time.",
+                code="paused",
+            )
+        except ModelError as error:
+            vars(error).update(model=self.name, provider=provider)
+            if paused:
+                vars(error).update(usage=usage, cost=cost)
+            raise
 
     def _attempts(
-        self, writer: RequestWriter, request: Request, on_text: OnText | None
+        self,
+        writer: RequestWriter,
+        request: Request,
+        on_text: OnText | None,
+        paused: ResponseReader | None = None,
     ) -> "Attempts":
         from agentgraph.models.retry import Attempts
 
         stream = on_text is not None or self._always_streams
-        return Attempts(self._transport, writer, self._reader_type, request, on_text, stream)
+        reader = self._reader_type
+        return Attempts(
+            self._transport, self._throttle, writer, reader, request, on_text, stream, paused
+        )
 
     def _url(self) -> str:
         if self._client is not None:
@@ -191,12 +239,17 @@ class HostedModel(ABC):
         )
 
     @cached_property
+    def _served_by(self) -> str:
+        host, api = urlsplit(self._transport.address).hostname or "", self._provider.api
+        usual = "ollama" if self._is_ollama() else "gcp.gemini" if api == "gemini" else api
+        return next((name for name, hosts in _PROVIDERS.items() if re.search(hosts, host)), usual)
+
+    @cached_property
     def _writer(self) -> RequestWriter:
         """The writer for the next request. It is replaced when a quirk is found out."""
         url = self._transport.address
-        target = Target(
-            self._provider.api, url, self.name, self._options.thinking, self._is_ollama()
-        )
+        kinds = self._is_ollama(), self._transport.is_bedrock
+        target = Target(self._provider.api, url, self.name, self._options.thinking, *kinds)
         producer = f"{url}{self._writer_type.path} {self.name}"
         return self._writer_type(self._options, producer, known_quirks(target))
 

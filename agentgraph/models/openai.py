@@ -4,6 +4,7 @@ import hashlib
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Unpack
 
 from agentgraph.journal.usage import Usage
@@ -20,7 +21,13 @@ from agentgraph.models.json_values import (
 )
 from agentgraph.models.messages import Message, ToolCall
 from agentgraph.models.quirks import Quirk
-from agentgraph.models.request import MODES, RequestBody, RequestWriter, legal_name
+from agentgraph.models.request import (
+    MODES,
+    RequestBody,
+    RequestWriter,
+    legal_name,
+    system_prompt_length,
+)
 from agentgraph.models.response import CallDraft, ResponseReader
 from agentgraph.models.schemas import is_strict, object_schema, portable
 from agentgraph.models.settings import Provider
@@ -94,6 +101,8 @@ class OpenAIWriter(RequestWriter):
 
     def arranged(self, messages: Sequence[Message], hint: str) -> list[Message]:
         arranged = super().arranged(messages, hint)
+        if Quirk.ONE_SYSTEM_MESSAGE in self.quirks:
+            arranged = _with_one_system_message(arranged)
         if Quirk.NO_USER_AFTER_TOOL in self.quirks:
             for place in range(len(arranged) - 1, 0, -1):
                 if arranged[place].role == "user" and arranged[place - 1].role == "tool":
@@ -140,6 +149,14 @@ class OpenAIWriter(RequestWriter):
         return self.typed(
             "json_schema", {"name": "response", "schema": schema, "strict": strict}
         ), ""
+
+
+def _with_one_system_message(messages: list[Message]) -> list[Message]:
+    start = system_prompt_length(messages)
+    rest = [replace(m, role="user") if m.role == "system" else m for m in messages[start:]]
+    if start < 2:
+        return messages[:start] + rest
+    return [Message(role="system", text="\n\n".join(m.text for m in messages[:start])), *rest]
 
 
 class OpenAIReader(ResponseReader):

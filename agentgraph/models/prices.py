@@ -83,6 +83,11 @@ def listed_price(name: str, url: str) -> ListedPrice | None:
     """The price of the model `name` on the server at `url`, if one is listed."""
     import genai_prices
 
+    # Google lists a model by its path, and Bedrock has the same prices at two hosts.
+    name = re.sub("^(projects/.+/)?(publishers/[^/]+/)?models/", "", name)
+    url = re.sub(
+        r"(?<=//)bedrock-mantle(\.[\w-]+)\.api\.aws", r"bedrock-runtime\1.amazonaws.com", url
+    )
     sample = genai_prices.Usage(input_tokens=1, output_tokens=1)
     for server in (url, None):
         try:

@@ -12,7 +12,12 @@ from urllib.parse import urlsplit
 
 from agentgraph.models.errors import TOO_LONG, TOOL_USE_FAILED, RequestError
 
-_MISTRAL = re.compile(r"(mi[sx]|mini|magi|dev|code)s?tral|pixtral", re.I)
+_MISTRAL = re.compile(r"(mi[sx]|mini|magi|dev|code)s?tral|pixtral|voxtral", re.I)
+# Each is searched for, since the clouds put their own words before and after a model's name.
+_CLAUDE_ON_A_BUDGET = re.compile(r"claude-(3|4-|\w+-4(?![-.][6-9](\D|$)))")
+_CLAUDE_WITH_NO_BUDGET = re.compile(r"claude-[a-z]+-(4[-.][78]|5)(\D|$)")
+_CLAUDE_THAT_IS_NOT_FORCED = re.compile(r"claude-((fable|mythos)-5-[12]|(opus|sonnet)-5-[56])\b")
+_ALWAYS_THINKS = re.compile(r"claude-(fable|mythos|opus-5-[56]\b|sonnet-5-6\b)|gemini-.*pro\b")
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Target:
     model: str
     thinking: bool | int | None
     is_ollama: bool
+    is_bedrock: bool
 
     @property
     def host(self) -> str:
@@ -45,12 +51,22 @@ class Signs:
     """
 
     complaint: str = ""
-    known: Callable[[Target], bool] = lambda target: False
+    known: Callable[[Target], object] = lambda target: False
 
 
 def _is_mistral(target: Target) -> bool:
     is_named = bool(_MISTRAL.search(f"{target.url} {target.model}"))
     return is_named and target.api == "openai" and not target.is_openai
+
+
+def _is_not_forced(target: Target) -> bool:
+    has_budget = target.thinking and (
+        _CLAUDE_ON_A_BUDGET.search(target.model)
+        if target.thinking is True
+        else not _CLAUDE_WITH_NO_BUDGET.search(target.model)
+    )
+    never = _CLAUDE_THAT_IS_NOT_FORCED.search(target.model)
+    return target.api == "anthropic" and bool(has_budget or never)
 
 
 def _takes_format_with_tools(target: Target) -> bool:
@@ -70,10 +86,7 @@ class Quirk(Enum):
         r"length of 9|(tool_calls\[\d+\]\.id|call_id)\W+string too long", known=_is_mistral
     )
     # A call cannot be forced, so it is asked for in words. So it is with Claude on a thinking budget.
-    NO_FORCED_CHOICE = Signs(
-        r"tool.?choice|forc\w+ tool",
-        known=lambda t: t.api == "anthropic" and type(t.thinking) is int,
-    )
+    NO_FORCED_CHOICE = Signs(r"tool.?choice|forc\w+ tool", known=_is_not_forced)
     # Calls cannot be forbidden, so the tools are left out.
     NO_CHOICE_NONE = Signs(r"tool.?choice")
     # The response format's schema is given in words. This is kept for that one schema.
@@ -99,12 +112,52 @@ class Quirk(Enum):
         r"must define \W?tools|toolConfig field must be defined|without \W?tools",
         known=lambda t: t.api == "anthropic",
     )
-    # The top-level `cache_control` is left out.
-    NO_AUTOMATIC_CACHE = Signs(r"cache_control")
+    # There is one system message, the first. Later ones are sent as the user's.
+    ONE_SYSTEM_MESSAGE = Signs(
+        r"system message must be at the beginning", known=lambda t: "gpt-oss" in t.model
+    )
+    # A tool whose name does not start with a letter or `_` gets an alias.
+    LETTER_STARTS_TOOL_NAME = Signs(
+        r"invalid function name", known=lambda t: t.api == "gemini" or "gemini" in t.model
+    )
+    # A parameter whose name is not 1 to 64 letters, digits, `_`, `.` or `-` gets an alias.
+    PLAIN_PARAMETER_NAMES = Signs(
+        r"property keys should match", known=lambda t: t.api == "anthropic" or "claude" in t.model
+    )
+    # The mark for the cache goes on the conversation's last block, not at the top.
+    NO_AUTOMATIC_CACHE = Signs(r"cache_control", known=lambda t: t.is_bedrock)
+    # Nothing is marked for the cache.
+    NO_CACHE = Signs(r"cache_control")
+    # The body names Bedrock's own version of the API. The SDK's is refused for some models.
+    BEDROCK_VERSION = Signs(r"invalid api version", known=lambda t: t.is_bedrock)
+    # A reply is asked for whole, since Bedrock's own API streams in a binary format.
+    NO_STREAMING = Signs(known=lambda t: t.is_bedrock)
+    # `thinking=True` is sent as a budget.
+    NO_ADAPTIVE_THINKING = Signs(
+        r"(adaptive thinking|thinking.type.adaptive\W*) is not supported",
+        known=lambda t: _CLAUDE_ON_A_BUDGET.search(t.model),
+    )
+    # A thinking budget is sent as `thinking=True`.
+    NO_THINKING_BUDGET = Signs(
+        r"thinking.type.enabled\W* is not supported",
+        known=lambda t: _CLAUDE_WITH_NO_BUDGET.search(t.model),
+    )
+    # `thinking=False` goes by the name `between_tools`.
+    THINKS_BETWEEN_TOOLS = Signs(
+        r"send .{0,30}between_tools", known=lambda t: "claude-sonnet-5-5" in t.model
+    )
+    # `thinking=False` asks for as little as the model allows.
+    ALWAYS_THINKS = Signs(
+        r"thinking.type.(disabled|between_tools)\W* is not supported|only works in thinking mode"
+        r"|thinking.budget (to 0|is not supported)",
+        known=lambda t: _ALWAYS_THINKS.search(t.model),
+    )
+    # That least is a budget, and not a level.
+    NO_THINKING_LEVEL = Signs(known=lambda t: "gemini-2" in t.model)
     # Earlier thinking is left out. This is kept for that one request.
     STALE_THINKING = Signs(
         r"invalid \W?(signature|data)\W? in|blocks.* cannot be modified"
-        r"|(corrupted|invalid) thought.signature"
+        r"|(corrupted|invalid) thought.signature|srvtoolu_"
     )
     # Tools and a response format go in separate requests.
     NO_FORMAT_WITH_TOOLS = Signs(known=lambda t: not _takes_format_with_tools(t))

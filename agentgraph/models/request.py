@@ -298,14 +298,19 @@ def format_in_words(wanted: str | Json) -> str:
     return f"Give your final answer as only a JSON object{shape}"
 
 
+def system_prompt_length(messages: Sequence[Message]) -> int:
+    """How many messages at the start are system messages of text alone."""
+    is_prompt = (m.role == "system" and not (m.images or m.documents) for m in messages)
+    return next((place for place, is_so in enumerate(is_prompt) if not is_so), len(messages))
+
+
 def split_system_prompt(messages: Sequence[Message]) -> tuple[str, list[Message], str]:
     """The system prompt, the other messages, and a hint to go on if the assistant spoke last.
 
     This is for APIs that have one system prompt, and begin and end with the user. A system message
     that comes later, or has files, stays in its place and is sent as the user's.
     """
-    is_prompt = (m.role == "system" and not (m.images or m.documents) for m in messages)
-    start = next((place for place, is_so in enumerate(is_prompt) if not is_so), len(messages))
+    start = system_prompt_length(messages)
     system = "\n\n".join(message.text for message in messages[:start] if message.text.strip())
     rest = list(messages[start:])
     if not rest or rest[0].role == "assistant":

@@ -5,7 +5,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Finish, OnText, Reply, Request
@@ -51,6 +51,7 @@ class ResponseReader(ABC):
     Attributes:
         has_finished: The server has said why the reply ended.
         done: The stream's last event has come.
+        is_paused: The server has stopped, and goes on with the reply if it is sent `continued`.
         echo_is_bound: The echo is valid only after the very conversation that led to it.
         written_for_an_hour: The tokens written to a cache that lasts an hour, which cost more.
         fingerprint: The server's `system_fingerprint`.
@@ -63,6 +64,7 @@ class ResponseReader(ABC):
         self.written_for_an_hour = 0
         self.fingerprint = ""
         self.has_finished = False
+        self.is_paused = False
         self.done = False
         self.has_streamed = False
         self.calls: list[CallDraft] = []
@@ -91,6 +93,15 @@ class ResponseReader(ABC):
     @abstractmethod
     def is_keep_alive(self, event: Json) -> bool:
         """Whether `event` adds nothing to the reply."""
+
+    def continued(self, body: Json) -> Json:
+        """The `body` of the request that began this paused reply, changed to ask for the rest."""
+        return body
+
+    def take_over(self, paused: Self) -> None:
+        """Begin with all of the reply that `paused` has read, but not with its usage."""
+        self._text, self.calls = [*paused._text], [*paused.calls]
+        self.reasoning = [*paused.reasoning]
 
     def is_complete(self) -> bool:
         """Whether the stream so far holds a whole reply."""

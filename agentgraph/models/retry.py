@@ -1,6 +1,7 @@
 """Sending one request until it has a reply: again after a passing failure, or in another form."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
@@ -9,13 +10,16 @@ from dataclasses import replace
 import tenacity
 
 from agentgraph.errors import ModelError
+from agentgraph.models.aliases import Aliases
 from agentgraph.models.base import OnText, Reply, Request
 from agentgraph.models.errors import RequestError, timed_out
-from agentgraph.models.quirks import suspected_quirks
-from agentgraph.models.request import RequestWriter
+from agentgraph.models.json_values import to_text
+from agentgraph.models.quirks import Quirk, suspected_quirks
+from agentgraph.models.request import RequestBody, RequestWriter
 from agentgraph.models.response import ResponseReader
+from agentgraph.models.throttle import Throttle
 from agentgraph.models.transport import Transport
-from agentgraph.support.retrying import with_retries
+from agentgraph.support.retrying import Wait, with_retries
 
 _DEFAULT_POLICY = tenacity.Retrying(
     stop=tenacity.stop_after_attempt(4),
@@ -27,7 +31,7 @@ _DRAIN_SECONDS = 0.5
 
 
 class Attempts:
-    """The attempts to get a reply to one request.
+    """The attempts to get a reply to one request, or the next part of a reply that is `paused`.
 
     After `run`, `writer` has the quirks that the server showed, and `reader` has read the reply.
     """
@@ -37,20 +41,25 @@ class Attempts:
     def __init__(
         self,
         transport: Transport,
+        throttle: Throttle,
         writer: RequestWriter,
         reader_type: type[ResponseReader],
         request: Request,
         on_text: OnText | None,
         stream: bool,
+        paused: ResponseReader | None,
     ) -> None:
         self.writer = writer
         self._transport = transport
         self._reader_type = reader_type
         self._request = request
         self._on_text = on_text
-        self._stream = stream and transport.can_stream
-        self._body = writer.write(request, self._stream)
+        self._throttle = throttle
+        self._paused = paused
+        self._stream = stream and Quirk.NO_STREAMING not in writer.quirks
+        self._body, self._aliases = self._write(writer)
         self._retry_after = 0.0
+        self._was_limited = False
 
     async def run(self, policy: tenacity.Retrying | None) -> Reply:
         """Give the reply, or raise the last `ModelError`. `policy` sees those errors alone."""
@@ -78,32 +87,49 @@ class Attempts:
             adapted,
             attempt,
             may_retry=lambda error: isinstance(error, ModelError) and not self.reader.has_streamed,
+            sleep=self._sleep,
         )
+
+    async def _sleep(self, seconds: float, wait: Wait) -> None:
+        if self._was_limited:
+            self._throttle.hold(seconds)
+        await wait(seconds)
+
+    def _write(self, writer: RequestWriter) -> tuple[RequestBody, Aliases]:
+        aliases = Aliases(self._request, writer.quirks)
+        body = writer.write(aliases.request, self._stream)
+        if self._paused:
+            fields = self._paused.continued(json.loads(body.content))
+            body = body._replace(content=to_text(fields).encode())
+        return body, aliases
 
     async def _attempt(self) -> Reply:
         """Send the request. While a refusal points to a quirk, rewrite it and send it again."""
         while True:
             reader = self.reader = self._reader_type(self.writer.producer, self._on_text)
+            if self._paused:
+                reader.take_over(self._paused)
             try:
-                return await self._receive(reader)
+                return self._aliases.restored(await self._receive(reader))
             except RequestError as caught:
                 failure = caught
             if reply := reader.reply_in(failure, self._request):
-                return reply
+                return self._aliases.restored(reply)
             if reader.has_streamed or not self._rewrite_after(failure):
-                self._retry_after = failure.retry_after
+                self._retry_after, self._was_limited = failure.retry_after, failure.status == 429
                 # Raised outside the handler, so that no exception with a key in it is chained.
                 raise failure.to_error(self._transport.address, self._transport.key_fix)
 
     async def _receive(self, reader: ResponseReader) -> Reply:
-        progressed_at = time.monotonic()
-        async with aclosing(self._transport.post(self._body.content, self._stream)) as pieces:
+        progressed_at = None  # the wait for its turn does not count
+        post = self._transport.post(self._body.content, self._stream)
+        async with aclosing(await self._throttle.admit(post, self._was_limited)) as pieces:
             async for piece in pieces:
                 has_progressed = reader.feed(piece)
                 if reader.done:
                     await _drain(pieces)
                     break
-                if has_progressed:
+                if has_progressed or progressed_at is None:
                     progressed_at = time.monotonic()
                 elif time.monotonic() - progressed_at > self._transport.timeout:
                     raise timed_out()  # to the HTTP client, a keep-alive is not silence
@@ -117,9 +143,9 @@ class Attempts:
         """Take the first quirk that explains `failure` and changes the body. False if none does."""
         for quirk in suspected_quirks(failure):
             writer = self.writer.with_quirk(quirk, self._request)
-            body = writer.write(self._request, self._stream)
+            body, aliases = self._write(writer)
             if body.content != self._body.content:
-                self.writer, self._body = writer, body
+                self.writer, self._body, self._aliases = writer, body, aliases
                 return True
         return False
 

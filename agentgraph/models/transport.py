@@ -23,9 +23,9 @@ from agentgraph.errors import ModelError
 from agentgraph.models.errors import RequestError, http_failure, malformed, timed_out
 from agentgraph.models.json_values import Json, parse_object, to_text
 from agentgraph.models.settings import Endpoint, address, from_environment
+from agentgraph.models.throttle import Pieces
 from agentgraph.support.server_secrets import hide_in_request
 
-Pieces = AsyncGenerator[bytes, None]
 _DEFAULT_TIMEOUT = 600.0
 _CONNECT_TIMEOUT = 5
 _LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)
@@ -46,7 +46,7 @@ class Transport(ABC):
     `address` is the server's URL as errors show it. `key_fix` is the advice for a refused key.
     """
 
-    can_stream = True
+    is_bedrock = False
 
     def __init__(self, target: Endpoint | str, timeout: float | None) -> None:
         """`target` is an endpoint, or else the URL that a user's own client sends to."""
@@ -165,8 +165,7 @@ class SdkTransport(Transport):
             )
         own_timeout = getattr(target.timeout, "read", target.timeout)
         super().__init__(str(target.base_url), timeout or own_timeout)
-        # Bedrock's own API streams in a binary format.
-        self.can_stream = not any(cls.__name__.endswith("Bedrock") for cls in classes)
+        self.is_bedrock = any(cls.__name__.endswith("Bedrock") for cls in classes)
         self._is_async = inspect.iscoroutinefunction(target.post)
         self._options: Json = {"max_retries": 0}
         if timeout is not None:
@@ -260,6 +259,7 @@ class GeminiClientTransport(Transport):
                 extra_body=json.loads(body), retry_options=types.HttpRetryOptions(attempts=1)
             ),
             automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
+            automatic_continuation=False,
         )
         models: Any = self._client.aio.models
         if not stream:

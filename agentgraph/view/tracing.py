@@ -49,8 +49,8 @@ def trace_run(
 
     Args:
         record: A run's `record`. Its span is a child of the current span, if there is one.
-        model: Such as `"openai:gpt-4.1-mini"`, which was asked for. A journal has only the name of
-            the model that answered.
+        model: Such as `"openai:gpt-4.1-mini"`, which was asked for. By default, spans name the
+            model and the provider that answered, or that failed to.
         content: Whether to include messages, tool arguments and results, and errors' texts.
     """
     sender = Sender(provider, model, content)
@@ -325,7 +325,7 @@ class Spans:
         if kind == "model":
             name, turn = f"chat {sender.model}".strip(), self.record.start.turn
             attributes |= _request_attributes(arguments["request"], sender.content) | {
-                "gen_ai.provider.name": sender.provider,
+                "gen_ai.provider.name": sender.provider or "unknown",
                 "gen_ai.request.model": sender.model,
                 "gen_ai.conversation.id": turn and turn.thread,
             }
@@ -344,15 +344,27 @@ class Spans:
             span.set_attributes(_usage_attributes(usage))
         if opened.kind == "model" and (reply := reply_of(effect)):
             span.set_attributes(_reply_attributes(reply, effect.result["finish"], sender.content))
-            span.set_attributes(_given({"gen_ai.response.model": (model := model_of(effect))}))
-            if model and not sender.model:
-                span.update_name(f"chat {model}")
+            span.set_attributes(_given({"gen_ai.response.model": model_of(effect)}))
+            self._name_model(scope, span, effect.result)
+        elif opened.kind == "model" and isinstance(event, ev.EffectFailed) and event.error:
+            self._name_model(scope, span, event.error.attributes)
         elif opened.kind == "tool" and sender.content and effect.status == "done":
             span.set_attribute("gen_ai.tool.call.result", str(tool_text(effect)))
         if not isinstance(event, ev.EffectStarted):
             outcome = event.outcome if isinstance(event, ev.EffectFailed) else "done"
             span.set_attribute("agentgraph.outcome", outcome)
         sender.end(opened, event.at, event.error if isinstance(event, ev.EffectFailed) else None)
+
+    def _name_model(self, scope: Scope, span: Span, outcome: dict[str, Any]) -> None:
+        """Name the model and the provider that a reply or an error states, unless the user has."""
+        model, provider = outcome.get("model"), outcome.get("provider")
+        if model and not self._sender.model:
+            span.update_name(f"chat {model}")
+            span.set_attribute("gen_ai.request.model", model)
+        if provider and not self._sender.provider:
+            span.set_attribute("gen_ai.provider.name", provider)
+            if is_agent(scope.shape):
+                self._scopes[scope].span.set_attribute("gen_ai.provider.name", provider)
 
 
 def _given(attributes: Attributes) -> Attributes:
@@ -390,7 +402,7 @@ def _usage_attributes(usage: Usage) -> Attributes:
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cached_input_tokens,
-        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
     }
 
 

@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tenacity import Retrying, stop_after_attempt
 
 from agentgraph import Agent, Limits, ModelError, ReActAgent
 from agentgraph.models import Anthropic, Message
@@ -23,7 +24,8 @@ from tests.models.asking import (
     result,
     streamed_or_not,
 )
-from tests.models.strict.api import KEY, Say
+from tests.models.strict.api import KEY, Say, sse
+from tests.models.strict.claude import THINKING, events_of
 
 CALL = Say(calls=[("page", {})], thinking="Next.")
 
@@ -151,12 +153,99 @@ def test_a_format_that_the_api_cannot_express_goes_in_words(claude, wanted):
 
 @streamed_or_not
 def test_other_stop_reasons(claude, stream):
-    reasons = "pause_turn", "model_context_window_exceeded", "refusal", "schema_enforcement_failed"
+    reasons = "model_context_window_exceeded", "refusal", "schema_enforcement_failed"
     claude.play(*(Say(calls=[("add", {})], finish=reason) for reason in reasons))
-    replies = [ask(claude.model(), stream=stream) for _ in range(3)]
-    assert [reply.finish for reply in replies] == ["length", "length", "refusal"]
-    assert replies[2].message.tool_calls == ()
+    replies = [ask(claude.model(), stream=stream) for _ in range(2)]
+    assert [reply.finish for reply in replies] == ["length", "refusal"]
+    assert replies[1].message.tool_calls == ()
     assert error_of(claude.model(), stream=stream).retryable
+
+
+@pytest.mark.parametrize("thinking", [True, False, 2000])
+@pytest.mark.parametrize("is_named", [True, False], ids=["known", "learnt"])
+def test_thinking_works_on_every_model(claude, thinking, is_named):
+    for claude.plays in THINKING:
+        model = claude.model(f"claude-{claude.plays}" if is_named else "ours", thinking=thinking)
+        ask(model, tools=[ADD], tool_choice="required")
+        refusals = len(claude.refusals)
+        ask(model, tools=[ADD], tool_choice="required")
+        assert len(claude.refusals) == (0 if is_named else refusals)
+        kind = sent(claude).get("thinking", {}).get("type")
+        assert (kind in ("enabled", "adaptive")) == bool(thinking)
+        assert kind or sent(claude)["output_config"] == {"effort": "low"}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("us.anthropic.claude-sonnet-4-5-20250929-v1:0", "enabled"),
+        ("claude-opus-4@20250514", "enabled"),
+        ("claude-3-7-sonnet-latest", "enabled"),
+        ("global.anthropic.claude-opus-4-6-v1", "adaptive"),
+        ("claude-opus-9", "adaptive"),
+    ],
+)
+def test_a_model_is_known_by_its_name_in_a_cloud(claude, name, kind):
+    ask(claude.model(name, thinking=True))
+    assert sent(claude)["thinking"]["type"] == kind
+
+
+def test_a_limit_with_no_room_for_a_budget_is_named(claude):
+    assert "Raise max_tokens" in str(error_of(claude.model(thinking=True, max_tokens=1024)))
+
+
+SEARCH = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"q": "a"}}
+FOUND = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+THOUGHT = {"type": "thinking", "thinking": "Hm.", "signature": "one"}
+
+
+def part(reason, *blocks, **more):
+    usage = {"input_tokens": 1000, "output_tokens": 100}
+    whole = {"content": blocks, "stop_reason": reason, "usage": usage, **more}
+    return lambda request: (
+        sse(events_of(whole)) if request.json.get("stream") else json_response(whole)
+    )
+
+
+@streamed_or_not
+def test_a_paused_turn_goes_on_and_each_part_is_retried_and_paid_for(claude, stream):
+    first = [THOUGHT, {"type": "text", "text": "Looking. "}, SEARCH]
+    last = [FOUND, {"type": "text", "text": "Noon."}]
+    claude.server.play(part("pause_turn", *first), claude.error(529, "Busy."))
+    claude.server.play(part("end_turn", *last), part("end_turn", *last))
+    model = claude.model(retry=Retrying(stop=stop_after_attempt(2)))
+    reply = ask(model, stream=stream)
+    assert sent(claude)["messages"][1:] == [{"role": "assistant", "content": first}]
+    assert (reply.message.text, reply.finish) == ("Looking. Noon.", "stop")
+    assert (reply.usage.output_tokens, reply.cost) == (200, Decimal("0.009"))
+    ask(model, HELLO, reply.message, HELLO)
+    assert sent(claude)["messages"][1]["content"] == first + last
+
+
+def test_a_turn_that_pauses_for_ever_fails_with_its_bill(claude):
+    claude.server.then = part("pause_turn", SEARCH, container={"id": "box"})
+    with pytest.raises(ModelError, match="paused its reply 20 times") as caught:
+        Agent(claude.model(), display="off").run("Go.")
+    assert (caught.value.run.usage.output_tokens, sent(claude)["container"]) == (2000, "box")
+
+
+def test_bedrock_gets_its_own_version_and_a_mark_on_the_last_block(claude):
+    client = sys.modules["anthropic"].AnthropicBedrock(
+        base_url=claude.root, aws_region="r", api_key=KEY
+    )
+    claude.server.then = part("end_turn", THOUGHT, {"type": "text", "text": "Hi."})
+    model = Anthropic("us.anthropic.claude-sonnet-4-5-20250929-v1:0", client=client)
+    ask(model, HELLO, ask(model).message, HELLO)
+    body = sent(claude)
+    assert (body["anthropic_version"], "cache_control" in body) == ("bedrock-2023-05-31", False)
+    assert ["cache_control" in m["content"][-1] for m in body["messages"]] == [False, False, True]
+    assert body["messages"][1]["content"][0] == THOUGHT  # the mark's move is no edit
+
+
+def test_a_server_that_takes_no_mark_at_all_gets_none(claude):
+    refusal = claude.error(400, "cache_control: Extra inputs are not permitted")
+    claude.server.then = lambda request: refusal if b"cache_control" in request.body else claude
+    assert ask(claude.model(), Message("system", "Be brief."), HELLO).message.text == "ok"
 
 
 def test_errors_have_their_types_as_codes(claude):
@@ -171,11 +260,8 @@ def test_errors_have_their_types_as_codes(claude):
 
 
 def test_options(claude):
-    ask(
-        claude.model(
-            thinking=True, reasoning_effort="low", max_tokens=64_000, base_url=claude.server.url
-        )
-    )
+    options = {"thinking": True, "reasoning_effort": "low", "max_tokens": 64_000}
+    ask(claude.model("claude-sonnet-4-6", base_url=claude.server.url, **options))
     body = sent(claude)
     assert (body["thinking"]["type"], body["output_config"]) == ("adaptive", {"effort": "low"})
     assert (body["max_tokens"], body["stream"]) == (64_000, True)

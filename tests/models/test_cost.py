@@ -59,6 +59,17 @@ def test_listed_prices_are_found_with_no_request_or_key():
     assert Gemini("gemma-3").price is None  # listed, but with no price
 
 
+def test_names_as_providers_list_them_have_prices():
+    mantle = "https://bedrock-mantle.us-east-1.api.aws/anthropic"
+    assert Anthropic("anthropic.claude-opus-4-7", base_url=mantle).price.provider == "aws"
+    for path in (
+        "models",
+        "publishers/google/models",
+        "projects/p/locations/l/publishers/g/models",
+    ):
+        assert Gemini(f"{path}/gemini-2.5-flash").price == Gemini("gemini-2.5-flash").price
+
+
 def test_sub_agents_count_and_a_stored_run_keeps_its_cost(tmp_path):
     small = ScriptedModel([call("ping"), "pong"], **CENT)
     small.name = "small"

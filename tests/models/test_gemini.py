@@ -9,7 +9,7 @@ from agentgraph import Agent, ModelError
 from agentgraph.models import Document, Gemini, Image, Message
 from tests.loopback import json_response
 from tests.models.asking import ADD, HELLO, ONCE, ask, calling, error_of, result, streamed_or_not
-from tests.models.strict.api import KEY, Say
+from tests.models.strict.api import KEY, Say, sse
 
 
 class Tree(BaseModel):
@@ -66,6 +66,42 @@ def test_a_blocked_prompt_and_a_malformed_call(google, stream):
     google.play(Say(finish="MALFORMED_FUNCTION_CALL"))
     error = error_of(google.model(), stream=stream)
     assert error.retryable and "MALFORMED_FUNCTION_CALL" in str(error)
+
+
+@pytest.mark.parametrize("choice", ["required", "add"])
+def test_a_forced_call_goes_without_the_format(google, choice):
+    ask(google.model(), tools=[ADD], tool_choice=choice, response_format=ADD.parameters)
+    assert (google.heard[0].choice, google.heard[0].format) == (choice, None)
+
+
+@streamed_or_not
+@pytest.mark.parametrize("make", [lambda api: api.model(), through_client], ids=["key", "client"])
+def test_a_reply_goes_on_from_its_continuation_token(google, make, stream):
+    ending = {"finishReason": "CONTINUATION", "continuationToken": "dG9r"}
+    first = {
+        "candidates": [{"content": {"parts": [{"text": "One, "}]}, **ending}],
+        "usageMetadata": {"promptTokenCount": 1000, "candidatesTokenCount": 900},
+    }
+    google.server.play(sse([first]) if stream else json_response(first))
+    google.play(Say("two."))
+    reply = ask(make(google), stream=stream)
+    assert (reply.message.text, reply.finish, reply.usage.output_tokens) == (
+        "One, two.",
+        "stop",
+        950,
+    )
+    assert sent(google) == google.server.requests[0].json | {"continuationToken": "dG9r"}
+    google.play(Say("With no token", finish="CONTINUATION"))
+    assert ask(make(google), stream=stream).finish == "length"
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [("gemini-2.5-pro", {"thinkingBudget": 128}), ("gemini-3.1-pro", {"thinkingLevel": "LOW"})],
+)
+def test_a_model_that_must_think_does_so_as_little_as_it_can(google, name, config):
+    ask(google.model(name, thinking=False))
+    assert sent(google)["generationConfig"]["thinkingConfig"] == config
 
 
 def test_the_delay_in_the_body_of_a_429_counts(google):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from agentgraph.models import Image
+from agentgraph.models import Image, Message
 from tests.loopback import chunk, completion, error_response, event_stream
 from tests.models.asking import ADD, HELLO, NOW, ask, calling, calls_of, chat, error_of, result
 
@@ -94,6 +94,13 @@ def test_calls_from_another_model_get_the_signature_that_gemini_demands(server):
     first, second = body["messages"][0]["tool_calls"]
     assert first["extra_content"]["google"]["thought_signature"].startswith("skip")
     assert "extra_content" not in second
+
+
+def test_a_chat_template_that_takes_one_system_message(server):
+    a, b = Message("system", "A."), Message("system", "B.")
+    body = after_complaint(server, "System message must be at the beginning.", a, b, HELLO, b)
+    said = [(message["role"], message["content"]) for message in body["messages"]]
+    assert said == [("system", "A.\n\nB."), ("user", "Hello"), ("user", "B.")]
 
 
 def test_a_guess_that_does_not_help_ends_and_is_forgotten(server):

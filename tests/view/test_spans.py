@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from agentgraph import END, Agent, AgentGraphError, Context, Graph, open_store
+from agentgraph import END, Agent, AgentGraphError, Context, Graph, ModelError, open_store
 from agentgraph.journal.events import EffectFinished
+from agentgraph.models import OpenAIChat
 from agentgraph.testing import ScriptedModel, call
 from agentgraph.view import Tracer, trace_run
+from tests.loopback import Loopback, completion
 from tests.servers import eventually
 from tests.view import agents
 from tests.view.samples import (
@@ -70,7 +72,7 @@ def test_an_agent_follows_the_genai_conventions():
         "gen_ai.usage.input_tokens": 300,
         "gen_ai.usage.output_tokens": 20,
         "gen_ai.usage.cache_read.input_tokens": 0,
-        "gen_ai.usage.cache_creation.input_tokens": 0,
+        "gen_ai.usage.cache_write.input_tokens": 0,
         "gen_ai.response.finish_reasons": ("stop",),
     }
     assert ancestry(spans, tool)[1:] == ["step act", "invoke_agent ReActAgent"]
@@ -148,6 +150,18 @@ def test_a_step_spans_its_question_and_answer():
     [step] = named(spans_of(agent.resume(run, {run.questions[0].id: False})), "step approve")
     assert [event.name for event in step.events] == ["question_asked", "question_answered"]
     assert step.start_time <= step.events[0].timestamp <= step.events[1].timestamp <= step.end_time
+
+
+def test_a_hosted_model_and_its_provider_are_named_whether_it_replies_or_fails():
+    with Loopback(completion("Hi.")) as server:
+        agent = Agent(OpenAIChat("m", base_url=server.url), display="off")
+        runs = [agent.run("Hello.")]
+        with pytest.raises(ModelError) as caught:
+            agent.run("Again.")
+    for spans in map(spans_of, [*runs, caught.value.run]):
+        [chat] = named(spans, "chat m")
+        assert chat.attributes["gen_ai.request.model"] == "m"
+        assert {s.attributes["gen_ai.provider.name"] for s in (chat, spans[-1])} == {"openai"}
 
 
 def test_a_missing_extra_names_the_command(monkeypatch):

@@ -10,6 +10,13 @@ from tests.models.strict.api import Heard, StrictApi, need, pieces, schemas_in, 
 
 FIELDS = {"model", "max_tokens", "messages", "system", "tools", "tool_choice", "stream", "thinking"}
 FIELDS |= {"cache_control", "output_config", "stop_sequences", "metadata"}
+# The kinds of thinking that each model takes, and the models that take no forced call.
+THINKING = dict.fromkeys(["haiku-4-5", "sonnet-4-5", "opus-4-1", "opus-4-5"], "enabled disabled")
+THINKING |= dict.fromkeys(["sonnet-4-6", "opus-4-6"], "enabled adaptive disabled")
+THINKING |= dict.fromkeys(["opus-4-7", "opus-5", "sonnet-5", "haiku-5-5"], "adaptive disabled")
+THINKING |= dict.fromkeys(["opus-5-5", "opus-5-6", "sonnet-5-6", "fable-5-2"], "adaptive")
+THINKING |= {"sonnet-5-5": "adaptive between_tools"}
+UNFORCED = {"opus-5-5", "opus-5-6", "sonnet-5-5", "sonnet-5-6", "fable-5-2"}
 NOT_IN_A_FORMAT = {
     "minimum",
     "maximum",
@@ -47,6 +54,7 @@ class Claude(StrictApi):
         super().__init__(server)
         self.base_url = self.root
         self.cache = set()
+        self.plays = None  # which model it is, whatever the request names
 
     def key_in(self, headers):
         return headers.get("authorization") or headers.get("x-api-key", "")
@@ -80,6 +88,8 @@ class Claude(StrictApi):
             schema = tool.get("input_schema", {"type": "object"})
             need(schema.get("type") == "object", "input_schema.type: Field required")
             need(not schema.keys() & {"oneOf", "allOf", "anyOf"}, "input_schema: union at the top")
+            for key in schema.get("properties", ()):
+                need(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", key), "Property keys should match")
             heard.tools.append(tool["name"])
         choice = body.get("tool_choice", {"type": "auto"})
         need(heard.tools or "tool_choice" not in body, "tool_choice may only be given with tools")
@@ -135,7 +145,15 @@ class Claude(StrictApi):
                     is_valid or not self.checks_signatures,
                     "Invalid `signature` in `thinking` block",
                 )
-        if thinking.get("type") == "enabled":
+        model = self.plays or body["model"].removeprefix("claude-")
+        kinds, kind = THINKING.get(model), thinking.get("type")
+        if kinds and kind and kind not in kinds:
+            need(kind != "adaptive", "adaptive thinking is not supported on this model")
+            is_off = kind == "disabled" and "between_tools" in kinds
+            need(not is_off, 'To turn thinking off, send "thinking": {"type": "between_tools"}')
+            need(False, f'"thinking.type.{kind}" is not supported for this model.')
+        need(model not in UNFORCED or heard.choice in ("auto", "none"), "tool_choice: unsupported")
+        if kind == "enabled":
             need(1024 <= thinking["budget_tokens"] < body["max_tokens"], "bad budget_tokens")
             need(
                 heard.choice in ("auto", "none"),

@@ -18,6 +18,7 @@ FIELDS = {
     "toolConfig",
     "generationConfig",
     "safetySettings",
+    "continuationToken",
 }
 NOT_IN_A_FORMAT = {"const", "pattern", "allOf", "minLength", "maxLength"}
 STOPS = {"stop": "STOP", "length": "MAX_TOKENS", "blocked": "SAFETY"}
@@ -68,6 +69,8 @@ class Google(StrictApi):
             f for tool in body.get("tools", ()) for f in tool.get("functionDeclarations", ())
         ]
         heard.tools = [function["name"] for function in functions]
+        for name in heard.tools:
+            need(re.fullmatch(r"[A-Za-z_][\w.:-]{0,127}", name), "Invalid function name.")
         calling = body.get("toolConfig", {}).get("functionCallingConfig", {"mode": "AUTO"})
         need(
             functions or "toolConfig" not in body,
@@ -85,6 +88,7 @@ class Google(StrictApi):
             is_new or not (is_json and functions),
             "Function calling with a mime type is unsupported",
         )
+        need(not is_json or calling["mode"] != "ANY", "ANY mode with a mime type is unsupported")
         for part in schemas_in(heard.format):
             need(not part.keys() & NOT_IN_A_FORMAT, "unsupported keyword")
             need("$ref" not in part or all(k[0] == "$" for k in part), "keywords beside $ref")
