@@ -105,6 +105,7 @@ def _with_usage(error: Exception, reply: Reply) -> Exception:
     vars(error).update(
         usage=reply.usage, model=reply.model, cost=reply.cost, text=reply.message.text
     )
+    vars(error).update(provider=reply.provider)
     return error
 
 
