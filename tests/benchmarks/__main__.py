@@ -15,6 +15,7 @@ from tests.benchmarks import (
     exploring,
     growth,
     long_life,
+    old_runs,
     plot,
     served,
     side_by_side,
@@ -33,6 +34,7 @@ USUAL_PARTS = {
     "long-life": long_life.report,
     "crowd": crowd.report,
     "waiting": waiting.report,
+    "old-runs": old_runs.report,
     "threads": threads.report,
     "exploring": exploring.report,
 }
