@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from agentgraph import open_store
+from agentgraph.journal import events
 from agentgraph.models.resolve import settled_auto
 
 pytest_plugins = ["pytester", "tests.servers"]
@@ -47,6 +48,19 @@ def clean_surroundings(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
     settled_auto.set(None)  # which `agentgraph worker` sets for its whole process
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The journals' lines that were decoded since it was last cleared."""
+    parse, lines = events.from_json, []
+
+    def counted(line, **options):
+        lines.append(line)
+        return parse(line, **options)
+
+    monkeypatch.setattr(events, "from_json", counted)
+    return lines
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import Emitted, Event, RunStarted, RunStopped, Stored, encode
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
-from agentgraph.journal.steps import Effect
+from agentgraph.journal.steps import Effect, known
 from agentgraph.journal.storage import Encoder
 from agentgraph.stores.base import Backend
 from agentgraph.stores.loading import load_mail, load_recent
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from tenacity import BaseRetrying
 
 T = TypeVar("T")
-_LOOK_BACK = 200  # events before the visit, for long texts that need not be stored again
 
 
 class Session:
@@ -92,8 +91,7 @@ class Session:
                     backend.release(self.run_id, held)
                 raise
             self._published, self.waited_for = len(record.events), list(record.waiting)
-            visit = record.top.current.events if record.top.current else len(record.events)
-            self._encoder = Encoder(record.events[max(visit - _LOOK_BACK, record.skipped) :])
+            self._encoder = Encoder(known(record.events))
 
         await self.use_store(claim)
 

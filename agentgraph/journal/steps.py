@@ -1,6 +1,6 @@
 """What the fold makes of events: steps, with their effects, questions and children."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Reversible, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from math import inf
@@ -44,6 +44,11 @@ class Sparse(Sequence[T]):
         """Add an item at the end."""
         self.known[self._length] = item
         self._length += 1
+
+
+def known(items: list[T]) -> Reversible[T]:
+    """The items of a list, or of a `Sparse` those that it has."""
+    return items.known.values() if isinstance(items, Sparse) else items
 
 
 def label_of(verb: str, key: str) -> str:
@@ -334,8 +339,7 @@ class Scope(Mark):
 
     def edges_taken(self) -> Iterator[tuple[str, str | None]]:
         """The node and the label of each finished step, the newest first."""
-        steps = self.steps.known.values() if isinstance(self.steps, Sparse) else self.steps
-        yield from ((step.node, step.edge) for step in reversed(steps))
+        yield from ((step.node, step.edge) for step in reversed(known(self.steps)))
         yield from self.earlier_edges
 
     def state_before(self, index: int) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from agentgraph.serve.service import Service, as_refusal
 from agentgraph.serve.streams import Feed, event_stream
 from agentgraph.state.codec import check_depth
 from agentgraph.stores.base import impatient
+from agentgraph.stores.loading import step_before
 from agentgraph.support.functions import is_async
 from agentgraph.support.numbers import exact_json
 from agentgraph.support.retrying import settled
@@ -214,7 +215,10 @@ async def _events(
     feed, stop = Feed(served), None
     seq, _, part = last_id.partition(".")
     after = int(seq), int(part or 0)
-    async with aclosing(service.follow(id)) as events:
+    start = 0
+    if after[0] > 0 and not served.shown_tools:
+        start = await in_thread(partial(step_before, service.store.backend, id, after[0]))
+    async with aclosing(service.follow(id, start)) as events:
         async for event in events:
             if event is None:
                 yield KEEPALIVE_COMMENT

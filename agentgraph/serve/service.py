@@ -34,6 +34,7 @@ from agentgraph.distributed.embedded import EmbeddedWorker
 from agentgraph.distributed.options import WorkerOptions
 from agentgraph.journal.events import AnswerRejected, Listener, Status, Stored
 from agentgraph.journal.fold import Record
+from agentgraph.journal.steps import known
 from agentgraph.serve.callers import (
     LONGEST_NAME,
     OWNER,
@@ -156,10 +157,10 @@ class Service:
         if self._thread:
             self._thread.worker.nudge()
 
-    def follow(self, id: str) -> AsyncGenerator[Stored | None, None]:
-        """A run's events from the first until it stops, with a None after each long silence."""
+    def follow(self, id: str, start: int = 0) -> AsyncGenerator[Stored | None, None]:
+        """A run's events from `start` until it stops, with a None after each long silence."""
         return self._follower.follow(
-            id, self._thread.worker.has if self._thread else lambda _: False
+            id, self._thread.worker.has if self._thread else lambda _: False, start
         )
 
     async def start(
@@ -320,7 +321,7 @@ class Service:
         self, caller: Caller, run: Run[Any], only_theirs: bool = False
     ) -> list[dict[str, Any]]:
         """The open questions that the caller may answer, and the ids of the others in their run."""
-        events = run.recent.events[run.recent.skipped :]
+        events = known(run.recent.events)
         refusals = {e.id: e.reason for e in events if isinstance(e, AnswerRejected)}
         return [
             _shown(question, may, refusals.get(question.id))

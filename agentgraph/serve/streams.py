@@ -44,7 +44,9 @@ class _Visit:
 
 
 class Feed:
-    """Turns a run's events, all of them and in order, into the items that its caller may see.
+    """Turns a run's events, in order, into the items that its caller may see.
+
+    It needs them all, or if it shows no tools, all from a step of the run's own graph on.
 
     The caller gets models' text from the `stream` nodes, and from the children that those call.
     An agent that `streams_replies` adds its own, and nothing of its sub-agents'.
@@ -185,9 +187,9 @@ class Follower:
                     reader.stir()
 
     async def follow(
-        self, id: str, is_heard: Callable[[str], bool]
+        self, id: str, is_heard: Callable[[str], bool], start: int = 0
     ) -> AsyncGenerator[ev.Stored | None, None]:
-        """A run's events from the first until it stops, with a None after each long silence.
+        """A run's events from `start` until it stops, with a None after each long silence.
 
         While a run `is_heard`, `hear` gets its events. Otherwise the store is polled for them.
         """
@@ -195,7 +197,7 @@ class Follower:
         with self._lock:
             self._readers[id] = (*self._readers.get(id, ()), reader)
         try:
-            seq, polling, heard = 0, Polling(), time.monotonic()
+            seq, polling, heard = start, Polling(), time.monotonic()
             while True:
                 reader.stirred.clear()
                 events, has_more, has_stopped = reader.take(seq), False, False

@@ -148,6 +148,16 @@ def read_events(backend: Backend, id: str, start: int, stop: int | None = None) 
     return decoded(backend, id, backend.read(id, start, stop))
 
 
+def step_before(backend: Backend, id: str, seq: int) -> int:
+    """The `seq` of the last step of a run's own graph up to that event, or 0 if there is none."""
+    while events := read_events(backend, id, max(seq - 15, 0), seq + 1):
+        for event in reversed(events):
+            if type(event) is StepFinished and not event.scope:
+                return event.seq
+        seq = events[0].seq - 1
+    return 0
+
+
 def decoded(backend: Backend, id: str, lines: list[bytes]) -> list[Stored]:
     """The events in some lines of a run, which may point at texts in earlier ones."""
 

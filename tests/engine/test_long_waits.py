@@ -65,19 +65,6 @@ def begin(store, count=0, turns=TURNS):
     return run
 
 
-@pytest.fixture
-def decoded(monkeypatch):
-    """The lines that were decoded since it was last cleared."""
-    parse, lines = events.from_json, []
-
-    def counted(line, **options):
-        lines.append(line)
-        return parse(line, **options)
-
-    monkeypatch.setattr(events, "from_json", counted)
-    return lines
-
-
 def by_worker(store):
     Client(store).send("sum", "number", 1)
     Worker(graph, store=store).serve(once=True)
@@ -98,6 +85,16 @@ def test_an_event_costs_no_more_as_the_run_grows(store, decoded, wake):
         decoded.clear()
         assert wake(store).state.count == turn
         assert 0 < len(decoded) < MOST_DECODED
+
+
+def test_nor_to_a_run_that_follows_another(decoded):
+    first = graph.send(graph.run(Box(count=7)), "number", 0)
+    run = graph.run(first.state, after=first)
+    for _ in range(40):
+        decoded.clear()
+        run = graph.send(run, "number", 1)
+        assert len(decoded) < MOST_DECODED
+    assert run.state.count == run.store.load(run.id).state["count"] == 47
 
 
 def test_nor_does_an_answer(store, decoded):
@@ -133,6 +130,9 @@ def test_nor_does_a_visit_that_points_at_earlier_texts_and_children(decoded):
         run = polling.send(run, "go", 1)
         assert len(decoded) < MOST_DECODED
     assert (run.state.count, run.state.value) == (80, text)
+    decoded.clear()
+    last_visits = list(run.store.follow(run.id, after=len(run.recent.events) - 30))
+    assert text in str(last_visits) and len(decoded) < 35
 
 
 def add_one(box):

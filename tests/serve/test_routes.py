@@ -192,6 +192,33 @@ def test_events_are_checked_and_sent_once():
         assert ada.stop(id)["output"] == {"receipt": "ab"}
 
 
+def test_no_route_reads_an_old_runs_history(decoded):
+    async def listen(ticket, ctx):
+        ctx.emit(news := await ctx.receive("news", str))
+        if news == "ask":
+            await ctx.ask("sure", "Sure?", answer=bool)
+
+    graph = Graph(Ticket, {listen: {None: listen, KeyError: END}}, name="refund")
+    with serving(graph) as site:
+        id = (solo := site["solo"]).start("refund", {"amount": 1})
+        solo.stop(id)
+        for _ in range(150):
+            site.store.send(id, "news", "old")
+        *_, (last, _, _) = solo.events(id)
+        decoded.clear()
+        for _ in range(2):
+            sent = solo.post(f"/runs/{id}/send/news", "ask", headers={"Idempotency-Key": "k"})
+            assert sent.status_code == 202
+        (_, _, progress), (last, _, stop) = solo.events(id, after=last)
+        assert progress == {"data": "ask"}
+        answers = {stop["questions"][0]["id"]: True}
+        assert solo.post(f"/runs/{id}/answers", answers).status_code == 202
+        assert [data["status"] for _, _, data in solo.events(id, after=last)] == ["waiting"]
+        assert site["bob"].post(f"/runs/{id}/send/news", "x").status_code == 404
+        assert len(decoded) < 400 < len(site.store.load(id).events) / 1.5
+        assert solo.post(f"/runs/{id}/answers", answers).status_code == 409
+
+
 def test_past_the_limit_of_runs_the_refusal_is_at_once():
     go = threading.Event()
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agentgraph import ConflictError, StoreError, open_store
-from agentgraph.stores.base import Position, Query
+from agentgraph.stores.base import Position, Query, Snapshot
 
 RUNNING = Position("running", "a", 0, 0)
 PAUSED = Position("paused", "b", 1, 7)
@@ -72,6 +72,23 @@ def test_a_former_owner_can_neither_append_nor_release(backend):
         backend.append("r", old, 2, [b"late"], RUNNING, False)
     backend.append("r", new, 2, [b"2"], RUNNING, False)
     assert backend.read("r") == [b"0", b"1", b"2"]
+
+
+def test_only_the_owner_saves_a_snapshot_and_its_keys_go_with_the_run(backend):
+    old = add(backend, "r")
+    token = backend.claim("r")
+    backend.save_snapshot("r", old, Snapshot(1, b"late"), [b"x"])
+    assert backend.read_recent("r") == (None, [b"0", b"1"])
+    backend.save_snapshot("r", token, Snapshot(1, b"first"), [b"a"])
+    backend.append("r", token, 2, [b"2", b"3"], RUNNING, False)
+    backend.save_snapshot("r", token, Snapshot(2, b"\0second"), [b"a", b"b"])
+    assert backend.read_recent("r") == (Snapshot(2, b"\0second"), [b"2", b"3"])
+    keys = [b"a", b"b", b"x"]
+    assert [backend.find_keys("r", seq, keys) for seq in (1, 2)] == [{b"a"}, {b"a", b"b"}]
+    backend.release("r", token)
+    backend.delete("r")
+    add(backend, "r")
+    assert (backend.read_recent("r")[0], backend.find_keys("r", 2, keys)) == (None, set())
 
 
 def test_one_of_many_simultaneous_claims_wins(backend):
