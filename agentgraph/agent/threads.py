@@ -30,13 +30,16 @@ from agentgraph.journal.events import Turn
 from agentgraph.journal.steps import Effect
 from agentgraph.journal.suspects import agree
 from agentgraph.models import Message
+from agentgraph.state.commit import drafts_for
 from agentgraph.stores.base import RunInfo
+from agentgraph.stores.last_turns import kept_turn
 from agentgraph.support.secrets import MASK
 from agentgraph.support.text import shorten
 
 # A turn stores only what it adds, so reading one means reading those that it builds on. Once they
 # outweigh the conversation, a turn stores all of it. So neither reading nor the store grows faster.
-_BYTES_PER_TURN = 4096
+_BYTES_PER_TURN, _BYTES_PER_MESSAGE = 1024, 128
+_BYTES_OF_SETUP = 8192  # the shape, the tools and the prompt, which such a turn stores too
 _TOO_LARGE_TO_REPEAT = 2**20
 _CARRIED = ("messages", "workspace", "window", "trusted", "doubts", "active", "heard", "read_only")
 _REPLACED = "[A part of this conversation was withdrawn here. {}]"
@@ -111,7 +114,8 @@ def next_turn(
         if replaced is not None:
             raise _no_such_turn(replaced)
         return {"given": own, "turn": Turn(thread.name, 1)}
-    runs = {last.id: store.load(last.id)}
+    kept = kept_turn(store.backend, thread.name, last.id)
+    runs = {last.id: Run(kept, store) if kept else store.load(last.id)}
     owner.check(runs[last.id])
     title = runs[last.id].record.top.state["thread"].get("title", "")
     thread = replace(thread, previous=last.id, title=title)
@@ -137,7 +141,8 @@ def next_turn(
             workspace=so_far.workspace,
         )
     chain = runs[last.id].record.top.state["thread"]["chain"] + 1
-    size = sum(len(message.text) for message in state.messages) + len(to_json(state.workspace))
+    size = sum(len(message.text) + _BYTES_PER_MESSAGE for message in state.messages)
+    size += len(to_json(state.workspace)) + _BYTES_OF_SETUP
     builds_on = chain * _BYTES_PER_TURN < size and (
         turn.in_line
         or size > _TOO_LARGE_TO_REPEAT
@@ -409,6 +414,8 @@ def _left_by(run: Run[Any]) -> tuple[AgentState, int]:
 
 
 def _state_of(run: Run[Any]) -> AgentState:
+    if (left := run.record.left) and type(left.state) is AgentState:
+        return drafts_for(AgentState).draft(left.state)
     return state_from(run.record.top.state)
 
 

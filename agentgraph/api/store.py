@@ -41,6 +41,7 @@ from agentgraph.stores.base import (
     missing,
     searchable,
 )
+from agentgraph.stores.last_turns import forget_turns
 from agentgraph.stores.live_status import follow_events
 from agentgraph.stores.loading import (
     load_mail,
@@ -324,6 +325,7 @@ class Store:
         while True:
             try:
                 self.backend.delete(*doomed)
+                forget_turns(self.backend)
                 return doomed
             except ConflictError:
                 if not cascade or (family := self._family(id)) == doomed:

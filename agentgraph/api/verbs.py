@@ -33,7 +33,7 @@ from agentgraph.journal.events import Parent, QuestionAnswered, RunResumed, RunS
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
-from agentgraph.state.patch import diff, whole
+from agentgraph.state.patch import Patch, diff, whole
 from agentgraph.stores.live_status import watch
 from agentgraph.stores.loading import load_recent, load_record
 from agentgraph.support.functions import Function
@@ -62,7 +62,13 @@ def start(
 ) -> Job:
     """Start a run on the state `given`, at `node` or the first. If `key` is in use, give that run."""
     _check_limit(max_steps)
-    adopted = plan.drafts.adopt(given)
+    # A turn that follows one which ended in this process is, like a step, a change of that state.
+    before = after.recent if isinstance(after, Run) and after.store is store else None
+    if before and before.left and type(before.left.state) is type(given) is plan.drafts.cls:
+        state, patch = plan.drafts.commit(before.left.state, before.top.state, given)
+        document = None
+    else:
+        (state, document), patch = plan.drafts.adopt(given), []
     own_tags = None if tags is None else checked_tags(tags)
     breakpoints = _breakpoints(plan, pause_before) if pause_before else ()
     store = checked_store(store) if after is None else store_of(plan, after, store)
@@ -81,6 +87,7 @@ def start(
             return None
         session.is_private = store is None and not ids
         parent, inherited, run_tags = None, Inheritance(), own_tags or {}
+        shape_from = None
         if after is not None:
             earlier = await _record_of(job, session, after)
             parent, inherited = (
@@ -88,12 +95,18 @@ def start(
                 earlier.inheritance(),
             )
             run_tags = earlier.start.tags if own_tags is None else own_tags
+            if (then := earlier.start.shape) == plan.shape and then.summary == plan.shape.summary:
+                shape_from = earlier.start.shape_from or earlier.id
+            if earlier.left:
+                session.latest_arguments = dict(earlier.left.arguments)
         try:
             return await _create(
                 job,
                 session,
-                adopted,
+                state,
                 inherited,
+                patch=patch if document is None else _first_patch(inherited, document),
+                shape_from=shape_from,
                 node=node or plan.shape.nodes[0],
                 max_steps=max_steps,
                 parent=parent,
@@ -117,22 +130,22 @@ def start(
 
 
 async def _create(
-    job: Job, session: Session, adopted: tuple[Any, Any], inherited: Inheritance, **fields: Any
+    job: Job, session: Session, state: Any, inherited: Inheritance, **fields: Any
 ) -> Any:
-    """Store a new run, and give its state. `adopted` is that state and its JSON.
-
-    Only what differs from the `inherited` state is stored. `fields` are those of `RunStarted`.
-    """
-    state, document = adopted
+    """Store a new run, and give its `state` back. `fields` are those of `RunStarted`."""
     event = RunStarted(
         shape=job.plan.shape,
-        patch=list(diff(inherited.state, document, [])) if inherited.state else whole(document),
         details=job.plan.drafts.whole.details(state) or None,
         **fields,
     )
     await job.make_deps(session, event.tags)
     await session.create(event, inherited)
     return state
+
+
+def _first_patch(inherited: Inheritance, document: Any) -> Patch:
+    """A run's first state, as far as it differs from what the run inherits."""
+    return list(diff(inherited.state, document, [])) if inherited.state else whole(document)
 
 
 def _breakpoints(plan: Plan, nodes: Iterable[Function | str]) -> tuple[str, ...]:
@@ -294,11 +307,13 @@ def fork(
         stored, _, _ = carry_over(
             plan, record.top.shape, record.top.state, parent_id, record.top.details
         )
+        state, document = plan.drafts.adopt({**dict(stored), **changes})
         return await _create(
             job,
             session,
-            plan.drafts.adopt({**dict(stored), **changes}),
-            record.inheritance(),
+            state,
+            inherited := record.inheritance(),
+            patch=_first_patch(inherited, document),
             node=step.node,
             max_steps=parent.max_steps,
             parent=Parent(parent_id, step.events, "fork", step.index),

@@ -83,6 +83,8 @@ class RunStarted(BaseEvent):
     error: Failure | None = None
     # A key fixes a run's id, so this tells the run from others that had that key, or have it elsewhere.
     nonce: str | None = field(default=None, metadata=stored_unless(None))
+    # A run that this one builds on, whose first line has the `shape` that this line leaves out.
+    shape_from: str | None = field(default=None, metadata=stored_unless(None))
 
 
 @dataclass(slots=True, kw_only=True)
@@ -364,14 +366,17 @@ def _adapter(kind: str) -> TypeAdapter[Stored]:
 
 
 @cache
-def _writer_of(kind: str) -> Callable[[Stored], bytes]:
+def _writer_of(kind: str) -> Callable[..., bytes]:
     return _adapter(kind).serializer.to_json
 
 
 def encode(event: Stored, texts: Sequence[Pointer] = ()) -> bytes:
     """One line of JSON."""
     try:
-        line = _writer_of(event.kind)(event)
+        if type(event) is RunStarted and event.shape_from:
+            line = _writer_of(event.kind)(event, exclude={"shape"})
+        else:
+            line = _writer_of(event.kind)(event)
     except ValueError as error:
         raise StateError(f"A {event.kind} event cannot be stored: {error}") from None
     if texts:
@@ -384,8 +389,15 @@ def encode(event: Stored, texts: Sequence[Pointer] = ()) -> bytes:
     return line
 
 
-def decode(line: bytes, earlier: Callable[[int], Stored] | None = None) -> Stored:
-    """The event in a line, which may point at `earlier` ones. Raises ValueError if there is none."""
+def decode(
+    line: bytes,
+    earlier: Callable[[int], Stored] | None = None,
+    shape_of: Callable[[str], Shape] | None = None,
+) -> Stored:
+    """The event in a line. Raises ValueError if there is none.
+
+    The line may point at texts in `earlier` events, and at the shape of another run.
+    """
     if len(line) > MAX_EVENT_BYTES:
         raise ValueError(f"an event is over the limit of {MAX_EVENT_BYTES >> 20} MiB")
     data = from_json(line, allow_inf_nan=False)
@@ -405,6 +417,8 @@ def decode(line: bytes, earlier: Callable[[int], Stored] | None = None) -> Store
         reduce(getitem, path[:-1], data)[path[-1]] = text
     if isinstance(shape := data.get("shape"), dict) and "summary" not in shape:
         add_summary(shape)
+    if shape_of and "shape_from" in data:
+        data["shape"] = shape_of(data["shape_from"])
     if kind == "effect_failed" and "outcome" not in data:
         data["outcome"] = "in_doubt" if _left_doubt_in_format_2(data.get("error")) else "refused"
     return _adapter(kind).validator.validate_python(data)  # type: ignore[no-any-return]

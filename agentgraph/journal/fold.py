@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentgraph.journal import events as ev
 from agentgraph.journal.failure import Failure
@@ -43,6 +43,17 @@ class Inheritance:
                 self.state = apply(self.state, event.patch)
 
 
+class Left(NamedTuple):
+    """What a turn that ended in this process leaves for the next, beside its JSON.
+
+    These are its committed state and its last effect arguments. The next turn's share their
+    unchanged parts, which then need not be validated, compared or hashed again.
+    """
+
+    state: Any
+    arguments: dict[str, Any]
+
+
 class Record:
     """A run as far as its events go.
 
@@ -68,11 +79,14 @@ class Record:
         self.is_closed = False
         self.went_on_at = start.at
         self._woken_by = 0  # the `seq` of the last answer, event that was read, or deadline
-        self.arguments: dict[str, Any] = clone(inherited.arguments) if inherited.arguments else {}
+        # What it inherits is shared with its parent, and copied only as far as it is edited.
+        self._copied = set[int]() if inherited.state or inherited.arguments else None
+        self.left: Left | None = None
+        self.arguments: dict[str, Any] = dict(inherited.arguments)
         self._last_effects: dict[str, Any] = dict(inherited.arguments)
         self.top = Scope(
             start.shape,
-            apply(clone(inherited.state), start.patch),
+            apply(inherited.state or {}, start.patch, self._copied),
             Step(0, start.node, start.at, 1),
             prologues={0: start.patch},
             base=inherited.state,
@@ -168,7 +182,7 @@ class Record:
             case ev.EventRejected():
                 self.mailbox.reject(event.number, event.reason)
             case ev.StateChanged():
-                _change_state(scope, event)
+                _change_state(scope, event, self._copied)
                 self.is_in_line = False
             case ev.Emitted():
                 pass
@@ -201,7 +215,7 @@ class Record:
                 scope.counted_from = step.index + 1
         scope.arrived_by = event.error
         if event.patch:
-            scope.state = apply(scope.state, event.patch)
+            scope.state = apply(scope.state, event.patch, self._copied)
         if event.details:
             scope.change_details(event.details)
         if event.target is None:
@@ -382,7 +396,7 @@ class Record:
 
     def _start_effect(self, activity: Activity, event: ev.EffectStarted) -> None:
         series, patch = event.series, event.arguments
-        self.arguments[series] = apply(self.arguments.get(series), patch)
+        self.arguments[series] = apply(self.arguments.get(series), patch, self._copied)
         replaces_all = bool(patch) and patch[0]["op"] == "set" and not patch[0]["path"]
         base = None if replaces_all else self._last_effects.get(series)
         effect = Effect(
@@ -454,9 +468,9 @@ def _current(scope: Scope) -> Step:
     return scope.current
 
 
-def _change_state(scope: Scope, event: ev.StateChanged) -> None:
+def _change_state(scope: Scope, event: ev.StateChanged, copied: set[int] | None) -> None:
     step = _current(scope)
-    scope.state = apply(scope.state, event.patch)
+    scope.state = apply(scope.state, event.patch, copied)
     scope.prologues[step.index] = [*scope.prologues.get(step.index, []), *event.patch]
     scope.change_details(event.details or [])
     step.events = event.seq + 1  # so that a fork begins with what the node was given

@@ -104,7 +104,7 @@ def snapshot_of(record: Record, lines: Sequence[bytes]) -> bytes:
         mail=mailbox.count,
         rejected=list(mailbox.rejected.items()),
     )
-    start, step = replace(record.start, patch=[], details=None), record.events[-1]
+    start, step = replace(record.start, patch=[], details=None, shape_from=None), record.events[-1]
     assert isinstance(step, StepFinished)
     events = [start, replace(step, patch=[], details=None), *mailbox.unread(), *cited]
     body = b"\n".join([_adapter().dump_json(carried), *map(encode, events)])

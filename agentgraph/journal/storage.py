@@ -1,6 +1,6 @@
 """From events to the lines that are stored, and from stored lines back to a record."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from agentgraph.errors import StoreError
+from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import (
     FORMAT,
     ChildStarted,
@@ -94,12 +95,14 @@ def _without(value: Any, paths: list[Path]) -> Any:
     return copy
 
 
-def decode_lines(lines: Sequence[bytes], source: str) -> tuple[RunStarted, list[Stored]]:
+def decode_lines(
+    lines: Sequence[bytes], source: str, shape_of: Callable[[str], Shape] | None = None
+) -> tuple[RunStarted, list[Stored]]:
     """A journal's first event and all its events, checked to be one run with no gaps."""
     events: list[Stored] = []
     try:
         for seq, line in enumerate(lines):
-            event = decode(line, events.__getitem__)
+            event = decode(line, events.__getitem__, shape_of)
             if event.seq != seq or (events and event.run_id != events[0].run_id):
                 raise ValueError("an event is missing, out of order or from another run")
             events.append(event)
@@ -143,7 +146,8 @@ def standalone_lines(record: Record) -> Iterator[bytes]:
     parent = record.start.parent and replace(record.start.parent, events=0)
     state = apply(clone(record.inherited.state), record.start.patch)
     encode = Encoder().encode
-    yield encode(replace(record.start, format=FORMAT, patch=whole(state), parent=parent))
+    start = replace(record.start, format=FORMAT, parent=parent, shape_from=None)
+    yield encode(replace(start, patch=whole(state)))
     seen: set[str] = set()
     for event in record.events[1:]:
         if isinstance(event, EffectStarted) and event.series not in seen:

@@ -242,21 +242,35 @@ def spliced(path: Path, splice: Splice, data: list[Any]) -> Change:
     return {"op": "splice", "path": path, "start": splice.start, "stop": splice.stop, "value": data}
 
 
-def apply(document: Any, patch: Patch) -> Any:
-    """Edit `document` in place and return it. It shares nothing mutable with `patch`."""
+def apply(document: Any, patch: Patch, copied: set[int] | None = None) -> Any:
+    """Edit `document` in place and return it. It shares nothing mutable with `patch`.
+
+    If the document is shared, `copied` has the ids of those lists and dicts in it that are its own.
+    Any other is copied before it is edited.
+    """
     root = [document]
     for change in patch:
         parent: Any = root
         key: str | int = 0
         for part in change["path"]:
-            parent, key = parent[key], part
+            parent, key = parent[key] if copied is None else _own(parent, key, copied), part
         op = change["op"]
         if op == "set":
             parent[key] = clone(change["value"])
-        elif op == "append":
-            parent[key] += clone(change["value"])
-        elif op == "splice":
-            parent[key][change["start"] : change["stop"]] = clone(change["value"])
-        else:
+        elif op == "remove":
             del parent[key]
+        else:
+            if copied is not None and type(parent[key]) is list:
+                _own(parent, key, copied)
+            if op == "append":
+                parent[key] += clone(change["value"])
+            else:
+                parent[key][change["start"] : change["stop"]] = clone(change["value"])
     return root[0]
+
+
+def _own(parent: Any, key: str | int, copied: set[int]) -> Any:
+    if id(parent[key]) not in copied:
+        parent[key] = parent[key].copy()
+        copied.add(id(parent[key]))
+    return parent[key]

@@ -1,16 +1,18 @@
 """Reading a run from a store, whole or from its snapshot on, and keeping that snapshot fresh."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from hashlib import sha256
 
 from agentgraph.errors import StoreError
-from agentgraph.journal.events import EventReceived, StepFinished, Stored, decode
+from agentgraph.graph.shape import Shape
+from agentgraph.journal.events import EventReceived, RunStarted, StepFinished, Stored, decode
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.snapshot import restore, snapshot_of
 from agentgraph.journal.storage import damage_in, decode_lines, fold
 from agentgraph.stores.base import Backend, Snapshot
+from agentgraph.stores.last_turns import kept_turn
 
 FEWEST_EVENTS = 32  # between two snapshots
 EVENT_WEIGHT = 2000  # folding an event costs about as much as restoring this many bytes
@@ -48,20 +50,37 @@ def _fold_recent(
 
 
 def _fold_whole(backend: Backend, run_id: str, lines: list[bytes]) -> Record:
-    source = f"Run {run_id} in {backend.name}"
-    first, events = decode_lines(lines, source)
-    parent = first.parent
+    source, shapes = f"Run {run_id} in {backend.name}", cache(partial(_shape_of, backend))
+    first, events = decode_lines(lines, source, shapes)
+    return fold(first, events, _inheritance(backend, first, source, shapes), source)
+
+
+def _shape_of(backend: Backend, run_id: str) -> Shape:
+    return decode_lines(backend.read(run_id, 0, 1), f"Run {run_id} in {backend.name}")[0].shape
+
+
+def _inheritance(
+    backend: Backend, start: RunStarted, source: str, shapes: Callable[[str], Shape]
+) -> Inheritance:
+    """What a run builds on: from a turn that this process has kept, or else from all its ancestors."""
+    parent = start.parent
+    if start.turn and parent and parent.events:
+        if kept := kept_turn(backend, start.turn.thread, start.run_id):
+            return kept.inherited
+        kept = kept_turn(backend, start.turn.thread, parent.id)
+        if kept and len(kept.events) == parent.events:
+            return kept.inheritance()
     ancestors: dict[str, list[Stored]] = {}
     while parent and parent.events and parent.id not in ancestors:
         start, ancestors[parent.id] = decode_lines(
-            backend.read(parent.id, 0, parent.events), f"Run {parent.id} in {backend.name}"
+            backend.read(parent.id, 0, parent.events), f"Run {parent.id} in {backend.name}", shapes
         )
         parent = start.parent
     inherited = Inheritance()
     with damage_in(source):
         for ancestor in reversed(ancestors.values()):
             inherited.absorb(ancestor)
-    return fold(first, events, inherited, source)
+    return inherited
 
 
 def load_skipped(backend: Backend, recent: Record) -> Record:
@@ -77,7 +96,10 @@ def refreshed(backend: Backend, record: Record) -> Record:
     run_id, events = record.id, record.events
     lines = backend.read(run_id, len(events) - 1)
     with damage_in(f"Run {run_id} in {backend.name}"):
-        if not lines or decode(lines[0], events.__getitem__) != events[-1]:
+        if (
+            not lines
+            or decode(lines[0], events.__getitem__, lambda _: record.start.shape) != events[-1]
+        ):
             return load_record(backend, run_id)  # it was deleted, and its key used again
         for line in lines[1:]:
             record.apply(decode(line, events.__getitem__))
@@ -166,4 +188,4 @@ def decoded(backend: Backend, id: str, lines: list[bytes]) -> list[Stored]:
         return decode(backend.read(id, seq, seq + 1)[0], earlier)
 
     with damage_in(f"Run {id} in {backend.name}"):
-        return [decode(line, earlier) for line in lines]
+        return [decode(line, earlier, partial(_shape_of, backend)) for line in lines]

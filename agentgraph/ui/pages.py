@@ -16,10 +16,9 @@ from agentgraph.errors import StoreError
 from agentgraph.journal import events as ev
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question
-from agentgraph.journal.storage import decode_lines
 from agentgraph.stores.base import Backend, Query, RunInfo, searchable
 from agentgraph.stores.live_status import runs_standing
-from agentgraph.stores.loading import load_record, refreshed
+from agentgraph.stores.loading import load_record, read_events, refreshed
 from agentgraph.targets.actions import arguments_schema, question_state, recovery_of
 from agentgraph.ui.actions import Actor
 from agentgraph.view.conversation import earlier_entries, is_approval
@@ -140,7 +139,8 @@ class Reader:
         return list(shown.values()), len(found) > _PAGE_SIZE
 
     def _child(self, info: RunInfo) -> Json:
-        start, _ = decode_lines(self._store.backend.read(info.id, 0, 1), f"Run {info.id}")
+        (start,) = read_events(self._store.backend, info.id, 0, 1)
+        assert isinstance(start, ev.RunStarted)
         return _summary(info) | {"step": start.parent and start.parent.step}
 
     def _read_cards(self, info: RunInfo, watched: frozenset[str]) -> list[Json]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 from agentgraph import END, Agent, ConflictError, Graph, Limits, StoreError, tool
+from agentgraph.stores.last_turns import forget_turns
 from agentgraph.testing import ScriptedModel, call
 from tests.kit import Box, Outside, only
 
@@ -93,11 +94,12 @@ def test_a_message_during_delete_thread_goes_with_it(store, monkeypatch):
     assert (len(store.delete_thread("t")), store.runs()) == (2, [])
 
 
-@pytest.mark.parametrize("moment", ["read", "create"])
+@pytest.mark.parametrize("moment", ["read_recent", "create"])
 def test_a_message_whose_thread_has_just_gone_begins_it_anew(store, monkeypatch, moment):
     agent = chatter(store)
     for text in "abc":
         agent.run(text, thread="t")
+    forget_turns(store.backend)  # as if another process had taken the earlier turns
     just_before(monkeypatch, store, moment, lambda: store.delete_thread("t"))
     agent.run("back", thread="t")
     assert (said(agent), [turn.turn for turn in store.runs()]) == (["back"], [1])

@@ -1,0 +1,93 @@
+"""A turn builds on the one before it: in the store, and in the process that took that one."""
+
+from contextlib import ExitStack
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agentgraph import Agent, Limits, load_run, open_store, tool
+from agentgraph.testing import ScriptedModel, call
+
+
+@tool(read_only=True)
+def look(number: int) -> str:
+    return f"Found {number}. " * 20
+
+
+def reply(request):
+    if request.messages[-1].role == "user":
+        return call("look", number=len(request.messages))
+    return f"That was {len(request.messages)}. " * 20
+
+
+def chatter(store, **options):
+    model = ScriptedModel(reply)
+    return Agent(model, "Be brief.", look, name="chatter", store=store, display="off", **options)
+
+
+def told(run):
+    """All that a run's record says of its states and requests."""
+    states = [run.record.top.state_before(index) for index in range(len(run.steps) + 1)]
+    return states, [effect.arguments for step in run.steps for effect in step.effects]
+
+
+@settings(max_examples=10, deadline=None)
+@given(takers=st.lists(st.integers(0, 1), min_size=2, max_size=9), has_budget=st.booleans())
+def test_a_thread_reads_the_same_whichever_process_takes_each_turn(
+    takers, has_budget, tmp_path_factory
+):
+    path = tmp_path_factory.mktemp("thread") / "runs.db"
+    limits = Limits(context_tokens=900 if has_budget else None)
+    with ExitStack() as stack:
+        *stores, reader = (stack.enter_context(open_store(path)) for _ in range(3))
+        agents = [chatter(store, limits=limits) for store in stores]
+        runs = [agents[taker].run(f"Ask {n}.", thread="t") for n, taker in enumerate(takers)]
+
+        for run in runs:
+            assert told(run) == told(reader.load(run.id)) == told(stores[0].load(run.id))
+        asked = [m.text for m in chatter(reader).history("t") if m.role == "user"]
+        assert asked == [f"Ask {n}." for n in range(len(takers))]
+
+
+def test_the_shape_the_prompt_and_old_messages_are_stored_once():
+    with open_store() as store:
+        agent = chatter(store)
+        runs = [agent.run(f"Ask {number}.", thread="t") for number in range(20)]
+        journals = [b"".join(store.backend.read(run.id)) for run in runs]
+
+    for text in (b'"guards"', b"Be brief.", b"Ask 0.", b'"parameters"'):
+        assert [text in journal for journal in journals] == [True] + [False] * 19
+    assert len(journals[-1]) < 1.1 * len(journals[1])
+
+
+def test_a_later_turn_exports_whole_and_can_be_followed():
+    with open_store("runs.db") as store:
+        *_, last = (chatter(store).run("Ask.", thread="t") for _ in range(3))
+        store.export(last.id, "turn.jsonl")
+        assert list(store.follow(last.id)) == last.events
+
+    copy = load_run("turn.jsonl")
+    assert (copy.events[0].shape, told(copy)) == (last.events[0].shape, told(last))
+
+
+def test_editing_a_turns_state_or_events_changes_no_later_turn():
+    agent = chatter(open_store())
+    first = agent.run("Ask.", thread="t")
+    first.state.messages.clear()
+    first.steps[0].patch[0]["value"][0]["text"] = "Edited."
+
+    second = agent.run("Again.", thread="t")
+
+    assert len(second.state.messages) == 8
+    assert "Edited." not in str(told(second))
+
+
+def test_a_key_that_another_process_has_used_anew_brings_no_deleted_history():
+    with open_store("runs.db") as ours, open_store("runs.db") as theirs:
+        chatter(ours).run("Forget this.", thread="t", key="first")
+        theirs.delete_thread("t")
+        chatter(theirs).run("Keep this.", thread="t", key="first")
+
+        run = chatter(ours).run("Next.", thread="t")
+
+    assert [m.text for m in run.state.messages if m.role == "user"] == ["Keep this.", "Next."]
