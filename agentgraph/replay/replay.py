@@ -33,25 +33,16 @@ from agentgraph.support.text import visible
 _ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secrets in deps."
 
 
-class Replay(Hooks):
-    """Hooks that play back the effects and answers of `run`, and halt where today's code differs."""
+class Playback(Hooks):
+    """Hooks that run `plan` from where `run` began, and give its effects their recorded outcomes.
+
+    A subclass says which recorded call a new one stands for, and what to do if there is none.
+    """
 
     def __init__(self, run: Run[Any], plan: Plan) -> None:
-        if not isinstance(run, Run):
-            raise GraphError(
-                f"replay takes a Run, not a {type(run).__name__}. "
-                "Get one from store.load(id) or load_run(path)."
-            )
         self.record = run.record
-        self._recordings: dict[Any, Recording] = {(): Recording(run.record, plan)}  # by address
-        self._plans: dict[int, Plan] = {}  # of the children, by the id of their shape
-        self._scopes = {scope.address: scope for scope in run.record.scopes}
-        self._calls: Counter[Effect] = Counter()
+        self.recording = Recording(run.record, plan)
         self._outcomes: dict[tuple[int, str], ErrorOutcome | None] = {}  # of the last tries
-        self.now = lambda: run.record.start.at  # so that only the recording lets a deadline pass
-        # Formats 1 and 2 did, so their runs may have failed at a limit that is not reached today.
-        has_hit_limit = run.error is not None and run.error.name == "StepLimitError"
-        self.counts_every_step = has_hit_limit and not run.record.is_at_limit
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
         """No time passes."""
@@ -59,30 +50,27 @@ class Replay(Hooks):
     async def respond(self, scope: Scope, question: Question, responder: Any) -> None:
         """No responder is asked."""
 
-    async def on(self, executor: Executor, deps: Any) -> Run[Any]:
-        """Run the replay, and give the replayed run."""
-        __tracebackhide__ = True
-        try:
-            run = await self._job(deps).on(executor)
-        except Exception as error:
-            return self._settle(error)
-        return self._conclude(run)
+    def known_outcome(self, scope: Scope, call: Call) -> ErrorOutcome | None:
+        return self._outcomes.pop((scope.number, call.key), None)
 
-    def _job(self, deps: Any) -> Job:
+    def first_state(self) -> Any:
+        """What the recorded run was given, as today's model."""
+        return self.recording.state(self.record.top.visits[0])[0]
+
+    def job(self, state: Any, deps: Any, max_steps: int) -> Job:
         """The run again, under the same id, in a store of its own."""
-        record, start, recording = self.record, self.record.start, self._recordings[()]
-        first, plan = record.top.visits[0], recording.plan
-        node = None
+        record, start, plan = self.record, self.record.start, self.recording.plan
+        first, node = record.top.visits[0], None
         if start.node != start.shape.nodes[0]:
-            node = recording.name(first, first.node)
+            node = self.recording.name(first, first.node)
             if node not in plan.nodes:
                 raise divergence(record.id, record.top, first, "is no longer in the graph")
         return verbs.start(
             plan,
-            recording.state(first)[0],
+            state,
             deps,
             None,
-            record.max_steps,
+            max_steps,
             node=node,
             error=start.error,
             tags=start.tags,
@@ -96,6 +84,64 @@ class Replay(Hooks):
             hooks=self,
         )
 
+    def _last_outcome(self, scope: Scope, step: Step, effect: Effect, call: Call) -> Any:
+        """Return or raise what `effect`, of the recorded `step`, ended with."""
+        if effect.status == "done":
+            try:
+                return call.result.decode(effect.result, effect.details)
+            except StateError as error:
+                self._diverge(scope, f"cannot use the recorded result of {effect.key!r}: {error}")
+        if effect.status != "failed" and _last_doubt(step, effect.key):
+            raise Interrupt
+        if effect.errors and effect.status != "started":
+            self._outcomes[scope.number, call.key] = effect.outcomes[-1]
+            raise effect.errors[-1].rebuild()
+        # A timeout cut it off: the node's, a parent node's, or one that the node handled.
+        failures = (step.error, *step.failures[-1:], self.record.error)
+        timeout = next((f for f in failures if f and f.name == "TimeoutError"), None)
+        raise timeout.rebuild() if timeout else TimeoutError()
+
+    def _diverge(
+        self, scope: Scope, what: str, step: Step | None = None, diff: str = ""
+    ) -> NoReturn:
+        raise Halt(self._divergence(scope, what, step, diff))
+
+    def _divergence(
+        self, scope: Scope, what: str, step: Step | None = None, diff: str = ""
+    ) -> DriftError:
+        step = step or scope.current
+        assert step is not None
+        return divergence(self.record.id, scope, step, what, diff)
+
+
+class Replay(Playback):
+    """Hooks that play back the effects and answers of `run`, and halt where today's code differs."""
+
+    def __init__(self, run: Run[Any], plan: Plan) -> None:
+        if not isinstance(run, Run):
+            raise GraphError(
+                f"replay takes a Run, not a {type(run).__name__}. "
+                "Get one from store.load(id) or load_run(path)."
+            )
+        super().__init__(run, plan)
+        self._recordings: dict[Any, Recording] = {(): self.recording}  # by address
+        self._plans: dict[int, Plan] = {}  # of the children, by the id of their shape
+        self._scopes = {scope.address: scope for scope in run.record.scopes}
+        self._calls: Counter[Effect] = Counter()
+        self.now = lambda: run.record.start.at  # so that only the recording lets a deadline pass
+        # Formats 1 and 2 did, so their runs may have failed at a limit that is not reached today.
+        has_hit_limit = run.error is not None and run.error.name == "StepLimitError"
+        self.counts_every_step = has_hit_limit and not run.record.is_at_limit
+
+    async def on(self, executor: Executor, deps: Any) -> Run[Any]:
+        """Run the replay, and give the replayed run."""
+        __tracebackhide__ = True
+        try:
+            run = await self.job(self.first_state(), deps, self.record.max_steps).on(executor)
+        except Exception as error:
+            return self._settle(error)
+        return self._conclude(run)
+
     def _conclude(self, run: Run[Any], error: Exception | None = None) -> Run[Any]:
         """The replayed run, if it stopped where and as the recorded one did. Else raise."""
         __tracebackhide__ = True
@@ -103,7 +149,7 @@ class Replay(Hooks):
             return run
         scope = _innermost(run.record.top)
         assert scope.current is not None
-        then, now = self._ending(self.record.top.current, run), _ending(run.status, run.error)
+        then, now = self._ending(self.record.top.current, run), ending(run.status, run.error)
         if then != now:
             stopped = "is waiting" if run.status == "waiting" else "paused"
             what = f"raised {run.error}" if run.error else stopped
@@ -126,8 +172,8 @@ class Replay(Hooks):
 
     def _ending(self, recorded: Step | None, run: Run[Any]) -> dict[str, Any]:
         if recorded is None or recorded.index != len(run.steps):
-            return _ending("finished", None)
-        return _ending(self.record.status, self.record.error)
+            return ending("finished", None)
+        return ending(self.record.status, self.record.error)
 
     def deps_of_child(self, graph: Any, deps: Any, is_bound: bool) -> Any:
         self._plans[id(graph.plan.shape)] = graph.plan
@@ -149,8 +195,8 @@ class Replay(Hooks):
     def left(self, scope: Scope, step: Step) -> None:
         recorded = self._scopes[scope.address]
         if step.index >= len(recorded.steps):
-            ending = self.record.error or f"it is {self.record.status}"
-            self._diverge(scope, f"finished, but the recording stops here: {ending}", step)
+            why = self.record.error or f"it is {self.record.status}"
+            self._diverge(scope, f"finished, but the recording stops here: {why}", step)
         then = recorded.steps[step.index]
         target = self._recordings[scope.address].name(then, then.target)
         if (then.edge, target, bool(then.error)) != (step.edge, step.target, bool(step.error)):
@@ -177,9 +223,6 @@ class Replay(Hooks):
             self._diverge(scope, what, diff=change or _ONLY_A_SECRET)
         return partial(self._play, scope, step, effect, call)
 
-    def known_outcome(self, scope: Scope, call: Call) -> ErrorOutcome | None:
-        return self._outcomes.pop((scope.number, call.key), None)
-
     def recorded(self, scope: Scope, step: Step) -> Activity:
         return self._step(scope).activity
 
@@ -192,20 +235,7 @@ class Replay(Hooks):
         if number < len(errors := retried_errors(self.record, recorded, step, effect)):
             self._outcomes[scope.number, call.key] = effect.outcomes[number]
             raise errors[number].rebuild()
-        if effect.status == "done":
-            try:
-                return call.result.decode(effect.result, effect.details)
-            except StateError as error:
-                self._diverge(scope, f"cannot use the recorded result of {effect.key!r}: {error}")
-        if effect.status != "failed" and _last_doubt(step, effect.key):
-            raise Interrupt
-        if effect.errors and effect.status != "started":
-            self._outcomes[scope.number, call.key] = effect.outcomes[-1]
-            raise effect.errors[-1].rebuild()
-        # A timeout cut it off: the node's, a parent node's, or one that the node handled.
-        failures = (step.error, *step.failures[-1:], self.record.error)
-        timeout = next((f for f in failures if f and f.name == "TimeoutError"), None)
-        raise timeout.rebuild() if timeout else TimeoutError()
+        return self._last_outcome(scope, step, effect, call)
 
     def answer(self, scope: Scope, question: Question) -> Any:
         step = self._step(scope)
@@ -268,18 +298,6 @@ class Replay(Hooks):
             what = "left another state" if is_after else "was given another state"
             self._diverge(scope, what, step, show_change(then, now))
 
-    def _diverge(
-        self, scope: Scope, what: str, step: Step | None = None, diff: str = ""
-    ) -> NoReturn:
-        raise Halt(self._divergence(scope, what, step, diff))
-
-    def _divergence(
-        self, scope: Scope, what: str, step: Step | None = None, diff: str = ""
-    ) -> DriftError:
-        step = step or scope.current
-        assert step is not None
-        return divergence(self.record.id, scope, step, what, diff)
-
 
 class ReplayJob(BaseJob[Any]):
     """The job of the verb `replay`. `wrap` makes its result from the replayed run."""
@@ -332,7 +350,8 @@ def _last_doubt(step: Step, key: str) -> Question | None:
     return next((doubt for doubt in doubts if doubt.answer in (None, "fail")), None)
 
 
-def _ending(status: str, error: Failure | None) -> dict[str, Any]:
+def ending(status: str, error: Failure | None) -> dict[str, Any]:
+    """How a run stopped, in terms that are equal for two that stopped alike."""
     # An address in a message differs from one process to the next.
     return {"step": status} | ({"error": re.sub("0x[0-9a-f]+", "0x", str(error))} if error else {})
 
