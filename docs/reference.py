@@ -28,6 +28,12 @@ MODULES = {
 }
 BETWEEN_LAYERS = {
     "delegation",
+    "Store.backend",
+    "Action.as_json",
+    "CaseReport.averages",
+    "CaseReport.caveats",
+    "CaseReport.headline",
+    "CaseReport.is_backtest",
     "deps_for",
     "drift_from",
     "longest_result",
@@ -76,6 +82,8 @@ MADE_FOR_YOU = {
     "AgentRun",
     "Store",
     "State",
+    "Action",
+    "Difference",
     "CaseReport",
     "CaseResult",
     "CrashReport",

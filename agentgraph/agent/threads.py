@@ -220,8 +220,13 @@ def history(store: Store, thread: str) -> list[Message]:
     if not (turns := store.runs(thread=thread, limit=1)):
         return []
     past, _ = _conversation_until(turns[0].id, store.load)
+    return whole_history(past, store)
+
+
+def whole_history(past: AgentState, store: Store) -> list[Message]:
+    """The messages of a turn's state, after those that its long thread has dropped."""
     parts = [past.messages]
-    while earlier := _thread_of(past).earlier:  # the messages that a long thread has dropped
+    while earlier := _thread_of(past).earlier:
         id, count = earlier
         past, _ = _conversation_until(id, store.load)
         parts.append(past.messages[:count])

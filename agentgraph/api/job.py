@@ -80,6 +80,7 @@ class Job(BaseJob[Run[Any]]):
 
     async def go_on(self, session: Session, *events: Stored, max_steps: int | None = None) -> Any:
         """Bring a claimed run up to today's code, add `events`, and give its state."""
+        refuse_backtest(session.record, session)
         await self.make_deps(session, session.record.start.tags)
         state, changes = catch_up_all(self.plan, session.record, self.deps)
         for event in (
@@ -193,6 +194,16 @@ class Job(BaseJob[Run[Any]]):
     def submit(self) -> str:
         """Only open the run, and leave its steps to workers. Gives its id."""
         return open_only(self.store, self.run_id, partial(self.opening, self))
+
+
+def refuse_backtest(record: Record, session: Session) -> None:
+    """Raise if `session` would take a backtest's run into the real world, or a real run out of it."""
+    if record.start.is_backtest != session.hooks.is_backtest:
+        raise ConflictError(
+            f"Run {record.id} is a backtest's, and its effects never took place. Start a new run."
+            if record.start.is_backtest
+            else f"Run {record.id} is real, so a backtest cannot go on with it."
+        )
 
 
 async def stop(session: Session, event: RunStopped) -> None:

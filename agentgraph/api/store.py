@@ -17,6 +17,7 @@ from typing import Any, Self
 from agentgraph.api.run import Run
 from agentgraph.engine.answers import event_for
 from agentgraph.engine.executors import InlineExecutor
+from agentgraph.engine.hooks import confined
 from agentgraph.engine.nesting import inside
 from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError, GraphError, StoreError
@@ -67,9 +68,15 @@ class Store:
     """A place for runs. Get one from `open_store`."""
 
     def __init__(self, backend: Backend, location: str | None = None) -> None:
-        self.backend = backend
+        self._backend = backend
         self._location = location  # of a durable one
         self._is_closed = False
+
+    @property
+    def backend(self) -> Backend:
+        """What keeps its runs. Code under a backtest cannot write through it."""
+        hooks = confined.get()
+        return hooks.backend_for(self._backend) if hooks else self._backend
 
     @property
     def durable(self) -> bool:

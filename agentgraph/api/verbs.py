@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from agentgraph.api.forms import BaseJob
-from agentgraph.api.job import Job, Opening
+from agentgraph.api.job import Job, Opening, refuse_backtest
 from agentgraph.api.lookup import (
     checked_store,
     default_store,
@@ -136,6 +136,7 @@ async def _create(
     event = RunStarted(
         shape=job.plan.shape,
         details=job.plan.drafts.whole.details(state) or None,
+        is_backtest=session.hooks.is_backtest,
         **fields,
     )
     await job.make_deps(session, event.tags)
@@ -302,6 +303,7 @@ def fork(
     async def opening(job: Job, session: Session) -> Any:
         parent_id = await _find(job, session, run)
         parent = await session.use_store(partial(load_record, session.backend, parent_id))
+        refuse_backtest(parent, session)
         step = _fork_point(plan, parent, at)
         record = parent.after(step.events)
         stored, _, _ = carry_over(

@@ -12,7 +12,7 @@ from typer import Option
 from typer.core import TyperGroup
 
 from agentgraph import AgentGraphError
-from agentgraph.cli import actions, checks, run, servers, store
+from agentgraph.cli import actions, backtest, checks, run, servers, store
 from agentgraph.cli.output import ExitCode, diversion, report, wants_traceback, warn
 
 
@@ -109,6 +109,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "recover": actions.recover,
     "fork": actions.fork,
     "replay": checks.replay,
+    "backtest": backtest.backtest,
     "cancel": actions.cancel,
     "delete": store.delete,
     "prune": store.prune,

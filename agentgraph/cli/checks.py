@@ -75,7 +75,7 @@ def check(
     target = load_target(name)
     with store_or_empty(location) as store:
         unfinished = store.runs(status=("running", "paused", "waiting", "failed", "cancelled"))
-        own = [info for info in unfinished if _belongs_to(target, info)]
+        own = [info for info in unfinished if belongs_to(target, info)]
         stranded = [(info, why) for info in own if (why := _obstacle(target, store, info))]
     passed_over = len(unfinished) - len(own)
     if as_json:
@@ -94,7 +94,8 @@ def check(
         raise Exit(ExitCode.FAILED)
 
 
-def _belongs_to(target: Target, info: RunInfo) -> bool:
+def belongs_to(target: Target, info: RunInfo) -> bool:
+    """Whether a run is one of the target's."""
     origin = Origin.of(info)
     if origin and origin.code == target.origin.code:
         return True

@@ -5,12 +5,14 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from agentgraph.journal.events import RaceDecided
 from agentgraph.journal.outcomes import ErrorOutcome
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Activity, Question, Scope, Step
+from agentgraph.stores.base import Backend
 from agentgraph.support.functions import Function
 
 UNANSWERED: Any = object()
@@ -22,6 +24,8 @@ class Hooks:
     """As they are here, effects run, waits take time, and answers come from people."""
 
     now: Callable[[], float] = staticmethod(time.time)
+    is_backtest = False
+    """Whether effects are only made believe, so that the run must never go on under other hooks."""
     counts_every_step = False  # for `max_steps`, and not only those since the last wait ended
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
@@ -88,5 +92,11 @@ class Hooks:
     def left(self, scope: Scope, step: Step) -> None:
         """A node's step was committed."""
 
+    def backend_for(self, backend: Backend) -> Backend:
+        """What code that is `confined` to these hooks gets in the place of a store's backend."""
+        return backend
+
 
 NO_HOOKS = Hooks()
+confined: ContextVar[Hooks | None] = ContextVar("confined", default=None)
+"""In a backtest, the hooks of any run that the present code starts by itself."""

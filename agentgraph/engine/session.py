@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from agentgraph.engine.executors import Executor
-from agentgraph.engine.hooks import NO_HOOKS, Hooks
+from agentgraph.engine.hooks import NO_HOOKS, Hooks, confined
 from agentgraph.engine.nesting import inside, restore
 from agentgraph.engine.progress import KEEP_PROGRESS, Keeper
 from agentgraph.engine.signals import Halt, Signal, Stop
@@ -46,7 +46,7 @@ class Session:
         self.durable = backend.durable
         self.executor = executor
         self.run_id = run_id
-        self.hooks = hooks
+        self.hooks = hooks if hooks.is_backtest else confined.get() or hooks
         self.starter = inside.get()
         self.for_workers = False  # whether a run that it creates is left to them
         self.is_private = False  # whether the run is new, and was given no store and no key

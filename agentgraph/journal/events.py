@@ -85,6 +85,7 @@ class RunStarted(BaseEvent):
     nonce: str | None = field(default=None, metadata=stored_unless(None))
     # A run that this one builds on, whose first line has the `shape` that this line leaves out.
     shape_from: str | None = field(default=None, metadata=stored_unless(None))
+    is_backtest: bool = field(default=False, metadata=stored_unless(False))
 
 
 @dataclass(slots=True, kw_only=True)

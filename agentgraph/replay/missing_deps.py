@@ -23,6 +23,8 @@ _OPERATORS = (
 class AbsentDepsError(GraphError):
     """A node needs more of its deps than the names of their methods."""
 
+    path = "ctx.deps"
+
 
 class Absent:
     """Has the members of a class, so that nodes can name them in effects, and can use none.
@@ -76,8 +78,11 @@ for _name in _OPERATORS:
 
 
 def _refuse(path: str) -> NoReturn:
-    problem = f"A node uses {path}, other than as an effect whose result is known. Pass deps=."
-    raise Halt(AbsentDepsError(problem))
+    error = AbsentDepsError(
+        f"A node uses {path}, other than as an effect whose result is known. Pass deps=."
+    )
+    error.path = path
+    raise Halt(error)
 
 
 def _declared_type(cls: type, name: str, member: Any) -> Any:

@@ -1,203 +1,325 @@
-"""Running an agent over a list of cases, to compare one model, prompt or table with another."""
+"""Running an agent or a graph over cases and scoring them, to compare one with another."""
 
 import asyncio
+import inspect
+import math
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import partial
+from numbers import Number
+from typing import Any, Protocol
 
-from agentgraph import GraphError, Store, open_store
-from agentgraph.agent import Agent, AgentRun
-from agentgraph.agent.agent import unattended
-from agentgraph.engine.executors import DrivenExecutor
+from agentgraph import Graph, GraphError, Run, Store, open_store
+from agentgraph.agent import Agent
+from agentgraph.agent.agent import anew, unattended
+from agentgraph.api import verbs
+from agentgraph.api.lookup import checked_store
+from agentgraph.engine.digests import digest_of
+from agentgraph.engine.executors import DrivenExecutor, Executor
 from agentgraph.journal.failure import Failure
-from agentgraph.support.secrets import redact
-from agentgraph.support.text import shorten, visible
-from agentgraph.testing.given import GivenHooks, full_key
+from agentgraph.journal.usage import NOTHING, dollars, total_cost
+from agentgraph.models.prices import as_dollars
+from agentgraph.support.functions import is_async
+from agentgraph.support.makers import Maker
+from agentgraph.support.retrying import settled
+from agentgraph.support.threads import in_thread
+from agentgraph.testing.given import GivenHooks, OwnDeps, full_key
+from agentgraph.testing.report import PASSED, Case, CaseReport, CaseResult
+from agentgraph.view.actions import placed_in
 
-
-@dataclass(frozen=True)
-class Case:
-    """A query, and a text that the reply must contain or a function that judges the run.
-
-    The function passes the case by returning a true value. `answers` are for approvals, by key.
-    """
-
-    query: str
-    expect: str | Callable[[AgentRun], object]
-    _: KW_ONLY
-    answers: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.expect, str) or callable(self.expect)):
-            raise GraphError(
-                f"A case expects a text or a function of the run, not {self.expect!r}."
-            )
-
-
-@dataclass(frozen=True)
-class CaseResult:
-    """How one case went. `problem` says why it failed; `run` is None if it could not begin."""
-
-    case: Case
-    run: AgentRun | None
-    problem: str | None
-    seconds: float
-
-    @property
-    def passed(self) -> bool:
-        """Whether the run ended as the case expects."""
-        return self.problem is None
-
-    @property
-    def steps(self) -> int:
-        """How many steps the run finished."""
-        return len(self.run.steps) if self.run else 0
-
-    @property
-    def tokens(self) -> int:
-        """The tokens of the run's model calls."""
-        return self.run.usage.total_tokens if self.run else 0
-
-
-@dataclass(frozen=True)
-class CaseReport:
-    """The `results` in the order of the cases, and the `store` of their runs. `str()` is a table."""
-
-    results: list[CaseResult]
-    store: Store
-
-    @property
-    def pass_rate(self) -> float:
-        """The share of cases that passed, from 0 to 1."""
-        return sum(result.passed for result in self.results) / len(self.results)
-
-    def __str__(self) -> str:
-        results = self.results
-        lines = [f"result  steps   tokens  seconds  {'run':16}  case"]
-        for result in results:
-            lines.append(
-                f"{'pass' if result.passed else 'FAIL':6}  {result.steps:5}  {result.tokens:7,}  "
-                f"{result.seconds:7.2f}  {result.run.id if result.run else '':16}  "
-                + _line(result.case.query, 60)
-            )
-            if result.problem:
-                lines.append(f"        {_line(result.problem, 200)}")
-        steps, tokens, seconds = (
-            sum(getattr(result, name) for result in results) / len(results)
-            for name in ("steps", "tokens", "seconds")
-        )
-        passed = sum(result.passed for result in results)
-        lines.append(
-            f"{passed} of {len(results)} passed ({self.pass_rate:.0%}). "
-            f"Mean per case: {steps:.1f} steps, {tokens:,.0f} tokens, {seconds:.2f} s."
-        )
-        return "\n".join(lines)
+Subject = Agent[Any] | Graph[Any, Any]
+Scorer = Callable[[CaseResult], float | Awaitable[float]]
+MakeDeps = Callable[..., Any]
 
 
 def run_cases(
-    agent: Agent,
+    subject: Subject,
     cases: Iterable[Case],
     *,
+    make_deps: MakeDeps | None = None,
+    scorers: Mapping[str, Scorer] = {},
+    trials: int = 1,
     concurrency: int = 4,
+    max_cost: Decimal | float | None = None,
     store: Store | None = None,
     progress: bool = True,
 ) -> CaseReport:
-    """Run each case on a copy of `agent` with a fresh conversation, `concurrency` at a time.
+    """Run each case `trials` times, for real, on a graph or on a fresh copy of an agent.
 
-    Runs go to `store`, else the agent's, else one in memory. `progress` shows a bar in a terminal
-    or notebook.
+    Args:
+        make_deps: Makes each trial's deps, from nothing or from the case's tags.
+        scorers: Functions from a `CaseResult` to a number or a bool, by name. Higher is better.
+        max_cost: No more cases begin once models and judges have cost this many US dollars.
+        store: Where the runs go; by default the agent's, or else one in memory.
+        progress: Show a bar in a terminal or notebook.
     """
-    work = arun_cases(agent, cases, concurrency=concurrency, store=store, progress=progress)
-    return DrivenExecutor().run(work)
+    batch = Batch(scorers, trials, concurrency, max_cost, progress)
+    return DrivenExecutor().run(_run_cases(subject, cases, make_deps, store, batch))
 
 
 async def arun_cases(
-    agent: Agent,
+    subject: Subject,
     cases: Iterable[Case],
     *,
+    make_deps: MakeDeps | None = None,
+    scorers: Mapping[str, Scorer] = {},
+    trials: int = 1,
     concurrency: int = 4,
+    max_cost: Decimal | float | None = None,
     store: Store | None = None,
     progress: bool = True,
 ) -> CaseReport:
     """The async twin of `run_cases`."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
+    batch = Batch(scorers, trials, concurrency, max_cost, progress)
+    return await _run_cases(subject, cases, make_deps, store, batch)
 
-    if not isinstance(agent, Agent):
-        raise GraphError(
-            f"run_cases takes an Agent, not a {type(agent).__name__}. For a graph, use run_graph."
+
+class Runner(Protocol):
+    """One graph or agent, ready to be tried on cases."""
+
+    name: str
+    store: Store | None
+
+    async def run(self, item: Any, score: Callable[[CaseResult], Awaitable[None]]) -> CaseResult:
+        """Try one case, and have it scored. Whatever the case raises is in the result."""
+
+
+@dataclass
+class Batch:
+    """Tries runners on items, and scores the results, within a ceiling on the cost."""
+
+    scorers: Mapping[str, Scorer]
+    trials: int
+    concurrency: int
+    max_cost: Decimal | float | None
+    progress: bool
+    _spent: Decimal | None = field(default=NOTHING, init=False)
+
+    def __post_init__(self) -> None:
+        for name in ("trials", "concurrency"):
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise GraphError(f"{name} must be a positive integer, not {value!r}.")
+        if self.max_cost is not None and not as_dollars(self.max_cost):
+            raise GraphError(f"max_cost must be a positive number, not {self.max_cost!r}.")
+        if not isinstance(self.scorers, Mapping) or not all(
+            isinstance(name, str) and callable(fn) for name, fn in self.scorers.items()
+        ):
+            raise GraphError('scorers is a dict of functions by name, such as {"short": is_short}.')
+        if PASSED in self.scorers:
+            raise GraphError(f"Every report has the score {PASSED!r}. Give yours another name.")
+
+    async def run(self, runners: Sequence[Runner], items: Sequence[Any]) -> list[CaseReport]:
+        """A report for each runner. They take each item in turn, so all have the same cases."""
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        console, total = Console(stderr=True), len(items) * self.trials
+        bar = Progress(
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            disable=not (self.progress and (console.is_terminal or console.is_jupyter)),
         )
+        task, places = bar.add_task("Cases", total=total), iter(range(total))
+        done: dict[int, list[CaseResult]] = {}
+
+        async def work() -> None:
+            while not self._over_budget() and (place := next(places, None)) is not None:
+                index, trial = divmod(place, self.trials)
+                score = partial(self._score, trial)
+                done[place] = [await runner.run(items[index], score) for runner in runners]
+                bar.update(task, advance=1, description=f"Cases, {dollars(self._spent)}")
+
+        with bar:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(self.concurrency, total)):
+                    group.create_task(work())
+        why = f"It stopped after {len(done):,} of {total:,}: {self._over_budget()}"
+        cut_short = why if len(done) < total else None
+        return [
+            CaseReport([done[at][side] for at in sorted(done)], one.store, cut_short, one.name)
+            for side, one in enumerate(runners)
+        ]
+
+    def _over_budget(self) -> str | None:
+        if self.max_cost is None:
+            return None
+        if self._spent is None:
+            return "a model's price is not known, so the ceiling cannot be kept to. Give it price=."
+        if self._spent >= (ceiling := Decimal(str(self.max_cost))):
+            return f"it had cost {dollars(self._spent)}, and the ceiling is {dollars(ceiling)}."
+        return None
+
+    async def _score(self, trial: int, result: CaseResult) -> None:
+        result.trial = trial
+        for name, scorer in self.scorers.items():
+            given: Any
+            try:
+                # A sync one may wait for a model, which must not hold up the other cases.
+                work = (
+                    scorer(result) if is_async(scorer) else await in_thread(partial(scorer, result))
+                )
+                given = await settled(work)
+                result.scores[name] = _as_score(given)
+                note = getattr(given, "reason", "")
+            except Exception as error:
+                # To leave it out would flatter whichever agent stops or fails more often.
+                given, note, result.scores[name] = error, str(Failure.of(error)), 0.0
+                result.unscored += (name,)
+            if note:
+                result.notes[name] = str(note)
+            result.scoring_cost = total_cost(result.scoring_cost, getattr(given, "cost", NOTHING))
+        self._spent = total_cost(self._spent, result.cost, result.scoring_cost)
+
+
+def _as_score(given: Any) -> float:
+    if not (hasattr(given, "__float__") and math.isfinite(given)):
+        raise TypeError(f"it gave {given!r}. Return a number or a bool.")
+    return float(given)
+
+
+def check_subject(verb: str, subject: Any) -> None:
+    """Raise unless `subject` is an agent or a graph."""
+    if not isinstance(subject, Agent | Graph):
+        raise GraphError(f"{verb} takes an Agent or a Graph, not a {type(subject).__name__}.")
+
+
+def maker_of(make_deps: MakeDeps | None) -> Maker | None:
+    """`make_deps` as the engine takes it. It is given a run's tags if it needs an argument."""
+    if make_deps is None:
+        return None
+    if not callable(make_deps):
+        raise GraphError(
+            "make_deps is a function that gives deps, such as lambda tags: Shop(tags)."
+        )
+    try:
+        inspect.signature(make_deps).bind()
+    except TypeError:
+        return Maker(make_deps)
+    return Maker(lambda _: make_deps())
+
+
+async def _run_cases(
+    subject: Subject,
+    cases: Iterable[Case],
+    make_deps: MakeDeps | None,
+    store: Store | None,
+    batch: Batch,
+) -> CaseReport:
+    check_subject("run_cases", subject)
     cases = list(cases)
     if not cases or not all(isinstance(case, Case) for case in cases):
         raise GraphError('Give one or more cases, such as [Case("What is 2+2?", "4")].')
-    if type(concurrency) is not int or concurrency < 1:
-        raise GraphError(f"concurrency must be a positive integer, not {concurrency!r}.")
-    kept = store or agent.store or open_store()
-    slots = asyncio.Semaphore(concurrency)
-    console = Console(stderr=True)
-    bar = Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        disable=not (progress and (console.is_terminal or console.is_jupyter)),
-    )
-    task = bar.add_task("Cases", total=len(cases))
+    is_agent, seen, keyed = isinstance(subject, Agent), Counter[str](), []
+    for case in cases:
+        if isinstance(case.query, str) != is_agent:
+            raise GraphError("An agent's case is a query, and a graph's is its state.")
+        if not is_agent and (isinstance(case.expect, str) or case.messages):
+            raise GraphError("A graph has no reply or messages. Expect a function of the run.")
+        name = case.id or digest_of(case.query, list(case.messages), dict(case.tags))
+        seen[name] += 1
+        keyed.append((case, (name, seen[name])))
+    kept = checked_store(store) or getattr(subject, "store", None) or open_store()
+    return (await batch.run([_RealRunner(subject, maker_of(make_deps), kept)], keyed))[0]
 
-    async def run(case: Case) -> CaseResult:
-        async with slots:
-            twin = unattended(agent, kept)
-            twin.messages = agent.conversation.opening
-            result = await _run_case(twin, case)
-        bar.advance(task)
+
+class _CaseHooks(GivenHooks):
+    async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:
+        await wait(seconds)  # a retry's pause, which a real service needs
+
+
+class _RealRunner:
+    def __init__(self, subject: Subject, maker: Maker | None, store: Store) -> None:
+        self.name = subject.plan.shape.name
+        self.store: Store | None = store
+        self._subject = subject
+        self._maker = maker
+
+    async def run(self, item: Any, score: Callable[[CaseResult], Awaitable[None]]) -> CaseResult:
+        (case, key), began = item, time.perf_counter()
+        run, problem = await self._run(case)
+        is_done = problem is None and run is not None and run.status == "done"
+        result = CaseResult(case, "unfinished", problem, time.perf_counter() - began, key=key)
+        if run:
+            result.problem = problem or await _check(case, run)
+            result.load, result.cost = lambda: run, run.cost
+            result.steps, result.tokens = len(run.steps), run.usage.total_tokens
+            result.actions = [p.action for p in placed_in(run.record.top) if p.is_action]
+        if is_done:
+            result.outcome = "same" if result.passed else "changed_answer"
+        await score(result)
         return result
 
-    with bar:
-        async with asyncio.TaskGroup() as group:
-            running = [group.create_task(run(case)) for case in cases]
-    return CaseReport([one.result() for one in running], kept)
+    async def _run(self, case: Case) -> tuple[Run[Any] | None, str | None]:
+        """The case's run, if it began, and its error."""
+        executor, run = Executor(), None
+        wrap: Callable[[Run[Any]], Run[Any]] = lambda run: run  # noqa: E731
+
+        async def start(deps: Any) -> Run[Any]:
+            nonlocal wrap
+            subject, tags = self._subject, dict(case.tags)
+            # Children that are bound to real deps get the case's own too.
+            own = None if deps is None else OwnDeps(deps, subject.deps_type)
+            hooks = _CaseHooks(case.answers, deps=own)
+            if isinstance(subject, Graph):
+                deps = subject.deps_for(deps)
+                job = verbs.start(
+                    subject.plan, case.query, deps, self.store, tags=tags, hooks=hooks
+                )
+            else:
+                twin = unattended(
+                    anew(subject) if subject.conversation.user else subject, self.store
+                )
+                twin.messages = [*subject.conversation.opening, *case.messages]
+                query = twin.job(case.query, deps=deps, tags=tags)
+                live, wrap = await executor.call(query.setup.live_deps), query.setup.wrap
+                job = query.graph_job(live, hooks=hooks)
+            return await job.on(executor)
+
+        try:
+            if self._maker is None:
+                run = await start(None)
+            else:
+                async with self._maker.made(dict(case.tags), _invoke) as made:
+                    run = await start(made)
+        except Exception as error:
+            run = getattr(error, "run", None) or run
+            return run and wrap(run), str(Failure.of(error))
+        return wrap(run), None
 
 
-async def _run_case(agent: Agent, case: Case) -> CaseResult:
-    run, problem, began = None, None, time.perf_counter()
-    try:
-        given = GivenHooks(case.answers)
-        run = await agent.arun(case.query)
-        while answers := given.answers_to(run.questions, run):
-            run = await agent.aresume(run, answers)
-    except Exception as error:
-        run, problem = getattr(error, "run", None) or run, str(Failure.of(error))
-    seconds = time.perf_counter() - began
-    if run and not problem:
-        problem = _judge(case, run)
-    return CaseResult(case, run, problem, seconds)
+async def _invoke(fn: Callable[..., Any], *args: Any) -> Any:
+    return await settled(await in_thread(partial(fn, *args)))
 
 
-def _judge(case: Case, run: AgentRun) -> str | None:
+async def _check(case: Case, run: Any) -> str | None:
+    """Why a run that raised nothing is not what the case expects."""
     if run.status != "done":
         keys = ", ".join(
             repr(full_key(run.record.scopes[question.scope], question.key))
             for question in run.questions
         )
         return f"It paused on {keys}. Give the case answers." if keys else f"It is {run.status}."
+    if case.expect is None:
+        return None
     if isinstance(case.expect, str):
         found = _stands_in(case.expect, run.text)
         return None if found else f"{case.expect!r} is not in {run.text!r}"
     try:
-        verdict = case.expect(run)
+        verdict = await settled(case.expect(run))
+        if isinstance(verdict, Number) and not isinstance(verdict, bool):
+            return f"The check gave the number {verdict}. Return a bool, or give it in scorers=."
+        if verdict:
+            return None
     except Exception as error:
         return f"The check raised {Failure.of(error)}"
-    if asyncio.iscoroutine(verdict):
-        verdict.close()
-        return "The check is async. Give a plain function."
-    return None if verdict else f"The check gave {verdict!r} for {run.text!r}"
-
-
-def _line(text: str, width: int) -> str:
-    return shorten(visible(redact(" ".join(text.split()))), width)
+    return f"The check gave {verdict!r} for {getattr(run, 'text', run.state)!r}"
 
 
 def _stands_in(expected: str, text: str) -> bool:

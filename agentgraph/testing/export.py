@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from agentgraph import GraphError, Run, StoreError
+from agentgraph.replay.backtest import Policy
 from agentgraph.support.text import file_stem
-from agentgraph.targets.target import Target, bundled_names
+from agentgraph.targets.target import ASKED_FOR, Target, bundled_names
 from agentgraph.testing.recorded import RecordedStep
 
 _WIDTH = 88  # that of ruff and black
@@ -17,8 +18,17 @@ _LONGEST_PATH = 20
 _LONGEST_VALUE = 50
 
 
-def write_test(target: Target, run: Run[Any], folder: Path, step: int | None = None) -> list[Path]:
-    """Write a test of `run`, or of its step with this index, and its journal. Gives both paths."""
+def write_test(
+    target: Target,
+    run: Run[Any],
+    folder: Path,
+    step: int | None = None,
+    backtest: Policy | None = None,
+) -> list[Path]:
+    """Write a test of `run`, or of its step with this index, and its journal. Gives both paths.
+
+    With the options of a `backtest`, the test is that of a backtest's case.
+    """
     stem = f"{_identifier(target.name)}_{file_stem(run.id[:8])}"
     journal = folder / f"{stem}.jsonl"
     subject = "agent" if target.agent else "graph"
@@ -27,7 +37,11 @@ def write_test(target: Target, run: Run[Any], folder: Path, step: int | None = N
             f"Run {run.id} took tools from --mcp, which a test would lack. Put MCPServers in the "
             "agent's code, and name that code with --target."
         )
-    if step is None:
+    imported = "backtest" if backtest else None if step is None else "RecordedStep"
+    if backtest:
+        name, summary = f"test_{stem}_backtest", "Today's code does what a recorded run did."
+        body = _backtest_body(subject, backtest)
+    elif step is None:
         name, summary = f"test_{stem}", "A recorded run, replayed offline on today's code."
         body = _run_body(subject, run)
     else:
@@ -41,7 +55,7 @@ def write_test(target: Target, run: Run[Any], folder: Path, step: int | None = N
         *(["import pytest", ""] if any(line.startswith("with pytest") for line in body) else []),
         "from agentgraph import load_run",
         "from agentgraph.targets import load_target",
-        *([] if step is None else ["from agentgraph.testing import RecordedStep"]),
+        *([f"from agentgraph.testing import {imported}"] if imported else []),
         "",
         "HERE = Path(__file__).parent",
         "",
@@ -49,7 +63,11 @@ def write_test(target: Target, run: Run[Any], folder: Path, step: int | None = N
         f"def {name}():",
     ]
     loading = [
-        *_listed(f"{subject} = load_target(", _target_arguments(target, folder), ").subject"),
+        *_listed(
+            f"{subject} = load_target(",
+            _target_arguments(target, folder, bool(backtest)),
+            ").subject",
+        ),
         f"recorded = load_run(HERE / {_literal(journal.name)})",
     ]
     lines += [f"    {line}".rstrip() for line in [*loading, *body]]
@@ -74,6 +92,19 @@ def _run_body(subject: str, run: Run[Any]) -> list[str]:
     if len(run.path) > _LONGEST_PATH:
         return [*lines, f"assert len(run.path) == {len(run.path)}"]
     return lines + _listed("assert run.path == [", [_literal(name) for name in run.path], "]")
+
+
+def _backtest_body(subject: str, policy: Policy) -> list[str]:
+    options = [f"{name}=True" for name in ("live_reads", "reuse_replies") if getattr(policy, name)]
+    if ignored := [f"{_literal(k)}: {_literal(sorted(v))}" for k, v in policy.ignore.items()]:
+        options.append(f"ignore={{{', '.join(ignored)}}}")
+    return [
+        "",
+        "# Models are called for real. No write runs.",
+        *_listed("[result] = backtest(", [subject, "[recorded]", *options], ").results"),
+        "",
+        "assert result.passed, result.problem",
+    ]
 
 
 def _step_body(subject: str, run: Run[Any], index: int, recorded: RecordedStep) -> list[str]:
@@ -105,13 +136,13 @@ def _step_body(subject: str, run: Run[Any], index: int, recorded: RecordedStep) 
     return lines + _listed("assert result.changes == {", items, "}")
 
 
-def _target_arguments(target: Target, folder: Path) -> list[str]:
+def _target_arguments(target: Target, folder: Path, calls_model: bool) -> list[str]:
     """How the test finds the code wherever the project is checked out, and an agent's model."""
     origin = target.origin
     code, home = _importable(origin.code, Path(origin.folder))
     arguments = [_literal(code)]
-    if target.agent:
-        # It is never called, but a prompt may depend on it.
+    if target.agent or (calls_model and target.model_reason == ASKED_FOR):
+        # A replay never calls it, but a prompt may depend on it.
         arguments.append(f"model={_literal(origin.model_option)}")
     if code not in bundled_names():
         way = Path(os.path.relpath(home.resolve(), folder.resolve())).as_posix()

@@ -8,9 +8,10 @@ from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from agentgraph import open_store
+from agentgraph import Agent, Usage, open_store
 from agentgraph.graphs import order, refund
-from agentgraph.testing import Counterexample, explore
+from agentgraph.models import Price
+from agentgraph.testing import Counterexample, ScriptedModel, backtest, call, explore
 from agentgraph.view import draw_diff, draw_traffic
 from tests.browser import chromium
 from tests.testing import planted
@@ -41,6 +42,29 @@ def draw_pictures():
     draw_traffic(samples.orders.shape, [run.record for run in runs], FOLDER / "traffic.svg")
 
 
+def draw_backtest(path):
+    def pay_back(order: int, amount: int) -> str:
+        return "Refunded."
+
+    def support(is_new):
+        def reply(request):
+            order = int(request.messages[0].text.split()[1])
+            if request.messages[-1].role == "tool":
+                return "Refunded." if is_new and order % 4 == 0 else "I am sorry. It is refunded."
+            if is_new and order == 133:
+                return "Please send it back first."
+            return call("pay_back", order=order, amount=240 if is_new and order == 117 else 50)
+
+        price = Price(0.4, 1.6) if is_new else Price(2, 8)
+        model = ScriptedModel(reply, usage=Usage(900, 40), price=price)
+        return Agent(model, tools=pay_back, name="support", display="off")
+
+    runs = [support(False).run(f"Order {n} came with a scratch.") for n in range(100, 160)]
+    scorers = {"apologises": lambda result: "sorry" in result.run.text}
+    new, old = (backtest(support(is_new), runs, scorers=scorers) for is_new in (True, False))
+    new.draw(path, old)
+
+
 def take_screenshots(browser, store):
     for trouble in ("none", "timeout", "empty"):
         sold = samples.orders.run(samples.Order(trouble=trouble), store=store)
@@ -62,6 +86,8 @@ def take_screenshots(browser, store):
     shoot("viewer", Path("run.html").resolve().as_uri() + "#step=4", ".card", 760)
     samples.pipeline().run(samples.Count()).draw("large.html")
     shoot("viewer-large", Path("large.html").resolve().as_uri() + "#step=16", ".current", 640)
+    draw_backtest("report.html")
+    shoot("backtest", Path("report.html").resolve().as_uri(), ".card", 960)
     with serving(store, TARGETS) as url:
         shoot("ui-runs", url, "tbody tr", 680)
         shoot("ui-inbox", f"{url}#/inbox", ".card", 720)

@@ -1,11 +1,21 @@
 import asyncio
+from contextlib import contextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
 from agentgraph import Agent, GraphError, ModelError, Usage, Workspace, open_store
+from agentgraph.graphs import refund
 from agentgraph.models import Message
 from agentgraph.testing import Case, ScriptedModel, arun_cases, call, run_cases
 from tests.testing.shop import guarded_add
+
+
+@dataclass
+class User:
+    name: str
 
 
 def reply(request):
@@ -43,7 +53,8 @@ def test_every_case_is_run_judged_and_stored(capsys):
     ]
     assert [(r.steps, r.tokens) for r in report.results[:4]] == [(0, 0), (2, 10), (2, 10), (6, 20)]
     assert report.pass_rate == 2 / 7
-    assert "2 of 7 passed (29%). Mean per case: 2.1 steps, 10 tokens" in str(report)
+    assert "2 of 7 passed (29%)." in str(report)
+    assert "Mean per case: 2.1 steps, 10 tokens" in str(report)
     assert str(report).splitlines()[2].strip() == "ModelError: busy"
     assert capsys.readouterr() == ("", "")
 
@@ -94,13 +105,13 @@ def test_a_terminal_shows_a_bar(monkeypatch, capsys, progress):
 
 
 def test_bad_arguments():
-    with pytest.raises(GraphError, match="takes an Agent, not a Graph"):
+    with pytest.raises(GraphError, match="a graph's is its state"):
         run_cases(echo().graph, [Case("a", "a")])
     with pytest.raises(GraphError, match="one or more cases"):
         run_cases(echo(), [])
     with pytest.raises(GraphError, match="concurrency must be"):
         run_cases(echo(), [Case("a", "a")], concurrency=0)
-    with pytest.raises(GraphError, match="not 4"):
+    with pytest.raises(GraphError, match=r"not 4\. .* scorers="):
         Case("2+2?", 4)
 
 
@@ -114,3 +125,64 @@ def test_bad_arguments():
 def test_an_expected_number_is_not_found_inside_another(reply, passes):
     report = run_cases(Agent(ScriptedModel(reply)), [Case("2+3?", "5")], progress=False)
     assert report.results[0].passed == passes
+
+
+def test_a_case_has_deps_tags_and_a_history():
+    closed = []
+
+    @contextmanager
+    def make(tags):
+        yield User(tags["user"])
+        closed.append(tags["user"])
+
+    model = ScriptedModel(lambda request: " ".join(m.text for m in request.messages))
+    agent = Agent(model, lambda user: f"Help {user.name}.", deps=User)
+    history = [Message("user", "a"), Message("assistant", "b")]
+    cases = [
+        Case("c", "Help ada. a b c", messages=history, tags={"user": "ada"}),
+        Case("d", lambda run: run.tags == {"user": "bob"}, tags={"user": "bob"}),
+    ]
+    assert run_cases(agent, cases, make_deps=make, concurrency=1).pass_rate == 1
+    assert closed == ["ada", "bob"]
+    assert run_cases(agent.bind(make=make), cases).pass_rate == 1
+    assert "needs deps" in run_cases(agent, cases).results[0].problem
+
+
+def test_a_graph_runs_on_each_cases_state_and_deps():
+    class Fake(refund.Bank):
+        def refund(self, amount: float, reference: str) -> str:
+            return "fake"
+
+    async def is_paid(run):
+        return run.state.receipt == "fake"
+
+    cases = [
+        Case(refund.Ticket(amount=5), is_paid, answers={"refund": yes}) for yes in (True, False)
+    ]
+    report = run_cases(refund.graph, [*cases, Case(refund.Ticket(amount=5))], make_deps=Fake)
+    assert [r.outcome for r in report.results] == ["same", "changed_answer", "unfinished"]
+    assert [action.name for action in report.results[0].actions] == ["refund", "refund"]
+    assert not Path("refunds.txt").exists()
+
+
+@pytest.mark.parametrize("score", [0.05, 1, Decimal("0.5")])
+def test_a_score_is_no_pass(score):
+    [result] = run_cases(echo(), [Case("hi", lambda run: score)]).results
+    assert (result.passed, "scorers=" in result.problem) == (False, True)
+
+
+def test_every_case_is_scored_even_if_it_or_a_scorer_raises():
+    async def ends(result):
+        return result.run.status == "done"
+
+    scorers = {"ends": ends, "length": lambda r: len(r.run.output), "vague": lambda r: float("nan")}
+    report = run_cases(echo(), [Case("hi"), Case("break")], scorers=scorers)
+    assert report.means == {"ends": 0.5, "length": 5.5, "vague": 0}
+    assert "The scorer length failed on 1 case, each of which counts as 0" in str(report)
+
+
+def test_trials_show_which_cases_pass_every_time():
+    agent = Agent(ScriptedModel(["yes", "yes", "yes", "no"]))
+    report = run_cases(agent, [Case("a", "yes"), Case("b", "yes")], trials=2, concurrency=1)
+    assert (report.pass_rate, report.always_pass_rate) == (0.75, 0.5)
+    assert [result.trial for result in report.results] == [0, 1, 0, 1]
