@@ -11,10 +11,10 @@ from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from agentgraph import Graph, GraphError, Run, Store, StoreError, load_run
-from agentgraph.agent import Agent, AgentDeps, AgentState
+from agentgraph.agent import Agent, AgentDeps, AgentState, general, observe
 from agentgraph.agent.limits import Window
 from agentgraph.agent.threads import whole_history
 from agentgraph.api.job import Job
@@ -38,6 +38,7 @@ from agentgraph.tools.skills import Skills
 from agentgraph.tools.tool import Tool
 from agentgraph.view.actions import Json
 
+T = TypeVar("T")
 Recorded = Run[Any] | RunInfo | str
 
 
@@ -133,7 +134,7 @@ class Backtester:
         return found
 
     async def run(self, item: Any, score: Callable[[CaseResult], Awaitable[None]]) -> CaseResult:
-        executor, id = Executor(), item if isinstance(item, str) else item.id
+        executor, id = _CaseExecutor(), item if isinstance(item, str) else item.id
         recorded: Run[Any] | None
         try:
             recorded, case = await executor.wait_for_store(partial(self._load, item))
@@ -177,7 +178,7 @@ class Backtester:
         began, job, error = time.perf_counter(), None, None
         inside, auto = confined.set(hooks.nested), settled_auto.set(self._auto)
         try:
-            job = await executor.call(partial(self._job, hooks, recorded.store))
+            job = await self._job(hooks, recorded.store, executor)
             await job.on(executor)
         except (Exception, Halt) as raised:
             error = raised.error if isinstance(raised, Halt) else raised
@@ -201,7 +202,7 @@ class Backtester:
         )
         return result, self._setup.wrap(run) if run and self._setup else run
 
-    def _job(self, hooks: Backtest, store: Store) -> Job:
+    async def _job(self, hooks: Backtest, store: Store, executor: Executor) -> Job:
         state, steps = hooks.first_state(), hooks.record.max_steps
         if (setup := self._setup) is None:
             return hooks.job(state, self._deps, steps)
@@ -214,9 +215,10 @@ class Backtester:
             setattr(state, name, getattr(own, name))
         # To get its recorded replies, a turn must leave out what it left out then.
         if not (self._policy.reuse_replies and setup.deps.limits.context_tokens):
-            _restore_history(state, store)
+            await _restore_history(state, store, executor)
         steps = max(steps, setup.max_iterations * len(self._plan.shape.nodes) + 1)
-        return hooks.job(state, setup.live_deps(), steps)
+        deps = await executor.call(setup.live_deps) if setup.deps.make_prompt else setup.live_deps()
+        return hooks.job(state, deps, steps)
 
     def _reload(self, load: Callable[[], Run[Any]]) -> Run[Any]:
         stored = load()
@@ -224,11 +226,19 @@ class Backtester:
         return self._setup.wrap(run) if self._setup else run
 
 
-def _restore_history(state: AgentState, store: Store) -> None:
+class _CaseExecutor(Executor):
+    """Spares an agent's own sync nodes a thread, which would cost more than they do."""
+
+    async def call(self, fn: Callable[[], T]) -> T:
+        is_own = getattr(fn, "func", None) in (observe, general.finalize)
+        return fn() if is_own else await super().call(fn)
+
+
+async def _restore_history(state: AgentState, store: Store, executor: Executor) -> None:
     """Undo what the budget of its day cut from a turn's history, unless the earlier turns are gone."""
     with suppress(StoreError):
         if state.thread and state.thread.earlier:
-            messages = whole_history(state, store)
+            messages = await executor.wait_for_store(partial(whole_history, state, store))
             state.first += len(messages) - len(state.messages)
             state.messages, state.thread = messages, replace(state.thread, earlier=None)
         state.window = Window(used=state.window.used, estimated=state.window.estimated)
