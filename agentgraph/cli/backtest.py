@@ -100,7 +100,7 @@ def backtest(
     from agentgraph.testing.backtesting import Backtester
     from agentgraph.testing.cases import Batch
     from agentgraph.testing.export import write_test
-    from agentgraph.testing.report_page import check_page_path
+    from agentgraph.testing.report import check_page_path
 
     if page:
         check_page_path(page)

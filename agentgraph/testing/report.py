@@ -13,13 +13,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from pydantic_core import to_json
+
 from agentgraph import GraphError, Run, State, Store
 from agentgraph.journal.usage import NOTHING, dollars, total_cost
 from agentgraph.models import Message
 from agentgraph.replay.backtest import Outcome, Policy
-from agentgraph.support.secrets import redact
+from agentgraph.support.secrets import known_secrets, masked, redact
 from agentgraph.support.text import shorten, visible
-from agentgraph.view.actions import Action, Change
+from agentgraph.view import PictureError
+from agentgraph.view.actions import Action, Change, Json
+from agentgraph.view.page import read_assets, run_document, viewer_page
 from agentgraph.view.wording import counted, duration, some
 
 FEWEST_GROUPS = 10
@@ -30,6 +34,11 @@ OUTCOMES: dict[Outcome, str] = {
     "unfinished": "unfinished",
     "changed_answer": "changed only the answer",
     "same": "the same",
+}
+_OF_CASES: dict[Outcome, str] = {
+    "unfinished": "unfinished",
+    "changed_answer": "failed",
+    "same": "passed",
 }
 
 
@@ -258,16 +267,12 @@ class CaseReport:
         for result in self.results:
             if result.outcome == outcome:
                 problem = (result.problem or "").partition("(")[0]  # without a call's arguments
-                groups[as_line(result.change.title if result.change else problem, 120)].append(
-                    result
-                )
+                groups[_line(result.change.title if result.change else problem, 120)].append(result)
         return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
 
     def draw(self, path: str | PathLike[str], control: CaseReport | None = None) -> None:
         """Write it as one `.html` page that loads nothing, compared with any `control`."""
-        from agentgraph.testing.report_page import write_page
-
-        write_page(self, control, Path(path))
+        _write_page(self, control, Path(path))
 
     def summary(self, control: CaseReport | None = None) -> str:
         """It in a few lines, compared with any `control`."""
@@ -306,7 +311,7 @@ class CaseReport:
             if failed := [result for result in self.results if name in result.unscored]:
                 lines.append(
                     f"The scorer {name} failed on {counted(len(failed), 'case')}, each of which "
-                    f"counts as 0: {as_line(failed[0].notes[name], 200)}"
+                    f"counts as 0: {_line(failed[0].notes[name], 200)}"
                 )
         if (groups := self.estimate(PASSED).groups) < FEWEST_GROUPS:
             lines.append(
@@ -320,7 +325,7 @@ class CaseReport:
         for outcome in ("changed_actions", "unfinished"):
             groups = [
                 f"{len(same):5,}  {f'{title}. ' if same[0].change else ''}"
-                f"In run {same[0].case.id}: {as_line(same[0].problem or '', 200)}"
+                f"In run {same[0].case.id}: {_line(same[0].problem or '', 200)}"
                 for title, same in self.grouped(outcome).items()
             ]
             lines += some(groups, "kind", most=5)
@@ -332,19 +337,19 @@ class CaseReport:
             lines.append(
                 f"{'pass' if result.passed else 'FAIL':6}  {result.steps:5}  {result.tokens:7,}  "
                 f"{result.seconds:7.2f}  {result.run.id if result.run else '':16}  "
-                + as_line(str(result.case.query), 60)
+                + _line(str(result.case.query), 60)
             )
             if result.problem:
-                lines.append(f"        {as_line(result.problem, 200)}")
+                lines.append(f"        {_line(result.problem, 200)}")
         return [*lines, self.headline()]
 
     def _scores(self, control: CaseReport | None) -> list[str]:
         if control is None:
             estimates = {name: self.estimate(name) for name in self.results[0].scores}
-            return [f"{name}: {in_words(found)}" for name, found in estimates.items()]
+            return [f"{name}: {_in_words(found)}" for name, found in estimates.items()]
         return [
             f"{name}: {self.estimate(name).mean:.2f} against {control.estimate(name).mean:.2f}, "
-            f"{in_words(difference, '+')}, {difference.verdict}"
+            f"{_in_words(difference, '+')}, {difference.verdict}"
             for name, difference in self.compare(control).items()
         ]
 
@@ -364,12 +369,119 @@ class CaseReport:
         return f"{text} The control: {', '.join(control.averages().values())}." if control else text
 
 
-def in_words(found: Difference, sign: str = "") -> str:
+def _in_words(found: Difference, sign: str = "") -> str:
     """A mean and its interval."""
     ends = "" if found.low is None else f" (95%: {found.low:{sign}.2f} to {found.high:{sign}.2f})"
     return f"{found.mean:{sign}.2f}{ends}"
 
 
-def as_line(text: str, width: int) -> str:
+def _line(text: str, width: int) -> str:
     """`text` on one line, without secrets or control characters."""
     return shorten(visible(redact(" ".join(text.split()))), width)
+
+
+# The page, which view/assets/report.js lays out.
+
+
+def check_page_path(path: Path) -> None:
+    """Raise unless a report can be drawn under this name."""
+    if path.suffix.lower() != ".html":
+        raise PictureError(f"Cannot draw {path}: a report is a page. Use .html.")
+
+
+def _write_page(report: CaseReport, control: CaseReport | None, path: Path) -> None:
+    """Write the page, making its folder if need be."""
+    check_page_path(path)
+    script, style = (read_assets("agentgraph.view", [f"report.{end}"]) for end in ("js", "css"))
+    title = f"{'Backtest' if report.is_backtest else 'Cases'} of {report.name}"
+    page = viewer_page(title, {"title": title, **_document(report, control)}, script, style)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(page.encode())
+    except OSError as error:
+        raise PictureError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+
+
+def _document(report: CaseReport, control: CaseReport | None) -> Json:
+    results, pictures = report.results, dict[str, int]()
+    places = {result: place for place, result in enumerate(results)}
+    theirs = {(r.key, r.trial): r for r in control.results} if control else {}
+    words = OUTCOMES if report.is_backtest else _OF_CASES
+
+    def for_viewer(run: Run[Any] | None) -> str | None:
+        """As text, which the page parses only when the case is opened. Many runs draw alike."""
+        if run is None:
+            return None
+        document = run_document(run.record)
+        document["svg"] = pictures.setdefault(document["svg"], len(pictures))
+        return to_json(document).decode()
+
+    def case(result: CaseResult) -> Json:
+        change, other = result.change, theirs.get((result.key, result.trial))
+        run, recorded = result.run, result.recorded
+        shown = {
+            "query": _line(str(result.case.query), 200),
+            "problem": result.problem,
+            "notes": result.notes,
+            "answers": result.outcome == "changed_answer" and [_answer(recorded), _answer(run)],
+        }
+        return masked(shown, known_secrets()) | {  # type: ignore[no-any-return]
+            "id": result.case.id,
+            "trial": result.trial,
+            "outcome": words[result.outcome],
+            "control": other and words[other.outcome],
+            "change": change
+            and {"then": _call(change.then), "now": _call(change.now), "paths": change.paths},
+            "scores": result.scores,
+            "took": f"{duration(result.seconds)}, {dollars(result.cost)}",
+            "run": for_viewer(run),
+            "recorded": for_viewer(recorded),
+        }
+
+    differences = report.compare(control) if control else {}
+    sides = [report, *filter(None, [control])]
+    spent = total_cost(*(result.recorded_cost for result in results))
+    return {
+        "headline": report.headline(),
+        "caveats": [*report.caveats(), *(_own_caveats(control, report) if control else ())],
+        "outcomes": [
+            {
+                "outcome": outcome,
+                "words": text,
+                "counts": [side.outcomes[outcome] for side in sides],
+                "groups": [
+                    {"title": title, "cases": [places[result] for result in same]}
+                    for title, same in report.grouped(outcome).items()
+                ],
+            }
+            for outcome, text in words.items()
+        ],
+        "scores": [
+            {
+                "name": name,
+                "means": [f"{side.estimate(name).mean:.2f}" for side in sides],
+                **(found := differences.get(name) or report.estimate(name))._asdict(),
+                "words": _in_words(found, "+" if control else ""),
+                "verdict": found.verdict if control or found.low is None else None,
+            }
+            for name in (PASSED, *results[0].scores)
+        ],
+        "averages": [side.averages() for side in sides],
+        "recorded_cost": report.is_backtest and dollars(spent and spent / len(results)),
+        "cases": [case(result) for result in results],
+        "pictures": list(pictures),
+    }
+
+
+def _own_caveats(control: CaseReport, report: CaseReport) -> list[str]:
+    return [f"The control: {line}" for line in control.caveats() if line not in report.caveats()]
+
+
+def _call(action: Action | None) -> Json | None:
+    return action.as_json() if action else None
+
+
+def _answer(run: Run[Any] | None) -> Any:
+    """An agent's answer. A graph's whole state is left to the viewer."""
+    summary = run and run.record.top.shape.summary
+    return run.record.top.state.get(summary.output) if run and summary else None
