@@ -1,26 +1,43 @@
-"""The `compact` node, which an agent with a context budget passes before each `think`."""
+"""Fitting a conversation into a request: ahead of time in `compact`, and after an overflow in `add_reply`.
 
-from collections.abc import Collection
+Both decide from the state and from journaled errors alone, so a node that runs again does the same.
+"""
+
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, count
+from operator import attrgetter
 from typing import Literal
 
 from agentgraph.agent.deps import AgentDeps
-from agentgraph.agent.display import Update
+from agentgraph.agent.display import Kind, Update
+from agentgraph.agent.history_repair import hold_back, is_rejection
 from agentgraph.agent.limits import (
     CHARACTERS_PER_TOKEN,
     LEFT_OUT,
+    TOO_LONG,
     cut,
     estimate,
     estimate_request,
+    held_to,
     kept,
     sent_messages,
 )
-from agentgraph.agent.model_call import call_model, system_message
+from agentgraph.agent.model_call import (
+    MAX_TRIES,
+    UsableReply,
+    call_model,
+    system_message,
+    usable_reply,
+)
+from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentState
 from agentgraph.engine.context import Context
-from agentgraph.errors import TokenLimitError
-from agentgraph.models import Message, Request
+from agentgraph.errors import AgentGraphWarning, ModelError, TokenLimitError
+from agentgraph.models import Message, Request, ToolSpec
+from agentgraph.models.messages import with_texts_inline
 from agentgraph.support.text import shorten
 from agentgraph.tools.parameters import ArgumentError, json_object
 from agentgraph.tools.skills import LOAD_SKILL
@@ -29,55 +46,275 @@ from agentgraph.tools.skills import LOAD_SKILL
 _KEPT_SHARE = 0.6
 _SKILLS_SHARE = 0.5
 _SUMMARY_SHARE = 0.15
+_RETRIED_SHARE = 0.8  # of a history that overflowed; then half of that, a third, and so on
+_FEWEST_CHARACTERS = 200  # that are worth sending of a message, or of a transcript
+_FEWEST_SUMMARY_TOKENS = 8
 _SUMMARY_PROMPT = (
     "Summarize this conversation in at most {words} words. Keep the facts, names, numbers and "
     "decisions, and say which actions were taken.\n\n{transcript}"
 )
+Skills = tuple[tuple[str, str | None], ...]
 
 
 async def compact(
     state: AgentState, ctx: Context[AgentDeps]
 ) -> Literal["fits", "trimmed", "summarized"]:
     """Move the window on, if the next request would be over the budget."""
-    deps, window = ctx.deps, state.window
-    if deps.limits.context_tokens is None or state.is_answered:
+    deps = ctx.deps
+    if (most := deps.limits.context_tokens) is None or state.is_answered:
         return "fits"
-    budget = int(deps.limits.context_tokens / window.scale)
+    budget = int(most / state.window.scale)
     specs = [tool.spec for tool in deps.tools.values()]
-    room = (
-        budget
-        - estimate_request(Request(system_message(deps.system_prompt), specs))
-        - deps.reserved_tokens
+    fixed = (
+        estimate_request(Request(system_message(deps.system_prompt), specs)) + deps.reserved_tokens
     )
-    if sum(map(estimate, sent_messages(state.messages, state.first, window, deps.limits))) <= room:
+    if _size(state, deps) <= budget - fixed:
         return "fits"
+    before, latest = _in_window(state, deps), _latest(state, replies=0)
     summary_tokens = int(budget * _SUMMARY_SHARE) if deps.limits.summarize else 0
-    start, skills = _new_window(state, deps, room - summary_tokens)
-    summary = await _summarize(state, ctx, start, budget, summary_tokens) if summary_tokens else ""
-    state.window = replace(window, start=start, summary=summary, skills=skills)
-    way: Literal["trimmed", "summarized"] = "summarized" if summary_tokens else "trimmed"
-    ctx.emit(Update("context", f"{way} the first {start} of {len(state.messages)} messages"))
+    if not (found := _new_window(state, deps, budget - fixed - summary_tokens, latest)):
+        found, summary_tokens = _squeezed(state, deps, budget - fixed, latest, summary_tokens)
+        # How dense an earlier turn was must not keep this one's first request from being sent.
+        if fixed + _size(state, deps, found) > (budget if state.iterations else most):
+            error = TokenLimitError(
+                f"{_least(state, fixed)} do not fit in context_tokens={most}. Raise it, or send less."
+            )
+            vars(error)["code"] = TOO_LONG
+            raise error
+    return await _move_window(state, ctx, "summary", before, found, budget, summary_tokens)
+
+
+async def add_reply(
+    state: AgentState,
+    ctx: Context[AgentDeps],
+    key: str,
+    kind: Kind,
+    *,
+    preamble: Sequence[Message],
+    tools: Sequence[ToolSpec],
+    tool_choice: str,
+    output: Output = TEXT,
+    tries: int = MAX_TRIES,
+) -> UsableReply:
+    """Add the model's next message to the history. Replies that could not be used stay out of it.
+
+    If the provider rejects the request, it is sent again with less, as long as that can help.
+    """
+    limits, messages = ctx.deps.limits, state.messages
+    errors: list[ModelError] = []
+    call_key = key
+    while True:
+        sent = [*preamble, *sent_messages(messages, state.first, state.window, limits)]
+        request = Request(sent, tools, tool_choice, output.format)
+        try:
+            reply = await usable_reply(
+                ctx, call_key, ctx.deps, request, kind, output=output, tries=tries
+            )
+            break
+        except ModelError as error:
+            errors.append(last := error)
+        call_key = f"{key} shorter {len(errors)}"
+        if not _is_overflow(last):
+            if _leave_out_unanswered(state, ctx, last):
+                continue
+        elif await _make_room(state, ctx, call_key, _RETRIED_SHARE / len(errors)):
+            continue
+        raise _giving_up(state, errors, estimate_request(Request(preamble, tools)))
+    if errors and any(map(_is_overflow, errors)):
+        warnings.warn(
+            "The conversation outgrew the model's context, so older messages were left out or long "
+            "ones cut. To make room ahead of time, set Limits(context_tokens=...) below that size.",
+            AgentGraphWarning,
+            stacklevel=1,
+        )
+    reply = reply._replace(message=_with_new_ids(reply.message, chain(preamble, messages)))
+    messages.append(reply.message)
+    # What a server adds to each request must not pass for dense text, which would shrink the budget.
+    added = getattr(ctx.deps.model, "tokens_added_for_tools", 0) if tools else 0
+    estimated = estimate_request(request) + added if limits.context_tokens else 0
+    state.window = replace(state.window, used=reply.input_tokens, estimated=estimated)
+    for call in reply.message.tool_calls if ctx.is_heard else ():
+        ctx.emit(Update("call", f"{call.name}({call.arguments})"))
+    return reply
+
+
+def _with_new_ids(message: Message, history: Iterable[Message]) -> Message:
+    """`message` with call ids that the conversation has not seen, since some servers reuse them."""
+    if not message.tool_calls:
+        return message
+    used = {"", *map(attrgetter("tool_call_id"), history)}
+    calls = []
+    for call in message.tool_calls:
+        number, id = len(used), call.id
+        while id in used:
+            id, number = f"call_{number}", number + 1
+        used.add(id)
+        calls.append(call if id == call.id else replace(call, id=id))
+    return (
+        message if tuple(calls) == message.tool_calls else replace(message, tool_calls=tuple(calls))
+    )
+
+
+def _is_overflow(error: ModelError) -> bool:
+    return error.code == TOO_LONG or error.status == 413
+
+
+def _leave_out_unanswered(state: AgentState, ctx: Context[AgentDeps], error: ModelError) -> bool:
+    """Hold back what a turn that failed or was cancelled left unsent. False if that changes nothing."""
+    if state.iterations or not hold_back(state.messages, state.first, vars(error)):
+        return False
+    ctx.emit(Update("context", "held back earlier messages that were never answered"))
+    return True
+
+
+def _giving_up(state: AgentState, errors: list[ModelError], fixed: int) -> ModelError:
+    """The error to end with. All tries are its causes, so `recover` begins with the whole request."""
+    error = last = errors[-1]
+    if _is_overflow(last):
+        error = ModelError(
+            f"{_least(state, fixed)} do not fit in the model's context. Send less, or use a model "
+            f"with a longer context. The model's error: {last}",
+            status=last.status,
+            code=TOO_LONG,
+        )
+    if causes := [cause for cause in errors if cause is not error]:
+        error.__cause__ = (
+            ExceptionGroup("Earlier tries failed.", causes) if causes[1:] else causes[0]
+        )
+    return error
+
+
+def _least(state: AgentState, fixed: int) -> str:
+    """Words for what no request can do without."""
+    return (
+        f"The system prompt and the tools (about {fixed} tokens), the query (about "
+        f"{estimate(state.messages[state.first])}) and any latest calls"
+    )
+
+
+async def _make_room(state: AgentState, ctx: Context[AgentDeps], key: str, share: float) -> bool:
+    """Shrink all that is sent beside the query to this `share`. False if it can be no smaller."""
+    deps = ctx.deps
+    size, query = _size(state, deps), estimate(state.messages[state.first])
+    room, before = query + int((size - query) * share), _in_window(state, deps)
+    budget = min(room, deps.limits.context_tokens or room)
+    summary_tokens = int(budget * _SUMMARY_SHARE) if deps.limits.summarize else 0
+    # ReAct's thought stands between a round's results and the request for its action.
+    found, summary_tokens = _squeezed(state, deps, room, _latest(state, replies=1), summary_tokens)
+    if _size(state, deps, found) >= size:
+        return False
+    await _move_window(state, ctx, f"{key} summary", before, found, budget, summary_tokens)
+    return True
+
+
+def _size(state: AgentState, deps: AgentDeps, found: tuple[int, Skills] | None = None) -> int:
+    """The tokens of the history as it is sent, or as it would be in a new window with no summary."""
+    window = state.window
+    if found:
+        window = replace(window, start=found[0], skills=found[1], summary="")
+    return sum(map(estimate, sent_messages(state.messages, state.first, window, deps.limits)))
+
+
+def _in_window(state: AgentState, deps: AgentDeps) -> list[Message]:
+    return [cut(m, deps.limits.longest_result) for m in state.messages[state.window.start :]]
+
+
+def _latest(state: AgentState, replies: int) -> int:
+    """The index from which nothing may be left out, or the model would make its calls again.
+
+    It is that of the run's last round, unless more than so many `replies` have followed it.
+    """
+    for index in reversed(range(max(state.first, state.window.start), len(state.messages))):
+        if (message := state.messages[index]).tool_calls:
+            return index
+        if (replies := replies - (message.role == "assistant")) < 0:
+            break
+    return len(state.messages) - 1
+
+
+def _squeezed(
+    state: AgentState, deps: AgentDeps, room: int, latest: int, summary_tokens: int
+) -> tuple[tuple[int, Skills], int]:
+    """Cut long messages, then give a window for `room`, or else the smallest, and its summary's tokens.
+
+    The query and the model's own messages are never cut. Of the room beside those, the messages
+    from `latest` on share a half, and no older one keeps more than a half.
+    """
+    messages, longest = state.messages, deps.limits.longest_result
+    sizes = {
+        index: estimate(cut(messages[index], longest))
+        for index in range(state.window.start, len(messages))
+        if index != state.first and messages[index].role in ("user", "tool")
+    }
+    whole = {state.first, *range(latest, len(messages))} - sizes.keys()
+    free = max(0, room - len(LEFT_OUT) - sum(estimate(messages[index]) for index in whole))
+    share = _fair_share([size for index, size in sizes.items() if index >= latest], free // 2)
+    for index, size in sizes.items():
+        if size > (tokens := share if index >= latest else free // 2):
+            head = cut(messages[index], longest).text.encode()[: tokens * CHARACTERS_PER_TOKEN]
+            characters = max(len(head.decode(errors="ignore")), _FEWEST_CHARACTERS)
+            shorter = held_to(messages[index], characters)
+            if estimate(cut(shorter, longest)) < size:
+                messages[index] = shorter
+    summary_tokens = min(summary_tokens, free // 4)
+    start, skills = _new_window(state, deps, room - summary_tokens, latest) or (
+        latest,
+        tuple((name, None) for name in _loaded_skills(state, deps)[0]),
+    )
+    if start == state.first + 1 and state.window.start <= state.first:
+        start = state.first  # the query is sent anyway
+    return (start, skills), summary_tokens
+
+
+def _fair_share(sizes: list[int], room: int) -> int:
+    """The most that each may keep for all to fit `room`, if the small ones stay whole."""
+    for done, size in enumerate(sorted(sizes)):
+        if size > (share := room // (len(sizes) - done)):
+            return share
+        room -= size
+    return max(sizes, default=0)
+
+
+async def _move_window(
+    state: AgentState,
+    ctx: Context[AgentDeps],
+    key: str,
+    before: list[Message],
+    found: tuple[int, Skills],
+    budget: int,
+    summary_tokens: int,
+) -> Literal["trimmed", "summarized"]:
+    """Leave out what comes before the window that was `found`, and tell listeners what is missing."""
+    (start, skills), summary, is_whole = found, "", False
+    gone = start - state.window.start
+    if summary_tokens >= _FEWEST_SUMMARY_TOKENS:
+        summary, is_whole = await _summarize(state, ctx, key, before[:gone], budget, summary_tokens)
+    state.window = replace(state.window, start=start, summary=summary, skills=skills)
+    way: Literal["trimmed", "summarized"] = "summarized" if is_whole else "trimmed"
+    done = [f"{way} the first {start} of {len(state.messages)} messages"] if start else []
+    if shorter := sum(
+        a != b for a, b in zip(before[gone:], _in_window(state, ctx.deps), strict=True)
+    ):
+        done.append(f"cut {shorter} long message{'s' * (shorter > 1)}")
+    ctx.emit(Update("context", ", and ".join(done) or "shortened what stands for earlier messages"))
     return way
 
 
 def _new_window(
-    state: AgentState, deps: AgentDeps, room: int
-) -> tuple[int, tuple[tuple[str, str | None], ...]]:
+    state: AgentState, deps: AgentDeps, room: int, latest: int
+) -> tuple[int, Skills] | None:
     """Its start, and the skills from before it. The oldest give way if they take too much room."""
     texts, places = _loaded_skills(state, deps)
     for oldest in [*(name for name, text in texts.items() if text is not None), None]:
         size = len(kept(texts.items()).encode()) // CHARACTERS_PER_TOKEN
         counted = [place for name, place in places.items() if texts[name] is not None]
         if size <= room * _SKILLS_SHARE or oldest is None:
-            start = _new_start(state, deps, room - size, counted)
+            start = _new_start(state, deps, room - size, counted, latest)
             if start is not None:
                 return start, tuple((n, t) for n, t in texts.items() if places.get(n, -1) < start)
         if oldest is not None:
             texts[oldest] = None
-    raise TokenLimitError(
-        f"The system prompt, the tools, the query and the latest turn do not fit in "
-        f"context_tokens={deps.limits.context_tokens}. Raise it, or lower result_characters."
-    )
+    return None
 
 
 def _loaded_skills(
@@ -99,9 +336,9 @@ def _loaded_skills(
 
 
 def _new_start(
-    state: AgentState, deps: AgentDeps, room: int, counted: Collection[int]
+    state: AgentState, deps: AgentDeps, room: int, counted: Collection[int], latest: int
 ) -> int | None:
-    """Where the window should begin: never between a call and its result."""
+    """Where the window should begin: no later than `latest`, and never between a call and its result."""
     messages, start, free = state.messages, None, {state.first, *counted}
     size = estimate(messages[state.first]) + len(LEFT_OUT)
     for index in reversed(range(state.window.start, len(messages))):
@@ -109,33 +346,71 @@ def _new_start(
         size += 0 if index in free else estimate(cut(message, deps.limits.longest_result))
         if size > (room if start is None else room * _KEPT_SHARE):
             break
-        if message.role != "tool":
+        if message.role != "tool" and index <= latest:
             start = index
     return start
 
 
 async def _summarize(
-    state: AgentState, ctx: Context[AgentDeps], start: int, budget: int, tokens: int
-) -> str:
-    """Fold what leaves the window into the summary, in pieces that each fit the budget."""
-    leaving = (
-        cut(m, ctx.deps.limits.longest_result) for m in state.messages[state.window.start : start]
-    )
-    transcript = "\n".join(map(_as_line, leaving)).encode()
-    summary, piece = state.window.summary, budget * CHARACTERS_PER_TOKEN * 2 // 3
-    for number, offset in enumerate(range(0, len(transcript), piece), 1):
+    state: AgentState,
+    ctx: Context[AgentDeps],
+    key: str,
+    leaving: list[Message],
+    budget: int,
+    tokens: int,
+) -> tuple[str, bool]:
+    """Fold the `leaving` messages into the summary, in pieces that fit. Also gives whether it has all.
+
+    A piece of which the model gives no summary is left out, since every later turn would fail on it.
+    """
+    longest = (ctx.deps.limits.context_tokens or budget) * CHARACTERS_PER_TOKEN
+    transcript = "\n".join(_as_line(message, longest) for message in leaving).encode()
+    keys = (key if number == 1 else f"{key}:{number}" for number in count(1))
+    width = tokens * (CHARACTERS_PER_TOKEN - 1)
+    summary, piece = shorten(state.window.summary, width), budget * CHARACTERS_PER_TOKEN * 2 // 3
+    offset, is_whole = 0, True
+    while offset < len(transcript):
         part = transcript[offset : offset + piece].decode(errors="ignore")
-        text = _SUMMARY_PROMPT.format(
-            words=tokens // 2, transcript=f"Earlier: {summary}\n{part}" if summary else part
+        part = f"Earlier: {summary}\n{part}" if summary else part
+        try:
+            new = await _summary_of(ctx, keys, part, tokens // 2)
+        except ModelError as error:
+            if not is_rejection(vars(error)):
+                raise
+            new = ""
+            if _is_overflow(error):
+                if (piece := min(piece, len(transcript) - offset) // 2) >= _FEWEST_CHARACTERS:
+                    continue
+                piece = len(transcript)
+        summary, is_whole = shorten(new, width) or summary, is_whole and bool(new)
+        offset += piece
+    if not is_whole:
+        warnings.warn(
+            "The model gave no whole summary of some older messages, so they are left out without "
+            "one. If its replies are cut off, raise max_tokens.",
+            AgentGraphWarning,
+            stacklevel=1,
         )
+    return summary, is_whole
+
+
+async def _summary_of(
+    ctx: Context[AgentDeps], keys: Iterator[str], transcript: str, words: int
+) -> str:
+    """A whole summary, or "" if the model gives none. Each further try asks for fewer words."""
+    for number in range(1, MAX_TRIES + 1):
+        text = _SUMMARY_PROMPT.format(words=words // number, transcript=transcript)
         request = Request([Message(role="user", text=text)])
-        reply = await call_model(
-            ctx, "summary" if number == 1 else f"summary:{number}", ctx.deps, request
-        )
-        summary = shorten(reply.message.text, tokens * (CHARACTERS_PER_TOKEN - 1))
-    return summary
+        reply = await call_model(ctx, next(keys), ctx.deps, request)
+        if reply.finish == "stop" and reply.message.text.strip():
+            return reply.message.text
+        if reply.finish in ("refusal", "content_filter"):
+            break
+    return ""
 
 
-def _as_line(message: Message) -> str:
+def _as_line(message: Message, longest: int) -> str:
+    message = with_texts_inline(message)
     calls = "".join(f" [calls {call.name}({call.arguments})]" for call in message.tool_calls)
-    return f"{message.role}: {message.text}{calls}"
+    files = "".join(f" [attaches {pdf.file_name}]" for pdf in message.documents)
+    return f"{message.role}: {shorten(message.text + calls, longest)}{files}"

@@ -1,12 +1,15 @@
-"""Making a stopped run's history one that a provider accepts, with a result for every call."""
+"""Making a stopped run's history one that a provider accepts.
+
+Every call gets a result, and what the provider refused is marked so that it is not sent again.
+"""
 
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic_core import to_json
 
+from agentgraph.agent.limits import TOO_LONG, held_to
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.tool_calls import (
     DENIED,
@@ -19,15 +22,23 @@ from agentgraph.agent.tool_calls import (
 )
 from agentgraph.api.run import Run
 from agentgraph.errors import StateError
-from agentgraph.journal.steps import Effect, Step
+from agentgraph.journal.steps import Step
 from agentgraph.models import Message
 from agentgraph.models.messages import history_problem
 from agentgraph.tools.results import ToolResult
 
 _INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
-_FILES_LEFT_OUT = "[The files of this message are left out, since a request with them was refused.]"
 _BAD_REQUEST = (400, 413, 415, 422)
-_UNREADABLE = ("unsupported_document", "unsupported_image", "context_length_exceeded")
+_UNREADABLE = ("unsupported_document", "unsupported_image", TOO_LONG)
+_FILTERED = (
+    "refusal",
+    "content_filter",
+    "content_policy_violation",
+    "invalid_prompt",
+    "data_inspection_failed",
+)
+_MODEL_ERRORS = {"agentgraph.errors.ModelError", "agentgraph.errors.TokenLimitError"}
+_KEPT_CHARACTERS = 1000  # of a message that may be why a request was rejected
 _OPEN = {
     "paused": "This call is waiting for a person's approval. It may still run, so do not repeat it.",
     "waiting": "This call has not finished yet. Do not repeat it.",
@@ -84,15 +95,20 @@ def state_from(data: dict[str, Any]) -> AgentState:
 def close(state: AgentState, run: Run[Any]) -> AgentState:
     """Edit `state`, the last of `run`, so that a later run can go on from it.
 
-    Every call gets a result, a reply that was cut off is kept, and tools in doubt are noted.
+    Every call gets a result, a reply that was cut off is kept, messages that were refused are
+    marked, and tools in doubt are noted.
     """
     current = run.current
     if current and state.calls:
         _answer_calls(state, current, run.status)
     elif current and run.status == "cancelled" and (said := _cut_off_text(current)):
         state.messages.append(Message(role="assistant", text=said))
-    if current and any(map(_is_refused_request, current.effects)):
-        _leave_out_new_files(state.messages)
+    messages, error = state.messages, _last_error(run)
+    hold_back(messages, len(messages) - (run.status == "done"), error)
+    # A filter may object to a query only once it sees where that leads.
+    for index in range(state.first, len(messages)) if error.get("code") in _FILTERED else ():
+        if messages[index].role == "user":
+            messages[index] = held_to(messages[index], 0)
     doubts = {effect.name for effect in run.in_doubt}
     for step in filter(_is_act, [*run.steps, *filter(None, [current])]):
         for child in step.children:
@@ -110,21 +126,38 @@ def _is_act(step: Step) -> bool:
     return step.node.rpartition(".")[2] == "act"
 
 
-def _is_refused_request(effect: Effect) -> bool:
-    """Whether the provider rejected this model call for its content, and so would again."""
-    said = effect.errors[-1].attributes if effect.errors and effect.status != "done" else {}
-    is_bad = said.get("status") in _BAD_REQUEST or said.get("code") in _UNREADABLE
-    return effect.name == "model" and is_bad and said.get("code") != "insufficient_quota"
+def is_rejection(error: Mapping[str, Any]) -> bool:
+    """Whether an error with these attributes rejects a request for its content, and so would again."""
+    code = error.get("code")
+    is_bad = error.get("status") in _BAD_REQUEST or code in _UNREADABLE or code in _FILTERED
+    return is_bad and code != "insufficient_quota"
 
 
-def _leave_out_new_files(messages: list[Message]) -> None:
-    """Drop rejected attachments, so that later turns do not send them again. The journal keeps them."""
-    for index in reversed(range(len(messages))):
-        if (message := messages[index]).role == "assistant":
-            return
-        if message.images or message.documents:
-            text = f"{message.text}\n{_FILES_LEFT_OUT}".lstrip()
-            messages[index] = replace(message, text=text, images=(), documents=())
+def hold_back(messages: list[Message], end: int, error: Mapping[str, Any]) -> bool:
+    """Mark what may have caused a rejection: the messages before `end` that no reply has followed.
+
+    True if any of them will be sent otherwise than it was.
+    """
+    characters = 0 if error.get("code") in _FILTERED else _KEPT_CHARACTERS
+    has_changed = False
+    for index in reversed(range(end if is_rejection(error) else 0)):
+        if (message := messages[index]).role not in ("user", "tool"):
+            break
+        messages[index] = held_to(message, characters)
+        has_changed |= messages[index] is not message
+    return has_changed
+
+
+def _last_error(run: Run[Any]) -> Mapping[str, Any]:
+    """The attributes of the error that ended a request of the run's own, or the code of a refusal."""
+    if current := run.current:
+        failures = [] if _is_act(current) else current.failures
+        is_ours = failures and {*failures[-1].classes} & _MODEL_ERRORS
+        return failures[-1].attributes if is_ours else {}
+    effects = (effect for step in reversed(run.steps) for effect in reversed(step.effects))
+    reply = next((effect.result for effect in effects if effect.name == "model"), None)
+    is_refusal = isinstance(reply, dict) and reply.get("finish") == "refusal"
+    return {"code": "refusal"} if is_refusal else {}
 
 
 def _cut_off_text(step: Step) -> str:

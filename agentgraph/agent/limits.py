@@ -14,6 +14,7 @@ from agentgraph.models.messages import with_texts_inline
 from agentgraph.models.prices import as_dollars, unpriced
 
 CHARACTERS_PER_TOKEN = 4
+TOO_LONG = "context_length_exceeded"
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ def check_spending(limits: Limits, model: Model, ctx: Context[Any]) -> None:
 
 
 LEFT_OUT = "[Earlier messages are left out.]"
+_FILES_LEFT_OUT = "[The files of this message are left out, since they could not be sent.]"
+_REFUSED = "[This message is left out, since it was refused.]"
 _TOKENS_PER_MESSAGE = 4
 _TOKENS_PER_IMAGE = 1000
 _TOKENS_PER_PAGE = 2000
@@ -124,13 +127,15 @@ def sent_messages(
     messages: Sequence[Message], first: int, window: Window, limits: Limits
 ) -> list[Message]:
     """The history as the model gets it. The run's query, at `first`, is never left out."""
-    lead = [messages[first]] if first < window.start else []
+    longest = limits.longest_result
+    lead = [cut(messages[first], longest)] if first < window.start else []
     if window.start or window.dropped:
         summary = window.summary and f" A summary of them:\n{window.summary}"
         lead.insert(0, Message(role="user", text=LEFT_OUT + summary + kept(window.skills)))
-    longest = limits.longest_result
     return lead + [
-        m if len(m.text) <= longest and not m.documents else cut(m, longest)
+        m
+        if len(m.text) <= longest and not m.documents and m.sent_characters is None
+        else cut(m, longest)
         for m in messages[window.start :]
     ]
 
@@ -146,13 +151,33 @@ def kept(skills: Iterable[tuple[str, str | None]]) -> str:
 
 
 def cut(message: Message, longest: int) -> Message:
-    """`message`, if it is a tool's result, with no more than `longest` characters and a marker."""
+    """`message` as the model gets it, with a marker for whatever is missing.
+
+    It keeps to its `sent_characters`, and a tool's result also to `longest` characters.
+    """
     if message.role == "tool" and message.documents:
         message = with_texts_inline(message)  # or a long text file would escape the limit
-    if message.role != "tool" or len(message.text) <= longest:
-        return message
-    marker = f"\n[Cut: these are the first {longest} of {len(message.text)} characters.]"
-    return replace(message, text=message.text[:longest] + marker)
+    text, most = message.text, message.sent_characters
+    length = len(text) if most is None else most
+    length = min(length, longest) if message.role == "tool" else length
+    if len(text) > length:
+        text = f"{text[:length]}\n[Cut: these are the first {length} of {len(text)} characters.]"
+    if most is None:
+        return message if text is message.text else replace(message, text=text)
+    if message.images or message.documents:
+        text = f"{text}\n{_FILES_LEFT_OUT}".lstrip()
+    text = text if most else _REFUSED
+    return replace(message, text=text, images=(), documents=(), sent_characters=None)
+
+
+def held_to(message: Message, characters: int) -> Message:
+    """`message`, of which no more than `characters` and no files are to be sent from now on."""
+    before = message.sent_characters
+    if before is None and len(message.text) <= characters:
+        is_within = not (message.images or message.documents)
+    else:
+        is_within = before is not None and before <= characters
+    return message if is_within else replace(message, sent_characters=characters)
 
 
 def estimate(message: Message) -> int:

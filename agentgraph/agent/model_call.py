@@ -2,21 +2,17 @@
 
 import json
 import warnings
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import chain
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, overload
 
 from agentgraph.agent.deps import AgentDeps, inherited
 from agentgraph.agent.display import Kind, Update
-from agentgraph.agent.limits import check_spending, estimate_request, sent_messages
+from agentgraph.agent.limits import check_spending
 from agentgraph.agent.output import TEXT, Output, output_for
-from agentgraph.agent.state import AgentState
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, GraphError, ModelError, TokenLimitError
-from agentgraph.models import Message, Model, Reply, Request, ToolSpec
+from agentgraph.models import Message, Model, Reply, Request
 from agentgraph.models.prices import attributed
 from agentgraph.support.functions import ManagedEffect
 from agentgraph.support.text import shorten
@@ -161,45 +157,20 @@ async def usable_reply(
         input_tokens = input_tokens or reply.usage.input_tokens
         message = _within_choice(reply.message, choice)
         if reply.finish in _CUT_SHORT and not message.tool_calls:
-            if output is not TEXT or choice not in ("auto", "none"):
+            is_blank = not (is_thought or message.text.strip())
+            if is_blank or output is not TEXT or choice not in ("auto", "none"):
                 raise ModelError(_cut_short(reply), code=reply.finish)
             warnings.warn(_cut_short(reply), AgentGraphWarning, stacklevel=1)
         if not (problem := _problem(message, reply, choice, output, kind)):
             return UsableReply(message, number, input_tokens)
-        said = [Message(role="assistant", text=message.text)] if message.text else []
+        said = [Message(role="assistant", text=message.text)] if message.text.strip() else []
         correction = Message(role="user", text=f"That reply cannot be used: {problem}")
         request = replace(request, messages=[*request.messages, *said, correction])
+    if error := _final_error(reply):
+        raise error
     raise ModelError(
         f"The model gave no usable reply in {tries} tries. It was last told: {shorten(problem, 500)}"
     )
-
-
-async def add_reply(
-    state: AgentState,
-    ctx: Context[AgentDeps],
-    key: str,
-    kind: Kind,
-    *,
-    preamble: Sequence[Message],
-    tools: Sequence[ToolSpec],
-    tool_choice: str,
-    output: Output = TEXT,
-    tries: int = MAX_TRIES,
-) -> UsableReply:
-    """Add the model's next message to the history. Replies that could not be used stay out of it."""
-    limits, messages, window = ctx.deps.limits, state.messages, state.window
-    sent = [*preamble, *sent_messages(messages, state.first, window, limits)]
-    request = Request(sent, tools, tool_choice, output.format)
-    reply = await usable_reply(ctx, key, ctx.deps, request, kind, output=output, tries=tries)
-    reply = reply._replace(message=_with_new_ids(reply.message, chain(preamble, messages)))
-    messages.append(reply.message)
-    # What a server adds to each request must not pass for dense text, which would shrink the budget.
-    added = getattr(ctx.deps.model, "tokens_added_for_tools", 0) if tools else 0
-    estimated = estimate_request(request) + added if limits.context_tokens else 0
-    state.window = replace(window, used=reply.input_tokens, estimated=estimated)
-    for call in reply.message.tool_calls if ctx.is_heard else ():
-        ctx.emit(Update("call", f"{call.name}({call.arguments})"))
-    return reply
 
 
 def _within_choice(message: Message, tool_choice: str) -> Message:
@@ -215,6 +186,16 @@ def _within_choice(message: Message, tool_choice: str) -> Message:
         if allowed == message.tool_calls
         else replace(message, tool_calls=allowed, echo=None)
     )
+
+
+def _final_error(reply: Reply) -> ModelError | None:
+    """The error for a last try that was cut off or blank."""
+    if reply.finish in _CUT_OFF:
+        return ModelError(_cut_short(reply), code=reply.finish)
+    if reply.is_blank:
+        problem = "The model's reply was blank, and no tries are left."
+        return ModelError(f"{problem} Recover the run, or add a Fallback.", code="blank_reply")
+    return None
 
 
 def _cut_short(reply: Reply) -> str:
@@ -245,24 +226,7 @@ def _problem(
     except ValueError as error:
         schema = "" if isinstance(output.format, str) else f" that fits {json.dumps(output.format)}"
         return f"{error}. Reply with only JSON{schema}."
-    return ""
-
-
-def _with_new_ids(message: Message, history: Iterable[Message]) -> Message:
-    """`message` with call ids that the conversation has not seen, since some servers reuse them."""
-    if not message.tool_calls:
-        return message
-    used = {"", *map(attrgetter("tool_call_id"), history)}
-    calls = []
-    for call in message.tool_calls:
-        number, id = len(used), call.id
-        while id in used:
-            id, number = f"call_{number}", number + 1
-        used.add(id)
-        calls.append(call if id == call.id else replace(call, id=id))
-    return (
-        message if tuple(calls) == message.tool_calls else replace(message, tool_calls=tuple(calls))
-    )
+    return "" if message.text.strip() or kind == "thought" else "it was blank. Give your answer."
 
 
 def system_message(*parts: str) -> list[Message]:

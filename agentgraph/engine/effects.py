@@ -220,8 +220,8 @@ class EffectCall:
                 retrying=retrying,
                 outcome=self._session.hooks.known_outcome(self._attempt.scope, call)
                 or self._outcome(error),
-                usage=_usage(vars(error).get("usage")),
-                charge=Charge.of(error),
+                usage=(usage := _usage(vars(error).get("usage"))),
+                charge=Charge.of(error) if usage else None,  # a replayed error has lost its usage
             )
         )
         self._is_open = False

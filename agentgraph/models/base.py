@@ -52,6 +52,12 @@ class Reply:
     cost: Decimal | None = field(default=None, metadata=stored_unless(None))
     provider: str = field(default="", metadata=stored_unless(""))
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether the model ended by itself, with neither text nor a call."""
+        has_said = self.message.tool_calls or self.message.text.strip()
+        return not has_said and self.finish in ("stop", "tool_calls")
+
 
 @runtime_checkable
 class Model(Protocol):

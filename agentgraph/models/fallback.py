@@ -1,8 +1,10 @@
 """`Fallback`: asking another model when one is down."""
 
 import logging
+from dataclasses import replace
 
 from agentgraph.errors import ModelError
+from agentgraph.journal.usage import Usage, total_cost
 from agentgraph.models.base import Model, OnText, Reply, Request
 from agentgraph.models.prices import attributed, name_of_model
 from agentgraph.models.resolve import resolve_model
@@ -15,7 +17,8 @@ class Fallback:
     """Asks each model in turn until one replies. Each request begins again with the first.
 
     It goes on after an outage, a rate limit or an empty account, once that model's retries are
-    spent. Any other error is raised, as is one that comes after some text has been streamed.
+    spent, and after two blank replies. Any other error is raised, as is one that comes after some
+    text has been streamed.
     """
 
     def __init__(self, first: str | Model, *others: str | Model) -> None:
@@ -51,13 +54,25 @@ class Fallback:
 
         def pass_on(text: str) -> None:
             nonlocal has_spoken
-            has_spoken |= bool(text)
+            has_spoken |= bool(text.strip())
             if on_text is not None:
                 on_text(text)
 
-        for model in self.members:
+        async def ask(model: Model) -> Reply:
+            reply = await model.generate(request, on_text=None if on_text is None else pass_on)
+            return attributed(reply, model)
+
+        blanks: list[Reply] = []
+        for number, model in enumerate(self.members, 1):
             try:
-                reply = await model.generate(request, on_text=None if on_text is None else pass_on)
+                reply = await ask(model)
+                # The last model's blank reply is for the caller to ask about again.
+                if reply.is_blank and number < len(self.members):
+                    blanks.append(reply)
+                    if (reply := await ask(model)).is_blank:
+                        blanks.append(reply)
+                        failures.append(f"{name_of_model(model)}: Its replies were blank.")
+                        continue
             except ModelError as error:
                 if has_spoken or not _is_outage(error):
                     raise
@@ -66,7 +81,7 @@ class Fallback:
             else:
                 for failure in failures:
                     _log.warning("%s answered in place of %s", name_of_model(model), failure)
-                return attributed(reply, model)
+                return _paying_for(blanks, reply)
         failed = ModelError(
             f"No model replied. {' '.join(failures)}",
             status=last.status,
@@ -75,6 +90,14 @@ class Fallback:
         )
         vars(failed).update(vars(last))  # which model that was, and any tokens that it used
         raise failed
+
+
+def _paying_for(blanks: list[Reply], reply: Reply) -> Reply:
+    """`reply` with the `blanks` in its total tokens and its cost, so that ceilings count them."""
+    if not (paid := [blank for blank in blanks if blank.usage.total_tokens]):
+        return reply
+    usage = reply.usage + Usage(total_tokens=sum(blank.usage.total_tokens for blank in paid))
+    return replace(reply, usage=usage, cost=total_cost(reply.cost, *(b.cost for b in paid)))
 
 
 def _is_outage(error: ModelError) -> bool:

@@ -149,7 +149,11 @@ class Echo:
 
 @dataclass(frozen=True, config=CONFIG)
 class Message:
-    """One message. A `tool` message is the result of the call that `tool_call_id` names."""
+    """One message. A `tool` message is the result of the call that `tool_call_id` names.
+
+    An agent sets `sent_characters` on one that was too long or was refused. From then on it sends
+    only that much of the text, and none of the files.
+    """
 
     compares_exactly: ClassVar[bool] = True  # so a commit may check a long history with ==
 
@@ -162,6 +166,7 @@ class Message:
     reasoning: Text = ""
     echo: Echo | None = None
     documents: tuple[Document, ...] = field(default=(), metadata=stored_unless(()))
+    sent_characters: int | None = field(default=None, metadata=stored_unless(None))
 
 
 def with_texts_inline(message: Message) -> Message:

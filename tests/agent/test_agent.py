@@ -54,8 +54,8 @@ def test_a_tool_loop_over_real_http(display):
 
 def test_history_can_be_given_read_and_reset():
     earlier = [Message(role="user", text="I am Ada."), Message(role="assistant", text="Hello.")]
-    agent = agent_for(["Ada.", "", "New."], messages=earlier, system_prompt="Be brief.")
-    assert [agent.run(query).output for query in ("Who?", "Hm?")] == ["Ada.", ""]
+    agent = agent_for(["Ada.", "Yes.", "New."], messages=earlier, system_prompt="Be brief.")
+    assert [agent.run(query).output for query in ("Who?", "Hm?")] == ["Ada.", "Yes."]
     assert (len(earlier), roles(agent.messages)) == (2, ["user", "assistant"] * 3)
     assert [roles(request.messages).count("system") for request in agent.model.requests] == [1, 1]
     agent.reset()

@@ -22,7 +22,7 @@ fetch = tool(lambda size: "x" * size, name="fetch", example={"size": 0})
 
 def test_the_last_requests_size_is_reported():
     agent = agent_for(
-        [call("fetch", size=1), Reply(Message(role="assistant"), Usage(70, 1))],
+        [call("fetch", size=1), Reply(Message("assistant", "ok"), Usage(70, 1))],
         fetch,
         usage=Usage(50, 1),
     )
