@@ -6,7 +6,6 @@ import asyncio
 import os
 import re
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
@@ -22,8 +21,6 @@ from agentgraph.engine.nesting import inside
 from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError, GraphError, StoreError
 from agentgraph.journal.events import (
-    EffectFinished,
-    EffectStarted,
     EventReceived,
     RunStopped,
     Status,
@@ -32,13 +29,12 @@ from agentgraph.journal.events import (
 )
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.storage import Encoder, decode_lines, fold, standalone_lines
+from agentgraph.stores import deleting
 from agentgraph.stores.base import (
-    ENDED,
     MAX_UNREAD_BYTES,
     Backend,
     Query,
     RunInfo,
-    UnreachableError,
     missing,
     searchable,
 )
@@ -50,7 +46,6 @@ from agentgraph.stores.loading import (
     load_record,
     load_skipped,
     look_up_keys,
-    read_events,
 )
 from agentgraph.stores.memory import MemoryBackend
 from agentgraph.stores.writing import Writer, labels_of, position_of
@@ -318,34 +313,34 @@ class Store:
         paused = {info.thread: info for info in found}
         return [paused.get(info.thread, info) for info in last]
 
-    def delete_thread(self, thread: str) -> list[str]:
-        """Delete every turn of a thread, with any forks of them, and give the ids that went."""
-        turns = self.runs(thread=checked_name(thread, "A thread"))
-        return self.delete(turns[-1].id, cascade=True) if turns else []
+    def delete_thread(self, thread: str, *, wait: bool = True) -> list[str]:
+        """Delete every turn of a thread, with any forks of them, and give the ids that went.
+
+        A SQLite file is then rewritten, as by `erase`. Unless you `wait`, a large one is so later.
+        """
+        if not (turns := self.runs(thread=checked_name(thread, "A thread"))):
+            return []
+        with self.backend.erasing(wait):
+            return self.delete(turns[-1].id, cascade=True)
 
     def delete(self, id: str, *, cascade: bool = False) -> list[str]:
         """Delete a run, and give the ids that went. Runs that build on it need `cascade`.
 
         So do the later turns of its thread. They all go at once, or none does.
         """
-        doomed = self._family(id) if cascade else [self.info(id).id]
-        while True:
-            try:
-                self.backend.delete(*doomed)
-                forget_turns(self.backend)
-                return doomed
-            except ConflictError:
-                if not cascade or (family := self._family(id)) == doomed:
-                    raise
-                doomed = family  # a turn or a fork came meanwhile
+        if cascade:
+            return [run.id for run in deleting.with_family(self.backend, lambda: [self.info(id)])]
+        self.backend.delete(self.info(id).id)
+        forget_turns(self.backend)
+        return [id]
 
-    def _family(self, id: str) -> list[str]:
-        """The ids of a run, the later turns of its thread, and all that build on any of them."""
-        runs = [info := self.info(id)]
-        if info.thread is not None:
-            turns = reversed(self.runs(thread=info.thread))
-            runs += [turn for turn in turns if (turn.turn or 0) > (info.turn or 0)]
-        return [run.id for run in _with_descendants(self.backend, runs)]
+    def erase(self, *, tags: Mapping[str, str]) -> list[str]:
+        """Delete every run that has all of these tags, and what builds on them, and give their ids.
+
+        `ConflictError` while one is running, paused or waiting. A SQLite file is then rewritten, so
+        that no byte of any deleted run is left. Other writers wait for that.
+        """
+        return [run.id for run in deleting.erase(self.backend, checked_tags(tags))]
 
     def prune(self, *, older_than: Delay) -> list[str]:
         """Delete the finished runs that last changed longer ago than this, and give their ids.
@@ -353,7 +348,7 @@ class Store:
         Finished is done, or given up with `cancel`. A run stays if it has an effect in doubt, or a
         kept run builds on it. A thread goes whole or not at all.
         """
-        return _prune(self.backend, moment(older_than, time.time(), -1))
+        return [run.id for run in deleting.prune(self.backend, moment(older_than, time.time(), -1))]
 
     def export(self, id: str, path: str | PathLike[str]) -> None:
         """Write a run to a JSON Lines file that needs nothing else."""
@@ -447,77 +442,6 @@ def _postgres_backend(url: str) -> Backend:
 def load_run(path: str | PathLike[str]) -> Run[dict[str, Any]]:
     """The run in an exported file, in a store of its own in memory."""
     return open_store().import_run(path)
-
-
-_PAGE = 1000
-
-
-def _prune(backend: Backend, before: float) -> list[str]:
-    """Delete the finished runs that last changed `before` that time, and give their ids."""
-    deleted: dict[str, None] = {}
-    threads: set[str] = set()
-    before, kept = min(before, time.time()), 0
-    # Newest first, so that a run goes before the one that it builds on.
-    while page := backend.runs(Query(ENDED, limit=_PAGE, offset=kept, updated_before=before)):
-        for info in page:
-            if info.id in deleted or info.thread in threads:
-                continue
-            together = [info]
-            if info.thread is not None:  # its history is in all of its turns
-                threads.add(info.thread)
-                together = _with_descendants(backend, backend.runs(Query(thread=info.thread)))
-            if together and _delete_if_over(backend, together, before):
-                deleted |= dict.fromkeys(run.id for run in together)
-        kept += sum(info.id not in deleted for info in page)
-    return list(deleted)
-
-
-def _with_descendants(backend: Backend, runs: Sequence[RunInfo]) -> list[RunInfo]:
-    """List `runs`, and then every run that builds on one of them."""
-    family = {info.id: info for info in runs}
-    while runs:
-        children = backend.runs(Query(parents=[info.id for info in runs]))
-        runs = [child for child in children if child.id not in family]
-        family |= {child.id: child for child in runs}
-    return list(family.values())
-
-
-def _delete_if_over(backend: Backend, runs: list[RunInfo], before: float) -> bool:
-    if not all(info.status in ENDED and info.updated < before for info in runs):
-        return False
-    if any(info.thread not in (None, runs[0].thread) for info in runs):
-        return False  # another thread builds on this one, and goes only as a whole itself
-    try:
-        if not all(_is_over(backend, info) for info in runs):
-            return False
-        backend.delete(*(info.id for info in runs), updated_before=before)
-    except ConflictError:  # one is in use, or built on
-        return False
-    except StoreError:
-        if backend.runs(Query(ids=[runs[0].id])):
-            raise
-        return False  # someone else has just deleted it
-    return True
-
-
-def _is_over(backend: Backend, info: RunInfo) -> bool:
-    """Whether a run is finished and has no effect in doubt. That is not known of a damaged one."""
-    try:
-        if info.status == "done" and _all_effects_returned(backend, info.id):
-            return True
-        record = load_record(backend, info.id)
-    except UnreachableError:
-        raise
-    except StoreError:
-        return False
-    effects = (effect for step in record.top.every_step() for effect in step.effects)
-    return record.is_finished and not any(effect.in_doubt for effect in effects)
-
-
-def _all_effects_returned(backend: Backend, run_id: str) -> bool:
-    """Whether each effect has a result. Unlike loading the run, this reads none of its ancestors."""
-    kinds = Counter(map(type, read_events(backend, run_id, 0)))
-    return kinds[EffectStarted] == kinds[EffectFinished]
 
 
 def _write_journal(record: Record, path: Path) -> None:

@@ -113,6 +113,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "cancel": actions.cancel,
     "delete": store.delete,
     "prune": store.prune,
+    "erase": store.erase,
     "check": checks.check,
     "check-model": checks.check_model,
     "import": store.import_run,

@@ -8,8 +8,10 @@ import logging
 import os
 import secrets
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -32,9 +34,17 @@ from agentgraph.cli.reports import announce_model
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.listening import listening_socket
 from agentgraph.targets.target import load_code, load_target, load_value
+from agentgraph.view import Metrics
 
 _LOOPBACK = "127.0.0.1"
 _SHORTEST_TOKEN = 16
+SchedulesOption = Annotated[
+    list[str] | None,
+    Option("--schedule", metavar="MODULE:NAME", help="A Schedule, or a list of them. Repeatable."),
+]
+MetricsOption = Annotated[
+    bool, Option("--metrics", help="Give metrics to OpenTelemetry's global meter provider.")
+]
 
 
 def ui(
@@ -105,6 +115,11 @@ def serve(
         str | None,
         Option(metavar="MODULE:NAME", help="Your function from a request to a Caller or None."),
     ] = None,
+    concurrency: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most runs of each target at once.")
+    ] = None,
+    schedules: SchedulesOption = None,
+    metrics: MetricsOption = False,
     temporal: TemporalOption = None,
     model: ModelOption = None,
     mcp: MCPOption = None,
@@ -137,17 +152,26 @@ def serve(
     check = _by_token() if authenticate is None else load_value(authenticate, Path.cwd())
     if not callable(check):
         raise UsageError(f"{authenticate} is no function. Name one as file.py:name or module:name.")
-    with open_store(location) as store, listening_socket(host, port) as listener:
+    with (
+        _logging(logging.WARNING),
+        open_store(location) as store,
+        listening_socket(host, port) as listener,
+    ):
         app = make_app(
             *subjects,
             store=store,
             authenticate=check,
             temporal=temporal,
             show_errors=authenticate is None,
+            concurrency=concurrency,
+            schedules=_load_schedules(schedules),
+            on_event=Metrics(store) if metrics else None,
         )
         say(f"http://{host}:{listener.getsockname()[1]}")
         note("Its routes are described at /docs. Ctrl-C stops the server.")
-        config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=1)
+        config = uvicorn.Config(
+            app, log_config=None, log_level="warning", ws="none", timeout_graceful_shutdown=1
+        )
         uvicorn.Server(config).run([listener])
 
 
@@ -203,6 +227,8 @@ def worker(
     grace: Annotated[
         float, Option(min=0, metavar="SECONDS", help="How long steps get to finish on SIGTERM.")
     ] = 25,
+    schedules: SchedulesOption = None,
+    metrics: MetricsOption = False,
     model: ModelOption = None,
     mcp: MCPOption = None,
     location: StoreOption = DEFAULT_STORE,
@@ -213,11 +239,7 @@ def worker(
     if temporal is not None:
         require_shared(location)
     subjects = _load_unattended(context, names, model, mcp)
-    log = logging.getLogger("agentgraph.worker")
-    log.setLevel(logging.INFO)
-    log.addHandler(_Notes())
-    log.propagate = False
-    with open_store(location) as store:
+    with _logging(logging.INFO), open_store(location) as store:
         Worker(
             *subjects,
             store=store,
@@ -225,12 +247,35 @@ def worker(
             concurrency=concurrency,
             grace=grace,
             heartbeat=heartbeat,
+            schedules=_load_schedules(schedules),
+            on_event=Metrics(store) if metrics else None,
         ).serve(once=once)
 
 
-class _Notes(logging.Handler):
+def _load_schedules(names: list[str] | None) -> list[Any]:
+    values = [load_value(name, Path.cwd()) for name in names or ()]
+    return [one for value in values for one in (value if isinstance(value, list) else [value])]
+
+
+class _LogLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(flattened(record.getMessage()))
+        at = datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="milliseconds")
+        note(f"{at} {record.levelname} {flattened(self.format(record))}")
+
+
+@contextmanager
+def _logging(level: int) -> Iterator[None]:
+    """Print agentgraph's log, and any warning that nobody handles, with a time and a level."""
+    log, last_resort = logging.getLogger("agentgraph"), logging.lastResort
+    log.setLevel(level)
+    log.addHandler(handler := _LogLines())
+    log.propagate, logging.lastResort = False, _LogLines(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(logging.NOTSET)
+        log.removeHandler(handler)
+        log.propagate, logging.lastResort = True, last_resort
 
 
 def _load_unattended(

@@ -1,4 +1,4 @@
-"""`agentgraph runs`, `show`, `draw`, `diff`, `export`, `import`, `delete` and `prune`.
+"""`agentgraph runs`, `show`, `draw`, `diff`, `export`, `import`, `delete`, `prune` and `erase`.
 
 These look at a store's runs, move them and delete them. Only `export --pytest` loads the code that
 a store names.
@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from datetime import UTC, datetime
+from datetime import datetime
 from enum import StrEnum
 from itertools import islice
 from pathlib import Path
@@ -37,6 +37,8 @@ from agentgraph.cli.output import UsageError, flattened, note, print_json, reada
 from agentgraph.cli.reports import default_picture, offer_next_moves, question_json, run_json
 from agentgraph.journal.events import Status
 from agentgraph.journal.steps import Step
+from agentgraph.journal.usage import dollars
+from agentgraph.stores import deleting
 from agentgraph.stores.base import Query, RunInfo, searchable
 from agentgraph.stores.live_status import runs_standing
 from agentgraph.support.secrets import without_password
@@ -105,6 +107,7 @@ def runs(
 def _info_json(info: RunInfo) -> dict[str, Any]:
     origin = Origin.of(info)
     fields = asdict(info) | {"status": info.standing, "target": origin and origin.code}
+    fields["cost"] = None if info.cost is None else str(info.cost)
     del fields["owned"], fields["scheduled"]
     return fields
 
@@ -118,7 +121,7 @@ def _table(found: list[RunInfo]) -> str:
         cells = [shorten(visible(flattened(row[name]).replace("\t", " ")), 48) for row in rows]
         if any(cells) or name == "AT":
             width = max(map(cell_len, cells := [name, *cells]))
-            pad = str.rjust if name in ("STEPS", "TOKENS") else str.ljust
+            pad = str.rjust if name in ("STEPS", "TOKENS", "COST") else str.ljust
             columns.append([pad(cell, width + len(cell) - cell_len(cell)) for cell in cells])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
@@ -131,6 +134,11 @@ def _row(info: RunInfo) -> dict[str, str]:
         "AT": info.node or "",
         "STEPS": str(info.steps),
         "TOKENS": str(info.tokens),
+        "COST": "?"
+        if info.cost is None
+        else dollars(info.cost)
+        if info.tokens or info.cost
+        else "",
         "UPDATED": f"{datetime.fromtimestamp(info.updated):%Y-%m-%d %H:%M}",
         "KEY": info.key or "",
         "WAITS": _waits(info),
@@ -392,11 +400,29 @@ def prune(
     """Delete old finished runs, but none that a kept run builds on."""
     before = max(time.time() - read_duration(older_than).total_seconds(), 0)
     with existing_store(location) as store:
-        old = {info.id: info for info in store.backend.runs(Query(updated_before=before))}
-        deleted = store.prune(older_than=datetime.fromtimestamp(before, UTC))
-    _remove_pictures(old[id] for id in deleted if id in old)
+        _report_deleted(deleting.prune(store.backend, before), as_json)
+
+
+def erase(
+    tags: Annotated[
+        list[str],
+        Option("--tag", metavar="NAME=VALUE", help="A tag that the runs have. Repeatable."),
+    ],
+    location: StoreOption = DEFAULT_STORE,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete every run with these tags, and wipe it from a SQLite store's files."""
+    wanted = checked_tags(read_tags(tags) or {})
+    if len(wanted) < len(set(tags)):
+        raise UsageError("A run has one value for each tag. Erase one value at a time.")
+    with existing_store(location) as store:
+        _report_deleted(deleting.erase(store.backend, wanted), as_json)
+
+
+def _report_deleted(deleted: list[RunInfo], as_json: bool) -> None:
+    _remove_pictures(deleted)
     if as_json:
-        print_json({"deleted": deleted})
+        print_json({"deleted": [info.id for info in deleted]})
     else:
         say(f"Deleted {counted(len(deleted), 'run')}.")
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
+from agentgraph.distributed.fair_queue import FairQueue, Name
 from agentgraph.distributed.options import WorkerOptions
 from agentgraph.distributed.schedule import keep_schedule, start_if_due
 from agentgraph.distributed.time_slice import Advancer, TimeSlice, log, loop_for_runs
 from agentgraph.errors import StoreError
-from agentgraph.stores.base import Query, RunInfo
+from agentgraph.stores.base import RunInfo
 from agentgraph.support.threads import in_thread
 
 _POLL_SECONDS = 0.25
 _FIRST_DELAY, _LONGEST_DELAY = 5, 600
-_MOST_IN_LINE = 200
 
 
 class _PutOff(NamedTuple):
@@ -38,8 +38,8 @@ class EmbeddedWorker:
         self._store = store
         self._wake: Callable[[], object] = lambda: None
         self._slices: dict[asyncio.Future[Run[Any] | None], tuple[RunInfo, TimeSlice]] = {}
-        # By id and time of creation, since a new run may get the key of a deleted one.
-        self._put_off: dict[tuple[str, float], _PutOff] = {}
+        self._queues = {name: FairQueue(store.backend, name) for name in options.subjects}
+        self._put_off: dict[Name, _PutOff] = {}
 
     async def serve(self, once: bool) -> None:
         """Serve until cancelled, or with `once` until nothing is due, then drain."""
@@ -83,6 +83,8 @@ class EmbeddedWorker:
                         slice = TimeSlice(info.id, claim, advancer.draining)
                         self._slices[taken := advancer.begin(info, slice)] = info, slice
                         taken.add_done_callback(end)
+                    if any(queue.has_more for queue in self._queues.values()) and due:
+                        stirred.set()
                     if once and not (self._slices or stirred.is_set()):
                         return
                     with suppress(TimeoutError):
@@ -102,7 +104,7 @@ class EmbeddedWorker:
         """Look at the store now. Any thread may call it."""
         self._wake()
 
-    def _skipped(self, once: bool) -> set[tuple[str, float]]:
+    def _skipped(self, once: bool) -> set[Name]:
         """The runs that are put off. With `once`, one that raised is not tried again."""
         now = time.time()
         self._put_off = {
@@ -112,29 +114,20 @@ class EmbeddedWorker:
             run for run, off in self._put_off.items() if off.until > now or (once and off.delay)
         }
 
-    def _due(self, busy: list[RunInfo], skipped: set[tuple[str, float]]) -> list[RunInfo]:
-        """The runs to take up now, as far as there are slots. Timers and events come first."""
-        backend, now, found = self._store.backend, time.time(), []
+    def _due(self, busy: list[RunInfo], skipped: set[Name]) -> list[RunInfo]:
+        """The runs to take up now, as far as there are slots."""
         taken = Counter(info.graph for info in busy)
-        skipped = skipped | {(info.id, info.created) for info in busy}
-        threads = {info.thread for info in busy} - {None}
-        for name in self._options.subjects:
-            if (slots := self._options.concurrency - taken[name]) > 0:
-                limit = slots + len(skipped) + _MOST_IN_LINE * bool(threads)
-                woken = backend.runs(Query(graph=name, due_by=now, limit=limit))
-                queued = backend.runs(Query(graph=name, limit=limit, is_free=True))
-                for info in (*woken, *queued):
-                    is_skipped = info.owned or (info.id, info.created) in skipped
-                    # A thread's later turn could only wait for the one that is under way.
-                    if slots and not (is_skipped or info.thread in threads):
-                        found.append(info)
-                        threads |= {info.thread} - {None}
-                        slots -= 1
-        return found
+        return [
+            info
+            for name, queue in self._queues.items()
+            if (slots := self._options.concurrency - taken[name]) > 0
+            for info in queue.take(slots, busy, skipped)
+        ]
 
     def _note_outcome(self, info: RunInfo, taken: asyncio.Future[Run[Any] | None]) -> None:
         """Put off a run that raised, or that is in line behind another turn."""
         name, now = (info.id, info.created), time.time()
+        self._queues[info.graph].note_turn(info)
         earlier = self._put_off.pop(name, _PutOff(0, 0))
         if taken.exception():
             delay = min(2 * earlier.delay or _FIRST_DELAY, _LONGEST_DELAY)

@@ -4,18 +4,22 @@ import re
 import time
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
+from decimal import Decimal
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol
 
 from agentgraph.errors import ConflictError, StoreError
 from agentgraph.journal.events import Status
+from agentgraph.journal.usage import NOTHING
 from agentgraph.support.text import encodable
 
 MAX_UNREAD_BYTES = 16 * 2**20
+CALLER = "caller"
+"""The tag that says whose a run is."""
 is_impatient = ContextVar("is_impatient", default=False)
 
 
@@ -46,6 +50,7 @@ class Position(NamedTuple):
     outcome: str = ""  # the output and error of one that has ended, as text for a search
     has_moved: bool = False  # whether it has just finished a step or an effect
     scheduled: bool | None = None  # whether it belongs to workers, or None to leave that as it is
+    cost: Decimal | None = NOTHING
 
 
 class Labels(NamedTuple):
@@ -94,6 +99,7 @@ class RunInfo:
 
     `subject` is its input in one line. `problem` is its error, or what is amiss though it is done.
     `crashes` is how many of its owners have died in a row without finishing a step or an effect.
+    `cost` is in US dollars, or None if a model's price is not known.
     """
 
     id: str
@@ -118,6 +124,7 @@ class RunInfo:
     forked_from: str | None = None
     problem: str | None = None
     crashes: int = 0
+    cost: Decimal | None = NOTHING
 
     @property
     def standing(self) -> str:
@@ -137,6 +144,21 @@ class RunInfo:
 COLUMNS = tuple(column.name for column in fields(RunInfo))
 
 
+def lane_of(run: "RunInfo | Labels") -> str:
+    """A run's caller and thread as one text, as the SQL stores compute it in the column `lane`.
+
+    In the order of lanes, a caller's are together, and "\\2" after its name is past them all.
+    """
+    return f"{run.tags.get(CALLER, '')}\1{run.thread or ''}"
+
+
+class Heads(NamedTuple):
+    """The oldest free run in each of the lanes past `after`, or `per_caller` in each one's first."""
+
+    after: str
+    per_caller: bool
+
+
 class Filter(NamedTuple):
     """A comparison of one of `COLUMNS` with a value."""
 
@@ -151,6 +173,8 @@ class Query:
 
     With `due_by`, they are those that should have woken by then, the most overdue first.
     With `is_free`, they are the running ones with no live owner, the oldest first.
+    `is_next` leaves out a turn that comes after a running one. `is_leaf` leaves out a run with a
+    child or a later turn. `heads` needs `is_free`, a `graph` and a `limit`.
     """
 
     statuses: Sequence[Status] = ()
@@ -167,6 +191,9 @@ class Query:
     updated_before: float | None = None
     is_free: bool = False
     is_last_turn: bool = False
+    is_next: bool = False
+    is_leaf: bool = False
+    heads: Heads | None = None
     graphs: Sequence[str] = ()  # any of these
     ids: Collection[str] = ()  # with these, `parents` or `threads`, the runs come in any order
     parents: Collection[str] = ()
@@ -176,7 +203,7 @@ class Query:
     def filters(self) -> list[Filter]:
         """The conditions that are plain comparisons.
 
-        Each backend adds `tags`, `search`, `is_free` and `is_last_turn`, which need its own indexes.
+        Each backend adds the others, which need its own indexes.
         """
         possible = (
             Filter("status", "in", list(self.statuses) or None),
@@ -210,6 +237,12 @@ class Query:
         if self.is_free:
             return "number"
         return "number DESC" if self.thread is None else "turn DESC"
+
+
+IS_LEAF = """
+NOT EXISTS (SELECT 1 FROM {runs} AS r WHERE r.thread = runs.thread AND r.turn > runs.turn)
+AND NOT EXISTS (SELECT 1 FROM {runs} AS r WHERE r.parent = runs.id)
+"""
 
 
 class Backend(Protocol):
@@ -268,7 +301,7 @@ class Backend(Protocol):
         """End a claim, if it still holds."""
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
-        """A slice of a run's lines."""
+        """A slice of a run's lines. A negative `start` counts from the end."""
 
     def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
         """A run's snapshot and its lines from that `seq` on, or else None and all of its lines."""
@@ -297,6 +330,9 @@ class Backend(Protocol):
     def runs(self, query: Query) -> list[RunInfo]:
         """The runs that match."""
 
+    def count_free(self, graph: str) -> int:
+        """How many of a graph's runs are running with no live owner."""
+
     def graphs(self) -> list[str]:
         """The names of the graphs that have runs."""
 
@@ -311,6 +347,12 @@ class Backend(Protocol):
 
     def delete(self, *run_ids: str, updated_before: float | None = None) -> None:
         """Remove all of these runs, or none if `check_deletion` raises."""
+
+    def erasing(self, wait: bool) -> AbstractContextManager[None]:
+        """A block at whose end the store's files are wiped of all that was ever deleted.
+
+        Unless it is to `wait`, a wipe that would be slow is done later. A server's files are left.
+        """
 
     def close(self) -> None:
         """Close the connections, and end every claim."""

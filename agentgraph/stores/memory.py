@@ -4,8 +4,9 @@ import operator
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Reversible, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from math import inf
 from typing import Any
 
@@ -15,6 +16,7 @@ from agentgraph.stores.base import (
     ENDED,
     NO_LABELS,
     Filter,
+    Heads,
     Labels,
     Position,
     Query,
@@ -84,6 +86,14 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     ">=": operator.ge,
     "in": lambda own, values: own in values,
 }
+
+
+def _heads(runs: Iterable[RunInfo], heads: Heads) -> Iterable[RunInfo]:
+    found: dict[str, RunInfo] = {}
+    for run in sorted(runs, key=base.lane_of):
+        if (lane := base.lane_of(run)) > heads.after:
+            found.setdefault(run.tags.get(base.CALLER, "") if heads.per_caller else lane, run)
+    return found.values()
 
 
 class MemoryBackend:
@@ -244,9 +254,25 @@ class MemoryBackend:
             )
             if query.is_last_turn:
                 found = (i for i in found if i.turn and (i.thread, i.turn + 1) not in self._turns)
+            if query.is_next:
+                found = filter(self._is_next, found)
+            if query.is_leaf:
+                found = filter(self._is_leaf, found)
+            if query.heads:
+                found = _heads(found, query.heads)
             if query.due_by is not None:
                 found = sorted(found, key=lambda info: info.wakes_at or 0)
             return list(islice(islice(found, query.offset, None), query.limit))
+
+    def _is_next(self, run: RunInfo) -> bool:
+        earlier = takewhile(run.id.__ne__, self._threads.get(run.thread, ()))
+        return all(self._entries[id].position.status != "running" for id in earlier)
+
+    def _is_leaf(self, run: RunInfo) -> bool:
+        return not (self._children.get(run.id) or (run.thread, (run.turn or 0) + 1) in self._turns)
+
+    def count_free(self, graph: str) -> int:
+        return len(self.runs(Query(graph=graph, is_free=True)))
 
     def graphs(self) -> list[str]:
         with self._lock:
@@ -278,6 +304,9 @@ class MemoryBackend:
                     del self._tagged[tag][entry.id]
                     if not self._tagged[tag]:
                         del self._tagged[tag]
+
+    def erasing(self, wait: bool) -> nullcontext[None]:
+        return nullcontext()
 
     def close(self) -> None:
         """There is nothing to let go of: the runs last as long as the store."""

@@ -13,6 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from math import inf
 from typing import Any, NamedTuple, TypeVar
@@ -37,6 +38,7 @@ from agentgraph.journal.events import Status
 from agentgraph.stores import base
 from agentgraph.stores.base import (
     AT_REST,
+    CALLER,
     COLUMNS,
     ENDED,
     NO_LABELS,
@@ -66,12 +68,13 @@ WITH ticked AS (
 ), run AS (
     INSERT INTO agentgraph.runs (
         id, graph, status, node, steps, tokens, wakes_at, waits_for, mail, parent, events, owner,
-        claim, key, thread, turn, problem, scheduled, untold
+        claim, key, thread, turn, problem, scheduled, untold, cost, caller
     )
     SELECT
         %(id)s, %(graph)s, %(status)s, %(node)s, %(steps)s, %(tokens)s, %(wakes_at)s, %(waits_for)s,
         %(mail)s, %(parent)s, %(end)s, %(me)s, %(claim)s, %(key)s, %(thread)s, %(turn)s,
-        %(problem)s, coalesce(%(scheduled)s, false), CASE WHEN %(scheduled)s THEN 1 END
+        %(problem)s, coalesce(%(scheduled)s, false), CASE WHEN %(scheduled)s THEN 1 END,
+        %(cost)s, %(caller)s
     WHERE (%(schedule)s::text IS NULL OR EXISTS (SELECT FROM ticked)) AND (NOT %(after_turn)s OR EXISTS (
         SELECT FROM agentgraph.runs WHERE thread = %(thread)s AND turn = %(turn)s::bigint - 1
         FOR KEY SHARE
@@ -94,7 +97,7 @@ APPEND = f"""
 WITH run AS (
     UPDATE agentgraph.runs
     SET status = %(status)s, node = %(node)s, steps = %(steps)s, tokens = %(tokens)s,
-        updated = now(), events = greatest(events, %(end)s),
+        cost = %(cost)s, updated = now(), events = greatest(events, %(end)s),
         scheduled = coalesce(%(scheduled)s, scheduled),
         untold = CASE WHEN NOT %(scheduled)s OR %(status)s IN {ENDED} THEN NULL
             WHEN %(scheduled)s AND NOT leased THEN token + mail ELSE untold END,
@@ -128,7 +131,8 @@ RETURNING token
 """
 READ = """
 SELECT events, line FROM agentgraph.runs LEFT JOIN agentgraph.events
-    ON run = number AND seq >= %(start)s AND seq < coalesce(%(stop)s, events)
+    ON run = number AND seq >= %(start)s + events * (%(start)s < 0)::integer
+    AND seq < coalesce(%(stop)s, events)
 WHERE id = %(id)s ORDER BY seq
 """
 # The first row has the count of events and any snapshot, and each other row has a line.
@@ -213,6 +217,24 @@ ORDER BY untold LIMIT %(limit)s
 MARK_TOLD = "UPDATE agentgraph.runs SET untold = NULL WHERE id = %(id)s AND untold = %(untold)s"
 ASKED_TO_CANCEL = "SELECT 1 FROM agentgraph.runs WHERE id = %(id)s AND cancel_requested"
 IS_LAST_TURN = "turn = (SELECT max(turn) FROM agentgraph.runs AS r WHERE r.thread = runs.thread)"
+COUNT_FREE = f"""
+SELECT count(*) FROM agentgraph.runs WHERE graph = %(graph)s AND status = 'running' AND {IS_FREE}
+"""
+_FIRST = """(
+    SELECT number FROM agentgraph.runs AS r WHERE status = 'running' AND {} ORDER BY lane, number LIMIT 1
+)"""
+_FIRST_PAST = _FIRST.format(f"graph = %(graph)s AND {IS_FREE} AND lane > {{}}")
+HEADS = f"""number = ANY(ARRAY(
+    WITH RECURSIVE heads (head) AS (
+        SELECT {_FIRST_PAST.format("%(after)s")}
+        UNION ALL SELECT (SELECT {_FIRST_PAST} FROM agentgraph.runs AS last WHERE last.number = head)
+        FROM heads WHERE head IS NOT NULL
+    ) SELECT head FROM heads LIMIT %(limit)s
+))"""
+# With "=" for the lane, other indexes would give the order too.
+IS_NEXT = "(thread IS NULL OR number = {})".format(
+    _FIRST.format("graph = runs.graph AND lane >= runs.lane")
+)
 
 
 class LeaseState(NamedTuple):
@@ -282,6 +304,7 @@ class PostgresBackend:
             CREATE,
             schedule=schedule,
             tick=tick,
+            caller=labels.tags.get(CALLER),
             graph=graph,
             parent=parent,
             after_turn=after_turn,
@@ -422,6 +445,9 @@ class PostgresBackend:
             rows = fetch(connection, statement, values, plans_anew=bool(query.search))
         return [RunInfo(*row) for row in rows]
 
+    def count_free(self, graph: str) -> int:
+        return int(self._query(COUNT_FREE, graph=graph)[0][0])
+
     def graphs(self) -> list[str]:
         return [name for (name,) in self._query(GRAPHS)]
 
@@ -447,12 +473,19 @@ class PostgresBackend:
         self._owner.free_from_the_dead(run_ids)
         self._server.use(delete)
 
+    def erasing(self, wait: bool) -> nullcontext[None]:
+        return nullcontext()
+
     def close(self) -> None:
         self._close()
 
 
 def _conditions(query: Query) -> tuple[str, dict[str, Any]]:
     """A query's WHERE clause, and the values in it."""
+    if query.heads:
+        after, per_caller = query.heads
+        heads = HEADS.format("coalesce(last.caller, '') || chr(2)" if per_caller else "last.lane")
+        return heads, {"graph": query.graph, "after": after}
     conditions: list[str] = []
     values: dict[str, Any] = {}
     for number, (column, operator, value) in enumerate(query.filters):
@@ -464,7 +497,14 @@ def _conditions(query: Query) -> tuple[str, dict[str, Any]]:
         conditions.append(f"status = 'running' AND {IS_FREE}")
     if query.is_last_turn:
         conditions.append(IS_LAST_TURN)
-    if query.tags:
+    if query.is_next:
+        conditions.append(IS_NEXT)
+    if query.is_leaf:
+        conditions.append(base.IS_LEAF.format(runs="agentgraph.runs"))
+    if _is_for_a_callers_threads(query):
+        conditions.append("caller = %(caller)s AND thread IS NOT NULL AND tags @> %(tags)s")
+        values |= {"caller": query.tags[CALLER], "tags": Jsonb(dict(query.tags))}
+    elif query.tags:
         # With a page's limit, the planner would read everyone's runs until it had found enough.
         by_index = "number = ANY(ARRAY(SELECT run FROM agentgraph.labels WHERE tags @> %(tags)s))"
         conditions.append(by_index if query.is_last_turn else "tags @> %(tags)s")
@@ -489,13 +529,23 @@ def _order_of_poll(query: Query) -> str | None:
 
     Statistics from a time of backlog would otherwise make every poll read the finished runs too.
     """
+    if query.is_next:
+        return "id"
+    if query.heads:
+        return "number"
     if query.is_narrow or query.search:
         return None
+    if _is_for_a_callers_threads(query):
+        return "caller DESC, graph DESC, number DESC"
     if query.due_by is not None:
         return "wakes_at"
     if query.is_free:
         return "created, number"
     return "status DESC, number DESC" if list(query.statuses) == ["running"] else None
+
+
+def _is_for_a_callers_threads(query: Query) -> bool:
+    return query.is_last_turn and query.graph is not None and CALLER in query.tags
 
 
 def _batch(seq: int, lines: Sequence[bytes], position: Position) -> dict[str, Any]:

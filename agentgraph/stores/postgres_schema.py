@@ -8,7 +8,7 @@ from typing import Any
 import psycopg
 
 from agentgraph.errors import StoreError
-from agentgraph.stores.writing import labels_in
+from agentgraph.stores.writing import cost_in, labels_in
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 SCHEMA_VERSION = 3
@@ -107,6 +107,15 @@ CREATE TABLE agentgraph.read_keys (
     seq bigint NOT NULL,
     PRIMARY KEY (run, key)
 );
+ALTER TABLE agentgraph.runs
+    ADD cost numeric DEFAULT 0,
+    ADD caller text COLLATE "C",
+    ADD lane text COLLATE "C"
+        GENERATED ALWAYS AS (coalesce(caller, '') || chr(1) || coalesce(thread, '')) STORED;
+UPDATE agentgraph.runs SET caller = tags ->> 'caller' FROM agentgraph.labels
+WHERE run = number AND tags ->> 'caller' IS NOT NULL;
+CREATE INDEX ON agentgraph.runs (graph, lane, number) WHERE status = 'running';
+CREATE INDEX ON agentgraph.runs (caller, graph, number) WHERE caller IS NOT NULL AND thread IS NOT NULL;
 UPDATE agentgraph.store SET version = 3;
 """
 _ADD_LABELS = """
@@ -150,6 +159,7 @@ def _upgrade(connection: Connection) -> None:
             _index_words(connection)
         if _finds(connection, "agentgraph.store WHERE version = 2"):
             connection.execute(_TO_FORMAT_3)
+            _add_costs(connection)
 
 
 def _add_labels(connection: Connection) -> None:
@@ -158,6 +168,18 @@ def _add_labels(connection: Connection) -> None:
         for run, rows in groupby(lines, itemgetter(0)):
             *labels, problem = labels_in([line for _, line in rows])
             connection.execute(_ADD_LABELS, [problem, run, run, *labels])
+
+
+def _add_costs(connection: Connection) -> None:
+    with connection.cursor("charged") as lines:
+        lines.execute(
+            "SELECT run, line FROM agentgraph.events WHERE position('\"usage\"' IN line) > 0 ORDER BY run"
+        )
+        for run, rows in groupby(lines, itemgetter(0)):
+            cost = cost_in(line for _, line in rows)
+            connection.execute(
+                "UPDATE agentgraph.runs SET cost = %s WHERE number = %s", [cost, run]
+            )
 
 
 def _index_words(connection: Connection) -> None:

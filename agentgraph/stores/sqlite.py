@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import sqlite3
 import threading
@@ -10,8 +11,9 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +25,7 @@ from agentgraph.errors import AgentGraphError, StoreError
 from agentgraph.stores import base
 from agentgraph.stores.base import (
     AT_REST,
+    CALLER,
     COLUMNS,
     ENDED,
     NO_LABELS,
@@ -33,10 +36,10 @@ from agentgraph.stores.base import (
     RunInfo,
     Snapshot,
 )
-from agentgraph.stores.sqlite_schema import ADD_WORDS, checkpoint, connect, explain
+from agentgraph.stores.sqlite_schema import ADD_WORDS, as_text, checkpoint, connect, explain
 
 _UPDATE_COUNTS = (
-    "UPDATE runs SET node = ?, steps = ?, tokens = ?, crashes = crashes * NOT ?,"
+    "UPDATE runs SET node = ?, steps = ?, tokens = ?, cost = ?, crashes = crashes * NOT ?,"
     " scheduled = coalesce(?, scheduled), updated = ?, events = max(events, ?)"
 )
 _FAST_APPEND = (
@@ -61,10 +64,11 @@ class SqliteBackend:
             self._path, locks
         )  # so that a read never waits for an fsync
         self._owners = Owners(locks)
+        self._wiper = Wiper(self._path, locks, self._writer)
         self._claims: dict[str, int] = {}
         self._claims_lock = threading.RLock()
         self._close = weakref.finalize(
-            self, _close, os.getpid(), self._reader, self._writer, self._owners
+            self, _close, os.getpid(), self._wiper, self._reader, self._writer, self._owners
         )
 
     def _row(self, db: sqlite3.Connection, run_id: str, columns: str) -> Any:
@@ -141,6 +145,8 @@ class SqliteBackend:
                 "updated": now,
                 "owner": self._owners.enrol(),
                 "scheduled": bool(position.scheduled),
+                "cost": as_text(position.cost),
+                "caller": labels.tags.get(CALLER),
             }
             del row["outcome"], row["has_moved"]
             number = db.execute(
@@ -185,7 +191,7 @@ class SqliteBackend:
     ) -> bool:
         def append(db: sqlite3.Connection) -> bool:
             now, has_moved = time.time(), stops or position.has_moved
-            counts = position.node, position.steps, position.tokens
+            counts = position.node, position.steps, position.tokens, as_text(position.cost)
             move = (*counts, has_moved, position.scheduled, now, seq + len(lines))
             # The usual write, by the owner of a run that goes on, needs no look at its row first.
             if not stops and db.execute(_FAST_APPEND, (*move, run_id, token, seq)).rowcount:
@@ -324,6 +330,14 @@ class SqliteBackend:
             db.create_function("is_owned", 2, is_owned)
         return [info_of(row, is_owned) for row in db.execute(*listing(query)).fetchall()]
 
+    def count_free(self, graph: str) -> int:
+        with self._reader.transaction("DEFERRED") as db:
+            db.create_function("is_owned", 2, self._ownership())
+            counting = (
+                f"SELECT count(*) FROM runs INDEXED BY runs_running WHERE graph = ? AND {_IS_FREE}"
+            )
+            return int(db.execute(counting, [graph]).fetchone()[0])
+
     def graphs(self) -> list[str]:
         with self._reader.transaction("DEFERRED") as db:
             return [name for (name,) in db.execute("SELECT DISTINCT graph FROM runs")]
@@ -355,6 +369,9 @@ class SqliteBackend:
                 [json.dumps(run_ids)],
             )
 
+    def erasing(self, wait: bool) -> AbstractContextManager[None]:
+        return self._wiper.erasing(wait)
+
     def close(self) -> None:
         self._close()
 
@@ -366,7 +383,7 @@ def _insert(db: sqlite3.Connection, number: int | None, seq: int, lines: Sequenc
     )
 
 
-def _close(pid: int, *parts: SharedConnection | Owners) -> None:
+def _close(pid: int, *parts: SharedConnection | Owners | Wiper) -> None:
     for part in parts if os.getpid() == pid else ():
         part.close()
 
@@ -384,6 +401,20 @@ _ANY_THAT_BEGINS_SO = """trigrams MATCH (
     FROM known_trigrams WHERE term BETWEEN ? AND ?
 )"""
 _MOST_TRIGRAMS = 64
+_IS_FREE = "status = 'running' AND (owner IS NULL OR NOT is_owned(id, owner))"
+_FIRST = """(
+    SELECT number FROM runs AS r INDEXED BY runs_by_lane WHERE {} ORDER BY lane, number LIMIT 1
+)"""
+_FIRST_PAST = _FIRST.format(f"graph = ? AND {_IS_FREE} AND lane > {{}}")
+_HEADS = f"""number IN (
+    WITH RECURSIVE heads (head) AS (
+        SELECT {_FIRST_PAST.format("?")}
+        UNION ALL SELECT {_FIRST_PAST} FROM heads CROSS JOIN runs AS last ON last.number = head LIMIT ?
+    ) SELECT head FROM heads
+)"""
+_IS_NEXT = "(thread IS NULL OR number = {})".format(
+    _FIRST.format("graph = runs.graph AND status = 'running' AND lane = runs.lane")
+)
 
 
 def listing(query: Query) -> tuple[str, list[object]]:
@@ -394,8 +425,15 @@ def listing(query: Query) -> tuple[str, list[object]]:
         # The index gives candidates newest first, so a page ends the search.
         source, order = "trigrams CROSS JOIN runs ON number = trigrams.rowid", "trigrams.rowid DESC"
         conditions.append(_candidates(query.search))
-    elif query.is_free:
+    elif query.heads:
+        source, (after, per_caller) = "runs NOT INDEXED", query.heads
+        heads = _HEADS.format("coalesce(last.caller, '') || char(2)" if per_caller else "last.lane")
+        conditions = [(heads, [query.graph, after, query.graph, query.limit])]
+    elif query.is_free and not query.is_narrow:
         source = "runs INDEXED BY runs_running"
+    elif query.is_last_turn and query.graph and CALLER in query.tags:
+        source = "runs INDEXED BY turns_by_caller"
+        conditions.append(("caller = ? AND thread NOT NULL", [query.tags[CALLER]]))
     elif query.is_last_turn and query.tags:
         # The first tag's index gives its runs newest first, so nobody else's are read.
         source, order = "tags AS first CROSS JOIN runs ON number = first.run", "first.run DESC"
@@ -411,14 +449,19 @@ def listing(query: Query) -> tuple[str, list[object]]:
 def _conditions(query: Query) -> list[tuple[str, Sequence[object]]]:
     conditions = [_comparison(filter, query) for filter in query.filters]
     tagged = "number IN (SELECT run FROM tags WHERE name = ? AND value = ?)"
-    if query.is_last_turn or query.is_narrow:  # the runs are few, and those with a tag may be many
+    # These runs are few, and those with a tag may be many.
+    if query.is_last_turn or query.is_narrow or list(query.statuses) == ["running"]:
         tagged = "(SELECT value FROM tags WHERE run = number AND name = ?) = ?"
     conditions += ((tagged, tag) for tag in query.tags.items())
     if query.is_last_turn:
         last = "turn = (SELECT max(turn) FROM runs AS r WHERE r.thread = runs.thread)"
         conditions.append((last, []))
     if query.is_free:
-        conditions.append(("status = 'running' AND NOT is_owned(id, owner)", []))
+        conditions.append((f"+{_IS_FREE}" if query.is_narrow else _IS_FREE, []))
+    if query.is_next:
+        conditions.append((_IS_NEXT, []))
+    if query.is_leaf:
+        conditions.append((base.IS_LEAF.format(runs="runs"), []))
     if query.search:
         conditions.append((_HAS_WORDS, [query.search] * 2))
     return conditions
@@ -426,7 +469,7 @@ def _conditions(query: Query) -> list[tuple[str, Sequence[object]]]:
 
 def _comparison(filter: Filter, query: Query) -> tuple[str, Sequence[object]]:
     column, operator, value = filter
-    has_better_index = query.statuses or query.tags or query.is_narrow
+    has_better_index = query.statuses or query.is_narrow or (query.tags and not query.is_last_turn)
     if column == "graph" and has_better_index and query.due_by is None and not query.is_free:
         column = "+graph"  # which keeps SQLite from walking all of the graph's runs
     if column == "status" and query.threads:
@@ -453,11 +496,13 @@ def info_of(row: Sequence[Any], is_owned: Callable[[str, str | None], bool]) -> 
     values["owned"] = is_owned(values["id"], owner)
     values["crashes"] += owner is not None and not values["owned"]
     values["scheduled"], values["tags"] = bool(values["scheduled"]), json.loads(values["tags"])
+    values["cost"] = values["cost"] and Decimal(values["cost"])
     return RunInfo(**values)
 
 
 T = TypeVar("T")
 _ROWS_BETWEEN_LOOKS = 16  # at the size of the log
+_QUICK_MEGABYTES = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -476,9 +521,10 @@ class SharedConnection:
         except (sqlite3.Error, OSError) as error:
             raise explain(error, path) from None
         self._path = path
+        self._rewriting = partial(FileLock, locks / "rewrite.lock", mode=0o600)
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._is_closed = False
+        self.is_closed = False
         self._syncing: bool | None = None
         self._next_look = 0
         self._waiting: dict[_Write, None] = {}
@@ -493,15 +539,45 @@ class SharedConnection:
             try:
                 self._prepare(sync)
                 with self.db:
-                    self.db.execute(f"BEGIN {mode}")
+                    self._begin(f"BEGIN {mode}")
                     yield self.db
                 if mode == "IMMEDIATE":
                     self._tend_log()
             except (sqlite3.Error, OSError) as error:
                 raise explain(error, self._path) from None
 
+    def _begin(self, statement: str) -> None:
+        """Begin a transaction. If another store is rewriting the file, wait however long that takes."""
+        try:
+            self.db.execute(statement)
+        except sqlite3.OperationalError:
+            try:
+                self._rewriting().acquire(blocking=False).lock.release()
+            except Timeout:
+                with self._rewriting():
+                    self.db.execute(statement)
+            else:
+                raise
+
+    def rewrite(self) -> None:
+        """Make the file anew from its rows, and empty the log.
+
+        `secure_delete` is not enough: a row that has moved may have left a copy in its old page.
+        """
+        self._refuse_fork()
+        with self._lock, self._rewriting():
+            try:
+                self._prepare(sync=True)
+                # Until the index is merged, it has a deleted run's trigrams beside notes to skip them.
+                self.db.executescript("INSERT INTO trigrams (trigrams) VALUES ('optimize'); VACUUM")
+                is_empty = any(_empty_log(self.db) for _ in range(2))
+            except (sqlite3.Error, OSError) as error:
+                raise explain(error, self._path) from None
+        if not is_empty:
+            raise StoreError(f"Another program is reading {self._path}. Let it finish.")
+
     def _prepare(self, sync: bool) -> None:
-        if self._is_closed:
+        if self.is_closed:
             raise StoreError(f"The store {self._path} is closed. Use it inside its `with` block.")
         self.db.rollback()  # what a Ctrl-C left open
         if sync != self._syncing:
@@ -540,7 +616,7 @@ class SharedConnection:
         try:  # not through `transaction`, whose generator would cost a tenth of a step
             self._prepare(batch[0].sync or (len(batch) > 1 and any(write.sync for write in batch)))
             with self.db as db:
-                db.execute("BEGIN IMMEDIATE")
+                self._begin("BEGIN IMMEDIATE")
                 for write in batch:
                     try:
                         outcomes.append((write.work(db), None))
@@ -561,8 +637,87 @@ class SharedConnection:
     def close(self) -> None:
         """Close it, once any transaction has ended."""
         with self._lock:
-            self._is_closed = True
+            self.is_closed = True
             self.db.close()
+
+
+def _empty_log(db: sqlite3.Connection) -> bool:
+    """Try to, for as long as `db` waits for a lock. Another's checkpoint makes it fail at once."""
+    is_busy, pages, _ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+    if is_busy and pages < 0:
+        time.sleep(1)
+    return not is_busy
+
+
+class Wiper:
+    """Rewrites a store's file, so that nothing deleted is left in it.
+
+    A mark beside the locks says that this is owed, so whoever opens the store after a crash does it.
+    """
+
+    def __init__(self, path: Path, locks: Path, writer: SharedConnection) -> None:
+        self._path = path
+        self._writer = writer
+        self._mark = locks / "wipe-is-owed"
+        self._turn = partial(FileLock, locks / "wipe.lock", mode=0o600)
+        self._timer: threading.Timer | None = None
+        if self._mark.exists():
+            self._put_off()
+
+    @contextmanager
+    def erasing(self, wait: bool) -> Iterator[None]:
+        """See `Backend.erasing`."""
+        with self._turn():
+            was_owed = self._mark.exists()
+            self._mark.touch(mode=0o600)
+            try:
+                yield
+            except AgentGraphError:  # nothing was deleted
+                if not was_owed:
+                    self._mark.unlink()
+                raise
+            try:
+                if wait or self._megabytes() < _QUICK_MEGABYTES:
+                    self._wipe()
+            except StoreError as error:
+                if wait:
+                    raise StoreError(
+                        f"The runs are deleted, but their text may still be in the files. {error} "
+                        "The wipe is tried again while the store is open."
+                    ) from None
+            finally:
+                self._put_off()
+
+    def _wipe(self) -> None:
+        self._writer.rewrite()
+        self._mark.unlink()
+
+    def _megabytes(self) -> float:
+        return self._path.stat().st_size / 2**20
+
+    def _put_off(self) -> None:
+        """Wipe after a second for each megabyte, so that wiping takes a small share of the time."""
+        if self._timer is None and self._mark.exists():
+            self._timer = threading.Timer(max(self._megabytes(), 1), self._wipe_if_owed)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _wipe_if_owed(self) -> None:
+        with suppress(OSError), self._turn():  # the store may have been removed
+            if self._writer.is_closed:
+                return
+            try:
+                if self._mark.exists():
+                    self._wipe()
+            except StoreError as error:
+                logging.getLogger("agentgraph").warning("Deleted runs are not yet wiped: %s", error)
+            self._timer = None
+            self._put_off()
+
+    def close(self) -> None:
+        """Leave any wipe that is owed to the next store."""
+        if timer := self._timer:
+            timer.cancel()
 
 
 class Owners:

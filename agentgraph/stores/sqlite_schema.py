@@ -3,12 +3,15 @@
 import os
 import sqlite3
 from contextlib import closing, suppress
+from decimal import Decimal
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from filelock import FileLock
 
 from agentgraph.errors import StoreError
-from agentgraph.stores.writing import labels_in
+from agentgraph.stores.writing import cost_in, labels_in
 
 APPLICATION_ID = int.from_bytes(b"agph")
 SCHEMA_VERSION = 3
@@ -127,8 +130,13 @@ CREATE TABLE read_keys (
     seq INTEGER NOT NULL,
     PRIMARY KEY (run, key)
 ) WITHOUT ROWID;
+ALTER TABLE runs ADD COLUMN cost TEXT DEFAULT '0';
+ALTER TABLE runs ADD COLUMN caller TEXT;
+UPDATE runs SET caller = value FROM tags WHERE run = number AND name = 'caller';
+ALTER TABLE runs ADD COLUMN lane TEXT AS (coalesce(caller, '') || char(1) || coalesce(thread, ''));
+CREATE INDEX runs_by_lane ON runs (graph, lane) WHERE status = 'running';
+CREATE INDEX turns_by_caller ON runs (caller, graph) WHERE caller NOT NULL AND thread NOT NULL;
 PRAGMA user_version = 3;
-COMMIT;
 """
 
 ADD_WORDS = "INSERT INTO words (run, words, outcome, subject, forked_from) VALUES (?, ?, ?, ?, ?)"
@@ -196,9 +204,9 @@ def connect(path: Path, locks: Path) -> sqlite3.Connection:
                 if version < 1:
                     db.executescript(_FORMAT_1)
                 if version < 2:
-                    _upgrade(db)
+                    _upgrade_to_2(db)
                 if version < 3:
-                    db.executescript(_TO_FORMAT_3)
+                    _upgrade_to_3(db)
         db.executescript(_SETTINGS)
     except BaseException:
         db.close()
@@ -206,7 +214,7 @@ def connect(path: Path, locks: Path) -> sqlite3.Connection:
     return db
 
 
-def _upgrade(db: sqlite3.Connection) -> None:
+def _upgrade_to_2(db: sqlite3.Connection) -> None:
     with db:
         db.executescript(_TO_FORMAT_2)
         for (run,) in db.execute("SELECT number FROM runs").fetchall():
@@ -216,6 +224,22 @@ def _upgrade(db: sqlite3.Connection) -> None:
             *labels, problem = labels_in([line for (line,) in rows])
             db.execute(ADD_WORDS, (run, *labels))
             db.execute("UPDATE runs SET problem = ? WHERE number = ?", (problem, run))
+
+
+def _upgrade_to_3(db: sqlite3.Connection) -> None:
+    with db:
+        db.executescript(_TO_FORMAT_3)
+        charged = db.execute(
+            "SELECT run, CAST(line AS BLOB) FROM events WHERE instr(line, '\"usage\"') ORDER BY run"
+        )
+        for run, rows in groupby(charged, itemgetter(0)):
+            cost = as_text(cost_in(line for _, line in rows))
+            db.execute("UPDATE runs SET cost = ? WHERE number = ?", (cost, run))
+
+
+def as_text(cost: Decimal | None) -> str | None:
+    """A cost as it is stored, since SQLite's numbers would lose digits."""
+    return None if cost is None else str(cost)
 
 
 def checkpoint(db: sqlite3.Connection, path: Path) -> None:

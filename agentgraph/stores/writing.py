@@ -2,16 +2,20 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from threading import RLock, Thread
 from typing import Any
+
+from pydantic_core import from_json
 
 from agentgraph.errors import AgentGraphError, StoreError
 from agentgraph.journal.events import EffectFinished, RunStarted, RunStopped, StepFinished
 from agentgraph.journal.fold import Record
 from agentgraph.journal.storage import decode_lines
 from agentgraph.journal.summary import as_line, input_text, leaves, problem_of, subject_of
+from agentgraph.journal.usage import total_cost
 from agentgraph.state.patch import Patch
 from agentgraph.stores.base import Backend, Labels, Position, searchable
 
@@ -176,6 +180,7 @@ def position_of(record: Record, scheduled: bool | None = None, stored: int = 0) 
             outcome,
             has_moved,
             scheduled,
+            record.bill.cost,
         ),
     )
 
@@ -253,6 +258,17 @@ def labels_in(lines: Sequence[bytes]) -> tuple[str, str, str, str | None, str | 
     labels, problem = _labels(start, given, subject), str(error) if error else None
     outcome = _words([problem, _left_by(patches)])
     return labels.words, outcome, subject, labels.forked_from, problem and as_line(problem)
+
+
+def cost_in(lines: Iterable[bytes]) -> Decimal | None:
+    """For upgrading: add up what a run's lines say that it cost. A damaged one's is not known."""
+    try:
+        charges = [
+            event.get("charge") or {} for event in map(from_json, lines) if event.get("usage")
+        ]
+        return total_cost(*(Decimal(charge["cost"]) for charge in charges))
+    except (ValueError, ArithmeticError, LookupError, TypeError, AttributeError):
+        return None
 
 
 def _words(value: Any) -> str:

@@ -1,6 +1,7 @@
-"""Journal in; pictures, pages, text or spans out. Nothing here runs a node or changes a store."""
+"""Journal in; pictures, pages, text, spans or metrics out. Nothing here runs a node or changes a store."""
 
 from agentgraph.view.diff import diff_text
+from agentgraph.view.metrics import Metrics
 from agentgraph.view.picture import (
     Picture,
     PictureError,
@@ -15,6 +16,7 @@ from agentgraph.view.text import step_table
 from agentgraph.view.tracing import Tracer, trace_run
 
 __all__ = [
+    "Metrics",
     "Picture",
     "PictureError",
     "Tracer",

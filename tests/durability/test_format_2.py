@@ -228,3 +228,9 @@ def test_a_stored_agent_has_todays_summary_and_its_code_is_unchanged(store):
     assert [info.id for info in store.runs(search=answer(agent, paused, True).output)] == [
         paused.id
     ]
+
+
+def test_the_upgrade_gives_each_run_its_cost(store):
+    costs = {info.id: info.cost for info in store.runs()}
+    assert costs == {id: store.load(id).cost for id in costs}
+    assert len(set(costs.values())) > 1

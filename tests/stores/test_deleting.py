@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import pytest
 
@@ -132,3 +133,23 @@ def test_a_thread_is_whole_after_any_race_with_its_deletion(store):
         finally:
             stop.set()
     deleting.result()
+
+
+def test_prune_goes_up_a_chain_and_reads_no_journal_of_what_must_stay(store, monkeypatch):
+    agent, graph = chatter(store), wires()
+    chain = [graph.run(Box(), store=store)]
+    for _ in range(3):
+        chain.append(graph.run(Box(), after=chain[-1]))
+        turn = agent.run("a", thread="t")
+    with pytest.raises(KeyError):
+        wires(KeyError(), edge=None).run(Box(), store=store)
+    cut = datetime.now(UTC)
+    chain += [graph.run(Box(), after=chain[-1]), agent.fork(turn, at=0), agent.run("b", thread="t")]
+    with monkeypatch.context() as spying:
+        read, starts = store.backend.read, []
+        spying.setattr(
+            store.backend, "read", lambda id, *at: starts.append(at[:1]) or read(id, *at)
+        )
+        assert (store.prune(older_than=cut), starts) == ([], [(-1,)])
+    assert len(store.prune(older_than=0)) == len(chain) + 3
+    assert [info.status for info in store.runs()] == ["failed"]
