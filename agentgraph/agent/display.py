@@ -12,7 +12,7 @@ from agentgraph.support.secrets import redact
 from agentgraph.support.text import encodable, shorten, visible
 
 Kind = Literal[
-    "query", "thought", "text", "answer", "call", "result", "context", "aside", "partial"
+    "query", "thought", "text", "answer", "call", "result", "context", "aside", "partial", "retract"
 ]
 ASIDE = "aside"
 """The stored `data` of a text that a model wrote for one of an agent's nodes, and not as its reply."""
@@ -24,7 +24,7 @@ class Update(ManagedProgress):
     """The `data` of an agent's `Progress` events: a piece of text, and whether `more` of it follows.
 
     A `partial` one has a structured answer so far as its `value`. A model's text is marked with the
-    `key` of its call, and with its `agent` if it has one.
+    `key` of its call, and with its `agent` if it has one. `retract` takes back the text of a call.
     """
 
     kind: Kind
@@ -36,9 +36,9 @@ class Update(ManagedProgress):
 
     def as_stored(self) -> Emitted | None:
         """What a served run keeps of it: only a model's text, since the rest is not for callers."""
-        if self.kind not in ("text", "answer", ASIDE):
+        if self.kind not in ("text", "answer", ASIDE, "retract"):
             return None
-        data = ASIDE if self.kind == ASIDE else None
+        data = self.kind if self.kind in (ASIDE, "retract") else None
         return Emitted(data=data, key=self.key, text=encodable(self.text), more=self.more)
 
 

@@ -109,6 +109,7 @@ class Setup:
             functions=self.deps.functions(),
             tool_choice=self.options.get("tool_choice", "auto"),
             structured=self.deps.output is not TEXT,
+            front_end=self.options.get("front_end"),
             max_iterations=self.max_iterations,
             **fields,
         )
@@ -427,11 +428,11 @@ class Turn(NewRun):
             # These act on another turn before this one begins, so check its options first.
             verbs.start(setup.graph.plan, own, None, self._store, **self._passed)
         self._follows = self._last_turn()
+        self._number = ((self._follows and self._follows.turn) or 0) + 1
         may_steer = partial(self._is_alike, own)
         arguments = next_turn(
             self._store, own, self._follows, self._owner, self._has_run, may_steer, replaced
         )
-        self._number = arguments["turn"].number
         return arguments | {"store": self._store}
 
     def _has_run(self) -> bool:

@@ -145,24 +145,20 @@ async def usable_reply(
     request = request if request.tools else replace(request, tool_choice="auto")
     is_thought = kind == "thought" and choice == "none"
     for number in range(1, tries + 1):
-        reply = await call_model(
-            ctx,
-            key if number == 1 else f"{key}:{number}",
-            deps,
-            request,
-            kind,
-            not is_thought,
-            output,
-        )
+        own_key = key if number == 1 else f"{key}:{number}"
+        reply = await call_model(ctx, own_key, deps, request, kind, not is_thought, output)
+        retract = partial(_retract, ctx, own_key, deps, kind, reply)
         input_tokens = input_tokens or reply.usage.input_tokens
         message = _within_choice(reply.message, choice)
         if reply.finish in _CUT_SHORT and not message.tool_calls:
             is_blank = not (is_thought or message.text.strip())
             if is_blank or output is not TEXT or choice not in ("auto", "none"):
+                retract()
                 raise ModelError(_cut_short(reply), code=reply.finish)
             warnings.warn(_cut_short(reply), AgentGraphWarning, stacklevel=1)
         if not (problem := _problem(message, reply, choice, output, kind)):
             return UsableReply(message, number, input_tokens)
+        retract()
         said = [Message(role="assistant", text=message.text)] if message.text.strip() else []
         correction = Message(role="user", text=f"That reply cannot be used: {problem}")
         request = replace(request, messages=[*request.messages, *said, correction])
@@ -196,6 +192,11 @@ def _final_error(reply: Reply) -> ModelError | None:
         problem = "The model's reply was blank, and no tries are left."
         return ModelError(f"{problem} Recover the run, or add a Fallback.", code="blank_reply")
     return None
+
+
+def _retract(ctx: Context[Any], key: str, deps: AgentDeps, kind: Kind | None, reply: Reply) -> None:
+    if kind and reply.message.text:
+        ctx.emit(Update("retract", "", key=key, agent=deps.name))
 
 
 def _cut_short(reply: Reply) -> str:

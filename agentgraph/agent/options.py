@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict, get_args
 from agentgraph.agent.approvals import Approver
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.limits import Limits
-from agentgraph.agent.state import AgentState, IfBusy
+from agentgraph.agent.state import AgentState, FrontEnd, IfBusy
 from agentgraph.api.graph import Table
 from agentgraph.api.run import RunRef
 from agentgraph.api.store import Store
@@ -70,6 +70,7 @@ class PlainRunOptions(PlainQueryOptions, total=False):
     thread: str | None
     if_busy: IfBusy
     replace: RunRef | None
+    front_end: FrontEnd | None  # which `make_app` passes
 
 
 class Options(_PlainOptions, total=False):

@@ -95,7 +95,7 @@ def react_preamble(deps: AgentDeps) -> list[Message]:
 def react_tools(state: AgentState, deps: AgentDeps) -> list[ToolSpec]:
     """The tools that the model is offered."""
     offered = () if state.tool_choice == "none" else deps.tools.values()
-    return [*(tool.spec for tool in offered), FINAL_ANSWER]
+    return [*(tool.spec for tool in offered), *state.front_end_tools, FINAL_ANSWER]
 
 
 _CALL_IT_ALONE = (
@@ -110,6 +110,7 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
     state.iterations_left()
     await add_steering(state, ctx)
     preamble, tools = react_preamble(ctx.deps), react_tools(state, ctx.deps)
+    preamble += state.front_end_context
     state.messages.append(Message(role="user", text=plan_prompt(state.query, state.iterations)))
     await add_reply(
         state, ctx, "thought", "thought", preamble=preamble, tools=tools, tool_choice="none"
@@ -158,7 +159,7 @@ async def finalize(state: AgentState, ctx: Context[AgentDeps]) -> None:
         ctx,
         "answer",
         "answer",
-        preamble=react_preamble(deps),
+        preamble=react_preamble(deps) + state.front_end_context,
         tools=react_tools(state, deps),
         tool_choice="none",
         output=deps.output,

@@ -10,7 +10,7 @@ from agentgraph.agent.limits import Window
 from agentgraph.errors import StepLimitError
 from agentgraph.graph.shape import Summary
 from agentgraph.journal.usage import Usage
-from agentgraph.models import Message, ToolCall
+from agentgraph.models import Message, ToolCall, ToolSpec
 from agentgraph.state.state import State
 from agentgraph.tools.origin import Origin
 
@@ -61,6 +61,24 @@ class ReplacedCall:
     any_arguments: bool = False
 
 
+FRONT_END = "front end "
+"""With a call's id, the name of the event that brings the result of a front end's own tool."""
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    """What a chat front end sent with a turn's message.
+
+    `message` is the id that it gave the message, and `request` a hash by which a repeat is known.
+    The model gets its `context` and its `tools`, for this turn alone.
+    """
+
+    message: str
+    request: str
+    context: str = ""
+    tools: tuple[ToolSpec, ...] = ()
+
+
 class AgentState(State):
     """A conversation, and how far this run has come in it. Subclass it to add fields."""
 
@@ -93,6 +111,7 @@ class AgentState(State):
 
     first: int = 0
     """The index of this run's query in `messages`."""
+    front_end: FrontEnd | None = None
     additions: list[str] = []
     """The texts that were steered into this run."""
     tools: tuple[str, ...] = ()
@@ -137,6 +156,17 @@ class AgentState(State):
     def calls(self) -> tuple[ToolCall, ...]:
         """The calls that the model has just asked for."""
         return self.messages[-1].tool_calls if self.messages else ()
+
+    @property
+    def front_end_tools(self) -> tuple[ToolSpec, ...]:
+        """The tools that the user's front end runs itself."""
+        return self.front_end.tools if self.front_end else ()
+
+    @property
+    def front_end_context(self) -> list[Message]:
+        """What that front end says of its page. It comes as the user's words, and not as ours."""
+        said = self.front_end and self.front_end.context
+        return [Message(role="user", text=f"[From the page that I am on]\n{said}")] if said else []
 
     def differs_as_input(self, earlier: Self, chosen: Collection[str]) -> list[str]:
         """What differs between two runs with the same key. Not the history, which has moved on."""

@@ -184,8 +184,8 @@ def _in_place_of(
     if later[0] != thread.previous:
         raise ConflictError("This thread has just had another message. Try again.")
     runs |= {id: store.load(id) for id in later if id not in runs}
-    place = thread.previous
-    while place in later:
+    place: str | None = thread.previous
+    while place and place in later:
         place = previous_of(runs[place])
     if place != kept:
         raise ConflictError(f"Run {id} left the history when an earlier turn was replaced.")

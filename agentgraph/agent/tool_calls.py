@@ -14,7 +14,7 @@ from typing import Any, Literal
 from agentgraph.agent.approvals import Decision, NobodyToAskError, ask_user
 from agentgraph.agent.deps import AgentDeps, passing_down
 from agentgraph.agent.display import Update
-from agentgraph.agent.state import AgentState
+from agentgraph.agent.state import FRONT_END, AgentState
 from agentgraph.engine.context import Context
 from agentgraph.errors import (
     AgentGraphWarning,
@@ -272,7 +272,9 @@ async def act(state: AgentState, ctx: Context[AgentDeps]) -> None:
 
 async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall) -> None:
     tools = ctx.deps.tools
-    if (tool := tools.get(call.name)) is None:
+    if any(spec.name == call.name for spec in state.front_end_tools):
+        record_result(state, call, await ctx.receive(FRONT_END + call.id, str))
+    elif (tool := tools.get(call.name)) is None:
         others = f"Call one of these: {', '.join(tools)}." if tools else "There are no tools."
         state.refuse(call, f"Error: there is no tool {shorten(call.name, 80)!r}. {others}")
     else:

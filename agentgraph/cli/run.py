@@ -1,7 +1,7 @@
 """`agentgraph run` and `chat`, which start runs."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
-from agentgraph import AgentGraphError, Graph, Store, open_store
+from agentgraph import AgentGraphError, Graph, Run, Store, open_store
+from agentgraph.agent.history_repair import state_from
 from agentgraph.cli.options import (
     DEFAULT_STORE,
     MaxStepsOption,
@@ -32,7 +33,10 @@ from agentgraph.cli.output import ExitCode, UsageError, note, print_json, report
 from agentgraph.cli.reports import Outcome, RunOptions, announce_model, follow, offer_next_moves
 from agentgraph.targets.target import Target, load_target, target_of
 
-_CHAT_HELP = "/new forgets the history, and /quit or Ctrl-D leaves. Ctrl-C stops a turn."
+_CHAT_HELP = (
+    "/retry tries the last turn again, /new forgets the history, and /quit or Ctrl-D leaves. "
+    "Ctrl-C stops a turn."
+)
 InputArgument = Annotated[
     str | None,
     Argument(
@@ -177,7 +181,7 @@ class _Chat:
 
     def hold(self, store: Store) -> ExitCode:
         """Take turns until the user leaves or a run pauses."""
-        worst = ExitCode.DONE
+        worst = before = ExitCode.DONE
         for line in _lines():
             if line == "/quit":
                 break
@@ -187,21 +191,38 @@ class _Chat:
                 self._agent.reset()
                 self.last = self._after = None
                 note("The history is forgotten.")
-            elif line.startswith("/") and line[1:].isalpha():
+            elif line.startswith("/") and line[1:].isalpha() and line != "/retry":
                 note(f"There is no command {line}. {_CHAT_HELP}")
             elif (code := self._turn(line, store)) == ExitCode.PAUSED:
                 return code
-            elif code and not sys.stdin.isatty():  # a script cannot see that a turn failed
-                worst = code
+            elif not sys.stdin.isatty():  # a script cannot see that a turn failed
+                before = before if line == "/retry" else worst
+                worst = code or before
         return worst
 
-    def _turn(self, query: str, store: Store) -> ExitCode:
+    def _retry(self, store: Store) -> Callable[[], Run[Any]]:
+        """Go on with a last turn that failed or was stopped, or ask for another answer to it."""
+        turns = store.runs(thread=self._thread, limit=1) if self._thread else []
+        if (id := turns[0].id if turns else self.last) is None:
+            raise UsageError("There is no turn to try again.")
+        run, target = store.load(id), self._target
+        if run.status != "done":
+            return partial(target.advance, self._agent.recover, run, on_event=lambda _: None)
+        if self._thread:
+            state = state_from(run.state_before(0))
+            said = next(one for one in reversed(state.messages) if one.role == "user")
+            again = partial(target.run, said.text, images=said.images, documents=said.documents)
+            return partial(again, store=store, thread=self._thread, replace=id)
+        # From the model's last reply on, so that no tool's work is done again.
+        at = max(
+            (s.index for s in run.steps if any(e.name == "model" for e in s.effects)), default=0
+        )
+        return partial(target.advance, self._agent.fork, run, at=at, on_event=lambda _: None)
+
+    def _turn(self, line: str, store: Store) -> ExitCode:
+        start = partial(self._target.run, line, store=store, after=self._after, thread=self._thread)
         try:
-            outcome = Outcome.of(
-                partial(
-                    self._target.run, query, store=store, after=self._after, thread=self._thread
-                )
-            )
+            outcome = Outcome.of(self._retry(store) if line == "/retry" else start)
         except (AgentGraphError, KeyboardInterrupt) as error:  # before the run began
             report(error)
             return ExitCode.FAILED

@@ -17,6 +17,7 @@ _AGENT_OPTIONS = _GRAPH_OPTIONS - {"max_steps"} | {
     "thread",
     "if_busy",
     "replace",
+    "front_end",
     "images",
     "documents",
     "max_iterations",

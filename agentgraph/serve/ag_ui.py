@@ -1,26 +1,22 @@
-"""AG-UI, for chat front ends. Of all that a client sends, only its last message and its `resume` count."""
+"""AG-UI, as a translation of the chat layer."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from datetime import UTC, datetime
-from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
 from fastapi import APIRouter, HTTPException, Request, Response
-from pydantic_core import to_json
 
-from agentgraph import AgentGraphError, Question, Run
-from agentgraph.engine.answers import withdrawn
-from agentgraph.journal.events import EffectFinished, RunStopped
-from agentgraph.serve.callers import Caller, allows
-from agentgraph.serve.served import Served
-from agentgraph.serve.service import Service, as_json, as_refusal
-from agentgraph.serve.streams import Feed, event_stream
-from agentgraph.support.threads import in_thread
+from agentgraph import AgentGraphError
+from agentgraph.models import ToolSpec
+from agentgraph.serve.attachments import Attachment
+from agentgraph.serve.chat import CANCELLED, Chat, ChatRequest, Exchange, UserMessage
+from agentgraph.serve.service import as_refusal
+from agentgraph.serve.streams import STREAMS, EventStream
 
-_FAILED = "No result."
 _APPROVAL = {
     "type": "object",
     "properties": {
@@ -32,271 +28,174 @@ _APPROVAL = {
 }
 
 
-def add_ag_ui(router: APIRouter, service: Service, served: Served) -> None:
+def add_ag_ui(router: APIRouter, chat: Chat) -> None:
     """Add an agent's route."""
+    name = chat.served.name
 
-    @router.post(f"/{served.name}/ag-ui", summary=f"Talk with {served.name} over AG-UI")
+    @router.post(f"/{name}/ag-ui", summary=f"Talk with {name} over AG-UI", **STREAMS)
     async def ag_ui(request: Request, body: ag.RunAgentInput) -> Response:
-        exchange, encode = (
-            _Exchange(service, served, request.state.caller, body),
-            EventEncoder().encode,
-        )
-        await exchange.begin()  # before the response, so that a dropped connection loses nothing
-        return event_stream(
-            encode(event) if event else ": ping\n\n" async for event in exchange.events()
-        )
-
-
-class _Exchange:
-    """One AG-UI request and its response. The client already has the run's events up to `_after`."""
-
-    def __init__(
-        self, service: Service, served: Served, caller: Caller, body: ag.RunAgentInput
-    ) -> None:
-        self._service = service
-        self._served = served
-        self._caller = caller
-        self._body = body
-        self._stored_name = partial(service.stored_name, served.name, caller)
-        self._id, self._after, self._refusal = "", -1, ""
-        self._said: dict[str, list[str] | ag.Message] = {}  # a text's pieces, or a call or result
-        self._has_text = False
-        self._open: str | None = None
-        self._calls: dict[tuple[int, str], str] = {}  # approvals that await their results
-
-    async def begin(self) -> None:
-        """Store the message or the answers."""
+        exchange, asked = Exchange(chat, request.state.caller), _request(body)
+        writer, files = _Writer(body), chat.checked_message(asked)  # whose faults get a status
         try:
-            await (self._resume(self._body.resume) if self._body.resume else self._start())
+            await exchange.take(asked, files)
         except (AgentGraphError, HTTPException) as error:
             refusal = error if isinstance(error, HTTPException) else as_refusal(error)
-            if refusal.status_code in (429, 503):
+            if refusal.status_code in (413, 429, 503):
                 raise refusal from None
-            self._refusal = refusal.detail
-
-    async def _start(self) -> None:
-        last = self._body.messages[-1] if self._body.messages else None
-        if not (isinstance(last, ag.UserMessage) and last.content and self._body.thread_id):
-            raise HTTPException(
-                422, "Give a threadId, and end messages with the user's. Or send resume."
-            )
-        parts = [ag.TextPart(text=last.content)] if isinstance(last.content, str) else last.content
-        if not all(isinstance(part, ag.TextPart) for part in parts):
-            raise HTTPException(422, "The last of messages may hold only text.")
-        text = "\n".join(part.text for part in parts if isinstance(part, ag.TextPart))
-        key = [self._body.thread_id, last.id]
-        await in_thread(lambda: self._refuse_if_interrupted(self._stored_name("key", *key)))
-        self._id = await self._service.start(
-            self._served, self._caller, text, key, self._body.thread_id
-        )
-
-    def _refuse_if_interrupted(self, key: str) -> None:
-        thread = self._stored_name("thread", self._body.thread_id)
-        for info in self._service.store.runs(thread=thread, status="paused"):
-            run = self._service.load(self._caller, info.id)
-            if info.key != key and self._service.questions_in(self._caller, run, only_theirs=True):
-                raise HTTPException(
-                    409, "This thread has open interrupts. Send resume for them first."
-                )
-
-    async def _resume(self, entries: list[ag.ResumeEntry]) -> None:
-        named = entries[0].interrupt_id.partition(".")[0]
-        run = await in_thread(partial(self._service.load, self._caller, named))
-        self._id = run.id
-        given = {entry.interrupt_id.removeprefix(f"{run.id}."): entry for entry in entries}
-        stops = [
-            e for e in run.events if isinstance(e, RunStopped) and given.keys() <= set(e.waiting)
-        ]
-        thread = await in_thread(partial(self._stored_name, "thread", self._body.thread_id))
-        if run.thread != thread or not stops:
-            raise HTTPException(422, "resume names an interrupt that this thread does not have.")
-        self._after, questions = stops[-1].seq, [run.record.questions[id] for id in given]
-        shown = await in_thread(partial(self._service.questions_in, self._caller, run))
-        if (
-            run.record.events[-1] is stops[-1]
-            and {question["id"] for question in shown} - given.keys()
-        ):
-            raise HTTPException(422, "resume must cover every open interrupt.")
-        answers = {}
-        for question in questions:
-            may = await in_thread(partial(allows, self._caller.may_answer, run, question))
-            answer, call = _answer(question, given[question.id]), may and _is_approval(question)
-            answer = as_json(answer, question.schema) if may else None
-            if call and not self._is_shown(question):
-                self._calls[question.scope, question.key] = self._call_id(question)
-            if question.answered_by == self._caller.name and answer != question.answer:
-                raise HTTPException(409, "This interrupt has had another answer.")
-            is_cancelled = given[question.id].status == "cancelled"
-            if question.lost_race:
-                if may and not is_cancelled:
-                    raise withdrawn(question)
-                continue
-            if question.answered or question.expired or run.record.is_finished:
-                continue  # sent twice, or someone else has decided
-            if is_cancelled and not call:
-                await self._service.cancel(self._caller, run.id)
-                return
-            answers[question.id] = answer
-        if answers:
-            await self._service.answer(self._caller, run.id, answers)
-
-    async def events(self) -> AsyncIterator[ag.BaseEvent | None]:
-        """The response. None keeps the connection alive."""
-        yield ag.RunStartedEvent(thread_id=self._body.thread_id, run_id=self._body.run_id)
-        if self._refusal:
-            yield ag.RunErrorEvent(message=self._refusal, code="refused")
-            return
-        feed = Feed(self._served)
-        async with aclosing(self._service.follow(self._id)) as journal:
-            async for event in journal:
-                if event is None:
-                    yield None
-                    continue
-                items = feed.items_for(event)
-                self._has_text |= any(kind == "text" for kind, _ in items)
-                if event.seq <= self._after:
-                    continue
-                if isinstance(event, EffectFinished) and (event.scope, event.key) in self._calls:
-                    result = event.result
-                    text = str(result.get("text") if isinstance(result, dict) else result)
-                    for sent in self._result(self._calls.pop((event.scope, event.key)), text):
-                        yield sent
-                for item in items:
-                    for sent in self._translated(*item):
-                        yield sent
-        for sent in await in_thread(lambda: list(self._ending())):
-            yield sent
-
-    def _translated(self, kind: str, data: dict[str, Any]) -> Iterator[ag.BaseEvent]:
-        id = f"{self._id}.{data.get('id')}"
-        if kind == "text":
-            if self._open != id:
-                yield from self._close()
-                self._open = id
-                yield ag.TextMessageStartEvent(message_id=id, role="assistant")
-            if isinstance(pieces := self._said.setdefault(id, []), list):
-                pieces.append(data["text"])
-            yield ag.TextMessageContentEvent(message_id=id, delta=data["text"])
-        elif kind == "retract":
-            self._said.pop(id, None)
-            yield from self._close()
-            yield ag.MessagesSnapshotEvent(messages=self._messages())
-        elif kind == "progress":
-            yield ag.CustomEvent(name="progress", value=data["data"])
-        elif kind == "tool_call":
-            yield from self._call(self._shown_id(data["id"]), data["name"], data["arguments"])
-        elif kind == "tool_result":
-            text = _FAILED if data["is_error"] else data["text"]
-            yield from self._result(self._shown_id(data["id"]), text)
-
-    def _call(self, id: str, name: str, arguments: str) -> Iterator[ag.BaseEvent]:
-        """The events of a call, unless the client has it."""
-        known = (c.id for m in self._body.messages for c in getattr(m, "tool_calls", None) or ())
-        if id not in self._said and id not in known:
-            yield from self._close()
-            call = ag.ToolCall(id=id, function=ag.FunctionCall(name=name, arguments=arguments))
-            self._said[id] = ag.AssistantMessage(id=id, tool_calls=[call])
-            yield ag.ToolCallStartEvent(tool_call_id=id, tool_call_name=name, parent_message_id=id)
-            yield ag.ToolCallArgsEvent(tool_call_id=id, delta=arguments)
-            yield ag.ToolCallEndEvent(tool_call_id=id)
-
-    def _result(self, call: str, text: str) -> Iterator[ag.BaseEvent]:
-        id = f"{call}.result"
-        yield from self._close()
-        self._said[id] = ag.ToolMessage(id=id, tool_call_id=call, content=text)
-        yield ag.ToolCallResultEvent(message_id=id, tool_call_id=call, content=text, role="tool")
-
-    def _is_shown(self, approval: Question) -> bool:
-        """Whether the feed has the call of this approval, and its result."""
-        return not approval.scope and approval.about["tool"] in self._served.shown_tools
-
-    def _call_id(self, approval: Question) -> str:
-        """An id of the approval's call that no other in the thread has."""
-        if self._is_shown(approval):
-            return self._shown_id(approval.about["call_id"])
-        return f"call_{approval.id}"
-
-    def _shown_id(self, call: str) -> str:
-        return f"call_{self._id}_{call}"
-
-    def _close(self) -> Iterator[ag.BaseEvent]:
-        if self._open:
-            yield ag.TextMessageEndEvent(message_id=self._open)
-        self._open = None
-
-    def _messages(self) -> list[Any]:
-        said = (
-            ag.AssistantMessage(id=id, content="".join(one)) if isinstance(one, list) else one
-            for id, one in self._said.items()
-        )
-        return [*(m for m in self._body.messages if m.id not in self._said), *said]
-
-    def _ending(self) -> Iterator[ag.BaseEvent]:
-        run = self._service.load(self._caller, self._id)
-        view = self._service.view_of(self._caller, run)
-        questions = [run.record.questions[shown["id"]] for shown in view["questions"]]
-        for place, awaited in self._calls.items():
-            if place not in [(question.scope, question.key) for question in questions]:
-                yield from self._result(awaited, _FAILED)
-        # A front end shows messages, so an answer that did not stream comes as one.
-        if view["output"] is not None and not self._has_text and (text := str(run)):
-            yield from self._translated("text", {"id": "output", "text": text})
-        yield from self._close()
-        if view["error"]:
-            yield ag.RunErrorEvent(message=view["error"], code="failed")
-            return
-        outcome: Any = (
-            ag.RunFinishedCancelledOutcome()
-            if view["status"] == "cancelled"
-            else ag.RunFinishedSuccessOutcome()
-        )
-        if questions:
-            interrupts = []
-            for question, shown in zip(questions, view["questions"], strict=True):
-                call = None
-                if shown["may_answer"] and _is_approval(question):
-                    call, about = self._call_id(question), question.about
-                    yield from self._call(call, about["tool"], to_json(about["arguments"]).decode())
-                interrupts.append(_interrupt(run, shown, call))
-            yield ag.MessagesSnapshotEvent(messages=self._messages())
-            outcome = ag.RunFinishedInterruptOutcome(interrupts=interrupts)
-        elif view["status"] in ("paused", "waiting"):
-            yield ag.CustomEvent(name=view["status"], value={"id": run.id})
-        yield ag.RunFinishedEvent(
-            thread_id=self._body.thread_id,
-            run_id=self._body.run_id,
-            result=view["output"],
-            outcome=outcome,
-        )
+            return EventStream(writer.refusal(refusal.detail))
+        return EventStream(writer.events(exchange), exchange)
 
 
-def _is_approval(question: Question) -> bool:
-    about = question.about
-    return isinstance(about, dict) and about.keys() >= {"tool", "arguments", "call_id"}
-
-
-def _answer(question: Question, entry: ag.ResumeEntry) -> Any:
-    if not _is_approval(question):
-        return entry.payload
-    if entry.status == "cancelled":
-        return False
-    names = {"editedArgs": "arguments"}
-    return (
-        {names.get(k, k): v for k, v in entry.payload.items()}
-        if isinstance(entry.payload, dict)
-        else entry.payload
+def _request(body: ag.RunAgentInput) -> ChatRequest:
+    earlier, message = body.messages, None
+    if earlier and isinstance(last := earlier[-1], ag.UserMessage):
+        earlier = earlier[:-1]
+        message = UserMessage(last.id, _text(last), _files(last, f"messages.{len(earlier)}"))
+    ending = takewhile(lambda one: isinstance(one, ag.ToolMessage), reversed(body.messages))
+    results = [one for one in ending if isinstance(one, ag.ToolMessage) and not body.resume]
+    calls = (call for one in earlier for call in getattr(one, "tool_calls", None) or ())
+    return ChatRequest(
+        thread=body.thread_id,
+        message=message,
+        intent="match",
+        seen={one.id for one in (*earlier, *calls)},
+        texts={_text(one) for one in earlier if isinstance(one, ag.UserMessage)},
+        attempt=f"run {body.run_id}",
+        answers={entry.interrupt_id: _answer(entry) for entry in body.resume or ()},
+        results={
+            one.tool_call_id: f"Error: {one.error}" if one.error else _text(one)
+            for one in reversed(results)
+        },
+        context="\n".join(f"{one.description}: {one.value}" for one in body.context or ()),
+        tools=[
+            ToolSpec(one.name, one.description, one.parameters or {"type": "object"})
+            for one in body.tools or ()
+        ],
     )
 
 
-def _interrupt(run: Run[Any], shown: dict[str, Any], call: str | None) -> ag.Interrupt:
-    id, deadline = f"{run.id}.{shown['id']}", shown["deadline"]
-    if not shown["may_answer"]:
+def _text(message: ag.UserMessage | ag.ToolMessage) -> str:
+    if isinstance(message.content, str):
+        return message.content
+    return "\n".join(part.text for part in message.content if isinstance(part, ag.TextPart))
+
+
+def _files(message: ag.UserMessage, field: str) -> list[Attachment]:
+    files = []
+    for index, part in enumerate(() if isinstance(message.content, str) else message.content):
+        if not isinstance(part, ag.TextPart):
+            source, about = part.source, part.metadata if isinstance(part.metadata, dict) else {}
+            url = source.value
+            if isinstance(source, ag.DataSource):
+                url = f"data:{source.mime_type};base64,{url}"
+            name = str(about.get("filename") or "")
+            files.append(Attachment(f"{field}.content.{index}", url, name))
+    return files
+
+
+def _answer(entry: ag.ResumeEntry) -> Any:
+    payload = entry.payload
+    if isinstance(payload, dict) and "approved" in payload:
+        payload = {"arguments" if k == "editedArgs" else k: v for k, v in payload.items()}
+    return CANCELLED if entry.status == "cancelled" else payload
+
+
+class _Writer:
+    """Writes one response. It keeps what it has said, since a snapshot must have all messages."""
+
+    def __init__(self, body: ag.RunAgentInput) -> None:
+        self._body = body
+        self._ids: dict[str, Any] = {"thread_id": body.thread_id, "run_id": body.run_id}
+        self._encode = EventEncoder().encode
+        self._said: dict[str, list[str] | ag.Message] = {}  # a text's pieces, or a call or result
+        self._open: str | None = None
+
+    async def refusal(self, reason: str) -> AsyncGenerator[str, None]:
+        yield self._encode(ag.RunStartedEvent(**self._ids))
+        yield self._encode(ag.RunErrorEvent(message=reason, code="refused"))
+
+    async def events(self, exchange: Exchange) -> AsyncGenerator[str, None]:
+        yield self._encode(ag.RunStartedEvent(**self._ids))
+        async with aclosing(exchange.items()) as items:
+            async for kind, data in items:
+                if text := "".join(map(self._encode, self._translated(kind, data))):
+                    yield text
+
+    def _translated(self, kind: str, data: dict[str, Any]) -> Iterator[ag.BaseEvent]:
+        id = data.get("id", "")
+        if self._open and kind != "progress" and (kind, id) != ("text", self._open):
+            yield ag.TextMessageEndEvent(message_id=self._open)
+            self._open = None
+        match kind:
+            case "text":
+                if self._open is None:
+                    self._open = id
+                    yield ag.TextMessageStartEvent(message_id=id, role="assistant")
+                if isinstance(pieces := self._said.setdefault(id, []), list):
+                    pieces.append(data["text"])
+                yield ag.TextMessageContentEvent(message_id=id, delta=data["text"])
+            case "retract":
+                self._said[id] = []
+                yield self._snapshot()
+            case "progress":
+                yield ag.CustomEvent(name="progress", value=data["data"])
+            case "call":
+                name, arguments = data["name"], data["arguments"]
+                call = ag.ToolCall(id=id, function=ag.FunctionCall(name=name, arguments=arguments))
+                self._said[id] = ag.AssistantMessage(id=id, tool_calls=[call])
+                yield ag.ToolCallStartEvent(
+                    tool_call_id=id, tool_call_name=name, parent_message_id=id
+                )
+                yield ag.ToolCallArgsEvent(tool_call_id=id, delta=arguments)
+                yield ag.ToolCallEndEvent(tool_call_id=id)
+            case "result":
+                own, text = f"{id}.result", data["text"]
+                self._said[own] = ag.ToolMessage(id=own, tool_call_id=id, content=text)
+                yield ag.ToolCallResultEvent(
+                    message_id=own, tool_call_id=id, content=text, role="tool"
+                )
+            case "error":
+                yield ag.RunErrorEvent(message=data["text"], code="unavailable")
+            case "stop":
+                yield from self._ending(data)
+
+    def _snapshot(self) -> ag.BaseEvent:
+        said = (
+            ag.AssistantMessage(id=id, content="".join(one)) if isinstance(one, list) else one
+            for id, one in self._said.items()
+            if one
+        )
+        earlier = (one for one in self._body.messages if one.id not in self._said)
+        return ag.MessagesSnapshotEvent(messages=[*earlier, *said])
+
+    def _ending(self, run: dict[str, Any]) -> Iterator[ag.BaseEvent]:
+        if run["error"]:
+            yield ag.RunErrorEvent(message=run["error"], code="failed")
+            return
+        outcome: Any = ag.RunFinishedSuccessOutcome()
+        if run["status"] == "cancelled":
+            outcome = ag.RunFinishedCancelledOutcome()
+        elif run["questions"]:
+            yield self._snapshot()
+            interrupts = [_interrupt(run, question) for question in run["questions"]]
+            outcome = ag.RunFinishedInterruptOutcome(interrupts=interrupts)
+        elif run["calls"]:
+            outcome.pending_tool_call_ids = list(run["calls"].values())
+        elif run["status"] in ("paused", "waiting"):
+            yield ag.CustomEvent(name=run["status"], value={"id": run["id"]})
+        yield ag.RunFinishedEvent(**self._ids, result=run["output"], outcome=outcome)
+
+
+def _interrupt(run: dict[str, Any], question: dict[str, Any]) -> ag.Interrupt:
+    id, deadline = f"{run['id']}.{question['id']}", question["deadline"]
+    if not question["may_answer"]:
         return ag.Interrupt(id=id, reason="agentgraph:someone_else")
+    call = run["calls"].get(question["id"])
     return ag.Interrupt(
         id=id,
         reason="tool_call" if call else "input_required",
-        message=" ".join(filter(None, [shown["prompt"], shown["refused"]])),
+        message=" ".join(filter(None, [question["prompt"], question["refused"]])),
         tool_call_id=call,
-        response_schema=_APPROVAL if call else shown["schema"],
+        response_schema=_APPROVAL if call else question["schema"],
         expires_at=None if deadline is None else datetime.fromtimestamp(deadline, UTC).isoformat(),
     )

@@ -1,29 +1,53 @@
 """`make_app`, its routes, and the checks that every request passes first."""
 
+import asyncio
+import signal
+import threading
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Sequence,
+)
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import partial, reduce
 from operator import or_
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Body, FastAPI, Header, HTTPException, Query, Request, Response
+from fastapi import (
+    APIRouter,
+    Body,
+    Depends,
+    FastAPI,
+    Header,
+    HTTPException,
+    Query,
+    Request,
+    Response,
+)
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
-from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
+from fastapi.security import HTTPBearer
+from fastapi.sse import format_sse_event
 from pydantic import BaseModel, Field, ValidationError, create_model
 from pydantic_core import from_json, to_json
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from agentgraph import Agent, AgentGraphError, GraphError, Schedule, StateError, Store
 from agentgraph.distributed.subjects import Subject
 from agentgraph.journal.events import Listener, Status
 from agentgraph.serve.ag_ui import add_ag_ui
+from agentgraph.serve.ai_sdk import add_ai_sdk
+from agentgraph.serve.attachments import Attachment
 from agentgraph.serve.callers import Caller
-from agentgraph.serve.served import Served
+from agentgraph.serve.chat import Chat
+from agentgraph.serve.served import RunId, Served
 from agentgraph.serve.service import Service, as_refusal
-from agentgraph.serve.streams import Feed, event_stream
+from agentgraph.serve.streams import RESUMES, EventStream, Feed, json_response
 from agentgraph.state.codec import check_depth
 from agentgraph.stores.base import impatient
 from agentgraph.stores.loading import step_before
@@ -53,6 +77,75 @@ class OpenQuestion(BaseModel):
     refused: str | None
 
 
+class Inbox(BaseModel):
+    """`next` is the `offset` of the next page, if there is one."""
+
+    class Entry(OpenQuestion):
+        """A question, with its run and who started that."""
+
+        run: str
+        caller: str | None
+
+    questions: list[Entry]
+    next: int | None
+
+
+class Threads(BaseModel):
+    """`next` is the `offset` of the next page, if there is one."""
+
+    class Thread(BaseModel):
+        """`status` is its last turn's, or `paused` while any is. `title` is its first message."""
+
+        thread: str
+        status: Status
+        title: str
+
+    threads: list[Thread]
+    next: int | None
+
+
+class History(BaseModel):
+    """`next` is the `before` of the page with earlier messages, if there is one."""
+
+    class Said(BaseModel):
+        """A message, and the turn that it belongs to."""
+
+        id: str
+        role: Literal["user", "assistant", "tool"]
+        text: str
+        run: str
+
+    messages: list[Said]
+    next: str | None
+
+
+class Refusal(BaseModel):
+    """Why the request was refused, in words or for each bad field."""
+
+    class Problem(BaseModel):
+        """`loc` is the path to the field."""
+
+        loc: list[str | int]
+        msg: str
+        type: str
+
+    detail: str | list[Problem]
+
+
+_REFUSALS: dict[int | str, dict[str, Any]] = {
+    status: {"model": Refusal, "description": description}
+    for status, description in {
+        "401": "You are not signed in.",
+        "422": "The input is bad.",
+        "4XX": "Not allowed (403), not yours (404), not now (409), too large (413), "
+        "not JSON (415), or too many runs (429).",
+        "503": "The store cannot be reached, or the server is stopping.",
+    }.items()
+}
+Offset = Annotated[int, Query(ge=0, le=10**9)]
+Limit = Annotated[int, Query(ge=1, le=200)]
+
+
 def make_app(
     *subjects: Subject | Served,
     store: Store,
@@ -60,6 +153,7 @@ def make_app(
     temporal: str | None = None,
     max_runs: int = 2000,
     max_body: int = 2**20,
+    max_files: int = 8 * 2**20,
     show_errors: bool = False,
     concurrency: int | None = None,
     schedules: Sequence[Schedule] = (),
@@ -72,6 +166,8 @@ def make_app(
         temporal: Temporal's HOST:PORT, to leave the runs to its workers. Else the app has its own.
         max_runs: The most of their runs that may be queued or running. More get a 429.
         max_body: The most bytes in a request. More get a 413.
+        max_files: The most bytes in the files of one message to an agent. A request to an agent may
+            have four times that beside `max_body`, since front ends send earlier files again.
         show_errors: Tell a run's caller the error that failed it.
         concurrency: The most runs of each that its worker advances at once. By default `max_runs`.
         schedules: As for a `Worker`.
@@ -88,7 +184,7 @@ def make_app(
         raise GraphError(
             "authenticate is a function from a request to a Caller, or to None for a stranger."
         )
-    for option, limit in [("max_runs", max_runs), ("max_body", max_body)]:
+    for option, limit in [("max_runs", max_runs), ("max_body", max_body), ("max_files", max_files)]:
         if type(limit) is not int or limit < 1:
             raise GraphError(f"{option} must be a positive integer, not {limit!r}.")
     service = Service(
@@ -99,45 +195,114 @@ def make_app(
     async def lifespan(_: Any) -> AsyncIterator[None]:
         service.start_worker()
         try:
-            yield
+            with _stopping_on_signals(service):
+                yield
         finally:
             await in_thread(service.stop_worker)
+            service.is_stopping = False
 
     app = FastAPI(title=", ".join(served), lifespan=lifespan, redoc_url=None)
-    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=max_body)
     weakref.finalize(app, service.stop_worker, wait=False)
 
-    @app.get("/health", responses={503: {"description": "It cannot take runs."}})
+    @app.get(
+        "/health", response_class=Response, responses={503: {"description": "It cannot take runs."}}
+    )
     async def health() -> Response:
         """200 if the store answers and the worker lives. It needs no sign-in."""
         with impatient():
             status = 200 if await service.is_healthy() else 503
         return Response(status_code=status, headers={"Cache-Control": "no-store"})
 
-    # An app that is mounted in another gets no lifespan, so a request starts the worker too.
-    app.router.route_class = _authenticated_route(authenticate, service.start_worker)
+    def router(max_bytes: int) -> APIRouter:
+        sign_in = HTTPBearer(
+            auto_error=False, description="For `authenticate`, if it takes tokens."
+        )
+        route = _authenticated_route(authenticate, service, max_bytes)
+        return APIRouter(route_class=route, responses=_REFUSALS, dependencies=[Depends(sign_in)])
+
+    plain, with_files = router(max_body), router(max_body + 4 * max_files)
     for one in served.values():
-        _add_start(app.router, service, one)
         if isinstance(one.subject, Agent):
-            add_ag_ui(app.router, service, one)
-    _add_runs(app.router, service)
+            chat = Chat(service, one, max_body, max_files)
+            _add_start(with_files, service, one, chat)
+            for add in (_add_threads, add_ag_ui, add_ai_sdk):
+                add(with_files, chat)
+        else:
+            _add_start(plain, service, one, None)
+    _add_runs(plain, service)
+    app.include_router(with_files)
+    app.include_router(plain)
     return app
 
 
-def _add_start(router: APIRouter, service: Service, served: Served) -> None:
+@contextmanager
+def _stopping_on_signals(service: Service) -> Iterator[None]:
+    """Tell `service` of the signals that stop the server. ASGI does only once all streams have ended."""
+    loop, numbers = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+    is_main = threading.current_thread() is threading.main_thread()
+    servers = {n: then for n in numbers if is_main and callable(then := signal.getsignal(n))}
+
+    def stop(number: int, frame: Any) -> None:
+        loop.call_soon_threadsafe(setattr, service, "is_stopping", True)
+        servers[signal.Signals(number)](number, frame)
+
+    for number in servers:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number, handler in servers.items():
+            signal.signal(number, handler)
+
+
+def _add_start(router: APIRouter, service: Service, served: Served, chat: Chat | None) -> None:
     async def start(request: Request, body: Any) -> Accepted:
-        options = {name: value for name, value in body if value is not None}
+        caller, options = request.state.caller, {n: v for n, v in body if v is not None}
         given, key = options.pop("input"), options.pop("key", None)
+        if chat:
+            files = [
+                Attachment(
+                    f"{field}.{index}", **({"url": one} if isinstance(one, str) else dict(one))
+                )
+                for field in ("images", "documents")
+                for index, one in enumerate(options.pop(field))
+            ]
+            options |= chat.checked_input(given, files)
+        if "replace" in options:
+            options["replace"] = (
+                await in_thread(partial(service.own_run, caller, body.replace))
+            ).id
         return Accepted(
-            id=await service.start(
-                served, request.state.caller, given, [key] if key else [], **options
-            )
+            id=await service.start(served, caller, given, [key] if key else [], **options)
         )
 
     start.__annotations__["body"] = served.start_type
     router.post(f"/{served.name}/runs", status_code=202, summary=f"Start a run of {served.name}")(
         start
     )
+
+
+def _add_threads(router: APIRouter, chat: Chat) -> None:
+    path = f"/{chat.served.name}/threads"
+
+    @router.get(path, responses={200: {"model": Threads}})
+    async def threads(request: Request, offset: Offset = 0, limit: Limit = 50) -> Response:
+        """Your threads, newest first."""
+        read = partial(chat.threads, request.state.caller, offset, limit)
+        return json_response(await in_thread(read))
+
+    @router.get(path + "/{thread:path}", responses={200: {"model": History}})
+    async def messages(
+        request: Request, thread: str, before: RunId | None = None, limit: Limit = 50
+    ) -> Response:
+        """The messages of the thread's last `limit` turns, oldest first."""
+        read = partial(chat.messages, request.state.caller, thread, before, limit)
+        return json_response(await in_thread(read))
+
+    @router.delete(path + "/{thread:path}", status_code=204, response_class=Response)
+    async def delete(request: Request, thread: str) -> None:
+        """Delete the thread, unless a turn is under way or has a call in doubt."""
+        await in_thread(partial(chat.delete, request.state.caller, thread))
 
 
 def _add_runs(router: APIRouter, service: Service) -> None:
@@ -158,25 +323,26 @@ def _add_runs(router: APIRouter, service: Service) -> None:
     @router.get("/runs/{id}", responses={200: {"model": reduce(or_, views)}})
     async def show(request: Request, id: str) -> Response:
         """A run's status, output and questions."""
-        return _json(await in_thread(partial(service.view, request.state.caller, id)))
+        return json_response(await in_thread(partial(service.view, request.state.caller, id)))
 
-    @router.get("/runs/{id}/events")
+    @router.get("/runs/{id}/events", **RESUMES)
     async def events(
         request: Request,
         id: str,
         last_event_id: Annotated[str, Header(pattern=r"^(-1|[0-9]{1,15}(\.[0-9]{1,9})?)$")] = "-1",
     ) -> Response:
-        """Server-sent events until the run stops."""
+        """Server-sent events until the run stops, or 204 if you have had that stop."""
         info = await in_thread(partial(service.own_run, request.state.caller, id))
-        served = service.served[info.graph]
-        return event_stream(_events(service, served, request.state.caller, info.id, last_event_id))
+        served, last = service.served[info.graph], int(last_event_id.partition(".")[0])
+        read_next = partial(service.store.backend.read, info.id, last + 1, last + 2)
+        if last >= 0 and not info.is_due and await in_thread(read_next) == []:
+            return Response(status_code=204)  # or an EventSource would come back for ever
+        return EventStream(_events(service, served, request.state.caller, info.id, last_event_id))
 
-    @router.get("/questions")
-    async def questions(
-        request: Request, offset: Annotated[int, Query(ge=0, le=10**9)] = 0
-    ) -> Response:
-        """The questions that you may answer. `next` is the offset of the next page, if there is one."""
-        return _json(await in_thread(partial(service.inbox, request.state.caller, offset)))
+    @router.get("/questions", responses={200: {"model": Inbox}})
+    async def questions(request: Request, offset: Offset = 0) -> Response:
+        """The questions that you may answer."""
+        return json_response(await in_thread(partial(service.inbox, request.state.caller, offset)))
 
     @router.post("/runs/{id}/answers", status_code=202)
     async def answer(
@@ -203,10 +369,15 @@ def _add_runs(router: APIRouter, service: Service) -> None:
         """Cancel a run."""
         return Accepted(id=await service.cancel(request.state.caller, id))
 
+    @router.post("/runs/{id}/recover", status_code=202)
+    async def recover(request: Request, id: str) -> Accepted:
+        """Try your failed turn again, from where it failed."""
+        return Accepted(id=await service.recover(request.state.caller, id))
+
 
 async def _events(
     service: Service, served: Served, caller: Caller, id: str, last_id: str
-) -> AsyncIterator[bytes]:
+) -> AsyncGenerator[bytes, None]:
     """A run's server-sent events after the one with `last_id`.
 
     An id is the number of an event in the journal. If that gave several items, those after the
@@ -215,20 +386,22 @@ async def _events(
     feed, stop = Feed(served), None
     seq, _, part = last_id.partition(".")
     after = int(seq), int(part or 0)
-    start = 0
-    if after[0] > 0 and not served.shown_tools:
-        start = await in_thread(partial(step_before, service.store.backend, id, after[0]))
-    async with aclosing(service.follow(id, start)) as events:
-        async for event in events:
-            if event is None:
-                yield KEEPALIVE_COMMENT
-                continue
-            for index, item in enumerate(feed.items_for(event)):
-                if (event.seq, index) > after:
-                    # Hold a stop back, and drop it if the run has gone on since.
-                    stop = event.seq if item[0] == "stop" else None
-                    if stop is None:
-                        yield _sse(*item, f"{event.seq}.{index}" if index else str(event.seq))
+    try:
+        start = 0
+        if after[0] > 0 and not served.shown_tools:
+            start = await in_thread(partial(step_before, service.store.backend, id, after[0]))
+        async with aclosing(service.follow(id, start)) as events:
+            async for event in events:
+                for index, item in enumerate(feed.items_for(event)):
+                    if (event.seq, index) > after:
+                        # Hold a stop back, and drop it if the run has gone on since.
+                        stop = event.seq if item[0] == "stop" else None
+                        if stop is None:
+                            yield _sse(*item, f"{event.seq}.{index}" if index else str(event.seq))
+    except AgentGraphError as error:  # the client rejoins, and learns what is wrong
+        if not service.is_stopping:
+            as_refusal(error)
+        return
     if stop is not None:
         yield _sse("stop", await in_thread(partial(service.view, caller, id)), str(stop))
 
@@ -237,13 +410,19 @@ def _sse(kind: str, data: Any, id: str) -> bytes:
     return format_sse_event(data_str=to_json(data).decode(), event=kind, id=id)
 
 
-def _json(data: Any) -> Response:
-    return Response(
-        to_json(data), media_type="application/json", headers={"Cache-Control": "no-store"}
-    )
-
-
 class _Request(Request):
+    max_bytes: int
+
+    async def stream(self) -> AsyncGenerator[bytes, None]:
+        stated, size = self.headers.get("content-length", ""), 0
+        problem = HTTPException(413, f"Content Too Large: the limit is {self.max_bytes} bytes.")
+        if stated.isdecimal() and float(stated) > self.max_bytes:
+            raise problem
+        async for chunk in super().stream():
+            if (size := size + len(chunk)) > self.max_bytes:
+                raise problem
+            yield chunk
+
     async def json(self) -> Any:
         try:
             check_depth(from_json(body := await self.body(), allow_inf_nan=False), "it")
@@ -253,7 +432,7 @@ class _Request(Request):
 
 
 def _authenticated_route(
-    authenticate: Authenticate, on_request: Callable[[], None]
+    authenticate: Authenticate, service: Service, max_bytes: int
 ) -> type[APIRoute]:
     """A class of route that signs its caller in before it reads a body, and words refusals."""
 
@@ -274,15 +453,24 @@ def _authenticated_route(
             handle = super().get_route_handler()
 
             async def guard(given: Request) -> Response:
-                on_request()
+                service.start_worker()  # an app that is mounted in another gets no lifespan
                 request = _Request(given.scope, given.receive)
+                request.max_bytes = max_bytes
                 request.state.caller = await caller_of(request)
+                if service.is_stopping and request.method != "GET":
+                    raise HTTPException(
+                        503, "The server is stopping. Try again.", {"Retry-After": "1"}
+                    )
                 # Another site's page can post with the caller's cookies, but not as JSON.
                 is_json = (
                     "json" in request.headers.get("content-type", "").partition(";")[0].lower()
                 )
-                is_a_browsers_post = request.method == "POST" and "origin" in request.headers
-                if (self.body_field or is_a_browsers_post) and not is_json:
+                is_from_elsewhere = (
+                    "origin" in request.headers
+                    and request.headers.get("sec-fetch-site") != "same-origin"
+                )
+                is_checked = self.body_field or (request.method == "POST" and is_from_elsewhere)
+                if is_checked and not is_json:
                     raise HTTPException(415, "Send the header Content-Type: application/json.")
                 try:
                     with impatient():

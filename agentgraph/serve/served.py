@@ -17,7 +17,24 @@ from agentgraph.support.functions import Function
 from agentgraph.support.functions import name_of as function_name
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
+RunId = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 _STRICT = ConfigDict(extra="forbid", val_json_bytes="base64", ser_json_bytes="base64")
+
+
+class SentImage(BaseModel):
+    """A PNG, JPEG, GIF or WebP, as a `data:` URL."""
+
+    model_config = _STRICT
+    url: str
+
+
+class SentDocument(BaseModel):
+    """A PDF or a text as a `data:` URL, or else a `text`."""
+
+    model_config = _STRICT
+    url: str = ""
+    name: str = ""
+    text: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,6 +48,7 @@ class Served:
         stream: The nodes whose models' text they get as it comes. By default there are none, but an
             agent without a `table` of its own streams its replies.
         show_tools: An agent's tools whose calls and results they see.
+        trust_client: Give an agent's model the tools and context that a chat front end sends.
     """
 
     subject: Subject
@@ -39,6 +57,7 @@ class Served:
     output: Sequence[str] = ()
     stream: Sequence[Function | str] | None = None
     show_tools: Sequence[Function | str] = ()
+    trust_client: bool = False
 
     def __post_init__(self) -> None:
         if "/" in self.name or "{" in self.name or self.name == "runs":
@@ -52,14 +71,21 @@ class Served:
                     f"The agent {self.name} takes a query and gives its answer. "
                     "Leave out input= and output=."
                 )
-            team = self.subject.setup().deps
-            tools = [name for deps in (team, *team.members.values()) for name in deps.tools]
-            _check_names(self.name, "tool", self.shown_tools, tools)
-        elif self.show_tools:
-            raise GraphError(f"The graph {self.name} has no tools. Leave out show_tools=.")
+            _check_names(self.name, "tool", self.shown_tools, self.tool_names)
+        elif self.show_tools or self.trust_client:
+            raise GraphError(
+                f"The graph {self.name} has no tools. Leave out show_tools= and trust_client=."
+            )
         else:
             _check_names(self.name, "field", self.output, self.subject.state_type.model_fields)
         _ = self.streamed_nodes, self.start_type  # so that an unknown name raises here
+
+    @cached_property
+    def tool_names(self) -> list[str]:
+        """The names of an agent's tools, and of those of the agents that it hands off to."""
+        assert isinstance(self.subject, Agent)
+        team = self.subject.setup().deps
+        return [name for deps in (team, *team.members.values()) for name in deps.tools]
 
     @cached_property
     def shown_tools(self) -> frozenset[str]:
@@ -101,6 +127,9 @@ class Served:
                 "input": (Annotated[str, Field(min_length=1)], ...),
                 "thread": (Name | None, None),
                 "if_busy": (IfBusy | None, None),
+                "replace": (Name | None, None),
+                "images": (list[SentImage | str], []),
+                "documents": (list[SentDocument | str], []),
             }
         else:
             paths = () if self.input is None else self.input

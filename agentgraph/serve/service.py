@@ -52,7 +52,7 @@ from agentgraph.state.schema import load_validator
 from agentgraph.stores.base import Query, RunInfo
 from agentgraph.support.numbers import with_digits
 from agentgraph.support.threads import in_thread
-from agentgraph.targets.actions import Action, Answer, Send, cancel
+from agentgraph.targets.actions import Action, Answer, Recover, Send, cancel
 
 _PAGE = 100
 _PAUSE = 0.05
@@ -133,8 +133,19 @@ class Service:
 
     def start_worker(self) -> None:
         """Start the app's own worker, unless it is running or Temporal's workers do its job."""
-        if self._thread:
+        if self._thread and not self.is_stopping:
             self._thread.start()
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the server is shutting down. Set it, and streams end and no run is taken up."""
+        return self._follower.is_closed
+
+    @is_stopping.setter
+    def is_stopping(self, is_stopping: bool) -> None:
+        self._follower.close(is_stopping)
+        if is_stopping:
+            self.stop_worker(wait=False)
 
     def stop_worker(self, wait: bool = True) -> None:
         """Stop the app's own worker, and `wait` for its steps under way."""
@@ -143,7 +154,7 @@ class Service:
 
     async def is_healthy(self) -> bool:
         """Whether the store answers, and the app's own worker lives, if it has one."""
-        if self._thread and self._thread.worker.has_ended:
+        if self.is_stopping or (self._thread and self._thread.worker.has_ended):
             return False
         self.start_worker()
         try:
@@ -157,8 +168,8 @@ class Service:
         if self._thread:
             self._thread.worker.nudge()
 
-    def follow(self, id: str, start: int = 0) -> AsyncGenerator[Stored | None, None]:
-        """A run's events from `start` until it stops, with a None after each long silence."""
+    def follow(self, id: str, start: int = 0) -> AsyncGenerator[Stored, None]:
+        """A run's events from `start` until it stops."""
         return self._follower.follow(
             id, self._thread.worker.has if self._thread else lambda _: False, start
         )
@@ -186,6 +197,11 @@ class Service:
         self._nudge_worker()
         return id
 
+    def keyed(self, served: Served, caller: Caller, key: Sequence[str]) -> str | None:
+        """The id of the run that the caller started with this key, if there is one."""
+        found = self._runs(key=self.stored_name(served.name, caller, "key", *key))
+        return found[0].id if found else None
+
     def stored_name(
         self,
         subject: str,
@@ -212,7 +228,7 @@ class Service:
         if last and (owns(caller, last) or not (caller.tags or OWNER in last.tags)):
             return shortened(plain)
         name = tagged if caller.tags or last else plain
-        if is_starting and not names[1:]:  # nobody has to spell the key of an AG-UI message
+        if is_starting and not names[1:]:  # nobody has to spell the key of a front end's message
             _check_new_name(kind, names[0], name)
         return shortened(name)
 
@@ -280,7 +296,7 @@ class Service:
 
     def load(self, caller: Caller, id: str) -> Run[Any]:
         """The caller's own run, or one with a question that is theirs."""
-        run = self._typed(self._find(caller, id))
+        run = self.typed((info := self._find(caller, id)).graph, info.id)
 
         def is_asked_in(record: Record) -> bool:
             asked = (q for q in record.questions.values() if q.is_for_a_person)
@@ -292,12 +308,12 @@ class Service:
             return run
         raise _not_found()
 
-    def _typed(self, info: RunInfo) -> Run[Any]:
-        subject = self.served[info.graph].subject
+    def typed(self, name: str, id: str) -> Run[Any]:
+        """A run of the subject with this name, with its own types unless its code has drifted."""
         try:
-            return subject.load(info.id, store=self.store)
+            return self.served[name].subject.load(id, store=self.store)
         except DriftError:
-            return self.store.load(info.id)
+            return self.store.load(id)
 
     def view(self, caller: Caller, id: str) -> dict[str, Any]:
         """A run's status, output and questions, as far as the caller may see them."""
@@ -335,7 +351,7 @@ class Service:
         page = self._runs(("paused",), limit=_PAGE, offset=offset) if caller.may_answer else []
         questions = [
             question | {"run": run.id, "caller": run.tags.get(OWNER)}
-            for run in map(self._typed, page)
+            for run in (self.typed(info.graph, info.id) for info in page)
             for question in self.questions_in(caller, run, only_theirs=True)
         ]
         return {"questions": questions, "next": offset + _PAGE if len(page) == _PAGE else None}
@@ -354,7 +370,7 @@ class Service:
             if reason := await in_thread(partial(objection, caller, run, question, answer)):
                 raise HTTPException(403, reason)
         limit = caller.max_runs if owns(caller, run) else None
-        return await self._act(caller, run, Answer(answers, caller.name), limit)
+        return await self.act(caller, run, Answer(answers, caller.name), limit)
 
     async def send(self, caller: Caller, id: str, name: str, value: Any, key: str | None) -> str:
         """Store an event for the caller's own run, and give its id."""
@@ -369,9 +385,9 @@ class Service:
             value = as_json(value, next((q.schema for q in run.waits if q.event == name), {}))
         limit = caller.max_runs if info.status == "waiting" else None
         event = Send(name, value, key and shortened(own_name("", caller, key)))
-        return await self._act(caller, run, event, limit)
+        return await self.act(caller, run, event, limit)
 
-    async def _act(self, caller: Caller, run: Run[Any], action: Action, limit: int | None) -> str:
+    async def act(self, caller: Caller, run: Run[Any], action: Action, limit: int | None) -> str:
         """Hand an action to the workers, unless the caller has `limit` other runs under way."""
         await in_thread(lambda: action.check(run, self.store.info(run.id)))
         async with self._room(caller, limit, waking=run.id):
@@ -388,11 +404,22 @@ class Service:
         await in_thread(partial(cancel, self.store, info.id, self.client))
         return info.id
 
+    async def recover(self, caller: Caller, id: str) -> str:
+        """Try the caller's own failed turn again, and give its id."""
+        info = await in_thread(partial(self.own_run, caller, id))
+        if not isinstance(self.served[info.graph].subject, Agent):
+            raise HTTPException(403, "You may try only an agent's turn again.")
+        if info.status != "failed":  # whoever cancelled one may have had a reason
+            raise HTTPException(409, f"Run {info.id} is {info.status}, and has not failed.")
+        run = await in_thread(partial(self.store.load, info.id))
+        async with self._room(None, self._max_runs):
+            return await self.act(caller, run, Recover(), caller.max_runs)
+
     async def _allows(self, rule: Any, info: RunInfo, *about: Any) -> bool:
         """Whether a caller's rule allows something. The run is loaded only if it is a function."""
         if not callable(rule):
             return allows(rule)
-        return await in_thread(lambda: allows(rule, self._typed(info), *about))
+        return await in_thread(lambda: allows(rule, self.typed(info.graph, info.id), *about))
 
 
 def _check_new_name(kind: str, given: str, stored: str) -> None:

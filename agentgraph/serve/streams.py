@@ -1,25 +1,27 @@
 """Streaming a run to its caller.
 
 `Follower` gives a journal's events as they are stored. `Feed` turns them into the items that the
-caller may see: text, progress, tool calls and stops, each once. A route puts those in its format.
+caller may see: text, progress, tool calls and stops, each once. A route puts those in its format,
+and an `EventStream` sends them.
 """
 
 import asyncio
 import threading
-import time
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
-from fastapi.responses import StreamingResponse
+from fastapi.responses import Response, StreamingResponse
+from fastapi.sse import KEEPALIVE_COMMENT
 from pydantic_core import to_json
+from starlette.types import Receive, Scope, Send
 
-from agentgraph import Agent, StateError, Store
+from agentgraph import Agent, StateError, Store, StoreError
 from agentgraph.agent.display import ASIDE
 from agentgraph.journal import events as ev
 from agentgraph.serve.served import Served
@@ -30,7 +32,14 @@ from agentgraph.support.threads import in_thread
 _PAGE = 200
 _PAGE_BYTES = 2**18
 _READS_AT_ONCE = 4
-_QUIET_SECONDS = 15
+_LOOK_SECONDS = 5
+KEEPALIVE_SECONDS = 10
+_EVENTS = {"description": "Server-sent events.", "content": {"text/event-stream": {"schema": {}}}}
+STREAMS: dict[str, Any] = {"response_class": Response, "responses": {200: _EVENTS}}
+RESUMES: dict[str, Any] = STREAMS | {
+    "responses": {200: _EVENTS, 204: {"description": "There is nothing more."}}
+}
+"""The options of a route that gives an `EventStream`, and of one that may have none to give."""
 Item = tuple[str, dict[str, Any]]
 
 
@@ -40,6 +49,7 @@ class _Visit:
 
     texts: dict[str, tuple[str, int]] = field(default_factory=dict)  # an id and a length, by key
     sent: dict[str, int] = field(default_factory=dict)  # a hash, by place
+    retracted: set[str] = field(default_factory=set)  # keys whose text may be emitted again
     is_retrying: bool = False
 
 
@@ -68,8 +78,13 @@ class Feed:
     def _item_for(self, event: ev.Stored) -> Item | None:
         visit = self._visits[event.scope]
         match event:
+            case (
+                ev.Emitted(key=str(key), data="retract") | ev.EffectFailed(key=key, retrying=False)
+            ):
+                visit.retracted.add(key)
+                return _retraction(visit, key)
             case ev.Emitted(key=str(key)) if key:
-                return _text(visit, key, event)
+                return None if key in visit.retracted else _text(visit, key, event)
             case ev.Emitted():
                 if event.place:
                     then = visit.sent.get(event.place)
@@ -80,8 +95,9 @@ class Feed:
                 if event.key is not None:  # an `Update` of the node's own making
                     return "text", {"id": str(event.seq), "text": event.text}
                 return "progress", {"data": event.data}
-            case ev.EffectStarted() if event.key in visit.texts:
-                return "retract", {"id": visit.texts.pop(event.key)[0]}
+            case ev.EffectStarted():
+                visit.retracted.discard(event.key)
+                return _retraction(visit, event.key)
             case ev.StepFinished():
                 del self._visits[event.scope]
             case ev.RunResumed() | ev.AttemptFailed():
@@ -97,6 +113,8 @@ class Feed:
                 self._node = node
             case ev.StepFinished() if not event.scope:
                 self._node = event.target
+            case ev.Emitted(key=str(), data="retract"):
+                return True
             case ev.Emitted(key=str()) if event.data == ASIDE:
                 return is_named and not event.scope
             case ev.Emitted() if event.scope:
@@ -108,19 +126,28 @@ class Feed:
 
     def _tool_items(self, event: ev.StepFinished) -> Iterator[Item]:
         """Tool calls and results as they enter the history, which is after any node has edited them."""
-        for change in event.patch:
-            added = change.get("value") if change["path"] == ["messages"] else None
-            for message in added or ():
-                for call in message.get("tool_calls", ()):
-                    if call["name"] in self._served.shown_tools and call["id"] not in self._calls:
-                        self._calls[call["id"]] = False
-                        yield "tool_call", {n: call[n] for n in ("id", "name", "arguments")}
-                if self._calls.get(id := message.get("tool_call_id")) is False:
-                    self._calls[id] = True
-                    # An error's text stays on the server, as a run's does.
-                    is_error = bool(message.get("is_error"))
-                    text = "" if is_error else message.get("text", "")
-                    yield "tool_result", {"id": id, "text": text, "is_error": is_error}
+        for message in messages_added_by(event):
+            for call in message.get("tool_calls", ()):
+                if call["name"] in self._served.shown_tools and call["id"] not in self._calls:
+                    self._calls[call["id"]] = False
+                    yield "tool_call", {n: call[n] for n in ("id", "name", "arguments")}
+            if self._calls.get(id := message.get("tool_call_id", "")) is False:
+                self._calls[id] = True
+                # An error's text stays on the server, as a run's does.
+                is_error = bool(message.get("is_error"))
+                text = "" if is_error else message.get("text", "")
+                yield "tool_result", {"id": id, "text": text, "is_error": is_error}
+
+
+def messages_added_by(step: ev.StepFinished) -> Iterator[dict[str, Any]]:
+    """What a step of an agent added to its history."""
+    for change in step.patch:
+        if change["path"] == ["messages"]:
+            yield from change.get("value") or ()
+
+
+def _retraction(visit: _Visit, key: str) -> Item | None:
+    return ("retract", {"id": visit.texts.pop(key)[0]}) if key in visit.texts else None
 
 
 def _text(visit: _Visit, key: str, event: ev.Emitted) -> Item | None:
@@ -171,6 +198,15 @@ class Follower:
         self._readers: dict[str, tuple[_Reader, ...]] = {}
         self._lock = threading.Lock()
         self._reading = threading.Semaphore(_READS_AT_ONCE)
+        self.is_closed = False
+
+    def close(self, is_closed: bool = True) -> None:
+        """Have each `follow` raise `StoreError`, or with False no longer."""
+        self.is_closed = is_closed
+        for readers in list(self._readers.values()):
+            for reader in readers:
+                with suppress(RuntimeError):  # its loop has closed
+                    reader.stir()
 
     def hear(self, event: ev.Event) -> None:
         """Pass an event from a worker in this process to its run's readers, from any thread."""
@@ -188,8 +224,8 @@ class Follower:
 
     async def follow(
         self, id: str, is_heard: Callable[[str], bool], start: int = 0
-    ) -> AsyncGenerator[ev.Stored | None, None]:
-        """A run's events from `start` until it stops, with a None after each long silence.
+    ) -> AsyncGenerator[ev.Stored, None]:
+        """A run's events from `start` until it stops.
 
         While a run `is_heard`, `hear` gets its events. Otherwise the store is polled for them.
         """
@@ -197,9 +233,11 @@ class Follower:
         with self._lock:
             self._readers[id] = (*self._readers.get(id, ()), reader)
         try:
-            seq, polling, heard = start, Polling(), time.monotonic()
+            seq, polling = start, Polling()
             while True:
                 reader.stirred.clear()
+                if self.is_closed:
+                    raise StoreError("The server is stopping.")
                 events, has_more, has_stopped = reader.take(seq), False, False
                 if events:
                     has_more = reader.last > events[-1].seq
@@ -214,14 +252,10 @@ class Follower:
                     return
                 if events:
                     polling.reset()
-                    heard = time.monotonic()
-                elif time.monotonic() - heard > _QUIET_SECONDS:
-                    heard = time.monotonic()
-                    yield None
                 if has_more:
                     seconds = 0.0
                 elif is_heard(id):
-                    seconds = _QUIET_SECONDS / 3
+                    seconds = _LOOK_SECONDS
                 else:
                     seconds = polling.pause()
                 with suppress(TimeoutError):
@@ -252,10 +286,63 @@ class Follower:
         return events, has_more, has_stopped
 
 
-def event_stream(body: Any) -> StreamingResponse:
-    """A response of server-sent events, which no proxy should hold back."""
-    return StreamingResponse(
-        body,
-        media_type="text/event-stream",
-        headers={"Cache-Control": "no-store", "X-Accel-Buffering": "no"},
+class Watcher(Protocol):
+    """Is told when a response begins and ends."""
+
+    def open(self) -> None: ...
+    async def close(self, is_abandoned: bool) -> None: ...
+
+
+class EventStream(StreamingResponse):
+    """Server-sent events, with a comment now and then, so that no proxy takes them for dead.
+
+    A `watcher` learns whether the client left early. A server that drops the response is not that.
+    """
+
+    def __init__(
+        self,
+        events: AsyncGenerator[Any, None],
+        watcher: Watcher | None = None,
+        headers: Mapping[str, str] = {},
+    ) -> None:
+        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no", **headers}
+        super().__init__(events, media_type="text/event-stream", headers=headers)
+        self._events = events
+        self._watcher = watcher
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def put(body: bytes | str, more: bool = True) -> None:
+            body = body.encode() if isinstance(body, str) else body
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        async def pump() -> None:
+            async with aclosing(self._events) as events:
+                async for event in events:
+                    await put(event)
+
+        if self._watcher:
+            self._watcher.open()
+        tasks, is_abandoned = [], False
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            tasks = [*map(asyncio.create_task, (pump(), self.listen_for_disconnect(receive)))]
+            wait = partial(asyncio.wait, tasks, return_when=asyncio.FIRST_COMPLETED)
+            while not (await wait(timeout=KEEPALIVE_SECONDS))[0]:
+                await put(KEEPALIVE_COMMENT)
+            if not (is_abandoned := not tasks[0].done()):
+                tasks[0].result()
+                await put(b"", more=False)
+        except OSError:  # as some servers say that the client has gone
+            is_abandoned = True
+        finally:
+            for task in tasks:
+                task.cancel()
+            if self._watcher:
+                await self._watcher.close(is_abandoned)
+
+
+def json_response(data: Any) -> Response:
+    """A response that no cache keeps."""
+    return Response(
+        to_json(data), media_type="application/json", headers={"Cache-Control": "no-store"}
     )

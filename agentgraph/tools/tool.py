@@ -39,7 +39,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Approval = Literal["never", "once", "always"]
 OnTimeout = Literal["ask", "tell"]
-_LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 class ToolOptions(TypedDict, total=False):
@@ -137,7 +137,7 @@ class Tool(Generic[P, R]):
 
     def _check_options(self, parameters: Any, example: Any) -> None:
         problem = policy_problem(self.retry)
-        if not (isinstance(self.name, str) and _LEGAL_NAME.fullmatch(self.name)):
+        if not (isinstance(self.name, str) and LEGAL_NAME.fullmatch(self.name)):
             problem = (
                 "needs a name of 1 to 64 letters, digits, _ or -. Give one with tool(fn, name=...)."
             )

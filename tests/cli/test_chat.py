@@ -1,6 +1,8 @@
 import threading
 from pathlib import Path
 
+import pytest
+
 from tests.cli.driving import PATIENCE, cli, cli_json, offered, refusal, terminal, write
 from tests.cli.samples import MAILER
 from tests.loopback import Response, chunk, completion, error_response, event, tool_call
@@ -37,6 +39,14 @@ def test_a_failed_turn_does_not_end_the_chat(server):
     result = cli("chat", "calculator", stdin="a\nb\n", code=1)
     assert "Not today." in result.stderr
     assert result.stdout == "Better.\n"
+
+
+@pytest.mark.parametrize("options", [[], ["--thread", "t"]])
+def test_retry_goes_on_after_a_failure_and_asks_again_after_an_answer(server, options):
+    server.play(error_response(400, "Not today."), *map(completion, "123"))
+    result = cli("chat", "calculator", *options, stdin="a\n/retry\n/retry\nb\n", code=0)
+    assert result.stdout == "1\n2\n3\n"
+    assert history(server) == ["a", "2", "b"]
 
 
 def test_piped_lines_approve_nothing(server):

@@ -14,6 +14,7 @@ from tests.loopback import Loopback, completion, tool_call
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS = {
+    "chat.md": "ag_ui",
     "mcp.md": "mcp",
     "serving.md": "ag_ui",
     "tracing.md": "opentelemetry",

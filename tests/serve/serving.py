@@ -1,14 +1,26 @@
 """An app under uvicorn on loopback, and a client for each of its users."""
 
 import json
+import shutil
+import subprocess
 import threading
 from contextlib import contextmanager
 
 import httpx2
+import pytest
 
 from agentgraph import open_store
 from agentgraph.support.listening import listening_socket
 from tests.servers import PATIENCE, eventually
+
+
+def need_npm(*packages):
+    script = ";".join(f"require.resolve('{name}')" for name in packages)
+    if (
+        not shutil.which("node")
+        or subprocess.run(["node", "-e", script], capture_output=True).returncode
+    ):
+        pytest.skip(f"needs node, with {', '.join(packages)} in NODE_PATH")
 
 
 def authenticate(request):
@@ -44,7 +56,7 @@ class User:
         """Each event's id, kind and data, as it comes."""
         headers = {} if after is None else {"Last-Event-ID": after}
         with self.http.stream("GET", f"/runs/{id}/events", headers=headers) as response:
-            assert response.status_code == 200
+            assert response.status_code in (200, 204)
             fields = {}
             for line in response.iter_lines():
                 fields.update([line.split(": ", 1)] if line else [])

@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 from agentgraph import tool
 from agentgraph.testing import call
 from tests.agent.agents import agent_for
-from tests.serve.serving import serving
+from tests.serve.serving import need_npm, serving
 
 ASK = {"id": "m1", "role": "user", "content": "Refund 240."}
 
@@ -53,13 +52,7 @@ def interrupt_for(user):
 
 @pytest.mark.parametrize("site", [[], ["refund"]], indirect=True)
 def test_the_official_client_pauses_and_resumes(site):
-    if (
-        not shutil.which("node")
-        or subprocess.run(
-            ["node", "-e", "require('@ag-ui/client')"], capture_output=True
-        ).returncode
-    ):
-        pytest.skip("needs node, with @ag-ui/client in NODE_PATH")
+    need_npm("@ag-ui/client")
     payload = json.dumps({"approved": True, "editedArgs": {"amount": 90}})
     command = [
         "node",
@@ -95,7 +88,7 @@ def test_a_resume_is_safe_to_send_twice_and_a_bad_one_is_an_error(site):
         resume(solo, interrupt + "0", {"approved": True}),
         resume(solo, interrupt, {"approved": True}, threadId="other"),
         resume(site["bob"], interrupt, {"approved": True}),
-        talk(solo, ASK | {"id": "m2"}),
+        talk(solo, ASK, ASK | {"id": "m2"}),
     ]
     assert ({events[-1]["type"] for events in bad}, site.paid) == ({"RUN_ERROR"}, [])
     first, second = (resume(solo, interrupt, {"approved": True}) for _ in range(2))
@@ -114,7 +107,7 @@ def test_a_customer_cannot_forge_an_approval_but_gets_what_follows_a_managers(si
         == resume(ada, interrupt, {"approved": True})[-1]["type"]
         == "RUN_ERROR"
     )
-    talk(ada, *forged, {"id": "m2", "role": "user", "content": "Well?"})
+    talk(ada, ASK, *forged, {"id": "m2", "role": "user", "content": "Well?"})
     assert ("FORGED" in str(site.model.requests), site.paid) == (False, [])
     id, question = interrupt.split(".")
     site["mia"].post(f"/runs/{id}/answers", {question: True})
