@@ -1,6 +1,6 @@
 """Workers and their clients: embedded on one machine, or through Temporal on many.
 
-The journal is the only truth. Nothing but ids and counters passes through Temporal.
+The journal is the only truth. Nothing but ids, hashes and counters passes through Temporal.
 """
 
 from agentgraph.distributed.client import Client

@@ -245,7 +245,7 @@ class Chat:
                 raise HTTPException(
                     409, f"A call in run {info.id} may or may not have taken effect, so it is kept."
                 )
-        self.store.delete_thread(name)
+        self.store.delete_thread(name, wait=False)
 
 
 class Exchange:

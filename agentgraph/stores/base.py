@@ -144,7 +144,7 @@ class RunInfo:
 COLUMNS = tuple(column.name for column in fields(RunInfo))
 
 
-def lane_of(run: "RunInfo | Labels") -> str:
+def lane_of(run: RunInfo) -> str:
     """A run's caller and thread as one text, as the SQL stores compute it in the column `lane`.
 
     In the order of lanes, a caller's are together, and "\\2" after its name is past them all.

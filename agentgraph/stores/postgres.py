@@ -209,7 +209,15 @@ WITH RECURSIVE names (name) AS (
 )
 SELECT name FROM names WHERE name IS NOT NULL
 """
-LEASE_STATE = "SELECT status, epoch, wakes_at, graph, untold FROM agentgraph.runs WHERE id = %(id)s"
+LEASE_STATE = """
+SELECT status, epoch, wakes_at, graph, untold, coalesce(caller, thread, '')
+FROM agentgraph.runs WHERE id = %(id)s
+"""
+FIRST_QUEUED = f"""
+SELECT id, lane FROM agentgraph.runs
+WHERE status = 'running' AND graph = %(graph)s AND lane >= %(lane)s AND scheduled AND {IS_FREE}
+ORDER BY lane, number LIMIT 1
+"""
 UNTOLD = """
 SELECT id, untold FROM agentgraph.runs WHERE graph = %(graph)s AND untold IS NOT NULL
 ORDER BY untold LIMIT %(limit)s
@@ -241,6 +249,7 @@ class LeaseState(NamedTuple):
     """What a scheduler needs to know of a run. `epoch` is the highest that it was leased with.
 
     `untold` numbers its latest request, unless the scheduler has been told of that.
+    `party` is its caller, or else its thread.
     """
 
     status: Status
@@ -248,6 +257,7 @@ class LeaseState(NamedTuple):
     wakes_at: float | None
     graph: str
     untold: int | None
+    party: str
 
 
 class PostgresBackend:
@@ -352,6 +362,12 @@ class PostgresBackend:
         values = {"graph": graph, "limit": limit}
         rows = self._server.use(lambda connection: _poll(connection, UNTOLD, values))
         return {(run_id, untold) for run_id, untold in rows}
+
+    def first_queued(self, turn: RunInfo) -> str | None:
+        """The id of the earliest queued turn in the thread of this one."""
+        values = {"graph": turn.graph, "lane": base.lane_of(turn), "me": self._owner.key}
+        rows = self._server.use(lambda connection: _poll(connection, FIRST_QUEUED, values))
+        return next((id for id, lane in rows if lane == values["lane"]), None)
 
     def mark_told(self, run_id: str, untold: int) -> None:
         """Note that a scheduler knows of a run's request. A later request stays untold."""

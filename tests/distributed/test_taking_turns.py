@@ -1,5 +1,7 @@
 """Workers take turns between callers and threads, however long the backlog is."""
 
+import asyncio
+import threading
 from collections import Counter
 
 import pytest
@@ -10,7 +12,10 @@ from agentgraph import Agent, Client, Worker, open_store
 from agentgraph.distributed.fair_queue import FairQueue
 from agentgraph.stores.base import Labels, Position
 from agentgraph.testing import ScriptedModel
+from tests.distributed.fleet import serving
+from tests.servers import PATIENCE, Temporal, eventually, sql
 
+ONE_PARTITION = [f"matching.numTaskqueue{way}Partitions=1" for way in ("Read", "Write")]
 QUEUED, DONE = Position("running", "a", 0, 0, scheduled=True), Position("done", None, 1, 0)
 
 
@@ -59,6 +64,40 @@ def test_a_callers_threads_take_turns(store):
     assert "".join(heard) == "xyxyxy" + "x" * 9
 
 
+def test_on_temporal_a_line_keeps_its_order_and_only_its_first_turn_polls(database, temporal):
+    def reply(request):
+        heard.append(text := request.messages[-1].text)
+        return asyncio.to_thread(lambda: gate.wait(PATIENCE) and "ok") if text == "0" else "ok"
+
+    heard, gate = [], threading.Event()
+    agent = Agent(ScriptedModel(reply), name="a", display="off")
+    with open_store(database) as store, serving(database, temporal, agent, concurrency=3):
+        client = Client(store, temporal.address)
+        ids = [client.submit(agent, str(n), thread="ada") for n in range(6)]
+        claims = "SELECT token FROM agentgraph.runs WHERE thread = 'ada' ORDER BY turn"
+        try:
+            assert client.wait(client.submit(agent, "bob"), timeout=PATIENCE).status == "done"
+            eventually(lambda: sql(database, claims)[1][0] > 10)
+            assert max(token for (token,) in sql(database, claims)[3:]) < 8
+        finally:
+            gate.set()
+        client.wait(ids[-1], timeout=PATIENCE)
+    assert [text for text in heard if text != "bob"] == list("012345")
+
+
+def test_temporal_takes_turns_between_callers_if_its_fairness_is_on(database, temporal):
+    with (
+        Temporal("matching.enableFairness=true", *ONE_PARTITION) as fair,
+        open_store(database) as store,
+    ):
+        (agent, heard), client = listener(None), Client(store, fair.address)
+        ids = [client.submit(agent, "ada", tags={"caller": "ada"}) for _ in range(30)]
+        ids.append(client.submit(agent, "bob", tags={"caller": "bob"}))
+        with serving(database, fair, agent, concurrency=1):
+            client.wait(ids[-1], timeout=PATIENCE)
+    assert heard.index("bob") < 15
+
+
 def enqueue(backend, runs):
     """Store a run for each caller and thread. Gives each one's id, caller, thread and turn."""
     turns, made = Counter(), []
@@ -84,8 +123,7 @@ def test_a_thread_that_another_worker_has_is_passed_over(store):
     assert [info.thread for info in FairQueue(backend, "g").take(50, [], set())] == ["z"]
 
 
-@pytest.mark.parametrize("store", ["runs.db"], indirect=True)
-def test_a_look_does_the_same_work_for_any_backlog(store):
+def test_a_look_does_the_same_work_for_any_backlog():
     def work_for(backlog):
         with open_store(f"{backlog}.db") as other:
             runs = [("ada", "x"), ("bob", None), (None, "y")] * backlog + [("eve", "z")]

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from hashlib import sha256
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.client import Client
-from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.common import Priority, WorkflowIDConflictPolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -73,12 +74,15 @@ class Scheduler:
         """Have Temporal act on a run's stored requests, and note in the store that it was told."""
         if state := await in_thread(partial(self.backend.lease_state, run_id)):
             # A new run needs the hint too, since it may have a deleted run's key and workflow.
-            await self.schedule(run_id, state.graph, hint=True)
+            await self.schedule(run_id, state.graph, state.party, hint=True)
             if state.untold is not None:
                 await in_thread(partial(self.backend.mark_told, run_id, state.untold))
 
-    async def schedule(self, run_id: str, graph: str, *, hint: bool) -> None:
-        """See that the run has an open workflow. With `hint`, one that waits looks again at once."""
+    async def schedule(self, run_id: str, graph: str, party: str, *, hint: bool) -> None:
+        """See that the run has an open workflow. With `hint`, one that waits looks again at once.
+
+        A server that has fairness turned on takes turns between runs with a different `party`.
+        """
         client = await self.connect()
         with self.explaining(f" Run {run_id} is stored, and goes on once a worker finds it."):
             await client.start_workflow(
@@ -89,6 +93,9 @@ class Scheduler:
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
                 start_signal="hint" if hint else None,
                 rpc_timeout=_PATIENCE,
+                priority=Priority(
+                    fairness_key=sha256(f"{self.backend.id}{party}".encode()).hexdigest()[:16]
+                ),
                 # A worker can also die holding a workflow task, and the default is 10 s.
                 task_timeout=HEARTBEAT_TIMEOUT - timedelta(seconds=1),
             )

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 from functools import partial
 from math import inf
@@ -26,7 +26,7 @@ from agentgraph.distributed.temporal.workflow import (
 )
 from agentgraph.distributed.time_slice import Advancer, TimeSlice, log, loop_for_runs
 from agentgraph.errors import SchedulerError, StoreError
-from agentgraph.stores.base import ENDED, Query, RunInfo
+from agentgraph.stores.base import CALLER, ENDED, Query, RunInfo
 from agentgraph.support.threads import in_thread
 
 _UNTOLD_SECONDS, _MOST_UNTOLD = 2, 500
@@ -103,9 +103,16 @@ class TemporalWorker:
         """Take a time slice, and say what should follow it."""
         info = await advancer.look(slice.run_id)
         run = await advancer.begin(info, slice) if info else None
-        if run and run.status == "running":
-            is_in_line = run.recent.is_in_line
-            return Verdict("wait", due_in=_IN_LINE_SECONDS) if is_in_line else Verdict("go on")
+        if run and run.status == "running" and not run.recent.is_in_line:
+            return Verdict("go on")
+        if info and info.thread is not None:
+            # Only a thread's first queued turn polls, or a long line would take up every slot.
+            first = await in_thread(partial(self._scheduler.backend.first_queued, info))
+            if run and run.status == "running":
+                return Verdict("wait", due_in=_IN_LINE_SECONDS if first == info.id else None)
+            if first and first != info.id:
+                with suppress(SchedulerError):  # it also has a timer
+                    await self._scheduler.tell(first)
         if run and run.status in ENDED:
             return Verdict("end")
         if slice.must_leave:
@@ -156,8 +163,9 @@ class TemporalWorker:
                 overdue = await in_thread(self._overdue)
                 told &= overdue  # each once, or a long backlog would flood Temporal
                 for info in sorted(overdue - told, key=lambda info: info.created):
+                    party = info.tags.get(CALLER) or info.thread or ""
                     await self._scheduler.schedule(
-                        info.id, info.graph, hint=info.status != "running"
+                        info.id, info.graph, party, hint=info.status != "running"
                     )
                     told.add(info)
             except (SchedulerError, StoreError) as error:
