@@ -28,11 +28,11 @@ from agentgraph.engine.context import Context
 from agentgraph.errors import ConflictError, DriftError, GraphError
 from agentgraph.journal.events import Turn
 from agentgraph.journal.steps import Effect
-from agentgraph.journal.suspects import agree
 from agentgraph.models import Message
 from agentgraph.state.commit import drafts_for
 from agentgraph.stores.base import RunInfo
 from agentgraph.stores.last_turns import kept_turn
+from agentgraph.support.functions import agree
 from agentgraph.support.secrets import MASK
 from agentgraph.support.text import shorten
 

@@ -5,12 +5,10 @@ They took place, or may have, without their node getting a result, or in a turn 
 
 import json
 from collections.abc import Iterable
-from contextlib import suppress
-from decimal import Decimal
 from typing import Any
 
 from agentgraph.journal.steps import Effect
-from agentgraph.support.secrets import MASK
+from agentgraph.support.functions import agree
 
 
 class Suspects:
@@ -70,14 +68,3 @@ def replaced_call(state: dict[str, Any], name: str, arguments: Any) -> dict[str,
         if then["name"] == name and (then["any_arguments"] or agree(then["arguments"], arguments)):
             return then  # type: ignore[no-any-return]
     return None
-
-
-def agree(then: Any, now: Any) -> bool:
-    """Whether two calls' arguments may mean the same. What one leaves out or masks may be anything."""
-    if isinstance(then, dict) and isinstance(now, dict):
-        return all(agree(then[name], now[name]) for name in then.keys() & now.keys())
-    if isinstance(then, list) and isinstance(now, list):
-        return len(then) == len(now) and all(map(agree, then, now))
-    with suppress(ArithmeticError):  # 5, 5.0 and "5"
-        return Decimal(str(then)) == Decimal(str(now))
-    return MASK in str(then) or str(then).strip().casefold() == str(now).strip().casefold()

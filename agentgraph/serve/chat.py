@@ -344,9 +344,10 @@ class Exchange:
             unseen.append(run)
         else:  # a page that has loaded the history may have given it ids of its own
             unseen = list(takewhile(lambda run: _text_of(run) not in request.texts, unseen))
-        if unseen and (request.intent == "match" or _text_of(unseen[-1]) == message.text):
-            return unseen[-1]
-        return None
+        if request.intent != "match" and unseen:  # it may have sent only its last message
+            is_whole = bool(request.texts) or len(unseen) == 1
+            return unseen[-1] if is_whole and _text_of(unseen[-1]) == message.text else None
+        return unseen[-1] if unseen else None
 
     def _is_repeat(self, request: ChatRequest, digest: str, turn: Run[Any]) -> bool:
         """Whether this request made `turn`. Regenerate, once that has stopped, asks for another."""
