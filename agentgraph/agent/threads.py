@@ -143,6 +143,7 @@ def next_turn(
     chain = runs[last.id].record.top.state["thread"]["chain"] + 1
     size = sum(len(message.text) + _BYTES_PER_MESSAGE for message in state.messages)
     size += len(to_json(state.workspace)) + _BYTES_OF_SETUP
+    size += sum(_size_of_files(one) for one in state.messages if one.images or one.documents)
     builds_on = chain * _BYTES_PER_TURN < size and (
         turn.in_line
         or size > _TOO_LARGE_TO_REPEAT
@@ -155,6 +156,11 @@ def next_turn(
         "after": runs[last.id] if builds_on else None,
         "tags": last.tags,
     }
+
+
+def _size_of_files(message: Message) -> int:
+    texts = sum(len(document.url) + len(document.text) for document in message.documents)
+    return texts + sum(len(image.url) for image in message.images)
 
 
 def state_after_line(own: AgentState, store: Store) -> AgentState | None:

@@ -21,7 +21,7 @@ from agentgraph import (
     open_store,
     tool,
 )
-from agentgraph.models import Message
+from agentgraph.models import Image, Message
 from agentgraph.testing import call
 from tests.agent.agents import agent_for
 from tests.agent.desk import Desk, echo, texts
@@ -53,6 +53,13 @@ def test_threads_share_nothing_and_leave_the_agent_as_it_is(store):
     assert [info.thread for info in desk.agent.threads()] == ["t", "u"]
     desk.agent.delete_thread("t")
     assert (desk.history(), [info.thread for info in store.threads()]) == ([], ["u"])
+
+
+def test_later_turns_do_not_store_a_picture_again():
+    desk, sizes = Desk(store := open_store()), []
+    for images in [[Image.from_bytes(bytes(range(256)) * 1000)], *[[]] * 25]:
+        sizes.append(sum(map(len, store.backend.read(desk.say("hi", images=images).id))))
+    assert max(sizes[1:]) < sizes[0] / 10
 
 
 def test_with_no_store_threads_last_as_long_as_the_agent():
