@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from agentgraph.agent import Agent, Decision, Limits, ReActAgent
+    from agentgraph.agent import Agent, Decision, Limits, Middleware, ReActAgent, ToolUse
     from agentgraph.api.graph import Graph, Table
     from agentgraph.api.run import Run, RunRef
     from agentgraph.api.store import Store, load_run, open_store
@@ -42,7 +42,7 @@ else:
     # Names load on first use: pytest imports this package for its plugin in every project, and a
     # program with only graphs should not wait for the agent layer. The rest are in `errors`.
     _MODULES = {
-        "agent": ("Agent", "Decision", "Limits", "ReActAgent"),
+        "agent": ("Agent", "Decision", "Limits", "Middleware", "ReActAgent", "ToolUse"),
         "distributed": ("Client", "Schedule", "Worker"),
         "api.graph": ("Graph", "Table"),
         "api.run": ("Run", "RunRef"),
@@ -95,6 +95,7 @@ __all__ = [
     "Limits",
     "Log",
     "MCPError",
+    "Middleware",
     "Migration",
     "ModelError",
     "Question",
@@ -114,6 +115,7 @@ __all__ = [
     "Stream",
     "Table",
     "TokenLimitError",
+    "ToolUse",
     "Usage",
     "Worker",
     "Workspace",

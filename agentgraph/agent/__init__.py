@@ -10,6 +10,7 @@ from agentgraph.agent.compaction import compact
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.display import Update
 from agentgraph.agent.limits import Limits
+from agentgraph.agent.middleware import Middleware, ToolUse
 from agentgraph.agent.model_call import ask_model
 from agentgraph.agent.output import AgentRun
 from agentgraph.agent.react import finalize, think
@@ -26,7 +27,9 @@ __all__ = [
     "AgentState",
     "Decision",
     "Limits",
+    "Middleware",
     "ReActAgent",
+    "ToolUse",
     "Update",
     "act",
     "approve",

@@ -11,17 +11,21 @@ from hashlib import sha256
 from itertools import islice
 from os import PathLike
 from types import NoneType
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, Unpack, overload
 from zlib import crc32
+
+from typing_extensions import TypeVar
 
 from agentgraph.agent.approvals import Approver, ask_user
 from agentgraph.agent.conversation import Conversation
-from agentgraph.agent.deps import AgentDeps, SystemPrompt, fits, shared_by
+from agentgraph.agent.deps import AgentDeps, Prompt, SystemPrompt, fits, shared_by
 from agentgraph.agent.display import Display, Kind
 from agentgraph.agent.handoffs import AgentGraph, check_ceilings, team_graph, transfer_tool
 from agentgraph.agent.job import Continuation, Fork, NewRun, Query, Setup, Turn, run_as_child
 from agentgraph.agent.limits import Limits, price_problem
+from agentgraph.agent.middleware import Middleware, checked_middleware, deps_type_of
 from agentgraph.agent.options import (
+    D,
     DisplayMode,
     Options,
     PlainQueryOptions,
@@ -35,7 +39,7 @@ from agentgraph.agent.options import (
     check_options,
     check_thread_options,
 )
-from agentgraph.agent.output import AgentRun, O_co, output_for
+from agentgraph.agent.output import AgentRun, O_co, S_co, output_for
 from agentgraph.agent.react import FINAL_ANSWER, reserved_tokens
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.tables import AGENT, REACT, agent_graph
@@ -66,13 +70,17 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 A = TypeVar("A", bound="Agent")
+# The deps and the state, as the constructor learns them.
+E = TypeVar("E", default=Any)
+Z = TypeVar("Z", bound=AgentState, default=AgentState)
 
 
-class Agent(Generic[O_co]):
+class Agent(Generic[O_co, D, S_co]):
     """Calls tools until the model replies with text. Its history, workspace and usage carry over.
 
     Args:
         model: A model, or a string such as `"openai:gpt-4.1-mini"`, `"ollama:NAME"` or `"local"`.
+        system_prompt: A text, or a function of the deps, of a `ctx` or of both, sync or async.
         tools: One tool or several. A bare function is a tool.
         approver: Decides on calls that need approval. The default asks in the terminal or notebook.
             With None, or nobody to ask, the run pauses.
@@ -83,14 +91,16 @@ class Agent(Generic[O_co]):
         limits: Budgets for a request's context, a tool's result and a run's tokens.
         table, state, migrations: A changed copy of the agent's table, and a subclass of its state.
         name: What its runs are listed under, and its name as a tool.
-        deps: The type of the object that tools, predicates and a `system_prompt` function are given.
+        deps: The type of the object that tools, predicates, middleware and a prompt are given.
         handoffs: The agents that it may hand the conversation to.
+        middleware: Rules around every model call and tool call, of hand-offs and sub-agents too.
     """
 
     default_table: ClassVar[Table[AgentState, AgentDeps]] = AGENT
     default_max_iterations: ClassVar[int] = 25
     labels: ClassVar[dict[Kind, str]] = {
         "text": "",
+        "answer": "[Answer] ",
         "call": "[Call] ",
         "result": "[Result] ",
         "context": "[Context] ",
@@ -100,33 +110,33 @@ class Agent(Generic[O_co]):
 
     @overload
     def __init__(
-        self: Agent[str],
+        self: Agent[str, E, Z],
         model: str | Model,
         system_prompt: SystemPrompt = "",
         tools: Tools = (),
         *,
         response_format: Literal["text"] = "text",
-        **options: Unpack[PlainSettings],
+        **options: Unpack[PlainSettings[E, Z]],
     ) -> None: ...
     @overload
     def __init__(
-        self: Agent[T],
+        self: Agent[T, E, Z],
         model: str | Model,
         system_prompt: SystemPrompt = "",
         tools: Tools = (),
         *,
         response_format: type[T],
-        **options: Unpack[PlainSettings],
+        **options: Unpack[PlainSettings[E, Z]],
     ) -> None: ...
     @overload
     def __init__(
-        self: Agent[Any],
+        self: Agent[Any, E, Z],
         model: str | Model,
         system_prompt: SystemPrompt = "",
         tools: Tools = (),
         *,
         response_format: Any,
-        **options: Unpack[PlainSettings],
+        **options: Unpack[PlainSettings[E, Z]],
     ) -> None: ...
     def __init__(
         self,
@@ -149,16 +159,15 @@ class Agent(Generic[O_co]):
         name: str | None = None,
         deps: Any = None,
         handoffs: Iterable[Any] = (),
+        middleware: Iterable[Middleware[Any]] = (),
     ) -> None:
         check_deps_type("Agent", deps)
-        is_made = (
-            deps is not None and callable(system_prompt) and not isinstance(system_prompt, Tool)
-        )
-        if not (is_made or isinstance(system_prompt, str | None)):
+        if not isinstance(system_prompt, str | None) and not _is_prompt(system_prompt, deps):
             raise GraphError(
-                "An agent's second argument is its system prompt: a string, or with deps= a function "
-                "of the deps. Pass tools as tools=[...]."
+                "An agent's second argument is its system prompt: a string, a function of a ctx, or "
+                "with deps= a function of the deps. Pass tools as tools=[...]."
             )
+        self.middleware = checked_middleware(middleware)
         self.deps_type = deps
         self.bound_deps: Any = None
         self.handoffs: list[Agent] = [handoffs] if isinstance(handoffs, Agent) else list(handoffs)
@@ -181,6 +190,7 @@ class Agent(Generic[O_co]):
         self.has_own_table = table is not None
         table = self.default_table if table is None else table
         self._graph_with = cache(partial(agent_graph, state, table, migrations, self.name))
+        self._middleware_tools: tuple[list[int], list[Tool[..., Any]]] = [], []
         self._team: tuple[Any, AgentGraph | None] = None, None
         self.setup()  # so that a bad option raises here
 
@@ -238,7 +248,7 @@ class Agent(Generic[O_co]):
         self.conversation.reset()
 
     def bind(
-        self, deps: Any = None, *, make: Callable[[dict[str, str]], Any] | None = None
+        self, deps: D | None = None, *, make: Callable[[dict[str, str]], Any] | None = None
     ) -> Self:
         """A copy with deps of its own, as `Graph.bind` gives. Other deps begin a new conversation."""
         given = bound(deps, make)
@@ -314,17 +324,17 @@ class Agent(Generic[O_co]):
 
     # Its verbs. Each is a method that builds a job, and the forms that users call are made from that.
 
-    def job(self, query: str, **options: Unpack[RunOptions]) -> NewRun:
+    def job(self, query: str, **options: Unpack[RunOptions[D]]) -> NewRun:
         """The job that answers `query`. Nothing is done or stored yet."""
         setup = self.setup(options)
-        _check_prices(self, setup.deps.tools.values(), self.model, self.limits)
+        _check_prices(self, setup.deps.tools.values(), setup.deps.model, self.limits)
         if "thread" not in setup.options:
             return Query(setup, query)
         # A changed table may guard or edit a query, which a steering message would get round.
         may_steer = not any(agent.has_own_table for agent in self.team().values())
         return Turn(setup, query, self._as_owner(setup.deps), may_steer)
 
-    def _run(self, query: str, **options: Unpack[RunOptions]) -> BaseJob[AgentRun[O_co]]:
+    def _run(self, query: str, **options: Unpack[RunOptions[D]]) -> BaseJob[AgentRun[O_co, S_co]]:
         """Answer `query`. The options hold for this run alone.
 
         With a `thread`, the conversation is the one that the store has under that name, and the
@@ -339,30 +349,30 @@ class Agent(Generic[O_co]):
 
         @overload
         def run(
-            self, query: str, *, response_format: None = None, **options: Unpack[PlainRunOptions]
-        ) -> AgentRun[O_co]: ...
+            self, query: str, *, response_format: None = None, **options: Unpack[PlainRunOptions[D]]
+        ) -> AgentRun[O_co, S_co]: ...
         @overload
         def run(
-            self, query: str, *, response_format: type[T], **options: Unpack[PlainRunOptions]
-        ) -> AgentRun[T]: ...
+            self, query: str, *, response_format: type[T], **options: Unpack[PlainRunOptions[D]]
+        ) -> AgentRun[T, S_co]: ...
         @overload
         def run(
-            self, query: str, *, response_format: Any, **options: Unpack[PlainRunOptions]
-        ) -> AgentRun[Any]: ...
+            self, query: str, *, response_format: Any, **options: Unpack[PlainRunOptions[D]]
+        ) -> AgentRun[Any, S_co]: ...
         def run(self, query: str, **options: Any) -> Any: ...
 
         @overload
         async def arun(
-            self, query: str, *, response_format: None = None, **options: Unpack[PlainRunOptions]
-        ) -> AgentRun[O_co]: ...
+            self, query: str, *, response_format: None = None, **options: Unpack[PlainRunOptions[D]]
+        ) -> AgentRun[O_co, S_co]: ...
         @overload
         async def arun(
-            self, query: str, *, response_format: type[T], **options: Unpack[PlainRunOptions]
-        ) -> AgentRun[T]: ...
+            self, query: str, *, response_format: type[T], **options: Unpack[PlainRunOptions[D]]
+        ) -> AgentRun[T, S_co]: ...
         @overload
         async def arun(
-            self, query: str, *, response_format: Any, **options: Unpack[PlainRunOptions]
-        ) -> AgentRun[Any]: ...
+            self, query: str, *, response_format: Any, **options: Unpack[PlainRunOptions[D]]
+        ) -> AgentRun[Any, S_co]: ...
         async def arun(self, query: str, **options: Any) -> Any: ...
     else:
         run, arun = blocking(_run), awaitable(_run)
@@ -373,8 +383,8 @@ class Agent(Generic[O_co]):
         answers: Mapping[str, Any],
         *,
         by: str | None = None,
-        **options: Unpack[StoredRunOptions],
-    ) -> BaseJob[AgentRun[O_co]]:
+        **options: Unpack[StoredRunOptions[D]],
+    ) -> BaseJob[AgentRun[O_co, S_co]]:
         """Go on with a paused run. An approval is answered with a `Decision` or a bool."""
         verb = partial(verbs.resume, answers=answers, by=by)
         return Continuation(self.setup(options, StoredRunOptions), id, verb)
@@ -382,7 +392,9 @@ class Agent(Generic[O_co]):
     resume, aresume = blocking(_resume), awaitable(_resume)
     stream_resume, astream_resume = streaming(_resume), astreaming(_resume)
 
-    def _recover(self, id: RunRef, **options: Unpack[StoredRunOptions]) -> BaseJob[AgentRun[O_co]]:
+    def _recover(
+        self, id: RunRef, **options: Unpack[StoredRunOptions[D]]
+    ) -> BaseJob[AgentRun[O_co, S_co]]:
         """Go on with a run that crashed, failed or was cancelled."""
         verb = partial(verbs.recover, max_steps=None)
         return Continuation(self.setup(options, StoredRunOptions), id, verb)
@@ -397,8 +409,8 @@ class Agent(Generic[O_co]):
         value: Any,
         *,
         idempotency_key: str | None = None,
-        **options: Unpack[StoredRunOptions],
-    ) -> BaseJob[AgentRun[O_co]]:
+        **options: Unpack[StoredRunOptions[D]],
+    ) -> BaseJob[AgentRun[O_co, S_co]]:
         """Store an event for a run, and go on with the run if it waits for it."""
         verb = partial(verbs.send, name=name, value=value, key=idempotency_key)
         return Continuation(self.setup(options, StoredRunOptions), id, verb)
@@ -406,8 +418,8 @@ class Agent(Generic[O_co]):
     send, asend = blocking(_send), awaitable(_send)
 
     def _wait(
-        self, id: RunRef, *, timeout: float | None = None, **options: Unpack[StoredRunOptions]
-    ) -> BaseJob[AgentRun[O_co]]:
+        self, id: RunRef, *, timeout: float | None = None, **options: Unpack[StoredRunOptions[D]]
+    ) -> BaseJob[AgentRun[O_co, S_co]]:
         """Wake a run as its timers and events come, until it is done or needs a person."""
         verb = partial(verbs.Wait, timeout=timeout)
         return Continuation(
@@ -422,21 +434,23 @@ class Agent(Generic[O_co]):
         *,
         at: int,
         changes: Mapping[str, Any] | None = None,
-        **options: Unpack[StoredRunOptions],
-    ) -> BaseJob[AgentRun[O_co]]:
+        **options: Unpack[StoredRunOptions[D]],
+    ) -> BaseJob[AgentRun[O_co, S_co]]:
         """Go on from step `at` of a run in a new one, with this agent's model and tools."""
         return Fork(self.setup(options, StoredRunOptions), id, at, changes or {})
 
     fork, afork = blocking(_fork), awaitable(_fork)
 
-    def _replay(self, run: Run[Any], **options: Unpack[Options]) -> BaseJob[AgentRun[O_co]]:
+    def _replay(
+        self, run: Run[Any], **options: Unpack[Options[D]]
+    ) -> BaseJob[AgentRun[O_co, S_co]]:
         """Run today's prompts and nodes on a recorded run's replies, results and answers."""
         check_no_listeners(options, "replay")
         return self.setup(options, Options).replay(run)
 
     replay, areplay = blocking(_replay), awaitable(_replay)
 
-    def load(self, id: RunRef, **options: Unpack[StoredRunOptions]) -> AgentRun[O_co]:
+    def load(self, id: RunRef, **options: Unpack[StoredRunOptions[D]]) -> AgentRun[O_co, S_co]:
         """A stored run. `DriftError` if this agent could not go on with it."""
         check_no_listeners(options, "load")
         setup = self.setup(options, StoredRunOptions)
@@ -454,7 +468,7 @@ class Agent(Generic[O_co]):
         *,
         response_format: None = None,
         quiet: bool = False,
-        **options: Unpack[PlainQueryOptions],
+        **options: Unpack[PlainQueryOptions[D]],
     ) -> O_co: ...
     @overload
     async def call(
@@ -465,7 +479,7 @@ class Agent(Generic[O_co]):
         *,
         response_format: type[T],
         quiet: bool = False,
-        **options: Unpack[PlainQueryOptions],
+        **options: Unpack[PlainQueryOptions[D]],
     ) -> T: ...
     @overload
     async def call(
@@ -476,7 +490,7 @@ class Agent(Generic[O_co]):
         *,
         response_format: Any,
         quiet: bool = False,
-        **options: Unpack[PlainQueryOptions],
+        **options: Unpack[PlainQueryOptions[D]],
     ) -> Any: ...
     async def call(
         self,
@@ -485,7 +499,7 @@ class Agent(Generic[O_co]):
         query: str,
         *,
         quiet: bool = False,
-        **options: Unpack[QueryOptions],
+        **options: Unpack[QueryOptions[D]],
     ) -> Any:
         """From a node: the output for `query`, worked out as the child `key` of the node's run.
 
@@ -587,8 +601,11 @@ class Agent(Generic[O_co]):
         given = options.get("deps", shared if self.bound_deps is None else self.bound_deps)
         is_bound = given is not None and given is self.bound_deps
         members = list(self.team().values())[1:]
+        own = self._own_deps(self, options.get("tools", self.tools))
+        if "model" in options:
+            own = replace(own, model=resolve_model(options["model"]), chooses_model=False)
         deps = replace(
-            self._own_deps(self, options.get("tools", self.tools)),
+            own,
             output=output_for(options.get("response_format", self.response_format)),
             members={member.name: member._own_deps(self, member.tools) for member in members},
             bound_type=(self.deps_type or object) if is_bound else None,
@@ -607,7 +624,7 @@ class Agent(Generic[O_co]):
             given=given,
             deps_type=self.deps_type,
             options=options,
-            overridden=options.keys() & {"tools", "response_format"},
+            overridden=options.keys() & {"model", "tools", "response_format"},
             max_iterations=limit,
             store=store,
             thread_store=store or self.thread_store,
@@ -620,11 +637,10 @@ class Agent(Generic[O_co]):
     def _own_deps(self, lead: Agent, given: Tools) -> AgentDeps:
         """This agent's model, prompt and `given` tools, for a run that begins with `lead`."""
         tools = by_name(given)
-        if self.skills or self.handoffs:
+        if self.skills or self.handoffs or self.middleware:
             transfers = (transfer_tool(other.name, _instructions(other)) for other in self.handoffs)
-            tools = by_name(
-                [*tools.values(), *(self.skills.tools if self.skills else ()), *transfers]
-            )
+            skills = self.skills.tools if self.skills else ()
+            tools = by_name([*tools.values(), *self._added_tools(), *skills, *transfers])
         if reserved := self.reserved_tools & tools.keys():
             raise GraphError(
                 f"{type(self).__name__} has its own tool {min(reserved)}. Give yours another name."
@@ -638,16 +654,10 @@ class Agent(Generic[O_co]):
         for tool in tools.values():
             for wanted in tool.deps_types:
                 _check_deps_type(f"The tool {tool.name}", wanted, self)
-        prompt = self.system_prompt
-
-        def make_prompt(deps: Any) -> str:
-            if not isinstance(text := prompt(deps) if callable(prompt) else prompt or "", str):
-                raise GraphError(
-                    f"The system prompt of {self.name} gave a {type(text).__name__}. Return a string."
-                )
-            return "\n\n".join(filter(None, [text, self.skills.prompt if self.skills else ""]))
-
-        fixed = "" if callable(prompt) else make_prompt(None)
+        for middleware in self.middleware:
+            _check_deps_type(type(middleware).__name__, deps_type_of(middleware), self)
+        prompt, skills_prompt = self.system_prompt, self.skills.prompt if self.skills else ""
+        fixed = "" if callable(prompt) else "\n\n".join(filter(None, [prompt, skills_prompt]))
         identity = name_of(prompt) if callable(prompt) else fixed  # of an agent that has no name
         return AgentDeps(
             self.model,
@@ -659,12 +669,25 @@ class Agent(Generic[O_co]):
             reserved_tokens=self.reserved_tokens() if lead.limits.context_tokens else 0,
             name=self.name,
             owner=None if self.is_named else crc32(identity.encode(errors="replace")),
-            make_prompt=make_prompt if callable(prompt) else None,
+            prompt=Prompt(prompt, self.name, skills_prompt) if callable(prompt) else None,
+            middleware=self._middleware_under(lead),
             chooses_model=self.chooses_model,
         )
 
+    def _added_tools(self) -> list[Tool[..., Any]]:
+        """The tools of its middleware, which are made anew only if that has changed."""
+        if self._middleware_tools[0] != (ids := list(map(id, self.middleware))):
+            every = checked_middleware(self.middleware)
+            self._middleware_tools = ids, [t for one in every for t in by_name(one.tools).values()]
+        return self._middleware_tools[1]
 
-class ReActAgent(Agent[O_co]):
+    def _middleware_under(self, lead: Agent) -> tuple[Middleware[Any], ...]:
+        """Its own middleware, and that of each agent of the team from which hand-offs lead to it."""
+        ruling = (agent for agent in lead.team().values() if agent.middleware)
+        return tuple(m for agent in ruling if self.name in agent.team() for m in agent.middleware)
+
+
+class ReActAgent(Agent[O_co, D, S_co]):
     """Thinks, acts and observes in steps, until the model calls `finalAnswer`.
 
     It takes the same options as `Agent`. `max_iterations` counts steps, and a run that uses them up
@@ -675,33 +698,33 @@ class ReActAgent(Agent[O_co]):
 
         @overload
         def __init__(
-            self: ReActAgent[str],
+            self: ReActAgent[str, E, Z],
             model: str | Model,
             system_prompt: SystemPrompt = "",
             tools: Tools = (),
             *,
             response_format: Literal["text"] = "text",
-            **options: Unpack[PlainSettings],
+            **options: Unpack[PlainSettings[E, Z]],
         ) -> None: ...
         @overload
         def __init__(
-            self: ReActAgent[T],
+            self: ReActAgent[T, E, Z],
             model: str | Model,
             system_prompt: SystemPrompt = "",
             tools: Tools = (),
             *,
             response_format: type[T],
-            **options: Unpack[PlainSettings],
+            **options: Unpack[PlainSettings[E, Z]],
         ) -> None: ...
         @overload
         def __init__(
-            self: ReActAgent[Any],
+            self: ReActAgent[Any, E, Z],
             model: str | Model,
             system_prompt: SystemPrompt = "",
             tools: Tools = (),
             *,
             response_format: Any,
-            **options: Unpack[PlainSettings],
+            **options: Unpack[PlainSettings[E, Z]],
         ) -> None: ...
         def __init__(self, *args: Any, **options: Any) -> None: ...
 
@@ -734,6 +757,14 @@ def unattended(agent: Agent, store: Store | None = None) -> Agent:
     if twin.approver is ask_user:
         twin.approver = None
     return twin
+
+
+def _is_prompt(fn: Any, deps: Any) -> bool:
+    """Whether `fn` can give a system prompt, and is no tool that was put in its place."""
+    if not callable(fn) or isinstance(fn, Tool):
+        return False
+    prompt = Prompt(fn, "")
+    return deps is not None or (prompt.takes_context and not prompt.takes_deps)
 
 
 def _instructions(agent: Agent) -> str:

@@ -2,25 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, get_origin
 
 from agentgraph.agent.approvals import Approver, ask_user
-from agentgraph.agent.limits import Limits
+from agentgraph.agent.limits import Limits, Running
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentState
 from agentgraph.api.store import Store
 from agentgraph.engine.context import Context
+from agentgraph.engine.nesting import reader, restore
+from agentgraph.errors import GraphError
 from agentgraph.models import Model
+from agentgraph.support.functions import is_async, resolve
 from agentgraph.support.makers import ManagedDeps
 from agentgraph.tools.origin import Origin
 from agentgraph.tools.tool import Tool
 from agentgraph.tools.workspace import Meanwhile
 
-SystemPrompt = str | Callable[[Any], str]
+SystemPrompt = str | Callable[..., str | Awaitable[str]]
+
+
+class Prompt:
+    """A function that gives the system prompt of `agent`, from the deps, a `ctx` or both."""
+
+    def __init__(self, fn: Callable[..., Any], agent: str, suffix: str = "") -> None:
+        self._fn = fn
+        self._agent = agent
+        self._suffix = suffix
+        try:
+            every = list(inspect.signature(fn).parameters.values())
+        except ValueError:  # such as `str`
+            every = [inspect.Parameter("deps", inspect.Parameter.POSITIONAL_ONLY)]
+        # The only parameter of a sync function is the deps, whatever its name.
+        by_name = is_async(fn) or len(every) > 1
+        self._context = next((p for p in every if self._is_context(p, by_name)), None)
+        self.takes_context = self._context is not None
+        self.takes_deps = len(every) > self.takes_context
+        self._is_context_first = self.takes_context and every[0] is self._context
+
+    def _is_context(self, parameter: inspect.Parameter, by_name: bool) -> bool:
+        try:
+            hint = resolve(parameter.annotation, self._fn)
+        except NameError:
+            hint = Any
+        is_named_so = by_name and hint is Any and parameter.name == "ctx"
+        return is_named_so or (get_origin(hint) or hint) is Context
+
+    async def text(self, run: Running, deps: Any) -> str:
+        """Call it. If it `takes_context`, then `run` is one."""
+        args, kwargs = [deps] * self.takes_deps, {}
+        if self._context and self._is_context_first:
+            args.insert(0, run)
+        elif self._context:
+            kwargs[self._context.name] = run
+        if not isinstance(text := await run.invoke(self._fn, *args, **kwargs), str):
+            raise GraphError(
+                f"The system prompt of {self._agent} gave a {type(text).__name__}. Return a string."
+            )
+        return "\n\n".join(filter(None, [text, self._suffix]))
 
 
 @dataclass(frozen=True)
@@ -28,7 +72,7 @@ class AgentDeps(ManagedDeps):
     """The live objects of an agent's run. `given` is the `deps` that its caller passed.
 
     With `streaming`, the model's text is emitted as it comes, if anyone listens. `members` are the
-    agents that the conversation can be handed to.
+    agents that the conversation can be handed to. `middleware` is that of its own team.
     """
 
     model: Model
@@ -44,16 +88,27 @@ class AgentDeps(ManagedDeps):
     bound_type: Any = None  # of the deps that its agent is bound to, if those are given
     name: str = ""
     owner: int | None = None
-    make_prompt: Callable[[Any], str] | None = None
+    prompt: Prompt | None = None
+    prompts: dict[str, str] = field(default_factory=dict)  # made from `given`, by agent
+    middleware: tuple[Any, ...] = ()
     chooses_model: bool = False
     members: dict[str, AgentDeps] = field(default_factory=dict)
     meanwhile: Meanwhile | None = None
     first_state: Callable[[AgentState, Store], AgentState | None] | None = None
 
     def with_given(self, given: Any) -> AgentDeps:
-        """These deps with the caller's, and the system prompt that is made from those."""
-        prompt = self.make_prompt(given) if self.make_prompt else self.system_prompt
-        return replace(self, given=given, system_prompt=prompt)
+        """These deps with the caller's."""
+        return replace(self, given=given, prompts={})
+
+    async def around(self, run: Running, steps: Callable[[Self], Awaitable[Any]]) -> Any:
+        """Make the system prompt, and have all that its `steps` call inherit from this agent."""
+        deps = self
+        if self.prompt and not self.prompt.takes_context:
+            if self.name not in self.prompts:
+                self.prompts[self.name] = await self.prompt.text(run, self.given)
+            deps = replace(self, system_prompt=self.prompts[self.name])
+        with passing_down(_from_above(run).through(deps, run)):
+            return await steps(deps)
 
     def under(self, above: AgentDeps) -> AgentDeps:
         """These deps, with the model and approver of the agent `above` unless they have their own."""
@@ -65,10 +120,8 @@ class AgentDeps(ManagedDeps):
 
     def member(self, name: str) -> AgentDeps:
         """The deps of an agent that was handed the conversation. The run's options stay."""
-        shared: dict[str, Any] = {
-            n: getattr(self, n) for n in ("output", "objects", "limits", "meanwhile")
-        }
-        return replace(self.members[name], **shared).under(self).with_given(self.given)
+        names = ("output", "objects", "limits", "meanwhile", "given", "prompts")
+        return replace(self.members[name], **{n: getattr(self, n) for n in names}).under(self)
 
     def every_tool(self) -> dict[str, Tool[..., Any]]:
         """Its tools, then those of its members as `member.tool`."""
@@ -122,30 +175,102 @@ def shared_by(ctx: Context[Any], wanted: Any) -> Any:
     return given if fits(type(given), wanted) else None
 
 
+class Rule(NamedTuple):
+    """Middleware, with the user's deps and any `read_only` tool of the agent that has it."""
+
+    middleware: Any
+    name: str
+    deps: Any
+    reader: str | None
+
+
 class Inherited(NamedTuple):
-    """The caller's ceilings, and its own list of the tools in doubt, which a sub-agent may shorten."""
+    """What holds for the models and agents below an `agent` of the run `run_id`.
 
-    limits: Limits
-    doubts: list[str]
+    `doubts` is that agent's own list of the tools in doubt, which a sub-agent may shorten.
+    `ceilings` are those of each run that this code is a part of. If it is `quiet`, no text streams.
+    """
+
+    run_id: str = ""
+    agent: AgentDeps | None = None
+    doubts: list[str] | None = None
+    rules: tuple[Rule, ...] = ()
+    ceilings: tuple[tuple[Limits, Running], ...] = ()
+    quiet: bool = False
+
+    @property
+    def limits(self) -> Limits:
+        """Those of the agent."""
+        return self.agent.limits if self.agent else _NO_LIMITS
+
+    def through(self, agent: AgentDeps, run: Running) -> Inherited:
+        """What holds below one more agent."""
+        rules, ceilings = self.rules, self.ceilings
+        for middleware in agent.middleware:
+            if not any(rule.middleware is middleware for rule in rules):
+                cls = type(middleware).__name__
+                twins = sum(type(rule.middleware).__name__ == cls for rule in rules)
+                name = f"{cls}:{twins + 1}" if twins else cls
+                rules += (Rule(middleware, name, agent.given, reader.get()),)
+        if agent.limits.run_tokens or agent.limits.run_cost:
+            ceilings += ((agent.limits, run),)
+        return Inherited(run.run_id, agent, self.doubts, rules, ceilings, self.quiet)
 
 
-# Not in the deps, since a graph between two agents has its own.
-_passed: ContextVar[tuple[str, Inherited] | None] = ContextVar("inherited", default=None)
+_NO_LIMITS = Limits()
+# Not in the deps, since a graph or a tool between two agents has its own.
+_passed: ContextVar[Inherited] = ContextVar("inherited", default=Inherited())  # noqa: B039
 
 
 @contextmanager
-def passing_down(ctx: Context[AgentDeps], doubts: list[str]) -> Iterator[None]:
-    """Have the children that begin in this block inherit from the agent of `ctx`."""
-    before = _passed.get()
-    _passed.set((ctx.run_id, Inherited(ctx.deps.limits, doubts)))
+def passing_down(passed: Inherited) -> Iterator[None]:
+    """Have all that begins in this block inherit `passed`."""
+    token = _passed.set(passed)
     try:
         yield
     finally:
-        _passed.set(before)
+        restore(_passed, token)
+
+
+def _from_above(run: Running) -> Inherited:
+    if (passed := _passed.get()).run_id == run.run_id:
+        return passed
+    if run.is_nested:  # a run of its own is no way round a rule or a ceiling
+        return Inherited(run.run_id, rules=passed.rules, ceilings=passed.ceilings)
+    return Inherited(run.run_id)
 
 
 def inherited(ctx: Context[Any]) -> Inherited:
-    """The limits and doubts that hold for a model or an agent which the node of `ctx` calls."""
-    passed = _passed.get()
-    above = passed[1] if passed and passed[0] == ctx.run_id else Inherited(Limits(), [])
-    return above._replace(limits=ctx.deps.limits) if isinstance(ctx.deps, AgentDeps) else above
+    """What holds for a model, a tool or an agent that the code with this `ctx` calls."""
+    above, deps = _from_above(ctx), ctx.deps
+    is_own = isinstance(deps, AgentDeps) and deps is not above.agent  # as after `ctx.with_deps`
+    return above.through(deps, ctx) if is_own else above
+
+
+@contextmanager
+def apart(ctx: Context[Any], key: str, deps: Any, tool: str | None) -> Iterator[Context[Any]]:
+    """A context for a user's function inside an agent's node, with keys under `key`.
+
+    Its models' calls count, but skip middleware and do not stream. It works for any read_only `tool`.
+    """
+    with passing_down(inherited(ctx)._replace(rules=(), quiet=True)), only_reading(tool):
+        yield ctx.with_prefix(key).with_deps(deps)
+
+
+@contextmanager
+def only_reading(tool: str | None) -> Iterator[None]:
+    """Refuse irreversible effects in this block, at any depth, in the name of `tool`. None allows them."""
+    token = reader.set(tool)
+    try:
+        yield
+    finally:
+        restore(reader, token)
+
+
+async def with_prompt(ctx: Context[AgentDeps]) -> Context[AgentDeps]:
+    """`ctx` with the system prompt for this visit, if that comes from a function that takes a `ctx`."""
+    deps = ctx.deps
+    if not (deps.prompt and deps.prompt.takes_context):
+        return ctx
+    with apart(ctx, "prompt", deps.given, reader.get()) as own:
+        return ctx.with_deps(replace(deps, system_prompt=await deps.prompt.text(own, deps.given)))

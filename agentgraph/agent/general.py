@@ -4,7 +4,7 @@ import warnings
 from typing import Literal
 
 from agentgraph.agent.compaction import add_reply
-from agentgraph.agent.deps import AgentDeps
+from agentgraph.agent.deps import AgentDeps, with_prompt
 from agentgraph.agent.model_call import MAX_TRIES, system_message
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.threads import add_steering
@@ -14,9 +14,10 @@ from agentgraph.errors import AgentGraphWarning
 
 async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", "answer"]:
     """Ask the model what to do next."""
-    if state.is_answered:
+    if state.keeps_answer():
         return "answer"
     await add_steering(state, ctx)
+    ctx = await with_prompt(ctx)
     deps = ctx.deps
     is_chosen = state.tool_choice == "none" or state.iterations == 0
     reply = await add_reply(
@@ -35,8 +36,8 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
 
 
 def finalize(state: AgentState) -> None:
-    """Take the last reply as the answer, or warn that the limit came first."""
-    if state.is_answered:
+    """Take the last reply as the answer unless there is one, or warn that the limit came first."""
+    if state.answer is not None:
         return
     last = state.messages[-1]
     if last.role == "assistant":

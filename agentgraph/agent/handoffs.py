@@ -11,7 +11,7 @@ from agentgraph.api.graph import Graph
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import END, Guard, node, node_options
-from agentgraph.tools.tool import Tool
+from agentgraph.tools.tool import Tool, legal_name
 
 MAX_HANDOFFS = 5
 _TRANSFER = "transfer_to_"
@@ -30,7 +30,11 @@ def transfer_tool(name: str, instructions: str) -> Tool[..., Any]:
     vars(transfer)["stays_inside"] = True
     about = instructions and f" Its instructions: {instructions}"
     description = f"Hand the conversation to the agent {name}.{about}"
-    return Tool(transfer, name=_TRANSFER + name, description=description, idempotent=True)
+    return Tool(transfer, name=_transfer_to(name), description=description, idempotent=True)
+
+
+def _transfer_to(agent: str) -> str:
+    return legal_name(_TRANSFER + agent)
 
 
 def check_ceilings(lead: AgentDeps) -> None:
@@ -102,22 +106,23 @@ def _as_member(
     options = node_options(key)
     fn = options.fn
     if fn is observe and targets:
-        fn = functools.partial(_observe_and_hand_on, targets=tuple(targets))
+        fn = functools.partial(_observe_and_hand_on, targets={_transfer_to(t): t for t in targets})
     elif not is_lead and graph.plan.nodes[options.name].takes_context:
 
         @functools.wraps(options.fn)
         async def fn(state: AgentState, ctx: Context[AgentDeps]) -> Any:
-            return await options.fn(state, ctx.with_deps(ctx.deps.member(member)))
+            deps = ctx.deps.member(member)
+            return await deps.around(ctx, lambda ready: options.fn(state, ctx.with_deps(ready)))
 
     name = options.name if is_lead else f"{member}.{options.name}"
     return node(fn, name=name, retry=options.retry, timeout=options.timeout, calls=options.calls)
 
 
-def _observe_and_hand_on(state: AgentState, *, targets: Sequence[str]) -> str:
+def _observe_and_hand_on(state: AgentState, *, targets: Mapping[str, str]) -> str:
     chosen = None
     for call in state.calls:
-        name, result = call.name.removeprefix(_TRANSFER), state.results.get(call.id)
-        if name != call.name and name in targets and result and not result.is_error:
+        name, result = targets.get(call.name), state.results.get(call.id)
+        if name and result and not result.is_error:
             if chosen or state.handoffs >= MAX_HANDOFFS:
                 state.refuse(call, _NO_MORE)
             else:

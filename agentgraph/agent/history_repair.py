@@ -22,12 +22,14 @@ from agentgraph.agent.tool_calls import (
 )
 from agentgraph.api.run import Run
 from agentgraph.errors import StateError
-from agentgraph.journal.steps import Step
+from agentgraph.journal.steps import Effect, Scope, Step
 from agentgraph.models import Message
 from agentgraph.models.messages import history_problem
+from agentgraph.tools.graphs import result_of
 from agentgraph.tools.results import ToolResult
 
 _INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
+_UNCHECKED = "This call ran. Its result is left out, since the run stopped before it was checked."
 _BAD_REQUEST = (400, 413, 415, 422)
 _UNREADABLE = ("unsupported_document", "unsupported_image", TOO_LONG)
 _FILTERED = (
@@ -101,6 +103,8 @@ def close(state: AgentState, run: Run[Any]) -> AgentState:
     current = run.current
     if current and state.calls:
         _answer_calls(state, current, run.status)
+    elif state.calls:  # a node has ended the run in mid-round
+        observe(state)
     elif current and run.status == "cancelled" and (said := _cut_off_text(current)):
         state.messages.append(Message(role="assistant", text=said))
     messages, error = state.messages, _last_error(run)
@@ -177,22 +181,33 @@ def _answer_calls(state: AgentState, current: Step, status: str) -> None:
         if q.answer is False or (isinstance(q.answer, dict) and q.answer.get("approved") is False)
     }
     for key, call in keyed(state.calls):
-        effect = effects.get(key)
+        effect, children = effects.get(key), [c for c in current.children if c.key == key]
         if call.id in state.results:
             continue
         if key in denied:
             state.refuse(call, DENIED)
+        elif (result := _result(effect, children)) is not None:
+            record_result(state, call, result if isinstance(result, str) else ToolResult(**result))
+            if state.is_screened:
+                state.results[call.id] = Message(role="tool", text=_UNCHECKED, tool_call_id=call.id)
         elif effect is None:
             if key in late or status in _OPEN:
                 state.refuse(call, TOO_LATE if key in late else _OPEN[status])
-            elif children := [child for child in current.children if child.key == key]:
+            elif children:
                 done = [effect for child in children for effect in child.binding_effects()]
-                state.refuse(call, "\n".join([_INTERRUPTED, already_made(done)]).strip())
-        elif effect.status == "done":
-            result = effect.result
-            record_result(state, call, result if isinstance(result, str) else ToolResult(**result))
+                made = already_made(done, state.is_screened)
+                state.refuse(call, f"{_INTERRUPTED}\n{made}".strip())
         elif effect.status == "started":
             state.refuse(call, _INTERRUPTED)
         elif effect.errors:
-            record_failure(state, call, effect.errors[-1], effect.outcome == "in_doubt")
+            error = effect.errors[-1]
+            said = error.name if state.is_screened else str(error)
+            record_failure(state, call, said, effect.outcome == "in_doubt")
     observe(state)
+
+
+def _result(effect: Effect | None, children: list[Scope]) -> Any:
+    """The JSON that a tool's call gave, as an effect or as a node. None if it did not finish."""
+    if effect:
+        return effect.result if effect.status == "done" else None
+    return result_of(children[-1]) if children else None

@@ -16,7 +16,7 @@ from hashlib import sha256
 from typing import Any
 
 from agentgraph.agent.conversation import OF_A_THREAD, Conversation
-from agentgraph.agent.deps import AgentDeps, inherited
+from agentgraph.agent.deps import AgentDeps, inherited, passing_down
 from agentgraph.agent.display import Display, Update
 from agentgraph.agent.handoffs import AgentGraph
 from agentgraph.agent.history_repair import check_history, closed_state
@@ -36,6 +36,7 @@ from agentgraph.engine.executors import Executor
 from agentgraph.errors import ConflictError, GraphError, StepLimitError, StoreError
 from agentgraph.journal.events import Listener
 from agentgraph.models import Document, Image, Message, Model
+from agentgraph.replay.missing_deps import Absent
 from agentgraph.stores.base import RunInfo
 from agentgraph.support.makers import Maker, fingerprint
 from agentgraph.tools.workspace import Meanwhile, join, split
@@ -57,7 +58,7 @@ class Setup:
     options: dict[str, Any]
     """Those of this call that are not None."""
     overridden: set[str]
-    """Which of `tools` and `response_format` the run has of its own."""
+    """Which of `model`, `tools` and `response_format` the run has of its own."""
     max_iterations: int
     store: Store | None
     thread_store: Store
@@ -68,14 +69,17 @@ class Setup:
 
     def live_deps(self, *, for_replay: bool = False) -> AgentDeps | Maker:
         """What the graph is run with. A replay needs the user's deps only to make a system prompt."""
-        is_needed = not for_replay or self.deps.make_prompt is not None
+        prompt = self.deps.prompt
+        is_needed = not for_replay or (prompt is not None and not prompt.takes_context)
         if self.given is None and self.deps_type is not None and is_needed:
             name = getattr(self.deps_type, "__name__", self.deps_type)
             raise GraphError(
                 f"The agent {self.deps.name} needs deps. "
                 f"Pass deps={name}(...), or use agent.bind({name}(...))."
             )
-        if isinstance(self.given, Maker) and is_needed:
+        if for_replay and self.given is None and self.deps_type is not None:
+            return self.deps.with_given(Absent(self.deps_type))
+        if isinstance(self.given, Maker) and (is_needed or prompt or self.deps.middleware):
             return replace(self.given, template=self.deps)
         return self.deps if self.given is None else self.deps.with_given(self.given)
 
@@ -132,16 +136,17 @@ class Setup:
         self.deps = replace(
             self.deps,
             objects=known.deps.objects,
+            model=(known.deps if "model" in kept else self.deps).model,
             tools=(known.deps if "tools" in kept else self.deps).tools,
             output=(known.deps if "response_format" in kept else self.deps).output,
             meanwhile=Meanwhile(known.workspace, dict(conversation.workspace)),
         )
 
-    def load(self, run: RunRef) -> AgentRun:
+    def load(self, run: RunRef) -> AgentRun[Any, Any]:
         """A stored run. `DriftError` if these deps could not go on with it."""
         return self.wrap(verbs.load(self.graph.plan, run, self.deps, self.store))
 
-    def replay(self, run: Run[Any]) -> BaseJob[AgentRun]:
+    def replay(self, run: Run[Any]) -> BaseJob[AgentRun[Any, Any]]:
         """The job that replays `run`. It leaves the conversation as it is."""
         from agentgraph.replay.replay import Replay, ReplayJob
 
@@ -152,7 +157,7 @@ class Setup:
         return AgentRun(run, self.deps.output, self.answers_last)
 
 
-class AgentJob(BaseJob[AgentRun]):
+class AgentJob(BaseJob[AgentRun[Any, Any]]):
     """Waits for its place, does a job of the graph, and hands the run to the conversation."""
 
     def __init__(self, setup: Setup) -> None:
@@ -212,11 +217,6 @@ class AgentJob(BaseJob[AgentRun]):
         ):
             conversation.absorb(run, user, setup.deps, setup.overridden, self._history)
 
-    async def _live_deps(self, executor: Executor) -> AgentDeps | Maker:
-        if self.setup.deps.make_prompt:  # the user's sync code, which is to run as a tool does
-            return await executor.call(self.setup.live_deps)
-        return self.setup.live_deps()
-
 
 class Continuation(AgentJob):
     """Goes on with a stored run. `verb(plan, run, deps=, store=)` gives the graph's job.
@@ -243,7 +243,7 @@ class Continuation(AgentJob):
 
     async def _build(self, executor: Executor) -> BaseJob[Run[Any]]:
         self.setup.prepare_to_continue(self._ref)
-        deps = await self._live_deps(executor)
+        deps = self.setup.live_deps()
         return self._verb(self.setup.graph.plan, self._ref, deps=deps, store=self.setup.store)
 
 
@@ -259,7 +259,7 @@ class Fork(Continuation):
         setup.prepare_to_continue(self._ref)
         setup.deps = replace(setup.deps, meanwhile=None)
         changes = {"functions": setup.deps.functions(), "thread": None, **self._changes}
-        deps = await self._live_deps(executor)
+        deps = setup.live_deps()
         return self._verb(
             setup.graph.plan, self._ref, changes=changes, deps=deps, store=setup.store
         )
@@ -294,7 +294,7 @@ class NewRun(AgentJob):
         return verbs.start(setup.graph.plan, deps=deps, **arguments | changes)
 
     async def _build(self, executor: Executor) -> Job:
-        build = partial(self.graph_job, await self._live_deps(executor))
+        build = partial(self.graph_job, self.setup.live_deps())
         return await executor.wait_for_store(build) if self._reads_a_disk else build()
 
     def submit(self) -> str:
@@ -459,7 +459,7 @@ class Turn(NewRun):
         return (
             self._may_steer
             and bool(marks == their_marks or marks & their_marks)
-            and not options.keys() & {"response_format", "pause_before"}
+            and not options.keys() & {"model", "response_format", "pause_before"}
             and running.record.start.shape.name == self._owner.name
             and options.get("tags", running.tags) == running.tags
             and (theirs["tools"], theirs["structured"]) == (list(own.tools), own.structured)
@@ -469,17 +469,20 @@ class Turn(NewRun):
 
 async def run_as_child(setup: Setup, ctx: Context[Any], key: str, query: str, quiet: bool) -> Any:
     """Answer `query` in a new conversation, inside the run that `ctx` belongs to. Gives the output."""
-    deps, conversation, above = setup.deps, setup.conversation, ctx.deps
-    if not isinstance(above, AgentDeps):
-        above = AgentDeps(above if isinstance(above, Model) else deps.model)
-    limits, doubts = inherited(ctx)
-    setup.deps = replace(deps.under(above), limits=limits_below(deps.limits, limits, ctx))
+    deps, conversation, passed = setup.deps, setup.conversation, inherited(ctx)
+    above = passed.agent or deps
+    if isinstance(ctx.deps, Model):
+        above = replace(above, model=ctx.deps)
+    doubts = passed.doubts if passed.doubts is not None else []
+    setup.deps = replace(deps.under(above), limits=limits_below(deps.limits, passed.limits, ctx))
     # What the program's own runs left in the workspace is not for this run's user.
     workspace = conversation.first_workspace if conversation.is_used else conversation.workspace
     first = setup.first_state(query, [], workspace, ctx.durable, doubts=doubts)
     # The query identifies the call, so that it goes on after a change to the agent's options.
     first.model_fields_set.intersection_update({"messages"})
-    state = await ctx.call(key, setup.graph, first, deps=setup.live_deps(), quiet=quiet)
+    with passing_down(passed):
+        is_quiet = quiet or passed.quiet
+        state = await ctx.call(key, setup.graph, first, deps=setup.live_deps(), quiet=is_quiet)
     doubts[:] = [name for name in doubts if name in state.doubts]
     if state.answer is None:
         raise StepLimitError(

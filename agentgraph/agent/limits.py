@@ -1,14 +1,14 @@
 """What an agent may spend, and how much of a long conversation it sends to the model."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, Protocol
 
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError, TokenLimitError
-from agentgraph.journal.usage import dollars
+from agentgraph.journal.usage import Usage, dollars
 from agentgraph.models import Message, Model, Request
 from agentgraph.models.messages import with_texts_inline
 from agentgraph.models.prices import as_dollars, unpriced
@@ -56,6 +56,20 @@ class Limits:
         return min(self.result_characters, quarter or self.result_characters)
 
 
+class Running(Protocol):
+    """A run under way, as a `Context` or the engine's session shows it."""
+
+    @property
+    def run_id(self) -> str: ...
+    @property
+    def is_nested(self) -> bool: ...
+    @property
+    def usage(self) -> Usage: ...
+    @property
+    def known_cost(self) -> Decimal: ...
+    async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
+
+
 def limits_below(own: Limits, above: Limits, ctx: Context[Any]) -> Limits:
     """A sub-agent's limits. Its own ceilings count from here, and those `above` it still hold."""
     tokens = own.run_tokens and own.run_tokens + ctx.usage.total_tokens
@@ -77,7 +91,7 @@ def price_problem(limits: Limits, model: Model) -> str | None:
     )
 
 
-def check_spending(limits: Limits, model: Model, ctx: Context[Any]) -> None:
+def check_spending(limits: Limits, model: Model, ctx: Running) -> None:
     """Raise unless another call of `model` may begin."""
     if limits.run_tokens is not None and (used := ctx.usage.total_tokens) >= limits.run_tokens:
         raise TokenLimitError(

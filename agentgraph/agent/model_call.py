@@ -2,23 +2,28 @@
 
 import json
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar, overload
 
 from agentgraph.agent.deps import AgentDeps, inherited
 from agentgraph.agent.display import Kind, Update
 from agentgraph.agent.limits import check_spending
+from agentgraph.agent.middleware import RuledReply, ruled_reply, rules_for
 from agentgraph.agent.output import TEXT, Output, output_for
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, GraphError, ModelError, TokenLimitError
 from agentgraph.models import Message, Model, Reply, Request
+from agentgraph.models.messages import history_problem
 from agentgraph.models.prices import attributed
 from agentgraph.support.functions import ManagedEffect
 from agentgraph.support.text import shorten
 
 MAX_TRIES = 3
 _PARTIAL_SHARE = 64
+_NOT_YET = "This call has no result yet."
 _CUT_OFF = ("length", "content_filter")
 _CUT_SHORT = {
     "length": "The model's reply was truncated at its token limit",
@@ -48,19 +53,21 @@ class _ModelCall(ManagedEffect):
         self._is_answer = is_answer
         self._output = output
         self._key = key
+        self._above = inherited(ctx)
+        self._is_held = bool(self._above.rules and rules_for(ctx, "after_model"))
         self._pieces: list[str] = []
         self._unparsed = self._parsed = 0
         self._value: Any = None
         self.partial_result = partial("".join, self._pieces)
 
     async def __call__(self, request: Request) -> Reply:
-        limits = self._deps.limits
-        check_spending(limits, self.model, self._ctx)
-        on_text = (
-            self._pass_on if self._kind and self._deps.streaming and self._ctx.is_heard else None
-        )
-        reply = attributed(await self.model.generate(request, on_text=on_text), self.model)
-        if limits.run_cost is not None and reply.cost is None:
+        ceilings = self._above.ceilings
+        for limits, run in ceilings:
+            check_spending(limits, self.model, run)
+        streams = self._kind and self._deps.streaming and self._ctx.is_heard and not self._is_held
+        reply = await self.model.generate(request, on_text=self._pass_on if streams else None)
+        reply = attributed(reply, self.model)
+        if reply.cost is None and any(limits.run_cost for limits, _ in ceilings):
             problem = f"{reply.model} gave no usable token counts, so run_cost cannot be kept to."
             raise _with_usage(TokenLimitError(f"{problem} Use max_iterations."), reply)
         return self.checked(reply)
@@ -68,8 +75,20 @@ class _ModelCall(ManagedEffect):
     def checked(self, reply: Reply) -> Reply:
         """Give `reply` back, or raise if it is an answer that was cut off. `recover` then asks again."""
         if self._is_answer and reply.finish in _CUT_OFF and not reply.message.tool_calls:
+            if self._is_held:  # no rule has passed its text
+                reply = replace(reply, message=Message(role="assistant"))
             raise _with_usage(ModelError(_cut_short(reply), code=reply.finish), reply)
         return reply
+
+    async def reply_to(self, request: Request) -> Reply:
+        """The model's reply, from the journal or from a call, as any middleware leaves it."""
+
+        async def send(request: Request) -> Reply:
+            return self.checked(await self._ctx.effect(self._key, self, request, read_only=True))
+
+        if self._above.rules:
+            return await ruled_reply(self._ctx, self._key, request, send)
+        return await send(request)
 
     def _emit(self, kind: Kind, text: str, **more: Any) -> None:
         self._ctx.emit(Update(kind, text, key=self._key, agent=self._deps.name, **more))
@@ -116,7 +135,7 @@ async def call_model(
 ) -> Reply:
     """One model call, as an effect. With a `kind`, its text is emitted as updates of that kind."""
     call = _ModelCall(ctx, key, deps, kind, is_answer, output)
-    reply = call.checked(await ctx.effect(key, call, request, read_only=True))
+    reply = await call.reply_to(request)
     call.end(reply.message.text)
     return reply
 
@@ -214,9 +233,11 @@ def _problem(
         and (message.tool_calls or kind != "thought")
     ):
         return "it was cut off before its end, so none of its calls ran. Send less at a time."
+    if isinstance(reply, RuledReply) and reply.hid:
+        return f"there is no tool {reply.hid} now."
     if message.tool_calls:
         return ""
-    if tool_choice not in ("auto", "none"):
+    if tool_choice not in ("auto", "none") and not isinstance(reply, RuledReply):
         return (
             f"you must call {'a tool' if tool_choice == 'required' else f'the tool {tool_choice}'}."
         )
@@ -247,14 +268,20 @@ T = TypeVar("T")
 
 @overload
 async def ask_model(
-    ctx: Context[Any], key: str, model: Model, prompt: str, *, system: str = "", quiet: bool = False
+    ctx: Context[Any],
+    key: str,
+    model: Model,
+    prompt: str | Sequence[Message],
+    *,
+    system: str = "",
+    quiet: bool = False,
 ) -> str: ...
 @overload
 async def ask_model(
     ctx: Context[Any],
     key: str,
     model: Model,
-    prompt: str,
+    prompt: str | Sequence[Message],
     *,
     system: str = "",
     quiet: bool = False,
@@ -265,7 +292,7 @@ async def ask_model(
     ctx: Context[Any],
     key: str,
     model: Model,
-    prompt: str,
+    prompt: str | Sequence[Message],
     *,
     system: str = "",
     quiet: bool = False,
@@ -275,22 +302,18 @@ async def ask_model(
     ctx: Context[Any],
     key: str,
     model: Model,
-    prompt: str,
+    prompt: str | Sequence[Message],
     *,
     system: str = "",
     quiet: bool = False,
     response_format: Any = "text",
 ) -> Any:
-    """The model's reply to `prompt`, journaled as the effect `key` and counted in the run's usage.
+    """The model's reply to a text or a list of messages, as the effect `key`. It counts in the usage.
 
     `response_format` is as for `Agent`: the reply is parsed, and one that fails goes back to the model.
     Its text streams unless it is `quiet`: as `text`, or from an agent's own node as an `aside`.
     """
-    if not isinstance(prompt, str):
-        raise GraphError(
-            f"ask_model's prompt is a string, not a {type(prompt).__name__}. "
-            "Write ask_model(ctx, key, model, prompt)."
-        )
+    messages = _as_messages(prompt)
     if isinstance(model, str):
         raise GraphError(
             "ask_model takes a model, not its name. "
@@ -299,12 +322,31 @@ async def ask_model(
     output = output_for(response_format)
     is_in_agent = isinstance(ctx.deps, AgentDeps)
     deps = ctx.deps if is_in_agent else AgentDeps(model, streaming=True)
-    deps = replace(deps, model=model, limits=inherited(ctx).limits)
+    deps, quiet = replace(deps, model=model), quiet or inherited(ctx).quiet
     kind: Kind | None = None if quiet else "aside" if is_in_agent else "text"
     request = Request(
-        [*system_message(system), Message(role="user", text=prompt)],
+        [*system_message(system), *messages],
         tool_choice="none",
         response_format=output.format,
     )
     answer = await usable_reply(ctx, key, deps, request, kind, output=output)
     return output.parse(answer.message.text)
+
+
+def _as_messages(prompt: Any) -> list[Message]:
+    """A prompt as a history that providers accept. Calls that are still open get a result."""
+    if isinstance(prompt, str):
+        return [Message(role="user", text=prompt)]
+    if not (prompt and isinstance(prompt, Sequence) and all(type(m) is Message for m in prompt)):
+        raise GraphError(
+            f"ask_model's prompt is a string or a list of Message, not this {type(prompt).__name__}. "
+            "Write ask_model(ctx, key, model, prompt)."
+        )
+    messages = []
+    for message, following in zip_longest(prompt, prompt[1:]):
+        messages.append(message)
+        for call in () if following and following.role == "tool" else message.tool_calls:
+            messages.append(Message(role="tool", text=_NOT_YET, tool_call_id=call.id))
+    if problem := history_problem(messages):
+        raise GraphError(f"No provider would accept the messages given to ask_model: {problem}.")
+    return messages

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Generic, Literal, TypedDict, get_args
+
+from typing_extensions import TypeVar
 
 from agentgraph.agent.approvals import Approver
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.limits import Limits
+from agentgraph.agent.middleware import Middleware
 from agentgraph.agent.state import AgentState, FrontEnd, IfBusy
 from agentgraph.api.graph import Table
 from agentgraph.api.run import RunRef
@@ -14,17 +17,19 @@ from agentgraph.api.store import Store
 from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import Migration
 from agentgraph.journal.events import Listener
-from agentgraph.models import Document, Image, Message
+from agentgraph.models import Document, Image, Message, Model
 from agentgraph.support.text import checked_name
 from agentgraph.tools.skills import Skills
 from agentgraph.tools.tool import Tools
 
 DisplayMode = Literal["detailed", "off"]
+D = TypeVar("D", default=Any)
+S = TypeVar("S", bound=AgentState, default=AgentState)
 
 # Those that are `Plain` lack `response_format`, so that an overload can give it a type.
 
 
-class PlainSettings(TypedDict, total=False):
+class PlainSettings(TypedDict, Generic[D, S], total=False):
     """See `Agent`."""
 
     messages: Iterable[Message]
@@ -36,21 +41,23 @@ class PlainSettings(TypedDict, total=False):
     skills: Skills | str | PathLike[str] | None
     limits: Limits | None
     table: Table[Any, AgentDeps] | None
-    state: type[AgentState]
+    state: type[S]
     migrations: Sequence[Migration]
     name: str | None
-    deps: Any
+    deps: type[D] | None
     handoffs: Iterable[Any]
+    middleware: Iterable[Middleware[Any]]
 
 
-class _PlainOptions(TypedDict, total=False):
+class _PlainOptions(TypedDict, Generic[D], total=False):
+    model: str | Model | None
     tools: Tools | None
     display: DisplayMode | None
     on_event: Listener | None
-    deps: Any
+    deps: D | None
 
 
-class PlainQueryOptions(_PlainOptions, total=False):
+class PlainQueryOptions(_PlainOptions[D], total=False):
     """See `QueryOptions`."""
 
     tool_choice: str | None
@@ -59,7 +66,7 @@ class PlainQueryOptions(_PlainOptions, total=False):
     documents: Sequence[Document]
 
 
-class PlainRunOptions(PlainQueryOptions, total=False):
+class PlainRunOptions(PlainQueryOptions[D], total=False):
     """See `RunOptions`."""
 
     store: Store | None
@@ -73,23 +80,23 @@ class PlainRunOptions(PlainQueryOptions, total=False):
     front_end: FrontEnd | None  # which `make_app` passes
 
 
-class Options(_PlainOptions, total=False):
+class Options(_PlainOptions[D], total=False):
     """What any one call may set, leaving the agent as it is. `on_event` gets each of its events."""
 
     response_format: Any
 
 
-class StoredRunOptions(Options, total=False):
+class StoredRunOptions(Options[D], total=False):
     """What a verb on a stored run may set besides."""
 
     store: Store | None
 
 
-class QueryOptions(Options, PlainQueryOptions, total=False):
+class QueryOptions(Options[D], PlainQueryOptions[D], total=False):
     """What a query may set besides."""
 
 
-class RunOptions(QueryOptions, PlainRunOptions, total=False):
+class RunOptions(QueryOptions[D], PlainRunOptions[D], total=False):
     """What a run of its own may set besides. It continues a `thread`, or the run that it is `after`."""
 
 

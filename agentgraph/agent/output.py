@@ -122,23 +122,27 @@ def _validated(adapter: TypeAdapter[Any], data: Any) -> Any:
 
 
 O_co = TypeVar("O_co", covariant=True, default=Any)
+S_co = TypeVar("S_co", bound=AgentState, covariant=True, default=AgentState)
 
 
-class AgentRun(Run[AgentState], Generic[O_co]):
+class AgentRun(Run[S_co], Generic[O_co, S_co]):
     """A `Run` with the agent's `output`. `str()` of it is the text."""
 
-    def __init__(self, run: Run[AgentState], output: Output, answer_only: bool) -> None:
+    def __init__(self, run: Run[S_co], output: Output, answer_only: bool) -> None:
         super().__init__(run.recent, run.store, run.codec, run.is_new)
         self._output = output
         self._answer_only = answer_only or output is not TEXT
 
     @property
     def text(self) -> str:
-        """The model's texts in this run, joined by newlines; for ReAct or a format, the last alone."""
+        """The model's texts in this run, joined by newlines; for ReAct or a format, the last alone.
+
+        If a node or a final tool has set the answer, it is that.
+        """
         # From the JSON, since decoding the state would cost the whole history.
         state = self.recent.top.state
         own = state["messages"][state["first"] :]
-        if self._answer_only or not own:
+        if self._answer_only or not own or self._is_answer_given(state["answer"], own[-1]):
             return state["answer"] or ""
         texts: list[str] = []
         for before, message in pairwise(own):
@@ -147,6 +151,15 @@ class AgentRun(Run[AgentState], Generic[O_co]):
             elif message["role"] == "assistant" and message["text"].strip():
                 texts.append(message["text"])
         return "\n".join(texts)
+
+    def _is_answer_given(self, answer: str | None, last: dict[str, Any]) -> bool:
+        """Whether there is an answer that is not just the `last` message, as `finalize` took it."""
+        if answer is None or answer != last["text"]:
+            return answer is not None
+        for step in reversed(self.recent.top.steps):
+            if any(change["path"] == ["answer"] for change in step.patch):
+                return step.node.rpartition(".")[2] != "finalize"
+        return False
 
     @property
     def truncated(self) -> bool:

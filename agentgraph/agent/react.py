@@ -3,7 +3,7 @@
 from typing import Literal
 
 from agentgraph.agent.compaction import add_reply
-from agentgraph.agent.deps import AgentDeps
+from agentgraph.agent.deps import AgentDeps, with_prompt
 from agentgraph.agent.display import Update
 from agentgraph.agent.limits import estimate_request
 from agentgraph.agent.model_call import system_message
@@ -105,10 +105,11 @@ _CALL_IT_ALONE = (
 
 async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", "finalAnswer"]:
     """Have the model plan its next step (the Thought), then carry it out (the Action)."""
-    if state.is_answered:
+    if state.keeps_answer():
         return "finalAnswer"
     state.iterations_left()
     await add_steering(state, ctx)
+    ctx = await with_prompt(ctx)
     preamble, tools = react_preamble(ctx.deps), react_tools(state, ctx.deps)
     preamble += state.front_end_context
     state.messages.append(Message(role="user", text=plan_prompt(state.query, state.iterations)))
@@ -139,7 +140,7 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
 
 async def finalize(state: AgentState, ctx: Context[AgentDeps]) -> None:
     """Answer the `finalAnswer` call, and ask for the answer as a statement."""
-    if state.is_answered:
+    if state.answer is not None:
         return
     if not state.calls and state.iterations >= state.max_iterations:
         raise StepLimitError(
@@ -153,6 +154,7 @@ async def finalize(state: AgentState, ctx: Context[AgentDeps]) -> None:
         ),
         Message(role="user", text=answer_prompt(state.query)),
     ]
+    ctx = await with_prompt(ctx)
     deps = ctx.deps
     answer, *_ = await add_reply(
         state,

@@ -138,8 +138,13 @@ class AgentState(State):
     trusted: dict[str, str] = {}
     """The tools that need no further approval, each with the run or function for which that holds."""
 
+    is_screened: bool = False
+    """Whether middleware checks results, so that the model may not get one straight from the journal."""
+
     answer: str | None = None
-    """The final text. It stays None in a run that ends at its limit."""
+    """The final text, which a node or a final tool may set. It stays None at the run's limit."""
+    is_final: bool = False
+    """Whether a final tool has just set the answer."""
 
     @property
     def query(self) -> str:
@@ -149,8 +154,15 @@ class AgentState(State):
 
     @property
     def is_answered(self) -> bool:
-        """Whether this turn's message steered an earlier turn, which has already answered it."""
-        return self.answer is not None and self.first >= len(self.messages)
+        """Whether a final tool has answered, or an earlier turn that this turn's message steered."""
+        return self.answer is not None and (self.is_final or self.first >= len(self.messages))
+
+    def keeps_answer(self) -> bool:
+        """For `think`: whether to go on without the model. If not, any earlier answer is dropped."""
+        is_kept, self.is_final = self.is_answered, False
+        if not is_kept:
+            self.answer = None
+        return is_kept
 
     @property
     def calls(self) -> tuple[ToolCall, ...]:

@@ -325,9 +325,11 @@ def _opening(own: AgentState) -> AgentState:
 def _take_over(past: AgentState, thread: Thread, read: Read) -> None:
     """Add to `past` what the turns that this one replaces did that cannot be undone."""
     made: list[Effect] = []
+    is_screened = False
     for run in map(read, thread.replaces):
         made += (effects := run.record.top.binding_effects())
         said = run.record.top.state["thread"].get("said", "")
+        is_screened |= any(scope.state.get("is_screened") for scope in run.record.scopes)
         past.replaced_calls = [
             *past.replaced_calls,
             *(ReplacedCall(run.id, effect.name, _arguments(effect), said) for effect in effects),
@@ -335,7 +337,9 @@ def _take_over(past: AgentState, thread: Thread, read: Read) -> None:
         if effects and (run.current or run.in_doubt):
             past.doubts = sorted({*past.doubts, *_left_by(run)[0].doubts})
     if made:
-        past.messages.append(Message(role="user", text=_REPLACED.format(already_made(made))))
+        past.messages.append(
+            Message(role="user", text=_REPLACED.format(already_made(made, is_screened)))
+        )
 
 
 def _arguments(effect: Effect) -> dict[str, Any]:

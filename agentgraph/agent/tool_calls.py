@@ -8,14 +8,25 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal
 
 from agentgraph.agent.approvals import Decision, NobodyToAskError, ask_user
-from agentgraph.agent.deps import AgentDeps, passing_down
+from agentgraph.agent.deps import AgentDeps, inherited, only_reading, passing_down
 from agentgraph.agent.display import Update
+from agentgraph.agent.middleware import (
+    Ruling,
+    ToolUse,
+    is_from_middleware,
+    ruled_result,
+    rules_for,
+    ruling_on,
+)
 from agentgraph.agent.state import FRONT_END, AgentState
 from agentgraph.engine.context import Context
+from agentgraph.engine.effects import only_reads
+from agentgraph.engine.nesting import reader
 from agentgraph.errors import (
     AgentGraphWarning,
     AnswerError,
@@ -27,8 +38,10 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, ToolCall
 from agentgraph.support.functions import ManagedEffect, name_of
+from agentgraph.support.secrets import MASK
 from agentgraph.support.text import shorten
 from agentgraph.tools.calling import call_tool
+from agentgraph.tools.graphs import NodeBody, NodeCall
 from agentgraph.tools.parameters import ArgumentError, as_shown, json_object, read_arguments
 from agentgraph.tools.results import MAX_RESULT_BYTES, Files, ToolResult, is_too_large
 from agentgraph.tools.signature import CallSite, Predicate
@@ -56,12 +69,18 @@ async def approve(state: AgentState, ctx: Context[AgentDeps]) -> Literal["approv
     """Ask about each call that needs approval. A round goes on if any of its calls may run."""
     state.approved = {}
     tools, calls, asking = ctx.deps.tools, state.calls, []
+    is_ruled, works_for = bool(rules_for(ctx, "before_tool")), reader.get()
+    state.is_screened = state.is_screened or bool(rules_for(ctx, "after_tool"))
     for key, call in keyed(calls):
         if call.id in state.results or (tool := tools.get(call.name)) is None:
             continue
         if state.read_only and not (tool.read_only and tool.requires_approval == "never"):
             _refuse(state, ctx, call, _ONLY_READING)
-        elif tool.requires_approval != "never" or _warning(state, ctx, tool, call):
+        elif works_for and not (
+            tool.delegates or tool.read_only or (tool.idempotent and not tool.uses_key)
+        ):
+            _refuse(state, ctx, call, only_reads(works_for, tool.name))
+        elif is_ruled or tool.requires_approval != "never" or _warning(state, ctx, tool, call):
             asking.append(_decide(state, ctx, key, call, tool))
     if asking:
         await ctx.gather(*asking, limit=1)
@@ -93,29 +112,49 @@ def keyed(calls: Iterable[ToolCall]) -> Iterable[tuple[str, ToolCall]]:
         yield (call.name if count == 1 else f"{call.name}:{count}"), call
 
 
+def _may_hold_mask(state: AgentState, call: ToolCall) -> bool:
+    """Whether a call's arguments have the mask for secrets as plain text: the model has seen none masked."""
+    return MASK in call.arguments and not (
+        MASK in state.window.summary
+        or any(
+            MASK in text
+            for message in state.messages
+            if message.role == "tool" and not message.is_verbatim
+            for text in (message.text, *(document.text for document in message.documents))
+        )
+    )
+
+
+def _read(
+    state: AgentState, tool: Tool[..., Any], call: ToolCall
+) -> tuple[dict[str, Any], list[str]]:
+    """A call's validated values, and the names that were dropped. Raises `ArgumentError`."""
+    may_drop = tool.read_only and not tool.final
+    return read_arguments(call.arguments, tool.parameters, may_drop, _may_hold_mask(state, call))
+
+
 class _Validation(ManagedEffect):
     """Validates a call's arguments. As an effect, it keeps a default such as the time on resuming."""
 
     __name__ = "validate"
     stays_inside = True  # so `explore` gives it no faults
 
-    def __init__(self, tool: Tool[..., Any]) -> None:
-        self._tool = tool
+    def __init__(self, state: AgentState, tool: Tool[..., Any], call: ToolCall) -> None:
+        self._read = partial(_read, state, tool, call)
 
     async def __call__(self, arguments: str) -> dict[str, Any] | None:
         try:
-            return as_shown(
-                read_arguments(arguments, self._tool.parameters, self._tool.read_only)[0]
-            )
+            return as_shown(self._read()[0])
         except ArgumentError:
             return None
 
 
 async def validated(
-    ctx: Context[AgentDeps], key: str, tool: Tool[..., Any], call: ToolCall
+    state: AgentState, ctx: Context[AgentDeps], key: str, tool: Tool[..., Any], call: ToolCall
 ) -> dict[str, Any] | None:
     """A call's valid arguments as JSON, or None. They are the same each time the node runs."""
-    return await ctx.effect(f"validate {key}", _Validation(tool), call.arguments, read_only=True)
+    validation = _Validation(state, tool, call)
+    return await ctx.effect(f"validate {key}", validation, call.arguments, read_only=True)
 
 
 class _Check(ManagedEffect):
@@ -146,16 +185,21 @@ class _Check(ManagedEffect):
 async def _decide(
     state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall, tool: Tool[..., Any]
 ) -> None:
-    arguments = await validated(ctx, key, tool, call)
+    """Put the call into `state.approved`, or refuse it. Middleware sees it first, and a person if need be."""
+    arguments = await validated(state, ctx, key, tool, call)
     if arguments is None:
         return None  # there is nothing to approve, and `act` tells the model what is wrong
-    if tool.predicate and not _warning(state, ctx, tool, call):
-        check = _Check(ctx, tool, tool.predicate)
-        if not await ctx.effect(f"check {key}", check, arguments, read_only=True):
+    ruling = await _ruling(state, ctx, key, tool, arguments)
+    # A question that has been put is seen through, even if a rule has since changed its mind.
+    if not ctx.has_asked(key):
+        if ruling.refusal:
+            return _refuse(state, ctx, call, ruling.refusal)
+        is_risky = ruling.asks or _warning(state, ctx, tool, call)
+        if not (is_risky or await _needs_approval(ctx, key, tool, arguments)):
             state.approved[call.id] = arguments
             return None
     try:
-        decision = await _ask(state, ctx, key, call, tool, arguments)
+        decision = await _ask(state, ctx, key, call, tool, arguments, may_trust=not ruling.asks)
     except TimeoutError:
         if tool.approval_timeout is None:  # the approver's own
             raise
@@ -165,19 +209,54 @@ async def _decide(
         return _refuse(state, ctx, call, DENIED + reason)
     if decision.arguments is not None:
         text = json.dumps(decision.arguments, ensure_ascii=False)
-        arguments = await validated(ctx, f"edited {key}", tool, replace(call, arguments=text))
+        arguments = await validated(
+            state, ctx, f"edited {key}", tool, replace(call, arguments=text)
+        )
         if arguments is None:
             return _refuse(
                 state, ctx, call, "The user changed this call, but it is no longer valid."
             )
+        ruling = await _ruling(state, ctx, f"edited {key}", tool, arguments)
         state.edited.append(call.id)
         state.remarks.append(f"I changed the arguments of your call of {tool.name} to: {text}")
+    if ruling.refusal:
+        return _refuse(state, ctx, call, ruling.refusal)
     state.approved[call.id] = arguments
     if decision.permanent and tool.requires_approval == "once":
         state.trusted[tool.name] = _reach(state, ctx, tool)
     if decision.reason:
         state.remarks.append(f"I approved the call of {tool.name}, and add: {decision.reason}")
     return None
+
+
+async def _ruling(
+    state: AgentState,
+    ctx: Context[AgentDeps],
+    key: str,
+    tool: Tool[..., Any],
+    arguments: dict[str, Any],
+) -> Ruling:
+    if not rules_for(ctx, "before_tool"):
+        return Ruling()
+    try:
+        values = tool.parameters.validate(arguments)
+    except ArgumentError as error:  # so no rule could see what would run
+        return Ruling(refusal=f"Error: {tool.name} did not run, because of its arguments: {error}")
+    return await ruling_on(ctx, key, _use(state, tool, values))
+
+
+def _use(state: AgentState, tool: Tool[..., Any], values: dict[str, Any]) -> ToolUse:
+    return ToolUse(tool, dict(values), tuple(state.messages), state.window.dropped)
+
+
+async def _needs_approval(
+    ctx: Context[AgentDeps], key: str, tool: Tool[..., Any], arguments: dict[str, Any]
+) -> bool:
+    """Whether the tool itself asks for it."""
+    if tool.predicate is None:
+        return tool.requires_approval != "never"
+    check = _Check(ctx, tool, tool.predicate)
+    return await ctx.effect(f"check {key}", check, arguments, read_only=True)
 
 
 def _reach(state: AgentState, ctx: Context[AgentDeps], tool: Tool[..., Any]) -> str:
@@ -195,6 +274,7 @@ async def _ask(
     call: ToolCall,
     tool: Tool[..., Any],
     arguments: dict[str, Any],
+    may_trust: bool,
 ) -> Decision:
     doubt = _warning(state, ctx, tool, call)
 
@@ -204,16 +284,16 @@ async def _ask(
             return (
                 await _ask_approver(ctx, tool, arguments) if ctx.deps.approver is ask_user else None
             )
-        if tool.requires_approval == "once" and state.trusted.get(tool.name) == _reach(
-            state, ctx, tool
-        ):
+        is_trusted = state.trusted.get(tool.name) == _reach(state, ctx, tool)
+        if may_trust and is_trusted and tool.requires_approval == "once":
             return Decision(True)
         return await _ask_approver(ctx, tool, arguments)
 
     def check(answer: Decision | bool) -> None:
         if isinstance(answer, Decision) and answer.approved and answer.arguments is not None:
             try:
-                read_arguments(json.dumps(answer.arguments), tool.parameters, may_drop=False)
+                text, has_mask = json.dumps(answer.arguments), _may_hold_mask(state, call)
+                read_arguments(text, tool.parameters, may_drop=False, may_hold_mask=has_mask)
             except ArgumentError as error:
                 raise ValueError(f"its arguments do not fit {tool.name}: {error}") from None
 
@@ -256,18 +336,35 @@ _PLAIN = (str, int, float, bool)
 
 
 async def act(state: AgentState, ctx: Context[AgentDeps]) -> None:
-    """Run the round's calls in order, with neighbours that are `read_only` side by side."""
+    """Run the round's calls in order, with `read_only` or `parallel` neighbours side by side."""
     tools, calls = ctx.deps.tools, state.calls
     due = [(key, call) for key, call in keyed(calls) if call.id not in state.results]
-    for read_only, group in groupby(
-        due, lambda pair: pair[1].name in tools and tools[pair[1].name].read_only
-    ):
-        for batch in [list(group)] if read_only else [[one] for one in group]:
+    for kind, group in groupby(due, lambda pair: _side_by_side(tools.get(pair[1].name))):
+        for batch in [list(group)] if kind else [[one] for one in group]:
             await ctx.gather(
                 *(_answer(state, ctx, *one) for one in batch), limit=MAX_CONCURRENT_CALLS
             )
     if len(calls) > 1:  # so that the state does not depend on which finished first
         state.results = {call.id: state.results[call.id] for call in calls}
+    for _, call in due:
+        if call.name in tools and tools[call.name].final and not state.is_final:
+            _take_as_answer(state, ctx, state.results[call.id])
+
+
+def _side_by_side(tool: Tool[..., Any] | None) -> str | None:
+    """The kind of calls that a call of `tool` may run beside."""
+    if tool and (tool.parallel or tool.read_only):
+        return "parallel" if tool.parallel else "read_only"
+    return None
+
+
+def _take_as_answer(state: AgentState, ctx: Context[AgentDeps], result: Message) -> None:
+    """Make a final tool's result the answer. An error, or one in another format, is left to the model."""
+    with suppress(ValueError):
+        ctx.deps.output.parse(result.text)
+        if not result.is_error:
+            state.answer, state.is_final = result.text, True
+            ctx.emit(Update("answer", result.text, key="final", agent=ctx.deps.name))
 
 
 async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall) -> None:
@@ -280,10 +377,18 @@ async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: To
     else:
         try:
             values, note = _arguments(state, tool, call)
-            if tool.delegates and any(type(value) not in _PLAIN for value in values.values()):
-                # A child goes on only if it is given the same state, random defaults included.
+            if call.id not in state.approved and rules_for(ctx, "before_tool"):
+                await _decide(
+                    state, ctx, key, call, tool
+                )  # the call or the rule came after `approve`
+                if call.id in state.results:
+                    return
+                values, note = _arguments(state, tool, call)
+            # A child goes on only if it is given the same values, random defaults included.
+            may_differ = tool.as_node or any(type(value) not in _PLAIN for value in values.values())
+            if tool.delegates and may_differ and call.id not in state.approved:
                 values = tool.parameters.validate(
-                    state.approved.get(call.id) or await validated(ctx, key, tool, call) or {}
+                    await validated(state, ctx, key, tool, call) or {}
                 )
         except ArgumentError as error:
             schema = json.dumps(tool.spec.parameters, ensure_ascii=False)
@@ -293,7 +398,11 @@ async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: To
                 f"Call it again with JSON that fits this schema: {schema}",
             )
         else:
-            await _run(state, ctx, key, call, _Invocation(state, ctx, key, tool, values, note))
+            use = _use(state, tool, deepcopy(values)) if rules_for(ctx, "after_tool") else None
+            with only_reading(tool.name if tool.read_only else reader.get()):
+                await _run(state, ctx, key, call, _Invocation(state, ctx, key, tool, values, note))
+            if use:
+                state.results[call.id] = await ruled_result(ctx, key, use, state.results[call.id])
     if ctx.is_heard:
         ctx.emit(Update("result", state.results[call.id].text))
 
@@ -305,7 +414,7 @@ def _arguments(
 
     If the call needed approval, they are exactly those that were approved.
     """
-    values, dropped = read_arguments(call.arguments, tool.parameters, tool.read_only)
+    values, dropped = _read(state, tool, call)
     note = ""
     if dropped:
         names = shorten(", ".join(map(repr, dropped)), 200)
@@ -332,13 +441,11 @@ async def _run(
 ) -> None:
     tool = invocation.tool
     try:
+        # The model's own words identify the call, since validation may add a random default.
+        given = state.approved[call.id] if call.id in state.edited else json_object(call.arguments)
         if tool.delegates:  # the child journals its own effects
-            result = await _delegate(state, ctx, key, invocation)
+            result = await _delegate(state, ctx, key, invocation, given)
         else:
-            # The model's own words identify the call, since validation may add a random default.
-            given = (
-                state.approved[call.id] if call.id in state.edited else json_object(call.arguments)
-            )
             with ctx.doubts_by_name():  # `approve` has asked about those of earlier runs
                 result = await ctx.effect(
                     key,
@@ -351,8 +458,10 @@ async def _run(
     except (FatalError, LiveObjectError, TokenLimitError):
         raise
     except Exception as error:
+        if is_from_middleware(error):
+            raise
         is_in_doubt = ctx.outcome_of(key) == "in_doubt"
-        record_failure(state, call, Failure.of(error), is_in_doubt, ctx.effects_of(key))
+        record_failure(state, call, str(Failure.of(error)), is_in_doubt, ctx.effects_of(key))
     else:
         if invocation.refusal:
             raise invocation.refusal
@@ -360,15 +469,25 @@ async def _run(
 
 
 async def _delegate(
-    state: AgentState, ctx: Context[AgentDeps], key: str, invocation: "_Invocation"
+    state: AgentState,
+    ctx: Context[AgentDeps],
+    key: str,
+    invocation: "_Invocation",
+    given: dict[str, Any],
 ) -> ToolResult | str:
-    """Run a tool that is a graph or an agent. Calls in doubt need a person inside it too."""
+    """Run a tool that is a graph, an agent or a node. Calls in doubt need a person inside it too."""
     tools = ctx.deps.tools
     # A node knows a tool by its function's name.
     names = {n: {n, name_of(tools[n].fn)} if n in tools else {n} for n in state.doubts}
     earlier = {name for same in names.values() for name in same} - {"<lambda>"}
-    with passing_down(ctx, state.doubts), ctx.doubts_by_name(earlier):
-        result = await invocation({})
+    with passing_down(inherited(ctx)._replace(doubts=state.doubts)), ctx.doubts_by_name(earlier):
+        if graph := invocation.tool.graph:
+            body = NodeBody(invocation.within, ctx.deps.given)
+            result = (
+                await ctx.call(key, graph, NodeCall(arguments=given), deps=body)
+            ).tool_result or ""
+        else:
+            result = await invocation(given)
     if weighed := {effect.name for effect in ctx.effects_of(key)} & earlier:
         state.doubts = [name for name in state.doubts if not names[name] & weighed]
     return result
@@ -388,13 +507,14 @@ def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -
         images=result.images,
         documents=result.documents,
         tool_call_id=call.id,
+        is_verbatim=result.is_verbatim,
     )
 
 
 def record_failure(
     state: AgentState,
     call: ToolCall,
-    failure: Failure,
+    failure: str,
     is_in_doubt: bool,
     done: Sequence[Effect] = (),
 ) -> None:
@@ -405,9 +525,9 @@ def record_failure(
     state.refuse(call, f"Error: {call.name} raised {failure}\n{already_made(done) or advice}")
 
 
-def already_made(done: Sequence[Effect]) -> str:
-    """What to tell the model of the irreversible calls of a child that did not finish."""
-    lines = [_as_line(effect) for effect in done[:_MOST_LINES]]
+def already_made(done: Sequence[Effect], is_screened: bool = False) -> str:
+    """What to tell the model of irreversible calls, without their results if middleware screens those."""
+    lines = [_as_line(effect, is_screened) for effect in done[:_MOST_LINES]]
     lines += [f"- and {len(done) - _MOST_LINES} more"] * (len(done) > _MOST_LINES)
     return "\n".join(
         ["Before that, it had already made these calls:", *lines, "Do not repeat them."]
@@ -416,13 +536,14 @@ def already_made(done: Sequence[Effect]) -> str:
     )
 
 
-def _as_line(effect: Effect) -> str:
+def _as_line(effect: Effect, is_screened: bool) -> str:
     given, value = effect.arguments, effect.result
     if list(given) == ["arguments"]:  # a tool's call, of whose result only the text is for a model
         given = given["arguments"]
         value = value.get("text", "") if isinstance(value, dict) and "workspace" in value else value
     arguments, result = (shorten(json.dumps(v, ensure_ascii=False), 200) for v in (given, value))
-    outcome = f"returned {result}" if effect.status == "done" else "may have taken effect"
+    outcome = "took effect" if is_screened else f"returned {result}"
+    outcome = outcome if effect.status == "done" else "may have taken effect"
     return f"- {effect.name}({arguments}) {outcome}"
 
 
@@ -451,9 +572,13 @@ class _Invocation(ManagedEffect):
         self.refusal: LiveObjectError | None = None
 
     async def __call__(self, arguments: dict[str, Any]) -> ToolResult | str:
+        return await self.within(self._ctx)
+
+    async def within(self, own: Context[Any]) -> ToolResult | str:
+        """Call the tool. `own` is the context of its node, if it runs as one."""
         state, ctx, tool = self._state, self._ctx, self.tool
         if not tool.uses_workspace:
-            text, files = await self._call(None)
+            text, files = await self._call(own, None)
             return ToolResult(text=text, **files) if files else text
         values, meanwhile = join(state.workspace, state.live, ctx.deps.objects), ctx.deps.meanwhile
         before = state.workspace, state.live
@@ -461,7 +586,7 @@ class _Invocation(ManagedEffect):
             values = meanwhile.upon(values)
             before = split(values, ctx.deps.objects, ctx.durable) if tool.read_only else before
         workspace = Workspace(values)
-        text, files = await self._call(workspace)
+        text, files = await self._call(own, workspace)
         try:
             data, handles = split(workspace, ctx.deps.objects, ctx.durable, known=state.workspace)
         except LiveObjectError as error:
@@ -482,13 +607,14 @@ class _Invocation(ManagedEffect):
             meanwhile.is_taken_in = True
         return ToolResult(text=text, **files, workspace=patch, live=live)
 
-    async def _call(self, workspace: Workspace | None) -> tuple[str, Files]:
-        ctx, tool = self._ctx, self.tool
+    async def _call(self, ctx: Context[Any], workspace: Workspace | None) -> tuple[str, Files]:
+        tool, deps = self.tool, self._ctx.deps.given
         # A copy, so that a retry does not see what a failed try did to its arguments.
-        values = deepcopy(self._values) if tool.retry else self._values
-        call = tool.prepare(
-            values, workspace, CallSite(ctx, self._key), ctx.deps.given, self.idempotency_key
-        )
+        values = deepcopy(self._values) if tool.retry or tool.as_node else self._values
+        call = tool.prepare(values, workspace, CallSite(ctx, self._key), deps, self.idempotency_key)
+        if tool.delegates:  # any timeout is its node's, and a secret may have been masked below
+            text, files = await call_tool(call, ctx, self._note)
+            return text, {name: part for name, part in files.items() if name != "is_verbatim"}
         if tool.timeout is None:
             return await call_tool(call, ctx, self._note)
         try:
@@ -516,4 +642,7 @@ def observe(state: AgentState) -> Literal["continue", "limit"]:
     if state.remarks:
         state.messages.append(Message(role="user", text="\n".join(state.remarks)))
     state.results, state.approved, state.remarks, state.edited = {}, {}, [], []
-    return "limit" if state.iterations >= state.max_iterations else "continue"
+    if state.is_final and state.answer and state.answer.strip():
+        state.messages.append(Message(role="assistant", text=state.answer))
+    is_spent = state.iterations >= state.max_iterations and not state.is_final
+    return "limit" if is_spent else "continue"

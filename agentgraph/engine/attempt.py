@@ -359,7 +359,8 @@ class Attempt:
         self, kind: str, key: str, work: Callable[[Aside], Awaitable[T]], aside: Aside, caller: Task
     ) -> T:
         # The branches of a race are the node's own code, which runs again.
-        place = Place(self.step.node, self.session.halt, is_journaled=kind != "race")
+        session = self.session
+        place = Place(self.step.node, session.halt, session.meter, is_journaled=kind != "race")
         token = inside.set(place)
         try:
             return await work(aside)
@@ -378,6 +379,8 @@ class Attempt:
             if self._order and caller and caller not in self._own_tasks and not caller.cancelling():
                 self._order.reserve(label_of(kind, key))
             place.is_running = False
+            if session.meter.calls:
+                session.add_model_calls(place, self.scope.number, key if kind == "effect" else None)
             restore(inside, token)
 
     def _is_unwinding(self) -> bool:

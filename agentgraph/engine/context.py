@@ -61,7 +61,7 @@ class Context(Capability, Generic[D_co]):
     Each effect, question and child has a `key` that is unique within one visit to the node.
     """
 
-    __slots__ = ("_attempt", "_deps", "_error", "_plan", "_run_child")
+    __slots__ = ("_attempt", "_deps", "_error", "_plan", "_prefix", "_run_child")
 
     def __init__(
         self, attempt: Attempt, plan: Plan, error: Exception | None, run_child: ChildRunner
@@ -71,6 +71,7 @@ class Context(Capability, Generic[D_co]):
         self._plan = plan
         self._run_child = run_child
         self._error = error
+        self._prefix = ""
 
     @property
     def deps(self) -> D_co:
@@ -95,12 +96,12 @@ class Context(Capability, Generic[D_co]):
     @property
     def usage(self) -> Usage:
         """The tokens that the whole run has used so far."""
-        return self._attempt.session.record.usage
+        return self._attempt.session.usage
 
     @property
     def known_cost(self) -> Decimal:
         """The US dollars that the whole run has spent so far, on models whose price is known."""
-        return self._attempt.session.record.bill.known
+        return self._attempt.session.known_cost
 
     @property
     def is_heard(self) -> bool:
@@ -116,6 +117,21 @@ class Context(Capability, Generic[D_co]):
         twin: Context[Any] = copy.copy(self)
         twin._deps = deps
         return twin
+
+    def with_prefix(self, prefix: str) -> Context[D_co]:
+        """The same context with `prefix/` before each key, for code that shares a node with other code."""
+        twin = copy.copy(self)
+        twin._prefix = f"{self._prefix}{prefix}/"
+        return twin
+
+    def _own(self, key: str) -> str:
+        """`key` after any prefix. A bad key is left for the attempt to report."""
+        return self._prefix + key if self._prefix and key and isinstance(key, str) else key
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether this run was started by the code of another, as by `agent.run` in a tool."""
+        return self._attempt.session.is_nested
 
     @property
     def durable(self) -> bool:
@@ -164,7 +180,7 @@ class Context(Capability, Generic[D_co]):
         the error shows that it did not take place, or if a person says so. One that is `read_only`
         changes nothing, and so is idempotent.
         """
-        attempt = self._attempt
+        attempt, key = self._attempt, self._own(key)
         if callable(key):
             attempt.misuse('gives ctx.effect no key. Write ctx.effect("name", fn, x).')
         if not callable(fn):
@@ -239,7 +255,7 @@ class Context(Capability, Generic[D_co]):
         `timeout`, this raises `TimeoutError`. If `check` raises a `ValueError` on an answer, the
         question stays open.
         """
-        attempt = self._attempt
+        attempt, key = self._attempt, self._own(key)
         return attempt.begin(
             "ask",
             key,
@@ -250,6 +266,7 @@ class Context(Capability, Generic[D_co]):
 
     def sleep(self, key: str, delay: Delay) -> Coroutine[Any, Any, None]:
         """Wait for seconds, a `timedelta` or an aware `datetime`. The run holds no process meanwhile."""
+        key = self._own(key)
         return self._attempt.begin("sleep", key, partial(sleep, self._attempt, key, delay))
 
     @overload
@@ -284,7 +301,7 @@ class Context(Capability, Generic[D_co]):
         It gets `deps`, else those that it is bound to, else this node's. If it is `quiet`, what
         it emits goes to nobody.
         """
-        attempt = self._attempt
+        attempt, key = self._attempt, self._own(key)
         if not hasattr(graph, "deps_for"):
             attempt.misuse(
                 f"gives ctx.call({key!r}) no graph. Write (key, graph, state), "
@@ -306,16 +323,20 @@ class Context(Capability, Generic[D_co]):
 
     def effects_of(self, key: str) -> list[Effect]:
         """The irreversible effects that the child `key` has had, or may have, even if it failed."""
-        children = self._attempt.step.activity.children.get(key, ())
+        children = self._attempt.step.activity.children.get(self._own(key), ())
         return [effect for child in children for effect in child.binding_effects()]
 
     def outcome_of(self, key: str) -> Literal["done", "refused", "failed", "in_doubt"] | None:
         """How the last try of this visit's effect `key` ended, or None if it has not begun."""
-        attempt = self._attempt
+        attempt, key = self._attempt, self._own(key)
         # A replay makes none of the calls that lost a race.
         recorded = attempt.session.hooks.recorded(attempt.scope, attempt.step).effects.get(key, ())
         tries = attempt.step.activity.effects.get(key) or [e for e in recorded if e.lost_race]
         return max(tries, key=lambda effect: effect.seq).outcome if tries else None
+
+    def has_asked(self, key: str) -> bool:
+        """Whether the question `key` has been put in this visit, whether or not it has an answer."""
+        return self._own(key) in self._attempt.step.activity.asked
 
     @contextmanager
     def doubts_by_name(self, earlier: Collection[str] = ()) -> Iterator[None]:
@@ -394,7 +415,7 @@ class Context(Capability, Generic[D_co]):
 
         It stays the same, in later visits too, until that call is done or every try was refused.
         """
-        attempt = self._attempt
+        attempt, key = self._attempt, self._own(key)
         attempt.session.issued_keys[attempt.scope.number] = attempt.issued_keys
         carried = carried_key(attempt.session.record, attempt.scope, attempt.step, key)
         return attempt.issued_keys.setdefault(key, carried or attempt.identify("idempotency", key))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -22,11 +23,11 @@ from agentgraph.engine.arguments import (
 from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.branches import Contender, contenders, moving
 from agentgraph.engine.digests import hash_of
-from agentgraph.engine.nesting import inside
+from agentgraph.engine.nesting import inside, reader
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Interrupt
 from agentgraph.engine.waits import verdict_on
-from agentgraph.errors import InDoubtError, StateError, StoreError
+from agentgraph.errors import InDoubtError, RefusedError, StateError, StoreError
 from agentgraph.journal.events import Aside, EffectFailed, EffectFinished, EffectStarted
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.outcomes import ErrorOutcome, outcome_of
@@ -64,6 +65,7 @@ class EffectCall:
         self._call, mutable = call_of(key, fn, args, kwargs, deps)
         call = self._call
         call.idempotent, call.read_only, call.by_name = idempotent or read_only, read_only, by_name
+        call.is_bookkeeping = read_only and isinstance(fn, ManagedEffect) and fn.stays_inside
         self._earlier = attempt.step.activity.effect(key, call.digest, call.alias)
         if self._earlier:
             call.digest = self._earlier.digest
@@ -118,6 +120,8 @@ class EffectCall:
             self._verdict = verdict, found = await verdict_on(self._attempt, call, self._aside)
             if verdict == "reuse":
                 return call.result.decode(found.result, found.details)
+            if call.is_irreversible and (tool := reader.get()):
+                raise RefusedError(only_reads(tool, call.name))
             try:
                 if retry is None or verdict == "ask":
                     value = await self._try()
@@ -211,7 +215,8 @@ class EffectCall:
         session.latest_arguments[series] = call.arguments
 
     async def _fail(self, error: Exception, retrying: bool) -> None:
-        call = self._call
+        call, usage, charge = self._call, _usage(vars(error).get("usage")), Charge.of(error)
+        self._count(usage, charge)
         self._attempt.add(
             EffectFailed(
                 key=call.key,
@@ -220,13 +225,22 @@ class EffectCall:
                 retrying=retrying,
                 outcome=self._session.hooks.known_outcome(self._attempt.scope, call)
                 or self._outcome(error),
-                usage=(usage := _usage(vars(error).get("usage"))),
-                charge=Charge.of(error) if usage else None,  # a replayed error has lost its usage
+                usage=usage,
+                charge=charge if usage else None,  # a replayed error has lost its usage
             )
         )
         self._is_open = False
         self._let_go()
         await self._flush(self._session.flush)
+
+    def _count(self, usage: Usage | None, charge: Charge | None) -> None:
+        """Journal the model calls of this try. A `usage` that its outcome states stands for them all."""
+        meter, place = self._session.meter, inside.get()
+        assert place is not None
+        if usage is None:
+            self._session.add_model_calls(place, self._attempt.scope.number, self._call.key)
+        elif not meter.calls.pop(place, None) and meter.starter:
+            meter.starter.count(usage, charge or Charge())
 
     def _outcome(self, error: Exception) -> ErrorOutcome:
         if (place := inside.get()) and place.has_acted:
@@ -248,6 +262,7 @@ class EffectCall:
                 details=call.result.details(result) or None,
             )
             advice = ""
+            self._count(usage, event.charge)
             self._attempt.add(event)
         except StateError as error:
             # It ran, so no handler may treat it as failed. It stays in doubt.
@@ -270,6 +285,18 @@ class EffectCall:
         if effect and effect.is_suspect:
             session.record.suspects.add(effect)  # the journal does not show a cancellation
             session.objects[effect] = call.objects
+
+
+def only_reads(tool: str, effect: str) -> str:
+    """Why an irreversible `effect` did not begin under a `read_only` tool. The log gets the fix."""
+    logging.getLogger("agentgraph").warning(
+        "%s was refused, since the tool %s is read_only. If it changes nothing, mark it read_only "
+        "too. If it does, take the mark off %s; parallel=True also runs calls side by side.",
+        effect,
+        tool,
+        tool,
+    )
+    return f"{effect} did not run, because it may change something and {tool} is read_only."
 
 
 async def _flush_in_race(flush: Callable[[], Awaitable[None]], racing: list[Contender]) -> None:

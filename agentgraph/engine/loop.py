@@ -11,7 +11,7 @@ from agentgraph.engine.context import Context
 from agentgraph.engine.deps import Secrets
 from agentgraph.engine.drift import catch_up, earlier_child
 from agentgraph.engine.hooks import NO_HOOKS
-from agentgraph.engine.nesting import Place, inside, restore
+from agentgraph.engine.nesting import Place, inside, reader, restore
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Pause, Stop, Suspend
 from agentgraph.engine.waits import pause_before, verdict_on
@@ -28,6 +28,7 @@ from agentgraph.state.patch import Patch, whole
 from agentgraph.stores.base import UnreachableError
 from agentgraph.stores.last_turns import keep_turn
 from agentgraph.stores.loading import place_for_snapshot, save_snapshot
+from agentgraph.support.makers import ManagedDeps
 from agentgraph.support.secrets import in_deps, redact
 from agentgraph.support.text import shorten
 
@@ -42,6 +43,8 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
     error: Exception | None = None
     stopped: RunStopped | None
     session.keep_progress(plan.needs_loop)
+    # A run that a listener starts has the context of the tool that was being shown.
+    lifted = reader.set(None) if reader.get() and not session.is_nested else None
     try:
         try:
             await session.flush()
@@ -72,6 +75,8 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
         await session.abandon(interruption)
         raise
     finally:
+        if lifted:
+            restore(reader, lifted)
         if session.keeper:
             session.keeper.close()
     if error is not None:
@@ -100,8 +105,14 @@ async def _leave_snapshot(session: Session) -> None:
         await session.use_store(partial(save, seq))
 
 
-async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> Any:
+def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> Awaitable[Any]:
     """Take steps until `scope` reaches END, and give the last state."""
+    if isinstance(deps, ManagedDeps):
+        return deps.around(session, partial(_take_steps, session, plan, scope, state))
+    return _take_steps(session, plan, scope, state, deps)
+
+
+async def _take_steps(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> Any:
     record, drafts, executor = session.record, plan.drafts, session.executor
     hooks = None if session.hooks is NO_HOOKS else session.hooks
     error = scope.arrived_by.rebuild() if scope.arrived_by else None
@@ -112,7 +123,7 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
     is_unseen = session.is_private and not (
         plan.takes_context or scope.number or executor.listeners
     )
-    token = inside.set(place := Place("", session.halt))
+    token = inside.set(place := Place("", session.halt, session.meter))
     watched = None if deps is None else in_deps.set(secrets := Secrets(deps))
     try:
         while step := scope.current:
@@ -144,6 +155,9 @@ async def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps:
                         raised.add_note(f"in node {step.node!r} of run {session.run_id}")
                     raise
                 edge, error, patch = way_out, raised, []
+            finally:
+                if session.meter.calls:
+                    session.add_model_calls(place, scope.number)
             if latest and latest[0].ahead and not latest[0].has_failed_branch:
                 _refuse_unread_answer(step, latest[0].ahead, error)
             event = StepFinished(

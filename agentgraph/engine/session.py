@@ -5,21 +5,31 @@ from __future__ import annotations
 from asyncio import CancelledError, Future, get_running_loop, shield
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from decimal import Decimal
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from agentgraph.engine.executors import Executor
 from agentgraph.engine.hooks import NO_HOOKS, Hooks, confined
-from agentgraph.engine.nesting import inside, restore
+from agentgraph.engine.nesting import Meter, Place, inside, restore
 from agentgraph.engine.progress import KEEP_PROGRESS, Keeper
 from agentgraph.engine.signals import Halt, Signal, Stop
 from agentgraph.errors import AgentGraphError, EffectError, FatalError
 from agentgraph.graph.shape import Shape
-from agentgraph.journal.events import Emitted, Event, RunStarted, RunStopped, Stored, encode
+from agentgraph.journal.events import (
+    Emitted,
+    Event,
+    RunStarted,
+    RunStopped,
+    Stored,
+    TokensUsed,
+    encode,
+)
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Effect, known
 from agentgraph.journal.storage import Encoder
+from agentgraph.journal.usage import Usage
 from agentgraph.stores.base import Backend
 from agentgraph.stores.loading import load_mail, load_recent
 from agentgraph.stores.writing import Writer, create
@@ -48,6 +58,8 @@ class Session:
         self.run_id = run_id
         self.hooks = hooks if hooks.is_backtest else confined.get() or hooks
         self.starter = inside.get()
+        self.is_nested = bool(self.starter and self.starter.is_running)
+        self.meter = Meter(self.starter)
         self.for_workers = False  # whether a run that it creates is left to them
         self.is_private = False  # whether the run is new, and was given no store and no key
         self.has_created = False
@@ -118,6 +130,22 @@ class Session:
         event.run_id, event.seq, event.at = self.run_id, len(record.events), self.hooks.now()
         self.writer.lines.append(self._encoder.encode(event))
         record.apply(event)
+
+    def add_model_calls(self, place: Place, scope: int, key: str | None = None) -> None:
+        """Journal the model calls that were made at `place`, within any effect `key`."""
+        for usage, charge in self.meter.calls.pop(place, ()):
+            self.add(TokensUsed(scope=scope, key=key, usage=usage, charge=charge))
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens used so far."""
+        return self.record.usage + self.meter.total()[0] if self.meter.calls else self.record.usage
+
+    @property
+    def known_cost(self) -> Decimal:
+        """What those cost, as far as prices are known."""
+        known = self.record.bill.known
+        return known + self.meter.total()[1] if self.meter.calls else known
 
     def keep_progress(self, has_loop: bool) -> None:
         """From now on, journal what nodes emit, if the run's tags ask for that."""

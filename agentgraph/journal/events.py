@@ -188,6 +188,16 @@ class EffectFailed(BaseEvent):
 
 
 @dataclass(slots=True, kw_only=True)
+class TokensUsed(BaseEvent):
+    """A model was called within the effect `key`, or else by a node's own code, and not as an effect."""
+
+    kind: Literal["tokens_used"] = "tokens_used"
+    key: str | None
+    usage: Usage
+    charge: Charge
+
+
+@dataclass(slots=True, kw_only=True)
 class QuestionAsked(BaseEvent):
     """A node needs an answer that fits `schema`, by any `deadline`, from whatever it `waits_for`.
 
@@ -342,6 +352,7 @@ Stored = (
     | EffectStarted
     | EffectFinished
     | EffectFailed
+    | TokensUsed
     | QuestionAsked
     | QuestionAnswered
     | AnswerRejected

@@ -329,6 +329,9 @@ class Record:
                 self._start_effect(activity, event)
             case ev.EffectFinished() | ev.EffectFailed():
                 self._end_effect(scope, step, event)
+            case ev.TokensUsed():
+                tries = activity.effects.get(event.key or "")
+                self._count(event.usage, event.charge, tries[-1] if tries else None)
             case ev.RaceDecided():
                 self._decide_race(activity, event)
             case ev.QuestionAsked():
@@ -423,6 +426,13 @@ class Record:
         effect.keys, effect.request = event.keys, event.request
         effect.starts, effect.try_ended = effect.starts + 1, inf
 
+    def _count(self, usage: Usage, charge: Charge, effect: Effect | None) -> None:
+        self.usage += usage
+        self.bill.add(usage, charge)
+        if effect:
+            effect.usage = effect.usage + usage if effect.usage else usage
+            effect.cost = total_cost(effect.cost, charge.cost)
+
     def _end_effect(
         self, scope: Scope, step: Step, event: ev.EffectFinished | ev.EffectFailed
     ) -> None:
@@ -431,11 +441,7 @@ class Record:
             raise ValueError(f"the effect {event.key!r} ends before it starts")
         effect.seconds, effect.try_ended = event.at - effect.started, event.seq
         if event.usage:
-            self.usage += event.usage
-            effect.usage = effect.usage + event.usage if effect.usage else event.usage
-            charge = event.charge or Charge()
-            self.bill.add(event.usage, charge)
-            effect.cost = total_cost(effect.cost, charge.cost)
+            self._count(event.usage, event.charge or Charge(), effect)
         if isinstance(event, ev.EffectFinished):
             effect.status, effect.result, effect.details = "done", event.result, event.details
             effect.risk, effect.ended = None, event.seq

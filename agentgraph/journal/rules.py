@@ -86,6 +86,7 @@ class Call:
     idempotent: bool = False
     alias: str | None = None
     read_only: bool = False
+    is_bookkeeping: bool = False  # read_only, and it stays inside the process
     function: str | None = None
     holder: str | None = None
     keys: dict[str, str] = field(default_factory=dict)
@@ -147,6 +148,7 @@ def decide(
     if (
         is_new
         and ahead
+        and not call.is_bookkeeping
         and (passed := [at for at, answers in ahead.items() if answers or call.is_irreversible])
     ):
         return "ask", _passing_over(activity, call, passed, ahead)

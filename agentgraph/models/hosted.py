@@ -21,7 +21,7 @@ from agentgraph.journal.usage import NOTHING, Usage, total_cost
 from agentgraph.models.base import OnText, Reply, Request
 from agentgraph.models.json_values import Json, parse_object
 from agentgraph.models.messages import Message
-from agentgraph.models.prices import Price, Pricing, checked_price, listed_price
+from agentgraph.models.prices import Price, Pricing, checked_price, counted, listed_price
 from agentgraph.models.quirks import Quirk, Target, known_quirks
 from agentgraph.models.request import (
     RequestOptions,
@@ -196,7 +196,9 @@ class HostedModel(ABC):
                 part = price.cost(reply.usage, reader.written_for_an_hour) if price else None
                 usage, cost = usage + reply.usage, total_cost(cost, part)
                 if not reader.is_paused:
-                    return Reply(reply.message, usage, reply.finish, self.name, cost, provider)
+                    return counted(
+                        Reply(reply.message, usage, reply.finish, self.name, cost, provider)
+                    )
                 paused = reader
             raise ModelError(
                 f"{self.name} paused its reply {_MOST_PARTS} times without ending it. "

@@ -152,7 +152,8 @@ class Message:
     """One message. A `tool` message is the result of the call that `tool_call_id` names.
 
     An agent sets `sent_characters` on one that was too long or was refused. From then on it sends
-    only that much of the text, and none of the files.
+    only that much of the text, and none of the files. A result `is_verbatim` if it holds the mask
+    for secrets as the tool wrote it, and hides none.
     """
 
     compares_exactly: ClassVar[bool] = True  # so a commit may check a long history with ==
@@ -167,6 +168,7 @@ class Message:
     echo: Echo | None = None
     documents: tuple[Document, ...] = field(default=(), metadata=stored_unless(()))
     sent_characters: int | None = field(default=None, metadata=stored_unless(None))
+    is_verbatim: bool = field(default=False, repr=False, metadata=stored_unless(False))
 
 
 def with_texts_inline(message: Message) -> Message:

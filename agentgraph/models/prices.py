@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass, fields, replace
 from decimal import Decimal, InvalidOperation
 
+from agentgraph.engine.nesting import inside
 from agentgraph.errors import ModelError
-from agentgraph.journal.usage import Usage
+from agentgraph.journal.usage import UNKNOWN_MODEL, Charge, Usage
 from agentgraph.models.base import Model, Reply
 
 Dollars = Decimal | float | str
@@ -122,6 +123,13 @@ def unpriced(model: Model) -> str | None:
     if isinstance(members := getattr(model, "members", None), tuple):
         return next(filter(None, map(unpriced, members)), None)
     return None if isinstance(getattr(model, "price", None), Pricing) else name_of_model(model)
+
+
+def counted(reply: Reply) -> Reply:
+    """`reply`, once any run that the calling code is a part of has been told of its tokens."""
+    if place := inside.get():
+        place.count(reply.usage, Charge(reply.model or UNKNOWN_MODEL, reply.cost))
+    return reply
 
 
 def attributed(reply: Reply, model: Model) -> Reply:

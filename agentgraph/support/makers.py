@@ -43,6 +43,10 @@ class ManagedDeps:
         """These deps around the user's."""
         raise NotImplementedError
 
+    def around(self, run: Any, steps: Callable[[Self], Awaitable[Any]]) -> Awaitable[Any]:
+        """Await the `steps` of a graph on these deps, or on a copy that was made ready for them."""
+        return steps(self)
+
     def drift_from(self, state: Any) -> Iterable[str]:
         """Why a stored run with this state cannot go on with these deps, if it cannot."""
         return ()

@@ -11,7 +11,7 @@ from agentgraph.testing.paths import Route, covering_routes, run_graph
 from agentgraph.testing.recorded import RecordedStep, Recorder
 from agentgraph.testing.report import Case, CaseReport, CaseResult, Difference
 from agentgraph.testing.scripted import ScriptedModel, ScriptError, call, raw_call
-from agentgraph.testing.single_node import NodeResult, agent_deps, agent_state, run_node
+from agentgraph.testing.single_node import NodeResult, agent_deps, agent_state, run_hook, run_node
 from agentgraph.view.actions import Action
 
 __all__ = [
@@ -43,5 +43,6 @@ __all__ = [
     "raw_call",
     "run_cases",
     "run_graph",
+    "run_hook",
     "run_node",
 ]

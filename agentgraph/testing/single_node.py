@@ -1,13 +1,13 @@
-"""`run_node`: one node with no graph, and the state and deps that an agent's nodes need."""
+"""One node or hook with no graph, and the state and deps that an agent's nodes need."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from types import NoneType
-from typing import Any, Generic, get_args
+from typing import Any, Generic, TypeVar, get_args, get_origin, overload
 
-from agentgraph import GraphError, Run, StateError
-from agentgraph.agent import AgentDeps, AgentState
+from agentgraph import Context, GraphError, Run, StateError
+from agentgraph.agent import AgentDeps, AgentState, Middleware
 from agentgraph.agent.approvals import Approver
 from agentgraph.agent.output import output_for
 from agentgraph.api import verbs
@@ -21,9 +21,12 @@ from agentgraph.replay.missing_deps import Absent
 from agentgraph.state.state import S, State
 from agentgraph.support.functions import Function, resolve
 from agentgraph.testing.given import GivenHooks, InTurn, OwnDeps, as_failure, finish
-from agentgraph.testing.scripted import ScriptedModel
+from agentgraph.testing.scripted import ScriptedModel, ScriptError
 from agentgraph.tools.parameters import as_shown, read_arguments
 from agentgraph.tools.tool import Tools, by_name
+
+T = TypeVar("T")
+A = TypeVar("A", bound=AgentState)
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,9 @@ def run_node(
         )
     if not isinstance(state, State):
         raise StateError(f"run_node takes an instance of a State, not a {type(state).__name__}.")
+    wanted = _hint(node, 0)
+    if type(state) is AgentState and isinstance(wanted, type) and issubclass(wanted, AgentState):
+        state = wanted.model_validate({n: getattr(state, n) for n in state.model_fields_set})  # type: ignore[assignment]
     deps_type = deps_type_of(node)
     plan = lone_plan(node, type(state), deps_type)
     if deps is None and deps_type is not NoneType:
@@ -95,6 +101,42 @@ def run_node(
     limit = verbs.DEFAULT_MAX_STEPS
     job = verbs.start(plan, state, deps, None, limit, error=as_failure(error), hooks=hooks)
     return NodeResult.of(finish(hooks, job.wait))
+
+
+def run_hook(
+    hook: Callable[..., Awaitable[T]],
+    *args: Any,
+    deps: Any = None,
+    tags: Mapping[str, str] | None = None,
+    answers: Mapping[str, Any] | None = None,
+    effects: Mapping[str, Any] | None = None,
+    events: Mapping[str, Any] | None = None,
+) -> T:
+    """Call a function that takes a `ctx` with `args`, with no agent. Gives its result, or raises its error.
+
+    It may be a method of middleware, a system prompt or a tool that runs as a node. The options are
+    those of `run_node`.
+    """
+    __tracebackhide__ = True
+    fn, results = getattr(hook, "fn", hook), []
+    hints = {n: resolve(p.annotation, fn) for n, p in inspect.signature(fn).parameters.items()}
+    name = next((n for n, hint in hints.items() if (get_origin(hint) or hint) is Context), "ctx")
+    place, deps_type = [*hints, name].index(name), next(iter(get_args(hints.get(name))), Any)
+
+    async def call(state: State, ctx: Context[Any]) -> None:
+        if place <= len(args):
+            results.append(await ctx.invoke(fn, *args[:place], ctx, *args[place:]))
+        else:
+            results.append(await ctx.invoke(fn, *args, **{name: ctx}))
+
+    if deps is None and deps_type is not NoneType:
+        deps = Absent(deps_type)
+    hooks = GivenHooks(answers, effects, events, OwnDeps(deps, deps_type, may_lack=True))
+    plan, limit = lone_plan(call, State, Any), verbs.DEFAULT_MAX_STEPS
+    run = finish(hooks, verbs.start(plan, State(), deps, None, limit, tags=tags, hooks=hooks).wait)
+    if run.waits:
+        raise ScriptError(f"It waits for {run.waits[0].key!r}. Give that in answers= or events=.")
+    return results[-1]  # type: ignore[no-any-return]
 
 
 def changes_between(before: dict[str, Any], after: dict[str, Any], state: State) -> dict[str, Any]:
@@ -144,13 +186,25 @@ def _hint(node: Function, place: int | str) -> Any:
         return Any  # building the plan reports it
 
 
+@overload
 def agent_state(
-    *reply: str | ToolCall, query: str = "Go ahead.", approved: Tools = (), **fields: Any
+    *reply: str | ToolCall, query: str = ..., approved: Tools = (), state: type[A], **fields: Any
+) -> A: ...
+@overload
+def agent_state(
+    *reply: str | ToolCall, query: str = ..., approved: Tools = (), **fields: Any
+) -> AgentState: ...
+def agent_state(
+    *reply: str | ToolCall,
+    query: str = "Go ahead.",
+    approved: Tools = (),
+    state: type[AgentState] = AgentState,
+    **fields: Any,
 ) -> AgentState:
     """The state in which the model has just answered `query` with these calls or this text.
 
     With no `reply`, it has yet to be asked. Calls of the `approved` tools have passed `approve`.
-    `fields` sets other fields, such as `workspace`.
+    `fields` sets other fields, such as `workspace`, or those of the subclass that is given as `state`.
     """
     messages = [Message(role="user", text=query)]
     if reply:
@@ -164,7 +218,7 @@ def agent_state(
         if call.name in tools
     }
     usual = {"messages": messages, "iterations": len(messages) - 1, "approved": approvals}
-    return AgentState.model_validate(usual | fields)
+    return state.model_validate(usual | fields)
 
 
 def agent_deps(
@@ -175,6 +229,7 @@ def agent_deps(
     approver: Approver | None = None,
     response_format: Any = "text",
     deps: Any = None,
+    middleware: Iterable[Middleware[Any]] = (),
 ) -> AgentDeps:
     """An agent's deps. By default the model has an empty script, and approvals pause.
 
@@ -187,4 +242,5 @@ def agent_deps(
         approver=approver,
         output=output_for(response_format),
         given=deps,
+        middleware=tuple(middleware),
     )

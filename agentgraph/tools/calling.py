@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from agentgraph.engine.context import Context
 from agentgraph.errors import InDoubtError
 from agentgraph.support.functions import defining_function, is_async
+from agentgraph.support.secrets import MASK
 from agentgraph.tools.results import Files, ResultReader, render
 
 
@@ -38,7 +39,16 @@ async def call_tool(call: Callable[[], Any], ctx: Context[Any], note: str) -> tu
             data = await reader.data_from(value)
         else:
             data = reader.data(value)
-    text, files = render(data, reader.is_full, ctx.redact)
+
+    def redact(text: str) -> str:
+        safe = ctx.redact(text)
+        reader.has_masked |= safe != text
+        return safe
+
+    text, files = render(data, reader.is_full, redact)
+    texts = [text, *(document.text for document in files.get("documents", ()))]
+    if not reader.has_masked and any(MASK in text for text in texts):
+        files["is_verbatim"] = True
     return note + text, files
 
 

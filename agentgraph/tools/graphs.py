@@ -1,14 +1,21 @@
-"""A graph or an agent as a tool: a child of the run that calls it."""
+"""Tools that are a child of the run that calls them: a graph, an agent, or a function as a node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from pydantic import TypeAdapter, ValidationError, create_model
 
 from agentgraph.api.graph import Graph
+from agentgraph.engine.context import Context
+from agentgraph.graph.nodes import END, node
+from agentgraph.journal.steps import Scope
 from agentgraph.state.inputs import Inputs
+from agentgraph.state.state import State
+from agentgraph.support.makers import ManagedDeps
 from agentgraph.tools import schemas
 from agentgraph.tools.parameters import ArgumentError, TypedParameters
+from agentgraph.tools.results import ToolResult
 from agentgraph.tools.signature import CallSite
 
 
@@ -29,6 +36,38 @@ def graph_function(graph: Graph[Any, Any]) -> Callable[..., Any]:
 
     run.__name__, run.__doc__ = graph.shape.name, vars(graph.state_type).get("__doc__")
     return run
+
+
+class NodeCall(State):
+    """One call of a tool that runs as a node."""
+
+    arguments: dict[str, Any]
+    tool_result: ToolResult | str | None = None
+
+
+@dataclass
+class NodeBody(ManagedDeps):
+    """The deps of that node: the tool's `call`, and the user's deps, which are `given` to it."""
+
+    call: Callable[[Context[Any]], Awaitable[ToolResult | str]]
+    given: Any = None
+
+
+async def _run_body(state: NodeCall, ctx: Context[NodeBody]) -> None:
+    state.tool_result = await ctx.deps.call(ctx.with_deps(ctx.deps.given))
+
+
+def node_graph(name: str, retry: Any, timeout: float | None) -> Graph[NodeCall, NodeBody]:
+    """The graph whose one node is a tool. As a child, each call has its own keys and runs to its end once."""
+    body = node(_run_body, name=name, retry=retry, timeout=timeout)
+    return Graph(NodeCall, {body: END}, deps=NodeBody, name=name)
+
+
+def result_of(child: Scope) -> Any:
+    """The JSON of the result of a tool that ran as this child, or None."""
+    return (
+        child.state.get("tool_result") if child.state.keys() == {*NodeCall.model_fields} else None
+    )
 
 
 class GraphParameters(TypedParameters):

@@ -219,7 +219,7 @@ def _declared(entry: Mapping[str, Any]) -> Declared:
 
 
 def read_arguments(
-    text: str, parameters: Parameters, may_drop: bool
+    text: str, parameters: Parameters, may_drop: bool, may_hold_mask: bool = False
 ) -> tuple[dict[str, Any], list[str]]:
     """Parse and validate a call's JSON. Gives the values, and the unknown names that were dropped.
 
@@ -229,7 +229,7 @@ def read_arguments(
     if _LONG_NUMBER.search(text) and text.lstrip().startswith("{"):
         with suppress(ValueError):  # a number out of range, which validation reports
             given = with_digits(exact_json(text), parameters.schema, float)
-    if MASK.encode() in to_json(given):
+    if not may_hold_mask and MASK.encode() in to_json(given):
         raise ArgumentError(
             f"they hold {MASK}, which stands for a secret that you were not shown, and would "
             "overwrite it. Leave that part alone"

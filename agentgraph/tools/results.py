@@ -17,6 +17,7 @@ from collections.abc import (
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
+from operator import not_
 from types import NoneType
 from typing import Any
 
@@ -33,7 +34,7 @@ MAX_RESULT_BYTES = 48 * 2**20
 _SHOWN_OF_TOO_LONG = 10_000
 _ATTACHED = (Image, Document)
 Files = dict[str, Any]
-"""The `images` and `documents` of a `ToolResult`, if there are any."""
+"""The `images` and `documents` of a `ToolResult` if there are any, and whether it `is_verbatim`."""
 _DEEPEST = 100
 _LEAST_PER_VALUE = 3
 _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]{6,}")
@@ -43,6 +44,10 @@ _SCALARS = {NoneType, bool, int, float}
 
 class _Unreadable(str):
     """Stands for an object of which only the type can be shown."""
+
+
+class Masked(str):
+    """A tool's text in which the tool itself has masked a secret."""
 
 
 class ResultReader:
@@ -56,6 +61,7 @@ class ResultReader:
     def __init__(self) -> None:
         self._room = MAX_RESULT_BYTES
         self._within: set[int] = set()
+        self.has_masked = False
 
     @property
     def is_full(self) -> bool:
@@ -65,9 +71,10 @@ class ResultReader:
     def data(self, value: Any) -> Any:
         """`value` as JSON data."""
         cls = type(value)
-        if cls is str:
+        if cls is str or cls is Masked:
             self._room -= len(value) + _LEAST_PER_VALUE
-            return value
+            self.has_masked |= cls is Masked
+            return str(value)
         self._room -= _LEAST_PER_VALUE + (value.bit_length() // 4 if cls is int else 0)
         if cls in _SCALARS or isinstance(value, _ATTACHED):
             return value
@@ -214,6 +221,7 @@ class ToolResult(BaseModel):
     text: str = ""
     images: tuple[Image, ...] = ()
     documents: tuple[Document, ...] = Field(default=(), exclude_if=lambda documents: not documents)
+    is_verbatim: bool = Field(default=False, exclude_if=not_)
     workspace: Patch = []
     live: dict[str, str] | None = None
 

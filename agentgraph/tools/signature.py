@@ -49,7 +49,7 @@ class FromDeps:
 T = TypeVar("T")
 Deps = Annotated[T, FromDeps]
 _UNPACK = (Unpack, typing_extensions.Unpack)
-_SUPPLIED = (Workspace, IdempotencyKey, CallSite, FromDeps)
+_SUPPLIED = (Workspace, IdempotencyKey, CallSite, FromDeps, Context)
 
 
 class Signature:
@@ -102,6 +102,11 @@ class Signature:
         self.deps_types = {
             n: get_args(self._hints[n])[0] for n, kind in self._supplied.items() if kind is FromDeps
         }
+        self.context_deps = [
+            next(iter(get_args(self._hints[n])), Any)
+            for n, k in self._supplied.items()
+            if k is Context
+        ]
         self.delegates = CallSite in self._supplied.values()
         self._packed: tuple[str, TypedParameters] | None = None
 
@@ -269,7 +274,8 @@ def _may_be_secret(name: str, text: str) -> bool:
 
 
 def _supplied_kind(hint: Any) -> type | None:
-    options = (hint,) if get_origin(hint) is None else get_args(hint)
+    options = (hint,) if get_origin(hint) in (None, Context) else get_args(hint)
+    options = tuple(get_origin(option) or option for option in options)
     return next((kind for kind in _SUPPLIED if any(option is kind for option in options)), None)
 
 

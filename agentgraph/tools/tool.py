@@ -19,15 +19,17 @@ from typing import (
     get_args,
     overload,
 )
+from zlib import crc32
 
 from agentgraph.api.graph import Graph
+from agentgraph.engine.context import Context
 from agentgraph.engine.nesting import inside
 from agentgraph.errors import GraphError
 from agentgraph.models.base import ToolSpec
-from agentgraph.support.functions import layers_of, name_of
+from agentgraph.support.functions import is_async, layers_of, name_of
 from agentgraph.support.retrying import policy_problem
 from agentgraph.tools.docstrings import docstring_of, read_docstring
-from agentgraph.tools.graphs import Delegate, GraphParameters, graph_function
+from agentgraph.tools.graphs import Delegate, GraphParameters, graph_function, node_graph
 from agentgraph.tools.origin import Origin, origin_of
 from agentgraph.tools.signature import CallSite, FromDeps, IdempotencyKey, Predicate, Signature
 from agentgraph.tools.workspace import Workspace
@@ -56,6 +58,9 @@ class ToolOptions(TypedDict, total=False):
     read_only: bool
     retry: BaseRetrying | None
     timeout: float | None
+    as_node: bool
+    final: bool
+    parallel: bool
 
 
 class Tool(Generic[P, R]):
@@ -76,6 +81,9 @@ class Tool(Generic[P, R]):
         read_only: bool = False,
         retry: BaseRetrying | None = None,
         timeout: float | None = None,
+        as_node: bool = False,
+        final: bool = False,
+        parallel: bool = False,
     ) -> None:
         self._is_of_class = isinstance(fn, classmethod)
         if isinstance(fn, classmethod):
@@ -100,6 +108,9 @@ class Tool(Generic[P, R]):
         self.idempotent = idempotent or read_only
         self.retry = retry
         self.timeout = timeout
+        self.as_node = as_node
+        self.final = final
+        self.parallel = parallel
         self._check_options(parameters, example)
         self._options: ToolOptions = {
             "name": name,
@@ -113,21 +124,23 @@ class Tool(Generic[P, R]):
             "read_only": read_only,
             "retry": retry,
             "timeout": timeout,
+            "as_node": as_node,
+            "final": final,
+            "parallel": parallel,
         }
         self._signature = Signature(fn, self.name)
         self.uses_workspace = self._signature.uses_workspace
         self.uses_key = self._signature.uses_key
-        self.delegates = self._signature.delegates
-        if self.delegates and (retry or timeout or (idempotent and not read_only)):
-            raise GraphError(
-                f"The tool {self.name!r} is a graph or an agent. Set retry and timeout on its "
-                "nodes or tools, and idempotent on its effects or tools."
-            )
+        self.delegates = self._signature.delegates or as_node
+        if problem := self._child_problem():
+            raise GraphError(f"The tool {self.name!r} {problem}")
+        self.graph = node_graph(self.name, retry, timeout) if as_node else None
         # Parameters that are given outright take nothing from the docstring, so it keeps its entries.
         names = self._signature.hidden | (self._signature.shown if parameters is None else set())
         summary, entries = read_docstring(self.__doc__ or "", names)
         self.parameters = self._signature.parameters(parameters, example, entries)
-        self.deps_types = list(self._signature.deps_types.values())
+        self.deps_types = [*self._signature.deps_types.values()]
+        self.deps_types += (wanted for wanted in self._signature.context_deps if wanted is not Any)
         self.predicate: Predicate | None = None
         if callable(requires_approval):
             known = None if self.parameters.names is None else self.parameters.passes
@@ -166,6 +179,34 @@ class Tool(Generic[P, R]):
         if problem:
             raise GraphError(f"The tool {self.name!r} {problem}")
 
+    def _child_problem(self) -> str | None:
+        """What is wrong with its options, given whether it runs as a child."""
+        is_idempotent = self.idempotent and not self.read_only
+        if self._signature.delegates and (self.retry or self.timeout or is_idempotent):
+            return (
+                "is a graph or an agent. Set retry and timeout on its nodes or tools, and "
+                "idempotent on its effects or tools."
+            )
+        if self._signature.context_deps and not self.as_node:
+            return (
+                "takes a Context. For the deps alone, annotate that parameter as Deps[...]. To use "
+                "ctx, write @tool(as_node=True), and make each call to the outside a ctx.effect, "
+                "since the body then runs again on resuming."
+            )
+        if self.as_node and not (self._signature.context_deps and is_async(self.fn)):
+            return "runs as a node, so write it as an async def that takes ctx: Context[...]."
+        if self.as_node and (is_idempotent or self.uses_key or self.on_timeout == "tell"):
+            return (
+                "runs as a node, so only its effects are protected. Mark those idempotent, take "
+                "keys from ctx.idempotency_key, and leave out on_timeout."
+            )
+        if self.parallel and (not self.delegates or self.uses_workspace):
+            return (
+                "cannot be parallel. That is for an agent, a graph, or a tool that runs as a node "
+                "with no workspace. Tools that are read_only run side by side too."
+            )
+        return None
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if self.requires_approval != "never" and (place := inside.get()):
             place.refuse(
@@ -199,9 +240,8 @@ class Tool(Generic[P, R]):
     ) -> Callable[[], R]:
         """The call of the function on validated arguments."""
         key = idempotency_key and IdempotencyKey(idempotency_key)
-        return self._signature.bind(
-            values, {Workspace: workspace, IdempotencyKey: key, CallSite: site, FromDeps: deps}
-        )
+        supplies = {Workspace: workspace, IdempotencyKey: key, CallSite: site, FromDeps: deps}
+        return self._signature.bind(values, supplies | {Context: site.ctx})
 
 
 @overload
@@ -235,9 +275,13 @@ def tool(
         approval_timeout: How long a person has to approve a call, after which it does not run.
         on_timeout: After a timeout, `ask` a person at once, or `tell` the model.
         idempotent: It is safe to run again after an interruption.
-        read_only: It changes nothing, so it is idempotent and runs beside others of its kind.
+        read_only: It changes nothing, so it is idempotent, runs beside others of its kind, and
+            cannot begin an irreversible effect.
         retry: A `tenacity.Retrying`.
         timeout: Seconds for each attempt.
+        as_node: It takes a `ctx` and runs as a node does, so only its effects are protected.
+        final: Its result is the run's answer.
+        parallel: For an agent, a graph or a node: neighbouring calls of such tools run side by side.
     """
     has_parameters = any(options.get(name) is not None for name in ("parameters", "example"))
     if input is not None and (has_parameters or not isinstance(fn, Graph)):
@@ -254,8 +298,22 @@ def tool(
     if isinstance(fn, Graph):
         if not has_parameters:
             options["parameters"] = GraphParameters(fn, () if input is None else input)
-        return Tool(graph_function(fn), **options)
-    return Tool(fn.delegation() if isinstance(fn, Delegate) else fn, **options)
+        fn = graph_function(fn)
+    elif isinstance(fn, Delegate):
+        fn = fn.delegation()
+    else:
+        return Tool(fn, **options)
+    fn.__name__ = legal_name(fn.__name__)
+    return Tool(fn, **options)
+
+
+def legal_name(name: str) -> str:
+    """Any name as one that providers accept for a tool. If letters are lost, it gains a hash."""
+    spaced = "_".join(name.split())
+    if _LEGAL_NAME.fullmatch(spaced):
+        return spaced
+    kept = "_".join(_LEGAL_NAME.findall(spaced))[:55].strip("_") or "agent"
+    return f"{kept}_{crc32(name.encode(errors='replace')):08x}"
 
 
 ToolLike = Callable[..., Any] | Graph[Any, Any] | Delegate

@@ -24,6 +24,7 @@ _APPROVALS = {
     "withdrawn": "withdrawn",
 }
 _OF_A_CALL = {"id", "name", "arguments"}
+_RULE_KEY = re.compile(r"[^/]+\.(before|after)_(model|tool)\([^/]*\)")
 _CHECKS = {("validate", "validate"), ("validate", "edited"), ("requires_approval", "check")}
 
 
@@ -76,6 +77,12 @@ def is_shown(effect: Effect) -> bool:
 def shown_effects(step: Step) -> list[Effect]:
     """A step's effects, without an agent's own checks of arguments."""
     return list(filter(is_shown, step.effects))
+
+
+def ruling_of(effect: Effect) -> str | None:
+    """What a rule of middleware changed or stopped, if this effect is its note of that."""
+    is_note = effect.key.startswith(effect.name) and _RULE_KEY.fullmatch(effect.key)
+    return f"{effect.name} {effect.arguments.get('did')}" if is_note else None
 
 
 def model_of(effect: Effect) -> str | None:
@@ -193,8 +200,9 @@ class Conversation:
     """What was said in a run and in each of its children, as the entries that the viewer lists.
 
     An entry has a `message`, with `calls` if it made any; or it is a system `prompt`, a `heading`,
-    an `ending`, or the `child` that a graph's step called. `step` is the index of its step, and
-    `changed` that of the last step that added to it. `effect` is a place in the step's shown effects.
+    a `ruling` of middleware, an `ending`, or the `child` that a graph's step called. `step` is the
+    index of its step, and `changed` that of the last step that added to it. `effect` is a place in
+    the step's shown effects.
     """
 
     def __init__(self, record: Record, statuses: Mapping[Scope, ShownStatus]) -> None:
@@ -251,13 +259,14 @@ class Conversation:
         for step in scope.visits:
             index = transcript.step = step.index
             effects = shown_effects(step)
-            for effect, following in pairwise(effects):
+            # Those with a prefix are the calls of middleware or of a prompt.
+            asked = [
+                (i, effect) for i, effect in self._model_calls(effects) if "/" not in effect.key
+            ]
+            for (_, effect), (_, following) in pairwise(asked):
                 # An agent asks again under `key:2` when it cannot use a reply.
-                if self.kinds[effect] == "model" and following.key.startswith(
-                    f"{effect.key.partition(':')[0]}:"
-                ):
+                if following.key.startswith(f"{effect.key.partition(':')[0]}:"):
                     self.unusable.add(effect)
-            asked = self._model_calls(effects)
             member = step.node.rpartition(".")[0] or name_of(scope)
             if asked and begins_round(step) and member != speaker:
                 if speaker:
@@ -269,6 +278,8 @@ class Conversation:
                 transcript.follow_calls(
                     step, {e.key: i for i, e in enumerate(effects) if self.kinds[e] == "tool"}
                 )
+            for ruling in filter(None, map(ruling_of, effects)):
+                transcript.note(step=index, ruling=ruling)
             known = len(state["messages"])
             state = apply(state, step.patch)
             if prologue := scope.prologues.get(index + 1):

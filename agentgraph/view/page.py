@@ -37,6 +37,7 @@ from agentgraph.view.conversation import (
     name_of,
     refusals_in,
     reply_of,
+    ruling_of,
     shown_effects,
     tools_of,
     verdict_of,
@@ -399,6 +400,7 @@ class _TrackWriter:
         tries = len(self._timing.tries(scope, step, effect))
         parts = {
             "model": model_of(effect),
+            "ruling": ruling_of(effect),
             "spent": spending([effect]),
             "tries": tries > 1 and f"{tries} tries",
             "time": effect.status == "done" and duration(self._timing.seconds(scope, step, effect)),
@@ -443,6 +445,7 @@ class _TrackWriter:
         replies = [reply for e in effects if kinds[e] == "model" and (reply := reply_of(e))]
         return ", ".join(
             races
+            or [ruling for effect in effects if (ruling := ruling_of(effect))]
             or [f"{call.name} did not run" for call in refusals]
             or [question.prompt for question in step.questions[:1] if question.prompt]
             or [reply["text"] for reply in replies if reply["text"]][:1]

@@ -19,7 +19,7 @@ from agentgraph.models.base import OnText, Reply, Request
 from agentgraph.models.local.download import first_line, model_folder
 from agentgraph.models.local.grammar import callable_tools
 from agentgraph.models.messages import with_texts_inline
-from agentgraph.models.prices import Price
+from agentgraph.models.prices import Price, counted
 from agentgraph.support.extras import how_to_install
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class LocalModel:
             while (piece := await pieces.get()) is not None:
                 if piece and on_text:
                     on_text(piece)
-            return replace(work.result(), model=self.name, cost=NOTHING)
+            return counted(replace(work.result(), model=self.name, cost=NOTHING))
         finally:
             abandoned.set()
             work.cancel()

@@ -26,6 +26,7 @@ from agentgraph.support.text import visible
 from agentgraph.tools.mcp.errors import call_failure, connect_failure
 from agentgraph.tools.mcp.tools import Content, Listing
 from agentgraph.tools.mcp.transports import HTTPTransport, ServerLoop, Transport, responses
+from agentgraph.tools.results import Masked
 
 MAX_PAGES = 200
 _EXPIRED_SESSION_SECONDS = 60
@@ -211,7 +212,8 @@ def _content_of(result: types.CallToolResult) -> Content:
     images = [part for part in parts if isinstance(part, Image)]
     if result.structured_content is not None and not _repeats(result.structured_content, texts):
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
-    text = redact("\n".join(texts))
+    if (safe := redact(text := "\n".join(texts))) != text:
+        text = Masked(safe)
     if result.is_error:
         raise MCPError(visible(text) or "The tool failed, and the server gave no reason.")
     return [text, *images] if images else text

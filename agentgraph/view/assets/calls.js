@@ -8,6 +8,7 @@ function effectCard(run, effect, told = []) {
     (effect.errors ?? []).filter(({ text }) => !told.includes(text)),
     (error) => failureBlock(error),
   );
+  if (effect.ruling) return card("Rule", effect.key, [], textBlock(effect.ruling));
   if (kind === "model") return card("Model", effect.key, facts, errors, modelCall(run, effect));
   const given = argumentsOf(run, effect);
   if (kind === "tool") {

@@ -110,6 +110,7 @@ class Conversation {
     if (entry.heading) return h("h3.divider", entry.heading);
     if (entry.child)
       return this.#child(entry.child, this.#entries.length <= 2 * MOST_SUBAGENTS_OPEN);
+    if (entry.ruling) return h("p.ruling", badge("rule", "paused"), " ", link(id, entry.ruling));
     if (entry.ending) return h("div.said", link(id, errorBlock(entry.ending)));
     if (entry.prompt) {
       const isOpen = Boolean(this.#scene.pattern);

@@ -1,0 +1,1 @@
+from graphs.memory import *
