@@ -23,7 +23,7 @@ from agentgraph.agent.display import Display, Kind
 from agentgraph.agent.handoffs import AgentGraph, check_ceilings, team_graph, transfer_tool
 from agentgraph.agent.job import Continuation, Fork, NewRun, Query, Setup, Turn, run_as_child
 from agentgraph.agent.limits import Limits, price_problem
-from agentgraph.agent.middleware import Middleware, checked_middleware, deps_type_of
+from agentgraph.agent.middleware import Middleware, checked_middleware, wanted_deps
 from agentgraph.agent.options import (
     D,
     DisplayMode,
@@ -655,7 +655,7 @@ class Agent(Generic[O_co, D, S_co]):
             for wanted in tool.deps_types:
                 _check_deps_type(f"The tool {tool.name}", wanted, self)
         for middleware in self.middleware:
-            _check_deps_type(type(middleware).__name__, deps_type_of(middleware), self)
+            _check_deps_type(type(middleware).__name__, wanted_deps(middleware), self)
         prompt, skills_prompt = self.system_prompt, self.skills.prompt if self.skills else ""
         fixed = "" if callable(prompt) else "\n\n".join(filter(None, [prompt, skills_prompt]))
         identity = name_of(prompt) if callable(prompt) else fixed  # of an agent that has no name

@@ -83,7 +83,7 @@ def checked_middleware(given: Middleware | Iterable[Middleware]) -> list[Middlew
     return every
 
 
-def deps_type_of(middleware: Middleware) -> Any:
+def wanted_deps(middleware: Middleware) -> Any:
     """The `D` that its class gives `Middleware`, or None if any deps will do."""
     for cls in type(middleware).__mro__:
         for base in vars(cls).get("__orig_bases__", ()):

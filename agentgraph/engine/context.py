@@ -430,7 +430,8 @@ class Context(Capability, Generic[D_co]):
 
 
 def _has_read_only_parameter(fn: Callable[..., Any]) -> bool:
-    if not isinstance(fn, ManagedEffect) and "read_only" not in getattr(fn, "keywords", ()):
+    is_bound = isinstance(fn, partial) and "read_only" in fn.keywords
+    if not (is_bound or isinstance(fn, ManagedEffect)):
         with suppress(ValueError, TypeError):  # some functions written in C have no signature
             return "read_only" in inspect.signature(fn).parameters
     return False

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, get_args, get_origin, overload
 from agentgraph import Context, GraphError, Run, StateError
 from agentgraph.agent import AgentDeps, AgentState, Middleware
 from agentgraph.agent.approvals import Approver
+from agentgraph.agent.middleware import wanted_deps
 from agentgraph.agent.output import output_for
 from agentgraph.api import verbs
 from agentgraph.graph.nodes import END, labels_of, node_options
@@ -129,6 +130,8 @@ def run_hook(
         else:
             results.append(await ctx.invoke(fn, *args, **{name: ctx}))
 
+    if isinstance(owner := getattr(fn, "__self__", None), Middleware):
+        deps_type = wanted_deps(owner) or deps_type
     if deps is None and deps_type is not NoneType:
         deps = Absent(deps_type)
     hooks = GivenHooks(answers, effects, events, OwnDeps(deps, deps_type, may_lack=True))

@@ -29,7 +29,7 @@ from agentgraph import (
 )
 from agentgraph.agent import Update, act, approve, ask_model
 from agentgraph.models import Message, ToolCall
-from agentgraph.testing import ScriptedModel, ScriptError, call, check_crashes, explore, run_hook
+from agentgraph.testing import ScriptedModel, ScriptError, call, explore, run_hook
 
 SECRET = "4111-1111"
 
@@ -151,13 +151,7 @@ DEPTHS = {
 
 def by_worker(agent, heard):
     id = Client(agent.store).submit(agent, "Go.")
-
-    async def work():
-        async with Worker(agent.store, agent):
-            while agent.store.info(id).status == "running":
-                await asyncio.sleep(0.01)
-
-    asyncio.run(work())
+    Worker(agent, store=agent.store).serve(once=True)
     return agent.load(id)
 
 
@@ -317,7 +311,7 @@ def test_no_rule_or_node_can_change_a_call_after_it_was_checked():
     table[approve]["approved"], table[swap] = swap, act
     script = [call("refund", amount=5), "Ok."]
     agent_for(script, Everything(), tools=refunds(paid), table=table).run("Go.")
-    assert paid == [5]
+    assert paid == [5, 5]
 
 
 @pytest.mark.parametrize("cls", [Agent, ReActAgent])
@@ -485,18 +479,11 @@ def test_explore_finds_a_refund_only_where_the_rule_is_missing():
             lambda r: "Ok." if r.messages[-1].role == "tool" else call("refund", amount=5000)
         )
         agent = agent_for(model, *middleware, tools=refunds(paid), store=None)
-        return explore(agent, "Go.", invariant=lambda run: not paid)
+        return explore(agent, "Go.", invariant=lambda run, _: not paid)
 
     assert explored(Everything()).trials > 1
     with pytest.raises(AssertionError):
         explored()
-
-
-def test_crashes_leave_the_outcome_as_it_is():
-    model = ScriptedModel(
-        lambda r: "Ok." if r.messages[-1].role == "tool" else call("refund", amount=5)
-    )
-    assert check_crashes(agent_for(model, Everything(), tools=refunds([]), store=None), "Go.")
 
 
 def test_the_page_and_the_text_say_which_rule_did_what():

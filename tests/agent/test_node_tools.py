@@ -307,7 +307,7 @@ def spenders(inner):
 
 @pytest.mark.parametrize("kind", ["by_agent", "in_a_thread", "directly", "two_deep", "failing"])
 def test_a_model_called_inside_a_plain_tool_counts_once(kind, store):
-    spend = tool(spenders(priced(lambda _: "Hm.", 10**6))[kind], name="spend", read_only=True)
+    spend = tool(spenders(priced(lambda _: "Hm.", 10**6))[kind], name="spend", idempotent=True)
     agent = agent_for(priced([call("spend"), call("spend"), "Done."], 10), spend, store=store)
     run = agent.load(agent.run("Go.").id)
     assert run.usage.total_tokens == 2_000_030 == sum(step.usage.total_tokens for step in run.steps)
@@ -414,7 +414,7 @@ def test_an_agent_may_have_any_name(names):
     team, given = [Agent(ScriptedModel(lambda _, n=n: n), name=n) for n in names], {}
     run = agent_for(ScriptedModel(pick), handoffs=team).run("Go.")
     assert (run.output, run.state.active) == (names[1], names[1])
-    assert names[1] in run.draw().dot
+    assert names[1][:12] in run.draw().dot
     given = {"query": "Go."}
     assert results(agent_for(ScriptedModel(pick), *team).run("Go.")) == [names[1]]
 

@@ -9,6 +9,7 @@ from agentgraph.graphs import (
     files,
     guardrail,
     map_reduce,
+    memory,
     notebook,
     order,
     plan_execute,
@@ -17,6 +18,7 @@ from agentgraph.graphs import (
     refund,
     supervisor,
     support,
+    untrusted,
 )
 from agentgraph.testing import ScriptedModel, call
 
@@ -104,6 +106,12 @@ def gallery():
             notebook.agent, call("write_note", title="a", text="b"), call("list_notes")
         ),
         "files": an_agent(files.agent, call("write_file", path="a.txt", text="a")),
+        "memory": an_agent(
+            memory.agent, call("forget_note", topic="a"), make_deps=lambda: memory.Notes("ada")
+        ),
+        "untrusted": an_agent(
+            untrusted.agent, call("read_page", address="a"), call("send_mail", to="a", text="b")
+        ),
         "curve_fit": an_agent(curve_fit.agent, call("fit_curves")),
         "quadratic": an_agent(
             quadratic.agent,
