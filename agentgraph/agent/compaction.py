@@ -11,7 +11,7 @@ from itertools import chain, count
 from operator import attrgetter
 from typing import Literal
 
-from agentgraph.agent.deps import AgentDeps
+from agentgraph.agent.deps import AgentDeps, with_prompt
 from agentgraph.agent.display import Kind, Update
 from agentgraph.agent.history_repair import hold_back, is_rejection
 from agentgraph.agent.limits import (
@@ -63,7 +63,7 @@ async def compact(
     deps = ctx.deps
     if (most := deps.limits.context_tokens) is None or state.is_answered:
         return "fits"
-    budget = int(most / state.window.scale)
+    deps, budget = (await with_prompt(ctx)).deps, int(most / state.window.scale)
     specs = [tool.spec for tool in deps.tools.values()]
     fixed = (
         estimate_request(Request(system_message(deps.system_prompt), specs)) + deps.reserved_tokens

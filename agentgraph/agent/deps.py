@@ -15,11 +15,11 @@ from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentState
 from agentgraph.api.store import Store
 from agentgraph.engine.context import Context
-from agentgraph.engine.nesting import reader, restore
 from agentgraph.errors import GraphError
 from agentgraph.models import Model
 from agentgraph.support.functions import is_async, resolve
 from agentgraph.support.makers import ManagedDeps
+from agentgraph.support.read_only import only_reading, reader
 from agentgraph.tools.origin import Origin
 from agentgraph.tools.tool import Tool
 from agentgraph.tools.workspace import Meanwhile
@@ -225,11 +225,12 @@ _passed: ContextVar[Inherited] = ContextVar("inherited", default=Inherited())  #
 @contextmanager
 def passing_down(passed: Inherited) -> Iterator[None]:
     """Have all that begins in this block inherit `passed`."""
-    token = _passed.set(passed)
+    before = _passed.get()
+    _passed.set(passed)
     try:
         yield
     finally:
-        restore(_passed, token)
+        _passed.set(before)
 
 
 def _from_above(run: Running) -> Inherited:
@@ -255,16 +256,6 @@ def apart(ctx: Context[Any], key: str, deps: Any, tool: str | None) -> Iterator[
     """
     with passing_down(inherited(ctx)._replace(rules=(), quiet=True)), only_reading(tool):
         yield ctx.with_prefix(key).with_deps(deps)
-
-
-@contextmanager
-def only_reading(tool: str | None) -> Iterator[None]:
-    """Refuse irreversible effects in this block, at any depth, in the name of `tool`. None allows them."""
-    token = reader.set(tool)
-    try:
-        yield
-    finally:
-        restore(reader, token)
 
 
 async def with_prompt(ctx: Context[AgentDeps]) -> Context[AgentDeps]:

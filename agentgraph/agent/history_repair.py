@@ -22,10 +22,10 @@ from agentgraph.agent.tool_calls import (
 )
 from agentgraph.api.run import Run
 from agentgraph.errors import StateError
-from agentgraph.journal.steps import Effect, Scope, Step
+from agentgraph.journal.steps import Effect, Step
 from agentgraph.models import Message
 from agentgraph.models.messages import history_problem
-from agentgraph.tools.graphs import result_of
+from agentgraph.tools.graphs import result_in
 from agentgraph.tools.results import ToolResult
 
 _INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
@@ -186,7 +186,7 @@ def _answer_calls(state: AgentState, current: Step, status: str) -> None:
             continue
         if key in denied:
             state.refuse(call, DENIED)
-        elif (result := _result(effect, children)) is not None:
+        elif (result := _result(effect, [child.state for child in children])) is not None:
             record_result(state, call, result if isinstance(result, str) else ToolResult(**result))
             if state.is_screened:
                 state.results[call.id] = Message(role="tool", text=_UNCHECKED, tool_call_id=call.id)
@@ -206,8 +206,8 @@ def _answer_calls(state: AgentState, current: Step, status: str) -> None:
     observe(state)
 
 
-def _result(effect: Effect | None, children: list[Scope]) -> Any:
+def _result(effect: Effect | None, states: list[dict[str, Any]]) -> Any:
     """The JSON that a tool's call gave, as an effect or as a node. None if it did not finish."""
     if effect:
         return effect.result if effect.status == "done" else None
-    return result_of(children[-1]) if children else None
+    return result_in(states[-1]) if states else None

@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import Any, Literal
 
 from agentgraph.agent.approvals import Decision, NobodyToAskError, ask_user
-from agentgraph.agent.deps import AgentDeps, inherited, only_reading, passing_down
+from agentgraph.agent.deps import AgentDeps, inherited, passing_down
 from agentgraph.agent.display import Update
 from agentgraph.agent.middleware import (
     Ruling,
@@ -25,8 +25,6 @@ from agentgraph.agent.middleware import (
 )
 from agentgraph.agent.state import FRONT_END, AgentState
 from agentgraph.engine.context import Context
-from agentgraph.engine.effects import only_reads
-from agentgraph.engine.nesting import reader
 from agentgraph.errors import (
     AgentGraphWarning,
     AnswerError,
@@ -38,6 +36,7 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, ToolCall
 from agentgraph.support.functions import ManagedEffect, name_of
+from agentgraph.support.read_only import only_reading, only_reads, reader
 from agentgraph.support.secrets import MASK
 from agentgraph.support.text import shorten
 from agentgraph.tools.calling import call_tool
@@ -378,9 +377,8 @@ async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: To
         try:
             values, note = _arguments(state, tool, call)
             if call.id not in state.approved and rules_for(ctx, "before_tool"):
-                await _decide(
-                    state, ctx, key, call, tool
-                )  # the call or the rule came after `approve`
+                # The call, or the rule, came after `approve`.
+                await _decide(state, ctx, key, call, tool)
                 if call.id in state.results:
                     return
                 values, note = _arguments(state, tool, call)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -23,7 +22,7 @@ from agentgraph.engine.arguments import (
 from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.branches import Contender, contenders, moving
 from agentgraph.engine.digests import hash_of
-from agentgraph.engine.nesting import inside, reader
+from agentgraph.engine.nesting import inside
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Interrupt
 from agentgraph.engine.waits import verdict_on
@@ -36,6 +35,7 @@ from agentgraph.journal.steps import label_of
 from agentgraph.journal.suspects import sign_of
 from agentgraph.journal.usage import Charge, Usage
 from agentgraph.support.functions import Function, ManagedEffect
+from agentgraph.support.read_only import only_reads, reader
 from agentgraph.support.retrying import settled
 
 if TYPE_CHECKING:
@@ -285,18 +285,6 @@ class EffectCall:
         if effect and effect.is_suspect:
             session.record.suspects.add(effect)  # the journal does not show a cancellation
             session.objects[effect] = call.objects
-
-
-def only_reads(tool: str, effect: str) -> str:
-    """Why an irreversible `effect` did not begin under a `read_only` tool. The log gets the fix."""
-    logging.getLogger("agentgraph").warning(
-        "%s was refused, since the tool %s is read_only. If it changes nothing, mark it read_only "
-        "too. If it does, take the mark off %s; parallel=True also runs calls side by side.",
-        effect,
-        tool,
-        tool,
-    )
-    return f"{effect} did not run, because it may change something and {tool} is read_only."
 
 
 async def _flush_in_race(flush: Callable[[], Awaitable[None]], racing: list[Contender]) -> None:

@@ -11,7 +11,7 @@ from agentgraph.engine.context import Context
 from agentgraph.engine.deps import Secrets
 from agentgraph.engine.drift import catch_up, earlier_child
 from agentgraph.engine.hooks import NO_HOOKS
-from agentgraph.engine.nesting import Place, inside, reader, restore
+from agentgraph.engine.nesting import Place, inside, restore
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Pause, Stop, Suspend
 from agentgraph.engine.waits import pause_before, verdict_on
@@ -29,6 +29,7 @@ from agentgraph.stores.base import UnreachableError
 from agentgraph.stores.last_turns import keep_turn
 from agentgraph.stores.loading import place_for_snapshot, save_snapshot
 from agentgraph.support.makers import ManagedDeps
+from agentgraph.support.read_only import reader
 from agentgraph.support.secrets import in_deps, redact
 from agentgraph.support.text import shorten
 

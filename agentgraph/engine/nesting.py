@@ -72,8 +72,6 @@ class Meter:
 
 
 inside: ContextVar[Place | None] = ContextVar("inside", default=None)
-reader: ContextVar[str | None] = ContextVar("reader", default=None)
-"""The name of the `read_only` tool that the present code works for, if any."""
 
 
 def restore(variable: ContextVar[T], token: Token[T]) -> None:

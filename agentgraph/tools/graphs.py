@@ -9,7 +9,6 @@ from pydantic import TypeAdapter, ValidationError, create_model
 from agentgraph.api.graph import Graph
 from agentgraph.engine.context import Context
 from agentgraph.graph.nodes import END, node
-from agentgraph.journal.steps import Scope
 from agentgraph.state.inputs import Inputs
 from agentgraph.state.state import State
 from agentgraph.support.makers import ManagedDeps
@@ -63,11 +62,9 @@ def node_graph(name: str, retry: Any, timeout: float | None) -> Graph[NodeCall, 
     return Graph(NodeCall, {body: END}, deps=NodeBody, name=name)
 
 
-def result_of(child: Scope) -> Any:
-    """The JSON of the result of a tool that ran as this child, or None."""
-    return (
-        child.state.get("tool_result") if child.state.keys() == {*NodeCall.model_fields} else None
-    )
+def result_in(state: dict[str, Any]) -> Any:
+    """The result in a child's JSON state, if that child is a tool that ran as a node. Else None."""
+    return state.get("tool_result") if state.keys() == {*NodeCall.model_fields} else None
 
 
 class GraphParameters(TypedParameters):

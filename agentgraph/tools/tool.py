@@ -310,9 +310,9 @@ def tool(
 def legal_name(name: str) -> str:
     """Any name as one that providers accept for a tool. If letters are lost, it gains a hash."""
     spaced = "_".join(name.split())
-    if _LEGAL_NAME.fullmatch(spaced):
+    if LEGAL_NAME.fullmatch(spaced):
         return spaced
-    kept = "_".join(_LEGAL_NAME.findall(spaced))[:55].strip("_") or "agent"
+    kept = "_".join(LEGAL_NAME.findall(spaced))[:55].strip("_") or "agent"
     return f"{kept}_{crc32(name.encode(errors='replace')):08x}"
 
 

@@ -150,11 +150,11 @@ def test_a_sub_agent_uses_the_approver_above_and_its_failure_is_a_tool_error():
     assert (paid, results(top)[0][:38]) == ([1], "Error: cashier raised ModelError: down")
 
 
-def test_read_only_sub_agents_wait_side_by_side():
+def test_parallel_sub_agents_wait_side_by_side():
     ask = tool(lambda: "ok", name="ask", requires_approval="always")
     inner = agent_for(lambda r: call("ask") if len(r.messages) == 1 else r.messages[0].text, ask)
     top = agent_for(
-        [[call("inner", query=q) for q in "ab"], "done"], tool(inner, name="inner", read_only=True)
+        [[call("inner", query=q) for q in "ab"], "done"], tool(inner, name="inner", parallel=True)
     )
     run = top.run("Go.")
     top.resume(run.id, {question.id: True for question in run.questions})
