@@ -11,7 +11,7 @@ from agentgraph.api.graph import Graph
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import END, Guard, node, node_options
-from agentgraph.tools.tool import Tool, legal_name
+from agentgraph.tools.tool import Tool, legal_names
 
 MAX_HANDOFFS = 5
 _TRANSFER = "transfer_to_"
@@ -34,7 +34,7 @@ def transfer_tool(name: str, instructions: str) -> Tool[..., Any]:
 
 
 def _transfer_to(agent: str) -> str:
-    return legal_name(_TRANSFER + agent)
+    return legal_names([agent], _TRANSFER)[agent]
 
 
 def check_ceilings(lead: AgentDeps) -> None:

@@ -217,8 +217,7 @@ class Backtester:
         if not (self._policy.reuse_replies and setup.deps.limits.context_tokens):
             await _restore_history(state, store, executor)
         steps = max(steps, setup.max_iterations * len(self._plan.shape.nodes) + 1)
-        deps = await executor.call(setup.live_deps) if setup.deps.make_prompt else setup.live_deps()
-        return hooks.job(state, deps, steps)
+        return hooks.job(state, setup.live_deps(), steps)
 
     def _reload(self, load: Callable[[], Run[Any]]) -> Run[Any]:
         stored = load()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import inspect
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import (
@@ -19,7 +21,6 @@ from typing import (
     get_args,
     overload,
 )
-from zlib import crc32
 
 from agentgraph.api.graph import Graph
 from agentgraph.engine.context import Context
@@ -42,6 +43,8 @@ R = TypeVar("R")
 Approval = Literal["never", "once", "always"]
 OnTimeout = Literal["ask", "tell"]
 LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+_LONGEST_NAME = 64
 
 
 class ToolOptions(TypedDict, total=False):
@@ -303,17 +306,22 @@ def tool(
         fn = fn.delegation()
     else:
         return Tool(fn, **options)
-    fn.__name__ = legal_name(fn.__name__)
+    fn.__name__ = legal_names([fn.__name__])[fn.__name__]
     return Tool(fn, **options)
 
 
-def legal_name(name: str) -> str:
-    """Any name as one that providers accept for a tool. If letters are lost, it gains a hash."""
-    spaced = "_".join(name.split())
-    if LEGAL_NAME.fullmatch(spaced):
-        return spaced
-    kept = "_".join(LEGAL_NAME.findall(spaced))[:55].strip("_") or "agent"
-    return f"{kept}_{crc32(name.encode(errors='replace')):08x}"
+def legal_names(names: Iterable[str], prefix: str = "") -> dict[str, str]:
+    """Map each name to one that providers accept. Journals hold the result, so it never varies."""
+    plain = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in names}
+    counts = Counter(plain.values())
+    for name, legal in plain.items():
+        full = prefix + name
+        is_shared = counts[legal] > 1 and legal != full
+        # What tells this name from its neighbours may be the very part that is lost.
+        if is_shared or not (full.isascii() and 0 < len(legal) <= _LONGEST_NAME):
+            digest = hashlib.sha256(ascii(full).encode()).hexdigest()[:8]
+            plain[name] = f"{legal[: _LONGEST_NAME - len(digest) - 1]}_{digest}"
+    return plain
 
 
 ToolLike = Callable[..., Any] | Graph[Any, Any] | Delegate

@@ -17,8 +17,8 @@ from agentgraph.support.secrets import redact
 from agentgraph.support.text import visible
 from agentgraph.support.threads import in_thread
 from agentgraph.tools.mcp.config import MCPConfig
-from agentgraph.tools.mcp.tools import Content, MCPToolOptions, legal_names
-from agentgraph.tools.tool import Approval, Tool
+from agentgraph.tools.mcp.tools import Content, MCPToolOptions
+from agentgraph.tools.tool import Approval, Tool, legal_names
 
 if TYPE_CHECKING:
     from agentgraph.tools.mcp.connection import MCPConnection

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
 import warnings
-from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any
@@ -17,11 +14,10 @@ from agentgraph.support.secrets import redact
 from agentgraph.support.text import encodable, shorten, visible
 from agentgraph.tools.parameters import ServerParameters
 from agentgraph.tools.schemas import checked_schema
-from agentgraph.tools.tool import Approval, Tool
+from agentgraph.tools.tool import Approval, Tool, legal_names
 
 Content = str | list[str | Image]
 Sender = Callable[[str, dict[str, Any]], Awaitable[Content]]
-_LONGEST_NAME = 64
 # The keywords whose value is a schema, a list of them, or an object of them.
 _ONE = {"items", "additionalItems", "additionalProperties", "not", "if", "then", "else", "contains"}
 _MANY = {"items", "prefixItems", "anyOf", "oneOf", "allOf"}
@@ -138,20 +134,6 @@ class MCPToolOptions:
 
 def _covers(choice: bool | Collection[str], name: str) -> bool:
     return choice if isinstance(choice, bool) else name in choice
-
-
-def legal_names(names: Iterable[str], prefix: str = "") -> dict[str, str]:
-    """Map each name to one that providers accept. Journals hold the result, so it never varies."""
-    plain = {name: re.sub(r"[^A-Za-z0-9_-]", "_", prefix + name) for name in names}
-    counts = Counter(plain.values())
-    for name, legal in plain.items():
-        full = prefix + name
-        is_shared = counts[legal] > 1 and legal != full
-        # What tells this name from its neighbours may be the very part that is lost.
-        if is_shared or not (full.isascii() and 0 < len(legal) <= _LONGEST_NAME):
-            digest = hashlib.sha256(ascii(full).encode()).hexdigest()[:8]
-            plain[name] = f"{legal[: _LONGEST_NAME - len(digest) - 1]}_{digest}"
-    return plain
 
 
 def _repaired_schema(given: Any, owner: str) -> dict[str, Any]:
