@@ -31,7 +31,7 @@ from agentgraph.journal.steps import Effect
 from agentgraph.models import Message
 from agentgraph.state.commit import drafts_for
 from agentgraph.stores.base import RunInfo
-from agentgraph.stores.last_turns import kept_turn
+from agentgraph.stores.last_turns import finished_turn
 from agentgraph.support.functions import agree
 from agentgraph.support.secrets import MASK
 from agentgraph.support.text import shorten
@@ -114,7 +114,7 @@ def next_turn(
         if replaced is not None:
             raise _no_such_turn(replaced)
         return {"given": own, "turn": Turn(thread.name, 1)}
-    kept = kept_turn(store.backend, thread.name, last.id)
+    kept = finished_turn(store.backend, last.id)
     runs = {last.id: Run(kept, store) if kept else store.load(last.id)}
     owner.check(runs[last.id])
     title = runs[last.id].record.top.state["thread"].get("title", "")

@@ -101,6 +101,7 @@ class Job(BaseJob[Run[Any]]):
         if record.waiting:
             await session.collect_mail()
         if record.status == "running" or record.is_due(self.hooks.now()):
+            session.was_queued = self.is_run_by_worker and record.status == "running"
             return await self.go_on(session)
         return None
 
@@ -221,7 +222,9 @@ def open_only(store: Store, run_id: str, opening: Callable[[Session], Awaitable[
     session.for_workers = True
 
     async def open_run() -> None:
-        await opening(session)
+        state = await opening(session)
+        if session.has_created:
+            session.keep_turn(state)
 
     try:
         executor.run(open_run())

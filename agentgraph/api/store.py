@@ -197,6 +197,7 @@ class Store:
             # So that events which nobody reads cannot keep out the one that the run waits for.
             limit = MAX_UNREAD_BYTES * (2 if is_awaited else 1)
             self.backend.post(id, encode(event), known, limit - unread)
+            Writer.requests += 1
         return event.key if event else str(idempotency_key)
 
     def _event_for(
@@ -288,7 +289,7 @@ class Store:
             executor.run(session.claim())
         except ConflictError:
             self.backend.request_cancel(session.run_id)
-            Writer.cancels += 1
+            Writer.requests += 1
             return False
         return True
 

@@ -64,8 +64,9 @@ def start(
     _check_limit(max_steps)
     # A turn that follows one which ended in this process is, like a step, a change of that state.
     before = after.recent if isinstance(after, Run) and after.store is store else None
-    if before and before.left and type(before.left.state) is type(given) is plan.drafts.cls:
-        state, patch = plan.drafts.commit(before.left.state, before.top.state, given)
+    left = before.left if before and before.status == "done" else None
+    if before and left and type(left.state) is type(given) is plan.drafts.cls:
+        state, patch = plan.drafts.commit(left.state, before.top.state, given)
         document = None
     else:
         (state, document), patch = plan.drafts.adopt(given), []

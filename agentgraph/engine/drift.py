@@ -20,11 +20,13 @@ from agentgraph.support.makers import ManagedDeps
 Renamed = dict[str, str | None]
 
 
-def catch_up(plan: Plan, scope: Scope, run_id: str, deps: Any) -> tuple[Any, CodeChanged | None]:
+def catch_up(
+    plan: Plan, scope: Scope, run_id: str, deps: Any, known: Any = None
+) -> tuple[Any, CodeChanged | None]:
     """The scope's state under `plan`, and the event that records any difference.
 
     Raises `DriftError`, having changed nothing, unless going on is provably fine. `ManagedDeps`
-    can name changes of their own.
+    can name changes of their own. `known` is the state, if this process has it at hand.
     """
     old, new = scope.shape, plan.shape
     if scope.current and old.name != new.name and not _is_renamed(plan, old):
@@ -32,7 +34,10 @@ def catch_up(plan: Plan, scope: Scope, run_id: str, deps: Any) -> tuple[Any, Cod
             f"Run {run_id} cannot go on under this code: it belongs to {old.name}, and this is "
             f"{new.name}. If that was renamed, add Migration(renamed_from={old.name!r})."
         )
-    state, document, renamed = carry_over(plan, old, scope.state, run_id, scope.details)
+    if type(known) is plan.drafts.cls and old == new:
+        state, document, renamed = known, scope.state, Renamed()
+    else:
+        state, document, renamed = carry_over(plan, old, scope.state, run_id, scope.details)
     node = (renamed.get(scope.current.node) or scope.current.node) if scope.current else None
     if node and old != new:
         if node not in plan.nodes:
@@ -41,7 +46,7 @@ def catch_up(plan: Plan, scope: Scope, run_id: str, deps: Any) -> tuple[Any, Cod
             raise _drift(run_id, *bypassed)
     if node and isinstance(deps, ManagedDeps) and (lacks := list(deps.drift_from(state))):
         raise DriftError(f"Run {run_id} cannot go on with these deps: {'; '.join(lacks)}.")
-    patch = list(diff(scope.state, document, []))
+    patch = [] if document is scope.state else list(diff(scope.state, document, []))
     if not patch and old == new:
         return state, None
     kept = {before: after for before, after in renamed.items() if after}
@@ -58,11 +63,14 @@ def _unordered(data: Any) -> Any:
 def catch_up_all(plan: Plan, record: Record, deps: Any) -> tuple[Any, list[CodeChanged]]:
     """`catch_up` for a run, and for each child under way whose graph its node declares."""
     changes: list[CodeChanged] = []
-    return _descend(plan, record.top, record.id, deps, changes), changes
+    known = record.left.state if record.left else None
+    return _descend(plan, record.top, record.id, deps, changes, known), changes
 
 
-def _descend(plan: Plan, scope: Scope, run_id: str, deps: Any, changes: list[CodeChanged]) -> Any:
-    state, change = catch_up(plan, scope, run_id, deps)
+def _descend(
+    plan: Plan, scope: Scope, run_id: str, deps: Any, changes: list[CodeChanged], known: Any = None
+) -> Any:
+    state, change = catch_up(plan, scope, run_id, deps, known)
     if change:
         changes.append(change)
     if scope.current:

@@ -21,12 +21,10 @@ from agentgraph.graph.plan import Node, Plan
 from agentgraph.graph.shape import Edge
 from agentgraph.journal.events import Aside, AttemptFailed, ChildStarted, RunStopped, StepFinished
 from agentgraph.journal.failure import Failure
-from agentgraph.journal.fold import Left
 from agentgraph.journal.rules import Ahead, Call, recorded_calls
 from agentgraph.journal.steps import Scope, Step
 from agentgraph.state.patch import Patch, whole
 from agentgraph.stores.base import UnreachableError
-from agentgraph.stores.last_turns import keep_turn
 from agentgraph.stores.loading import place_for_snapshot, save_snapshot
 from agentgraph.support.makers import ManagedDeps
 from agentgraph.support.read_only import reader
@@ -48,7 +46,7 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
     lifted = reader.set(None) if reader.get() and not session.is_nested else None
     try:
         try:
-            await session.flush()
+            await (session.flush_soon() if session.was_queued else session.flush())
             state = await _advance(session, plan, session.record.top, state, deps)
             stopped = RunStopped(status="done")
         except Pause as pause:
@@ -82,9 +80,8 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
             session.keeper.close()
     if error is not None:
         raise error
-    if (turn := session.record.start.turn) and session.record.status == "done":
-        session.record.left = Left(state, session.latest_arguments)
-        keep_turn(session.backend, turn.thread, session.record)
+    if session.record.status == "done":
+        session.keep_turn(state)
 
 
 def _stop_at(session: Session, waiting: list[str]) -> RunStopped:

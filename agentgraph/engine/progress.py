@@ -36,6 +36,7 @@ class Keeper:
         self._store = store
         self._loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()
         self._task: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._last = 0.0
 
     def put(self, scope: int, data: Any, place: str | None, secrets: list[str]) -> None:
@@ -66,8 +67,20 @@ class Keeper:
             event.text = redact(event.text, secrets)
         return events
 
-    def _start(self) -> None:
-        if self._task is None and self._loop and self.pending:
+    def store_later(self) -> None:
+        """Have the run stored after the next tenth of a second, even if nothing is emitted."""
+        if self._loop and self._timer is None:
+            self._timer = self._loop.call_later(_BATCH_SECONDS, self._time_is_up)
+
+    def _time_is_up(self) -> None:
+        self._timer = None
+        if self._task:  # whose commit may have begun too early
+            self.store_later()
+        else:
+            self._start(even_if_idle=True)
+
+    def _start(self, even_if_idle: bool = False) -> None:
+        if self._task is None and self._loop and (self.pending or even_if_idle):
             self._task = self._loop.create_task(self._store_soon())
 
     async def _store_soon(self) -> None:
@@ -82,8 +95,8 @@ class Keeper:
         """Store nothing more."""
         self._loop = None
         self.pending.clear()
-        if self._task:
-            self._task.cancel()
+        for waiting in filter(None, (self._task, self._timer)):
+            waiting.cancel()
 
 
 def _as_json(data: Any, secrets: list[str]) -> Emitted | None:

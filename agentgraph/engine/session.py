@@ -26,11 +26,12 @@ from agentgraph.journal.events import (
     encode,
 )
 from agentgraph.journal.failure import Failure
-from agentgraph.journal.fold import Inheritance, Record
+from agentgraph.journal.fold import Inheritance, Left, Record
 from agentgraph.journal.steps import Effect, known
 from agentgraph.journal.storage import Encoder
 from agentgraph.journal.usage import Usage
 from agentgraph.stores.base import Backend
+from agentgraph.stores.last_turns import keep_turn
 from agentgraph.stores.loading import load_mail, load_recent
 from agentgraph.stores.writing import Writer, create
 from agentgraph.support.functions import is_async
@@ -64,6 +65,7 @@ class Session:
         self.is_private = False  # whether the run is new, and was given no store and no key
         self.has_created = False
         self.has_owned = False  # or else it only reads
+        self.was_queued = False  # whether a worker found it running, and not asked to stop
         self.waited_for: list[str] = []
         self.shapes: dict[int, tuple[int, Shape]] = {}
         self.latest_arguments: dict[str, dict[str, Any]] = {}
@@ -84,7 +86,7 @@ class Session:
 
         def own() -> None:
             self.writer = Writer(backend, record, create(backend, record, line, self.for_workers))
-            self.record, self.has_owned, self.has_created = record, True, True
+            self.record, self.has_owned, self.has_created = record, not self.for_workers, True
 
         await self.use_store(own)
 
@@ -102,10 +104,18 @@ class Session:
                 with suppress(AgentGraphError):
                     backend.release(self.run_id, held)
                 raise
+            if record.left:
+                self.latest_arguments = dict(record.left.arguments)
             self._published, self.waited_for = len(record.events), list(record.waiting)
             self._encoder = Encoder(known(record.events))
 
         await self.use_store(claim)
+
+    def keep_turn(self, state: Any) -> None:
+        """If the run is a turn, keep it and its `state` for whoever in this process goes on from here."""
+        if self.record.start.turn and not self.record.is_in_line:
+            self.record.left = Left(state, self.latest_arguments)
+            keep_turn(self.backend, self.record)
 
     async def let_rest(self) -> None:
         """Save the run's status, so that workers stop treating it as due."""
@@ -116,8 +126,13 @@ class Session:
         """Read another run from the same store, from its snapshot on."""
         return await self.use_store(lambda: load_recent(self.backend, run_id))
 
-    async def collect_mail(self) -> None:
-        """Journal the events that were sent to the run since it last looked."""
+    async def collect_mail(self, only_fresh: bool = False) -> None:
+        """Journal the events that were sent to the run since it last looked.
+
+        If `only_fresh` ones matter, which came after it went on, a recent commit tells if there are any.
+        """
+        if only_fresh and self.durable and not (self.writer.may_have_mail or self.writer.is_due):
+            return
         for event in await self.use_store(partial(load_mail, self.backend, self.record)):
             if event.number > self.record.mailbox.count:  # another branch may have looked too
                 self.add(event)
@@ -181,11 +196,18 @@ class Session:
     async def flush_soon(self) -> None:
         """Store what was added within 100 ms. It is for work that a crash may make the run repeat.
 
-        Listeners hear only of what is stored, and branches go on in order, so those do not wait.
+        Branches go on in order, so none passes another's commit. Listeners hear only of what is
+        stored, so only a served run, whose events reach them in batches anyway, lets them wait.
         """
-        is_in_turn = self._last_flush is None or self._last_flush.done()
-        if self.durable and is_in_turn and not (self.executor.listeners or self.writer.is_due):
+        may_wait = self.durable and (self.keeper or not self.executor.listeners)
+        if (
+            may_wait
+            and (not self._last_flush or self._last_flush.done())
+            and not self.writer.is_due
+        ):
             self.writer.defer()
+            if self.keeper:
+                self.keeper.store_later()
         else:
             await self.flush()
 

@@ -141,7 +141,7 @@ async def receive_new(attempt: Attempt, name: str, hint: Any, since: float) -> l
         id = attempt.identify("receive", key)[:12]
         if not (id in session.record.questions or session.hooks.has_event(attempt.scope, name, id)):
             if is_open is None and (is_open := not attempt.is_behind()):
-                await session.collect_mail()
+                await session.collect_mail(only_fresh=since > -inf)
             if not (event := _first_that_fits(attempt, name, since, read) if is_open else None):
                 return found
         found.append(await attempt.begin("receive", key, partial(take, key, event)))

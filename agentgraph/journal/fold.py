@@ -44,9 +44,9 @@ class Inheritance:
 
 
 class Left(NamedTuple):
-    """What a turn that ended in this process leaves for the next, beside its JSON.
+    """What a turn that this process has queued or finished leaves, beside its JSON.
 
-    These are its committed state and its last effect arguments. The next turn's share their
+    These are its committed state and its last effect arguments. Later ones share their
     unchanged parts, which then need not be validated, compared or hashed again.
     """
 
@@ -81,7 +81,7 @@ class Record:
         self._woken_by = 0  # the `seq` of the last answer, event that was read, or deadline
         # What it inherits is shared with its parent, and copied only as far as it is edited.
         self._copied = set[int]() if inherited.state or inherited.arguments else None
-        self.left: Left | None = None
+        self._left: tuple[int, Left | None] = 0, None
         self.arguments: dict[str, Any] = dict(inherited.arguments)
         self._last_effects: dict[str, Any] = dict(inherited.arguments)
         self.top = Scope(
@@ -101,6 +101,15 @@ class Record:
         # Those among them whose idempotency key the next visit must use too, by node and name.
         self.open_keys: dict[tuple[str, ...], Effect] = {}
         self.suspects = Suspects()
+
+    @property
+    def left(self) -> Left | None:
+        """What was left with it, unless it has taken events since."""
+        return self._left[1] if self._left[0] == len(self.events) else None
+
+    @left.setter
+    def left(self, left: Left | None) -> None:
+        self._left = len(self.events), left
 
     @property
     def waits(self) -> list[Question]:

@@ -50,6 +50,7 @@ from agentgraph.serve.served import Served
 from agentgraph.serve.streams import Follower
 from agentgraph.state.schema import load_validator
 from agentgraph.stores.base import Query, RunInfo
+from agentgraph.stores.last_turns import finished_turn
 from agentgraph.support.numbers import with_digits
 from agentgraph.support.threads import in_thread
 from agentgraph.targets.actions import Action, Answer, Recover, Send, cancel
@@ -310,8 +311,11 @@ class Service:
 
     def typed(self, name: str, id: str) -> Run[Any]:
         """A run of the subject with this name, with its own types unless its code has drifted."""
+        subject, kept = self.served[name].subject, finished_turn(self.store.backend, id)
+        if kept and kept.top.shape == subject.plan.shape and isinstance(subject, Agent):
+            return subject.setup().wrap(Run(kept, self.store, subject.plan.drafts.whole))
         try:
-            return self.served[name].subject.load(id, store=self.store)
+            return subject.load(id, store=self.store)
         except DriftError:
             return self.store.load(id)
 

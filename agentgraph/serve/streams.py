@@ -25,6 +25,7 @@ from agentgraph import Agent, StateError, Store, StoreError
 from agentgraph.agent.display import ASIDE
 from agentgraph.journal import events as ev
 from agentgraph.serve.served import Served
+from agentgraph.stores.last_turns import finished_turn
 from agentgraph.stores.live_status import Polling
 from agentgraph.stores.loading import decoded
 from agentgraph.support.threads import in_thread
@@ -169,7 +170,18 @@ class _Reader:
         self.last = -1  # the number of the last event, whether it fitted or not
         self.count = 8  # of the lines to ask the store for, which follows their size
         self.stirred = asyncio.Event()
-        self.stir = partial(asyncio.get_running_loop().call_soon_threadsafe, self.stirred.set)
+        self._loop = asyncio.get_running_loop()
+        self._is_stirring = False
+
+    def stir(self) -> None:
+        """Set `stirred` from any thread, once for a batch of events."""
+        if not self._is_stirring:
+            self._is_stirring = True
+            self._loop.call_soon_threadsafe(self._set)
+
+    def _set(self) -> None:
+        self._is_stirring = False
+        self.stirred.set()
 
     def put(self, event: ev.Stored, size: int) -> None:
         self.last = event.seq
@@ -180,14 +192,20 @@ class _Reader:
     def take(self, seq: int) -> list[ev.Stored]:
         """Empty the buffer, and give its events from `seq` on.
 
-        Gives none, so that the store is read, if one is missing or the last is a stop.
+        Gives none, so that the store is read, if one is missing or the run may go on after a stop.
         """
         events = []
         for _ in range(len(self.events)):
             event, self.taken = self.events.popleft()
             events += [event] * (event.seq >= seq)
         is_whole = [event.seq for event in events] == list(range(seq, seq + len(events)))
-        return events if events and is_whole and not isinstance(events[-1], ev.RunStopped) else []
+        if not (events and is_whole):
+            return []
+        return events if _is_the_end(events[-1]) or events[-1].kind != "run_stopped" else []
+
+
+def _is_the_end(event: ev.Stored) -> bool:
+    return isinstance(event, ev.RunStopped) and event.status == "done"
 
 
 class Follower:
@@ -240,7 +258,7 @@ class Follower:
                     raise StoreError("The server is stopping.")
                 events, has_more, has_stopped = reader.take(seq), False, False
                 if events:
-                    has_more = reader.last > events[-1].seq
+                    has_more, has_stopped = reader.last > events[-1].seq, _is_the_end(events[-1])
                 else:
                     events, has_more, has_stopped = await in_thread(
                         partial(self._read, reader, id, seq)
@@ -269,6 +287,8 @@ class Follower:
     def _read(self, reader: _Reader, id: str, seq: int) -> tuple[list[ev.Stored], bool, bool]:
         """A page from `seq` on, whether there may be more, and whether the run had stopped."""
         backend = self._store.backend
+        if kept := finished_turn(backend, id):
+            return kept.events[seq:], False, True
         # A page may be huge until it is cut to size, so only a few are read at once.
         with self._reading:
             # Read the status first: if the run had stopped by then, the lines include its stop.

@@ -88,6 +88,8 @@ class Snapshot(NamedTuple):
     body: bytes
 
 
+News = Literal["cancel", "mail"] | None
+"""What an owner learns from a commit: that it is to stop, or else that its run has new mail."""
 NO_LABELS = Labels()
 AT_REST = ("paused", "waiting")
 ENDED: tuple[Status, ...] = ("done", "failed", "cancelled")
@@ -205,22 +207,22 @@ class Query:
 
         Each backend adds the others, which need its own indexes.
         """
-        possible = (
-            Filter("status", "in", list(self.statuses) or None),
-            Filter("graph", "=", self.graph),
-            Filter("graph", "in", list(self.graphs) or None),
-            Filter("id", "in", set(self.ids) or None),
-            Filter("id", ">=", self.prefix or None),
-            Filter("id", "<", self.prefix + "\x7f" if self.prefix else None),
-            Filter("parent", "=", self.parent),
-            Filter("parent", "in", set(self.parents) or None),
-            Filter("key", "=", self.key),
-            Filter("thread", "=", self.thread),
-            Filter("thread", "in", set(self.threads) or None),
-            Filter("wakes_at", "<=", self.due_by),
-            Filter("updated", "<", self.updated_before),
+        possible: tuple[tuple[str, Any, Any], ...] = (
+            ("status", "in", list(self.statuses) or None),
+            ("graph", "=", self.graph),
+            ("graph", "in", list(self.graphs) or None),
+            ("id", "in", set(self.ids) or None),
+            ("id", ">=", self.prefix or None),
+            ("id", "<", self.prefix + "\x7f" if self.prefix else None),
+            ("parent", "=", self.parent),
+            ("parent", "in", set(self.parents) or None),
+            ("key", "=", self.key),
+            ("thread", "=", self.thread),
+            ("thread", "in", set(self.threads) or None),
+            ("wakes_at", "<=", self.due_by),
+            ("updated", "<", self.updated_before),
         )
-        return [filter for filter in possible if filter.value is not None]
+        return [Filter(*parts) for parts in possible if parts[2] is not None]
 
     @property
     def is_narrow(self) -> bool:
@@ -267,6 +269,7 @@ class Backend(Protocol):
     ) -> int:
         """Add a run with its first lines, and give the token of its owner, the caller.
 
+        One that is `scheduled` gets no owner, and survives a power cut.
         `ConflictError` if its id is taken, or its turn in its thread. With `after_turn`, also if
         the turn before it is gone. If it is the run of a tick, that becomes the schedule's
         `last_tick`, and must be later than the one before.
@@ -289,12 +292,11 @@ class Backend(Protocol):
         lines: Sequence[bytes],
         position: Position,
         sync: bool,
-    ) -> bool:
+    ) -> News:
         """Store all of `lines` from `seq` on, or none. An owner may repeat lines that it stored.
 
-        With `sync` they survive a power cut. Any status but `running` ends the claim. Returns
-        whether someone asked to cancel the run. One that stops to wait is due at once if they did,
-        or if it has mail that is not in its journal.
+        With `sync` they survive a power cut. Any status but `running` ends the claim. A run that
+        stops to wait is due at once if there is news.
         """
 
     def release(self, run_id: str, token: int) -> None:

@@ -1,7 +1,7 @@
-"""The last turn of each thread that this process has lately finished, for the next to build on.
+"""The turn of each thread that this process has last queued or finished, for what comes next.
 
-A run that is done never changes. The store still says which turn is a thread's last, so this only
-spares reading that turn and those before it.
+A run's first event never changes, nor does a run that is done. The store still says which turn is a
+thread's last and where it stands, so this only spares reading it and those that it builds on.
 """
 
 from threading import RLock
@@ -19,42 +19,53 @@ _BYTES_OF_EVENTS = 2**13
 
 
 class _Turns:
-    """Records and their sizes, by thread, the oldest first."""
+    """Records by id, and each thread's id and size, the oldest first."""
 
     def __init__(self) -> None:
-        self.by_thread: dict[str, tuple[Record, int]] = {}
+        self.records: dict[str, Record] = {}
+        self.threads: dict[str, tuple[str, int]] = {}
         self.size = 0
 
+    def add(self, thread: str, record: Record, size: int) -> None:
+        self.records[record.id], self.threads[thread] = record, (record.id, size)
+        self.size += size
+
     def drop(self, thread: str) -> None:
-        self.size -= self.by_thread.pop(thread, (None, 0))[1]
+        id, size = self.threads.pop(thread, ("", 0))
+        self.records.pop(id, None)
+        self.size -= size
 
 
 _turns: WeakKeyDictionary[Backend, _Turns] = WeakKeyDictionary()
 _lock = RLock()
 
 
-def keep_turn(backend: Backend, thread: str, record: Record) -> None:
-    """Keep a turn that is done and stored, in the place of the one before it."""
-    size = len(to_json(record.top.state)) + _BYTES_OF_EVENTS
+def keep_turn(backend: Backend, record: Record) -> None:
+    """Keep a stored turn in the place of its thread's last. The record must take no more events."""
+    assert record.start.turn is not None
+    thread, size = record.start.turn.thread, len(to_json(record.top.state)) + _BYTES_OF_EVENTS
     with _lock:
         turns = _turns.get(backend) or _turns.setdefault(backend, _Turns())
         turns.drop(thread)
         if size <= _MOST_BYTES:
-            turns.by_thread[thread], turns.size = (record, size), turns.size + size
+            turns.add(thread, record, size)
         while turns.size > _MOST_BYTES:
-            turns.drop(next(iter(turns.by_thread)))
+            turns.drop(next(iter(turns.threads)))
 
 
-def kept_turn(backend: Backend, thread: str, run_id: str) -> Record | None:
+def kept_turn(backend: Backend, run_id: str) -> Record | None:
     """The record of a run that is in the store, if it is kept. It is shared, and must not be edited."""
-    turns = _turns.get(backend)
-    record, _ = turns.by_thread.get(thread, (None, 0)) if turns else (None, 0)
-    if record is None or record.id != run_id:
-        return None
+    record = turns.records.get(run_id) if (turns := _turns.get(backend)) else None
     # A key fixes an id, so the store may have another run under it by now.
-    if record.start.key is not None and backend.read(run_id, 0, 1) != [encode(record.start)]:
+    if record and record.start.key and backend.read(run_id, 0, 1) != [encode(record.start)]:
         return None
     return record
+
+
+def finished_turn(backend: Backend, run_id: str) -> Record | None:
+    """`kept_turn`, if that is done."""
+    record = kept_turn(backend, run_id)
+    return record if record and record.status == "done" else None
 
 
 def forget_turns(backend: Backend) -> None:

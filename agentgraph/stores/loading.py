@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from hashlib import sha256
 
 from agentgraph.errors import StoreError
@@ -50,13 +50,26 @@ def _fold_recent(
 
 
 def _fold_whole(backend: Backend, run_id: str, lines: list[bytes]) -> Record:
-    source, shapes = f"Run {run_id} in {backend.name}", cache(partial(_shape_of, backend))
+    source, kept = f"Run {run_id} in {backend.name}", kept_turn(backend, run_id)
+    shapes = _shapes(backend, kept)
     first, events = decode_lines(lines, source, shapes)
-    return fold(first, events, _inheritance(backend, first, source, shapes), source)
+    inherited = kept.inherited if kept else _inheritance(backend, first, source, shapes)
+    record = fold(first, events, inherited, source)
+    if kept and len(kept.events) == len(events) == 1:  # it is as this process queued it
+        record.left = kept.left
+    return record
 
 
-def _shape_of(backend: Backend, run_id: str) -> Shape:
-    return decode_lines(backend.read(run_id, 0, 1), f"Run {run_id} in {backend.name}")[0].shape
+def _shapes(backend: Backend, kept: Record | None) -> Callable[[str], Shape]:
+    """What finds the shape that a run or its ancestors point at. A `kept` run has its own."""
+    found = {kept.start.shape_from: kept.start.shape} if kept else {}
+
+    def shape_of(id: str) -> Shape:
+        if id not in found:
+            found[id] = decode_lines(backend.read(id, 0, 1), f"Run {id} in {backend.name}")[0].shape
+        return found[id]
+
+    return shape_of
 
 
 def _inheritance(
@@ -64,12 +77,8 @@ def _inheritance(
 ) -> Inheritance:
     """What a run builds on: from a turn that this process has kept, or else from all its ancestors."""
     parent = start.parent
-    if start.turn and parent and parent.events:
-        if kept := kept_turn(backend, start.turn.thread, start.run_id):
-            return kept.inherited
-        kept = kept_turn(backend, start.turn.thread, parent.id)
-        if kept and len(kept.events) == parent.events:
-            return kept.inheritance()
+    if parent and (kept := kept_turn(backend, parent.id)) and len(kept.events) == parent.events:
+        return kept.inheritance()
     ancestors: dict[str, list[Stored]] = {}
     while parent and parent.events and parent.id not in ancestors:
         start, ancestors[parent.id] = decode_lines(
@@ -187,5 +196,8 @@ def decoded(backend: Backend, id: str, lines: list[bytes]) -> list[Stored]:
     def earlier(seq: int) -> Stored:
         return decode(backend.read(id, seq, seq + 1)[0], earlier)
 
+    def shape_of(other: str) -> Shape:
+        return _shapes(backend, kept_turn(backend, id))(other)
+
     with damage_in(f"Run {id} in {backend.name}"):
-        return [decode(line, earlier, partial(_shape_of, backend)) for line in lines]
+        return [decode(line, earlier, shape_of) for line in lines]

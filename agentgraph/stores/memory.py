@@ -18,6 +18,7 @@ from agentgraph.stores.base import (
     Filter,
     Heads,
     Labels,
+    News,
     Position,
     Query,
     RunInfo,
@@ -148,6 +149,7 @@ class MemoryBackend:
                 now,
                 labels,
                 bool(position.scheduled),
+                owned=not position.scheduled,
             )
             entry.mail += [(b"", 0)] * position.mail
             if labels.thread is not None:
@@ -177,7 +179,7 @@ class MemoryBackend:
         lines: Sequence[bytes],
         position: Position,
         sync: bool,
-    ) -> bool:
+    ) -> News:
         with self._lock:
             entry = self._entry(run_id)
             repeated = len(entry.lines) - seq
@@ -192,7 +194,9 @@ class MemoryBackend:
                 entry.cancel_requested &= position.status not in ENDED
                 if entry.cancel_requested or len(entry.mail) > position.mail:
                     entry.wake()
-            return entry.cancel_requested
+            if entry.cancel_requested:
+                return "cancel"
+            return "mail" if len(entry.mail) > position.mail else None
 
     def release(self, run_id: str, token: int) -> None:
         with self._lock:

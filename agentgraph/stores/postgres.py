@@ -43,6 +43,7 @@ from agentgraph.stores.base import (
     ENDED,
     NO_LABELS,
     Labels,
+    News,
     Position,
     Query,
     RunInfo,
@@ -72,8 +73,9 @@ WITH ticked AS (
     )
     SELECT
         %(id)s, %(graph)s, %(status)s, %(node)s, %(steps)s, %(tokens)s, %(wakes_at)s, %(waits_for)s,
-        %(mail)s, %(parent)s, %(end)s, %(me)s, %(claim)s, %(key)s, %(thread)s, %(turn)s,
-        %(problem)s, coalesce(%(scheduled)s, false), CASE WHEN %(scheduled)s THEN 1 END,
+        %(mail)s, %(parent)s, %(end)s, CASE WHEN %(scheduled)s THEN NULL ELSE %(me)s END,
+        %(claim)s, %(key)s, %(thread)s, %(turn)s, %(problem)s,
+        coalesce(%(scheduled)s, false), CASE WHEN %(scheduled)s THEN 1 END,
         %(cost)s, %(caller)s
     WHERE (%(schedule)s::text IS NULL OR EXISTS (SELECT FROM ticked)) AND (NOT %(after_turn)s OR EXISTS (
         SELECT FROM agentgraph.runs WHERE thread = %(thread)s AND turn = %(turn)s::bigint - 1
@@ -108,13 +110,13 @@ WITH run AS (
             THEN %(now)s::float8 ELSE %(wakes_at)s::float8 END,
         owner = CASE WHEN %(status)s = 'running' THEN owner END
     WHERE id = %(id)s AND claim = %(claim)s AND owner IS NOT NULL AND events >= %(seq)s
-    RETURNING number, cancel_requested
+    RETURNING number, cancel_requested, mail
 ), added AS ({_ADD_LINES}),
 labelled AS (
     UPDATE agentgraph.labels SET outcome = %(outcome)s FROM run
     WHERE %(status)s <> 'running' AND labels.run = number AND outcome <> %(outcome)s
 )
-SELECT cancel_requested FROM run
+SELECT CASE WHEN cancel_requested THEN 'cancel' WHEN mail > %(mail)s THEN 'mail' END FROM run
 """
 _CRASHES = f"crashes + (owner IS NOT NULL AND {IS_FREE})::integer"
 _TAKE = "UPDATE agentgraph.runs SET owner = %(me)s, claim = %(claim)s, token = token + 1"
@@ -306,7 +308,7 @@ class PostgresBackend:
         labels: Labels = NO_LABELS,
         after_turn: bool = False,
     ) -> int:
-        if parent is not None:
+        if parent is not None and not after_turn:  # which the statement checks
             self._require(parent)
         schedule, tick = base.tick_of(labels, position) or (None, None)
         token = self._take(
@@ -326,6 +328,8 @@ class PostgresBackend:
             if after_turn and not (last and (last[0].turn or 0) >= (labels.turn or 0) - 1):
                 raise base.thread_gone(labels.thread)
             raise base.exists(run_id, self.name)
+        if position.scheduled:
+            del self._claims[run_id, token]
         return token
 
     def last_tick(self, schedule: str, now: float) -> float:
@@ -386,7 +390,7 @@ class PostgresBackend:
         lines: Sequence[bytes],
         position: Position,
         sync: bool,
-    ) -> bool:
+    ) -> News:
         claim = self._claims.get((run_id, token))
         if claim is None:  # even if the server has yet to hear of the release
             raise base.fenced(run_id)
@@ -399,7 +403,7 @@ class PostgresBackend:
             if not rows and self.read(run_id, seq, seq + len(lines)) != (list(lines) or None):
                 raise base.fenced(run_id)
             self._claims.pop((run_id, token), None)
-        return any(cancel for (cancel,) in rows)
+        return rows[0][0] if rows else None
 
     def release(self, run_id: str, token: int) -> None:
         if claim := self._claims.pop((run_id, token), None):

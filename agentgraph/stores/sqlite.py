@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 from zlib import crc32
 
 from filelock import FileLock, Timeout
+from pydantic_core import from_json
 
 from agentgraph.errors import AgentGraphError, StoreError
 from agentgraph.stores import base
@@ -31,6 +32,7 @@ from agentgraph.stores.base import (
     NO_LABELS,
     Filter,
     Labels,
+    News,
     Position,
     Query,
     RunInfo,
@@ -44,10 +46,25 @@ _UPDATE_COUNTS = (
 )
 _FAST_APPEND = (
     f"{_UPDATE_COUNTS} WHERE id = ? AND token = ? AND events = ?"
-    " AND +status = 'running' AND owner NOT NULL AND NOT cancel_requested"
+    " AND +status = 'running' AND owner NOT NULL AND NOT cancel_requested AND mail <= ?"
 )
 _WAKE = f"wakes_at = iif(status IN {AT_REST}, min(coalesce(wakes_at, :now), :now), NULL)"
-_ADD_LINE = "INSERT INTO events SELECT number, ?, ?, CAST(? AS TEXT) FROM runs WHERE id = ?"
+_ADD_LINES = """
+INSERT OR IGNORE INTO events SELECT number, column1, column2, CAST(column3 AS TEXT)
+FROM runs CROSS JOIN (VALUES {}) WHERE id = ?
+"""
+_LINES_AT_ONCE = 16
+_ADD_RUN = """
+INSERT INTO runs (
+    id, graph, parent, events, owner, created, updated, key, thread, turn, caller,
+    status, node, steps, tokens, cost, wakes_at, waits_for, mail, problem, scheduled
+) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+"""
+_OBSTACLES = """
+SELECT EXISTS (SELECT 1 FROM runs WHERE id = ?1 OR thread = ?2 AND turn = ?3),
+    EXISTS (SELECT 1 FROM runs WHERE thread = ?2 AND turn = ?3 - 1),
+    EXISTS (SELECT 1 FROM runs WHERE id = ?4)
+"""
 
 
 class SqliteBackend:
@@ -67,6 +84,10 @@ class SqliteBackend:
         self._wiper = Wiper(self._path, locks, self._writer)
         self._claims: dict[str, int] = {}
         self._claims_lock = threading.RLock()
+        self._ownership = partial(Ownership, self._owners, self._claims)
+        # Set once, since a new function makes SQLite compile all its statements again.
+        self._reader.db.create_function("is_owned", 2, is_owned := self._ownership())
+        self._is_owned = is_owned
         self._close = weakref.finalize(
             self, _close, os.getpid(), self._wiper, self._reader, self._writer, self._owners
         )
@@ -76,13 +97,6 @@ class SqliteBackend:
         if row is None:
             raise base.missing(run_id, self.name)
         return row
-
-    def _ownership(self) -> Callable[[str, str | None], bool]:
-        """Make a test of whether a run, by id and owner, has a live owner. It tries each lock once."""
-        owners, claims, is_alive = self._owners, self._claims, cache(self._owners.is_alive)
-        return lambda id, owner: (
-            id in claims if owners.is_me(owner) else bool(owner and is_alive(owner))
-        )
 
     @contextmanager
     def _claiming(self, run_id: str) -> Iterator[Callable[[int], int]]:
@@ -117,48 +131,41 @@ class SqliteBackend:
         labels: Labels = NO_LABELS,
         after_turn: bool = False,
     ) -> int:
-        with self._claiming(run_id) as note, self._writer.transaction() as db:
-            if db.execute(
-                "SELECT 1 FROM runs WHERE id = ? OR thread = ? AND turn = ?",
-                (run_id, labels.thread, labels.turn),
-            ).fetchone():
+        def create(db: sqlite3.Connection) -> None:
+            is_taken, has_turn_before, has_parent = db.execute(
+                _OBSTACLES, (run_id, labels.thread, labels.turn, parent)
+            ).fetchone()
+            if is_taken:
                 raise base.exists(run_id, self.name)
-            turn_before = "SELECT 1 FROM runs WHERE thread = ? AND turn = ? - 1"
-            if after_turn and not db.execute(turn_before, (labels.thread, labels.turn)).fetchone():
+            if after_turn and not has_turn_before:
                 raise base.thread_gone(labels.thread)
+            if parent is not None and not has_parent:
+                raise base.missing(parent, self.name)
             if (tick := base.tick_of(labels, position)) and not db.execute(
                 "UPDATE schedules SET tick = ? WHERE name = ? AND tick < ?", (tick[1], *tick)
             ).rowcount:
                 raise base.exists(run_id, self.name)
-            if parent is not None:
-                self._row(db, parent, "1")
-            now = time.time()
-            row = position._asdict() | {
-                "id": run_id,
-                "graph": graph,
-                "parent": parent,
-                "events": len(lines),
-                "key": labels.key,
-                "thread": labels.thread,
-                "turn": labels.turn,
-                "created": now,
-                "updated": now,
-                "owner": self._owners.enrol(),
-                "scheduled": bool(position.scheduled),
-                "cost": as_text(position.cost),
-                "caller": labels.tags.get(CALLER),
-            }
-            del row["outcome"], row["has_moved"]
+            now, owner = time.time(), None if position.scheduled else self._owners.enrol()
+            names = labels.key, labels.thread, labels.turn, labels.tags.get(CALLER)
+            counts = position.node, position.steps, position.tokens, as_text(position.cost)
+            waits = position.wakes_at, position.waits_for, position.mail
+            standing = position.status, *counts, *waits, position.problem, bool(position.scheduled)
             number = db.execute(
-                f"INSERT INTO runs ({', '.join(row)}) VALUES (:{', :'.join(row)})", row
+                _ADD_RUN, (run_id, graph, parent, len(lines), owner, now, now, *names, *standing)
             ).lastrowid
-            _insert(db, number, 0, lines)
+            _insert(db, run_id, 0, lines)
             db.execute(
                 ADD_WORDS,
                 (number, labels.words, position.outcome, labels.subject, labels.forked_from),
             )
             for tag in labels.tags.items():
                 db.execute("INSERT INTO tags VALUES (?, ?, ?)", (number, *tag))
+
+        if position.scheduled:
+            self._writer.write(create, sync=True)
+            return 1
+        with self._claiming(run_id) as note, self._writer.transaction() as db:
+            create(db)
             return note(1)
 
     def last_tick(self, schedule: str, now: float) -> float:
@@ -188,22 +195,22 @@ class SqliteBackend:
         lines: Sequence[bytes],
         position: Position,
         sync: bool,
-    ) -> bool:
-        def append(db: sqlite3.Connection) -> bool:
+    ) -> News:
+        def append(db: sqlite3.Connection) -> News:
             now, has_moved = time.time(), stops or position.has_moved
             counts = position.node, position.steps, position.tokens, as_text(position.cost)
             move = (*counts, has_moved, position.scheduled, now, seq + len(lines))
             # The usual write, by the owner of a run that goes on, needs no look at its row first.
-            if not stops and db.execute(_FAST_APPEND, (*move, run_id, token, seq)).rowcount:
-                for i, line in enumerate(lines, seq):
-                    db.execute(_ADD_LINE, (i, crc32(line), line, run_id))
-                return False
+            expected = run_id, token, seq, position.mail
+            if not stops and db.execute(_FAST_APPEND, move + expected).rowcount:
+                _insert(db, run_id, seq, lines)
+                return None
             number, status, owner, held, stored, cancel, mail = self._row(
                 db, run_id, "number, status, owner, token, events, cancel_requested, mail"
             )
             if owner is None or held != token or seq > stored:
                 raise base.fenced(run_id)
-            _insert(db, number, seq, lines)
+            _insert(db, run_id, seq, lines)
             db.execute(f"{_UPDATE_COUNTS} WHERE number = ?", (*move, number))
             cancel = cancel and position.status not in ENDED
             # Apart, since naming these columns at all rewrites their indexes.
@@ -227,13 +234,13 @@ class SqliteBackend:
                     "UPDATE words SET outcome = :outcome WHERE run = :run AND outcome <> :outcome",
                     {"outcome": position.outcome, "run": number},
                 )
-            return bool(cancel)
+            return "cancel" if cancel else "mail" if mail > position.mail else None
 
         stops = position.status != "running"
-        cancel_requested = self._writer.write(append, sync)
+        news = self._writer.write(append, sync)
         if stops:
             self._forget(run_id, token)
-        return cancel_requested
+        return news
 
     def release(self, run_id: str, token: int) -> None:
         self._forget(run_id, token)
@@ -321,18 +328,16 @@ class SqliteBackend:
             return [line for (line,) in rows]
 
     def runs(self, query: Query) -> list[RunInfo]:
-        with self._reader.transaction("DEFERRED") as db:
+        with self._reader.statement() as db:
             return self._list(db, query)
 
     def _list(self, db: sqlite3.Connection, query: Query) -> list[RunInfo]:
-        is_owned = self._ownership()
-        if query.is_free:
-            db.create_function("is_owned", 2, is_owned)
+        is_owned = self._is_owned.anew() if db is self._reader.db else self._ownership()
         return [info_of(row, is_owned) for row in db.execute(*listing(query)).fetchall()]
 
     def count_free(self, graph: str) -> int:
-        with self._reader.transaction("DEFERRED") as db:
-            db.create_function("is_owned", 2, self._ownership())
+        with self._reader.statement() as db:
+            self._is_owned.anew()
             counting = (
                 f"SELECT count(*) FROM runs INDEXED BY runs_running WHERE graph = ? AND {_IS_FREE}"
             )
@@ -352,7 +357,7 @@ class SqliteBackend:
                 )
 
     def is_asked_to_cancel(self, run_id: str) -> bool:
-        with self._reader.transaction("DEFERRED") as db:
+        with self._reader.statement() as db:
             return bool(self._row(db, run_id, "cancel_requested")[0])
 
     def set_target(self, run_id: str, target: str) -> None:
@@ -376,11 +381,18 @@ class SqliteBackend:
         self._close()
 
 
-def _insert(db: sqlite3.Connection, number: int | None, seq: int, lines: Sequence[bytes]) -> None:
-    db.executemany(
-        "INSERT OR IGNORE INTO events VALUES (?, ?, ?, CAST(? AS TEXT))",
-        [(number, i, crc32(line), line) for i, line in enumerate(lines, seq)],
-    )
+def _insert(db: sqlite3.Connection, run_id: str, seq: int, lines: Sequence[bytes]) -> None:
+    """Add lines, several to a statement, since each statement hands the GIL to other threads."""
+    for start in range(0, len(lines), _LINES_AT_ONCE):
+        values: list[object] = []
+        for i, line in enumerate(lines[start : start + _LINES_AT_ONCE], seq + start):
+            values += i, crc32(line), line
+        db.execute(_adding(len(values) // 3), (*values, run_id))
+
+
+@cache
+def _adding(lines: int) -> str:
+    return _ADD_LINES.format(", ".join(["(?, ?, ?)"] * lines))
 
 
 def _close(pid: int, *parts: SharedConnection | Owners | Wiper) -> None:
@@ -495,7 +507,7 @@ def info_of(row: Sequence[Any], is_owned: Callable[[str, str | None], bool]) -> 
     owner = values["owned"]
     values["owned"] = is_owned(values["id"], owner)
     values["crashes"] += owner is not None and not values["owned"]
-    values["scheduled"], values["tags"] = bool(values["scheduled"]), json.loads(values["tags"])
+    values["scheduled"], values["tags"] = bool(values["scheduled"]), from_json(values["tags"])
     values["cost"] = values["cost"] and Decimal(values["cost"])
     return RunInfo(**values)
 
@@ -543,6 +555,17 @@ class SharedConnection:
                     yield self.db
                 if mode == "IMMEDIATE":
                     self._tend_log()
+            except (sqlite3.Error, OSError) as error:
+                raise explain(error, self._path) from None
+
+    @contextmanager
+    def statement(self) -> Iterator[sqlite3.Connection]:
+        """The connection for one query, which needs no transaction."""
+        self._refuse_fork()
+        with self._lock:
+            try:
+                self._prepare(sync=False)
+                yield self.db
             except (sqlite3.Error, OSError) as error:
                 raise explain(error, self._path) from None
 
@@ -718,6 +741,27 @@ class Wiper:
         """Leave any wipe that is owed to the next store."""
         if timer := self._timer:
             timer.cancel()
+
+
+class Ownership:
+    """A test of whether a run, by id and owner, has a live owner. It tries each lock once."""
+
+    def __init__(self, owners: Owners, claims: Collection[str]) -> None:
+        self._owners = owners
+        self._claims = claims
+        self._alive: dict[str, bool] = {}
+
+    def __call__(self, run_id: str, owner: str | None) -> bool:
+        if not owner or self._owners.is_me(owner):
+            return bool(owner) and run_id in self._claims
+        if owner not in self._alive:
+            self._alive[owner] = self._owners.is_alive(owner)
+        return self._alive[owner]
+
+    def anew(self) -> Ownership:
+        """This test, which will try each lock again."""
+        self._alive.clear()
+        return self
 
 
 class Owners:

@@ -21,13 +21,14 @@ from agentgraph.stores.base import Backend, Labels, Position, searchable
 
 # A run is committed about ten times a second: by its owner if that comes by in time, and else for it.
 _OWNERS_TURN_SECONDS, _TIMERS_TURN_SECONDS, _TICK_SECONDS = 0.08, 0.09, 0.02
+_IDLE_SECONDS = 0.5
 
 
 class Writer:
     """Stores a claimed run. `stored` counts the events in the store, and `lines` has the rest."""
 
-    cancels = 0
-    """How many cancels this process has asked for. Its own runs look for one without delay."""
+    requests = 0
+    """How many cancels and events this process has sent. Its own runs look for those without delay."""
 
     def __init__(self, backend: Backend, record: Record, token: int) -> None:
         self.scheduled: bool | None = None  # see `Position`
@@ -38,9 +39,9 @@ class Writer:
         self.stored = len(record.events)
         self.stored_at = time.monotonic()
         self.sync_wanted = self._synced = 0
-        self.cancel_requested = False
+        self.cancel_requested = self.may_have_mail = False  # as of the last commit
         self.has_let_go = False
-        self._cancels = Writer.cancels
+        self._requests = Writer.requests
         self._deferred: tuple[int, Position] | None = None
         self._lock = RLock()
 
@@ -48,7 +49,7 @@ class Writer:
     def is_due(self) -> bool:
         """Whether it is time for a commit, which also checks the claim and reads a cancel."""
         is_late = time.monotonic() - self.stored_at >= _OWNERS_TURN_SECONDS
-        return is_late or self._cancels != Writer.cancels
+        return is_late or self._requests != Writer.requests
 
     def store(self) -> None:
         """Store `lines`, and where the run stands. The first `sync_wanted` survive a power cut."""
@@ -60,7 +61,8 @@ class Writer:
         """Leave `lines` to the next `store`. If that is long in coming, another thread stores them."""
         position = position_of(self.record, self.scheduled, self.stored)
         self._deferred = len(self.record.events), position
-        _timer.watch(self)
+        if self not in _timer.writers:
+            _timer.watch(self)
 
     def store_deferred(self) -> None:
         """Store the run as it was at the last `defer`, since its owner may be adding to it."""
@@ -71,13 +73,12 @@ class Writer:
     def _append(self, lines: list[bytes], position: Position, sync: bool) -> None:
         if not (lines or sync):
             return
-        seq, count, cancels = self.stored, len(lines), Writer.cancels
-        self.cancel_requested = self.backend.append(
-            self.record.id, self.token, seq, lines, position, sync
-        )
+        seq, count, requests = self.stored, len(lines), Writer.requests
+        news = self.backend.append(self.record.id, self.token, seq, lines, position, sync)
+        self.cancel_requested, self.may_have_mail = news == "cancel", news is not None
         # In one statement, so that Ctrl-C cannot come between the two.
         self.stored, self.lines[:count] = seq + count, ()
-        self.stored_at, self._cancels = time.monotonic(), cancels
+        self.stored_at, self._requests = time.monotonic(), requests
         self.has_let_go = position.status != "running"
         if sync:
             self._synced = self.stored
@@ -99,13 +100,13 @@ class _Timer:
         self.reset()
 
     def reset(self) -> None:
-        self._writers: set[Writer] = set()
+        self.writers: set[Writer] = set()
         self._lock = RLock()
         self._thread: Thread | None = None
 
     def watch(self, writer: Writer) -> None:
         with self._lock:
-            self._writers.add(writer)
+            self.writers.add(writer)
             if not (self._thread and self._thread.is_alive()):
                 self._thread = Thread(target=self._run, daemon=True, name="agentgraph-commits")
                 with suppress(RuntimeError):  # no more threads, so the lines wait for their owner
@@ -113,18 +114,21 @@ class _Timer:
 
     def forget(self, writer: Writer) -> None:
         with self._lock:
-            self._writers.discard(writer)
+            self.writers.discard(writer)
 
     def _run(self) -> None:
+        needed_at = time.monotonic()
         while True:
             time.sleep(_TICK_SECONDS)
             with self._lock:
-                if not self._writers:
+                if self.writers:
+                    needed_at = time.monotonic()
+                elif time.monotonic() - needed_at > _IDLE_SECONDS:
                     self._thread = None
                     return
                 since = time.monotonic() - _TIMERS_TURN_SECONDS
-                late = [writer for writer in list(self._writers) if writer.stored_at <= since]
-                self._writers.difference_update(late)
+                late = [writer for writer in list(self.writers) if writer.stored_at <= since]
+                self.writers.difference_update(late)
             while late:
                 late.pop().store_deferred()
 

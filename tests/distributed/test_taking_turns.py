@@ -104,9 +104,7 @@ def enqueue(backend, runs):
     for number, (caller, thread) in enumerate(runs):
         id, turns[thread] = f"{number:05}", turns[thread] + 1
         tags, turn = {"caller": caller} if caller else {}, turns[thread] if thread else None
-        backend.release(
-            id, backend.create(id, "g", None, [b"0"], QUEUED, Labels(None, tags, thread, turn))
-        )
+        backend.create(id, "g", None, [b"0"], QUEUED, Labels(None, tags, thread, turn))
         made.append((id, caller, thread, turn))
     return made
 

@@ -1,10 +1,15 @@
 """When a run's events reach its store, as another connection sees it."""
 
 import asyncio
+import time
 
 import pytest
+from pydantic_core import to_jsonable_python
 
 from agentgraph import END, Agent, Graph, open_store, tool
+from agentgraph.agent.threads import STEER, Steering
+from agentgraph.journal.events import EventReceived, encode
+from agentgraph.models import Message
 from agentgraph.testing import ScriptedModel, call
 from tests.kit import Box, only
 from tests.servers import eventually
@@ -84,3 +89,19 @@ def test_a_listener_hears_only_of_what_is_stored(store):
 
     for event in Graph(Box, {first: second, second: END}).stream(Box(), store=store):
         assert event in store.load(event.run_id).events
+
+
+def test_steering_from_another_process_is_read_before_the_next_think(store):
+    def first(request):
+        steering = Steering("token", Message("user", "And be brief."))
+        event = EventReceived(
+            name=STEER, value=to_jsonable_python(steering), key="k", sent_at=time.time()
+        )
+        store.backend.post(store.find("last").id, encode(event), 0, 10**6)  # with no trace here
+        return call("look")
+
+    model = ScriptedModel([first, "Done."])
+    look = tool(lambda: "Seen.", name="look", read_only=True)
+    Agent(model, tools=look, name="a", store=store, display="off").run("Look.", thread="t")
+
+    assert model.requests[1].messages[-1].text == "And be brief."

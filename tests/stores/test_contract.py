@@ -173,3 +173,19 @@ def test_delete_spares_parents_and_owned_runs(backend):
     backend.delete("child")
     add(backend, "next")
     assert (ids(backend), backend.read("next")) == (["next", "parent"], [b"0", b"1"])
+
+
+def test_a_commit_tells_of_mail_that_the_journal_lacks_and_of_a_cancel_first(backend):
+    token = backend.create("r", "g", None, [b"0"], RUNNING)
+    backend.post("r", b"event", 0, 100)
+    assert backend.append("r", token, 1, [b"1"], RUNNING, False) == "mail"
+    assert backend.append("r", token, 2, [b"2"], RUNNING._replace(mail=1), False) is None
+    backend.request_cancel("r")
+    assert backend.append("r", token, 3, [b"3"], RUNNING, False) == "cancel"
+
+
+def test_a_run_that_is_made_for_workers_is_free_at_once(backend):
+    token = backend.create("r", "g", None, [b"0"], RUNNING._replace(scheduled=True))
+    assert [info.standing for info in backend.runs(Query(graph="g", is_free=True))] == ["queued"]
+    with pytest.raises(ConflictError):
+        backend.append("r", token, 1, [b"1"], RUNNING, False)

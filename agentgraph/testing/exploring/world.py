@@ -27,7 +27,7 @@ from agentgraph.journal.outcomes import outcome_of
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.models import Reply
-from agentgraph.stores.base import Position, UnreachableError
+from agentgraph.stores.base import News, Position, UnreachableError
 from agentgraph.stores.memory import MemoryBackend
 from agentgraph.support.functions import Function, name_of
 from agentgraph.testing.exploring.choices import (
@@ -189,7 +189,7 @@ class World(Hooks, MemoryBackend):
         lines: Sequence[bytes],
         position: Position,
         sync: bool,
-    ) -> bool:
+    ) -> News:
         crash = self._crash(lines[-1]) if lines and self.run_id and not self.is_dead else None
         self.is_dead |= crash == BEFORE
         if not self.is_dead:
@@ -198,7 +198,7 @@ class World(Hooks, MemoryBackend):
         if self.is_dead:
             self.stored_at_crash = len(self.read(run_id))
             raise DeathError("The process crashed.")
-        return False
+        return None
 
     def post(self, run_id: str, line: bytes, after: int, room: int) -> None:
         if isinstance(event := decode(line), EventReceived):
