@@ -34,7 +34,7 @@ from agentgraph.errors import (
 )
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect
-from agentgraph.models import Message, ToolCall
+from agentgraph.models import Message, ToolCall, ToolSpec
 from agentgraph.support.functions import ManagedEffect, name_of
 from agentgraph.support.read_only import only_reading, only_reads, reader
 from agentgraph.support.secrets import MASK
@@ -60,6 +60,7 @@ _ONLY_READING = (
 )
 DENIED = "The user denied this call."
 TOO_LATE = "This call did not run, because nobody approved it in time."
+_NO_APPROVALS = "This call did not run. It needs approval, which a front end's tool cannot have."
 _IN_DOUBT = "An earlier call of {} may or may not have taken effect."
 _REPLACED = "A turn that has been replaced already called {}, which cannot be undone."
 
@@ -368,41 +369,64 @@ def _take_as_answer(state: AgentState, ctx: Context[AgentDeps], result: Message)
 
 async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall) -> None:
     tools = ctx.deps.tools
-    if any(spec.name == call.name for spec in state.front_end_tools):
-        record_result(state, call, await ctx.receive(FRONT_END + call.id, str))
+    if spec := next((spec for spec in state.front_end_tools if spec.name == call.name), None):
+        await _ask_front_end(state, ctx, key, call, spec)
     elif (tool := tools.get(call.name)) is None:
         others = f"Call one of these: {', '.join(tools)}." if tools else "There are no tools."
         state.refuse(call, f"Error: there is no tool {shorten(call.name, 80)!r}. {others}")
     else:
-        try:
-            values, note = _arguments(state, tool, call)
-            if call.id not in state.approved and rules_for(ctx, "before_tool"):
-                # The call, or the rule, came after `approve`.
-                await _decide(state, ctx, key, call, tool)
-                if call.id in state.results:
-                    return
-                values, note = _arguments(state, tool, call)
-            # A child goes on only if it is given the same values, random defaults included.
-            may_differ = tool.as_node or any(type(value) not in _PLAIN for value in values.values())
-            if tool.delegates and may_differ and call.id not in state.approved:
-                values = tool.parameters.validate(
-                    await validated(state, ctx, key, tool, call) or {}
-                )
-        except ArgumentError as error:
-            schema = json.dumps(tool.spec.parameters, ensure_ascii=False)
-            state.refuse(
-                call,
-                f"Error: {tool.name} did not run, because of its arguments: {shorten(str(error), 1000)}. "
-                f"Call it again with JSON that fits this schema: {schema}",
-            )
-        else:
-            use = _use(state, tool, deepcopy(values)) if rules_for(ctx, "after_tool") else None
-            with only_reading(tool.name if tool.read_only else reader.get()):
-                await _run(state, ctx, key, call, _Invocation(state, ctx, key, tool, values, note))
-            if use:
-                state.results[call.id] = await ruled_result(ctx, key, use, state.results[call.id])
+        await _answer_with(state, ctx, key, call, tool)
     if ctx.is_heard:
         ctx.emit(Update("result", state.results[call.id].text))
+
+
+async def _ask_front_end(
+    state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall, spec: ToolSpec
+) -> None:
+    """Wait for the result of a chat front end's own tool. Middleware sees it as any other."""
+    try:
+        stand_in = Tool(lambda: None, name=spec.name, description=spec.description)
+        use = _use(state, stand_in, json_object(call.arguments))
+    except ArgumentError as error:
+        return state.refuse(call, _bad_arguments(spec, error))
+    ruling = await ruling_on(ctx, key, use)
+    if ruling.refusal or ruling.asks:
+        return state.refuse(call, ruling.refusal or _NO_APPROVALS)
+    record_result(state, call, await ctx.receive(FRONT_END + call.id, str))
+    state.results[call.id] = await ruled_result(ctx, key, use, state.results[call.id])
+    return None
+
+
+async def _answer_with(
+    state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall, tool: Tool[..., Any]
+) -> None:
+    try:
+        values, note = _arguments(state, tool, call)
+        if call.id not in state.approved and rules_for(ctx, "before_tool"):
+            await _decide(state, ctx, key, call, tool)  # the call or the rule came after `approve`
+            if call.id in state.results:
+                return
+            values, note = _arguments(state, tool, call)
+        # A child goes on only if it is given the same values, random defaults included.
+        may_differ = tool.as_node or any(type(value) not in _PLAIN for value in values.values())
+        if tool.delegates and may_differ and call.id not in state.approved:
+            values = tool.parameters.validate(await validated(state, ctx, key, tool, call) or {})
+    except ArgumentError as error:
+        state.refuse(call, _bad_arguments(tool.spec, error))
+        return
+    use = _use(state, tool, deepcopy(values)) if rules_for(ctx, "after_tool") else None
+    with only_reading(tool.name if tool.read_only else reader.get()):
+        await _run(state, ctx, key, call, _Invocation(state, ctx, key, tool, values, note))
+    if use:
+        state.results[call.id] = await ruled_result(ctx, key, use, state.results[call.id])
+
+
+def _bad_arguments(spec: ToolSpec, error: ArgumentError) -> str:
+    schema = json.dumps(spec.parameters, ensure_ascii=False)
+    return (
+        f"Error: {spec.name} did not run, because of its arguments: {shorten(str(error), 1000)}. "
+        f"Call it again with JSON that fits this schema: {schema}"
+    )
 
 
 def _arguments(

@@ -5,12 +5,13 @@ import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 import pytest
 
-from agentgraph import Agent, InDoubtError, ReActAgent, tool
+from agentgraph import Agent, InDoubtError, Middleware, ReActAgent, RefusedError, tool
 from agentgraph.testing import call
 from tests.agent.agents import agent_for
 from tests.serve.serving import serving
@@ -275,6 +276,32 @@ def test_a_trusted_one_cannot_stand_in_for_the_agents_tools():
         say(ada, "ai-sdk", "1: zoom 2", context="A map.", tools={"zoom": {}})
         assert say(ada, "ai-sdk", "2: b") == "Reply 1 to b"
     assert ["A map." in str(one) and "zoom" in str(one.tools) for one in requests] == [True, False]
+
+
+class Censor(Middleware):
+    async def after_model(self, message, ctx):
+        return replace(message, text=message.text.replace("darn", "d***"))
+
+    async def before_tool(self, use, ctx):
+        if use.arguments["amount"] > 100:
+            raise RefusedError("Too much.")
+
+    async def after_tool(self, use, result, ctx):
+        return replace(result, text="Hidden.")
+
+
+@both
+def test_middleware_holds_for_all_that_is_served_and_for_a_front_ends_tools(protocol):
+    served = shop(trust_client=True, show_tools=["pay"])
+    served.subject.middleware = [Censor()]
+    tools = {"zoom": {}} if protocol == "ai-sdk" else [{"name": "zoom", "description": ""}]
+    with serving(served) as site:
+        ada = site["ada"]
+        assert say(ada, protocol, "1: darn") == "Reply 1 to d***"
+        shown = ada.post(f"/shop/{protocol}", body(protocol, "1: darn", "2: pay 5")).text
+        assert "Hidden." in shown and "Paid" not in shown + str(history(ada))
+        said = say(ada, protocol, "1: darn", "2: pay 5", "3: zoom 500", tools=tools)
+        assert said == "So: This call was refused. Too much."
 
 
 def test_a_sub_agents_approval_is_shown_and_answered():
