@@ -445,7 +445,7 @@ class _TrackWriter:
         replies = [reply for e in effects if kinds[e] == "model" and (reply := reply_of(e))]
         return ", ".join(
             races
-            or [ruling for effect in effects if (ruling := ruling_of(effect))]
+            or [ruling for e in effects if not replies and (ruling := ruling_of(e))]
             or [f"{call.name} did not run" for call in refusals]
             or [question.prompt for question in step.questions[:1] if question.prompt]
             or [reply["text"] for reply in replies if reply["text"]][:1]

@@ -36,7 +36,7 @@ class Clerk:
 
     async def generate(self, request, on_text=None):
         self.requests.append(request)
-        last = request.messages[-1]
+        last, on_text = request.messages[-1], on_text or len
         count, words, calls = note("asked", last.text), last.text.split(), ()
         files = len(last.images) + len(last.documents)
         text = f"Reply {count} to {last.text}" + f" and {files} files" * bool(files)
