@@ -64,6 +64,9 @@ class Tools(Protocol):
     def only_reads(self, name: str) -> bool:
         """Whether the tool is `read_only`."""
 
+    def runs_alone(self, name: str) -> bool:
+        """Whether there is such a tool, and it never runs beside another."""
+
     def is_prompt(self, function: Function) -> bool:
         """Whether a tool's function only gives instructions, which are a part of what is tested."""
 
@@ -104,7 +107,8 @@ class Backtest(Playback):
         self.policy, self.tools = policy, tools
         began = time.time()
         self.now = lambda: run.record.start.at + time.time() - began
-        self._names: dict[tuple[Any, ...], str] = {}  # of today's graphs, by address
+        self._named: dict[str, str] = {}  # the recorded effects' names, by key
+        self._graphs: dict[tuple[Any, ...], str] = {}  # the names of today's, by address
         self._steps = 0  # that the top graph has finished
         self._recorded: dict[Placed, None] = {}  # the recording's actions, in order
         self._pending: dict[Placed, None] = {}  # those that the case has not come to
@@ -118,14 +122,15 @@ class Backtest(Playback):
         self._races = defaultdict[str, deque[RaceDecided]](deque)
         self._given: dict[Any, Any] = {}  # by call, so that a node that runs again gets the same
         self._open: set[str] = set()  # the ids of questions that the recording has no answer to
-        for placed in placed_in(run.record.top):
+        for placed in placed_in(run.record.top, tools.runs_alone):
             self._index(placed)
         for step in run.record.top.every_step():
             for race in step.races:
                 self._races[race.key].append(race)
 
     def _index(self, placed: Placed) -> None:
-        mark = placed.mark
+        if isinstance(mark := placed.mark, Effect):
+            self._named.setdefault(mark.key, _labels(placed)[0])
         if placed.is_action and not (placed.is_tool and self.tools.only_reads(placed.action.name)):
             self._recorded[placed] = self._pending[placed] = None
         elif isinstance(mark, Effect):
@@ -158,7 +163,7 @@ class Backtest(Playback):
 
     def entering(self, scope: Scope, step: Step, fn: Function) -> None:
         self.check()
-        self._names[scope.address] = scope.shape.name
+        self._graphs[scope.address] = scope.shape.name
         if not scope.number:
             self._steps = step.index
 
@@ -176,7 +181,7 @@ class Backtest(Playback):
 
     def _within(self, scope: Scope) -> tuple[str, ...]:
         address = scope.address
-        return tuple(self._names[address[: depth + 1]] for depth in range(len(address)))
+        return tuple(self._graphs[address[: depth + 1]] for depth in range(len(address)))
 
     # Effects. A real function is called only by `call_live`, or after `missed_read`.
 
@@ -234,8 +239,8 @@ class Backtest(Playback):
         fn = _function(call)
         if isinstance(fn, Absent) or getattr(fn, "__module__", "") == Absent.__module__:
             # It stands for a function in deps that are not there, whose name only the recording has.
-            names = (p.action.name for p in placed_in(self.record.top) if p.mark.key == call.key)
-            action = replace(action, name=next(names, action.name), function=None, holder=None)
+            name = self._named.get(call.key, action.name)
+            action = replace(action, name=name, function=None, holder=None)
         return action
 
     def _fill(self, call: Call) -> Fill:

@@ -269,6 +269,9 @@ class _Tools:
     def only_reads(self, name: str) -> bool:
         return name in self._by_name and all(tool.read_only for tool in self._by_name[name])
 
+    def runs_alone(self, name: str) -> bool:
+        return any(not (tool.read_only or tool.parallel) for tool in self._by_name.get(name, ()))
+
     def is_prompt(self, function: Function) -> bool:
         return type(getattr(function, "__self__", None)) is Skills
 

@@ -274,7 +274,7 @@ class _RealRunner:
                 )
             else:
                 twin = unattended(
-                    anew(subject) if subject.conversation.user else subject, self.store
+                    subject if subject.conversation.user is None else anew(subject), self.store
                 )
                 twin.messages = [*subject.conversation.opening, *case.messages]
                 query = twin.job(case.query, deps=deps, tags=tags)

@@ -276,16 +276,19 @@ class Placed:
         return True
 
 
-def placed_in(top: Scope) -> list[Placed]:
-    """Every effect and question of a run, at any depth, in the journal's order."""
+def placed_in(top: Scope, runs_alone: Callable[[str], bool] = bool) -> list[Placed]:
+    """Every effect and question of a run, at any depth, in the journal's order.
+
+    An agent makes each tool call in a branch, yet in order if the tool of that name `runs_alone`.
+    """
     found: list[Placed] = []
 
     def add(scope: Scope, within: tuple[str, ...], above: Any, is_expected: bool) -> None:
         for step in scope.visits:
             marks: list[Effect | Question | Scope] = [*step.effects, *step.questions]
             for mark in (*marks, *step.children):
-                # An agent makes a round's calls in order, though each in a branch.
-                is_in_order = isinstance(mark, Effect) and _is_tool(scope, mark)
+                is_call = is_agent(scope.shape) and not isinstance(mark, Question)
+                is_in_order = is_call and runs_alone(mark.key.partition(":")[0])
                 trail = (*above, (step, mark, mark.aside is not None and not is_in_order))
                 if isinstance(mark, Scope):
                     add(mark, (*within, mark.shape.name), trail, is_expected and mark.expected)

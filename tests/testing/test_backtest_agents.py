@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import shutil
 import uuid
 import weakref
 from decimal import Decimal
@@ -12,17 +13,22 @@ from pydantic import Field
 from agentgraph import (
     Agent,
     ConflictError,
+    Context,
     Decision,
     Deps,
     GraphError,
     InDoubtError,
     Limits,
+    Middleware,
     ModelError,
+    RefusedError,
     load_run,
     open_store,
     tool,
 )
 from agentgraph.testing import Action, ScriptedModel, abacktest, backtest, call
+from tests.durability.test_format_2 import SAMPLES, clerk, payments, trips
+from tests.kit import Outside
 from tests.testing.desk import Desk, follower, instead, plan, results_seen
 
 REFUND, LARGE = call("refund", amount=50), call("refund", amount=500)
@@ -423,3 +429,120 @@ def test_it_stops_at_the_ceiling_with_what_it_has(desk):
 def test_bad_arguments(desk, options, problem):
     with pytest.raises(GraphError, match=problem):
         backtest(**{"subject": desk.agent(), "runs": [desk.record()]} | options)
+
+
+def test_todays_middleware_runs_and_its_effects_are_held_to_the_recording(desk):
+    class Cap(Middleware):
+        def __init__(self, most, asks_over=1000):
+            self.most, self.asks_over = most, asks_over
+
+        async def before_tool(self, use, ctx):
+            if use.arguments.get("amount", 0) > self.most:
+                raise RefusedError("Too much.")
+            return "ask" if use.arguments.get("amount", 0) > self.asks_over else None
+
+    def audit(line: str) -> None:
+        desk.written.append(line)
+
+    class Audit(Middleware):
+        async def after_tool(self, use, result, ctx):
+            await ctx.effect("audit", audit, use.tool.name)
+            return result
+
+    def ruled(*middleware):
+        return desk.agent(middleware=middleware)
+
+    run = desk.record(
+        [BALANCE, call("balance", account="b")], REFUND, agent=ruled(Cap(99), Audit())
+    )
+    assert one(ruled(Cap(99), Audit()), run).outcome == "same"
+    assert one(ruled(Cap(10), Audit()), run).change.title == "refund: call left out"
+    assert one(ruled(Cap(99, asks_over=10), Audit()), run).change.title == "refund: needs approval"
+    assert one(ruled(Audit()), desk.record(REFUND)).change.title == "audit: new call"
+    assert one(ruled(), run).outcome == "changed_actions"
+
+
+def test_a_node_tools_body_runs_and_its_effects_and_questions_are_matched(desk):
+    def pay(amount: int) -> str:
+        desk.written.append(amount)
+        return "paid"
+
+    def agent(fee=0, model=None):
+        @tool(as_node=True)
+        async def settle(amount: int, ctx: Context) -> str:
+            await ctx.sleep("rest", fee * 9000)
+            sure = await ctx.ask("sure", "Pay?", answer=bool, responder=lambda: True)
+            return await ctx.effect("pay", pay, amount + fee) if sure else "kept"
+
+        return desk.agent(model, settle)
+
+    first, second = call("settle", amount=1), call("settle", amount=2)
+    run = desk.record([first, second], agent=agent())
+    result = one(agent(), run)
+    assert (result.outcome, result.actions[1]) == (
+        "same",
+        Action("call", "pay", {"amount": 1}, ("settle",)),
+    )
+    assert one(agent(model=instead(first, second)), run).outcome == "same"
+    assert not one(agent(model=instead([second, first])), run).passed
+    assert one(agent(fee=5), run).problem == "It would have called pay(amount=6), recorded 1."
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_only_parallel_sub_agents_may_swap(desk, parallel):
+    def boss(model=None):
+        return desk.agent(model, tool(desk.agent(name="clerk"), parallel=parallel))
+
+    tasks = [call("clerk", query=plan(task)) for task in (REFUND, EMAIL)]
+    run = desk.record(tasks, agent=boss())
+    assert one(boss(), run).passed
+    assert one(boss(instead(tasks[::-1])), run).passed == parallel
+
+
+def test_a_prompt_gets_what_it_read_then(desk):
+    async def prompt(ctx):
+        return await ctx.effect("balance", desk.tools["balance"].fn, read_only=True)
+
+    def agent(model):
+        return Agent(model, prompt, desk.tools["refund"], display="off")
+
+    run, model = desk.record(REFUND, agent=agent(follower())), follower()
+    assert (one(agent(model), run).outcome, desk.read) == ("same", [])
+    assert [request.messages[0].text for request in model.requests] == ["main:0:1", "main:1:2"]
+
+
+def test_a_steering_message_comes_when_it_came(desk):
+    later, model = [], follower()
+
+    @tool(read_only=True)
+    async def slow() -> str:
+        later.append(asyncio.create_task(agent.arun(plan(), thread="t", if_busy="steer")))
+        while len(desk.store.runs()) < 2:
+            await asyncio.sleep(0.01)
+        return "ok"
+
+    async def main():
+        return await agent.arun(plan(call("slow"), REFUND), thread="t"), await later[0]
+
+    agent = desk.agent(None, slow, store=desk.store)
+    assert backtest(desk.agent(model, slow), asyncio.run(main())).outcomes == {"same": 2}
+    assert [request.messages[-1].text for request in model.requests] == [
+        plan(call("slow"), REFUND),
+        plan(),
+    ]
+
+
+def test_runs_of_format_2_are_backtested():
+    shutil.copy(SAMPLES / "runs.db", "old.db")
+    bank = Outside()
+    with open_store("old.db") as store:
+        subjects = {
+            "clerk": clerk([], None, bank),
+            "trips": trips(bank),
+            "bug": payments("bug", bank),
+        }
+        for name, subject in subjects.items():
+            report = backtest(subject, store.runs(graph=name), store=store, reuse_replies=True)
+            assert [r.problem for r in report.results if r.outcome != "same"] == []
+            assert all(r.actions == r.recorded_actions for r in report.results)
+    assert bank.calls == []
