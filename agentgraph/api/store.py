@@ -16,7 +16,7 @@ from typing import Any, Self
 from agentgraph.api.run import Run
 from agentgraph.engine.answers import event_for
 from agentgraph.engine.executors import InlineExecutor
-from agentgraph.engine.hooks import confined
+from agentgraph.engine.hooks import confinement
 from agentgraph.engine.nesting import inside
 from agentgraph.engine.session import Session
 from agentgraph.errors import ConflictError, GraphError, StoreError
@@ -70,7 +70,7 @@ class Store:
     @property
     def backend(self) -> Backend:
         """What keeps its runs. Code under a backtest cannot write through it."""
-        hooks = confined.get()
+        hooks = confinement()
         return hooks.backend_for(self._backend) if hooks else self._backend
 
     @property

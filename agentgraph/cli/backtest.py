@@ -96,7 +96,7 @@ def backtest(
     as_json: JsonOption = False,
 ) -> None:
     """See what today's code would have done on stored runs. Models are live, and no write runs."""
-    from agentgraph.replay.backtest import Policy
+    from agentgraph.replay.backtest import Policy, process_confined
     from agentgraph.testing.backtesting import Backtester
     from agentgraph.testing.cases import Batch
     from agentgraph.testing.export import write_test
@@ -120,9 +120,11 @@ def backtest(
             )
         note(f"Backtesting {targets[0].name} on {counted(len(runs), 'run')}.")
         runners = [Backtester(t.subject, store, None, policy, t.origin.model) for t in targets]
-        report, *others = DrivenExecutor().run(batch.run(runners, runs))
+        with process_confined(policy) as refused:
+            report, *others = DrivenExecutor().run(batch.run(runners, runs))
     control = others[0] if others else None
     reasons = list(_reasons_to_fail(report, control))
+    reasons += [f"A run outside any case, as in a thread of its own: {why}" for why in refused[:1]]
     if as_json:
         print_json(_as_json(report, control) | {"failed": reasons})
     else:

@@ -100,3 +100,10 @@ class Hooks:
 NO_HOOKS = Hooks()
 confined: ContextVar[Hooks | None] = ContextVar("confined", default=None)
 """In a backtest, the hooks of any run that the present code starts by itself."""
+confining_all: list[Hooks] = []
+"""In a process that does nothing but backtest, the hooks for threads that lack that variable."""
+
+
+def confinement() -> Hooks | None:
+    """The hooks that the present code is confined to, if any."""
+    return confined.get() or (confining_all[-1] if confining_all else None)

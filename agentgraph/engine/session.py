@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from agentgraph.engine.executors import Executor
-from agentgraph.engine.hooks import NO_HOOKS, Hooks, confined
+from agentgraph.engine.hooks import NO_HOOKS, Hooks, confinement
 from agentgraph.engine.nesting import Meter, Place, inside, restore
 from agentgraph.engine.progress import KEEP_PROGRESS, Keeper
 from agentgraph.engine.signals import Halt, Signal, Stop
@@ -57,7 +57,7 @@ class Session:
         self.durable = backend.durable
         self.executor = executor
         self.run_id = run_id
-        self.hooks = hooks if hooks.is_backtest else confined.get() or hooks
+        self.hooks = hooks if hooks.is_backtest else confinement() or hooks
         self.starter = inside.get()
         self.is_nested = bool(self.starter and self.starter.is_running)
         self.meter = Meter(self.starter)

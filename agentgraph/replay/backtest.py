@@ -4,14 +4,15 @@ import inspect
 import time
 from bisect import insort
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, takewhile
 from typing import Any, Literal, NoReturn, Protocol, cast
 
 from agentgraph.api.run import Run
-from agentgraph.engine.hooks import UNANSWERED, Hooks
+from agentgraph.engine.hooks import UNANSWERED, Hooks, confining_all
 from agentgraph.engine.signals import Halt
 from agentgraph.errors import AgentGraphError, DriftError, GraphError
 from agentgraph.graph.plan import Plan
@@ -42,7 +43,7 @@ from agentgraph.view.actions import (
 Outcome = Literal["same", "changed_actions", "changed_answer", "unfinished"]
 _MOST_REPEATS = 100  # of one recorded read, or changed code could poll for ever
 _READING = {  # of a backend's members
-    *("name", "durable", "close", "runs", "graphs", "is_asked_to_cancel"),
+    *("name", "durable", "close", "runs", "graphs", "count_free", "is_asked_to_cancel"),
     *("read", "read_recent", "find_keys", "mail"),
 }
 
@@ -235,7 +236,7 @@ class Backtest(Playback):
         return None
 
     def _action(self, scope: Scope, call: Call) -> Action:
-        action = shown(action_of_call(scope, call, self._within(scope)))
+        action = _shown(action_of_call(scope, call, self._within(scope)))
         fn = _function(call)
         if isinstance(fn, Absent) or getattr(fn, "__module__", "") == Absent.__module__:
             # It stands for a function in deps that are not there, whose name only the recording has.
@@ -432,7 +433,7 @@ class _Nested(Hooks):
         case.check()
         if case.is_own(call):
             return partial(case.call_live, call)
-        action = shown(action_of_call(scope, call, (scope.shape.name,)))
+        action = _shown(action_of_call(scope, call, (scope.shape.name,)))
         return case.missed_read(action) if call.read_only else self._stop_at(action)
 
     def answer(self, scope: Scope, question: Question) -> Any:
@@ -447,24 +448,60 @@ class _Nested(Hooks):
 
     def backend_for(self, backend: Backend) -> Backend:
         if backend.durable or backend is self._source:
-            return cast(Backend, _ReadOnly(backend, self._case))
+            return cast(Backend, _ReadOnly(backend, self._case.stop))
         return backend
 
 
-class _ReadOnly:
-    """A backend that stops the case at anything but reading."""
+class _Strays(Hooks):
+    """The hooks of a run in a thread that cannot be traced to its case. `refused` is what it tried."""
 
-    def __init__(self, backend: Backend, case: Backtest) -> None:
+    is_backtest = True
+
+    def __init__(self, live_reads: bool) -> None:
+        self.refused: list[str] = []
+        self._live_reads = live_reads
+
+    def stand_in(self, scope: Scope, call: Call) -> None:
+        fn = _function(call)
+        is_own = isinstance(fn, ManagedEffect) and fn.function is None
+        if not (call.read_only and (is_own or self._live_reads)):
+            self._stop(f"It would have called {_shown(action_of_call(scope, call))}.")
+
+    async def respond(self, scope: Scope, question: Question, responder: Any) -> None:
+        """No responder is asked."""
+
+    def backend_for(self, backend: Backend) -> Backend:
+        return cast(Backend, _ReadOnly(backend, self._stop)) if backend.durable else backend
+
+    def _stop(self, why: str) -> NoReturn:
+        self.refused.append(why)
+        raise Halt(CaseStoppedError(why))
+
+
+@contextmanager
+def process_confined(policy: Policy) -> Iterator[list[str]]:
+    """Keep every thread of this process from writing. Gives what those outside any case tried."""
+    confining_all.append(strays := _Strays(policy.live_reads))
+    try:
+        yield strays.refused
+    finally:
+        confining_all.remove(strays)
+
+
+class _ReadOnly:
+    """A backend that calls `stop` at anything but reading."""
+
+    def __init__(self, backend: Backend, stop: Callable[[str], NoReturn]) -> None:
         self._backend = backend
-        self._case = case
+        self._stop = stop
 
     def __getattr__(self, name: str) -> Any:
         if name not in _READING:
-            self._case.stop(f"It would have written to the store {self._backend.name}.")
+            self._stop(f"It would have written to the store {self._backend.name}.")
         return getattr(self._backend, name)
 
 
-def shown(action: Action) -> Action:
+def _shown(action: Action) -> Action:
     """`action` with its secrets masked, as the journal would have it."""
     return replace(action, arguments=masked(action.arguments, known_secrets()))
 

@@ -75,6 +75,32 @@ def test_it_does_not_pass_if_nothing_was_tested():
     assert "The scorer faulty failed on every case." in said
 
 
+def test_a_run_in_a_bare_thread_writes_nothing():
+    write(
+        "pooled.py",
+        """
+        from concurrent.futures import ThreadPoolExecutor
+
+        from agentgraph import Agent, open_store
+        from agentgraph.testing import ScriptedModel, judge
+        from shop import made
+
+        def prompt(deps):
+            with ThreadPoolExecutor() as pool, open_store(".agentgraph/runs.db") as store:
+                pool.submit(made().run, "5").exception()
+                pool.submit(made().run, "5", store=store).exception()
+            return "Help."
+
+        agent = Agent(made().model, prompt, made().tools, name="shop", deps=str).bind("deps")
+        fair = judge(ScriptedModel('{"reason": "", "grade": 5}'), "It is fair.")
+        """,
+    )
+    words = "backtest", "pooled.py:agent", "--limit", "1", "--scorer", "pooled.py:fair"
+    report = cli_json(*words, code=1)
+    assert report["failed"][0].endswith("It would have called refund(amount=5).")
+    assert (report["means"], len(cli_json("runs"))) == ({"fair": 1}, 12)
+
+
 def test_it_picks_runs(ids):
     def picked(*words):
         return [r["id"] for r in cli_json("backtest", "shop.py:agent", *words)["results"]]
