@@ -249,13 +249,14 @@ def _squeezed(
     whole = {state.first, *range(latest, len(messages))} - sizes.keys()
     free = max(0, room - len(LEFT_OUT) - sum(estimate(messages[index]) for index in whole))
     share = _fair_share([size for index, size in sizes.items() if index >= latest], free // 2)
+    uncut = {}
     for index, size in sizes.items():
         if size > (tokens := share if index >= latest else free // 2):
             head = cut(messages[index], longest).text.encode()[: tokens * CHARACTERS_PER_TOKEN]
             characters = max(len(head.decode(errors="ignore")), _FEWEST_CHARACTERS)
             shorter = held_to(messages[index], characters)
             if estimate(cut(shorter, longest)) < size:
-                messages[index] = shorter
+                uncut[index], messages[index] = messages[index], shorter
     summary_tokens = min(summary_tokens, free // 4)
     start, skills = _new_window(state, deps, room - summary_tokens, latest) or (
         latest,
@@ -263,6 +264,8 @@ def _squeezed(
     )
     if start == state.first + 1 and state.window.start <= state.first:
         start = state.first  # the query is sent anyway
+    for index in [index for index in uncut if index < start]:  # which are left out whole
+        messages[index] = uncut[index]
     return (start, skills), summary_tokens
 
 

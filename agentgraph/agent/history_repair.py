@@ -155,9 +155,13 @@ def hold_back(messages: list[Message], end: int, error: Mapping[str, Any]) -> bo
 def _last_error(run: Run[Any]) -> Mapping[str, Any]:
     """The attributes of the error that ended a request of the run's own, or the code of a refusal."""
     if current := run.current:
-        failures = [] if _is_act(current) else current.failures
-        is_ours = failures and {*failures[-1].classes} & _MODEL_ERRORS
-        return failures[-1].attributes if is_ours else {}
+        if _is_act(current) or not current.failures:
+            return {}
+        classes, attributes = {*current.failures[-1].classes}, current.failures[-1].attributes
+        hook = str(attributes.get("middleware"))
+        if "agentgraph.errors.RefusedError" in classes and hook.endswith("before_model"):
+            return {"code": "refusal"}
+        return attributes if classes & _MODEL_ERRORS else {}
     effects = (effect for step in reversed(run.steps) for effect in reversed(step.effects))
     reply = next((effect.result for effect in effects if effect.name == "model"), None)
     is_refusal = isinstance(reply, dict) and reply.get("finish") == "refusal"

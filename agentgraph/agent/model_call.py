@@ -1,6 +1,7 @@
 """Calling a model from a node, and holding its reply to the tool choice and the format."""
 
 import json
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from agentgraph.agent.deps import AgentDeps, inherited
 from agentgraph.agent.display import Kind, Update
-from agentgraph.agent.limits import check_spending
+from agentgraph.agent.limits import TOO_LONG, check_spending, cut
 from agentgraph.agent.middleware import RuledReply, ruled_reply, rules_for
 from agentgraph.agent.output import TEXT, Output, output_for
 from agentgraph.engine.context import Context
@@ -24,9 +25,11 @@ from agentgraph.support.text import shorten
 MAX_TRIES = 3
 _PARTIAL_SHARE = 64
 _NOT_YET = "This call has no result yet."
+_BLANK = "The model's reply was blank, and no tries are left. Recover the run, or add a Fallback."
 _CUT_OFF = ("length", "content_filter")
 _CUT_SHORT = {
     "length": "The model's reply was truncated at its token limit",
+    "context_window": "The model's reply was truncated at the end of its context window",
     "content_filter": "The provider's content filter cut the model's reply",
     "refusal": "The model gave a refusal",
 }
@@ -45,12 +48,14 @@ class _ModelCall(ManagedEffect):
         kind: Kind | None,
         is_answer: bool,
         output: Output,
+        is_last: bool,
     ) -> None:
         self._ctx = ctx
         self._deps = deps
         self.model = deps.model
         self._kind = kind
         self._is_answer = is_answer
+        self._is_last = is_last
         self._output = output
         self._key = key
         self._above = inherited(ctx)
@@ -73,12 +78,21 @@ class _ModelCall(ManagedEffect):
         return self.checked(reply)
 
     def checked(self, reply: Reply) -> Reply:
-        """Give `reply` back, or raise if it is an answer that was cut off. `recover` then asks again."""
-        if self._is_answer and reply.finish in _CUT_OFF and not reply.message.tool_calls:
-            if self._is_held:  # no rule has passed its text
-                reply = replace(reply, message=Message(role="assistant"))
-            raise _with_usage(ModelError(_cut_short(reply), code=reply.finish), reply)
-        return reply
+        """Give `reply` back, or raise if it ends the tries. That way `recover` asks again."""
+        is_final = self._is_answer and (self._is_last or not reply.message.tool_calls)
+        is_blank = self._is_answer and self._is_last and reply.is_blank
+        is_full = reply.finish == "context_window"
+        if not (is_blank or is_full or (is_final and reply.finish in _CUT_OFF)):
+            return reply
+        if self._is_held:  # no rule has passed its text
+            reply = replace(reply, message=Message(role="assistant"))
+        if is_blank:
+            raise _with_usage(ModelError(_BLANK, code="blank_reply"), reply)
+        if is_full and self._pieces:  # an agent makes room, and another reply follows
+            self.end("")
+            _retract(self._ctx, self._key, self._deps, self._kind, reply)
+        code = TOO_LONG if is_full else reply.finish
+        raise _with_usage(ModelError(_cut_short(reply), code=code), reply)
 
     async def reply_to(self, request: Request) -> Reply:
         """The model's reply, from the journal or from a call, as any middleware leaves it."""
@@ -132,9 +146,13 @@ async def call_model(
     kind: Kind | None = None,
     is_answer: bool = False,
     output: Output = TEXT,
+    is_last: bool = False,
 ) -> Reply:
-    """One model call, as an effect. With a `kind`, its text is emitted as updates of that kind."""
-    call = _ModelCall(ctx, key, deps, kind, is_answer, output)
+    """One model call, as an effect. With a `kind`, its text is emitted as updates of that kind.
+
+    An answer whose text was cut off raises. If the try `is_last`, so do cut-off calls and a blank.
+    """
+    call = _ModelCall(ctx, key, deps, kind, is_answer, output, is_last)
     reply = await call.reply_to(request)
     call.end(reply.message.text)
     return reply
@@ -165,7 +183,9 @@ async def usable_reply(
     is_thought = kind == "thought" and choice == "none"
     for number in range(1, tries + 1):
         own_key = key if number == 1 else f"{key}:{number}"
-        reply = await call_model(ctx, own_key, deps, request, kind, not is_thought, output)
+        reply = await call_model(
+            ctx, own_key, deps, request, kind, not is_thought, output, number == tries
+        )
         retract = partial(_retract, ctx, own_key, deps, kind, reply)
         input_tokens = input_tokens or reply.usage.input_tokens
         message = _within_choice(reply.message, choice)
@@ -181,8 +201,6 @@ async def usable_reply(
         said = [Message(role="assistant", text=message.text)] if message.text.strip() else []
         correction = Message(role="user", text=f"That reply cannot be used: {problem}")
         request = replace(request, messages=[*request.messages, *said, correction])
-    if error := _final_error(reply):
-        raise error
     raise ModelError(
         f"The model gave no usable reply in {tries} tries. It was last told: {shorten(problem, 500)}"
     )
@@ -203,16 +221,6 @@ def _within_choice(message: Message, tool_choice: str) -> Message:
     )
 
 
-def _final_error(reply: Reply) -> ModelError | None:
-    """The error for a last try that was cut off or blank."""
-    if reply.finish in _CUT_OFF:
-        return ModelError(_cut_short(reply), code=reply.finish)
-    if reply.is_blank:
-        problem = "The model's reply was blank, and no tries are left."
-        return ModelError(f"{problem} Recover the run, or add a Fallback.", code="blank_reply")
-    return None
-
-
 def _retract(ctx: Context[Any], key: str, deps: AgentDeps, kind: Kind | None, reply: Reply) -> None:
     if kind and reply.message.text:
         ctx.emit(Update("retract", "", key=key, agent=deps.name))
@@ -221,6 +229,8 @@ def _retract(ctx: Context[Any], key: str, deps: AgentDeps, kind: Kind | None, re
 def _cut_short(reply: Reply) -> str:
     if reply.finish == "length":
         return f"{_CUT_SHORT['length']}. Raise max_tokens."
+    if reply.finish == "context_window":
+        return f"{_CUT_SHORT['context_window']}."
     return f"{_CUT_SHORT[reply.finish]}: {shorten(reply.message.text, 200)!r}"
 
 
@@ -334,7 +344,7 @@ async def ask_model(
 
 
 def _as_messages(prompt: Any) -> list[Message]:
-    """A prompt as a history that providers accept. Calls that are still open get a result."""
+    """A prompt as a history that providers accept. Open calls get a result, and marks are kept to."""
     if isinstance(prompt, str):
         return [Message(role="user", text=prompt)]
     if not (prompt and isinstance(prompt, Sequence) and all(type(m) is Message for m in prompt)):
@@ -344,7 +354,8 @@ def _as_messages(prompt: Any) -> list[Message]:
         )
     messages = []
     for message, following in zip_longest(prompt, prompt[1:]):
-        messages.append(message)
+        is_marked = message.sent_characters is not None
+        messages.append(cut(message, sys.maxsize) if is_marked else message)
         for call in () if following and following.role == "tool" else message.tool_calls:
             messages.append(Message(role="tool", text=_NOT_YET, tool_call_id=call.id))
     if problem := history_problem(messages):

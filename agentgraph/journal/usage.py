@@ -55,6 +55,8 @@ class Charge:
     @classmethod
     def of(cls, outcome: object) -> "Charge | None":
         """The charge that a result or an error states beside its `usage`."""
+        if isinstance(outcome, BaseException) and "usage" not in vars(outcome):
+            return None  # one from the journal has lost it, and raises if it is read
         if not isinstance(getattr(outcome, "usage", None), Usage):
             return None
         model, cost = getattr(outcome, "model", None), getattr(outcome, "cost", None)

@@ -48,7 +48,7 @@ _USUAL_LIMIT = 16_000
 _CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"type": "any"}}
 _FINISHES: dict[str, Finish] = {
     "max_tokens": "length",
-    "model_context_window_exceeded": "length",
+    "model_context_window_exceeded": "context_window",
     "refusal": "refusal",
 }
 _GROWING_FIELDS = ("text", "thinking", "signature", "partial_json")

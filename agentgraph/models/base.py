@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 from agentgraph.journal.usage import Usage, stored_unless
 from agentgraph.models.messages import Message
 
-Finish = Literal["stop", "tool_calls", "length", "content_filter", "refusal"]
+Finish = Literal["stop", "tool_calls", "length", "context_window", "content_filter", "refusal"]
 OnText = Callable[[str], object]
 
 

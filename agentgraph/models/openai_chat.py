@@ -17,7 +17,8 @@ from agentgraph.models.request import NO_SIGNATURE, files_of_results
 from agentgraph.models.response import CallDraft, ResponseReader
 
 _CUT_SHORT: dict[Finish, re.Pattern[str]] = {
-    "length": re.compile("length|max_tokens|context_window"),
+    "context_window": re.compile("model_length|context_window"),
+    "length": re.compile("length|max_tokens"),
     "content_filter": re.compile("content_filter|safety|sensitive|recitation"),
     "refusal": re.compile("refusal"),
 }

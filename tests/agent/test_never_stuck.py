@@ -11,14 +11,16 @@ from agentgraph import (
     Agent,
     AgentGraphWarning,
     Limits,
+    Middleware,
     ModelError,
     ReActAgent,
+    RefusedError,
     TokenLimitError,
     Usage,
     open_store,
     tool,
 )
-from agentgraph.agent import Update
+from agentgraph.agent import AGENT, Update, ask_model, general
 from agentgraph.agent.limits import estimate_request
 from agentgraph.models import Document, Fallback, Image, Message, Price, Reply
 from agentgraph.testing import ScriptedModel, call, explore
@@ -104,6 +106,7 @@ STEPS = st.one_of(
             "",
             " \n",
             ended("length", "It"),
+            ended("context_window", "It"),
             ended("refusal"),
             ModelError("Down.", status=503),
         ]
@@ -270,6 +273,43 @@ def test_a_bad_message_that_never_reached_the_model_does_not_fail_the_next(cls):
     assert agent.run("Hello?").output == "ok"
 
 
+def test_what_middleware_refuses_is_not_put_to_it_again():
+    class Guard(Middleware):
+        async def before_model(self, request, ctx):
+            if "secret" in text_of(request):
+                raise RefusedError("No secrets.")
+            return request
+
+    agent = on(Strict(), middleware=[Guard()])
+    with pytest.raises(RefusedError):
+        agent.run("A secret.", thread="t")
+    assert agent.run("Hello?", thread="t").output == "ok"
+
+
+def test_a_node_that_passes_the_history_to_ask_model_is_not_stuck_either():
+    async def screen(state, ctx):
+        await ask_model(ctx, "screen", ctx.deps.model, state.messages)
+
+    agent = on(Strict(["", "Fine."]), table={screen: general.think, **AGENT})
+    with pytest.raises(ModelError, match="Too long"):
+        agent.run(PASTE)
+    assert agent.run("Hello?").output == "ok"
+
+
+def test_a_reply_that_fills_the_window_is_asked_for_again_with_more_room():
+    agent = on(model := Strict(["y" * 2000, ended("context_window", "It is"), "Whole."]))
+    agent.run("Talk.")
+    assert agent.run("More.").output == "Whole."
+    assert len(text_of(model.requests[-1])) < 100
+
+
+def test_a_run_that_failed_on_a_discarded_reply_replays():
+    agent = on(Strict([ended("length", "It")]))
+    with pytest.raises(ModelError) as caught:
+        agent.run("Go.")
+    assert agent.replay(caught.value.run).status == "failed"
+
+
 def test_an_outage_holds_nothing_back():
     agent = on(model := Strict([ModelError("Down.", status=503)]))
     with pytest.raises(ModelError):
@@ -334,6 +374,7 @@ def test_a_blank_reply_is_asked_for_again_and_then_fails():
     with pytest.raises(ModelError, match="blank") as caught:
         agent.run("And now?")
     assert caught.value.code == "blank_reply"
+    assert agent.recover(caught.value.run).output == "Five."
 
 
 def test_blank_replies_go_to_the_fallback_and_are_paid_for():
@@ -349,5 +390,6 @@ def test_blank_replies_go_to_the_fallback_and_are_paid_for():
 def test_calls_that_keep_being_cut_off_name_max_tokens():
     half = Reply(Message("assistant", tool_calls=(call("add"),)), finish="length")
     agent = agent_for([half] * 3 + [call("add", a=1, b=2), "3"])
-    with pytest.raises(ModelError, match="Raise max_tokens"):
+    with pytest.raises(ModelError, match="Raise max_tokens") as caught:
         agent.run("Add.")
+    assert agent.recover(caught.value.run).output == "3"

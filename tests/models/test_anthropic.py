@@ -156,7 +156,7 @@ def test_other_stop_reasons(claude, stream):
     reasons = "model_context_window_exceeded", "refusal", "schema_enforcement_failed"
     claude.play(*(Say(calls=[("add", {})], finish=reason) for reason in reasons))
     replies = [ask(claude.model(), stream=stream) for _ in range(2)]
-    assert [reply.finish for reply in replies] == ["length", "refusal"]
+    assert [reply.finish for reply in replies] == ["context_window", "refusal"]
     assert replies[1].message.tool_calls == ()
     assert error_of(claude.model(), stream=stream).retryable
 

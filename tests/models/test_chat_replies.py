@@ -119,7 +119,11 @@ def test_streamed_fragments_find_their_call(server, kind):
 @streamed_or_not
 @pytest.mark.parametrize(
     ("reason", "finish"),
-    [("length", "length"), ("model_length", "length"), ("content_filter", "content_filter")],
+    [
+        ("length", "length"),
+        ("model_length", "context_window"),
+        ("content_filter", "content_filter"),
+    ],
 )
 def test_a_reply_that_was_cut_short_says_so_even_with_calls(server, stream, reason, finish):
     server.play(completion("Hm", tool_call("add", '{"a'), finish=reason))

@@ -116,7 +116,7 @@ def test_a_reply_ends_where_the_window_does(folder):
     size = ask(LocalModel(folder)).usage.input_tokens
     edit(folder / "config.json", max_position_embeddings=size + 2)
     reply = ask(LocalModel(folder))
-    assert (reply.finish, reply.usage.output_tokens) == ("length", 2)
+    assert (reply.finish, reply.usage.output_tokens) == ("context_window", 2)
 
 
 @pytest.mark.parametrize(

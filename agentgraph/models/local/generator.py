@@ -87,7 +87,8 @@ class Generator:
 
         usage = Usage(len(prompt), written, cached_input_tokens=cached)
         if not (ended or calls):
-            return Reply(Message("assistant", splitter.text), usage, "length")
+            end: Finish = "length" if limit == sampling.max_tokens else "context_window"
+            return Reply(Message("assistant", splitter.text), usage, end)
         on_text(splitter.flush())
         calls = calls or (syntax.read(splitter.markup) if splitter.markup else ())
         finish: Finish = "tool_calls" if calls else "stop"
