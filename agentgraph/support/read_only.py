@@ -1,0 +1,31 @@
+"""Which `read_only` tool the present code works for. The engine refuses it irreversible effects."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+reader: ContextVar[str | None] = ContextVar("reader", default=None)
+
+
+@contextmanager
+def only_reading(tool: str | None) -> Iterator[None]:
+    """Have all in this block, at any depth, work for that `read_only` tool, or for none."""
+    before = reader.get()
+    reader.set(tool)
+    try:
+        yield
+    finally:
+        reader.set(before)
+
+
+def only_reads(tool: str, effect: str) -> str:
+    """Why an irreversible `effect` did not begin under a `read_only` tool. The log gets the fix."""
+    logging.getLogger("agentgraph").warning(
+        "%s was refused, since the tool %s is read_only. If it changes nothing, mark it read_only "
+        "too. If it does, take the mark off %s; parallel=True also runs calls side by side.",
+        effect,
+        tool,
+        tool,
+    )
+    return f"{effect} did not run, because it may change something and {tool} is read_only."
