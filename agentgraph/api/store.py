@@ -121,13 +121,12 @@ class Store:
         )
 
     def __contains__(self, id: str) -> bool:
-        return any(run.id == id for run in self.backend.runs(Query(prefix=id, limit=1)))
+        return bool(self.backend.runs(Query(id=id)))
 
     def info(self, id: str) -> RunInfo:
         """Where a run stands, without reading its journal."""
-        for info in self.backend.runs(Query(prefix=id, limit=1)):
-            if info.id == id:
-                return info
+        for info in self.backend.runs(Query(id=id)):
+            return info
         raise missing(id, self.backend.name)
 
     def find(self, name: str) -> RunInfo:

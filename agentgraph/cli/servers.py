@@ -253,8 +253,12 @@ def worker(
 
 
 def _load_schedules(names: list[str] | None) -> list[Any]:
-    values = [load_value(name, Path.cwd()) for name in names or ()]
-    return [one for value in values for one in (value if isinstance(value, list) else [value])]
+    schedules = []
+    for name in names or ():
+        if (value := load_value(name, Path.cwd())) is None:
+            raise UsageError(f"{name} is no Schedule. Name one as file.py:name or module:name.")
+        schedules += value if isinstance(value, list | tuple) else [value]
+    return schedules
 
 
 class _LogLines(logging.Handler):

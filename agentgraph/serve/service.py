@@ -81,7 +81,13 @@ class _WorkerThread:
                 self._thread.start()
 
     async def _work(self) -> None:
-        serving = asyncio.create_task(self.worker.serve(once=False))
+        async def serve() -> None:
+            try:
+                await self.worker.serve(once=False)
+            except Exception as error:
+                logging.getLogger("agentgraph").error("The worker has died: %s", Failure.of(error))
+
+        serving = asyncio.create_task(serve())
         await in_thread(self._stopping.wait)
         serving.cancel()
         await asyncio.wait([serving])
@@ -276,8 +282,8 @@ class Service:
 
     def _find(self, caller: Caller, id: str) -> RunInfo:
         """The served run with this id, or the one to which the caller gave it as a key."""
-        found = self._runs(prefix=id, limit=1) if id.isascii() and id.isalnum() else []
-        found = [info for info in found if info.id == id] or [
+        found = self._runs(id=id) if id.isascii() and id.isalnum() else []
+        found = found or [
             info
             for name in self.served
             for info in self._runs(key=self.stored_name(name, caller, "key", id))

@@ -197,6 +197,7 @@ class Query:
     is_leaf: bool = False
     heads: Heads | None = None
     graphs: Sequence[str] = ()  # any of these
+    id: str | None = None
     ids: Collection[str] = ()  # with these, `parents` or `threads`, the runs come in any order
     parents: Collection[str] = ()
     threads: Collection[str] = ()
@@ -216,6 +217,7 @@ class Query:
             ("id", "<", self.prefix + "\x7f" if self.prefix else None),
             ("parent", "=", self.parent),
             ("parent", "in", set(self.parents) or None),
+            ("id", "=", self.id),
             ("key", "=", self.key),
             ("thread", "=", self.thread),
             ("thread", "in", set(self.threads) or None),
@@ -227,7 +229,7 @@ class Query:
     @property
     def is_narrow(self) -> bool:
         """Whether it names its runs by id, key, thread or parent, so that an index finds them."""
-        return any(
+        return self.id is not None or any(
             (self.prefix, self.ids, self.key, self.thread, self.parent, self.parents, self.threads)
         )
 

@@ -102,7 +102,7 @@ def _delete_if_over(backend: Backend, runs: list[RunInfo], before: float) -> boo
     except ConflictError:  # one is in use, or built on
         return False
     except StoreError:
-        if backend.runs(Query(ids=[runs[0].id])):
+        if backend.runs(Query(id=runs[0].id)):
             raise
         return False  # someone else has just deleted it
     return True

@@ -240,8 +240,8 @@ class MemoryBackend:
         with self._lock:
             entries = self._entries
             among: Reversible[str] = entries
-            if query.prefix in entries and query.limit == 1:
-                among = [query.prefix]
+            if query.id is not None:
+                among = [query.id] if query.id in entries else []
             elif query.ids:
                 among = [id for id in query.ids if id in entries]
             elif query.parents:

@@ -455,10 +455,12 @@ class PostgresBackend:
         where, values = _conditions(query)
         values |= {"me": self._owner.key, "limit": query.limit, "offset": query.offset}
         order = _order_of_poll(query)
-        statement = (
-            f"{LIST} WHERE {where} ORDER BY {order or query.order}"
-            " LIMIT %(limit)s OFFSET %(offset)s"
-        )
+        # With the page's size as a value, a large store's planner would plan each call anew.
+        page = f"LIMIT {'ALL' if query.limit is None else int(query.limit)}"
+        if not (order or query.is_narrow):  # a rare status and a common one need different plans
+            page = "LIMIT %(limit)s"
+        page += " OFFSET %(offset)s" if query.offset else ""
+        statement = f"{LIST} WHERE {where} ORDER BY {order or query.order} {page}"
         if order:
             rows = _poll(connection, statement, values)
         else:  # a rare text and a common one need different plans

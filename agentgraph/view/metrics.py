@@ -95,7 +95,7 @@ class Metrics:
         return {"agentgraph.graph": self._graph_of(event.run_id)}
 
     def _read_graph(self, run_id: str) -> str:
-        return next((info.graph for info in self._backend.runs(Query(ids=[run_id]))), "")
+        return next((info.graph for info in self._backend.runs(Query(id=run_id))), "")
 
     def _queue_age(self, graph: str) -> float:
         oldest = self._backend.runs(Query(graph=graph, is_free=True, limit=1))

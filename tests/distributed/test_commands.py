@@ -154,7 +154,7 @@ def test_the_examples_of_the_deployment_page(via, database, temporal, monkeypatc
     commands = re.findall(r"^agentgraph (.*--temporal) \$TEMPORAL_ADDRESS", page, re.MULTILINE)
     serve, run, approve = ([*shlex.split(command), temporal.address] for command in commands)
     with process(*serve) as worker:
-        assert worker.stderr.readline() == "Serving refunds.\n"
+        assert worker.stderr.readline().endswith(" INFO Serving refunds.\n")
         cli(*run, code=3)
         cli(*approve)
         for example in examples:

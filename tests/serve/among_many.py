@@ -1,10 +1,11 @@
-"""What each route costs in a small store, and once SQL has added 200,000 runs to it.
+"""What each route costs in a small store, and in one to which SQL has added 200,000 runs.
 
     python -m tests.serve.among_many sqlite|postgres
 
 Half of the added runs are "heavy"'s, and none is "light"'s. Each time is the least of several.
 """
 
+import logging
 import sqlite3
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from tests.serve.serving import serving
 from tests.serve.test_chat import body
 from tests.servers import Postgres, sql
 
-RUNS, ROUNDS, names = 200_000, 6, count()
+RUNS, ROUNDS, names = 200_000, 20, count()
 _ROWS = f"""
 WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < {RUNS - 1}),
 made AS (
@@ -46,8 +47,7 @@ FILL_POSTGRES = f"""
 INSERT INTO agentgraph.labels
 SELECT number, (SELECT tags FROM agentgraph.labels LIMIT 1) || jsonb_build_object('caller', caller),
     '', NULL, '', ''
-FROM agentgraph.runs WHERE events = 0;
-ANALYZE
+FROM agentgraph.runs WHERE events = 0
 """
 
 
@@ -97,36 +97,42 @@ def every_route(user, times):
     ask("health", "GET", "/health")
 
 
-def measure(site):
-    times = {name: defaultdict(list) for name in ("light", "heavy")}
-    for _ in range(ROUNDS):
-        for name, own in times.items():
-            every_route(site[name], own)
-    return {name: {label: min(t) for label, t in own.items()} for name, own in times.items()}
+def fill(location):
+    if location.startswith("postgres"):
+        sql(location, FILL_POSTGRES)
+        sql(location, "VACUUM ANALYZE")
+    else:
+        with closing(sqlite3.connect(location)) as db:
+            db.executescript(FILL_SQLITE)
 
 
 def main(kind):
+    logging.disable()
     model = ScriptedModel(lambda r: KeyError if r.messages[-1].text == "Fail." else "Hello.")
     subjects = only(work, name="graph"), Agent(model, name="agent")
     with ExitStack() as stack:
         if kind == "postgres":
-            location = stack.enter_context(Postgres()).new_database()
+            server = stack.enter_context(Postgres())
+            places = [server.new_database(), server.new_database()]
         else:
-            location = stack.enter_context(tempfile.TemporaryDirectory()) + "/runs.db"
-        site = stack.enter_context(serving(*subjects, location=location, authenticate=authenticate))
-        small = measure(site)
-        if kind == "postgres":
-            sql(location, FILL_POSTGRES)
-        else:
-            with closing(sqlite3.connect(location)) as db:
-                db.executescript(FILL_SQLITE)
-        large = measure(site)
-    for label in small["light"]:
-        cells = (
-            f"{name} {small[name][label] * 1e3:6.1f} ms, then {large[name][label] * 1e3:6.1f}"
-            for name in small
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            places = [f"{folder}/small.db", f"{folder}/large.db"]
+        small, large = (
+            stack.enter_context(serving(*subjects, location=place, authenticate=authenticate))
+            for place in places
         )
-        print(f"{label:12}", *cells, sep="   ")
+        every_route(large["light"], defaultdict(list))
+        fill(places[1])
+        times = {
+            user: defaultdict(list) for user in (small["light"], large["light"], large["heavy"])
+        }
+        for _ in range(ROUNDS):
+            for user, own in times.items():
+                every_route(user, own)
+    print(f"{'':12} small store, then the light and the heavy caller among {RUNS:,} runs")
+    for label in times[small["light"]]:
+        base, *others = (min(own[label]) for own in times.values())
+        print(f"{label:12} {base * 1e3:5.1f} ms", *(f"{other / base:.2f}x" for other in others))
 
 
 if __name__ == "__main__":
