@@ -13,6 +13,7 @@ from agentgraph.view import Metrics
 from tests.cli.driving import cli, cli_json
 from tests.kit import Box, only
 from tests.serve.serving import authenticate, serving
+from tests.serve.test_chat import body
 from tests.servers import eventually
 
 plain = only(lambda box: None, name="plain")
@@ -40,7 +41,7 @@ def test_with_the_database_down_requests_are_refused_and_hold_no_thread(
     database, postgres, monkeypatch
 ):
     monkeypatch.setattr("agentgraph.stores.postgres.PATIENCE_SECONDS", 3600)
-    with serving(plain, location=database) as site, ThreadPoolExecutor(10) as pool:
+    with serving(plain, priced([]), location=database) as site, ThreadPoolExecutor(10) as pool:
         id = (ada := site["ada"]).start("plain", {})
         ada.stop(id)
         postgres.stop()
@@ -48,6 +49,9 @@ def test_with_the_database_down_requests_are_refused_and_hold_no_thread(
             for request in (
                 lambda _: ada.post("/plain/runs", {"input": {}}),
                 lambda _: ada.http.get(f"/runs/{id}"),
+                lambda _: ada.http.get(f"/runs/{id}/events"),
+                lambda _: ada.post("/a/ag-ui", body("ag-ui", "1: Hi.")),
+                lambda _: ada.post("/a/ai-sdk", body("ai-sdk", "1: Hi.")),
                 lambda _: ada.http.get("/health"),
             ):
                 assert {reply.status_code for reply in pool.map(request, range(10))} == {503}
