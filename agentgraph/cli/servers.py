@@ -253,7 +253,7 @@ def worker(
 
 
 def _load_schedules(names: list[str] | None) -> list[Any]:
-    schedules = []
+    schedules: list[Any] = []
     for name in names or ():
         if (value := load_value(name, Path.cwd())) is None:
             raise UsageError(f"{name} is no Schedule. Name one as file.py:name or module:name.")

@@ -251,7 +251,8 @@ class MemoryBackend:
             elif query.threads:
                 among = [id for thread in query.threads for id in self._threads.get(thread, ())]
             elif query.tags:
-                among = min((self._tagged.get(tag, {}) for tag in query.tags.items()), key=len)
+                tagged = [self._tagged.get(tag, {}) for tag in query.tags.items()]
+                among = min(tagged, key=len).keys()
             ids, filters = among if query.is_free else reversed(among), query.filters
             found: Iterable[RunInfo] = (
                 entries[run_id].info() for run_id in ids if entries[run_id].matches(query, filters)

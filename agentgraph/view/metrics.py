@@ -21,7 +21,8 @@ _WAIT_BUCKETS = [0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800]
 
 
 class _Store(Protocol):
-    backend: Backend
+    @property
+    def backend(self) -> Backend: ...
 
 
 class Metrics:
