@@ -95,9 +95,9 @@ async def _leave_snapshot(session: Session) -> None:
     """Spare the run's next owner its history. If that fails, it costs them only time."""
 
     def save(seq: int) -> None:
-        with suppress(AgentGraphError, ValueError):
+        with suppress(AgentGraphError, ValueError, LookupError):
             session.writer.store()
-            save_snapshot(session.backend, session.run_id, session.writer.token, seq)
+            save_snapshot(session.backend, session.record, session.writer.token, seq)
 
     if seq := place_for_snapshot(session.record):
         await session.use_store(partial(save, seq))

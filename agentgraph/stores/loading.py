@@ -127,21 +127,18 @@ def place_for_snapshot(record: Record) -> int | None:
     return None
 
 
-def save_snapshot(backend: Backend, run_id: str, token: int, seq: int) -> None:
+def save_snapshot(backend: Backend, owned: Record, token: int, seq: int) -> None:
     """Store the snapshot of a claimed run at `seq`, if the events since the last one outweigh that.
 
     It is folded anew from the store, since nodes and listeners may have edited the owner's record.
     """
-    last, lines = backend.read_recent(run_id)
-    if last and last.seq < seq:
-        weight = sum(len(line) + EVENT_WEIGHT for line in lines[1 : seq + 1 - last.seq])
-        if weight < len(last.body):
-            return
+    run_id = owned.id
+    last, lines = backend.read_recent(run_id) if owned.skipped else (None, backend.read(run_id))
+    since = seq - (last.seq if last else 0)
+    if last and sum(len(line) + EVENT_WEIGHT for line in lines[1 : since + 1]) < len(last.body):
+        return
     record = _fold_recent(backend, run_id, last, lines, seq + 1)
-    first = last.seq if last else 0
-    body = snapshot_of(
-        record, lines[seq - first :] if record.skipped else backend.read(run_id, seq)
-    )
+    body = snapshot_of(record, lines[since:])
     keys = [_digest(*place) for place, unread in record.mailbox.keys.items() if not unread]
     backend.save_snapshot(run_id, token, Snapshot(seq, body), keys)
 
