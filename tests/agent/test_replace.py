@@ -13,6 +13,7 @@ from agentgraph import (
     Agent,
     Client,
     ConflictError,
+    Context,
     Decision,
     Graph,
     GraphError,
@@ -142,6 +143,20 @@ def test_it_holds_at_any_depth(way):
     run = bank.answer(run, "retry" if "graph" in way else True)
     assert (run.status, bank.paid) == ("done", [5, 5])
     assert bank.agent.replay(run).status == "done"
+
+
+def test_it_holds_for_the_effects_of_a_tool_that_runs_as_a_node():
+    bank = Bank()
+
+    @tool(as_node=True)
+    async def settle(amount: int, ctx: Context[None]) -> str:
+        """Settle."""
+        return await ctx.effect("pay", bank.pay.fn, amount)
+
+    bank.agent = bank.agent_with(tools=[settle, bank.pay])
+    run = bank.say('settle {"amount": 5}')
+    for text in ('Do settle {"amount": 5}', PAY):
+        assert ((run := bank.say(text, replace=run)).status, bank.paid) == ("paused", [5])
 
 
 def test_a_paused_turn_that_is_replaced_can_no_longer_be_approved():

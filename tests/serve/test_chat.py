@@ -250,6 +250,12 @@ def test_a_threads_messages_have_only_what_a_stream_would():
         assert history(site["ada"]) == ["a", "Three."]
 
 
+def test_a_final_tools_result_follows_the_text_that_streamed():
+    total = tool(lambda: "42.", name="total", final=True)
+    with serving(agent_for([["Adding. ", call("total")]], total, name="shop")) as site:
+        assert say(site["ada"], "ai-sdk", "1: a") == "Adding. 42."
+
+
 def test_a_failed_turn_is_tried_again_by_its_own_caller(site):
     id = (ada := site["ada"]).stop(ada.start("shop", "fail"))["id"]
     assert site["bob"].post(f"/runs/{id}/recover").status_code == 404
