@@ -36,7 +36,6 @@ from agentgraph.stores.base import (
     Query,
     RunInfo,
     missing,
-    searchable,
 )
 from agentgraph.stores.last_turns import forget_turns
 from agentgraph.stores.live_status import follow_events
@@ -48,6 +47,7 @@ from agentgraph.stores.loading import (
     look_up_keys,
 )
 from agentgraph.stores.memory import MemoryBackend
+from agentgraph.stores.search import search_words
 from agentgraph.stores.writing import Writer, labels_of, position_of
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.text import checked_name
@@ -103,7 +103,7 @@ class Store:
         limit: int | None = None,
         offset: int = 0,
     ) -> list[RunInfo]:
-        """The runs that match, newest first. `search` is text in a run's input, output, error or names."""
+        """The runs that match, newest first. `search` has words of a run's input, output, error or names."""
         statuses = (status,) if isinstance(status, str) else status
         return self.backend.runs(
             Query(
@@ -116,7 +116,7 @@ class Store:
                 None,
                 checked_tags(tags or {}),
                 thread,
-                searchable(search),
+                search_words(search),
             )
         )
 

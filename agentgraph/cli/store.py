@@ -39,8 +39,9 @@ from agentgraph.journal.events import Status
 from agentgraph.journal.steps import Step
 from agentgraph.journal.usage import dollars
 from agentgraph.stores import deleting
-from agentgraph.stores.base import Query, RunInfo, searchable
+from agentgraph.stores.base import Query, RunInfo
 from agentgraph.stores.live_status import runs_standing
+from agentgraph.stores.search import search_words
 from agentgraph.support.secrets import without_password
 from agentgraph.support.text import file_stem, shorten, visible
 from agentgraph.targets.actions import run_to_change
@@ -84,7 +85,7 @@ def runs(
         graph=graph,
         tags=checked_tags(read_tags(tags) or {}),
         thread=thread,
-        search=searchable(search),
+        search=search_words(search),
         limit=limit + 1,
         offset=(page - 1) * limit,
     )

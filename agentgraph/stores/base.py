@@ -2,7 +2,6 @@
 
 import re
 import time
-import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
@@ -15,7 +14,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 from agentgraph.errors import ConflictError, StoreError
 from agentgraph.journal.events import Status
 from agentgraph.journal.usage import NOTHING
-from agentgraph.support.text import encodable
 
 MAX_UNREAD_BYTES = 16 * 2**20
 CALLER = "caller"
@@ -188,7 +186,7 @@ class Query:
     key: str | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
     thread: str | None = None
-    search: str = ""
+    search: Sequence[str] = ()  # as `search_words` gives them
     due_by: float | None = None
     updated_before: float | None = None
     is_free: bool = False
@@ -434,8 +432,3 @@ def has_child(run_id: str, child: str) -> ConflictError:
     return ConflictError(
         f"Run {child} builds on run {run_id}. Delete it first, or both at once with cascade."
     )
-
-
-def searchable(text: str) -> str:
-    """Normalise text for a search: case folded, and in one Unicode form."""
-    return unicodedata.normalize("NFC", encodable(text).casefold()).replace("\0", "")

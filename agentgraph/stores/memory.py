@@ -24,6 +24,7 @@ from agentgraph.stores.base import (
     RunInfo,
     Snapshot,
 )
+from agentgraph.stores.search import has_words
 
 
 @dataclass(slots=True)
@@ -67,7 +68,10 @@ class _Entry:
         return (
             query.tags.items() <= self.labels.tags.items()
             and not (query.is_free and (self.owned or self.position.status != "running"))
-            and (query.search in self.labels.words or query.search in self.position.outcome)
+            and (
+                not query.search
+                or has_words(self.labels.words + self.position.outcome, query.search)
+            )
         )
 
     def info(self) -> RunInfo:

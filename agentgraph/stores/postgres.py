@@ -50,7 +50,8 @@ from agentgraph.stores.base import (
     Snapshot,
     UnreachableError,
 )
-from agentgraph.stores.postgres_schema import Connection, prepare
+from agentgraph.stores.postgres_schema import INDEXED_TEXT, Connection, prepare
+from agentgraph.stores.search import SHORTEST_JOINED, spaced_out
 from agentgraph.support.secrets import without_password
 
 # For a row of `runs`. The lock can be had only when the session that held it is gone.
@@ -531,9 +532,13 @@ def _conditions(query: Query) -> tuple[str, dict[str, Any]]:
         by_index = "number = ANY(ARRAY(SELECT run FROM agentgraph.labels WHERE tags @> %(tags)s))"
         conditions.append(by_index if query.is_last_turn else "tags @> %(tags)s")
         values["tags"] = Jsonb(dict(query.tags))
-    if query.search:
-        conditions.append("words || outcome LIKE %(pattern)s")
-        values["pattern"] = "%" + re.sub(r"[\\%_]", r"\\\g<0>", query.search) + "%"
+    for n, word in enumerate(query.search):
+        values[f"part{n}"] = "%" + re.sub(r"[\\%_]", r"\\\g<0>", word) + "%"
+        has = f"words LIKE %(part{n})s OR outcome LIKE %(part{n})s"
+        if len(word) >= SHORTEST_JOINED:
+            values[f"spaced{n}"] = spaced_out(word)
+            has = f"{INDEXED_TEXT} LIKE %(part{n})s AND ({has} OR words || outcome ~ %(spaced{n})s)"
+        conditions.append(f"({has})")
     return " AND ".join(conditions) or "true", values
 
 

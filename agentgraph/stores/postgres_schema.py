@@ -8,10 +8,13 @@ from typing import Any
 import psycopg
 
 from agentgraph.errors import StoreError
+from agentgraph.stores.search import searchable
 from agentgraph.stores.writing import cost_in, labels_in
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 SCHEMA_VERSION = 3
+# Without spaces, so that words which a search writes together are found too.
+INDEXED_TEXT = "replace(words || outcome, ' ', '')"
 _SETUP_LOCK = int.from_bytes(b"agph")
 
 # A new store is made in format 1 and upgraded like any other, so the two cannot differ.
@@ -156,10 +159,10 @@ def _upgrade(connection: Connection) -> None:
         if _finds(connection, "agentgraph.store WHERE version = 1"):
             connection.execute(_TO_FORMAT_2)
             _add_labels(connection)
-            _index_words(connection)
         if _finds(connection, "agentgraph.store WHERE version = 2"):
             connection.execute(_TO_FORMAT_3)
             _add_costs(connection)
+            _index_words(connection)
 
 
 def _add_labels(connection: Connection) -> None:
@@ -184,10 +187,19 @@ def _add_costs(connection: Connection) -> None:
 
 def _index_words(connection: Connection) -> None:
     """Index the text for search, if this user may add pg_trgm. Without it, search reads every row."""
+    connection.execute("DROP INDEX IF EXISTS agentgraph.labels_expr_idx")  # that of format 2
+    with connection.cursor("texts") as texts, connection.cursor() as updates:
+        texts.execute("SELECT words, outcome, run FROM agentgraph.labels")
+        while rows := texts.fetchmany(1000):
+            plain = {(searchable(words), searchable(outcome), run) for words, outcome, run in rows}
+            updates.executemany(
+                "UPDATE agentgraph.labels SET words = %s, outcome = %s WHERE run = %s",
+                plain - set(rows),
+            )
     with suppress(psycopg.DatabaseError), connection.transaction():
         connection.execute("CREATE EXTENSION IF NOT EXISTS pg_trgm")
         connection.execute(
-            "CREATE INDEX ON agentgraph.labels USING gin ((words || outcome) gin_trgm_ops)"
+            f"CREATE INDEX ON agentgraph.labels USING gin ({INDEXED_TEXT} gin_trgm_ops)"
         )
 
 

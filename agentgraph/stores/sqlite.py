@@ -407,12 +407,14 @@ _COMPUTED = {
     "forked_from": "(SELECT forked_from FROM words WHERE run = number)",
 }
 _COLUMNS = ", ".join(_COMPUTED.get(column, column) for column in COLUMNS)
-_HAS_WORDS = "(SELECT instr(words, ?) OR instr(outcome, ?) FROM words WHERE run = number)"
-_ANY_THAT_BEGINS_SO = """trigrams MATCH (
-    SELECT coalesce(group_concat('"' || replace(term, '"', '""') || '"', ' OR '), '""')
+_HAS_WORD = """(instr(words, ?) OR instr(outcome, ?)
+    OR instr(replace(words || outcome, ' ', ''), ?) AND is_joined(words || outcome, ?))"""
+_ANY_THAT_BEGINS_SO = """(
+    SELECT '(' || coalesce(group_concat('"' || replace(term, '"', '""') || '"', ' OR '), '""') || ')'
     FROM known_trigrams WHERE term BETWEEN ? AND ?
 )"""
 _MOST_TRIGRAMS = 64
+_MOST_SHORT_WORDS = 2
 _IS_FREE = "status = 'running' AND (owner IS NULL OR NOT is_owned(id, owner))"
 _FIRST = """(
     SELECT number FROM runs AS r INDEXED BY runs_by_lane WHERE {} ORDER BY lane, number LIMIT 1
@@ -432,11 +434,12 @@ _IS_NEXT = "(thread IS NULL OR number = {})".format(
 def listing(query: Query) -> tuple[str, list[object]]:
     """Make the SELECT statement for a query, and its values."""
     source, order, conditions = "runs", query.order, _conditions(query)
-    is_one_letter = len(query.search) == 1 and query.search.isascii()  # likely in the first rows
-    if query.search and not is_one_letter and order == "number DESC" and not query.is_narrow:
+    # A single letter is likely to be in the first rows.
+    telling = [word for word in query.search if not (len(word) == 1 and "a" <= word <= "z")]
+    if telling and order == "number DESC" and not query.is_narrow:
         # The index gives candidates newest first, so a page ends the search.
         source, order = "trigrams CROSS JOIN runs ON number = trigrams.rowid", "trigrams.rowid DESC"
-        conditions.append(_candidates(query.search))
+        conditions.append(_candidates(telling))
     elif query.heads:
         source, (after, per_caller) = "runs NOT INDEXED", query.heads
         heads = _HEADS.format("coalesce(last.caller, '') || char(2)" if per_caller else "last.lane")
@@ -475,7 +478,9 @@ def _conditions(query: Query) -> list[tuple[str, Sequence[object]]]:
     if query.is_leaf:
         conditions.append((base.IS_LEAF.format(runs="runs"), []))
     if query.search:
-        conditions.append((_HAS_WORDS, [query.search] * 2))
+        each = f"WHEN NOT {_HAS_WORD} THEN 0 " * len(query.search)  # so many ANDs nest too deep
+        words = [word for word in query.search for _ in range(_HAS_WORD.count("?"))]
+        conditions.append((f"(SELECT CASE {each} ELSE 1 END FROM words WHERE run = number)", words))
     return conditions
 
 
@@ -493,12 +498,15 @@ def _comparison(filter: Filter, query: Query) -> tuple[str, Sequence[object]]:
     return f"{column} IN ({', '.join('?' * len(value))})", value
 
 
-def _candidates(text: str) -> tuple[str, Sequence[object]]:
-    if len(text) < 3:
-        return _ANY_THAT_BEGINS_SO, [text, text + "\U0010ffff"]
-    trigrams = list(dict.fromkeys(text[i : i + 3] for i in range(len(text) - 2)))
+def _candidates(words: Sequence[str]) -> tuple[str, Sequence[object]]:
+    """A condition on the index, which every run that has these words meets."""
+    trigrams = list(dict.fromkeys(w[i : i + 3] for w in words for i in range(len(w) - 2)))
     spread = trigrams[:: len(trigrams) // _MOST_TRIGRAMS + 1]
-    return "trigrams MATCH ?", [" ".join('"' + t.replace('"', '""') + '"' for t in spread)]
+    parts, values = ["?"] * len(spread), ['"' + t.replace('"', '""') + '"' for t in spread]
+    for short in [word for word in words if len(word) < 3][:_MOST_SHORT_WORDS]:
+        parts.append(_ANY_THAT_BEGINS_SO)
+        values += short, short + "\U0010ffff"
+    return "trigrams MATCH ({})".format(" || ' AND ' || ".join(parts)), values
 
 
 def info_of(row: Sequence[Any], is_owned: Callable[[str, str | None], bool]) -> RunInfo:

@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from agentgraph.errors import StoreError
+from agentgraph.stores.search import is_joined, searchable
 from agentgraph.stores.writing import cost_in, labels_in
 
 APPLICATION_ID = int.from_bytes(b"agph")
@@ -105,7 +106,12 @@ CREATE TABLE mail (
 );
 PRAGMA user_version = 2;
 """
-_TO_FORMAT_3 = """
+# Without spaces, so that words which a search writes together are found too.
+_INDEXED = "replace({0}.words || {0}.outcome, ' ', '') || ' '"
+_INDEX = f"INSERT INTO trigrams (rowid, text) VALUES (new.run, {_INDEXED.format('new')})"
+_UNINDEX = f"""INSERT INTO trigrams (trigrams, rowid, text)
+VALUES ('delete', old.run, {_INDEXED.format("old")})"""
+_TO_FORMAT_3 = f"""
 BEGIN IMMEDIATE;
 ALTER TABLE runs ADD COLUMN crashes INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE runs ADD COLUMN mail_bytes INTEGER NOT NULL DEFAULT 0;
@@ -136,6 +142,15 @@ UPDATE runs SET caller = value FROM tags WHERE run = number AND name = 'caller';
 ALTER TABLE runs ADD COLUMN lane TEXT AS (coalesce(caller, '') || char(1) || coalesce(thread, ''));
 CREATE INDEX runs_by_lane ON runs (graph, lane) WHERE status = 'running';
 CREATE INDEX turns_by_caller ON runs (caller, graph) WHERE caller NOT NULL AND thread NOT NULL;
+DROP TRIGGER words_added;
+DROP TRIGGER words_changed;
+DROP TRIGGER words_deleted;
+UPDATE words SET words = searchable(words), outcome = searchable(outcome);
+INSERT INTO trigrams (trigrams) VALUES ('delete-all');
+INSERT INTO trigrams (rowid, text) SELECT run, {_INDEXED.format("words")} FROM words;
+CREATE TRIGGER words_added AFTER INSERT ON words BEGIN {_INDEX}; END;
+CREATE TRIGGER words_changed AFTER UPDATE ON words BEGIN {_UNINDEX}; {_INDEX}; END;
+CREATE TRIGGER words_deleted AFTER DELETE ON words BEGIN {_UNINDEX}; END;
 PRAGMA user_version = 3;
 """
 
@@ -208,6 +223,7 @@ def connect(path: Path, locks: Path) -> sqlite3.Connection:
                 if version < 3:
                     _upgrade_to_3(db)
         db.executescript(_SETTINGS)
+        db.create_function("is_joined", 2, is_joined, deterministic=True)
     except BaseException:
         db.close()
         raise
@@ -227,6 +243,7 @@ def _upgrade_to_2(db: sqlite3.Connection) -> None:
 
 
 def _upgrade_to_3(db: sqlite3.Connection) -> None:
+    db.create_function("searchable", 1, searchable)
     with db:
         db.executescript(_TO_FORMAT_3)
         charged = db.execute(

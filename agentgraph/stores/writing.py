@@ -17,7 +17,8 @@ from agentgraph.journal.storage import decode_lines
 from agentgraph.journal.summary import as_line, input_text, leaves, problem_of, subject_of
 from agentgraph.journal.usage import total_cost
 from agentgraph.state.patch import Patch
-from agentgraph.stores.base import Backend, Labels, Position, searchable
+from agentgraph.stores.base import Backend, Labels, Position
+from agentgraph.stores.search import searchable
 
 # A run is committed about ten times a second: by its owner if that comes by in time, and else for it.
 _OWNERS_TURN_SECONDS, _TIMERS_TURN_SECONDS, _TICK_SECONDS = 0.08, 0.09, 0.02

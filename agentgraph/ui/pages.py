@@ -16,9 +16,10 @@ from agentgraph.errors import StoreError
 from agentgraph.journal import events as ev
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question
-from agentgraph.stores.base import Backend, Query, RunInfo, searchable
+from agentgraph.stores.base import Backend, Query, RunInfo
 from agentgraph.stores.live_status import runs_standing
 from agentgraph.stores.loading import load_record, read_events, refreshed
+from agentgraph.stores.search import search_words, searchable
 from agentgraph.targets.actions import arguments_schema, question_state, recovery_of
 from agentgraph.ui.actions import Actor
 from agentgraph.view.conversation import earlier_entries, is_approval
@@ -130,10 +131,9 @@ class Reader:
         query = Query(
             graphs=graphs, thread=thread or None, limit=_PAGE_SIZE + 1, offset=page * _PAGE_SIZE
         )
-        text = searchable(search.strip())
-        found = runs_standing(backend, wanted, replace(query, search=text))
+        found = runs_standing(backend, wanted, replace(query, search=search_words(search)))
         named = []
-        if not page and re.fullmatch("[0-9a-f]{6,16}", text):
+        if not page and re.fullmatch("[0-9a-f]{6,16}", text := search.strip().lower()):
             named = runs_standing(backend, wanted, replace(query, prefix=text))
         shown = {info.id: info for info in (*named, *found[:_PAGE_SIZE])}
         return list(shown.values()), len(found) > _PAGE_SIZE

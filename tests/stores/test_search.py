@@ -1,7 +1,9 @@
 """Finding a run by its text, in every kind of store."""
 
+import gzip
 import shutil
 import sqlite3
+import unicodedata
 from contextlib import closing
 from pathlib import Path
 
@@ -9,9 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentgraph import END, Agent, Graph, open_store
-from agentgraph.stores.base import searchable
+from agentgraph import END, Agent, Graph, GraphError, open_store
+from agentgraph.stores.search import has_words, search_words, searchable
 from agentgraph.testing import ScriptedModel
+from tests.servers import sql
 from tests.view import samples
 from tests.view.samples import Note, Order
 
@@ -38,13 +41,51 @@ def test_input_output_error_and_names_are_searched_in_any_case(store):
         ("ACME/4", "gold", "tier=gold"): [second, first],
         ("refused THE conn",): [failed],
         ("receipt for lamp",): [sold],
-        ("a%b", "i_am", "ada am", '"', "\\", "lamp OR ada", "\ud800"): [],
+        ("a%b", "i_am", "ada eve", '"', "\\", "lamp OR ada", "\ud800"): [],
     }
     for texts, runs in wanted.items():
         for text in texts:
             assert found(store, text) == [run.id for run in runs], text
     assert found(store, "acme", offset=1) == found(store, "ada", thread="acme/42") == [first.id]
     assert found(store, "kettle", status="done") == []
+
+
+def test_every_word_is_found_in_any_order_whatever_the_accents_apostrophes_and_spaces(store):
+    wanted = {
+        "Ada Lovelace.": [
+            "Lovelace, Ada",
+            " ada \u00a0 LOVELACE ",
+            "AdaLovelace",
+            "(ada)",
+            "love ad",
+        ],
+        "Jose Nunez": ["José", "Núñez;José", "\uff2aOSE"],
+        "Søren Łukasz Müller": ["soren muller", "LUKASZ", "mu\u0308ller"],
+        "O\u2019Brien": ["O'Brien", "obrien", "O Brien", "O\u00b4Brien"],
+        "DE89 3704\u00a00044": ["de8937040044", "0044 DE89"],
+        "Иван Петров, 東京都": ["петров, иван", "ИванПетров", "東京", "京"],
+    }
+    runs = {text: notes.run(Note(text=text), store=store).id for text in wanted}
+    notes.run(Note(text="I had a damaged desk"), store=store)  # which has no "ada"
+    for text, searches in wanted.items():
+        for search in searches:
+            assert found(store, search) == [runs[text]], search
+    assert found(store, "ada") == [runs["Ada Lovelace."]]
+    assert found(store, "ada jose") == found(store, "dalove") == []
+
+
+def test_the_longest_search_works_and_a_longer_one_is_refused(store):
+    many, long = " ".join(chr(0x4E00 + n) for n in range(500)), "ab" * 500
+    ids = [notes.run(Note(text=text), store=store).id for text in (many, "ab " * 500)]
+    assert [*found(store, many), *found(store, long)] == ids
+    with pytest.raises(GraphError, match="at most 1,000 characters"):
+        found(store, long + "c")
+
+
+@given(st.text())
+def test_text_that_format_2_indexed_comes_to_the_same_as_new_text(text):
+    indexed = unicodedata.normalize("NFC", text.casefold())
+    assert searchable(indexed) == searchable(text)
 
 
 def test_a_row_says_what_it_was_about_its_error_and_its_origin(store):
@@ -87,8 +128,11 @@ def test_a_search_finds_just_what_reading_every_text_would(store):
     def check(text, data):
         stored[notes.run(Note(text=text), store=store).id] = searchable(text)
         start = data.draw(st.integers(0, len(text)))
-        for wanted in (text[start:], data.draw(texts)):
-            matching = [id for id, words in stored.items() if searchable(wanted) in words]
+        assert found(store, text[start:])[0] == list(stored)[-1]
+        for wanted in (text[start:], text.replace(" ", ""), data.draw(texts)):
+            matching = [
+                id for id, words in stored.items() if has_words(words, search_words(wanted))
+            ]
             assert found(store, wanted) == matching[::-1]
 
     check()
@@ -109,6 +153,29 @@ def test_runs_of_an_earlier_version_can_be_found():
         assert [info.subject for info in store.runs(search="SEVEN")] == ["Pay seven."]
         [done] = store.runs(status="done")
         assert found(store, store.load(done.id).state["answer"][:20]) == [done.id]
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_the_upgrade_from_format_2_indexes_each_text_anew(kind, request):
+    folder = Path(__file__).parents[1] / "durability/format-2"
+    change = "UPDATE {} SET words = 'josé o''brien\n', outcome = 'de89 3704\n' WHERE run = 1"
+    if kind == "sqlite":
+        shutil.copy(folder / "runs.db", location := "old.db")
+        with closing(sqlite3.connect(location, isolation_level=None)) as db:
+            db.execute(change.format("words"))
+    else:
+        location = request.getfixturevalue("database")
+        sql(location, gzip.decompress((folder / "postgres.sql.gz").read_bytes()).decode())
+        sql(location, change.format("agentgraph.labels"))
+    with open_store(location) as store:
+        assert found(store, "OBrien, Jose DE893704") == [store.runs()[-1].id]
+    if kind == "sqlite":
+        with closing(sqlite3.connect(location)) as db:
+            db.execute("DELETE FROM words")
+            assert db.execute("SELECT * FROM known_trigrams").fetchall() == []
+    else:
+        [[index]] = sql(location, "SELECT indexdef FROM pg_indexes WHERE indexdef LIKE '%trgm%'")
+        assert "replace" in index
 
 
 def test_a_deleted_run_leaves_nothing_in_the_index():
