@@ -33,8 +33,8 @@ class Secrets:
 
     def names(self) -> dict[str, str]:
         """Each secret's place. Near the top they are read anew, since a node may renew a token."""
-        if self._found is None:
-            self._found = secrets_in(self._deps)
+        if self._found is None or self._deps is None:
+            self._found = {} if self._deps is None else secrets_in(self._deps)
         else:
             self._found = self._found | secrets_in(self._deps, 2, _MOST_SETTINGS)
         above = self._above.names() if isinstance(self._above, Secrets) else {}

@@ -86,6 +86,8 @@ class Loop(_BaseLoop):
             return super().run_forever()
 
     def has_timers(self) -> bool:
+        if not self._timers:
+            return False
         now = self.time()
         return any(not t.cancelled() and t.when() > now for t in self._timers.values())
 

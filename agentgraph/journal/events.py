@@ -421,12 +421,8 @@ def decode(
             f"This run is in journal format {version}, and this agentgraph reads up to {FORMAT}. "
             "Upgrade agentgraph."
         )
-    for path, seq, source in data.pop("texts", ()):
-        event = earlier(seq) if earlier and 0 <= seq < data["seq"] else None
-        text = reduce(getitem, source, event.result) if type(event) is EffectFinished else None
-        if not isinstance(text, str):
-            raise ValueError("it points at a text that is not there")
-        reduce(getitem, path[:-1], data)[path[-1]] = text
+    if "texts" in data:
+        fill_in_texts(data, lambda seq: earlier and getattr(earlier(seq), "result", None))
     if isinstance(shape := data.get("shape"), dict) and "summary" not in shape:
         add_summary(shape)
     if shape_of and "shape_from" in data:
@@ -434,6 +430,15 @@ def decode(
     if kind == "effect_failed" and "outcome" not in data:
         data["outcome"] = "in_doubt" if _left_doubt_in_format_2(data.get("error")) else "refused"
     return _adapter(kind).validator.validate_python(data)  # type: ignore[no-any-return]
+
+
+def fill_in_texts(data: dict[str, Any], result_at: Callable[[int], Any]) -> None:
+    """Put into a line's JSON the texts that it points at, from the results of earlier events."""
+    for path, seq, source in data.pop("texts"):
+        result = result_at(seq) if 0 <= seq < data["seq"] else None
+        if result is None or not isinstance(text := reduce(getitem, source, result), str):
+            raise ValueError("it points at a text that is not there")
+        reduce(getitem, path[:-1], data)[path[-1]] = text
 
 
 # Formats 1 and 2 store no outcome. Their runs went by this list, so it must never change.

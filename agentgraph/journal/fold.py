@@ -18,6 +18,7 @@ from agentgraph.state.details import surviving
 from agentgraph.state.patch import apply, whole
 
 _NO_USAGE = Usage()
+_CHANGES_OF_STATE = ("run_started", "step_finished", "code_changed", "state_changed")
 
 
 @dataclass(slots=True)
@@ -27,20 +28,18 @@ class Inheritance:
     state: dict[str, Any] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)
 
-    def absorb(self, events: Iterable[ev.Stored]) -> None:
-        """Move past the events of one more ancestor."""
+    def absorb(self, events: Iterable[dict[str, Any]]) -> None:
+        """Move past the events of one more ancestor, given as JSON that it may keep and edit."""
         for event in events:
-            if isinstance(event, ev.EffectStarted):
-                self.arguments[event.series] = apply(
-                    self.arguments.get(event.series), event.arguments
-                )
-            elif (
-                isinstance(
-                    event, ev.RunStarted | ev.StepFinished | ev.CodeChanged | ev.StateChanged
-                )
-                and not event.scope
-            ):
-                self.state = apply(self.state, event.patch)
+            if (kind := event["kind"]) == "effect_started":
+                series, patch = event["series"], event["arguments"]
+                self.arguments[series] = apply(self.arguments.get(series), patch, copy=_as_it_is)
+            elif kind in _CHANGES_OF_STATE and not event["scope"]:
+                self.state = apply(self.state, event["patch"], copy=_as_it_is)
+
+
+def _as_it_is(value: Any) -> Any:
+    return value
 
 
 class Left(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from agentgraph.errors import StoreError
 from agentgraph.graph.shape import Shape
@@ -20,12 +21,13 @@ from agentgraph.journal.events import (
     Stored,
     decode,
     encode,
+    fill_in_texts,
 )
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import Path, apply, whole
 
-_LONG = 1000
+_LONG = 200
 _MAY_REPEAT = {
     StepFinished: "patch",
     ChildStarted: "patch",
@@ -112,6 +114,15 @@ def decode_lines(
     if not events or not isinstance(events[0], RunStarted):
         raise StoreError(f"{source} is not a journal: it does not begin with run_started.")
     return events[0], events
+
+
+def parse_lines(lines: Sequence[bytes]) -> list[dict[str, Any]]:
+    """A journal as JSON, which is all that a run needs of its ancestors, and far cheaper than events."""
+    events = list(map(from_json, lines))
+    for data in events:
+        if "texts" in data:
+            fill_in_texts(data, lambda seq: events[seq].get("result"))
+    return events
 
 
 def fold(start: RunStarted, events: list[Stored], inherited: Inheritance, source: str) -> Record:

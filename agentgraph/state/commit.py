@@ -159,6 +159,8 @@ class Drafts(Generic[S]):
                     values[name] = value
                     patch.append({"op": "set", "path": [name], "value": value})
                 continue
+            if type(value) is type(before) in (list, dict) and not (value or before):
+                continue
             valid = self._parts[name].commit_field(before, value, document[name], [name], patch)
             if valid is not UNCHANGED:
                 values[name] = valid

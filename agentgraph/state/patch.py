@@ -242,8 +242,10 @@ def spliced(path: Path, splice: Splice, data: list[Any]) -> Change:
     return {"op": "splice", "path": path, "start": splice.start, "stop": splice.stop, "value": data}
 
 
-def apply(document: Any, patch: Patch, copied: set[int] | None = None) -> Any:
-    """Edit `document` in place and return it. It shares nothing mutable with `patch`.
+def apply(
+    document: Any, patch: Patch, copied: set[int] | None = None, copy: Callable[[Any], Any] = clone
+) -> Any:
+    """Edit `document` in place and return it. It gets a `copy` of each value in `patch`.
 
     If the document is shared, `copied` has the ids of those lists and dicts in it that are its own.
     Any other is copied before it is edited.
@@ -256,16 +258,16 @@ def apply(document: Any, patch: Patch, copied: set[int] | None = None) -> Any:
             parent, key = parent[key] if copied is None else _own(parent, key, copied), part
         op = change["op"]
         if op == "set":
-            parent[key] = clone(change["value"])
+            parent[key] = copy(change["value"])
         elif op == "remove":
             del parent[key]
         else:
             if copied is not None and type(parent[key]) is list:
                 _own(parent, key, copied)
             if op == "append":
-                parent[key] += clone(change["value"])
+                parent[key] += copy(change["value"])
             else:
-                parent[key][change["start"] : change["stop"]] = clone(change["value"])
+                parent[key][change["start"] : change["stop"]] = copy(change["value"])
     return root[0]
 
 

@@ -305,6 +305,9 @@ class Backend(Protocol):
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         """A slice of a run's lines. A negative `start` counts from the end."""
 
+    def read_chain(self, run_id: str) -> dict[str, list[bytes]]:
+        """By id, the lines of a turn and of those that it builds on, where one read beats many."""
+
     def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
         """A run's snapshot and its lines from that `seq` on, or else None and all of its lines."""
 

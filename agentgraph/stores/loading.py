@@ -1,16 +1,17 @@
 """Reading a run from a store, whole or from its snapshot on, and keeping that snapshot fresh."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import sha256
+from typing import Any
 
 from agentgraph.errors import StoreError
 from agentgraph.graph.shape import Shape
 from agentgraph.journal.events import EventReceived, RunStarted, StepFinished, Stored, decode
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.snapshot import restore, snapshot_of
-from agentgraph.journal.storage import damage_in, decode_lines, fold
+from agentgraph.journal.storage import damage_in, decode_lines, fold, parse_lines
 from agentgraph.stores.base import Backend, Snapshot
 from agentgraph.stores.last_turns import kept_turn
 
@@ -51,44 +52,39 @@ def _fold_recent(
 
 def _fold_whole(backend: Backend, run_id: str, lines: list[bytes]) -> Record:
     source, kept = f"Run {run_id} in {backend.name}", kept_turn(backend, run_id)
-    shapes = _shapes(backend, kept)
-    first, events = decode_lines(lines, source, shapes)
-    inherited = kept.inherited if kept else _inheritance(backend, first, source, shapes)
+    first, events = decode_lines(lines, source, partial(_shape_of, backend, run_id))
+    inherited = kept.inherited if kept else _inheritance(backend, first, source)
     record = fold(first, events, inherited, source)
     if kept and len(kept.events) == len(events) == 1:  # it is as this process queued it
         record.left = kept.left
     return record
 
 
-def _shapes(backend: Backend, kept: Record | None) -> Callable[[str], Shape]:
-    """What finds the shape that a run or its ancestors point at. A `kept` run has its own."""
-    found = {kept.start.shape_from: kept.start.shape} if kept else {}
-
-    def shape_of(id: str) -> Shape:
-        if id not in found:
-            found[id] = decode_lines(backend.read(id, 0, 1), f"Run {id} in {backend.name}")[0].shape
-        return found[id]
-
-    return shape_of
+def _shape_of(backend: Backend, run_id: str, shape_from: str) -> Shape:
+    """The shape that a run's first line points at."""
+    if kept := kept_turn(backend, run_id):
+        return kept.start.shape
+    lines = backend.read(shape_from, 0, 1)
+    return decode_lines(lines, f"Run {shape_from} in {backend.name}")[0].shape
 
 
-def _inheritance(
-    backend: Backend, start: RunStarted, source: str, shapes: Callable[[str], Shape]
-) -> Inheritance:
+def _inheritance(backend: Backend, start: RunStarted, source: str) -> Inheritance:
     """What a run builds on: from a turn that this process has kept, or else from all its ancestors."""
     parent = start.parent
     if parent and (kept := kept_turn(backend, parent.id)) and len(kept.events) == parent.events:
         return kept.inheritance()
-    ancestors: dict[str, list[Stored]] = {}
-    while parent and parent.events and parent.id not in ancestors:
-        start, ancestors[parent.id] = decode_lines(
-            backend.read(parent.id, 0, parent.events), f"Run {parent.id} in {backend.name}", shapes
-        )
-        parent = start.parent
-    inherited = Inheritance()
+    ancestors: dict[str, list[dict[str, Any]]] = {}
+    id, count = (parent.id, parent.events) if parent else ("", 0)
+    chain = backend.read_chain(id) if start.turn and count else {}
     with damage_in(source):
-        for ancestor in reversed(ancestors.values()):
-            inherited.absorb(ancestor)
+        while count and id not in ancestors:
+            lines = chain[id][:count] if id in chain else backend.read(id, 0, count)
+            ancestors[id] = events = parse_lines(lines)
+            above = events[0].get("parent")
+            id, count = (above["id"], above["events"]) if above else ("", 0)
+        inherited = Inheritance()
+        for events in reversed(ancestors.values()):
+            inherited.absorb(events)
     return inherited
 
 
@@ -193,8 +189,5 @@ def decoded(backend: Backend, id: str, lines: list[bytes]) -> list[Stored]:
     def earlier(seq: int) -> Stored:
         return decode(backend.read(id, seq, seq + 1)[0], earlier)
 
-    def shape_of(other: str) -> Shape:
-        return _shapes(backend, kept_turn(backend, id))(other)
-
     with damage_in(f"Run {id} in {backend.name}"):
-        return [decode(line, earlier, shape_of) for line in lines]
+        return [decode(line, earlier, partial(_shape_of, backend, id)) for line in lines]

@@ -210,6 +210,9 @@ class MemoryBackend:
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         return self._entry(run_id).lines[start:stop]
 
+    def read_chain(self, run_id: str) -> dict[str, list[bytes]]:
+        return {}
+
     def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
         snapshot = self._entry(run_id).snapshot
         return snapshot, self.read(run_id, snapshot.seq if snapshot else 0)

@@ -167,6 +167,16 @@ SELECT wanted FROM agentgraph.runs, unnest(%(keys)b::bytea[]) AS wanted
 WHERE id = %(id)s
     AND (SELECT seq FROM agentgraph.read_keys WHERE run = number AND key = wanted) <= %(seq)s
 """
+READ_CHAIN = """
+WITH RECURSIVE chain AS (
+    SELECT number, id, parent, events FROM agentgraph.runs WHERE id = %(id)s
+    UNION SELECT earlier.* FROM chain, LATERAL (
+        SELECT number, id, parent, events FROM agentgraph.runs
+        WHERE id = chain.parent AND thread IS NOT NULL LIMIT 1
+    ) AS earlier
+)
+SELECT id, events, ARRAY(SELECT line FROM agentgraph.events WHERE run = number ORDER BY seq) FROM chain
+"""
 _COMPUTED = {
     "created": "date_part('epoch', created)",
     "updated": "date_part('epoch', updated)",
@@ -416,6 +426,10 @@ class PostgresBackend:
             raise base.missing(run_id, self.name)
         lines = [line for _, line in rows if line is not None]
         return self._complete(run_id, lines, range(rows[0][0])[start:stop])
+
+    def read_chain(self, run_id: str) -> dict[str, list[bytes]]:
+        rows = self._query(READ_CHAIN, id=run_id)
+        return {id: lines for id, count, lines in rows if len(lines) == count}
 
     def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
         if not (rows := self._query(READ_RECENT, id=run_id)):

@@ -38,7 +38,7 @@ from agentgraph.stores.base import (
     RunInfo,
     Snapshot,
 )
-from agentgraph.stores.sqlite_schema import ADD_WORDS, as_text, checkpoint, connect, explain
+from agentgraph.stores.sqlite_schema import ADD_WORDS, UPTO, as_text, checkpoint, connect, explain
 
 _UPDATE_COUNTS = (
     "UPDATE runs SET node = ?, steps = ?, tokens = ?, cost = ?, crashes = crashes * NOT ?,"
@@ -256,6 +256,9 @@ class SqliteBackend:
             number, stored = self._row(db, run_id, "number, events")
             return self._lines(db, run_id, number, range(stored)[start:stop])
 
+    def read_chain(self, run_id: str) -> dict[str, list[bytes]]:
+        return {}
+
     def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
         with self._reader.transaction("DEFERRED") as db:
             number, stored = self._row(db, run_id, "number, events")
@@ -437,10 +440,8 @@ def listing(query: Query) -> tuple[str, list[object]]:
     # A single letter is likely to be in the first rows.
     telling = [word for word in query.search if not (len(word) == 1 and "a" <= word <= "z")]
     if telling and order == "number DESC" and not query.is_narrow:
-        # The index gives candidates newest first, so a page ends the search.
-        source, order = "trigrams CROSS JOIN runs ON number = trigrams.rowid", "trigrams.rowid DESC"
-        conditions.append(_candidates(telling))
-    elif query.heads:
+        return _search(query, conditions, telling)
+    if query.heads:
         source, (after, per_caller) = "runs NOT INDEXED", query.heads
         heads = _HEADS.format("coalesce(last.caller, '') || char(2)" if per_caller else "last.lane")
         conditions = [(heads, [query.graph, after, query.graph, query.limit])]
@@ -453,12 +454,38 @@ def listing(query: Query) -> tuple[str, list[object]]:
         # The first tag's index gives its runs newest first, so nobody else's are read.
         source, order = "tags AS first CROSS JOIN runs ON number = first.run", "first.run DESC"
         conditions.append(("first.name = ? AND first.value = ?", next(iter(query.tags.items()))))
-    where = " AND ".join(sql for sql, _ in conditions) or "TRUE"
-    values = [value for _, group in conditions for value in group]
+    where, values = _where(conditions)
     return (
         f"SELECT {_COLUMNS} FROM {source} WHERE {where} ORDER BY {order} LIMIT ? OFFSET ?",
-        [*values, -1 if query.limit is None else query.limit, query.offset],
+        [*values, *_page(query)],
     )
+
+
+def _search(
+    query: Query, conditions: list[tuple[str, Sequence[object]]], words: Sequence[str]
+) -> tuple[str, list[object]]:
+    """The newest runs and then the index give candidates newest first, so a page ends the search."""
+    where, values = _where(conditions)
+    match, terms = _candidates(words)
+    return (
+        f"""
+        SELECT {_COLUMNS}, number AS place FROM runs NOT INDEXED
+        WHERE number > {UPTO} AND {where}
+        UNION ALL SELECT {_COLUMNS}, trigrams.rowid
+        FROM trigrams CROSS JOIN runs ON number = trigrams.rowid WHERE {where} AND {match}
+        ORDER BY place DESC LIMIT ? OFFSET ?
+        """,
+        [*values, *values, *terms, *_page(query)],
+    )
+
+
+def _where(conditions: list[tuple[str, Sequence[object]]]) -> tuple[str, list[object]]:
+    where = " AND ".join([sql for sql, _ in conditions]) or "TRUE"
+    return where, [value for _, group in conditions for value in group]
+
+
+def _page(query: Query) -> tuple[int, int]:
+    return -1 if query.limit is None else query.limit, query.offset
 
 
 def _conditions(query: Query) -> list[tuple[str, Sequence[object]]]:
@@ -511,7 +538,7 @@ def _candidates(words: Sequence[str]) -> tuple[str, Sequence[object]]:
 
 def info_of(row: Sequence[Any], is_owned: Callable[[str, str | None], bool]) -> RunInfo:
     """Make a `RunInfo` from a row of `listing`."""
-    values = dict(zip(COLUMNS, row, strict=True))
+    values = dict(zip(COLUMNS, row, strict=False))
     owner = values["owned"]
     values["owned"] = is_owned(values["id"], owner)
     values["crashes"] += owner is not None and not values["owned"]

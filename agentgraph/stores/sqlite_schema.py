@@ -111,6 +111,8 @@ _INDEXED = "replace({0}.words || {0}.outcome, ' ', '') || ' '"
 _INDEX = f"INSERT INTO trigrams (rowid, text) VALUES (new.run, {_INDEXED.format('new')})"
 _UNINDEX = f"""INSERT INTO trigrams (trigrams, rowid, text)
 VALUES ('delete', old.run, {_INDEXED.format("old")})"""
+_INDEX_ALL = f"INSERT INTO trigrams (rowid, text) SELECT run, {_INDEXED.format('words')} FROM words"
+UPTO = "(SELECT upto FROM trigrams_done)"
 _TO_FORMAT_3 = f"""
 BEGIN IMMEDIATE;
 ALTER TABLE runs ADD COLUMN crashes INTEGER NOT NULL DEFAULT 0;
@@ -147,10 +149,20 @@ DROP TRIGGER words_changed;
 DROP TRIGGER words_deleted;
 UPDATE words SET words = searchable(words), outcome = searchable(outcome);
 INSERT INTO trigrams (trigrams) VALUES ('delete-all');
-INSERT INTO trigrams (rowid, text) SELECT run, {_INDEXED.format("words")} FROM words;
-CREATE TRIGGER words_added AFTER INSERT ON words BEGIN {_INDEX}; END;
-CREATE TRIGGER words_changed AFTER UPDATE ON words BEGIN {_UNINDEX}; {_INDEX}; END;
-CREATE TRIGGER words_deleted AFTER DELETE ON words BEGIN {_UNINDEX}; END;
+{_INDEX_ALL};
+-- Runs are indexed 32 at a time, and late, when most have their outcome.
+-- A search reads the words of those past `upto` one by one.
+CREATE TABLE trigrams_done (upto INTEGER NOT NULL);
+INSERT INTO trigrams_done SELECT coalesce(max(run), 0) FROM words;
+CREATE TRIGGER words_pile_up AFTER INSERT ON words WHEN new.run >= {UPTO} + 96 BEGIN
+    {_INDEX_ALL} WHERE run > {UPTO} AND run <= new.run - 64;
+    UPDATE trigrams_done SET upto = new.run - 64;
+END;
+-- A new run may get the number of one that was deleted.
+CREATE TRIGGER words_added AFTER INSERT ON words WHEN new.run <= {UPTO} BEGIN {_INDEX}; END;
+CREATE TRIGGER words_changed AFTER UPDATE ON words WHEN new.run <= {UPTO}
+BEGIN {_UNINDEX}; {_INDEX}; END;
+CREATE TRIGGER words_deleted AFTER DELETE ON words WHEN old.run <= {UPTO} BEGIN {_UNINDEX}; END;
 PRAGMA user_version = 3;
 """
 

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentgraph import Agent, Limits, load_run, open_store, tool
+from agentgraph.stores.last_turns import forget_turns
 from agentgraph.testing import ScriptedModel, call
 
 
@@ -91,3 +92,12 @@ def test_a_key_that_another_process_has_used_anew_brings_no_deleted_history():
         run = chatter(ours).run("Next.", thread="t")
 
     assert [m.text for m in run.state.messages if m.role == "user"] == ["Keep this.", "Next."]
+
+
+def test_a_turn_loads_alike_in_a_process_that_took_none(store):
+    agent = chatter(store)
+    runs = [agent.run(f"Ask {number}.", thread="t") for number in range(5)]
+    fork = agent.fork(runs[-1], at=1)
+    forget_turns(store.backend)
+
+    assert [told(store.load(run.id)) for run in (*runs, fork)] == list(map(told, (*runs, fork)))

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentgraph import END, Agent, Graph, GraphError, open_store
+from agentgraph.stores.base import Labels, Position
 from agentgraph.stores.search import has_words, search_words, searchable
 from agentgraph.testing import ScriptedModel
 from tests.servers import sql
@@ -24,6 +25,15 @@ def keep(note: Note) -> None:
 
 
 notes = Graph(Note, {keep: END})
+
+
+@pytest.fixture
+def store(store):
+    """On SQLite, one whose newest runs are in the index too."""
+    if store.backend.name.endswith(".db"):
+        with closing(sqlite3.connect(store.backend.name)) as db, db:
+            db.execute("UPDATE trigrams_done SET upto = 1000000")
+    return store
 
 
 def found(store, text, **filters):
@@ -183,3 +193,29 @@ def test_a_deleted_run_leaves_nothing_in_the_index():
         store.delete(samples.failed_run(store).id)
     with closing(sqlite3.connect("runs.db")) as db:
         assert db.execute("SELECT * FROM known_trigrams").fetchall() == []
+
+
+def test_older_and_newer_runs_are_found_alike_as_they_change_and_go():
+    def add(number):
+        labels = Labels(words=f"order {number % 7} of many\n")
+        return backend.create(f"{number:04}", "g", None, [b"0"], running, labels)
+
+    def sevenths(numbers):
+        return [f"{number:04}" for number in reversed(numbers) if number % 7 == 3]
+
+    running = Position("running", "a", 0, 0)
+    with open_store("runs.db") as store:
+        backend = store.backend
+        tokens = [add(number) for number in range(200)]
+        for number, token in enumerate(tokens):
+            done = Position("done", None, 1, 0, outcome=f"parcel {number % 7}\n")
+            backend.append(f"{number:04}", token, 1, [b"1"], done, False)
+        for text in ("order 3", "parcel3", "3"):
+            assert found(store, text) == sevenths(range(200))
+            assert found(store, text, offset=8, limit=6) == sevenths(range(200))[8:14]
+
+        backend.delete(*(f"{number:04}" for number in range(50, 200)))
+        for number in range(300, 500):  # which get the rows of the deleted ones
+            add(number)
+        assert found(store, "order 3") == sevenths([*range(50), *range(300, 500)])
+        assert found(store, "parcel 3") == sevenths(range(50))
