@@ -436,7 +436,10 @@ class Agent(Generic[O_co, D, S_co]):
         changes: Mapping[str, Any] | None = None,
         **options: Unpack[StoredRunOptions[D]],
     ) -> BaseJob[AgentRun[O_co, S_co]]:
-        """Go on from step `at` of a run in a new one, with this agent's model and tools."""
+        """Go on from step `at` of a run in a new one, with this agent's model and tools.
+
+        Calls after that step are made again, irreversible ones too.
+        """
         return Fork(self.setup(options, StoredRunOptions), id, at, changes or {})
 
     fork, afork = blocking(_fork), awaitable(_fork)

@@ -13,7 +13,7 @@ from typing import Literal
 
 from agentgraph.agent.deps import AgentDeps, with_prompt
 from agentgraph.agent.display import Kind, Update
-from agentgraph.agent.history_repair import hold_back, is_rejection
+from agentgraph.agent.history_repair import hold_back, is_filtered, is_rejection
 from agentgraph.agent.limits import (
     CHARACTERS_PER_TOKEN,
     LEFT_OUT,
@@ -115,7 +115,7 @@ async def add_reply(
             errors.append(last := error)
         call_key = f"{key} shorter {len(errors)}"
         if not _is_overflow(last):
-            if _leave_out_unanswered(state, ctx, last):
+            if _leave_out_unanswered(state, ctx, last) or _leave_out_history(state, ctx, last):
                 continue
         elif await _make_room(state, ctx, call_key, _RETRIED_SHARE / len(errors)):
             continue
@@ -164,6 +164,20 @@ def _leave_out_unanswered(state: AgentState, ctx: Context[AgentDeps], error: Mod
     if state.iterations or not hold_back(state.messages, state.first, vars(error)):
         return False
     ctx.emit(Update("context", "held back earlier messages that were never answered"))
+    return True
+
+
+def _leave_out_history(state: AgentState, ctx: Context[AgentDeps], error: ModelError) -> bool:
+    """Begin the window at the query, if a filter has now refused two turns in a row.
+
+    Then it may object to something older. If it is the query after all, the step fails and changes nothing.
+    """
+    first, window = state.first, state.window
+    is_second = first > window.start and state.messages[first - 1].sent_characters == 0
+    if state.iterations or not (is_second and is_filtered(vars(error))):
+        return False
+    state.window = replace(window, start=first, summary="", skills=())
+    ctx.emit(Update("context", "left out all earlier messages, which a content filter refuses"))
     return True
 
 

@@ -15,6 +15,7 @@ from agentgraph.agent.tool_calls import (
     DENIED,
     TOO_LATE,
     already_made,
+    is_screened,
     keyed,
     observe,
     record_failure,
@@ -110,7 +111,7 @@ def close(state: AgentState, run: Run[Any]) -> AgentState:
     messages, error = state.messages, _last_error(run)
     hold_back(messages, len(messages) - (run.status == "done"), error)
     # A filter may object to a query only once it sees where that leads.
-    for index in range(state.first, len(messages)) if error.get("code") in _FILTERED else ():
+    for index in range(state.first, len(messages)) if is_filtered(error) else ():
         if messages[index].role == "user":
             messages[index] = held_to(messages[index], 0)
     doubts = {effect.name for effect in run.in_doubt}
@@ -137,12 +138,17 @@ def is_rejection(error: Mapping[str, Any]) -> bool:
     return is_bad and code != "insufficient_quota"
 
 
+def is_filtered(error: Mapping[str, Any]) -> bool:
+    """Whether an error with these attributes comes from a content filter."""
+    return error.get("code") in _FILTERED
+
+
 def hold_back(messages: list[Message], end: int, error: Mapping[str, Any]) -> bool:
     """Mark what may have caused a rejection: the messages before `end` that no reply has followed.
 
     True if any of them will be sent otherwise than it was.
     """
-    characters = 0 if error.get("code") in _FILTERED else _KEPT_CHARACTERS
+    characters = 0 if is_filtered(error) else _KEPT_CHARACTERS
     has_changed = False
     for index in reversed(range(end if is_rejection(error) else 0)):
         if (message := messages[index]).role not in ("user", "tool"):
@@ -196,10 +202,11 @@ def _answer_calls(state: AgentState, current: Step, status: str) -> None:
                 state.results[call.id] = Message(role="tool", text=_UNCHECKED, tool_call_id=call.id)
         elif effect is None:
             if key in late or status in _OPEN:
-                state.refuse(call, TOO_LATE if key in late else _OPEN[status])
+                open_ = _OPEN["waiting" if children else status]
+                state.refuse(call, TOO_LATE if key in late else open_)
             elif children:
                 done = [effect for child in children for effect in child.binding_effects()]
-                made = already_made(done, state.is_screened)
+                made = already_made(done, is_screened(s.state for c in children for s in c.walk()))
                 state.refuse(call, f"{_INTERRUPTED}\n{made}".strip())
         elif effect.status == "started":
             state.refuse(call, _INTERRUPTED)

@@ -229,6 +229,8 @@ async def ruled_result(ctx: Context[AgentDeps], key: str, use: ToolUse, result: 
         hook = _Hook(ctx, rule, "after_tool", key)
         given = await hook.call(_own_copy(use), result, is_valid=lambda v: isinstance(v, Message))
         given = replace(given, role="tool", tool_call_id=result.tool_call_id, tool_calls=())
+        if use.tool.final and result.is_error:  # or an error's text could become the answer
+            given = replace(given, is_error=True)
         if given != result:
             await hook.note(f"changed the result of {use.tool.name}")
             result = replace(given, text=ctx.redact(given.text), is_verbatim=False)

@@ -125,6 +125,11 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
     )
     state.iterations += 1
 
+    if (
+        not action.tool_calls and action.text.strip()
+    ):  # middleware has answered in the model's place
+        state.answer = action.text
+        ctx.emit(Update("answer", action.text, key="answer", agent=ctx.deps.name))
     finals = [call for call in action.tool_calls if call.name == FINAL_ANSWER.name]
     if len(finals) == len(action.tool_calls):
         return "finalAnswer"

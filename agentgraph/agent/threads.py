@@ -21,7 +21,7 @@ from pydantic_core import from_json, to_json
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.history_repair import close, is_open, state_from
 from agentgraph.agent.state import AgentState, IfBusy, ReplacedCall, Thread
-from agentgraph.agent.tool_calls import already_made
+from agentgraph.agent.tool_calls import already_made, is_screened
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.store import Store, is_withdrawn, withdrawal_of
 from agentgraph.engine.context import Context
@@ -325,11 +325,11 @@ def _opening(own: AgentState) -> AgentState:
 def _take_over(past: AgentState, thread: Thread, read: Read) -> None:
     """Add to `past` what the turns that this one replaces did that cannot be undone."""
     made: list[Effect] = []
-    is_screened = False
+    hides_results = False
     for run in map(read, thread.replaces):
         made += (effects := run.record.top.binding_effects())
         said = run.record.top.state["thread"].get("said", "")
-        is_screened |= any(scope.state.get("is_screened") for scope in run.record.scopes)
+        hides_results |= is_screened(scope.state for scope in run.record.scopes)
         past.replaced_calls = [
             *past.replaced_calls,
             *(ReplacedCall(run.id, effect.name, _arguments(effect), said) for effect in effects),
@@ -338,7 +338,7 @@ def _take_over(past: AgentState, thread: Thread, read: Read) -> None:
             past.doubts = sorted({*past.doubts, *_left_by(run)[0].doubts})
     if made:
         past.messages.append(
-            Message(role="user", text=_REPLACED.format(already_made(made, is_screened)))
+            Message(role="user", text=_REPLACED.format(already_made(made, hides_results)))
         )
 
 

@@ -61,6 +61,8 @@ _ONLY_READING = (
 DENIED = "The user denied this call."
 TOO_LATE = "This call did not run, because nobody approved it in time."
 _NO_APPROVALS = "This call did not run. It needs approval, which a front end's tool cannot have."
+_NOT_FINAL = "This call did not run, because another call failed or was refused. Read that first."
+_ALREADY_FINAL = "This call did not run, because an earlier one gave the answer."
 _IN_DOUBT = "An earlier call of {} may or may not have taken effect."
 _REPLACED = "A turn that has been replaced already called {}, which cannot be undone."
 
@@ -336,19 +338,23 @@ _PLAIN = (str, int, float, bool)
 
 
 async def act(state: AgentState, ctx: Context[AgentDeps]) -> None:
-    """Run the round's calls in order, with `read_only` or `parallel` neighbours side by side."""
+    """Run the round's calls in order, with `read_only` or `parallel` neighbours side by side.
+
+    Those of final tools come last.
+    """
     tools, calls = ctx.deps.tools, state.calls
     due = [(key, call) for key, call in keyed(calls) if call.id not in state.results]
-    for kind, group in groupby(due, lambda pair: _side_by_side(tools.get(pair[1].name))):
+    finals = [one for one in due if one[1].name in tools and tools[one[1].name].final]
+    others = [one for one in due if one not in finals] if finals else due
+    for kind, group in groupby(others, lambda pair: _side_by_side(tools.get(pair[1].name))):
         for batch in [list(group)] if kind else [[one] for one in group]:
             await ctx.gather(
                 *(_answer(state, ctx, *one) for one in batch), limit=MAX_CONCURRENT_CALLS
             )
+    for key, call in finals:
+        await _answer_finally(state, ctx, key, call)
     if len(calls) > 1:  # so that the state does not depend on which finished first
         state.results = {call.id: state.results[call.id] for call in calls}
-    for _, call in due:
-        if call.name in tools and tools[call.name].final and not state.is_final:
-            _take_as_answer(state, ctx, state.results[call.id])
 
 
 def _side_by_side(tool: Tool[..., Any] | None) -> str | None:
@@ -358,13 +364,24 @@ def _side_by_side(tool: Tool[..., Any] | None) -> str | None:
     return None
 
 
-def _take_as_answer(state: AgentState, ctx: Context[AgentDeps], result: Message) -> None:
-    """Make a final tool's result the answer. An error, or one in another format, is left to the model."""
-    with suppress(ValueError):
+async def _answer_finally(
+    state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall
+) -> None:
+    """Call a final tool, unless the round has a result that the model should read first."""
+    if state.is_final or any(result.is_error for result in state.results.values()):
+        return _refuse(state, ctx, call, _ALREADY_FINAL if state.is_final else _NOT_FINAL)
+    await _answer(state, ctx, key, call)
+    if (result := state.results[call.id]).is_error:
+        return None
+    try:
         ctx.deps.output.parse(result.text)
-        if not result.is_error:
-            state.answer, state.is_final = result.text, True
-            ctx.emit(Update("answer", result.text, key="final", agent=ctx.deps.name))
+    except ValueError as error:  # it has run, so the model must not be led to call it again
+        raise FatalError(
+            f"The result of the final tool {call.name} does not fit the response_format: {error}. "
+            "Have the tool, and any after_tool, return that type."
+        ) from None
+    state.answer, state.is_final = result.text, True
+    return ctx.emit(Update("answer", result.text, key="final", agent=ctx.deps.name))
 
 
 async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall) -> None:
@@ -483,7 +500,8 @@ async def _run(
         if is_from_middleware(error):
             raise
         is_in_doubt = ctx.outcome_of(key) == "in_doubt"
-        record_failure(state, call, str(Failure.of(error)), is_in_doubt, ctx.effects_of(key))
+        made = already_made(ctx.effects_of(key), is_screened(ctx.states_of(key)))
+        record_failure(state, call, str(Failure.of(error)), is_in_doubt, made)
     else:
         if invocation.refusal:
             raise invocation.refusal
@@ -538,16 +556,21 @@ def record_failure(
     call: ToolCall,
     failure: str,
     is_in_doubt: bool,
-    done: Sequence[Effect] = (),
+    made: str = "",
 ) -> None:
-    """Tell the model what a call raised, and what a graph or agent behind it had `done` by then."""
+    """Tell the model what a call raised, and of any calls that a child behind it had `made`."""
     advice = "Correct the arguments, or try another way."
     if is_in_doubt:
         advice = "It may have taken effect. Repeat it only if doing it twice would do no harm."
-    state.refuse(call, f"Error: {call.name} raised {failure}\n{already_made(done) or advice}")
+    state.refuse(call, f"Error: {call.name} raised {failure}\n{made or advice}")
 
 
-def already_made(done: Sequence[Effect], is_screened: bool = False) -> str:
+def is_screened(states: Iterable[dict[str, Any]]) -> bool:
+    """Whether middleware checks the results of any agent among these JSON states."""
+    return any(state.get("is_screened") is True for state in states)
+
+
+def already_made(done: Sequence[Effect], is_screened: bool) -> str:
     """What to tell the model of irreversible calls, without their results if middleware screens those."""
     lines = [_as_line(effect, is_screened) for effect in done[:_MOST_LINES]]
     lines += [f"- and {len(done) - _MOST_LINES} more"] * (len(done) > _MOST_LINES)

@@ -326,6 +326,11 @@ class Context(Capability, Generic[D_co]):
         children = self._attempt.step.activity.children.get(self._own(key), ())
         return [effect for child in children for effect in child.binding_effects()]
 
+    def states_of(self, key: str) -> list[dict[str, Any]]:
+        """The last state of the child `key` and of each child below it, as JSON that must not be edited."""
+        children = self._attempt.step.activity.children.get(self._own(key), ())
+        return [scope.state for child in children for scope in child.walk()]
+
     def outcome_of(self, key: str) -> Literal["done", "refused", "failed", "in_doubt"] | None:
         """How the last try of this visit's effect `key` ended, or None if it has not begun."""
         attempt, key = self._attempt, self._own(key)

@@ -122,7 +122,10 @@ def run_hook(
     fn, results = getattr(hook, "fn", hook), []
     hints = {n: resolve(p.annotation, fn) for n, p in inspect.signature(fn).parameters.items()}
     name = next((n for n, hint in hints.items() if (get_origin(hint) or hint) is Context), "ctx")
-    place, deps_type = [*hints, name].index(name), next(iter(get_args(hints.get(name))), Any)
+    place, deps_type = (
+        [*hints].index(name) if name in hints else len(args),
+        next(iter(get_args(hints.get(name))), Any),
+    )
 
     async def call(state: State, ctx: Context[Any]) -> None:
         if place <= len(args):

@@ -396,6 +396,31 @@ def test_a_result_that_no_rule_has_passed_never_reaches_a_later_turn(replaces):
     assert ("took effect" if replaces else "This call ran") in sent(agent.model)
 
 
+@pytest.mark.parametrize("owner", ["lead", "sub-agent"])
+def test_a_sub_agent_that_fails_does_not_hand_up_what_a_rule_has_hidden(owner):
+    class Hiding(Middleware):
+        async def after_tool(self, use, result, ctx):
+            return replace(result, text="Hidden.") if use.tool.name == "refund" else result
+
+    rules = {"lead": [], "sub-agent": []} | {owner: [Hiding()]}
+    script = [call("refund", amount=5), ValueError("Down.")]
+    below = agent_for(script, *rules["sub-agent"], tools=refunds([]), name="below")
+    lead = agent_for([call("below", query="Go."), "Sorry."], *rules["lead"], tools=[below])
+    lead.run("Go.")
+    assert "took effect" in sent(lead.model) and SECRET not in sent(lead.model)
+
+
+@pytest.mark.parametrize("cls", [Agent, ReActAgent])
+def test_a_text_in_the_place_of_calls_is_the_answer(cls):
+    class Blocking(Middleware):
+        async def after_model(self, message, context):
+            return Message("assistant", "Blocked.") if message.tool_calls else message
+
+    script = ["Plan.", call("refund", amount=5)][cls is Agent :]
+    assert agent_for(script, Blocking(), cls=cls, tools=refunds([])).run("Go.").output == "Blocked."
+    assert run_hook(Blocking().after_model, Message("assistant", "Hi.")).text == "Hi."
+
+
 def test_a_hook_may_ask_a_person():
     class Reviewed(Middleware):
         async def after_model(self, message, ctx):

@@ -393,3 +393,19 @@ def test_calls_that_keep_being_cut_off_name_max_tokens():
     with pytest.raises(ModelError, match="Raise max_tokens") as caught:
         agent.run("Add.")
     assert agent.recover(caught.value.run).output == "3"
+
+
+@pytest.mark.parametrize("is_the_answer", [True, False])
+def test_a_filter_that_objects_to_an_earlier_answer_costs_one_turn(is_the_answer):
+    def reply(request):
+        if any("BAD" in message.text for message in request.messages):
+            raise ModelError("Filtered.", status=400, code="content_filter")
+        return "BAD" if is_the_answer and len(request.messages) == 1 else "Fine."
+
+    agent = Agent(model := ScriptedModel(reply), display="off")
+    agent.run("first", thread="t")
+    for text in ["hi"] if is_the_answer else ["BAD", "BAD again"]:
+        with pytest.raises(ModelError):
+            agent.run(text, thread="t")
+    assert [agent.run("hi", thread="t").output for _ in "12"] == ["Fine."] * 2
+    assert ("first" in str(model.requests[-1])) != is_the_answer

@@ -15,6 +15,7 @@ from agentgraph import (
     Agent,
     Context,
     Deps,
+    FatalError,
     Graph,
     GraphError,
     Limits,
@@ -247,6 +248,26 @@ def test_a_final_answer_is_streamed_parsed_and_kept_in_the_thread():
     assert "answer" in [getattr(getattr(event, "data", None), "kind", "") for event in heard]
     assert agent.run("Thanks.", thread="t").output == "Welcome."
     assert [m.role for m in agent.history("t")][2:5] == ["tool", "assistant", "user"]
+
+
+def test_a_final_tool_runs_only_once_the_rest_of_its_round_has_succeeded():
+    bank = Bank()
+    script = [[call("submit", patch="All paid."), call("pay", amount=5)], "It was denied."]
+    pay = tool(bank.pay, requires_approval="always")
+    run = agent_for(script, submit, pay, approver=lambda *_: False).run("Go.")
+    assert run.output == "It was denied." and "did not run" in results(run)[0]
+    assert agent_for(script, submit, bank.pay).run("Go.").output == "All paid."
+
+
+def test_an_error_or_a_result_in_another_format_is_never_the_answer():
+    class Trim(Middleware):
+        async def after_tool(self, use, result, ctx):
+            return Message("tool", result.text[:20])
+
+    script = [call("submit", patch=""), "It failed."]
+    assert agent_for(script, submit, middleware=[Trim()]).run("Go.").output == "It failed."
+    with pytest.raises(FatalError, match="final tool submit does not fit"):
+        agent_for([call("submit", patch="text")], submit).run("Go.", response_format=list[int])
 
 
 def test_a_critic_can_send_a_final_answer_back():
