@@ -105,12 +105,13 @@ class EmbeddedWorker:
         self._wake()
 
     def _skipped(self, once: bool) -> set[Name]:
-        """The runs that are put off. With `once`, one that raised is not tried again."""
+        """The runs that are put off or about to be claimed. With `once`, so is any that raised."""
         now = time.time()
         self._put_off = {
             run: off for run, off in self._put_off.items() if off.until + _LONGEST_DELAY > now
         }
-        return {
+        unclaimed = {(info.id, info.created) for info, s in self._slices.values() if not s.token}
+        return unclaimed | {
             run for run, off in self._put_off.items() if off.until > now or (once and off.delay)
         }
 

@@ -35,7 +35,7 @@ class FairQueue:
         """Up to `slots` runs to take up, beside those that are `busy` in this worker."""
         runs, limit = self._backend.runs, min(slots, _PAGE) + len(put_off)
         ready = partial(self._ready, put_off | {(i.id, i.created) for i in busy}, busy)
-        # A run that is under way stays due until its first commit, and free until it is claimed.
+        # A run that is under way stays due until its first commit.
         woken = runs(self._query(due_by=time.time(), limit=limit + len(busy)))
         oldest = runs(self._query(is_free=True, limit=limit + _LANES))
         found = ready(woken + oldest)

@@ -5,24 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from agentgraph.errors import AgentGraphError, StoreError
 from agentgraph.journal import events as ev
 from agentgraph.journal.usage import Charge, Usage
-from agentgraph.stores.base import Backend, Query, impatient
+from agentgraph.stores.base import Query, impatient
 from agentgraph.stores.loading import read_events
 from agentgraph.support.extras import how_to_install
+from agentgraph.view.tracing import HasBackend
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider, Observation
 
 _WAIT_BUCKETS = [0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800]
-
-
-class _Store(Protocol):
-    @property
-    def backend(self) -> Backend: ...
 
 
 class Metrics:
@@ -31,7 +27,7 @@ class Metrics:
     Its counters cover the runs that it hears of. Its gauges read the store, and so cover all.
     """
 
-    def __init__(self, store: _Store, provider: MeterProvider | None = None) -> None:
+    def __init__(self, store: HasBackend, provider: MeterProvider | None = None) -> None:
         try:
             from opentelemetry import metrics
         except ImportError:

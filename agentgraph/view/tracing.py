@@ -34,8 +34,11 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
 
 
-class _Store(Protocol):
-    backend: Backend
+class HasBackend(Protocol):
+    """A `Store`, which this layer cannot import."""
+
+    @property
+    def backend(self) -> Backend: ...
 
 
 def trace_run(
@@ -68,7 +71,7 @@ class Tracer:
 
     def __init__(
         self,
-        store: _Store,
+        store: HasBackend,
         provider: TracerProvider | None = None,
         *,
         model: str = "",

@@ -83,6 +83,8 @@ def test_no_byte_is_left_while_stores_are_open(how):
         for text in ("QZXJ77WVK", "QZXJ77WVK " * 2000):
             agent.run(text, thread="thread-of-ada", tags={"customer": "ada@example.com"})
         chatter(other).run("kept-text", thread="bob")
+        for _ in range(100):  # the newest runs are not yet in the search index
+            plain.run(Box(), store=store)
         assert len(other.runs(search="qzxj77")) == 2
         texts = ["QZXJ77WVK", "qzxj77wvk", "thread-of-ada", "ada@example.com", "\U0001f984"]
         assert on_disk(*texts) == texts
