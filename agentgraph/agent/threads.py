@@ -40,7 +40,6 @@ from agentgraph.support.text import shorten
 # outweigh the conversation, a turn stores all of it. So neither reading nor the store grows faster.
 _BYTES_PER_TURN, _BYTES_PER_MESSAGE = 1024, 128
 _BYTES_OF_SETUP = 8192  # the shape, the tools and the prompt, which such a turn stores too
-_TOO_LARGE_TO_REPEAT = 2**20
 _CARRIED = ("messages", "workspace", "window", "trusted", "doubts", "active", "heard", "read_only")
 _REPLACED = "[A part of this conversation was withdrawn here. {}]"
 STEER = "steer"
@@ -144,11 +143,7 @@ def next_turn(
     size = sum(len(message.text) + _BYTES_PER_MESSAGE for message in state.messages)
     size += len(to_json(state.workspace)) + _BYTES_OF_SETUP
     size += sum(_size_of_files(one) for one in state.messages if one.images or one.documents)
-    builds_on = chain * _BYTES_PER_TURN < size and (
-        turn.in_line
-        or size > _TOO_LARGE_TO_REPEAT
-        or (_thread_of(state).earlier or [""])[0] != last.id
-    )
+    builds_on = chain * _BYTES_PER_TURN < size
     state.thread = replace(_thread_of(state), chain=chain if builds_on else 0)
     return {
         "given": state,
@@ -430,7 +425,8 @@ def _left_by(run: Run[Any]) -> tuple[AgentState, int]:
 
 def _state_of(run: Run[Any]) -> AgentState:
     if (left := run.record.left) and type(left.state) is AgentState:
-        return drafts_for(AgentState).draft(left.state)
+        draft: AgentState = drafts_for(AgentState).draft(left.state)
+        return draft
     return state_from(run.record.top.state)
 
 

@@ -95,8 +95,10 @@ class Keeper:
         """Store nothing more."""
         self._loop = None
         self.pending.clear()
-        for waiting in filter(None, (self._task, self._timer)):
-            waiting.cancel()
+        if self._task:
+            self._task.cancel()
+        if self._timer:
+            self._timer.cancel()
 
 
 def _as_json(data: Any, secrets: list[str]) -> Emitted | None:

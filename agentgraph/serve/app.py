@@ -403,7 +403,8 @@ async def _events(
             as_refusal(error)
         return
     if stop is not None:
-        yield _sse("stop", await in_thread(partial(service.view, caller, id)), str(stop))
+        view = await in_thread(lambda: service.view_of(caller, service.typed(served.name, id)))
+        yield _sse("stop", view, str(stop))
 
 
 def _sse(kind: str, data: Any, id: str) -> bytes:

@@ -27,7 +27,6 @@ from tenacity import (
     Retrying,
     retry_if_exception,
     retry_if_exception_type,
-    stop_after_delay,
     stop_when_event_set,
     wait_fixed,
     wait_random_exponential,
@@ -806,19 +805,23 @@ class Server:
             self._outage = None
             return result
 
+        def may_retry(error: BaseException) -> bool:
+            return _may_pass(error) and not self._pool.closed and time.monotonic() < deadline
+
         self.check_usable()
-        retrying = Retrying(
-            retry=retry_if_exception(lambda error: _may_pass(error) and not self._pool.closed),
-            wait=wait_random_exponential(0.01, max=0.5),
-            stop=stop_after_delay(_patience() if patient else 0),
-            reraise=True,
-        )
+        deadline = time.monotonic() + (_patience() if patient else 0)
         # In an outage, one impatient caller at a time tries, and the others are refused at once.
         outage = self._outage if base.is_impatient.get() else None
         if outage and not self._trying.acquire(timeout=_TRY_SECONDS):
             raise UnreachableError(outage)
         try:
-            return retrying(once)
+            try:  # the first try is bare, since a policy costs a fifth of a statement
+                return once()
+            except psycopg.Error as error:
+                if not may_retry(error):
+                    raise
+            wait = wait_random_exponential(0.01, max=0.5)
+            return Retrying(retry=retry_if_exception(may_retry), wait=wait)(once)
         except psycopg.Error as error:
             explained = self.explain(error)
             self._outage = str(explained) if _may_pass(error) else None

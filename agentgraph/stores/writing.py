@@ -166,8 +166,9 @@ def position_of(record: Record, scheduled: bool | None = None, stored: int = 0) 
     node = top.current.node if top.current else None
     steps, tokens, mail = len(top.steps), record.usage.total_tokens, record.mailbox.count
     events = record.events
-    has_moved = type(events[-1]) in _PROGRESS or any(
-        type(events[seq]) in _PROGRESS for seq in reversed(range(stored, len(events)))
+    has_moved = type(events[-1]) in _PROGRESS or (
+        len(events) > stored + 1
+        and any(type(events[seq]) in _PROGRESS for seq in reversed(range(stored, len(events))))
     )
     status = record.status
     # Made for every step, and a named tuple's own constructor is written in Python.

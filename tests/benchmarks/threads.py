@@ -1,56 +1,59 @@
-"""A turn of a long thread, with a new agent and store for each turn, as a server's processes have."""
+"""A turn of a long thread, in a process that took the turn before and in one that did not."""
 
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
 
-from agentgraph import Agent, Limits, open_store
-from agentgraph.testing import ScriptedModel, call
+from agentgraph import Limits, open_store
+from tests.benchmarks import job as work
 from tests.benchmarks.markdown import amount, section, table
+from tests.benchmarks.processes import run_to_first_line
+from tests.benchmarks.systems.agentgraph import shop_agent
 
-AROUND = 10
-
-
-def look_up(order: int) -> str:
-    return f"Order {order} is on its way. " * 8
-
-
-def model(request):
-    return (
-        call("look_up", order=7) if request.messages[-1].role == "user" else "It comes soon. " * 20
-    )
+AROUND = 20  # turns, which is several moves of the window
+LIMITS = Limits(context_tokens=3000)
 
 
-def take_turn(path, number):
+def take_turn(agent):
     began = time.process_time()
-    with open_store(path) as store:
-        agent = Agent(
-            ScriptedModel(model),
-            "Help.",
-            look_up,
-            store=store,
-            display="off",
-            limits=Limits(context_tokens=3000),
-        )
-        assert (
-            agent.run(f"Where is my order? I ask for time number {number}.", thread="t").status
-            == "done"
-        )
+    assert agent.run(work.shop_question(7), thread="long").status == "done"
     return time.process_time() - began
 
 
+def take_turns_anew(path):
+    """The mean of turns that each have a new store, and so find nothing of the thread in memory."""
+    with open_store() as store:  # builds the validators
+        for _ in range(2):
+            take_turn(shop_agent(store=store, limits=LIMITS))
+    seconds = []
+    for _ in range(AROUND):
+        with open_store(path) as store:
+            seconds.append(take_turn(shop_agent(store=store, limits=LIMITS)))
+    return statistics.mean(seconds)
+
+
 def report(settings):
-    marks, seconds, rows = [20, settings.size(300), settings.size(3000)], [], []
+    marks, turns, rows = [20, settings.size(300), settings.size(3000)], 0, []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "runs.db")
         for mark in sorted(marks):
-            seconds += [take_turn(path, n) for n in range(len(seconds), mark + AROUND)]
+            with open_store(path) as store:
+                agent = shop_agent(store=store, limits=LIMITS)
+                seconds = [take_turn(agent) for _ in range(max(mark - turns, 0) + AROUND)]
+            anew, _ = run_to_first_line("-m", __name__, str(path))
+            turns += len(seconds) + AROUND
             rows.append(
                 {
-                    "Turn": f"{mark:,}",
-                    "CPU time": amount(statistics.mean(seconds[-2 * AROUND :]), "ms"),
-                    "The store, for each turn": f"{path.stat().st_size / len(seconds) / 1000:.0f} kB",
+                    "From turn": f"{mark:,}",
+                    "CPU time": amount(statistics.mean(seconds[-AROUND:]), "ms"),
+                    "In a new process": amount(float(anew), "ms"),
+                    "Stored a turn": amount(path.stat().st_size / turns, "kB"),
                 }
             )
     return section("A long thread on SQLite", table(rows))
+
+
+if __name__ == "__main__":
+    print(take_turns_anew(sys.argv[1]), flush=True)

@@ -189,9 +189,10 @@ def test_the_upgrade_from_format_2_indexes_each_text_anew(kind, request):
 
 
 def test_a_deleted_run_leaves_nothing_in_the_index():
-    with open_store("runs.db") as store:
-        store.delete(samples.failed_run(store).id)
-    with closing(sqlite3.connect("runs.db")) as db:
+    with open_store("runs.db") as store, closing(sqlite3.connect("runs.db")) as db:
+        ids = [notes.run(Note(), store=store, key=f"note {n}").id for n in range(100)]
+        assert db.execute("SELECT * FROM known_trigrams").fetchall()
+        store.backend.delete(*ids)
         assert db.execute("SELECT * FROM known_trigrams").fetchall() == []
 
 
