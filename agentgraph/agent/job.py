@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
@@ -29,6 +28,7 @@ from agentgraph.agent.threads import ThreadOwner, next_turn
 from agentgraph.api import verbs
 from agentgraph.api.forms import BaseJob
 from agentgraph.api.job import Job
+from agentgraph.api.lookup import first_stored, id_of, ids_for
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.store import Store
 from agentgraph.engine.context import Context
@@ -423,7 +423,8 @@ class Turn(NewRun):
             origin=OF_A_THREAD,
             owner=setup.deps.owner,
         )
-        replaced = setup.options.get("replace")
+        if isinstance(replaced := setup.options.get("replace"), str):
+            replaced = id_of(setup.graph.plan, replaced, self._store)
         if replaced is not None or thread.if_busy in ("interrupt", "steer"):
             # These act on another turn before this one begins, so check its options first.
             verbs.start(setup.graph.plan, own, None, self._store, **self._passed)
@@ -437,10 +438,8 @@ class Turn(NewRun):
 
     def _has_run(self) -> bool:
         """Whether this message has a key, and was sent before."""
-        key = self.setup.options.get("key")
-        with suppress(StoreError):
-            return key is not None and bool(self.setup.graph.load(key, store=self._store))
-        return False
+        key, plan = self.setup.options.get("key"), self.setup.graph.plan
+        return key is not None and bool(first_stored(ids_for(plan, key), self._store))
 
     def _deps_marks(self) -> tuple[str, ...]:
         """Hashes of the user's deps. Two turns with the same tags and deps have one in common."""

@@ -30,7 +30,7 @@ from agentgraph.journal.events import Turn
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message
 from agentgraph.state.commit import drafts_for
-from agentgraph.stores.base import RunInfo
+from agentgraph.stores.base import Query, RunInfo
 from agentgraph.stores.last_turns import finished_turn
 from agentgraph.support.functions import agree
 from agentgraph.support.secrets import MASK
@@ -170,7 +170,7 @@ def _in_place_of(
 ) -> Thread:
     """The thread of `own`, as a turn that replaces another. Raises if it cannot."""
     thread, id = _thread_of(own), replaced.id if isinstance(replaced, Run) else replaced
-    if not (isinstance(id, str) and id in store and store.info(id).thread == thread.name):
+    if not (isinstance(id, str) and store.backend.runs(Query(id=id, thread=thread.name))):
         raise _no_such_turn(replaced)
     target = store.load(id)
     assert target.record.start.turn is not None
@@ -200,7 +200,9 @@ def previous_of(turn: Run[Any]) -> str | None:
 
 
 def _no_such_turn(replaced: RunRef) -> GraphError:
-    return GraphError(f"replace takes the id of one of this thread's turns, not {replaced!r}.")
+    return GraphError(
+        f"replace takes the id or key of one of this thread's turns, not {replaced!r}."
+    )
 
 
 def _after_earlier_turns(own: AgentState, store: Store, runs: dict[str, Run[Any]]) -> AgentState:

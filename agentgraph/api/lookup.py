@@ -12,6 +12,7 @@ from agentgraph.engine.drift import carry_over
 from agentgraph.errors import ConflictError, StoreError
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.fold import Record
+from agentgraph.stores.base import Query
 
 # The default stores, by the ids of their runs. Each lasts as long as a `Run` refers to it.
 _default_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
@@ -37,10 +38,16 @@ def store_of(plan: Plan, run: RunRef, store: Store | None) -> Store:
 
 
 def id_of(plan: Plan, run: RunRef, store: Store) -> str:
-    """The id of the graph's run with this key, if it has one, and else `run` as an id."""
+    """The id of the graph's run with this key, unless `run` is the id of one of its runs."""
     if isinstance(run, Run):
         return run.id
-    return next((id for id in ids_for(plan, run) if id in store), run)
+    keyed = first_stored(ids_for(plan, run), store)
+    return keyed if keyed and not store.backend.runs(Query(id=run, graphs=_names(plan))) else run
+
+
+def first_stored(ids: list[str], store: Store) -> str | None:
+    """The first of a key's `ids` that has a run."""
+    return next((id for id in ids if store.backend.runs(Query(id=id))), None)
 
 
 def in_memory(*ids: str) -> Store | None:
@@ -73,9 +80,12 @@ def checked_store(store: Store | None) -> Store | None:
 
 def ids_for(plan: Plan, key: str) -> list[str]:
     """The id that a key fixes, then those that it fixed under the graph's earlier names."""
-    names = [plan.shape.name, *(m.renamed_from for m in plan.migrations if m.renamed_from)]
-    seeds = (f"{name}\0{key}".encode(errors="surrogatepass") for name in names)
+    seeds = (f"{name}\0{key}".encode(errors="surrogatepass") for name in _names(plan))
     return [hashlib.sha256(seed).hexdigest()[:16] for seed in seeds]
+
+
+def _names(plan: Plan) -> list[str]:
+    return [plan.shape.name, *(m.renamed_from for m in plan.migrations if m.renamed_from)]
 
 
 def refuse_other_input(plan: Plan, record: Record, given: Any, tags: dict[str, str] | None) -> None:

@@ -33,6 +33,7 @@ from agentgraph.stores import deleting
 from agentgraph.stores.base import (
     MAX_UNREAD_BYTES,
     Backend,
+    MissingRunError,
     Query,
     RunInfo,
     missing,
@@ -60,7 +61,7 @@ WITHDRAWN = "withdrawn"
 
 
 class Store:
-    """A place for runs. Get one from `open_store`."""
+    """A place for runs. Get one from `open_store`. A run's key stands for its id in any method."""
 
     def __init__(self, backend: Backend, location: str | None = None) -> None:
         self._backend = backend
@@ -80,7 +81,9 @@ class Store:
 
     def load(self, id: str) -> Run[dict[str, Any]]:
         """A run, with its state as JSON. `graph.load` gives the typed state."""
-        return Run(load_recent(self.backend, id), self)
+        with suppress(MissingRunError):
+            return Run(load_recent(self.backend, id), self)
+        return Run(load_recent(self.backend, self.info(id).id), self)
 
     def _load_skipped(self, recent: Record) -> Record:
         """What a `Run` loads on demand. A store that is closed is opened again just for that."""
@@ -105,6 +108,8 @@ class Store:
     ) -> list[RunInfo]:
         """The runs that match, newest first. `search` has words of a run's input, output, error or names."""
         statuses = (status,) if isinstance(status, str) else status
+        if parent is not None and parent in self:
+            parent = self.info(parent).id
         return self.backend.runs(
             Query(
                 statuses,
@@ -121,23 +126,25 @@ class Store:
         )
 
     def __contains__(self, id: str) -> bool:
-        return bool(self.backend.runs(Query(id=id)))
+        return bool(self._named(id))
+
+    def _named(self, name: str) -> list[RunInfo]:
+        """The run with this id, or else up to two with this key. No key can hide another run."""
+        return self.backend.runs(Query(id=name)) or self.backend.runs(Query(key=name, limit=2))
 
     def info(self, id: str) -> RunInfo:
         """Where a run stands, without reading its journal."""
-        for info in self.backend.runs(Query(id=id)):
-            return info
-        raise missing(id, self.backend.name)
+        if not (found := self._named(id)):
+            raise missing(id, self.backend.name)
+        if found[1:]:
+            runs = " and ".join(f"run {info.id} of {info.graph}" for info in found)
+            raise StoreError(f"{id!r} is the key of both {runs}. Give the run's id.")
+        return found[0]
 
     def find(self, name: str) -> RunInfo:
         """The run that an id, the start of an id, a key or `last` stands for."""
-        keyed = self.backend.runs(Query(key=name, limit=2))
-        if len(keyed) > 1:
-            raise StoreError(
-                f"{name!r} is a key of both {keyed[0].graph} and {keyed[1].graph}. Give the run's id."
-            )
-        if keyed:
-            return keyed[0]
+        with suppress(MissingRunError):
+            return self.info(name)
         name = name.strip().lower()
         query = Query(limit=1) if name == "last" else Query(prefix=name, limit=2)
         found = self.backend.runs(query) if name else []
@@ -175,7 +182,8 @@ class Store:
     ) -> Iterator[tuple[list[Stored], float]]:
         if not (after is None or (type(after) is int and after >= -1)):
             raise ValueError(f"A cursor is the number of an event, counted from 0, not {after!r}.")
-        return follow_events(
+        id = self.info(id).id
+        yield from follow_events(
             self.backend, lambda: self.info(id), 0 if after is None else after + 1, workers
         )
 
@@ -186,7 +194,7 @@ class Store:
                 "sends an event, and would again each time it runs. Send it inside a ctx.effect, "
                 "or with idempotency_key=ctx.idempotency_key(name)."
             )
-        record = load_recent(self.backend, id)
+        record = self.load(id).recent
         if record.is_finished:  # then a repeat of an event that it never read is still no error
             self._add_mail(record)
         event = self._event_for(record, name, value, idempotency_key)
@@ -195,7 +203,7 @@ class Store:
         if event:
             # So that events which nobody reads cannot keep out the one that the run waits for.
             limit = MAX_UNREAD_BYTES * (2 if is_awaited else 1)
-            self.backend.post(id, encode(event), known, limit - unread)
+            self.backend.post(record.id, encode(event), known, limit - unread)
             Writer.requests += 1
         return event.key if event else str(idempotency_key)
 
@@ -216,7 +224,7 @@ class Store:
         With `at_rest`, one that is being advanced is left alone, and that is a `ConflictError`.
         A turn that has not begun takes its input out of its thread, unless you `keep_input`.
         """
-        info = self.info(id)
+        id = (info := self.info(id)).id
         is_stoppable = info.status not in ("done", "cancelled") and not (at_rest and info.owned)
         if info.thread is not None and is_stoppable and not keep_input:
             self._withdraw(info)
@@ -330,7 +338,7 @@ class Store:
         """
         if cascade:
             return [run.id for run in deleting.with_family(self.backend, lambda: [self.info(id)])]
-        self.backend.delete(self.info(id).id)
+        self.backend.delete(id := self.info(id).id)
         forget_turns(self.backend)
         return [id]
 
@@ -352,7 +360,7 @@ class Store:
 
     def export(self, id: str, path: str | PathLike[str]) -> None:
         """Write a run to a JSON Lines file that needs nothing else."""
-        _write_journal(self._add_mail(load_record(self.backend, id)), Path(path))
+        _write_journal(self._add_mail(load_record(self.backend, self.info(id).id)), Path(path))
 
     def import_run(self, path: str | PathLike[str]) -> Run[dict[str, Any]]:
         """Add the run in an exported file."""

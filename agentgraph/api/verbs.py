@@ -13,6 +13,7 @@ from agentgraph.api.job import Job, Opening, refuse_backtest
 from agentgraph.api.lookup import (
     checked_store,
     default_store,
+    first_stored,
     id_of,
     ids_for,
     refuse_other_input,
@@ -76,9 +77,9 @@ def start(
     ids = [] if key is None else ids_for(plan, checked_name(key, "A key"))
 
     async def open_by_key(session: Session, store: Store) -> bool:
-        found = await session.use_store(lambda: [id for id in ids if id in store])
+        found = await session.use_store(partial(first_stored, ids, store))
         if found:
-            session.run_id, session.record = found[0], await session.load(found[0])
+            session.run_id, session.record = found, await session.load(found)
             first = await _from_the_start(session, session.record, 1)
             refuse_other_input(plan, first, given, own_tags)
         return bool(found)

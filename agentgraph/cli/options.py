@@ -203,7 +203,7 @@ def store_or_empty(location: str) -> Store:
 
 @contextmanager
 def stored_run(location: str, name: str) -> Iterator[tuple[Store, RunInfo]]:
-    """An existing store, and the run in it that an id, the start of one, or `last` stands for."""
+    """An existing store, and the run in it that an id, its start, a key or `last` stands for."""
     with existing_store(location) as store:
         yield store, store.find(name)
 

@@ -17,7 +17,6 @@ from agentgraph.engine.answers import refuse_if_beaten
 from agentgraph.engine.session import Session
 from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.journal.events import RunResumed, Stored
-from agentgraph.stores.base import Query
 from agentgraph.stores.live_status import Polling
 from agentgraph.support.threads import in_thread
 
@@ -107,8 +106,7 @@ class Client:
     recover, arecover = blocking(_recover), awaitable(_recover)
 
     def _id(self, id: str) -> str:
-        is_key = id not in self._store and self._store.backend.runs(Query(key=id, limit=1))
-        return self._store.find(id).id if is_key else id
+        return self._store.info(id).id
 
     async def _hand_over(self, commit: Callable[[], str]) -> str:
         """Change the journal, then tell Temporal if it is in use. Gives the run's id."""
@@ -129,7 +127,7 @@ class Client:
     @as_job
     async def _cancel(self, id: str) -> Run[dict[str, Any]]:
         """Cancel a run. One that a worker has stops before its next effect or step."""
-        run = await in_thread(lambda: self._store.cancel(self._id(id)))
+        run = await in_thread(lambda: self._store.cancel(id))
         await self._tell_temporal(run.id)
         return run
 
@@ -137,11 +135,11 @@ class Client:
 
     def stream(self, id: str, *, start: int = 0) -> Iterator[Stored]:
         """The journal from event `start` on, until the run stops. Leaving early changes nothing."""
-        return self._store.follow(self._id(id), _before(start), workers=True)
+        return self._store.follow(id, _before(start), workers=True)
 
     def astream(self, id: str, *, start: int = 0) -> AsyncIterator[Stored]:
         """The async twin of `stream`."""
-        return self._store.afollow(self._id(id), _before(start), workers=True)
+        return self._store.afollow(id, _before(start), workers=True)
 
     @as_job
     async def _wait(self, id: str, *, timeout: float | None = None) -> Run[dict[str, Any]]:
@@ -171,12 +169,12 @@ class Client:
 
     def load(self, id: str) -> Run[dict[str, Any]]:
         """The run as it stands."""
-        return self._store.load(self._id(id))
+        return self._store.load(id)
 
     @as_job
     async def _obstacle(self, id: str) -> str | None:
         """Why a run that waits for a worker gets none, if Temporal knows of a reason."""
-        info = await in_thread(lambda: self._store.find(id))
+        info = await in_thread(lambda: self._store.info(id))
         if info.status != "running" or info.owned or not self._scheduler:
             return None
         return await self._scheduler.obstacle(info.id, info.graph)

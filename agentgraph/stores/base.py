@@ -390,9 +390,13 @@ class UnreachableError(StoreError):
     """A store's server cannot be reached. A run that meets this stays `running`, and does not fail."""
 
 
+class MissingRunError(StoreError):
+    """The store works, and has no run of that name."""
+
+
 def missing(run_id: str, store: str) -> StoreError:
     """The error for an unknown id."""
-    return StoreError(f"There is no run {run_id!r} in {store}. Check the id and the store.")
+    return MissingRunError(f"There is no run {run_id!r} in {store}. Check the id and the store.")
 
 
 def taken(run_id: str) -> ConflictError:

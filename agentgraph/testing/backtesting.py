@@ -18,7 +18,7 @@ from agentgraph.agent import Agent, AgentDeps, AgentState, general, observe
 from agentgraph.agent.limits import Window
 from agentgraph.agent.threads import whole_history
 from agentgraph.api.job import Job
-from agentgraph.api.lookup import checked_store
+from agentgraph.api.lookup import checked_store, id_of
 from agentgraph.engine.executors import DrivenExecutor, Executor
 from agentgraph.engine.hooks import confined
 from agentgraph.engine.signals import Halt
@@ -63,7 +63,7 @@ def backtest(
     stops its case. Code outside effects does run. The other options are those of `run_cases`.
 
     Args:
-        runs: Each a `Run`, or the `RunInfo` or id of one in `store`.
+        runs: Each a `Run`, or the `RunInfo`, id or key of one in `store`.
         live_reads: Make a `read_only` call that the recording lacks. Otherwise it stops its case.
         reuse_replies: Give a request that was recorded its reply, whatever the model is today.
         ignore: Arguments that may differ, by the name of the call, as in `{"email": ["body"]}`.
@@ -128,7 +128,7 @@ class Backtester:
             raise GraphError("backtest takes a list of runs, such as store.runs(limit=100).")
         found = [run.id if isinstance(run, RunInfo) else run for run in runs]
         if not found or not all(isinstance(run, Run | str) for run in found):
-            raise GraphError("Give one or more runs, each as a Run, a RunInfo or an id.")
+            raise GraphError("Give one or more runs, each as a Run, a RunInfo, an id or a key.")
         if self._source is None and not all(isinstance(run, Run) for run in found):
             raise GraphError("An id or a RunInfo does not say where its run is. Pass store=.")
         return found
@@ -154,7 +154,7 @@ class Backtester:
     def _load(self, item: Run[Any] | str) -> tuple[Run[Any], Case]:
         if isinstance(item, str):
             assert self._source is not None
-            item = self._source.load(item)
+            item = self._source.load(id_of(self._plan, item, self._source))
         top = item.record.top
         first = top.state_before(0)
         text = input_text(top.shape, first)

@@ -18,8 +18,9 @@ from agentgraph import (
     GraphError,
     Migration,
     StoreError,
+    load_run,
 )
-from agentgraph.testing import ScriptedModel
+from agentgraph.testing import ScriptedModel, backtest
 from tests.kit import Box, Outside, answer, only
 
 
@@ -56,8 +57,56 @@ def test_a_key_starts_one_run_and_refuses_another_input(store):
     with pytest.raises(ConflictError, match="other values for: count"):
         Client(store).submit(graph, Stamped(count=6, notes=["x"]), key="order-17")
     assert only(pay, Stamped, name="other").run(Stamped(), **options).id != first.id
-    with pytest.raises(StoreError, match="a key of both other and Stamped"):
+    with pytest.raises(
+        StoreError, match=r"the key of both run \w+ of other and run \w+ of Stamped"
+    ):
         store.find("order-17")
+
+
+def test_a_key_names_its_run_in_every_method_of_a_store(store):
+    graph = only(pause)
+    id = graph.run(Box(), key="order-17", store=store).id
+    fork = graph.fork("order-17", at=0, store=store)
+    assert "order-17" in store and "order-18" not in store
+    assert store.load("order-17").id == store.info("order-17").id == id
+    assert [info.id for info in store.runs(parent="order-17")] == [fork.id]
+    assert list(store.follow("order-17")) == list(store.load(id).events)
+    store.send("order-17", "note", 1)
+    store.export("order-17", "run.jsonl")
+    assert load_run("run.jsonl").record.mailbox.count == 1
+    assert store.cancel("order-17").status == store.info(id).status == "cancelled"
+    store.delete(fork.id)
+    assert store.delete("order-17") == [id]
+    with pytest.raises(StoreError, match="There is no run 'order-17'"):
+        store.load("order-17")
+
+
+def test_a_key_of_two_graphs_changes_neither_run(store):
+    graphs = [only(pause, name=name) for name in "ab"]
+    runs = [graph.run(Box(), key="17", store=store) for graph in graphs]
+    for verb in (store.load, store.cancel, store.delete, Client(store).cancel):
+        with pytest.raises(StoreError, match="is the key of both"):
+            verb("17")
+    for graph, run in zip(graphs, runs, strict=True):
+        assert graph.load("17", store=store).events == run.events
+        [result] = backtest(graph, ["17"], store=store, progress=False).results
+        assert result.recorded.id == run.id
+
+
+def test_a_key_that_is_another_runs_id_does_not_hide_that_run(store):
+    graph, other = only(pause), only(pause, name="other")
+    first = graph.run(Box(), store=store)
+    graph.run(Box(), key=first.id, store=store)
+    follower = other.run(Box(), key=first.id, store=store)
+    assert store.find(first.id).id == graph.load(first.id, store=store).id == first.id
+    assert other.load(first.id, store=store).id == follower.id
+
+
+def test_an_agent_goes_on_after_a_key(store):
+    Agent(ScriptedModel("One."), store=store).run("1", key="first")
+    agent = Agent(ScriptedModel("Two."), store=store)
+    agent.run("2", after="first")
+    assert [message.text for message in agent.messages] == ["1", "One.", "2", "Two."]
 
 
 def test_a_key_outlives_the_graphs_name_and_works_in_memory():
