@@ -188,7 +188,7 @@ class Run(Generic[S_co]):
         """
         from agentgraph.view import draw_run
 
-        return draw_run(self.record, path, standings=self._standings())
+        return draw_run(self.record, path, standings=self._standings(), backend=self.store.backend)
 
     def _standings(self) -> dict[str, str]:
         with suppress(StoreError):  # a run stays readable once its store is closed
@@ -201,8 +201,11 @@ class Run(Generic[S_co]):
 
     def _repr_html_(self) -> str:
         from agentgraph.view.page import notebook_frame
+        from agentgraph.view.turns import saved_page
 
-        return notebook_frame(self.record, self._standings())
+        return notebook_frame(
+            self.id, saved_page(self.record, self._standings(), self.store.backend)
+        )
 
     if not TYPE_CHECKING:  # so that type checkers still find a misspelt name
 

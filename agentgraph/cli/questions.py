@@ -8,7 +8,7 @@ from agentgraph.cli.options import parse_json
 from agentgraph.cli.output import UsageError, warn
 from agentgraph.journal.steps import Question
 from agentgraph.state.schema import violation
-from agentgraph.targets.actions import question_state
+from agentgraph.view.status import question_state
 
 _YES_OR_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 _TYPES = {

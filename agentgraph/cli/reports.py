@@ -35,11 +35,10 @@ from agentgraph.cli.output import (
 from agentgraph.cli.questions import is_approval, is_yes_or_no, may_be_permanent, wanted
 from agentgraph.journal.events import AnswerRejected, Event, RunStarted, StepFinished
 from agentgraph.journal.steps import Question
-from agentgraph.journal.summary import problem_of
 from agentgraph.journal.usage import dollars
 from agentgraph.support.text import file_stem
 from agentgraph.targets.target import ASKED_FOR, Origin, Target
-from agentgraph.view.status import awaited, race_lines
+from agentgraph.view.status import awaited, condition_of, question_state, race_lines
 from agentgraph.view.wording import counted
 
 if TYPE_CHECKING:
@@ -241,7 +240,8 @@ def headline(run: Run[Any], status: str) -> str:
         if run.usage.total_tokens
         else ""
     )
-    amiss = f". {problem}" if status == "done" and (problem := problem_of(run.recent)) else ""
+    problems = condition_of(run.recent, {run.id: status}).problems
+    amiss = "".join(f". {problem}" for problem in problems[run.error is not None :])  # that is told
     return flattened(
         f"Run {run.id} {status}{where}: {counted(len(run.recent.top.steps), 'step')}{tokens}{amiss}"
     )
@@ -287,6 +287,9 @@ def offer_next_moves(run: Run[Any], status: str, location: str, via: Sequence[st
     for line in race_lines(run.recent).values():
         say(f"Waiting for {line}")
     for question in run.questions:
+        if question_state(run.recent, question) == "expired":
+            say(flattened(f"Question {question.id} ({question.key}) has expired."))
+            continue
         say_in_full("\n".join(_question_lines(question)))
         # Always by the question's id, so that a command run twice never answers the next question.
         named = [run.id, "--question", question.id]

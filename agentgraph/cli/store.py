@@ -47,6 +47,7 @@ from agentgraph.support.text import file_stem, shorten, visible
 from agentgraph.targets.actions import run_to_change
 from agentgraph.targets.target import Origin, is_target, load_code
 from agentgraph.view import Picture, diff_text, draw_diff, draw_traffic, step_table
+from agentgraph.view.status import condition_of, listed_wait
 from agentgraph.view.text import error_json, why_it_failed
 from agentgraph.view.wording import counted
 
@@ -108,6 +109,7 @@ def runs(
 def _info_json(info: RunInfo) -> dict[str, Any]:
     origin = Origin.of(info)
     fields = asdict(info) | {"status": info.standing, "target": origin and origin.code}
+    fields["warnings"] = condition_of(info).warnings
     fields["cost"] = None if info.cost is None else str(info.cost)
     del fields["owned"], fields["scheduled"]
     return fields
@@ -128,10 +130,12 @@ def _table(found: list[RunInfo]) -> str:
 
 
 def _row(info: RunInfo) -> dict[str, str]:
+    condition = condition_of(info)
+    until = info.wakes_at and datetime.fromtimestamp(info.wakes_at).astimezone()
     return {
         "RUN": info.id,
         "GRAPH": info.graph,
-        "STATUS": info.standing,
+        "STATUS": str(condition),
         "AT": info.node or "",
         "STEPS": str(info.steps),
         "TOKENS": str(info.tokens),
@@ -140,21 +144,14 @@ def _row(info: RunInfo) -> dict[str, str]:
         else dollars(info.cost)
         if info.tokens or info.cost
         else "",
-        "UPDATED": f"{datetime.fromtimestamp(info.updated):%Y-%m-%d %H:%M}",
+        "UPDATED": f"{datetime.fromtimestamp(info.updated).astimezone():%Y-%m-%d %H:%M %Z}",
         "KEY": info.key or "",
-        "WAITS": _waits(info),
+        "WAITS": listed_wait(info).removeprefix("for "),
+        "UNTIL": f"{until:%Y-%m-%d %H:%M:%S %Z}" if until else "",
         "FORK OF": info.forked_from or "",
         "ABOUT": info.subject,
-        "PROBLEM": info.problem or "",
+        "PROBLEM": "; ".join(condition.problems),
     }
-
-
-def _waits(info: RunInfo) -> str:
-    what = "" if info.waits_for in (None, "clock", "answer") else shorten(str(info.waits_for), 20)
-    until = (
-        f"until {datetime.fromtimestamp(info.wakes_at):%Y-%m-%d %H:%M:%S}" if info.wakes_at else ""
-    )
-    return f"{what} {until}".strip()
 
 
 def show(

@@ -100,6 +100,7 @@ class Record:
         # Those among them whose idempotency key the next visit must use too, by node and name.
         self.open_keys: dict[tuple[str, ...], Effect] = {}
         self.suspects = Suspects()
+        self.doubts: dict[Effect, None] = {}  # all that are `in_doubt`, those under way included
 
     @property
     def left(self) -> Left | None:
@@ -262,6 +263,7 @@ class Record:
     def _clear(self, effects: list[Effect]) -> None:
         for effect in effects:
             effect.risk, effect.is_unseen = None, False
+            self.doubts.pop(effect, None)
         if effects and self.unsettled:
             self.unsettled = {at: e for at, e in self.unsettled.items() if e not in effects}
 
@@ -334,7 +336,8 @@ class Record:
             case ev.EffectStarted():
                 if doubt := activity.doubts.pop(("effect", event.key), None):
                     self._settle(scope, step, event.key, doubt)
-                self._start_effect(activity, event)
+                effect = self._start_effect(activity, event)
+                effect.is_given = doubt is not None and isinstance(doubt.answer, dict)
             case ev.EffectFinished() | ev.EffectFailed():
                 self._end_effect(scope, step, event)
             case ev.TokensUsed():
@@ -405,7 +408,7 @@ class Record:
             case _:
                 raise ValueError(f"a {event.kind} event cannot come here")
 
-    def _start_effect(self, activity: Activity, event: ev.EffectStarted) -> None:
+    def _start_effect(self, activity: Activity, event: ev.EffectStarted) -> Effect:
         series, patch = event.series, event.arguments
         self.arguments[series] = apply(self.arguments.get(series), patch, self._copied)
         replaces_all = bool(patch) and patch[0]["op"] == "set" and not patch[0]["path"]
@@ -433,6 +436,14 @@ class Record:
         effect.function, effect.holder = event.function, event.holder
         effect.keys, effect.request = event.keys, event.request
         effect.starts, effect.try_ended = effect.starts + 1, inf
+        self._note_doubt(effect)
+        return effect
+
+    def _note_doubt(self, effect: Effect) -> None:
+        if effect.in_doubt:
+            self.doubts[effect] = None
+        else:
+            self.doubts.pop(effect, None)
 
     def _count(self, usage: Usage, charge: Charge, effect: Effect | None) -> None:
         self.usage += usage
@@ -453,6 +464,7 @@ class Record:
         if isinstance(event, ev.EffectFinished):
             effect.status, effect.result, effect.details = "done", event.result, event.details
             effect.risk, effect.ended = None, event.seq
+            self._note_doubt(effect)
             if effect.keys:  # the service took all the tries under this key for one
                 earlier = self.suspects.like(effect.name, effect.keys.values())
                 earlier += filter(None, [self.unsettled.get((*scope.route, step.node, event.key))])
@@ -470,6 +482,7 @@ class Record:
             effect.errors.append(event.error)
             effect.outcomes.append(event.outcome)
             effect.spent += 1
+        self._note_doubt(effect)
         self.suspects.add(effect)
 
 

@@ -161,6 +161,7 @@ def restore(snapshot: bytes, step_line: bytes) -> Record:
     for seq in carried.suspects:
         record.suspects.index(effects[seq])
     record.suspects.weighed = carried.weighed
+    record.doubts = {effects[seq]: None for seq in sorted(effects) if effects[seq].in_doubt}
 
     for event in others:
         if isinstance(event, EventReceived):

@@ -77,7 +77,8 @@ class Effect(Mark):
     """One call to the outside. One that is `started` has not ended, and one that is `due` may run.
 
     `risk` is the outcome of a try that may have taken place unseen, until that is settled. One that
-    `is_unseen` took place in a branch that lost a race, so the state may not show it.
+    `is_unseen` took place in a branch that lost a race, so the state may not show it. If its
+    result `is_given`, that came from a person, and the last of its `starts` was no call.
     """
 
     key: str
@@ -100,6 +101,7 @@ class Effect(Mark):
     earlier_risk: ErrorOutcome | None = field(default=None, repr=False)  # as its last try began
     try_ended: float = field(default=inf, repr=False)  # the `seq` that ended its last try
     is_unseen: bool = field(default=False, repr=False)
+    is_given: bool = field(default=False, repr=False)
     read_only: bool = field(default=False, repr=False)
     function: str | None = field(default=None, repr=False)
     holder: str | None = field(default=None, repr=False)

@@ -1,15 +1,18 @@
 """What a run was asked, what came of it and what went wrong, told from its JSON alone."""
 
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from agentgraph.graph.shape import Shape
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Scope
+from agentgraph.journal.steps import Question, Scope
 from agentgraph.support.text import shorten
 
 _LONGEST_LINE = 300
+_MOST_DOUBTS = 20
 
 
 def input_text(shape: Shape, state: dict[str, Any]) -> str | None:
@@ -54,12 +57,68 @@ def problem_of(record: Record) -> str | None:
         return None
     if (summary := record.top.shape.summary) and has_no_answer(record.top):
         return f"It reached {summary.limit}={record.top.state[summary.limit]} with no answer."
-    names = dict.fromkeys(effect.name for effect in record.unsettled.values() if effect.in_doubt)
-    if names:
-        return f"{', '.join(names)} may or may not have taken place."
+    if names := doubts_of(record)[0]:
+        return may_have_run(names)
     for (name, _), reason in record.mailbox.rejected.items():
         return f"It passed over the event {name!r}: {reason}."
     return None
+
+
+def doubts_of(record: Record) -> tuple[str | None, str | None]:
+    """The names of the latest irreversible calls that are in doubt, and of those still in flight.
+
+    The second are in doubt too, once nobody is running the run.
+    """
+    if not record.doubts:
+        return None, None
+    names: tuple[set[str], set[str]] = set(), set()
+    for effect in islice(reversed(record.doubts), _MOST_DOUBTS):
+        is_left = effect.status != "started" or record.suspects.started_at(effect.seq)
+        names[record.status == "running" and not is_left].add(effect.name)
+    in_doubt, in_flight = (as_line(", ".join(sorted(some))) or None for some in names)
+    return in_doubt, in_flight
+
+
+def may_have_run(names: str) -> str:
+    """What to say of calls that are in doubt."""
+    return f"{names} may or may not have taken place."
+
+
+def waits_of(record: Record) -> str:
+    """What a run waits for: `answer`, `clock` and the names of events, then each open race."""
+    alone = (q for q in record.waits if not q.races)
+    names = [q.event or ("clock" if q.waits_for == "clock" else "answer") for q in alone]
+    for waits in open_races(record.waits).values():
+        branches = first_of(
+            waits, lambda q: q.event or ("a timer" if q.waits_for == "clock" else "an answer")
+        )
+        names.append(f"the first of: {'; '.join(dict.fromkeys(branches))}")
+    return ", ".join(dict.fromkeys(names))
+
+
+def open_races(waits: Iterable[Question], depth: int = 0) -> dict[tuple[int, str], list[Question]]:
+    """The waits that stand in races, by the scope and the key of the race at `depth`."""
+    races = defaultdict[tuple[int, str], list[Question]](list)
+    for question in waits:
+        if len(question.races) > depth:
+            races[question.races[depth][:2]].append(question)
+    return races
+
+
+def first_of(
+    waits: Sequence[Question], words: Callable[[Question], str], depth: int = 0
+) -> list[str]:
+    """What each branch of one open race waits for. The race is at `depth` in their `races`."""
+    branches = defaultdict[str, list[Question]](list)
+    for question in waits:
+        branches[question.races[depth][2]].append(question)
+    lines = []
+    for branch in branches.values():
+        parts = [words(question) for question in branch if len(question.races) == depth + 1]
+        for race in open_races(branch, depth + 1).values():
+            parts.append(f"({' or '.join(first_of(race, words, depth + 1))})")
+        lines.append(" and ".join(dict.fromkeys(parts)))
+    return lines
 
 
 def as_line(text: str) -> str:

@@ -49,6 +49,8 @@ class Position(NamedTuple):
     has_moved: bool = False  # whether it has just finished a step or an effect
     scheduled: bool | None = None  # whether it belongs to workers, or None to leave that as it is
     cost: Decimal | None = NOTHING
+    in_doubt: str | None = None
+    in_flight: str | None = None
 
 
 class Labels(NamedTuple):
@@ -100,6 +102,7 @@ class RunInfo:
     `subject` is its input in one line. `problem` is its error, or what is amiss though it is done.
     `crashes` is how many of its owners have died in a row without finishing a step or an effect.
     `cost` is in US dollars, or None if a model's price is not known.
+    `in_doubt` names irreversible calls whose outcome nobody knows, and `in_flight` those under way.
     """
 
     id: str
@@ -125,6 +128,8 @@ class RunInfo:
     problem: str | None = None
     crashes: int = 0
     cost: Decimal | None = NOTHING
+    in_doubt: str | None = None
+    in_flight: str | None = None
 
     @property
     def standing(self) -> str:

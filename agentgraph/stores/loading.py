@@ -1,8 +1,8 @@
 """Reading a run from a store, whole or from its snapshot on, and keeping that snapshot fresh."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from hashlib import sha256
 from typing import Any
 
@@ -22,6 +22,20 @@ EVENT_WEIGHT = 2000  # folding an event costs about as much as restoring this ma
 def load_record(backend: Backend, run_id: str, stop: int | None = None) -> Record:
     """Read a run or its first `stop` events, and as much of its ancestors as it builds on."""
     return _fold_whole(backend, run_id, backend.read(run_id, 0, stop))
+
+
+def load_in_order(backend: Backend, run_ids: Iterable[str]) -> Iterator[Record]:
+    """Read these runs. One that builds on the run before it does not read its ancestors again."""
+    last, shapes = None, cache(lambda id: _shape_of(backend, id, id))
+    for run_id in run_ids:
+        source = f"Run {run_id} in {backend.name}"
+        first, events = decode_lines(backend.read(run_id, 0, None), source, shapes)
+        parent = first.parent
+        if last and parent and (parent.id, parent.events) == (last.id, len(last.events)):
+            inherited = last.inheritance()
+        else:
+            inherited = _inheritance(backend, first, source)
+        yield (last := fold(first, events, inherited, source))
 
 
 def load_recent(backend: Backend, run_id: str, stop: int | None = None) -> Record:

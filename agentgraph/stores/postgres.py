@@ -69,14 +69,14 @@ WITH ticked AS (
 ), run AS (
     INSERT INTO agentgraph.runs (
         id, graph, status, node, steps, tokens, wakes_at, waits_for, mail, parent, events, owner,
-        claim, key, thread, turn, problem, scheduled, untold, cost, caller
+        claim, key, thread, turn, problem, scheduled, untold, cost, caller, in_doubt, in_flight
     )
     SELECT
         %(id)s, %(graph)s, %(status)s, %(node)s, %(steps)s, %(tokens)s, %(wakes_at)s, %(waits_for)s,
         %(mail)s, %(parent)s, %(end)s, CASE WHEN %(scheduled)s THEN NULL ELSE %(me)s END,
         %(claim)s, %(key)s, %(thread)s, %(turn)s, %(problem)s,
         coalesce(%(scheduled)s, false), CASE WHEN %(scheduled)s THEN 1 END,
-        %(cost)s, %(caller)s
+        %(cost)s, %(caller)s, %(in_doubt)s, %(in_flight)s
     WHERE (%(schedule)s::text IS NULL OR EXISTS (SELECT FROM ticked)) AND (NOT %(after_turn)s OR EXISTS (
         SELECT FROM agentgraph.runs WHERE thread = %(thread)s AND turn = %(turn)s::bigint - 1
         FOR KEY SHARE
@@ -106,6 +106,7 @@ WITH run AS (
         crashes = CASE WHEN %(has_moved)s OR %(status)s <> 'running' THEN 0 ELSE crashes END,
         cancel_requested = cancel_requested AND %(status)s NOT IN {ENDED},
         waits_for = %(waits_for)s, problem = %(problem)s,
+        in_doubt = %(in_doubt)s, in_flight = %(in_flight)s,
         wakes_at = CASE WHEN (cancel_requested OR mail > %(mail)s) AND %(status)s IN {AT_REST}
             THEN %(now)s::float8 ELSE %(wakes_at)s::float8 END,
         owner = CASE WHEN %(status)s = 'running' THEN owner END

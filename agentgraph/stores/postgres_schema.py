@@ -9,7 +9,7 @@ import psycopg
 
 from agentgraph.errors import StoreError
 from agentgraph.stores.search import searchable
-from agentgraph.stores.writing import cost_in, labels_in
+from agentgraph.stores.writing import cost_in, labels_in, standings_in
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 SCHEMA_VERSION = 3
@@ -112,6 +112,8 @@ CREATE TABLE agentgraph.read_keys (
 );
 ALTER TABLE agentgraph.runs
     ADD cost numeric DEFAULT 0,
+    ADD in_doubt text,
+    ADD in_flight text,
     ADD caller text COLLATE "C",
     ADD lane text COLLATE "C"
         GENERATED ALWAYS AS (coalesce(caller, '') || chr(1) || coalesce(thread, '')) STORED;
@@ -120,6 +122,13 @@ WHERE run = number AND tags ->> 'caller' IS NOT NULL;
 CREATE INDEX ON agentgraph.runs (graph, lane, number) WHERE status = 'running';
 CREATE INDEX ON agentgraph.runs (caller, graph, number) WHERE caller IS NOT NULL AND thread IS NOT NULL;
 UPDATE agentgraph.store SET version = 3;
+"""
+_MAY_BE_AMISS = """
+SELECT id FROM agentgraph.runs WHERE status <> 'done' OR problem IS NOT NULL
+    OR number IN (SELECT run FROM agentgraph.events WHERE position('"effect_failed"' IN line) > 0)
+"""
+_LINES = """
+SELECT line FROM agentgraph.events JOIN agentgraph.runs ON run = number WHERE id = %s ORDER BY seq
 """
 _ADD_LABELS = """
 WITH noted AS (UPDATE agentgraph.runs SET problem = %s WHERE number = %s)
@@ -162,6 +171,7 @@ def _upgrade(connection: Connection) -> None:
         if _finds(connection, "agentgraph.store WHERE version = 2"):
             connection.execute(_TO_FORMAT_3)
             _add_costs(connection)
+            _add_standings(connection)
             _index_words(connection)
 
 
@@ -183,6 +193,17 @@ def _add_costs(connection: Connection) -> None:
             connection.execute(
                 "UPDATE agentgraph.runs SET cost = %s WHERE number = %s", [cost, run]
             )
+
+
+def _add_standings(connection: Connection) -> None:
+    standings = standings_in(
+        [id for (id,) in connection.execute(_MAY_BE_AMISS)],
+        lambda id: [line for (line,) in connection.execute(_LINES, [id])],
+    )
+    connection.cursor().executemany(
+        "UPDATE agentgraph.runs SET in_doubt = %s, in_flight = %s, waits_for = %s WHERE id = %s",
+        standings,
+    )
 
 
 def _index_words(connection: Connection) -> None:

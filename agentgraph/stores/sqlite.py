@@ -41,7 +41,8 @@ from agentgraph.stores.base import (
 from agentgraph.stores.sqlite_schema import ADD_WORDS, UPTO, as_text, checkpoint, connect, explain
 
 _UPDATE_COUNTS = (
-    "UPDATE runs SET node = ?, steps = ?, tokens = ?, cost = ?, crashes = crashes * NOT ?,"
+    "UPDATE runs SET node = ?, steps = ?, tokens = ?, cost = ?, in_doubt = ?, in_flight = ?,"
+    " crashes = crashes * NOT ?,"
     " scheduled = coalesce(?, scheduled), updated = ?, events = max(events, ?)"
 )
 _FAST_APPEND = (
@@ -57,8 +58,9 @@ _LINES_AT_ONCE = 16
 _ADD_RUN = """
 INSERT INTO runs (
     id, graph, parent, events, owner, created, updated, key, thread, turn, caller,
-    status, node, steps, tokens, cost, wakes_at, waits_for, mail, problem, scheduled
-) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+    status, node, steps, tokens, cost, wakes_at, waits_for, mail, problem, scheduled,
+    in_doubt, in_flight
+) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
 """
 _OBSTACLES = """
 SELECT EXISTS (SELECT 1 FROM runs WHERE id = ?1 OR thread = ?2 AND turn = ?3),
@@ -150,8 +152,10 @@ class SqliteBackend:
             counts = position.node, position.steps, position.tokens, as_text(position.cost)
             waits = position.wakes_at, position.waits_for, position.mail
             standing = position.status, *counts, *waits, position.problem, bool(position.scheduled)
+            doubts = position.in_doubt, position.in_flight
             number = db.execute(
-                _ADD_RUN, (run_id, graph, parent, len(lines), owner, now, now, *names, *standing)
+                _ADD_RUN,
+                (run_id, graph, parent, len(lines), owner, now, now, *names, *standing, *doubts),
             ).lastrowid
             _insert(db, run_id, 0, lines)
             db.execute(
@@ -199,7 +203,8 @@ class SqliteBackend:
         def append(db: sqlite3.Connection) -> News:
             now, has_moved = time.time(), stops or position.has_moved
             counts = position.node, position.steps, position.tokens, as_text(position.cost)
-            move = (*counts, has_moved, position.scheduled, now, seq + len(lines))
+            doubts = position.in_doubt, position.in_flight
+            move = (*counts, *doubts, has_moved, position.scheduled, now, seq + len(lines))
             # The usual write, by the owner of a run that goes on, needs no look at its row first.
             expected = run_id, token, seq, position.mail
             if not stops and db.execute(_FAST_APPEND, move + expected).rowcount:

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from agentgraph.errors import StoreError
 from agentgraph.stores.search import is_joined, searchable
-from agentgraph.stores.writing import cost_in, labels_in
+from agentgraph.stores.writing import cost_in, labels_in, standings_in
 
 APPLICATION_ID = int.from_bytes(b"agph")
 SCHEMA_VERSION = 3
@@ -140,6 +140,8 @@ CREATE TABLE read_keys (
 ) WITHOUT ROWID;
 ALTER TABLE runs ADD COLUMN cost TEXT DEFAULT '0';
 ALTER TABLE runs ADD COLUMN caller TEXT;
+ALTER TABLE runs ADD COLUMN in_doubt TEXT;
+ALTER TABLE runs ADD COLUMN in_flight TEXT;
 UPDATE runs SET caller = value FROM tags WHERE run = number AND name = 'caller';
 ALTER TABLE runs ADD COLUMN lane TEXT AS (coalesce(caller, '') || char(1) || coalesce(thread, ''));
 CREATE INDEX runs_by_lane ON runs (graph, lane) WHERE status = 'running';
@@ -176,6 +178,11 @@ PRAGMA fullfsync = ON;
 PRAGMA wal_autocheckpoint = 0;
 PRAGMA journal_size_limit = {LOG_BYTES};
 """
+_MAY_BE_AMISS = """
+SELECT id FROM runs WHERE status <> 'done' OR problem NOT NULL
+    OR number IN (SELECT run FROM events WHERE instr(line, '"effect_failed"'))
+"""
+_LINES = "SELECT CAST(line AS BLOB) FROM events JOIN runs ON run = number WHERE id = ? ORDER BY seq"
 
 _ADVICE = {
     sqlite3.SQLITE_FULL: "cannot grow: the disk is full. Free some space, then recover the run",
@@ -264,6 +271,13 @@ def _upgrade_to_3(db: sqlite3.Connection) -> None:
         for run, rows in groupby(charged, itemgetter(0)):
             cost = as_text(cost_in(line for _, line in rows))
             db.execute("UPDATE runs SET cost = ? WHERE number = ?", (cost, run))
+        standings = standings_in(
+            [id for (id,) in db.execute(_MAY_BE_AMISS)],
+            lambda id: [line for (line,) in db.execute(_LINES, [id])],
+        )
+        db.executemany(
+            "UPDATE runs SET in_doubt = ?, in_flight = ?, waits_for = ? WHERE id = ?", standings
+        )
 
 
 def as_text(cost: Decimal | None) -> str | None:

@@ -2,11 +2,11 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from threading import RLock, Thread
-from typing import Any
+from typing import Any, cast
 
 from pydantic_core import from_json
 
@@ -14,10 +14,19 @@ from agentgraph.errors import AgentGraphError, StoreError
 from agentgraph.journal.events import EffectFinished, RunStarted, RunStopped, StepFinished
 from agentgraph.journal.fold import Record
 from agentgraph.journal.storage import decode_lines
-from agentgraph.journal.summary import as_line, input_text, leaves, problem_of, subject_of
+from agentgraph.journal.summary import (
+    as_line,
+    doubts_of,
+    input_text,
+    leaves,
+    problem_of,
+    subject_of,
+    waits_of,
+)
 from agentgraph.journal.usage import total_cost
 from agentgraph.state.patch import Patch
 from agentgraph.stores.base import Backend, Labels, Position
+from agentgraph.stores.loading import load_record
 from agentgraph.stores.search import searchable
 
 # A run is committed about ten times a second: by its owner if that comes by in time, and else for it.
@@ -158,8 +167,7 @@ def position_of(record: Record, scheduled: bool | None = None, stored: int = 0) 
     """Work out the status and counts for the run's row, in a store that has `stored` of its events."""
     top, wakes_at, waits_for, problem, outcome = record.top, None, None, None, ""
     if record.waiting:
-        names = (q.event or ("clock" if q.waits_for == "clock" else "answer") for q in record.waits)
-        wakes_at, waits_for = record.wakes_at, ", ".join(dict.fromkeys(names))
+        wakes_at, waits_for = record.wakes_at, waits_of(record)
     elif record.status != "running":
         problem = problem_of(record)
         problem, outcome = problem and as_line(problem), _words([problem, _output(record)])
@@ -187,6 +195,7 @@ def position_of(record: Record, scheduled: bool | None = None, stored: int = 0) 
             has_moved,
             scheduled,
             record.bill.cost,
+            *doubts_of(record),
         ),
     )
 
@@ -275,6 +284,33 @@ def cost_in(lines: Iterable[bytes]) -> Decimal | None:
         return total_cost(*(Decimal(charge["cost"]) for charge in charges))
     except (ValueError, ArithmeticError, LookupError, TypeError, AttributeError):
         return None
+
+
+class _OldStore:
+    """As much of a `Backend` as `load_record` needs, over a store that is being upgraded."""
+
+    name = "the store"
+
+    def __init__(self, lines_of: Callable[[str], list[bytes]]) -> None:
+        self._lines_of = lines_of
+
+    def read(self, run_id: str, start: int, stop: int | None) -> list[bytes]:
+        return self._lines_of(run_id)[start:stop]
+
+    def read_chain(self, run_id: str) -> dict[str, list[bytes]]:
+        return {}
+
+
+def standings_in(
+    ids: Iterable[str], lines_of: Callable[[str], list[bytes]]
+) -> list[tuple[str | None, ...]]:
+    """For upgrading: each run's `in_doubt`, `in_flight`, `waits_for` and id. A damaged one is left."""
+    rows: list[tuple[str | None, ...]] = []
+    for id in ids:
+        with suppress(StoreError):
+            record = load_record(cast("Backend", _OldStore(lines_of)), id)
+            rows.append((*doubts_of(record), waits_of(record) or None, id))
+    return rows
 
 
 def _words(value: Any) -> str:

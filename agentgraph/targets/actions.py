@@ -25,6 +25,7 @@ from agentgraph.stores.live_status import Polling
 from agentgraph.support.secrets import MASK
 from agentgraph.targets.target import NoCodeError, Origin, Target
 from agentgraph.view.conversation import is_agent, is_approval, kind_of
+from agentgraph.view.status import question_state
 
 if TYPE_CHECKING:
     from agentgraph.distributed import Client
@@ -188,21 +189,6 @@ class Answer(Action):
 
 def _takes_no_answer(id: str, standing: str) -> ConflictError:
     return ConflictError(f"Run {id} is {standing}, so it takes no answer.")
-
-
-def question_state(
-    record: Record, question: Question
-) -> Literal["open", "answered", "expired", "withdrawn", "closed"]:
-    """How a question stands. It stays open while an answer to one beside it has the run going."""
-    if question.lost_race:
-        return "withdrawn"
-    if question.answered:
-        return "answered"
-    if question.expired or question.is_overdue(time.time()):
-        return "expired"
-    step = record.scopes[question.scope].current
-    is_pending = record.status == "running" and step is not None and question in step.questions
-    return "open" if is_pending or question.id in record.waiting else "closed"
 
 
 def arguments_schema(record: Record, question: Question) -> dict[str, Any] | None:

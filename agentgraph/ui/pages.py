@@ -2,15 +2,13 @@
 
 import re
 import threading
+import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
-from agentgraph.agent.threads import history
 from agentgraph.api.store import Store
 from agentgraph.errors import StoreError
 from agentgraph.journal import events as ev
@@ -20,20 +18,27 @@ from agentgraph.stores.base import Backend, Query, RunInfo
 from agentgraph.stores.live_status import runs_standing
 from agentgraph.stores.loading import load_record, read_events, refreshed
 from agentgraph.stores.search import search_words, searchable
-from agentgraph.targets.actions import arguments_schema, question_state, recovery_of
+from agentgraph.targets.actions import arguments_schema, recovery_of
 from agentgraph.ui.actions import Actor
-from agentgraph.view.conversation import earlier_entries, is_approval
-from agentgraph.view.page import run_document, turn_total
-from agentgraph.view.status import race_lines, shown_status, shown_tags, warning_of
+from agentgraph.view.conversation import is_approval
+from agentgraph.view.page import overdue_waits, run_document
+from agentgraph.view.status import (
+    condition_of,
+    listed_wait,
+    question_state,
+    race_lines,
+    shown_status,
+    shown_tags,
+)
+from agentgraph.view.turns import Turns
 
 _PAGE_SIZE = 50
 _MOST_COUNTED = 100
-_MOST_TURNS = 200
 _MOST_KEPT = 8
 _CARD = ("id", "node", "asked_at", "prompt", "about", "schema", "deadline", "waits_for", "event")
 _SUMMARY = (
-    *("id", "graph", "node", "steps", "tokens", "created", "updated", "parent", "waits_for"),
-    *("wakes_at", "key", "thread", "turn", "subject", "problem", "forked_from"),
+    *("id", "graph", "node", "steps", "tokens", "created", "updated", "parent"),
+    *("wakes_at", "key", "thread", "turn", "subject", "forked_from"),
 )
 
 Json = dict[str, Any]
@@ -47,7 +52,8 @@ class Reader:
         self._actor = actor
         self._records = _RecordCache(store.backend)
         # Pages ask again and again, and a run's `RunInfo` changes whenever the run does.
-        self._cards = lru_cache(10 * _PAGE_SIZE)(self._read_cards)
+        self._kept_cards = lru_cache(10 * _PAGE_SIZE)(self._read_cards)
+        self._turns = lru_cache(_MOST_KEPT)(lambda _: Turns(store.backend))
 
     def waiting(self) -> int:
         """How many runs are paused, up to a hundred."""
@@ -78,14 +84,16 @@ class Reader:
                 problems += [str(error)] * (id in self._store)
         return {"questions": cards, "problems": problems, "more": has_more}
 
-    def run(self, id: str, seen: int, layout: int, status: str, watched: list[str]) -> Json:
+    def run(
+        self, id: str, seen: int, layout: int, standing: tuple[str, int], watched: list[str]
+    ) -> Json:
         """A run's page. Its `document` has only what is new since the browser had `seen` events."""
         info = self._store.find(id)
         with self._records.latest(info) as record:
             standings = {info.id: info.standing}
             shown = shown_status(record, standings)
             recovery = recovery_of(record, shown)
-            is_newer = (len(record.events), shown) != (seen, status)
+            is_newer = (len(record.events), shown, overdue_waits(record)) != (seen, *standing)
             return {
                 "summary": _summary(info),
                 "document": run_document(record, standings, seen, layout) if is_newer else None,
@@ -99,26 +107,9 @@ class Reader:
             }
 
     def past(self, id: str) -> Json:
-        """The turns of a run's conversation, and the thread's messages that were trimmed from it."""
+        """The turns of a run's conversation."""
         info = self._store.find(id)
-        if info.thread is None:
-            turns = [info]
-            while turns[-1].parent and not turns[-1].forked_from and len(turns) < _MOST_TURNS:
-                turns.append(self._store.info(turns[-1].parent))
-            return _past(turns[::-1], [])
-        newest = self._store.runs(thread=info.thread, limit=1)[0].turn or 0
-        offset = max(newest - (info.turn or 0) - _MOST_TURNS // 2, 0)
-        turns = self._store.runs(thread=info.thread, limit=_MOST_TURNS, offset=offset)
-        dropped = self._dropped(info.id)
-        messages = history(self._store, info.thread)[:dropped] if dropped else []
-        return _past(turns[::-1], messages)
-
-    def _dropped(self, id: str) -> int:
-        """How many of a thread's first messages were trimmed from this turn's history."""
-        dropped = 0
-        while earlier := (self._store.load(id).record.top.state.get("thread") or {}).get("earlier"):
-            id, dropped = earlier[0], dropped + earlier[1]
-        return dropped
+        return {"turns": self._turns(info.thread or info.id).around(info.id)}
 
     def _page(
         self, status: str, graph: str, search: str, thread: str, page: int
@@ -143,7 +134,13 @@ class Reader:
         assert isinstance(start, ev.RunStarted)
         return _summary(info) | {"step": start.parent and start.parent.step}
 
-    def _read_cards(self, info: RunInfo, watched: frozenset[str]) -> list[Json]:
+    def _cards(self, info: RunInfo, watched: frozenset[str]) -> list[Json]:
+        """A run's cards, which are read anew when it changes or a deadline passes."""
+        deadlines = [card["deadline"] for card in self._kept_cards(info, watched, 0)]
+        passed = sum(at is not None and at <= time.time() for at in (info.wakes_at, *deadlines))
+        return self._kept_cards(info, watched, passed)
+
+    def _read_cards(self, info: RunInfo, watched: frozenset[str], passed: int) -> list[Json]:
         return self._cards_of(self._store.load(info.id).record, info, watched)
 
     def _cards_of(self, record: Record, info: RunInfo, watched: Collection[str]) -> list[Json]:
@@ -152,17 +149,13 @@ class Reader:
         return [context | question for question in _questions_json(record, ids)] if ids else []
 
 
-def _past(turns: list[RunInfo], messages: list[Any]) -> Json:
-    return {
-        "turns": [_summary(turn) | {"total": turn_total(turn)} for turn in turns],
-        "talk": earlier_entries(to_jsonable_python(messages)),
-    }
-
-
 def _summary(info: RunInfo) -> Json:
+    condition = condition_of(info)
     return {name: getattr(info, name) for name in _SUMMARY} | {
         "status": info.standing,
-        "warning": warning_of(info.problem) if info.status == "done" and info.problem else None,
+        "badges": condition.badges,
+        "problem": "; ".join(condition.problems) or None,
+        "waits": listed_wait(info),
         "tags": shown_tags(info.tags),
     }
 

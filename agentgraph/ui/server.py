@@ -24,7 +24,8 @@ from agentgraph.ui.actions import Actor
 from agentgraph.ui.auth import Auth
 from agentgraph.ui.pages import Json, Reader
 from agentgraph.ui.rerun_prompt import RerunPrompt
-from agentgraph.view.page import read_assets, run_page, viewer_page
+from agentgraph.view.page import read_assets, viewer_page
+from agentgraph.view.turns import saved_page
 
 _HOST = "127.0.0.1"
 _SCRIPTS = (
@@ -57,6 +58,7 @@ class _RunQuery(_RunId, _Watched):
     seen: _Count = 0
     layout: _Count = 0
     status: str = ""
+    overdue: _Count = 0
 
 
 class _ActionNumber(BaseModel):
@@ -125,7 +127,7 @@ def _create_app(store: Store, token: str, actor: Actor) -> ASGIApp:
 
     def download(request: Request) -> Response:
         info = store.find(request.path_params["id"])
-        page = run_page(store.load(info.id).record, {info.id: info.standing})
+        page = saved_page(store.load(info.id).record, {info.id: info.standing}, store.backend)
         return HTMLResponse(page, headers={"Content-Disposition": "attachment"})
 
     def get(path: str, model: type[M], handle: Callable[[M], Json]) -> Route:
@@ -150,7 +152,9 @@ def _create_app(store: Store, token: str, actor: Actor) -> ASGIApp:
             lambda q: reader.inbox(q.graph, q.search, q.thread, q.page, q.watch),
         ),
         get(
-            "runs/{id}", _RunQuery, lambda q: reader.run(q.id, q.seen, q.layout, q.status, q.watch)
+            "runs/{id}",
+            _RunQuery,
+            lambda q: reader.run(q.id, q.seen, q.layout, (q.status, q.overdue), q.watch),
         ),
         get("runs/{id}/past", _RunId, lambda q: reader.past(q.id)),
         get("actions/{number}", _ActionNumber, lambda q: actor.progress(q.number)),

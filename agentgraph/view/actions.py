@@ -18,7 +18,7 @@ Ignore = Mapping[str, Collection[str]]
 """By an action's name, the arguments that do not count, such as `summary` or `address.note`."""
 Fill = Callable[[Json], Json]
 """Gives a call's arguments as its function would get them: converted, and with defaults."""
-_ABSENT: Any = object()
+ABSENT: Any = object()
 _KEY = "<idempotency key>"
 _HIDDEN = (MASK, "**********")  # the second is how pydantic writes a secret
 _TRANSFER = "transfer_to_"
@@ -116,11 +116,11 @@ def call_differences(
 def _unlike(then: Any, now: Any, path: Path) -> Iterator[Path]:
     if isinstance(then, dict) and isinstance(now, dict):
         for name in then | now:
-            yield from _unlike(then.get(name, _ABSENT), now.get(name, _ABSENT), [*path, name])
+            yield from _unlike(then.get(name, ABSENT), now.get(name, ABSENT), [*path, name])
     elif isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
         for index, pair in enumerate(zip(then, now, strict=True)):
             yield from _unlike(pair[0], pair[1], [*path, index])
-    elif _KEY in (then, now) and all(v is _ABSENT or isinstance(v, str) for v in (then, now)):
+    elif _KEY in (then, now) and all(v is ABSENT or isinstance(v, str) for v in (then, now)):
         return  # runs of formats 1 and 2 do not say which argument is a key
     elif then != now or isinstance(then, bool) != isinstance(now, bool):
         yield path
@@ -129,16 +129,17 @@ def _unlike(then: Any, now: Any, path: Path) -> Iterator[Path]:
 
 
 def _agree_at(path: Path, then: Json, now: Json) -> bool:
-    one, other = _at(then, path), _at(now, path)
-    return one is not _ABSENT and not any(_unlike(one, other, path))
+    one, other = value_at(then, path), value_at(now, path)
+    return one is not ABSENT and not any(_unlike(one, other, path))
 
 
-def _at(value: Any, path: Path) -> Any:
+def value_at(value: Any, path: Path) -> Any:
+    """What is at `path` in JSON, or `ABSENT`."""
     for part in path:
         try:
             value = value[part]
         except (LookupError, TypeError):
-            return _ABSENT
+            return ABSENT
     return value
 
 
@@ -184,7 +185,7 @@ class Change(NamedTuple):
 
     def _how(self, path: Path) -> str:
         assert self.then and self.now
-        before, after = _at(self.then.arguments, path), _at(self.now.arguments, path)
+        before, after = value_at(self.then.arguments, path), value_at(self.now.arguments, path)
         name = ".".join(part for part in path if isinstance(part, str))
         if all(type(value) in (int, float) for value in (before, after)):
             return f"{'higher' if after > before else 'lower'} {name}"
@@ -198,11 +199,11 @@ class Change(NamedTuple):
         if then is None:
             recorded = "nothing"
         elif paths and all(paths):
-            values = [(path, _at(then.arguments, path)) for path in paths]
+            values = [(path, value_at(then.arguments, path)) for path in paths]
             is_plain = len(now.arguments) == 1 and paths == [list(now.arguments)]
             recorded = ", ".join(
                 f"no {place(path)}"
-                if value is _ABSENT
+                if value is ABSENT
                 else f"{'' if is_plain else f'{place(path)}='}{json_line(value, 60)}"
                 for path, value in values[:5]
             )

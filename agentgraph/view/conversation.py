@@ -12,19 +12,16 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply
-from agentgraph.view.status import ShownStatus, question_status
+from agentgraph.view.status import ShownStatus, effect_status, question_status, visit_status
 
 Kind = Literal["model", "tool", "effect"]
 Json = dict[str, Any]
 _SPOKEN = ("role", "text", "reasoning", "is_error", "images", "documents")
-_APPROVALS = {
-    "open": "awaits approval",
-    "approved": "approved",
-    "approved always": "approved",
-    "withdrawn": "withdrawn",
-}
+_APPROVALS = {"open": "awaits approval", "approved always": "approved"}
+_MOST_EFFECTS = 8
+_CUE = ("user", "assistant")
 _OF_A_CALL = {"id", "name", "arguments"}
-_RULE_KEY = re.compile(r"[^/]+\.(before|after)_(model|tool)\([^/]*\)")
+_RULE_KEY = re.compile(r"[^/]+\.(before|after)_(model|tool)\((?:edited )?([^/]*)\)")
 _CHECKS = {("validate", "validate"), ("validate", "edited"), ("requires_approval", "check")}
 
 
@@ -36,6 +33,11 @@ def is_agent(shape: Shape) -> bool:
 def is_unnamed(shape: Shape) -> bool:
     """Whether this is an agent that has only its class for a name."""
     return shape.name in ("Agent", "ReActAgent") and is_agent(shape)
+
+
+def is_node_tool(scope: Scope) -> bool:
+    """Whether a child is the call of a tool that runs as a node."""
+    return len(scope.shape.nodes) == 1 and scope.state.keys() == {"arguments", "tool_result"}
 
 
 def tools_of(scope: Scope) -> tuple[str, ...]:
@@ -56,12 +58,14 @@ def is_approval(question: Question) -> bool:
     return False
 
 
-def verdict_of(question: Question) -> str:
+def verdict_of(record: Record, question: Question) -> str:
     """A question's status, which for an approval that has been answered is the answer."""
-    status = question_status(question)
-    if status != "answered" or not is_approval(question):
-        return status
-    match question.answer:
+    status = question_status(record, question)
+    return _decision(question) if status == "answered" and is_approval(question) else status
+
+
+def _decision(approval: Question) -> str:
+    match approval.answer:
         case {"approved": True, "permanent": True}:
             return "approved always"
         case {"approved": True} | True:
@@ -83,6 +87,25 @@ def ruling_of(effect: Effect) -> str | None:
     """What a rule of middleware changed or stopped, if this effect is its note of that."""
     is_note = effect.key.startswith(effect.name) and _RULE_KEY.fullmatch(effect.key)
     return f"{effect.name} {effect.arguments.get('did')}" if is_note else None
+
+
+def _tool_rulings(effects: list[Effect]) -> dict[str, list[Effect]]:
+    """The notes of middleware on tool calls, by the key of each call."""
+    notes: dict[str, list[Effect]] = {}
+    for effect in effects:
+        if ruling_of(effect) and (key := _RULE_KEY.fullmatch(effect.key)) and key[2] == "tool":
+            notes.setdefault(key[3], []).append(effect)
+    return notes
+
+
+def doubts_in(scope: Scope, statuses: Mapping[Scope, ShownStatus]) -> bool:
+    """Whether a call in a child, or below it, is in doubt."""
+    return any(
+        effect_status(effect, visit_status(below, step, statuses)) == "in doubt"
+        for below in scope.walk()
+        for step in below.visits
+        for effect in step.effects
+    )
 
 
 def model_of(effect: Effect) -> str | None:
@@ -130,6 +153,7 @@ class ArgumentReader:
 
     def __init__(self) -> None:
         self._newest: dict[Effect, Any] = {}  # of each chain of patches
+        self._copied = set[int]()  # what a run inherits is shared, and may be a long history
 
     def read(self, effect: Effect) -> dict[str, Any]:
         """The arguments of `effect`. The next call may edit them in place."""
@@ -138,20 +162,24 @@ class ArgumentReader:
         while isinstance(link, Effect) and link not in self._newest:
             patches.append(link.patch)
             link = link.base
-        arguments = self._newest.pop(link) if isinstance(link, Effect) else clone(link)
+        arguments = self._newest.pop(link) if isinstance(link, Effect) else link
         for patch in reversed(patches):
-            arguments = apply(arguments, patch)
+            arguments = apply(arguments, patch, self._copied)
         self._newest[effect] = arguments
         return arguments if isinstance(arguments, dict) else {}
 
 
 class Refusal(NamedTuple):
-    """A tool call that was rejected before it ran, with what the model was told. It has no effect."""
+    """A tool call that did not run, with what the model was told. It has no effect.
+
+    Its `status` is `denied`, `timed out`, `refused` by middleware, or else `rejected`.
+    """
 
     id: str
     name: str
     arguments: str
     reason: str
+    status: str
 
 
 def calls_by_key(message: Any) -> dict[str, dict[str, Any]]:
@@ -174,18 +202,36 @@ def refusals_in(scope: Scope) -> dict[Step, list[Refusal]]:
         open_calls.update({call["id"]: (key, call) for key, call in calls_by_key(message).items()})
 
     if scope.visits and scope.visits[0].node != scope.shape.nodes[0]:  # a fork, in mid-round
-        note_calls(next(reversed(scope.state_before(0)["messages"]), None))
+        note_calls(next(reversed(first_state(scope)["messages"]), None))
     for step in scope.steps:
         changes = [c for c in step.patch if c["path"][:1] in (["messages"], ["results"])]
         for message in _messages([change.get("value") for change in changes]):
             note_calls(message)
             if message.get("is_error") and (found := open_calls.pop(message["tool_call_id"], None)):
                 key, call = found
-                raised = any(effect.key == key and effect.errors for effect in step.effects)
-                if not raised and not any(child.route[-1] == key for child in step.children):
-                    refusal = Refusal(call["id"], call["name"], call["arguments"], message["text"])
-                    refusals.setdefault(step, []).append(refusal)
+                has_run = any(effect.key == key for effect in step.effects)
+                if not has_run and not any(child.route[-1] == key for child in step.children):
+                    parts = call["id"], call["name"], call["arguments"], message["text"]
+                    refusals.setdefault(step, []).append(Refusal(*parts, _why_not(step, key)))
     return refusals
+
+
+def _why_not(step: Step, key: str) -> str:
+    for question in step.questions:
+        if question.key == key and is_approval(question):
+            if question.expired:
+                return "timed out"
+            if question.answered and _decision(question) == "denied":
+                return "denied"
+    notes = _tool_rulings(step.effects).get(key, ())
+    is_refused = any(str(note.arguments.get("did")).startswith("refused") for note in notes)
+    return "refused" if is_refused else "rejected"
+
+
+def first_state(scope: Scope) -> Json:
+    """`state_before(0)`, but sharing what the run inherits. It must not be edited."""
+    state: Json = apply(scope.base, scope.prologues.get(0, []), set())
+    return state
 
 
 def _messages(value: Any) -> Iterator[dict[str, Any]]:
@@ -200,12 +246,19 @@ class Conversation:
     """What was said in a run and in each of its children, as the entries that the viewer lists.
 
     An entry has a `message`, with `calls` if it made any; or it is a system `prompt`, a `heading`,
-    a `ruling` of middleware, an `ending`, or the `child` that a graph's step called. `step` is the
-    index of its step, and `changed` that of the last step that added to it. `effect` is a place in
-    the step's shown effects.
+    a `cue` that ReAct gives the model, a `ruling` of middleware, an `ending`, or the `child` that a
+    graph's step called. `step` is the index of its step, and `changed` that of the last step that
+    added to it. `effect` is a place in the step's shown effects.
+
+    The messages that the run began with are `earlier`, and are left out unless `with_history`.
     """
 
-    def __init__(self, record: Record, statuses: Mapping[Scope, ShownStatus]) -> None:
+    def __init__(
+        self, record: Record, statuses: Mapping[Scope, ShownStatus], with_history: bool = True
+    ) -> None:
+        self._record = record
+        self._statuses = statuses
+        self._with_history = with_history
         self.kinds: dict[Effect, Kind] = {}
         self.unusable: set[Effect] = set()  # the replies that an agent had to ask for again
         self.entries: dict[int, list[Json]] = {}  # by scope
@@ -251,17 +304,26 @@ class Conversation:
                     yield {"child": child.number} | place
 
     def _of_agent(self, scope: Scope) -> list[Json]:
-        state, transcript, speaker = scope.state_before(0), _Transcript(), None
-        for position, message in enumerate(state["messages"]):
-            transcript.add(
-                message, **({"earlier": True} if position < state["first"] else {"step": 0})
-            )
+        state, copied, speaker = first_state(scope), set[int](), None
+        transcript, refusals = _Transcript(self._record, self._statuses), refusals_in(scope)
+        if self._with_history or scope.number:
+            if (state.get("thread") or {}).get("earlier"):
+                transcript.note(
+                    heading="Older messages were trimmed, and are not here", earlier=True
+                )
+            for message in state["messages"][: state["first"]]:
+                transcript.add(message, earlier=True)
+        for message in state["messages"][state["first"] :]:
+            transcript.add(message, step=0)
+        cued = _react_nodes(scope.shape)
         for step in scope.visits:
             index = transcript.step = step.index
             effects = shown_effects(step)
             # Those with a prefix are the calls of middleware or of a prompt.
             asked = [
-                (i, effect) for i, effect in self._model_calls(effects) if "/" not in effect.key
+                (i, effect)
+                for i, effect in self._model_calls(effects)
+                if "/" not in effect.key and "summary" not in effect.key
             ]
             for (_, effect), (_, following) in pairwise(asked):
                 # An agent asks again under `key:2` when it cannot use a reply.
@@ -274,20 +336,28 @@ class Conversation:
                 if prompt := self._system_prompts.get(asked[0][1]):
                     transcript.note(step=index, prompt=prompt, speaker=member)
                 speaker = member
-            if effects or step.questions or step.children:
-                transcript.follow_calls(
-                    step, {e.key: i for i, e in enumerate(effects) if self.kinds[e] == "tool"}
-                )
-            for ruling in filter(None, map(ruling_of, effects)):
-                transcript.note(step=index, ruling=ruling)
+            if effects or step.questions or step.children or step in refusals:
+                tools = {e.key: i for i, e in enumerate(effects) if self.kinds[e] == "tool"}
+                transcript.follow_calls(step, tools, refusals.get(step, ()))
+            of_calls = {note for notes in _tool_rulings(effects).values() for note in notes}
+            for effect in effects:
+                if (ruling := ruling_of(effect)) and effect not in of_calls:
+                    transcript.note(step=index, ruling=ruling)
             known = len(state["messages"])
-            state = apply(state, step.patch)
+            state = apply(state, step.patch, copied)
             if prologue := scope.prologues.get(index + 1):
-                state, transcript.step = apply(state, prologue), index + 1
+                state, transcript.step = apply(state, prologue, copied), index + 1
             replies = (position for position, effect in asked if effect not in self.unusable)
-            for message in state["messages"][known:]:
+            added: list[Json] = [*state["messages"][known:], {}]
+            for message, after in pairwise(added):
                 if message["role"] == "assistant":
-                    transcript.add(message, step=index, speaker=member, effect=next(replies, None))
+                    label = "action" if message["tool_calls"] else cued.get(step.node)
+                    more = {"label": label} if step.node in cued else {}
+                    transcript.add(
+                        message, step=index, speaker=member, effect=next(replies, None), **more
+                    )
+                elif step.node in cued and (message["role"], after.get("role")) == _CUE:
+                    transcript.note(step=index, cue=message["text"])
                 else:
                     transcript.add(message, step=index)
             for id, result in state.get("results", {}).items():
@@ -295,28 +365,28 @@ class Conversation:
         return transcript.entries
 
 
+def _react_nodes(shape: Shape) -> dict[str | None, str]:
+    """The nodes in which ReAct puts a cue before each reply, with what such a reply is."""
+    finals = [edge for edge in shape.edges if edge.label == "finalAnswer"]
+    nodes = (node for node in shape.nodes if finals and node.rpartition(".")[2] == "finalize")
+    return {**dict.fromkeys(nodes, "answer"), **{edge.source: "thought" for edge in finals}}
+
+
 def name_of(scope: Scope) -> str:
     """The name of a scope's graph. A sub-agent that has none goes by the key of its call."""
     return scope.key if scope.number and is_unnamed(scope.shape) else scope.shape.name
 
 
-def earlier_entries(messages: Iterable[Json]) -> list[Json]:
-    """The entries for messages of earlier turns, which have no step in the run that is shown."""
-    transcript = _Transcript()
-    for message in messages:
-        transcript.add(message, earlier=True)
-    return transcript.entries
-
-
 class _Transcript:
     """An agent's entries so far. A tool's result goes with its call, and `step` is the step at hand."""
 
-    def __init__(self) -> None:
+    def __init__(self, record: Record, statuses: Mapping[Scope, ShownStatus]) -> None:
+        self._record = record
+        self._statuses = statuses
         self.entries: list[Json] = []
         self.step = 0
         self._calls: dict[str, tuple[Json, Json]] = {}  # by id: the call, and its entry
         self._round: dict[str, str] = {}  # the ids of the latest calls, by their effects' keys
-        self._not_approved: set[str] = set()
 
     def note(self, **entry: Any) -> None:
         self.entries.append(entry | {"changed": self.step})
@@ -331,7 +401,6 @@ class _Transcript:
             self._round = {key: call["id"] for key, call in calls_by_key(message).items()}
             for made, call in zip(message["tool_calls"], entry["calls"], strict=True):
                 self._calls[made["id"]] = call, entry
-                self._not_approved.discard(made["id"])
 
     def add_result(self, id: str, message: Json, step: int | None) -> None:
         if id not in self._calls or (result := _spoken(message)) == self._calls[id][0].get(
@@ -339,32 +408,47 @@ class _Transcript:
         ):
             return
         call = self._change(id, result=result)
-        if message.get("is_error") and "effect" not in call:
-            unrun = "denied" if id in self._not_approved else "rejected"
-            call["trouble"] = "raised" if "child" in call else unrun
-            if "child" not in call and step is not None and id in self._round.values():
-                call["step"] = step
+        if message.get("is_error") and step is None:  # only its own turn knows whether it ran
+            call["status"] = "error"
 
-    def follow_calls(self, step: Step, tool_effects: dict[str, int]) -> None:
-        """Give the latest calls their approvals, effects and children from `step`."""
+    def follow_calls(
+        self, step: Step, tool_effects: dict[str, int], refusals: Iterable[Refusal]
+    ) -> None:
+        """Give the latest calls their approvals, rulings, effects and children from `step`."""
         approvals = {q.about["call_id"]: q for q in step.questions if is_approval(q)}
-        children = {re.sub(r" \(\d+\)$", "", child.key): child for child in step.children}
+        children = {child.route[-1]: child for child in step.children}
+        rulings, unrun = _tool_rulings(step.effects), {r.id: r.status for r in refusals}
         for key, id in self._round.items():
+            call = self._calls[id][0]
+            parts: Json = {}
             if question := approvals.get(id):
-                verdict = verdict_of(question)
-                if verdict in ("denied", "timed out"):
-                    self._not_approved.add(id)
-                edited = (
-                    question.answer.get("arguments") if isinstance(question.answer, dict) else None
-                )
-                badge = _APPROVALS.get(verdict)
-                self._change(
-                    id, step=step.index, approval=badge, by=question.answered_by, edited=edited
-                )
+                verdict, answer = verdict_of(self._record, question), question.answer
+                parts["approval"] = _APPROVALS.get(verdict, verdict)
+                parts["by"] = question.answered_by
+                parts["edited"] = answer.get("arguments") if isinstance(answer, dict) else None
+            if key in rulings:
+                parts["rulings"] = [*call.get("rulings", ()), *map(ruling_of, rulings[key])]
+            if id in unrun and unrun[id] != parts.get("approval"):
+                parts["status"] = unrun[id]
             if key in tool_effects:
-                self._change(id, step=step.index, effect=tool_effects[key])
+                parts["effect"] = tool_effects[key]
             if key in children:
-                self._change(id, step=step.index, child=children[key].number)
+                parts |= self._of_child(children[key])
+            if parts:
+                self._change(id, step=step.index, **parts)
+
+    def _of_child(self, child: Scope) -> Json:
+        """What to say of a call that is an agent, a graph or a node. An agent's talk has its calls."""
+        status = "in doubt" if doubts_in(child, self._statuses) else self._statuses[child]
+        kind = "Agent" if is_agent(child.shape) else "Tool" if is_node_tool(child) else "Graph"
+        effects = [
+            (effect.name, effect_status(effect, visit_status(child, step, self._statuses)))
+            for step in (child.visits if kind != "Agent" else ())
+            for effect in shown_effects(step)
+        ]
+        effects.sort(key=lambda effect: effect[1] == "done")
+        shown = {"status": status != "done" and status, "did": effects[:_MOST_EFFECTS]}
+        return {"child": child.number, "kind": kind, **shown}
 
     def _change(self, id: str, **parts: Any) -> Json:
         call, entry = self._calls[id]

@@ -14,26 +14,31 @@ from typing import Literal
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Scope, Step
-from agentgraph.journal.summary import problem_of
-from agentgraph.view.conversation import is_agent, is_unnamed, refusals_in, shown_effects, tools_of
+from agentgraph.journal.summary import open_races
+from agentgraph.view.conversation import (
+    is_agent,
+    is_unnamed,
+    refusals_in,
+    ruling_of,
+    shown_effects,
+    tools_of,
+)
 from agentgraph.view.status import (
     NO_STANDINGS,
     ShownStatus,
     Standings,
     awaited,
+    branches_of,
+    condition_of,
     edge_of,
     effect_status,
-    first_of,
     node_of,
-    open_races,
     race_result,
-    shown_status,
     statuses_of,
     totals,
     visit_status,
-    warning_of,
 )
-from agentgraph.view.wording import counted, duration, some, times
+from agentgraph.view.wording import counted, duration, one_line, some, times
 
 Tone = Literal["plain", "dim", "taken", "missed", "first", "second"] | ShownStatus
 LONGEST_TEXT = 48
@@ -178,6 +183,7 @@ class Visits:
     retries: int = 0
     effects: Counter[str] = field(default_factory=Counter)
     troubles: Counter[str] = field(default_factory=Counter)
+    rulings: Counter[str] = field(default_factory=Counter)
     races: Counter[str] = field(default_factory=Counter)
     stops: Counter[ShownStatus] = field(default_factory=Counter)
     waits: list[str] = field(default_factory=list)
@@ -192,10 +198,13 @@ class Visits:
         if step.effects or step.children:
             self.tokens += step.usage.total_tokens
         for effect in shown_effects(step):
+            if ruling := ruling_of(effect):
+                self.rulings[ruling.partition(":")[0]] += 1
+                continue
             match word := effect_status(effect, status):
                 case "done" | "not finished" | "to run again":
                     self.effects[effect.name] += 1
-                case "cancelled":
+                case "cancelled" | "settled by a person":
                     self.effects[f"{effect.name} {word}"] += 1
                 case _:
                     self.troubles[f"{effect.name} {word}"] += 1
@@ -317,7 +326,7 @@ class Region:
             tally.nodes[name].add(step, visit_status(scope, step, statuses))
             if step in refusals:
                 tally.nodes[name].troubles.update(
-                    f"{call.name} rejected" for call in refusals[step]
+                    f"{call.name} {call.status}" for call in refusals[step]
                 )
             if not step.index:
                 tally.starts[name] += 1
@@ -337,7 +346,7 @@ def _waits_by_scope(record: Record) -> dict[int, list[str]]:
     """What the node at which each scope stands waits for, in short lines."""
     lines = defaultdict[int, list[str]](list)
     for (scope, _), waits in open_races(record.waits).items():
-        lines[scope] += ["for the first of:", *some(first_of(waits), "wait", 4)]
+        lines[scope] += ["for the first of:", *some(branches_of(waits), "wait", 4)]
     for question in record.waits:
         is_told = question.races and question.races[0][0] == question.scope
         if not is_told and len(lines[question.scope]) < _WAIT_LINES:
@@ -445,7 +454,7 @@ class PathMarker(Marker):
 
     def notes(self, visits: Visits) -> list[Note]:
         """The lines beneath a visited node's name."""
-        return _notes(visits.effects) + _notes(visits.troubles, "failed") + _notes(visits.races)
+        return _notes(visits.effects) + _incidents(visits)
 
     def edge(self, region: Region, edge: Edge) -> Marks:
         crossings = region.tally.edges[edge]
@@ -501,7 +510,7 @@ class TrafficMarker(PathMarker):
             notes.append(Note(counted(visits.tokens, "token")))
         if visits.errors:
             notes.append(Note(counted(visits.errors, "handled error"), "failed"))
-        return notes + _notes(visits.troubles, "failed") + _notes(visits.races)
+        return notes + _incidents(visits)
 
     def edge(self, region: Region, edge: Edge) -> Marks:
         count = region.tally.edges[edge].count
@@ -541,25 +550,24 @@ def run_diagram(record: Record, region: Region, standings: Standings) -> Diagram
     facts = totals(record)
     if record.status == "failed" and record.error:
         facts.insert(0, record.error.name)
-    badges = [Note(status := shown_status(record, standings), status)]
-    if status == "done" and (problem := problem_of(record)):
-        badges.append(Note(warning_of(problem), "paused"))
+    badges = [Note(*badge) for badge in condition_of(record, standings).badges]
     return Diagram(PathMarker().group(region), badges, " · ".join(facts))
 
 
 def fault_diagram(record: Record, region: Region, faults: Sequence[Fault], verdict: str) -> Diagram:
     """The diagram of a run that went wrong under `faults`."""
     badges = [Note("counterexample", "failed"), Note(counted(len(faults), "fault"), "second")]
-    return Diagram(FaultMarker(faults).group(region), badges, verdict)
+    return Diagram(FaultMarker(faults).group(region), badges, one_line(verdict, 70))
 
 
 def traffic_diagram(shape: Shape, records: Iterable[Record], standings: Standings) -> Diagram:
     """The diagram of many runs, which are read one at a time."""
-    region, statuses = Region(shape), Counter[ShownStatus]()
+    region, statuses = Region(shape), Counter[Note]()
     for record in records:
         region.add(record, standings=standings)
-        statuses[shown_status(record, standings)] += 1
-    badges = [Note(f"{count:,} {status}", status) for status, count in statuses.most_common()]
+        condition = condition_of(record, standings)
+        statuses[Note(str(condition), condition.badges[0][1])] += 1
+    badges = [Note(f"{count:,} {note.text}", note.tone) for note, count in statuses.most_common()]
     return Diagram(TrafficMarker(region).group(region), badges, counted(statuses.total(), "run"))
 
 
@@ -568,6 +576,11 @@ def coverage_diagram(shape: Shape, taken: Mapping[Edge, int]) -> Diagram:
     covered, edges = sum(bool(taken.get(edge)) for edge in shape.edges), len(shape.edges)
     badge = Note(f"{covered} of {edges} edges taken", "done" if covered == edges else "failed")
     return Diagram(CoverageMarker(taken).group(Region(shape)), [badge])
+
+
+def _incidents(visits: Visits) -> list[Note]:
+    rulings = _notes(visits.rulings, "paused")
+    return [*rulings, *_notes(visits.troubles, "failed"), *_notes(visits.races)]
 
 
 def _notes(counts: Counter[str], tone: Tone | None = None) -> list[Note]:

@@ -3,14 +3,15 @@
 Every status, duration, cost and entry of the conversation is worked out here; the scripts lay them out.
 States and effects' arguments stay patches, which the browser applies when asked. Written out, a
 conversation's requests would cost the square of its length. What a run inherits is left out, since it
-may hold what the run has dropped, and a page is made to be passed on.
+may hold what the run has dropped. An agent's earlier turns come from their own journals: see `turns`.
 """
 
 import base64
 import hashlib
 import html
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from importlib.resources import files
@@ -22,15 +23,14 @@ from pydantic_core import to_json
 from agentgraph.journal import events as ev
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Mark, Question, Scope, Step
-from agentgraph.journal.summary import problem_of
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply, whole
-from agentgraph.stores.base import RunInfo
 from agentgraph.view.conversation import (
     Conversation,
     Json,
     Refusal,
     begins_round,
+    doubts_in,
     is_agent,
     is_approval,
     model_of,
@@ -42,11 +42,13 @@ from agentgraph.view.conversation import (
     tools_of,
     verdict_of,
 )
-from agentgraph.view.diagram import Region, run_diagram
+from agentgraph.view.diagram import Fault, Region, fault_diagram, run_diagram
 from agentgraph.view.status import (
     NO_STANDINGS,
+    SETTLED,
     ShownStatus,
     Standings,
+    condition_of,
     edge_of,
     effect_status,
     focus_of,
@@ -55,12 +57,13 @@ from agentgraph.view.status import (
     question_status,
     race_lines,
     race_result,
+    seconds_of,
     shown_tags,
     statuses_of,
     totals,
+    tries_of,
     unused_events,
     visit_status,
-    warning_of,
 )
 from agentgraph.view.text import error_json
 from agentgraph.view.wording import counted, duration, one_line, spending
@@ -122,25 +125,40 @@ def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def run_page(record: Record, standings: Standings = NO_STANDINGS) -> str:
-    """The page that steps through a run."""
+class Finding(NamedTuple):
+    """What makes a run a counterexample: the faults that were brought on it, and the verdict."""
+
+    faults: Sequence[Fault]
+    verdict: str
+
+
+def run_page(
+    record: Record,
+    standings: Standings = NO_STANDINGS,
+    turns: Sequence[Json] = (),
+    finding: Finding | None = None,
+) -> str:
+    """The page that steps through a run, with the `turns` of its conversation."""
     script = read_assets("agentgraph.view", ["standalone.js"])
-    return viewer_page(
-        f"{record.top.shape.name} · run {record.id}", run_document(record, standings), script
-    )
+    document = run_document(record, standings, finding=finding) | {"turns": turns}
+    return viewer_page(f"{record.top.shape.name} · run {record.id}", document, script)
 
 
-def notebook_frame(record: Record, standings: Standings) -> str:
-    """That page in a frame, which keeps it and the notebook out of each other's reach."""
+def notebook_frame(id: str, page: str) -> str:
+    """A run's page in a frame, which keeps it and the notebook out of each other's reach."""
     return (
-        f'<div><iframe title="Run {html.escape(record.id)}" sandbox="allow-scripts" '
+        f'<div><iframe title="Run {html.escape(id)}" sandbox="allow-scripts" '
         'style="width: 100%; height: 640px; border: 1px solid #8884; border-radius: 8px" '
-        f'srcdoc="{html.escape(run_page(record, standings))}"></iframe></div>'
+        f'srcdoc="{html.escape(page)}"></iframe></div>'
     )
 
 
 def run_document(
-    record: Record, standings: Standings = NO_STANDINGS, seen: int = 0, layout: int = 0
+    record: Record,
+    standings: Standings = NO_STANDINGS,
+    seen: int = 0,
+    layout: int = 0,
+    finding: Finding | None = None,
 ) -> Json:
     """All that the viewer shows of a run. `tracks` is keyed by scope, and 0 is the run's own.
 
@@ -156,17 +174,28 @@ def run_document(
     conversation = Conversation(record, statuses)
     writer = _TrackWriter(record, statuses, timing, conversation, seen)
     writer.add_track(record.top, region, timing.last)
-    totals_by = _Totals(record, timing, conversation)
+    totals_by = _Totals(record, statuses, timing, conversation)
     if top := writer.tracks.get(0):
         top["rounds"] = totals_by.rounds(top["from"])
     start, name, focus = record.start, record.top.shape.name, focus_of(record)
-    problem = problem_of(record)
+    condition = condition_of(record, standings)
+    badges, problems = condition.badges, [(text, "warning") for text in condition.problems]
+    if record.error:
+        problems[0] = problems[0][0], "error"
+    if finding:
+        diagram = fault_diagram(record, region, *finding)
+        badges = [("counterexample", "failed"), *((text, "cancelled") for text, _ in badges)]
+        faults = ((f"FAULT in {node}: {text}", "warning") for _, node, text in finding.faults)
+        problems[:0] = (finding.verdict, "error"), *faults
+    else:
+        diagram = run_diagram(record, region, standings)
     return {
         "id": record.id,
         "graph": name,
         "status": statuses[record.top],
-        "problem": problem,
-        "warning": warning_of(problem) if problem and record.status == "done" else None,
+        "badges": badges,
+        "problems": problems,
+        "overdue": overdue_waits(record),
         "error": record.error and error_json(record.error),
         "focus": _row_id(focus, focus.visits[-1]),
         "slowest": totals_by.slowest,
@@ -184,17 +213,24 @@ def run_document(
         "since": seen,
         "events": len(record.events),
         "layout": layout,
-        "svg": to_svg(to_dot(run_diagram(record, region, standings), for_viewer=True), name),
+        "svg": to_svg(to_dot(diagram, for_viewer=True), name),
         "ways": [dict(zip(_WAY, way, strict=True)) for way in writer.ways],
         "tracks": writer.tracks,
         "arguments": _arguments(record, seen),
     }
 
 
-def turn_total(info: RunInfo) -> list[str]:
-    """A turn's steps, time and tokens, as cells of the viewer's table of turns."""
-    tokens = counted(info.tokens, "token") if info.tokens else ""
-    return [f"{info.steps:,}", duration(info.updated - info.created), tokens]
+def overdue_waits(record: Record) -> int:
+    """How many of a run's waits are past their deadline. This changes its page with no new event."""
+    return sum(question.is_overdue(time.time()) for question in record.waits)
+
+
+def talk_tracks(record: Record, standings: Standings, with_history: bool) -> dict[int, Json]:
+    """A document's `tracks`, with only what it takes to show the conversation."""
+    statuses = statuses_of(record, standings)
+    conversation = Conversation(record, statuses, with_history)
+    writer = _TrackWriter(record, statuses, _Timing(record), conversation, 0)
+    return {scope.number: writer.talk_track(scope) for scope in record.scopes}
 
 
 def _row_id(scope: Scope, step: Step) -> str:
@@ -203,10 +239,14 @@ def _row_id(scope: Scope, step: Step) -> str:
 
 
 def _layout(record: Record, region: Region) -> int:
-    """A number that changes whenever the ids in the picture, or the nodes behind them, may have."""
+    """A number that changes whenever the ids in the picture, or the nodes behind them, may have.
+
+    So it does when a doubt is settled, which changes a step that the reader has already.
+    """
     changes = sum(type(event) is ev.CodeChanged for event in record.events)
     parts = [(part.id, part.shape.name, part.tools, part.nodes) for part in region.walk()]
-    return crc32(ascii([changes, parts]).encode()) + 1
+    doubts = [effect.seq for effect in record.doubts if record.suspects.started_at(effect.seq)]
+    return crc32(ascii([changes, parts, doubts]).encode()) + 1
 
 
 def _arguments(record: Record, seen: int) -> dict[int, Json]:
@@ -254,7 +294,9 @@ class _Timing:
         return round(at - self._start, 5)
 
     def tries(self, scope: Scope, step: Step, effect: Effect) -> list[_Try]:
-        return self._tries[scope.number, step.index, effect.key, effect.digest]
+        """Its calls. One whose result a person gave without any has that moment in their place."""
+        starts = self._tries[scope.number, step.index, effect.key, effect.digest]
+        return starts[: tries_of(effect) or 1]
 
     def seconds(self, scope: Scope, step: Step, effect: Effect) -> float:
         """How long an effect's tries took together, as far as they have ended."""
@@ -316,6 +358,7 @@ class _TrackWriter:
     ) -> None:
         self.tracks: dict[int, Json] = {}
         self.ways: dict[tuple[str | None, ...], int] = {}
+        self._record = record
         self._statuses = statuses
         self._timing = timing
         self._conversation = conversation
@@ -345,15 +388,30 @@ class _TrackWriter:
             steps[-1]["badge"] = status
         talk = self._conversation.entries[scope.number]
         changed = [entry.pop("changed") >= first for entry in talk]
-        self.tracks[scope.number] = {
-            "key": scope.key,
-            "graph": name_of(scope),
-            "status": status,
-            "tools": tools_of(scope) if is_agent(scope.shape) else None,
+        self.tracks[scope.number] = self._heading(scope) | {
             "prologues": prologues,
             "from": first,
             "steps": steps,
             "talk": _tail(talk, changed),
+        }
+
+    def talk_track(self, scope: Scope) -> Json:
+        """A scope's conversation, with the facts of the effects that it points at."""
+        talk, steps = self._conversation.entries[scope.number], {}
+        for entry in talk:
+            del entry["changed"]
+        for step in scope.visits:
+            visit = visit_status(scope, step, self._statuses)
+            if effects := [self._facts(scope, step, e, visit) for e in shown_effects(step)]:
+                steps[step.index] = {"effects": effects}
+        return self._heading(scope) | {"steps": steps, "talk": talk}
+
+    def _heading(self, scope: Scope) -> Json:
+        return {
+            "key": scope.key,
+            "graph": name_of(scope),
+            "status": self._statuses[scope],
+            "tools": tools_of(scope) if is_agent(scope.shape) else None,
         }
 
     def _step(
@@ -362,10 +420,11 @@ class _TrackWriter:
         name, is_finished = node_of(scope, step), step is not scope.current
         arrow = region.edge_id(edge_of(scope, step)) if is_finished else None
         way = step.node, step.edge, step.target, region.node_id(name), arrow
-        time = duration(step.seconds) if is_finished else None
+        status = self._statuses[scope]
+        took = duration(seconds_of(self._record, scope, step, status))
         end = self._end(scope, step, callers_end)
-        lanes = [self._step_lane(scope, step, end, time or self._statuses[scope])]
-        parts: Json = {"time": time, "patch": step.patch, "lanes": lanes}
+        lanes = [self._step_lane(scope, step, end, took if is_finished else f"{status}, {took}")]
+        parts: Json = {"time": took, "patch": step.patch, "lanes": lanes}
         if refusals or not _only_returned(step):
             for mark, race in losers_in(step).items():
                 self._lost_at[mark] = self._timing.since_start(race.at)
@@ -391,49 +450,58 @@ class _TrackWriter:
             "failures": [error_json(failure) for failure in step.failures],
             "effects": [self._effect(scope, step, effect, visit) for effect in effects],
             "refusals": [refusal._asdict() for refusal in refusals],
-            "questions": [_question_json(question) for question in step.questions],
+            "questions": [_question_json(self._record, question) for question in step.questions],
             "races": races,
             "children": [child.number for child in step.children],
         }
 
     def _effect(self, scope: Scope, step: Step, effect: Effect, visit: ShownStatus) -> Json:
-        tries = len(self._timing.tries(scope, step, effect))
         parts = {
-            "model": model_of(effect),
             "ruling": ruling_of(effect),
-            "spent": spending([effect]),
-            "tries": tries > 1 and f"{tries} tries",
-            "time": effect.status == "done" and duration(self._timing.seconds(scope, step, effect)),
-            "unusable": effect in self._conversation.unusable,
-            "lost": effect in self._lost_at,
             "errors": [error_json(failure) for failure in effect.errors],
         }
         return {
             "kind": self._conversation.kinds[effect],
             "key": effect.key,
             "name": effect.name,
-            "status": effect_status(effect, visit),
             "arguments": effect.seq,
-            "result": effect.result,
-        } | _not_empty(parts)
+            **({"result": effect.result} if effect.status == "done" else {}),
+            **self._facts(scope, step, effect, visit),
+            **_not_empty(parts),
+        }
+
+    def _facts(self, scope: Scope, step: Step, effect: Effect, visit: ShownStatus) -> Json:
+        """What stands beside an effect's name. One that is plainly done has its time."""
+        status, tries = effect_status(effect, visit), tries_of(effect)
+        parts = {
+            "status": status,
+            "model": model_of(effect),
+            "spent": spending([effect]),
+            "tries": tries > 1 and f"{tries} tries",
+            "time": status == "done" and duration(self._timing.seconds(scope, step, effect)),
+            "unusable": effect in self._conversation.unusable,
+            "lost": effect in self._lost_at,
+        }
+        return _not_empty(parts)
 
     def _trouble(
         self, step: Step, effects: list[Effect], visit: ShownStatus, refusals: list[Refusal]
     ) -> str:
         """The word for the worst that went wrong in a step, if anything did."""
+        words = {effect: effect_status(effect, visit) for effect in effects}
+        if "in doubt" in words.values() or any(doubts_in(c, self._statuses) for c in step.children):
+            return "in doubt"
         if step.error:
             return "error"
-        if any(effect.in_doubt for effect in effects):
-            return "in doubt"
-        for effect in effects:
-            if effect.errors and effect.status != "done":
-                return effect_status(effect, visit)
+        for effect, word in words.items():
+            if word == SETTLED or (effect.errors and word != "done"):
+                return word
         if refusals or not self._conversation.unusable.isdisjoint(effects):
-            return "rejected"
+            return refusals[0].status if refusals else "rejected"
         for child in step.children:
             if self._statuses[child] not in ("done", "lost the race"):
                 return self._statuses[child]
-        return "retried" if step.failures or any(effect.errors for effect in effects) else ""
+        return "retried" if step.failures or any(tries_of(e) > 1 for e in effects) else ""
 
     def _gist(
         self, step: Step, effects: list[Effect], races: list[str], refusals: list[Refusal]
@@ -474,13 +542,17 @@ class _TrackWriter:
 
     def _call_lanes(self, scope: Scope, step: Step, end: float) -> list[Lane]:
         """A lane for each of a step's effects and waits, in the order in which they began."""
-        lanes = [self._effect_lane(scope, step, effect, end) for effect in shown_effects(step)]
+        lanes = [
+            self._effect_lane(scope, step, effect, end)
+            for effect in shown_effects(step)
+            if not ruling_of(effect)
+        ]
         lanes += (self._wait_lane(question, end) for question in step.questions)
         return sorted(lanes, key=lambda lane: lane[2][0])
 
     def _effect_lane(self, scope: Scope, step: Step, effect: Effect, end: float) -> Lane:
         tries, kind = self._timing.tries(scope, step, effect), self._conversation.kinds[effect]
-        if tries[-1].end is None:
+        if tries[-1].end is None or effect.is_given:
             notes = [effect_status(effect, visit_status(scope, step, self._statuses))]
         else:
             notes = [duration(self._timing.seconds(scope, step, effect))]
@@ -500,13 +572,13 @@ class _TrackWriter:
     def _wait_lane(self, question: Question, end: float) -> Lane:
         start, note = self._timing.since_start(question.asked_at), ""
         if question in self._lost_at:
-            end, note = self._lost_at[question], question_status(question)
+            end, note = self._lost_at[question], question_status(self._record, question)
         elif question.answered_at is not None:
             end = self._timing.since_start(question.answered_at)
         elif question.expired:
             end = min(max(self._timing.since_start(question.deadline or 0), start), end)
         else:
-            note = "open"
+            note = question_status(self._record, question)
         what = question.event or ("a timer" if question.waits_for == "clock" else "an answer")
         return f"waits for {what}", note or duration(end - start), _bar(start, end, "wait")
 
@@ -521,10 +593,10 @@ def _bar(start: float, end: float, tone: str) -> tuple[float, float, str, str]:
     return start, end, tone, f"{duration(end - start)}, from {duration(start)}"
 
 
-def _question_json(question: Question) -> Json:
+def _question_json(record: Record, question: Question) -> Json:
     names = ("id", "prompt", "about", "key", "waits_for", "event", "deadline")
     asked = {name: getattr(question, name) for name in names}
-    asked |= {"status": verdict_of(question), "approval": is_approval(question)}
+    asked |= {"status": verdict_of(record, question), "approval": is_approval(question)}
     if question.answered:
         asked |= {"answer": question.answer, "by": question.answered_by}
     return asked
@@ -569,7 +641,15 @@ class _Total:
 class _Totals:
     """Where time and tokens went: by node, model and round, and the steps that took most of each."""
 
-    def __init__(self, record: Record, timing: _Timing, conversation: Conversation) -> None:
+    def __init__(
+        self,
+        record: Record,
+        statuses: Mapping[Scope, ShownStatus],
+        timing: _Timing,
+        conversation: Conversation,
+    ) -> None:
+        self._record = record
+        self._statuses = statuses
         self.nodes: dict[str, _Total] = {}
         self.models: dict[str, _Total] = {}
         self.slowest: str | None = None
@@ -595,17 +675,13 @@ class _Totals:
 
     def _add(self, scope: Scope, step: Step) -> float:
         """Count a step and its children, and give its time."""
-        id, effects, is_finished = (
-            _row_id(scope, step),
-            shown_effects(step),
-            step is not scope.current,
-        )
+        id, effects = _row_id(scope, step), shown_effects(step)
         times = [self._timing.seconds(scope, step, effect) for effect in effects]
-        seconds = step.seconds if is_finished else sum(times)
+        seconds = seconds_of(self._record, scope, step, self._statuses[scope])
         name = f"{name_of(scope)} {_INSIDE} {step.node}" if scope.number else step.node
         _total_for(self.nodes, name, id).add(1, seconds, effects)
         # A step that has children is as slow as they are, so only its own calls count.
-        own = seconds if is_finished and not step.children else max(times, default=0)
+        own = max(times, default=0) if step.children else seconds
         if own > self._longest:
             self.slowest, self._longest = id, own
         if effects:

@@ -9,6 +9,7 @@ from pathlib import Path
 from agentgraph.errors import AgentGraphError
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.fold import Record
+from agentgraph.stores.base import Backend
 from agentgraph.view.diagram import (
     LONGEST_TEXT,
     PALETTE,
@@ -25,8 +26,9 @@ from agentgraph.view.diagram import (
     traffic_diagram,
 )
 from agentgraph.view.diff import diff_diagram
-from agentgraph.view.page import run_page
+from agentgraph.view.page import Finding, run_page
 from agentgraph.view.status import NO_STANDINGS, Standings
+from agentgraph.view.turns import saved_page
 from agentgraph.view.wording import one_line
 
 Destination = str | PathLike[str] | None
@@ -119,14 +121,19 @@ def draw_graph(shape: Shape, path: Destination = None) -> Picture:
 
 
 def draw_run(
-    record: Record, path: Destination = None, *, standings: Standings = NO_STANDINGS
+    record: Record,
+    path: Destination = None,
+    *,
+    standings: Standings = NO_STANDINGS,
+    backend: Backend | None = None,
 ) -> Picture:
     """A run's path on its graph. The edge numbered n leads into step n.
 
     `standings` has each `RunInfo.standing` by id, since a journal cannot tell that its run crashed.
+    With the `backend` of its store, the page has the earlier turns of its conversation.
     """
     diagram = run_diagram(record, Region(record.top.shape).add(record, 0, standings), standings)
-    return _saved(Picture(diagram, partial(run_page, record, standings)), path)
+    return _saved(Picture(diagram, partial(saved_page, record, standings, backend)), path)
 
 
 def draw_faults(
@@ -134,7 +141,9 @@ def draw_faults(
 ) -> Picture:
     """A run's path, with each fault at its graph's node and the `verdict` above."""
     diagram = fault_diagram(record, Region(record.top.shape).add(record), faults, verdict)
-    return _saved(Picture(diagram, partial(run_page, record)), path)
+    return _saved(
+        Picture(diagram, partial(run_page, record, finding=Finding(faults, verdict))), path
+    )
 
 
 def draw_diff(

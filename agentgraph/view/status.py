@@ -1,16 +1,31 @@
 """How a run, a step, a call or a question stands, in the words that every view uses."""
 
-from collections import defaultdict
+import time
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from agentgraph.graph.shape import Edge
-from agentgraph.journal.events import EventReceived, RaceDecided, Status
+from agentgraph.journal.events import (
+    CodeChanged,
+    EventReceived,
+    QuestionAnswered,
+    RaceDecided,
+    RunStopped,
+    Status,
+)
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Mark, Question, Scope, Step, label_of
-from agentgraph.journal.summary import has_no_answer, problem_of
+from agentgraph.journal.summary import (
+    doubts_of,
+    first_of,
+    has_no_answer,
+    may_have_run,
+    open_races,
+    problem_of,
+)
 from agentgraph.journal.usage import dollars
+from agentgraph.stores.base import RunInfo
 from agentgraph.support.times import as_utc
 from agentgraph.view.wording import counted, duration, json_line, one_line, some
 
@@ -19,6 +34,46 @@ ShownStatus = Status | Literal["crashed", "queued", "no answer", "lost the race"
 Standings = Mapping[str, str]
 """Each `RunInfo.standing` by its run's id. A journal cannot tell that its run has crashed."""
 NO_STANDINGS: Standings = MappingProxyType({})
+SETTLED = "settled by a person"
+
+
+class Condition(NamedTuple):
+    """How a run stands: its status, a `warning` for each thing amiss, and those things in words."""
+
+    status: ShownStatus
+    warnings: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return ", ".join([self.status, *self.warnings])
+
+    @property
+    def badges(self) -> list[tuple[str, ShownStatus]]:
+        """Each badge's text and tone. A run that is done with something amiss is not green."""
+        tone = "paused" if self.status == "done" and self.warnings else self.status
+        return [(self.status, tone), *((warning, "paused") for warning in self.warnings)]
+
+
+def condition_of(run: Record | RunInfo, standings: Standings = NO_STANDINGS) -> Condition:
+    """How a run stands, told alike from its journal and from its row in a list."""
+    status: ShownStatus
+    if isinstance(run, Record):
+        status, problem = shown_status(run, standings), problem_of(run)
+        in_doubt, in_flight = doubts_of(run)
+    else:
+        status, problem = run.standing, run.problem  # type: ignore[assignment]
+        in_doubt, in_flight = run.in_doubt, run.in_flight
+    warnings, problems = [], [problem] if problem else []
+    if doubts := [names for names in (in_doubt, status != "running" and in_flight) if names]:
+        warnings.append("in doubt")
+        problems.append(may_have_run(", ".join(dict.fromkeys(doubts))))
+    if run.wakes_at is not None and run.wakes_at <= time.time():
+        warnings.append("overdue")
+    # The problem of a run that is done is in our own words, and a row has only those.
+    if run.status == "done" and problem:
+        status = "no answer" if problem.startswith("It reached ") else status
+        warnings += ["event passed over"] * problem.startswith("It passed over ")
+    return Condition(status, tuple(warnings), tuple(dict.fromkeys(problems)))
 
 
 def node_of(scope: Scope, step: Step) -> str:
@@ -48,11 +103,9 @@ def unused_events(record: Record, most: int) -> list[str]:
     return some(passed_over + unread, "event", most)
 
 
-def warning_of(problem: str) -> str:
-    """The badge for a run that is done, but has this `problem`. A list of runs has only its text."""
-    if problem.startswith("It passed over the event"):
-        return "event passed over"
-    return "no answer" if problem.startswith("It reached ") else "in doubt"
+def listed_wait(info: RunInfo) -> str:
+    """What a list says that a run waits for. A person or the clock alone goes without saying."""
+    return "" if info.waits_for in (None, "clock", "answer") else f"for {info.waits_for}"
 
 
 def visit_status(scope: Scope, step: Step, statuses: Mapping[Scope, ShownStatus]) -> ShownStatus:
@@ -64,7 +117,7 @@ def effect_status(effect: Effect, visit: ShownStatus) -> str:
     """How an effect stands, in a `visit` with that status. Only an irreversible one has outcomes."""
     has_lost = effect.lost_race or visit == "lost the race"
     if effect.status == "done":
-        return "done"
+        return SETTLED if effect.is_given else "done"
     if effect.status == "started" and not has_lost:
         return "in doubt" if effect.in_doubt and visit != "running" else "not finished"
     if effect.is_irreversible and effect.risk:
@@ -76,15 +129,47 @@ def effect_status(effect: Effect, visit: ShownStatus) -> str:
     return "was in doubt" if effect.outcome == "in_doubt" else effect.outcome
 
 
-def question_status(question: Question) -> str:
-    """How a question, a timer or the wait for an event stands."""
+def tries_of(effect: Effect) -> int:
+    """How often an effect's function was called."""
+    return effect.starts - effect.is_given
+
+
+def question_state(
+    record: Record, question: Question
+) -> Literal["open", "answered", "expired", "withdrawn", "closed"]:
+    """How a question stands, for whoever would answer it."""
     if question.lost_race:
-        return "withdrawn" if question.is_for_a_person else "not waited for"
-    if question.expired:
-        return "over" if question.waits_for == "clock" else "timed out"
+        return "withdrawn"
     if question.answered:
+        return "answered"
+    if question.expired or question.is_overdue(time.time()):
+        return "expired"
+    return "open" if _is_awaited(record, question) else "closed"
+
+
+def _is_awaited(record: Record, question: Question) -> bool:
+    # It stays open while an answer to one beside it has the run going.
+    step = record.scopes[question.scope].current
+    is_pending = record.status == "running" and step is not None and question.seq >= step.events
+    return is_pending or question.id in record.waiting
+
+
+def question_status(record: Record, question: Question) -> str:
+    """How a question, a timer or the wait for an event stands, in the word for its kind."""
+    state, is_for_a_person = question_state(record, question), question.is_for_a_person
+    if state == "answered":
         return "received" if question.event else "answered"
-    return "open" if question.is_for_a_person else "waiting"
+    if question.expired and state != "withdrawn":
+        return "over" if question.waits_for == "clock" else "timed out"
+    if state != "withdrawn" and _is_awaited(record, question):
+        if state == "expired":
+            return "expired" if is_for_a_person else "overdue"
+        return "open" if is_for_a_person else "waiting"
+    if state != "withdrawn" and record.status == "cancelled":
+        step = record.scopes[question.scope].current
+        if step and question.seq >= step.events:
+            return "cancelled"
+    return "withdrawn" if is_for_a_person else "not waited for"
 
 
 def race_result(race: RaceDecided) -> str:
@@ -170,7 +255,7 @@ def _status(
     if not is_awaited:
         return "cancelled"
     if record.status == "failed":
-        return "paused" if any(not q.answered for q in step.questions) else "cancelled"
+        return "cancelled"
     return at_rest if record.status == "paused" else status
 
 
@@ -198,61 +283,68 @@ def focus_of(record: Record) -> Scope:
 def awaited(question: Question) -> list[str]:
     """What an open question waits for and until when, unless that is a person with no deadline."""
     what = [f"for the event {one_line(question.event, 40)}"] if question.event else []
-    return what + ([] if question.deadline is None else [f"until {as_utc(question.deadline)}"])
+    return what + ([] if question.deadline is None else [_deadline(question)])
 
 
-def first_of(waits: Sequence[Question], depth: int = 0) -> list[str]:
-    """What each branch of one open race waits for. The race is at `depth` in their `races`."""
-    branches = defaultdict[str, list[Question]](list)
-    for question in waits:
-        branches[question.races[depth][2]].append(question)
-    return [_all_of(branch, depth + 1) for branch in branches.values()]
+def _deadline(question: Question) -> str:
+    is_past = question.is_overdue(time.time())
+    return f"{'overdue since' if is_past else 'until'} {as_utc(question.deadline or 0)}"
 
 
-def _all_of(waits: Sequence[Question], depth: int) -> str:
-    parts = [_wait_in_race(question) for question in waits if len(question.races) == depth]
-    for race in open_races(waits, depth).values():
-        parts.append(f"({' or '.join(first_of(race, depth))})")
-    return " and ".join(parts)
+def branches_of(waits: Sequence[Question]) -> list[str]:
+    """What each branch of one open race waits for."""
+    return first_of(waits, _wait_in_race)
 
 
 def _wait_in_race(question: Question) -> str:
     kind = {"clock": "the timer", "event": "the event"}.get(question.waits_for, "an answer to")
-    until = "" if question.deadline is None else f" until {as_utc(question.deadline)}"
+    until = "" if question.deadline is None else f" {_deadline(question)}"
     return f"{kind} {one_line(question.event or question.key, 40)}{until}"
-
-
-def open_races(waits: Sequence[Question], depth: int = 0) -> dict[tuple[int, str], list[Question]]:
-    """The waits that stand in races, by the scope and the key of the race at `depth`."""
-    races = defaultdict[tuple[int, str], list[Question]](list)
-    for question in waits:
-        if len(question.races) > depth:
-            races[question.races[depth][:2]].append(question)
-    return races
 
 
 def race_lines(record: Record) -> dict[tuple[int, str], str]:
     """What each open race waits for, in one line, by its scope and key."""
     return {
-        race: f"the first of: {'; '.join(some(first_of(waits), 'wait'))}"
+        race: f"the first of: {'; '.join(some(branches_of(waits), 'wait'))}"
         for race, waits in open_races(record.waits).items()
     }
 
 
+def seconds_of(record: Record, scope: Scope, step: Step, visit: ShownStatus) -> float:
+    """How long a step has been at work, finished or not. Time spent stopped does not count."""
+    if step is not scope.current:
+        return step.seconds
+    if visit == "failed" and step.failures and scope.failed_at is not None:
+        return max(record.events[scope.failed_at].at - step.started, 0)
+    if scope.number and visit in ("cancelled", "lost the race"):
+        return max((effect.seconds for effect in step.effects), default=0)
+    end = None
+    for event in reversed(record.events):
+        if isinstance(event, RunStopped):  # it may have been cancelled long after it first stopped
+            end = event.at
+        elif not isinstance(event, EventReceived | QuestionAnswered | CodeChanged):
+            break
+    return max((end or event.at) - step.started, 0)
+
+
+def time_at_work(record: Record) -> float:
+    """The seconds that a run's steps have taken."""
+    top = record.top
+    return sum(seconds_of(record, top, step, record.status) for step in top.visits)
+
+
 def totals(record: Record) -> list[str]:
     """A run's steps, time at work, tokens and cost in words."""
-    steps, current = record.top.steps, record.top.current
-    last = next(e for e in reversed(record.events) if not isinstance(e, EventReceived))
-    unfinished = max(last.at - current.started, 0) if current else 0
-    facts = [counted(len(steps), "step"), duration(sum(s.seconds for s in steps) + unfinished)]
+    facts = [counted(len(record.top.steps), "step"), duration(time_at_work(record))]
     tokens = record.usage.total_tokens
     return [*facts, counted(tokens, "token"), dollars(record.bill.cost)] if tokens else facts
 
 
 def status_line(record: Record, standings: Standings = NO_STANDINGS) -> str:
-    """A run's status, node, totals and problem, in one line."""
-    current = record.top.current
+    """A run's status, node, totals and problems, in one line."""
+    current, condition = record.top.current, condition_of(record, standings)
     where = f" in {one_line(current.node, 60)}" if current else ""
-    problem = problem_of(record)
-    error = f": {one_line(problem, 400)}" if problem else ""
-    return f"{shown_status(record, standings)}{where} after {', '.join(totals(record))}{error}"
+    amiss = "".join(f", {warning}" for warning in condition.warnings)
+    problems = "; ".join(one_line(problem, 400) for problem in condition.problems)
+    line = f"{condition.status}{where}{amiss}{',' * bool(amiss)} after {', '.join(totals(record))}"
+    return f"{line}: {problems}" if problems else line

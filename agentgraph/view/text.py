@@ -13,23 +13,28 @@ from agentgraph.view.conversation import (
     ArgumentReader,
     Refusal,
     is_message,
+    is_node_tool,
     kind_of,
     refusals_in,
     reply_of,
+    ruling_of,
     shown_effects,
     tool_text,
 )
 from agentgraph.view.status import (
     NO_STANDINGS,
+    SETTLED,
     ShownStatus,
     Standings,
     effect_status,
     focus_of,
     question_status,
     race_result,
+    seconds_of,
     shown_tags,
     status_line,
     statuses_of,
+    tries_of,
     unused_events,
     visit_status,
 )
@@ -69,6 +74,7 @@ def step_table(record: Record, standings: Standings = NO_STANDINGS) -> str:
 
 class _Table:
     def __init__(self, record: Record, standings: Standings) -> None:
+        self._record = record
         self._statuses = statuses_of(record, standings)
         self._arguments = ArgumentReader()
 
@@ -87,19 +93,19 @@ class _Table:
 
     def _row(self, scope: Scope, step: Step) -> tuple[str, ...]:
         if step is scope.current:
-            edge, time = f"({self._statuses[scope]})", ""
+            edge = f"({self._statuses[scope]})"
         else:
             edge = f"{step.edge or ''} -> {step.target or 'END'}".strip()
-            time = duration(step.seconds)
+        time = duration(seconds_of(self._record, scope, step, self._statuses[scope]))
         tokens = step.usage.total_tokens
         name = one_line(step.node, 60)
         return str(step.index), name, one_line(edge, 80), time, f"{tokens:,}" if tokens else ""
 
     def _details(self, step: Step, status: ShownStatus, refusals: list[Refusal]) -> Iterator[str]:
         yield from some([self._effect(effect, status) for effect in shown_effects(step)], "effect")
-        yield from some([_question(question) for question in step.questions], "question")
+        yield from some([_question(self._record, q) for q in step.questions], "question")
         yield from some([race_result(race) for race in step.races], "race")
-        rejected = [f"rejected {r.name}({r.arguments[:60]}): {r.reason}" for r in refusals]
+        rejected = [f"{r.status} {r.name}({r.arguments[:60]}): {r.reason}" for r in refusals]
         yield from some([one_line(line, 200) for line in rejected], "rejected call")
         attempts = [f"attempt {n} raised {e}" for n, e in enumerate(step.failures, 1)]
         yield from some([one_line(line, 200) for line in attempts], "attempt")
@@ -114,22 +120,29 @@ class _Table:
             rank = {"failed": 0, "no answer": 1, "done": 3}
             shown = sorted(children, key=lambda c: rank.get(self._statuses[c], 2))[:_MOST_CHILDREN]
         for child in shown:
-            yield one_line(f"child {child.key}: {child.shape.name}", 200)
+            if is_node_tool(child):
+                yield f"tool {one_line(child.key, 60)} {json_line(child.state['arguments'])}, as a node"
+            else:
+                yield one_line(f"child {child.key}: {child.shape.name}", 200)
             yield from self.scope(child)
         if hidden := len(children) - len(shown):
             yield f"and {counted(hidden, 'more call')}"
 
     def _effect(self, effect: Effect, visit: ShownStatus) -> str:
+        if ruling := ruling_of(effect):
+            return f"rule {one_line(ruling, 200)}"
         arguments = self._arguments.read(effect)
         kind = kind_of(effect, arguments)
         line = kind if effect.key == kind == "model" else f"{kind} {one_line(effect.key, 60)}"
         if kind != "model":
             line += f" {json_line(arguments['arguments'] if kind == 'tool' else arguments)}"
-        if effect.starts > 1:
-            line += f" ({effect.starts} tries)"
+        if (tries := tries_of(effect)) > 1:
+            line += f" ({tries} tries)"
         if effect.lost_race:
             line += " (lost the race)"
-        if (status := effect_status(effect, visit)) != "done":
+        if (status := effect_status(effect, visit)) == SETTLED:
+            line += f" ({status})"
+        elif status != "done":
             line += f" {_EFFECT_VERBS.get(status, status)}"
             if effect.status == "started" or not effect.errors:
                 return line
@@ -143,7 +156,7 @@ class _Table:
         return f"{line} -> {json_line(tool_text(effect) if kind == 'tool' else effect.result)}"
 
 
-def _question(question: Question) -> str:
+def _question(record: Record, question: Question) -> str:
     line = f"question {one_line(question.id, 60)} {json_line(question.prompt)}"
     if not question.is_for_a_person:
         line = (
@@ -151,13 +164,16 @@ def _question(question: Question) -> str:
             if question.event
             else f"timer {one_line(question.key, 60)}"
         )
-    if question.lost_race:
-        return f"{line} was {question_status(question)}"
+    status = question_status(record, question)
+    if status in ("withdrawn", "not waited for", "cancelled"):
+        return f"{line} was {status}"
     until = "" if question.deadline is None else as_utc(question.deadline)
     if question.expired:
         return f"{line} {'ended' if question.waits_for == 'clock' else 'missed its deadline'} at {until}"
+    if status in ("expired", "overdue"):
+        return f"{line} {'expired at' if status == 'expired' else 'is overdue since'} {until}"
     if not question.answered:
-        return f"{line} is {'open' if question.is_for_a_person else 'awaited'}{until and f' until {until}'}"
+        return f"{line} is {'open' if status == 'open' else 'awaited'}{until and f' until {until}'}"
     by = f" by {one_line(question.answered_by, 60)}" if question.answered_by else ""
     return f"{line} -> {json_line(question.answer)}{by}"
 

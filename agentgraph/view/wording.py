@@ -67,4 +67,4 @@ def spending(effects: Iterable[Effect]) -> str:
 def place(path: Path) -> str:
     """A place in the state, such as `items[2].name`."""
     parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-    return one_line("".join(parts).removeprefix("."), 80) or "state"
+    return one_line("".join(parts).removeprefix("."), 120) or "state"

@@ -30,6 +30,7 @@ from agentgraph import (
     tool,
 )
 from agentgraph.testing import ScriptedModel, call
+from agentgraph.view.status import condition_of
 from tests.kit import Box, Outside, answer, only
 from tests.servers import sql
 
@@ -234,3 +235,10 @@ def test_the_upgrade_gives_each_run_its_cost(store):
     costs = {info.id: info.cost for info in store.runs()}
     assert costs == {id: store.load(id).cost for id in costs}
     assert len(set(costs.values())) > 1
+
+
+def test_the_upgrade_lets_a_list_say_what_a_journal_says(store):
+    listed = {info.id: condition_of(info) for info in store.runs()}
+    standings = {info.id: info.standing for info in store.runs()}
+    assert listed == {id: condition_of(store.load(id).record, standings) for id in listed}
+    assert any(c.status != "done" and "in doubt" in c.warnings for c in listed.values())

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from agentgraph import Agent, Limits, StepLimitError
+from agentgraph import Agent, Context, Limits, StepLimitError
 from agentgraph.engine.progress import KEEP_PROGRESS
 from agentgraph.graphs import order, refund
 from agentgraph.targets.target import load_target
 from agentgraph.testing import ScriptedModel
+from tests.kit import only
 from tests.servers import eventually
 from tests.ui.test_pages import click, expect, run_flaky, status
 from tests.view import agents, samples
@@ -289,6 +290,22 @@ def test_a_turn_shows_what_its_thread_has_dropped_and_each_turns_totals(page, ur
     expect(page.locator(".matches .name")).to_have_text("Earlier turns")
     click(page, "Time")
     expect(page.get_by_label("By turn").locator("tbody tr")).to_have_count(6)
+    page.get_by_label("By turn").get_by_role("link").first.click()
+    expect(page.get_by_label("By turn").locator("b")).to_contain_text("1. Fact 0")
+
+
+def test_an_approval_that_expires_on_screen_loses_its_buttons(page, url, store):
+    async def review(note: samples.Note, ctx: Context[None]) -> None:
+        await ctx.ask("ok", "Pay?", answer=bool, timeout=2)
+
+    page.goto(f"{url}#/inbox")
+    run = only(review, samples.Note, name="jobs").run(samples.Note(), store=store)
+    expect(page.locator(".outcome")).to_contain_text("Its deadline has passed", timeout=15_000)
+    expect(page.locator(".card button:enabled")).to_have_count(0)
+    page.goto(f"{url}#/runs")
+    expect(page.locator("tbody .badge")).to_have_text(["paused", "overdue"])
+    page.goto(f"{url}#/runs/{run.id}")
+    expect(page.locator(".heading .badge")).to_have_text(["paused", "overdue"])
 
 
 def test_a_page_that_followed_a_run_has_what_a_fresh_one_has(page, url, store):

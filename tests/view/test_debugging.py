@@ -38,7 +38,7 @@ def test_a_failed_run_opens_at_the_failure_deep_in_a_fan_out(page):
 def test_the_conversation_crosses_turns_hand_offs_and_sub_agents(page, settled):
     visit(page, settled, "#view=conversation")
     talk = page.locator(".conversation")
-    dividers = ["Earlier turns", "This turn", "support hands over to billing"]
+    dividers = [re.compile("Turn 1"), "This turn", "support hands over to billing"]
     expect(talk.locator(".divider")).to_have_text(dividers)
     expect(talk.locator(".card", has_text='"order": 18')).to_contain_text("Order 18 is a desk")
     expect(talk.locator(".card", has_text="parcel").locator(".badge")).to_have_text("rejected")

@@ -1,9 +1,14 @@
 import re
 from pathlib import Path
+from uuid import uuid4
 
-from agentgraph import END, Context, Graph, open_store
+import pytest
+
+from agentgraph import END, Agent, Context, Graph, open_store, tool
 from agentgraph.graphs import refund
-from agentgraph.view import diff_text, step_table
+from agentgraph.models import OpenAIChat
+from agentgraph.view import diff_text, draw_diff, step_table
+from tests.loopback import Loopback, completion, tool_call
 from tests.view.samples import (
     Batch,
     Count,
@@ -53,7 +58,7 @@ def test_a_table_has_steps_effects_changes_and_the_outcome():
 def test_a_table_has_the_unfinished_step_and_its_retries():
     error = "ConnectionError: the bank refused the connection"
     assert table(failed_run())[4:] == [
-        "1 charge (failed)",
+        "1 charge (failed) T",
         f'effect charge {{"item": "kettle", "trouble": "broken"}} (2 tries) raised {error}',
         f"attempt 1 raised {error}",
         f"attempt 2 raised {error}",
@@ -169,3 +174,54 @@ def test_a_diff_looks_inside_children():
 
 def test_a_diff_shows_a_run_that_stopped_short():
     assert "B charge (unfinished)" in diff(orders.run(Order()), failed_run())
+
+
+@pytest.fixture
+def server():
+    pytest.importorskip("openai", reason="openai is not installed")
+    with Loopback() as running:
+        yield running
+
+
+def pricing(server, price, answer="It is priced."):
+    """A run on a stand-in that makes its ids anew, as a provider does."""
+
+    def calling(name, **arguments):
+        return completion("", tool_call(name, None, f"call_{uuid4().hex}", **arguments))
+
+    @tool(requires_approval="always")
+    def look_up(item: str) -> float:
+        """Give a price."""
+        return price
+
+    server.play(
+        calling("pricer", query="Tea?"),
+        calling("look_up", item="tea"),
+        completion(f"{price:.2f}"),
+        completion(answer),
+    )
+    model = OpenAIChat("stand-in", base_url=server.url, api_key="none")
+    pricer = Agent(model, tools=[look_up], name="pricer")
+    agent = Agent(model, tools=[pricer], display="off", approver=lambda *_: True)
+    return agent.run("Price the tea.", thread=uuid4().hex)
+
+
+def test_a_diff_looks_past_call_ids_to_a_sub_agents_result(server):
+    cheap, again, dear = (pricing(server, price) for price in (1.10, 1.10, 9.99))
+    assert diff(cheap, again)[0].startswith("The runs took the same path")
+    lines = diff(cheap, dear)
+    assert lines[:5] == [
+        "They first act differently inside pricer, which step 2 (act) calls:",
+        *("children.pricer.steps[2].effects.look_up.result", 'A "1.1"', 'B "9.99"'),
+        "The paths are the same.",
+    ]
+    assert not re.search(r"call_\w{32}", "".join(lines))
+    dot = draw_diff(cheap.record, dear.record).dot
+    [marked] = [line for line in dot.splitlines() if "the first difference is here" in line]
+    assert re.search(r"g_0_n\d.*<b>act</b>", marked)
+
+
+def test_other_wording_is_told_apart_from_other_acts(server):
+    lines = diff(pricing(server, 1), pricing(server, 1, "That is the price."))
+    assert lines[:2] == ["Their wording first differs in step 4 (think):", "effects.model.reply"]
+    assert not any("act differently" in line for line in lines)

@@ -62,7 +62,7 @@ class Counterexample(AssertionError):
 
     def draw(self, path: str | PathLike[str] | None = None) -> Picture:
         """The run's picture with the faults marked, saved if there is a `path`."""
-        return draw_faults(self.run.record, self._marks, one_line(self._verdict, 70), path)
+        return draw_faults(self.run.record, self._marks, self._verdict, path)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a pytest file that fails until the bug is mended. It imports what `explore` was given."""

@@ -14,6 +14,7 @@ function runPage(name, place, signal) {
   const verbs = h("div.cards");
   const viewer = new Viewer({
     linkTo: (where) => address(runPath(run.id), where),
+    linkToRun: (id, view) => address(runPath(id), { view }),
     tools,
     notices: relatives,
     // The cards come first, so that nothing that appears can move them.
@@ -44,7 +45,7 @@ function runPage(name, place, signal) {
   });
   keepFresh(signal, async () => {
     const [{ watched }, asked, isFirst] = [cards, performance.now(), run === null];
-    const query = { seen: run?.events, layout: run?.layout, status: run?.status, watch: watched };
+    const query = { seen: run?.events, layout: run?.layout, status: run?.status, overdue: run?.overdue, watch: watched };
     latest = await request(runPath(run?.id ?? name), { query, signal });
     const { document: newer, summary, offspring, questions, recovery, obstacles } = latest;
     cards.show(questions, asked, watched);
@@ -62,20 +63,10 @@ function runPage(name, place, signal) {
       (isFirst || (newer && run.status !== "running")) &&
       (run.thread || run.parent?.step === null)
     ) {
-      viewer.showPast(withLinks(await request(`${runPath(id)}/past`, { signal }), id));
+      viewer.showTurns((await request(`${runPath(id)}/past`, { signal })).turns);
     }
   });
   return { title: `Run ${name}`, element: viewer.element, viewer };
-}
-
-function withLinks({ talk, turns }, shown) {
-  const link = ({ id, turn, subject }, i) => {
-    const text = `${turn ?? i + 1}. ${subject.slice(0, 60)}`;
-    return id === shown
-      ? h("b", text)
-      : h("a", { href: address(runPath(id), { view: "time" }) }, text);
-  };
-  return { talk, turns: turns.map((turn, i) => ({ ...turn, link: link(turn, i) })) };
 }
 
 function branchForms(run, row, obstacle, signal) {
@@ -103,7 +94,7 @@ function relativesLines({ parent, offspring }) {
     run.step === null ? "Continued by " : `Forked at step ${run.step} as `,
     runLink(run.id),
     " ",
-    statusBadge(run),
+    badges(run),
   ];
   return [
     parent && h("span", origin, runLink(parent.id, parent.step)),

@@ -48,7 +48,7 @@ function runLine(run, { status }) {
     h(
       "td",
       run.subject && h("a.subject", { href: runAddress(run.id), tabindex: -1 }, run.subject),
-      run.problem && h(run.status === "done" ? "p.amiss" : "p.amiss.danger", run.problem),
+      run.problem && h(run.status === "failed" ? "p.amiss.danger" : "p.amiss", run.problem),
       h(
         "p.chips",
         run.thread ? only({ thread: run.thread }, "Only this thread", first) : first,
@@ -56,18 +56,15 @@ function runLine(run, { status }) {
         origin && h("span.facts", run.forked_from ? "fork of " : "follows ", runLink(origin)),
       ),
     ),
-    h("td", statusBadge(run), run.node && h("span.facts", ` in ${run.node}`), waitLine(run)),
+    h("td", badges(run), run.node && h("span.facts", `in ${run.node}`), waitLine(run)),
     h("td", number(run.steps)),
     h("td", run.tokens && number(run.tokens)),
     h("td.facts", localTime(run.created)),
   );
 }
 
-const statusBadge = ({ status, warning }) => (warning ? badge(warning, "paused") : badge(status));
-
-function waitLine({ waits_for, wakes_at }) {
-  const what = waits_for && !["answer", "clock"].includes(waits_for) && `for ${waits_for}`;
-  const parts = [what, wakes_at && `until ${localTime(wakes_at)}`].filter(Boolean);
+function waitLine({ waits, wakes_at }) {
+  const parts = [waits, wakes_at && `until ${localTime(wakes_at)}`].filter(Boolean);
   return parts.length > 0 && h("div.facts", parts.join(", "));
 }
 

@@ -2,7 +2,7 @@
 
 /** `told` are the texts of the errors that the step shows already. */
 function effectCard(run, effect, told = []) {
-  const { kind, result, status } = effect;
+  const { kind, result } = effect;
   const facts = effectFacts(effect);
   const errors = paged(
     (effect.errors ?? []).filter(({ text }) => !told.includes(text)),
@@ -13,13 +13,13 @@ function effectCard(run, effect, told = []) {
   const given = argumentsOf(run, effect);
   if (kind === "tool") {
     const text =
-      status === "done" &&
+      "result" in effect &&
       field("Result", textBlock(result?.text ?? String(result), "pre"), attachments(result));
     const shown = field("Arguments", valueBlock(given.arguments));
     return card("Tool", effect.name, facts, shown, errors, text);
   }
   const title = effect.key === effect.name ? effect.key : `${effect.key} (${effect.name})`;
-  const outcome = status === "done" && field("Result", valueBlock(result));
+  const outcome = "result" in effect && field("Result", valueBlock(result));
   return card("Effect", title, facts, field("Arguments", valueBlock(given)), errors, outcome);
 }
 
@@ -37,7 +37,7 @@ const refusalCard = (call) =>
   card(
     "Tool",
     call.name,
-    badge("rejected"),
+    badge(call.status),
     field("Arguments", textBlock(call.arguments, "pre")),
     errorBlock(call.reason),
   );
@@ -48,7 +48,7 @@ function modelCall(run, effect) {
   return [
     isMessage(message)
       ? messageParts(message)
-      : effect.status === "done" && valueBlock(effect.result),
+      : "result" in effect && valueBlock(effect.result),
     !isWhole && h("p", badge(`cut short: ${finish}`, "paused")),
     disclosure("Request", () => requestParts(argumentsOf(run, effect).request)),
   ];
@@ -108,7 +108,7 @@ function bothReplies(run) {
       isMessage(message) ? messageParts(message) : otherwise,
       facts && h("p.facts.foot", facts),
     );
-  const pending = run.problem ? errorBlock(run.problem) : h("p.facts", "Waiting for the model…");
+  const pending = run.error ? errorBlock(run.error.text) : h("p.facts", "Waiting for the model…");
   return h(
     "div.replies",
     side("Original", null, original, h("p.facts", "It got no reply.")),

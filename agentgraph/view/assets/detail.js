@@ -25,10 +25,10 @@ class DetailPane {
     return this.#actions.querySelector("details[open]") !== null;
   }
 
-  show({ run, past, pattern, selected: row }) {
+  show({ run, turns, pattern, selected: row }) {
     const hadFocus = this.element.contains(document.activeElement);
     const { id, step, track } = row;
-    const matches = pattern ? matchesIn(run, row, past, pattern).slice(0, MOST_MATCHES_SHOWN) : [];
+    const matches = pattern ? matchesIn(run, row, turns, pattern).slice(0, MOST_MATCHES_SHOWN) : [];
     const lines = matches.map(([where, text]) => field(where, h("p", snippet(text, pattern))));
     fill(this.#matches, lines.length > 0 && h("section.matches", h("h3", "Matches"), lines));
     // Left as it is while it is unchanged, so that a live update closes nothing that was opened.

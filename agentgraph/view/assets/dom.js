@@ -8,7 +8,7 @@ const number = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const pretty = (value) => JSON.stringify(value, null, 2);
 const localTime = (seconds) =>
-  new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+  new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
 
 /** `text` with control characters and direction marks written out. */
 function visible(text) {
@@ -41,6 +41,7 @@ function fill(element, ...children) {
 const button = (label, onclick, kind = "plain") =>
   h(`button.${kind}`, { type: "button", onclick }, label);
 const badge = (text, tone = text) => h("span.badge", { "data-tone": tone }, text);
+const badges = (run) => run.badges.map((pair) => [badge(...pair), " "]);
 const field = (name, ...content) => h("div.field", h("span.name", name), h("div", content));
 
 function card(kind, title, facts, ...body) {
@@ -63,11 +64,15 @@ function redrawn(element, build) {
   };
 }
 
+/** The whole text of each block that is cut short. */
+const wholeTexts = new WeakMap();
+
 /** Text as it was written, with a button for the rest if it is long. */
 function textBlock(text, selector = "p.text") {
   if (text.length <= LONGEST_TEXT) return h(selector, text);
-  const more = button(`Show all ${counted(text.length, "character")}`, () => fill(block, text));
+  const more = button(`Show all ${counted(text.length, "character")}`, () => fill(block, text), "rest");
   const block = h(selector, `${text.slice(0, LONGEST_TEXT)}… `, more);
+  wholeTexts.set(block, text);
   return block;
 }
 

@@ -17,10 +17,10 @@ const messageParts = (message) => [
 ];
 
 /** All of a message but its calls. */
-function spokenParts(message) {
+function spokenParts(message, pattern = null) {
   const { reasoning, text, is_error } = message;
   return [
-    reasoning && disclosure("Reasoning", () => textBlock(String(reasoning))),
+    reasoning && disclosure("Reasoning", () => textBlock(String(reasoning)), pattern?.test(reasoning) ?? false),
     text && (is_error ? errorBlock(text) : textBlock(text)),
     attachments(message),
   ];

@@ -22,10 +22,12 @@ function textOf(value) {
 }
 
 /** What an entry of a conversation can be found by. */
-const entryText = ({ message, prompt, ending, calls = [] }) => [
-  [message?.text, message?.reasoning, prompt, ending],
-  calls.map((call) => [callText(call), call.result?.text]),
+const entryText = ({ message, prompt, cue, ruling, ending, calls = [] }) => [
+  [message?.text, message?.reasoning, prompt, cue, ruling, ending],
+  calls.map((call) => [callText(call), call.rulings, call.edited, call.result?.text]),
 ];
+
+const turnText = ({ tracks = {} }) => Object.values(tracks).map(({ talk }) => talk.map(entryText));
 
 const failureText = ({ text, frames = [], members = [], cause }) => [
   text,
@@ -34,14 +36,15 @@ const failureText = ({ text, frames = [], members = [], cause }) => [
   cause && failureText(cause),
 ];
 
-/** All that a step can be found by, as [where, text]. `past` has the entries that the run dropped. */
-function passagesOf(run, { step, track, index, parent }, past) {
+/** All that a step can be found by, as [where, text]. `turns` are those of the run's conversation. */
+function passagesOf(run, { step, track, index, parent }, turns) {
   const changed = (patch = []) => patch.map(({ path, value }) => [path, value]);
   const passages = [["Name", [step.node, step.edge, track.key, step.races]]];
   if (index === 0) {
     const state = stateBefore(track, 0);
     const { messages, first, workspace } = state;
-    const earlier = track.tools && [parent ? [] : past.map(entryText), messages.slice(0, first)];
+    const hasTurns = !parent && turns.some((turn) => turn.tracks);
+    const earlier = track.tools && (hasTurns ? turns.map(turnText) : messages.slice(0, first));
     passages.push(["Input", track.tools ? [messages.slice(first), workspace] : state]);
     passages.push(["Earlier turns", earlier]);
   }
@@ -62,9 +65,9 @@ function passagesOf(run, { step, track, index, parent }, past) {
 }
 
 /** The passages of a step that `pattern` is found in. */
-function matchesIn(run, row, past, pattern) {
-  const isKept = row.index > 0 || row.parent; // the first has `past`, which comes later
-  const passages = (isKept && passagesOfSteps.get(row.step)) || passagesOf(run, row, past);
+function matchesIn(run, row, turns, pattern) {
+  const isKept = row.index > 0 || row.parent; // the first has `turns`, which come later
+  const passages = (isKept && passagesOfSteps.get(row.step)) || passagesOf(run, row, turns);
   passagesOfSteps.set(row.step, passages);
   return passages.filter(([, text]) => pattern.test(text));
 }
@@ -98,6 +101,10 @@ class Marker {
   }
 
   #mark() {
+    for (const more of this.#root.querySelectorAll("button.rest")) {
+      const rest = wholeTexts.get(more.parentElement).slice(LONGEST_TEXT - this.#pattern.source.length);
+      if (this.#pattern.test(rest)) more.onclick();
+    }
     const texts = document.createTreeWalker(this.#root, NodeFilter.SHOW_TEXT);
     for (let marks = 0, text; marks < MOST_MARKS && (text = texts.nextNode());) {
       const match = this.#pattern.exec(text.data);

@@ -13,6 +13,7 @@ const viewer = new Viewer({
 
 document.body.append(viewer.element);
 viewer.show(run);
+viewer.showTurns(run.turns);
 viewer.visit(linkedPlace());
 addEventListener("keydown", (event) => viewer.onKey(event));
 addEventListener("hashchange", () => viewer.visit(linkedPlace()));

@@ -18,8 +18,8 @@ class Timeline {
 
   #row(row) {
     const { step, track } = row;
-    const { run, past, pattern } = this.#scene;
-    const [match] = pattern ? matchesIn(run, row, past, pattern) : [];
+    const { run, turns, pattern } = this.#scene;
+    const [match] = pattern ? matchesIn(run, row, turns, pattern) : [];
     const gist = match ? `${match[0]}: ${snippet(match[1], pattern, 4)}` : step.gist;
     const element = h(
       "div.row",

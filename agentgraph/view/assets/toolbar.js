@@ -44,12 +44,10 @@ class Toolbar {
     for (const [name, jump] of Object.entries(this.#jumps)) jump.hidden = !this.#extremes[name];
   }
 
-  show({ view, pattern, listed, selected }) {
+  /** `found` is the place of the match at hand, how many there are, and what they are. */
+  show({ view, pattern }, [place, count, noun]) {
     for (const tab of this.#tabs) tab.setAttribute("aria-pressed", tab.dataset.view === view);
-    const place = listed.length
-      ? `${listed.indexOf(selected) + 1} of ${listed.length}`
-      : "No match";
-    fill(this.#position, pattern && place);
+    fill(this.#position, pattern && (count ? `${place + 1} of ${counted(count, noun)}` : "No match"));
   }
 
   #jump(name) {

@@ -11,13 +11,13 @@ class Viewer {
     selected: null,
     pattern: null,
     view: "steps",
-    past: [],
     turns: [],
   };
   #options;
   #opened = new Map();
   #heading = h("div.heading");
-  #problem = h("div");
+  #problem = h("div.problems");
+  #replaced = h("div");
   #astray = h("p.astray", { role: "alert" });
   #toolbar = new Toolbar(this);
   #picture = new PicturePane((id) => this.#pick(id));
@@ -32,7 +32,8 @@ class Viewer {
   /**
    * `linkTo({ step, view })` is an address. `tools` go beside the heading, `notices` beneath it,
    * `lead` above the step, and `actionsFor(row)` gives what goes at its foot. `onSelect` is called
-   * when the reader goes to another step. See also `stepParts`.
+   * when the reader goes to another step. `linkToRun(id, view)` is the address of another run,
+   * where there is one. See also `stepParts`.
    */
   constructor(options) {
     this.#options = options;
@@ -40,7 +41,7 @@ class Viewer {
     const bar = h("div.bar", this.#heading, h("div.tools", options.tools));
     this.element = h(
       "main.viewer",
-      h("header.run", bar, this.#problem, options.notices, this.#astray),
+      h("header.run", bar, this.#problem, this.#replaced, options.notices, this.#astray),
       this.#toolbar.element,
       this.#picture.element,
       Object.values(this.#panes).map((pane) => pane.element),
@@ -60,6 +61,13 @@ class Viewer {
     return h("a", { href: this.#address(id), onclick }, content);
   };
 
+  /** A link to another turn of the conversation. A saved file has only its id. */
+  turnLink = ({ id }, ...content) => {
+    const href = this.#options.linkToRun?.(id, this.#scene.view);
+    if (id === this.#scene.run.id) return h("b", content);
+    return h(href ? "a" : "span", { href, title: `Run ${id}` }, content);
+  };
+
   /** Show a run, or the same run further on. A reader who was at its end stays at its end. */
   show(run) {
     const { run: was, selected: before } = this.#scene;
@@ -70,7 +78,7 @@ class Viewer {
     fill(this.#heading, headingParts(run));
     fill(
       this.#problem,
-      run.problem && textBlock(run.problem, run.error ? "p.error" : "p.warning"),
+      run.problems.map(([text, kind]) => textBlock(text, `p.${kind}`)),
       run.unused_events.length > 0 && textBlock(run.unused_events.join("\n"), "p.text.facts.unused"),
     );
     this.#toolbar.setRun(run);
@@ -79,9 +87,11 @@ class Viewer {
     this.#go(this.#find(follows ? run.focus : before?.id) ?? rows[0]);
   }
 
-  /** Add the `talk` that the run has dropped, and the `turns` of its conversation. */
-  showPast({ talk, turns }) {
-    this.#scene = { ...this.#scene, past: talk, turns };
+  /** Add the turns of the run's conversation. */
+  showTurns(turns) {
+    this.#scene = { ...this.#scene, turns };
+    const by = turns.find((turn) => turn.id === this.#scene.run.id)?.replaced_by;
+    fill(this.#replaced, by && h("p.warning", `Turn ${by} replaced this one in the thread's history.`));
     this.#list();
     this.#go(this.#scene.selected);
   }
@@ -135,9 +145,14 @@ class Viewer {
     const { pattern, listed, selected } = this.#scene;
     this.select((!pattern || listed.includes(selected) ? selected : (listed[0] ?? selected))?.id);
     this.#marker.set(pattern);
+    if (this.#findsMessages) this.#panes.conversation.move(0);
   }
 
   move(by) {
+    if (this.#findsMessages) {
+      const id = this.#panes.conversation.move(by);
+      return id ? this.select(id) : this.#go(this.#scene.selected);
+    }
     const { view, pattern, rows, listed, selected } = this.#scene;
     const among = view === "time" && !pattern ? rows : listed;
     this.select(among[Math.max(0, Math.min(among.indexOf(selected) + by, among.length - 1))]?.id);
@@ -186,6 +201,10 @@ class Viewer {
     keys[key]();
   }
 
+  get #findsMessages() {
+    return this.#scene.view === "conversation" && this.#scene.pattern !== null;
+  }
+
   #address(step) {
     const { view } = this.#scene;
     return this.#options.linkTo({ step, ...(view !== "steps" && { view }) });
@@ -212,14 +231,16 @@ class Viewer {
       this.#list();
     }
     const scene = (this.#scene = { ...this.#scene, selected: row });
-    for (const pane of [this.#toolbar, this.#panes[scene.view], this.#detail]) pane.show(scene);
+    for (const pane of [this.#panes[scene.view], this.#detail]) pane.show(scene);
+    const steps = [scene.listed.indexOf(row), scene.listed.length, "step"];
+    this.#toolbar.show(scene, this.#findsMessages ? this.#panes.conversation.found : steps);
     this.#picture.light(row.step);
   }
 
   #list() {
-    const { run, rows, past, pattern } = this.#scene;
+    const { run, rows, turns, pattern } = this.#scene;
     const isUnfolded = (row) => !row.parent || (this.isOpen(row.parent) && isUnfolded(row.parent));
-    const matches = (row) => matchesIn(run, row, past, pattern).length > 0;
+    const matches = (row) => matchesIn(run, row, turns, pattern).length > 0;
     this.#scene = { ...this.#scene, listed: rows.filter(pattern ? matches : isUnfolded) };
   }
 
@@ -234,7 +255,7 @@ class Viewer {
 
 const headingParts = (run) => [
   h("h1", run.graph),
-  badge(run.status, run.warning ? "paused" : run.status),
+  badges(run),
   h("span.facts", run.totals.join(" · ")),
   h("span.facts", localTime(run.started)),
   h("code.facts", run.id),

@@ -13,16 +13,37 @@ function scaleOf({ stops, last, shrink }) {
 /** A step's line, then one for each of its effects and waits. */
 const linesOf = (row) => row.step.lanes.map((lane, i) => ({ row, isPart: i > 0, lane }));
 
-/** `turns` are those of the run's conversation where a server knows them, each with its `link`. */
-function totalsParts({ run, turns }, link) {
+function totalsParts({ run, turns }, { link, turnLink }) {
   const linked = ([id, name, ...cells]) => [link(id, name), ...cells];
-  const several = (items) => (items.length > 1 ? items : []);
+  const { rounds } = run.tracks[0];
   return [
-    totalsTable("Turn", "Steps", several(turns), (turn) => [turn.link, ...turn.total]),
+    turns.length > 1 && turnsTable(turns, turnLink),
     totalsTable("Model", "Calls", run.by_model, linked),
     totalsTable("Node", "Visits", run.by_node, linked),
-    totalsTable("Round of this turn", "Steps", several(run.tracks[0].rounds), linked),
+    rounds.length > 1 && totalsTable("Round of this turn", "Steps", rounds, linked),
   ];
+}
+
+/** Every turn, in order until a heading is clicked: then those with the most of that come first. */
+function turnsTable(turns, turnLink) {
+  const line = (turn) => {
+    const name = turnLink(turn, `${turn.number}. ${turn.subject.slice(0, 60)}`);
+    const cells = turn.cells.map((cell) => h("td", cell));
+    return h("tr", h("td", name, " ", turnBadges(turn, true)), cells);
+  };
+  const body = h("tbody");
+  const sortBy = (column) => {
+    const rank = (turn) => (column ? -turn.values[column - 1] : turn.number);
+    fill(body, turns.toSorted((one, other) => rank(one) - rank(other)).map(line));
+    for (const heading of headings) heading.removeAttribute("aria-sort");
+    headings[column].setAttribute("aria-sort", column ? "descending" : "ascending");
+  };
+  const headings = ["Turn", "Steps", "At work", "Tokens", "Cost"].map((name, column) =>
+    h("th", button(name, () => sortBy(column))),
+  );
+  sortBy(0);
+  const head = h("thead", h("tr", headings));
+  return h("div.turns", h("table.totals", { "aria-label": "By turn" }, head, body));
 }
 
 function totalsTable(title, counts, totals, cellsOf) {
@@ -48,7 +69,7 @@ class Waterfall {
   #scale;
   element = h("section.waterfall", this.#caption, this.#list.element, this.#totals);
 
-  /** `viewer` has select(id) and link(id, ...content). */
+  /** `viewer` has select(id), link(id, ...content) and turnLink(turn, ...content). */
   constructor(viewer) {
     this.#viewer = viewer;
   }
@@ -73,7 +94,7 @@ class Waterfall {
         h("span", run.scale.caption),
         Object.entries(tones).map((pair) => key(...pair)),
       );
-      fill(this.#totals, totalsParts(scene, this.#viewer.link));
+      fill(this.#totals, totalsParts(scene, this.#viewer));
     }
     this.#scene = scene;
     this.#list.show(

@@ -1,0 +1,143 @@
+"""The turns of a conversation, each told from its own journal.
+
+A turn builds on the one before it, so they are folded in order, and each is read once.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from agentgraph.errors import StoreError
+from agentgraph.journal.fold import Record
+from agentgraph.journal.usage import dollars
+from agentgraph.stores.base import Backend, Query, RunInfo
+from agentgraph.stores.loading import load_in_order
+from agentgraph.view.conversation import Json, first_state, is_agent
+from agentgraph.view.page import run_page, talk_tracks
+from agentgraph.view.status import Standings, condition_of, time_at_work
+from agentgraph.view.wording import duration
+
+
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    """`previous` is the turn whose history it goes on from, and `first` the place of its message.
+
+    `dropped` is the turn that has the messages which this one lacks, and their number. `unsent` is
+    how many of those that it has were not sent to the model. `made` names its irreversible calls.
+    """
+
+    row: Json
+    tracks: dict[int, Json] | None
+    previous: str | None
+    replaces: list[str]
+    made: list[str]
+    first: int
+    dropped: tuple[str, int]
+    unsent: int
+
+
+class Turns:
+    """Reads one conversation, and keeps the turns that are done for the next look."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._done: dict[RunInfo, _Turn] = {}
+
+    def around(self, id: str) -> list[Json]:
+        """A row for each turn, the oldest first. Those in the history of run `id` have `tracks`.
+
+        One that was replaced has no text, but says by which turn, and what it did for good.
+        """
+        turns = self._read(self._listed(id))
+        history, place = set[str](), turns[id].previous if id in turns else None
+        while place in turns and place not in history:
+            history.add(place)
+            place = turns[place].previous
+        lost = dict[str, int]()  # how many of the conversation's messages each turn lacks
+        for other, turn in turns.items():
+            lost[other] = lost.get(turn.dropped[0], 0) + turn.dropped[1]
+        rows = {other: turn.row | {"number": n} for n, (other, turn) in enumerate(turns.items(), 1)}
+        for other, turn in turns.items():
+            row = rows[other]
+            row["number"] = row.pop("turn") or row["number"]
+            if other in history and turn.tracks:
+                is_trimmed = lost[other] + turn.first < lost[id] + turns[id].unsent
+                row |= {"tracks": turn.tracks, "trimmed": is_trimmed}
+            for gone in rows.keys() & turn.replaces:
+                rows[gone].setdefault("replaced_by", row["number"])
+                rows[gone]["made"] = turns[gone].made
+                if gone not in history and gone != id:
+                    rows[gone]["subject"] = ""
+        return list(rows.values())
+
+    def _listed(self, id: str) -> list[RunInfo]:
+        """The runs of a thread, or else this one and those that it follows."""
+        found = self._backend.runs(Query(ids=[id]))
+        if found and found[0].thread is not None:
+            return self._backend.runs(Query(thread=found[0].thread))[::-1]
+        while found and (last := found[-1]).parent and not last.forked_from:
+            if not (parents := self._backend.runs(Query(ids=[last.parent]))):
+                break
+            found += parents
+        return found[::-1]
+
+    def _read(self, infos: list[RunInfo]) -> dict[str, _Turn]:
+        done, ids = self._done, {info.id for info in infos}
+        records = load_in_order(self._backend, [info.id for info in infos if info not in done])
+        turns = {info: done.get(info) or _turn(next(records), info, ids) for info in infos}
+        self._done = {info: turn for info, turn in turns.items() if info.status == "done"}
+        return {info.id: turn for info, turn in turns.items()}
+
+
+def _turn(record: Record, info: RunInfo, known: set[str]) -> _Turn:
+    top, standings = record.top, {info.id: info.standing}
+    condition, seconds, cost = (
+        condition_of(record, standings),
+        time_at_work(record),
+        record.bill.cost,
+    )
+    tokens, steps = record.usage.total_tokens, len(top.steps)
+    row = {
+        "id": info.id,
+        "turn": info.turn,
+        "subject": info.subject,
+        "badges": condition.badges,
+        "cells": [f"{steps:,}", duration(seconds), f"{tokens:,}", dollars(cost) if tokens else ""],
+        "values": [steps, seconds, tokens, float(cost or 0)],
+    }
+    if not is_agent(top.shape):
+        return _Turn(row, None, None, [], [], 0, ("", 0), 0)
+    state = first_state(top)
+    if thread := top.state.get("thread"):
+        previous = thread["previous"]
+    else:  # the program may have edited the history between two runs
+        before = record.inherited.state.get("messages")
+        previous = info.parent if before and state["messages"][: len(before)] == before else None
+    thread = thread or {}
+    source, count = thread.get("earlier") or ("", 0)
+    return _Turn(
+        row,
+        talk_tracks(record, standings, with_history=previous not in known),
+        previous,
+        thread.get("replaces", []),
+        list(dict.fromkeys(effect.name for effect in top.binding_effects())),
+        state["first"],
+        (source, count),
+        top.state.get("window", {}).get("start", 0),
+    )
+
+
+def saved_page(record: Record, standings: Standings, backend: Backend | None) -> str:
+    """A run's page as one file, with the turns in its history and none that came after it."""
+    turns: list[Json] = []
+    if backend and is_agent(record.top.shape) and (record.start.turn or record.start.parent):
+        with suppress(StoreError):  # a run stays readable once its store is closed
+            turns = Turns(backend).around(record.id)
+    shown = []
+    for turn in turns:
+        if "tracks" in turn or turn["id"] == record.id:
+            shown.append(turn)
+        elif "replaced_by" in turn:
+            shown.append(turn | {"subject": ""})
+        if turn["id"] == record.id:
+            break
+    return run_page(record, standings, shown)
