@@ -238,7 +238,7 @@ def test_the_upgrade_gives_each_run_its_cost(store):
 
 
 def test_the_upgrade_lets_a_list_say_what_a_journal_says(store):
-    listed = {info.id: condition_of(info) for info in store.runs()}
+    listed = {info.id: str(condition_of(info)) for info in store.runs()}
     standings = {info.id: info.standing for info in store.runs()}
-    assert listed == {id: condition_of(store.load(id).record, standings) for id in listed}
-    assert any(c.status != "done" and "in doubt" in c.warnings for c in listed.values())
+    assert listed == {id: str(condition_of(store.load(id).record, standings)) for id in listed}
+    assert "failed, in doubt" in listed.values()

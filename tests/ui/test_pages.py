@@ -80,7 +80,7 @@ def click(scope, name):
 
 
 def status(page):
-    return page.locator(".heading .badge")
+    return page.locator(".heading .badge").first
 
 
 def test_the_list_filters_pages_and_updates(page, url, store):
