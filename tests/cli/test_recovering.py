@@ -49,7 +49,7 @@ def test_ctrl_c_leaves_a_picture_and_a_way_on():
     [run] = cli_json("runs")
     assert lines[1:] == [
         "Interrupted.",
-        f"Run {run['id']} cancelled at ship: 0 steps",
+        f"Run {run['id']} cancelled at ship: 0 steps. post may or may not have taken place.",
         f"To go on with it: agentgraph recover {run['id']}",
         f"Picture: .agentgraph/{run['id']}.svg",
     ]

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ def test_an_order_is_found_by_key_and_tag_sent_its_event_and_pruned():
     started = cli("run", "order", "--key", "order-17", "--tag", "tenant=acme", code=5)
     assert "Waiting for the event news until " in started.stdout
     assert cli_json("run", "order", "--key", "order-17", code=5)["waits"][0]["event"] == "news"
-    assert "news until " in cli("runs", "--tag", "tenant=acme").stdout
+    assert re.search(r"news +\d{4}-", cli("runs", "--tag", "tenant=acme").stdout)
     assert cli_json("runs", "--tag", "tenant=other") == []
     assert "event news is awaited until" in cli("show", "order-17").stdout
     assert cli_json("wait", "order-17", "--timeout", "0", code=5)["status"] == "waiting"
