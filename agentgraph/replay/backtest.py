@@ -42,6 +42,7 @@ from agentgraph.view.actions import (
 
 Outcome = Literal["same", "changed_actions", "changed_answer", "unfinished"]
 _MOST_REPEATS = 100  # of one recorded read, or changed code could poll for ever
+_NEVER_ENDED = "The recorded run is {}, so it does not show what came next."
 _READING = {  # of a backend's members
     *("name", "durable", "close", "runs", "graphs", "count_free", "is_asked_to_cancel"),
     *("read", "read_recent", "find_keys", "mail"),
@@ -231,9 +232,12 @@ class Backtest(Playback):
 
     def missed_read(self, action: Action) -> Callable[[], Any] | None:
         """Stop the case, unless reads may be live."""
-        if not self.policy.live_reads:
-            self.stop(f"It would have read {action}, which was not recorded there. See live_reads.")
-        return None
+        if self.policy.live_reads:
+            return None
+        advice = "See live_reads."
+        if (status := self.record.status) in ("running", "cancelled", "failed"):
+            advice = _NEVER_ENDED.format(status)
+        self.stop(f"It would have read {action}, which was not recorded there. {advice}")
 
     def _action(self, scope: Scope, call: Call) -> Action:
         action = _shown(action_of_call(scope, call, self._within(scope)))
@@ -375,7 +379,7 @@ class Backtest(Playback):
         """How the case went, any problem, and any change. `run` ended with `error`, if there is one."""
         record, stopped = self.record, self.stopped
         is_cut_short = record.status in ("running", "cancelled")
-        never_ended = f"The recorded run is {record.status}, so it does not show what came next."
+        never_ended = _NEVER_ENDED.format(record.status)
         if stopped:
             if stopped.change and not stopped.change.then and is_cut_short:
                 return "unfinished", never_ended, None

@@ -171,6 +171,16 @@ def test_a_read_that_was_not_recorded_there_needs_live_reads(desk, rounds):
     assert (one(agent, run, live_reads=True).outcome, len(desk.read)) == ("same", 1)
 
 
+def test_a_read_past_the_end_of_a_cancelled_run_says_so(desk):
+    store, guarded = open_store(), tool(lambda: "", name="wait", requires_approval="always")
+    first = Agent(ScriptedModel([call("wait")]), tools=[guarded], approver=None, display="off")
+    run = store.cancel(first.run("Go.", store=store).id)
+    first.model, first.tools = ScriptedModel([BALANCE]), [desk.tools["balance"]]
+    result = one(first, run)
+    assert (result.outcome, "live_reads" in result.problem) == ("unfinished", False)
+    assert "The recorded run is cancelled" in result.problem
+
+
 def test_a_tool_that_was_marked_as_a_read_since_is_a_read(desk):
     unmarked = tool(desk.tools["balance"].fn)
     run = desk.record(BALANCE, REFUND, agent=desk.agent(None, unmarked))
