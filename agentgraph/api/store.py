@@ -345,8 +345,8 @@ class Store:
     def erase(self, *, tags: Mapping[str, str]) -> list[str]:
         """Delete every run that has all of these tags, and what builds on them, and give their ids.
 
-        `ConflictError` while one is running, paused or waiting. A SQLite file is then rewritten, so
-        that no byte of any deleted run is left. Other writers wait for that.
+        `ConflictError` while one is running, paused or waiting, or has an effect in doubt. A SQLite
+        file is then rewritten, so that no byte of any deleted run is left. Other writers wait for that.
         """
         return [run.id for run in deleting.erase(self.backend, checked_tags(tags))]
 

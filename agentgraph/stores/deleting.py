@@ -7,6 +7,7 @@ from math import inf, nextafter
 
 from agentgraph.errors import ConflictError, GraphError, StoreError
 from agentgraph.journal.events import EffectFinished, EffectStarted, RunStopped
+from agentgraph.journal.fold import Record
 from agentgraph.stores.base import ENDED, Backend, Query, RunInfo, UnreachableError
 from agentgraph.stores.last_turns import forget_turns
 from agentgraph.stores.loading import load_record, read_events
@@ -24,6 +25,14 @@ def with_family(
                 f"Run {run.id} is {run.standing}{f', and {others} more are unfinished' * bool(others)}, "
                 "so nothing was erased. Cancel what is unfinished, or let it end, then erase again."
             )
+        for run in doomed if only_ended else ():
+            if name := _call_in_doubt(backend, run):
+                raise ConflictError(
+                    f"Run {run.id} is unfinished, since {name} may or may not have taken place, so "
+                    "nothing was erased. Find out, delete that run with "
+                    f"`agentgraph delete {run.id} --cascade` or `store.delete(id, cascade=True)`, "
+                    "then erase again."
+                )
         unchanged = nextafter(max(run.updated for run in doomed), inf) if only_ended else None
         try:
             backend.delete(*(run.id for run in doomed), updated_before=unchanged)
@@ -122,8 +131,25 @@ def _is_over(backend: Backend, info: RunInfo) -> bool:
         raise
     except StoreError:
         return False
-    effects = (effect for step in record.top.every_step() for effect in step.effects)
-    return record.is_finished and not any(effect.in_doubt for effect in effects)
+    return record.is_finished and not _first_doubt(record)
+
+
+def _call_in_doubt(backend: Backend, info: RunInfo) -> str | None:
+    """The name of an effect of the run that is in doubt. A damaged run can tell of none."""
+    try:
+        if not _all_effects_returned(backend, info.id):
+            return _first_doubt(load_record(backend, info.id))
+    except UnreachableError:
+        raise
+    except StoreError:
+        pass
+    return None
+
+
+def _first_doubt(record: Record) -> str | None:
+    return next(
+        (e.name for step in record.top.every_step() for e in step.effects if e.in_doubt), None
+    )
 
 
 def _all_effects_returned(backend: Backend, run_id: str) -> bool:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -74,6 +74,23 @@ def test_it_is_refused_while_one_is_unfinished(store, monkeypatch):
     assert len(store.runs()) == 2
     store.cancel(paused.id)
     assert len(store.erase(tags=ADA)) == 2
+
+
+def test_a_run_with_an_effect_in_doubt_goes_only_by_its_name(store):
+    def wire():
+        raise TimeoutError
+
+    async def pay(box, ctx):
+        with suppress(TimeoutError):
+            await ctx.effect("wire", wire)
+
+    plain.run(Box(), store=store, tags=ADA)
+    run = only(pay).run(Box(), store=store, tags=ADA)
+    with pytest.raises(ConflictError, match=f"wire may or may not.*delete {run.id} --cascade"):
+        store.erase(tags=ADA)
+    assert (run.status, len(store.runs())) == ("done", 2)
+    store.delete(run.id, cascade=True)
+    assert len(store.erase(tags=ADA)) == 1
 
 
 @pytest.mark.parametrize("how", ["erase", "delete_thread"])
