@@ -50,15 +50,15 @@ class Thread:
 class ReplacedCall:
     """An irreversible call by a turn that has been replaced. To make it again takes a person.
 
-    `said` is the hash of that turn's message. In answer to the same message, a call with
-    `any_arguments` counts as the same, since a model seldom words one alike twice.
+    `said` is the hash of that turn's message. `shares` is how many of its arguments a call of the
+    present turn must share to count as the same, since a model seldom words one alike twice.
     """
 
     run: str
     name: str
     arguments: dict[str, Any]
     said: str
-    any_arguments: bool = False
+    shares: Literal["all", "one", "none"] = "all"
 
 
 FRONT_END = "front end "

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import from_json, to_json
 
@@ -301,12 +301,14 @@ def _with_history(own: AgentState, read: Read) -> AgentState:
     answer = past.heard.get(thread.token)
     if not _add_query(past, own) and answer is None and past.messages[-1].role == "assistant":
         answer = past.messages[-1].text
+    shares: Literal["one", "all"] = "one" if thread.replaces else "all"
     queries = (i for i in reversed(range(len(past.messages))) if past.messages[i].role == "user")
     return _with(
         own,
         **{name: getattr(past, name) for name in _CARRIED},
         replaced_calls=[
-            replace(call, any_arguments=call.said == thread.said) for call in past.replaced_calls
+            replace(call, shares="none" if call.said == thread.said else shares)
+            for call in past.replaced_calls
         ],
         first=next(queries, 0) if answer is None else len(past.messages),
         answer=answer,
@@ -377,13 +379,13 @@ def _conversation_until(id: str, read: Read) -> tuple[AgentState, str]:
     if thread.beside:
         main, (_, split, start) = read(thread.beside[0]), thread.beside
         meanwhile, heard, window = past.messages[start:], past.heard, past.window
-        calls, doubts = past.replaced_calls, past.doubts
+        calls, doubts, active = past.replaced_calls, past.doubts, past.active
         past, run = _left_by(main)[0], main
         past.heard |= heard
         past.replaced_calls += [call for call in calls if call not in past.replaced_calls]
         past.doubts = sorted({*past.doubts, *(doubts if calls else ())})
-        if past.read_only and len(past.messages) == start:  # it has not moved, so any summary holds
-            past.window = window
+        if past.read_only and len(past.messages) == start:  # it has not moved
+            past.window, past.active = window, active  # so any summary or hand-off holds
     else:
         meanwhile = []
     if past.read_only:

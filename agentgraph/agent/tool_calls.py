@@ -76,7 +76,10 @@ async def approve(state: AgentState, ctx: Context[AgentDeps]) -> Literal["approv
     for key, call in keyed(calls):
         if call.id in state.results or (tool := tools.get(call.name)) is None:
             continue
-        if state.read_only and not (tool.read_only and tool.requires_approval == "never"):
+        is_harmless = (
+            tool.read_only or getattr(tool.fn, "stays_inside", False) is True
+        )  # a hand-off
+        if state.read_only and not (is_harmless and tool.requires_approval == "never"):
             _refuse(state, ctx, call, _ONLY_READING)
         elif works_for and not (
             tool.delegates or tool.read_only or (tool.idempotent and not tool.uses_key)

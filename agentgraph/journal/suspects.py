@@ -65,6 +65,18 @@ def sign_of(arguments: dict[str, Any]) -> str:
 def replaced_call(state: dict[str, Any], name: str, arguments: Any) -> dict[str, Any] | None:
     """The entry that this call would repeat, among the `replaced_calls` in a run's own state."""
     for then in state.get("replaced_calls", ()):
-        if then["name"] == name and (then["any_arguments"] or agree(then["arguments"], arguments)):
+        is_same = _overlap if then["shares"] == "one" else agree
+        if then["name"] == name and (
+            then["shares"] == "none" or is_same(then["arguments"], arguments)
+        ):
             return then  # type: ignore[no-any-return]
     return None
+
+
+def _overlap(then: Any, now: Any) -> bool:
+    """Whether two calls' arguments agree in any one place, at any depth."""
+    if isinstance(then, list) and isinstance(now, list) and then and now:
+        return any(map(_overlap, then, now))
+    if isinstance(then, dict) and isinstance(now, dict) and (names := then.keys() & now.keys()):
+        return any(_overlap(then[name], now[name]) for name in names)
+    return agree(then, now)

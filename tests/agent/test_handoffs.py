@@ -62,6 +62,18 @@ def test_an_approval_after_a_hand_off_resumes_elsewhere_for_the_same_function_on
     assert answer(team([], ["Three."], tools=guarded, store=store)[0], run, True).output == "Three."
 
 
+def test_a_hand_off_beside_a_paused_turn_holds_and_frees_no_tool():
+    paid = []
+    pay = tool(lambda: paid.append(1) or "Paid.", name="pay")
+    triage, _ = team([call("add", a=1, b=2), TO_BILLING, "Three."], [])
+    triage.tools = [tool(add, requires_approval="always")]
+    triage.handoffs = [billing := agent_for([call("pay"), "Later.", "Hi."], [pay], name="billing")]
+    paused = triage.run("Add.", thread="t")
+    assert [triage.run(text, thread="t").output for text in "ab"] == ["Later.", "Hi."]
+    assert (paid, len(billing.model.requests)) == ([], 3)
+    assert triage.resume(paused.id, {paused.questions[0].id: True}).output == "Three."
+
+
 def test_a_react_agent_can_be_handed_to():
     triage, _ = team([TO_BILLING], ["Hm.", call("finalAnswer"), "Yes."], ReActAgent)
     assert triage.run("Help.").output == "Yes."

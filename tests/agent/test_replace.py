@@ -98,6 +98,39 @@ def test_in_answer_to_the_same_message_other_words_are_the_same_call():
     assert bank.say("Pay.", replace=bank.say("Pay.")).status == "paused"
 
 
+@pytest.mark.parametrize("as_node", [False, True])
+@pytest.mark.parametrize(
+    ("then", "now", "status"),
+    [
+        ({"id": 17, "why": "broken"}, {"id": 17, "why": "it broke"}, "paused"),
+        ({"lines": [{"id": 17, "why": "a"}]}, {"lines": [{"id": 17, "why": "b"}, {}]}, "paused"),
+        ({}, {}, "paused"),
+        ({"id": 17, "why": "broken"}, {"id": 18, "why": "late"}, "done"),
+    ],
+)
+def test_after_an_edit_one_shared_argument_makes_the_same_call(then, now, status, as_node):
+    paid = []
+
+    def refund(order: dict) -> str:
+        paid.append(order)
+        return "Paid."
+
+    async def in_a_node(ctx: Context[None], order: dict) -> str:
+        return await ctx.effect("refund", refund, order)
+
+    bank = Bank(script=[call("refund", order=then), "Ok.", call("refund", order=now), "Ok."])
+    pay = tool(in_a_node if as_node else refund, name="refund", as_node=as_node)
+    bank.agent = bank.agent_with(tools=[pay])
+    assert bank.say("My lamp.", replace=bank.say("My lmap.")).status == status
+    assert len(paid) == 1 + (status == "done")
+
+
+def test_the_turn_after_an_edit_asks_only_for_equal_arguments():
+    bank = Bank()
+    bank.say("hi", replace=bank.say('pay {"amount": 5, "memo": "rent"}'))
+    assert bank.say('pay {"amount": 5, "memo": "gas"}').status == "done"
+
+
 @pytest.mark.parametrize("approval", ["never", "once", lambda amount: False])
 def test_no_grant_predicate_or_approver_stands_for_the_person(approval):
     bank = Bank(requires_approval=approval)
