@@ -13,6 +13,11 @@ from agentgraph.graph.shape import Edge, GuardShape, Shape
 from agentgraph.support.functions import is_async, resolve
 from agentgraph.support.retrying import policy_problem
 
+if TYPE_CHECKING:
+    import networkx as nx
+
+_END = "END"
+
 
 @dataclass(frozen=True)
 class NodeSignature:
@@ -92,7 +97,7 @@ def _option_problems(options: NodeOptions) -> Iterator[str]:
 
 
 def _accepts(wanted: Any, given: Any) -> bool:
-    """False only where a `given` is surely no `wanted`."""
+    """Whether a value of type `given` may be a `wanted`. True where that cannot be told."""
     if get_origin(wanted) in (Union, UnionType):
         return any(_accepts(option, given) for option in get_args(wanted))
     wanted, given = get_origin(wanted) or wanted, get_origin(given) or given
@@ -105,12 +110,6 @@ def _accepts(wanted: Any, given: Any) -> bool:
 
 def _name(hint: Any) -> str:
     return "None" if hint is NoneType else getattr(hint, "__name__", str(hint))
-
-
-if TYPE_CHECKING:
-    import networkx as nx
-
-_END = "END"
 
 
 def path_problems(shape: Shape) -> Iterator[str]:
@@ -144,47 +143,31 @@ def behind(shape: Shape, guard: GuardShape) -> set[str]:
 def _bypass(shape: Shape, guard: GuardShape) -> str | None:
     """A way to the protected node, from the start or from itself, that avoids the guarded edge."""
     edges, start, protected = _unguarded(shape, guard), shape.nodes[0], guard.protects
-    past = behind(shape, guard)
-    loops = [edge.target for edge in edges if edge.source == protected and edge.target in past]
-    if start not in past and not loops:
-        return None
-    return _shortest(
-        [] if start in past else [e for e in edges if e.source == protected],
-        edges,
-        start,
-        protected,
-    )
+    if start == protected:
+        return start
+    from_start, from_itself = ([e for e in edges if e.source == n] for n in (start, protected))
+    return _shortest(from_start, edges, protected) or _shortest(from_itself, edges, protected)
 
 
 def escape(shape: Shape, after: str, reaches: list[str]) -> str | None:
     """A way from an ordinary edge of `after` to END that leaves none of `reaches` by an ordinary one."""
     edges = [edge for edge in shape.edges if edge.on_error or edge.source not in reaches]
-    ending = _leading_to(_END, edges)
-    first = [
-        e
-        for e in shape.edges
-        if e.source == after and not e.on_error and (e.target or _END) in ending
-    ]
-    return _shortest(first, edges, after, _END) if first else None
+    return _shortest([e for e in shape.edges if e.source == after and not e.on_error], edges, _END)
 
 
-def _shortest(first: list[Edge], edges: list[Edge], start: str, goal: str) -> str:
-    """The shortest way to `goal` in words: by one of the edges `first` if there are any."""
+def _shortest(first: list[Edge], edges: list[Edge], goal: str) -> str | None:
+    """In words, the shortest way to `goal` by one of the edges `first` and then along `edges`."""
+    if _leading_to(goal, edges).isdisjoint(edge.target or _END for edge in first):
+        return None
     import networkx as nx
 
     network: nx.DiGraph[str] = nx.DiGraph()
-    network.add_node(goal)
     network.add_edges_from((e.source, e.target or _END, {"label": e.label}) for e in edges)
-    towards = nx.shortest_path(network, target=goal)
-    hops = []
-    if possible := [edge for edge in first if (edge.target or _END) in towards]:
-        edge = min(possible, key=lambda edge: len(towards[edge.target or _END]))
-        start, hops = edge.source, [(edge.label, edge.target or _END)]
-    hops += (
-        (network.edges[a, b]["label"], b)
-        for a, b in pairwise(towards[hops[0][1] if hops else start])
-    )
-    return start + "".join(f" -[{label}]-> {b}" if label else f" -> {b}" for label, b in hops)
+    # They start from a node of their own, since the way may come back to where they start.
+    network.add_edges_from(("", e.target or _END, {"label": e.label}) for e in first)
+    hops = pairwise(nx.shortest_path(network, "", goal))
+    steps = ((network.edges[a, b]["label"], b) for a, b in hops)
+    return first[0].source + "".join(f" -[{at}]-> {b}" if at else f" -> {b}" for at, b in steps)
 
 
 def _unguarded(shape: Shape, guard: GuardShape) -> list[Edge]:
@@ -209,7 +192,7 @@ def _reached(start: str, hops: Iterable[tuple[str, str]]) -> set[str]:
 
 
 def network_of(shape: Shape) -> "nx.MultiDiGraph[str]":
-    """A graph for networkx."""
+    """The nodes and edges of `shape`, as a networkx graph."""
     import networkx as nx
 
     network: nx.MultiDiGraph[str] = nx.MultiDiGraph(name=shape.name, start=shape.nodes[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum
 from types import NoneType, UnionType
 from typing import (
@@ -136,16 +136,14 @@ def node(
         raise GraphError(f"node() takes a function, not {fn!r}. Give a name as node(fn, name=...).")
     given = node_options(fn)
     wrapper = _wrap(fn)
-    vars(wrapper)["__node__"] = (
-        wrapper,
-        NodeOptions(
-            fn,
-            given.name if name is None else name,
-            given.retry if retry is None else retry,
-            given.timeout if timeout is None else timeout,
-            tuple(calls) or given.calls,
-        ),
+    options = NodeOptions(
+        fn,
+        given.name if name is None else name,
+        given.retry if retry is None else retry,
+        given.timeout if timeout is None else timeout,
+        tuple(calls) or given.calls,
     )
+    vars(wrapper)["__node__"] = wrapper, options
     return wrapper
 
 
@@ -164,10 +162,8 @@ def node_options(fn: Function) -> NodeOptions:
     wrapper, options = getattr(fn, "__node__", (None, None))
     if options is None:
         return NodeOptions(fn, name_of(fn))
-    if wrapper is fn:
-        return cast(NodeOptions, options)
     # A method or a further decorator carries the options along, and must itself be what runs.
-    return NodeOptions(fn, options.name, options.retry, options.timeout, options.calls)
+    return cast(NodeOptions, options if wrapper is fn else replace(options, fn=fn))
 
 
 def labels_of(hint: Any) -> list[Any] | None:

@@ -88,7 +88,7 @@ def build_plan(
     if nodes and len(nodes) == len(builder.rows):
         builder.problems += path_problems(shape)
         for ensure in (guard for guard in guards if isinstance(guard, Ensure)):
-            builder.check(ensure, shape)
+            builder.check_ensure(ensure, shape)
     try:
         state.model_rebuild()
         drafts = drafts_for(state)
@@ -109,6 +109,8 @@ def build_plan(
 
 
 class _Builder:
+    """Reads a table's rows and guards, and collects its `edges` and `problems` on the way."""
+
     def __init__(self, table: Mapping[Any, Any]) -> None:
         self.table = table
         self.rows = {key: node_options(key) for key in table if callable(key)}
@@ -197,12 +199,10 @@ class _Builder:
                     "Remove the edge, or add the label to its return type."
                 )
 
-    def check(self, ensure: Ensure, shape: Shape) -> None:
+    def check_ensure(self, ensure: Ensure, shape: Shape) -> None:
         given = ensure.reaches if isinstance(ensure.reaches, Collection) else [ensure.reaches]
-        after, reaches = (
-            self.find(ensure.after, "An Ensure names"),
-            [self.find(fn, "An Ensure names") for fn in given],
-        )
+        after = self.find(ensure.after, "An Ensure names")
+        reaches = [self.find(fn, "An Ensure names") for fn in given]
         names = [name for name in reaches if name]
         if not given:
             self.problems.append("An Ensure reaches no node. Name at least one.")
