@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
+from agentgraph.errors import ModelError
 from agentgraph.journal.usage import Usage, stored_unless
 from agentgraph.models.messages import Message
 
@@ -35,6 +36,20 @@ class Request:
     tools: Sequence[ToolSpec] = ()
     tool_choice: str = "auto"
     response_format: Literal["text", "json"] | dict[str, Any] = "text"
+
+
+def callable_tools(request: Request) -> Sequence[ToolSpec]:
+    """The tools that `tool_choice` lets the model call. Raises if it forces a call to none."""
+    choice = request.tool_choice
+    if choice in ("auto", "none"):
+        return request.tools if choice == "auto" else ()
+    if tools := [tool for tool in request.tools if choice in ("required", tool.name)]:
+        return tools
+    offered = ", ".join(tool.name for tool in request.tools) or "it has none"
+    raise ModelError(
+        f"tool_choice={choice!r} matches none of the request's tools ({offered}). "
+        "Add the tool, or use 'auto'."
+    )
 
 
 @dataclass(frozen=True)

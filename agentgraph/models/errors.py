@@ -1,6 +1,5 @@
 """What went wrong with a request: its code, whether a retry can help, and what to tell the user."""
 
-import json
 import math
 import re
 import time
@@ -8,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from agentgraph.errors import ModelError
-from agentgraph.models.json_values import Json, as_dict, as_dicts, as_text, to_text
+from agentgraph.models.json_values import Json, as_dict, as_dicts, as_text, json_or_text, to_text
 from agentgraph.support.secrets import MASK, redact
 from agentgraph.support.text import shorten, visible
 
@@ -104,10 +103,7 @@ def not_a_reply(body: str) -> RequestError:
 
 def http_failure(status: int, headers: Mapping[str, str], body: str) -> RequestError:
     """The failure of a response with an error status."""
-    try:
-        value = json.loads(body)
-    except (ValueError, RecursionError):
-        value = body
+    value = json_or_text(body)
     # Gemini wraps its error in a list.
     document = next(iter(as_dicts(value)), as_dict(value)) or {"message": body}
     if kind := headers.get("x-amzn-errortype"):  # Bedrock's body has only words

@@ -2,11 +2,13 @@
 
 import logging
 from dataclasses import replace
+from decimal import Decimal
 
 from agentgraph.errors import ModelError
 from agentgraph.journal.usage import Usage, total_cost
 from agentgraph.models.base import Model, OnText, Reply, Request
-from agentgraph.models.prices import attributed, name_of_model
+from agentgraph.models.errors import NO_CREDIT
+from agentgraph.models.prices import add_usage, attributed, name_of_model
 from agentgraph.models.resolve import resolve_model
 
 _log = logging.getLogger("agentgraph")
@@ -49,6 +51,21 @@ class Fallback:
 
     async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
         """The first reply, whose `model` says who gave it. With `on_text`, stream its text."""
+        blanks: list[Reply] = []
+        try:
+            reply = await self._first_reply(request, on_text, blanks)
+        except ModelError as error:
+            if bill := _bill_of(blanks):
+                add_usage(error, *bill)
+            raise
+        if bill := _bill_of(blanks):
+            return replace(reply, usage=reply.usage + bill[0], cost=total_cost(reply.cost, bill[1]))
+        return reply
+
+    async def _first_reply(
+        self, request: Request, on_text: OnText | None, blanks: list[Reply]
+    ) -> Reply:
+        """Ask each model in turn, and add the blank replies that are passed over to `blanks`."""
         has_spoken = False
         failures: list[str] = []
 
@@ -62,7 +79,6 @@ class Fallback:
             reply = await model.generate(request, on_text=None if on_text is None else pass_on)
             return attributed(reply, model)
 
-        blanks: list[Reply] = []
         for number, model in enumerate(self.members, 1):
             try:
                 reply = await ask(model)
@@ -81,7 +97,7 @@ class Fallback:
             else:
                 for failure in failures:
                     _log.warning("%s answered in place of %s", name_of_model(model), failure)
-                return _paying_for(blanks, reply)
+                return reply
         failed = ModelError(
             f"No model replied. {' '.join(failures)}",
             status=last.status,
@@ -92,16 +108,16 @@ class Fallback:
         raise failed
 
 
-def _paying_for(blanks: list[Reply], reply: Reply) -> Reply:
-    """`reply` with the `blanks` in its total tokens and its cost, so that ceilings count them."""
+def _bill_of(blanks: list[Reply]) -> tuple[Usage, Decimal | None] | None:
+    """The total tokens and the cost of `blanks`, which ceilings must count. None if they had none."""
     if not (paid := [blank for blank in blanks if blank.usage.total_tokens]):
-        return reply
-    usage = reply.usage + Usage(total_tokens=sum(blank.usage.total_tokens for blank in paid))
-    return replace(reply, usage=usage, cost=total_cost(reply.cost, *(b.cost for b in paid)))
+        return None
+    usage = Usage(total_tokens=sum(blank.usage.total_tokens for blank in paid))
+    return usage, total_cost(*(blank.cost for blank in paid))
 
 
 def _is_outage(error: ModelError) -> bool:
     """Whether the same request could be answered later, with no change on the caller's side."""
     status = error.status or 0
-    is_broke = error.code == "insufficient_quota"
+    is_broke = error.code == NO_CREDIT
     return error.retryable or is_broke or status in _NO_SERVICE or status >= 500

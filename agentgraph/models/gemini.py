@@ -109,12 +109,9 @@ class GeminiWriter(RequestWriter):
             *(_file(document.url, PDF) for document in message.documents),
             *(_file(image.url, _image_type(image.url)) for image in message.images),
         ]
-        has_text = bool(message.text.strip())
-        return (
-            files
-            if files and not has_text
-            else [*files, {"text": message.text if has_text else NO_TEXT}]
-        )
+        if message.text.strip():
+            return [*files, {"text": message.text}]
+        return files or [{"text": NO_TEXT}]
 
     def after_results(self, results: list[Message]) -> list[Message]:
         """Show the results' files in a user's message, since not every model takes them in a result."""
@@ -263,16 +260,9 @@ class GeminiReader(ResponseReader):
             self.add_text(as_text(part.get("text")))
 
     def _count(self, counts: Json) -> None:
+        names = ("prompt", "toolUsePrompt", "candidates", "thoughts", "total", "cachedContent")
         prompt, of_tools, answer, thoughts, total, cached = (
-            first_count(counts.get(f"{name}TokenCount"))
-            for name in (
-                "prompt",
-                "toolUsePrompt",
-                "candidates",
-                "thoughts",
-                "total",
-                "cachedContent",
-            )
+            first_count(counts.get(f"{name}TokenCount")) for name in names
         )
         if (usage := Usage(prompt + of_tools, answer + thoughts, total, cached)).total_tokens:
             self.usage = usage

@@ -21,7 +21,14 @@ from agentgraph.journal.usage import NOTHING, Usage, total_cost
 from agentgraph.models.base import OnText, Reply, Request
 from agentgraph.models.json_values import Json, parse_object
 from agentgraph.models.messages import Message
-from agentgraph.models.prices import Price, Pricing, checked_price, counted, listed_price
+from agentgraph.models.prices import (
+    Price,
+    Pricing,
+    add_usage,
+    checked_price,
+    listed_price,
+    report_usage,
+)
 from agentgraph.models.quirks import Quirk, Target, known_quirks
 from agentgraph.models.request import (
     RequestOptions,
@@ -30,13 +37,7 @@ from agentgraph.models.request import (
     with_instruction,
 )
 from agentgraph.models.response import ResponseReader
-from agentgraph.models.settings import (
-    Provider,
-    address,
-    check_url,
-    configured_url,
-    find_endpoint,
-)
+from agentgraph.models.settings import Provider, address, check_url, configured_url, find_endpoint
 from agentgraph.models.throttle import Throttle
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.retrying import policy_problem
@@ -128,8 +129,8 @@ class HostedModel(ABC):
         if retry is not None:
             _check_policy(retry)
         for option, value in (("max_tokens", max_tokens), ("timeout", timeout)):
-            if value is not None and not value > 0:
-                raise ModelError(f"{option} is {value}. Make it positive, or leave it out.")
+            if value is not None and not (isinstance(value, int | float) and value > 0):
+                raise ModelError(f"{option} is {value!r}. Give a positive number, or none.")
         if concurrency is not None and not (type(concurrency) is int and concurrency > 0):
             raise ModelError(f"concurrency is {concurrency!r}. Give a whole number from 1 up.")
         extra = _json_copy(extra_body or {})
@@ -196,7 +197,7 @@ class HostedModel(ABC):
                 part = price.cost(reply.usage, reader.written_for_an_hour) if price else None
                 usage, cost = usage + reply.usage, total_cost(cost, part)
                 if not reader.is_paused:
-                    return counted(
+                    return report_usage(
                         Reply(reply.message, usage, reply.finish, self.name, cost, provider)
                     )
                 paused = reader
@@ -208,7 +209,7 @@ class HostedModel(ABC):
         except ModelError as error:
             vars(error).update(model=self.name, provider=provider)
             if paused:
-                vars(error).update(usage=usage, cost=cost)
+                add_usage(error, usage, cost)
             raise
 
     def _attempts(
@@ -304,7 +305,7 @@ async def _tools_then_format(ask: _Ask, request: Request, on_text: OnText | None
     try:
         reply = await ask(Request([*messages, draft.message, _AGAIN], (), "none", wanted), on_text)
     except ModelError as error:
-        vars(error).update(usage=draft.usage, model=draft.model, cost=draft.cost)
+        add_usage(error, draft.usage, draft.cost)
         raise
     return replace(reply, usage=draft.usage + reply.usage, cost=total_cost(draft.cost, reply.cost))
 

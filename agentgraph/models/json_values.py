@@ -42,6 +42,14 @@ def arguments_text(value: object) -> str:
     return "" if value is None else value if isinstance(value, str) else to_text(value)
 
 
+def json_or_text(text: str) -> Any:
+    """The JSON value in `text`, or `text` itself if it holds none."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
 def parse_object(text: str) -> Json | None:
     """The object that `text` holds, if it is strictly JSON."""
     try:

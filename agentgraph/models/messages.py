@@ -94,7 +94,10 @@ class Document:
             return 1 if self.url else 0
         if pages := _pages.by_id(id(self)):
             return pages
-        data = base64.b64decode(self.url.removeprefix(_INLINE))
+        try:
+            data = base64.b64decode(self.url.removeprefix(_INLINE))
+        except ValueError:  # the provider refuses it, and later turns then leave it out
+            data = b""
         return _pages.remember(self, len(_PAGE.findall(data)) or len(data) // _BYTES_PER_PAGE + 1)
 
     def quoted(self) -> str:

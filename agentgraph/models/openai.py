@@ -21,13 +21,7 @@ from agentgraph.models.json_values import (
 )
 from agentgraph.models.messages import Message, ToolCall
 from agentgraph.models.quirks import Quirk
-from agentgraph.models.request import (
-    MODES,
-    RequestBody,
-    RequestWriter,
-    legal_name,
-    system_prompt_length,
-)
+from agentgraph.models.request import RequestBody, RequestWriter, legal_name, system_prompt_length
 from agentgraph.models.response import CallDraft, ResponseReader
 from agentgraph.models.schemas import is_strict, object_schema, portable
 from agentgraph.models.settings import Provider
@@ -85,7 +79,7 @@ class OpenAIWriter(RequestWriter):
         offered, choice, tool_hint = self.choice(request)
         response_format, format_hint = self._response_format(request)
         hint = f"{tool_hint} {format_hint}".strip()
-        is_named = choice is not None and choice not in MODES
+        is_named = choice not in (None, "auto", "none", "required")
         fields = {
             "model": self.options.name,
             "temperature": self.options.temperature,
@@ -146,9 +140,8 @@ class OpenAIWriter(RequestWriter):
             return {"type": "json_object"}, f"Reply with JSON of this schema: {to_text(wanted)}"
         strict = is_strict(wanted)
         schema = object_schema(wanted) if strict else portable(wanted)
-        return self.typed(
-            "json_schema", {"name": "response", "schema": schema, "strict": strict}
-        ), ""
+        fields = {"name": "response", "schema": schema, "strict": strict}
+        return self.typed("json_schema", fields), ""
 
 
 def _with_one_system_message(messages: list[Message]) -> list[Message]:

@@ -6,7 +6,7 @@ from decimal import Decimal, InvalidOperation
 
 from agentgraph.engine.nesting import inside
 from agentgraph.errors import ModelError
-from agentgraph.journal.usage import UNKNOWN_MODEL, Charge, Usage
+from agentgraph.journal.usage import UNKNOWN_MODEL, Charge, Usage, total_cost
 from agentgraph.models.base import Model, Reply
 
 Dollars = Decimal | float | str
@@ -125,8 +125,8 @@ def unpriced(model: Model) -> str | None:
     return None if isinstance(getattr(model, "price", None), Pricing) else name_of_model(model)
 
 
-def counted(reply: Reply) -> Reply:
-    """`reply`, once any run that the calling code is a part of has been told of its tokens."""
+def report_usage(reply: Reply) -> Reply:
+    """Add the tokens and cost of `reply` to the run that the caller is inside, if any. Gives it back."""
     if place := inside.get():
         place.count(reply.usage, Charge(reply.model or UNKNOWN_MODEL, reply.cost))
     return reply
@@ -140,3 +140,11 @@ def attributed(reply: Reply, model: Model) -> Reply:
     elif reply.model:
         return reply
     return replace(reply, model=reply.model or name_of_model(model), cost=cost)
+
+
+def add_usage(error: ModelError, usage: Usage, cost: Decimal | None) -> None:
+    """Have `error` carry the tokens and cost of replies that came before it, for ceilings to count."""
+    carried = vars(error)
+    if "usage" in carried:
+        usage, cost = usage + carried["usage"], total_cost(cost, carried.get("cost"))
+    carried.update(usage=usage, cost=cost)

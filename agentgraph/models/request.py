@@ -16,8 +16,7 @@ from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
 from urllib.parse import unquote_to_bytes
 
-from agentgraph.errors import ModelError
-from agentgraph.models.base import Request, ToolSpec
+from agentgraph.models.base import Request, ToolSpec, callable_tools
 from agentgraph.models.json_values import Json, to_text
 from agentgraph.models.messages import Message, ToolCall
 from agentgraph.models.quirks import Quirk
@@ -29,7 +28,6 @@ _GO_ON = "Go on."
 NO_TEXT = "(empty)"
 # Google's documented stand-in for the signature of a call that Gemini did not make.
 NO_SIGNATURE = "skip_thought_signature_validator"
-MODES = ("auto", "none", "required")
 _MOST_REFUSED_SCHEMAS = 256
 _ROLE, _PART = itemgetter(0), itemgetter(1)
 
@@ -118,14 +116,8 @@ class RequestWriter(ABC):
 
     def choice(self, request: Request) -> tuple[Sequence[ToolSpec], str | None, str]:
         """The tools to send, the tool choice to send, and a hint if that choice cannot be sent."""
-        tools, choice = request.tools, request.tool_choice
+        tools, choice, allowed = request.tools, request.tool_choice, callable_tools(request)
         forced = choice not in ("auto", "none")
-        allowed = tools if choice in MODES else [tool for tool in tools if tool.name == choice]
-        if forced and not allowed:
-            raise ModelError(
-                f"tool_choice={choice!r} matches none of the request's tools. "
-                "Add the tool, or use 'auto'."
-            )
         if not tools and Quirk.NEEDS_TOOLS in self.quirks:
             names = (legal_name(call.name) for m in request.messages for call in m.tool_calls)
             tools, choice = [ToolSpec(n, "Not available.") for n in dict.fromkeys(names)], "none"

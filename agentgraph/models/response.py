@@ -1,9 +1,9 @@
 """Reading a response, whole or streamed, into a `Reply`: the parts that all APIs share."""
 
-import json
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -16,11 +16,7 @@ from agentgraph.models.errors import (
     not_a_reply,
     raise_if_error,
 )
-from agentgraph.models.json_values import (
-    Json,
-    parse_object,
-    to_text,
-)
+from agentgraph.models.json_values import Json, json_or_text, parse_object, to_text
 from agentgraph.models.messages import Echo, Message, ToolCall
 from agentgraph.support.text import encodable
 
@@ -148,7 +144,7 @@ class ResponseReader(ABC):
             if data == b"[DONE]":
                 self.done = True
             elif not self.done:
-                self.read_event(event := _parse_event(data))
+                self.read_event(event := _document(data, malformed))
                 has_progressed = has_progressed or not self.is_keep_alive(event)
         return has_progressed
 
@@ -213,12 +209,8 @@ class _EventSplitter:
 
     def body(self) -> Json:
         """The document of a body that is not a stream."""
-        document = _parse(bytes(self._unread))
-        if document is not None:
-            return document
-        if self._unread.startswith(b"{"):
-            raise malformed(self._unread.decode(errors="replace"))
-        raise not_a_reply(self._unread.decode(errors="replace"))
+        failure = malformed if self._unread.startswith(b"{") else not_a_reply
+        return _document(bytes(self._unread), failure)
 
     def _whole_events(self) -> list[bytes]:
         lines = bytes(self._unread).splitlines(keepends=True)
@@ -234,21 +226,11 @@ class _EventSplitter:
         return [event for event in events if event]
 
 
-def _parse_event(data: bytes) -> Json:
-    """The document in an event's data."""
-    document = _parse(data)
-    if document is None:
-        raise malformed(data.decode(errors="replace"))
-    return document
-
-
-def _parse(data: bytes) -> Json | None:
-    try:
-        document = json.loads(data.decode(errors="replace"))
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(document, dict):
-        return None
+def _document(data: bytes, failure: Callable[[str], RequestError]) -> Json:
+    """The JSON object in `data`. Raises the error that it reports, or `failure` if it is no object."""
+    text = data.decode(errors="replace")
+    if not isinstance(document := json_or_text(text), dict):
+        raise failure(text)
     raise_if_error(document)
     return document
 

@@ -12,7 +12,7 @@ from agentgraph import Usage
 from agentgraph.models import Message, Price, Reply, Request, ToolCall
 from agentgraph.models.base import OnText
 from agentgraph.models.messages import history_problem
-from agentgraph.models.prices import attributed, checked_price, counted
+from agentgraph.models.prices import attributed, checked_price, report_usage
 from agentgraph.support.text import shorten
 
 Played = str | ToolCall | Sequence[str | ToolCall] | Reply | BaseException | type[BaseException]
@@ -81,7 +81,7 @@ class ScriptedModel:
         reply = self.reply_for(await line if inspect.isawaitable(line) else line)
         if on_text and reply.message.text:
             on_text(reply.message.text)
-        counted(attributed(reply, self))
+        report_usage(attributed(reply, self))
         return reply
 
     def reply_for(self, line: Any) -> Reply:

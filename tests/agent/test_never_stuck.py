@@ -409,3 +409,15 @@ def test_a_filter_that_objects_to_an_earlier_answer_costs_one_turn(is_the_answer
             agent.run(text, thread="t")
     assert [agent.run("hi", thread="t").output for _ in "12"] == ["Fine."] * 2
     assert ("first" in str(model.requests[-1])) != is_the_answer
+
+
+def test_a_pdf_whose_data_is_cut_off_is_left_to_the_provider_to_refuse():
+    def answer(request):
+        if any(message.documents for message in request.messages):
+            raise ModelError("Invalid PDF.", status=400)
+        return "ok"
+
+    agent = on(ScriptedModel(answer), limits=Limits(context_tokens=10_000))
+    with pytest.raises(ModelError, match="Invalid PDF"):
+        agent.run("Read it.", documents=[Document("data:application/pdf;base64,JVBER")])
+    assert agent.run("Hello?").output == "ok"

@@ -89,3 +89,12 @@ def test_explore_calls_no_real_model(api, wrap):
             Agent(wrap(api.model())), "Hello", make_deps=lambda: None, invariant=lambda *_: None
         )
     assert api.server.requests == []
+
+
+@pytest.mark.parametrize("status", [400, 503])
+def test_blank_replies_are_paid_for_even_if_no_model_answers(status):
+    blank = ScriptedModel(["", ""], usage=Usage(1_000_000), price=Price(2, 0))
+    down = ScriptedModel([ModelError("Down.", status=status)])
+    with pytest.raises(ModelError) as raised:
+        Agent(Fallback(blank, down), display="off").run("Hello.")
+    assert (raised.value.run.usage.total_tokens, raised.value.run.cost) == (2_000_000, 4)

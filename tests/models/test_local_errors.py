@@ -62,8 +62,11 @@ def test_bad_options_are_refused(options, words):
     [
         (Request([]), "no messages"),
         (Request([Message("user", images=(Image.from_bytes(b"x"),))]), "no images"),
-        (Request(HELLO, tool_choice="required"), "offered: none"),
-        (Request(HELLO, [ToolSpec("add")], "sum"), "'sum' matches no tool .offered: add"),
+        (Request(HELLO, tool_choice="required"), "it has none"),
+        (
+            Request(HELLO, [ToolSpec("add")], "sum"),
+            "'sum' matches none of the request's tools .add",
+        ),
     ],
 )
 def test_impossible_requests_are_refused(asked, words):

@@ -15,9 +15,9 @@ from transformers import AutoTokenizer
 
 from agentgraph.errors import ModelError
 from agentgraph.journal.usage import Usage
-from agentgraph.models.base import Finish, OnText, Reply, Request
+from agentgraph.models.base import Finish, OnText, Reply, Request, callable_tools
 from agentgraph.models.local.download import first_line
-from agentgraph.models.local.grammar import ReplySplitter, callable_tools, reply_grammar
+from agentgraph.models.local.grammar import ReplySplitter, reply_grammar
 from agentgraph.models.local.network import CachedNetwork, is_quick_in_bulk, load_network
 from agentgraph.models.local.prompt import ChatFormat, ChatItem
 from agentgraph.models.messages import Message, ToolCall

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentgraph.models.base import Request, ToolSpec
+from agentgraph.models.base import Request, callable_tools
 from agentgraph.models.messages import ToolCall
 
 _LEADING_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
@@ -131,15 +131,6 @@ class ReplySplitter:
             certain = certain.lstrip()
         self.text += certain
         return certain
-
-
-def callable_tools(request: Request) -> Sequence[ToolSpec]:
-    """The tools that the request's `tool_choice` lets the model call."""
-    if request.tool_choice in ("auto", "required"):
-        return request.tools
-    if request.tool_choice == "none":
-        return ()
-    return [tool for tool in request.tools if tool.name == request.tool_choice]
 
 
 def reply_grammar(request: Request, syntax: CallSyntax, special_ids: Mapping[str, int]) -> str:

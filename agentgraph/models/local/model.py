@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING
 
 from agentgraph.errors import ModelError
 from agentgraph.journal.usage import NOTHING
-from agentgraph.models.base import OnText, Reply, Request
+from agentgraph.models.base import OnText, Reply, Request, callable_tools
 from agentgraph.models.local.download import first_line, model_folder
-from agentgraph.models.local.grammar import callable_tools
 from agentgraph.models.messages import with_texts_inline
-from agentgraph.models.prices import Price, counted
+from agentgraph.models.prices import Price, report_usage
 from agentgraph.support.extras import how_to_install
 
 if TYPE_CHECKING:
@@ -98,7 +97,7 @@ class LocalModel:
             while (piece := await pieces.get()) is not None:
                 if piece and on_text:
                     on_text(piece)
-            return counted(replace(work.result(), model=self.name, cost=NOTHING))
+            return report_usage(replace(work.result(), model=self.name, cost=NOTHING))
         finally:
             abandoned.set()
             work.cancel()
@@ -171,9 +170,4 @@ def _check_request(request: Request) -> None:
             "The local model cannot read a PDF. Pass its text as Document(text=...).",
             code="unsupported_document",
         )
-    if request.tool_choice not in ("auto", "none") and not callable_tools(request):
-        offered = ", ".join(tool.name for tool in request.tools) or "none"
-        raise ModelError(
-            f"tool_choice {request.tool_choice!r} matches no tool (offered: {offered}). "
-            "Add the tool, or use 'auto'."
-        )
+    callable_tools(request)  # raises for a bad tool_choice, before the model is loaded

@@ -1,6 +1,5 @@
 """Turning a request into the text of a prompt, through the model's chat template."""
 
-import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -8,6 +7,7 @@ from typing import Any
 
 from agentgraph.errors import ModelError
 from agentgraph.models.base import Request, ToolSpec
+from agentgraph.models.json_values import json_or_text
 from agentgraph.models.local.grammar import GENERIC_SYNTAX, CallSyntax, to_json
 from agentgraph.models.messages import Message, ToolCall
 
@@ -84,13 +84,6 @@ def _describe(tool: ToolSpec) -> ChatItem:
     return {"type": "function", "function": function}
 
 
-def _arguments(call: ToolCall) -> Any:
-    try:
-        return json.loads(call.arguments)
-    except ValueError:  # Another model wrote this part of the history.
-        return call.arguments
-
-
 def _native_turn(message: Message) -> ChatItem:
     turn: ChatItem = {"role": message.role, "content": message.text}
     if message.role == "tool":
@@ -100,7 +93,7 @@ def _native_turn(message: Message) -> ChatItem:
             {
                 "id": c.id,
                 "type": "function",
-                "function": {"name": c.name, "arguments": _arguments(c)},
+                "function": {"name": c.name, "arguments": json_or_text(c.arguments)},
             }
             for c in message.tool_calls
         ]
@@ -115,7 +108,7 @@ def _generic_turns(messages: Sequence[Message], tools: list[ChatItem]) -> list[C
             result = message.text.replace("</tool_response>", r"<\/tool_response>")
             turns.append({"role": "user", "content": f"<tool_response>{result}</tool_response>"})
             continue
-        calls = [(call.name, _arguments(call)) for call in message.tool_calls]
+        calls = [(call.name, json_or_text(call.arguments)) for call in message.tool_calls]
         parts = [message.text, GENERIC_SYNTAX.write(calls) if calls else ""]
         turns.append({"role": message.role, "content": "\n".join(filter(None, parts))})
     # With no instruction after a result, a small model calls tools for ever. Earlier results get
