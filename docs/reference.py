@@ -188,7 +188,9 @@ def call_form(name, value):
 
 
 def members_of(name, value):
-    for member, part in vars(value).items() if inspect.isclass(value) else ():
+    bases = value.__mro__ if inspect.isclass(value) else ()
+    own = [base for base in reversed(bases) if base is value or base.__name__.startswith("_")]
+    for member, part in {name: part for base in own for name, part in vars(base).items()}.items():
         is_public = not member.startswith("_") and not BETWEEN_LAYERS & {member, f"{name}.{member}"}
         is_inherited = member == "generate" and name != "Model"
         is_code = inspect.isfunction(part) or isinstance(part, property | classmethod)

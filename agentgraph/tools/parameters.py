@@ -21,6 +21,7 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 
 from agentgraph.errors import GraphError, StateError
 from agentgraph.journal.failure import Failure
+from agentgraph.models.schemas import object_schema
 from agentgraph.state.codec import check_depth
 from agentgraph.state.schema import violation
 from agentgraph.support.numbers import exact_json, with_digits
@@ -107,9 +108,7 @@ class SchemaParameters(Parameters):
     """Parameters that a JSON schema describes."""
 
     def __init__(self, schema: Mapping[str, Any], owner: str) -> None:
-        self.schema: dict[str, Any] = {"type": "object", "properties": {}} | schemas.checked_schema(
-            schema, owner
-        )
+        self.schema = object_schema(schemas.checked_schema(schema, owner))
         if self.schema["type"] != "object":
             raise GraphError(f"{owner} must describe an object, with a property for each argument.")
         is_open = (

@@ -127,7 +127,7 @@ class ResultReader:
         items = []
         for value in values:
             items.append(self.data(value))
-            if self._room < 0:
+            if self.is_full:
                 break
         return items
 
@@ -138,7 +138,7 @@ class ResultReader:
             label = self.data(key)
             label = label if isinstance(label, str) else json.dumps(label, default=str)
             read.append((label, self.data(value)))
-            if self._room < 0:
+            if self.is_full:
                 break
         return labelled if len(labelled := dict(read)) == len(read) else list(map(list, read))
 

@@ -69,12 +69,9 @@ def _finite(schema: Any) -> Any:
 
 
 def _has_infinite(value: Any) -> bool:
-    parts = value.values() if isinstance(value, dict) else value
-    return (
-        any(map(_has_infinite, parts))
-        if isinstance(value, list | tuple | dict)
-        else _is_infinite(value)
-    )
+    if isinstance(value, list | tuple | dict):
+        return any(map(_has_infinite, value.values() if isinstance(value, dict) else value))
+    return _is_infinite(value)
 
 
 def _is_infinite(value: Any) -> bool:
@@ -165,10 +162,7 @@ def for_pydantic(hint: Any, within: tuple[Any, ...] = ()) -> Any:
         }
         optional = {name: typing.NotRequired[fields[name]] for name in hint.__optional_keys__}
         return _typed_dict(hint.__name__, fields | optional)
-    return _with_arguments(hint, tuple(for_pydantic(part, within) for part in get_args(hint)))
-
-
-def _with_arguments(hint: Any, arguments: tuple[Any, ...]) -> Any:
+    arguments = tuple(for_pydantic(part, within) for part in get_args(hint))
     if arguments == get_args(hint):
         return hint
     origin: Any = Union if get_origin(hint) is UnionType else get_origin(hint)

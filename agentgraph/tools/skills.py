@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from agentgraph.errors import AgentGraphWarning, GraphError
 from agentgraph.support.text import shorten, visible
@@ -217,17 +217,11 @@ def _warn(message: str) -> None:
     warnings.warn(visible(message), AgentGraphWarning, stacklevel=1)
 
 
-class _Manifest(NamedTuple):
-    """What a `SKILL.md` says. `name` may be empty. If not `is_listed`, the prompt leaves it out."""
+def _parse_manifest(text: str) -> tuple[str, str, str, bool]:
+    """A `SKILL.md`'s name (or ""), description and body, and whether the prompt lists it.
 
-    name: str
-    description: str
-    body: str
-    is_listed: bool
-
-
-def _parse_manifest(text: str) -> _Manifest:
-    """Read a `SKILL.md` as leniently as other agents do. Raises ValueError if it is unusable."""
+    It is read as leniently as other agents do. Raises ValueError if it is unusable.
+    """
     notice = _HTML_COMMENT.match(text)  # such as a licence
     parts = _FRONT_MATTER.match(text, notice.end() if notice else 0)
     if not parts and re.match(r"\s*---[ \t]*\n\s*[\w-]+:", text):
@@ -242,7 +236,7 @@ def _parse_manifest(text: str) -> _Manifest:
     if not description:
         raise ValueError("it has neither a description nor instructions.")
     description = visible(shorten(description, MAX_DESCRIPTION_CHARACTERS))
-    return _Manifest(name, description, body, hidden.lower() not in ("true", "yes", "on", "1"))
+    return name, description, body, hidden.lower() not in ("true", "yes", "on", "1")
 
 
 def _fields(front: str) -> dict[str, str]:

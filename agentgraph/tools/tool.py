@@ -67,27 +67,15 @@ class ToolOptions(TypedDict, total=False):
 
 
 class Tool(Generic[P, R]):
-    """What `tool` returns. Calling it calls the function, unless that would skip an approval."""
+    """What `tool` returns. Calling it calls the function, unless that would skip an approval.
 
-    def __init__(
-        self,
-        fn: Callable[P, R],
-        *,
-        name: str | None = None,
-        description: str | None = None,
-        parameters: Any = None,
-        example: Mapping[str, Any] | None = None,
-        requires_approval: Approval | Callable[..., Any] = "never",
-        approval_timeout: float | timedelta | None = None,
-        on_timeout: OnTimeout = "ask",
-        idempotent: bool = False,
-        read_only: bool = False,
-        retry: BaseRetrying | None = None,
-        timeout: float | None = None,
-        as_node: bool = False,
-        final: bool = False,
-        parallel: bool = False,
-    ) -> None:
+    It takes the options of `tool`.
+    """
+
+    def __init__(self, fn: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
+        known = ToolOptions.__annotations__
+        if unknown := [option for option in options if option not in known]:
+            raise TypeError(f"A tool has no option {unknown[0]!r}. It takes {', '.join(known)}.")
         self._is_of_class = isinstance(fn, classmethod)
         if isinstance(fn, classmethod):
             fn = fn.__func__
@@ -102,42 +90,29 @@ class Tool(Generic[P, R]):
                 f"function, {name_of(inner)}.fn, and apply tool(...) last, as the topmost decorator."
             )
         self.fn = fn
+        self._options = options
+        name, description = options.get("name"), options.get("description")
+        parameters, example = options.get("parameters"), options.get("example")
         self.name = self.__name__ = name_of(fn) if name is None else name
         self.__doc__ = docstring_of(fn)
-        self.requires_approval = requires_approval
-        self.approval_timeout = approval_timeout
-        self.on_timeout = on_timeout
-        self.read_only = read_only
-        self.idempotent = idempotent or read_only
-        self.retry = retry
-        self.timeout = timeout
-        self.as_node = as_node
-        self.final = final
-        self.parallel = parallel
+        self.requires_approval = options.get("requires_approval", "never")
+        self.approval_timeout = options.get("approval_timeout")
+        self.on_timeout = options.get("on_timeout", "ask")
+        self.read_only = options.get("read_only", False)
+        self.idempotent = options.get("idempotent", False) or self.read_only
+        self.retry = options.get("retry")
+        self.timeout = options.get("timeout")
+        self.as_node = options.get("as_node", False)
+        self.final = options.get("final", False)
+        self.parallel = options.get("parallel", False)
         self._check_options(parameters, example)
-        self._options: ToolOptions = {
-            "name": name,
-            "description": description,
-            "parameters": parameters,
-            "example": example,
-            "requires_approval": requires_approval,
-            "approval_timeout": approval_timeout,
-            "on_timeout": on_timeout,
-            "idempotent": idempotent,
-            "read_only": read_only,
-            "retry": retry,
-            "timeout": timeout,
-            "as_node": as_node,
-            "final": final,
-            "parallel": parallel,
-        }
         self._signature = Signature(fn, self.name)
         self.uses_workspace = self._signature.uses_workspace
         self.uses_key = self._signature.uses_key
-        self.delegates = self._signature.delegates or as_node
+        self.delegates = self._signature.delegates or self.as_node
         if problem := self._child_problem():
             raise GraphError(f"The tool {self.name!r} {problem}")
-        self.graph = node_graph(self.name, retry, timeout) if as_node else None
+        self.graph = node_graph(self.name, self.retry, self.timeout) if self.as_node else None
         # Parameters that are given outright take nothing from the docstring, so it keeps its entries.
         names = self._signature.hidden | (self._signature.shown if parameters is None else set())
         summary, entries = read_docstring(self.__doc__ or "", names)
@@ -145,36 +120,34 @@ class Tool(Generic[P, R]):
         self.deps_types = [*self._signature.deps_types.values()]
         self.deps_types += (wanted for wanted in self._signature.context_deps if wanted is not Any)
         self.predicate: Predicate | None = None
-        if callable(requires_approval):
-            known = None if self.parameters.names is None else self.parameters.passes
-            self.predicate = Predicate(requires_approval, self.name, known, self._signature)
+        if callable(self.requires_approval):
+            passed = None if self.parameters.names is None else self.parameters.passes
+            self.predicate = Predicate(self.requires_approval, self.name, passed, self._signature)
         self.description = summary if description is None else description
         self.spec = ToolSpec(self.name, self.description, self.parameters.schema)
 
     def _check_options(self, parameters: Any, example: Any) -> None:
-        problem = policy_problem(self.retry)
+        problem, approval, timeout = (
+            policy_problem(self.retry),
+            self.requires_approval,
+            self.timeout,
+        )
         if not (isinstance(self.name, str) and LEGAL_NAME.fullmatch(self.name)):
             problem = (
                 "needs a name of 1 to 64 letters, digits, _ or -. Give one with tool(fn, name=...)."
             )
-        elif not callable(self.requires_approval) and self.requires_approval not in get_args(
-            Approval
-        ):
-            problem = (
-                f"has requires_approval={self.requires_approval!r}. "
-                'Use "never", "once" or "always", or a function.'
-            )
+        elif not callable(approval) and approval not in get_args(Approval):
+            problem = f'has requires_approval={approval!r}. Use "never", "once" or "always", or a function.'
         elif self.on_timeout not in get_args(OnTimeout):
             problem = f'has on_timeout={self.on_timeout!r}. Use "ask" or "tell".'
-        elif self.on_timeout == "tell" and self.timeout is None:
+        elif self.on_timeout == "tell" and timeout is None:
             problem = 'has on_timeout="tell" but no timeout. Give it one.'
         elif self.approval_timeout is not None and (
-            self.requires_approval == "never"
-            or not isinstance(self.approval_timeout, int | float | timedelta)
+            approval == "never" or not isinstance(self.approval_timeout, int | float | timedelta)
         ):
             problem = "has an approval_timeout. That is seconds or a timedelta, and needs requires_approval."
-        elif self.timeout is not None and not self.timeout > 0:
-            problem = f"has the timeout {self.timeout!r}. Give a positive number of seconds."
+        elif timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            problem = f"has the timeout {timeout!r}. Give a positive number of seconds."
         elif parameters is not None and example is not None:
             problem = "has both parameters and an example. Give one."
         elif example is not None and not isinstance(example, Mapping):

@@ -85,7 +85,7 @@ def split(
 
 
 def _number(value: Any, objects: dict[str, Any]) -> int:
-    """The same number for the same object, and the same in a replay, which an address is not."""
+    """A number for a live object. Unlike its address, it is the same in a replay."""
     for handle, held in objects.items():
         if held is value:
             return int(handle.rpartition(":")[2])
@@ -147,7 +147,7 @@ class Meanwhile:
     is_taken_in: bool = False
 
     def upon(self, own: dict[str, Any]) -> dict[str, Any]:
-        """The run's `own` workspace with those changes, unless it has them by now."""
+        """The run's `own` workspace, with those changes merged in unless it has them already."""
         return own if self.is_taken_in else merged(self.before, own, self.now)
 
 

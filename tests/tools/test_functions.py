@@ -308,3 +308,10 @@ def unreadable(a: "int[3]"): ...
 def test_what_can_give_no_schema_is_refused_when_it_is_made(fn, message):
     with pytest.raises(GraphError, match=message):
         tool(fn)
+
+
+def test_a_misspelt_or_mistyped_option_is_refused():
+    with pytest.raises(TypeError, match=r"no option 'require_approval'.*requires_approval"):
+        tool(lambda: None, name="pay", require_approval="always")
+    with pytest.raises(GraphError, match="positive number of seconds"):
+        tool(lambda: None, name="pay", timeout="5")

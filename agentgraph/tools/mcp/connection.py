@@ -20,6 +20,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from pydantic_core import PydanticSerializationError, to_json
 
 from agentgraph.errors import MCPError, MCPRefusedError
+from agentgraph.models.json_values import json_or_text
 from agentgraph.models.messages import Image
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import visible
@@ -242,15 +243,8 @@ def _binary(base64: str, media_type: str, what: str) -> str | Image:
 
 def _repeats(structured: object, texts: list[str]) -> bool:
     """Whether the text already holds the data. Most servers send both; some send only a summary."""
-    values = [_parsed(text) for text in texts]
+    values = list(map(json_or_text, texts))
     forms: list[object] = [*texts, *values, texts, values] if texts else []
     # Servers wrap a value that is no object in one with a single key, such as "result".
     wrapped = list(structured.values()) if isinstance(structured, dict) else []
     return structured in forms or (len(wrapped) == 1 and wrapped[0] in forms)
-
-
-def _parsed(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text

@@ -93,23 +93,20 @@ def _ran_nothing(error: mcp.MCPError, responses: list[httpx2.Response]) -> bool:
 def _reason(error: BaseException, responses: list[httpx2.Response]) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    hint = ""
+    hint, refusal = "", responses[-1] if responses and responses[-1].is_error else None
     cause = error if isinstance(error, httpx2.RequestError) else error.__cause__
-    if isinstance(cause, httpx2.RequestError) and not (responses and responses[-1].is_error):
+    if isinstance(cause, httpx2.RequestError) and refusal is None:
         text = str(cause) or type(cause).__name__
         hint = " Check that the server is running."
-    elif isinstance(error, ConnectionClosedError) and not (responses and responses[-1].is_error):
+    elif isinstance(error, ConnectionClosedError) and refusal is None:
         text = "the connection closed"
     elif isinstance(error, ValidationError):
         text = "its answer does not follow the protocol"
     elif isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError):
         text, hint = str(error), " Check the command and `cwd`."
-    elif responses and responses[-1].is_error:
-        status = responses[-1].status_code
-        text, hint = (
-            f"HTTP {status}, {error if isinstance(error, mcp.MCPError) else responses[-1].reason_phrase}",
-            _HINTS.get(status, ""),
-        )
+    elif refusal is not None:
+        said = error if isinstance(error, mcp.MCPError) else refusal.reason_phrase
+        text, hint = f"HTTP {refusal.status_code}, {said}", _HINTS.get(refusal.status_code, "")
     else:
         text = str(error) or type(error).__name__
     return f"{shorten(visible(redact(text)), 1000).rstrip('.')}.{hint}"

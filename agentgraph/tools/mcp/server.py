@@ -6,8 +6,9 @@ import asyncio
 import atexit
 import os
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
@@ -24,7 +25,47 @@ if TYPE_CHECKING:
     from agentgraph.tools.mcp.connection import MCPConnection
 
 
-class MCPServer:
+class _Connectable(ABC):
+    """Connecting by `connect`, `with` or `async with`, so that a failure leaves nothing running."""
+
+    @abstractmethod
+    def _begin(self) -> Callable[[], None]:
+        """Start to connect, and give the function that waits for the tools."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Disconnect."""
+
+    def connect(self) -> Self:
+        """Connect until `close` or the end of the program, where a `with` block does not fit."""
+        wait = self._begin()
+        try:
+            wait()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __enter__(self) -> Self:
+        return self.connect()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        wait = self._begin()
+        try:
+            await in_thread(wait)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.shield(in_thread(self.close))
+
+
+class MCPServer(_Connectable):
     """A server that is connected inside `with` or `async with`. Its `tools` work in any thread.
 
     Options name tools as the server does. What a server says about its own tools being harmless
@@ -81,16 +122,6 @@ class MCPServer:
             raise self._not_connected()
         return self._tools
 
-    def connect(self) -> Self:
-        """Connect until `close` or the end of the program, where a `with` block does not fit."""
-        wait = self._begin()
-        try:
-            wait()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
     def close(self) -> None:
         """Disconnect, and wait until a server that was started here has ended."""
         connection, self._connection = self._connection, None
@@ -98,29 +129,10 @@ class MCPServer:
         if connection:
             connection.close()
 
-    def __enter__(self) -> Self:
-        return self.connect()
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        wait = self._begin()
-        try:
-            await in_thread(wait)
-        except BaseException:
-            await self.__aexit__()
-            raise
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await asyncio.shield(in_thread(self.close))
-
     def __repr__(self) -> str:
         return f"<MCPServer {self._transport.label}>"
 
     def _begin(self) -> Callable[[], None]:
-        """Start to connect, and give the function that waits for the tools."""
         from agentgraph.tools.mcp.connection import MCPConnection
 
         if self._connection:
@@ -146,10 +158,11 @@ class MCPServer:
         )
 
 
-class MCPServers:
+class MCPServers(_Connectable):
     """The servers in an `mcpServers` or `servers` config. It connects as one `MCPServer` does.
 
-    The model sees each tool as `server__tool`. What the file says of approvals is ignored.
+    They start side by side, and if one fails none is left running. The model sees each tool as
+    `server__tool`. What the file says of approvals is ignored.
 
     Args:
         config: The path of a JSON file, or its data.
@@ -213,21 +226,15 @@ class MCPServers:
             )
         return tuple(tool for server in self._connected.values() for tool in server.tools)
 
-    def connect(self) -> Self:
-        """Start them side by side. If one fails, none is left running."""
-        with ExitStack() as undo:
-            self._finish(self._begin(undo))
-            undo.pop_all()
-        return self
-
-    def _begin(self, undo: ExitStack) -> dict[str, Callable[[], None]]:
-        begun: list[MCPServer] = []
-        undo.callback(_close, begun)
+    def _begin(self) -> Callable[[], None]:
         waits = {}
-        for name, server in self.servers.items():
-            waits[name] = server._begin()
-            begun.append(server)
-        return waits
+        try:
+            for name, server in self.servers.items():
+                waits[name] = server._begin()
+        except BaseException:
+            _close([self.servers[name] for name in waits])
+            raise
+        return partial(self._finish, waits)
 
     def _finish(self, waits: Mapping[str, Callable[[], None]]) -> None:
         problems = {}
@@ -243,25 +250,6 @@ class MCPServers:
     def close(self) -> None:
         """Disconnect, and wait until the servers that were started here have ended."""
         _close(self.servers.values())
-
-    def __enter__(self) -> Self:
-        return self.connect()
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        undo = ExitStack()
-        try:
-            waits = self._begin(undo)
-            await in_thread(lambda: self._finish(waits))
-        except BaseException:
-            await asyncio.shield(in_thread(undo.close))
-            raise
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await asyncio.shield(in_thread(self.close))
 
     def __repr__(self) -> str:
         return f"<MCPServers {', '.join(self.servers)}>"

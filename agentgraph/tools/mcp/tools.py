@@ -10,6 +10,7 @@ from typing import Any
 
 from agentgraph.errors import AgentGraphWarning, GraphError
 from agentgraph.models.messages import Image
+from agentgraph.models.schemas import object_schema
 from agentgraph.support.secrets import redact
 from agentgraph.support.text import encodable, shorten, visible
 from agentgraph.tools.parameters import ServerParameters
@@ -66,17 +67,12 @@ class MCPToolOptions:
     timeout: float | None
 
     def __post_init__(self) -> None:
-        blankets: dict[str, Any] = {
-            "only": NoneType,
-            "without": (),
-            "read_only": bool,
-            "idempotent": bool,
-        }
-        for option, blanket in blankets.items():
+        others: Any = {"only": NoneType, "without": (), "read_only": bool, "idempotent": bool}
+        for option, other_type in others.items():
             names = getattr(self, option)
             # `in` would match any part of a string, and take a dict's False for a yes.
             is_list = isinstance(names, Collection) and not isinstance(names, str | Mapping)
-            if not (is_list or isinstance(names, blanket)):
+            if not (is_list or isinstance(names, other_type)):
                 raise GraphError(f'{option} takes a list of names, as in {option}=["search"].')
 
     def tools(self, listing: Listing, send: Sender) -> tuple[Tool[..., Any], ...]:
@@ -145,14 +141,14 @@ def _repaired_schema(given: Any, owner: str) -> dict[str, Any]:
         if "properties" not in schema:
             schema = {"additionalProperties": True} | schema
         dialect = schema.pop("$schema", None)
-        schema = checked_schema({"type": "object", "properties": {}} | schema, owner, is_ours=False)
+        schema = checked_schema(object_schema(schema), owner, is_ours=False)
     except RecursionError:
         raise GraphError(f"{owner} is nested too deeply.") from None
     if schema["type"] != "object":
         raise GraphError(f"{owner} does not describe an object.")
     # One that needed no mending goes to the model as it came.
     is_same = dialect and schema == {k: v for k, v in (given or {}).items() if k != "$schema"}
-    return {"type": "object", "properties": {}} | given if is_same and given else schema
+    return object_schema(given) if is_same and given else schema
 
 
 def _as_draft_2020(schema: Any) -> Any:
