@@ -50,7 +50,7 @@ _INSTEAD = {
     **dict.fromkeys(["add_node", "add_edge"], "Edit graph.table, and build a new Graph from that"),
 }
 # Called with every graph that this process builds. Edge coverage listens here.
-build_observers: list[Callable[[Plan], None]] = []
+build_observers: list[Callable[[Plan], object]] = []
 
 
 class Graph(Generic[S, D]):

@@ -26,7 +26,7 @@ from agentgraph.journal.events import StepFinished
 from agentgraph.support.functions import Function, defining_function
 from agentgraph.support.text import visible
 from agentgraph.targets.target import load_code
-from agentgraph.testing.single_node import LonePlan
+from agentgraph.testing.single_node import SingleNodePlan
 
 _OUTPUT = "agentgraph_coverage"
 
@@ -47,10 +47,10 @@ class GraphTally:
 
 @dataclass
 class Tally:
-    """The graphs by fingerprint, the labels that lone nodes returned, and the selected graphs' names."""
+    """The graphs by fingerprint, the labels of nodes that ran alone, and the selected graphs' names."""
 
     graphs: dict[str, GraphTally] = field(default_factory=dict)
-    lone: dict[str, list[str | None]] = field(default_factory=dict)
+    single_nodes: dict[str, list[str | None]] = field(default_factory=dict)
     selected: dict[str, set[str]] = field(default_factory=dict)
     problems: set[str] = field(default_factory=set)
 
@@ -67,8 +67,8 @@ class Tally:
                 ours.counts = [a + b for a, b in zip(ours.counts, theirs.counts, strict=True)]
                 for node, identities in theirs.functions.items():
                     ours.functions[node] |= identities
-        for identity, labels in other.lone.items():
-            self.lone.setdefault(identity, []).extend(labels)
+        for identity, labels in other.single_nodes.items():
+            self.single_nodes.setdefault(identity, []).extend(labels)
         self.selected |= other.selected
         self.problems |= other.problems
 
@@ -77,7 +77,7 @@ class Tally:
         taken = Counter(dict(zip(graph.shape.edges, graph.counts, strict=True)))
         for edge in graph.shape.edges:
             for identity in () if edge.on_error else graph.functions[edge.source]:
-                taken[edge] += self.lone.get(identity, []).count(edge.label)
+                taken[edge] += self.single_nodes.get(identity, []).count(edge.label)
         return taken
 
 
@@ -91,12 +91,12 @@ class Collector:
 
     def start(self) -> None:
         """Listen to every graph that is built and every step that is taken."""
-        build_observers.append(self._on_build)
+        build_observers.append(self._register)
         step_observers.append(self._on_step)
 
     def stop(self) -> None:
         """Stop listening."""
-        build_observers.remove(self._on_build)
+        build_observers.remove(self._register)
         step_observers.remove(self._on_step)
 
     def select(self, selectors: Sequence[str]) -> None:
@@ -116,14 +116,11 @@ class Collector:
             for plan in plans:
                 self.tally.selected.setdefault(self._register(plan), set()).add(plan.shape.name)
 
-    def _on_build(self, plan: Plan) -> None:
-        self._register(plan)
-
     def _on_step(self, plan: Plan, event: StepFinished) -> None:
-        if isinstance(plan, LonePlan):
+        if isinstance(plan, SingleNodePlan):
             self._seen[id(plan)] = plan, ""
             identity = _identity(plan.nodes[event.node].options.fn)
-            self.tally.lone.setdefault(identity, []).append(event.edge)
+            self.tally.single_nodes.setdefault(identity, []).append(event.edge)
         else:
             edge = Edge(event.node, event.edge, event.target, event.error is not None)
             graph = self.tally.graphs[self._register(plan)]

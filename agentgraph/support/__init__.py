@@ -1,1 +1,1 @@
-"""Text, secrets and optional packages: what every layer needs."""
+"""Helpers that every layer needs: text, secrets, threads, retries and optional packages."""

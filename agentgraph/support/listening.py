@@ -8,7 +8,7 @@ _BACKLOG = 2048
 
 
 def listening_socket(host: str, port: int) -> socket.socket:
-    """One that listens already, so that its URL works at once. Port 0 takes any that is free."""
+    """A socket that listens already, so that its URL works at once. Port 0 takes any free one."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)

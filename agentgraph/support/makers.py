@@ -40,7 +40,7 @@ class ManagedDeps:
     first_state: Callable[[Any, Any], Any] | None = None
 
     def with_given(self, given: Any) -> Self:
-        """These deps around the user's."""
+        """A copy of these deps that holds `given` as the user's."""
         raise NotImplementedError
 
     def around(self, run: Any, steps: Callable[[Self], Awaitable[Any]]) -> Awaitable[Any]:
@@ -85,7 +85,7 @@ def check_deps_type(owner: str, deps: Any) -> None:
 
 
 def bound(deps: Any, make: Any) -> Any:
-    """What `bind` keeps of its arguments."""
+    """Check the arguments of `bind`, and give the deps, or a `Maker` for `make`."""
     if make is not None and (deps is not None or not callable(make)):
         raise GraphError("bind takes deps, or make= with a function from a run's tags to deps.")
     return deps if make is None else Maker(make)
@@ -111,9 +111,8 @@ def fingerprint(deps: Any, with_secrets: bool = True, by_identity: bool = False)
         else:
             yield _PROCESS, os.getpid(), id(value)
 
-    return sha256(ascii(list(parts(deps, 0 if by_identity else _DEEPEST))).encode()).hexdigest()[
-        :16
-    ]
+    text = ascii(list(parts(deps, 0 if by_identity else _DEEPEST)))
+    return sha256(text.encode()).hexdigest()[:16]
 
 
 def _contents(value: Any) -> list[Any] | None:

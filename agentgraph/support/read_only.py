@@ -10,7 +10,7 @@ reader: ContextVar[str | None] = ContextVar("reader", default=None)
 
 @contextmanager
 def only_reading(tool: str | None) -> Iterator[None]:
-    """Have all in this block, at any depth, work for that `read_only` tool, or for none."""
+    """Mark the code in this block, at any depth, as part of that `read_only` tool, or of none."""
     before = reader.get()
     reader.set(tool)
     try:
@@ -20,7 +20,7 @@ def only_reading(tool: str | None) -> Iterator[None]:
 
 
 def only_reads(tool: str, effect: str) -> str:
-    """Why an irreversible `effect` did not begin under a `read_only` tool. The log gets the fix."""
+    """The message that refuses an irreversible `effect` in a `read_only` tool. Also logs the fix."""
     logging.getLogger("agentgraph").warning(
         "%s was refused, since the tool %s is read_only. If it changes nothing, mark it read_only "
         "too. If it does, take the mark off %s; parallel=True also runs calls side by side.",

@@ -89,11 +89,11 @@ def known_secrets(
         error = error.__cause__ or error.__context__
     for source in filter(None, sources):
         keys.update(source())
-    return sorted(filter(is_telling, keys), key=len, reverse=True)
+    return sorted(filter(_can_be_masked, keys), key=len, reverse=True)
 
 
-def is_telling(secret: str) -> bool:
-    """Whether it can be masked. A password such as "postgres" is also a word, which must survive."""
+def _can_be_masked(secret: str) -> bool:
+    """Whether it is long enough. A password such as "postgres" is also a word, which must survive."""
     return len(secret) >= (_LONGER_THAN_A_WORD if secret.isalpha() else _SHORTEST_SECRET)
 
 
@@ -127,7 +127,7 @@ def secrets_in(deps: Any, depth: int = 5, most_settings: int = 500) -> dict[str,
             except Exception:  # a proxy for something that is not there, or a dict being changed
                 continue
         level = below
-    return {secret: path for secret, path in found.items() if is_telling(secret)}
+    return {secret: path for secret, path in found.items() if _can_be_masked(secret)}
 
 
 def _settings(holder: Any, most: int) -> Iterable[tuple[Any, Any]]:

@@ -38,7 +38,7 @@ class _Pool:
         self._grow()
 
     def _grow(self) -> None:
-        """See to it that some thread will take a waiting call."""
+        """Start a thread if a call is waiting and no thread is idle."""
         with self._lock:
             if self._idle or self._calls.empty():
                 return
@@ -98,7 +98,7 @@ _pools: dict[int, _Pool] = {}  # by process, since a forked child has none of th
 
 
 class _Unstoppable(asyncio.Future[T]):
-    """A task that awaits this meets its cancellation only once this is done."""
+    """A future that cannot be cancelled: a task that awaits it is cancelled once it is done."""
 
     def cancel(self, msg: Any = None) -> bool:
         return False

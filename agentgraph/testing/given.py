@@ -194,11 +194,9 @@ class GivenHooks(Hooks):
             return self._new_events[question.id]
         if question.event:
             return _or_halt(lambda: self._events.take(str(question.event), UNANSWERED))
-        return (
-            UNANSWERED
-            if question.waits_for == "clock"
-            else _or_halt(lambda: self._answer_to(scope, question))
-        )
+        if question.waits_for == "clock":
+            return UNANSWERED
+        return _or_halt(lambda: self._answer_to(scope, question))
 
     def answers_to(self, questions: Iterable[Question], run: Run[Any]) -> dict[str, Any]:
         """The answers that the test gave for these questions of `run`, by id, as `resume` takes them."""

@@ -94,8 +94,8 @@ def run_node(
     wanted = _hint(node, 0)
     if type(state) is AgentState and isinstance(wanted, type) and issubclass(wanted, AgentState):
         state = wanted.model_validate({n: getattr(state, n) for n in state.model_fields_set})  # type: ignore[assignment]
-    deps_type = deps_type_of(node)
-    plan = lone_plan(node, type(state), deps_type)
+    deps_type = next(iter(get_args(_hint(node, 1))), Any)  # the D of its Context[D]
+    plan = _plan_for(node, type(state), deps_type)
     if deps is None and deps_type is not NoneType:
         deps = agent_deps() if deps_type is AgentDeps else Absent(deps_type)
     hooks = GivenHooks(answers, effects, events, OwnDeps(deps, deps_type, may_lack=True), winner)
@@ -122,10 +122,8 @@ def run_hook(
     fn, results = getattr(hook, "fn", hook), []
     hints = {n: resolve(p.annotation, fn) for n, p in inspect.signature(fn).parameters.items()}
     name = next((n for n, hint in hints.items() if (get_origin(hint) or hint) is Context), "ctx")
-    place, deps_type = (
-        [*hints].index(name) if name in hints else len(args),
-        next(iter(get_args(hints.get(name))), Any),
-    )
+    place = [*hints].index(name) if name in hints else len(args)
+    deps_type = next(iter(get_args(hints.get(name))), Any)
 
     async def call(state: State, ctx: Context[Any]) -> None:
         if place <= len(args):
@@ -138,7 +136,7 @@ def run_hook(
     if deps is None and deps_type is not NoneType:
         deps = Absent(deps_type)
     hooks = GivenHooks(answers, effects, events, OwnDeps(deps, deps_type, may_lack=True))
-    plan, limit = lone_plan(call, State, Any), verbs.DEFAULT_MAX_STEPS
+    plan, limit = _plan_for(call, State, Any), verbs.DEFAULT_MAX_STEPS
     run = finish(hooks, verbs.start(plan, State(), deps, None, limit, tags=tags, hooks=hooks).wait)
     if run.waits:
         raise ScriptError(f"It waits for {run.waits[0].key!r}. Give that in answers= or events=.")
@@ -151,7 +149,7 @@ def changes_between(before: dict[str, Any], after: dict[str, Any], state: State)
 
 
 @dataclass(frozen=True, slots=True)
-class LonePlan(Plan):
+class SingleNodePlan(Plan):
     """One node whose every edge leads to END. It is no graph, as far as coverage goes."""
 
 
@@ -165,7 +163,7 @@ class _AnyLabel(dict[str | None, Edge]):
         return replace(self[None], label=label)
 
 
-def lone_plan(node: Function, state: type[State], deps: Any) -> LonePlan:
+def _plan_for(node: Function, state: type[State], deps: Any) -> SingleNodePlan:
     """A plan that runs `node` alone, checked as a graph would check it."""
     name = node_options(node).name
     labels = labels_of(_hint(node, "return"))
@@ -173,12 +171,9 @@ def lone_plan(node: Function, state: type[State], deps: Any) -> LonePlan:
     row = plan.nodes[name]
     if labels is None:
         row = replace(row, edges=_AnyLabel(row.edges))
-    return LonePlan(plan.shape, {name: row}, plan.drafts, (), plan.needs_loop, plan.takes_context)
-
-
-def deps_type_of(node: Function) -> Any:
-    """The `D` of a node's `Context[D]`, or Any."""
-    return next(iter(get_args(_hint(node, 1))), Any)
+    return SingleNodePlan(
+        plan.shape, {name: row}, plan.drafts, (), plan.needs_loop, plan.takes_context
+    )
 
 
 def _hint(node: Function, place: int | str) -> Any:

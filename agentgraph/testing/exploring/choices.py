@@ -72,7 +72,7 @@ def shown(value: Any) -> str:
 
 
 class Offer:
-    """Lists of values by key. `tool` also stands for `tool:2`, and for the same in any child."""
+    """The values that a test lists for each key. `tool` also stands for `tool:2`, in any child too."""
 
     def __init__(self, name: str = "", lists: Mapping[str, Sequence[Any]] | None = None) -> None:
         self.name = name

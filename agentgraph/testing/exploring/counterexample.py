@@ -44,14 +44,10 @@ class Counterexample(AssertionError):
         self.story = [*(one_line(line, 200) for line in trial.world.story), self._verdict]
         lines = [f"  {number}. {line}" for number, line in enumerate(self.story, 1)]
         if len(lines) > _MOST_LINES:  # the faults and the end matter most
-            lines = [line for line in lines[: -_MOST_LINES // 2] if "FAULT" in line] + [
-                "  ...",
-                *lines[-_MOST_LINES // 2 :],
-            ]
-        lines.insert(
-            0,
-            f"It goes wrong with {counted(self.faults, 'fault')}, found in {counted(trials, 'trial')}:",
-        )
+            half = _MOST_LINES // 2
+            lines = [*(line for line in lines[:-half] if "FAULT" in line), "  ...", *lines[-half:]]
+        faults, tried = counted(self.faults, "fault"), counted(trials, "trial")
+        lines.insert(0, f"It goes wrong with {faults}, found in {tried}:")
         if cut_short:
             lines.append(f"There may be a shorter way, since {' and '.join(cut_short)}.")
         self.picture = Path(tempfile.mkdtemp(prefix="agentgraph-"), "counterexample.svg")
@@ -66,7 +62,7 @@ class Counterexample(AssertionError):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a pytest file that fails until the bug is mended. It imports what `explore` was given."""
-        save_call(Path(path), {**self._arguments, "choices": self.choices}, self.story)
+        _write_test(Path(path), {**self._arguments, "choices": self.choices}, self.story)
 
 
 def _verdict(trial: Trial) -> str:
@@ -84,7 +80,7 @@ def _verdict(trial: Trial) -> str:
 _DEFAULTS_LEFT_OUT = ("max_trials", "max_seconds", "reduce", "sometimes")
 
 
-def save_call(path: Path, arguments: Mapping[str, Any], story: Sequence[str]) -> None:
+def _write_test(path: Path, arguments: Mapping[str, Any], story: Sequence[str]) -> None:
     """Write a new file that calls `explore` with these arguments."""
     source = _Source([arguments["invariant"], arguments["make_deps"], type(arguments["given"])])
     lines = [
@@ -133,11 +129,8 @@ class _Source:
         if type(value) is Log:
             return f"{self.of(Log, where)}({self.of(list(value), where)})"
         if type(value) is dict:
-            return (
-                "{"
-                + ", ".join(f"{self.of(k, where)}: {self.of(v, where)}" for k, v in value.items())
-                + "}"
-            )
+            pairs = (f"{self.of(k, where)}: {self.of(v, where)}" for k, v in value.items())
+            return "{" + ", ".join(pairs) + "}"
         if isinstance(value, BaseModel):
             text = value.model_dump_json(exclude_unset=True, round_trip=True, by_alias=True)
             return f"{self.of(type(value), where)}.model_validate_json({text!a})"

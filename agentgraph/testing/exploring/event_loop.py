@@ -26,9 +26,8 @@ class _Selector(selectors.DefaultSelector):
         self.is_calling: Callable[[], bool] = lambda: False
 
     def select(self, timeout: float | None = None) -> list[Any]:
-        if (
-            self.is_calling() and len(self.get_map()) > 1
-        ):  # an effect has a socket beside the loop's
+        # An effect has a socket beside the loop's own.
+        if self.is_calling() and len(self.get_map()) > 1:
             began, ready = time.monotonic(), super().select(timeout)
             self.clock += time.monotonic() - began
             return ready

@@ -112,10 +112,8 @@ class Trial:
             if first:
                 yield ran_out(first), partial(self._wake_at, run.id, run.wakes_at)
         if self._unsent:
-            yield (
-                f"the user said {shown(self._unsent[0])}" * (len(self._what.inputs) > 1),
-                self._start,
-            )
+            has_turns = len(self._what.inputs) > 1
+            yield f"the user said {shown(self._unsent[0])}" if has_turns else "", self._start
 
     def _answers(self, run: Run[Any], question: Question) -> Iterator[Move]:
         key = full_key(run.record.scopes[question.scope], question.key)
