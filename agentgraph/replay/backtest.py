@@ -105,7 +105,6 @@ class Backtest(Playback):
         self.actions: list[Action] = []
         self.bill = Bill()
         self.stopped: CaseStoppedError | None = None
-        self.nested = _Nested(self, run.store.backend)
         self.policy, self.tools = policy, tools
         began = time.time()
         self.now = lambda: run.record.start.at + time.time() - began
@@ -422,7 +421,7 @@ class Backtest(Playback):
         return bool(vars(last) == vars(run.state))
 
 
-class _Nested(Hooks):
+class Nested(Hooks):
     """The hooks of a run that a case's code starts by itself. The recording has nothing of it."""
 
     is_backtest = True

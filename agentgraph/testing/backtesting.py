@@ -26,7 +26,7 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.storage import standalone_lines
 from agentgraph.journal.summary import as_line, input_text, subject_of
 from agentgraph.models.resolve import settled_auto
-from agentgraph.replay.backtest import Backtest, Policy
+from agentgraph.replay.backtest import Backtest, Nested, Policy
 from agentgraph.replay.missing_deps import Absent
 from agentgraph.stores.base import RunInfo
 from agentgraph.support.functions import Function
@@ -91,6 +91,7 @@ async def abacktest(
     """The async twin of `backtest`."""
     batch = Batch(scorers, trials, concurrency, max_cost, progress)
     runner = Backtester(subject, store, make_deps, Policy(live_reads, reuse_replies, ignore))
+    runner.executor = _CaseExecutor(shares_loop=True)
     return (await batch.run([runner], runner.checked(runs)))[0]
 
 
@@ -114,12 +115,14 @@ class Backtester:
         self._policy = policy
         self._auto = auto or settled_auto.get()
         self._tools, self._spool = _Tools(), _Spool()
+        self.executor: Executor = _CaseExecutor(shares_loop=False)
         self._roots: dict[str, str] = {}
         maker = maker_of(make_deps)
         if isinstance(subject, Graph):
             self._setup, self._deps = None, subject.deps_for(maker, absent=True)
         else:
             self._setup = subject.setup({"deps": maker, "display": "off"})
+            self._todays = self._setup.first_state("", [], {}, durable=False)
         self._tools.learn(self._setup.deps if self._setup else self._deps)
 
     def checked(self, runs: Iterable[Recorded]) -> list[Run[Any] | str]:
@@ -134,7 +137,7 @@ class Backtester:
         return found
 
     async def run(self, item: Any, score: Callable[[CaseResult], Awaitable[None]]) -> CaseResult:
-        executor, id = _CaseExecutor(), item if isinstance(item, str) else item.id
+        executor, id = self.executor, item if isinstance(item, str) else item.id
         recorded: Run[Any] | None
         try:
             recorded, case = await executor.wait_for_store(partial(self._load, item))
@@ -176,7 +179,8 @@ class Backtester:
     ) -> tuple[CaseResult, Run[Any] | None]:
         hooks = Backtest(recorded, self._plan, self._policy, self._tools.copy())
         began, job, error = time.perf_counter(), None, None
-        inside, auto = confined.set(hooks.nested), settled_auto.set(self._auto)
+        inside = confined.set(Nested(hooks, recorded.store.backend))
+        auto = settled_auto.set(self._auto)
         try:
             job = await self._job(hooks, recorded.store, executor)
             await job.on(executor)
@@ -210,9 +214,8 @@ class Backtester:
         if given is None and setup.deps_type is not None:
             given = Absent(setup.deps_type, "deps")
         setup = replace(setup, given=given, deps=replace(setup.deps, objects={}))
-        own = setup.first_state("", [], {}, durable=False)
         for name in ("tools", "functions", "structured", "max_iterations"):
-            setattr(state, name, getattr(own, name))
+            setattr(state, name, getattr(self._todays, name))
         # To get its recorded replies, a turn must leave out what it left out then.
         if not (self._policy.reuse_replies and setup.deps.limits.context_tokens):
             await _restore_history(state, store, executor)
@@ -226,7 +229,17 @@ class Backtester:
 
 
 class _CaseExecutor(Executor):
-    """Spares an agent's own sync nodes a thread, which would cost more than they do."""
+    """Uses no thread for an agent's own sync nodes, nor for the store unless it `shares_loop`.
+
+    A change of thread costs more than either.
+    """
+
+    def __init__(self, shares_loop: bool) -> None:
+        super().__init__()
+        self._shares_loop = shares_loop
+
+    async def wait_for_store(self, fn: Callable[[], T]) -> T:
+        return await super().wait_for_store(fn) if self._shares_loop else fn()
 
     async def call(self, fn: Callable[[], T]) -> T:
         is_own = getattr(fn, "func", None) in (observe, general.finalize)

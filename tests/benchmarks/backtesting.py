@@ -8,9 +8,10 @@ import tracemalloc
 from pathlib import Path
 
 from agentgraph import open_store
+from agentgraph.agent.agent import anew
 from agentgraph.testing import backtest, call
 from agentgraph.testing.report import interval
-from tests.testing.desk import Desk, follower
+from tests.testing.desk import Desk, follower, plan
 
 # The number of turns in each thread.
 SHAPES = {
@@ -45,7 +46,7 @@ class Forgetful(list):
         pass
 
 
-def measure(name, rounds, answer, cases=1000):
+def measure(name, rounds, answer, cases=500):
     with tempfile.TemporaryDirectory() as folder, open_store(Path(folder, "runs.db")) as store:
         desk, model = Desk(store), follower(answer=answer)
         model.requests = Forgetful()
@@ -58,21 +59,30 @@ def measure(name, rounds, answer, cases=1000):
             began = time.process_time()
             assert backtest(agent, ids, store=store).outcomes == {"same": cases}
             rates.append(cases / (time.process_time() - began))
-        for count in (cases // 10, cases // 2):
+        began = time.process_time()
+        for _ in range(cases):
+            anew(agent).run(plan(*rounds))
+        plain = cases / (time.process_time() - began)
+        for count in (cases // 10, cases):
             gc.collect()
             tracemalloc.start()
-            backtest(agent, ids[:count], store=store)
-            peaks.append(f"{tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB for {count}")
+            report = backtest(agent, ids[:count], store=store)
+            gc.collect()
+            kept, peak = (size / 1e6 for size in tracemalloc.get_traced_memory())
+            peaks.append(f"{len(report.results)} cases keep {kept:.1f} MB, and peak at {peak:.1f}")
             tracemalloc.stop()
-    print(f"{name}: {sorted(rates)[1]:.0f} cases a CPU second; peak {', '.join(peaks)}")
+    print(f"{name}: {sorted(rates)[1]:.0f} cases or {plain:.0f} plain runs a CPU second")
+    print(f"    {'; '.join(peaks)}")
 
 
 if __name__ == "__main__":
-    measure("One write", [call("refund", amount=50)], "Done.")
+    email = call("email", to="ada")
+    measure("An answer", [], "Done.")
+    measure("A write and an answer", [email], "Done.")
     measure(
         "A read, an approval and a write", [call("balance"), call("refund", amount=500)], "Done."
     )
-    measure("One write, 20 kB replies", [call("refund", amount=50)], "word " * 4000)
+    measure("A write and a 20 kB answer", [email], "word " * 4000)
     for shape, sizes in SHAPES.items():
         clustered, plain = false_alarms(sizes, 10_000, random.Random(0))
         print(f"{shape}: {clustered:.1%} false alarms, and {plain:.1%} without clustering")
