@@ -299,7 +299,7 @@ def test_a_turn_gets_its_whole_history_under_todays_budget(desk):
 
     def sent(run=turns[-1], **options):
         model = follower(usage=None)
-        assert one(desk.agent(model, **options), run).passed
+        assert one(desk.agent(model, **options), run).problem is None
         return model.requests[0].messages[1:]
 
     assert sent() == agent.history("t", store=desk.store)[:-1]

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 from agentgraph import END, Agent, Graph, RefusedError, node, open_store, tool
 from agentgraph.graphs import refund
+from agentgraph.replay.backtest import _READING
+from agentgraph.stores.base import Backend
 from agentgraph.testing import ScriptedModel, backtest, call
 from tests.kit import Box, Outside, answer, only, tries
 
@@ -398,3 +400,9 @@ def test_a_write_in_a_run_that_the_code_starts_itself_is_a_change(kind):
     run = world.record([("read", 1)])
     result = one(world.graph([(kind, [("idempotent", 1)])]), run, live_reads=True)
     assert (result.change.title, world.written) == ("write: new call", [])
+
+
+def test_each_method_of_a_backend_is_known_to_read_or_to_write():
+    writing = {"create", "last_tick", "claim", "append", "release", "save_snapshot", "post"}
+    writing |= {"request_cancel", "set_target", "delete", "erasing"}
+    assert {name for name in vars(Backend) if not name.startswith("_")} - _READING == writing
