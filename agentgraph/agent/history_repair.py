@@ -114,16 +114,18 @@ def close(state: AgentState, run: Run[Any]) -> AgentState:
     for index in range(state.first, len(messages)) if is_filtered(error) else ():
         if messages[index].role == "user":
             messages[index] = held_to(messages[index], 0)
-    doubts = {effect.name for effect in run.in_doubt}
-    for step in filter(_is_act, [*run.steps, *filter(None, [current])]):
+    doubts, weighed = {effect.name for effect in run.in_doubt}, set[str]()
+    for step in [*run.steps, *filter(None, [current])]:
         for child in step.children:
             done = child.binding_effects()
+            if not _is_act(step):  # which has kept its own account
+                weighed |= {effect.name for effect in done}
             # To call one that was stopped halfway would be to do its first half again.
-            if any(effect.in_doubt for effect in done) or (
+            elif any(effect.in_doubt for effect in done) or (
                 done and step is current and child.current
             ):
                 doubts.add(child.key.partition(":")[0])
-    state.doubts = sorted({*state.doubts, *doubts})
+    state.doubts = sorted({*state.doubts} - weighed | doubts)
     return state
 
 
@@ -201,9 +203,10 @@ def _answer_calls(state: AgentState, current: Step, status: str) -> None:
             if state.is_screened:
                 state.results[call.id] = Message(role="tool", text=_UNCHECKED, tool_call_id=call.id)
         elif effect is None:
-            if key in late or status in _OPEN:
-                open_ = _OPEN["waiting" if children else status]
-                state.refuse(call, TOO_LATE if key in late else open_)
+            if key in late:
+                state.refuse(call, TOO_LATE)
+            elif status in _OPEN:
+                state.refuse(call, _OPEN["waiting" if children else status])
             elif children:
                 done = [effect for child in children for effect in child.binding_effects()]
                 made = already_made(done, is_screened(s.state for c in children for s in c.walk()))

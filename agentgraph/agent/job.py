@@ -39,6 +39,7 @@ from agentgraph.models import Document, Image, Message, Model
 from agentgraph.replay.missing_deps import Absent
 from agentgraph.stores.base import RunInfo
 from agentgraph.support.makers import Maker, fingerprint
+from agentgraph.support.read_only import reader
 from agentgraph.tools.workspace import Meanwhile, join, split
 
 _PASSED_ON = ("key", "tags", "pause_before")  # the options that go to the graph as they are
@@ -472,14 +473,17 @@ async def run_as_child(setup: Setup, ctx: Context[Any], key: str, query: str, qu
     above = passed.agent or deps
     if isinstance(ctx.deps, Model):
         above = replace(above, model=ctx.deps)
-    doubts = passed.doubts if passed.doubts is not None else []
+    # What holds for a turn's tools holds for those of an agent that any of its nodes calls.
+    turn = ctx.top_state if passed.agent else {}
+    doubts = passed.doubts if passed.doubts is not None else list(turn.get("doubts", ()))
+    read_only = turn.get("read_only") is True and not reader.get()
     setup.deps = replace(deps.under(above), limits=limits_below(deps.limits, passed.limits, ctx))
     # What the program's own runs left in the workspace is not for this run's user.
     workspace = conversation.first_workspace if conversation.is_used else conversation.workspace
-    first = setup.first_state(query, [], workspace, ctx.durable, doubts=doubts)
+    first = setup.first_state(query, [], workspace, ctx.durable, doubts=doubts, read_only=read_only)
     # The query identifies the call, so that it goes on after a change to the agent's options.
     first.model_fields_set.intersection_update({"messages"})
-    with passing_down(passed):
+    with passing_down(passed._replace(doubts=list(doubts))):
         is_quiet = quiet or passed.quiet
         state = await ctx.call(key, setup.graph, first, deps=setup.live_deps(), quiet=is_quiet)
     doubts[:] = [name for name in doubts if name in state.doubts]

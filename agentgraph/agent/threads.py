@@ -30,7 +30,7 @@ from agentgraph.journal.events import Turn
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message
 from agentgraph.state.commit import drafts_for
-from agentgraph.stores.base import Query, RunInfo
+from agentgraph.stores.base import RunInfo
 from agentgraph.stores.last_turns import finished_turn
 from agentgraph.support.functions import agree
 from agentgraph.support.secrets import MASK
@@ -170,7 +170,7 @@ def _in_place_of(
 ) -> Thread:
     """The thread of `own`, as a turn that replaces another. Raises if it cannot."""
     thread, id = _thread_of(own), replaced.id if isinstance(replaced, Run) else replaced
-    if not (isinstance(id, str) and store.backend.runs(Query(id=id, thread=thread.name))):
+    if not (isinstance(id, str) and id in store and store.info(id).thread == thread.name):
         raise _no_such_turn(replaced)
     target = store.load(id)
     assert target.record.start.turn is not None

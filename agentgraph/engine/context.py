@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from decimal import Decimal
@@ -356,6 +356,12 @@ class Context(Capability, Generic[D_co]):
             yield
         finally:
             restore(_by_name, token)
+
+    @property
+    def top_state(self) -> Mapping[str, Any]:
+        """The state of the run's own graph as JSON, from any depth, as its last step left it."""
+        state: Mapping[str, Any] = self._attempt.session.record.top.state
+        return state
 
     def repeats_replaced(self, name: str, arguments: Any) -> bool:
         """Whether a replaced turn of this run's thread has already made this irreversible call."""
