@@ -424,10 +424,13 @@ class Exchange:
             answer = as_json(answer, question.schema) if may else None
             if question.answered_by == caller.name and answer != question.answer:
                 raise HTTPException(409, "This question has had another answer.")
+            is_meant = may and said is not CANCELLED
             if question.lost_race:
-                if may and said is not CANCELLED:
+                if is_meant:
                     raise withdrawn(question)
-            elif is_open:  # or else it was sent twice, or someone else has decided
+            # One that comes too late is refused as at any other door. One that was sent twice, or
+            # that someone else has decided, only fetches what followed.
+            elif is_open or (is_meant and not question.answered):
                 gives_up |= said is CANCELLED and not is_denial
                 answers[question.id] = answer
         if gives_up:
