@@ -127,7 +127,7 @@ class Client:
     @as_job
     async def _cancel(self, id: str) -> Run[dict[str, Any]]:
         """Cancel a run. One that a worker has stops before its next effect or step."""
-        run = await in_thread(lambda: self._store.cancel(id))
+        run = await in_thread(self._store.cancel, id)
         await self._tell_temporal(run.id)
         return run
 
@@ -147,11 +147,11 @@ class Client:
 
         After `timeout` seconds this raises `TimeoutError`, and the run goes on.
         """
-        run_id, polling = await in_thread(lambda: self._id(id)), Polling(timeout)
+        run_id, polling = await in_thread(self._id, id), Polling(timeout)
         while True:
-            info = await in_thread(lambda: self._store.info(run_id))
+            info = await in_thread(self._store.info, run_id)
             if not (info.is_due or info.status == "waiting"):
-                run = await in_thread(lambda: self._store.load(run_id))
+                run = await in_thread(self._store.load, run_id)
                 if run.status == info.status:  # unless someone has answered it meanwhile
                     return run
             if polling.has_timed_out:
@@ -174,7 +174,7 @@ class Client:
     @as_job
     async def _obstacle(self, id: str) -> str | None:
         """Why a run that waits for a worker gets none, if Temporal knows of a reason."""
-        info = await in_thread(lambda: self._store.info(id))
+        info = await in_thread(self._store.info, id)
         if info.status != "running" or info.owned or not self._scheduler:
             return None
         return await self._scheduler.obstacle(info.id, info.graph)

@@ -58,7 +58,7 @@ class EmbeddedWorker:
 
         options, store = self._options, self._store
         for schedule in options.schedules if once else ():
-            await in_thread(partial(start_if_due, schedule, store))
+            await in_thread(start_if_due, schedule, store)
         with loop_for_runs() as loop:
             advancer = Advancer(
                 options.subjects, store, options.slice_seconds, options.listeners, loop
@@ -72,7 +72,7 @@ class EmbeddedWorker:
                     stirred.clear()
                     busy = [info for info, _ in self._slices.values()]
                     try:
-                        due = await in_thread(partial(self._due, busy, self._skipped(once)))
+                        due = await in_thread(self._due, busy, self._skipped(once))
                     except StoreError as error:
                         if once:
                             raise

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import takewhile
 from math import inf
 from typing import Any, NoReturn
@@ -138,7 +138,7 @@ async def keep_schedule(
     """Start a run at each tick, and pass its id to `started`, until cancelled."""
     while True:
         try:
-            run_id, due = await in_thread(partial(start_if_due, schedule, store))
+            run_id, due = await in_thread(start_if_due, schedule, store)
             if run_id:
                 await started(run_id)
         except Exception as error:

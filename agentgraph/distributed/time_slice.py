@@ -124,7 +124,7 @@ class Advancer:
 
     async def look(self, run_id: str) -> RunInfo | None:
         """Read a run's row, or give None if it was deleted."""
-        found = await in_thread(partial(self._store.backend.runs, Query(id=run_id)))
+        found = await in_thread(self._store.backend.runs, Query(id=run_id))
         return found[0] if found else None
 
     @asynccontextmanager

@@ -3,7 +3,6 @@
 from base64 import b64encode
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
-from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, HTTPException, Query, Request, Response
@@ -105,7 +104,7 @@ def add_ai_sdk(router: APIRouter, chat: Chat) -> None:
     @router.get(path + "/{thread:path}/stream", **RESUMES)
     async def resume_stream(request: Request, thread: str) -> Response:
         """The thread's last turn from its beginning, for `useChat({ resume: true })`."""
-        last = await in_thread(partial(chat.under_way, request.state.caller, thread))
+        last = await in_thread(chat.under_way, request.state.caller, thread)
         if last is None:
             return Response(status_code=204)
         (exchange := Exchange(chat, request.state.caller)).join(*last)
@@ -119,8 +118,9 @@ def add_ai_sdk(router: APIRouter, chat: Chat) -> None:
         limit: Annotated[int, Query(ge=1, le=200)] = 50,
     ) -> Response:
         """The messages of the thread's last `limit` turns, for `useChat({ messages })`."""
-        read = partial(_history, chat, request.state.caller, thread, before, limit)
-        return json_response(await in_thread(read))
+        return json_response(
+            await in_thread(_history, chat, request.state.caller, thread, before, limit)
+        )
 
 
 def _request(body: UIRequest) -> ChatRequest:

@@ -269,9 +269,7 @@ def _add_start(router: APIRouter, service: Service, served: Served, chat: Chat |
             ]
             options |= chat.checked_input(given, files)
         if "replace" in options:
-            options["replace"] = (
-                await in_thread(partial(service.own_run, caller, body.replace))
-            ).id
+            options["replace"] = (await in_thread(service.own_run, caller, body.replace)).id
         return Accepted(
             id=await service.start(served, caller, given, [key] if key else [], **options)
         )
@@ -288,21 +286,21 @@ def _add_threads(router: APIRouter, chat: Chat) -> None:
     @router.get(path, responses={200: {"model": Threads}})
     async def threads(request: Request, offset: Offset = 0, limit: Limit = 50) -> Response:
         """Your threads, newest first."""
-        read = partial(chat.threads, request.state.caller, offset, limit)
-        return json_response(await in_thread(read))
+        return json_response(await in_thread(chat.threads, request.state.caller, offset, limit))
 
     @router.get(path + "/{thread:path}", responses={200: {"model": History}})
     async def messages(
         request: Request, thread: str, before: RunId | None = None, limit: Limit = 50
     ) -> Response:
         """The messages of the thread's last `limit` turns, oldest first."""
-        read = partial(chat.messages, request.state.caller, thread, before, limit)
-        return json_response(await in_thread(read))
+        return json_response(
+            await in_thread(chat.messages, request.state.caller, thread, before, limit)
+        )
 
     @router.delete(path + "/{thread:path}", status_code=204, response_class=Response)
     async def delete(request: Request, thread: str) -> None:
         """Delete the thread, unless a turn is under way or has a call in doubt."""
-        await in_thread(partial(chat.delete, request.state.caller, thread))
+        await in_thread(chat.delete, request.state.caller, thread)
 
 
 def _add_runs(router: APIRouter, service: Service) -> None:
@@ -323,7 +321,7 @@ def _add_runs(router: APIRouter, service: Service) -> None:
     @router.get("/runs/{id}", responses={200: {"model": reduce(or_, views)}})
     async def show(request: Request, id: str) -> Response:
         """A run's status, output and questions."""
-        return json_response(await in_thread(partial(service.view, request.state.caller, id)))
+        return json_response(await in_thread(service.view, request.state.caller, id))
 
     @router.get("/runs/{id}/events", **RESUMES)
     async def events(
@@ -332,7 +330,7 @@ def _add_runs(router: APIRouter, service: Service) -> None:
         last_event_id: Annotated[str, Header(pattern=r"^(-1|[0-9]{1,15}(\.[0-9]{1,9})?)$")] = "-1",
     ) -> Response:
         """Server-sent events until the run stops, or 204 if you have had that stop."""
-        info = await in_thread(partial(service.own_run, request.state.caller, id))
+        info = await in_thread(service.own_run, request.state.caller, id)
         served, last = service.served[info.graph], int(last_event_id.partition(".")[0])
         read_next = partial(service.store.backend.read, info.id, last + 1, last + 2)
         if last >= 0 and not info.is_due and await in_thread(read_next) == []:
@@ -342,7 +340,7 @@ def _add_runs(router: APIRouter, service: Service) -> None:
     @router.get("/questions", responses={200: {"model": Inbox}})
     async def questions(request: Request, offset: Offset = 0) -> Response:
         """The questions that you may answer."""
-        return json_response(await in_thread(partial(service.inbox, request.state.caller, offset)))
+        return json_response(await in_thread(service.inbox, request.state.caller, offset))
 
     @router.post("/runs/{id}/answers", status_code=202)
     async def answer(
@@ -389,7 +387,7 @@ async def _events(
     try:
         start = 0
         if after[0] > 0 and not served.shown_tools:
-            start = await in_thread(partial(step_before, service.store.backend, id, after[0]))
+            start = await in_thread(step_before, service.store.backend, id, after[0])
         async with aclosing(service.follow(id, start)) as events:
             async for event in events:
                 for index, item in enumerate(feed.items_for(event)):
@@ -441,7 +439,7 @@ def _authenticated_route(
         found = await settled(
             authenticate(request)
             if is_async(authenticate)
-            else await in_thread(partial(authenticate, request))
+            else await in_thread(authenticate, request)
         )
         if found is None:
             raise HTTPException(401, "Sign in first.", {"WWW-Authenticate": "Bearer"})

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from hashlib import sha256
 from itertools import islice, takewhile
 from typing import Any, Literal
@@ -275,15 +275,13 @@ class Exchange:
     async def take(self, request: ChatRequest, files: dict[str, Any]) -> None:
         """Store the request's answers, or its message and `files`, unless a copy of it has done so."""
         message = request.message
-        last = await in_thread(partial(self._chat.last_turn, self._caller, request.thread))
+        last = await in_thread(self._chat.last_turn, self._caller, request.thread)
         if not (request.answers or request.results):
             if message is None or not (message.text or message.files):
                 raise HTTPException(422, "messages must end with a message from the user.")
             return await self._send(request, message, files, last)
-        run, answers = await in_thread(partial(self._answered, request, last))
-        if message is not None and await in_thread(
-            partial(self._is_new, request, message, run, last)
-        ):
+        run, answers = await in_thread(self._answered, request, last)
+        if message is not None and await in_thread(self._is_new, request, message, run, last):
             # Typed in the place of an answer, it withdraws the question.
             is_dismissed = all(answer is CANCELLED for _, answer in answers)
             if not is_dismissed:
@@ -305,21 +303,19 @@ class Exchange:
         options = files | {"front_end": self._chat.front_end(request, message.id, digest)}
         replaced = None
         if interrupts is None:
-            replaced = await in_thread(partial(self._replaced, request, message, last))
-        if replaced is not None and await in_thread(
-            partial(self._is_repeat, request, digest, replaced)
-        ):
+            replaced = await in_thread(self._replaced, request, message, last)
+        if replaced is not None and await in_thread(self._is_repeat, request, digest, replaced):
             return self.join(replaced.id)
         # Where no attempt is named, the same request may come again for each new reply.
         is_named = request.attempt or request.intent == "send"
         key = [request.thread, digest if is_named or not replaced else digest + replaced.id]
         served = self._chat.served
-        if first := await in_thread(partial(self._service.keyed, served, self._caller, key)):
+        if first := await in_thread(self._service.keyed, served, self._caller, key):
             return self.join(first)
         if replaced:
             options["replace"] = replaced.id
         elif interrupts is None and last:
-            interrupts = await in_thread(partial(self._interrupts, request, last))
+            interrupts = await in_thread(self._interrupts, request, last)
         options |= {"if_busy": "interrupt"} if interrupts else {}
         id = await self._service.start(
             served, self._caller, message.text, key, request.thread, **options
@@ -418,7 +414,7 @@ class Exchange:
             if _is_own_tool(question):
                 results |= {str(question.event): said} if is_open else {}
                 continue
-            may = await in_thread(partial(allows, caller.may_answer, run, question))
+            may = await in_thread(allows, caller.may_answer, run, question)
             is_denial = said is CANCELLED and may and is_approval(question)
             answer = False if is_denial else None if said is CANCELLED else said
             answer = as_json(answer, question.schema) if may else None
@@ -440,7 +436,7 @@ class Exchange:
         for event, text in results.items():
             self._chat.checked_input(text, ())
             await service.act(caller, run, Send(event, text, event), caller.max_runs)
-        shown = await in_thread(partial(_shown_waits, caller, run, ids))
+        shown = await in_thread(_shown_waits, caller, run, ids)
         reply = _Reply(self._chat.served, run.id, shown, request.seen, stop.seq)
         self._follow(reply, is_own=bool(answers or results))
 
@@ -448,7 +444,7 @@ class Exchange:
         try:
             await self._service.answer(self._caller, run.id, answers)
         except ConflictError:  # a copy of this request may have been just ahead
-            now = (await in_thread(partial(self._chat.store.load, run.id))).record.questions
+            now = (await in_thread(self._chat.store.load, run.id)).record.questions
             given = {id: (now[id].answered_by, now[id].answer) for id in answers}
             if given != {id: (self._caller.name, answer) for id, answer in answers.items()}:
                 raise
@@ -463,7 +459,7 @@ class Exchange:
                     async for event in events:
                         for item in reply.items_for(event):
                             yield item
-                for item in await in_thread(partial(self._ending, reply)):
+                for item in await in_thread(self._ending, reply):
                     if item[0] != "stop" or reply is self._replies[-1]:
                         yield item
         except AgentGraphError as error:
@@ -486,7 +482,7 @@ class Exchange:
         unread = [id for id in ids if id in chat.abandoned and id not in chat.readers]
         chat.abandoned.difference_update(unread)
         for id in unread if is_abandoned and not self._service.is_stopping else ():
-            await in_thread(partial(self._stop, id))
+            await in_thread(self._stop, id)
 
     def _stop(self, id: str) -> None:
         with suppress(AgentGraphError):  # it has just ended, or was deleted

@@ -166,7 +166,7 @@ class Service:
         self.start_worker()
         try:
             async with asyncio.timeout(_HEALTH_SECONDS):
-                await in_thread(partial(self.store.backend.runs, Query(limit=1)))
+                await in_thread(self.store.backend.runs, Query(limit=1))
         except (StoreError, TimeoutError):
             return False
         return True
@@ -192,10 +192,10 @@ class Service:
     ) -> str:
         """Store a run, or find the one that has this `key`, and give its id."""
         name = partial(self.stored_name, served.name, caller, is_starting=True)
-        options |= {"key": await in_thread(partial(name, "key", *key))} if key else {}
-        options |= {"thread": await in_thread(partial(name, "thread", thread))} if thread else {}
+        options |= {"key": await in_thread(name, "key", *key)} if key else {}
+        options |= {"thread": await in_thread(name, "thread", thread)} if thread else {}
         # A repeat adds no run, so it needs no room.
-        is_repeat = bool(key) and bool(await in_thread(partial(self._runs, key=options["key"])))
+        is_repeat = bool(key) and bool(await in_thread(self._runs, key=options["key"]))
         async with AsyncExitStack() as held:
             if not is_repeat:
                 await held.enter_async_context(self._room(caller, caller.max_runs))
@@ -261,13 +261,13 @@ class Service:
             room = limit - self._starting[owner]
             self._starting[owner] += 1
             try:
-                if room > 0 and not await in_thread(partial(are_under_way, room)):
+                if room > 0 and not await in_thread(are_under_way, room):
                     yield
                     return
             finally:
                 self._starting -= Counter([owner])
             # A run that holds a place may be in the store already, so only the store can refuse.
-            if await in_thread(partial(are_under_way, limit)):
+            if await in_thread(are_under_way, limit):
                 whose = "runs" if owner is None else "of your runs"
                 raise HTTPException(
                     429,
@@ -368,8 +368,8 @@ class Service:
 
     async def answer(self, caller: Caller, id: str, answers: Mapping[str, Any]) -> str:
         """Store the caller's answers, if each is theirs to give, and give the run's id."""
-        run, answers = await in_thread(partial(self.load, caller, id)), dict(answers)
-        record = await in_thread(partial(run.record_with, answers))
+        run, answers = await in_thread(self.load, caller, id), dict(answers)
+        record = await in_thread(run.record_with, answers)
         for question in map(record.questions.get, answers):
             if question is None or not question.is_for_a_person:
                 raise HTTPException(
@@ -377,18 +377,18 @@ class Service:
                     "The body must have only ids of this run's questions, each with its answer.",
                 )
             answer = answers[question.id] = as_json(answers[question.id], question.schema)
-            if reason := await in_thread(partial(objection, caller, run, question, answer)):
+            if reason := await in_thread(objection, caller, run, question, answer):
                 raise HTTPException(403, reason)
         limit = caller.max_runs if owns(caller, run) else None
         return await self.act(caller, run, Answer(answers, caller.name), limit)
 
     async def send(self, caller: Caller, id: str, name: str, value: Any, key: str | None) -> str:
         """Store an event for the caller's own run, and give its id."""
-        info = await in_thread(partial(self.own_run, caller, id))
+        info = await in_thread(self.own_run, caller, id)
         # With the agents' own event, a caller could put any message into the history.
         if name == STEER or not await self._allows(caller.may_send, info, name):
             raise HTTPException(403, "You may not send this event.")
-        run = await in_thread(partial(self.store.load, info.id))
+        run = await in_thread(self.store.load, info.id)
         try:
             value = as_json(value, {})
         except HTTPException:  # only the type that the run waits for can tell what a long number is
@@ -401,27 +401,27 @@ class Service:
         """Hand an action to the workers, unless the caller has `limit` other runs under way."""
         await in_thread(lambda: action.check(run, self.store.info(run.id)))
         async with self._room(caller, limit, waking=run.id):
-            await in_thread(partial(action.by_workers, run, self.client))
+            await in_thread(action.by_workers, run, self.client)
         self._nudge_worker()
         return run.id
 
     async def cancel(self, caller: Caller, id: str) -> str:
         """Cancel the caller's own run, and give its id."""
-        info = await in_thread(partial(self.own_run, caller, id))
+        info = await in_thread(self.own_run, caller, id)
         is_a_turn = isinstance(self.served[info.graph].subject, Agent)
         if not (is_a_turn or await self._allows(caller.may_cancel, info)):
             raise HTTPException(403, "You may not cancel this run.")
-        await in_thread(partial(cancel, self.store, info.id, self.client))
+        await in_thread(cancel, self.store, info.id, self.client)
         return info.id
 
     async def recover(self, caller: Caller, id: str) -> str:
         """Try the caller's own failed turn again, and give its id."""
-        info = await in_thread(partial(self.own_run, caller, id))
+        info = await in_thread(self.own_run, caller, id)
         if not isinstance(self.served[info.graph].subject, Agent):
             raise HTTPException(403, "You may try only an agent's turn again.")
         if info.status != "failed":  # whoever cancelled one may have had a reason
             raise HTTPException(409, f"Run {info.id} is {info.status}, and has not failed.")
-        run = await in_thread(partial(self.store.load, info.id))
+        run = await in_thread(self.store.load, info.id)
         async with self._room(None, self._max_runs):
             return await self.act(caller, run, Recover(), caller.max_runs)
 

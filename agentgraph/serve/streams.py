@@ -260,9 +260,7 @@ class Follower:
                 if events:
                     has_more, has_stopped = reader.last > events[-1].seq, _is_the_end(events[-1])
                 else:
-                    events, has_more, has_stopped = await in_thread(
-                        partial(self._read, reader, id, seq)
-                    )
+                    events, has_more, has_stopped = await in_thread(self._read, reader, id, seq)
                 for event in events:
                     yield event
                 seq += len(events)

@@ -13,8 +13,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Outcome = tuple[T, BaseException | None]
 """Boxed, because a future cannot carry every exception (StopIteration, KeyboardInterrupt)."""
@@ -114,9 +115,9 @@ def start_in_thread(
     return future
 
 
-async def in_thread(fn: Callable[[], T]) -> T:
-    """The result of `fn`, run in another thread."""
-    return unbox(await start_in_thread(fn))
+async def in_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call `fn` with these arguments in another thread, and give its result."""
+    return unbox(await start_in_thread(lambda: fn(*args, **kwargs)))
 
 
 async def seen_through(fn: Callable[[], T]) -> T:

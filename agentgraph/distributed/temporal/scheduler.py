@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from hashlib import sha256
 
 from temporalio.api.enums.v1 import TaskQueueType
@@ -72,11 +71,11 @@ class Scheduler:
 
     async def tell(self, run_id: str) -> None:
         """Have Temporal act on a run's stored requests, and note in the store that it was told."""
-        if state := await in_thread(partial(self.backend.lease_state, run_id)):
+        if state := await in_thread(self.backend.lease_state, run_id):
             # A new run needs the hint too, since it may have a deleted run's key and workflow.
             await self.schedule(run_id, state.graph, state.party, hint=True)
             if state.untold is not None:
-                await in_thread(partial(self.backend.mark_told, run_id, state.untold))
+                await in_thread(self.backend.mark_told, run_id, state.untold)
 
     async def schedule(self, run_id: str, graph: str, party: str, *, hint: bool) -> None:
         """See that the run has an open workflow. With `hint`, one that waits looks again at once.

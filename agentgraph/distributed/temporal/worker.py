@@ -107,7 +107,7 @@ class TemporalWorker:
             return Verdict("go on")
         if info and info.thread is not None:
             # Only a thread's first queued turn polls, or a long line would take up every slot.
-            first = await in_thread(partial(self._scheduler.backend.first_queued, info))
+            first = await in_thread(self._scheduler.backend.first_queued, info)
             if run and run.status == "running":
                 return Verdict("wait", due_in=_IN_LINE_SECONDS if first == info.id else None)
             if first and first != info.id:
@@ -117,7 +117,7 @@ class TemporalWorker:
             return Verdict("end")
         if slice.must_leave:
             return Verdict("go on")
-        return await in_thread(partial(self._verdict_from_store, slice.run_id, epoch))
+        return await in_thread(self._verdict_from_store, slice.run_id, epoch)
 
     def _verdict_from_store(self, run_id: str, epoch: int) -> Verdict:
         """The store knows of other owners, and of events that came meanwhile."""
@@ -191,7 +191,7 @@ async def _attend(advancer: Advancer, slice: TimeSlice, verdict: asyncio.Task[Ve
             # If Temporal has merely lost faith, an effect under way still deserves to be stored.
             slice.is_dismissed = True
             if activity.is_worker_shutdown():
-                await in_thread(partial(advancer.give_up, slice))
+                await in_thread(advancer.give_up, slice)
                 verdict.cancel()
                 raise
         if not verdict.done():
