@@ -3,9 +3,9 @@
 from base64 import b64encode
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel, ConfigDict, StrictBool
 from pydantic.alias_generators import to_camel
 from pydantic_core import from_json, to_json
@@ -16,6 +16,7 @@ from agentgraph.serve.callers import Caller
 from agentgraph.serve.chat import Chat, ChatRequest, Exchange, UserMessage
 from agentgraph.serve.served import Name, RunId
 from agentgraph.serve.streams import RESUMES, STREAMS, EventStream, Item, json_response
+from agentgraph.serve.threads import Limit, Threads
 from agentgraph.support.threads import in_thread
 
 _HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
@@ -104,7 +105,7 @@ def add_ai_sdk(router: APIRouter, chat: Chat) -> None:
     @router.get(path + "/{thread:path}/stream", **RESUMES)
     async def resume_stream(request: Request, thread: str) -> Response:
         """The thread's last turn from its beginning, for `useChat({ resume: true })`."""
-        last = await in_thread(chat.under_way, request.state.caller, thread)
+        last = await in_thread(chat.threads.under_way, request.state.caller, thread)
         if last is None:
             return Response(status_code=204)
         (exchange := Exchange(chat, request.state.caller)).join(*last)
@@ -112,14 +113,11 @@ def add_ai_sdk(router: APIRouter, chat: Chat) -> None:
 
     @router.get(path + "/{thread:path}/messages", responses={200: {"model": UIHistory}})
     async def ui_messages(
-        request: Request,
-        thread: str,
-        before: RunId | None = None,
-        limit: Annotated[int, Query(ge=1, le=200)] = 50,
+        request: Request, thread: str, before: RunId | None = None, limit: Limit = 50
     ) -> Response:
         """The messages of the thread's last `limit` turns, for `useChat({ messages })`."""
         return json_response(
-            await in_thread(_history, chat, request.state.caller, thread, before, limit)
+            await in_thread(_history, chat.threads, request.state.caller, thread, before, limit)
         )
 
 
@@ -265,13 +263,15 @@ def _metadata(run: dict[str, Any]) -> dict[str, Any]:
 
 
 def _history(
-    chat: Chat, caller: Caller, thread: str, before: str | None, limit: int
+    threads: Threads, caller: Caller, thread: str, before: str | None, limit: int
 ) -> dict[str, Any]:
     """A page of a thread as `useChat` would hold it. A thread that has not begun has no messages."""
     turns, next = (
-        chat.page(caller, thread, before, limit) if chat.last_turn(caller, thread) else ([], None)
+        threads.page(caller, thread, before, limit)
+        if threads.last_turn(caller, thread)
+        else ([], None)
     )
-    messages = [one for run in turns for one in _messages(chat.transcript(caller, run))]
+    messages = [one for run in turns for one in _messages(threads.transcript(caller, run))]
     return {"messages": messages, "next": next}
 
 

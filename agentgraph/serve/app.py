@@ -16,7 +16,7 @@ from collections.abc import (
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import partial, reduce
 from operator import or_
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import (
     APIRouter,
@@ -25,7 +25,6 @@ from fastapi import (
     FastAPI,
     Header,
     HTTPException,
-    Query,
     Request,
     Response,
 )
@@ -45,9 +44,10 @@ from agentgraph.serve.ai_sdk import add_ai_sdk
 from agentgraph.serve.attachments import Attachment
 from agentgraph.serve.callers import Caller
 from agentgraph.serve.chat import Chat
-from agentgraph.serve.served import RunId, Served
+from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service, as_refusal
 from agentgraph.serve.streams import RESUMES, EventStream, Feed, json_response
+from agentgraph.serve.threads import Offset, add_threads
 from agentgraph.state.codec import check_depth
 from agentgraph.stores.base import impatient
 from agentgraph.stores.loading import step_before
@@ -90,35 +90,6 @@ class Inbox(BaseModel):
     next: int | None
 
 
-class Threads(BaseModel):
-    """`next` is the `offset` of the next page, if there is one."""
-
-    class Thread(BaseModel):
-        """`status` is its last turn's, or `paused` while any is. `title` is its first message."""
-
-        thread: str
-        status: Status
-        title: str
-
-    threads: list[Thread]
-    next: int | None
-
-
-class History(BaseModel):
-    """`next` is the `before` of the page with earlier messages, if there is one."""
-
-    class Said(BaseModel):
-        """A message, and the turn that it belongs to."""
-
-        id: str
-        role: Literal["user", "assistant", "tool"]
-        text: str
-        run: str
-
-    messages: list[Said]
-    next: str | None
-
-
 class Refusal(BaseModel):
     """Why the request was refused, in words or for each bad field."""
 
@@ -142,8 +113,6 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
         "503": "The store cannot be reached, or the server is stopping.",
     }.items()
 }
-Offset = Annotated[int, Query(ge=0, le=10**9)]
-Limit = Annotated[int, Query(ge=1, le=200)]
 
 
 def make_app(
@@ -225,8 +194,9 @@ def make_app(
         if isinstance(one.subject, Agent):
             chat = Chat(service, one, max_body, max_files)
             _add_start(with_files, service, one, chat)
-            for add in (_add_threads, add_ag_ui, add_ai_sdk):
-                add(with_files, chat)
+            add_threads(with_files, chat.threads)
+            add_ag_ui(with_files, chat)
+            add_ai_sdk(with_files, chat)
         else:
             _add_start(plain, service, one, None)
     _add_runs(plain, service)
@@ -278,29 +248,6 @@ def _add_start(router: APIRouter, service: Service, served: Served, chat: Chat |
     router.post(f"/{served.name}/runs", status_code=202, summary=f"Start a run of {served.name}")(
         start
     )
-
-
-def _add_threads(router: APIRouter, chat: Chat) -> None:
-    path = f"/{chat.served.name}/threads"
-
-    @router.get(path, responses={200: {"model": Threads}})
-    async def threads(request: Request, offset: Offset = 0, limit: Limit = 50) -> Response:
-        """Your threads, newest first."""
-        return json_response(await in_thread(chat.threads, request.state.caller, offset, limit))
-
-    @router.get(path + "/{thread:path}", responses={200: {"model": History}})
-    async def messages(
-        request: Request, thread: str, before: RunId | None = None, limit: Limit = 50
-    ) -> Response:
-        """The messages of the thread's last `limit` turns, oldest first."""
-        return json_response(
-            await in_thread(chat.messages, request.state.caller, thread, before, limit)
-        )
-
-    @router.delete(path + "/{thread:path}", status_code=204, response_class=Response)
-    async def delete(request: Request, thread: str) -> None:
-        """Delete the thread, unless a turn is under way or has a call in doubt."""
-        await in_thread(chat.delete, request.state.caller, thread)
 
 
 def _add_runs(router: APIRouter, service: Service) -> None:

@@ -7,33 +7,29 @@ Nothing of a front end's history is believed: its ids only say which stored turn
 
 import logging
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from itertools import islice, takewhile
 from typing import Any, Literal
-from urllib.parse import unquote
 
 from fastapi import HTTPException
 from pydantic_core import to_json
 
 from agentgraph import AgentGraphError, ConflictError, Question, Run, RunInfo
-from agentgraph.agent.history_repair import close, state_from
 from agentgraph.agent.react import FINAL_ANSWER
-from agentgraph.agent.state import FRONT_END, FrontEnd
-from agentgraph.agent.threads import previous_of
+from agentgraph.agent.state import FrontEnd
 from agentgraph.engine.answers import withdrawn
-from agentgraph.journal import events as ev
 from agentgraph.models import ToolSpec
 from agentgraph.serve.attachments import Attachment, checked_files
-from agentgraph.serve.callers import OWNER, Caller, allows, own_name, owns
+from agentgraph.serve.callers import Caller, allows
+from agentgraph.serve.replies import Reply, call_id_of, is_front_end_call, shown_waits, stops_of
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service, as_json, as_refusal
-from agentgraph.serve.streams import Feed, Item, messages_added_by
-from agentgraph.stores.base import ENDED
-from agentgraph.support.secrets import redact
+from agentgraph.serve.streams import Item
+from agentgraph.serve.threads import Threads, front_end_of
 from agentgraph.support.threads import in_thread
 from agentgraph.targets.actions import Send
 from agentgraph.tools.tool import LEGAL_NAME
@@ -41,7 +37,6 @@ from agentgraph.view.conversation import is_approval
 
 CANCELLED: Any = object()
 """The answer to a question that the user has dismissed."""
-NO_RESULT = "No result."
 _LONGEST_ID = 200
 _STOPPING = "The server is restarting. The turn goes on, so reload the page to see it."
 
@@ -93,7 +88,7 @@ class Chat:
     def __init__(self, service: Service, served: Served, max_text: int, max_files: int) -> None:
         self.service = service
         self.served = served
-        self.store = service.store
+        self.threads = Threads(service, served)
         self.readers: Counter[str] = Counter()  # the open requests of each turn
         self.abandoned: set[str] = set()  # turns that only a repeat of their request still reads
         self._max_text = max_text
@@ -144,109 +139,6 @@ class Chat:
             )
         return FrontEnd(message, digest, request.context, tuple(request.tools))
 
-    def threads(self, caller: Caller, offset: int, limit: int) -> dict[str, Any]:
-        """A page of the caller's threads, newest first."""
-        name, tags = self.served.name, {OWNER: caller.name, **caller.tags}
-        page = self.store.threads(graph=name, tags=tags, limit=limit + 1, offset=offset)
-        prefixes = {own_name(name, caller, with_tags=one) for one in (False, True)}
-        threads = [
-            {"thread": unquote(parts[2]), "status": info.status, "title": self._title(info)}
-            for info in page[:limit]
-            if (parts := str(info.thread).rpartition("/"))[0] in prefixes and owns(caller, info)
-        ]
-        return {"threads": threads, "next": offset + limit if page[limit:] else None}
-
-    def _title(self, info: RunInfo) -> str:
-        if info.turn == 1 and info.status != "paused":  # so it is the only turn
-            return info.subject
-        [last] = self.store.runs(thread=info.thread, limit=1)
-        title: str = self.store.load(last.id).record.top.state["thread"].get("title", "")
-        first = (last.turn or 1) - 1
-        return title or self.store.runs(thread=info.thread, offset=first, limit=1)[0].subject
-
-    def last_turn(self, caller: Caller, thread: str) -> RunInfo | None:
-        """The last turn of the caller's thread, if it has any."""
-        name = self.service.stored_name(self.served.name, caller, "thread", thread)
-        last = next(iter(self.store.runs(thread=name, limit=1)), None)
-        # One with no owner was begun for them by the app's own code.
-        is_theirs = last and (owns(caller, last) or OWNER not in last.tags)
-        return last if last and is_theirs and last.graph == self.served.name else None
-
-    def under_way(self, caller: Caller, thread: str) -> tuple[str, bool] | None:
-        """The thread's last turn if it has not stopped, and whether a front end began it."""
-        last = self.last_turn(caller, thread)
-        return (
-            (last.id, bool(_front_end(self.store.load(last.id)))) if last and last.is_due else None
-        )
-
-    def _existing(self, caller: Caller, thread: str) -> RunInfo:
-        if (last := self.last_turn(caller, thread)) is None:
-            raise HTTPException(404, "There is no such thread.")
-        return last
-
-    def line(self, id: str | None) -> Iterator[Run[Any]]:
-        """The turns of a history, from this one back to the first."""
-        while id is not None:
-            yield (run := self.service.typed(self.served.name, id))
-            id = previous_of(run)
-
-    def page(
-        self, caller: Caller, thread: str, before: str | None, limit: int
-    ) -> tuple[list[Run[Any]], str | None]:
-        """A thread's last turns `before` one, oldest first, and the `before` of the next page."""
-        last = self._existing(caller, thread)
-        id: str | None = last.id
-        if before is not None:
-            if not (before in self.store and self.store.info(before).thread == last.thread):
-                raise HTTPException(422, "before must be the id of one of this thread's turns.")
-            id = previous_of(self.store.load(before))
-        turns = list(islice(self.line(id), limit))[::-1]
-        return turns, turns[0].id if turns and previous_of(turns[0]) else None
-
-    def transcript(self, caller: Caller, run: Run[Any]) -> Iterator[Item]:
-        """All that the caller sees of a stored turn. It begins with a `user` item for each message."""
-        state, said = run.record.top.state_before(0), run.record.top.state
-        id = _front_end(run).get("message") or f"{run.id}.user"
-        # A message that steered an earlier turn is among that one's additions.
-        for message in state["messages"][state["first"] :][:1]:
-            yield "user", message | {"id": id}
-        for number, text in enumerate(said.get("additions", ())):
-            yield "user", {"id": f"{run.id}.user{number}", "text": text}
-        reply = _Reply(self.served, run.id, _shown_waits(caller, run, with_own_tools=True))
-        for event in run.record.events:
-            yield from reply.items_for(event)
-        yield from reply.ending(self.service, caller, run)
-
-    def messages(
-        self, caller: Caller, thread: str, before: str | None, limit: int
-    ) -> dict[str, Any]:
-        """A page of the texts in a thread, and of the tools' results that the caller may see."""
-        (turns, next), messages = self.page(caller, thread, before, limit), []
-        for run in turns:
-            shown: dict[str, tuple[str, list[str]]] = {}
-            for kind, data in self.transcript(caller, run):
-                if role := {"user": "user", "text": "assistant", "result": "tool"}.get(kind):
-                    shown.setdefault(data["id"], (role, []))[1].append(data.get("text", ""))
-                elif kind == "retract":
-                    shown.pop(data["id"], None)
-            messages += [
-                {"id": id, "role": role, "text": "".join(pieces), "run": run.id}
-                for id, (role, pieces) in shown.items()
-            ]
-        return {"messages": messages, "next": next}
-
-    def delete(self, caller: Caller, thread: str) -> None:
-        """Delete the caller's thread, unless it has the only record of a call that is in doubt."""
-        name = str(self._existing(caller, thread).thread)
-        for info in self.store.runs(thread=name):
-            if info.owned:
-                raise HTTPException(409, f"Run {info.id} is under way. Cancel it first.")
-            if self.store.load(info.id).in_doubt:
-                raise HTTPException(
-                    409, f"A call in run {info.id} may or may not have taken effect, so it is kept."
-                )
-        self.store.delete_thread(name, wait=False)
-
 
 class Exchange:
     """One request of a front end, and the items of its response."""
@@ -255,15 +147,15 @@ class Exchange:
         self._chat = chat
         self._service = chat.service
         self._caller = caller
-        self._replies: list[_Reply] = []
+        self._replies: list[Reply] = []
         self._own: set[str] = set()  # the turns that this request has set going
         self._reading: list[str] = []
 
     def join(self, id: str, is_own: bool = False) -> None:
         """Have the response follow a turn from its beginning. Closing it stops one that `is_own`."""
-        self._follow(_Reply(self._chat.served, id), is_own)
+        self._follow(Reply(self._chat.served, id), is_own)
 
-    def _follow(self, reply: "_Reply", is_own: bool) -> None:
+    def _follow(self, reply: Reply, is_own: bool) -> None:
         self._replies.append(reply)
         self._own |= {reply.run_id} if is_own else set()
 
@@ -275,7 +167,7 @@ class Exchange:
     async def take(self, request: ChatRequest, files: dict[str, Any]) -> None:
         """Store the request's answers, or its message and `files`, unless a copy of it has done so."""
         message = request.message
-        last = await in_thread(self._chat.last_turn, self._caller, request.thread)
+        last = await in_thread(self._chat.threads.last_turn, self._caller, request.thread)
         if not (request.answers or request.results):
             if message is None or not (message.text or message.files):
                 raise HTTPException(422, "messages must end with a message from the user.")
@@ -326,7 +218,7 @@ class Exchange:
         self, request: ChatRequest, message: UserMessage, last: RunInfo | None
     ) -> Run[Any] | None:
         """The turn whose place the message takes, if any."""
-        line = self._chat.line(last.id if last else None)
+        line = self._chat.threads.line(last.id if last else None)
         if request.intent == "send":
             return next((run for run in islice(line, 1) if _has_id(run, message.ids)), None)
         unseen = []
@@ -334,7 +226,7 @@ class Exchange:
             if _has_id(run, message.ids):
                 return run
             if _has_id(run, request.known) or (
-                not _front_end(run) and _text_of(run) in request.texts
+                not front_end_of(run) and _text_of(run) in request.texts
             ):
                 break
             unseen.append(run)
@@ -347,23 +239,23 @@ class Exchange:
 
     def _is_repeat(self, request: ChatRequest, digest: str, turn: Run[Any]) -> bool:
         """Whether this request made `turn`. Regenerate, once that has stopped, asks for another."""
-        if _front_end(turn).get("request") != digest:
+        if front_end_of(turn).get("request") != digest:
             return False
         if request.attempt or request.intent == "send":
             return True
         if turn.status == "running":
-            return not self._chat.store.backend.is_asked_to_cancel(turn.id)
+            return not self._service.store.backend.is_asked_to_cancel(turn.id)
         return request.intent == "edit" and turn.status not in ("failed", "cancelled")
 
     def _interrupts(self, request: ChatRequest, last: RunInfo) -> bool:
         """Whether a turn waits for this user, who has sent a message instead."""
-        for info in self._chat.store.runs(thread=last.thread, status=("paused", "waiting")):
+        for info in self._service.store.runs(thread=last.thread, status=("paused", "waiting")):
             run = self._service.typed(info.graph, info.id)
             theirs = self._service.questions_in(self._caller, run, only_theirs=True)
             if theirs and request.intent == "match":  # AG-UI has a front end say so outright
                 ids = ", ".join(f"{run.id}.{question['id']}" for question in theirs)
                 raise HTTPException(409, f"This thread has open interrupts. Send resume for {ids}.")
-            if theirs or any(map(_is_own_tool, run.waits)):
+            if theirs or any(map(is_front_end_call, run.waits)):
                 return True
         return False
 
@@ -375,13 +267,13 @@ class Exchange:
         """The turn that the request answers, and those of its waits that are named, with answers."""
         *_, name = request.answers or [id.removeprefix("call_") for id in request.results]
         run = self._service.load(self._caller, name.replace("_", ".").partition(".")[0])
-        waits = {id: run.record.questions[id] for stop in _stops(run) for id in stop.waiting}
+        waits = {id: run.record.questions[id] for stop in stops_of(run) for id in stop.waiting}
         asked = {f"{run.id}.{id}": q for id, q in waits.items() if q.is_for_a_person}
         if not (last and run.thread == last.thread and request.answers.keys() <= asked.keys()):
             raise HTTPException(422, "resume names a question that this thread does not have.")
         answers = [(asked[name], answer) for name, answer in request.answers.items()]
-        for wait in filter(_is_own_tool, waits.values()):
-            if (id := _call_id(run.id, *_call_of(wait))) in request.results:
+        for wait in filter(is_front_end_call, waits.values()):
+            if (id := call_id_of(run.id, wait)) in request.results:
                 answers.append((wait, request.results[id]))
         if not answers:
             raise HTTPException(422, "messages ends with the result of no call that was awaited.")
@@ -391,7 +283,7 @@ class Exchange:
         self, request: ChatRequest, message: UserMessage, answered: Run[Any], last: RunInfo | None
     ) -> bool:
         """Whether the last message is one to send, and not one that the front end still shows."""
-        for run in self._chat.line(last.id if last else None):
+        for run in self._chat.threads.line(last.id if last else None):
             if _has_id(run, message.ids):
                 return run.id != answered.id and self._is_repeat(
                     request, _digest(request, message), run
@@ -404,14 +296,14 @@ class Exchange:
         self, request: ChatRequest, run: Run[Any], given: list[tuple[Question, Any]]
     ) -> None:
         caller, service, ids = self._caller, self._service, {question.id for question, _ in given}
-        stop = [stop for stop in _stops(run) if ids & set(stop.waiting)][-1]
+        stop = [stop for stop in stops_of(run) if ids & set(stop.waiting)][-1]
         is_at_it = run.record.events[-1] is stop
         if request.intent == "match" and is_at_it and {q.id for q in run.questions} - ids:
             raise HTTPException(422, "resume must cover every open interrupt.")
         answers, results, gives_up = {}, dict[str, str](), False
         for question, said in given:
             is_open = not (question.answered or question.expired or run.record.is_finished)
-            if _is_own_tool(question):
+            if is_front_end_call(question):
                 results |= {str(question.event): said} if is_open else {}
                 continue
             may = await in_thread(allows, caller.may_answer, run, question)
@@ -436,15 +328,15 @@ class Exchange:
         for event, text in results.items():
             self._chat.checked_input(text, ())
             await service.act(caller, run, Send(event, text, event), caller.max_runs)
-        shown = await in_thread(_shown_waits, caller, run, ids)
-        reply = _Reply(self._chat.served, run.id, shown, request.seen, stop.seq)
+        shown = await in_thread(shown_waits, caller, run, ids)
+        reply = Reply(self._chat.served, run.id, shown, request.seen, stop.seq)
         self._follow(reply, is_own=bool(answers or results))
 
     async def _store_answers(self, run: Run[Any], answers: dict[str, Any]) -> None:
         try:
             await self._service.answer(self._caller, run.id, answers)
         except ConflictError:  # a copy of this request may have been just ahead
-            now = (await in_thread(self._chat.store.load, run.id)).record.questions
+            now = (await in_thread(self._service.store.load, run.id)).record.questions
             given = {id: (now[id].answered_by, now[id].answer) for id in answers}
             if given != {id: (self._caller.name, answer) for id, answer in answers.items()}:
                 raise
@@ -466,7 +358,7 @@ class Exchange:
             is_stopping = self._service.is_stopping
             yield "error", {"text": _STOPPING if is_stopping else as_refusal(error).detail}
 
-    def _ending(self, reply: "_Reply") -> list[Item]:
+    def _ending(self, reply: Reply) -> list[Item]:
         run = self._service.load(self._caller, reply.run_id)
         return list(reply.ending(self._service, self._caller, run))
 
@@ -486,153 +378,12 @@ class Exchange:
 
     def _stop(self, id: str) -> None:
         with suppress(AgentGraphError):  # it has just ended, or was deleted
-            if self._chat.store.info(id).is_due:
-                self._chat.store.cancel(id, keep_input=True)
-
-
-class _Reply:
-    """Turns a turn's events into what a chat shows, with ids that no other turn has.
-
-    The kinds of item are `text`, `retract`, `progress`, `call`, `result`, `step` and `stop`. A
-    `step` comes before the calls that wait for the user. Besides `show_tools`, the calls of the
-    `waits` are shown. The front end has the calls that it has `seen`, and all up to event `after`.
-    """
-
-    def __init__(
-        self,
-        served: Served,
-        run_id: str,
-        waits: Sequence[Question] = (),
-        seen: Collection[str] = (),
-        after: int = -1,
-    ) -> None:
-        self.run_id = run_id
-        self._served = served
-        self._feed = Feed(served)
-        self._waits = {wait.id: wait for wait in waits}
-        self._seen = seen
-        self._after = after
-        self._texts: dict[str, list[str]] = {}
-        self._made: dict[str, dict[str, Any]] = {}  # every call, shown or not
-        self._held: list[str] = []  # calls to show once they may run
-        self._shown: dict[str, bool] = {}  # whether each has its result
-        self._denied: set[str] = set()
-
-    def items_for(self, event: ev.Stored) -> list[Item]:
-        """What to show for the next event."""
-        items = []
-        for kind, data in self._feed.items_for(event):
-            if kind in ("text", "retract"):
-                data = data | {"id": f"{self.run_id}.{data['id']}"}
-                self._texts.setdefault(data["id"], []).append(data.get("text", ""))
-                if kind == "retract":
-                    del self._texts[data["id"]]
-            if kind in ("text", "retract", "progress"):
-                items.append((kind, data))
-        items += self._tool_items(event)
-        return items if event.seq > self._after else []
-
-    def _tool_items(self, event: ev.Stored) -> Iterator[Item]:
-        if isinstance(event, ev.QuestionAsked) and event.id in self._waits:
-            yield from self._awaited(self._waits[event.id])
-        elif isinstance(event, ev.QuestionAnswered) and (wait := self._waits.get(event.id)):
-            said = event.answer
-            if (said.get("approved") if isinstance(said, dict) else said) is False:
-                self._denied.add(_call_id(self.run_id, *_call_of(wait)))
-        elif isinstance(event, ev.StepFinished):
-            if not event.scope and event.node.rpartition(".")[2] == "approve":
-                held, self._held = self._held, []
-                for id in held:
-                    yield from self._call(id, self._made[id]["name"], self._made[id]["arguments"])
-            is_an_agents = not event.scope or any(
-                w.scope == event.scope for w in self._waits.values()
-            )
-            for message in messages_added_by(event) if is_an_agents else ():
-                for call in message.get("tool_calls", ()):
-                    self._made[id := _call_id(self.run_id, event.scope, call["id"])] = call
-                    if not event.scope and call["name"] in self._served.shown_tools:
-                        self._held.append(id)
-                id = _call_id(self.run_id, event.scope, message.get("tool_call_id", ""))
-                yield from self._result(id, message.get("text", ""), message.get("is_error", False))
-
-    def _awaited(self, wait: Question) -> Iterator[Item]:
-        id = _call_id(self.run_id, *_call_of(wait))
-        if _is_own_tool(wait):
-            return self._call(id, self._made[id]["name"], self._made[id]["arguments"], is_own=True)
-        return self._call(id, wait.about["tool"], to_json(wait.about["arguments"]).decode())
-
-    def _call(self, id: str, name: str, arguments: str, is_own: bool = False) -> Iterator[Item]:
-        if id not in self._shown:
-            self._shown[id] = False
-            if id not in self._seen:
-                yield "call", {"id": id, "name": name, "arguments": arguments, "is_own": is_own}
-
-    def _result(self, id: str, text: str, is_error: bool) -> Iterator[Item]:
-        if self._shown.get(id) is False:
-            self._shown[id] = True
-            outcome = "denied" if id in self._denied else "failed" if is_error else "done"
-            # An error's text stays on the server, as a run's does.
-            yield "result", {"id": id, "text": NO_RESULT if is_error else text, "outcome": outcome}
-
-    def ending(self, service: Service, caller: Caller, run: Run[Any]) -> Iterator[Item]:
-        """The last items. The `stop` is the run's view, with the `calls` that wait for the user."""
-        view, state = service.view_of(caller, run), run.record.top.state
-        if run.status in ENDED and not all(self._shown.values()):
-            for message in close(state_from(state), run).messages[state["first"] :]:
-                id = _call_id(run.id, 0, message.tool_call_id)
-                yield from self._result(id, message.text, message.is_error)
-            for id in list(self._shown):
-                yield from self._result(id, "", is_error=True)
-        # A front end shows messages, so an answer that did not stream comes as one.
-        if run.status == "done" and state["answer"] and state["first"] < len(state["messages"]):
-            last = "".join(next(reversed(self._texts.values()), ()))
-            is_another = last != state["answer"] and redact(last) != redact(state["answer"])
-            if not last or (self._served.streams_replies and is_another):
-                yield "text", {"id": f"{run.id}.output", "text": state["answer"]}
-        theirs = {question["id"] for question in view["questions"] if question["may_answer"]}
-        waits = [q for q in run.waits if _is_own_tool(q) or (q.id in theirs and is_approval(q))]
-        if calls := [item for wait in waits for item in self._awaited(wait)]:
-            yield from [("step", {}), *calls]
-        yield "stop", view | {"calls": {q.id: _call_id(run.id, *_call_of(q)) for q in waits}}
-
-
-def _shown_waits(
-    caller: Caller, run: Run[Any], answered: Collection[str] = (), with_own_tools: bool = False
-) -> list[Question]:
-    """The earlier waits of a turn whose calls the caller was shown."""
-    ids = {id for stop in _stops(run) for id in stop.waiting} - {wait.id for wait in run.waits}
-    return [
-        wait
-        for wait in (run.record.questions[id] for id in ids.union(answered))
-        if (with_own_tools and _is_own_tool(wait))
-        or (is_approval(wait) and allows(caller.may_answer, run, wait))
-    ]
-
-
-def _stops(run: Run[Any]) -> list[ev.RunStopped]:
-    return [event for event in run.record.events if isinstance(event, ev.RunStopped)]
-
-
-def _is_own_tool(wait: Question) -> bool:
-    """Whether it is for the result of one of the front end's own tools."""
-    return not wait.scope and (wait.event or "").startswith(FRONT_END)
-
-
-def _call_of(wait: Question) -> tuple[int, str]:
-    is_own = _is_own_tool(wait)
-    return wait.scope, str(wait.event).removeprefix(FRONT_END) if is_own else wait.about["call_id"]
-
-
-def _call_id(run: str, scope: int, call: str) -> str:
-    return f"call_{run}_{scope}_{call}"
-
-
-def _front_end(turn: Run[Any]) -> dict[str, Any]:
-    return turn.record.top.state.get("front_end") or {}
+            if self._service.store.info(id).is_due:
+                self._service.store.cancel(id, keep_input=True)
 
 
 def _has_id(turn: Run[Any], ids: Collection[str]) -> bool:
-    return turn.id in ids or _front_end(turn).get("message") in ids
+    return turn.id in ids or front_end_of(turn).get("message") in ids
 
 
 def _with_turns(ids: Collection[str]) -> set[str]:

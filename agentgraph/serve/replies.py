@@ -1,0 +1,161 @@
+"""What the user of a chat sees of a turn: its texts, tool calls and results, and how it stopped."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from pydantic_core import to_json
+
+from agentgraph import Question, Run
+from agentgraph.agent.history_repair import close, state_from
+from agentgraph.agent.state import FRONT_END
+from agentgraph.journal import events as ev
+from agentgraph.serve.callers import Caller, allows
+from agentgraph.serve.served import Served
+from agentgraph.serve.service import Service
+from agentgraph.serve.streams import Feed, Item, messages_added_by
+from agentgraph.stores.base import ENDED
+from agentgraph.support.secrets import redact
+from agentgraph.view.conversation import is_approval
+
+NO_RESULT = "No result."
+
+
+class Reply:
+    """Turns a turn's events into what a chat shows, with ids that no other turn has.
+
+    The kinds of item are `text`, `retract`, `progress`, `call`, `result`, `step` and `stop`. A
+    `step` comes before the calls that wait for the user. Besides `show_tools`, the calls of the
+    `waits` are shown. The front end has the calls that it has `seen`, and all up to event `after`.
+    """
+
+    def __init__(
+        self,
+        served: Served,
+        run_id: str,
+        waits: Sequence[Question] = (),
+        seen: Collection[str] = (),
+        after: int = -1,
+    ) -> None:
+        self.run_id = run_id
+        self._served = served
+        self._feed = Feed(served)
+        self._waits = {wait.id: wait for wait in waits}
+        self._seen = seen
+        self._after = after
+        self._texts: dict[str, list[str]] = {}
+        self._made: dict[str, dict[str, Any]] = {}  # every call, shown or not
+        self._held: list[str] = []  # calls to show once they may run
+        self._shown: dict[str, bool] = {}  # whether each has its result
+        self._denied: set[str] = set()
+
+    def items_for(self, event: ev.Stored) -> list[Item]:
+        """What to show for the next event."""
+        items = []
+        for kind, data in self._feed.items_for(event):
+            if kind in ("text", "retract"):
+                data = data | {"id": f"{self.run_id}.{data['id']}"}
+                self._texts.setdefault(data["id"], []).append(data.get("text", ""))
+                if kind == "retract":
+                    del self._texts[data["id"]]
+            if kind in ("text", "retract", "progress"):
+                items.append((kind, data))
+        items += self._tool_items(event)
+        return items if event.seq > self._after else []
+
+    def _tool_items(self, event: ev.Stored) -> Iterator[Item]:
+        if isinstance(event, ev.QuestionAsked) and event.id in self._waits:
+            yield from self._awaited(self._waits[event.id])
+        elif isinstance(event, ev.QuestionAnswered) and (wait := self._waits.get(event.id)):
+            said = event.answer
+            if (said.get("approved") if isinstance(said, dict) else said) is False:
+                self._denied.add(call_id_of(self.run_id, wait))
+        elif isinstance(event, ev.StepFinished):
+            if not event.scope and event.node.rpartition(".")[2] == "approve":
+                held, self._held = self._held, []
+                for id in held:
+                    yield from self._call(id, self._made[id]["name"], self._made[id]["arguments"])
+            is_an_agents = not event.scope or any(
+                w.scope == event.scope for w in self._waits.values()
+            )
+            for message in messages_added_by(event) if is_an_agents else ():
+                for call in message.get("tool_calls", ()):
+                    self._made[id := _call_id(self.run_id, event.scope, call["id"])] = call
+                    if not event.scope and call["name"] in self._served.shown_tools:
+                        self._held.append(id)
+                id = _call_id(self.run_id, event.scope, message.get("tool_call_id", ""))
+                yield from self._result(id, message.get("text", ""), message.get("is_error", False))
+
+    def _awaited(self, wait: Question) -> Iterator[Item]:
+        id = call_id_of(self.run_id, wait)
+        if is_front_end_call(wait):
+            return self._call(id, self._made[id]["name"], self._made[id]["arguments"], is_own=True)
+        return self._call(id, wait.about["tool"], to_json(wait.about["arguments"]).decode())
+
+    def _call(self, id: str, name: str, arguments: str, is_own: bool = False) -> Iterator[Item]:
+        if id not in self._shown:
+            self._shown[id] = False
+            if id not in self._seen:
+                yield "call", {"id": id, "name": name, "arguments": arguments, "is_own": is_own}
+
+    def _result(self, id: str, text: str, is_error: bool) -> Iterator[Item]:
+        if self._shown.get(id) is False:
+            self._shown[id] = True
+            outcome = "denied" if id in self._denied else "failed" if is_error else "done"
+            # An error's text stays on the server, as a run's does.
+            yield "result", {"id": id, "text": NO_RESULT if is_error else text, "outcome": outcome}
+
+    def ending(self, service: Service, caller: Caller, run: Run[Any]) -> Iterator[Item]:
+        """The last items. The `stop` is the run's view, with the `calls` that wait for the user."""
+        view, state = service.view_of(caller, run), run.record.top.state
+        if run.status in ENDED and not all(self._shown.values()):
+            for message in close(state_from(state), run).messages[state["first"] :]:
+                id = _call_id(run.id, 0, message.tool_call_id)
+                yield from self._result(id, message.text, message.is_error)
+            for id in list(self._shown):
+                yield from self._result(id, "", is_error=True)
+        # A front end shows messages, so an answer that did not stream comes as one.
+        if run.status == "done" and state["answer"] and state["first"] < len(state["messages"]):
+            last = "".join(next(reversed(self._texts.values()), ()))
+            is_another = last != state["answer"] and redact(last) != redact(state["answer"])
+            if not last or (self._served.streams_replies and is_another):
+                yield "text", {"id": f"{run.id}.output", "text": state["answer"]}
+        theirs = {question["id"] for question in view["questions"] if question["may_answer"]}
+        waits = [
+            q for q in run.waits if is_front_end_call(q) or (q.id in theirs and is_approval(q))
+        ]
+        if calls := [item for wait in waits for item in self._awaited(wait)]:
+            yield from [("step", {}), *calls]
+        yield "stop", view | {"calls": {q.id: call_id_of(run.id, q) for q in waits}}
+
+
+def shown_waits(
+    caller: Caller, run: Run[Any], answered: Collection[str] = (), with_own_tools: bool = False
+) -> list[Question]:
+    """The earlier waits of a turn whose calls the caller was shown."""
+    ids = {id for stop in stops_of(run) for id in stop.waiting} - {wait.id for wait in run.waits}
+    return [
+        wait
+        for wait in (run.record.questions[id] for id in ids.union(answered))
+        if (with_own_tools and is_front_end_call(wait))
+        or (is_approval(wait) and allows(caller.may_answer, run, wait))
+    ]
+
+
+def stops_of(run: Run[Any]) -> list[ev.RunStopped]:
+    return [event for event in run.record.events if isinstance(event, ev.RunStopped)]
+
+
+def is_front_end_call(wait: Question) -> bool:
+    """Whether it is for the result of one of the front end's own tools."""
+    return not wait.scope and (wait.event or "").startswith(FRONT_END)
+
+
+def call_id_of(run: str, wait: Question) -> str:
+    """The id by which a front end knows the tool call that an approval or a wait is about."""
+    if is_front_end_call(wait):
+        return _call_id(run, wait.scope, str(wait.event).removeprefix(FRONT_END))
+    return _call_id(run, wait.scope, wait.about["call_id"])
+
+
+def _call_id(run: str, scope: int, call: str) -> str:
+    return f"call_{run}_{scope}_{call}"
