@@ -11,8 +11,7 @@ from agentgraph.api.forms import as_job, awaitable, blocking
 from agentgraph.api.job import open_only
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
-from agentgraph.distributed.subjects import Subject, name_of, submit
-from agentgraph.distributed.time_slice import log
+from agentgraph.distributed.subjects import Subject, log, name_of, submit
 from agentgraph.engine.answers import refuse_if_beaten
 from agentgraph.engine.session import Session
 from agentgraph.errors import SchedulerError, StoreError
@@ -47,14 +46,10 @@ class Client:
 
         With a `key` that was used before it starts nothing, as for `graph.run`. The other options
         are `tags`, `after` and `pause_before`; for a graph `max_steps`; and for an agent
-        `thread`, `if_busy`, `images`, `documents`, `max_iterations` and `tool_choice`.
+        `thread`, `if_busy`, `replace`, `images`, `documents`, `max_iterations` and `tool_choice`.
         """
-        name_of(subject)
-
-        def create() -> str:
-            return submit(subject, given, self._store, options)
-
-        return await self._hand_over(create)
+        name_of(subject)  # raises if no worker could find it
+        return await self._hand_over(lambda: submit(subject, given, self._store, options))
 
     submit, asubmit = blocking(_submit), awaitable(_submit)
 
@@ -155,11 +150,8 @@ class Client:
                 if run.status == info.status:  # unless someone has answered it meanwhile
                     return run
             if polling.has_timed_out:
-                advice = (
-                    f"See that a worker serves {info.graph}"
-                    if info.standing == "queued"
-                    else "Wait again"
-                )
+                is_queued = info.standing == "queued"
+                advice = f"See that a worker serves {info.graph}" if is_queued else "Wait again"
                 raise TimeoutError(
                     f"Run {id} is still {info.standing} after {timeout} s. {advice}."
                 )

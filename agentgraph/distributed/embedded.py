@@ -13,7 +13,8 @@ from agentgraph.api.store import Store
 from agentgraph.distributed.fair_queue import FairQueue, Name
 from agentgraph.distributed.options import WorkerOptions
 from agentgraph.distributed.schedule import keep_schedule, start_if_due
-from agentgraph.distributed.time_slice import Advancer, TimeSlice, log, loop_for_runs
+from agentgraph.distributed.subjects import log
+from agentgraph.distributed.time_slice import Advancer, TimeSlice, loop_for_runs
 from agentgraph.errors import StoreError
 from agentgraph.stores.base import RunInfo
 from agentgraph.support.threads import in_thread
@@ -44,32 +45,30 @@ class EmbeddedWorker:
     async def serve(self, once: bool) -> None:
         """Serve until cancelled, or with `once` until nothing is due, then drain."""
         log.info("Serving %s.", ", ".join(self._options.subjects))
-        self.has_ended, stirred = False, asyncio.Event()
-        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, stirred.set)
+        self.has_ended, woken = False, asyncio.Event()
+        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
 
         def end(taken: asyncio.Future[Run[Any] | None]) -> None:
             if taken in self._slices and not taken.cancelled():
                 self._note_outcome(self._slices[taken][0], taken)
             self._slices.pop(taken, None)
-            stirred.set()
+            woken.set()
 
         async def started(_: str) -> None:
-            stirred.set()
+            woken.set()
 
         options, store = self._options, self._store
         for schedule in options.schedules if once else ():
             await in_thread(start_if_due, schedule, store)
         with loop_for_runs() as loop:
-            advancer = Advancer(
-                options.subjects, store, options.slice_seconds, options.listeners, loop
-            )
+            advancer = Advancer(options, store, loop)
             clocks = [
                 asyncio.create_task(keep_schedule(schedule, store, started))
                 for schedule in (() if once else options.schedules)
             ]
             try:
                 while True:
-                    stirred.clear()
+                    woken.clear()
                     busy = [info for info, _ in self._slices.values()]
                     try:
                         due = await in_thread(self._due, busy, self._skipped(once))
@@ -84,12 +83,12 @@ class EmbeddedWorker:
                         self._slices[taken := advancer.begin(info, slice)] = info, slice
                         taken.add_done_callback(end)
                     if any(queue.has_more for queue in self._queues.values()) and due:
-                        stirred.set()
-                    if once and not (self._slices or stirred.is_set()):
+                        woken.set()
+                    if once and not (self._slices or woken.is_set()):
                         return
                     with suppress(TimeoutError):
                         async with asyncio.timeout(_POLL_SECONDS):
-                            await stirred.wait()
+                            await woken.wait()
             finally:
                 self.has_ended, self._wake = True, lambda: None
                 for clock in clocks:
@@ -128,7 +127,7 @@ class EmbeddedWorker:
     def _note_outcome(self, info: RunInfo, taken: asyncio.Future[Run[Any] | None]) -> None:
         """Put off a run that raised, or that is in line behind another turn."""
         name, now = (info.id, info.created), time.time()
-        self._queues[info.graph].note_turn(info)
+        self._queues[info.graph].send_to_back(info)
         earlier = self._put_off.pop(name, _PutOff(0, 0))
         if taken.exception():
             delay = min(2 * earlier.delay or _FIRST_DELAY, _LONGEST_DELAY)

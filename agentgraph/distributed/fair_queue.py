@@ -1,4 +1,4 @@
-"""Which of a graph's due runs a worker takes next: callers take turns, and so do each one's threads."""
+"""Which of a graph's due runs a worker takes next: round robin over callers, then their threads."""
 
 import time
 from collections import OrderedDict, defaultdict
@@ -28,7 +28,7 @@ class FairQueue:
         self._backend = backend
         self._query = partial(Query, graph=graph)
         self._cursors = {False: "", True: ""}  # by `Heads.per_caller`
-        self._last_turns: OrderedDict[tuple[str, str], float] = OrderedDict()
+        self._last_served: OrderedDict[tuple[str, str], float] = OrderedDict()
         self._lock = Lock()
 
     def take(self, slots: int, busy: Sequence[RunInfo], put_off: set[Name]) -> list[RunInfo]:
@@ -42,20 +42,20 @@ class FairQueue:
         if has_backlog := len(oldest) == limit + _LANES:
             found += self._next_heads(ready, per_caller=True)
             found += self._next_heads(ready, per_caller=False)
-        taken = self._in_turn(found)[:slots]
+        taken = self._round_robin(found)[:slots]
         self.has_more = (has_backlog or len(woken) >= limit) and len(taken) < slots
         for info in taken:
-            self.note_turn(info)
+            self.send_to_back(info)
         return taken
 
-    def note_turn(self, info: RunInfo) -> None:
+    def send_to_back(self, info: RunInfo) -> None:
         """Send a run's caller and thread to the back of the queue."""
         with self._lock:
             for party in _parties(info):
-                self._last_turns[party] = time.time()
-                self._last_turns.move_to_end(party)
-            while len(self._last_turns) > _MOST_REMEMBERED:
-                self._last_turns.popitem(last=False)
+                self._last_served[party] = time.time()
+                self._last_served.move_to_end(party)
+            while len(self._last_served) > _MOST_REMEMBERED:
+                self._last_served.popitem(last=False)
 
     def _ready(
         self, skipped: set[Name], busy: Sequence[RunInfo], runs: list[RunInfo]
@@ -90,12 +90,12 @@ class FairQueue:
             found = ready(page)
         return found
 
-    def _in_turn(self, runs: list[RunInfo]) -> list[RunInfo]:
+    def _round_robin(self, runs: list[RunInfo]) -> list[RunInfo]:
         """One run of each caller, then another of each, and so on, with at most one of a thread."""
 
         def waits_since(info: RunInfo, level: int) -> tuple[float, float]:
             came = info.created if info.status == "running" else 0  # timers and events go first
-            return max(came, self._last_turns.get(_parties(info)[level], 0)), came
+            return max(came, self._last_served.get(_parties(info)[level], 0)), came
 
         lines, seen = defaultdict(list), set()
         for info in sorted(runs, key=partial(waits_since, level=1)):
@@ -108,7 +108,7 @@ class FairQueue:
 
 
 def _parties(info: RunInfo) -> tuple[tuple[str, str], tuple[str, str]]:
-    """Whose turn a run takes among all, and among its caller's runs.
+    """The two lines that a run waits in: its caller's among all, and its thread's within that.
 
     A thread with no caller counts as a caller, and all runs with neither count as one.
     """

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from agentgraph.distributed.schedule import Schedule, checked_schedules
 from agentgraph.distributed.subjects import Subject, check_deps, name_of
-from agentgraph.distributed.time_slice import GRACE_SECONDS, SLICE_SECONDS
 from agentgraph.errors import GraphError
 from agentgraph.journal.events import Listener
 from agentgraph.support.functions import checked_listeners
+
+GRACE_SECONDS, SLICE_SECONDS = 25, 60
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,7 @@ from pydantic import BaseModel
 
 from agentgraph.api.graph import Graph
 from agentgraph.api.store import Store, checked_tags
-from agentgraph.distributed.subjects import Subject, name_of, submit
-from agentgraph.distributed.time_slice import log
+from agentgraph.distributed.subjects import Subject, log, name_of, submit
 from agentgraph.engine.digests import digest_of
 from agentgraph.errors import ConflictError, GraphError
 from agentgraph.journal.failure import Failure

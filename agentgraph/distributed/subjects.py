@@ -1,5 +1,6 @@
-"""Graphs and agents, as clients and workers need them."""
+"""What clients and workers do alike with a `Subject`, which is a graph or an agent."""
 
+import logging
 from collections.abc import Iterable
 from types import NoneType
 from typing import Any
@@ -11,6 +12,7 @@ from agentgraph.api.graph import Graph
 from agentgraph.api.store import Store
 from agentgraph.errors import GraphError
 
+log = logging.getLogger("agentgraph.worker")
 Subject = Graph[Any, Any] | Agent
 _GRAPH_OPTIONS = {"after", "max_steps", "key", "tags", "pause_before"}
 _AGENT_OPTIONS = _GRAPH_OPTIONS - {"max_steps"} | {

@@ -1,10 +1,9 @@
 """How a worker advances runs, a time slice at a time. Embedded and Temporal workers share this."""
 
 import asyncio
-import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from math import inf
@@ -13,21 +12,20 @@ from typing import Any
 from agentgraph.api.job import Job, stop
 from agentgraph.api.run import Run
 from agentgraph.api.store import Store
-from agentgraph.distributed.subjects import Subject, deps_for_run
+from agentgraph.distributed.options import GRACE_SECONDS, WorkerOptions
+from agentgraph.distributed.subjects import deps_for_run, log
 from agentgraph.engine.executors import Executor
 from agentgraph.engine.hooks import Hooks
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Suspend
 from agentgraph.errors import ConflictError, SchedulerError
-from agentgraph.journal.events import Listener, RunStopped
+from agentgraph.journal.events import RunStopped
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Scope, Step
 from agentgraph.stores.base import ENDED, Query, RunInfo
 from agentgraph.support.functions import Function
 from agentgraph.support.threads import in_thread
 
-log = logging.getLogger("agentgraph.worker")
-GRACE_SECONDS, SLICE_SECONDS = 25, 60
 # A process that dies counts against every run in it. So a run that has been in several takes its
 # next step alone, and only the one that goes on killing its process reaches the second limit.
 _CRASHES_TO_ISOLATE, _CRASHES_TO_FAIL = 2, 6
@@ -68,24 +66,17 @@ class TimeSlice(Hooks):
 
 
 class Advancer:
-    """Advances runs on `loop` for `seconds` at a time, and keeps one that crashes from the others."""
+    """Advances runs on `loop`, a slice at a time, and keeps one that crashes from the others."""
 
     def __init__(
-        self,
-        subjects: Mapping[str, Subject],
-        store: Store,
-        seconds: float,
-        listeners: Sequence[Listener],
-        loop: asyncio.AbstractEventLoop,
+        self, options: WorkerOptions, store: Store, loop: asyncio.AbstractEventLoop
     ) -> None:
         self.draining = threading.Event()
-        self._subjects = subjects
+        self._options = options
         self._store = store
-        self._seconds = seconds
-        self._listeners = listeners
         self._loop = loop
         self._under_way: dict[TimeSlice, asyncio.Future[None]] = {}
-        self._door = asyncio.Lock()  # held while a run is alone, or waits to be
+        self._admission = asyncio.Lock()  # held while a run is alone, or waits to be
 
     def begin(self, info: RunInfo, slice: TimeSlice) -> asyncio.Future[Run[Any] | None]:
         """Start a slice. Its result is the run, or None if that is gone, has an owner, or raised.
@@ -111,7 +102,7 @@ class Advancer:
             return None
         except BaseException as error:  # even a node's sys.exit() must end only its own run
             log.warning("Run %s stopped: %s", info.id, _in_a_line(error))
-            latest = None if isinstance(error, ConflictError) else await self.look(info.id)
+            latest = None if isinstance(error, ConflictError) else await self.info_of(info.id)
             if not (latest and latest.is_due):
                 return None
             # The message may quote the run's data, so it stays in this process.
@@ -122,7 +113,7 @@ class Advancer:
             log.info("Run %s is %s.", run.id, run.status)
         return run
 
-    async def look(self, run_id: str) -> RunInfo | None:
+    async def info_of(self, run_id: str) -> RunInfo | None:
         """Read a run's row, or give None if it was deleted."""
         found = await in_thread(self._store.backend.runs, Query(id=run_id))
         return found[0] if found else None
@@ -133,24 +124,24 @@ class Advancer:
 
         This comes before the claim, so that no crash is counted against a run that only waits.
         """
-        async with AsyncExitStack() as door:
-            await door.enter_async_context(self._door)
+        async with AsyncExitStack() as admission:
+            await admission.enter_async_context(self._admission)
             crashes = info.crashes
             if crashes >= _CRASHES_TO_ISOLATE:  # another worker may have dealt with it meanwhile
-                latest = await self.look(info.id)
+                latest = await self.info_of(info.id)
                 crashes = latest.crashes if latest else 0
             if is_alone := _CRASHES_TO_ISOLATE <= crashes < _CRASHES_TO_FAIL:
-                await self._clear_the_process()
+                await self._wait_until_alone()
             else:
-                await door.aclose()
-            slice.deadline = time.monotonic() + (0 if is_alone else self._seconds)
+                await admission.aclose()
+            slice.deadline = time.monotonic() + (0 if is_alone else self._options.slice_seconds)
             self._under_way[slice] = self._loop.create_future()
             try:
                 yield crashes
             finally:
                 self._under_way.pop(slice).set_result(None)
 
-    async def _clear_the_process(self) -> None:
+    async def _wait_until_alone(self) -> None:
         """Ask all other runs to leave at their next step, and wait for that, or raise.
 
         The patience counts from the first asking, so one long step holds up the queue only once.
@@ -182,7 +173,7 @@ class Advancer:
             with suppress(ConflictError):  # another worker was first
                 slice.token = slice.claim()
 
-        subject, executor = self._subjects[info.graph], Executor(*self._listeners)
+        subject, executor = self._options.subjects[info.graph], Executor(*self._options.listeners)
         job = Job(subject.plan, deps_for_run(subject), self._store, info.id, opening, slice)
         job.is_run_by_worker = True
         await executor.wait_for_store(claim)

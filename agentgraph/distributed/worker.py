@@ -8,10 +8,9 @@ from contextlib import contextmanager, suppress
 
 from agentgraph.api.store import Store
 from agentgraph.distributed.embedded import EmbeddedWorker
-from agentgraph.distributed.options import WorkerOptions
+from agentgraph.distributed.options import GRACE_SECONDS, SLICE_SECONDS, WorkerOptions
 from agentgraph.distributed.schedule import Schedule
 from agentgraph.distributed.subjects import Subject
-from agentgraph.distributed.time_slice import GRACE_SECONDS, SLICE_SECONDS
 from agentgraph.errors import GraphError, StoreError
 from agentgraph.journal.events import Listener
 from agentgraph.state.schema import load_validator

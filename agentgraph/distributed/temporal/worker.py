@@ -14,6 +14,7 @@ from temporalio.exceptions import ApplicationError
 from agentgraph.api.store import Store
 from agentgraph.distributed.options import WorkerOptions
 from agentgraph.distributed.schedule import keep_schedule
+from agentgraph.distributed.subjects import log
 from agentgraph.distributed.temporal.scheduler import Scheduler
 from agentgraph.distributed.temporal.workflow import (
     ADVANCE,
@@ -24,7 +25,7 @@ from agentgraph.distributed.temporal.workflow import (
     Verdict,
     heartbeat_timeouts,
 )
-from agentgraph.distributed.time_slice import Advancer, TimeSlice, log, loop_for_runs
+from agentgraph.distributed.time_slice import Advancer, TimeSlice, loop_for_runs
 from agentgraph.errors import SchedulerError, StoreError
 from agentgraph.stores.base import CALLER, ENDED, Query, RunInfo
 from agentgraph.support.threads import in_thread
@@ -54,9 +55,7 @@ class TemporalWorker:
             raise SchedulerError("Temporal keeps the time itself, so leave out once, or Temporal.")
         options, store, tell = self._options, self._store, self._scheduler.tell
         with loop_for_runs() as loop, self._scheduler.explaining():
-            advancer = Advancer(
-                options.subjects, store, options.slice_seconds, options.listeners, loop
-            )
+            advancer = Advancer(options, store, loop)
             pollers = [await self._poller(name, advancer) for name in self._options.subjects]
             async with AsyncExitStack() as stack:
                 for poller in pollers:
@@ -64,7 +63,7 @@ class TemporalWorker:
                 try:
                     log.info("Serving %s.", ", ".join(self._options.subjects))
                     clocks = (keep_schedule(one, store, tell) for one in options.schedules)
-                    await asyncio.gather(self._tell_untold(), self._schedule_strays(), *clocks)
+                    await asyncio.gather(self._tell_untold(), self._schedule_overdue(), *clocks)
                 finally:
                     advancer.draining.set()
                     log.info("Draining.")
@@ -79,7 +78,7 @@ class TemporalWorker:
             slice = TimeSlice(slice_id.run_id, lease, advancer.draining)
             verdict = asyncio.create_task(self._advance(advancer, slice, epoch))
             try:
-                return await _attend(advancer, slice, verdict)
+                return await _send_heartbeats(advancer, slice, verdict)
             except (SchedulerError, StoreError) as error:
                 why = str(error) if isinstance(error, SchedulerError) else _NO_STORE
                 raise ApplicationError(why, next_retry_delay=_RETRY_AFTER_REFUSAL) from None
@@ -101,7 +100,7 @@ class TemporalWorker:
 
     async def _advance(self, advancer: Advancer, slice: TimeSlice, epoch: int) -> Verdict:
         """Take a time slice, and say what should follow it."""
-        info = await advancer.look(slice.run_id)
+        info = await advancer.info_of(slice.run_id)
         run = await advancer.begin(info, slice) if info else None
         if run and run.status == "running" and not run.recent.is_in_line:
             return Verdict("go on")
@@ -152,7 +151,7 @@ class TemporalWorker:
                 log.warning("%s", error)
             await asyncio.sleep(_UNTOLD_SECONDS)
 
-    async def _schedule_strays(self) -> None:
+    async def _schedule_overdue(self) -> None:
         """Keep seeing that queued and overdue runs have a workflow.
 
         One that began outside workers has none, and Temporal may have lost or ended another's.
@@ -181,7 +180,9 @@ class TemporalWorker:
         return found
 
 
-async def _attend(advancer: Advancer, slice: TimeSlice, verdict: asyncio.Task[Verdict]) -> Verdict:
+async def _send_heartbeats(
+    advancer: Advancer, slice: TimeSlice, verdict: asyncio.Task[Verdict]
+) -> Verdict:
     """Send heartbeats until there is a verdict, and pass on any reason to leave the run."""
     beat = (activity.info().heartbeat_timeout or HEARTBEAT_TIMEOUT) / BEATS_TO_TIME_OUT
     while not verdict.done():
