@@ -15,7 +15,7 @@ from agentgraph.models import ToolSpec
 from agentgraph.serve.attachments import Attachment
 from agentgraph.serve.chat import CANCELLED, Chat, ChatRequest, Exchange, UserMessage
 from agentgraph.serve.service import as_refusal
-from agentgraph.serve.streams import STREAMS, EventStream
+from agentgraph.serve.streams import STREAM_ROUTE, EventStream
 
 _APPROVAL = {
     "type": "object",
@@ -32,7 +32,7 @@ def add_ag_ui(router: APIRouter, chat: Chat) -> None:
     """Add an agent's route."""
     name = chat.served.name
 
-    @router.post(f"/{name}/ag-ui", summary=f"Talk with {name} over AG-UI", **STREAMS)
+    @router.post(f"/{name}/ag-ui", summary=f"Talk with {name} over AG-UI", **STREAM_ROUTE)
     async def ag_ui(request: Request, body: ag.RunAgentInput) -> Response:
         exchange, asked = Exchange(chat, request.state.caller), _request(body)
         writer, files = _Writer(body), chat.checked_message(asked)  # whose faults get a status

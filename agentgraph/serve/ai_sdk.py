@@ -15,7 +15,7 @@ from agentgraph.serve.attachments import Attachment
 from agentgraph.serve.callers import Caller
 from agentgraph.serve.chat import Chat, ChatRequest, Exchange, UserMessage
 from agentgraph.serve.served import Name, RunId
-from agentgraph.serve.streams import RESUMES, STREAMS, EventStream, Item, json_response
+from agentgraph.serve.streams import REJOIN_ROUTE, STREAM_ROUTE, EventStream, Item, json_response
 from agentgraph.serve.threads import Limit, Threads
 from agentgraph.support.threads import in_thread
 
@@ -96,19 +96,20 @@ def add_ai_sdk(router: APIRouter, chat: Chat) -> None:
     """Add an agent's routes."""
     path = f"/{chat.served.name}/ai-sdk"
 
-    @router.post(path, summary=f"Talk with {chat.served.name} from useChat", **STREAMS)
+    @router.post(path, summary=f"Talk with {chat.served.name} from useChat", **STREAM_ROUTE)
     async def ai_sdk(request: Request, body: UIRequest) -> Response:
         exchange, asked = Exchange(chat, request.state.caller), _request(body)
         await exchange.take(asked, chat.checked_message(asked))
         return EventStream(_stream(exchange), exchange, _HEADERS)
 
-    @router.get(path + "/{thread:path}/stream", **RESUMES)
+    @router.get(path + "/{thread:path}/stream", **REJOIN_ROUTE)
     async def resume_stream(request: Request, thread: str) -> Response:
         """The thread's last turn from its beginning, for `useChat({ resume: true })`."""
         last = await in_thread(chat.threads.under_way, request.state.caller, thread)
         if last is None:
             return Response(status_code=204)
-        (exchange := Exchange(chat, request.state.caller)).join(*last)
+        exchange = Exchange(chat, request.state.caller)
+        exchange.join(*last)
         return EventStream(_stream(exchange), exchange, _HEADERS)
 
     @router.get(path + "/{thread:path}/messages", responses={200: {"model": UIHistory}})
@@ -136,7 +137,6 @@ def _request(body: UIRequest) -> ChatRequest:
         ]
         message = UserMessage(last.id, last.text, files)
     is_regenerate = body.trigger == "regenerate-message"
-    context = body.context
     return ChatRequest(
         thread=body.id,
         message=message,
@@ -155,7 +155,7 @@ def _request(body: UIRequest) -> ChatRequest:
             for part in parts
             if part.state in ("output-available", "output-error") and not part.provider_executed
         },
-        context="\n".join(_as_text(one) for one in (body.system, context) if one),
+        context="\n".join(_as_text(one) for one in (body.system, body.context) if one),
         tools=[ToolSpec(name, one.description, one.parameters) for name, one in body.tools.items()],
     )
 
@@ -213,26 +213,20 @@ class _Writer:
             case "error":
                 yield {"type": "error", "errorText": data["text"]}
             case "stop":
-                for call, approval in _approvals(data).items():
-                    yield {
-                        "type": "tool-approval-request",
-                        "toolCallId": call,
-                        "approvalId": approval,
-                    }
-                yield {"type": "finish-step"}
-                if data["error"]:
-                    yield {"type": "message-metadata", "messageMetadata": _metadata(data)}
-                    yield {"type": "error", "errorText": data["error"]}
-                else:
-                    reason = "stop" if data["status"] == "done" else "other"
-                    reason = (
-                        "tool-calls" if data["calls"] else "length" if data["truncated"] else reason
-                    )
-                    yield {
-                        "type": "finish",
-                        "finishReason": reason,
-                        "messageMetadata": _metadata(data),
-                    }
+                yield from _ending(data)
+
+
+def _ending(run: dict[str, Any]) -> Iterator[Chunk]:
+    for call, approval in _approvals(run).items():
+        yield {"type": "tool-approval-request", "toolCallId": call, "approvalId": approval}
+    yield {"type": "finish-step"}
+    if run["error"]:
+        yield {"type": "message-metadata", "messageMetadata": _metadata(run)}
+        yield {"type": "error", "errorText": run["error"]}
+        return
+    reason = "stop" if run["status"] == "done" else "other"
+    reason = "tool-calls" if run["calls"] else "length" if run["truncated"] else reason
+    yield {"type": "finish", "finishReason": reason, "messageMetadata": _metadata(run)}
 
 
 def _call(data: dict[str, Any]) -> Chunk:
@@ -254,6 +248,7 @@ def _result(data: dict[str, Any]) -> tuple[str, Chunk]:
 
 
 def _approvals(run: dict[str, Any]) -> dict[str, str]:
+    """The id of each approval that the user may give, by the id of its call."""
     asked = (question["id"] for question in run["questions"])
     return {run["calls"][id]: f"{run['id']}.{id}" for id in asked if id in run["calls"]}
 
@@ -266,16 +261,15 @@ def _history(
     threads: Threads, caller: Caller, thread: str, before: str | None, limit: int
 ) -> dict[str, Any]:
     """A page of a thread as `useChat` would hold it. A thread that has not begun has no messages."""
-    turns, next = (
-        threads.page(caller, thread, before, limit)
-        if threads.last_turn(caller, thread)
-        else ([], None)
-    )
+    if threads.last_turn(caller, thread) is None:
+        return {"messages": [], "next": None}
+    turns, next = threads.page(caller, thread, before, limit)
     messages = [one for run in turns for one in _messages(threads.transcript(caller, run))]
     return {"messages": messages, "next": next}
 
 
 def _messages(items: Iterable[Item]) -> Iterator[dict[str, Any]]:
+    """One turn's items as messages: the user's, then a reply that has all the rest as its parts."""
     parts: dict[str, Chunk] = {}
     for kind, data in items:
         id = data.get("id", "step")
@@ -284,9 +278,8 @@ def _messages(items: Iterable[Item]) -> Iterator[dict[str, Any]]:
                 text = [{"type": "text", "text": data["text"]}] if data.get("text") else []
                 yield {"id": id, "role": "user", "parts": [*_files(data), *text]}
             case "text":
-                parts.setdefault(id, {"type": "text", "text": "", "state": "done"})["text"] += data[
-                    "text"
-                ]
+                part = parts.setdefault(id, {"type": "text", "text": "", "state": "done"})
+                part["text"] += data["text"]
             case "retract":
                 parts.pop(id, None)
             case "step":
@@ -315,9 +308,8 @@ def _messages(items: Iterable[Item]) -> Iterator[dict[str, Any]]:
 
 def _files(message: dict[str, Any]) -> Iterator[Chunk]:
     for file in (*message.get("images", ()), *message.get("documents", ())):
-        url = (
-            file.get("url") or "data:text/plain;base64," + b64encode(file["text"].encode()).decode()
-        )
+        text = file.get("text", "").encode()
+        url = file.get("url") or f"data:text/plain;base64,{b64encode(text).decode()}"
         kind = url[5:].partition(";")[0] if url.startswith("data:") else "application/octet-stream"
         name = {"filename": file["name"]} if file.get("name") else {}
         yield {"type": "file", "mediaType": kind, "url": url, **name}

@@ -36,17 +36,17 @@ from fastapi.sse import format_sse_event
 from pydantic import BaseModel, Field, ValidationError, create_model
 from pydantic_core import from_json, to_json
 
-from agentgraph import Agent, AgentGraphError, GraphError, Schedule, StateError, Store
+from agentgraph import Agent, AgentGraphError, Failure, GraphError, Schedule, StateError, Store
 from agentgraph.distributed.subjects import Subject
 from agentgraph.journal.events import Listener, Status
 from agentgraph.serve.ag_ui import add_ag_ui
 from agentgraph.serve.ai_sdk import add_ai_sdk
 from agentgraph.serve.attachments import Attachment
-from agentgraph.serve.callers import Caller
+from agentgraph.serve.callers import Caller, log
 from agentgraph.serve.chat import Chat
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service, as_refusal
-from agentgraph.serve.streams import RESUMES, EventStream, Feed, json_response
+from agentgraph.serve.streams import REJOIN_ROUTE, EventStream, Feed, json_response
 from agentgraph.serve.threads import Offset, add_threads
 from agentgraph.state.codec import check_depth
 from agentgraph.stores.base import impatient
@@ -207,21 +207,21 @@ def make_app(
 
 @contextmanager
 def _stopping_on_signals(service: Service) -> Iterator[None]:
-    """Tell `service` of the signals that stop the server. ASGI does only once all streams have ended."""
+    """Stop `service` on SIGINT or SIGTERM. ASGI would tell of them only once all streams have ended."""
     loop, numbers = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
     is_main = threading.current_thread() is threading.main_thread()
-    servers = {n: then for n in numbers if is_main and callable(then := signal.getsignal(n))}
+    handlers = {n: then for n in numbers if is_main and callable(then := signal.getsignal(n))}
 
     def stop(number: int, frame: Any) -> None:
         loop.call_soon_threadsafe(setattr, service, "is_stopping", True)
-        servers[signal.Signals(number)](number, frame)
+        handlers[signal.Signals(number)](number, frame)
 
-    for number in servers:
+    for number in handlers:
         signal.signal(number, stop)
     try:
         yield
     finally:
-        for number, handler in servers.items():
+        for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
@@ -270,7 +270,7 @@ def _add_runs(router: APIRouter, service: Service) -> None:
         """A run's status, output and questions."""
         return json_response(await in_thread(service.view, request.state.caller, id))
 
-    @router.get("/runs/{id}/events", **RESUMES)
+    @router.get("/runs/{id}/events", **REJOIN_ROUTE)
     async def events(
         request: Request,
         id: str,
@@ -343,13 +343,12 @@ async def _events(
                         stop = event.seq if item[0] == "stop" else None
                         if stop is None:
                             yield _sse(*item, f"{event.seq}.{index}" if index else str(event.seq))
+        if stop is not None:
+            run = await in_thread(service.typed, served.name, id)
+            yield _sse("stop", await in_thread(service.view_of, caller, run), str(stop))
     except AgentGraphError as error:  # the client rejoins, and learns what is wrong
         if not service.is_stopping:
-            as_refusal(error)
-        return
-    if stop is not None:
-        view = await in_thread(lambda: service.view_of(caller, service.typed(served.name, id)))
-        yield _sse("stop", view, str(stop))
+            log.error("A stream failed: %s", Failure.of(error))
 
 
 def _sse(kind: str, data: Any, id: str) -> bytes:
@@ -357,6 +356,8 @@ def _sse(kind: str, data: Any, id: str) -> bytes:
 
 
 class _Request(Request):
+    """A request whose body has at most `max_bytes`, and whose JSON keeps every digit of a number."""
+
     max_bytes: int
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
@@ -377,10 +378,15 @@ class _Request(Request):
             raise HTTPException(422, f"The body cannot be read as JSON: {error}") from None
 
 
+def _is_cross_site_post(request: Request) -> bool:
+    is_same_origin = request.headers.get("sec-fetch-site") == "same-origin"
+    return request.method == "POST" and "origin" in request.headers and not is_same_origin
+
+
 def _authenticated_route(
     authenticate: Authenticate, service: Service, max_bytes: int
 ) -> type[APIRoute]:
-    """A class of route that signs its caller in before it reads a body, and words refusals."""
+    """A class of route that signs its caller in before it reads a body, and turns errors into 4xx."""
 
     async def caller_of(request: Request) -> Caller:
         found = await settled(
@@ -408,15 +414,8 @@ def _authenticated_route(
                         503, "The server is stopping. Try again.", {"Retry-After": "1"}
                     )
                 # Another site's page can post with the caller's cookies, but not as JSON.
-                is_json = (
-                    "json" in request.headers.get("content-type", "").partition(";")[0].lower()
-                )
-                is_from_elsewhere = (
-                    "origin" in request.headers
-                    and request.headers.get("sec-fetch-site") != "same-origin"
-                )
-                is_checked = self.body_field or (request.method == "POST" and is_from_elsewhere)
-                if is_checked and not is_json:
+                media_type = request.headers.get("content-type", "").partition(";")[0].lower()
+                if (self.body_field or _is_cross_site_post(request)) and "json" not in media_type:
                     raise HTTPException(415, "Send the header Content-Type: application/json.")
                 try:
                     with impatient():

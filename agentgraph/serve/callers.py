@@ -12,11 +12,12 @@ from pydantic_core import to_json
 
 from agentgraph import Failure, GraphError, Question, Run, RunInfo
 from agentgraph.engine.progress import KEEP_PROGRESS
+from agentgraph.stores.base import CALLER
 from agentgraph.support.functions import is_async
 from agentgraph.support.text import checked_name
 
-OWNER = "caller"
 LONGEST_NAME = 256
+log = logging.getLogger("agentgraph")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Caller:
             rule = getattr(self, option)
             if is_async(rule) if callable(rule) else rule and rule is not True:
                 raise GraphError(f"A caller's {option} is a bool or a sync function, not {rule!r}.")
-        if taken := {OWNER, KEEP_PROGRESS}.intersection(self.tags):
+        if taken := {CALLER, KEEP_PROGRESS}.intersection(self.tags):
             raise GraphError(f"The app sets the tag {min(taken)!r}. Give yours another name.")
         if self.max_runs is not None and (type(self.max_runs) is not int or self.max_runs < 0):
             raise GraphError(f"A caller's max_runs is a count or None, not {self.max_runs!r}.")
@@ -61,9 +62,7 @@ def allows(rule: bool | Callable[..., bool], *about: Any) -> bool:
     try:
         return (rule(*about) if callable(rule) else rule) is True
     except Exception as error:
-        logging.getLogger("agentgraph").warning(
-            "A caller's rule raised %s, which counts as a no.", Failure.of(error)
-        )
+        log.warning("A caller's rule raised %s, which counts as a no.", Failure.of(error))
         return False
 
 
@@ -88,6 +87,7 @@ def objection(caller: Caller, run: Run[Any], question: Question, answer: Any) ->
 
 
 def _decisions(answer: Any) -> Iterator[dict[str, Any]]:
+    """Whatever has the form of a `Decision` in an answer, at any depth."""
     if isinstance(answer, dict) and "approved" in answer:
         yield answer
     if isinstance(answer, dict | list):
@@ -102,10 +102,10 @@ def owns(caller: Caller, run: Run[Any] | RunInfo) -> bool:
 
 def tags_of(caller: Caller) -> dict[str, str]:
     """The tags of a run that the caller starts."""
-    return {**caller.tags, OWNER: caller.name, KEEP_PROGRESS: "kept"}
+    return {**caller.tags, CALLER: caller.name, KEEP_PROGRESS: "kept"}
 
 
-def own_name(subject: str, caller: Caller, *names: str, with_tags: bool = False) -> str:
+def scoped_name(subject: str, caller: Caller, *names: str, with_tags: bool = False) -> str:
     """A caller's key or thread, prefixed with who they are: `refund/ada,tenant=acme/17`."""
     encode = partial(quote, safe="@ ", errors="surrogatepass")
     who = encode(caller.name)

@@ -1,11 +1,10 @@
-"""What a chat front end's request means, and what its user sees of a turn.
+"""What a chat front end's request means: send, replace, answer or stop.
 
 A route turns its protocol into a `ChatRequest`. An `Exchange` decides whether that sends, replaces
 or answers, and stops the turn if the request is closed. It gives items, which the route turns back.
 Nothing of a front end's history is believed: its ids only say which stored turns the user can see.
 """
 
-import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import aclosing, suppress
@@ -24,7 +23,7 @@ from agentgraph.agent.state import FrontEnd
 from agentgraph.engine.answers import withdrawn
 from agentgraph.models import ToolSpec
 from agentgraph.serve.attachments import Attachment, checked_files
-from agentgraph.serve.callers import Caller, allows
+from agentgraph.serve.callers import Caller, allows, log
 from agentgraph.serve.replies import Reply, call_id_of, is_front_end_call, shown_waits, stops_of
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service, as_json, as_refusal
@@ -51,18 +50,22 @@ class UserMessage:
 
     @property
     def ids(self) -> set[str]:
-        """Its id, and the turn's if it was made from that."""
+        """Its id, and its turn's if the id came from our own history."""
         return _with_turns([self.id])
 
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """A front end's request, in no protocol's words.
+    """A front end's request, whatever its protocol.
 
-    `seen` has the ids of its other messages and calls, and `texts` what its user wrote in those.
-    With the `intent` "match", stored turns that it does not show are replaced. `attempt` tells a new
-    request from a repeat, if the protocol can. `answers` are by `run.question`, and the `results`
-    of its own tools by call id.
+    Args:
+        message: Its last message, if that is the user's.
+        intent: "match" replaces whichever stored turns are missing from the end of what it shows.
+        seen: The ids of its other messages and tool calls.
+        texts: What the user wrote in those messages.
+        attempt: Tells a new request from a copy, if the protocol can.
+        answers: By `run.question`, the ids of both.
+        results: Those of its own tools, by call id.
     """
 
     thread: str
@@ -81,9 +84,14 @@ class ChatRequest:
         """The ids that it has `seen`, with those of the turns that they were made from."""
         return _with_turns(self.seen)
 
+    @cached_property
+    def digest(self) -> str:
+        """A hash that only a copy of this request shares."""
+        return sha256(to_json([self.intent, self.attempt, self.message])).hexdigest()[:24]
+
 
 class Chat:
-    """One served agent's threads. `max_text` and `max_files` are the most bytes in a message."""
+    """What the requests to one agent share. `max_text` and `max_files` are a message's most bytes."""
 
     def __init__(self, service: Service, served: Served, max_text: int, max_files: int) -> None:
         self.service = service
@@ -111,17 +119,17 @@ class Chat:
                 )
         return self.checked_input(message.text, message.files)
 
-    def front_end(self, request: ChatRequest, message: str, digest: str) -> FrontEnd:
+    def front_end(self, request: ChatRequest, message: str) -> FrontEnd:
         """What a turn gets of the front end: its tools and context only if it is trusted."""
         if not self.served.trust_client:
             if (request.context or request.tools) and not self._has_warned:
                 self._has_warned = True
-                logging.getLogger("agentgraph").warning(
+                log.warning(
                     "A front end sent %s tools or context of its own, which are left out. "
                     "Served(agent, trust_client=True) gives them to the model.",
                     self.served.name,
                 )
-            return FrontEnd(message, digest)
+            return FrontEnd(message, request.digest)
         names = {*self.served.tool_names, FINAL_ANSWER.name}
         for spec in request.tools:
             if spec.name in names or not LEGAL_NAME.fullmatch(spec.name):
@@ -137,7 +145,7 @@ class Chat:
             raise HTTPException(
                 413, f"Content Too Large: tools and context may have {self._max_text} bytes."
             )
-        return FrontEnd(message, digest, request.context, tuple(request.tools))
+        return FrontEnd(message, request.digest, request.context, tuple(request.tools))
 
 
 class Exchange:
@@ -146,10 +154,10 @@ class Exchange:
     def __init__(self, chat: Chat, caller: Caller) -> None:
         self._chat = chat
         self._service = chat.service
+        self._threads = chat.threads
         self._caller = caller
         self._replies: list[Reply] = []
         self._own: set[str] = set()  # the turns that this request has set going
-        self._reading: list[str] = []
 
     def join(self, id: str, is_own: bool = False) -> None:
         """Have the response follow a turn from its beginning. Closing it stops one that `is_own`."""
@@ -157,7 +165,8 @@ class Exchange:
 
     def _follow(self, reply: Reply, is_own: bool) -> None:
         self._replies.append(reply)
-        self._own |= {reply.run_id} if is_own else set()
+        if is_own:
+            self._own.add(reply.run_id)
 
     @property
     def run_id(self) -> str:
@@ -166,20 +175,26 @@ class Exchange:
 
     async def take(self, request: ChatRequest, files: dict[str, Any]) -> None:
         """Store the request's answers, or its message and `files`, unless a copy of it has done so."""
-        message = request.message
-        last = await in_thread(self._chat.threads.last_turn, self._caller, request.thread)
+        message, options = request.message, files
+        if message:
+            options = files | {"front_end": self._chat.front_end(request, message.id)}
+        last = await in_thread(self._threads.last_turn, self._caller, request.thread)
         if not (request.answers or request.results):
             if message is None or not (message.text or message.files):
                 raise HTTPException(422, "messages must end with a message from the user.")
-            return await self._send(request, message, files, last)
+            return await self._send(request, message, options, last)
         run, answers = await in_thread(self._answered, request, last)
-        if message is not None and await in_thread(self._is_new, request, message, run, last):
-            # Typed in the place of an answer, it withdraws the question.
-            is_dismissed = all(answer is CANCELLED for _, answer in answers)
-            if not is_dismissed:
-                await self._answer(request, run, answers)
-            return await self._send(request, message, files, last, is_dismissed)
-        return await self._answer(request, run, answers)
+        if message is None or not await in_thread(self._is_new, request, message, run, last):
+            return await self._answer(request, run, answers)
+        # A message that was typed in the place of an answer withdraws the question.
+        is_dismissed = all(answer is CANCELLED for _, answer in answers)
+        if not is_dismissed:
+            await self._answer(request, run, answers)
+        key = [request.thread, request.digest]
+        if first := await in_thread(self._service.keyed, self._chat.served, self._caller, key):
+            return self.join(first)
+        options = options | {"if_busy": "interrupt"} if is_dismissed else options
+        return await self._start(request, message, key, options)
 
     # Sending and replacing.
 
@@ -187,42 +202,40 @@ class Exchange:
         self,
         request: ChatRequest,
         message: UserMessage,
-        files: dict[str, Any],
+        options: dict[str, Any],
         last: RunInfo | None,
-        interrupts: bool | None = None,
     ) -> None:
-        digest = _digest(request, message)
-        options = files | {"front_end": self._chat.front_end(request, message.id, digest)}
-        replaced = None
-        if interrupts is None:
-            replaced = await in_thread(self._replaced, request, message, last)
-        if replaced is not None and await in_thread(self._is_repeat, request, digest, replaced):
-            return self.join(replaced.id)
-        # Where no attempt is named, the same request may come again for each new reply.
-        is_named = request.attempt or request.intent == "send"
-        key = [request.thread, digest if is_named or not replaced else digest + replaced.id]
-        served = self._chat.served
-        if first := await in_thread(self._service.keyed, served, self._caller, key):
+        """Start the message's turn, at the end or in another's place, unless a copy has done so."""
+        key = [request.thread, request.digest]
+        if replaced := await in_thread(self._replaced, request, message, last):
+            if await in_thread(self._is_copy, request, replaced):
+                return self.join(replaced.id)
+            options = options | {"replace": replaced.id}
+            if not request.attempt and request.intent != "send":
+                key[1] += replaced.id  # the same request may come again for each new reply
+        if first := await in_thread(self._service.keyed, self._chat.served, self._caller, key):
             return self.join(first)
-        if replaced:
-            options["replace"] = replaced.id
-        elif interrupts is None and last:
-            interrupts = await in_thread(self._interrupts, request, last)
-        options |= {"if_busy": "interrupt"} if interrupts else {}
+        if last and not replaced and await in_thread(self._interrupts, request, last):
+            options = options | {"if_busy": "interrupt"}
+        return await self._start(request, message, key, options)
+
+    async def _start(
+        self, request: ChatRequest, message: UserMessage, key: list[str], options: dict[str, Any]
+    ) -> None:
         id = await self._service.start(
-            served, self._caller, message.text, key, request.thread, **options
+            self._chat.served, self._caller, message.text, key, request.thread, **options
         )
-        return self.join(id, is_own=True)
+        self.join(id, is_own=True)
 
     def _replaced(
         self, request: ChatRequest, message: UserMessage, last: RunInfo | None
     ) -> Run[Any] | None:
         """The turn whose place the message takes, if any."""
-        line = self._chat.threads.line(last.id if last else None)
+        turns = self._threads.turns_back_from(last.id if last else None)
         if request.intent == "send":
-            return next((run for run in islice(line, 1) if _has_id(run, message.ids)), None)
+            return next((run for run in islice(turns, 1) if _has_id(run, message.ids)), None)
         unseen = []
-        for run in line:
+        for run in turns:
             if _has_id(run, message.ids):
                 return run
             if _has_id(run, request.known) or (
@@ -237,9 +250,9 @@ class Exchange:
             return unseen[-1] if is_whole and _text_of(unseen[-1]) == message.text else None
         return unseen[-1] if unseen else None
 
-    def _is_repeat(self, request: ChatRequest, digest: str, turn: Run[Any]) -> bool:
+    def _is_copy(self, request: ChatRequest, turn: Run[Any]) -> bool:
         """Whether this request made `turn`. Regenerate, once that has stopped, asks for another."""
-        if front_end_of(turn).get("request") != digest:
+        if front_end_of(turn).get("request") != request.digest:
             return False
         if request.attempt or request.intent == "send":
             return True
@@ -265,8 +278,9 @@ class Exchange:
         self, request: ChatRequest, last: RunInfo | None
     ) -> tuple[Run[Any], list[tuple[Question, Any]]]:
         """The turn that the request answers, and those of its waits that are named, with answers."""
-        *_, name = request.answers or [id.removeprefix("call_") for id in request.results]
-        run = self._service.load(self._caller, name.replace("_", ".").partition(".")[0])
+        ids = [name.partition(".")[0] for name in request.answers]
+        ids = ids or [call.removeprefix("call_").partition("_")[0] for call in request.results]
+        run = self._service.load(self._caller, ids[-1])
         waits = {id: run.record.questions[id] for stop in stops_of(run) for id in stop.waiting}
         asked = {f"{run.id}.{id}": q for id, q in waits.items() if q.is_for_a_person}
         if not (last and run.thread == last.thread and request.answers.keys() <= asked.keys()):
@@ -283,11 +297,9 @@ class Exchange:
         self, request: ChatRequest, message: UserMessage, answered: Run[Any], last: RunInfo | None
     ) -> bool:
         """Whether the last message is one to send, and not one that the front end still shows."""
-        for run in self._chat.threads.line(last.id if last else None):
+        for run in self._threads.turns_back_from(last.id if last else None):
             if _has_id(run, message.ids):
-                return run.id != answered.id and self._is_repeat(
-                    request, _digest(request, message), run
-                )
+                return run.id != answered.id and self._is_copy(request, run)
             if run.id == answered.id:
                 return _has_id(run, request.known) or _text_of(run) != message.text
         return True
@@ -295,16 +307,19 @@ class Exchange:
     async def _answer(
         self, request: ChatRequest, run: Run[Any], given: list[tuple[Question, Any]]
     ) -> None:
-        caller, service, ids = self._caller, self._service, {question.id for question, _ in given}
+        """Store the answers and tool results that are still awaited, and follow the turn from there."""
+        caller, service = self._caller, self._service
+        ids = {question.id for question, _ in given}
         stop = [stop for stop in stops_of(run) if ids & set(stop.waiting)][-1]
-        is_at_it = run.record.events[-1] is stop
-        if request.intent == "match" and is_at_it and {q.id for q in run.questions} - ids:
+        is_still_there = run.record.events[-1] is stop
+        if request.intent == "match" and is_still_there and {q.id for q in run.questions} - ids:
             raise HTTPException(422, "resume must cover every open interrupt.")
         answers, results, gives_up = {}, dict[str, str](), False
         for question, said in given:
             is_open = not (question.answered or question.expired or run.record.is_finished)
             if is_front_end_call(question):
-                results |= {str(question.event): said} if is_open else {}
+                if is_open:
+                    results[str(question.event)] = said
                 continue
             may = await in_thread(allows, caller.may_answer, run, question)
             is_denial = said is CANCELLED and may and is_approval(question)
@@ -359,7 +374,7 @@ class Exchange:
             yield "error", {"text": _STOPPING if is_stopping else as_refusal(error).detail}
 
     def _ending(self, reply: Reply) -> list[Item]:
-        run = self._service.load(self._caller, reply.run_id)
+        run = self._service.typed(self._chat.served.name, reply.run_id)
         return list(reply.ending(self._service, self._caller, run))
 
     def open(self) -> None:
@@ -368,13 +383,15 @@ class Exchange:
 
     async def close(self, is_abandoned: bool) -> None:
         """Note that the response is over. If the front end closed it, that is its Stop button."""
-        chat = self._chat
-        chat.abandoned |= self._own if is_abandoned else set()
-        chat.readers -= Counter(ids := [reply.run_id for reply in self._replies])
+        chat, ids = self._chat, [reply.run_id for reply in self._replies]
+        if is_abandoned:
+            chat.abandoned |= self._own
+        chat.readers -= Counter(ids)
         unread = [id for id in ids if id in chat.abandoned and id not in chat.readers]
         chat.abandoned.difference_update(unread)
-        for id in unread if is_abandoned and not self._service.is_stopping else ():
-            await in_thread(self._stop, id)
+        if is_abandoned and not self._service.is_stopping:
+            for id in unread:
+                await in_thread(self._stop, id)
 
     def _stop(self, id: str) -> None:
         with suppress(AgentGraphError):  # it has just ended, or was deleted
@@ -387,13 +404,10 @@ def _has_id(turn: Run[Any], ids: Collection[str]) -> bool:
 
 
 def _with_turns(ids: Collection[str]) -> set[str]:
+    """These ids and their turns'. The id of a message of ours is its turn's, a dot, and more."""
     return {*ids, *(id.partition(".")[0] for id in ids)}
 
 
 def _text_of(turn: Run[Any]) -> str | None:
     state = turn.record.top.state
     return next((message.get("text", "") for message in state["messages"][state["first"] :]), None)
-
-
-def _digest(request: ChatRequest, message: UserMessage) -> str:
-    return sha256(to_json([request.intent, request.attempt, message])).hexdigest()[:24]

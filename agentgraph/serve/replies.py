@@ -24,8 +24,12 @@ class Reply:
     """Turns a turn's events into what a chat shows, with ids that no other turn has.
 
     The kinds of item are `text`, `retract`, `progress`, `call`, `result`, `step` and `stop`. A
-    `step` comes before the calls that wait for the user. Besides `show_tools`, the calls of the
-    `waits` are shown. The front end has the calls that it has `seen`, and all up to event `after`.
+    `step` comes before the calls that wait for the user.
+
+    Args:
+        waits: Earlier approvals and waits, whose calls are shown beside those of `show_tools`.
+        seen: The ids of calls that the front end has already.
+        after: The number of the last event that it has had the items of.
     """
 
     def __init__(
@@ -43,63 +47,72 @@ class Reply:
         self._seen = seen
         self._after = after
         self._texts: dict[str, list[str]] = {}
-        self._made: dict[str, dict[str, Any]] = {}  # every call, shown or not
+        self._calls: dict[str, dict[str, Any]] = {}  # every call, shown or not
         self._held: list[str] = []  # calls to show once they may run
-        self._shown: dict[str, bool] = {}  # whether each has its result
+        self._has_result: dict[str, bool] = {}  # for each call that is shown
         self._denied: set[str] = set()
 
     def items_for(self, event: ev.Stored) -> list[Item]:
         """What to show for the next event."""
-        items = []
+        items: list[Item] = []
         for kind, data in self._feed.items_for(event):
-            if kind in ("text", "retract"):
-                data = data | {"id": f"{self.run_id}.{data['id']}"}
-                self._texts.setdefault(data["id"], []).append(data.get("text", ""))
-                if kind == "retract":
-                    del self._texts[data["id"]]
-            if kind in ("text", "retract", "progress"):
+            if kind == "progress":
                 items.append((kind, data))
+            elif kind in ("text", "retract"):
+                id = f"{self.run_id}.{data['id']}"
+                items.append((kind, data | {"id": id}))
+                if kind == "text":
+                    self._texts.setdefault(id, []).append(data["text"])
+                else:
+                    del self._texts[id]
         items += self._tool_items(event)
         return items if event.seq > self._after else []
 
     def _tool_items(self, event: ev.Stored) -> Iterator[Item]:
         if isinstance(event, ev.QuestionAsked) and event.id in self._waits:
-            yield from self._awaited(self._waits[event.id])
+            yield from self._call_for(self._waits[event.id])
         elif isinstance(event, ev.QuestionAnswered) and (wait := self._waits.get(event.id)):
             said = event.answer
             if (said.get("approved") if isinstance(said, dict) else said) is False:
                 self._denied.add(call_id_of(self.run_id, wait))
         elif isinstance(event, ev.StepFinished):
-            if not event.scope and event.node.rpartition(".")[2] == "approve":
-                held, self._held = self._held, []
-                for id in held:
-                    yield from self._call(id, self._made[id]["name"], self._made[id]["arguments"])
-            is_an_agents = not event.scope or any(
-                w.scope == event.scope for w in self._waits.values()
-            )
-            for message in messages_added_by(event) if is_an_agents else ():
-                for call in message.get("tool_calls", ()):
-                    self._made[id := _call_id(self.run_id, event.scope, call["id"])] = call
-                    if not event.scope and call["name"] in self._served.shown_tools:
-                        self._held.append(id)
-                id = _call_id(self.run_id, event.scope, message.get("tool_call_id", ""))
-                yield from self._result(id, message.get("text", ""), message.get("is_error", False))
+            yield from self._step_items(event)
 
-    def _awaited(self, wait: Question) -> Iterator[Item]:
+    def _step_items(self, step: ev.StepFinished) -> Iterator[Item]:
+        """The calls that a step has cleared to run, and the results that it has added."""
+        if not step.scope and step.node.rpartition(".")[2] == "approve":
+            held, self._held = self._held, []
+            for id in held:
+                yield from self._call(id, self._calls[id]["name"], self._calls[id]["arguments"])
+        # A child is known to be an agent only if it has asked for an approval.
+        if step.scope and all(wait.scope != step.scope for wait in self._waits.values()):
+            return
+        for message in messages_added_by(step):
+            for call in message.get("tool_calls", ()):
+                id = _call_id(self.run_id, step.scope, call["id"])
+                self._calls[id] = call
+                if not step.scope and call["name"] in self._served.shown_tools:
+                    self._held.append(id)
+            id = _call_id(self.run_id, step.scope, message.get("tool_call_id", ""))
+            yield from self._result(id, message.get("text", ""), message.get("is_error", False))
+
+    def _call_for(self, wait: Question) -> Iterator[Item]:
         id = call_id_of(self.run_id, wait)
         if is_front_end_call(wait):
-            return self._call(id, self._made[id]["name"], self._made[id]["arguments"], is_own=True)
+            return self._call(
+                id, self._calls[id]["name"], self._calls[id]["arguments"], is_own=True
+            )
         return self._call(id, wait.about["tool"], to_json(wait.about["arguments"]).decode())
 
     def _call(self, id: str, name: str, arguments: str, is_own: bool = False) -> Iterator[Item]:
-        if id not in self._shown:
-            self._shown[id] = False
+        if id not in self._has_result:
+            self._has_result[id] = False
             if id not in self._seen:
                 yield "call", {"id": id, "name": name, "arguments": arguments, "is_own": is_own}
 
     def _result(self, id: str, text: str, is_error: bool) -> Iterator[Item]:
-        if self._shown.get(id) is False:
-            self._shown[id] = True
+        if self._has_result.get(id) is False:
+            self._has_result[id] = True
             outcome = "denied" if id in self._denied else "failed" if is_error else "done"
             # An error's text stays on the server, as a run's does.
             yield "result", {"id": id, "text": NO_RESULT if is_error else text, "outcome": outcome}
@@ -107,11 +120,11 @@ class Reply:
     def ending(self, service: Service, caller: Caller, run: Run[Any]) -> Iterator[Item]:
         """The last items. The `stop` is the run's view, with the `calls` that wait for the user."""
         view, state = service.view_of(caller, run), run.record.top.state
-        if run.status in ENDED and not all(self._shown.values()):
+        if run.status in ENDED and not all(self._has_result.values()):
             for message in close(state_from(state), run).messages[state["first"] :]:
                 id = _call_id(run.id, 0, message.tool_call_id)
                 yield from self._result(id, message.text, message.is_error)
-            for id in list(self._shown):
+            for id in list(self._has_result):
                 yield from self._result(id, "", is_error=True)
         # A front end shows messages, so an answer that did not stream comes as one.
         if run.status == "done" and state["answer"] and state["first"] < len(state["messages"]):
@@ -123,30 +136,34 @@ class Reply:
         waits = [
             q for q in run.waits if is_front_end_call(q) or (q.id in theirs and is_approval(q))
         ]
-        if calls := [item for wait in waits for item in self._awaited(wait)]:
+        if calls := [item for wait in waits for item in self._call_for(wait)]:
             yield from [("step", {}), *calls]
         yield "stop", view | {"calls": {q.id: call_id_of(run.id, q) for q in waits}}
 
 
 def shown_waits(
-    caller: Caller, run: Run[Any], answered: Collection[str] = (), with_own_tools: bool = False
+    caller: Caller,
+    run: Run[Any],
+    answered: Collection[str] = (),
+    with_front_end_calls: bool = False,
 ) -> list[Question]:
     """The earlier waits of a turn whose calls the caller was shown."""
     ids = {id for stop in stops_of(run) for id in stop.waiting} - {wait.id for wait in run.waits}
     return [
         wait
         for wait in (run.record.questions[id] for id in ids.union(answered))
-        if (with_own_tools and is_front_end_call(wait))
+        if (with_front_end_calls and is_front_end_call(wait))
         or (is_approval(wait) and allows(caller.may_answer, run, wait))
     ]
 
 
 def stops_of(run: Run[Any]) -> list[ev.RunStopped]:
+    """The event for each time that a run has stopped."""
     return [event for event in run.record.events if isinstance(event, ev.RunStopped)]
 
 
 def is_front_end_call(wait: Question) -> bool:
-    """Whether it is for the result of one of the front end's own tools."""
+    """Whether a turn waits here for the result of one of the front end's own tools."""
     return not wait.scope and (wait.event or "").startswith(FRONT_END)
 
 

@@ -146,13 +146,9 @@ class Served:
         if isinstance(self.subject, Graph):
             return self._output_model() if self.output else None
         format = self.subject.response_format
-        return (
-            str
-            if format == "text"
-            else format
-            if isinstance(format, type) or get_origin(format)
-            else Any
-        )
+        if format == "text":
+            return str
+        return format if isinstance(format, type) or get_origin(format) else Any
 
     def _output_model(self) -> type[BaseModel]:
         fields = self.subject.plan.drafts.cls.model_fields
@@ -163,12 +159,9 @@ class Served:
         """A finished run's output, as JSON."""
         if isinstance(self.subject, Graph):
             return {name: run.recent.top.state.get(name) for name in self.output} or None
-        # One that ended at max_iterations has no answer.
-        return (
-            None
-            if run.recent.top.state["answer"] is None
-            else to_jsonable_python(getattr(run, "output", None))
-        )
+        if run.recent.top.state["answer"] is None:  # it ended at max_iterations
+            return None
+        return to_jsonable_python(getattr(run, "output", None))
 
 
 def _check_names(owner: str, kind: str, names: Iterable[str], known: Collection[str]) -> None:

@@ -1,7 +1,6 @@
 """What callers can do with runs, whichever route they come by, and the worker that runs them."""
 
 import asyncio
-import logging
 import threading
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
@@ -37,23 +36,23 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import known
 from agentgraph.serve.callers import (
     LONGEST_NAME,
-    OWNER,
     Caller,
     allows,
+    log,
     objection,
-    own_name,
     owns,
+    scoped_name,
     shortened,
     tags_of,
 )
 from agentgraph.serve.served import Served
 from agentgraph.serve.streams import Follower
 from agentgraph.state.schema import load_validator
-from agentgraph.stores.base import Query, RunInfo
+from agentgraph.stores.base import CALLER, Query, RunInfo
 from agentgraph.stores.last_turns import finished_turn
 from agentgraph.support.numbers import with_digits
 from agentgraph.support.threads import in_thread
-from agentgraph.targets.actions import Action, Answer, Recover, Send, cancel
+from agentgraph.targets.actions import Action, Answer, Recover, Send
 
 _PAGE = 100
 _PAUSE = 0.05
@@ -85,7 +84,7 @@ class _WorkerThread:
             try:
                 await self.worker.serve(once=False)
             except Exception as error:
-                logging.getLogger("agentgraph").error("The worker has died: %s", Failure.of(error))
+                log.error("The worker has died: %s", Failure.of(error))
 
         serving = asyncio.create_task(serve())
         await in_thread(self._stopping.wait)
@@ -192,14 +191,16 @@ class Service:
     ) -> str:
         """Store a run, or find the one that has this `key`, and give its id."""
         name = partial(self.stored_name, served.name, caller, is_starting=True)
-        options |= {"key": await in_thread(name, "key", *key)} if key else {}
-        options |= {"thread": await in_thread(name, "thread", thread)} if thread else {}
+        if key:
+            options["key"] = await in_thread(name, "key", *key)
+        if thread:
+            options["thread"] = await in_thread(name, "thread", thread)
         # A repeat adds no run, so it needs no room.
         is_repeat = bool(key) and bool(await in_thread(self._runs, key=options["key"]))
         async with AsyncExitStack() as held:
             if not is_repeat:
-                await held.enter_async_context(self._room(caller, caller.max_runs))
-                await held.enter_async_context(self._room(None, self._max_runs))
+                await held.enter_async_context(self._reserve_place(caller, caller.max_runs))
+                await held.enter_async_context(self._reserve_place(None, self._max_runs))
             id = await self.client.asubmit(served.subject, given, tags=tags_of(caller), **options)
         self._nudge_worker()
         return id
@@ -219,10 +220,10 @@ class Service:
     ) -> str:
         """The name in the store of a caller's key or thread, which is no other caller's.
 
-        A store may have it without their tags, and it is theirs if its last run is. If a run
-        `is_starting` under a new name that could not be used again, that gets 422.
+        A name that was stored without their tags stays theirs if its last run is. When a run
+        `is_starting`, a new name that is too long, or a key that no URL could hold, gets 422.
         """
-        plain, tagged = (own_name(subject, caller, *names, with_tags=w) for w in (False, True))
+        plain, tagged = (scoped_name(subject, caller, *names, with_tags=w) for w in (False, True))
 
         def last_run(name: str) -> RunInfo | None:
             query: dict[str, Any] = {kind: shortened(name)}
@@ -232,7 +233,7 @@ class Service:
             return shortened(tagged)
         last = last_run(plain)
         # One with no owner was begun for them by the app's own code.
-        if last and (owns(caller, last) or not (caller.tags or OWNER in last.tags)):
+        if last and (owns(caller, last) or not (caller.tags or CALLER in last.tags)):
             return shortened(plain)
         name = tagged if caller.tags or last else plain
         if is_starting and not names[1:]:  # nobody has to spell the key of a front end's message
@@ -240,7 +241,7 @@ class Service:
         return shortened(name)
 
     @asynccontextmanager
-    async def _room(
+    async def _reserve_place(
         self, caller: Caller | None, limit: int | None, waking: str | None = None
     ) -> AsyncIterator[None]:
         """Reserve one of `limit` places while a run is stored or woken, or refuse with 429.
@@ -249,7 +250,7 @@ class Service:
         A run that is `waking` needs no second place if it has one already.
         """
         owner = caller.name if caller else None
-        tags = {**caller.tags, OWNER: caller.name} if caller else {}
+        tags = {**caller.tags, CALLER: caller.name} if caller else {}
 
         def are_under_way(count: int) -> bool:
             if waking:
@@ -360,7 +361,7 @@ class Service:
         """The questions that the caller may answer, in one page of the paused runs."""
         page = self._runs(("paused",), limit=_PAGE, offset=offset) if caller.may_answer else []
         questions = [
-            question | {"run": run.id, "caller": run.tags.get(OWNER)}
+            question | {"run": run.id, "caller": run.tags.get(CALLER)}
             for run in (self.typed(info.graph, info.id) for info in page)
             for question in self.questions_in(caller, run, only_theirs=True)
         ]
@@ -394,13 +395,13 @@ class Service:
         except HTTPException:  # only the type that the run waits for can tell what a long number is
             value = as_json(value, next((q.schema for q in run.waits if q.event == name), {}))
         limit = caller.max_runs if info.status == "waiting" else None
-        event = Send(name, value, key and shortened(own_name("", caller, key)))
+        event = Send(name, value, key and shortened(scoped_name("", caller, key)))
         return await self.act(caller, run, event, limit)
 
     async def act(self, caller: Caller, run: Run[Any], action: Action, limit: int | None) -> str:
         """Hand an action to the workers, unless the caller has `limit` other runs under way."""
         await in_thread(lambda: action.check(run, self.store.info(run.id)))
-        async with self._room(caller, limit, waking=run.id):
+        async with self._reserve_place(caller, limit, waking=run.id):
             await in_thread(action.by_workers, run, self.client)
         self._nudge_worker()
         return run.id
@@ -411,7 +412,7 @@ class Service:
         is_a_turn = isinstance(self.served[info.graph].subject, Agent)
         if not (is_a_turn or await self._allows(caller.may_cancel, info)):
             raise HTTPException(403, "You may not cancel this run.")
-        await in_thread(cancel, self.store, info.id, self.client)
+        await self.client.acancel(info.id)
         return info.id
 
     async def recover(self, caller: Caller, id: str) -> str:
@@ -422,7 +423,7 @@ class Service:
         if info.status != "failed":  # whoever cancelled one may have had a reason
             raise HTTPException(409, f"Run {info.id} is {info.status}, and has not failed.")
         run = await in_thread(self.store.load, info.id)
-        async with self._room(None, self._max_runs):
+        async with self._reserve_place(None, self._max_runs):
             return await self.act(caller, run, Recover(), caller.max_runs)
 
     async def _allows(self, rule: Any, info: RunInfo, *about: Any) -> bool:
@@ -455,6 +456,7 @@ def as_json(given: Any, schema: dict[str, Any]) -> Any:
 
 
 def _shown(question: Question, may_answer: bool, refused: str | None) -> dict[str, Any]:
+    """A question as JSON. Someone who may not answer it gets only its id."""
     said = {name: getattr(question, name) for name in ("prompt", "about", "schema", "deadline")}
     said["refused"] = refused
     return {
@@ -472,5 +474,5 @@ def as_refusal(error: AgentGraphError) -> HTTPException:
     """The response to an error. If the caller is not at fault, only the log has the details."""
     if isinstance(error, ConflictError | AnswerError | StateError | GraphError):
         return HTTPException(409 if isinstance(error, ConflictError) else 422, str(error))
-    logging.getLogger("agentgraph").error("A request failed: %s", Failure.of(error))
+    log.error("A request failed: %s", Failure.of(error))
     return HTTPException(503, "The server cannot do this now. Try again.", {"Retry-After": "5"})

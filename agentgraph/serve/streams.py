@@ -36,8 +36,8 @@ _READS_AT_ONCE = 4
 _LOOK_SECONDS = 5
 KEEPALIVE_SECONDS = 10
 _EVENTS = {"description": "Server-sent events.", "content": {"text/event-stream": {"schema": {}}}}
-STREAMS: dict[str, Any] = {"response_class": Response, "responses": {200: _EVENTS}}
-RESUMES: dict[str, Any] = STREAMS | {
+STREAM_ROUTE: dict[str, Any] = {"response_class": Response, "responses": {200: _EVENTS}}
+REJOIN_ROUTE: dict[str, Any] = STREAM_ROUTE | {
     "responses": {200: _EVENTS, 204: {"description": "There is nothing more."}}
 }
 """The options of a route that gives an `EventStream`, and of one that may have none to give."""
@@ -169,19 +169,20 @@ class _Reader:
         self.heard = self.taken = 0
         self.last = -1  # the number of the last event, whether it fitted or not
         self.count = 8  # of the lines to ask the store for, which follows their size
-        self.stirred = asyncio.Event()
+        self.woken = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        self._is_stirring = False
+        self._is_waking = False
 
-    def stir(self) -> None:
-        """Set `stirred` from any thread, once for a batch of events."""
-        if not self._is_stirring:
-            self._is_stirring = True
-            self._loop.call_soon_threadsafe(self._set)
+    def wake(self) -> None:
+        """Set `woken` from any thread, once for a batch of events."""
+        if not self._is_waking:
+            self._is_waking = True
+            with suppress(RuntimeError):  # its loop has closed
+                self._loop.call_soon_threadsafe(self._set)
 
     def _set(self) -> None:
-        self._is_stirring = False
-        self.stirred.set()
+        self._is_waking = False
+        self.woken.set()
 
     def put(self, event: ev.Stored, size: int) -> None:
         self.last = event.seq
@@ -197,7 +198,8 @@ class _Reader:
         events = []
         for _ in range(len(self.events)):
             event, self.taken = self.events.popleft()
-            events += [event] * (event.seq >= seq)
+            if event.seq >= seq:
+                events.append(event)
         is_whole = [event.seq for event in events] == list(range(seq, seq + len(events)))
         if not (events and is_whole):
             return []
@@ -219,12 +221,11 @@ class Follower:
         self.is_closed = False
 
     def close(self, is_closed: bool = True) -> None:
-        """Have each `follow` raise `StoreError`, or with False no longer."""
+        """End each `follow` with a `StoreError`. False opens it again."""
         self.is_closed = is_closed
         for readers in list(self._readers.values()):
             for reader in readers:
-                with suppress(RuntimeError):  # its loop has closed
-                    reader.stir()
+                reader.wake()
 
     def hear(self, event: ev.Event) -> None:
         """Pass an event from a worker in this process to its run's readers, from any thread."""
@@ -237,8 +238,7 @@ class Follower:
         for reader in readers:
             reader.put(event, size)
             if event.kind in ("emitted", "step_finished", "run_stopped"):
-                with suppress(RuntimeError):  # its loop has closed
-                    reader.stir()
+                reader.wake()
 
     async def follow(
         self, id: str, is_heard: Callable[[str], bool], start: int = 0
@@ -253,7 +253,7 @@ class Follower:
         try:
             seq, polling = start, Polling()
             while True:
-                reader.stirred.clear()
+                reader.woken.clear()
                 if self.is_closed:
                     raise StoreError("The server is stopping.")
                 events, has_more, has_stopped = reader.take(seq), False, False
@@ -276,7 +276,7 @@ class Follower:
                     seconds = polling.pause()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(seconds):
-                        await reader.stirred.wait()
+                        await reader.woken.wait()
         finally:
             with self._lock:
                 if others := tuple(other for other in self._readers.pop(id) if other is not reader):
@@ -300,8 +300,7 @@ class Follower:
             elif has_more:
                 reader.count = min(2 * asked, _PAGE)
             events = decoded(backend, id, lines)
-        has_stopped = not info.is_due
-        return events, has_more, has_stopped
+        return events, has_more, not info.is_due
 
 
 class Watcher(Protocol):
@@ -347,7 +346,8 @@ class EventStream(StreamingResponse):
             wait = partial(asyncio.wait, tasks, return_when=asyncio.FIRST_COMPLETED)
             while not (await wait(timeout=KEEPALIVE_SECONDS))[0]:
                 await put(KEEPALIVE_COMMENT)
-            if not (is_abandoned := not tasks[0].done()):
+            is_abandoned = not tasks[0].done()
+            if not is_abandoned:
                 tasks[0].result()
                 await put(b"", more=False)
         except OSError:  # as some servers say that the client has gone

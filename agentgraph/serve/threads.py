@@ -11,11 +11,12 @@ from pydantic import BaseModel
 from agentgraph import Run, RunInfo
 from agentgraph.agent.threads import previous_of
 from agentgraph.journal.events import Status
-from agentgraph.serve.callers import OWNER, Caller, own_name, owns
+from agentgraph.serve.callers import Caller, owns, scoped_name
 from agentgraph.serve.replies import Reply, shown_waits
 from agentgraph.serve.served import RunId, Served
 from agentgraph.serve.service import Service
 from agentgraph.serve.streams import Item, json_response
+from agentgraph.stores.base import CALLER
 from agentgraph.support.threads import in_thread
 
 Offset = Annotated[int, Query(ge=0, le=10**9)]
@@ -61,9 +62,9 @@ class Threads:
 
     def listing(self, caller: Caller, offset: int, limit: int) -> dict[str, Any]:
         """A page of the caller's threads, newest first."""
-        name, tags = self.served.name, {OWNER: caller.name, **caller.tags}
+        name, tags = self.served.name, {CALLER: caller.name, **caller.tags}
         page = self.store.threads(graph=name, tags=tags, limit=limit + 1, offset=offset)
-        prefixes = {own_name(name, caller, with_tags=one) for one in (False, True)}
+        prefixes = {scoped_name(name, caller, with_tags=one) for one in (False, True)}
         threads = [
             {"thread": unquote(parts[2]), "status": info.status, "title": self._title(info)}
             for info in page[:limit]
@@ -72,6 +73,7 @@ class Threads:
         return {"threads": threads, "next": offset + limit if page[limit:] else None}
 
     def _title(self, info: RunInfo) -> str:
+        """The first message of a turn's thread, or the one that has replaced that."""
         if info.turn == 1 and info.status != "paused":  # so it is the only turn
             return info.subject
         [last] = self.store.runs(thread=info.thread, limit=1)
@@ -82,27 +84,26 @@ class Threads:
     def last_turn(self, caller: Caller, thread: str) -> RunInfo | None:
         """The last turn of the caller's thread, if it has any."""
         name = self.service.stored_name(self.served.name, caller, "thread", thread)
-        last = next(iter(self.store.runs(thread=name, limit=1)), None)
-        # One with no owner was begun for them by the app's own code.
-        is_theirs = last and (owns(caller, last) or OWNER not in last.tags)
-        return last if last and is_theirs and last.graph == self.served.name else None
+        for last in self.store.runs(thread=name, limit=1):
+            # One with no caller was begun for them by the app's own code.
+            if last.graph == self.served.name and (owns(caller, last) or CALLER not in last.tags):
+                return last
+        return None
 
     def under_way(self, caller: Caller, thread: str) -> tuple[str, bool] | None:
         """The thread's last turn if it has not stopped, and whether a front end began it."""
         last = self.last_turn(caller, thread)
-        return (
-            (last.id, bool(front_end_of(self.store.load(last.id))))
-            if last and last.is_due
-            else None
-        )
+        if not (last and last.is_due):
+            return None
+        return last.id, bool(front_end_of(self.store.load(last.id)))
 
     def _existing(self, caller: Caller, thread: str) -> RunInfo:
         if (last := self.last_turn(caller, thread)) is None:
             raise HTTPException(404, "There is no such thread.")
         return last
 
-    def line(self, id: str | None) -> Iterator[Run[Any]]:
-        """The turns of a history, from this one back to the first."""
+    def turns_back_from(self, id: str | None) -> Iterator[Run[Any]]:
+        """This turn and those before it in the history, newest first. Each is loaded on demand."""
         while id is not None:
             yield (run := self.service.typed(self.served.name, id))
             id = previous_of(run)
@@ -117,7 +118,7 @@ class Threads:
             if not (before in self.store and self.store.info(before).thread == last.thread):
                 raise HTTPException(422, "before must be the id of one of this thread's turns.")
             id = previous_of(self.store.load(before))
-        turns = list(islice(self.line(id), limit))[::-1]
+        turns = list(islice(self.turns_back_from(id), limit))[::-1]
         return turns, turns[0].id if turns and previous_of(turns[0]) else None
 
     def transcript(self, caller: Caller, run: Run[Any]) -> Iterator[Item]:
@@ -129,7 +130,7 @@ class Threads:
             yield "user", message | {"id": id}
         for number, text in enumerate(said.get("additions", ())):
             yield "user", {"id": f"{run.id}.user{number}", "text": text}
-        reply = Reply(self.served, run.id, shown_waits(caller, run, with_own_tools=True))
+        reply = Reply(self.served, run.id, shown_waits(caller, run, with_front_end_calls=True))
         for event in run.record.events:
             yield from reply.items_for(event)
         yield from reply.ending(self.service, caller, run)
@@ -138,7 +139,8 @@ class Threads:
         self, caller: Caller, thread: str, before: str | None, limit: int
     ) -> dict[str, Any]:
         """A page of the texts in a thread, and of the tools' results that the caller may see."""
-        (turns, next), messages = self.page(caller, thread, before, limit), []
+        turns, next = self.page(caller, thread, before, limit)
+        messages = []
         for run in turns:
             shown: dict[str, tuple[str, list[str]]] = {}
             for kind, data in self.transcript(caller, run):
@@ -158,7 +160,8 @@ class Threads:
         for info in self.store.runs(thread=name):
             if info.owned:
                 raise HTTPException(409, f"Run {info.id} is under way. Cancel it first.")
-            if self.store.load(info.id).in_doubt:
+            # Loading a turn reads its history, and most turns are known to have ended well.
+            if (info.status != "done" or info.problem) and self.store.load(info.id).in_doubt:
                 raise HTTPException(
                     409, f"A call in run {info.id} may or may not have taken effect, so it is kept."
                 )
@@ -166,6 +169,7 @@ class Threads:
 
 
 def front_end_of(turn: Run[Any]) -> dict[str, Any]:
+    """A turn's `FrontEnd` as JSON, which is empty unless a chat front end began the turn."""
     return turn.record.top.state.get("front_end") or {}
 
 

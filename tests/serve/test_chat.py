@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from agentgraph import Agent, InDoubtError, Middleware, ReActAgent, RefusedError, tool
+from agentgraph import Agent, Client, InDoubtError, Middleware, ReActAgent, RefusedError, tool
 from agentgraph.testing import call
 from tests.agent.agents import agent_for
 from tests.serve.serving import serving
@@ -22,6 +22,7 @@ PNG = "data:image/png;base64," + base64.b64encode(b"\x89PNG" + bytes(60)).decode
 PDF = "data:application/pdf;base64," + base64.b64encode(b"%PDF-1.4").decode()
 both = pytest.mark.parametrize("protocol", ["ag-ui", "ai-sdk"])
 attempts = count()
+stores = pytest.mark.parametrize("site", ["sqlite", "postgres"], indirect=True)
 
 
 def body(protocol, *said, again=False, files=(), **more):
@@ -73,13 +74,16 @@ def history(user, thread="t", **query):
 
 
 @pytest.fixture
-def site():
-    with serving(served := shop(show_tools=["pay"]), max_files=100) as site:
+def site(request):
+    is_shared = getattr(request, "param", None) == "postgres"
+    location = request.getfixturevalue("database") if is_shared else "runs.db"
+    with serving(served := shop(show_tools=["pay"]), max_files=100, location=location) as site:
         site.model = served.subject.model
         yield site
 
 
 @both
+@stores
 def test_regenerate_edit_and_retry(site, protocol):
     ada = site["ada"]
     say(ada, protocol, "1: a")
@@ -125,6 +129,7 @@ def test_a_request_sent_twice_is_one_turn_and_closing_the_copy_stops_nothing(sit
 
 
 @both
+@stores
 def test_copies_at_once_are_one_turn(site, protocol):
     request = body(protocol, "1: pay 5")
     with ThreadPoolExecutor() as pool:
@@ -134,6 +139,7 @@ def test_copies_at_once_are_one_turn(site, protocol):
 
 
 @both
+@stores
 def test_closing_the_request_stops_the_turn_and_the_history_keeps_it(site, protocol):
     with begun(ada := site["ada"], protocol, body(protocol, "1: slow pay 5")):
         pass
@@ -209,6 +215,7 @@ def test_a_reply_that_is_thrown_away_is_retracted(site):
     assert (events[0][1]["id"], history(ada)) == (events[1][1]["id"], ["cut", "I cannot."])
 
 
+@stores
 def test_callers_list_read_and_delete_only_their_own_threads_in_pages(site):
     ada, bob = site["ada"], site["bob"]
     for user, thread, text in [
@@ -231,6 +238,30 @@ def test_callers_list_read_and_delete_only_their_own_threads_in_pages(site):
     assert history(ada, "a/é")[::2] == ["a", "e"]
     assert [ada.http.delete("/shop/threads/a/é").status_code for _ in range(2)] == [204, 404]
     assert len(site.store.runs()) == 2
+
+
+@stores
+@both
+def test_a_nul_in_a_text_or_an_id_is_kept(site, protocol):
+    thread = {"id" if protocol == "ai-sdk" else "threadId": "t\0"}
+    assert say(site["ada"], protocol, "\0: a\0b", **thread) == "Reply 1 to a\0b"
+    assert history(site["ada"], "t%00")[0] == "a\0b"
+    assert site["ada"].http.get("/shop/threads").json()["threads"][0]["thread"] == "t\0"
+
+
+def test_a_turn_that_the_app_began_for_a_caller_streams_to_its_end():
+    with serving(served := shop()) as site:
+        Client(site.store).submit(served.subject, "slow", thread="shop/ada/t")
+        with site["ada"].http.stream("GET", "/shop/ai-sdk/t/stream") as response:
+            Path("go").touch()
+            assert response.read().endswith(b"data: [DONE]\n\n")
+
+
+def test_deleting_a_thread_loads_no_turn_that_ended_well(site, monkeypatch):
+    for id in "123":
+        say(site["ada"], "ai-sdk", f"{id}: a")
+    monkeypatch.setattr(site.store, "load", None)
+    assert site["ada"].http.delete("/shop/threads/t").status_code == 204
 
 
 def test_a_thread_with_a_call_in_doubt_is_kept():
