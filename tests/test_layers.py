@@ -146,3 +146,11 @@ def test_a_run_loads_no_sdk_drawing_library_or_cli_framework():
     }
     assert "agentgraph.agent" in loaded
     assert not loaded & heavy
+
+
+def test_the_command_line_starts_without_agents_models_or_servers():
+    program = "import sys, agentgraph.cli; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert not loaded & {
+        f"agentgraph.{name}" for name in ("agent", "models", "distributed", "serve")
+    }

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, NoReturn
 
 from typer import Argument, Exit, Option
 
+import agentgraph
 from agentgraph import ConflictError, Question, Run, RunInfo
 from agentgraph.cli.options import (
     DEFAULT_STORE,
@@ -22,16 +23,15 @@ from agentgraph.cli.options import (
     StoreOption,
     TargetOption,
     TemporalOption,
-    client_for,
     command_line,
     existing_store,
     parse_json,
     read_text,
+    refuse_with_workers,
 )
 from agentgraph.cli.output import UsageError, note, print_json, say
 from agentgraph.cli.questions import decision, find_question, read_answer, read_event
 from agentgraph.cli.reports import Outcome, RunOptions, follow, note_folder, run_json
-from agentgraph.targets import actions
 from agentgraph.targets.actions import (
     Action,
     Answer,
@@ -106,7 +106,7 @@ class CodeOptions(RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerOptions(CodeOptions):
+class HandOverOptions(CodeOptions):
     """The options of every command that can also leave its action to workers."""
 
     temporal: TemporalOption = None
@@ -123,11 +123,8 @@ class WorkerOptions(CodeOptions):
         """Carry out an action here or through workers, and exit. `what` is its name in a sentence."""
         if not self.is_for_workers(action, run, info):
             self.act_here(action, run, info)
-        if self.mcp is not None:
-            raise UsageError(
-                "A worker calls the tools. Give --mcp to agentgraph worker, and leave it out here."
-            )
-        client = client_for(run.store, self.temporal, self.code, self.model)
+        refuse_with_workers(self.code, self.model, self.mcp)
+        client = agentgraph.Client(run.store, self.temporal)
         action.by_workers(run, client)
         if self.temporal and not self.detach:
             outcome = follow(client, run.id, len(run.recent.events), self.location)
@@ -141,7 +138,7 @@ class WorkerOptions(CodeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerOptions(WorkerOptions):
+class AnswerOptions(HandOverOptions):
     """The options of every command that answers a question."""
 
     question: Annotated[
@@ -204,7 +201,7 @@ def send(
         Option("--idempotency-key", metavar="TEXT", help="A repeat with this key is dropped."),
     ] = None,
     *,
-    options: WorkerOptions,
+    options: HandOverOptions,
 ) -> None:
     """Send an event to a run, and go on with the run if it waits for it."""
     # Events come from programs, which go by keys.
@@ -213,7 +210,9 @@ def send(
         options.act(Send(name, value, key), stored, info, "event")
 
 
-def recover(run: RunArgument, max_steps: MaxStepsOption = None, *, options: WorkerOptions) -> None:
+def recover(
+    run: RunArgument, max_steps: MaxStepsOption = None, *, options: HandOverOptions
+) -> None:
     """Go on with a run that crashed, failed or was cancelled."""
     with options.stored(run) as (stored, info):
         options.act(Recover(max_steps), stored, info, "request")
@@ -262,7 +261,8 @@ def wait(
         # Watching workers takes only the store, so it needs no option.
         if not options.is_for_workers(action, stored, info, has_workers=info.scheduled):
             options.act_here(action, stored, info)
-        client = client_for(stored.store, None, options.model)
+        refuse_with_workers(options.model, options.mcp)
+        client = agentgraph.Client(stored.store)
         note(f"Run {info.id} is with the workers.")
         action.by_workers(stored, client)
         options.conclude(Outcome(client.load(info.id)), options.here, via=["--detach"])
@@ -277,8 +277,7 @@ def cancel(
     """Cancel a run, even one that another process has."""
     with existing_store(location) as store:
         id = run_to_change(store, run).id
-        workers = None if temporal is None else client_for(store, temporal)
-        cancelled = actions.cancel(store, id, workers)
+        cancelled = (store if temporal is None else agentgraph.Client(store, temporal)).cancel(id)
     if as_json:
         print_json(run_json(cancelled, cancelled.status))
     elif cancelled.status == "running":

@@ -3,11 +3,11 @@
 import asyncio
 from contextlib import AbstractContextManager
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from agentgraph import DriftError, ModelError, ReplayError, Store, StoreError
+from agentgraph import DriftError, ReplayError, Store, StoreError
 from agentgraph.cli.options import (
     DEFAULT_STORE,
     JsonOption,
@@ -25,13 +25,6 @@ from agentgraph.journal.usage import Usage, dollars
 from agentgraph.stores.base import RunInfo
 from agentgraph.targets.target import Origin, Target, load_target, target_in_its_folder
 from agentgraph.view.wording import counted
-
-if TYPE_CHECKING:  # no other command should wait for these to load
-    from agentgraph.cli.model_checks import Check
-    from agentgraph.models import Model
-
-
-_REQUESTS_AT_ONCE = 4
 
 
 def replay(
@@ -136,10 +129,10 @@ def check_model(
     as_json: JsonOption = False,
 ) -> None:
     """Send a model about 20 small requests, which your account pays for, and say what works."""
-    from agentgraph.cli.model_checks import Metered
+    from agentgraph.cli.model_checks import Metered, model_to_check, run_checks
 
-    model = Metered(_model(name, thinking))
-    results = asyncio.run(_run_all(model, shows=not as_json))
+    model = Metered(model_to_check(name, thinking))
+    results = asyncio.run(run_checks(model, shows=not as_json))
     failed = sum(result["outcome"] == "failed" for result in results)
     tokens, cost = sum(model.bill.by_model.values(), Usage()).total_tokens, model.bill.cost
     if as_json:
@@ -150,45 +143,3 @@ def check_model(
         say(f"{failed} of {counted(len(results), 'check')} failed.{spent_in_words}")
     if failed:
         raise Exit(ExitCode.FAILED)
-
-
-def _model(name: str, thinking: int | None) -> "Model":
-    from agentgraph.models import Anthropic, Gemini, resolve_model
-
-    model = resolve_model(name)
-    if thinking is None:
-        return model
-    if not isinstance(model, Anthropic | Gemini):
-        raise ModelError("--thinking is for anthropic:NAME and gemini:NAME. Leave it out.")
-    return type(model)(model.name, thinking=thinking or True)
-
-
-async def _run_all(model: "Model", shows: bool) -> list[dict[str, str]]:
-    from agentgraph.cli.model_checks import CHECKS, NotOfferedError, WrongReplyError
-
-    places = asyncio.Semaphore(_REQUESTS_AT_ONCE)
-
-    async def run(title: str, check: "Check") -> dict[str, str]:
-        async with places:
-            try:
-                outcome, detail = "ok", await check(model) or ""
-            except (ModelError, WrongReplyError, NotOfferedError) as error:
-                is_absent = isinstance(error, NotOfferedError) or (
-                    getattr(error, "code", None) == "unsupported_document"
-                )
-                outcome, detail = "absent" if is_absent else "failed", flattened(str(error))
-        return {"check": title, "outcome": outcome, "detail": detail}
-
-    def shown(result: dict[str, str]) -> dict[str, str]:
-        if shows:
-            say(
-                f"{result['outcome']:<7}{result['check']}{result['detail'] and ': '}{result['detail']}"
-            )
-        return result
-
-    first, *others = CHECKS.items()
-    results = [shown(await run(*first))]
-    if results[0]["outcome"] == "ok":  # with a wrong key or name, the rest would only say so again
-        tasks = [asyncio.create_task(run(*other)) for other in others]
-        results += [shown(await task) for task in tasks]
-    return results

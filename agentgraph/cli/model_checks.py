@@ -1,5 +1,6 @@
 """The checks of `agentgraph check-model`: small requests whose right answer is easy to verify."""
 
+import asyncio
 import struct
 import zlib
 from collections.abc import Awaitable, Callable
@@ -7,14 +8,28 @@ from dataclasses import replace
 from typing import Any
 
 from agentgraph import ModelError
+from agentgraph.cli.output import flattened, say
 from agentgraph.journal.usage import Bill, Charge
-from agentgraph.models import Document, Image, Message, Model, Reply, Request, ToolCall, ToolSpec
+from agentgraph.models import (
+    Anthropic,
+    Document,
+    Gemini,
+    Image,
+    Message,
+    Model,
+    Reply,
+    Request,
+    ToolCall,
+    ToolSpec,
+    resolve_model,
+)
 from agentgraph.models.base import OnText
 from agentgraph.models.json_values import parse_object
 from agentgraph.models.prices import attributed
 from agentgraph.support.text import shorten
 
 Check = Callable[[Model], Awaitable[str | None]]
+_REQUESTS_AT_ONCE = 4
 _CODE = "4817"
 _ASK = Message("user", "What is the code of the north door?")
 _LOOKUP = ToolSpec(
@@ -32,11 +47,11 @@ _FACT = f"The code of the north door is {_CODE}."
 _CALLED = Message("assistant", tool_calls=(ToolCall("other.1", _LOOKUP.name, '{"door": "north"}'),))
 
 
-class WrongReplyError(Exception):
+class _WrongReplyError(Exception):
     """The server took the request, but the reply is not what was asked for."""
 
 
-class NotOfferedError(Exception):
+class _NotOfferedError(Exception):
     """The model lacks something that agents can do without."""
 
 
@@ -57,7 +72,9 @@ class Metered:
 def _expect(holds: object, wanted: str, reply: Reply) -> None:
     if not holds:
         said = reply.message.text or " ".join(call.name for call in reply.message.tool_calls)
-        raise WrongReplyError(f"expected {wanted}, and got {shorten(said, 100)!r} ({reply.finish})")
+        raise _WrongReplyError(
+            f"expected {wanted}, and got {shorten(said, 100)!r} ({reply.finish})"
+        )
 
 
 async def _gives_the_code(model: Model, *messages: Message, **fields: Any) -> Reply:
@@ -143,10 +160,10 @@ async def _cache(model: Model) -> str:
             reply = await _gives_the_code(model, Message("system", f"{doors} {_FACT}"), _ASK)
         except ModelError as error:
             if error.code == "context_length_exceeded":
-                raise NotOfferedError("the context is too small to tell") from None
+                raise _NotOfferedError("the context is too small to tell") from None
             raise
     if not reply.usage.cached_input_tokens:
-        raise NotOfferedError("a repeated prompt was not read from a cache")
+        raise _NotOfferedError("a repeated prompt was not read from a cache")
     return f"{reply.usage.cached_input_tokens} of {reply.usage.input_tokens} tokens were read"
 
 
@@ -177,7 +194,7 @@ def _page() -> Document:
     return Document.from_bytes((body + table + end).encode(), "doors.pdf")
 
 
-CHECKS: dict[str, Check] = {
+_CHECKS: dict[str, Check] = {
     "text": _text,
     "streaming and usage": _stream,
     "a round of tools": _tools,
@@ -191,3 +208,43 @@ CHECKS: dict[str, Check] = {
     "a PDF in a tool's result": _pdf_result,
     "prompt caching": _cache,
 }
+
+
+def model_to_check(name: str, thinking: int | None) -> Model:
+    """The model with this name, with a budget for `thinking` if one is given. 0 means any amount."""
+    model = resolve_model(name)
+    if thinking is None:
+        return model
+    if not isinstance(model, Anthropic | Gemini):
+        raise ModelError("--thinking is for anthropic:NAME and gemini:NAME. Leave it out.")
+    return type(model)(model.name, thinking=thinking or True)
+
+
+async def run_checks(model: Model, shows: bool) -> list[dict[str, str]]:
+    """Run the checks, a few at once, and give their results. With `shows`, print each as it comes."""
+    places = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+
+    async def run(title: str, check: Check) -> dict[str, str]:
+        async with places:
+            try:
+                outcome, detail = "ok", await check(model) or ""
+            except (ModelError, _WrongReplyError, _NotOfferedError) as error:
+                is_absent = isinstance(error, _NotOfferedError) or (
+                    getattr(error, "code", None) == "unsupported_document"
+                )
+                outcome, detail = "absent" if is_absent else "failed", flattened(str(error))
+        return {"check": title, "outcome": outcome, "detail": detail}
+
+    def shown(result: dict[str, str]) -> dict[str, str]:
+        if shows:
+            say(
+                f"{result['outcome']:<7}{result['check']}{result['detail'] and ': '}{result['detail']}"
+            )
+        return result
+
+    first, *others = _CHECKS.items()
+    results = [shown(await run(*first))]
+    if results[0]["outcome"] == "ok":  # with a wrong key or name, the rest would only say so again
+        tasks = [asyncio.create_task(run(*other)) for other in others]
+        results += [shown(await task) for task in tasks]
+    return results

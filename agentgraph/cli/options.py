@@ -1,7 +1,5 @@
 """The arguments and options that commands share, and reading them as text, JSON or a store."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -11,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 from typer import Argument, Option
 
@@ -20,10 +18,6 @@ from agentgraph.cli.output import UsageError, reserve_stdout
 from agentgraph.stores.base import RunInfo
 from agentgraph.support.secrets import without_password
 from agentgraph.view import check_suffix
-
-if TYPE_CHECKING:
-    from agentgraph.distributed import Client
-
 
 DEFAULT_STORE = ".agentgraph/runs.db"
 STORE_VARIABLE = "AGENTGRAPH_STORE"
@@ -226,13 +220,10 @@ def require_shared(location: str) -> None:
         )
 
 
-def client_for(store: Store, temporal: str | None, *local_options: str | None) -> Client:
-    """A client of the store's workers. Refuses `local_options`, which choose code or a model."""
-    if any(local_options):
+def refuse_with_workers(*options: str | None) -> None:
+    """Refuse `--target`, `--model` or `--mcp` in a command that leaves its run to workers."""
+    if any(options):
         raise UsageError(
-            "With --temporal or --detach, the workers choose the code and the model. "
-            "Leave out --target and --model, or give them to agentgraph worker."
+            "Here the workers choose the code, the model and the tools. "
+            "Leave out --target, --model and --mcp, or give them to agentgraph worker."
         )
-    from agentgraph.distributed import Client
-
-    return Client(store, temporal)

@@ -8,6 +8,7 @@ from agentgraph.cli.options import parse_json
 from agentgraph.cli.output import UsageError, warn
 from agentgraph.journal.steps import Question
 from agentgraph.state.schema import violation
+from agentgraph.view.conversation import is_approval
 from agentgraph.view.status import question_state
 
 _YES_OR_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
@@ -31,12 +32,6 @@ def takes_decision(question: Question) -> bool:
     """Whether a `Decision` answers it, and so can carry a reason."""
     fields = {"approved", "permanent", "reason"}
     return any(set(option.get("properties", ())) == fields for option in _options(question.schema))
-
-
-def is_approval(question: Question) -> bool:
-    """Whether it is an agent's request to call a tool."""
-    about = question.about
-    return takes_decision(question) and isinstance(about, dict) and "arguments" in about
 
 
 def may_be_permanent(question: Question) -> bool:

@@ -32,12 +32,13 @@ from agentgraph.cli.output import (
     say_in_full,
     warn,
 )
-from agentgraph.cli.questions import is_approval, is_yes_or_no, may_be_permanent, wanted
+from agentgraph.cli.questions import is_yes_or_no, may_be_permanent, wanted
 from agentgraph.journal.events import AnswerRejected, Event, RunStarted, StepFinished
 from agentgraph.journal.steps import Question
 from agentgraph.journal.usage import dollars
 from agentgraph.support.text import file_stem
 from agentgraph.targets.target import ASKED_FOR, Origin, Target
+from agentgraph.view.conversation import is_approval
 from agentgraph.view.status import awaited, condition_of, question_state, race_lines
 from agentgraph.view.wording import counted
 
@@ -235,11 +236,8 @@ def _note_obstacle(client: "Client", id: str) -> None:
 def headline(run: Run[Any], status: str) -> str:
     """Such as `Run 1f2e… paused at review: 1 step`."""
     where = f" at {run.current.node}" if run.current else ""
-    tokens = (
-        f", {counted(run.usage.total_tokens, 'token')}, {dollars(run.cost)}"
-        if run.usage.total_tokens
-        else ""
-    )
+    used = run.usage.total_tokens
+    tokens = f", {counted(used, 'token')}, {dollars(run.cost)}" if used else ""
     problems = condition_of(run.recent, {run.id: status}).problems
     amiss = "".join(f". {problem}" for problem in problems[run.error is not None :])  # that is told
     return flattened(
@@ -303,9 +301,7 @@ def offer_next_moves(run: Run[Any], status: str, location: str, via: Sequence[st
     if run.wakes_at and can_go_on and not via:
         note(f"A worker wakes it, or: {command_line(location, 'wait', run.id)}")
     if status == "queued" and not via:
-        start, take = (
-            command_line(location, *words) for words in (["worker"], ["recover", run.id])
-        )
+        start, take = command_line(location, "worker"), command_line(location, "recover", run.id)
         note(f"It waits for a worker: {start} TARGET\nOr take it over: {take} --target TARGET")
     if status in ("crashed", "failed", "cancelled") and can_go_on:
         note(f"To go on with it: {command_line(location, 'recover', run.id, *via)}")

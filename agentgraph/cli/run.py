@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
+import agentgraph
 from agentgraph import AgentGraphError, Graph, Run, Store, open_store
-from agentgraph.agent.history_repair import state_from
 from agentgraph.cli.options import (
     DEFAULT_STORE,
     MaxStepsOption,
@@ -21,11 +21,11 @@ from agentgraph.cli.options import (
     TargetArgument,
     TemporalOption,
     ThreadOption,
-    client_for,
     command_line,
     parse_json,
     read_tags,
     read_text,
+    refuse_with_workers,
     require_shared,
     stored_run,
 )
@@ -73,10 +73,8 @@ def run(
     options: RunOptions,
 ) -> None:
     """Run a graph or an agent, and draw the run."""
-    if mcp is not None and (detach or temporal is not None):
-        raise UsageError(
-            "A worker calls the tools. Give --mcp to agentgraph worker, and leave it out here."
-        )
+    if detach or temporal is not None:
+        refuse_with_workers(options.model, mcp)
     if temporal is not None:
         require_shared(options.location)
     labels: dict[str, Any] = {
@@ -103,7 +101,7 @@ def run(
             options.advance(
                 target, partial(target.run, given, store=store, max_steps=max_steps, **labels)
             )
-        client = client_for(store, temporal, options.model)
+        client = agentgraph.Client(store, temporal)
         id = client.submit(target.subject, given, **labels, **target.step_limit(max_steps))
         if temporal is None:
             target.record_origin(id, store)
@@ -157,7 +155,7 @@ def chat(
         if after is not None:
             target.load(after, store=store)  # so that another graph's run is refused at once
         announce_model(target)
-        code = conversation.hold(store)
+        code = conversation.converse(store)
     if conversation.last and store.backend.durable:
         where = ("--after", conversation.last) if thread is None else ("--thread", thread)
         command = command_line(location, "chat", name, *where, *(("--mcp", mcp) if mcp else ()))
@@ -179,7 +177,7 @@ class _Chat:
         self._thread = thread
         self._tokens = 0
 
-    def hold(self, store: Store) -> ExitCode:
+    def converse(self, store: Store) -> ExitCode:
         """Take turns until the user leaves or a run pauses."""
         worst = before = ExitCode.DONE
         for line in _lines():
@@ -195,19 +193,21 @@ class _Chat:
                 note(f"There is no command {line}. {_CHAT_HELP}")
             elif (code := self._turn(line, store)) == ExitCode.PAUSED:
                 return code
-            elif not sys.stdin.isatty():  # a script cannot see that a turn failed
+            elif not sys.stdin.isatty():  # a script sees only the exit code, which /retry can mend
                 before = before if line == "/retry" else worst
                 worst = code or before
         return worst
 
     def _retry(self, store: Store) -> Callable[[], Run[Any]]:
         """Go on with a last turn that failed or was stopped, or ask for another answer to it."""
+        from agentgraph.agent.history_repair import state_from
+
         turns = store.runs(thread=self._thread, limit=1) if self._thread else []
         if (id := turns[0].id if turns else self.last) is None:
             raise UsageError("There is no turn to try again.")
         run, target = store.load(id), self._target
         if run.status != "done":
-            return partial(target.advance, self._agent.recover, run, on_event=lambda _: None)
+            return partial(target.advance, self._agent.recover, run)
         if self._thread:
             state = state_from(run.state_before(0))
             said = next(one for one in reversed(state.messages) if one.role == "user")
@@ -217,7 +217,7 @@ class _Chat:
         at = max(
             (s.index for s in run.steps if any(e.name == "model" for e in s.effects)), default=0
         )
-        return partial(target.advance, self._agent.fork, run, at=at, on_event=lambda _: None)
+        return partial(target.advance, self._agent.fork, run, at=at)
 
     def _turn(self, line: str, store: Store) -> ExitCode:
         start = partial(self._target.run, line, store=store, after=self._after, thread=self._thread)
@@ -227,11 +227,9 @@ class _Chat:
             report(error)
             return ExitCode.FAILED
         run = outcome.run
+        self.last = run.id
         # If neither a thread nor the agent's own history holds the run, the next turn names it.
-        self.last, self._after = (
-            run.id,
-            None if self._thread or self._agent.conversation.has(run.id) else run.id,
-        )
+        self._after = None if self._thread or self._agent.conversation.has(run.id) else run.id
         self._tokens = max(self._tokens + run.usage.total_tokens, self._agent.usage.total_tokens)
         if outcome.error:
             report(outcome.error)

@@ -18,6 +18,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
+import agentgraph
 from agentgraph import Graph, open_store
 from agentgraph.cli.options import (
     DEFAULT_STORE,
@@ -25,8 +26,8 @@ from agentgraph.cli.options import (
     ModelOption,
     StoreOption,
     TemporalOption,
-    client_for,
     existing_store,
+    refuse_with_workers,
     require_shared,
 )
 from agentgraph.cli.output import UsageError, flattened, note, say
@@ -76,7 +77,7 @@ def ui(
     targets = _by_graph_name(names or [])
     # The default store is made, so that a first run can be watched as it happens.
     with (open_store if location == DEFAULT_STORE else existing_store)(location) as store:
-        client = client_for(store, temporal) if workers or temporal else None
+        client = agentgraph.Client(store, temporal) if workers or temporal else None
         server = Server(store, Actor(store, location, targets, client), port)
         with suppress(KeyboardInterrupt):
             say(server.url)
@@ -136,10 +137,9 @@ def serve(
         raise UsageError(
             f"One token is too little for a server on {host}. Add --authenticate MODULE:NAME."
         )
-    if temporal is not None and model is not None:
-        raise UsageError("With --temporal, the workers call the model. Give --model to them.")
-    if temporal is not None and mcp is not None:
-        raise UsageError("With --temporal, the workers call the tools. Give --mcp to them.")
+    if temporal is not None:
+        refuse_with_workers(model, mcp)
+        require_shared(location)
     subjects = _load_unattended(context, names, model, mcp)
     for index, (name, subject) in enumerate(zip(names, subjects, strict=True)):
         if isinstance(named := load_value(name, Path.cwd()), Served):
@@ -176,6 +176,7 @@ def serve(
 
 
 def _served_in(file: str) -> list[str]:
+    """The names of the `Served` objects in a file."""
     from agentgraph.serve import Served
 
     members = load_value(f"{file}:__dict__", Path.cwd())
@@ -183,6 +184,7 @@ def _served_in(file: str) -> list[str]:
 
 
 def _by_token() -> Any:
+    """An `authenticate` that lets whoever has one token do everything."""
     from agentgraph.serve import Caller
 
     if not (token := os.environ.get("AGENTGRAPH_TOKEN", "").strip()):
@@ -234,13 +236,11 @@ def worker(
     location: StoreOption = DEFAULT_STORE,
 ) -> None:
     """Start queued runs, wake due ones and recover crashed ones, until SIGTERM."""
-    from agentgraph.distributed import Worker
-
     if temporal is not None:
         require_shared(location)
     subjects = _load_unattended(context, names, model, mcp)
     with _logging(logging.INFO), open_store(location) as store:
-        Worker(
+        agentgraph.Worker(
             *subjects,
             store=store,
             temporal=temporal,

@@ -6,7 +6,7 @@ a store names.
 
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import datetime
 from enum import StrEnum
@@ -132,6 +132,7 @@ def _table(found: list[RunInfo]) -> str:
 def _row(info: RunInfo) -> dict[str, str]:
     condition = condition_of(info)
     until = info.wakes_at and datetime.fromtimestamp(info.wakes_at).astimezone()
+    cost = "?" if info.cost is None else dollars(info.cost)
     return {
         "RUN": info.id,
         "GRAPH": info.graph,
@@ -139,11 +140,7 @@ def _row(info: RunInfo) -> dict[str, str]:
         "AT": info.node or "",
         "STEPS": str(info.steps),
         "TOKENS": str(info.tokens),
-        "COST": "?"
-        if info.cost is None
-        else dollars(info.cost)
-        if info.tokens or info.cost
-        else "",
+        "COST": cost if info.tokens or info.cost != 0 else "",
         "UPDATED": f"{datetime.fromtimestamp(info.updated).astimezone():%Y-%m-%d %H:%M %Z}",
         "KEY": info.key or "",
         "WAITS": listed_wait(info).removeprefix("for "),
@@ -228,7 +225,7 @@ def draw(
         bool, Option("--runs", help="Mark the target's graph with its stored runs.")
     ] = False,
     limit: Annotated[
-        int, Option(min=1, max=10**9, metavar="N", help="With --runs: how many of the newest.")
+        int, Option(min=1, max=_MOST, metavar="N", help="With --runs: how many of the newest.")
     ] = 1000,
     location: StoreOption = DEFAULT_STORE,
 ) -> None:
@@ -377,15 +374,12 @@ def delete(
             raise UsageError(
                 f"Run {children[0].id} builds on run {info.id}. Delete it first, or add --cascade."
             )
-        family = [info]
-        for parent in family:
-            family += store.runs(parent=parent.id)
-        deleted = store.delete(info.id, cascade=cascade)
-    _remove_pictures(family)
-    if as_json:
-        print_json({"deleted": deleted})
-    else:
-        say("\n".join(f"Deleted run {run_id}" for run_id in deleted))
+        if cascade:
+            deleted = deleting.with_family(store.backend, lambda: [info])
+        else:
+            store.delete(info.id)
+            deleted = [info]
+    _report_deleted(deleted, as_json, "\n".join(f"Deleted run {one.id}" for one in deleted))
 
 
 def prune(
@@ -417,18 +411,14 @@ def erase(
         _report_deleted(deleting.erase(store.backend, wanted), as_json)
 
 
-def _report_deleted(deleted: list[RunInfo], as_json: bool) -> None:
-    _remove_pictures(deleted)
-    if as_json:
-        print_json({"deleted": [info.id for info in deleted]})
-    else:
-        say(f"Deleted {counted(len(deleted), 'run')}.")
-
-
-def _remove_pictures(deleted: Iterable[RunInfo]) -> None:
-    # A run that workers had, or that went on with --target, left its picture here.
-    here = Path.cwd()
+def _report_deleted(deleted: list[RunInfo], as_json: bool, text: str = "") -> None:
+    """Remove the pictures of deleted runs, and print their ids, `text` or their number."""
+    here = Path.cwd()  # where a run that workers had, or that went on with --target, left its own
     for info in deleted:
         origin = Origin.of(info)
         for folder in {here, Path(origin.folder) if origin else here}:
             default_picture(folder, info.id).unlink(missing_ok=True)
+    if as_json:
+        print_json({"deleted": [info.id for info in deleted]})
+    else:
+        say(text or f"Deleted {counted(len(deleted), 'run')}.")

@@ -1,4 +1,4 @@
-"""Acting on a stored run: answer, send, recover, fork, wait and cancel.
+"""Acting on a stored run: answer, send, recover, fork and wait.
 
 The command line, the web interface and HTTP all take the same three steps:
 
@@ -323,11 +323,3 @@ class Wait(Action):
             if hasattr(error, "run"):  # a node raised it
                 raise
             return target.load(run.id, store=run.store)
-
-
-def cancel(store: Store, id: str, workers: Client | None = None) -> Run[Any]:
-    """Cancel a run, whoever has it. This is no `Action`, since it needs neither code nor workers.
-
-    With `workers`, Temporal hears of it at once.
-    """
-    return (workers or store).cancel(id)

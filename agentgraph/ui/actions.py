@@ -40,7 +40,6 @@ from agentgraph.targets.actions import (
     NoWorkersError,
     Recover,
     Send,
-    cancel,
     goes_to_workers,
     run_to_change,
 )
@@ -110,7 +109,7 @@ class Actor:
 
     def cancel(self, id: str) -> Json:
         """Cancel a run. That is done at once, so it gets no number."""
-        cancel(self._store, run_to_change(self._store, id).id, self._workers)
+        (self._workers or self._store).cancel(run_to_change(self._store, id).id)
         return {}
 
     def _obstacle(self, action: type[Action], info: RunInfo) -> str | None:

@@ -101,6 +101,14 @@ def test_delete_removes_the_picture_that_a_run_left_here(monkeypatch):
     assert list(Path().rglob("*.svg")) == []
 
 
+def test_delete_removes_the_pictures_of_all_later_turns(server):
+    server.play(*(completion("Yes.") for _ in range(12)))
+    first, *_ = [cli_json("run", "calculator", "a", "--thread", "t")["id"] for _ in range(12)]
+    assert [run["parent"] for run in cli_json("runs")].count(None) > 1
+    assert len(cli_json("delete", first, "--cascade")["deleted"]) == 12
+    assert list(Path().rglob("*.svg")) == []
+
+
 @pytest.fixture
 def paused_form():
     write("form.py", asking(go="bool"))
