@@ -171,7 +171,7 @@ class Message:
     echo: Echo | None = None
     documents: tuple[Document, ...] = field(default=(), metadata=stored_unless(()))
     sent_characters: int | None = field(default=None, metadata=stored_unless(None))
-    is_verbatim: bool = field(default=False, repr=False, metadata=stored_unless(False))
+    is_verbatim: bool = field(default=False, metadata=stored_unless(False))
 
 
 def with_texts_inline(message: Message) -> Message:
