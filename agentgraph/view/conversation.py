@@ -83,6 +83,11 @@ def shown_effects(step: Step) -> list[Effect]:
     return list(filter(is_shown, step.effects))
 
 
+def name_called(effect: Effect) -> str:
+    """The name of an effect's function, or its key if that has none."""
+    return effect.key if effect.name == "<lambda>" else effect.name
+
+
 def ruling_of(effect: Effect) -> str | None:
     """What a rule of middleware changed or stopped, if this effect is its note of that."""
     is_note = effect.key.startswith(effect.name) and _RULE_KEY.fullmatch(effect.key)
@@ -315,6 +320,8 @@ class Conversation:
                 transcript.add(message, earlier=True)
         for message in state["messages"][state["first"] :]:
             transcript.add(message, step=0)
+        if state.get("thread") and state["first"] >= len(state["messages"]):
+            transcript.note(heading="Its message steered an earlier turn, which answered it")
         cued = _react_nodes(scope.shape)
         for step in scope.visits:
             index = transcript.step = step.index
@@ -442,7 +449,7 @@ class _Transcript:
         status = "in doubt" if doubts_in(child, self._statuses) else self._statuses[child]
         kind = "Agent" if is_agent(child.shape) else "Tool" if is_node_tool(child) else "Graph"
         effects = [
-            (effect.name, effect_status(effect, visit_status(child, step, self._statuses)))
+            (name_called(effect), effect_status(effect, visit_status(child, step, self._statuses)))
             for step in (child.visits if kind != "Agent" else ())
             for effect in shown_effects(step)
         ]

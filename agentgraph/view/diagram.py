@@ -18,6 +18,7 @@ from agentgraph.journal.summary import open_races
 from agentgraph.view.conversation import (
     is_agent,
     is_unnamed,
+    name_called,
     refusals_in,
     ruling_of,
     shown_effects,
@@ -203,11 +204,11 @@ class Visits:
                 continue
             match word := effect_status(effect, status):
                 case "done" | "not finished" | "to run again":
-                    self.effects[effect.name] += 1
+                    self.effects[name_called(effect)] += 1
                 case "cancelled" | "settled by a person":
-                    self.effects[f"{effect.name} {word}"] += 1
+                    self.effects[f"{name_called(effect)} {word}"] += 1
                 case _:
-                    self.troubles[f"{effect.name} {word}"] += 1
+                    self.troubles[f"{name_called(effect)} {word}"] += 1
         for race in step.races:
             self.races[race_result(race)] += 1
 
@@ -326,7 +327,9 @@ class Region:
             tally.nodes[name].add(step, visit_status(scope, step, statuses))
             if step in refusals:
                 tally.nodes[name].troubles.update(
-                    f"{call.name} {call.status}" for call in refusals[step]
+                    f"{call.name} {call.status}"
+                    for call in refusals[step]
+                    if call.status != "refused"  # its rule has a line
                 )
             if not step.index:
                 tally.starts[name] += 1
@@ -490,6 +493,10 @@ class FaultMarker(PathMarker):
                 marks.tone = "second"
                 marks.notes += (Note(line, "failed") for line in wrap(f"FAULT: {text}", 34))
         return marks
+
+    def end(self, region: Region) -> Marks:
+        is_reached = region.is_top and region.tally.ends
+        return Marks("failed", width=BOLD) if is_reached else super().end(region)
 
 
 class TrafficMarker(PathMarker):

@@ -60,6 +60,7 @@ from agentgraph.view.status import (
     seconds_of,
     shown_tags,
     statuses_of,
+    time_at_work,
     totals,
     tries_of,
     unused_events,
@@ -204,7 +205,7 @@ def run_document(
         "by_model": _longest_first(totals_by.models),
         "by_node": _longest_first(totals_by.nodes),
         "started": start.at,
-        "scale": timing.scale(),
+        "scale": timing.scale(time_at_work(record)),
         "parent": start.parent and {"id": start.parent.id, "step": start.parent.step},
         "key": start.key,
         "thread": start.turn and start.turn.thread,
@@ -303,12 +304,12 @@ class _Timing:
         tries = self.tries(scope, step, effect)
         return sum(end - start for start, end, _ in tries if end is not None)
 
-    def scale(self) -> Json:
+    def scale(self, at_work: float) -> Json:
         """How the waterfall lays out time. Stops `shrink`, or a day's wait would hide all work."""
         stopped = sum(end - start for start, end in self._stops)
         working = max(self.last - stopped, 1e-5)
         shrink = min(1, working * _SHARE_OF_STOPS / (stopped or 1))
-        caption = f"{duration(working)} at work"
+        caption = f"{duration(at_work)} at work"
         if stopped > 0:
             caption += f", {duration(stopped)} stopped{' (drawn shorter)' * (shrink < 1)}"
         return {"stops": self._stops, "last": self.last, "shrink": shrink, "caption": caption}

@@ -10,7 +10,9 @@ from agentgraph.journal.events import (
     CodeChanged,
     EventReceived,
     QuestionAnswered,
+    QuestionAsked,
     RaceDecided,
+    RunResumed,
     RunStopped,
     Status,
 )
@@ -328,9 +330,23 @@ def seconds_of(record: Record, scope: Scope, step: Step, visit: ShownStatus) -> 
 
 
 def time_at_work(record: Record) -> float:
-    """The seconds that a run's steps have taken."""
+    """The seconds that a run's steps have taken, without any wait for a person."""
     top = record.top
-    return sum(seconds_of(record, top, step, record.status) for step in top.visits)
+    seconds = sum(seconds_of(record, top, step, record.status) for step in top.visits)
+    # One who is asked in the run's own process, as at a terminal, does not stop the run.
+    asked, waits = dict[str, float](), []
+    for event in record.events if record.questions else ():
+        if isinstance(event, QuestionAsked) and event.waits_for == "person":
+            asked[event.id] = event.at
+        elif isinstance(event, QuestionAnswered) and event.id in asked:
+            waits.append((asked.pop(event.id), event.at))
+        elif isinstance(event, RunStopped | RunResumed):
+            asked.clear()
+    counted_to = 0.0
+    for start, end in sorted(waits):
+        seconds -= max(end - max(start, counted_to), 0)
+        counted_to = max(counted_to, end)
+    return max(seconds, 0)
 
 
 def totals(record: Record) -> list[str]:

@@ -96,12 +96,13 @@ def _turn(record: Record, info: RunInfo, known: set[str]) -> _Turn:
         record.bill.cost,
     )
     tokens, steps = record.usage.total_tokens, len(top.steps)
+    price = "unknown" if cost is None else dollars(cost)
     row = {
         "id": info.id,
         "turn": info.turn,
         "subject": info.subject,
         "badges": condition.badges,
-        "cells": [f"{steps:,}", duration(seconds), f"{tokens:,}", dollars(cost) if tokens else ""],
+        "cells": [f"{steps:,}", duration(seconds), f"{tokens:,}", price if tokens else ""],
         "values": [steps, seconds, tokens, float(cost or 0)],
     }
     if not is_agent(top.shape):

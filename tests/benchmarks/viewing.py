@@ -52,7 +52,11 @@ def conversation(rounds):
 
 def long_runs():
     runs = [("Loop", samples.counter.run(samples.Count(until=n))) for n in (1_000, 10_000)]
-    return runs + [("Agent", conversation(rounds)) for rounds in (250, 2_500)]
+    runs += [("Agent", conversation(rounds)) for rounds in (250, 2_500)]
+    agent = Agent(ScriptedModel(lambda _: "Noted. " * 20), display="off")
+    for turn in range(1_000):
+        last = agent.run(f"Fact {turn}.", thread="ada")
+    return [*runs, ("Turn 1,000 of a thread", last)]
 
 
 def drawing(browser, runs):

@@ -34,6 +34,7 @@ from agentgraph import (
 from agentgraph.api import verbs
 from agentgraph.engine.hooks import NO_HOOKS
 from agentgraph.journal import events
+from agentgraph.journal.summary import doubts_of
 from agentgraph.stores import loading
 from agentgraph.stores.base import Query, UnreachableError
 from tests.engine.random_graphs import LEAVES, Ledger, as_node, names_of
@@ -376,6 +377,8 @@ def life_of(steps, outcomes, moves, fewest_events):
             run, ledger.is_dead = store.load(id), False
             woken += bool(run.recent.skipped)
             story.append((run.status, run.passed_over, store.info(id).problem))
+            assert set(run.record.doubts) == set(run.in_doubt)
+            assert doubts_of(run.record) == (store.info(id).in_doubt, store.info(id).in_flight)
             try:
                 move(run, choice, number)
             except (AgentGraphError, OSError, ValueError, ExceptionGroup) as error:

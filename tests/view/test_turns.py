@@ -1,8 +1,10 @@
 """A thread is drawn from its turns' journals."""
 
 import re
+import time
 
 from agentgraph import Agent, Limits, Usage, open_store
+from agentgraph.distributed import Client
 from agentgraph.models import Price
 from agentgraph.testing import ScriptedModel, call
 from agentgraph.view.turns import Turns
@@ -64,12 +66,33 @@ def test_a_file_has_trimmed_turns_and_their_table_but_no_later_turn(page):
     expect(rows).to_have_text([re.compile(f"^{i + 1}\\. Fact .*110\\$0.011") for i in range(14)])
 
 
-def test_turns_sort_by_a_column_and_a_wait_is_no_work(page):
+def test_a_wait_for_an_approver_is_no_work():
+    agent = agents.support(store := open_store(), approver=lambda *_: time.sleep(0.2) or True)
+    run = agents.complaint(agent)
+    at_work = Turns(store.backend).around(run.id)[1]["values"][1]
+    assert 0 < at_work <= sum(step.seconds for step in run.steps) - 0.2
+
+
+def test_a_turn_that_steered_another_says_so():
+    def reply(request):
+        if len(model.requests) == 1:
+            ids.append(Client(store).submit(agent, "In blue.", thread="t", if_busy="steer"))
+            return call("echo", text="x")
+        return "Blue it is."
+
+    ids, store, model = [], open_store(), ScriptedModel(reply)
+    agent = Agent(model, tools=[samples.echo], store=store, display="off", name="painter")
+    agent.run("Paint it.", thread="t")
+    agent.recover(ids[0])
+    first, second, _ = Turns(store.backend).around(agent.run("Thanks.", thread="t").id)
+    assert "In blue." in str(first["tracks"])
+    assert "steered an earlier turn" in second["tracks"][0]["talk"][0]["heading"]
+
+
+def test_turns_sort_by_a_column(page):
     agent = agents.support(open_store())
     paused = agents.complaint(agent)
     done = agent.resume(paused, {paused.questions[0].id: True})
-    row = Turns(done.store.backend).around(done.id)[1]
-    assert row["values"][1] == sum(step.seconds for step in done.steps)
     visit(page, done, "#view=time")
     page.get_by_label("By turn").get_by_role("button", name="Tokens").click()
     rows = page.get_by_label("By turn").locator("tbody tr")

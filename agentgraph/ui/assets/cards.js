@@ -93,7 +93,7 @@ class QuestionCard {
       given !== null && h("pre", pretty(given)),
       doubt && about.error && errorBlock(about.error),
       race && h("p.facts.race", `The run waits for ${race}.`),
-      deadline && h("p.facts", `Open until ${localTime(deadline)}`),
+      deadline && h("p.facts", `Deadline: ${localTime(deadline)}`),
       obstacle && h("p.facts", obstacle),
       canAnswer && this.#form.fill(answerControls(question, this.#answer)).element,
       this.#outcome,
