@@ -56,12 +56,13 @@ class Turns:
         for other, turn in turns.items():
             lost[other] = lost.get(turn.dropped[0], 0) + turn.dropped[1]
         rows = {other: turn.row | {"number": n} for n, (other, turn) in enumerate(turns.items(), 1)}
+        prompts = dict[str, str]()
         for other, turn in turns.items():
             row = rows[other]
             row["number"] = row.pop("turn") or row["number"]
             if other in history and turn.tracks:
                 is_trimmed = lost[other] + turn.first < lost[id] + turns[id].unsent
-                row |= {"tracks": turn.tracks, "trimmed": is_trimmed}
+                row |= {"tracks": _with_new_prompts(turn.tracks, prompts), "trimmed": is_trimmed}
             for gone in rows.keys() & turn.replaces:
                 rows[gone].setdefault("replaced_by", row["number"])
                 rows[gone]["made"] = turns[gone].made
@@ -125,6 +126,18 @@ def _turn(record: Record, info: RunInfo, known: set[str]) -> _Turn:
         (source, count),
         top.state.get("window", {}).get("start", 0),
     )
+
+
+def _with_new_prompts(tracks: dict[int, Json], prompts: dict[str, str]) -> dict[int, Json]:
+    """`tracks` without a system prompt that is still its speaker's latest in `prompts`."""
+    talk = []
+    for entry in tracks[0]["talk"]:
+        if "prompt" in entry:
+            if prompts.get(entry["speaker"]) == entry["prompt"]:
+                continue
+            prompts[entry["speaker"]] = entry["prompt"]
+        talk.append(entry)
+    return tracks | {0: tracks[0] | {"talk": talk}}
 
 
 def saved_page(record: Record, standings: Standings, backend: Backend | None) -> str:

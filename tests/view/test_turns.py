@@ -33,6 +33,7 @@ def test_earlier_turns_keep_their_speakers_verdicts_and_sub_agents(page):
     )
     expect(talk.locator(".card").last.locator("header")).to_contain_text("deniedby kim")
     expect(talk.locator(".subtalk .card")).to_contain_text("refunded in full")
+    expect(talk.get_by_text("System prompt of support")).to_have_count(1)
     speakers = talk.locator("> .said[data-role=assistant] > header > b").all_text_contents()
     assert list(dict.fromkeys(speakers)) == ["support", "billing"]
 
