@@ -546,13 +546,16 @@ def _conditions(query: Query) -> tuple[str, dict[str, Any]]:
         by_index = "number = ANY(ARRAY(SELECT run FROM agentgraph.labels WHERE tags @> %(tags)s))"
         conditions.append(by_index if query.is_last_turn else "tags @> %(tags)s")
         values["tags"] = Jsonb(dict(query.tags))
-    for n, word in enumerate(query.search):
-        values[f"part{n}"] = "%" + re.sub(r"[\\%_]", r"\\\g<0>", word) + "%"
-        has = f"words LIKE %(part{n})s OR outcome LIKE %(part{n})s"
+    for n, word in enumerate(sorted(query.search, key=len)):  # short ones are the cheapest to try
+        part = "%" + re.sub(r"[\\%_]", r"\\\g<0>", word) + "%"
+        # Bytes are searched twice as fast as text, which counts where no index can help.
+        has = f"textsend(words || outcome) LIKE %(bytes{n})s"
+        values |= {f"part{n}": part, f"bytes{n}": part.encode(), f"spaced{n}": spaced_out(word)}
         if len(word) >= SHORTEST_JOINED:
-            values[f"spaced{n}"] = spaced_out(word)
-            has = f"{INDEXED_TEXT} LIKE %(part{n})s AND ({has} OR words || outcome ~ %(spaced{n})s)"
-        conditions.append(f"({has})")
+            # In `coalesce`, or the planner would count the word's rarity twice.
+            sure = f"coalesce({has} OR words || outcome ~ %(spaced{n})s, false)"
+            has = f"{INDEXED_TEXT} LIKE %(part{n})s AND {sure}"
+        conditions.append(has)
     return " AND ".join(conditions) or "true", values
 
 
