@@ -1,5 +1,6 @@
 """JSON schemas: whether data fits one, and whether it means the same under another."""
 
+import re
 from collections.abc import Callable, Iterator
 from datetime import date, datetime, time, timedelta
 from fractions import Fraction
@@ -67,12 +68,16 @@ def _formats() -> Any:
     checker = FormatChecker(formats=())
     for name, hint in _FORMATS.items():
         adapter: TypeAdapter[Any] = TypeAdapter(hint)
-        checker.checks(name, raises=ValueError)(partial(_parses, adapter.validate_strings))
+        checker.checks(name, raises=ValueError)(partial(_parses, name, adapter.validate_strings))
     return checker
 
 
-def _parses(parse: Callable[[str], Any], value: object) -> bool:
-    return not isinstance(value, str) or parse(value) is not None
+def _parses(format: str, parse: Callable[[str], Any], value: object) -> bool:
+    if not isinstance(value, str):
+        return True
+    # pydantic would take a bare number for the seconds since 1970.
+    is_dated = not format.startswith("date") or re.match(r"\d{4}-\d\d-\d\d", value) is not None
+    return is_dated and parse(value) is not None
 
 
 def outline(schema: Schema) -> Schema:

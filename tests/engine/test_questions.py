@@ -1,7 +1,7 @@
 import asyncio
 import time
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime
 from typing import Literal
 
 import pytest
@@ -89,6 +89,18 @@ def test_an_id_belongs_to_one_question_of_one_run():
     for wrong in ("q", other.questions[0].id):
         with pytest.raises(AnswerError, match=f"Use one of these ids: {one.questions[0].id}"):
             graph.resume(one, {wrong: True})
+
+
+@pytest.mark.parametrize("kind", [date, datetime])
+def test_a_bare_number_is_no_date(kind):
+    async def ask(state, ctx):
+        state.value = str(await ctx.ask("when", "When?", answer=kind))
+
+    graph = Graph(Box, {ask: END})
+    run = graph.run(Box())
+    with pytest.raises(AnswerError, match="'0' is not a 'date"):
+        answer(graph, run, "0")
+    assert answer(graph, run, kind(2030, 1, 2).isoformat()).state.value == str(kind(2030, 1, 2))
 
 
 def test_an_answer_is_used_once():
