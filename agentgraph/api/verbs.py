@@ -330,16 +330,22 @@ def fork(
     return job
 
 
-def _fork_point(plan: Plan, record: Record, at: int) -> Step:
-    """Step `at`, or the last one before it that is not already past a guard's edge."""
+def fork_points(record: Record, at: int) -> list[Step]:
+    """Step `at` and those before it, the latest first."""
     visits = record.top.visits
     if type(at) is not int or not -len(visits) <= at < len(visits):
         raise GraphError(
             f"Run {record.id} has no step {at!r}. Give a number from 0 to {len(visits) - 1}."
         )
+    return visits[visits[at].index :: -1]
+
+
+def _fork_point(plan: Plan, record: Record, at: int) -> Step:
+    """Step `at`, or the last one before it that is not already past a guard's edge."""
+    steps = fork_points(record, at)
     _, _, renamed = carry_over(plan, record.top.shape, record.top.state, record.id)
     guarded = {node for guard in plan.shape.guards for node in behind(plan.shape, guard)}
-    for step in reversed(visits[: visits[at].index + 1]):
+    for step in steps:
         name = name_today(record.top, step.node, renamed)
         if name in plan.nodes and name not in guarded:
             return replace(step, node=name)

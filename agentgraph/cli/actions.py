@@ -4,13 +4,14 @@ Each turns its arguments into an action of `targets/actions.py`, which has the r
 """
 
 import getpass
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, NoReturn
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit, Option, confirm
 
 import agentgraph
 from agentgraph import ConflictError, Question, Run, RunInfo
@@ -29,7 +30,7 @@ from agentgraph.cli.options import (
     read_text,
     refuse_with_workers,
 )
-from agentgraph.cli.output import UsageError, note, print_json, say
+from agentgraph.cli.output import UsageError, note, print_json, say, warn
 from agentgraph.cli.questions import decision, find_question, read_answer, read_event
 from agentgraph.cli.reports import Outcome, RunOptions, follow, note_folder, run_json
 from agentgraph.targets.actions import (
@@ -41,6 +42,7 @@ from agentgraph.targets.actions import (
     Send,
     Wait,
     goes_to_workers,
+    repeats_of,
     run_to_change,
 )
 from agentgraph.targets.target import NoCodeError, target_in_its_folder
@@ -233,6 +235,12 @@ def fork(
     """Start a new run from a step of another."""
     action = Fork(at, dict(map(_change, settings or ())))
     with options.stored(run) as (stored, info):
+        if calls := repeats_of(stored.record, at).calls:
+            warn("The fork may repeat these calls, which cannot be undone:")
+            for call in calls:
+                note(f"  {call}")
+            if sys.stdin.isatty() and not confirm("Fork it?", err=True):
+                raise UsageError("Nothing was forked.")
         options.act_here(action, stored, info)
 
 

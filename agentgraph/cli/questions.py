@@ -97,7 +97,7 @@ def decision(question: Question, approved: bool, reason: str, always: bool = Fal
 def find_question(run: Run[Any], name: str | None) -> Question | None:
     """The question that an id, the start of one, or a key names; with no name, the only open one.
 
-    If no open question fits, this gives a withdrawn or expired one, so that the refusal can say
+    If no open question fits, this gives a withdrawn, expired or answered one, so that the refusal can say
     so. It gives None for a run that is not paused and has no such question.
     """
     asked = [q for q in run.record.questions.values() if q.is_for_a_person]
@@ -107,7 +107,7 @@ def find_question(run: Run[Any], name: str | None) -> Question | None:
         # A busy run has no `questions`, but one that is named may be waiting for it to pause.
         pending = run.questions or [q for q in asked if question_state(run.record, q) == "open"]
         found, latest = _named(pending, name), _named(asked, name)[-1:]
-    found = found or [question for question in latest if question.lost_race or question.expired]
+    found = found or [q for q in latest if q.lost_race or q.expired or (name and q.answered)]
     if len(found) == 1:
         return found[0]
     if run.status != "paused":

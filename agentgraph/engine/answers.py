@@ -38,7 +38,7 @@ def answer_events(
         if question and question.lost_race:
             raise withdrawn(question)
         if question and question.answered:
-            raise ConflictError(f"{question_name(question)} has been answered already.")
+            raise answered_already(question)
         if question and question.is_for_a_person and (question.expired or question.is_overdue(now)):
             late = too_late(question)
         elif question is None or question not in open_ones:
@@ -61,6 +61,14 @@ def refuse_if_beaten(record: Record, question: Question, now: float) -> None:
                 f"{question_name(question)} is in a race with {rival.key!r}, which came first, so "
                 "this answer does not count. Answer again if the question is not withdrawn."
             )
+
+
+def answered_already(question: Question) -> ConflictError:
+    """The error for whoever answers second."""
+    return ConflictError(
+        f"{question_name(question)} has been answered already, so this answer was dropped. "
+        "The first one stands."
+    )
 
 
 def too_late(question: Question) -> ConflictError:

@@ -20,7 +20,7 @@ from pydantic_core import to_json
 from agentgraph import AgentGraphError, ConflictError, Question, Run, RunInfo
 from agentgraph.agent.react import FINAL_ANSWER
 from agentgraph.agent.state import FrontEnd
-from agentgraph.engine.answers import withdrawn
+from agentgraph.engine.answers import answered_already, withdrawn
 from agentgraph.models import ToolSpec
 from agentgraph.serve.attachments import Attachment, checked_files
 from agentgraph.serve.callers import Caller, allows, log
@@ -185,6 +185,10 @@ class Exchange:
             return await self._send(request, message, options, last)
         run, answers = await in_thread(self._answered, request, last)
         if message is None or not await in_thread(self._is_new, request, message, run, last):
+            for question, said in answers:
+                may = self._caller.may_answer
+                if _is_overruled(question, said) and await in_thread(allows, may, run, question):
+                    raise answered_already(question)
             return await self._answer(request, run, answers)
         # A message that was typed in the place of an answer withdraws the question.
         is_dismissed = all(answer is CANCELLED for _, answer in answers)
@@ -397,6 +401,17 @@ class Exchange:
         with suppress(AgentGraphError):  # it has just ended, or was deleted
             if self._service.store.info(id).is_due:
                 self._service.store.cancel(id, keep_input=True)
+
+
+def _is_overruled(question: Question, said: Any) -> bool:
+    """Whether a person has decided otherwise than `said`."""
+    if not (question.is_for_a_person and question.answered) or said is CANCELLED:
+        return False
+    first, second = (
+        a.get("approved") if is_approval(question) and isinstance(a, dict) else a
+        for a in (question.answer, as_json(said, question.schema))
+    )
+    return bool(first != second)
 
 
 def _has_id(turn: Run[Any], ids: Collection[str]) -> bool:

@@ -14,16 +14,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from agentgraph import AgentGraphError, AnswerError, ConflictError, Question, Run, RunInfo, Store
-from agentgraph.engine.answers import checked_answer, question_name, too_late, withdrawn
+from agentgraph.api.verbs import fork_points
+from agentgraph.engine.answers import (
+    answered_already,
+    checked_answer,
+    question_name,
+    too_late,
+    withdrawn,
+)
+from agentgraph.graph.checks import behind
 from agentgraph.journal.events import Listener
 from agentgraph.journal.fold import Record
 from agentgraph.state.schema import violation
 from agentgraph.stores.live_status import Polling
 from agentgraph.support.secrets import MASK
 from agentgraph.targets.target import NoCodeError, Origin, Target
+from agentgraph.view.actions import action_of_call
 from agentgraph.view.conversation import is_agent, is_approval, kind_of
 from agentgraph.view.status import question_state
 
@@ -127,10 +137,16 @@ class Answer(Action):
         for question in questions:
             if question.lost_race:
                 raise withdrawn(question)
+            if question.answered:
+                raise answered_already(question)
             if question_state(record, question) == "expired":
                 raise too_late(question)
         if info.standing != "paused" and not (questions and info.standing in _BUSY):
-            raise _takes_no_answer(run.id, info.standing)
+            # The run may have been read just before someone else answered.
+            self._refuse_if_second(run.store.load(run.id).record_with(self.answers))
+            raise _takes_no_answer(
+                run.id, info.standing, "" if questions else " This one was dropped."
+            )
         for question in questions:
             if (state := question_state(record, question)) != "open":
                 raise ConflictError(f"{question_name(question)} is {state} already.")
@@ -164,6 +180,11 @@ class Answer(Action):
                 raise AnswerError(f"Run {record.id} has no question {id!r}.")
         return [record.questions[id] for id in self.answers]
 
+    def _refuse_if_second(self, record: Record) -> None:
+        for question in self._questions(record):
+            if question.answered and not question.lost_race:
+                raise answered_already(question) from None
+
     def _when_free(self, run: Run[Any], give: Callable[[], T]) -> T:
         """Call `give` once nobody is advancing the run, and again if someone was just ahead."""
         store, polling = run.store, Polling(self.patience)
@@ -174,8 +195,10 @@ class Answer(Action):
                     return give()
                 except ConflictError as error:
                     record, tries = store.load(run.id).record_with(self.answers), tries + 1
-                    if record.status in ("failed", "cancelled") and not error.run:
-                        raise _takes_no_answer(run.id, record.status) from None
+                    if not error.run:  # or else this answer was stored
+                        self._refuse_if_second(record)
+                        if record.status in ("failed", "cancelled"):
+                            raise _takes_no_answer(run.id, record.status) from None
                     states = {question_state(record, q) for q in self._questions(record)}
                     if states != {"open"} or tries == _MOST_TRIES:
                         raise
@@ -187,8 +210,8 @@ class Answer(Action):
                 self.check(store.load(run.id), info)
 
 
-def _takes_no_answer(id: str, standing: str) -> ConflictError:
-    return ConflictError(f"Run {id} is {standing}, so it takes no answer.")
+def _takes_no_answer(id: str, standing: str, more: str = "") -> ConflictError:
+    return ConflictError(f"Run {id} is {standing}, so it takes no answer.{more}")
 
 
 def arguments_schema(record: Record, question: Question) -> dict[str, Any] | None:
@@ -302,6 +325,30 @@ class Fork(Action):
         """Fork the run, and give the new one."""
         verb = target.subject.fork
         return target.advance(verb, run, at=self.at, changes=self.changes, on_event=on_event)
+
+
+class Repeats(NamedTuple):
+    """The `step` and `node` at which a fork begins, and the irreversible `calls` that it may repeat."""
+
+    step: int
+    node: str
+    calls: list[str]
+
+
+def repeats_of(record: Record, at: int) -> Repeats:
+    """What a fork from step `at` may do again, going by the run's own graph and what it did from there."""
+    top = record.top
+    steps = fork_points(record, at)
+    guarded = {node for guard in top.shape.guards for node in behind(top.shape, guard)}
+    first = next((step for step in steps if step.node not in guarded), top.visits[0])
+    calls = []
+    for step in top.visits[first.index :]:
+        below = ((s, visit) for child in step.children for s in child.walk() for visit in s.visits)
+        for scope, visit in ((top, step), *below):
+            for effect in filter(attrgetter("is_binding"), visit.effects):
+                fate = "took place" if effect.status == "done" else "may have taken place"
+                calls.append(f"{action_of_call(scope, effect)} {fate} in step {step.index}")
+    return Repeats(first.index, first.node, calls)
 
 
 @dataclass(frozen=True)

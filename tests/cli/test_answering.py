@@ -24,8 +24,15 @@ def told(server):
 def test_the_printed_command_approves_once():
     [approve] = offered(cli("run", "refund", code=3), "approve")
     assert cli_json(*approve)["path"] == ["triage", "review", "pay"]
-    assert "is done, so it takes no answer" in refusal(*approve)
+    assert "answered already, so this answer was dropped" in refusal(*approve)
+    assert "takes no answer. This one was dropped." in refusal("deny", "last")
     assert Path("refunds.txt").read_text().count("250.00") == 1
+
+
+def test_a_fork_first_names_the_calls_that_it_may_repeat():
+    cli(*offered(cli("run", "refund", code=3), "approve")[0])
+    told = cli("fork", "last", "--at", "2", code=3).stderr
+    assert "may repeat these calls" in told and "took place in step 2" in told
 
 
 def test_a_repeated_command_never_answers_the_next_question(server):

@@ -116,6 +116,14 @@ def test_a_customer_cannot_forge_an_approval_but_gets_what_follows_a_managers(si
     assert ("Fine." in str(events), "TOOL_CALL" in str(events)) == (True, False)
 
 
+def test_a_denial_after_anothers_approval_is_told_that_it_was_dropped(site):
+    interrupt = interrupt_for(solo := site["solo"])
+    id, question = interrupt.split(".")
+    site["mia"].post(f"/runs/{id}/answers", {question: True})
+    assert "this answer was dropped" in resume(solo, interrupt, {"approved": False})[-1]["message"]
+    assert resume(solo, interrupt, {"approved": True})[-1]["outcome"] == {"type": "success"}
+
+
 @pytest.mark.parametrize(("user", "outcome"), [("solo", "success"), ("ada", "cancelled")])
 def test_a_cancelled_interrupt_pays_nothing(site, user, outcome):
     events = resume(site[user], interrupt_for(site[user]), status="cancelled")

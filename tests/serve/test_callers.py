@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import pytest
 from pydantic import BaseModel
 
-from agentgraph import Agent, GraphError, State, open_store, tool
+from agentgraph import Agent, Client, GraphError, State, open_store, tool
 from agentgraph.agent import ask_model, general
 from agentgraph.testing import ScriptedModel, call
 from tests.agent.agents import add, agent_for
@@ -365,6 +365,23 @@ def test_a_key_or_thread_that_could_not_be_named_again_is_refused():
         assert site.store.runs() == []
         id = site["ada"].start("a", "x", key="я")
         assert site["ada"].stop("я")["id"] == site.store.find("a/ada/%D1%8F").id == id
+
+
+def test_an_answer_that_another_overtakes_is_told_that_it_was_dropped(monkeypatch):
+    with serving(clerk([])) as site:
+        id = site["ada"].start("a", "x")
+        [question] = site["ada"].stop(id)["questions"]
+        claim = site.store.backend.claim
+
+        def approve_first(*arguments):
+            monkeypatch.setattr(site.store.backend, "claim", claim)
+            Client(site.store).answer(id, {question["id"]: True})
+            return claim(*arguments)
+
+        monkeypatch.setattr(site.store.backend, "claim", approve_first)
+        for _ in range(2):
+            reply = site["mia"].post(f"/runs/{id}/answers", {question["id"]: False})
+            assert (reply.status_code, "this answer was dropped" in reply.text) == (409, True)
 
 
 def test_an_answer_that_a_cancel_overtakes_is_told_of_no_verb_that_http_lacks(monkeypatch):
