@@ -60,6 +60,10 @@ _REACH_WORKERS = (
 _SILENCE = "The run's code exited as it was loaded. See the server's terminal."
 
 
+class Cancel:
+    """A request to cancel a run. It is no `Action`, since it needs neither code nor workers."""
+
+
 class Actor:
     """Starts actions on the runs of the store at `location`, and keeps their outcomes by number.
 
@@ -77,28 +81,31 @@ class Actor:
         self._numbers = count(1)
         self._under_way: set[Hashable] = set()
         self._outcomes: dict[int, Outcome] = {}
+        self._by_key: dict[Hashable, int] = {}
 
     def obstacles(self, info: RunInfo) -> dict[str, str | None]:
         """Why a run cannot go on from here, and why it cannot be forked, where that is so."""
         return {"going_on": self._obstacle(Answer, info), "forking": self._obstacle(Fork, info)}
 
-    def start(self, id: str, action: Action) -> Json:
-        """Refuse an action, or start it and give the number by which the page asks how it went."""
-        info = run_to_change(self._store, id)
-        workers, run = self._workers_for(type(action), info), self._store.load(info.id)
-        action.check(run, info)
+    def start(self, id: str, action: Action | Cancel, key: str | None = None) -> Json:
+        """Refuse an action, or start it and give the number by which the page asks how it went.
+
+        A request that comes again with the same `key` gets the first one's number, and does nothing.
+        """
+        info, outcome = run_to_change(self._store, id), Outcome()
         with self._lock:
             number = next(self._numbers)
-            if (claim := _claim(action, info) or number) in self._under_way:
-                raise ConflictError("This has been sent already, and is on its way to the run.")
-            self._under_way.add(claim)
+            first = self._by_key.setdefault((info.id, type(action), key or number), number)
+            if first != number:
+                return {"action": first}
+            self._outcomes[number] = outcome
+            if len(self._outcomes) > _MOST_KEPT:
+                del self._outcomes[self._by_key.pop(next(iter(self._by_key)))]
         try:
-            outcome = self._outcomes[number] = self._hand_over(action, run, info, workers)
-        except BaseException:
-            self._under_way.remove(claim)
+            self._begin(action, info, outcome)
+        except Exception as error:
+            outcome.set_result({"refusal": _text_of(error)})
             raise
-        outcome.add_done_callback(lambda _: self._under_way.remove(claim))
-        self._outcomes.pop(number - _MOST_KEPT, None)
         return {"action": number}
 
     def progress(self, number: int) -> Json:
@@ -107,10 +114,20 @@ class Actor:
             raise StoreError("The server no longer knows of this request. Look at the run.")
         return {"run": None, "refusal": None} | (outcome.result() if outcome.done() else {})
 
-    def cancel(self, id: str) -> Json:
-        """Cancel a run. That is done at once, so it gets no number."""
-        (self._workers or self._store).cancel(run_to_change(self._store, id).id)
-        return {}
+    def _begin(self, action: Action | Cancel, info: RunInfo, outcome: Outcome) -> None:
+        if isinstance(action, Cancel):
+            outcome.set_result({"run": (self._workers or self._store).cancel(info.id).id})
+            return
+        workers, run = self._workers_for(type(action), info), self._store.load(info.id)
+        action.check(run, info)
+        with self._lock:
+            if (claim := _claim(action, info) or outcome) in self._under_way:
+                raise ConflictError(
+                    "Another was just ahead of this request, so this one was dropped."
+                )
+            self._under_way.add(claim)
+        outcome.add_done_callback(lambda _: self._under_way.remove(claim))
+        self._hand_over(action, run, info, workers, outcome)
 
     def _obstacle(self, action: type[Action], info: RunInfo) -> str | None:
         try:
@@ -134,15 +151,16 @@ class Actor:
         return self._workers if is_theirs else None
 
     def _hand_over(
-        self, action: Action, run: Run[Any], info: RunInfo, workers: Client | None
-    ) -> Outcome:
+        self, action: Action, run: Run[Any], info: RunInfo, workers: Client | None, outcome: Outcome
+    ) -> None:
         """Return once the action is in the store, or with a process that outlives the server."""
         if workers:
             with suppress(BusyError):
                 _with_patience(action, 0).by_workers(run, workers)
-                (outcome := Outcome()).set_result({"run": run.id})
-                return outcome
-        return _start_process(
+                outcome.set_result({"run": run.id})
+                return
+        _start_process(
+            outcome,
             {
                 "store": self._location,
                 "id": run.id,
@@ -151,7 +169,7 @@ class Actor:
                 "by_workers": workers is not None,
                 "temporal": workers and workers.temporal,
                 "target": None if Origin.of(info) else self._targets.get(info.graph),
-            }
+            },
         )
 
 
@@ -167,14 +185,13 @@ def _with_patience(action: Action, seconds: float) -> Action:
     return replace(action, patience=seconds) if isinstance(action, Answer) else action
 
 
-def _start_process(job: Json) -> Outcome:
+def _start_process(outcome: Outcome, job: Json) -> None:
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "agentgraph.ui.actions"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,
     )
-    outcome = Outcome()
 
     def read_outcome() -> None:
         assert process.stdout
@@ -187,7 +204,6 @@ def _start_process(job: Json) -> Outcome:
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin:
         process.stdin.write(json.dumps(job).encode())
-    return outcome
 
 
 def main() -> None:
@@ -197,10 +213,14 @@ def main() -> None:
     try:
         _do(job, server)
     except Exception as error:
-        text = redact(str(error if isinstance(error, AgentGraphError) else Failure.of(error)))
+        text = _text_of(error)
         if server.closed:
             print(visible(f"A run stopped: {text}"), file=sys.stderr)
         _tell(server, refusal=text)
+
+
+def _text_of(error: Exception) -> str:
+    return redact(str(error if isinstance(error, AgentGraphError) else Failure.of(error)))
 
 
 def _do(job: Json, server: TextIO) -> None:

@@ -18,7 +18,7 @@ from agentgraph.stores.base import Backend, Query, RunInfo
 from agentgraph.stores.live_status import runs_standing
 from agentgraph.stores.loading import load_record, read_events, refreshed
 from agentgraph.stores.search import search_words, searchable
-from agentgraph.targets.actions import arguments_schema, recovery_of
+from agentgraph.targets.actions import arguments_schema, recovery_of, repeats_of
 from agentgraph.ui.actions import Actor
 from agentgraph.view.conversation import is_approval
 from agentgraph.view.page import overdue_waits, run_document
@@ -62,7 +62,11 @@ class Reader:
     def runs(self, status: str, graph: str, search: str, thread: str, page: int) -> Json:
         """One page of the runs that match, newest first. `graph` is any part of a name."""
         found, has_more = self._page(status, graph, search, thread, page)
-        return {"runs": [_summary(info) for info in found], "more": has_more}
+        return {
+            "runs": [_summary(info) for info in found],
+            "more": has_more,
+            "words": search_words(search),
+        }
 
     def inbox(self, graph: str, search: str, thread: str, page: int, watched: list[str]) -> Json:
         """The open questions of one page of paused runs, and those `watched` as `run.question`."""
@@ -105,6 +109,11 @@ class Reader:
                 ),
                 "obstacles": self._actor.obstacles(info),
             }
+
+    def repeats(self, id: str, at: int) -> Json:
+        """Where a fork from step `at` begins, and the irreversible calls that it may repeat."""
+        with self._records.latest(self._store.find(id)) as record:
+            return repeats_of(record, at)._asdict()
 
     def past(self, id: str) -> Json:
         """The turns of a run's conversation."""
@@ -197,6 +206,7 @@ def _questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
             "approval": is_approval(question),
             "race": races.get(question.races[0][:2]) if question.races else None,
             "answer": question.answer,
+            "answered_by": question.answered_by,
             "refusals": [reason for seq, reason in own if seq >= question.seq],
             "trouble": next(since, None) if question.answered else None,
             "arguments_schema": arguments_schema(record, question) if state == "open" else None,

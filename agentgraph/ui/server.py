@@ -20,7 +20,7 @@ from agentgraph.errors import AgentGraphError, ConflictError, StoreError
 from agentgraph.stores.live_status import Standing
 from agentgraph.support.listening import listening_socket
 from agentgraph.targets.actions import Action, Answer, Fork, Recover, Send
-from agentgraph.ui.actions import Actor
+from agentgraph.ui.actions import Actor, Cancel
 from agentgraph.ui.auth import Auth
 from agentgraph.ui.pages import Json, Reader
 from agentgraph.ui.rerun_prompt import RerunPrompt
@@ -35,7 +35,7 @@ _SCRIPTS = (
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
 _Text = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
 M = TypeVar("M", bound=BaseModel)
-N = TypeVar("N", bound="_RunId")
+N = TypeVar("N", bound="_Body")
 
 
 class _Watched(BaseModel):
@@ -65,26 +65,36 @@ class _ActionNumber(BaseModel):
     number: int
 
 
-class _AnswerBody(_RunId):
+class _ForkQuery(_RunId):
+    at: int
+
+
+class _Body(_RunId):
+    key: Annotated[_Text, Field(min_length=1)] | None = (
+        None  # a repeat with the same key does nothing
+    )
+
+
+class _AnswerBody(_Body):
     question: str
     answer: pydantic.Json[Any]  # as text, so that the browser rounds no number
 
 
-class _RecoverBody(_RunId):
+class _RecoverBody(_Body):
     max_steps: _Count | None = None
 
 
-class _SendBody(_RunId):
+class _SendBody(_Body):
     name: str
     value: pydantic.Json[Any]
 
 
-class _ForkBody(_RunId):
+class _ForkBody(_Body):
     at: StrictInt
     changes: pydantic.Json[dict[str, Any]]
 
 
-class _RerunBody(_RunId):
+class _RerunBody(_Body):
     call: StrictInt
     texts: dict[int, str]
 
@@ -134,11 +144,9 @@ def _create_app(store: Store, token: str, actor: Actor) -> ASGIApp:
         endpoint = _endpoint(model, lambda given: handle(given) | {"waiting": reader.waiting()})
         return Route(f"/api/{path}", endpoint)
 
-    def post(verb: str, model: type[M], handle: Callable[[M], Json]) -> Route:
-        return Route(f"/api/runs/{{id}}/{verb}", _endpoint(model, handle), methods=["POST"])
-
-    def act(verb: str, model: type[N], action: Callable[[N], Action]) -> Route:
-        return post(verb, model, lambda given: actor.start(given.id, action(given)))
+    def act(verb: str, model: type[N], action: Callable[[N], Action | Cancel]) -> Route:
+        endpoint = _endpoint(model, lambda given: actor.start(given.id, action(given), given.key))
+        return Route(f"/api/runs/{{id}}/{verb}", endpoint, methods=["POST"])
 
     routes = [
         Route("/", lambda _: HTMLResponse(shell)),
@@ -157,13 +165,14 @@ def _create_app(store: Store, token: str, actor: Actor) -> ASGIApp:
             lambda q: reader.run(q.id, q.seen, q.layout, (q.status, q.overdue), q.watch),
         ),
         get("runs/{id}/past", _RunId, lambda q: reader.past(q.id)),
+        get("runs/{id}/repeats", _ForkQuery, lambda q: reader.repeats(q.id, q.at)),
         get("actions/{number}", _ActionNumber, lambda q: actor.progress(q.number)),
         act("answer", _AnswerBody, lambda q: Answer({q.question: q.answer}, "agentgraph ui")),
         act("recover", _RecoverBody, lambda q: Recover(q.max_steps)),
-        act("send", _SendBody, lambda q: Send(q.name, q.value)),
+        act("send", _SendBody, lambda q: Send(q.name, q.value, q.key)),
         act("fork", _ForkBody, lambda q: Fork(q.at, q.changes)),
         act("retake", _RerunBody, lambda q: RerunPrompt(q.call, list(q.texts.items()))),
-        post("cancel", _RunId, lambda q: actor.cancel(q.id)),
+        act("cancel", _Body, lambda _: Cancel()),
     ]
     return Auth(Starlette(routes=routes, exception_handlers={AgentGraphError: _refuse}), token)
 

@@ -76,7 +76,7 @@ _INSIDE = "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
 _LONGEST_GIST = 200
 _SHARE_OF_STOPS = 0.25
 _SCRIPTS = (
-    *("dom.js", "journal.js", "search.js", "messages.js", "errors.js", "calls.js"),
+    *("dom.js", "buttons.js", "journal.js", "search.js", "messages.js", "errors.js", "calls.js"),
     *("step.js", "picture.js", "list.js", "timeline.js", "conversation.js"),
     *("waterfall.js", "toolbar.js", "detail.js", "viewer.js"),
 )

@@ -21,7 +21,8 @@ def find(driver, selector):
 
 
 def click(driver, text):
-    driver.find_element("xpath", f"//*[self::button or self::summary][.='{text}']").click()
+    live = f"//*[self::button or self::summary][.='{text}'][not(@aria-disabled)]"
+    driver.find_element("xpath", live).click()
 
 
 def wait_for(driver, selector, text):

@@ -9,7 +9,7 @@ from agentgraph import Agent, Context, Limits, StepLimitError
 from agentgraph.engine.progress import KEEP_PROGRESS
 from agentgraph.graphs import order, refund
 from agentgraph.targets.target import load_target
-from agentgraph.testing import ScriptedModel
+from agentgraph.testing import ScriptedModel, call
 from tests.kit import only
 from tests.servers import eventually
 from tests.ui.test_pages import click, expect, run_flaky, status
@@ -18,8 +18,9 @@ from tests.view.samples import Count
 
 FORMS = """
 import time
+from datetime import date
 from typing import Literal
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 from agentgraph import END, Context, Graph, State
 
 class Line(BaseModel):
@@ -39,11 +40,29 @@ class Basket(BaseModel):
     gift: bool
     note: str | None = None
 
+class Trip(BaseModel):
+    day: date
+    seats: int = Field(le=9)
+    guests: list[str] = Field(min_length=1)
+    stops: list[str] = Field(default_factory=lambda: ["Oslo"])
+    line: Line = Field(default_factory=lambda: Line(item="tea"))
+    note: str | None = "Window"
+
+    @field_validator("guests")
+    @classmethod
+    def known(cls, guests):
+        if "Eve" in guests:
+            raise ValueError("Eve may not come")
+        return guests
+
 class Got(State):
     answers: list = []
 
 async def basket(got: Got, ctx: Context[None]) -> None:
     got.answers = [(await ctx.ask("basket", "What?", answer=Basket)).model_dump()]
+
+async def trip(got: Got, ctx: Context[None]) -> None:
+    got.answers = [(await ctx.ask("trip", "Where?", answer=Trip)).model_dump(mode="json")]
 
 async def name(got: Got, ctx: Context[None]) -> None:
     got.answers = [await ctx.ask("name", "Who?", answer=str)]
@@ -60,6 +79,7 @@ async def doomed(got: Got, ctx: Context[None]) -> None:
     await ctx.ask("go", "Go?", answer=bool)
     raise OSError("the printer is on fire")
 
+trips = Graph(Got, {trip: END})
 baskets, names, threes, dooms = (Graph(Got, {fn: END}) for fn in (basket, name, three, doomed))
 """
 
@@ -72,13 +92,14 @@ def asking(name, store):
 def test_a_repeated_click_never_approves_the_next_call(page, url, store):
     run = samples.payer(store).run("Pay")
     page.goto(f"{url}#/runs/{run.id}")
-    box = page.get_by_role("button", name="Approve", exact=True).bounding_box()
+    expect(approve := page.get_by_role("button", name="Approve", exact=True)).to_be_enabled()
+    box = approve.bounding_box()
     second = page.locator(".asking .card", has_text="Globex").get_by_role("button", name="Deny")
     while not (second.count() and second.is_enabled()):
         page.mouse.click(box["x"] + 9, box["y"] + 9)
         page.keyboard.press("Enter")
     page.mouse.click(box["x"] + 9, box["y"] + 9)
-    second.click()
+    click(page.locator(".asking .card", has_text="Globex"), "Deny")
     expect(status(page)).to_have_text("done")
     assert "denied" in store.load(run.id).state["answer"]
 
@@ -162,7 +183,7 @@ def test_a_form_is_made_from_the_schema_and_shows_errors_beside_its_fields(page,
     page.get_by_label("count").fill("0")
     click(page, "Answer")
     expect(page.locator(".control", has_text="count").locator(".problem")).to_contain_text(
-        "minimum of 1"
+        "Give at least 1."
     )
     page.get_by_label("count").fill("2")
     click(page, "Answer")
@@ -170,6 +191,69 @@ def test_a_form_is_made_from_the_schema_and_shows_errors_beside_its_fields(page,
     lines, payment = [{"item": "tea", "count": 2}], {"kind": "card", "last": "4242"}
     basket = {"lines": lines, "payment": payment, "gift": False, "note": None}
     assert store.load(run.id).state["answers"] == [basket]
+
+
+def test_errors_come_together_each_at_its_place_and_defaults_hold(page, url, store):
+    run = asking("trips", store)
+    page.goto(f"{url}#/inbox")
+    page.get_by_label("day").fill("0")
+    page.get_by_label("seats").fill("10")
+    click(page, "Answer")
+    expect(page.locator(".problem:visible")).to_have_text(
+        ["Give a date, such as 2030-12-31.", "Give at most 9.", "Give at least 1 item."]
+    )
+    page.get_by_label("day").fill(" 2030-02-28 ")
+    page.get_by_label("seats").fill("02")
+    click(page, "Add to guests")
+    page.keyboard.type("Eve")
+    page.get_by_label("note").fill("")
+    click(page, "Answer")
+    guests = page.get_by_role("group", name="guests")
+    expect(guests.locator("> .problem")).to_contain_text("Eve may not come")
+    page.get_by_label("guests item").fill("Ada")
+    click(page, "Answer")
+    expect(page.locator(".outcome")).to_have_text("Answered. The run is done.")
+    defaults = {"stops": ["Oslo"], "line": {"item": "tea", "count": 1}}
+    given = {"day": "2030-02-28", "seats": 2, "guests": ["Ada"], "note": None}
+    assert store.load(run.id).state["answers"] == [given | defaults]
+
+
+def test_a_half_filled_answer_outlives_a_search_back_and_a_reload(page, url, store):
+    run = asking("baskets", store)
+    page.goto(f"{url}#/inbox")
+    for item in ("jam", "tea"):
+        click(page, "Add to lines")
+        page.keyboard.type(item)
+    click(page.locator(".item").first, "Remove")
+    page.get_by_label("Kind of payment").select_option("Card")
+    page.get_by_label("last").fill("4242")
+    page.get_by_label("Search", exact=True).fill("nothing")
+    expect(page.locator(".empty")).to_be_visible()
+    page.get_by_label("Search", exact=True).fill("")
+    page.get_by_role("link", name=run.id[:8]).click()
+    page.locator(".asking").get_by_label("gift").select_option("Yes")
+    page.go_back()
+    page.reload()
+    click(page, "Answer")
+    expect(page.locator(".outcome")).to_have_text("Answered. The run is done.")
+    lines, payment = [{"item": "tea", "count": 1}], {"kind": "card", "last": "4242"}
+    basket = {"lines": lines, "payment": payment, "gift": True, "note": None}
+    assert store.load(run.id).state["answers"] == [basket]
+    assert page.evaluate("() => sessionStorage.length") == 0
+
+
+def test_whoever_answers_second_is_told_that_their_answer_was_dropped(page, url, store):
+    run = samples.payer(store).run("Pay")
+    page.goto(f"{url}#/inbox")
+    expect(page.locator(".card")).to_have_count(1)
+    page.route("**/api/inbox*", lambda route: route.abort())
+    samples.payer(store).resume(run.id, {run.questions[0].id: True}, by="ada")
+    click(page, "Deny")
+    expect(page.locator(".card .error")).to_contain_text("this answer was dropped")
+    page.unroute("**/api/inbox*")
+    expect(page.locator(".outcome").first).to_contain_text(
+        "Your answer was dropped, since another came first. Approved by ada."
+    )
 
 
 def test_an_empty_text_is_sent_only_on_purpose(page, url, store):
@@ -208,6 +292,20 @@ def test_a_doubt_is_settled_with_its_result(page, url, store):
     click(page, "It happened, with this result")
     expect(status(page)).to_have_text("done")
     assert store.load(store.find("last").id).state == {"receipt": "receipt 7"}
+
+
+def test_a_tools_result_is_asked_for_as_plain_text(page, url, store):
+    script = [call("transfer", amount=5), call("transfer", amount=5)]
+    agent = Agent(ScriptedModel(script), tools=[samples.transfer], name="teller", store=store)
+    [question] = agent.run("Pay").questions
+    assert "ToolResult" in str(question.schema)
+    page.goto(f"{url}#/inbox")
+    expect(page.locator(".card label:visible")).to_have_text(["Result"])
+    page.get_by_label("Result").fill("receipt 7")
+    with page.expect_request("**/answer?*") as sent:
+        click(page, "It happened, with this result")
+    assert sent.value.post_data_json["answer"] == '{"result":"receipt 7"}'
+    expect(page.locator(".outcome")).not_to_contain_text("Passing it")
 
 
 def test_a_run_at_its_step_limit_is_recovered_with_a_higher_one(page, url, store):
@@ -268,9 +366,9 @@ def test_the_list_finds_a_run_as_it_is_typed_and_says_what_it_was(page, url, sto
     samples.orders.fork(failed, at=0, changes={"trouble": "none"})
     page.goto(url)
     expect(page.locator("tbody tr").first).to_contain_text(f"fork of {failed.id[:8]}")
-    page.get_by_label("Search", exact=True).press_sequentially("Bank Refused", delay=90)
+    page.get_by_label("Search", exact=True).press_sequentially("Refúsed, Bank", delay=90)
     expect(page.locator("tbody tr")).to_have_text([re.compile("item: kettle.*ConnectionError")])
-    expect(page.locator("mark")).to_have_text("bank refused")
+    expect(page.locator("mark")).to_have_text(["bank", "refused"])
     page.reload()
     expect(page.locator("tbody tr")).to_have_count(1)
     page.get_by_label("Search", exact=True).fill(failed.id[:8])
@@ -345,12 +443,12 @@ def test_each_kind_of_doubt_has_its_own_words(page, url, store):
     expect(failed.locator("p.error")).to_have_text("ValueError: odd reply")
     expect(renewed.locator(".prompt")).to_contain_text("would get a new idempotency key")
     expect(earlier.locator(".prompt")).to_contain_text("in an earlier run")
-    for card, call, buttons in (
+    for card, which, buttons in (
         (failed, "earlier", ["It happened, with this result", "It did not, so try again"]),
         (renewed, "earlier", ["Go on with this result", "Run it with a new key"]),
         (earlier, "new", ["Go on with this result", "Run it"]),
     ):
-        expect(card).to_contain_text(f"The {call} call:")
+        expect(card).to_contain_text(f"The {which} call:")
         expect(card.get_by_role("button")).to_have_text([*buttons, "Give up"])
         expect(card.locator(".advice")).to_contain_text("raises RefusedError")
     expect(failed.locator(".advice")).to_contain_text("marked read_only or idempotent")

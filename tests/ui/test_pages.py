@@ -76,7 +76,13 @@ def run_flaky(trouble):
 
 
 def click(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
+    """Click as a person does, who tries again if a live update has just moved the button."""
+    found = scope.get_by_role("button", name=name, exact=True)
+    while not found.page.evaluate("() => window.isPressed"):
+        found.page.mouse.move(0, 0)
+        found.evaluate("(it) => it.addEventListener('click', () => (window.isPressed = true))")
+        found.click()
+    found.page.evaluate("() => delete window.isPressed")
 
 
 def status(page):
@@ -234,11 +240,36 @@ def test_forking_from_a_step(page, url, store):
     page.goto(f"{url}#/runs/{run.id}?step=1")
     page.get_by_text("Fork from this step").click()
     page.get_by_label("Changes to the state").fill('{"trouble": "none"}')
+    expect(page.locator(".repeats")).to_contain_text("no call that cannot be undone")
     click(page, "Fork")
     expect(status(page)).to_have_text("done")
     expect(page.get_by_role("option").locator("b")).to_have_text(["charge", "ship"])
     page.locator(".relatives", has_text="Forked from step 1").get_by_role("link").click()
     expect(page.locator(".relatives")).to_contain_text(f"at step 1 as {store.find('last').id[:8]}")
+
+
+def test_a_fork_first_shows_the_calls_that_it_may_repeat(page, url, store):
+    run = samples.payer(store).run("Pay")
+    page.goto(f"{url}#/runs/{run.id}?step=0")
+    page.get_by_text("Fork from this step").click()
+    expect(page.locator(".repeats")).to_contain_text("no call that cannot be undone")
+    samples.payer(store).resume(run.id, {run.questions[0].id: True})
+    click(page, "Fork")
+    expect(page.locator(".detail .error")).to_contain_text("The run has gone on meanwhile")
+    expect(page.locator(".repeats li")).to_contain_text(['send_payment(to="Acme Ltd", amount=1250'])
+    assert len(store.runs()) == 1
+
+
+def test_the_theme_is_remembered_by_a_file_and_by_the_next_server(page, url, store):
+    from tests.ui.serving import serving
+
+    samples.counter.run(Count()).draw(path := Path("run.html").resolve())
+    with serving(store) as other:
+        for first, second in ((url, other), (path.as_uri(), path.as_uri())):
+            page.goto(first)
+            click(page, "Theme")
+            page.goto(second)
+            expect(page.locator("html")).to_have_attribute("data-theme", "dark")
 
 
 def test_a_conversation_is_linked_and_a_run_can_be_saved(page, url, store):

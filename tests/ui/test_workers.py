@@ -1,6 +1,7 @@
 """Every action, on PostgreSQL and on runs that belong to workers."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -106,3 +107,45 @@ def test_every_action(site):
     # Code that the server ran itself would have been put on record.
     ran_here = [site.store.info(run.id).target is not None for run in (paused, failed, shipped)]
     assert ran_here == [site.workers is None] * 3
+
+
+def test_a_repeated_request_does_nothing_and_a_second_answer_is_told_so(site):
+    client, store, start, reaching = site.client, site.store, site.start, site.reaching
+
+    def at_once(run, verb, *bodies):
+        def post(body):
+            response = client.post(f"/api/runs/{run.id}/{verb}", json=body)
+            return response.json().get("error") or outcome(client, response)
+
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(post, bodies))
+
+    def twice(run, verb, **body):
+        first, second = at_once(run, verb, *[body | {"key": "one click"}] * 2)
+        assert first == second
+        return first
+
+    paused = start("support", "It is damaged.", "paused")
+    answers = [{"question": paused.questions[0].id, "answer": said} for said in ("true", "false")]
+    told = at_once(paused, "answer", *answers)
+    stored = reaching(paused.id, "done").record.questions[paused.questions[0].id].answer
+    assert told[not stored] == paused.id and "was dropped" in told[stored]
+    assert "was dropped" in at_once(paused, "answer", answers[0])[0]
+
+    waiting = start("order", order.Order(cents=5), "waiting")
+    assert twice(waiting, "send", name="note", value="1") == waiting.id
+    eventually(lambda: not store.info(waiting.id).owned)
+    assert twice(waiting, "cancel") == waiting.id
+    reaching(waiting.id, "cancelled")
+    eventually(lambda: not store.info(waiting.id).owned)
+    assert twice(waiting, "recover") == waiting.id
+    reaching(waiting.id, "waiting")
+    twice(waiting, "cancel")
+    assert [event.key for event in reaching(waiting.id, "waiting").record.mailbox.unread()] == [
+        "one click"
+    ]
+
+    repeats = client.get(f"/api/runs/{waiting.id}/repeats", params={"at": 0}).json()
+    assert len(repeats["calls"]) == len(waiting.record.top.binding_effects()) > 0
+    fork = twice(waiting, "fork", at=0, changes="{}")
+    assert [info.id for info in store.runs(parent=waiting.id)] == [reaching(fork, "waiting").id]

@@ -7,12 +7,12 @@ const isDecision = (option) =>
     .sort()
     .join() === "approved,permanent,reason";
 
-function answerControls(question, answer) {
+function answerControls(form, question, answer) {
   const options = optionsOf(question.schema);
   const give = (value) => () => answer(null, () => JSON.stringify(value));
-  if (question.doubt) return doubtControls(question, options, answer, give);
-  if (question.waits_for === "breakpoint") return breakpointControls(answer);
-  if (options.some(isDecision)) return approvalControls(question, answer);
+  if (question.doubt) return doubtControls(form, question, options, answer, give);
+  if (question.waits_for === "breakpoint") return breakpointControls(form, answer);
+  if (options.some(isDecision)) return approvalControls(form, question, answer);
   const tones = new Map([
     [true, "primary"],
     [false, "danger"],
@@ -21,7 +21,7 @@ function answerControls(question, answer) {
   const open = options.filter((option) => !choicesOf(option));
   const [label, verb] = question.event ? ["Value", "Send"] : ["Answer", "Answer"];
   const control =
-    open.length > 0 && Form.control({ anyOf: open }, label, { root: question.schema });
+    open.length > 0 && form.control({ anyOf: open }, label, { root: question.schema });
   return [
     control?.element,
     buttons(
@@ -31,8 +31,9 @@ function answerControls(question, answer) {
   ];
 }
 
-function approvalControls({ about, arguments_schema: schema }, answer) {
+function approvalControls(form, { about, arguments_schema: schema }, answer) {
   const reason = h("input", { placeholder: "Reason (optional)", "aria-label": "Reason" });
+  drafted(reason, partOf(form.draft, "Reason"));
   let editor = null;
   const decide = (approved, permanent = false) =>
     answer(approved && edit?.open ? editor : null, (edited) => {
@@ -40,13 +41,16 @@ function approvalControls({ about, arguments_schema: schema }, answer) {
       const isChanged = edited && pretty(parseJson(edited)) !== pretty(about.arguments);
       return isChanged ? `${decision.slice(0, -1)},"arguments":${edited}}` : decision;
     });
-  const approve = button("Approve", () => decide(true), "primary");
   const build = () =>
-    (editor = Form.control(schema, "Arguments", { value: about.arguments })).element;
-  const edit = schema && disclosure("Change the arguments", build);
-  edit?.addEventListener("toggle", () =>
-    fill(approve, edit.open ? "Approve as changed" : "Approve"),
-  );
+    (editor = form.control(schema, "Arguments", { value: about.arguments })).element;
+  const edit = schema && disclosure("Change the arguments", build, Boolean(form.draft.isEditing));
+  const label = () => (edit?.open ? "Approve as changed" : "Approve");
+  const approve = button(label(), () => decide(true), "primary");
+  edit?.addEventListener("toggle", () => {
+    fill(approve, label());
+    form.draft.isEditing = edit.open;
+    edit.dispatchEvent(new Event("input", { bubbles: true }));
+  });
   return [
     edit,
     buttons(
@@ -58,17 +62,23 @@ function approvalControls({ about, arguments_schema: schema }, answer) {
   ];
 }
 
-function doubtControls(question, options, answer, give) {
+function doubtControls(form, question, options, answer, give) {
   const { accept, retry, advice } = question.doubt;
   const { result } = options.find((option) => option.properties).properties;
-  const control = Form.control(result, "Result", {
-    root: question.schema,
-    value: "new_keys" in question.about ? undefined : question.about.result,
+  const root = question.schema;
+  const known = "new_keys" in question.about ? undefined : question.about.result;
+  // Of a tool's result a person gives the text. Any files and changes that are known go with it.
+  const isOfTool = optionsOf(result, root).some((option) => option.title === "ToolResult");
+  const rest = isOfTool && typeof known === "object" && known;
+  const control = form.control(isOfTool ? { type: "string" } : result, "Result", {
+    root,
+    value: rest ? rest.text : known,
   });
+  const whole = (json) => (rest ? JSON.stringify({ ...rest, text: JSON.parse(json) }) : json);
   return [
     control.element,
     buttons(
-      button(accept, () => answer(control, (json) => `{"result":${json}}`)),
+      button(accept, () => answer(control, (json) => `{"result":${whole(json)}}`)),
       button(retry, give("retry")),
       button("Give up", give("fail"), "danger"),
     ),
@@ -76,14 +86,14 @@ function doubtControls(question, options, answer, give) {
   ];
 }
 
-const changesControl = () =>
-  Form.control({}, "Changes to the state", {
+const changesControl = (form) =>
+  form.control({}, "Changes to the state", {
     isRequired: false,
     example: '{"field": "new value"}',
   });
 
-function breakpointControls(answer) {
-  const changes = changesControl();
+function breakpointControls(form, answer) {
+  const changes = changesControl(form);
   const goOn = () => answer(changes, (json) => json ?? "true");
   return [changes.element, buttons(button("Go on", goOn, "primary"))];
 }

@@ -1,16 +1,11 @@
 // A card for each question, from the asking to what became of the run.
 
-const ARMING_MILLISECONDS = 800;
 const MOST_WATCHED = 400;
 const AT_AN_END = ["done", "cancelled"];
 
-/**
- * Cards keep their place and their controls, and new ones come below, off for a moment. So a
- * second click never lands on a question that has not been seen, and nothing typed is lost.
- */
+/** Cards keep their place and their controls, and new ones come below. */
 class Cards {
   #cards = new Map();
-  #isFirst = true;
   #showsRun;
   element = h("div.cards");
 
@@ -40,13 +35,12 @@ class Cards {
       gone.delete(key);
       if (!this.#cards.has(key)) {
         if (question.state !== "open" && watched.includes(key)) continue; // dropped meanwhile
-        this.#cards.set(key, new QuestionCard(question, this.#showsRun, !this.#isFirst));
+        this.#cards.set(key, new QuestionCard(question, this.#showsRun));
         this.element.append(this.#cards.get(key).element);
       }
       this.#cards.get(key).update(question, asked);
     }
     for (const key of gone) this.#cards.get(key)?.close("Its run has been deleted.");
-    this.#isFirst = false;
   }
 
   dropClosed() {
@@ -59,18 +53,20 @@ class Cards {
 }
 
 class QuestionCard {
-  #form = new Form();
+  #form;
   #outcome = h("p.outcome", { role: "status" });
   #question;
   #refusals = 0;
   #isSending = false;
   #sentAt = 0;
-  #isArming;
+  /** The answer that this card last sent: its `json`, and whether it `isTaken`, if that is known. */
+  #own = null;
   isClosed = false;
   isOver = false;
 
-  constructor(question, showsRun, isLate) {
+  constructor(question, showsRun) {
     const { run, about, deadline, event, obstacle, doubt, race } = (this.#question = question);
+    this.#form = new Form(`${run.id} ${question.id} ${question.asked_at}`);
     const isCall = question.approval || (doubt && "arguments" in about);
     const given = isCall ? about.arguments : about;
     const kind = event ? "Event" : doubt ? "Doubt" : isCall ? "Approval" : "Question";
@@ -95,12 +91,10 @@ class QuestionCard {
       race && h("p.facts.race", `The run waits for ${race}.`),
       deadline && h("p.facts", `Deadline: ${localTime(deadline)}`),
       obstacle && h("p.facts", obstacle),
-      canAnswer && this.#form.fill(answerControls(question, this.#answer)).element,
+      canAnswer && this.#form.fill(answerControls(this.#form, question, this.#answer)).element,
       this.#outcome,
     );
     this.element.tabIndex = -1;
-    this.#isArming = this.#form.element.disabled = isLate;
-    if (isLate) setTimeout(() => this.#arm(), ARMING_MILLISECONDS);
   }
 
   /** What the server said in a request that began at `asked`. */
@@ -112,10 +106,12 @@ class QuestionCard {
     this.isClosed = state !== "open";
     this.isOver = this.isClosed && AT_AN_END.includes(run.status);
     this.element.classList.toggle("closed", this.isClosed);
-    this.#form.element.disabled = Boolean(this.isClosed || this.#isArming || isStored);
+    this.#form.element.disabled = Boolean(this.isClosed || isStored);
     if (isStored) return this.#say("Stored. The run reads it when it is next taken up.");
-    if (this.isClosed) return this.#say(...fateOf(question));
+    if (this.isOver) this.#form.dropDraft();
+    if (this.isClosed) return this.#say(...fateOf(question, this.#own));
     if (isRefused) {
+      if (this.#own) this.#own.isTaken = false;
       [this.#refusals, this.#sentAt] = [refusals.length, 0];
       this.#form.refuse(refusals.at(-1));
       this.#say("The answer was refused, and the question is still open.", "failed");
@@ -127,27 +123,28 @@ class QuestionCard {
     this.#say(why);
   }
 
-  #arm() {
-    this.#isArming = false;
-    this.#form.element.disabled = this.isClosed;
-  }
-
   #answer = async (control, toJson = (json) => json) => {
     const { run, id, event } = this.#question;
     const isSent = await this.#form.send(control, async (entered) => {
       const json = toJson(entered);
       this.#isSending = true;
+      this.#own = { json };
       this.#say(
         `${answerWords(this.#question, parseJson(json))}. Passing it to the run…`,
         "running",
       );
       try {
         await (event
-          ? perform(run.id, "send", { name: event, value: json })
-          : perform(run.id, "answer", { question: id, answer: json }));
+          ? this.#form.perform(run.id, "send", { name: event, value: json })
+          : this.#form.perform(run.id, "answer", { question: id, answer: json }));
+        this.#own.isTaken = true;
       } catch (error) {
-        if (error instanceof Unreachable) this.#say("The answer may still reach the run.", "paused");
-        else this.#say("The answer was not taken.", "failed");
+        if (error instanceof Unreachable)
+          this.#say("The answer may still reach the run.", "paused");
+        else {
+          this.#own.isTaken = false;
+          this.#say("The answer was not taken.", "failed");
+        }
         throw error;
       } finally {
         this.#isSending = false;
@@ -162,14 +159,29 @@ class QuestionCard {
   }
 }
 
-/** The text and the tone for a question that is no longer open. */
-function fateOf(question) {
+/** The text and the tone for a question that is no longer open. `own` is what its card sent. */
+function fateOf(question, own) {
+  const { state, answer, answered_by: by, event } = question;
+  if (state !== "answered") return runsFate(question);
+  // An event that came second is stored too, so only its value tells.
+  const isAlike = own && pretty(parseJson(own.json)) === pretty(answer);
+  if (event ? isAlike : (own?.isTaken ?? isAlike)) return runsFate(question);
+  const [text, tone] = runsFate(
+    question,
+    by && by !== "agentgraph ui" ? ` by ${by}` : " elsewhere",
+  );
+  if (!own) return [text, tone];
+  const loss = event && own.isTaken ? "event was not used here" : "answer was dropped";
+  return [`Your ${loss}, since another came first. ${text}`, "failed"];
+}
+
+function runsFate(question, byWhom = "") {
   const { state, answer, trouble, run } = question;
   const unused = answer === null ? "" : ", so its answer was not used";
   const withdrawn = `${question.event ? "No longer waited for" : "Withdrawn"}: something else came first${unused}`;
   const said =
     { expired: "Its deadline has passed", closed: "No longer open", withdrawn }[state] ??
-    answerWords(question, answer);
+    answerWords(question, answer) + byWhom;
   if (run.status === "failed") return [`${said}, but the run failed: ${run.problem}`, "failed"];
   if (run.status === "crashed") return [`${said}, but the run crashed in ${run.node}.`, "failed"];
   const standing = {

@@ -3,7 +3,19 @@
 class Form {
   #problem = h("div", { role: "alert" });
   #control = null;
+  #name;
+  #sent = {};
+  /** What has been entered. The tab keeps it under the form's name, so it outlives the page. */
+  draft;
   element = h("fieldset.form");
+
+  constructor(name) {
+    this.#name = `draft ${name}`;
+    this.draft = ifAllowed(() => JSON.parse(sessionStorage.getItem(this.#name))) ?? {};
+    this.element.addEventListener("input", () =>
+      ifAllowed(() => sessionStorage.setItem(this.#name, JSON.stringify(this.draft))),
+    );
+  }
 
   fill(...content) {
     fill(this.element, content, this.#problem);
@@ -11,8 +23,30 @@ class Form {
   }
 
   /** A control for `schema`. See `controlFor`. */
-  static control(schema, label, more) {
-    return controlFor(schema, { root: schema, label, depth: 0, isRequired: true, ...more });
+  control(schema, label, more) {
+    const draft = partOf(this.draft, label);
+    return controlFor(schema, { root: schema, label, draft, depth: 0, isRequired: true, ...more });
+  }
+
+  dropDraft() {
+    ifAllowed(() => sessionStorage.removeItem(this.#name));
+  }
+
+  /** Whether the last request was this one, and was not refused. */
+  hasSent(verb, body) {
+    return this.#sent.text === JSON.stringify([verb, body]);
+  }
+
+  /** Let the same request count as a new one. */
+  renew() {
+    this.#sent = {};
+  }
+
+  /** As `perform`. The same request again has the same key, so the server acts on it once. */
+  perform(id, verb, body) {
+    if (!this.hasSent(verb, body))
+      this.#sent = { text: JSON.stringify([verb, body]), key: crypto.randomUUID() };
+    return perform(id, verb, { ...body, key: this.#sent.key });
   }
 
   /**
@@ -34,13 +68,16 @@ class Form {
       return true;
     } catch (error) {
       this.element.disabled = false;
-      if (!(error instanceof Unfit)) this.refuse(error.message);
+      if (error instanceof Unfit) this.#showFirstProblem();
+      else if (error instanceof Unreachable) fill(this.#problem, errorBlock(error.message));
+      else this.refuse(error.message);
       return false;
     }
   }
 
-  /** Show a refusal beside the field that it names, and else beneath the form. */
+  /** Show each part of a refusal beside the field or group that it names, and else beneath the form. */
   refuse(text) {
+    this.renew();
     const fields = [
       ...text.matchAll(/the answer((?:\.[^ ]+)?) is invalid: (.*?)(?=; the answer|$)/gs),
     ];
@@ -48,9 +85,22 @@ class Form {
     const problems = reason
       ? [[path ?? "", reason]]
       : fields.map(([, at, why]) => [at.slice(1), why]);
-    const found = problems.map(([at, why]) => [this.#control?.find(at.split(".")), why]);
-    const isPlaced = found.length > 0 && found.every(([control]) => control);
-    if (isPlaced) for (const [control, why] of found) control.complain(why);
-    fill(this.#problem, !isPlaced && errorBlock(text));
+    if (!this.#control || !problems.length) return void fill(this.#problem, errorBlock(text));
+    const reasons = new Map();
+    for (const [at, why] of problems) {
+      const control = this.#control.find(at.split("."));
+      const plain = why.replace(/^(Value error|Assertion failed), /, "");
+      reasons.set(control, [...(reasons.get(control) ?? []), plain]);
+    }
+    for (const [control, all] of reasons) control.complain(all.join("; "));
+    this.#showFirstProblem();
+  }
+
+  #showFirstProblem() {
+    // Not if the reader has gone on to something else meanwhile.
+    const isHere = (this.element.closest("[tabindex]") ?? this.element).contains(
+      document.activeElement,
+    );
+    if (isHere) this.element.querySelector("[aria-invalid=true]")?.focus();
   }
 }

@@ -26,11 +26,12 @@ function runPage(name, place, signal) {
   const drawRelatives = redrawn(relatives, relativesLines);
   const drawRecovery = redrawn(recovering, recoveryCard);
   const drawTools = redrawn(tools, ({ id, canCancel, isFinished }) => {
+    if (!canCancel) verbs.querySelector("[data-kind=cancel]")?.remove();
     const opener = (label, kind, build) =>
       button(label, () => {
         const close = button("Close", () => fill(verbs));
         fill(verbs, card(kind, null, close, build(id)));
-        verbs.querySelector("textarea, button").focus();
+        verbs.querySelector("textarea, button").focus({ preventScroll: true });
         verbs.scrollIntoView({ block: "nearest" });
       });
     return [

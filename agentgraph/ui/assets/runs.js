@@ -13,13 +13,29 @@ function runsPage(first, signal) {
   let marked;
   keepFresh(signal, async () => {
     const { query } = filters;
-    const { runs, more } = await request("runs", { query, signal });
+    const { runs, more, words } = await request("runs", { query, signal });
     if (query !== filters.query) return;
     draw({ runs, more, query });
-    if (marked !== query) marker.set(patternFor((marked = query).search?.trim()));
+    if (marked !== query) marker.set(wordsPattern(words));
+    marked = query;
   });
   const bar = h("div.bar", h("h1", "Runs"), filters.element);
   return { title: "Runs", element: h("main.page", bar, list) };
+}
+
+/** Finds the words of a search, as the server gives them, in text that has its accents and apostrophes. */
+function wordsPattern(words) {
+  const latin = Array.from({ length: 0x190 }, (_, i) => String.fromCharCode(0xc0 + i));
+  const forms = (letter) => [
+    letter,
+    ...latin.filter((form) => form.normalize("NFD")[0] === letter),
+  ];
+  const anyForm = (letter) =>
+    `[${forms(letter)
+      .map((form) => `\\u{${form.codePointAt(0).toString(16)}}`)
+      .join("")}]`;
+  const patterns = words.map((word) => [...word].map(anyForm).join("[\\p{M}'’]*"));
+  return words.length ? new RegExp(patterns.join("|"), "iu") : null;
 }
 
 function runTable(runs, query) {

@@ -52,6 +52,6 @@ class DetailPane {
   /** On a narrow screen the pane is below the others. Not scrollIntoView, which would also scroll a notebook. */
   bringIntoView() {
     if (matchMedia("(max-width: 760px)").matches)
-      scrollBy(0, this.element.getBoundingClientRect().top);
+      scrollBy(0, this.#matches.getBoundingClientRect().top - 12);
   }
 }

@@ -38,8 +38,6 @@ function fill(element, ...children) {
   return element;
 }
 
-const button = (label, onclick, kind = "plain") =>
-  h(`button.${kind}`, { type: "button", onclick }, label);
 const badge = (text, tone = text) => h("span.badge", { "data-tone": tone }, text);
 const badges = (run) => run.badges.map((pair) => [badge(...pair), " "]);
 const field = (name, ...content) => h("div.field", h("span.name", name), h("div", content));
@@ -70,7 +68,11 @@ const wholeTexts = new WeakMap();
 /** Text as it was written, with a button for the rest if it is long. */
 function textBlock(text, selector = "p.text") {
   if (text.length <= LONGEST_TEXT) return h(selector, text);
-  const more = button(`Show all ${counted(text.length, "character")}`, () => fill(block, text), "rest");
+  const more = button(
+    `Show all ${counted(text.length, "character")}`,
+    () => fill(block, text),
+    "rest",
+  );
   const block = h(selector, `${text.slice(0, LONGEST_TEXT)}… `, more);
   wholeTexts.set(block, text);
   return block;
@@ -105,11 +107,30 @@ function paged(items, build, start = 0) {
   return [...built, more];
 }
 
-/** Switches between light and dark. Until it is used, the system decides. */
+/** What `use` gives, or undefined if the browser refuses it storage, as in a notebook's frame. */
+function ifAllowed(use) {
+  try {
+    return use();
+  } catch {
+    return undefined;
+  }
+}
+
+/** Switches between light and dark, and remembers. Until it is used, the system decides. */
 function themeButton() {
   const root = document.documentElement;
+  // A file has no cookies, and the server has a new port, and so new storage, at each start.
+  const kept = ifAllowed(
+    () =>
+      document.cookie.match(/\bagentgraph-theme=(\w+)/)?.[1] ?? localStorage["agentgraph-theme"],
+  );
+  if (kept) root.dataset.theme = kept;
   return button("Theme", () => {
-    const isDark = getComputedStyle(root).colorScheme === "dark";
-    root.dataset.theme = isDark ? "light" : "dark";
+    const theme = getComputedStyle(root).colorScheme === "dark" ? "light" : "dark";
+    root.dataset.theme = theme;
+    ifAllowed(() => {
+      document.cookie = `agentgraph-theme=${theme}; max-age=31536000; samesite=strict`;
+      localStorage["agentgraph-theme"] = theme;
+    });
   });
 }

@@ -6,7 +6,7 @@ class Timeline {
   #scene;
   element = h("section.timeline", this.#list.element);
 
-  /** `viewer` has select(id), and isOpen(row) and toggle(row) for steps with children. */
+  /** `viewer` has open(id), and isOpen(row) and toggle(row) for steps with children. */
   constructor(viewer) {
     this.#viewer = viewer;
   }
@@ -23,7 +23,7 @@ class Timeline {
     const gist = match ? `${match[0]}: ${snippet(match[1], pattern, 4)}` : step.gist;
     const element = h(
       "div.row",
-      { onclick: () => this.#viewer.select(row.id) },
+      { onclick: () => this.#viewer.open(row.id) },
       h("span.number", `${row.index}`),
       h(
         "span.what",

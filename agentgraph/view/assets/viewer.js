@@ -113,7 +113,7 @@ class Viewer {
     if (shown !== step) scrollTo(0, 0);
   }
 
-  /** Go to a step by a link: whatever is searched for, and with the step in view. */
+  /** Go to a step that was clicked: whatever is searched for, and with the step in view. */
   open(id) {
     if (this.#scene.pattern && !this.#scene.listed.includes(this.#find(id))) this.#setSearch("");
     this.select(id);
@@ -249,7 +249,8 @@ class Viewer {
     const { rows, selected } = this.#scene;
     const at = rows.indexOf(selected) + 1;
     const around = [...rows.slice(at), ...rows.slice(0, at)];
-    if (id) this.select(around.find(({ step }) => step.box === id || step.arrow === id)?.id);
+    const row = id && around.find(({ step }) => step.box === id || step.arrow === id);
+    if (row) this.open(row.id);
   }
 }
 

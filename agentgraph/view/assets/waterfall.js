@@ -69,7 +69,7 @@ class Waterfall {
   #scale;
   element = h("section.waterfall", this.#caption, this.#list.element, this.#totals);
 
-  /** `viewer` has select(id), link(id, ...content) and turnLink(turn, ...content). */
+  /** `viewer` has open(id), link(id, ...content) and turnLink(turn, ...content). */
   constructor(viewer) {
     this.#viewer = viewer;
   }
@@ -115,7 +115,7 @@ class Waterfall {
     label.style.paddingLeft = `${Math.min(row.depth + (isPart ? 1 : 0), 6) * 12}px`;
     return h(
       "div.lane",
-      { onclick: () => this.#viewer.select(row.id) },
+      { onclick: () => this.#viewer.open(row.id) },
       label,
       h("span.bars", bars.map(bar)),
       h("span.facts", note),
