@@ -155,7 +155,7 @@ def test_the_page_of_the_last_run_keeps_to_that_run(page, url, store):
     expect(status(page)).to_have_text("done")
     samples.counter.run(Count(), store=store)
     page.keyboard.press("End")
-    assert page.url.endswith(f"#/runs/{shown.id}?step=2")
+    expect(page).to_have_url(f"{url}#/runs/{shown.id}?step=2")
     with page.expect_download() as saving:
         page.get_by_role("link", name="Save as one file").click()
     assert shown.id in saving.value.path().read_text("utf-8")
