@@ -30,7 +30,8 @@ def checked_files(files: Sequence[Attachment], max_bytes: int) -> dict[str, Any]
     for number, file in enumerate(files, 1):
         try:
             kind, data = _content(file)
-            if (room := room - len(data)) < 0 or number > _MOST_FILES:
+            room -= len(data) + len(file.name)
+            if room < 0 or number > _MOST_FILES:
                 raise HTTPException(
                     413,
                     f"{file.field}: Content Too Large. A message may have {_MOST_FILES} files, "

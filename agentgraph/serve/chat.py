@@ -103,10 +103,14 @@ class Chat:
         self._max_files = max_files
         self._has_warned = False
 
+    def check_size(self, text: str | bytes, what: str = "a text") -> None:
+        """Refuse a text that is too large, though its request is within the limit for files."""
+        if len(text.encode() if isinstance(text, str) else text) > self._max_text:
+            raise HTTPException(413, f"Content Too Large: {what} may have {self._max_text} bytes.")
+
     def checked_input(self, text: str, files: Sequence[Attachment]) -> dict[str, Any]:
         """A message's files as the options of a run. Refuses a message that is bad or too large."""
-        if len(text.encode()) > self._max_text:
-            raise HTTPException(413, f"Content Too Large: a text may have {self._max_text} bytes.")
+        self.check_size(text)
         return checked_files(files, self._max_files)
 
     def checked_message(self, request: ChatRequest) -> dict[str, Any]:
@@ -141,10 +145,7 @@ class Chat:
             if not (isinstance(spec.parameters, dict) and spec.parameters.get("type") == "object"):
                 raise HTTPException(422, f"tools: {spec.name} needs an object's JSON schema.")
             names.add(spec.name)
-        if len(to_json([request.context, request.tools])) > self._max_text:
-            raise HTTPException(
-                413, f"Content Too Large: tools and context may have {self._max_text} bytes."
-            )
+        self.check_size(to_json([request.context, request.tools]), "tools and context")
         return FrontEnd(message, request.digest, request.context, tuple(request.tools))
 
 
@@ -323,12 +324,14 @@ class Exchange:
             is_open = not (question.answered or question.expired or run.record.is_finished)
             if is_front_end_call(question):
                 if is_open:
+                    self._chat.check_size(said, "a tool's result")
                     results[str(question.event)] = said
                 continue
             may = await in_thread(allows, caller.may_answer, run, question)
             is_denial = said is CANCELLED and may and is_approval(question)
             answer = False if is_denial else None if said is CANCELLED else said
             answer = as_json(answer, question.schema) if may else None
+            self._chat.check_size(to_json(answer), "an answer")
             if question.answered_by == caller.name and answer != question.answer:
                 raise HTTPException(409, "This question has had another answer.")
             is_meant = may and said is not CANCELLED
@@ -345,7 +348,6 @@ class Exchange:
         elif answers:
             await self._store_answers(run, answers)
         for event, text in results.items():
-            self._chat.checked_input(text, ())
             await service.act(caller, run, Send(event, text, event), caller.max_runs)
         shown = await in_thread(shown_waits, caller, run, ids)
         reply = Reply(self._chat.served, run.id, shown, request.seen, stop.seq)

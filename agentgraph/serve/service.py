@@ -316,11 +316,15 @@ class Service:
             return run
         raise _not_found()
 
-    def typed(self, name: str, id: str) -> Run[Any]:
-        """A run of the subject with this name, with its own types unless its code has drifted."""
-        subject, kept = self.served[name].subject, finished_turn(self.store.backend, id)
-        if kept and kept.top.shape == subject.plan.shape and isinstance(subject, Agent):
-            return subject.setup().wrap(Run(kept, self.store, subject.plan.drafts.whole))
+    def typed(self, name: str, id: str, record: Record | None = None) -> Run[Any]:
+        """A run of the subject with this name, with its own types unless its code has drifted.
+
+        A finished turn is not loaded again if this process has kept it, or you give its `record`.
+        """
+        subject, record = self.served[name].subject, record or finished_turn(self.store.backend, id)
+        is_final = record and record.status == "done" and record.top.shape == subject.plan.shape
+        if record and is_final and isinstance(subject, Agent):
+            return subject.setup().wrap(Run(record, self.store, subject.plan.drafts.whole))
         try:
             return subject.load(id, store=self.store)
         except DriftError:

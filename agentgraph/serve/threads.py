@@ -11,14 +11,17 @@ from pydantic import BaseModel
 from agentgraph import Run, RunInfo
 from agentgraph.agent.threads import previous_of
 from agentgraph.journal.events import Status
+from agentgraph.journal.fold import Record
 from agentgraph.serve.callers import Caller, owns, scoped_name
 from agentgraph.serve.replies import Reply, shown_waits
 from agentgraph.serve.served import RunId, Served
 from agentgraph.serve.service import Service
 from agentgraph.serve.streams import Item, json_response
 from agentgraph.stores.base import CALLER
+from agentgraph.stores.loading import load_in_order
 from agentgraph.support.threads import in_thread
 
+_BATCH = 50
 Offset = Annotated[int, Query(ge=0, le=10**9)]
 Limit = Annotated[int, Query(ge=1, le=200)]
 
@@ -76,10 +79,16 @@ class Threads:
         """The first message of a turn's thread, or the one that has replaced that."""
         if info.turn == 1 and info.status != "paused":  # so it is the only turn
             return info.subject
-        [last] = self.store.runs(thread=info.thread, limit=1)
-        title: str = self.store.load(last.id).record.top.state["thread"].get("title", "")
-        first = (last.turn or 1) - 1
-        return title or self.store.runs(thread=info.thread, offset=first, limit=1)[0].subject
+        title: str = self.store.load(info.id).record.top.state["thread"].get("title", "")
+        if title:
+            return title
+        first = self.store.runs(thread=info.thread, offset=self._count_turns(info) - 1, limit=1)
+        return first[0].subject if first else ""  # it has just been deleted
+
+    def _count_turns(self, turn: RunInfo) -> int:
+        """How many turns this one's thread has, with those that were replaced."""
+        last = next(iter(self.store.runs(thread=turn.thread, limit=1)), turn)
+        return last.turn or 1
 
     def last_turn(self, caller: Caller, thread: str) -> RunInfo | None:
         """The last turn of the caller's thread, if it has any."""
@@ -103,10 +112,19 @@ class Threads:
         return last
 
     def turns_back_from(self, id: str | None) -> Iterator[Run[Any]]:
-        """This turn and those before it in the history, newest first. Each is loaded on demand."""
+        """This turn and those before it in the history, newest first, loaded on demand."""
+        batch: dict[str, Record] = {}
         while id is not None:
-            yield (run := self.service.typed(self.served.name, id))
+            yield (run := self.service.typed(self.served.name, id, batch.get(id)))
             id = previous_of(run)
+            if id is not None and id not in batch:
+                batch = self._batch_until(self.store.info(id))
+
+    def _batch_until(self, turn: RunInfo) -> dict[str, Record]:
+        """Load a turn and some before it. One at a time, each would read the whole history."""
+        later = self._count_turns(turn) - (turn.turn or 0)
+        ids = [one.id for one in self.store.runs(thread=turn.thread, offset=later, limit=_BATCH)]
+        return {record.id: record for record in load_in_order(self.store.backend, reversed(ids))}
 
     def page(
         self, caller: Caller, thread: str, before: str | None, limit: int

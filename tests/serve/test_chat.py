@@ -208,6 +208,17 @@ def test_files_reach_the_model_and_a_bad_one_is_named(site, protocol):
     assert ([i.url for i in message.images], [d.url for d in message.documents]) == ([PNG], [PDF])
 
 
+def test_the_room_for_files_lets_no_long_answer_or_file_name_through():
+    with serving(shop(), max_body=1000, max_files=1000) as site:
+        solo, long = site["solo"], "x" * 2000
+        named = solo.post("/shop/runs", {"input": "a", "documents": [{"url": PDF, "name": long}]})
+        first = chunks(solo.post("/shop/ag-ui", body("ag-ui", "1: refund 5")))
+        entry = {"interruptId": first[-1]["outcome"]["interrupts"][0]["id"], "status": "resolved"}
+        resume = [entry | {"payload": {"approved": True, "reason": long}}]
+        answered = solo.post("/shop/ag-ui", body("ag-ui", "1: refund 5", resume=resume))
+        assert (named.status_code, answered.status_code, lines("paid")) == (413, 413, [])
+
+
 def test_a_reply_that_is_thrown_away_is_retracted(site):
     ada = site["ada"]
     events = [(kind, data) for _, kind, data in ada.events(ada.start("shop", "cut", thread="t"))]
@@ -262,6 +273,18 @@ def test_deleting_a_thread_loads_no_turn_that_ended_well(site, monkeypatch):
         say(site["ada"], "ai-sdk", f"{id}: a")
     monkeypatch.setattr(site.store, "load", None)
     assert site["ada"].http.delete("/shop/threads/t").status_code == 204
+
+
+def test_a_page_of_a_thread_reads_its_history_once_for_each_batch(site, monkeypatch):
+    ada, backend, reads = site["ada"], site.store.backend, []
+    for text in "abcdefgh":
+        say(ada, "ai-sdk", f"{text}: {text}")
+    say(ada, "ai-sdk", "e: x", messageId="e")
+    read_chain = backend.read_chain
+    monkeypatch.setattr(backend, "read_chain", lambda id: reads.append(id) or read_chain(id))
+    monkeypatch.setattr("agentgraph.serve.threads._BATCH", 3)
+    assert history(ada)[::2] == list("abcdx")
+    assert len(reads) == 2  # for the last turn, and for the batch from b to d
 
 
 def test_a_thread_with_a_call_in_doubt_is_kept():
