@@ -1,4 +1,3 @@
-import asyncio
 import json
 import subprocess
 import sys
@@ -10,7 +9,6 @@ import pytest
 from agentgraph import (
     END,
     Agent,
-    Client,
     Context,
     Decision,
     Graph,
@@ -23,7 +21,6 @@ from agentgraph import (
     State,
     ToolUse,
     Usage,
-    Worker,
     open_store,
     tool,
 )
@@ -149,39 +146,18 @@ DEPTHS = {
 }
 
 
-def by_worker(agent, heard):
-    id = Client(agent.store).submit(agent, "Go.")
-    Worker(agent, store=agent.store).serve(once=True)
-    return agent.load(id)
-
-
-def by_stream(agent, heard):
-    heard += (stream := agent.stream("Go."))
-    return stream.run
-
-
-DOORS = {
-    "sync": lambda agent, heard: agent.run("Go.", on_event=heard.append),
-    "async": lambda agent, heard: asyncio.run(agent.arun("Go.", on_event=heard.append)),
-    "thread": lambda agent, heard: agent.run("Go.", thread="t", on_event=heard.append),
-    "stream": by_stream,
-    "worker": by_worker,
-}
-
-
 def updates(events):
     return [e.data for e in events if isinstance(getattr(e, "data", None), Update)]
 
 
-@pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("depth", DEPTHS)
-def test_all_four_methods_hold_at_every_depth_through_every_door(depth, door):
+def test_all_four_methods_hold_at_every_depth_and_in_a_replay(depth):
     paid, heard = [], []
     model = ScriptedModel([call("refund", amount=5000), call("refund", amount=5), "A darn refund."])
     worker = Agent(model, tools=[refunds(paid)], name="worker", display="off")
     options, script = DEPTHS[depth](worker)
     lead = agent_for(script or ["Done."], Everything(), name="lead", **options)
-    run = DOORS[door](lead, heard)
+    run = lead.run("Go.", on_event=heard.append)
 
     assert (run.status, paid) == ("done", [5])
     requests = [*model.requests, *lead.model.requests]

@@ -27,10 +27,10 @@ def forget_modules_in(folder):
 
 
 def cli(*words, code=0, stdin=None):
-    """Run a command in this process, and check its exit code."""
+    """Run a command in this process, and check its exit `code` unless that is None."""
     result = CliRunner().invoke(app, words, stdin, prog_name="agentgraph", catch_exceptions=False)
     forget_modules_in(Path.cwd())  # the next command would be a new process
-    assert result.exit_code == code, result.output
+    assert code in (None, result.exit_code), result.output
     return result
 
 

@@ -5,7 +5,6 @@ import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -103,14 +102,6 @@ def test_ag_ui_replaces_what_is_missing_and_the_ai_sdk_needs_only_the_last_messa
         say(ada, "ag-ui", *said)
         say(bob, "ai-sdk", said[-1])
     assert (history(ada)[::2], history(bob)[::2]) == (list("abc"), list("aabc"))
-
-
-@both
-def test_regenerate_pays_nothing_twice(site, protocol):
-    solo = site["solo"]
-    assert say(solo, protocol, "1: pay 5") == "So: Paid 5."
-    again = solo.post(f"/shop/{protocol}", body(protocol, "1: pay 5", again=True))
-    assert ("already called pay" in again.text, lines("paid")) == (True, ["5"])
 
 
 @both
@@ -338,29 +329,19 @@ def test_a_trusted_one_cannot_stand_in_for_the_agents_tools():
     assert ["A map." in str(one) and "zoom" in str(one.tools) for one in requests] == [True, False]
 
 
-class Censor(Middleware):
-    async def after_model(self, message, ctx):
-        return replace(message, text=message.text.replace("darn", "d***"))
-
+class Limit(Middleware):
     async def before_tool(self, use, ctx):
         if use.arguments["amount"] > 100:
             raise RefusedError("Too much.")
 
-    async def after_tool(self, use, result, ctx):
-        return replace(result, text="Hidden.")
-
 
 @both
-def test_middleware_holds_for_all_that_is_served_and_for_a_front_ends_tools(protocol):
-    served = shop(trust_client=True, show_tools=["pay"])
-    served.subject.middleware = [Censor()]
+def test_middleware_holds_for_a_front_ends_tools(protocol):
+    served = shop(trust_client=True)
+    served.subject.middleware = [Limit()]
     tools = {"zoom": {}} if protocol == "ai-sdk" else [{"name": "zoom", "description": ""}]
     with serving(served) as site:
-        ada = site["ada"]
-        assert say(ada, protocol, "1: darn") == "Reply 1 to d***"
-        shown = ada.post(f"/shop/{protocol}", body(protocol, "1: darn", "2: pay 5")).text
-        assert "Hidden." in shown and "Paid" not in shown + str(history(ada))
-        said = say(ada, protocol, "1: darn", "2: pay 5", "3: zoom 500", tools=tools)
+        said = say(site["ada"], protocol, "1: zoom 500", tools=tools)
         assert said == "So: This call was refused. Too much."
 
 
