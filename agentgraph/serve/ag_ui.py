@@ -13,7 +13,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from agentgraph import AgentGraphError
 from agentgraph.models import ToolSpec
 from agentgraph.serve.attachments import Attachment
-from agentgraph.serve.chat import CANCELLED, Chat, ChatRequest, Exchange, UserMessage
+from agentgraph.serve.chat import CANCELLED, Chat, ChatRequest, Exchange, StaleError, UserMessage
 from agentgraph.serve.service import as_refusal
 from agentgraph.serve.streams import STREAM_ROUTE, EventStream
 
@@ -40,7 +40,7 @@ def add_ag_ui(router: APIRouter, chat: Chat) -> None:
             await exchange.take(asked, files)
         except (AgentGraphError, HTTPException) as error:
             refusal = error if isinstance(error, HTTPException) else as_refusal(error)
-            if refusal.status_code in (413, 429, 503):
+            if isinstance(error, StaleError) or refusal.status_code in (413, 429, 503):
                 raise refusal from None
             return EventStream(writer.refusal(refusal.detail))
         return EventStream(writer.events(exchange), exchange)
@@ -60,6 +60,7 @@ def _request(body: ag.RunAgentInput) -> ChatRequest:
         intent="match",
         seen={one.id for one in (*earlier, *calls)},
         texts={_text(one) for one in earlier if isinstance(one, ag.UserMessage)},
+        replies=[one.id for one in earlier if isinstance(one, ag.AssistantMessage)],
         attempt=f"run {body.run_id}",
         answers={entry.interrupt_id: _answer(entry) for entry in body.resume or ()},
         results={
@@ -189,7 +190,7 @@ class _Writer:
 def _interrupt(run: dict[str, Any], question: dict[str, Any]) -> ag.Interrupt:
     id, deadline = f"{run['id']}.{question['id']}", question["deadline"]
     if not question["may_answer"]:
-        return ag.Interrupt(id=id, reason="agentgraph:someone_else")
+        return ag.Interrupt(id=id, reason="agentgraph:someone_else", message=question["prompt"])
     call = run["calls"].get(question["id"])
     return ag.Interrupt(
         id=id,

@@ -137,12 +137,16 @@ def _request(body: UIRequest) -> ChatRequest:
         ]
         message = UserMessage(last.id, last.text, files)
     is_regenerate = body.trigger == "regenerate-message"
+    replies = [one.id for one in earlier if one.role == "assistant"]
+    if is_regenerate and body.message_id and body.message_id != last.id:
+        replies.append(body.message_id)
     return ChatRequest(
         thread=body.id,
         message=message,
         intent="regenerate" if is_regenerate else "edit" if body.message_id else "send",
         seen={*(one.id for one in earlier), *(part.tool_call_id for part in parts)},
         texts={one.text for one in earlier if one.role == "user"},
+        replies=replies,
         answers={
             said.id: {"approved": said.approved, "reason": said.reason or ""}
             for part in parts

@@ -5,6 +5,7 @@ or answers, and stops the turn if the request is closed. It gives items, which t
 Nothing of a front end's history is believed: its ids only say which stored turns the user can see.
 """
 
+import re
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import aclosing, suppress
@@ -37,7 +38,17 @@ from agentgraph.view.conversation import is_approval
 CANCELLED: Any = object()
 """The answer to a question that the user has dismissed."""
 _LONGEST_ID = 200
+_OUR_ID = re.compile(r"(?:call_)?([0-9a-f]{16})(?:[._]|$)")  # of a reply, and in it its turn's
 _STOPPING = "The server is restarting. The turn goes on, so reload the page to see it."
+
+
+class StaleError(HTTPException):
+    """A front end shows what is not in the thread, so its user cannot know what a request would do."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            409, "This conversation was changed or deleted elsewhere. Reload the page."
+        )
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,7 @@ class ChatRequest:
         intent: "match" replaces whichever stored turns are missing from the end of what it shows.
         seen: The ids of its other messages and tool calls.
         texts: What the user wrote in those messages.
+        replies: The ids of the replies that it shows or names, in order.
         attempt: Tells a new request from a copy, if the protocol can.
         answers: By `run.question`, the ids of both.
         results: Those of its own tools, by call id.
@@ -73,6 +85,7 @@ class ChatRequest:
     intent: Literal["send", "edit", "regenerate", "match"]
     seen: Collection[str]
     texts: Collection[str]
+    replies: Sequence[str] = ()
     attempt: str = ""
     answers: Mapping[str, Any] = field(default_factory=dict)
     results: Mapping[str, str] = field(default_factory=dict)
@@ -213,13 +226,15 @@ class Exchange:
         """Start the message's turn, at the end or in another's place, unless a copy has done so."""
         key = [request.thread, request.digest]
         if replaced := await in_thread(self._replaced, request, message, last):
-            if await in_thread(self._is_copy, request, replaced):
+            if await in_thread(self._is_copy, request, replaced, last):
                 return self.join(replaced.id)
             options = options | {"replace": replaced.id}
             if not request.attempt and request.intent != "send":
                 key[1] += replaced.id  # the same request may come again for each new reply
         if first := await in_thread(self._service.keyed, self._chat.served, self._caller, key):
             return self.join(first)
+        if await in_thread(self._is_stale, request, last):
+            raise StaleError
         if last and not replaced and await in_thread(self._interrupts, request, last):
             options = options | {"if_busy": "interrupt"}
         return await self._start(request, message, key, options)
@@ -255,20 +270,31 @@ class Exchange:
             return unseen[-1] if is_whole and _text_of(unseen[-1]) == message.text else None
         return unseen[-1] if unseen else None
 
-    def _is_copy(self, request: ChatRequest, turn: Run[Any]) -> bool:
+    def _is_copy(self, request: ChatRequest, turn: Run[Any], last: RunInfo | None) -> bool:
         """Whether this request made `turn`. Regenerate, once that has stopped, asks for another."""
         if front_end_of(turn).get("request") != request.digest:
             return False
         if request.attempt or request.intent == "send":
             return True
+        if request.intent == "edit" and last and last.id != turn.id:
+            return False  # the same edit again is how a user drops what followed it
         if turn.status == "running":
             return not self._service.store.backend.is_asked_to_cancel(turn.id)
         return request.intent == "edit" and turn.status not in ("failed", "cancelled")
+
+    def _is_stale(self, request: ChatRequest, last: RunInfo | None) -> bool:
+        """Whether its last reply has left the history, or it edits a thread that does not exist."""
+        for found in filter(None, map(_OUR_ID.match, reversed(request.replies))):
+            turns = self._threads.turns_back_from(last.id if last else None)
+            return all(run.id != found[1] for run in turns)
+        return last is None and request.intent == "edit"
 
     def _interrupts(self, request: ChatRequest, last: RunInfo) -> bool:
         """Whether a turn waits for this user, who has sent a message instead."""
         for info in self._service.store.runs(thread=last.thread, status=("paused", "waiting")):
             run = self._service.typed(info.graph, info.id)
+            if any(question.suspects for question in run.questions):
+                return False  # a call may have taken place, and someone has yet to find out
             theirs = self._service.questions_in(self._caller, run, only_theirs=True)
             if theirs and request.intent == "match":  # AG-UI has a front end say so outright
                 ids = ", ".join(f"{run.id}.{question['id']}" for question in theirs)
@@ -304,7 +330,7 @@ class Exchange:
         """Whether the last message is one to send, and not one that the front end still shows."""
         for run in self._threads.turns_back_from(last.id if last else None):
             if _has_id(run, message.ids):
-                return run.id != answered.id and self._is_copy(request, run)
+                return run.id != answered.id and self._is_copy(request, run, last)
             if run.id == answered.id:
                 return _has_id(run, request.known) or _text_of(run) != message.text
         return True
@@ -401,8 +427,14 @@ class Exchange:
 
     def _stop(self, id: str) -> None:
         with suppress(AgentGraphError):  # it has just ended, or was deleted
-            if self._service.store.info(id).is_due:
+            if self._service.store.info(id).is_due and self._is_theirs_to_stop(id):
                 self._service.store.cancel(id, keep_input=True)
+
+    def _is_theirs_to_stop(self, id: str) -> bool:
+        """Whether a turn has waited for nobody but this user, so that no one else's answer is undone."""
+        run = self._service.store.load(id)
+        waits = (run.record.questions[wait] for stop in stops_of(run) for wait in stop.waiting)
+        return all(is_front_end_call(q) or q.answered_by == self._caller.name for q in waits)
 
 
 def _is_overruled(question: Question, said: Any) -> bool:

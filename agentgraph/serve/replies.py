@@ -18,6 +18,8 @@ from agentgraph.support.secrets import redact
 from agentgraph.view.conversation import is_approval
 
 NO_RESULT = "No result."
+# In the place of a question about a call that may be a repeat, whose words are for an operator.
+_HELD_UP = {"may_answer": False, "prompt": "A person has to check this before it can go on."}
 
 
 class Reply:
@@ -132,6 +134,12 @@ class Reply:
             is_another = last != state["answer"] and redact(last) != redact(state["answer"])
             if not last or (self._served.streams_replies and is_another):
                 yield "text", {"id": f"{run.id}.output", "text": state["answer"]}
+        view["questions"] = [
+            dict.fromkeys(one) | _HELD_UP | {"id": one["id"]}
+            if run.record.questions[one["id"]].in_doubt is not None
+            else one
+            for one in view["questions"]
+        ]
         theirs = {question["id"] for question in view["questions"] if question["may_answer"]}
         waits = [
             q for q in run.waits if is_front_end_call(q) or (q.id in theirs and is_approval(q))

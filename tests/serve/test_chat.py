@@ -1,5 +1,6 @@
 """What a front end's requests mean, over real HTTP and in both protocols."""
 
+import asyncio
 import base64
 import json
 import logging
@@ -137,6 +138,101 @@ def test_closing_the_request_stops_the_turn_and_the_history_keeps_it(site, proto
     eventually(lambda: site.store.runs()[0].status == "cancelled")
     say(ada, protocol, "1: slow pay 5", "2: no")
     assert (history(ada), lines("paid")) == (["slow pay 5", "Well, ", "no", "Reply 1 to no"], [])
+
+
+def with_reply(protocol, request, run):
+    """The request of a page that shows this turn's reply before its last message."""
+    said = {"id": run, "parts": []} if protocol == "ai-sdk" else {"id": f"{run}.9", "content": ""}
+    request["messages"].insert(-1, said | {"role": "assistant"})
+    return request
+
+
+@both
+@pytest.mark.parametrize("change", ["replace", "delete", "delete and begin again", None])
+def test_a_page_that_shows_a_turn_which_has_gone_must_reload(site, protocol, change):
+    say(ada := site["ada"], protocol, "1: a")
+    request = with_reply(protocol, body(protocol, "1: a", "2: pay 5"), site.store.runs()[0].id)
+    if change and "delete" in change:
+        ada.http.delete("/shop/threads/t")
+    if change not in ("delete", None):
+        say(ada, protocol, "1: b", again=True)
+    response = ada.post(f"/shop/{protocol}", request)
+    expected = (409, True, []) if change else (200, False, ["5"])
+    assert (response.status_code, "Reload" in response.text, lines("paid")) == expected
+
+
+def test_a_deleted_threads_message_is_not_regenerated_or_edited_but_a_first_one_is_retried(site):
+    ada = site["ada"]
+    assert say(ada, "ai-sdk", "1: pay 5", again=True) == "So: Paid 5."
+    reply = site.store.runs()[0].id
+    ada.http.delete("/shop/threads/t")
+    for more in ({"again": True, "messageId": reply}, {"messageId": "1"}):
+        assert ada.post("/shop/ai-sdk", body("ai-sdk", "1: pay 5", **more)).status_code == 409
+    assert lines("paid") == ["5"]
+
+
+def test_the_same_edit_is_a_copy_only_until_another_message_follows(site):
+    say(ada := site["ada"], "ai-sdk", "1: b")
+    assert {say(ada, "ai-sdk", "1: a", messageId="1") for _ in range(2)} == {"Reply 1 to a"}
+    say(ada, "ai-sdk", "2: c")
+    say(ada, "ai-sdk", "1: a", messageId="1")
+    assert history(ada) == ["a", "Reply 2 to a"]
+
+
+def test_closing_a_stream_does_not_undo_someone_elses_approval(monkeypatch):
+    from agentgraph.serve.chat import Exchange
+
+    closed, close = [], Exchange.close
+
+    async def note_closing(exchange, is_abandoned):
+        await close(exchange, is_abandoned)
+        closed.extend([True] * is_abandoned)
+
+    monkeypatch.setattr(Exchange, "close", note_closing)
+
+    @tool(requires_approval="always")
+    async def wire() -> str:
+        while not Path("go").exists():
+            await asyncio.sleep(0.02)
+        return "Wired."
+
+    with serving(agent_for([call("wire"), "Done."], wire, name="shop")) as site:
+        say(ada := site["ada"], "ai-sdk", "1: a")
+        [asked] = site["mia"].http.get("/questions").json()["questions"]
+        site["mia"].post(f"/runs/{asked['run']}/answers", {asked["id"]: True})
+        with ada.http.stream("GET", "/shop/ai-sdk/t/stream") as response:
+            assert response.status_code == 200
+        eventually(lambda: closed)
+        Path("go").touch()
+        assert ada.stop(asked["run"])["output"] == "Done."
+
+
+def test_an_answer_to_a_withdrawn_approval_is_refused(site):
+    asked = chunks((solo := site["solo"]).post("/shop/ai-sdk", body("ai-sdk", "1: refund 5")))
+    say(solo, "ai-sdk", "2: no")
+    [id] = [chunk["approvalId"] for chunk in asked if "approvalId" in chunk]
+    part = {"type": "tool-refund", "state": "approval-responded"}
+    part["approval"] = {"id": id, "approved": True}
+    message = {"id": asked[0]["messageId"], "role": "assistant", "parts": [part]}
+    response = solo.post("/shop/ai-sdk", {"id": "t", "messages": [message]})
+    assert (response.status_code, "takes no answer" in response.text) == (409, True)
+    assert lines("paid") == []
+
+
+@both
+def test_a_doubt_is_shown_in_plain_words_and_outlasts_the_next_message(protocol):
+    def wire() -> str:
+        """Wire."""
+        raise InDoubtError("Lost.", pause=True)
+
+    with serving(agent := agent_for([call("wire"), "Soon."], wire, name="shop")) as site:
+        shown = (solo := site["solo"]).post(f"/shop/{protocol}", body(protocol, "1: a")).text
+        for text in (shown, solo.http.get("/shop/ai-sdk/t/messages").text):
+            assert ("A person has to check" in text, "retry" in text) == (True, False)
+        assert say(solo, protocol, "1: a", "2: Well?") == "Soon."
+        assert "may have taken effect" in str(agent.model.requests[-1]).replace(" or may not", "")
+        [asked] = solo.http.get("/questions").json()["questions"]
+        assert 'Answer "retry"' in asked["prompt"]
 
 
 def test_a_message_withdraws_ones_own_approval_and_leaves_someone_elses_open(site):

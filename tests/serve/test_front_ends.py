@@ -121,6 +121,9 @@ def test_the_manuals_page(page):  # noqa: F811
         page.set_input_files("[name=files]", ["dot.png", "bill.pdf"])
         send("look")
         shows("look and 2 files")
+        page.once("dialog", lambda dialog: dialog.accept("see"))
+        press("Edit")
+        shows("see and 2 files")
         send("cut")
         shows("I cannot.")
         send("refund 1")
@@ -135,6 +138,8 @@ def test_the_manuals_page(page):  # noqa: F811
         shows("already called refund")
         send("never mind")
         shows("to never mind")
+        expect(page.get_by_role("button", name="Approve")).to_have_count(0)
+        expect(page.locator(".assistant").nth(-2)).to_contain_text("Withdrawn")
         for leave in (lambda: press("Stop"), page.reload):
             send("slow pay 3")
             page.get_by_role("button", name="Stop").wait_for()
@@ -154,8 +159,12 @@ def test_the_manuals_page(page):  # noqa: F811
         shows("So: Paid 3.")
         page.screenshot(path="chat.png", full_page=True)
         assert [text.removesuffix("Edit") for text in page.locator(".user").all_inner_texts()] == [
-            *("fail", "[image/png] [bill.pdf] look", "cut", "refund 1", "refund 2", "never mind"),
+            *("fail", "[image/png] [bill.pdf] see", "cut", "refund 1", "refund 2", "never mind"),
             *["slow pay 3"] * 2,
         ]
         assert "Paying" not in page.inner_text("body")
+        page.request.delete(f"http://127.0.0.1:{port}/shop/threads/first")
+        press("Regenerate")
+        press("Reload")
+        expect(page.locator(".user")).to_have_count(0)
     assert lines("paid") == ["2", "3"]
