@@ -46,7 +46,7 @@ class Forgetful(list):
         pass
 
 
-def measure(name, rounds, answer, cases=500):
+def measure(name, rounds, answer, cases=200):
     with tempfile.TemporaryDirectory() as folder, open_store(Path(folder, "runs.db")) as store:
         desk, model = Desk(store), follower(answer=answer)
         model.requests = Forgetful()

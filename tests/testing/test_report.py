@@ -19,6 +19,7 @@ from agentgraph.testing import (
 )
 from agentgraph.testing.report import interval, t_quantile
 from agentgraph.view import PictureError
+from tests.benchmarks import two_prompts
 from tests.benchmarks.backtesting import SHAPES, false_alarms
 from tests.browser import browser, page  # noqa: F401
 from tests.kit import Box, only
@@ -194,3 +195,13 @@ def test_the_page_of_cases_that_were_run_for_real(page):  # noqa: F811
     assert "50% of the cases passed every time" in text
     assert "'4' is not in '5'" in text
     assert "too few cases" in text
+
+
+def test_the_backtest_of_two_prompts_runs_on_a_scripted_model(capsys):
+    def reply(request):
+        if request.messages[-1].role == "tool":
+            return "Done."
+        return call("refund", order=18, amount=30 if "never" in request.messages[0].text else 90)
+
+    two_prompts.main(ScriptedModel(reply), None)
+    assert "within_price: 1.00 against 0.00" in capsys.readouterr().out
