@@ -39,7 +39,7 @@ def test_a_repeated_command_never_answers_the_next_question(server):
     mail(server, "ada", "bob")
     approve, _always = offered(cli("run", "mailer.py", "Go", code=3), "approve")
     cli(*approve, code=3)
-    assert "has no open question" in refusal(*approve)
+    assert "has been answered already" in refusal(*approve)
     assert Path("sent.txt").read_text() == "ada\n"
 
 
