@@ -24,14 +24,13 @@ from agentgraph.agent.state import AgentState, IfBusy, ReplacedCall, Thread
 from agentgraph.agent.tool_calls import already_made, is_screened
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.store import Store, is_withdrawn, withdrawal_of
+from agentgraph.api.verbs import draft_left_by, load_turn
 from agentgraph.engine.context import Context
 from agentgraph.errors import ConflictError, DriftError, GraphError
 from agentgraph.journal.events import Turn
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message
-from agentgraph.state.commit import drafts_for
 from agentgraph.stores.base import RunInfo
-from agentgraph.stores.last_turns import finished_turn
 from agentgraph.support.functions import agree
 from agentgraph.support.secrets import MASK
 from agentgraph.support.text import shorten
@@ -113,8 +112,7 @@ def next_turn(
         if replaced is not None:
             raise _no_such_turn(replaced)
         return {"given": own, "turn": Turn(thread.name, 1)}
-    kept = finished_turn(store.backend, last.id)
-    runs = {last.id: Run(kept, store) if kept else store.load(last.id)}
+    runs = {last.id: load_turn(store, last.id)}
     owner.check(runs[last.id])
     title = runs[last.id].record.top.state["thread"].get("title", "")
     thread = replace(thread, previous=last.id, title=title)
@@ -428,10 +426,7 @@ def _left_by(run: Run[Any]) -> tuple[AgentState, int]:
 
 
 def _state_of(run: Run[Any]) -> AgentState:
-    if (left := run.record.left) and type(left.state) is AgentState:
-        draft: AgentState = drafts_for(AgentState).draft(left.state)
-        return draft
-    return state_from(run.record.top.state)
+    return draft_left_by(run, AgentState) or state_from(run.record.top.state)
 
 
 def _with(own: AgentState, **changes: Any) -> AgentState:

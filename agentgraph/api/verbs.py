@@ -34,7 +34,10 @@ from agentgraph.journal.events import Parent, QuestionAnswered, RunResumed, RunS
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
+from agentgraph.state.commit import drafts_for
 from agentgraph.state.patch import Patch, diff, whole
+from agentgraph.state.state import S
+from agentgraph.stores.last_turns import finished_turn
 from agentgraph.stores.live_status import watch
 from agentgraph.stores.loading import load_recent, load_record
 from agentgraph.support.functions import Function
@@ -360,6 +363,20 @@ def load(plan: Plan, run: RunRef, deps: Any, store: Store | None) -> Run[Any]:
     record = load_recent(store.backend, id_of(plan, run, store))
     preview(plan, record, deps)
     return Run(record, store, plan.drafts.whole)
+
+
+def load_turn(store: Store, id: str) -> Run[Any]:
+    """A stored turn, only to be read. One that this process has just finished is at hand."""
+    kept = finished_turn(store.backend, id)
+    return Run(kept, store) if kept else store.load(id)
+
+
+def draft_left_by(run: Run[Any], cls: type[S]) -> S | None:
+    """A copy of a turn's state, if this process has it at hand as a `cls`."""
+    if (left := run.recent.left) is None or type(left.state) is not cls:
+        return None
+    draft: S = drafts_for(cls).draft(left.state)
+    return draft
 
 
 class Wait(BaseJob[Run[Any]]):
