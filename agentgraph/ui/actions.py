@@ -95,7 +95,7 @@ class Actor:
         info, outcome = run_to_change(self._store, id), Outcome()
         with self._lock:
             number = next(self._numbers)
-            first = self._by_key.setdefault((info.id, type(action), key or number), number)
+            first = self._by_key.setdefault((info.id, type(action).__name__, key or number), number)
             if first != number:
                 return {"action": first}
             self._outcomes[number] = outcome

@@ -8,6 +8,8 @@ from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from playwright.sync_api import expect
+
 from agentgraph import Agent, Usage, open_store
 from agentgraph.graphs import order, refund
 from agentgraph.models import Price
@@ -80,7 +82,8 @@ def take_screenshots(browser, store):
         page.wait_for_selector(ready)
         page.evaluate("document.querySelector('.top code')?.replaceChildren('.agentgraph/runs.db')")
         page.evaluate(WITHOUT_FOLDER, f"{Path(__file__).parents[2]}/")
-        page.screenshot(path=FOLDER / f"{name}.png")
+        expect(page.locator("button[aria-disabled]:enabled:visible")).to_have_count(0)
+        page.screenshot(path=FOLDER / f"{name}.png", animations="disabled")
 
     react.draw("run.html")
     shoot("viewer", Path("run.html").resolve().as_uri() + "#step=4", ".card", 760)
