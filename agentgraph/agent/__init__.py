@@ -6,6 +6,7 @@
 from agentgraph.agent import general
 from agentgraph.agent.agent import Agent, ReActAgent
 from agentgraph.agent.approvals import Decision, ask_user
+from agentgraph.agent.approving import approve
 from agentgraph.agent.compaction import compact
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.display import Update
@@ -16,7 +17,7 @@ from agentgraph.agent.output import AgentRun
 from agentgraph.agent.react import finalize, think
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.tables import AGENT, REACT
-from agentgraph.agent.tool_calls import act, approve, observe
+from agentgraph.agent.tool_calls import act, observe
 
 __all__ = [
     "AGENT",

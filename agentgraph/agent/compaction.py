@@ -1,19 +1,18 @@
-"""Fitting a conversation into a request: ahead of time in `compact`, and after an overflow in `add_reply`.
+"""Fitting a conversation into a request: ahead of time in `compact`, and after an overflow in `make_room`.
 
 Both decide from the state and from journaled errors alone, so a node that runs again does the same.
 """
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, count
-from operator import attrgetter
+from itertools import count
 from typing import Literal
 
 from agentgraph.agent.deps import AgentDeps, with_prompt
-from agentgraph.agent.display import Kind, Update
-from agentgraph.agent.history_repair import hold_back, is_filtered, is_rejection
+from agentgraph.agent.display import Update
+from agentgraph.agent.history_repair import is_rejection
 from agentgraph.agent.limits import (
     CHARACTERS_PER_TOKEN,
     LEFT_OUT,
@@ -27,16 +26,13 @@ from agentgraph.agent.limits import (
 )
 from agentgraph.agent.model_call import (
     MAX_TRIES,
-    UsableReply,
     call_model,
     system_message,
-    usable_reply,
 )
-from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentState
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, ModelError, TokenLimitError
-from agentgraph.models import Message, Request, ToolSpec
+from agentgraph.models import Message, Request
 from agentgraph.models.messages import with_texts_inline
 from agentgraph.support.text import shorten
 from agentgraph.tools.parameters import ArgumentError, json_object
@@ -46,7 +42,6 @@ from agentgraph.tools.skills import LOAD_SKILL
 _KEPT_SHARE = 0.6
 _SKILLS_SHARE = 0.5
 _SUMMARY_SHARE = 0.15
-_RETRIED_SHARE = 0.8  # of a history that overflowed; then half of that, a third, and so on
 _FEWEST_CHARACTERS = 200  # that are worth sending of a message, or of a transcript
 _FEWEST_SUMMARY_TOKENS = 8
 _SUMMARY_PROMPT = (
@@ -77,128 +72,19 @@ async def compact(
         # How dense an earlier turn was must not keep this one's first request from being sent.
         if fixed + _size(state, deps, found) > (budget if state.iterations else most):
             error = TokenLimitError(
-                f"{_least(state, fixed)} do not fit in context_tokens={most}. Raise it, or send less."
+                f"{smallest_request(state, fixed)} do not fit in context_tokens={most}. "
+                "Raise it, or send less."
             )
             vars(error)["code"] = TOO_LONG
             raise error
     return await _move_window(state, ctx, "summary", before, found, budget, summary_tokens)
 
 
-async def add_reply(
-    state: AgentState,
-    ctx: Context[AgentDeps],
-    key: str,
-    kind: Kind,
-    *,
-    preamble: Sequence[Message],
-    tools: Sequence[ToolSpec],
-    tool_choice: str,
-    output: Output = TEXT,
-    tries: int = MAX_TRIES,
-) -> UsableReply:
-    """Add the model's next message to the history. Replies that could not be used stay out of it.
-
-    If the provider rejects the request, it is sent again with less, as long as that can help.
-    """
-    limits, messages = ctx.deps.limits, state.messages
-    errors: list[ModelError] = []
-    call_key = key
-    while True:
-        sent = [*preamble, *sent_messages(messages, state.first, state.window, limits)]
-        request = Request(sent, tools, tool_choice, output.format)
-        try:
-            reply = await usable_reply(
-                ctx, call_key, ctx.deps, request, kind, output=output, tries=tries
-            )
-            break
-        except ModelError as error:
-            errors.append(last := error)
-        call_key = f"{key} shorter {len(errors)}"
-        if not _is_overflow(last):
-            if _leave_out_unanswered(state, ctx, last) or _leave_out_history(state, ctx, last):
-                continue
-        elif await _make_room(state, ctx, call_key, _RETRIED_SHARE / len(errors)):
-            continue
-        raise _giving_up(state, errors, estimate_request(Request(preamble, tools)))
-    if errors and any(map(_is_overflow, errors)):
-        warnings.warn(
-            "The conversation outgrew the model's context, so older messages were left out or long "
-            "ones cut. To make room ahead of time, set Limits(context_tokens=...) below that size.",
-            AgentGraphWarning,
-            stacklevel=1,
-        )
-    reply = reply._replace(message=_with_new_ids(reply.message, chain(preamble, messages)))
-    messages.append(reply.message)
-    # What a server adds to each request must not pass for dense text, which would shrink the budget.
-    added = getattr(ctx.deps.model, "tokens_added_for_tools", 0) if tools else 0
-    estimated = estimate_request(request) + added if limits.context_tokens else 0
-    state.window = replace(state.window, used=reply.input_tokens, estimated=estimated)
-    for call in reply.message.tool_calls if ctx.is_heard else ():
-        ctx.emit(Update("call", f"{call.name}({call.arguments})"))
-    return reply
-
-
-def _with_new_ids(message: Message, history: Iterable[Message]) -> Message:
-    """`message` with call ids that the conversation has not seen, since some servers reuse them."""
-    if not message.tool_calls:
-        return message
-    used = {"", *map(attrgetter("tool_call_id"), history)}
-    calls = []
-    for call in message.tool_calls:
-        number, id = len(used), call.id
-        while id in used:
-            id, number = f"call_{number}", number + 1
-        used.add(id)
-        calls.append(call if id == call.id else replace(call, id=id))
-    return (
-        message if tuple(calls) == message.tool_calls else replace(message, tool_calls=tuple(calls))
-    )
-
-
-def _is_overflow(error: ModelError) -> bool:
+def is_overflow(error: ModelError) -> bool:
     return error.code == TOO_LONG or error.status == 413
 
 
-def _leave_out_unanswered(state: AgentState, ctx: Context[AgentDeps], error: ModelError) -> bool:
-    """Hold back what a turn that failed or was cancelled left unsent. False if that changes nothing."""
-    if state.iterations or not hold_back(state.messages, state.first, vars(error)):
-        return False
-    ctx.emit(Update("context", "held back earlier messages that were never answered"))
-    return True
-
-
-def _leave_out_history(state: AgentState, ctx: Context[AgentDeps], error: ModelError) -> bool:
-    """Begin the window at the query, if a filter has now refused two turns in a row.
-
-    Then it may object to something older. If it is the query after all, the step fails and changes nothing.
-    """
-    first, window = state.first, state.window
-    is_second = first > window.start and state.messages[first - 1].sent_characters == 0
-    if state.iterations or not (is_second and is_filtered(vars(error))):
-        return False
-    state.window = replace(window, start=first, summary="", skills=())
-    ctx.emit(Update("context", "left out all earlier messages, which a content filter refuses"))
-    return True
-
-
-def _giving_up(state: AgentState, errors: list[ModelError], fixed: int) -> ModelError:
-    """The error to end with. All tries are its causes, so `recover` begins with the whole request."""
-    error = last = errors[-1]
-    if _is_overflow(last):
-        error = ModelError(
-            f"{_least(state, fixed)} do not fit in the model's context. Send less, or use a model "
-            f"with a longer context. The model's error: {last}",
-            status=last.status,
-            code=TOO_LONG,
-        )
-    if causes := [cause for cause in errors if cause is not error]:
-        error.__cause__ = (
-            ExceptionGroup("Earlier tries failed.", causes) if causes[1:] else causes[0]
-        )
-    return error
-
-
-def _least(state: AgentState, fixed: int) -> str:
+def smallest_request(state: AgentState, fixed: int) -> str:
     """Words for what no request can do without."""
     return (
         f"The system prompt and the tools (about {fixed} tokens), the query (about "
@@ -206,7 +92,7 @@ def _least(state: AgentState, fixed: int) -> str:
     )
 
 
-async def _make_room(state: AgentState, ctx: Context[AgentDeps], key: str, share: float) -> bool:
+async def make_room(state: AgentState, ctx: Context[AgentDeps], key: str, share: float) -> bool:
     """Shrink all that is sent beside the query to this `share`. False if it can be no smaller."""
     deps = ctx.deps
     size, query = _size(state, deps), estimate(state.messages[state.first])
@@ -395,7 +281,7 @@ async def _summarize(
             if not is_rejection(vars(error)):
                 raise
             new = ""
-            if _is_overflow(error):
+            if is_overflow(error):
                 if (piece := min(piece, len(transcript) - offset) // 2) >= _FEWEST_CHARACTERS:
                     continue
                 piece = len(transcript)

@@ -3,9 +3,9 @@
 import warnings
 from typing import Literal
 
-from agentgraph.agent.compaction import add_reply
 from agentgraph.agent.deps import AgentDeps, with_prompt
 from agentgraph.agent.model_call import MAX_TRIES, system_message
+from agentgraph.agent.replies import add_reply
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.threads import add_steering
 from agentgraph.engine.context import Context

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from agentgraph.agent.approving import approve
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.state import AgentState
-from agentgraph.agent.tool_calls import act, approve, observe
+from agentgraph.agent.tool_calls import act, observe
 from agentgraph.api.graph import Graph
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError

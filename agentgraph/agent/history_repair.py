@@ -9,14 +9,12 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from agentgraph.agent.approving import DENIED, TOO_LATE, keyed
 from agentgraph.agent.limits import TOO_LONG, held_to
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.tool_calls import (
-    DENIED,
-    TOO_LATE,
     already_made,
     is_screened,
-    keyed,
     observe,
     record_failure,
     record_result,

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from agentgraph.agent.compaction import add_reply
 from agentgraph.agent.deps import AgentDeps, with_prompt
 from agentgraph.agent.display import Update
 from agentgraph.agent.limits import estimate_request
 from agentgraph.agent.model_call import system_message
+from agentgraph.agent.replies import add_reply
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.threads import add_steering
 from agentgraph.engine.context import Context

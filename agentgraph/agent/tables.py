@@ -7,10 +7,11 @@ from itertools import chain
 from typing import Any
 
 from agentgraph.agent import general, react
+from agentgraph.agent.approving import approve
 from agentgraph.agent.compaction import compact
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.state import AgentState
-from agentgraph.agent.tool_calls import act, approve, observe
+from agentgraph.agent.tool_calls import act, observe
 from agentgraph.api.graph import Graph, Table
 from agentgraph.errors import GraphError
 from agentgraph.graph.nodes import END, Guard, Migration, node_options
