@@ -11,7 +11,7 @@ import graphviz
 import networkx as nx
 import pygraphviz
 
-from agentgraph import Agent
+from agentgraph import Agent, Graph
 from agentgraph.agent.options import RunOptions
 from agentgraph.testing import ScriptedModel
 
@@ -26,55 +26,76 @@ MODULES = {
     "agentgraph.testing": "[testing](testing.md)",
     "agentgraph.view": "[pictures](pictures.md) and [tracing](tracing.md)",
 }
-BETWEEN_LAYERS = {
-    "delegation",
-    "Store.backend",
-    "Action.as_json",
-    "CaseReport.averages",
-    "CaseReport.caveats",
-    "CaseReport.headline",
-    "CaseReport.is_backtest",
-    "deps_for",
-    "drift_from",
-    "longest_result",
-    "plan",
-    "functions",
-    "origin",
-    "with_given",
-    "as_stored",
-    "job",
-    "setup",
-    "member",
-    "under",
-    "every_tool",
-    "given",
-    "output_of",
-    "team",
-    "unbound",
-    "thread_store",
-    "differs_as_input",
-    "activity",
-    "is_binding",
-    "prepare",
-    "wants_example",
-    "tokens_added_for_tools",
-    "Context.is_heard",
-    "Failure.leaves_doubt",
-    "Question.is_overdue",
-    "Question.is_for_a_person",
-    "AgentState.is_answered",
-    "AutoModel.members",
-    "Document.file_name",
-    "Document.pages",
-    "Document.quoted",
-    "Failure.rebuild",
-    "Fallback.host",
-    "Fallback.name",
-    "ScriptedModel.reply_for",
-    "Served.name",
-    "Failure.of",
-    "NodeResult.of",
+# The page has every exported name, but of a class only these members, which are meant for users.
+MEMBERS = {
+    "Agent": (
+        "run call history threads delete_thread reset reserved_tokens model messages workspace "
+        "usage context_tokens limits graph stream resume stream_resume recover stream_recover "
+        "send wait fork replay load bind draw"
+    ),
+    "AgentDeps": ("model tools system_prompt"),
+    "AgentRun": ("output text truncated context_tokens"),
+    "AgentState": (
+        "refuse iterations_left messages workspace query answer calls approved results iterations "
+        "max_iterations first active front_end_tools front_end_context"
+    ),
+    "AsyncStream": ("aclose"),
+    "CaseReport": (
+        "compare estimate grouped summary draw pass_rate always_pass_rate outcomes means cost"
+    ),
+    "CaseResult": (
+        "export case passed outcome run recorded actions recorded_actions notes seconds steps "
+        "tokens"
+    ),
+    "Client": ("submit send answer recover cancel stream wait load obstacle"),
+    "Context": (
+        "effect ask sleep receive receive_new call gather race emit idempotency_key outcome_of "
+        "effects_of with_deps with_prefix redact invoke deps error run_id tags usage known_cost "
+        "durable"
+    ),
+    "Counterexample": ("draw save"),
+    "Difference": ("verdict"),
+    "Document": ("from_bytes from_file"),
+    "Effect": (
+        "key name arguments status outcome result error is_irreversible in_doubt seconds usage cost"
+    ),
+    "Exploration": ("complete trials never_taken"),
+    "Failure": ("name message members"),
+    "Graph": (
+        "run stream resume recover send wait fork replay load bind draw to_networkx stream_resume "
+        "stream_recover table shape"
+    ),
+    "Image": ("from_bytes from_file"),
+    "Log": ("append extend insert pop clear sort copy"),
+    "MCPServer": ("tools connect close"),
+    "MCPServers": ("tools connect close"),
+    "Middleware": ("before_model after_model before_tool after_tool"),
+    "Model": ("generate"),
+    "Picture": ("save mermaid"),
+    "Price": ("cost"),
+    "Question": ("id key prompt about schema deadline answered answer answered_by"),
+    "RecordedStep": ("run"),
+    "Route": ("of labels path"),
+    "Run": (
+        "id key thread tags parent status state error steps path current questions waits wakes_at "
+        "in_doubt passed_over usage usage_by_model cost events record state_before draw"
+    ),
+    "RunInfo": (
+        "id graph status standing node steps tokens created updated key thread tags wakes_at"
+    ),
+    "Schedule": ("ticks"),
+    "Step": (
+        "index node edge patch error failures effects questions children races seconds usage cost"
+    ),
+    "Store": (
+        "load runs info find follow send cancel threads delete delete_thread erase prune export "
+        "import_run close durable"
+    ),
+    "Stream": ("close"),
+    "Worker": ("serve aserve"),
 }
+# These classes' methods get rows. Every other member is only named, in the row of its class.
+IN_FULL = {"Agent", "Client", "Context", "Graph", "Store"}
 ONE_LAYER = dict.fromkeys(["api", "replay"], "api, replay")
 MADE_FOR_YOU = {
     "Context",
@@ -111,50 +132,7 @@ VALUES = {
     "AGENT": "`Agent`'s table.",
     "REACT": "`ReActAgent`'s table.",
 }
-# The fields that users' nodes read or set. The others are the framework's own records.
-FIELDS = {
-    "AgentState": {
-        "messages": "The conversation, without the system prompt.",
-        "workspace": "The data that the tools share.",
-        "answer": "The final text, or None if there is none yet or the run ended at its limit.",
-        "iterations": "How many times this run has thought.",
-        "max_iterations": "The limit on `iterations`.",
-        "first": "The index of this run's query in `messages`.",
-        "approved": "The arguments that were approved in this round, by call id.",
-        "results": "This round's results, by call id. A call that has one does not run.",
-        "active": "The agent that has the conversation, where there are hand-offs.",
-    },
-    "AgentDeps": {
-        "model": "The agent's model.",
-        "tools": "Its tools, by name.",
-        "system_prompt": "Its system prompt for this run.",
-    },
-}
-# Members that need no row of their own, with the text of the row that they share.
-SHARED_ROWS = {
-    "Agent": (
-        "resume stream_resume recover stream_recover send wait fork replay load bind draw",
-        "As on a `Graph`, with the agent's own store, model and tools.",
-    ),
-    "CaseResult": ("case passed seconds steps tokens", "Attributes."),
-    "Exploration": ("trials never_taken", "Attributes."),
-    "Context": ("deps run_id tags usage", "Those of the run."),
-    "Effect": ("key name arguments status result error seconds usage cost", "Attributes."),
-    "Failure": ("name message members", "Attributes."),
-    "Graph": ("stream_resume stream_recover", "`resume` and `recover` as streams."),
-    "MCPServers": ("tools connect close", "As on an `MCPServer`."),
-    "Question": ("id key prompt about schema deadline answered answer answered_by", "Attributes."),
-    "Run": ("id key thread tags questions error events", "Attributes."),
-    "RunInfo": (
-        "id graph status node steps tokens created updated key thread tags wakes_at",
-        "Attributes.",
-    ),
-    "Step": (
-        "index node edge patch error effects questions children seconds usage cost",
-        "Attributes.",
-    ),
-}
-OPTIONS = {"Agent.run": RunOptions}
+RUN_OPTIONS = [f"{key}=" for key in RunOptions.__annotations__ if key != "front_end"]
 
 
 def summary(value):
@@ -187,53 +165,61 @@ def call_form(name, value):
     return f"{name}({', '.join(names)})"
 
 
-def members_of(name, value):
-    bases = value.__mro__ if inspect.isclass(value) else ()
-    own = [base for base in reversed(bases) if base is value or base.__name__.startswith("_")]
-    for member, part in {name: part for base in own for name, part in vars(base).items()}.items():
-        is_public = not member.startswith("_") and not BETWEEN_LAYERS & {member, f"{name}.{member}"}
-        is_inherited = member == "generate" and name != "Model"
-        is_code = inspect.isfunction(part) or isinstance(part, property | classmethod)
-        if is_public and is_code and not is_inherited:
-            yield member, getattr(value, member)
+def with_twins(owner, name, form):
+    """`form`, and the name of any async twin that `owner` has of `name`."""
+    twins = (
+        other
+        for other in dir(owner)
+        if inspect.getdoc(getattr(owner, other, None)) == f"The async twin of `{name}`."
+    )
+    return [form, *twins]
 
 
-def rows(name, value):
+def quoted(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def has_row(owner, member):
+    """Whether a member gets a row. An agent's verbs are a graph's, but for the options of `run`."""
+    if owner is Agent and member != "run" and hasattr(Graph, member):
+        return False
+    return owner.__name__ in IN_FULL and inspect.isfunction(getattr(owner, member, None))
+
+
+def rows(module, name):
     """Each row's names and text. An async twin shares the row of its verb."""
     if name in VALUES:
         yield [name], VALUES[name]
         return
-    yield [call_form(name, value)], summary(value)
-    shared, shared_text = SHARED_ROWS.get(name, ("", ""))
-    table = {field: ([f"{name}.{field}"], text) for field, text in FIELDS.get(name, {}).items()}
-    for member in [*table, *shared.split()]:
+    value = getattr(module, name)
+    text = summary(value)
+    if text.startswith("The async twin of") and not inspect.isclass(value):
+        return
+    members = MEMBERS.get(name, "").split()
+    for member in members:
         assert hasattr(value, member) or member in inspect.get_annotations(value), (
             f"{name} has no {member}"
         )
-    for member, part in members_of(name, value):
-        form = call_form(f"{name}.{member}", part)
-        if options := OPTIONS.get(f"{name}.{member}"):
-            keys = (f"{key}=" for key in options.__annotations__)
-            form = form.replace("**options", ", ".join(keys))
-        if twin := re.fullmatch(r"The async twin of `(\w+)`\.", summary(part)):
-            table[twin[1]][0].append(member)
-        else:
-            table[member] = [form], summary(part)
-    together = []
-    for member in shared.split():
-        twins = table.pop(member)[0][1:] if member in table else []
-        together += [member if together else f"{name}.{member}", *twins]
-    yield from table.values()
-    if together:
-        yield together, shared_text
+    methods = [member for member in members if has_row(value, member)]
+    named = [member for member in members if member not in methods]
+    if named:
+        text += f" Also: {quoted(twin for one in named for twin in with_twins(value, one, one))}."
+    form = call_form(name, value)
+    yield [form] if inspect.isclass(value) else with_twins(module, name, form), text
+    for member in methods:
+        form = call_form(f"{name}.{member}", method := getattr(value, member))
+        if (name, member) == ("Agent", "run"):
+            form = form.replace("**options", ", ".join(RUN_OPTIONS))
+        yield with_twins(value, member, form), summary(method)
 
 
 def api_page():
     lines = [
         "# API",
         "",
-        "Every public name, with the start of its docstring. `help()` has the rest. A parameter with `=` is",
-        "optional. A method's async twin, such as `arun`, is listed beside it.",
+        "Every name that is meant for your code, with the start of its docstring. `help()` has the rest,",
+        "and explains the members that are only named. A parameter with `=` is optional. An async twin,",
+        "such as `arun`, is listed beside its sync form. An `Agent` has the verbs of a `Graph` too.",
     ]
     seen = set()
     for module_name, pages in MODULES.items():
@@ -250,8 +236,8 @@ def api_page():
         for name in module.__all__:
             if name not in seen:
                 lines += (
-                    f"| `{'`, `'.join(forms)}` | {text.replace('|', '&#124;')} |"
-                    for forms, text in rows(name, getattr(module, name))
+                    f"| {quoted(forms)} | {text.replace('|', '&#124;')} |"
+                    for forms, text in rows(module, name)
                 )
         seen.update(module.__all__)
     return "\n".join(lines) + "\n"

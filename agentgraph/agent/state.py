@@ -80,7 +80,12 @@ class FrontEnd:
 
 
 class AgentState(State):
-    """A conversation, and how far this run has come in it. Subclass it to add fields."""
+    """A conversation, and how far this run has come in it. Subclass it to add fields.
+
+    `messages` lacks the system prompt, and has this run's query at the index `first`. `answer` is the
+    final text, if there is one. `approved` and `results` have this round's arguments and results by
+    call id, and a call that has a result does not run. `active` names the agent after a hand-off.
+    """
 
     __summary__ = Summary(
         input=("messages", "first", "text"),
