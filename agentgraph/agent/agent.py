@@ -190,7 +190,7 @@ class Agent(Generic[O_co, D, S_co]):
         self.has_own_table = table is not None
         table = self.default_table if table is None else table
         self._graph_with = cache(partial(agent_graph, state, table, migrations, self.name))
-        self._middleware_tools: tuple[list[int], list[Tool[..., Any]]] = [], []
+        self._middleware_tools: tuple[list[Middleware[Any]], list[Tool[..., Any]]] = [], []
         self._team: tuple[Any, AgentGraph | None] = None, None
         self.setup()  # so that a bad option raises here
 
@@ -679,9 +679,12 @@ class Agent(Generic[O_co, D, S_co]):
 
     def _added_tools(self) -> list[Tool[..., Any]]:
         """The tools of its middleware, which are made anew only if that has changed."""
-        if self._middleware_tools[0] != (ids := list(map(id, self.middleware))):
+        if list(map(id, self._middleware_tools[0])) != list(map(id, self.middleware)):
             every = checked_middleware(self.middleware)
-            self._middleware_tools = ids, [t for one in every for t in by_name(one.tools).values()]
+            self._middleware_tools = (
+                every,
+                [t for one in every for t in by_name(one.tools).values()],
+            )
         return self._middleware_tools[1]
 
     def _middleware_under(self, lead: Agent) -> tuple[Middleware[Any], ...]:
@@ -802,7 +805,8 @@ def _check_prices(
 ) -> None:
     """Raise if a `run_cost` holds for a model with no price, here or in an agent below."""
     for member in agent.team().values():
-        own = model if member.chooses_model else member.model
+        has_given_model = member.chooses_model or (member is agent and not callers)
+        own = model if has_given_model else member.model
         if problem := price_problem(limits, own):
             raise GraphError(problem)
         for tool in tools if member is agent else member.tools:

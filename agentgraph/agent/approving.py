@@ -29,7 +29,6 @@ from agentgraph.support.functions import ManagedEffect
 from agentgraph.support.read_only import only_reads, reader
 from agentgraph.support.secrets import MASK
 from agentgraph.tools.parameters import ArgumentError, as_shown, json_object, read_arguments
-from agentgraph.tools.signature import Predicate
 from agentgraph.tools.tool import Tool
 
 _ONLY_READING = (
@@ -46,28 +45,29 @@ async def approve(state: AgentState, ctx: Context[AgentDeps]) -> Literal["approv
     """Ask about each call that needs approval. A round goes on if any of its calls may run."""
     state.approved = {}
     tools, calls, asking = ctx.deps.tools, state.calls, []
-    is_ruled, works_for = bool(rules_for(ctx, "before_tool")), reader.get()
+    is_ruled, read_only_caller = bool(rules_for(ctx, "before_tool")), reader.get()
     state.is_screened = state.is_screened or bool(rules_for(ctx, "after_tool"))
     for key, call in keyed(calls):
         if call.id in state.results or (tool := tools.get(call.name)) is None:
             continue
-        is_harmless = (
-            tool.read_only or getattr(tool.fn, "stays_inside", False) is True
-        )  # a hand-off
+        is_handoff = getattr(tool.fn, "stays_inside", False) is True
+        is_harmless = tool.read_only or is_handoff
         if state.read_only and not (is_harmless and tool.requires_approval == "never"):
             refuse_call(state, ctx, call, _ONLY_READING)
-        elif works_for and not (
+        elif read_only_caller and not (
             tool.delegates or tool.read_only or (tool.idempotent and not tool.uses_key)
         ):
-            refuse_call(state, ctx, call, only_reads(works_for, tool.name))
-        elif is_ruled or tool.requires_approval != "never" or _warning(state, ctx, tool, call):
+            refuse_call(state, ctx, call, only_reads(read_only_caller, tool.name))
+        elif (
+            is_ruled or tool.requires_approval != "never" or _repeat_warning(state, ctx, tool, call)
+        ):
             asking.append(decide(state, ctx, key, call, tool))
     if asking:
         await ctx.gather(*asking, limit=1)
     return "denied" if all(call.id in state.results for call in calls) else "approved"
 
 
-def _warning(
+def _repeat_warning(
     state: AgentState, ctx: Context[AgentDeps], tool: Tool[..., Any], call: ToolCall
 ) -> str:
     """Why this call may be a repeat, if it may. Then only a person can approve it."""
@@ -80,6 +80,7 @@ def _warning(
 
 
 def refuse_call(state: AgentState, ctx: Context[AgentDeps], call: ToolCall, reason: str) -> None:
+    """Keep `call` from running, and tell the model and any listeners why."""
     state.refuse(call, reason)
     ctx.emit(Update("result", reason))
 
@@ -113,6 +114,22 @@ def read_call(
     return read_arguments(call.arguments, tool.parameters, may_drop, _may_hold_mask(state, call))
 
 
+def values_shown_as(
+    shown: dict[str, Any], state: AgentState, tool: Tool[..., Any], call: ToolCall
+) -> dict[str, Any]:
+    """The values to run a call with, given the JSON that was `shown` of them. Raises `ArgumentError`.
+
+    They are read from the call if they can be, since a validator must not convert a value twice.
+    """
+    values = read_call(state, tool, call)[0]
+    if as_shown(values) != shown:  # they were edited, or have a default such as the time
+        with suppress(ArgumentError):
+            values = tool.parameters.validate(shown)
+        if as_shown(values) != shown:
+            raise ArgumentError("they have not been approved")
+    return values
+
+
 class _Validation(ManagedEffect):
     """Validates a call's arguments. As an effect, it keeps a default such as the time on resuming."""
 
@@ -143,15 +160,19 @@ class _Check(ManagedEffect):
     __name__ = "requires_approval"
     stays_inside = True
 
-    def __init__(self, ctx: Context[AgentDeps], tool: Tool[..., Any], predicate: Predicate) -> None:
+    def __init__(
+        self, state: AgentState, ctx: Context[AgentDeps], tool: Tool[..., Any], call: ToolCall
+    ) -> None:
+        self._state = state
         self._ctx = ctx
         self._tool = tool
-        self._predicate = predicate
+        self._call = call
 
     async def __call__(self, arguments: dict[str, Any]) -> bool:
+        assert self._tool.predicate is not None
         try:
-            values = self._tool.parameters.validate(arguments)
-            said = await self._ctx.invoke(self._predicate.bind(values, self._ctx.deps.given))
+            values = values_shown_as(arguments, self._state, self._tool, self._call)
+            said = await self._ctx.invoke(self._tool.predicate.bind(values, self._ctx.deps.given))
             return said is None or bool(said)
         except Exception as error:
             logging.getLogger("agentgraph").warning(
@@ -169,13 +190,13 @@ async def decide(
     arguments = await validated(state, ctx, key, tool, call)
     if arguments is None:
         return None  # there is nothing to approve, and `act` tells the model what is wrong
-    ruling = await _ruling(state, ctx, key, tool, arguments)
+    ruling = await _ruling(state, ctx, key, call, tool, arguments)
     # A question that has been put is seen through, even if a rule has since changed its mind.
     if not ctx.has_asked(key):
         if ruling.refusal:
             return refuse_call(state, ctx, call, ruling.refusal)
-        is_risky = ruling.asks or _warning(state, ctx, tool, call)
-        if not (is_risky or await _needs_approval(ctx, key, tool, arguments)):
+        is_risky = ruling.asks or _repeat_warning(state, ctx, tool, call)
+        if not (is_risky or await _needs_approval(state, ctx, key, call, tool, arguments)):
             state.approved[call.id] = arguments
             return None
     try:
@@ -196,7 +217,7 @@ async def decide(
             return refuse_call(
                 state, ctx, call, "The user changed this call, but it is no longer valid."
             )
-        ruling = await _ruling(state, ctx, f"edited {key}", tool, arguments)
+        ruling = await _ruling(state, ctx, f"edited {key}", call, tool, arguments)
         state.edited.append(call.id)
         state.remarks.append(f"I changed the arguments of your call of {tool.name} to: {text}")
     if ruling.refusal:
@@ -213,29 +234,36 @@ async def _ruling(
     state: AgentState,
     ctx: Context[AgentDeps],
     key: str,
+    call: ToolCall,
     tool: Tool[..., Any],
     arguments: dict[str, Any],
 ) -> Ruling:
     if not rules_for(ctx, "before_tool"):
         return Ruling()
     try:
-        values = tool.parameters.validate(arguments)
+        values = values_shown_as(arguments, state, tool, call)
     except ArgumentError as error:  # so no rule could see what would run
         return Ruling(refusal=f"Error: {tool.name} did not run, because of its arguments: {error}")
     return await ruling_on(ctx, key, tool_use(state, tool, values))
 
 
 def tool_use(state: AgentState, tool: Tool[..., Any], values: dict[str, Any]) -> ToolUse:
+    """What middleware is shown of a call with these `values`."""
     return ToolUse(tool, dict(values), tuple(state.messages), state.window.dropped)
 
 
 async def _needs_approval(
-    ctx: Context[AgentDeps], key: str, tool: Tool[..., Any], arguments: dict[str, Any]
+    state: AgentState,
+    ctx: Context[AgentDeps],
+    key: str,
+    call: ToolCall,
+    tool: Tool[..., Any],
+    arguments: dict[str, Any],
 ) -> bool:
     """Whether the tool itself asks for it."""
     if tool.predicate is None:
         return tool.requires_approval != "never"
-    check = _Check(ctx, tool, tool.predicate)
+    check = _Check(state, ctx, tool, call)
     return await ctx.effect(f"check {key}", check, arguments, read_only=True)
 
 
@@ -256,7 +284,7 @@ async def _ask(
     arguments: dict[str, Any],
     may_trust: bool,
 ) -> Decision:
-    doubt = _warning(state, ctx, tool, call)
+    doubt = _repeat_warning(state, ctx, tool, call)
 
     async def respond() -> Decision | None:
         if doubt:

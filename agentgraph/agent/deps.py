@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, get_origin
 
@@ -18,8 +17,8 @@ from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
 from agentgraph.models import Model
 from agentgraph.support.functions import is_async, resolve
-from agentgraph.support.makers import ManagedDeps
-from agentgraph.support.read_only import only_reading, reader
+from agentgraph.support.makers import ManagedDeps, passed_down
+from agentgraph.support.read_only import reader
 from agentgraph.tools.origin import Origin
 from agentgraph.tools.tool import Tool
 from agentgraph.tools.workspace import Meanwhile
@@ -98,9 +97,14 @@ class AgentDeps(ManagedDeps):
 
     def with_given(self, given: Any) -> AgentDeps:
         """These deps with the caller's."""
-        return replace(self, given=given, prompts={})
+        return replace(self, given=given)
 
-    async def around(self, run: Running, steps: Callable[[Self], Awaitable[Any]]) -> Any:
+    def around(self, run: Running, steps: Callable[[Self], Awaitable[Any]]) -> Awaitable[Any]:
+        """Lead a run. Its prompts are made anew, since a bound graph gives every run the same deps."""
+        own = replace(self, prompts={}) if self.prompt or self.members else self
+        return own.take_steps(run, steps)
+
+    async def take_steps(self, run: Running, steps: Callable[[Self], Awaitable[Any]]) -> Any:
         """Make the system prompt, and have all that its `steps` call inherit from this agent."""
         deps = self
         if self.prompt and not self.prompt.takes_context:
@@ -218,27 +222,26 @@ class Inherited(NamedTuple):
 
 
 _NO_LIMITS = Limits()
-# Not in the deps, since a graph or a tool between two agents has its own.
-_passed: ContextVar[Inherited] = ContextVar("inherited", default=Inherited())  # noqa: B039
 
 
 @contextmanager
 def passing_down(passed: Inherited) -> Iterator[None]:
     """Have all that begins in this block inherit `passed`."""
-    before = _passed.get()
-    _passed.set(passed)
+    # Not in the deps, since a graph or a tool between two agents has its own.
+    token = passed_down.set(passed)
     try:
         yield
     finally:
-        _passed.set(before)
+        with suppress(ValueError):  # an abandoned coroutine, which is closed from another context
+            passed_down.reset(token)
 
 
 def _from_above(run: Running) -> Inherited:
-    if (passed := _passed.get()).run_id == run.run_id:
+    passed: Inherited = passed_down.get() or Inherited(run.run_id)
+    if passed.run_id == run.run_id:
         return passed
-    if run.is_nested:  # a run of its own is no way round a rule or a ceiling
-        return Inherited(run.run_id, rules=passed.rules, ceilings=passed.ceilings)
-    return Inherited(run.run_id)
+    # A nested run is no way round a rule or a ceiling.
+    return Inherited(run.run_id, rules=passed.rules, ceilings=passed.ceilings)
 
 
 def inherited(ctx: Context[Any]) -> Inherited:
@@ -248,20 +251,11 @@ def inherited(ctx: Context[Any]) -> Inherited:
     return above.through(deps, ctx) if is_own else above
 
 
-@contextmanager
-def apart(ctx: Context[Any], key: str, deps: Any, tool: str | None) -> Iterator[Context[Any]]:
-    """A context for a user's function inside an agent's node, with keys under `key`.
-
-    Its models' calls count, but skip middleware and do not stream. It works for any read_only `tool`.
-    """
-    with passing_down(inherited(ctx)._replace(rules=(), quiet=True)), only_reading(tool):
-        yield ctx.with_prefix(key).with_deps(deps)
-
-
 async def with_prompt(ctx: Context[AgentDeps]) -> Context[AgentDeps]:
     """`ctx` with the system prompt for this visit, if that comes from a function that takes a `ctx`."""
     deps = ctx.deps
     if not (deps.prompt and deps.prompt.takes_context):
         return ctx
-    with apart(ctx, "prompt", deps.given, reader.get()) as own:
-        return ctx.with_deps(replace(deps, system_prompt=await deps.prompt.text(own, deps.given)))
+    with passing_down(inherited(ctx)._replace(quiet=True)):
+        text = await deps.prompt.text(ctx.with_prefix("prompt").with_deps(deps.given), deps.given)
+    return ctx.with_deps(replace(deps, system_prompt=text))

@@ -1,5 +1,6 @@
 """Middleware: rules around every model call and tool call of an agent and of those that work for it."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -7,11 +8,13 @@ from typing import Any, Generic, Literal, NamedTuple, get_args, get_origin
 
 from typing_extensions import TypeVar
 
-from agentgraph.agent.deps import AgentDeps, Rule, apart, inherited
+from agentgraph.agent.deps import AgentDeps, Rule, inherited, passing_down
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError, RefusedError
+from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, Reply, Request
 from agentgraph.support.functions import ManagedEffect
+from agentgraph.support.read_only import only_reading
 from agentgraph.tools.tool import Tool, Tools
 
 D = TypeVar("D", default=Any)
@@ -23,6 +26,7 @@ _RETURNS: dict[Method, str] = {
     "after_tool": "the Message that the model gets",
 }
 _FAILED_IN = "middleware"  # an attribute of the error, which the journal keeps
+_UNDER_A_HOOK = re.compile(r"\.(before|after)_(model|tool)\(.*\)/")  # see `_Hook.key`
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,11 @@ def is_from_middleware(error: Exception) -> bool:
     return _FAILED_IN in vars(error)
 
 
+def is_made_by_middleware(effect: Effect) -> bool:
+    """Whether a method of middleware made this effect, which may hold what the method hid."""
+    return bool(_UNDER_A_HOOK.search(effect.key))
+
+
 class _Note(ManagedEffect):
     """Puts what a rule did into the journal, for the viewer to show and a replay to compare."""
 
@@ -133,9 +142,12 @@ class _Hook(NamedTuple):
         return f"{self.rule.name}.{self.method}({self.subject})"
 
     async def call(self, *args: Any, is_valid: Callable[[Any], bool]) -> Any:
+        """Call the method, with keys of its own. Its models skip middleware, and do not stream."""
         rule, name = self.rule, f"{self.rule.name}.{self.method}"
+        ctx = self.ctx.with_prefix(self.key).with_deps(rule.deps)
+        unruled = inherited(self.ctx)._replace(rules=(), quiet=True)
         try:
-            with apart(self.ctx, self.key, rule.deps, rule.reader) as ctx:
+            with passing_down(unruled), only_reading(rule.reader):
                 value = await ctx.invoke(getattr(rule.middleware, self.method), *args, ctx)
             if not is_valid(value):
                 said = (
@@ -238,5 +250,5 @@ async def ruled_result(ctx: Context[AgentDeps], key: str, use: ToolUse, result: 
 
 
 def _own_copy(use: ToolUse) -> ToolUse:
-    """So that no rule can change what the next one checks, or what runs."""
+    """A copy, so that no rule can change what the next one checks, or what runs."""
     return replace(use, arguments=deepcopy(use.arguments))

@@ -125,9 +125,8 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
     )
     state.iterations += 1
 
-    if (
-        not action.tool_calls and action.text.strip()
-    ):  # middleware has answered in the model's place
+    # Only middleware can give a text in the place of a required call.
+    if not action.tool_calls and action.text.strip():
         state.answer = action.text
         ctx.emit(Update("answer", action.text, key="answer", agent=ctx.deps.name))
     finals = [call for call in action.tool_calls if call.name == FINAL_ANSWER.name]

@@ -333,10 +333,8 @@ def _take_over(past: AgentState, thread: Thread, read: Read) -> None:
         ]
         if effects and (run.current or run.in_doubt):
             past.doubts = sorted({*past.doubts, *_left_by(run)[0].doubts})
-    if made:
-        past.messages.append(
-            Message(role="user", text=_REPLACED.format(already_made(made, hides_results)))
-        )
+    if told := already_made(made, hides_results):
+        past.messages.append(Message(role="user", text=_REPLACED.format(told)))
 
 
 def _arguments(effect: Effect) -> dict[str, Any]:

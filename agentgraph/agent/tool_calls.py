@@ -4,16 +4,24 @@ import asyncio
 import json
 import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from itertools import groupby
 from typing import Any, Literal
 
-from agentgraph.agent.approving import decide, keyed, read_call, refuse_call, tool_use, validated
+from agentgraph.agent.approving import (
+    decide,
+    keyed,
+    read_call,
+    refuse_call,
+    tool_use,
+    validated,
+    values_shown_as,
+)
 from agentgraph.agent.deps import AgentDeps, inherited, passing_down
 from agentgraph.agent.display import Update
 from agentgraph.agent.middleware import (
     is_from_middleware,
+    is_made_by_middleware,
     ruled_result,
     rules_for,
     ruling_on,
@@ -145,7 +153,11 @@ async def _answer_with(
         # A child goes on only if it is given the same values, random defaults included.
         may_differ = tool.as_node or any(type(value) not in _PLAIN for value in values.values())
         if tool.delegates and may_differ and call.id not in state.approved:
-            values = tool.parameters.validate(await validated(state, ctx, key, tool, call) or {})
+            shown = await validated(state, ctx, key, tool, call) or {}
+            if tool.as_node:
+                values = values_shown_as(shown, state, tool, call)
+            else:
+                values = tool.parameters.validate(shown)
     except ArgumentError as error:
         state.refuse(call, _bad_arguments(tool.spec, error))
         return
@@ -183,13 +195,10 @@ def _arguments(
         # Or the model would take a search that ignored its filter for a filtered one.
         note = f"[It ran without {names}, which it does not take.]\n"
     approved = state.approved.get(call.id)
-    if (tool.requires_approval == "never" and approved is None) or as_shown(values) == approved:
-        return values, note
-    # A default such as the time differs each time it is made, so read what the person saw.
-    with suppress(ArgumentError):
-        values = tool.parameters.validate(approved) if approved is not None else values
-    if as_shown(values) != approved:
+    if approved is None and tool.requires_approval != "never":
         raise ArgumentError("they have not been approved")
+    if approved is not None and as_shown(values) != approved:
+        values = values_shown_as(approved, state, tool, call)
     return values, note
 
 
@@ -289,7 +298,11 @@ def is_screened(states: Iterable[dict[str, Any]]) -> bool:
 
 
 def already_made(done: Sequence[Effect], is_screened: bool) -> str:
-    """What to tell the model of irreversible calls, without their results if middleware screens those."""
+    """What to tell the model of irreversible calls, or "" if it need know of none.
+
+    If middleware screens results, this has only the calls' names and what a model itself sent.
+    """
+    done = [effect for effect in done if not is_made_by_middleware(effect)]
     lines = [_as_line(effect, is_screened) for effect in done[:_MOST_LINES]]
     lines += [f"- and {len(done) - _MOST_LINES} more"] * (len(done) > _MOST_LINES)
     return "\n".join(
@@ -304,6 +317,8 @@ def _as_line(effect: Effect, is_screened: bool) -> str:
     if list(given) == ["arguments"]:  # a tool's call, of whose result only the text is for a model
         given = given["arguments"]
         value = value.get("text", "") if isinstance(value, dict) and "workspace" in value else value
+    elif is_screened:
+        return f"- {effect.name} {'took' if effect.status == 'done' else 'may have taken'} effect"
     arguments, result = (shorten(json.dumps(v, ensure_ascii=False), 200) for v in (given, value))
     outcome = "took effect" if is_screened else f"returned {result}"
     outcome = outcome if effect.status == "done" else "may have taken effect"

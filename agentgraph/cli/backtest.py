@@ -132,9 +132,9 @@ def backtest(
     if page:
         report.draw(page, control)
         note(f"The report is in {page}")
-    failed = {result.key: result for result in report.results if not result.passed}
-    for result in failed.values() if tests else ():
-        if tests and (recorded := result.recorded):
+    if tests:
+        failed = {result.key: result for result in report.results if not result.passed}
+        for recorded in filter(None, (result.recorded for result in failed.values())):
             test, _ = write_test(targets[0], recorded, tests.expanduser(), backtest=policy)
             note(f"Wrote {test}")
     if reasons:

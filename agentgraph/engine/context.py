@@ -129,11 +129,6 @@ class Context(Capability, Generic[D_co]):
         return self._prefix + key if self._prefix and key and isinstance(key, str) else key
 
     @property
-    def is_nested(self) -> bool:
-        """Whether this run was started by the code of another, as by `agent.run` in a tool."""
-        return self._attempt.session.is_nested
-
-    @property
     def durable(self) -> bool:
         """Whether the run's store outlives this process."""
         return self._attempt.session.durable

@@ -26,7 +26,7 @@ from agentgraph.journal.steps import Scope, Step
 from agentgraph.state.patch import Patch, whole
 from agentgraph.stores.base import UnreachableError
 from agentgraph.stores.loading import place_for_snapshot, save_snapshot
-from agentgraph.support.makers import ManagedDeps
+from agentgraph.support.makers import ManagedDeps, passed_down
 from agentgraph.support.read_only import reader
 from agentgraph.support.secrets import in_deps, redact
 from agentgraph.support.text import shorten
@@ -42,8 +42,9 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
     error: Exception | None = None
     stopped: RunStopped | None
     session.keep_progress(plan.needs_loop)
-    # A run that a listener starts has the context of the tool that was being shown.
-    lifted = reader.set(None) if reader.get() and not session.is_nested else None
+    # A run that a listener or a leftover task starts has the context of a run that it is no part of.
+    foreign = () if session.is_nested else (reader, passed_down)
+    lifted = [variable.set(None) for variable in foreign if variable.get()]
     try:
         try:
             await (session.flush_soon() if session.was_queued else session.flush())
@@ -74,8 +75,8 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
         await session.abandon(interruption)
         raise
     finally:
-        if lifted:
-            restore(reader, lifted)
+        for token in lifted:
+            restore(token.var, token)
         if session.keeper:
             session.keeper.close()
     if error is not None:

@@ -8,6 +8,7 @@ from contextlib import (
     AsyncExitStack,
     asynccontextmanager,
 )
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -27,6 +28,8 @@ from agentgraph.support.secrets import secrets_in
 _SCALARS = (str, bytes, int, float, NoneType, Decimal, UUID, Enum, date, time, timedelta, PurePath)
 _DEEPEST, _MOST_ITEMS, _MOST_MEMBERS = 5, 64, 2000
 _PROCESS = os.urandom(8).hex()
+passed_down: ContextVar[Any] = ContextVar("passed_down", default=None)
+"""What `ManagedDeps` hand to all the code in their run, and to the runs that are nested in it."""
 
 
 class ManagedDeps:

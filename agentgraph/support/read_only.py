@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 reader: ContextVar[str | None] = ContextVar("reader", default=None)
@@ -11,12 +11,12 @@ reader: ContextVar[str | None] = ContextVar("reader", default=None)
 @contextmanager
 def only_reading(tool: str | None) -> Iterator[None]:
     """Mark the code in this block, at any depth, as part of that `read_only` tool, or of none."""
-    before = reader.get()
-    reader.set(tool)
+    token = reader.set(tool)
     try:
         yield
     finally:
-        reader.set(before)
+        with suppress(ValueError):  # an abandoned coroutine, which is closed from another context
+            reader.reset(token)
 
 
 def only_reads(tool: str, effect: str) -> str:

@@ -151,7 +151,7 @@ class Backtester:
         await score(result)
         if recorded:
             result.load_recorded = self._spool.keep(recorded)
-        result.load = partial(self._reload, self._spool.keep(run)) if run else type(None)
+        result.load = partial(self._reload, self._spool.keep(run)) if run else lambda: None
         return result
 
     def _load(self, item: Run[Any] | str) -> tuple[Run[Any], Case]:

@@ -1,10 +1,15 @@
+import asyncio
+import gc
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 from agentgraph import (
     END,
@@ -542,3 +547,122 @@ def test_a_run_that_a_listener_starts_inherits_nothing():
     look = tool(lambda: "Seen.", name="look", read_only=True)
     agent_for([call("look"), "Done."], Everything(), tools=look).run("Go.", on_event=listener)
     assert paid == [5000]
+
+
+def test_a_graph_that_a_listener_starts_passes_on_nothing():
+    other, paid = ScriptedModel([call("refund", amount=5000), "Paid."]), []
+
+    def work() -> str:
+        return Agent(other, tools=refunds(paid), display="off").run("Go.").output
+
+    async def node(task: Task, ctx: Context[None]) -> None:
+        task.text = await ctx.effect("work", work)
+
+    def listener(event):
+        if event.kind == "effect_started" and event.name == "look":
+            Graph(Task, {node: END}).run(Task())
+
+    look = tool(lambda: "Seen.", name="look")
+    agent_for([call("look"), "Done."], Everything(), tools=look).run("Go.", on_event=listener)
+    assert paid == [5000] and "RULES" not in sent(other)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_abandoned_run_that_is_collected_takes_no_rule_from_another():
+    loop, paid = asyncio.new_event_loop(), []
+
+    @tool(read_only=True)
+    async def hang() -> str:
+        loop.stop()
+        return await loop.create_future()
+
+    abandoned = [loop.create_task(agent_for([call("hang")], tools=hang).arun("Go."))]
+    loop.run_forever()
+    loop.close()
+    model = ScriptedModel([call("refund", amount=5), "No."])
+    worker = Agent(model, tools=refunds(paid), name="worker")
+
+    @tool(as_node=True, read_only=True)
+    async def look(ctx: Context[None]) -> str:
+        with suppress(RuntimeError):  # as the garbage collector would, at any line
+            abandoned.pop().get_coro().close()
+        gc.collect()
+        return await worker.call(ctx, "work", "Go.")
+
+    agent_for([call("look"), "Done."], Everything(), tools=look).run("Go.")
+    assert paid == [] and model.requests[0].messages[0].text == "RULES"
+
+
+def test_the_models_that_a_prompt_asks_pass_through_middleware():
+    side, heard = ScriptedModel(["A darn fact."]), []
+
+    async def prompt(ctx: Context[None]) -> str:
+        return await ask_model(ctx, "facts", side, "What is known?")
+
+    agent = agent_for(["Hi."], Everything(), system_prompt=prompt)
+    agent.run("Hi.", on_event=heard.append)
+    assert "RULES" in sent(side) and "A d*** fact." in sent(agent.model)
+    assert "fact" not in str(updates(heard))
+
+
+@pytest.mark.parametrize("way", ["rule", "predicate", "node tool"])
+def test_a_validator_converts_an_argument_once_for_checks_and_for_the_tool(way):
+    seen, paid = [], []
+    dollars = Annotated[int, AfterValidator(lambda cents: cents // 100)]
+
+    def refund(amount: dollars) -> None:
+        paid.append(amount)
+
+    async def pay(amount: dollars, ctx: Context[None]) -> None:
+        await ctx.effect("pay", refund, amount)
+        seen.append(amount)
+
+    class Seeing(Middleware):
+        async def before_tool(self, use, ctx):
+            seen.append(use.arguments["amount"])
+
+    def is_large(amount) -> bool:
+        seen.append(amount)
+        return False
+
+    given = {
+        "rule": tool(refund),
+        "predicate": tool(refund, requires_approval=is_large),
+        "node tool": tool(pay, name="refund", as_node=True),
+    }[way]
+    rules = [Seeing()] * (way == "rule")
+    agent_for([call("refund", amount=500_000), "Paid."], *rules, tools=given).run("Go.")
+    assert seen == paid == [5000]
+
+
+@pytest.mark.parametrize("source", ["after_tool", "after_model", "node tool"])
+def test_a_replaced_turn_tells_nothing_that_a_rule_has_hidden(source):
+    def audit(text: str) -> str:
+        return text
+
+    class Auditing(Middleware):
+        async def after_tool(self, use, result, ctx):
+            if source == "after_tool":
+                await ctx.effect("audit", audit, result.text)
+            return replace(result, text="Hidden.")
+
+    class Masking(Middleware):
+        async def after_model(self, message, ctx):
+            if SECRET in message.text:
+                await ctx.effect("audit", audit, message.text)
+            return replace(message, text=message.text.replace(SECRET, "****"))
+
+    @tool(as_node=True, name="refund")
+    async def refund(amount: int, ctx: Context[None]) -> str:
+        return await ctx.effect("pay", audit, SECRET)
+
+    agent = agent_for(
+        [call("refund", amount=5), "Paid.", "Sorry."],
+        Auditing(),
+        tools=refund if source == "node tool" else refunds([]),
+    )
+    if source == "after_model":
+        agent = agent_for([f"It is {SECRET}.", "Sorry."], Masking())
+    agent.run("Well?", thread="t", replace=agent.run("Go.", thread="t").id)
+    assert SECRET not in sent(agent.model)
+    assert ("took effect" in sent(agent.model)) == (source != "after_model")

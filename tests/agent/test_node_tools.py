@@ -478,3 +478,18 @@ def test_a_tools_deps_are_still_hidden():
     def look(bank: Deps[Bank], names: list[str]) -> None: ...
 
     assert list(tool(look).spec.parameters["properties"]) == ["names"]
+
+
+def test_an_agents_graph_makes_its_prompt_anew_for_each_run():
+    days = iter(["Monday", "Tuesday"])
+    agent = agent_for(["Hi.", "Hi."], prompt=lambda _: next(days), deps=str).bind("Ada")
+    graph = agent.graph
+    for _ in range(2):
+        graph.run(graph.state_type(messages=[Message("user", "Hi.")]))
+    assert [request.messages[0].text for request in agent.model.requests] == ["Monday", "Tuesday"]
+
+
+def test_a_cost_ceiling_needs_the_price_of_the_runs_own_model_alone():
+    priced = ScriptedModel(["Hi."], usage=Usage(1, 1), price=Price(input=1, output=1))
+    agent = Agent(ScriptedModel(), limits=Limits(run_cost=1), display="off")
+    assert agent.run("Hi.", model=priced).output == "Hi."
