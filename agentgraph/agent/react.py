@@ -1,5 +1,6 @@
 """`ReActAgent`'s own `think` and `finalize`, and what they say to the model."""
 
+from contextlib import suppress
 from typing import Literal
 
 from agentgraph.agent.deps import AgentDeps, with_prompt
@@ -127,8 +128,10 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
 
     # Only middleware can give a text in the place of a required call.
     if not action.tool_calls and action.text.strip():
-        state.answer = action.text
-        ctx.emit(Update("answer", action.text, key="answer", agent=ctx.deps.name))
+        with suppress(ValueError):  # then `finalize` asks for an answer in the format
+            ctx.deps.output.parse(action.text)
+            state.answer = action.text
+            ctx.emit(Update("answer", action.text, key="answer", agent=ctx.deps.name))
     finals = [call for call in action.tool_calls if call.name == FINAL_ANSWER.name]
     if len(finals) == len(action.tool_calls):
         return "finalAnswer"

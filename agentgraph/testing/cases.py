@@ -276,6 +276,7 @@ class _RealRunner:
                 twin = unattended(
                     subject if subject.conversation.user is None else anew(subject), self.store
                 )
+                twin.reset()  # or a case would begin with whichever agent was last handed to
                 twin.messages = [*subject.conversation.opening, *case.messages]
                 query = twin.job(case.query, deps=deps, tags=tags)
                 live, wrap = await executor.call(query.setup.live_deps), query.setup.wrap

@@ -42,6 +42,7 @@ _OF_A_MESSAGE = ("role", "text", "is_error", "images", "documents")
 _BOOKKEEPING = {
     *("results", "approved", "edited", "remarks", "trusted", "window", "earlier_usage", "live"),
     *("thread", "heard", "replaced_calls", "front_end", "origin", "owner", "functions"),
+    "is_screened",
 }
 
 

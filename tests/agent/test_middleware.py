@@ -666,3 +666,13 @@ def test_a_replaced_turn_tells_nothing_that_a_rule_has_hidden(source):
     agent.run("Well?", thread="t", replace=agent.run("Go.", thread="t").id)
     assert SECRET not in sent(agent.model)
     assert ("took effect" in sent(agent.model)) == (source != "after_model")
+
+
+def test_react_takes_no_text_of_a_rule_as_an_answer_that_needs_a_format():
+    class Stopping(Middleware):
+        async def after_model(self, message, ctx):
+            return Message("assistant", "Not that.") if message.tool_calls else message
+
+    script = ["Plan.", call("refund", amount=5), '{"value": 0}']
+    agent = agent_for(script, Stopping(), cls=ReActAgent, tools=refunds([]), response_format=int)
+    assert agent.run("Go.").output == 0

@@ -186,3 +186,11 @@ def test_trials_show_which_cases_pass_every_time():
     report = run_cases(agent, [Case("a", "yes"), Case("b", "yes")], trials=2, concurrency=1)
     assert (report.pass_rate, report.always_pass_rate) == (0.75, 0.5)
     assert [result.trial for result in report.results] == [0, 1, 0, 1]
+
+
+def test_a_case_begins_with_the_lead_whoever_had_the_agents_own_conversation():
+    billing = Agent(ScriptedModel(lambda _: "Billing."), name="billing")
+    model = ScriptedModel([call("transfer_to_billing"), "Lead."])
+    agent = Agent(model, handoffs=[billing], display="off")
+    agent.run("My bill.")
+    assert run_cases(agent, [Case("Hi.", "Lead.")]).pass_rate == 1
