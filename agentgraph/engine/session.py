@@ -185,9 +185,10 @@ class Session:
             if not self.durable:
                 writer.store()
             elif self.has_branches:
-                await self._store_in_turn()
+                await self._store_in_order()
             elif sync or writer.lines:
-                await self.executor.wait_for_store(writer.store)
+                writer.mark()
+                await self.executor.wait_for_store(writer.store_marked)
             if self.executor.listeners:
                 self._publish()
         except Exception as error:
@@ -211,12 +212,13 @@ class Session:
         else:
             await self.flush()
 
-    async def _store_in_turn(self) -> None:
+    async def _store_in_order(self) -> None:
         """Store, and return after all who called earlier, so that branches go on in the journal's order."""
         earlier, mine = self._last_flush, get_running_loop().create_future()
         self._last_flush = mine
         try:
-            await self.executor.wait_for_store(self.writer.store)
+            self.writer.mark()
+            await self.executor.wait_for_store(self.writer.store_marked)
             if earlier and not earlier.done():
                 await shield(earlier)
         finally:

@@ -29,8 +29,8 @@ from agentgraph.stores.base import Backend, Labels, Position
 from agentgraph.stores.loading import load_record
 from agentgraph.stores.search import searchable
 
-# A run is committed about ten times a second: by its owner if that comes by in time, and else for it.
-_OWNERS_TURN_SECONDS, _TIMERS_TURN_SECONDS, _TICK_SECONDS = 0.08, 0.09, 0.02
+# A run is committed about ten times a second: by its owner, or by the timer if the owner is held up.
+_OWNER_DELAY_SECONDS, _TIMER_DELAY_SECONDS, _TICK_SECONDS = 0.08, 0.09, 0.02
 _IDLE_SECONDS = 0.5
 
 
@@ -48,39 +48,45 @@ class Writer:
         self.lines: list[bytes] = []
         self.stored = len(record.events)
         self.stored_at = time.monotonic()
-        self.sync_wanted = self._synced = 0
+        self.sync_wanted = self._synced = 0  # how many events are to survive a power cut, and do
         self.cancel_requested = self.may_have_mail = False  # as of the last commit
         self.has_let_go = False
         self._requests = Writer.requests
-        self._deferred: tuple[int, Position] | None = None
+        self._marked: tuple[int, Position] | None = None  # a count of events, and the row for it
         self._lock = RLock()
 
     @property
     def is_due(self) -> bool:
         """Whether it is time for a commit, which also checks the claim and reads a cancel."""
-        is_late = time.monotonic() - self.stored_at >= _OWNERS_TURN_SECONDS
+        is_late = time.monotonic() - self.stored_at >= _OWNER_DELAY_SECONDS
         return is_late or self._requests != Writer.requests
 
     def store(self) -> None:
-        """Store `lines`, and where the run stands. The first `sync_wanted` survive a power cut."""
+        """Store `lines`, and where the run stands. No other thread may be changing that meanwhile."""
         with self._lock:
-            position = position_of(self.record, self.scheduled, self.stored)
-            self._append(self.lines[:], position, self.sync_wanted > self._synced)
+            self._append(self.lines[:], position_of(self.record, self.scheduled, self.stored))
+
+    def mark(self) -> None:
+        """Note how far the run has come. Call it in the thread that adds the run's events."""
+        self._marked = (
+            len(self.record.events),
+            position_of(self.record, self.scheduled, self.stored),
+        )
+
+    def store_marked(self) -> None:
+        """Store the run as it was at the last `mark`. Any thread may, while the owner adds to it."""
+        with self._lock:
+            if (marked := self._marked) and marked[0] >= self.stored:
+                self._append(self.lines[: marked[0] - self.stored], marked[1])
 
     def defer(self) -> None:
-        """Leave `lines` to the next `store`. If that is long in coming, another thread stores them."""
-        position = position_of(self.record, self.scheduled, self.stored)
-        self._deferred = len(self.record.events), position
+        """Leave `lines` to the next commit. If that is long in coming, another thread stores them."""
+        self.mark()
         if self not in _timer.writers:
             _timer.watch(self)
 
-    def store_deferred(self) -> None:
-        """Store the run as it was at the last `defer`, since its owner may be adding to it."""
-        with self._lock, suppress(AgentGraphError):  # the owner's next commit will meet it
-            if (deferred := self._deferred) and deferred[0] > self.stored:
-                self._append(self.lines[: deferred[0] - self.stored], deferred[1], sync=False)
-
-    def _append(self, lines: list[bytes], position: Position, sync: bool) -> None:
+    def _append(self, lines: list[bytes], position: Position) -> None:
+        sync = self.sync_wanted > self._synced
         if not (lines or sync):
             return
         seq, count, requests = self.stored, len(lines), Writer.requests
@@ -136,11 +142,12 @@ class _Timer:
                 elif time.monotonic() - needed_at > _IDLE_SECONDS:
                     self._thread = None
                     return
-                since = time.monotonic() - _TIMERS_TURN_SECONDS
+                since = time.monotonic() - _TIMER_DELAY_SECONDS
                 late = [writer for writer in list(self.writers) if writer.stored_at <= since]
                 self.writers.difference_update(late)
             while late:
-                late.pop().store_deferred()
+                with suppress(AgentGraphError):  # the owner's next commit will meet it
+                    late.pop().store_marked()
 
 
 _timer = _Timer()

@@ -2,14 +2,16 @@
 
 import asyncio
 import time
+from threading import Event
 
 import pytest
 from pydantic_core import to_jsonable_python
 
-from agentgraph import END, Agent, Graph, open_store, tool
+from agentgraph import END, Agent, ConflictError, Graph, open_store, tool
 from agentgraph.agent.threads import STEER, Steering
 from agentgraph.journal.events import EventReceived, encode
 from agentgraph.models import Message
+from agentgraph.stores import writing
 from agentgraph.testing import ScriptedModel, call
 from tests.kit import Box, only
 from tests.servers import eventually
@@ -105,3 +107,44 @@ def test_steering_from_another_process_is_read_before_the_next_think(store):
     Agent(model, tools=look, name="a", store=store, display="off").run("Look.", thread="t")
 
     assert model.requests[1].messages[-1].text == "And be brief."
+
+
+def test_the_row_fits_the_lines_though_a_branch_moves_during_a_commit(store, monkeypatch):
+    position_of, is_committing, has_looked = writing.position_of, Event(), Event()
+
+    def held_up(*arguments):
+        position = position_of(*arguments)
+        if position.in_flight == "pay":
+            is_committing.set()
+            time.sleep(0.1)
+        return position
+
+    def pay():
+        has_looked.wait(20)
+
+    def ship():
+        in_flight = store.find("last").in_flight
+        has_looked.set()
+        return in_flight
+
+    async def both(state, ctx):
+        async def later():
+            await asyncio.to_thread(is_committing.wait, 20)
+            state.value = await ctx.effect("ship", ship)
+
+        await ctx.gather(ctx.effect("pay", pay), later())
+
+    monkeypatch.setattr(writing, "position_of", held_up)
+
+    assert asyncio.run(only(both).arun(Box(), store=store)).state.value == "pay, ship"
+
+
+def test_a_run_that_died_before_its_first_commit_is_not_called_queued(store, monkeypatch):
+    graph = only(lambda state: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(store.backend, "append", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            graph.run(Box(), store=store)
+
+    with pytest.raises(ConflictError, match=r"is crashed, not paused\. Use recover"):
+        graph.resume(store.find("last").id, {}, store=store)
