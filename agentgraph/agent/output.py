@@ -156,7 +156,7 @@ class AgentRun(Run[S_co], Generic[O_co, S_co]):
         """Whether there is an answer that is not just the `last` message, as `finalize` took it."""
         if answer is None or answer != last["text"]:
             return answer is not None
-        for step in reversed(self.recent.top.steps):
+        for step in self._steps_newest_first():
             if any(change["path"] == ["answer"] for change in step.patch):
                 return step.node.rpartition(".")[2] != "finalize"
         return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from os import PathLike
@@ -12,7 +12,7 @@ from agentgraph.errors import StoreError
 from agentgraph.journal.events import Parent, Status, Stored
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Record
-from agentgraph.journal.steps import Effect, Question, Step
+from agentgraph.journal.steps import Effect, Question, Step, known
 from agentgraph.journal.usage import Usage
 from agentgraph.state.codec import Codec
 
@@ -98,6 +98,13 @@ class Run(Generic[S_co]):
     def steps(self) -> list[Step]:
         """The finished steps."""
         return list(self.record.top.steps)
+
+    def _steps_newest_first(self) -> Iterator[Step]:
+        """The finished steps. Those before the snapshot are loaded only if they are reached."""
+        steps = self.recent.top.steps
+        at_hand = list(reversed(known(steps)))
+        yield from at_hand
+        yield from reversed(self.record.top.steps[: len(steps) - len(at_hand)])
 
     @property
     def path(self) -> list[str]:

@@ -30,16 +30,17 @@ from agentgraph.engine.session import Session
 from agentgraph.errors import AnswerError, ConflictError, DriftError, GraphError
 from agentgraph.graph.checks import behind
 from agentgraph.graph.plan import Plan
-from agentgraph.journal.events import Parent, QuestionAnswered, RunResumed, RunStarted, Turn
+from agentgraph.journal.events import Parent, QuestionAnswered, RunStarted, Turn
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Record
 from agentgraph.journal.steps import Step
 from agentgraph.state.commit import drafts_for
 from agentgraph.state.patch import Patch, diff, whole
 from agentgraph.state.state import S
+from agentgraph.stores.base import Query
 from agentgraph.stores.last_turns import finished_turn
 from agentgraph.stores.live_status import watch
-from agentgraph.stores.loading import load_recent, load_record
+from agentgraph.stores.loading import check_still_stored, load_recent, load_record
 from agentgraph.support.functions import Function
 from agentgraph.support.text import checked_name
 
@@ -162,6 +163,8 @@ async def _record_of(job: Job, session: Session, run: RunRef) -> Record:
     """A run's record, which is read from the store unless the caller's `Run` is sure to match it."""
     at_hand = run.recent if isinstance(run, Run) and run.store is job.store else None
     if at_hand and at_hand.status == "done" and not at_hand.previews:
+        if at_hand.start.key:
+            await session.use_store(partial(check_still_stored, session.backend, at_hand))
         return at_hand
     return await session.load(await _find(job, session, run))
 
@@ -206,9 +209,11 @@ def resume(
 
     async def opening(job: Job, session: Session) -> Any:
         events, late = await claim_to_answer(session, answers, by)
+        asked = session.record.questions
 
         def refusal(record: Record) -> ConflictError | None:
-            questions = (record.questions[event.id] for event in events)
+            # If the run was woken again since, its snapshot may have left these questions behind.
+            questions = (record.questions.get(event.id, asked[event.id]) for event in events)
             return late or next((withdrawn(q) for q in questions if q.lost_race), None)
 
         job.refusal = refusal
@@ -233,7 +238,8 @@ async def claim_to_answer(
                 raise withdrawn(question)
         status: str = record.status
         if status == "running":
-            status = "queued" if type(record.events[-1]) in (RunStarted, RunResumed) else "crashed"
+            (info,) = await session.use_store(partial(session.backend.runs, Query(id=record.id)))
+            status = replace(info, owned=False).standing  # as it was before this claim
         advice = {
             "done": "",
             "waiting": " Use send or wait.",

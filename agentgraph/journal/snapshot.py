@@ -31,7 +31,7 @@ from agentgraph.state.details import Details
 from agentgraph.state.patch import whole
 
 # Raise it whenever `Carried` or its meaning changes. Older snapshots are then made anew.
-_VERSION = 1
+_VERSION = 2
 _Places = list[tuple[tuple[str, ...], int]]
 
 
@@ -44,6 +44,7 @@ class Carried:
     inheritance: Inheritance
     details: Details
     shape: Shape | None  # if it has changed since the start
+    shape_from: str | None  # that of the first event, which a snapshot stores with its shape
     renamed: dict[str, str]
     steps: int
     counted_from: int
@@ -86,6 +87,7 @@ def snapshot_of(record: Record, lines: Sequence[bytes]) -> bytes:
         inheritance=record.inheritance(),
         details=top.details,
         shape=None if top.shape is record.start.shape else top.shape,
+        shape_from=record.start.shape_from,
         renamed=top.renamed,
         steps=len(top.steps),
         counted_from=top.counted_from,
@@ -137,6 +139,7 @@ def restore(snapshot: bytes, step_line: bytes) -> Record:
     carried, (start, step, *others) = _adapter().validate_json(head), map(decode, lines)
     assert isinstance(start, RunStarted) and isinstance(step, StepFinished) and step.target
 
+    start.shape_from = carried.shape_from
     record = Record(start, carried.inheritance)
     record.skipped, record.is_in_line = step.seq + 1, False
     record.events = Sparse.of(record.skipped, {e.seq: e for e in (start, step, *others)})

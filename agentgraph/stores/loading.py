@@ -110,6 +110,17 @@ def load_skipped(backend: Backend, recent: Record) -> Record:
     return record
 
 
+def check_still_stored(backend: Backend, record: Record) -> None:
+    """Raise if a run with a key was deleted, even if a new run has that key, and so its id."""
+    with damage_in(f"Run {record.id} in {backend.name}"):
+        (first,) = parse_lines(backend.read(record.id, 0, 1))
+    if first.get("nonce") != record.start.nonce:
+        raise StoreError(
+            f"Run {record.id} was deleted from {backend.name}, and its key now names another run. "
+            "To go on from that one, give the key in place of the old Run."
+        )
+
+
 def refreshed(backend: Backend, record: Record) -> Record:
     """Apply the events that were stored since a whole `record` was read, and give the run's record."""
     run_id, events = record.id, record.events

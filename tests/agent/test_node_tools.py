@@ -303,6 +303,25 @@ def test_a_nodes_answer_is_the_output(place):
     assert [agent.run("Go.").output, agent.run("More.").output, called(agent)] == ["the patch"] * 3
 
 
+def test_an_answer_from_before_the_last_snapshot_is_still_the_output():
+    def polish(state: AgentState) -> Literal["again", "done"]:
+        state.workspace["rounds"] = state.workspace.get("rounds", 0) + 1
+        return "again" if state.workspace["rounds"] < 40 else "done"
+
+    async def sign_off(state: AgentState, ctx: Context) -> None:
+        await ctx.ask("fine", "Fine?", answer=bool)
+
+    table = Agent("auto").graph.table
+    table[general.finalize], table[polish] = polish, {"again": polish, "done": sign_off}
+    table[sign_off] = END
+    agent = agent_for(["Hello."], results, table=table)
+    run = agent.run("Go.")
+    run = agent.resume(run, {run.questions[0].id: True})
+
+    assert run.recent.skipped
+    assert run.output == "Hello."
+
+
 def priced(script, tokens):
     return ScriptedModel(script, usage=Usage(tokens, 0), price=Price(1, 1))
 

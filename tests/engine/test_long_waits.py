@@ -186,6 +186,52 @@ def test_but_not_once_the_run_is_deleted_whatever_has_its_key_since(store):
         _ = run.steps
 
 
+def test_a_run_can_follow_one_that_follows_another_and_has_a_snapshot(store):
+    first = graph.send(graph.run(Box(), store=store), "number", 0)
+    second = graph.run(first.state, after=first)
+    for _ in range(TURNS):
+        second = graph.send(second, "number", 1)
+    second = graph.send(second, "number", 0)
+    assert second.recent.skipped
+
+    third = graph.run(second.state, after=second)
+
+    assert graph.send(third, "number", 2).state.count == TURNS + 2
+    assert store.load(third.id).events[0].shape == graph.shape
+
+
+def test_a_run_cannot_follow_a_deleted_one_whose_key_another_has(store):
+    old = graph.send(graph.run(Box(count=1), key="sum", store=store), "number", 0)
+    store.delete("sum")
+    graph.send(graph.run(Box(count=2), key="sum", store=store), "number", 0)
+
+    with pytest.raises(StoreError, match="was deleted"):
+        graph.run(old.state, after=old)
+
+
+def test_an_answer_is_not_missed_by_a_wake_in_the_same_call(store):
+    async def ask(box, ctx):
+        await ctx.ask("go", "Go?", answer=bool)
+
+    def count(box) -> Literal["again", "done"]:
+        box.count += 1
+        return "again" if box.count < loading.FEWEST_EVENTS else "done"
+
+    async def wait(box, ctx):
+        box.value = await ctx.receive("late", str)
+
+    def send_too_late(event):
+        if event.kind == "run_stopped" and event.status == "waiting":
+            store.send(event.run_id, "late", "here")
+
+    asking = Graph(Box, {ask: count, count: {"again": count, "done": wait}, wait: END})
+    run = asking.run(Box(), store=store)
+    run = asking.resume(run, {run.questions[0].id: True}, on_event=send_too_late)
+
+    assert (run.status, run.state.value) == ("done", "here")
+    assert run.recent.skipped
+
+
 def test_a_run_that_is_being_streamed_has_all_its_steps_so_far():
     seen, store = [], open_store()
     run = begin(store)
