@@ -112,16 +112,14 @@ class Store:
             parent = self.info(parent).id
         return self.backend.runs(
             Query(
-                statuses,
-                graph,
-                parent,
-                "",
-                limit,
-                offset,
-                None,
-                checked_tags(tags or {}),
-                thread,
-                search_words(search),
+                statuses=statuses,
+                graph=graph,
+                parent=parent,
+                limit=limit,
+                offset=offset,
+                tags=checked_tags(tags or {}),
+                thread=thread,
+                search=search_words(search),
             )
         )
 

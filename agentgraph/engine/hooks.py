@@ -25,7 +25,7 @@ class Hooks:
 
     now: Callable[[], float] = staticmethod(time.time)
     is_backtest = False
-    """Whether effects are only made believe, so that the run must never go on under other hooks."""
+    """Whether effects are only simulated, so that the run must never go on under other hooks."""
     counts_every_step = False  # for `max_steps`, and not only those since the last wait ended
 
     async def sleep(self, seconds: float, wait: Callable[[float], Awaitable[Any]]) -> None:

@@ -93,7 +93,7 @@ def _stop_at(session: Session, waiting: list[str]) -> RunStopped:
 
 
 async def _leave_snapshot(session: Session) -> None:
-    """Spare the run's next owner its history. If that fails, it costs them only time."""
+    """Save a snapshot if one is due. A failure is ignored: the next owner then reads more events."""
 
     def save(seq: int) -> None:
         with suppress(AgentGraphError, ValueError, LookupError):

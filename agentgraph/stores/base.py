@@ -158,7 +158,7 @@ def lane_of(run: RunInfo) -> str:
 
 
 class Heads(NamedTuple):
-    """The oldest free run in each of the lanes past `after`, or `per_caller` in each one's first."""
+    """Asks for the oldest free run of each lane past `after`. `per_caller` takes one lane a caller."""
 
     after: str
     per_caller: bool
@@ -281,7 +281,7 @@ class Backend(Protocol):
         """
 
     def last_tick(self, schedule: str, now: float) -> float:
-        """When a schedule last ticked, or else was first asked about, which may be `now`."""
+        """When a schedule last ticked. A schedule that is new to the store counts from `now`."""
 
     def claim(self, run_id: str, for_workers: bool = False) -> int:
         """Become the owner and give the token. `ConflictError` while another owner is alive.

@@ -19,21 +19,10 @@ def with_family(
     """Delete the runs that `find` gives and all that build on them, at once, and give them."""
     doomed = _family(backend, find())
     while doomed:
-        if only_ended and (unfinished := [run for run in doomed if run.status not in ENDED]):
-            run, others = unfinished[0], len(unfinished) - 1
-            raise ConflictError(
-                f"Run {run.id} is {run.standing}{f', and {others} more are unfinished' * bool(others)}, "
-                "so nothing was erased. Cancel what is unfinished, or let it end, then erase again."
-            )
-        for run in doomed if only_ended else ():
-            if name := _call_in_doubt(backend, run):
-                raise ConflictError(
-                    f"Run {run.id} is unfinished, since {name} may or may not have taken place, so "
-                    "nothing was erased. Find out, delete that run with "
-                    f"`agentgraph delete {run.id} --cascade` or `store.delete(id, cascade=True)`, "
-                    "then erase again."
-                )
-        unchanged = nextafter(max(run.updated for run in doomed), inf) if only_ended else None
+        unchanged = None
+        if only_ended:
+            _refuse_unfinished(backend, doomed)
+            unchanged = nextafter(max(run.updated for run in doomed), inf)
         try:
             backend.delete(*(run.id for run in doomed), updated_before=unchanged)
             break
@@ -43,6 +32,25 @@ def with_family(
                 raise  # or else a turn or a fork came meanwhile
     forget_turns(backend)
     return doomed
+
+
+def _refuse_unfinished(backend: Backend, runs: Sequence[RunInfo]) -> None:
+    """Raise if one of these runs has not ended, or has an effect in doubt."""
+    if unfinished := [run for run in runs if run.status not in ENDED]:
+        run, others = unfinished[0], len(unfinished) - 1
+        more = f", and {others} more are unfinished" if others else ""
+        raise ConflictError(
+            f"Run {run.id} is {run.standing}{more}, so nothing was erased. "
+            "Cancel what is unfinished, or let it end, then erase again."
+        )
+    for run in runs:
+        if name := _call_in_doubt(backend, run):
+            raise ConflictError(
+                f"Run {run.id} is unfinished, since {name} may or may not have taken place, so "
+                "nothing was erased. Find out, delete that run with "
+                f"`agentgraph delete {run.id} --cascade` or `store.delete(id, cascade=True)`, "
+                "then erase again."
+            )
 
 
 def _family(backend: Backend, runs: Sequence[RunInfo]) -> list[RunInfo]:

@@ -1,4 +1,4 @@
-"""The turn of each thread that this process has last queued or finished, for what comes next.
+"""A cache of the turn that this process last queued or finished in each thread.
 
 A run's first event never changes, nor does a run that is done. The store still says which turn is a
 thread's last and where it stands, so this only spares reading it and those that it builds on.
@@ -63,7 +63,7 @@ def kept_turn(backend: Backend, run_id: str) -> Record | None:
 
 
 def finished_turn(backend: Backend, run_id: str) -> Record | None:
-    """`kept_turn`, if that is done."""
+    """The record of a turn, if it is kept and is done."""
     record = kept_turn(backend, run_id)
     return record if record and record.status == "done" else None
 

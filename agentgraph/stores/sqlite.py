@@ -79,9 +79,8 @@ class SqliteBackend:
         self.name = str(self._path)
         locks = self._path.with_name(self._path.name + "-locks")
         self._writer = SharedConnection(self._path, locks)
-        self._reader = SharedConnection(
-            self._path, locks
-        )  # so that a read never waits for an fsync
+        # A second connection, so that a read never waits for an fsync.
+        self._reader = SharedConnection(self._path, locks)
         self._owners = Owners(locks)
         self._wiper = Wiper(self._path, locks, self._writer)
         self._claims: dict[str, int] = {}
@@ -722,15 +721,15 @@ class Wiper:
         self._path = path
         self._writer = writer
         self._mark = locks / "wipe-is-owed"
-        self._turn = partial(FileLock, locks / "wipe.lock", mode=0o600)
+        self._lock_file = partial(FileLock, locks / "wipe.lock", mode=0o600)
         self._timer: threading.Timer | None = None
         if self._mark.exists():
-            self._put_off()
+            self._wipe_later()
 
     @contextmanager
     def erasing(self, wait: bool) -> Iterator[None]:
         """See `Backend.erasing`."""
-        with self._turn():
+        with self._lock_file():
             was_owed = self._mark.exists()
             self._mark.touch(mode=0o600)
             try:
@@ -749,7 +748,7 @@ class Wiper:
                         "The wipe is tried again while the store is open."
                     ) from None
             finally:
-                self._put_off()
+                self._wipe_later()
 
     def _wipe(self) -> None:
         self._writer.rewrite()
@@ -758,7 +757,7 @@ class Wiper:
     def _megabytes(self) -> float:
         return self._path.stat().st_size / 2**20
 
-    def _put_off(self) -> None:
+    def _wipe_later(self) -> None:
         """Wipe after a second for each megabyte, so that wiping takes a small share of the time."""
         if self._timer is None and self._mark.exists():
             self._timer = threading.Timer(max(self._megabytes(), 1), self._wipe_if_owed)
@@ -766,7 +765,7 @@ class Wiper:
             self._timer.start()
 
     def _wipe_if_owed(self) -> None:
-        with suppress(OSError), self._turn():  # the store may have been removed
+        with suppress(OSError), self._lock_file():  # the store may have been removed
             if self._writer.is_closed:
                 return
             try:
@@ -775,7 +774,7 @@ class Wiper:
             except StoreError as error:
                 logging.getLogger("agentgraph").warning("Deleted runs are not yet wiped: %s", error)
             self._timer = None
-            self._put_off()
+            self._wipe_later()
 
     def close(self) -> None:
         """Leave any wipe that is owed to the next store."""
