@@ -73,7 +73,7 @@ class Metrics:
                 self._stops.add(
                     1, about | ({"error.type": event.error.name} if event.error else {})
                 )
-            case ev.EffectFinished() | ev.EffectFailed() if event.usage:
+            case ev.EffectFinished() | ev.EffectFailed() | ev.TokensUsed() if event.usage:
                 self._count(event.usage, event.charge or Charge(), self._about(event))
             case ev.RunResumed():
                 # These two are the last that a client stores when it hands a run to workers.
