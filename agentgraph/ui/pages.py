@@ -4,7 +4,7 @@ import re
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -20,7 +20,7 @@ from agentgraph.stores.loading import load_record, read_events, refreshed
 from agentgraph.stores.search import search_words, searchable
 from agentgraph.targets.actions import arguments_schema, recovery_of, repeats_of
 from agentgraph.ui.actions import Actor
-from agentgraph.view.conversation import is_approval
+from agentgraph.view.conversation import is_approval, refusal_after
 from agentgraph.view.page import overdue_waits, run_document
 from agentgraph.view.status import (
     condition_of,
@@ -56,8 +56,16 @@ class Reader:
         self._turns = lru_cache(_MOST_KEPT)(lambda _: Turns(store.backend))
 
     def waiting(self) -> int:
-        """How many runs are paused, up to a hundred."""
-        return len(self._store.runs(status="paused", limit=_MOST_COUNTED))
+        """How many runs have a question that can still be answered, up to a hundred."""
+        paused = self._store.runs(status="paused", limit=2 * _MOST_COUNTED)  # some may have expired
+        return min(sum(map(self._is_asking, paused)), _MOST_COUNTED)
+
+    def _is_asking(self, info: RunInfo) -> bool:
+        if info.wakes_at is not None and info.wakes_at <= time.time():
+            with suppress(StoreError):
+                cards = self._cards(info, frozenset())
+                return any(card["state"] == "open" and not card["event"] for card in cards)
+        return True
 
     def runs(self, status: str, graph: str, search: str, thread: str, page: int) -> Json:
         """One page of the runs that match, newest first. `graph` is any part of a name."""
@@ -200,6 +208,8 @@ def _questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
         state, answered_at = question_state(record, question), question.answered_at
         own = refusals.get(("event", question.event) if question.event else ("answer", id), ())
         since = (text for at, text in troubles if answered_at and at >= answered_at)
+        stopped = refusal_after(record, question)
+        trouble = f"{stopped.name} did not run: {stopped.reason}" if stopped else next(since, None)
         yield {name: getattr(question, name) for name in _CARD} | {
             "state": state,
             "doubt": _doubt_card(question) if question.in_doubt is not None else None,
@@ -208,7 +218,7 @@ def _questions_json(record: Record, ids: Iterable[str]) -> Iterator[Json]:
             "answer": question.answer,
             "answered_by": question.answered_by,
             "refusals": [reason for seq, reason in own if seq >= question.seq],
-            "trouble": next(since, None) if question.answered else None,
+            "trouble": trouble,
             "arguments_schema": arguments_schema(record, question) if state == "open" else None,
         }
 

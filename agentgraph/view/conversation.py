@@ -221,6 +221,22 @@ def refusals_in(scope: Scope) -> dict[Step, list[Refusal]]:
     return refusals
 
 
+def refusal_after(record: Record, approval: Question) -> Refusal | None:
+    """Why a call did not run, if it was stopped although a person had approved it."""
+    if not is_approval(approval) or _decision(approval) == "denied":
+        return None
+    scope = record.scopes[approval.scope]
+    refusals = refusals_in(scope)
+    since = (
+        step for step in scope.steps if step.events > approval.seq or approval in step.questions
+    )
+    # A later round may use the call's id again.
+    calls = (
+        c for s in takewhile(lambda s: not begins_round(s), since) for c in refusals.get(s, ())
+    )
+    return next((call for call in calls if call.id == approval.about["call_id"]), None)
+
+
 def _why_not(step: Step, key: str) -> str:
     for question in step.questions:
         if question.key == key and is_approval(question):

@@ -154,7 +154,7 @@ def test_a_card_says_for_whom_takes_edits_and_tells_of_a_tool_that_raised(page, 
     page.get_by_label("Search", exact=True).fill("ACME/")
     expect(page.locator(".chip")).to_have_text(["thread acme/ada", "tenant acme"])
     expect(page.locator(".subject")).to_have_text("My desk came damaged. I want a refund.")
-    page.get_by_text("Change the arguments").click()
+    click(page, "Change the arguments")
     page.get_by_label("order").fill("")
     click(page, "Approve as changed")
     expect(page.locator(".control", has_text="order").locator(".problem")).to_have_text(
@@ -453,3 +453,80 @@ def test_each_kind_of_doubt_has_its_own_words(page, url, store):
         expect(card.locator(".advice")).to_contain_text("raises RefusedError")
     expect(failed.locator(".advice")).to_contain_text("marked read_only or idempotent")
     expect(renewed.locator(".advice")).not_to_contain_text("idempotent")
+
+
+RULED = """
+from agentgraph import Agent, Middleware, RefusedError
+from agentgraph.testing import ScriptedModel, call
+from tests.view.agents import refund
+
+class Policy(Middleware):
+    async def before_tool(self, use, ctx):
+        if use.arguments["amount"] > 1000:
+            raise RefusedError("Refunds stop at 1,000.")
+
+def reply(request):
+    last = request.messages[-1]
+    return last.text if last.role == "tool" else call("refund", order=1, amount=900)
+
+agent = Agent(ScriptedModel(reply), tools=[refund], middleware=[Policy()], approver=None)
+"""
+
+
+def editing(page, url, store, amount):
+    Path("ruled.py").write_text(RULED)
+    run = load_target("ruled.py:agent").run("Refund", store=store)
+    page.goto(f"{url}#/inbox")
+    click(page, "Change the arguments")
+    page.get_by_label("amount").fill(amount)
+    return run
+
+
+def test_an_edit_stays_in_sight_until_it_is_approved_or_discarded(page, url, store):
+    run = editing(page, url, store, "3")
+    expect(page.locator(".card summary")).to_have_count(0)
+    click(page, "Discard the changes")
+    page.reload()
+    expect(page.get_by_role("button", name="Approve", exact=True)).to_be_visible()
+    click(page, "Change the arguments")
+    expect(page.get_by_label("amount")).to_have_value(re.compile("^900"))
+    page.get_by_label("amount").fill("4")
+    page.reload()
+    expect(page.get_by_label("amount")).to_have_value("4")
+    click(page, "Approve as changed")
+    expect(page.locator(".outcome")).to_have_text("Approved as changed. The run is done.")
+    assert store.load(run.id).state["answer"].endswith("Refunded 4.00.")
+
+
+def test_a_card_says_that_a_rule_refused_what_was_approved(page, url, store):
+    editing(page, url, store, "5000")
+    click(page, "Approve as changed")
+    expect(page.locator(".outcome")).to_have_text(
+        re.compile("but then refund did not run: .*Refunds stop at 1,000.* The run is done.")
+    )
+
+
+def test_recover_says_that_it_asks_before_a_repeat(page, url, store):
+    Path("late.py").write_text(
+        "from tests.view.test_standing import END, Count, Graph, pay\n"
+        "graph = Graph(Count, {pay: END})"
+    )
+    with pytest.raises(TimeoutError):
+        load_target("late.py:graph").run({}, store=store)
+    page.goto(f"{url}#/runs/{store.find('last').id}")
+    expect(page.locator(".card", has_text="Stopped")).to_contain_text("repeated, you are asked")
+    click(page, "Recover")
+    expect(page.get_by_role("button", name="It did not, so try again")).to_be_visible()
+
+
+def test_the_tab_counts_only_runs_that_can_still_be_answered(page, url, store):
+    def ask(*timeouts):
+        async def node(count: Count, ctx: Context[None]) -> None:
+            await ctx.gather(*(ctx.ask(f"{t}", "Pay?", answer=bool, timeout=t) for t in timeouts))
+
+        return only(node, Count).run(Count(), store=store)
+
+    *_, last = ask(600), ask(0.5), ask(0.5, 600)
+    eventually(lambda: store.info(last.id).is_due)
+    page.goto(f"{url}#/inbox")
+    expect(page.locator("nav.top .badge")).to_have_text("2")

@@ -36,23 +36,31 @@ function approvalControls(form, { about, arguments_schema: schema }, answer) {
   drafted(reason, partOf(form.draft, "Reason"));
   let editor = null;
   const decide = (approved, permanent = false) =>
-    answer(approved && edit?.open ? editor : null, (edited) => {
+    answer(approved ? editor : null, (edited) => {
       const decision = JSON.stringify({ approved, permanent, reason: reason.value });
       const isChanged = edited && pretty(parseJson(edited)) !== pretty(about.arguments);
       return isChanged ? `${decision.slice(0, -1)},"arguments":${edited}}` : decision;
     });
-  const build = () =>
-    (editor = form.control(schema, "Arguments", { value: about.arguments })).element;
-  const edit = schema && disclosure("Change the arguments", build, Boolean(form.draft.isEditing));
-  const label = () => (edit?.open ? "Approve as changed" : "Approve");
-  const approve = button(label(), () => decide(true), "primary");
-  edit?.addEventListener("toggle", () => {
-    fill(approve, label());
-    form.draft.isEditing = edit.open;
+  const approve = button("", () => decide(true), "primary");
+  const fields = h("div");
+  // The fields cannot be folded away: what would be approved is always in sight.
+  const showEditor = () => {
+    const isEditing = schema && form.draft.isEditing;
+    editor = isEditing ? form.control(schema, "Arguments", { value: about.arguments }) : null;
+    fill(fields, editor?.element);
+    fill(edit, editor ? "Discard the changes" : "Change the arguments");
+    fill(approve, editor ? "Approve as changed" : "Approve");
+  };
+  const edit = button("", () => {
+    form.draft.isEditing = !editor;
+    if (editor) dropPartOf(form.draft, "Arguments");
+    showEditor();
     edit.dispatchEvent(new Event("input", { bubbles: true }));
   });
+  showEditor();
   return [
-    edit,
+    schema && buttons(edit),
+    fields,
     buttons(
       approve,
       about?.requires_approval === "once" && button("Approve always", () => decide(true, true)),

@@ -52,6 +52,7 @@ const choiceText = (value) =>
   ((typeof value === "string" && value) || pretty(value));
 
 const partOf = (draft, name) => (draft[`.${name}`] ??= {});
+const dropPartOf = (draft, name) => delete draft[`.${name}`];
 
 /** `input`, with what its draft has or else `first`. */
 function drafted(input, draft, first = "") {

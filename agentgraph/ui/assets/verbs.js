@@ -25,7 +25,7 @@ function recoveryCard({ id, node, recovery, obstacle }) {
   const form = new Form(`recover ${id} ${limit}`);
   const note = limit
     ? `It has used up its ${counted(limit, "step")}, so it needs a higher limit to go on.`
-    : "The run goes on where it stopped, with today's code. An effect whose error stopped it runs again, and a finished one does not.";
+    : "The run goes on where it stopped, with today's code. A finished effect does not run again. Before an irreversible one that may have taken place is repeated, you are asked.";
   const control =
     limit && form.control({ type: "integer" }, "New limit of steps", { value: 2 * limit });
   const recover = async (json) =>
