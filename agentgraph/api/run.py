@@ -19,6 +19,7 @@ from agentgraph.state.codec import Codec
 if TYPE_CHECKING:
     from agentgraph.api.store import Store
     from agentgraph.view import Picture
+    from agentgraph.view.page import Finding
 
 S_co = TypeVar("S_co", covariant=True)
 
@@ -47,6 +48,7 @@ class Run(Generic[S_co]):
         self.is_new = is_new
         self._decoded: tuple[int, Any] = (0, None)
         self._whole: Record | None = None
+        self._finding: Finding | None = None  # if `explore` found it to be a counterexample
 
     @property
     def record(self) -> Record:
@@ -195,7 +197,13 @@ class Run(Generic[S_co]):
         """
         from agentgraph.view import draw_run
 
-        return draw_run(self.record, path, standings=self._standings(), backend=self.store.backend)
+        return draw_run(
+            self.record,
+            path,
+            standings=self._standings(),
+            backend=self.store.backend,
+            finding=self._finding,
+        )
 
     def _standings(self) -> dict[str, str]:
         with suppress(StoreError):  # a run stays readable once its store is closed
@@ -211,7 +219,7 @@ class Run(Generic[S_co]):
         from agentgraph.view.turns import saved_page
 
         return notebook_frame(
-            self.id, saved_page(self.record, self._standings(), self.store.backend)
+            self.id, saved_page(self.record, self._standings(), self.store.backend, self._finding)
         )
 
     if not TYPE_CHECKING:  # so that type checkers still find a misspelt name

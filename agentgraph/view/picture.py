@@ -1,7 +1,7 @@
 """`Picture`, the functions that draw one, and its Mermaid source."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -16,7 +16,6 @@ from agentgraph.view.diagram import (
     Arrow,
     Box,
     Diagram,
-    Fault,
     Group,
     Region,
     coverage_diagram,
@@ -26,7 +25,7 @@ from agentgraph.view.diagram import (
     traffic_diagram,
 )
 from agentgraph.view.diff import diff_diagram
-from agentgraph.view.page import Finding, run_page
+from agentgraph.view.page import Finding
 from agentgraph.view.status import NO_STANDINGS, Standings
 from agentgraph.view.turns import saved_page
 from agentgraph.view.wording import one_line
@@ -126,24 +125,21 @@ def draw_run(
     *,
     standings: Standings = NO_STANDINGS,
     backend: Backend | None = None,
+    finding: Finding | None = None,
 ) -> Picture:
     """A run's path on its graph. The edge numbered n leads into step n.
 
     `standings` has each `RunInfo.standing` by id, since a journal cannot tell that its run crashed.
     With the `backend` of its store, the page has the earlier turns of its conversation.
+    A counterexample's `finding` puts each fault at its node, and the verdict above.
     """
-    diagram = run_diagram(record, Region(record.top.shape).add(record, 0, standings), standings)
-    return _saved(Picture(diagram, partial(saved_page, record, standings, backend)), path)
-
-
-def draw_faults(
-    record: Record, faults: Sequence[Fault], verdict: str, path: Destination = None
-) -> Picture:
-    """A run's path, with each fault at its graph's node and the `verdict` above."""
-    diagram = fault_diagram(record, Region(record.top.shape).add(record), faults, verdict)
-    return _saved(
-        Picture(diagram, partial(run_page, record, finding=Finding(faults, verdict))), path
+    region = Region(record.top.shape).add(record, 0, standings)
+    diagram = (
+        fault_diagram(record, region, *finding)
+        if finding
+        else run_diagram(record, region, standings)
     )
+    return _saved(Picture(diagram, partial(saved_page, record, standings, backend, finding)), path)
 
 
 def draw_diff(

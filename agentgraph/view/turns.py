@@ -12,7 +12,7 @@ from agentgraph.journal.usage import dollars
 from agentgraph.stores.base import Backend, Query, RunInfo
 from agentgraph.stores.loading import load_in_order
 from agentgraph.view.conversation import Json, first_state, is_agent
-from agentgraph.view.page import run_page, talk_tracks
+from agentgraph.view.page import Finding, run_page, talk_tracks
 from agentgraph.view.status import Standings, condition_of, time_at_work
 from agentgraph.view.wording import duration
 
@@ -140,7 +140,9 @@ def _with_new_prompts(tracks: dict[int, Json], prompts: dict[str, str]) -> dict[
     return tracks | {0: tracks[0] | {"talk": talk}}
 
 
-def saved_page(record: Record, standings: Standings, backend: Backend | None) -> str:
+def saved_page(
+    record: Record, standings: Standings, backend: Backend | None, finding: Finding | None = None
+) -> str:
     """A run's page as one file, with the turns in its history and none that came after it."""
     turns: list[Json] = []
     if backend and is_agent(record.top.shape) and (record.start.turn or record.start.parent):
@@ -154,4 +156,4 @@ def saved_page(record: Record, standings: Standings, backend: Backend | None) ->
             shown.append(turn | {"subject": ""})
         if turn["id"] == record.id:
             break
-    return run_page(record, standings, shown)
+    return run_page(record, standings, shown, finding)

@@ -110,10 +110,11 @@ def test_a_payment_that_a_person_settled_was_tried_once(page):
     expect(page.locator("main")).not_to_contain_text(re.compile("tries|retried"))
 
 
-def test_a_counterexamples_page_has_its_fault_and_verdict(page):
+@pytest.mark.parametrize("of_its_run", [False, True])
+def test_a_counterexamples_page_has_its_fault_and_verdict(page, of_its_run):
     with pytest.raises(Counterexample) as raised:
         explore(**planted.timeout_taken_for_a_failure(True))
-    raised.value.draw(path := Path("found.html").resolve())
+    (raised.value.run if of_its_run else raised.value).draw(path := Path("found.html").resolve())
     page.goto(path.as_uri())
     expect(page.locator(".heading .badge").first).to_have_text("counterexample")
     expect(page.locator(".heading [data-tone=done]")).to_have_count(0)

@@ -17,7 +17,8 @@ from agentgraph import Failure, GraphError, StoreError
 from agentgraph.state.log import Log
 from agentgraph.support.functions import name_of
 from agentgraph.testing.exploring.trial import Trial
-from agentgraph.view.picture import Picture, draw_faults
+from agentgraph.view.page import Finding
+from agentgraph.view.picture import Picture
 from agentgraph.view.wording import counted, one_line
 
 _MOST_LINES = 24
@@ -38,10 +39,9 @@ class Counterexample(AssertionError):
         self.choices = trial.chooser.made
         self.run = trial.run
         self.error = trial.problem
-        self._marks = trial.world.faults
         self._arguments = arguments
-        self._verdict = _verdict(trial)
-        self.story = [*(one_line(line, 200) for line in trial.world.story), self._verdict]
+        self.run._finding = Finding(trial.world.faults, verdict := _verdict(trial))
+        self.story = [*(one_line(line, 200) for line in trial.world.story), verdict]
         lines = [f"  {number}. {line}" for number, line in enumerate(self.story, 1)]
         if len(lines) > _MOST_LINES:  # the faults and the end matter most
             half = _MOST_LINES // 2
@@ -58,7 +58,7 @@ class Counterexample(AssertionError):
 
     def draw(self, path: str | PathLike[str] | None = None) -> Picture:
         """The run's picture with the faults marked, saved if there is a `path`."""
-        return draw_faults(self.run.record, self._marks, self._verdict, path)
+        return self.run.draw(path)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a pytest file that fails until the bug is mended. It imports what `explore` was given."""
