@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from os import PathLike
@@ -205,10 +205,12 @@ class Run(Generic[S_co]):
             finding=self._finding,
         )
 
-    def _standings(self) -> dict[str, str]:
+    def _standings(self) -> Mapping[str, str]:
+        from agentgraph.view.status import standings_of
+
         with suppress(StoreError):  # a run stays readable once its store is closed
-            if self.status == "running":
-                return {self.id: self.store.info(self.id).standing}
+            if self.status == "running" or self.parent:
+                return standings_of(self.store.info(self.id), self.store.backend)
         return {}
 
     def _repr_svg_(self) -> str:

@@ -47,7 +47,7 @@ from agentgraph.support.text import file_stem, shorten, visible
 from agentgraph.targets.actions import run_to_change
 from agentgraph.targets.target import Origin, is_target, load_code
 from agentgraph.view import Picture, diff_text, draw_diff, draw_traffic, step_table
-from agentgraph.view.status import condition_of, listed_wait
+from agentgraph.view.status import condition_of, listed_wait, standings_of
 from agentgraph.view.text import error_json, why_it_failed
 from agentgraph.view.wording import counted
 
@@ -160,6 +160,7 @@ def show(
     """Show a run's steps and open questions."""
     with stored_run(location, run) as (store, info):
         loaded, origin = store.load(info.id), Origin.of(info)
+        standings = standings_of(info, store.backend)
     status = info.standing if loaded.status == info.status else loaded.status
     if as_json:
         steps = [_step_json(step) for step in loaded.record.top.visits]
@@ -167,7 +168,7 @@ def show(
         extra = {"target": origin and origin.code, "steps": steps, "traceback": traceback}
         print_json(run_json(loaded, status) | extra)
         return
-    say(step_table(loaded.record, {info.id: status}))
+    say(step_table(loaded.record, standings))
     if why := why_it_failed(loaded.record):
         say(f"\n{why}\n")
     if status == "crashed":

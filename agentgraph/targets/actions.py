@@ -35,7 +35,7 @@ from agentgraph.support.secrets import MASK
 from agentgraph.targets.target import NoCodeError, Origin, Target
 from agentgraph.view.actions import action_of_call
 from agentgraph.view.conversation import is_agent, is_approval, kind_of
-from agentgraph.view.status import question_state
+from agentgraph.view.status import FAILED, question_state
 
 if TYPE_CHECKING:
     from agentgraph.distributed import Client
@@ -346,7 +346,8 @@ def repeats_of(record: Record, at: int) -> Repeats:
         below = ((s, visit) for child in step.children for s in child.walk() for visit in s.visits)
         for scope, visit in ((top, step), *below):
             for effect in filter(attrgetter("is_binding"), visit.effects):
-                fate = "took place" if effect.status == "done" else "may have taken place"
+                unsure = FAILED if effect.risk == "failed" else "may have taken place"
+                fate = "took place" if effect.status == "done" else unsure
                 calls.append(f"{action_of_call(scope, effect)} {fate} in step {step.index}")
     return Repeats(first.index, first.node, calls)
 

@@ -29,6 +29,7 @@ from agentgraph.view.status import (
     race_lines,
     shown_status,
     shown_tags,
+    standings_of,
 )
 from agentgraph.view.turns import Turns
 
@@ -102,7 +103,7 @@ class Reader:
         """A run's page. Its `document` has only what is new since the browser had `seen` events."""
         info = self._store.find(id)
         with self._records.latest(info) as record:
-            standings = {info.id: info.standing}
+            standings = standings_of(info, self._store.backend)
             shown = shown_status(record, standings)
             recovery = recovery_of(record, shown)
             is_newer = (len(record.events), shown, overdue_waits(record)) != (seen, *standing)

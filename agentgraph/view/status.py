@@ -1,7 +1,7 @@
 """How a run, a step, a call or a question stands, in the words that every view uses."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
@@ -27,16 +27,21 @@ from agentgraph.journal.summary import (
     problem_of,
 )
 from agentgraph.journal.usage import dollars
-from agentgraph.stores.base import RunInfo
+from agentgraph.stores.base import Backend, Query, RunInfo
 from agentgraph.support.times import as_utc
 from agentgraph.view.wording import counted, duration, json_line, one_line, some
 
 ShownStatus = Status | Literal["crashed", "queued", "no answer", "lost the race"]
 """A stored status, or one that is worked out from it and says more."""
 Standings = Mapping[str, str]
-"""Each `RunInfo.standing` by its run's id. A journal cannot tell that its run has crashed."""
+"""Each `RunInfo.standing` by its run's id. A journal cannot tell that its run has crashed.
+
+Nor can a fork's tell what is in doubt in the run that it came from, which `standings_of` adds.
+"""
 NO_STANDINGS: Standings = MappingProxyType({})
 SETTLED = "settled by a person"
+FAILED = "failed, but may have taken place"
+_ORIGIN = "the origin of {}"
 
 
 class Condition(NamedTuple):
@@ -51,31 +56,62 @@ class Condition(NamedTuple):
 
     @property
     def badges(self) -> list[tuple[str, ShownStatus]]:
-        """Each badge's text and tone. A run that is done with something amiss is not green."""
-        tone = "paused" if self.status == "done" and self.warnings else self.status
+        """Each badge's text and tone. A run with something amiss has no healthy colour."""
+        tone = (
+            "paused" if self.warnings and self.status not in ("failed", "crashed") else self.status
+        )
         return [(self.status, tone), *((warning, "paused") for warning in self.warnings)]
 
 
+def standings_of(info: RunInfo, backend: Backend) -> Standings:
+    """How a run stands, with the calls in doubt in the runs that it was forked from."""
+    names, origin = list[str](), info
+    while origin.forked_from and (found := backend.runs(Query(ids=[origin.forked_from]))):
+        origin = found[0]
+        names += _doubts(origin, origin.standing)
+    return {info.id: info.standing, _ORIGIN.format(info.id): ", ".join(dict.fromkeys(names))}
+
+
+def _doubts(run: Record | RunInfo, status: str) -> list[str]:
+    in_doubt, in_flight = (
+        doubts_of(run) if isinstance(run, Record) else (run.in_doubt, run.in_flight)
+    )
+    return [names for names in (in_doubt, status != "running" and in_flight) if names]
+
+
+def _unsettled(record: Record, standings: Standings) -> Iterator[tuple[str, str]]:
+    """A warning and its words for a run's own calls that failed, and for the doubts that it inherits."""
+    if failed := {
+        e.name: None for e in record.suspects.all() if e.is_suspect and e.risk == "failed"
+    }:
+        yield "call failed", f"{', '.join(failed)} {FAILED}."
+    if record.top.shape.summary and (names := record.top.state.get("doubts")):
+        yield "earlier call in doubt", f"In an earlier turn, {may_have_run(', '.join(names))}"
+    if names := standings.get(_ORIGIN.format(record.id)):
+        yield "earlier call in doubt", f"In a run that it was forked from, {may_have_run(names)}"
+
+
 def condition_of(run: Record | RunInfo, standings: Standings = NO_STANDINGS) -> Condition:
-    """How a run stands, told alike from its journal and from its row in a list."""
+    """How a run stands, from its journal or its row in a list. A row lacks what is `_unsettled`."""
     status: ShownStatus
     if isinstance(run, Record):
         status, problem = shown_status(run, standings), problem_of(run)
-        in_doubt, in_flight = doubts_of(run)
     else:
         status, problem = run.standing, run.problem  # type: ignore[assignment]
-        in_doubt, in_flight = run.in_doubt, run.in_flight
     warnings, problems = [], [problem] if problem else []
-    if doubts := [names for names in (in_doubt, status != "running" and in_flight) if names]:
+    if doubts := _doubts(run, status):
         warnings.append("in doubt")
         problems.append(may_have_run(", ".join(dict.fromkeys(doubts))))
+    for warning, words in _unsettled(run, standings) if isinstance(run, Record) else ():
+        warnings.append(warning)
+        problems.append(words)
     if run.wakes_at is not None and run.wakes_at <= time.time():
         warnings.append("overdue")
     # The problem of a run that is done is in our own words, and a row has only those.
     if run.status == "done" and problem:
         status = "no answer" if problem.startswith("It reached ") else status
         warnings += ["event passed over"] * problem.startswith("It passed over ")
-    return Condition(status, tuple(warnings), tuple(dict.fromkeys(problems)))
+    return Condition(status, tuple(dict.fromkeys(warnings)), tuple(dict.fromkeys(problems)))
 
 
 def node_of(scope: Scope, step: Step) -> str:

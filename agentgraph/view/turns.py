@@ -92,7 +92,7 @@ class Turns:
 def _turn(record: Record, info: RunInfo, known: set[str]) -> _Turn:
     top, standings = record.top, {info.id: info.standing}
     condition, seconds, cost = (
-        condition_of(record, standings),
+        condition_of(info),
         time_at_work(record),
         record.bill.cost,
     )

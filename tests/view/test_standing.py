@@ -9,8 +9,10 @@ from typing import Literal
 import pytest
 
 from agentgraph import END, Agent, Context, Graph, Middleware, RefusedError, open_store, tool
+from agentgraph.targets.actions import repeats_of
 from agentgraph.testing import Counterexample, ScriptedModel, call, explore
 from agentgraph.view import draw_traffic, step_table
+from agentgraph.view.diagram import traffic_diagram
 from agentgraph.view.status import condition_of
 from tests.kit import answer, only
 from tests.testing import planted
@@ -213,3 +215,53 @@ def test_a_ruling_and_a_tool_that_runs_as_a_node_show_as_what_they_are(page):
     expect(refused.locator(".ruling")).to_contain_text("Policy refused refund")
     expect(ran.locator("header .badge")).to_have_text("in doubt")
     expect(ran).to_contain_text("charge in doubt")
+
+
+def assert_warned(page, run, warning, words):
+    visit(page, run)
+    expect(page.locator(".heading .badge")).to_have_text(["done", warning])
+    expect(page.locator(".heading [data-tone=done]")).to_have_count(0)
+    expect(page.locator(".problems")).to_have_text(words)
+    assert f" {warning} </b>" in run.draw().dot
+    assert re.search(f"done, {warning}, after .*{words}", command("show", run.id))
+
+
+def test_a_later_turn_tells_of_its_threads_doubt(page):
+    with open_store("runs.db") as store:
+        model = ScriptedModel([call("transfer", amount=5), "Sorry.", "Hello."])
+        agent = Agent(model, tools=[samples.transfer], display="off", store=store)
+        assert str(condition_of(agent.run("Pay", thread="t").record)) == "done, in doubt"
+        words = "In an earlier turn, transfer may or may not have taken place."
+        assert_warned(page, agent.run("Hi", thread="t"), "earlier call in doubt", words)
+
+
+def test_a_fork_of_a_fork_tells_of_the_first_runs_doubt(page):
+    def rest(count: Count) -> None: ...
+
+    graph = Graph(Count, {pay: {None: END, TimeoutError: rest}, rest: END})
+    with open_store("runs.db") as store:
+        fork = graph.fork(graph.fork(graph.run(Count(), store=store), at=1), at=0)
+        words = f"In a run that it was forked from, {DOUBT}"
+        assert_warned(page, fork, "earlier call in doubt", words)
+
+
+@pytest.mark.parametrize("error", [KeyError, RefusedError])
+def test_a_call_that_failed_is_a_warning_and_one_that_was_refused_is_none(page, error):
+    def wire() -> None:
+        raise error("receipt")
+
+    async def send(count: Count, ctx: Context[None]) -> None:
+        await ctx.effect("wire", wire)
+
+    with open_store("runs.db") as store:
+        run = Graph(Count, {send: {None: END, error: END}}).run(Count(), store=store)
+        if error is RefusedError:
+            assert str(condition_of(run.record)) == "done"
+        else:
+            assert_warned(page, run, "call failed", "wire failed, but may have taken place.")
+            assert "failed, but may have taken place" in repeats_of(run.record, 0).calls[0]
+
+
+def test_traffic_does_not_colour_a_wait_with_a_doubt_as_healthy():
+    diagram = traffic_diagram(shop.shape, [shop.run(Count()).record], {})
+    assert [(b.text, b.tone) for b in diagram.badges] == [("1 waiting, in doubt", "paused")]
