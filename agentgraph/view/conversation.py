@@ -20,6 +20,7 @@ _SPOKEN = ("role", "text", "reasoning", "is_error", "images", "documents")
 _APPROVALS = {"open": "awaits approval", "approved always": "approved"}
 _MOST_EFFECTS = 8
 _CUE = ("user", "assistant")
+_OF_REPLACED_TURNS = "[A part of this conversation was withdrawn here. "
 _OF_A_CALL = {"id", "name", "arguments"}
 _RULE_KEY = re.compile(r"[^/]+\.(before|after)_(model|tool)\((?:edited )?([^/]*)\)")
 _CHECKS = {("validate", "validate"), ("validate", "edited"), ("requires_approval", "check")}
@@ -267,7 +268,7 @@ class Conversation:
     """What was said in a run and in each of its children, as the entries that the viewer lists.
 
     An entry has a `message`, with `calls` if it made any; or it is a system `prompt`, a `heading`,
-    a `cue` that ReAct gives the model, a `ruling` of middleware, an `ending`, or the `child` that a
+    a `cue` that agentgraph gives the model, a `ruling` of middleware, an `ending`, or the `child` that a
     graph's step called. `step` is the index of its step, and `changed` that of the last step that
     added to it. `effect` is a place in the step's shown effects.
 
@@ -333,7 +334,10 @@ class Conversation:
                     heading="Older messages were trimmed, and are not here", earlier=True
                 )
             for message in state["messages"][: state["first"]]:
-                transcript.add(message, earlier=True)
+                if message["role"] == "user" and message["text"].startswith(_OF_REPLACED_TURNS):
+                    transcript.note(cue=message["text"], label="Note to the model", earlier=True)
+                else:
+                    transcript.add(message, earlier=True)
         for message in state["messages"][state["first"] :]:
             transcript.add(message, step=0)
         if state.get("thread") and state["first"] >= len(state["messages"]):
@@ -380,7 +384,7 @@ class Conversation:
                         message, step=index, speaker=member, effect=next(replies, None), **more
                     )
                 elif step.node in cued and (message["role"], after.get("role")) == _CUE:
-                    transcript.note(step=index, cue=message["text"])
+                    transcript.note(step=index, cue=message["text"], label="ReAct's prompt")
                 else:
                     transcript.add(message, step=index)
             for id, result in state.get("results", {}).items():

@@ -160,3 +160,33 @@ def test_search_goes_from_message_to_message_and_into_a_long_text(page):
         expect(page.locator(".found")).to_contain_text(words)
         expect(page.locator(".found mark")).to_be_in_viewport()
         search.press("Enter")
+
+
+def test_the_note_on_a_replaced_turn_is_not_the_users(page):
+    model = ScriptedModel([call("echo", text="x"), "Sent.", "Fine.", "Bye."])
+    agent = Agent(model, tools=[samples.echo], display="off")
+    again = agent.run("No", thread="t", replace=agent.run("Send", thread="t").id)
+    for run, said in (again, ["No"]), (agent.run("Bye", thread="t"), ["No", "Bye"]):
+        visit(page, run, "#view=conversation")
+        expect(page.locator(".said[data-role=user] .text")).to_have_text(said)
+        expect(page.locator(".cue")).to_contain_text("Note to the model [A part of this")
+
+
+def test_search_ignores_accents_and_finds_the_words_of_badges(page):
+    calls = [call("refund", order=1, amount=5), call("transfer", amount=5)]
+    tools = [agents.refund, samples.transfer]
+    agent = Agent(
+        ScriptedModel([*calls, "Sorry.", "Bye."]), tools=tools, display="off", approver=None
+    )
+    first = agent.run("I am Zoë Łoś, or Rene\u0301e [1+1]", thread="t")
+    first = agent.resume(first, {first.questions[0].id: False}, by="Bob")
+    for run in first, agent.run("Hi", thread="t"):
+        visit(page, run)
+        for view in "12":
+            page.locator("header.run").click(position={"x": 1, "y": 1})
+            page.keyboard.press(view)
+            for words in "zoe los", "RENÉE [1+", "denied by Bob", "in doubt":
+                page.get_by_label("Search steps").fill("zoey")
+                expect(page.get_by_role("status")).to_have_text("No match")
+                page.get_by_label("Search steps").fill(words)
+                expect(page.get_by_role("status")).to_have_text(re.compile("^1 of "))

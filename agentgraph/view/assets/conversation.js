@@ -166,7 +166,7 @@ class Conversation {
     if (entry.begins) return this.#turnHeading(entry);
     if (entry.child) return this.#child(entry, this.#entries.length <= 2 * MOST_SUBAGENTS_OPEN);
     if (entry.ruling) return rulingLine(link(entry.ruling));
-    if (entry.cue) return h("p.cue.facts", h("b", "ReAct's prompt "), entry.cue);
+    if (entry.cue) return h("p.cue.facts", h("b", `${label} `), entry.cue);
     if (entry.ending) return h("div.said", link(errorBlock(entry.ending)));
     if (entry.prompt) {
       const build = () => textBlock(entry.prompt);

@@ -4,9 +4,31 @@ const AROUND_A_MATCH = 40;
 const MOST_MARKS = 500;
 const passagesOfSteps = new WeakMap();
 
-/** Finds `text` as it is written, in any letter case. */
-const patternFor = (text) =>
-  text ? new RegExp(text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), "iu") : null;
+const ACCENTS = /[\u0300-\u036f]/gu;
+const STROKED = { ø: "o", ł: "l", đ: "d", ħ: "h", ı: "i", "’": "'" };
+const plainLetter = (letter) =>
+  STROKED[letter.toLowerCase()] ??
+  letter.toLowerCase().normalize("NFD").replace(ACCENTS, "").normalize();
+/** The Latin, Greek and Cyrillic letters, by what each is without its accents. */
+const SPELLINGS = Map.groupBy(
+  Array.from({ length: 0x2020 }, (_, code) => String.fromCodePoint(code)),
+  plainLetter,
+);
+
+/** Finds `text` in any letter case, with or without accents. */
+function patternFor(text) {
+  const escaped = (letter) => `\\u{${letter.codePointAt(0).toString(16)}}`;
+  const letters = [...text.normalize().replace(ACCENTS, "")].map((letter) => {
+    const spellings = SPELLINGS.get(plainLetter(letter)) ?? [letter];
+    return `[${spellings.map(escaped).join("")}]${ACCENTS.source}*`;
+  });
+  const { length } = letters;
+  return length ? Object.assign(new RegExp(letters.join(""), "iu"), { length }) : null;
+}
+
+const verdictText = (verdict, by) => (by ? `${verdict} by ${by}` : verdict);
+/** The word on an effect's badge. One that is plainly done has its time instead. */
+const badgeText = (effect) => effect && !effect.time && effect.status;
 
 /** The texts and numbers in a value, as one text. */
 function textOf(value) {
@@ -25,9 +47,11 @@ function textOf(value) {
 const entryText = ({ message, prompt, cue, ruling, ending, calls = [] }) => [
   [message?.text, message?.reasoning, prompt, cue, ruling, ending],
   calls.map((call) => [callText(call), call.rulings, call.edited, call.result?.text]),
+  calls.map((call) => [verdictText(call.approval, call.by), call.status, badgeText(call.effect)]),
 ];
 
-const turnText = ({ tracks = {} }) => Object.values(tracks).map(({ talk }) => talk.map(entryText));
+const turnText = ({ tracks = {} }) =>
+  Object.keys(tracks).map((scope) => talkOf({ tracks }, scope).map(entryText));
 
 const failureText = ({ text, frames = [], members = [], cause }) => [
   text,
@@ -59,7 +83,9 @@ function passagesOf(run, { step, track, index, parent }, turns) {
   }
   const errors = [step.error, ...(step.failures ?? [])].filter(Boolean);
   passages.push(["Error", errors.map(failureText)], ["Rejected", step.refusals]);
-  passages.push(["Question", step.questions?.map((q) => [q.prompt, q.about, q.answer, q.by])]);
+  passages.push(["Question", step.questions?.map((q) => [q.prompt, q.about, q.answer])]);
+  const verdicts = step.questions?.map(({ status, by }) => verdictText(status, by));
+  passages.push(["Status", [step.badge, step.effects?.map(badgeText), verdicts]]);
   passages.push(["Change", changed(step.patch)]);
   return passages.map(([where, value]) => [where, textOf(value)]).filter(([, text]) => text);
 }
@@ -102,7 +128,7 @@ class Marker {
 
   #mark() {
     for (const more of this.#root.querySelectorAll("button.rest")) {
-      const rest = wholeTexts.get(more.parentElement).slice(LONGEST_TEXT - this.#pattern.source.length);
+      const rest = wholeTexts.get(more.parentElement).slice(LONGEST_TEXT - this.#pattern.length);
       if (this.#pattern.test(rest)) more.onclick();
     }
     const texts = document.createTreeWalker(this.#root, NodeFilter.SHOW_TEXT);
