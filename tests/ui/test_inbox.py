@@ -466,8 +466,8 @@ class Policy(Middleware):
             raise RefusedError("Refunds stop at 1,000.")
 
 def reply(request):
-    last = request.messages[-1]
-    return last.text if last.role == "tool" else call("refund", order=1, amount=900)
+    told = [message.text for message in request.messages if message.role == "tool"]
+    return told[0] if told else call("refund", order=1, amount=900)
 
 agent = Agent(ScriptedModel(reply), tools=[refund], middleware=[Policy()], approver=None)
 """
