@@ -225,9 +225,12 @@ def history(store: Store, thread: str) -> list[Message]:
 
 
 def whole_history(past: AgentState, store: Store) -> list[Message]:
-    """The messages of a turn's state, after those that its long thread has dropped."""
+    """The messages of a turn's state, after those that its long thread has dropped.
+
+    An imported turn has none of those, unless the turns before it were imported too.
+    """
     parts = [past.messages]
-    while earlier := _thread_of(past).earlier:
+    while (earlier := _thread_of(past).earlier) and earlier[0] in store:
         id, count = earlier
         past, _ = _conversation_until(id, store.load)
         parts.append(past.messages[:count])

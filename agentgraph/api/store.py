@@ -361,14 +361,26 @@ class Store:
         _write_journal(self._add_mail(load_record(self.backend, self.info(id).id)), Path(path))
 
     def import_run(self, path: str | PathLike[str]) -> Run[dict[str, Any]]:
-        """Add the run in an exported file."""
+        """Add the run in an exported file. A thread's turns must come in order."""
         record = _read_journal(Path(path))
+        if record.start.turn and record.id not in self:
+            self._check_thread_of(record, record.start.turn.thread)
         lines, position = list(map(Encoder().encode, record.events)), position_of(record)
         token = self.backend.create(
             record.id, record.start.shape.name, None, lines, position, labels_of(record)
         )
         self.backend.release(record.id, token)
         return Run(record, self)
+
+    def _check_thread_of(self, turn: Record, thread: str) -> None:
+        """Raise unless `turn` comes after the last turn of that thread here, or there is none."""
+        links = turn.top.state.get("thread") or {}
+        earlier = {links.get("previous"), *links.get("replaces", ())}
+        if any(last.id not in earlier for last in self.runs(thread=thread, limit=1)):
+            raise StoreError(
+                f"This store has another thread named {thread!r}, which run {turn.id} would take "
+                "over. Import it into another store, or if it is the same thread, import its turns in order."
+            )
 
     def _add_mail(self, record: Record) -> Record:
         for event in load_mail(self.backend, record):

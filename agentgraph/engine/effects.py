@@ -181,6 +181,8 @@ class EffectCall:
             contender.writes.add(self)
         try:
             await (self._session.flush_soon() if call.read_only else self._session.flush(sync=True))
+            if self._session.executor.listeners and not call.read_only:
+                await self._session.is_cancelled()  # they may have taken long since the commit
             attempt.check(label)
         except BaseException:
             never_began = EffectFailed(

@@ -239,6 +239,12 @@ class Record:
             is_untold = effect.is_unseen or (is_dropped and effect.is_binding)
             if is_untold or effect.in_doubt:
                 self.unsettled[*place, effect.key] = effect
+            elif self.start.format < 3 and not (effect.is_irreversible or effect.read_only):
+                # Those formats do not say whether it sent an idempotency key, so it may have.
+                if effect.risk == "in_doubt":
+                    self.unsettled[*place, effect.key] = effect
+                elif effect.status == "done":
+                    self.unsettled.pop((*place, effect.key), None)
             if effect.status == "started":
                 self.suspects.add(effect)
             for name, value in effect.keys.items():

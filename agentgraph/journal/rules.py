@@ -203,7 +203,7 @@ def _obstacles(
     for earlier in activity.effects.get(call.key, ()):
         if earlier.risk or (earlier.status == "done" and not same):
             yield earlier, ""
-    if left := record.unsettled.get((*place, call.key)):
+    if (left := record.unsettled.get((*place, call.key))) and (left.is_irreversible or not same):
         yield left, " in an earlier visit"
     for name, value in call.keys.items():
         holder = record.open_keys.get((*place, name))
@@ -243,8 +243,10 @@ def _is_same_object(then: object, now: object) -> bool:
 
 def _is_safe_repeat(earlier: Effect, call: Call, is_same_effect: bool) -> bool:
     """Whether the service will know `call` for a repeat of `earlier`, by its idempotency key."""
-    if not call.idempotent or not earlier.is_irreversible:
-        return call.idempotent
+    if not call.idempotent:
+        return False
+    if not earlier.is_irreversible:  # in an earlier visit, it is one whose keys were not stored
+        return is_same_effect or not call.keys
     return earlier.keys == call.keys and (is_same_effect or earlier.request == call.request)
 
 

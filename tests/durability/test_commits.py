@@ -75,6 +75,19 @@ def test_a_cancel_from_another_process_keeps_the_next_effect_from_beginning(stor
     assert (only(pay).run(Box(), store=store).status, paid) == ("cancelled", [])
 
 
+def test_a_cancel_that_comes_while_a_listener_holds_the_run_keeps_the_effect_from_beginning(store):
+    paid = []
+
+    async def pay(state, ctx):
+        await ctx.effect("pay", paid.append, 1)
+
+    def listener(event):
+        if event.kind == "effect_started":
+            store.backend.request_cancel(event.run_id)
+
+    assert (only(pay).run(Box(), store=store, on_event=listener).status, paid) == ("cancelled", [])
+
+
 def test_a_cancel_from_another_process_stops_a_loop_of_plain_steps(store):
     def spin(state):
         store.backend.request_cancel(store.find("last").id)

@@ -5,6 +5,7 @@ The files in format-2/ were made by `record` under that release, and postgres.sq
 """
 
 import gzip
+import json
 import shutil
 from collections import deque
 from contextlib import suppress
@@ -22,6 +23,7 @@ from agentgraph import (
     Agent,
     Client,
     ConflictError,
+    Context,
     Graph,
     State,
     Worker,
@@ -242,3 +244,29 @@ def test_the_upgrade_lets_a_list_say_what_a_journal_says(store):
     standings = {info.id: info.standing for info in store.runs()}
     assert listed == {id: str(condition_of(store.load(id).record, standings)) for id in listed}
     assert "failed, in doubt" in listed.values()
+
+
+def test_a_call_whose_open_key_was_not_stored_is_not_sent_again_under_a_new_one():
+    keys = []
+
+    def bank(key: str) -> None:
+        keys.append(key)
+        raise TimeoutError
+
+    async def pay(box: Box, ctx: Context[None]) -> None:
+        await ctx.effect("pay", bank, ctx.idempotency_key("pay"), idempotent=True)
+
+    async def back_off(box: Box, ctx: Context[None]) -> None:
+        await ctx.receive("again", bool)
+
+    graph = Graph(Box, {pay: {None: END, TimeoutError: back_off}, back_off: pay})
+    graph.run(Box(), store=(store := open_store()))
+    store.export(id := store.runs()[0].id, "run.jsonl")
+    events = [json.loads(line) for line in Path("run.jsonl").read_text().splitlines()]
+    events[0]["format"] = 2
+    new = ("keys", "request", "function", "holder", "outcome")
+    lines = (json.dumps({k: v for k, v in event.items() if k not in new}) for event in events)
+    Path("run.jsonl").write_text("\n".join(lines))
+    (store := open_store()).import_run("run.jsonl")
+    run = graph.send(id, "again", True, store=store)
+    assert (run.status, len(keys)) == ("paused", 1)
