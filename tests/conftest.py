@@ -79,6 +79,30 @@ def pytester(kept_modules, pytester):
             kept_modules[name] = module
 
 
+# These start processes, browsers or long searches. The README's command leaves them out.
+SLOW = """
+    benchmarks/* distributed/* grid/* docs/test_from_langgraph.py graphs/test_explored.py
+    agent/test_hosts.py cli/test_every_door.py cli/test_serve.py cli/test_with_workers.py
+    docs/test_pages.py durability/test_crashes.py durability/test_threads.py durability/test_worker.py
+    engine/test_drafts.py engine/test_explored.py engine/test_quiet.py engine/test_resumed.py
+    engine/test_typing.py models/test_local_*.py serve/test_command.py serve/test_front_ends.py
+    serve/test_inputs.py serve/test_operating.py stores/test_mail.py stores/test_postgres.py
+    testing/test_commands.py testing/test_coverage.py testing/test_manual.py testing/test_plugin.py
+    tools/test_mcp_config.py tools/test_mcp_failures.py ui/test_clicks.py ui/test_firefox.py
+    ui/test_inbox.py ui/test_pages.py ui/test_workers.py view/test_debugging.py view/test_notebook.py
+    view/test_page.py
+""".split()  # noqa: SIM905
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    paths = {item.path for item in items}
+    slow = {path for path in paths if any(path.match(f"tests/{pattern}") for pattern in SLOW)}
+    for item in items:
+        if item.path in slow or item.get_closest_marker("local_model"):
+            item.add_marker("slow")
+
+
 def pytest_terminal_summary(terminalreporter):
     """One line for the tests that need an extra, and one for each other reason to skip."""
     extras, others = set(), Counter()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from agentgraph import Agent, Decision, open_store
+from agentgraph import Agent, Decision, Middleware, RefusedError, open_store
 from agentgraph.graphs import support
 from agentgraph.testing import ScriptedModel, call
 
@@ -38,10 +38,21 @@ def test_a_customer_reaches_only_their_own_orders():
     assert not Path("refunds.txt").exists()
 
 
-def test_nobody_is_handed_on_while_a_turn_is_paused():
-    agent = service(call("transfer_to_billing"), "Later.")
+def test_a_hand_off_beside_a_paused_turn_pays_nothing():
+    agent = service(call("transfer_to_billing"), refund(5), "Later.")
     agent.run("One.", thread="t", pause_before=["think"])
-    assert agent.run("Two.", thread="t").state.active == "support"
+    assert agent.run("Two.", thread="t").state.active == "billing"
+    assert not Path("refunds.txt").exists()
+
+
+def test_a_rule_can_keep_the_conversation_from_billing():
+    class Closed(Middleware):
+        async def before_tool(self, use, ctx):
+            raise RefusedError("Billing is closed.")
+
+    agent = service(call("transfer_to_billing"), "Tomorrow.")
+    agent.middleware = [Closed()]
+    assert agent.run("Refund.", thread="t").state.active == "support"
 
 
 @pytest.mark.filterwarnings("ignore:The agent reached max_iterations")
