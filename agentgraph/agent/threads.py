@@ -221,16 +221,16 @@ def history(store: Store, thread: str) -> list[Message]:
     if not (turns := store.runs(thread=thread, limit=1)):
         return []
     past, _ = _conversation_until(turns[0].id, store.load)
-    return whole_history(past, store)
+    return whole_history(past, store, may_lack=True)
 
 
-def whole_history(past: AgentState, store: Store) -> list[Message]:
+def whole_history(past: AgentState, store: Store, may_lack: bool = False) -> list[Message]:
     """The messages of a turn's state, after those that its long thread has dropped.
 
-    An imported turn has none of those, unless the turns before it were imported too.
+    For a turn that was imported alone this raises `StoreError`, unless the store `may_lack` those.
     """
     parts = [past.messages]
-    while (earlier := _thread_of(past).earlier) and earlier[0] in store:
+    while (earlier := _thread_of(past).earlier) and (not may_lack or earlier[0] in store):
         id, count = earlier
         past, _ = _conversation_until(id, store.load)
         parts.append(past.messages[:count])
