@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, get_origin
 
@@ -16,6 +16,7 @@ from agentgraph.api.store import Store
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
 from agentgraph.models import Model
+from agentgraph.support.context_vars import restore
 from agentgraph.support.functions import is_async, resolve
 from agentgraph.support.makers import ManagedDeps, passed_down
 from agentgraph.support.read_only import reader
@@ -232,8 +233,7 @@ def passing_down(passed: Inherited) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(ValueError):  # an abandoned coroutine, which is closed from another context
-            passed_down.reset(token)
+        restore(passed_down, token)
 
 
 def _from_above(run: Running) -> Inherited:

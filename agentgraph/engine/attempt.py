@@ -19,7 +19,7 @@ from agentgraph.engine.branches import (
     moving,
 )
 from agentgraph.engine.digests import digest_of
-from agentgraph.engine.nesting import Place, inside, restore
+from agentgraph.engine.nesting import Place, inside
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Lost, Pause, Signal, Stop
 from agentgraph.errors import GraphError, StateError
@@ -27,6 +27,7 @@ from agentgraph.journal.events import Aside, Stored
 from agentgraph.journal.rules import recorded_calls
 from agentgraph.journal.steps import Activity, Scope, Step, label_of
 from agentgraph.state.codec import Codec
+from agentgraph.support.context_vars import restore
 
 T = TypeVar("T")
 Task = asyncio.Task[Any] | None

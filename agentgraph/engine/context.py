@@ -17,7 +17,6 @@ from typing_extensions import TypeVar
 from agentgraph.engine.arguments import Capability, unwrapped
 from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.effects import EffectCall
-from agentgraph.engine.nesting import restore
 from agentgraph.engine.race import Race
 from agentgraph.engine.session import Session
 from agentgraph.engine.waits import Responder, ask, receive, receive_new, sleep
@@ -28,6 +27,7 @@ from agentgraph.journal.steps import Effect
 from agentgraph.journal.suspects import replaced_call
 from agentgraph.journal.usage import Usage
 from agentgraph.state.state import S
+from agentgraph.support.context_vars import restore
 from agentgraph.support.functions import ManagedEffect
 from agentgraph.support.makers import Maker
 from agentgraph.support.retrying import policy_problem

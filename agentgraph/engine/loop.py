@@ -11,7 +11,7 @@ from agentgraph.engine.context import Context
 from agentgraph.engine.deps import Secrets
 from agentgraph.engine.drift import catch_up, earlier_child
 from agentgraph.engine.hooks import NO_HOOKS
-from agentgraph.engine.nesting import Place, inside, restore
+from agentgraph.engine.nesting import Place, inside
 from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Pause, Stop, Suspend
 from agentgraph.engine.waits import pause_before, verdict_on
@@ -26,6 +26,7 @@ from agentgraph.journal.steps import Scope, Step
 from agentgraph.state.patch import Patch, whole
 from agentgraph.stores.base import UnreachableError
 from agentgraph.stores.loading import place_for_snapshot, save_snapshot
+from agentgraph.support.context_vars import restore
 from agentgraph.support.makers import ManagedDeps, passed_down
 from agentgraph.support.read_only import reader
 from agentgraph.support.secrets import in_deps, redact

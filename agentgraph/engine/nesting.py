@@ -6,16 +6,14 @@ What it spends on models counts for the run around it too.
 """
 
 from collections.abc import Callable
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from agentgraph.engine.signals import Halt, Signal
 from agentgraph.errors import GraphError
 from agentgraph.journal.usage import NOTHING, Charge, Usage
-
-T = TypeVar("T")
 
 
 @dataclass(slots=True, eq=False)
@@ -72,11 +70,3 @@ class Meter:
 
 
 inside: ContextVar[Place | None] = ContextVar("inside", default=None)
-
-
-def restore(variable: ContextVar[T], token: Token[T]) -> None:
-    """Undo a `variable.set`."""
-    try:  # noqa: SIM105  (`suppress` would cost more than the rest, on every effect)
-        variable.reset(token)
-    except ValueError:  # an abandoned coroutine, which the garbage collector closes from elsewhere
-        pass

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from agentgraph.engine.executors import Executor
 from agentgraph.engine.hooks import NO_HOOKS, Hooks, confinement
-from agentgraph.engine.nesting import Meter, Place, inside, restore
+from agentgraph.engine.nesting import Meter, Place, inside
 from agentgraph.engine.progress import KEEP_PROGRESS, Keeper
 from agentgraph.engine.signals import Halt, Signal, Stop
 from agentgraph.errors import AgentGraphError, EffectError, FatalError
@@ -34,6 +34,7 @@ from agentgraph.stores.base import Backend
 from agentgraph.stores.last_turns import keep_turn
 from agentgraph.stores.loading import load_mail, load_recent
 from agentgraph.stores.writing import Writer, create
+from agentgraph.support.context_vars import restore
 from agentgraph.support.functions import is_async
 from agentgraph.support.retrying import settled, with_retries
 from agentgraph.support.secrets import known_secrets, secrets_in_environment

@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
+
+from agentgraph.support.context_vars import restore
 
 reader: ContextVar[str | None] = ContextVar("reader", default=None)
 
@@ -15,8 +17,7 @@ def only_reading(tool: str | None) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(ValueError):  # an abandoned coroutine, which is closed from another context
-            reader.reset(token)
+        restore(reader, token)
 
 
 def only_reads(tool: str, effect: str) -> str:
