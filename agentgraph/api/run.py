@@ -210,7 +210,7 @@ class Run(Generic[S_co]):
 
         with suppress(StoreError):  # a run stays readable once its store is closed
             if self.status == "running" or self.parent:
-                return standings_of(self.store.info(self.id), self.store.backend)
+                return standings_of([self.store.info(self.id)], self.store.backend)
         return {}
 
     def _repr_svg_(self) -> str:

@@ -47,18 +47,22 @@ from agentgraph.support.text import file_stem, shorten, visible
 from agentgraph.targets.actions import run_to_change
 from agentgraph.targets.target import Origin, is_target, load_code
 from agentgraph.view import Picture, diff_text, draw_diff, draw_traffic, step_table
-from agentgraph.view.status import condition_of, listed_wait, standings_of
+from agentgraph.view.status import Standings, condition_of, listed_wait, standings_of
 from agentgraph.view.text import error_json, why_it_failed
 from agentgraph.view.wording import counted
 
-ListedStatus = StrEnum("ListedStatus", [*get_args(Status), "crashed", "queued"])  # type: ignore[misc]
+ListedStatus = StrEnum("ListedStatus", [*get_args(Status), "crashed", "queued", "doubt"])  # type: ignore[misc]
 _RUN_NAME = re.compile(r"last|[0-9a-f]+", re.IGNORECASE)
 _MOST = 10**9  # so that a page's offset fits the store's integers
 
 
 def runs(
     statuses: Annotated[
-        list[ListedStatus] | None, Option("--status", help="Only runs in this status. Repeatable.")
+        list[ListedStatus] | None,
+        Option(
+            "--status",
+            help="Only runs in this status, or with a call in doubt or failed. Repeatable.",
+        ),
     ] = None,
     graph: Annotated[str | None, Option(metavar="NAME", help="Only runs of this graph.")] = None,
     tags: Annotated[
@@ -92,10 +96,11 @@ def runs(
     )
     with store_or_empty(location) as store:
         found = runs_standing(store.backend, wanted, query)
+        standings = standings_of(found, store.backend)
     if as_json:
-        print_json([_info_json(info) for info in found[:limit]])
+        print_json([_info_json(info, standings) for info in found[:limit]])
     elif found:
-        say(_table(found[:limit]))
+        say(_table(found[:limit], standings))
     else:
         note(
             "No runs match."
@@ -106,19 +111,19 @@ def runs(
         note(f"There are more: add --page {page + 1}")
 
 
-def _info_json(info: RunInfo) -> dict[str, Any]:
+def _info_json(info: RunInfo, standings: Standings) -> dict[str, Any]:
     origin = Origin.of(info)
     fields = asdict(info) | {"status": info.standing, "target": origin and origin.code}
-    fields["warnings"] = condition_of(info).warnings
+    fields["warnings"] = condition_of(info, standings).warnings
     fields["cost"] = None if info.cost is None else str(info.cost)
     del fields["owned"], fields["scheduled"]
     return fields
 
 
-def _table(found: list[RunInfo]) -> str:
+def _table(found: list[RunInfo], standings: Standings) -> str:
     from rich.cells import cell_len  # its tables take half a millisecond for each row
 
-    rows = [_row(info) for info in found]
+    rows = [_row(info, standings) for info in found]
     columns = []
     for name in rows[0]:
         cells = [shorten(visible(flattened(row[name]).replace("\t", " ")), 48) for row in rows]
@@ -129,8 +134,8 @@ def _table(found: list[RunInfo]) -> str:
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
-def _row(info: RunInfo) -> dict[str, str]:
-    condition = condition_of(info)
+def _row(info: RunInfo, standings: Standings) -> dict[str, str]:
+    condition = condition_of(info, standings)
     until = info.wakes_at and datetime.fromtimestamp(info.wakes_at).astimezone()
     cost = "?" if info.cost is None else dollars(info.cost)
     return {
@@ -160,7 +165,7 @@ def show(
     """Show a run's steps and open questions."""
     with stored_run(location, run) as (store, info):
         loaded, origin = store.load(info.id), Origin.of(info)
-        standings = standings_of(info, store.backend)
+        standings = standings_of([info], store.backend)
     status = info.standing if loaded.status == info.status else loaded.status
     if as_json:
         steps = [_step_json(step) for step in loaded.record.top.visits]
@@ -269,7 +274,7 @@ def _traffic(name: str, location: str, limit: int) -> Picture:
                 "Run it, or leave out --runs."
             )
         records = (store.load(info.id).record for info in found)
-        return draw_traffic(shape, records, standings={info.id: info.standing for info in found})
+        return draw_traffic(shape, records, standings=standings_of(found, store.backend))
 
 
 def _runs_of(agent: Any, code: str, store: Store, found: list[RunInfo]) -> Iterator[RunInfo]:
@@ -296,7 +301,7 @@ def diff(
     with existing_store(location) as store:
         found = [store.find(name) for name in (first, second)]
         one, other = (store.load(info.id).record for info in found)
-    standings = {info.id: info.standing for info in found}
+        standings = standings_of(found, store.backend)
     say(diff_text(one, other, standings=standings))
     if picture:
         draw_diff(one, other, picture, standings=standings)

@@ -79,6 +79,13 @@ def doubts_of(record: Record) -> tuple[str | None, str | None]:
     return in_doubt, in_flight
 
 
+def other_risks_of(record: Record) -> tuple[str | None, str | None]:
+    """The names of irreversible calls that failed, and of those that earlier turns left in doubt."""
+    failed = {e.name for e in record.suspects.all() if e.is_suspect and e.risk == "failed"}
+    earlier = record.top.state.get("doubts", ()) if record.top.shape.summary else ()
+    return as_line(", ".join(sorted(failed))) or None, as_line(", ".join(earlier)) or None
+
+
 def may_have_run(names: str) -> str:
     """What to say of calls that are in doubt."""
     return f"{names} may or may not have taken place."

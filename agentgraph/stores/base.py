@@ -51,6 +51,8 @@ class Position(NamedTuple):
     cost: Decimal | None = NOTHING
     in_doubt: str | None = None
     in_flight: str | None = None
+    failed_calls: str | None = None
+    earlier_doubts: str | None = None
 
 
 class Labels(NamedTuple):
@@ -103,6 +105,8 @@ class RunInfo:
     `crashes` is how many of its owners have died in a row without finishing a step or an effect.
     `cost` is in US dollars, or None if a model's price is not known.
     `in_doubt` names irreversible calls whose outcome nobody knows, and `in_flight` those under way.
+    Once it has stopped, `failed_calls` names those that failed but may have taken place, and
+    `earlier_doubts` those that earlier turns left in doubt.
     """
 
     id: str
@@ -130,6 +134,8 @@ class RunInfo:
     cost: Decimal | None = NOTHING
     in_doubt: str | None = None
     in_flight: str | None = None
+    failed_calls: str | None = None
+    earlier_doubts: str | None = None
 
     @property
     def standing(self) -> str:
@@ -198,6 +204,7 @@ class Query:
     is_last_turn: bool = False
     is_next: bool = False
     is_leaf: bool = False
+    is_risky: bool = False  # whether it has a call in doubt, in flight or failed
     heads: Heads | None = None
     graphs: Sequence[str] = ()  # any of these
     id: str | None = None
@@ -246,6 +253,7 @@ class Query:
         return "number DESC" if self.thread is None else "turn DESC"
 
 
+IS_RISKY = "coalesce(in_doubt, in_flight, failed_calls) IS NOT NULL"
 IS_LEAF = """
 NOT EXISTS (SELECT 1 FROM {runs} AS r WHERE r.thread = runs.thread AND r.turn > runs.turn)
 AND NOT EXISTS (SELECT 1 FROM {runs} AS r WHERE r.parent = runs.id)

@@ -16,12 +16,18 @@ _SHORTEST_PAUSE = 0.02
 
 
 def runs_standing(backend: Backend, wanted: Collection[str], query: Query) -> list[RunInfo]:
-    """List the runs that match `query`, and whose `standing` is among those `wanted`, if any are."""
+    """List the runs that match `query`, and whose `standing` is among those `wanted`, if any are.
+
+    With "doubt" among them, only runs with a call that may have taken place unseen are listed.
+    """
+    query, wanted = replace(query, is_risky="doubt" in wanted), {*wanted} - {"doubt"}
     stored: list[Any] = ["running" if name in ("crashed", "queued") else name for name in wanted]
-    if "running" not in stored:
+    if "running" not in stored and not query.is_risky:
         return backend.runs(replace(query, statuses=stored))
     found = backend.runs(replace(query, statuses=stored, limit=None, offset=0))
-    matching = (info for info in found if info.standing in wanted)
+    if query.is_risky:  # a call in flight is no doubt while somebody is making it
+        found = [info for info in found if info.in_doubt or info.standing != "running"]
+    matching = (info for info in found if not wanted or info.standing in wanted)
     return list(islice(islice(matching, query.offset, None), query.limit))
 
 

@@ -65,6 +65,9 @@ class _Entry:
             own = _COLUMNS[column](self)
             if own is None or not _COMPARISONS[comparison](own, value):
                 return False
+        at = self.position
+        if query.is_risky and not (at.in_doubt or at.in_flight or at.failed_calls):
+            return False
         return (
             query.tags.items() <= self.labels.tags.items()
             and not (query.is_free and (self.owned or self.position.status != "running"))

@@ -69,14 +69,15 @@ WITH ticked AS (
 ), run AS (
     INSERT INTO agentgraph.runs (
         id, graph, status, node, steps, tokens, wakes_at, waits_for, mail, parent, events, owner,
-        claim, key, thread, turn, problem, scheduled, untold, cost, caller, in_doubt, in_flight
+        claim, key, thread, turn, problem, scheduled, untold, cost, caller, in_doubt, in_flight,
+        failed_calls, earlier_doubts
     )
     SELECT
         %(id)s, %(graph)s, %(status)s, %(node)s, %(steps)s, %(tokens)s, %(wakes_at)s, %(waits_for)s,
         %(mail)s, %(parent)s, %(end)s, CASE WHEN %(scheduled)s THEN NULL ELSE %(me)s END,
         %(claim)s, %(key)s, %(thread)s, %(turn)s, %(problem)s,
         coalesce(%(scheduled)s, false), CASE WHEN %(scheduled)s THEN 1 END,
-        %(cost)s, %(caller)s, %(in_doubt)s, %(in_flight)s
+        %(cost)s, %(caller)s, %(in_doubt)s, %(in_flight)s, %(failed_calls)s, %(earlier_doubts)s
     WHERE (%(schedule)s::text IS NULL OR EXISTS (SELECT FROM ticked)) AND (NOT %(after_turn)s OR EXISTS (
         SELECT FROM agentgraph.runs WHERE thread = %(thread)s AND turn = %(turn)s::bigint - 1
         FOR KEY SHARE
@@ -107,6 +108,7 @@ WITH run AS (
         cancel_requested = cancel_requested AND %(status)s NOT IN {ENDED},
         waits_for = %(waits_for)s, problem = %(problem)s,
         in_doubt = %(in_doubt)s, in_flight = %(in_flight)s,
+        failed_calls = %(failed_calls)s, earlier_doubts = %(earlier_doubts)s,
         wakes_at = CASE WHEN (cancel_requested OR mail > %(mail)s) AND %(status)s IN {AT_REST}
             THEN %(now)s::float8 ELSE %(wakes_at)s::float8 END,
         owner = CASE WHEN %(status)s = 'running' THEN owner END
@@ -536,6 +538,8 @@ def _conditions(query: Query) -> tuple[str, dict[str, Any]]:
         conditions.append(IS_LAST_TURN)
     if query.is_next:
         conditions.append(IS_NEXT)
+    if query.is_risky:
+        conditions.append(base.IS_RISKY)
     if query.is_leaf:
         conditions.append(base.IS_LEAF.format(runs="agentgraph.runs"))
     if _is_for_a_callers_threads(query):

@@ -114,6 +114,8 @@ ALTER TABLE agentgraph.runs
     ADD cost numeric DEFAULT 0,
     ADD in_doubt text,
     ADD in_flight text,
+    ADD failed_calls text,
+    ADD earlier_doubts text,
     ADD caller text COLLATE "C",
     ADD lane text COLLATE "C"
         GENERATED ALWAYS AS (coalesce(caller, '') || chr(1) || coalesce(thread, '')) STORED;
@@ -201,7 +203,8 @@ def _add_standings(connection: Connection) -> None:
         lambda id: [line for (line,) in connection.execute(_LINES, [id])],
     )
     connection.cursor().executemany(
-        "UPDATE agentgraph.runs SET in_doubt = %s, in_flight = %s, waits_for = %s WHERE id = %s",
+        "UPDATE agentgraph.runs SET in_doubt = %s, in_flight = %s, failed_calls = %s,"
+        " earlier_doubts = %s, waits_for = %s WHERE id = %s",
         standings,
     )
 

@@ -59,8 +59,8 @@ _ADD_RUN = """
 INSERT INTO runs (
     id, graph, parent, events, owner, created, updated, key, thread, turn, caller,
     status, node, steps, tokens, cost, wakes_at, waits_for, mail, problem, scheduled,
-    in_doubt, in_flight
-) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+    in_doubt, in_flight, failed_calls, earlier_doubts
+) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
 """
 _OBSTACLES = """
 SELECT EXISTS (SELECT 1 FROM runs WHERE id = ?1 OR thread = ?2 AND turn = ?3),
@@ -151,7 +151,8 @@ class SqliteBackend:
             counts = position.node, position.steps, position.tokens, as_text(position.cost)
             waits = position.wakes_at, position.waits_for, position.mail
             standing = position.status, *counts, *waits, position.problem, bool(position.scheduled)
-            doubts = position.in_doubt, position.in_flight
+            risks = position.failed_calls, position.earlier_doubts
+            doubts = position.in_doubt, position.in_flight, *risks
             number = db.execute(
                 _ADD_RUN,
                 (run_id, graph, parent, len(lines), owner, now, now, *names, *standing, *doubts),
@@ -223,13 +224,16 @@ class SqliteBackend:
                 wakes_at = now if is_due else position.wakes_at
                 db.execute(
                     "UPDATE runs SET status = ?, owner = ?, wakes_at = ?, waits_for = ?,"
-                    " problem = ?, cancel_requested = ? WHERE number = ?",
+                    " problem = ?, failed_calls = ?, earlier_doubts = ?, cancel_requested = ?"
+                    " WHERE number = ?",
                     (
                         position.status,
                         None if stops else owner,
                         wakes_at,
                         position.waits_for,
                         position.problem,
+                        position.failed_calls,
+                        position.earlier_doubts,
                         cancel,
                         number,
                     ),
@@ -506,6 +510,8 @@ def _conditions(query: Query) -> list[tuple[str, Sequence[object]]]:
         conditions.append((f"+{_IS_FREE}" if query.is_narrow else _IS_FREE, []))
     if query.is_next:
         conditions.append((_IS_NEXT, []))
+    if query.is_risky:
+        conditions.append((base.IS_RISKY, []))
     if query.is_leaf:
         conditions.append((base.IS_LEAF.format(runs="runs"), []))
     if query.search:

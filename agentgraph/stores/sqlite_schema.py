@@ -142,6 +142,8 @@ ALTER TABLE runs ADD COLUMN cost TEXT DEFAULT '0';
 ALTER TABLE runs ADD COLUMN caller TEXT;
 ALTER TABLE runs ADD COLUMN in_doubt TEXT;
 ALTER TABLE runs ADD COLUMN in_flight TEXT;
+ALTER TABLE runs ADD COLUMN failed_calls TEXT;
+ALTER TABLE runs ADD COLUMN earlier_doubts TEXT;
 UPDATE runs SET caller = value FROM tags WHERE run = number AND name = 'caller';
 ALTER TABLE runs ADD COLUMN lane TEXT AS (coalesce(caller, '') || char(1) || coalesce(thread, ''));
 CREATE INDEX runs_by_lane ON runs (graph, lane) WHERE status = 'running';
@@ -276,7 +278,9 @@ def _upgrade_to_3(db: sqlite3.Connection) -> None:
             lambda id: [line for (line,) in db.execute(_LINES, [id])],
         )
         db.executemany(
-            "UPDATE runs SET in_doubt = ?, in_flight = ?, waits_for = ? WHERE id = ?", standings
+            "UPDATE runs SET in_doubt = ?, in_flight = ?, failed_calls = ?, earlier_doubts = ?,"
+            " waits_for = ? WHERE id = ?",
+            standings,
         )
 
 

@@ -19,6 +19,7 @@ from agentgraph.journal.summary import (
     doubts_of,
     input_text,
     leaves,
+    other_risks_of,
     problem_of,
     subject_of,
     waits_of,
@@ -203,6 +204,7 @@ def position_of(record: Record, scheduled: bool | None = None, stored: int = 0) 
             scheduled,
             record.bill.cost,
             *doubts_of(record),
+            *((None, None) if status == "running" else other_risks_of(record)),
         ),
     )
 
@@ -311,12 +313,12 @@ class _OldStore:
 def standings_in(
     ids: Iterable[str], lines_of: Callable[[str], list[bytes]]
 ) -> list[tuple[str | None, ...]]:
-    """For upgrading: each run's `in_doubt`, `in_flight`, `waits_for` and id. A damaged one is left."""
+    """For upgrading: each run's four columns of risks, `waits_for` and id. A damaged one is left."""
     rows: list[tuple[str | None, ...]] = []
     for id in ids:
         with suppress(StoreError):
             record = load_record(cast("Backend", _OldStore(lines_of)), id)
-            rows.append((*doubts_of(record), waits_of(record) or None, id))
+            rows.append((*doubts_of(record), *other_risks_of(record), waits_of(record) or None, id))
     return rows
 
 

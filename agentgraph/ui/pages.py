@@ -23,6 +23,7 @@ from agentgraph.ui.actions import Actor
 from agentgraph.view.conversation import is_approval, refusal_after
 from agentgraph.view.page import overdue_waits, run_document
 from agentgraph.view.status import (
+    Standings,
     condition_of,
     listed_wait,
     question_state,
@@ -72,7 +73,7 @@ class Reader:
         """One page of the runs that match, newest first. `graph` is any part of a name."""
         found, has_more = self._page(status, graph, search, thread, page)
         return {
-            "runs": [_summary(info) for info in found],
+            "runs": self._summaries(found),
             "more": has_more,
             "words": search_words(search),
         }
@@ -103,12 +104,12 @@ class Reader:
         """A run's page. Its `document` has only what is new since the browser had `seen` events."""
         info = self._store.find(id)
         with self._records.latest(info) as record:
-            standings = standings_of(info, self._store.backend)
+            standings = standings_of([info], self._store.backend)
             shown = shown_status(record, standings)
             recovery = recovery_of(record, shown)
             is_newer = (len(record.events), shown, overdue_waits(record)) != (seen, *standing)
             return {
-                "summary": _summary(info),
+                "summary": _summary(info, standings),
                 "document": run_document(record, standings, seen, layout) if is_newer else None,
                 "questions": self._cards_of(record, info, [w.partition(".")[2] for w in watched]),
                 "recovery": recovery and recovery._asdict(),
@@ -147,10 +148,14 @@ class Reader:
         shown = {info.id: info for info in (*named, *found[:_PAGE_SIZE])}
         return list(shown.values()), len(found) > _PAGE_SIZE
 
+    def _summaries(self, infos: list[RunInfo]) -> list[Json]:
+        standings = standings_of(infos, self._store.backend)
+        return [_summary(info, standings) for info in infos]
+
     def _child(self, info: RunInfo) -> Json:
         (start,) = read_events(self._store.backend, info.id, 0, 1)
         assert isinstance(start, ev.RunStarted)
-        return _summary(info) | {"step": start.parent and start.parent.step}
+        return self._summaries([info])[0] | {"step": start.parent and start.parent.step}
 
     def _cards(self, info: RunInfo, watched: frozenset[str]) -> list[Json]:
         """A run's cards, which are read anew when it changes or a deadline passes."""
@@ -162,13 +167,14 @@ class Reader:
         return self._cards_of(self._store.load(info.id).record, info, watched)
 
     def _cards_of(self, record: Record, info: RunInfo, watched: Collection[str]) -> list[Json]:
-        context = {"run": _summary(info), "obstacle": self._actor.obstacles(info)["going_on"]}
+        (summary,) = self._summaries([info])
+        context = {"run": summary, "obstacle": self._actor.obstacles(info)["going_on"]}
         ids = dict.fromkeys([*record.waiting, *watched])
         return [context | question for question in _questions_json(record, ids)] if ids else []
 
 
-def _summary(info: RunInfo) -> Json:
-    condition = condition_of(info)
+def _summary(info: RunInfo, standings: Standings) -> Json:
+    condition = condition_of(info, standings)
     return {name: getattr(info, name) for name in _SUMMARY} | {
         "status": info.standing,
         "badges": condition.badges,

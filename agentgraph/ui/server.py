@@ -25,6 +25,7 @@ from agentgraph.ui.auth import Auth
 from agentgraph.ui.pages import Json, Reader
 from agentgraph.ui.rerun_prompt import RerunPrompt
 from agentgraph.view.page import read_assets, viewer_page
+from agentgraph.view.status import standings_of
 from agentgraph.view.turns import saved_page
 
 _HOST = "127.0.0.1"
@@ -43,7 +44,7 @@ class _Watched(BaseModel):
 
 
 class _ListQuery(_Watched):
-    status: Standing | Literal[""] = ""
+    status: Standing | Literal["", "doubt"] = ""
     graph: _Text = ""
     search: _Text = ""
     thread: _Text = ""
@@ -137,7 +138,8 @@ def _create_app(store: Store, token: str, actor: Actor) -> ASGIApp:
 
     def download(request: Request) -> Response:
         info = store.find(request.path_params["id"])
-        page = saved_page(store.load(info.id).record, {info.id: info.standing}, store.backend)
+        standings = standings_of([info], store.backend)
+        page = saved_page(store.load(info.id).record, standings, store.backend)
         return HTMLResponse(page, headers={"Content-Disposition": "attachment"})
 
     def get(path: str, model: type[M], handle: Callable[[M], Json]) -> Route:

@@ -1,7 +1,7 @@
 """How a run, a step, a call or a question stands, in the words that every view uses."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
@@ -24,6 +24,7 @@ from agentgraph.journal.summary import (
     has_no_answer,
     may_have_run,
     open_races,
+    other_risks_of,
     problem_of,
 )
 from agentgraph.journal.usage import dollars
@@ -63,48 +64,56 @@ class Condition(NamedTuple):
         return [(self.status, tone), *((warning, "paused") for warning in self.warnings)]
 
 
-def standings_of(info: RunInfo, backend: Backend) -> Standings:
-    """How a run stands, with the calls in doubt in the runs that it was forked from."""
-    names, origin = list[str](), info
-    while origin.forked_from and (found := backend.runs(Query(ids=[origin.forked_from]))):
-        origin = found[0]
-        names += _doubts(origin, origin.standing)
-    return {info.id: info.standing, _ORIGIN.format(info.id): ", ".join(dict.fromkeys(names))}
+def standings_of(infos: Sequence[RunInfo], backend: Backend) -> Standings:
+    """How these runs stand, with the calls in doubt in the runs that they were forked from."""
+    known = {info.id: info for info in infos}
+    found = infos
+    while wanted := {info.forked_from for info in found if info.forked_from} - known.keys():
+        found = backend.runs(Query(ids=wanted))
+        known |= {info.id: info for info in found}
+    standings = {}
+    for info in infos:
+        names, origin = list[str](), info
+        while origin.forked_from in known:
+            origin = known[origin.forked_from]
+            names += _doubts(origin.standing, origin.in_doubt, origin.in_flight)
+        standings |= {info.id: info.standing, _ORIGIN.format(info.id): _joined(names)}
+    return standings
 
 
-def _doubts(run: Record | RunInfo, status: str) -> list[str]:
-    in_doubt, in_flight = (
-        doubts_of(run) if isinstance(run, Record) else (run.in_doubt, run.in_flight)
-    )
+def _doubts(status: str, in_doubt: str | None, in_flight: str | None) -> list[str]:
+    """The names of calls in doubt. One in flight is among them once nobody is making it."""
     return [names for names in (in_doubt, status != "running" and in_flight) if names]
 
 
-def _unsettled(record: Record, standings: Standings) -> Iterator[tuple[str, str]]:
-    """A warning and its words for a run's own calls that failed, and for the doubts that it inherits."""
-    if failed := {
-        e.name: None for e in record.suspects.all() if e.is_suspect and e.risk == "failed"
-    }:
-        yield "call failed", f"{', '.join(failed)} {FAILED}."
-    if record.top.shape.summary and (names := record.top.state.get("doubts")):
-        yield "earlier call in doubt", f"In an earlier turn, {may_have_run(', '.join(names))}"
-    if names := standings.get(_ORIGIN.format(record.id)):
-        yield "earlier call in doubt", f"In a run that it was forked from, {may_have_run(names)}"
+def _joined(names: list[str]) -> str:
+    return ", ".join(dict.fromkeys(names))
 
 
 def condition_of(run: Record | RunInfo, standings: Standings = NO_STANDINGS) -> Condition:
-    """How a run stands, from its journal or its row in a list. A row lacks what is `_unsettled`."""
+    """How a run stands, from its journal or from its row in a list."""
     status: ShownStatus
     if isinstance(run, Record):
         status, problem = shown_status(run, standings), problem_of(run)
+        doubts, (failed, earlier) = _doubts(status, *doubts_of(run)), other_risks_of(run)
     else:
         status, problem = run.standing, run.problem  # type: ignore[assignment]
+        doubts = _doubts(status, run.in_doubt, run.in_flight)
+        failed, earlier = run.failed_calls, run.earlier_doubts
     warnings, problems = [], [problem] if problem else []
-    if doubts := _doubts(run, status):
+    if doubts:
         warnings.append("in doubt")
-        problems.append(may_have_run(", ".join(dict.fromkeys(doubts))))
-    for warning, words in _unsettled(run, standings) if isinstance(run, Record) else ():
-        warnings.append(warning)
-        problems.append(words)
+        problems.append(may_have_run(_joined(doubts)))
+    if failed:
+        warnings.append("call failed")
+        problems.append(f"{failed} {FAILED}.")
+    for names, where in (
+        (earlier, "an earlier turn"),
+        (standings.get(_ORIGIN.format(run.id)), "a run that it was forked from"),
+    ):
+        if names:
+            warnings.append("earlier call in doubt")
+            problems.append(f"In {where}, {may_have_run(names)}")
     if run.wakes_at is not None and run.wakes_at <= time.time():
         warnings.append("overdue")
     # The problem of a run that is done is in our own words, and a row has only those.

@@ -9,6 +9,8 @@ from typing import Literal
 import pytest
 
 from agentgraph import END, Agent, Context, Graph, Middleware, RefusedError, open_store, tool
+from agentgraph.stores.base import Query
+from agentgraph.stores.live_status import runs_standing
 from agentgraph.targets.actions import repeats_of
 from agentgraph.testing import Counterexample, ScriptedModel, call, explore
 from agentgraph.view import draw_traffic, step_table
@@ -224,6 +226,7 @@ def assert_warned(page, run, warning, words):
     expect(page.locator(".problems")).to_have_text(words)
     assert f" {warning} </b>" in run.draw().dot
     assert re.search(f"done, {warning}, after .*{words}", command("show", run.id))
+    assert re.search(f"{run.id} .* done, {warning} .*{words[:40]}", command("runs"))
 
 
 def test_a_later_turn_tells_of_its_threads_doubt(page):
@@ -260,6 +263,26 @@ def test_a_call_that_failed_is_a_warning_and_one_that_was_refused_is_none(page, 
         else:
             assert_warned(page, run, "call failed", "wire failed, but may have taken place.")
             assert "failed, but may have taken place" in repeats_of(run.record, 0).calls[0]
+
+
+def test_a_list_can_be_kept_to_runs_that_may_have_acted_unseen(store):
+    def listed(*wanted):
+        return [info.id for info in runs_standing(store.backend, wanted, Query())]
+
+    def wire() -> None:
+        assert listed("doubt") == [waiting.id]  # and not this call, which is under way
+        raise KeyError("receipt")
+
+    async def send(count: Count, ctx: Context[None]) -> None:
+        await ctx.effect("wire", wire)
+
+    waiting = shop.run(Count(), store=store)
+    done = Graph(Count, {send: {None: END, KeyError: END}}).run(Count(), store=store)
+    samples.counter.run(Count(), store=store)
+    crashed = crashed_in_mid_payment(store)
+    assert listed("doubt") == [crashed.id, done.id, waiting.id]
+    assert listed("doubt", "done") == [done.id]
+    assert condition_of(store.info(done.id)) == condition_of(done.record)
 
 
 def test_traffic_does_not_colour_a_wait_with_a_doubt_as_healthy():

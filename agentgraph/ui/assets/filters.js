@@ -59,6 +59,7 @@ function filterControl(name) {
       { name, "aria-label": "Status" },
       h("option", { value: "" }, "Any status"),
       options,
+      h("option", { value: "doubt" }, "in doubt, or call failed"),
     );
   }
   const [label, placeholder] = FILTER_TEXTS[name];
