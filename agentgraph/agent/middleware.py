@@ -1,6 +1,5 @@
 """Middleware: rules around every model call and tool call of an agent and of those that work for it."""
 
-import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from agentgraph.errors import GraphError, RefusedError
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, Reply, Request
 from agentgraph.support.functions import ManagedEffect
+from agentgraph.support.hook_keys import HookKey, hook_key_in
 from agentgraph.support.read_only import only_reading
 from agentgraph.tools.tool import Tool, Tools
 
@@ -26,7 +26,6 @@ _RETURNS: dict[Method, str] = {
     "after_tool": "the Message that the model gets",
 }
 _FAILED_IN = "middleware"  # an attribute of the error, which the journal keeps
-_UNDER_A_HOOK = re.compile(r"\.(before|after)_(model|tool)\(.*\)/")  # see `_Hook.key`
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ def is_from_middleware(error: Exception) -> bool:
 
 def is_made_by_middleware(effect: Effect) -> bool:
     """Whether a method of middleware made this effect, which may hold what the method hid."""
-    return bool(_UNDER_A_HOOK.search(effect.key))
+    return hook_key_in(effect.key) is not None
 
 
 class _Note(ManagedEffect):
@@ -139,7 +138,7 @@ class _Hook(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{self.rule.name}.{self.method}({self.subject})"
+        return str(HookKey(self.rule.name, self.method, self.subject))
 
     async def call(self, *args: Any, is_valid: Callable[[Any], bool]) -> Any:
         """Call the method, with keys of its own. Its models skip middleware, and do not stream."""

@@ -1,6 +1,5 @@
 """What a conversation looks like in a journal: messages, model calls and tool calls."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise, takewhile
@@ -12,6 +11,7 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply
+from agentgraph.support.hook_keys import hook_key_in
 from agentgraph.view.status import ShownStatus, effect_status, question_status, visit_status
 
 Kind = Literal["model", "tool", "effect"]
@@ -22,7 +22,6 @@ _MOST_EFFECTS = 8
 _CUE = ("user", "assistant")
 _OF_REPLACED_TURNS = "[A part of this conversation was withdrawn here. "
 _OF_A_CALL = {"id", "name", "arguments"}
-_RULE_KEY = re.compile(r"[^/]+\.(before|after)_(model|tool)\((?:edited )?([^/]*)\)")
 _CHECKS = {("validate", "validate"), ("validate", "edited"), ("requires_approval", "check")}
 
 
@@ -91,7 +90,8 @@ def name_called(effect: Effect) -> str:
 
 def ruling_of(effect: Effect) -> str | None:
     """What a rule of middleware changed or stopped, if this effect is its note of that."""
-    is_note = effect.key.startswith(effect.name) and _RULE_KEY.fullmatch(effect.key)
+    key = hook_key_in(effect.key)
+    is_note = key and key.rule == effect.name and not key.inner
     return f"{effect.name} {effect.arguments.get('did')}" if is_note else None
 
 
@@ -99,8 +99,8 @@ def _tool_rulings(effects: list[Effect]) -> dict[str, list[Effect]]:
     """The notes of middleware on tool calls, by the key of each call."""
     notes: dict[str, list[Effect]] = {}
     for effect in effects:
-        if ruling_of(effect) and (key := _RULE_KEY.fullmatch(effect.key)) and key[2] == "tool":
-            notes.setdefault(key[3], []).append(effect)
+        if ruling_of(effect) and (key := hook_key_in(effect.key)) and key.method.endswith("tool"):
+            notes.setdefault(key.subject.removeprefix("edited "), []).append(effect)
     return notes
 
 
