@@ -13,8 +13,14 @@ from typing import Literal
 from agentgraph.agent.deps import AgentDeps, with_prompt
 from agentgraph.agent.display import Update
 from agentgraph.agent.history_repair import is_rejection
-from agentgraph.agent.limits import (
-    CHARACTERS_PER_TOKEN,
+from agentgraph.agent.limits import CHARACTERS_PER_TOKEN
+from agentgraph.agent.model_call import (
+    MAX_TRIES,
+    call_model,
+    system_message,
+)
+from agentgraph.agent.state import AgentState
+from agentgraph.agent.window import (
     LEFT_OUT,
     TOO_LONG,
     cut,
@@ -24,12 +30,6 @@ from agentgraph.agent.limits import (
     kept,
     sent_messages,
 )
-from agentgraph.agent.model_call import (
-    MAX_TRIES,
-    call_model,
-    system_message,
-)
-from agentgraph.agent.state import AgentState
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, ModelError, TokenLimitError
 from agentgraph.models import Message, Request

@@ -8,8 +8,8 @@ from typing import Any
 
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.history_repair import closed_state, is_open
-from agentgraph.agent.limits import Window
 from agentgraph.agent.state import AgentState
+from agentgraph.agent.window import Window
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.store import Store
 from agentgraph.errors import ConflictError, GraphError

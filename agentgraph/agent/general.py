@@ -5,7 +5,7 @@ from typing import Literal
 
 from agentgraph.agent.deps import AgentDeps, with_prompt
 from agentgraph.agent.model_call import MAX_TRIES, system_message
-from agentgraph.agent.replies import add_reply
+from agentgraph.agent.next_message import add_reply
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.threads import add_steering
 from agentgraph.engine.context import Context

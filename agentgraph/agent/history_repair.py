@@ -10,7 +10,6 @@ from typing import Any
 from pydantic_core import to_json
 
 from agentgraph.agent.approving import DENIED, TOO_LATE, keyed
-from agentgraph.agent.limits import TOO_LONG, held_to
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.tool_calls import (
     already_made,
@@ -19,6 +18,7 @@ from agentgraph.agent.tool_calls import (
     record_failure,
     record_result,
 )
+from agentgraph.agent.window import TOO_LONG, held_to
 from agentgraph.api.run import Run
 from agentgraph.errors import StateError
 from agentgraph.journal.steps import Effect, Step

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from agentgraph.agent.deps import AgentDeps, inherited
 from agentgraph.agent.display import Kind, Update
-from agentgraph.agent.limits import TOO_LONG, check_spending, cut
+from agentgraph.agent.limits import check_spending
 from agentgraph.agent.middleware import RuledReply, ruled_reply, rules_for
 from agentgraph.agent.output import TEXT, Output, output_for
+from agentgraph.agent.window import TOO_LONG, cut
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, GraphError, ModelError, TokenLimitError
 from agentgraph.models import Message, Model, Reply, Request

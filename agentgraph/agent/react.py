@@ -5,11 +5,11 @@ from typing import Literal
 
 from agentgraph.agent.deps import AgentDeps, with_prompt
 from agentgraph.agent.display import Update
-from agentgraph.agent.limits import estimate_request
 from agentgraph.agent.model_call import system_message
-from agentgraph.agent.replies import add_reply
+from agentgraph.agent.next_message import add_reply
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.threads import add_steering
+from agentgraph.agent.window import estimate_request
 from agentgraph.engine.context import Context
 from agentgraph.errors import StepLimitError
 from agentgraph.models import Message, Model, Request, ToolCall, ToolSpec

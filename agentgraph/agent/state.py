@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from agentgraph.agent.limits import Window
+from agentgraph.agent.window import Window
 from agentgraph.errors import StepLimitError
 from agentgraph.graph.shape import Summary
 from agentgraph.journal.usage import Usage

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from agentgraph import Graph, GraphError, Run, Store, StoreError, load_run
 from agentgraph.agent import Agent, AgentDeps, AgentState, general, observe
-from agentgraph.agent.limits import Window
 from agentgraph.agent.threads import whole_history
+from agentgraph.agent.window import Window
 from agentgraph.api.job import Job
 from agentgraph.api.lookup import checked_store, id_of
 from agentgraph.engine.executors import DrivenExecutor, Executor

@@ -12,7 +12,7 @@ from agentgraph import (
     open_store,
     tool,
 )
-from agentgraph.agent.limits import estimate_request
+from agentgraph.agent.window import estimate_request
 from agentgraph.models import Message, Reply
 from agentgraph.testing import call
 from tests.agent.agents import agent_for, results

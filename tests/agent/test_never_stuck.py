@@ -21,7 +21,7 @@ from agentgraph import (
     tool,
 )
 from agentgraph.agent import AGENT, Update, ask_model, general
-from agentgraph.agent.limits import estimate_request
+from agentgraph.agent.window import estimate_request
 from agentgraph.models import Document, Fallback, Image, Message, Price, Reply
 from agentgraph.testing import ScriptedModel, call, explore
 from tests.agent.agents import agent_for, results

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from agentgraph.agent import Limits
-from agentgraph.agent.limits import estimate_request
+from agentgraph.agent.window import estimate_request
 from agentgraph.testing import call
 from tests.agent.agents import agent_for
 

@@ -10,11 +10,6 @@ from agentgraph.agent.compaction import is_overflow, make_room, smallest_request
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.display import Kind, Update
 from agentgraph.agent.history_repair import hold_back, is_filtered
-from agentgraph.agent.limits import (
-    TOO_LONG,
-    estimate_request,
-    sent_messages,
-)
 from agentgraph.agent.model_call import (
     MAX_TRIES,
     UsableReply,
@@ -22,6 +17,7 @@ from agentgraph.agent.model_call import (
 )
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentState
+from agentgraph.agent.window import TOO_LONG, estimate_request, sent_messages
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, ModelError
 from agentgraph.models import Message, Request, ToolSpec
