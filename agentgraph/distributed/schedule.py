@@ -27,6 +27,15 @@ from agentgraph.support.threads import in_thread
 
 _LOOK_SECONDS, _RETRY_SECONDS = 1, 5
 _LONGEST_NAME = 200
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,8 @@ class Schedule:
     """Starts a run on `given`, a graph's state or an agent's query, at each tick of `cron`.
 
     Args:
-        cron: Minute, hour, day, month and weekday, as in a crontab. Seconds may come first.
+        cron: Minute, hour, day, month and weekday, as in a crontab, or a name such as "@daily".
+            Seconds may come first.
         zone: Whose clock to go by, such as "Europe/Berlin".
         tags: Those of its runs.
         name: Keeps it the same schedule when the other arguments change.
@@ -68,7 +78,7 @@ class Schedule:
         except (CronSimError, StopIteration, AttributeError) as error:
             raise GraphError(
                 f"{self.cron!r} is no cron expression ({str(error) or 'it never ticks'}). "
-                'Give minute, hour, day, month and weekday, as in "0 3 * * *".'
+                'Give minute, hour, day, month and weekday, as in "0 3 * * *", or a name such as "@daily".'
             ) from None
         fields = self.cron.split()
         if len(fields) > 5 and self.zone != "UTC" and not fields[2].startswith("*"):
@@ -76,6 +86,10 @@ class Schedule:
                 f"With seconds, {self.cron!r} could tick twice or never on the day that the clocks "
                 "change. Leave out its first field."
             )
+
+    @property
+    def _expression(self) -> str:
+        return _NICKNAMES.get(str(self.cron).strip().lower(), self.cron)
 
     @cached_property
     def id(self) -> str:
@@ -85,12 +99,12 @@ class Schedule:
         given = self.given
         if isinstance(given, BaseModel):  # a default may be the time, or a random id
             given = given.model_dump(exclude_unset=True, warnings=False)
-        digest = digest_of(self.cron, self.zone, given, dict(self.tags))
+        digest = digest_of(self._expression, self.zone, given, dict(self.tags))
         return f"{name_of(self.subject)}-{digest[:12]}"
 
     def ticks(self, after: float) -> Iterator[float]:
         """The times of its ticks past the time `after`."""
-        ticks = CronSim(self.cron, datetime.fromtimestamp(after, ZoneInfo(self.zone)))
+        ticks = CronSim(self._expression, datetime.fromtimestamp(after, ZoneInfo(self.zone)))
         # In an hour that is repeated, the first may be one from that hour's first pass.
         return (at for tick in ticks if (at := tick.timestamp()) > after)
 

@@ -120,6 +120,22 @@ def test_ticks_across_both_changes_of_the_clocks(cron, after, expected):
     assert [f"{datetime.fromtimestamp(t, ZoneInfo(BERLIN)):%d %H:%M%z}" for t in ticks] == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [
+        ("@hourly", "2026-03-04T11:00Z"),
+        ("@daily", "2026-03-05T00:00+01:00"),
+        (" @Midnight", "2026-03-05T00:00+01:00"),
+        ("@weekly", "2026-03-08T00:00+01:00"),
+        ("@monthly", "2026-04-01T00:00+02:00"),
+        ("@yearly", "2027-01-01T00:00+01:00"),
+        ("@annually", "2027-01-01T00:00+01:00"),
+    ],
+)
+def test_a_crontabs_names_are_understood(name, first):
+    assert next(Schedule(report, name, Box(), BERLIN).ticks(at("2026-03-04T10:30Z"))) == at(first)
+
+
 @given(
     st.sampled_from(["30 2 * * *", "0,45 1-3 * * *", "*/20 * * * *", "0 0 * * *", "15 */2 * * *"]),
     st.sampled_from(
@@ -144,6 +160,7 @@ def test_the_last_tick_is_the_one_that_a_live_worker_would_have_started(cron, ch
     [
         (lambda: Schedule(report, "nightly", Box()), "no cron expression"),
         (lambda: Schedule(report, "0 0 31 2 *", Box()), "no cron expression"),
+        (lambda: Schedule(report, "@reboot", Box()), "no cron expression"),
         (lambda: Schedule(report, None, Box()), "no cron expression"),
         (lambda: Schedule(report, "0 30 2 * * *", Box(), BERLIN), "twice or never"),
         (lambda: Schedule(report, "0 3 * * *", Box(), "Mars/Base"), "no time zone"),
