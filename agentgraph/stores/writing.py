@@ -1,12 +1,12 @@
 """Storing a run that one owns: its lines, and the summary and labels that lists are made from."""
 
-import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from threading import RLock, Thread
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 from pydantic_core import from_json
 
@@ -54,6 +54,7 @@ class Writer:
         self.has_let_go = False
         self._requests = Writer.requests
         self._marked: tuple[int, Position] | None = None  # a count of events, and the row for it
+        self._timer: _Timer | None = None  # its store's, once it has deferred a commit
         self._lock = RLock()
 
     @property
@@ -83,8 +84,9 @@ class Writer:
     def defer(self) -> None:
         """Leave `lines` to the next commit. If that is long in coming, another thread stores them."""
         self.mark()
-        if self not in _timer.writers:
-            _timer.watch(self)
+        timer = self._timer = self._timer or _timers.setdefault(self.backend, _Timer())
+        if self not in timer.writers:
+            timer.watch(self)
 
     def _append(self, lines: list[bytes], position: Position) -> None:
         sync = self.sync_wanted > self._synced
@@ -99,24 +101,25 @@ class Writer:
         self.has_let_go = position.status != "running"
         if sync:
             self._synced = self.stored
-            if self.has_let_go:
-                _timer.forget(self)
+            if self.has_let_go and self._timer:
+                self._timer.writers.discard(self)
 
     def release(self) -> None:
         """Give up the run, however it ended."""
-        _timer.forget(self)
+        if self._timer:
+            self._timer.writers.discard(self)
         if not self.has_let_go:
             with suppress(AgentGraphError):
                 self.backend.release(self.record.id, self.token)
 
 
 class _Timer:
-    """Stores what writers have deferred, while their owners are held up in a node or a call."""
+    """Stores what writers have deferred, while their owners are held up in a node or a call.
+
+    Each store has its own, so that one that hangs delays no other.
+    """
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self.writers: set[Writer] = set()
         self._lock = RLock()
         self._thread: Thread | None = None
@@ -128,10 +131,6 @@ class _Timer:
                 self._thread = Thread(target=self._run, daemon=True, name="agentgraph-commits")
                 with suppress(RuntimeError):  # no more threads, so the lines wait for their owner
                     self._thread.start()
-
-    def forget(self, writer: Writer) -> None:
-        with self._lock:
-            self.writers.discard(writer)
 
     def _run(self) -> None:
         needed_at = time.monotonic()
@@ -151,9 +150,7 @@ class _Timer:
                     late.pop().store_marked()
 
 
-_timer = _Timer()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_timer.reset)
+_timers: WeakKeyDictionary[Backend, _Timer] = WeakKeyDictionary()
 
 
 def create(backend: Backend, record: Record, first_line: bytes, scheduled: bool = False) -> int:

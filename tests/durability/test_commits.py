@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import pytest
@@ -38,6 +39,35 @@ def test_a_step_is_stored_while_the_next_node_blocks(store, is_async):
     run = asyncio.run(graph.arun(Box(), store=store)) if is_async else graph.run(Box(), store=store)
 
     assert store.load(run.id).events == run.events
+
+
+def test_a_store_that_hangs_delays_no_other_stores_commits(store, monkeypatch):
+    hangs, is_over = Event(), Event()
+
+    def first(state): ...
+
+    def second(state):
+        if state.value == "hung":
+            is_over.wait(60)
+        else:
+            eventually(lambda: store.find("last").node == "second", patience=10)
+
+    def hang(*arguments):
+        hangs.set()
+        is_over.wait(60)
+        return append(*arguments)
+
+    graph = Graph(Box, {first: second, second: END})
+    monkeypatch.setattr(writing, "_OWNER_DELAY_SECONDS", 3600)  # so that only timers commit
+    with open_store("other.db") as other, ThreadPoolExecutor(1) as pool:
+        append = other.backend.append
+        monkeypatch.setattr(other.backend, "append", hang)
+        hung = pool.submit(graph.run, Box(value="hung"), store=other)
+        try:
+            assert hangs.wait(60) and graph.run(Box(), store=store).status == "done"
+        finally:
+            is_over.set()
+        assert hung.result().status == "done"
 
 
 @pytest.mark.parametrize("idempotent", [False, True])
