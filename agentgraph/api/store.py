@@ -390,6 +390,7 @@ class Store:
     def close(self) -> None:
         """Close the store. `Run` objects stay readable."""
         self._is_closed = True
+        forget_turns(self._backend)
         self.backend.close()
 
     def __enter__(self) -> Self:

@@ -1,65 +1,107 @@
 """A cache of the turn that this process last queued or finished in each thread.
 
-A run's first event never changes, nor does a run that is done. The store still says which turn is a
-thread's last and where it stands, so this only spares reading it and those that it builds on.
+It spares reading a turn and those that it builds on. A run's first event never changes, nor does a
+run that is done, but any process may delete it. So each use asks the store whether it still has the
+run, and no turn is kept for more than five minutes.
 """
 
-from threading import RLock
+import time
+from contextlib import suppress
+from threading import RLock, Timer
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from pydantic_core import to_json
 
 from agentgraph.journal.events import encode
 from agentgraph.journal.fold import Record
-from agentgraph.stores.base import Backend
+from agentgraph.stores.base import Backend, MissingRunError
 
 # Of the states as JSON. The records take about six times that in memory.
 _MOST_BYTES = 8 * 2**20
 _BYTES_OF_EVENTS = 2**13
+_KEEP_SECONDS, _SWEEP_SECONDS = 240, 60
+
+
+class _Kept(NamedTuple):
+    id: str
+    size: int
+    until: float
 
 
 class _Turns:
-    """Records by id, and each thread's id and size, the oldest first."""
+    """One store's records by id, and which of them each thread has, the oldest first."""
 
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
-        self.threads: dict[str, tuple[str, int]] = {}
-        self.size = 0
+        self._threads: dict[str, _Kept] = {}
+        self._size = 0
 
-    def add(self, thread: str, record: Record, size: int) -> None:
-        self.records[record.id], self.threads[thread] = record, (record.id, size)
-        self.size += size
+    def put(self, thread: str, record: Record, size: int) -> None:
+        self._drop(thread)
+        if size <= _MOST_BYTES:
+            self.records[record.id] = record
+            self._threads[thread] = _Kept(record.id, size, time.monotonic() + _KEEP_SECONDS)
+            self._size += size
+        self.trim()
 
-    def drop(self, thread: str) -> None:
-        id, size = self.threads.pop(thread, ("", 0))
-        self.records.pop(id, None)
-        self.size -= size
+    def trim(self) -> None:
+        """Drop the oldest turns, until the rest fit and are recent."""
+        while self._threads:
+            thread, oldest = next(iter(self._threads.items()))
+            if self._size <= _MOST_BYTES and oldest.until > time.monotonic():
+                return
+            self._drop(thread)
+
+    def _drop(self, thread: str) -> None:
+        if kept := self._threads.pop(thread, None):
+            self.records.pop(kept.id, None)
+            self._size -= kept.size
 
 
 _turns: WeakKeyDictionary[Backend, _Turns] = WeakKeyDictionary()
 _lock = RLock()
+_sweeper: Timer | None = None
 
 
 def keep_turn(backend: Backend, record: Record) -> None:
     """Keep a stored turn in the place of its thread's last. The record must take no more events."""
     assert record.start.turn is not None
-    thread, size = record.start.turn.thread, len(to_json(record.top.state)) + _BYTES_OF_EVENTS
+    size = len(to_json(record.top.state)) + _BYTES_OF_EVENTS
     with _lock:
         turns = _turns.get(backend) or _turns.setdefault(backend, _Turns())
-        turns.drop(thread)
-        if size <= _MOST_BYTES:
-            turns.add(thread, record, size)
-        while turns.size > _MOST_BYTES:
-            turns.drop(next(iter(turns.threads)))
+        turns.put(record.start.turn.thread, record, size)
+        if backend.durable and not (_sweeper and _sweeper.is_alive()):
+            _sweep()
 
 
-def kept_turn(backend: Backend, run_id: str) -> Record | None:
-    """The record of a run that is in the store, if it is kept. It is shared, and must not be edited."""
-    record = turns.records.get(run_id) if (turns := _turns.get(backend)) else None
-    # A key fixes an id, so the store may have another run under it by now.
-    if record and record.start.key and backend.read(run_id, 0, 1) != [encode(record.start)]:
+def _sweep() -> None:
+    """Drop the turns that are too old, and come back later if any are left."""
+    global _sweeper
+    with _lock:
+        for turns in _turns.values():
+            turns.trim()
+        _sweeper = None
+        if any(turns.records for turns in _turns.values()):
+            _sweeper = Timer(_SWEEP_SECONDS, _sweep)
+            _sweeper.name, _sweeper.daemon = "agentgraph-turns", True
+            with suppress(RuntimeError):  # no more threads, so the next turn tries again
+                _sweeper.start()
+
+
+def kept_turn(backend: Backend, run_id: str, first_line: bytes | None = None) -> Record | None:
+    """A run's record, if it is kept and the store still has it. It is shared, so never edit it.
+
+    Give the run's `first_line` if you have just read that.
+    """
+    if not (turns := _turns.get(backend)) or not (record := turns.records.get(run_id)):
         return None
-    return record
+    with suppress(MissingRunError):
+        # A key fixes an id, so the store may have another run under it by now.
+        if (first_line or backend.read(run_id, 0, 1)[0]) == encode(record.start):
+            return record
+    turns.records.pop(run_id, None)
+    return None
 
 
 def finished_turn(backend: Backend, run_id: str) -> Record | None:

@@ -65,8 +65,11 @@ def _fold_recent(
 
 
 def _fold_whole(backend: Backend, run_id: str, lines: list[bytes]) -> Record:
-    source, kept = f"Run {run_id} in {backend.name}", kept_turn(backend, run_id)
-    first, events = decode_lines(lines, source, partial(_shape_of, backend, run_id))
+    source = f"Run {run_id} in {backend.name}"
+    kept = kept_turn(backend, run_id, lines[0]) if lines else None
+    first, events = decode_lines(
+        lines, source, lambda id: kept.start.shape if kept else _shape_of(backend, run_id, id)
+    )
     inherited = kept.inherited if kept else _inheritance(backend, first, source)
     record = fold(first, events, inherited, source)
     if kept and len(kept.events) == len(events) == 1:  # it is as this process queued it

@@ -6,8 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentgraph import Agent, Limits, load_run, open_store, tool
-from agentgraph.stores.last_turns import forget_turns
+from agentgraph.stores import last_turns
+from agentgraph.stores.last_turns import finished_turn, forget_turns
 from agentgraph.testing import ScriptedModel, call
+from tests.servers import eventually
 
 
 @tool(read_only=True)
@@ -92,6 +94,26 @@ def test_a_key_that_another_process_has_used_anew_brings_no_deleted_history():
         run = chatter(ours).run("Next.", thread="t")
 
     assert [m.text for m in run.state.messages if m.role == "user"] == ["Keep this.", "Next."]
+
+
+def test_a_turn_is_at_hand_until_another_process_erases_it():
+    with open_store("runs.db") as ours, open_store("runs.db") as theirs:
+        agent = chatter(ours)
+        for _ in range(3):
+            run = agent.run("Forget this.", thread="t", tags={"customer": "ada"})
+            assert finished_turn(ours.backend, run.id) is run.record
+        theirs.erase(tags={"customer": "ada"})
+
+        assert finished_turn(ours.backend, run.id) is None
+        assert "Forget" not in str(told(agent.run("Next.", thread="t")))
+
+
+def test_an_idle_process_lets_go_of_its_turns(monkeypatch):
+    for name, value in {"_KEEP_SECONDS": 0.5, "_SWEEP_SECONDS": 0.05, "_sweeper": None}.items():
+        monkeypatch.setattr(last_turns, name, value)
+    with open_store("runs.db") as store:
+        chatter(store).run("Forget this.", thread="t")
+        eventually(lambda: not last_turns._turns[store.backend].records, patience=20)
 
 
 def test_a_turn_loads_alike_in_a_process_that_took_none(store):
