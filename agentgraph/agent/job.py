@@ -477,7 +477,8 @@ async def run_as_child(setup: Setup, ctx: Context[Any], key: str, query: str, qu
     turn = ctx.top_state if passed.agent else {}
     doubts = passed.doubts if passed.doubts is not None else list(turn.get("doubts", ()))
     read_only = turn.get("read_only") is True and not reader.get()
-    setup.deps = replace(deps.under(above), limits=limits_below(deps.limits, passed.limits, ctx))
+    limits = limits_below(deps.limits, passed.limits, ctx, key)
+    setup.deps = replace(deps.under(above), limits=limits)
     # What the program's own runs left in the workspace is not for this run's user.
     workspace = conversation.first_workspace if conversation.is_used else conversation.workspace
     first = setup.first_state(query, [], workspace, ctx.durable, doubts=doubts, read_only=read_only)

@@ -65,10 +65,14 @@ class Running(Protocol):
     async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-def limits_below(own: Limits, above: Limits, ctx: Context[Any]) -> Limits:
-    """A sub-agent's limits. Its own ceilings count from here, and those `above` it still hold."""
-    tokens = own.run_tokens and own.run_tokens + ctx.usage.total_tokens
-    cost = own.run_cost and Decimal(own.run_cost) + ctx.known_cost
+def limits_below(own: Limits, above: Limits, ctx: Context[Any], key: str) -> Limits:
+    """The limits of the sub-agent `key`. Its ceilings count from its start, and those `above` hold."""
+    tokens, cost, steps = own.run_tokens, own.run_cost, ctx.steps_of(key)
+    # What it spent before a pause or a crash is in the run's total already.
+    if tokens:
+        tokens += ctx.usage.total_tokens - sum(step.usage.total_tokens for step in steps)
+    if cost:
+        cost = Decimal(cost) + ctx.known_cost - sum(step.cost or 0 for step in steps)
     return replace(
         own,
         run_tokens=min(filter(None, [above.run_tokens, tokens]), default=None),

@@ -23,7 +23,7 @@ from agentgraph.engine.waits import Responder, ask, receive, receive_new, sleep
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Aside, Progress
 from agentgraph.journal.rules import ByName, carried_key
-from agentgraph.journal.steps import Effect
+from agentgraph.journal.steps import Effect, Step
 from agentgraph.journal.suspects import replaced_call
 from agentgraph.journal.usage import Usage
 from agentgraph.state.state import S
@@ -320,6 +320,11 @@ class Context(Capability, Generic[D_co]):
         """The irreversible effects that the child `key` has had, or may have, even if it failed."""
         children = self._attempt.step.activity.children.get(self._own(key), ())
         return [effect for child in children for effect in child.binding_effects()]
+
+    def steps_of(self, key: str) -> list[Step]:
+        """The steps that the child `key` has taken so far, with any that is under way."""
+        children = self._attempt.step.activity.children.get(self._own(key), ())
+        return [step for child in children for step in child.visits]
 
     def states_of(self, key: str) -> list[dict[str, Any]]:
         """The last state of the child `key` and of each child below it, as JSON that must not be edited."""

@@ -205,6 +205,18 @@ def test_the_token_ceiling_covers_sub_agents_and_can_be_raised():
         )
 
 
+def test_a_pause_does_not_renew_a_sub_agents_own_ceiling():
+    guarded, limits = tool(add, requires_approval="always"), Limits(run_tokens=25)
+    script = [call("add", a=1, b=1)] * 9
+    inner = agent_for(script, guarded, name="inner", usage=Usage(10, 0), limits=limits)
+    top = agent_for([call("inner", query="Go.")], inner, usage=Usage(100, 0))
+    run = top.run("Go.")
+    with pytest.raises(TokenLimitError):
+        while run.questions:
+            run = answer(top, run, True)
+    assert len(inner.model.requests) == 3
+
+
 def test_skills_go_into_the_prompt_and_load_on_demand():
     Path("skills/haiku").mkdir(parents=True)
     Path("skills/haiku/SKILL.md").write_text(
