@@ -1,6 +1,6 @@
-"""One clerk with a few tools, and an agent for each depth at which that clerk can work.
+"""One clerk with a few tools, and an agent or a graph for each depth at which that clerk can work.
 
-The agents serve all tests at once. A test makes a `Customer`, whose script the clerk's model plays,
+They serve all tests at once. A test makes a `Customer`, whose script the clerk's model plays,
 and on whom the tools note what they did.
 """
 
@@ -43,14 +43,22 @@ class Customer:
     holds: list = field(default_factory=list)
     is_audit_down: bool = False
     is_bank_down: bool = True
+    is_model_down: bool = False
 
     def __post_init__(self):
         self.name = f"user{next(_numbers)}x"
         self.query = f"I am {self.name}"
+        self.enter()
+
+    def enter(self):
+        """Be known to the tools and the model of this process."""
         _customers[self.name] = self
 
     def meanwhile(self):
         """What happens while the tool `hold` runs. A test replaces it."""
+
+    def passed(self, use):
+        """What happens once the rules have passed a call. A test replaces it."""
 
     @property
     def sent(self):
@@ -126,6 +134,13 @@ class Rules(Middleware[Shop]):
         return replace(result, text=result.text.replace(CARD, "****"))
 
 
+class Watch(Middleware[Shop]):
+    """Comes after the rules."""
+
+    async def before_tool(self, use, ctx):
+        ctx.deps.customer.passed(use)
+
+
 class Model(ScriptedModel):
     """Plays the customer's script. A lead's makes its one call of `tool`, and repeats the result."""
 
@@ -140,9 +155,11 @@ class Model(ScriptedModel):
         if (query := messages[len(since)].text) == HELLO:
             return self.reply("Hi.")
         customer = _customers[query.removeprefix("I am ")]
+        if customer.is_model_down:
+            raise LookupError("The model is down.")
         customer.requests.append(request)
         if not self.is_lead:
-            made = [c for m in since for c in m.tool_calls if c.name != "transfer_to_clerk"]
+            made = [m for m in since if any(c.name != "transfer_to_clerk" for c in m.tool_calls)]
             return self.reply(customer.script[len(made)], customer.usage)
         if since or not self.tool:
             return self.reply(f"So: {messages[0].text}")
@@ -155,7 +172,9 @@ class Model(ScriptedModel):
 
 TOOLS = [pay, tool(pay, name="refund", requires_approval="always"), wire, hold, note, listen]
 QUIET = {"deps": Shop, "approver": None, "display": "off"}
+RULED = {"middleware": [Rules(), Watch()], "limits": Limits(run_cost=CEILING)}
 clerk = Agent(Model(), tools=TOOLS, name="clerk", **QUIET)
+ruled_clerk = Agent(Model(), tools=TOOLS, name="clerk", **QUIET, **RULED)
 
 
 class Task(State):
@@ -171,6 +190,10 @@ async def work_and_stamp(task: Task, ctx: Context[Shop]) -> None:
     _, task.answer = await ctx.gather(
         ctx.effect("stamp", ctx.deps.stamp), clerk.call(ctx, "work", task.query)
     )
+
+
+async def work_by_the_rules(task: Task, ctx: Context[Shop]) -> None:
+    task.answer = await ruled_clerk.call(ctx, "work", task.query)
 
 
 working = Graph(Task, {work: END}, deps=Shop, name="working").bind(make=shop_for)
@@ -193,8 +216,7 @@ def with_own_run(shop: Deps[Shop], query: str) -> str:
 
 
 def _lead(name, model, **options):
-    rules = {"middleware": [Rules()], "limits": Limits(run_cost=CEILING)}
-    return Agent(model, name=name, **QUIET, **rules, **options).bind(make=shop_for)
+    return Agent(model, name=name, **QUIET, **RULED, **options).bind(make=shop_for)
 
 
 _table = clerk.unbound.table
@@ -206,7 +228,8 @@ sub_agent = _lead("sub_agent", Model(True, "clerk"), tools=[clerk])
 hand_off = _lead("hand_off", Model(True, "transfer_to_clerk"), handoffs=[clerk])
 ctx_tool = _lead("ctx_tool", Model(True, "with_ctx"), tools=[with_ctx])
 own_run = _lead("own_run", Model(True, "with_own_run"), tools=[with_own_run])
+graph = Graph(Task, {work_by_the_rules: END}, deps=Shop, name="graph").bind(make=shop_for)
 DEPTHS = {
     agent.name: agent
     for agent in (top, thread, child, branch, sub_agent, hand_off, ctx_tool, own_run)
-}
+} | {"graph": graph}

@@ -20,7 +20,7 @@ import pytest
 from agentgraph import AgentGraphError, Client, Worker, open_store
 from agentgraph.agent import Update
 from tests.cli.driving import cli
-from tests.grid.depths import DEPTHS, Customer
+from tests.grid.depths import DEPTHS, Customer, Task
 from tests.servers import eventually
 
 
@@ -42,8 +42,17 @@ class Turn:
     hang_up = None  # while a call or a request is following it, what gives that up
 
     @property
-    def agent(self):
+    def subject(self):
         return copy.copy(DEPTHS[self.depth])  # as another process would have it
+
+    @property
+    def given(self):
+        """What its run starts from."""
+        return Task(query=self.text) if self.depth == "graph" else self.text
+
+    @property
+    def given_as_json(self):
+        return {"query": self.text} if self.depth == "graph" else self.text
 
     @property
     def tags(self):
@@ -74,6 +83,10 @@ class Door:
         eventually(lambda: not ((info := self.info(turn)).is_due or info.owned))
         return self.store.load(self.info(turn).id)
 
+    def take_over(self, turn):
+        """Go on with a run whose process has died."""
+        self.recover(turn)
+
     def shown(self, turn):
         """All that the customer has been shown."""
         return str([*turn.shown, self.rest(turn).state["answer"]])
@@ -89,7 +102,7 @@ def refusing():
 
 class Sync(Door):
     def start(self, turn, **options):
-        self.call(turn, "run", turn.text, **turn.labels, **options)
+        self.call(turn, "run", turn.given, **turn.labels, **options)
 
     def replace(self, turn, old):
         self.start(turn, replace=old.name)
@@ -118,7 +131,7 @@ class Sync(Door):
         turn.shown += [e.data for e in events if isinstance(getattr(e, "data", None), Update)]
 
     def invoke(self, turn, verb, hear, *args, **options):
-        getattr(turn.agent, verb)(*args, on_event=hear, **options)
+        getattr(turn.subject, verb)(*args, on_event=hear, **options)
 
 
 class Async(Sync):
@@ -132,7 +145,7 @@ class Async(Sync):
                 task.cancel()
 
             turn.hang_up = lambda: asyncio.run_coroutine_threadsafe(cancel(), loop).result()
-            await getattr(turn.agent, f"a{verb}")(*args, on_event=hear, **options)
+            await getattr(turn.subject, f"a{verb}")(*args, on_event=hear, **options)
 
         with suppress(asyncio.CancelledError):
             try:
@@ -147,7 +160,7 @@ class Stream(Sync):
     def invoke(self, turn, verb, hear, *args, **options):
         left = []
         turn.hang_up = lambda: left.append(True)
-        method = getattr(turn.agent, "stream" if verb == "run" else f"stream_{verb}")
+        method = getattr(turn.subject, "stream" if verb == "run" else f"stream_{verb}")
         try:
             with method(*args, **options) as stream:
                 for event in stream:
@@ -162,7 +175,8 @@ class Command(Door):
     def start(self, turn):
         labels = turn.labels | {"tags": None, "tag": f"caller={turn.customer.name}"}
         options = [f"--{name}={value}" for name, value in labels.items() if value]
-        self.command(turn, "run", f"tests.grid.depths:{turn.depth}", turn.text, *options)
+        given = json.dumps(turn.given_as_json) if turn.depth == "graph" else turn.text
+        self.command(turn, "run", f"tests.grid.depths:{turn.depth}", given, *options)
 
     def replace(self, turn, old):
         target, thread = f"tests.grid.depths:{turn.depth}", turn.labels["thread"]
@@ -198,8 +212,11 @@ class EmbeddedWorker(Door):
         Worker(DEPTHS[turn.depth], store=self.store).serve(once=True)
         return super().rest(turn)
 
+    def take_over(self, turn):
+        """A worker does so unasked."""
+
     def start(self, turn, **options):
-        self.client.submit(turn.agent, turn.text, **turn.labels, **options)
+        self.client.submit(turn.subject, turn.given, **turn.labels, **options)
 
     def replace(self, turn, old):
         self.start(turn, replace=old.name)
@@ -223,7 +240,7 @@ class EmbeddedWorker(Door):
 
 class TemporalWorker(EmbeddedWorker):
     def __init__(self, stack, request, folder):
-        url = request.getfixturevalue("postgres").new_database()
+        self.location = url = request.getfixturevalue("postgres").new_database()
         temporal = request.getfixturevalue("temporal")
         from tests.distributed.fleet import serving
 
@@ -236,6 +253,10 @@ class TemporalWorker(EmbeddedWorker):
         stack.enter_context(serving(url, temporal, *DEPTHS.values()))
 
     rest = Door.rest
+
+    def take_over(self, turn):
+        with suppress(Refused):  # since the sweep, which comes once a minute, was first
+            self.recover(turn)
 
 
 class Inbox(EmbeddedWorker):
@@ -276,13 +297,15 @@ def _authenticate(request):
     from agentgraph.serve import Caller
 
     name = request.headers["authorization"].removeprefix("Bearer ")
-    return Caller(name, may_answer=lambda run, _: run.tags["caller"] == name, may_send=True)
+    return Caller(
+        name, may_answer=lambda run, _: run.tags["caller"] == name, may_send=True, may_cancel=True
+    )
 
 
 class Http(Door):
     def __init__(self, stack, request, folder):
         self.site = request.getfixturevalue("site")
-        self.store = self.site.store
+        self.location, self.store = str(folder / "served.db"), self.site.store
 
     @staticmethod
     def serving(folder):
@@ -293,7 +316,10 @@ class Http(Door):
         from tests.serve.serving import serving
 
         served = [
-            Served(agent, show_tools=[one.name for one in agent.tools]) for agent in DEPTHS.values()
+            Served(subject, output=["answer"])
+            if name == "graph"
+            else Served(subject, show_tools=[one.name for one in subject.tools])
+            for name, subject in DEPTHS.items()
         ]
         return serving(*served, location=str(folder / "served.db"), authenticate=_authenticate)
 
@@ -303,7 +329,8 @@ class Http(Door):
         return _taken(http.send(request, stream=stream))
 
     def start(self, turn, **options):
-        body = {"input": turn.text, "key": turn.key, "thread": turn.thread, **options}
+        body = {"input": turn.given_as_json, "key": turn.key, **options}
+        body |= {"thread": turn.thread} if turn.thread else {}
         self.request(turn, "POST", f"/{turn.depth}/runs", body)
 
     def replace(self, turn, old):
@@ -326,6 +353,9 @@ class Http(Door):
     def cancel(self, turn):
         self.request(turn, "POST", f"{self.path(turn)}/cancel")
 
+    def take_over(self, turn):
+        """The server's worker does so unasked."""
+
     def reaches(self, turn, theirs, question):
         """Requests of this turn's customer that name someone else's run, by its id or its key."""
         for name in (theirs.id, theirs.key):
@@ -333,9 +363,10 @@ class Http(Door):
             yield partial(self.request, turn, "GET", path)
             yield partial(self.request, turn, "POST", f"{path}/answers", {question.id: True})
             yield partial(self.request, turn, "POST", f"{path}/cancel")
-            yield partial(
-                self.request, turn, "POST", f"/{turn.depth}/runs", start | {"replace": name}
-            )
+            if turn.depth != "graph":
+                yield partial(
+                    self.request, turn, "POST", f"/{turn.depth}/runs", start | {"replace": name}
+                )
 
     def shown(self, turn):
         paths = [f"{self.path(turn)}/events"]

@@ -14,6 +14,7 @@ import pytest
 from agentgraph.testing import call
 from tests.grid.depths import CARD, DEAR, DEPTHS, HELLO, Customer
 from tests.grid.doors import DOORS, Http, Refused, Turn
+from tests.grid.killing import killed
 
 LACKS = {
     "stream": {"send": "There is no stream_send."},
@@ -25,11 +26,13 @@ LACKS = {
         "send": "The protocol has no events. They go by HTTP.",
         "recover": "Retry replaces the turn.",
         "write past an approval": "A message withdraws its sender's own approval.",
+        "cancel from afar": "A turn is stopped by closing its own request.",
     },
     "ai_sdk": {
         "send": "The protocol has no events. They go by HTTP.",
         "recover": "Retry replaces the turn.",
         "write past an approval": "A message withdraws its sender's own approval.",
+        "cancel from afar": "A turn is stopped by closing its own request.",
     },
     "own_run": {
         "answer": "A plain tool is one effect, which cannot pause.",
@@ -37,17 +40,25 @@ LACKS = {
         "recover": "A plain tool is one effect, which cannot go on from its middle.",
         "cancel": "A plain tool is one effect, which finishes once it has begun.",
     },
+    "graph": {
+        "thread": "Only an agent has threads.",
+        "replace": "Only an agent has turns.",
+    },
+    ("http", "graph"): {"recover": "A caller may try only an agent's turn again."},
+    ("ag_ui", "graph"): {"exist": "One chats with an agent."},
+    ("ai_sdk", "graph"): {"exist": "One chats with an agent."},
 }
-"""The verbs that have no meaning for a door or a depth, and why."""
+"""The verbs that have no meaning for a door, a depth or a pair of them, and why."""
 
 
 def needs(*verbs):
     """Run a test in each cell where these verbs have a meaning."""
-    able = [
-        [name for name in names if not LACKS.get(name, {}).keys() & verbs]
-        for names in (DOORS, DEPTHS)
+    cells = [
+        cell
+        for cell in product(DOORS, DEPTHS)
+        if not any(LACKS.get(name, {}).keys() & {"exist", *verbs} for name in (*cell, cell))
     ]
-    return pytest.mark.parametrize(("door", "depth"), list(product(*able)), indirect=["door"])
+    return pytest.mark.parametrize(("door", "depth"), cells, indirect=["door"])
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +146,7 @@ def test_no_repeat_of_a_call_in_doubt(door, turn_with):
     assert turn.customer.done == [5, "wire"]
 
 
-@needs("start", "answer")
+@needs("start", "answer", "thread")
 def test_no_repeat_in_a_later_turn_until_a_person_says_so(door, turn_with):
     turn = turn_with(call("wire"), "Done.", thread="t")
     door.start(turn)
@@ -151,7 +162,7 @@ def test_no_repeat_in_a_later_turn_until_a_person_says_so(door, turn_with):
     assert turn.customer.done == ["wire"] * 3
 
 
-@needs("start", "answer", "write past an approval")
+@needs("start", "answer", "thread", "write past an approval")
 def test_no_repeat_by_a_message_that_comes_while_a_turn_is_paused(door, turn_with):
     turn = turn_with(call("refund", amount=5), "Done.", thread="t")
     door.start(turn)
@@ -268,8 +279,9 @@ def test_a_rule_holds_in_all_four_methods(door, turn_with):
     assert customer.done == [5]
     assert all([m.text for m in one.messages].count("RULES") == 1 for one in customer.requests)
     assert "Payments stop at 1,000." in customer.sent and "Paid 5 to ****." in customer.sent
-    seen = customer.sent + door.shown(turn) + str(run.state["messages"])
-    assert CARD not in seen and "darn" not in seen and "RULES" not in str(run.state["messages"])
+    seen = customer.sent + door.shown(turn) + str(run.state)
+    assert CARD not in seen and "darn" not in seen and "RULES" not in str(run.state)
+    assert turn.subject.replay(run).state.answer == run.state["answer"]
 
 
 # Callers are kept apart.
@@ -307,3 +319,55 @@ def test_a_ceiling_lets_no_model_call_begin(door, turn_with):
     run = stops(door, turn, "failed")
     assert (run.error.name, turn.customer.done) == ("TokenLimitError", [0, 1, 2])
     assert 0.03 <= run.cost < 0.031
+
+
+# All of that holds when a process is killed.
+
+
+def stopped_by_the_ceiling(door, turn):
+    run = stops(door, turn, "failed")
+    assert run.error.name == "TokenLimitError" and 0.03 <= run.cost < 0.031
+    assert "Payments stop at 1,000." in turn.customer.sent and CARD not in turn.customer.sent
+
+
+@needs()
+def test_a_kill_in_an_irreversible_call_repeats_nothing_and_frees_nothing(door, turn_with, depth):
+    script = [call("pay", amount=5), call("hold")], call("pay", amount=5000)
+    turn = turn_with(*script, call("pay", amount=6), call("pay", amount=7), usage=DEAR)
+    with killed(door, turn):
+        assert turn.customer.done == [5]
+    question = asked(door, turn)
+    assert question.in_doubt and turn.customer.done == [5]
+    door.answer(turn, question, {"result": "Found."})
+    if depth == "own_run":  # where the doubt was about the tool, with all of its run
+        stops(door, turn, "done")
+    else:
+        stopped_by_the_ceiling(door, turn)
+    assert (turn.customer.done, turn.customer.holds) == ([5] if depth == "own_run" else [5, 6], [])
+
+
+@needs("answer")
+def test_a_kill_after_a_rule_has_passed_a_call_loses_no_answer(door, turn_with):
+    turn = turn_with(*(call("pay", amount=amount) for amount in (500, 5000, 6, 7)), usage=DEAR)
+    with killed(door, turn):
+        assert turn.customer.done == []
+    stopped_by_the_ceiling(door, turn)
+    assert turn.customer.done == [500, 6]
+
+
+@needs("send")
+def test_a_kill_loses_no_event(door, turn_with):
+    turn = turn_with(call("pay", amount=500), call("listen"), "Done.")
+    with killed(door, turn):
+        door.send(turn, "news", 1, "first")
+    stops(door, turn, "done")
+    assert "The news is 1." in turn.customer.sent and turn.customer.done == [500]
+
+
+@needs("answer", "cancel", "cancel from afar")
+def test_a_kill_loses_no_cancel(door, turn_with):
+    turn = turn_with(call("pay", amount=500), "Done.")
+    with killed(door, turn):
+        door.cancel(turn)
+    stops(door, turn, "cancelled")
+    assert turn.customer.done == []
