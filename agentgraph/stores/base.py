@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from decimal import Decimal
+from hashlib import sha256
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -364,7 +365,10 @@ class Backend(Protocol):
         """Note where the run's code is. This stays out of the journal, and so out of exports."""
 
     def delete(self, *run_ids: str, updated_before: float | None = None) -> None:
-        """Remove all of these runs, or none if `check_deletion` raises."""
+        """Remove all of these runs, or none if `check_deletion` raises. Keep the hashes that it gives."""
+
+    def was_deleted(self, key: str) -> bool:
+        """Whether a caller's turn with this key has been deleted."""
 
     def erasing(self, wait: bool) -> AbstractContextManager[None]:
         """A block at whose end the store's files are wiped of all that was ever deleted.
@@ -378,10 +382,12 @@ class Backend(Protocol):
 
 def check_deletion(
     runs: Callable[[Query], list[RunInfo]], ids: Collection[str], updated_before: float | None
-) -> None:
+) -> list[int]:
     """Raise `ConflictError` if one of these runs is owned, has changed, or is needed by another run.
 
     A backend calls this in the transaction that deletes them, and `runs` lists within that.
+    Gives a `key_hash` for each of callers' turns, since a chat page that is still open may send
+    a deleted message again.
     """
     doomed = {info.id: info for info in runs(Query(ids=ids))}
     first_turns: dict[str, RunInfo] = {}
@@ -397,6 +403,13 @@ def check_deletion(
         for turn in reversed(runs(Query(thread=thread))):
             if (turn.turn or 0) > (first.turn or 0) and turn.id not in doomed:
                 raise has_child(first.id, turn.id)
+    turns = (info for info in doomed.values() if info.thread and CALLER in info.tags)
+    return [key_hash(turn.key) for turn in turns if turn.key]
+
+
+def key_hash(key: str) -> int:
+    """A key's hash, as a 64-bit integer."""
+    return int.from_bytes(sha256(key.encode()).digest()[:8], signed=True)
 
 
 class UnreachableError(StoreError):

@@ -117,6 +117,7 @@ class MemoryBackend:
         self._tagged: dict[tuple[str, str], dict[str, None]] = {}
         self._children: dict[str, dict[str, None]] = {}
         self._ticks: dict[str, float] = {}
+        self._deleted_keys: set[int] = set()
         self._lock = threading.RLock()
 
     def _entry(self, run_id: str) -> _Entry:
@@ -308,7 +309,7 @@ class MemoryBackend:
     def delete(self, *run_ids: str, updated_before: float | None = None) -> None:
         with self._lock:
             entries = [self._entry(run_id) for run_id in run_ids]
-            base.check_deletion(self.runs, run_ids, updated_before)
+            self._deleted_keys.update(base.check_deletion(self.runs, run_ids, updated_before))
             for entry in entries:
                 del self._entries[entry.id]
                 self._children.pop(entry.id, None)
@@ -319,6 +320,9 @@ class MemoryBackend:
                     del self._tagged[tag][entry.id]
                     if not self._tagged[tag]:
                         del self._tagged[tag]
+
+    def was_deleted(self, key: str) -> bool:
+        return base.key_hash(key) in self._deleted_keys
 
     def erasing(self, wait: bool) -> nullcontext[None]:
         return nullcontext()

@@ -214,6 +214,10 @@ SELECT line FROM agentgraph.mail JOIN agentgraph.runs ON run = runs.number
 WHERE id = %(id)s AND mail.number > %(after)s ORDER BY mail.number
 """
 LOCK = "SELECT 1 FROM agentgraph.runs WHERE id = ANY(%(ids)s) ORDER BY number FOR UPDATE"
+ADD_DELETED_KEYS = """
+INSERT INTO agentgraph.deleted_keys SELECT unnest(%(hashes)s::bigint[]) ON CONFLICT DO NOTHING
+"""
+WAS_DELETED = "SELECT 1 FROM agentgraph.deleted_keys WHERE hash = %(hash)s"
 DELETE = "DELETE FROM agentgraph.runs WHERE id = ANY(%(ids)s)"
 # One look into the index for each name.
 GRAPHS = """
@@ -505,12 +509,17 @@ class PostgresBackend:
         def delete(connection: Connection) -> None:
             with connection.transaction():
                 connection.execute(LOCK, {"ids": list(run_ids)})
-                base.check_deletion(partial(self._list, connection), run_ids, updated_before)
+                runs = partial(self._list, connection)
+                if hashes := base.check_deletion(runs, run_ids, updated_before):
+                    connection.execute(ADD_DELETED_KEYS, {"hashes": hashes})
                 connection.execute(DELETE, {"ids": list(run_ids)})
 
         self._require(run_ids[0])
         self._owner.free_from_the_dead(run_ids)
         self._server.use(delete)
+
+    def was_deleted(self, key: str) -> bool:
+        return bool(self._query(WAS_DELETED, hash=base.key_hash(key)))
 
     def erasing(self, wait: bool) -> nullcontext[None]:
         return nullcontext()

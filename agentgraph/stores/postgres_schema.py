@@ -99,6 +99,7 @@ WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
 CREATE INDEX ON agentgraph.runs (graph, created, number) WHERE status = 'running';
 CREATE INDEX ON agentgraph.runs (graph, untold) WHERE untold IS NOT NULL;
 CREATE TABLE agentgraph.schedules (name text PRIMARY KEY, tick double precision NOT NULL);
+CREATE TABLE agentgraph.deleted_keys (hash bigint PRIMARY KEY);
 CREATE TABLE agentgraph.snapshots (
     run bigint PRIMARY KEY REFERENCES agentgraph.runs (number) ON DELETE CASCADE,
     seq bigint NOT NULL CHECK (seq >= 0),

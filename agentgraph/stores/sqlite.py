@@ -379,11 +379,17 @@ class SqliteBackend:
     def delete(self, *run_ids: str, updated_before: float | None = None) -> None:
         with self._writer.transaction(sync=True) as db:
             self._row(db, run_ids[0], "1")
-            base.check_deletion(partial(self._list, db), run_ids, updated_before)
+            hashes = base.check_deletion(partial(self._list, db), run_ids, updated_before)
+            db.executemany("INSERT OR IGNORE INTO deleted_keys VALUES (?)", zip(hashes))
             db.execute(
                 "DELETE FROM runs WHERE id IN (SELECT value FROM json_each(?))",
                 [json.dumps(run_ids)],
             )
+
+    def was_deleted(self, key: str) -> bool:
+        with self._reader.statement() as db:
+            found = db.execute("SELECT 1 FROM deleted_keys WHERE hash = ?", [base.key_hash(key)])
+            return bool(found.fetchall())
 
     def erasing(self, wait: bool) -> AbstractContextManager[None]:
         return self._wiper.erasing(wait)

@@ -127,6 +127,7 @@ UPDATE runs SET cancel_requested = 0
 WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
 CREATE INDEX runs_running ON runs (graph) WHERE status = 'running';
 CREATE TABLE schedules (name TEXT PRIMARY KEY, tick REAL NOT NULL) WITHOUT ROWID;
+CREATE TABLE deleted_keys (hash INTEGER PRIMARY KEY);
 CREATE TABLE snapshots (
     run INTEGER PRIMARY KEY REFERENCES runs (number) ON DELETE CASCADE,
     seq INTEGER NOT NULL CHECK (seq >= 0),

@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from agentgraph import END, ConflictError, Graph, GraphError, StoreError, open_store
 from agentgraph.stores.base import Labels, Position
+from tests.agent.agents import agent_for
 from tests.cli.driving import cli, cli_json, refusal
 from tests.kit import Box, only
 from tests.servers import eventually
@@ -191,3 +192,14 @@ def test_the_command_erases_runs_and_their_pictures(monkeypatch):
     assert cli_json("erase", "--tag", "customer=ada") == {"deleted": ids[:1]}
     assert on_disk(*ids) == ids[1:]
     assert not list(Path().rglob(f"*{ids[0]}*"))
+
+
+def test_the_store_knows_the_key_of_a_callers_deleted_turn_and_of_no_other_run(store):
+    agent, ada = agent_for(lambda request: "Fine.", name="a", store=store), {"caller": "ada"}
+    agent.run("Hi.", thread="gone", key="theirs", tags=ada)
+    agent.run("Hi.", thread="kept", key="kept", tags={"caller": "bob"})
+    agent.run("Hi.", thread="own", key="ours")
+    store.erase(tags=ada)
+    store.delete_thread("own")
+    assert list(filter(store.backend.was_deleted, ["theirs", "kept", "ours"])) == ["theirs"]
+    assert on_disk("theirs") == []
