@@ -211,6 +211,7 @@ class RecordedStep:
             error=self._arrived_by,
             tags=self._run.tags,
             run_id=self._run.id,
+            nonce=self._run.record.start.nonce,
             hooks=_StepReplay(self._run, plan, self._step, given),
         )
         return NodeResult.of(finish(given, job.wait))

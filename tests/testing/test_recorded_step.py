@@ -1,6 +1,6 @@
 import pytest
 
-from agentgraph import END, Graph, GraphError, ReplayError, node
+from agentgraph import END, Graph, GraphError, ReplayError, node, open_store
 from agentgraph.testing import RecordedStep, ScriptError, run_graph
 from tests.kit import Box, Outside
 from tests.testing.shop import Bank, Order, Receipt, build, shop
@@ -63,3 +63,9 @@ def test_a_step_that_is_not_there():
         RecordedStep(shop, paid(), 3)
     with pytest.raises(ReplayError, match="review is no longer in the graph"):
         RecordedStep(build(review=lambda order: "no"), paid(), 1)
+
+
+def test_a_step_of_a_run_with_a_key_gets_its_recorded_answer():
+    run = shop.run(Order(), deps=Bank(), key="order 1", store=open_store())
+    run = shop.resume(run, {run.questions[0].id: True}, deps=Bank())
+    assert RecordedStep(shop, run, 1).run().edge == "yes"
