@@ -202,7 +202,7 @@ def _described(
     """`form` as `help()` is to show it: with the parameters of `build`, and its own name and result."""
     functools.update_wrapper(form, build)
     form.__name__, form.__doc__ = name, doc
-    form.__qualname__ = f"{build.__qualname__.rpartition('.')[0]}.{name}"
+    form.__qualname__ = ".".join([*build.__qualname__.split(".")[:-1], name])
     signature = inspect.signature(build)
     result = returns.format(re.sub(r"^BaseJob\[(.*)\]$", r"\1", signature.return_annotation))
     form.__annotations__ = build.__annotations__ | {"return": result}

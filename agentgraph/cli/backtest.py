@@ -26,7 +26,6 @@ from agentgraph.cli.options import (
     read_tags,
 )
 from agentgraph.cli.output import ExitCode, UsageError, note, print_json, say
-from agentgraph.engine.executors import DrivenExecutor
 from agentgraph.stores.base import RunInfo
 from agentgraph.targets.target import Target, load_target, load_value
 from agentgraph.view.wording import counted
@@ -96,9 +95,8 @@ def backtest(
     as_json: JsonOption = False,
 ) -> None:
     """See what today's code would have done on stored runs. Models are live, and no write runs."""
-    from agentgraph.replay.backtest import Policy, process_confined
-    from agentgraph.testing.backtesting import Backtester
-    from agentgraph.testing.cases import Batch
+    from agentgraph.replay.backtest import Policy
+    from agentgraph.testing.backtesting import BacktestBatch, Backtester
     from agentgraph.testing.export import write_test
     from agentgraph.testing.report import check_page_path
 
@@ -110,7 +108,7 @@ def backtest(
     if against or against_model:
         targets.append(load_target(against or name, against_model))
     policy = Policy(live_reads, reuse_replies, _read_ignored(ignore or []))
-    batch = Batch(_load_scorers(scorers or []), trials, concurrency, max_cost, progress=True)
+    scoring = _load_scorers(scorers or [])
     with existing_store(location) as store:
         matching = _matching(store, targets, graph, read_tags(tags), thread, since, until)
         runs = [store.find(id).id for id in ids] if ids else [i.id for i in islice(matching, limit)]
@@ -118,13 +116,12 @@ def backtest(
             raise UsageError(
                 f"No runs of {graph or targets[0].name} match. See: agentgraph runs, and --graph."
             )
-        note(f"Backtesting {targets[0].name} on {counted(len(runs), 'run')}.")
         runners = [Backtester(t.subject, store, None, policy, t.origin.model) for t in targets]
-        with process_confined(policy) as refused:
-            report, *others = DrivenExecutor().run(batch.run(runners, runs))
-    control = others[0] if others else None
+        batch = BacktestBatch(runners, runs, scoring, trials, concurrency, max_cost, progress=True)
+        note(f"Backtesting {targets[0].name} on {counted(len(runs), 'run')}.")
+        report = batch.wait()
+    control = batch.reports[1] if len(runners) > 1 else None
     reasons = list(_reasons_to_fail(report, control))
-    reasons += [f"A run outside any case, as in a thread of its own: {why}" for why in refused[:1]]
     if as_json:
         print_json(_as_json(report, control) | {"failed": reasons})
     else:
@@ -200,6 +197,8 @@ def _matching(
 def _reasons_to_fail(report: CaseReport, control: CaseReport | None) -> Iterator[str]:
     if changed := report.outcomes["changed_actions"]:
         yield f"Actions changed in {counted(changed, 'case')}."
+    if report.refused:
+        yield f"A run outside any case was not tested. {report.refused[0]}"
     for name, difference in report.compare(control).items() if control else ():
         if difference.verdict == "fell":
             yield f"The score {name} fell beyond noise."

@@ -11,6 +11,7 @@ from agentgraph.distributed.embedded import EmbeddedWorker
 from agentgraph.distributed.options import GRACE_SECONDS, SLICE_SECONDS, WorkerOptions
 from agentgraph.distributed.schedule import Schedule
 from agentgraph.distributed.subjects import Subject
+from agentgraph.engine.hooks import own_code
 from agentgraph.errors import GraphError, StoreError
 from agentgraph.journal.events import Listener
 from agentgraph.state.schema import load_validator
@@ -66,7 +67,8 @@ class Worker:
         """Serve until cancelled, then drain: each run goes back after its present step."""
         if not once:
             await in_thread(load_validator)
-        await self._serve(once)
+        with own_code():
+            await self._serve(once)
 
 
 @contextmanager

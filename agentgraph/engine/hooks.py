@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import sys
+import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,6 +15,7 @@ from agentgraph.journal.outcomes import ErrorOutcome
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Activity, Question, Scope, Step
 from agentgraph.stores.base import Backend
+from agentgraph.support.context_vars import restore
 from agentgraph.support.functions import Function
 
 UNANSWERED: Any = object()
@@ -99,11 +102,27 @@ class Hooks:
 
 NO_HOOKS = Hooks()
 confined: ContextVar[Hooks | None] = ContextVar("confined", default=None)
-"""In a backtest, the hooks of any run that the present code starts by itself."""
+"""In a backtest's case, the hooks of any run that its code starts. `NO_HOOKS` marks `own_code`."""
 confining_all: list[Hooks] = []
-"""In a process that does nothing but backtest, the hooks for threads that lack that variable."""
+"""While a backtest runs, the hooks for code that lacks that variable, as in a bare thread."""
+
+# The main thread is the program's own, with its tasks and their `to_thread` calls. Not so where new
+# threads inherit a context, since a pool's thread would keep the mark while it works for a case.
+if threading.current_thread() is threading.main_thread():
+    confined.set(None if getattr(sys.flags, "thread_inherit_context", False) else NO_HOOKS)
 
 
 def confinement() -> Hooks | None:
     """The hooks that the present code is confined to, if any."""
-    return confined.get() or (confining_all[-1] if confining_all else None)
+    hooks = confined.get() or next(reversed(confining_all), None)
+    return None if hooks is NO_HOOKS else hooks
+
+
+@contextmanager
+def own_code() -> Iterator[None]:
+    """Mark code that may write while a backtest runs, in any thread, unless a case began it."""
+    token = confined.set(confined.get() or NO_HOOKS)
+    try:
+        yield
+    finally:
+        restore(confined, token)

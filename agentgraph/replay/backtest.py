@@ -4,7 +4,7 @@ import inspect
 import time
 from bisect import insort
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ from itertools import chain, takewhile
 from typing import Any, Literal, NoReturn, Protocol, cast
 
 from agentgraph.api.run import Run
-from agentgraph.engine.hooks import UNANSWERED, Hooks, confining_all
+from agentgraph.engine.hooks import UNANSWERED, Hooks, confining_all, own_code
 from agentgraph.engine.signals import Halt
 from agentgraph.errors import AgentGraphError, DriftError, GraphError
 from agentgraph.graph.plan import Plan
@@ -37,6 +37,7 @@ from agentgraph.view.actions import (
     action_of_call,
     action_of_question,
     call_differences,
+    front_end_call,
     placed_in,
 )
 
@@ -329,6 +330,8 @@ class Backtest(Playback):
 
     def _answer(self, scope: Scope, question: Question) -> Any:
         assert scope.current is not None
+        if call := front_end_call(scope, scope.current, question):
+            return self._as_recorded(question, cast(Question, self._take(call, None).mark))
         if question.waits_for != "person":
             if waits := self._waits[_awaited(question)]:
                 return self._as_recorded(question, cast(Question, waits.popleft().mark))
@@ -455,40 +458,58 @@ class Nested(Hooks):
         return backend
 
 
-class _Strays(Hooks):
-    """The hooks of a run in a thread that cannot be traced to its case. `refused` is what it tried."""
+class _Untraced(Hooks):
+    """The hooks of a run that may be a case's or the program's own, as one in a bare thread.
+
+    It may call models, and read if the cases may. `refused` has all else that such runs tried.
+    """
 
     is_backtest = True
 
-    def __init__(self, live_reads: bool) -> None:
+    def __init__(self, live_reads: bool, sources: Collection[Backend]) -> None:
         self.refused: list[str] = []
         self._live_reads = live_reads
+        self._sources = sources
 
     def stand_in(self, scope: Scope, call: Call) -> None:
         fn = _function(call)
         is_own = isinstance(fn, ManagedEffect) and fn.function is None
         if not (call.read_only and (is_own or self._live_reads)):
-            self._stop(f"It would have called {_shown(action_of_call(scope, call))}.")
+            action = _shown(action_of_call(scope, call))
+            raise Halt(self._refusal(f"It would have called {action}."))
 
     async def respond(self, scope: Scope, question: Question, responder: Any) -> None:
-        """No responder is asked."""
+        raise Halt(self._refusal(f"It would have asked the responder of {question.key!r}."))
 
     def backend_for(self, backend: Backend) -> Backend:
-        return cast(Backend, _ReadOnly(backend, self._stop)) if backend.durable else backend
+        if backend.durable or backend in self._sources:
+            return cast(Backend, _ReadOnly(backend, self._refuse))
+        return backend
 
-    def _stop(self, why: str) -> NoReturn:
-        self.refused.append(why)
-        raise Halt(CaseStoppedError(why))
+    def _refuse(self, attempt: str) -> NoReturn:
+        raise self._refusal(attempt)
+
+    def _refusal(self, attempt: str) -> GraphError:
+        self.refused.append(attempt)
+        return GraphError(
+            f"While a backtest runs, a run in a bare thread cannot be told from a case's. {attempt} "
+            "Use asyncio.to_thread or contextvars.copy_context().run, "
+            "or give the backtest a process of its own."
+        )
 
 
 @contextmanager
-def process_confined(policy: Policy) -> Iterator[list[str]]:
-    """Keep every thread of this process from writing. Gives what those outside any case tried."""
-    confining_all.append(strays := _Strays(policy.live_reads))
+def untraced_refused(policy: Policy, sources: Collection[Backend]) -> Iterator[list[str]]:
+    """Let only the program's `own_code` write. Gives what other code outside the cases tried.
+
+    `sources` hold the recorded runs.
+    """
+    confining_all.append(untraced := _Untraced(policy.live_reads, sources))
     try:
-        yield strays.refused
+        with own_code():
+            yield untraced.refused
     finally:
-        confining_all.remove(strays)
+        confining_all.remove(untraced)
 
 
 class _ReadOnly:

@@ -35,9 +35,11 @@ from fastapi.security import HTTPBearer
 from fastapi.sse import format_sse_event
 from pydantic import BaseModel, Field, ValidationError, create_model
 from pydantic_core import from_json, to_json
+from starlette.types import ASGIApp
 
 from agentgraph import Agent, AgentGraphError, Failure, GraphError, Schedule, StateError, Store
 from agentgraph.distributed.subjects import Subject
+from agentgraph.engine.hooks import own_code
 from agentgraph.journal.events import Listener, Status
 from agentgraph.serve.ag_ui import add_ag_ui
 from agentgraph.serve.ai_sdk import add_ai_sdk
@@ -171,6 +173,7 @@ def make_app(
             service.is_stopping = False
 
     app = FastAPI(title=", ".join(served), lifespan=lifespan, redoc_url=None)
+    app.add_middleware(_as_own_code)
     weakref.finalize(app, service.stop_worker, wait=False)
 
     @app.get(
@@ -203,6 +206,16 @@ def make_app(
     app.include_router(with_files)
     app.include_router(plain)
     return app
+
+
+def _as_own_code(app: ASGIApp) -> ASGIApp:
+    """Let requests write while a backtest runs in this process."""
+
+    async def call(*arguments: Any) -> None:
+        with own_code():
+            await app(*arguments)
+
+    return call
 
 
 @contextmanager

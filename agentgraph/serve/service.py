@@ -31,6 +31,7 @@ from agentgraph import (
 from agentgraph.agent.threads import STEER
 from agentgraph.distributed.embedded import EmbeddedWorker
 from agentgraph.distributed.options import WorkerOptions
+from agentgraph.engine.hooks import own_code
 from agentgraph.journal.events import AnswerRejected, Listener, Status, Stored
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import known
@@ -82,7 +83,8 @@ class _WorkerThread:
     async def _work(self) -> None:
         async def serve() -> None:
             try:
-                await self.worker.serve(once=False)
+                with own_code():
+                    await self.worker.serve(once=False)
             except Exception as error:
                 log.error("The worker has died: %s", Failure.of(error))
 

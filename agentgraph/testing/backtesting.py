@@ -1,13 +1,15 @@
 """`backtest`: what today's graph or agent would have done on recorded runs."""
 
+from __future__ import annotations
+
 import json
 import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -17,21 +19,30 @@ from agentgraph import Graph, GraphError, Run, Store, StoreError, load_run
 from agentgraph.agent import Agent, AgentDeps, AgentState, general, observe
 from agentgraph.agent.threads import whole_history
 from agentgraph.agent.window import Window
+from agentgraph.api.forms import BaseJob, awaitable, blocking
 from agentgraph.api.job import Job
 from agentgraph.api.lookup import checked_store, id_of
-from agentgraph.engine.executors import DrivenExecutor, Executor
+from agentgraph.engine.executors import Executor
 from agentgraph.engine.hooks import confined
 from agentgraph.engine.signals import Halt
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.storage import standalone_lines
 from agentgraph.journal.summary import as_line, input_text, subject_of
 from agentgraph.models.resolve import settled_auto
-from agentgraph.replay.backtest import Backtest, Nested, Policy
+from agentgraph.replay.backtest import Backtest, Nested, Policy, untraced_refused
 from agentgraph.replay.missing_deps import Absent
 from agentgraph.stores.base import RunInfo
 from agentgraph.support.functions import Function
 from agentgraph.support.makers import Maker
-from agentgraph.testing.cases import Batch, MakeDeps, Scorer, Subject, check_subject, maker_of
+from agentgraph.testing.cases import (
+    Batch,
+    MakeDeps,
+    Score,
+    Scorer,
+    Subject,
+    check_subject,
+    maker_of,
+)
 from agentgraph.testing.report import Case, CaseReport, CaseResult
 from agentgraph.tools.parameters import ArgumentError, as_shown, read_arguments
 from agentgraph.tools.skills import Skills
@@ -42,7 +53,7 @@ T = TypeVar("T")
 Recorded = Run[Any] | RunInfo | str
 
 
-def backtest(
+def _backtest(
     subject: Subject,
     runs: Iterable[Recorded],
     *,
@@ -56,7 +67,7 @@ def backtest(
     concurrency: int = 4,
     max_cost: Decimal | float | None = None,
     progress: bool = True,
-) -> CaseReport:
+) -> BaseJob[CaseReport]:
     """Run a graph or an agent on what recorded runs were given, and report what it would have done.
 
     Models are live. No write ever runs: one that the recording has gets its result, and any other
@@ -68,31 +79,27 @@ def backtest(
         reuse_replies: Give a request that was recorded its reply, whatever the model is today.
         ignore: Arguments that may differ, by the name of the call, as in `{"email": ["body"]}`.
     """
-    batch = Batch(scorers, trials, concurrency, max_cost, progress)
     runner = Backtester(subject, store, make_deps, Policy(live_reads, reuse_replies, ignore))
-    return DrivenExecutor().run(batch.run([runner], runner.checked(runs)))[0]
+    items = runner.checked(runs)
+    return BacktestBatch([runner], items, scorers, trials, concurrency, max_cost, progress)
 
 
-async def abacktest(
-    subject: Subject,
-    runs: Iterable[Recorded],
-    *,
-    store: Store | None = None,
-    make_deps: MakeDeps | None = None,
-    live_reads: bool = False,
-    reuse_replies: bool = False,
-    ignore: Mapping[str, Collection[str]] = {},
-    scorers: Mapping[str, Scorer] = {},
-    trials: int = 1,
-    concurrency: int = 4,
-    max_cost: Decimal | float | None = None,
-    progress: bool = True,
-) -> CaseReport:
-    """The async twin of `backtest`."""
-    batch = Batch(scorers, trials, concurrency, max_cost, progress)
-    runner = Backtester(subject, store, make_deps, Policy(live_reads, reuse_replies, ignore))
-    runner.executor = _CaseExecutor(shares_loop=True)
-    return (await batch.run([runner], runner.checked(runs)))[0]
+backtest, abacktest = blocking(_backtest), awaitable(_backtest)
+
+
+@dataclass
+class BacktestBatch(Batch):
+    """A batch of recorded runs. Meanwhile, no run may write unless it is known not to be a case's."""
+
+    runners: Sequence[Backtester]
+
+    async def on(self, executor: Executor) -> CaseReport:
+        first = self.runners[0]
+        stores = {first.source, *(run.store for run in self.items if isinstance(run, Run))}
+        with untraced_refused(first.policy, [s.backend for s in stores if s]) as refused:
+            report = await super().on(_CaseExecutor(executor))
+        report.refused.extend(refused)
+        return report
 
 
 class Backtester:
@@ -111,11 +118,10 @@ class Backtester:
         check_subject("backtest", subject)
         self._plan = subject.plan
         self.name = self._plan.shape.name
-        self._source = checked_store(source) or getattr(subject, "store", None)
-        self._policy = policy
+        self.source = checked_store(source) or getattr(subject, "store", None)
+        self.policy = policy
         self._auto = auto or settled_auto.get()
         self._tools, self._spool = _Tools(), _Spool()
-        self.executor: Executor = _CaseExecutor(shares_loop=False)
         self._roots: dict[str, str] = {}
         maker = maker_of(make_deps)
         if isinstance(subject, Graph):
@@ -132,12 +138,12 @@ class Backtester:
         found = [run.id if isinstance(run, RunInfo) else run for run in runs]
         if not found or not all(isinstance(run, Run | str) for run in found):
             raise GraphError("Give one or more runs, each as a Run, a RunInfo, an id or a key.")
-        if self._source is None and not all(isinstance(run, Run) for run in found):
+        if self.source is None and not all(isinstance(run, Run) for run in found):
             raise GraphError("An id or a RunInfo does not say where its run is. Pass store=.")
         return found
 
-    async def run(self, item: Any, score: Callable[[CaseResult], Awaitable[None]]) -> CaseResult:
-        executor, id = self.executor, item if isinstance(item, str) else item.id
+    async def run(self, item: Any, executor: Executor, score: Score) -> CaseResult:
+        id = item if isinstance(item, str) else item.id
         recorded: Run[Any] | None
         try:
             recorded, case = await executor.wait_for_store(partial(self._load, item))
@@ -146,7 +152,7 @@ class Backtester:
             recorded = run = None
         else:
             result, run = await self._try(recorded, case, executor)
-        result.key, result.policy = id, self._policy
+        result.key, result.policy = id, self.policy
         result.load, result.load_recorded = lambda: run, lambda: recorded
         await score(result)
         if recorded:
@@ -156,8 +162,8 @@ class Backtester:
 
     def _load(self, item: Run[Any] | str) -> tuple[Run[Any], Case]:
         if isinstance(item, str):
-            assert self._source is not None
-            item = self._source.load(id_of(self._plan, item, self._source))
+            assert self.source is not None
+            item = self.source.load(id_of(self._plan, item, self.source))
         top = item.record.top
         first = top.state_before(0)
         text = input_text(top.shape, first)
@@ -177,7 +183,7 @@ class Backtester:
     async def _try(
         self, recorded: Run[Any], case: Case, executor: Executor
     ) -> tuple[CaseResult, Run[Any] | None]:
-        hooks = Backtest(recorded, self._plan, self._policy, self._tools.copy())
+        hooks = Backtest(recorded, self._plan, self.policy, self._tools.copy())
         began, job, error = time.perf_counter(), None, None
         inside = confined.set(Nested(hooks, recorded.store.backend))
         auto = settled_auto.set(self._auto)
@@ -217,7 +223,7 @@ class Backtester:
         for name in ("tools", "functions", "structured", "max_iterations"):
             setattr(state, name, getattr(self._todays, name))
         # To get its recorded replies, a turn must leave out what it left out then.
-        if not (self._policy.reuse_replies and setup.deps.limits.context_tokens):
+        if not (self.policy.reuse_replies and setup.deps.limits.context_tokens):
             await _restore_history(state, store, executor)
         steps = max(steps, setup.max_iterations * len(self._plan.shape.nodes) + 1)
         return hooks.job(state, setup.live_deps(), steps)
@@ -229,17 +235,17 @@ class Backtester:
 
 
 class _CaseExecutor(Executor):
-    """Uses no thread for an agent's own sync nodes, nor for the store unless it `shares_loop`.
+    """Uses no thread for an agent's own sync nodes, since a change of thread costs more than they do.
 
-    A change of thread costs more than either.
+    It waits for the store as the `caller`'s executor does.
     """
 
-    def __init__(self, shares_loop: bool) -> None:
+    def __init__(self, caller: Executor) -> None:
         super().__init__()
-        self._shares_loop = shares_loop
+        self._caller = caller
 
     async def wait_for_store(self, fn: Callable[[], T]) -> T:
-        return await super().wait_for_store(fn) if self._shares_loop else fn()
+        return await self._caller.wait_for_store(fn)
 
     async def call(self, fn: Callable[[], T]) -> T:
         is_own = getattr(fn, "func", None) in (observe, general.finalize)
@@ -263,7 +269,7 @@ class _Tools:
         self._by_name: dict[str, tuple[Tool[..., Any], ...]] = {}
         self._agents: set[Agent[Any]] = set()
 
-    def copy(self) -> "_Tools":
+    def copy(self) -> _Tools:
         twin = _Tools()
         twin._by_name, twin._agents = dict(self._by_name), set(self._agents)
         return twin

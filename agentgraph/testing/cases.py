@@ -1,5 +1,7 @@
 """Running an agent or a graph over cases and scoring them, to compare one with another."""
 
+from __future__ import annotations
+
 import asyncio
 import inspect
 import math
@@ -17,9 +19,10 @@ from agentgraph import Graph, GraphError, Run, Store, open_store
 from agentgraph.agent import Agent
 from agentgraph.agent.agent import anew, unattended
 from agentgraph.api import verbs
+from agentgraph.api.forms import BaseJob, awaitable, blocking
 from agentgraph.api.lookup import checked_store
 from agentgraph.engine.digests import digest_of
-from agentgraph.engine.executors import DrivenExecutor, Executor
+from agentgraph.engine.executors import Executor
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.usage import NOTHING, dollars, total_cost
 from agentgraph.models.prices import as_dollars
@@ -33,10 +36,12 @@ from agentgraph.view.actions import placed_in
 
 Subject = Agent[Any] | Graph[Any, Any]
 Scorer = Callable[[CaseResult], float | Awaitable[float]]
+Score = Callable[[CaseResult], Awaitable[None]]
+"""Fills in a result's scores."""
 MakeDeps = Callable[..., Any]
 
 
-def run_cases(
+def _run_cases(
     subject: Subject,
     cases: Iterable[Case],
     *,
@@ -47,7 +52,7 @@ def run_cases(
     max_cost: Decimal | float | None = None,
     store: Store | None = None,
     progress: bool = True,
-) -> CaseReport:
+) -> BaseJob[CaseReport]:
     """Run each case `trials` times, for real, on a graph or on a fresh copy of an agent.
 
     Args:
@@ -57,25 +62,14 @@ def run_cases(
         store: Where the runs go; by default the agent's, or else one in memory.
         progress: Show a bar in a terminal or notebook.
     """
-    batch = Batch(scorers, trials, concurrency, max_cost, progress)
-    return DrivenExecutor().run(_run_cases(subject, cases, make_deps, store, batch))
+    check_subject("run_cases", subject)
+    keyed = _keyed(list(cases), is_agent=isinstance(subject, Agent))
+    store = checked_store(store) or getattr(subject, "store", None) or open_store()
+    runner = _RealRunner(subject, maker_of(make_deps), store)
+    return Batch([runner], keyed, scorers, trials, concurrency, max_cost, progress)
 
 
-async def arun_cases(
-    subject: Subject,
-    cases: Iterable[Case],
-    *,
-    make_deps: MakeDeps | None = None,
-    scorers: Mapping[str, Scorer] = {},
-    trials: int = 1,
-    concurrency: int = 4,
-    max_cost: Decimal | float | None = None,
-    store: Store | None = None,
-    progress: bool = True,
-) -> CaseReport:
-    """The async twin of `run_cases`."""
-    batch = Batch(scorers, trials, concurrency, max_cost, progress)
-    return await _run_cases(subject, cases, make_deps, store, batch)
+run_cases, arun_cases = blocking(_run_cases), awaitable(_run_cases)
 
 
 class Runner(Protocol):
@@ -84,19 +78,26 @@ class Runner(Protocol):
     name: str
     store: Store | None
 
-    async def run(self, item: Any, score: Callable[[CaseResult], Awaitable[None]]) -> CaseResult:
+    async def run(self, item: Any, executor: Executor, score: Score) -> CaseResult:
         """Try one case, and have it scored. Whatever the case raises is in the result."""
 
 
 @dataclass
-class Batch:
-    """Tries runners on items, and scores the results, within a ceiling on the cost."""
+class Batch(BaseJob[CaseReport]):
+    """Tries runners on items, and scores the results, within a ceiling on the cost.
 
+    They take each item in turn, so all have the same cases. Each gets one of the `reports`, and the
+    first is the job's result.
+    """
+
+    runners: Sequence[Runner]
+    items: Sequence[Any]
     scorers: Mapping[str, Scorer]
     trials: int
     concurrency: int
     max_cost: Decimal | float | None
     progress: bool
+    reports: list[CaseReport] = field(default_factory=list, init=False)
     _spent: Decimal | None = field(default=NOTHING, init=False)
 
     def __post_init__(self) -> None:
@@ -112,12 +113,11 @@ class Batch:
         if PASSED in self.scorers:
             raise GraphError(f"Every report has the score {PASSED!r}. Give yours another name.")
 
-    async def run(self, runners: Sequence[Runner], items: Sequence[Any]) -> list[CaseReport]:
-        """A report for each runner. They take each item in turn, so all have the same cases."""
+    async def on(self, executor: Executor) -> CaseReport:
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
 
-        console, total = Console(stderr=True), len(items) * self.trials
+        console, total = Console(stderr=True), len(self.items) * self.trials
         bar = Progress(
             *Progress.get_default_columns(),
             MofNCompleteColumn(),
@@ -132,8 +132,8 @@ class Batch:
         async def work() -> None:
             while not self._over_budget() and (place := next(places, None)) is not None:
                 index, trial = divmod(place, self.trials)
-                score = partial(self._score, trial)
-                done[place] = [await runner.run(items[index], score) for runner in runners]
+                item, score = self.items[index], partial(self._score, trial)
+                done[place] = [await runner.run(item, executor, score) for runner in self.runners]
                 bar.update(task, advance=1, description=f"Cases, {dollars(self._spent)}")
 
         with bar:
@@ -142,10 +142,11 @@ class Batch:
                     group.create_task(work())
         why = f"It stopped after {len(done):,} of {total:,}: {self._over_budget()}"
         cut_short = why if len(done) < total else None
-        return [
+        self.reports = [
             CaseReport([done[at][side] for at in sorted(done)], one.store, cut_short, one.name)
-            for side, one in enumerate(runners)
+            for side, one in enumerate(self.runners)
         ]
+        return self.reports[0]
 
     def _over_budget(self) -> str | None:
         if self.max_cost is None:
@@ -205,18 +206,11 @@ def maker_of(make_deps: MakeDeps | None) -> Maker | None:
     return Maker(lambda _: make_deps())
 
 
-async def _run_cases(
-    subject: Subject,
-    cases: Iterable[Case],
-    make_deps: MakeDeps | None,
-    store: Store | None,
-    batch: Batch,
-) -> CaseReport:
-    check_subject("run_cases", subject)
-    cases = list(cases)
+def _keyed(cases: list[Case], is_agent: bool) -> list[tuple[Case, tuple[str, int]]]:
+    """The cases, checked, each with the key by which another report knows it."""
     if not cases or not all(isinstance(case, Case) for case in cases):
         raise GraphError('Give one or more cases, such as [Case("What is 2+2?", "4")].')
-    is_agent, seen, keyed = isinstance(subject, Agent), Counter[str](), []
+    seen, keyed = Counter[str](), []
     for case in cases:
         if isinstance(case.query, str) != is_agent:
             raise GraphError("An agent's case is a query, and a graph's is its state.")
@@ -225,8 +219,7 @@ async def _run_cases(
         name = case.id or digest_of(case.query, list(case.messages), dict(case.tags))
         seen[name] += 1
         keyed.append((case, (name, seen[name])))
-    kept = checked_store(store) or getattr(subject, "store", None) or open_store()
-    return (await batch.run([_RealRunner(subject, maker_of(make_deps), kept)], keyed))[0]
+    return keyed
 
 
 class _CaseHooks(GivenHooks):
@@ -241,7 +234,7 @@ class _RealRunner:
         self._subject = subject
         self._maker = maker
 
-    async def run(self, item: Any, score: Callable[[CaseResult], Awaitable[None]]) -> CaseResult:
+    async def run(self, item: Any, executor: Executor, score: Score) -> CaseResult:
         (case, key), began = item, time.perf_counter()
         run, problem = await self._run(case)
         is_done = problem is None and run is not None and run.status == "done"
@@ -310,7 +303,7 @@ async def _check(case: Case, run: Any) -> str | None:
     if case.expect is None:
         return None
     if isinstance(case.expect, str):
-        found = _stands_in(case.expect, run.text)
+        found = _is_said(case.expect, run.text)
         return None if found else f"{case.expect!r} is not in {run.text!r}"
     try:
         verdict = await settled(case.expect(run))
@@ -323,7 +316,7 @@ async def _check(case: Case, run: Any) -> str | None:
     return f"The check gave {verdict!r} for {getattr(run, 'text', run.state)!r}"
 
 
-def _stands_in(expected: str, text: str) -> bool:
+def _is_said(expected: str, text: str) -> bool:
     """Whether `text` holds `expected`, and not only as part of another number: 5 is not in 15."""
     before = r"(?<!\d)(?<!\d[.,])(?<!(?<!\w)[-\u2212])" if expected[:1].isdigit() else ""
     after = r"(?!\d|,\d{3}|\.\d*[1-9])" if expected[-1:].isdigit() else ""

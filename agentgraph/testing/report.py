@@ -183,12 +183,14 @@ class CaseReport:
     """The `results`, by case and then by trial. `str()` is a summary.
 
     `store` has the runs of `run_cases`. `cut_short` says why some cases were not run, if so.
+    `refused` has what runs in bare threads tried during a backtest.
     """
 
     results: list[CaseResult]
     store: Store | None = None
     cut_short: str | None = None
     name: str = ""
+    refused: list[str] = field(default_factory=list)
 
     @property
     def pass_rate(self) -> float:
@@ -307,6 +309,8 @@ class CaseReport:
     def caveats(self) -> list[str]:
         """What a reader must know before trusting the figures."""
         lines = [self.cut_short] if self.cut_short else []
+        if self.refused:
+            lines.append(f"A run in a bare thread was stopped. {_line(self.refused[0], 200)}")
         for name in self.results[0].scores:
             if failed := [result for result in self.results if name in result.unscored]:
                 lines.append(

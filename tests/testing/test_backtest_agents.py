@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import json
 import shutil
 import uuid
 import weakref
@@ -556,3 +557,31 @@ def test_runs_of_format_2_are_backtested():
             assert [r.problem for r in report.results if r.outcome != "same"] == []
             assert all(r.actions == r.recorded_actions for r in report.results)
     assert bank.calls == []
+
+
+@pytest.mark.parametrize(
+    ("rounds", "outcome", "problem"),
+    [
+        ([call("open_page", url="/a")], "same", None),
+        ([call("open_page", url="/b")], "changed_actions", 'open_page(url="/b"), recorded "/a"'),
+        ([], "changed_actions", 'would not have called open_page(url="/a")'),
+    ],
+)
+@pytest.mark.parametrize("is_answered", [True, False])
+def test_a_front_ends_own_tool_is_matched_as_any_other(desk, rounds, outcome, problem, is_answered):
+    from agentgraph.agent.state import FrontEnd
+    from agentgraph.models import ToolSpec
+
+    agent, front_end = (
+        desk.agent(follower(answer=results_seen)),
+        FrontEnd("", "", "", (ToolSpec("open_page"),)),
+    )
+    run = desk.record(call("open_page", url="/a"), agent=agent, front_end=front_end)
+    if is_answered:
+        run = agent.send(run, run.waits[0].event, "It is open.")
+        assert run.text == "It is open."
+    model = follower(lambda _: json.loads(plan(*rounds)), lambda r: results_seen(r) or "No.")
+    model.reply_for(call("spent"))  # so that its calls have other ids, as a real model's do
+    [result] = backtest(desk.agent(model), [run]).results
+    assert result.outcome == outcome
+    assert problem in result.problem if problem else result.passed

@@ -1,6 +1,7 @@
 import asyncio
 import sqlite3
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from agentgraph import END, Agent, Graph, RefusedError, node, open_store, tool
+from agentgraph import END, Agent, Graph, GraphError, RefusedError, node, open_store, tool
+from agentgraph.distributed import Client, Worker
 from agentgraph.graphs import refund
 from agentgraph.replay.backtest import _READING
 from agentgraph.stores.base import Backend
-from agentgraph.testing import ScriptedModel, backtest, call
+from agentgraph.testing import ScriptedModel, abacktest, backtest, call
 from tests.kit import Box, Outside, answer, only, tries
 
 
@@ -257,6 +259,7 @@ WRAPPERS = [
     "retry",
     "nested",
     "thread",
+    "pool",
     "live",
     "tool",
     "agent",
@@ -333,6 +336,8 @@ class World:
                 await start()
         elif kind == "thread":
             await asyncio.to_thread(graph.run, Box())
+        elif kind == "pool":
+            await asyncio.get_running_loop().run_in_executor(None, graph.run, Box())
         elif kind == "live":
             await ctx.effect(key, start, read_only=True)
         else:
@@ -400,6 +405,91 @@ def test_a_write_in_a_run_that_the_code_starts_itself_is_a_change(kind):
     run = world.record([("read", 1)])
     result = one(world.graph([(kind, [("idempotent", 1)])]), run, live_reads=True)
     assert (result.change.title, world.written) == ("write: new call", [])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "attempt"),
+    [("write", "called write(value=1)"), ("ask", "asked"), ("store", "written to the store")],
+)
+def test_a_run_in_a_bare_thread_is_refused_until_the_backtest_ends(kind, attempt, is_async):
+    world = World(open_store())
+    run, graph = world.record([("read", 1)]), world.graph([("pool", [(kind, 1)])])
+    report = asyncio.run(abacktest(graph, [run])) if is_async else backtest(graph, [run])
+    [result], [refused] = report.results, report.refused
+    assert (world.written, len(world.store.runs()), result.outcome) == ([], 2, "unfinished")
+    assert attempt in refused and refused in result.problem and refused in str(report)
+    assert "bare thread" in result.problem and "asyncio.to_thread" in result.problem
+    with ThreadPoolExecutor() as pool:
+        pool.submit(world.graph([("write", 2)]).run, Box()).result()
+    assert world.written == [2]
+
+
+def during_a_backtest(world, work):
+    """Await `work()` in a task of the program's, while a case is under way."""
+    run = world.record([("read", 1)])
+
+    async def main():
+        began, ended = asyncio.Event(), asyncio.Event()
+
+        async def hold(box):
+            began.set()
+            await ended.wait()
+
+        async def beside():
+            await began.wait()
+            try:
+                await work()
+            finally:
+                ended.set()
+
+        return (await asyncio.gather(abacktest(only(hold), [run]), beside()))[0]
+
+    return asyncio.run(main())
+
+
+async def in_a_bare_thread(fn):
+    return await asyncio.get_running_loop().run_in_executor(None, fn)
+
+
+def test_the_programs_tasks_and_workers_write_meanwhile_and_its_bare_threads_do_not():
+    world = World(open_store())
+    store, graph = world.store, only(paying(7), name="pays")
+
+    async def work():
+        await graph.arun(Box(), store=store)
+        await asyncio.to_thread(graph.run, Box(), store=store)
+        Client(store).submit(graph, Box())
+        await in_a_bare_thread(lambda: Worker(graph, store=store).serve(once=True))
+        with pytest.raises(GraphError, match="a process of its own"):
+            await in_a_bare_thread(lambda: graph.run(Box()))
+
+    assert len(during_a_backtest(world, work).refused) == 1
+    assert Path("paid.txt").read_text() == "7\n" * 3
+
+
+def test_a_served_app_writes_meanwhile():
+    testclient = pytest.importorskip("fastapi.testclient")
+    from agentgraph.serve import Caller, make_app
+
+    world = World(open_store())
+
+    def serve():
+        graph = only(paying(7), name="pays")
+        app = make_app(graph, store=world.store, authenticate=lambda request: Caller("ada"))
+        with testclient.TestClient(app) as client:
+            id = client.post("/pays/runs", json={"input": {}}).json()["id"]
+            assert '"done"' in client.get(f"/runs/{id}/events").text
+
+    assert during_a_backtest(world, lambda: in_a_bare_thread(serve)).refused == []
+    assert Path("paid.txt").read_text() == "7\n"
+
+
+def test_a_scorer_may_write():
+    graph = only(paying(7))
+    run = graph.run(Box())
+    one(graph, run, scorers={"paid": lambda result: graph.run(Box()).status == "done"})
+    assert Path("paid.txt").read_text() == "7\n" * 2
 
 
 def test_each_method_of_a_backend_is_known_to_read_or_to_write():
