@@ -1,18 +1,18 @@
 """`Fallback`: asking another model when one is down."""
 
 import logging
-from dataclasses import replace
 from decimal import Decimal
 
 from agentgraph.errors import ModelError
-from agentgraph.journal.usage import Usage, total_cost
+from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Model, OnText, Reply, Request
 from agentgraph.models.errors import NO_CREDIT
-from agentgraph.models.prices import add_usage, attributed, name_of_model
+from agentgraph.models.prices import Spent, attributed, name_of_model, usage_before
 from agentgraph.models.resolve import resolve_model
 
 _log = logging.getLogger("agentgraph")
 _NO_SERVICE = (402, 408, 409, 429)
+_BLANKS = 2  # that a model may give before the next is asked
 
 
 class Fallback:
@@ -51,21 +51,11 @@ class Fallback:
 
     async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
         """The first reply, whose `model` says who gave it. With `on_text`, stream its text."""
-        blanks: list[Reply] = []
-        try:
-            reply = await self._first_reply(request, on_text, blanks)
-        except ModelError as error:
-            if bill := _bill_of(blanks):
-                add_usage(error, *bill)
-            raise
-        if bill := _bill_of(blanks):
-            return replace(reply, usage=reply.usage + bill[0], cost=total_cost(reply.cost, bill[1]))
-        return reply
+        with Spent() as spent:
+            return spent.onto(await self._first_reply(request, on_text, spent))
 
-    async def _first_reply(
-        self, request: Request, on_text: OnText | None, blanks: list[Reply]
-    ) -> Reply:
-        """Ask each model in turn, and add the blank replies that are passed over to `blanks`."""
+    async def _first_reply(self, request: Request, on_text: OnText | None, spent: Spent) -> Reply:
+        """Ask each model in turn, and add what those that are passed over have `spent`."""
         has_spoken = False
         failures: list[str] = []
 
@@ -75,29 +65,31 @@ class Fallback:
             if on_text is not None:
                 on_text(text)
 
-        async def ask(model: Model) -> Reply:
-            reply = await model.generate(request, on_text=None if on_text is None else pass_on)
-            return attributed(reply, model)
+        def count(usage: Usage, cost: Decimal | None) -> None:
+            # Only as a total, since an agent takes the input's count for the size of its history.
+            if usage.total_tokens:
+                spent.add(Usage(total_tokens=usage.total_tokens), cost)
 
+        listener = None if on_text is None else pass_on
         for number, model in enumerate(self.members, 1):
+            name, is_last = name_of_model(model), number == len(self.members)
             try:
-                reply = await ask(model)
-                # The last model's blank reply is for the caller to ask about again.
-                if reply.is_blank and number < len(self.members):
-                    blanks.append(reply)
-                    if (reply := await ask(model)).is_blank:
-                        blanks.append(reply)
-                        failures.append(f"{name_of_model(model)}: Its replies were blank.")
-                        continue
+                for _ in range(_BLANKS):
+                    reply = attributed(await model.generate(request, on_text=listener), model)
+                    # The last model's blank reply is for the caller to ask about again.
+                    if is_last or not reply.is_blank:
+                        for failure in failures:
+                            _log.warning("%s answered in place of %s", name, failure)
+                        return reply
+                    count(reply.usage, reply.cost)
+                failures.append(f"{name}: Its replies were blank.")
             except ModelError as error:
                 if has_spoken or not _is_outage(error):
                     raise
+                if not is_last:
+                    count(*usage_before(error))
                 last = error
-                failures.append(f"{name_of_model(model)}: {error}")
-            else:
-                for failure in failures:
-                    _log.warning("%s answered in place of %s", name_of_model(model), failure)
-                return reply
+                failures.append(f"{name}: {error}")
         failed = ModelError(
             f"No model replied. {' '.join(failures)}",
             status=last.status,
@@ -106,14 +98,6 @@ class Fallback:
         )
         vars(failed).update(vars(last))  # which model that was, and any tokens that it used
         raise failed
-
-
-def _bill_of(blanks: list[Reply]) -> tuple[Usage, Decimal | None] | None:
-    """The total tokens and the cost of `blanks`, which ceilings must count. None if they had none."""
-    if not (paid := [blank for blank in blanks if blank.usage.total_tokens]):
-        return None
-    usage = Usage(total_tokens=sum(blank.usage.total_tokens for blank in paid))
-    return usage, total_cost(*(blank.cost for blank in paid))
 
 
 def _is_outage(error: ModelError) -> bool:

@@ -9,7 +9,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
-from decimal import Decimal
 from functools import cached_property
 from importlib import import_module
 from types import ModuleType
@@ -17,14 +16,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 from urllib.parse import urlsplit
 
 from agentgraph.errors import ModelError
-from agentgraph.journal.usage import NOTHING, Usage, total_cost
 from agentgraph.models.base import OnText, Reply, Request
 from agentgraph.models.json_values import Json, parse_object
 from agentgraph.models.messages import Message
 from agentgraph.models.prices import (
     Price,
     Pricing,
-    add_usage,
+    Spent,
     checked_price,
     listed_price,
     report_usage,
@@ -181,36 +179,40 @@ class HostedModel(ABC):
 
     async def _ask(self, request: Request, on_text: OnText | None) -> Reply:
         """Get one whole reply. Where the server pauses it, each part is a request with its own bill."""
-        provider, usage, paused = self._served_by, Usage(), None
-        cost: Decimal | None = NOTHING
+        provider, paused = self._served_by, None
         try:
-            for _ in range(_MOST_PARTS):
-                writer = self._writer
-                attempts = self._attempts(writer, request, on_text, paused)
-                reply, reader = await attempts.run(self._retry), attempts.reader
-                # Only a reply proves that the quirks were guessed right.
-                if attempts.writer is not writer:
-                    self._writer = attempts.writer.for_later_requests()
-                await self._check(request, reply, reader)
-                # Without token counts the cost is unknown, not zero.
-                price = self.price if reply.usage.total_tokens else None
-                part = price.cost(reply.usage, reader.written_for_an_hour) if price else None
-                usage, cost = usage + reply.usage, total_cost(cost, part)
-                if not reader.is_paused:
-                    return report_usage(
-                        Reply(reply.message, usage, reply.finish, self.name, cost, provider)
-                    )
-                paused = reader
-            raise ModelError(
-                f"{self.name} paused its reply {_MOST_PARTS} times without ending it. "
-                "Ask for less at a time.",
-                code="paused",
-            )
+            with Spent() as spent:
+                for _ in range(_MOST_PARTS):
+                    reply, reader = await self._ask_part(request, on_text, paused)
+                    if not reader.is_paused:
+                        return spent.onto(reply)
+                    spent.add(reply.usage, reply.cost)
+                    paused = reader
+                raise ModelError(
+                    f"{self.name} paused its reply {_MOST_PARTS} times without ending it. "
+                    "Ask for less at a time.",
+                    code="paused",
+                )
         except ModelError as error:
             vars(error).update(model=self.name, provider=provider)
-            if paused:
-                add_usage(error, usage, cost)
             raise
+
+    async def _ask_part(
+        self, request: Request, on_text: OnText | None, paused: ResponseReader | None
+    ) -> tuple[Reply, ResponseReader]:
+        """The reply so far, with the bill of this one request, and the reader that has read it."""
+        writer = self._writer
+        attempts = self._attempts(writer, request, on_text, paused)
+        reply, reader = await attempts.run(self._retry), attempts.reader
+        # Only a reply proves that the quirks were guessed right.
+        if attempts.writer is not writer:
+            self._writer = attempts.writer.for_later_requests()
+        await self._check(request, reply, reader)
+        # Without token counts the cost is unknown, not zero.
+        price = self.price if reply.usage.total_tokens else None
+        cost = price.cost(reply.usage, reader.written_for_an_hour) if price else None
+        billed = Reply(reply.message, reply.usage, reply.finish, self.name, cost, self._served_by)
+        return report_usage(billed), reader
 
     def _attempts(
         self,
@@ -302,12 +304,10 @@ async def _tools_then_format(ask: _Ask, request: Request, on_text: OnText | None
     if gate.is_open or draft.finish != "stop" or _fits(draft.message.text, wanted):
         gate.open()
         return draft
-    try:
-        reply = await ask(Request([*messages, draft.message, _AGAIN], (), "none", wanted), on_text)
-    except ModelError as error:
-        add_usage(error, draft.usage, draft.cost)
-        raise
-    return replace(reply, usage=draft.usage + reply.usage, cost=total_cost(draft.cost, reply.cost))
+    with Spent() as spent:
+        spent.add(draft.usage, draft.cost)
+        again = Request([*messages, draft.message, _AGAIN], (), "none", wanted)
+        return spent.onto(await ask(again, on_text))
 
 
 class _JsonGate:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from agentgraph.errors import ModelError
 from agentgraph.models.base import Request
+from agentgraph.models.errors import TOO_LONG
 from agentgraph.models.json_values import Json, as_dicts, first_count, to_text
 from agentgraph.models.messages import Message
 from agentgraph.models.settings import check_url, from_environment
@@ -63,7 +64,7 @@ async def check_nothing_was_dropped(
             f"Ollama read only {counted} tokens of the conversation and dropped its start, because "
             f"it does not fit the context of {name}. Start Ollama with a larger "
             "OLLAMA_CONTEXT_LENGTH, or give the agent Limits(context_tokens=...).",
-            code="context_length_exceeded",
+            code=TOO_LONG,
         )
 
 

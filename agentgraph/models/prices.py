@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass, fields, replace
 from decimal import Decimal, InvalidOperation
+from typing import Self
 
 from agentgraph.engine.nesting import inside
 from agentgraph.errors import ModelError
-from agentgraph.journal.usage import UNKNOWN_MODEL, Charge, Usage, total_cost
+from agentgraph.journal.usage import NOTHING, UNKNOWN_MODEL, Charge, Usage, total_cost
 from agentgraph.models.base import Model, Reply
 
 Dollars = Decimal | float | str
@@ -142,9 +143,40 @@ def attributed(reply: Reply, model: Model) -> Reply:
     return replace(reply, model=reply.model or name_of_model(model), cost=cost)
 
 
-def add_usage(error: ModelError, usage: Usage, cost: Decimal | None) -> None:
-    """Have `error` carry the tokens and cost of replies that came before it, for ceilings to count."""
+class Spent:
+    """The tokens and cost of the replies on the way to a last one, which ceilings must count too.
+
+    They go onto that reply, or onto a `ModelError` that ends the `with` block.
+    """
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[Usage, Decimal | None]] = []
+
+    def add(self, usage: Usage, cost: Decimal | None) -> None:
+        """Count a reply that is not the last."""
+        self._parts.append((usage, cost))
+
+    def onto(self, reply: Reply) -> Reply:
+        """`reply` with the tokens and cost of those before it added."""
+        if not self._parts:
+            return reply
+        usage, cost = self._plus(reply.usage, reply.cost)
+        return replace(reply, usage=usage, cost=cost)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._parts and isinstance(error, ModelError):
+            usage, cost = self._plus(*usage_before(error))
+            vars(error).update(usage=usage, cost=cost)
+
+    def _plus(self, usage: Usage, cost: Decimal | None) -> tuple[Usage, Decimal | None]:
+        usages, costs = zip(*self._parts, strict=True)
+        return sum(usages, usage), total_cost(cost, *costs)
+
+
+def usage_before(error: ModelError) -> tuple[Usage, Decimal | None]:
+    """The tokens and cost of the replies that came before `error`."""
     carried = vars(error)
-    if "usage" in carried:
-        usage, cost = usage + carried["usage"], total_cost(cost, carried.get("cost"))
-    carried.update(usage=usage, cost=cost)
+    return (carried["usage"], carried.get("cost")) if "usage" in carried else (Usage(), NOTHING)

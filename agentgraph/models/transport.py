@@ -28,6 +28,7 @@ from agentgraph.support.server_secrets import hide_in_request
 
 _DEFAULT_TIMEOUT = 600.0
 _CONNECT_TIMEOUT = 5
+_CLIENT_FIX = "Check the client's credentials."
 _LIMITS = httpx2.Limits(max_connections=1000, max_keepalive_connections=100)
 _NETWORK_ERRORS = (httpx2.HTTPError, OSError, ExceptionGroup)
 _UNREACHABLE = (
@@ -48,19 +49,9 @@ class Transport(ABC):
 
     is_bedrock = False
 
-    def __init__(self, target: Endpoint | str, timeout: float | None) -> None:
-        """`target` is an endpoint, or else the URL that a user's own client sends to."""
+    def __init__(self, url: str, timeout: float | None, key_fix: str = _CLIENT_FIX) -> None:
+        self.address, self.key_fix = address(url), key_fix
         self.timeout = timeout or _DEFAULT_TIMEOUT
-        self._http_timeout = httpx2.Timeout(self.timeout, connect=timeout or _CONNECT_TIMEOUT)
-        if not isinstance(target, Endpoint):
-            self.address, self.key_fix = address(target), "Check the client's credentials."
-            return
-        self.address, self.key_fix = address(target.url), target.key_fix
-        try:
-            httpx2.URL(target.url)
-        except httpx2.InvalidURL as error:
-            raise ModelError(f"{self.address} is not an HTTP address: {error}") from None
-        hide_in_request(target.url, {})
 
     async def post(self, body: bytes, stream: bool) -> Pieces:
         """Send `body`, and yield the response's body in pieces. Raises `RequestError`."""
@@ -90,10 +81,15 @@ class EndpointTransport(Transport):
         stream_url: str,
         headers: dict[str, str],
     ) -> None:
-        super().__init__(endpoint, timeout)
+        super().__init__(endpoint.url, timeout, endpoint.key_fix)
+        try:
+            httpx2.URL(endpoint.url)
+        except httpx2.InvalidURL as error:
+            raise ModelError(f"{self.address} is not an HTTP address: {error}") from None
         hide_in_request(endpoint.url, headers)
         self._endpoint, self._headers = endpoint, httpx2.Headers(headers)
         self._url, self._stream_url = httpx2.URL(url), httpx2.URL(stream_url)
+        self._http_timeout = httpx2.Timeout(self.timeout, connect=timeout or _CONNECT_TIMEOUT)
 
     async def get(self, path: str) -> Json:
         url = self._endpoint.url.rstrip("/").removesuffix("/v1") + path

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tenacity import Retrying, stop_after_attempt
 
-from agentgraph import Agent, Limits, ModelError, ReActAgent
-from agentgraph.models import Anthropic, Message
+from agentgraph import Agent, Limits, ModelError, ReActAgent, Usage
+from agentgraph.models import Anthropic, Fallback, Message, Price
+from agentgraph.testing import ScriptedModel
 from tests.loopback import Response, event, json_response
 from tests.models.asking import (
     ADD,
@@ -227,6 +228,19 @@ def test_a_turn_that_pauses_for_ever_fails_with_its_bill(claude):
     with pytest.raises(ModelError, match="paused its reply 20 times") as caught:
         Agent(claude.model(), display="off").run("Go.")
     assert (caught.value.run.usage.output_tokens, sent(claude)["container"]) == (2000, "box")
+
+
+@pytest.mark.parametrize("spare", ["Noon.", ModelError("Down.", status=503), None])
+def test_a_paused_part_is_paid_for_though_its_model_is_passed_over(claude, spare):
+    claude.server.play(part("pause_turn", SEARCH))
+    claude.server.then = claude.error(529, "Busy.")
+    spares = [ScriptedModel([spare], usage=Usage(7), price=Price(0, 0))] if spare else []
+    model = Fallback(claude.model(retry=Retrying(stop=stop_after_attempt(1))), *spares)
+    try:
+        run = Agent(model, display="off").run("Go.")
+    except ModelError as error:
+        run = error.run
+    assert (run.usage.total_tokens, run.cost) == (1100 + 7 * (spare == "Noon."), Decimal("0.0045"))
 
 
 def test_bedrock_gets_its_own_version_and_a_mark_on_the_last_block(claude):

@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 from agentgraph.errors import ModelError
 from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Finish, OnText, Reply, Request, callable_tools
+from agentgraph.models.errors import TOO_LONG
 from agentgraph.models.local.download import first_line
 from agentgraph.models.local.grammar import ReplySplitter, reply_grammar
 from agentgraph.models.local.network import CachedNetwork, is_quick_in_bulk, load_network
@@ -112,7 +113,7 @@ class Generator:
             raise ModelError(
                 f"The prompt has {len(prompt)} tokens, and the model's context window holds "
                 f"{self._window}. Shorten the history or the tool results.",
-                code="context_length_exceeded",
+                code=TOO_LONG,
             )
         return prompt
 
