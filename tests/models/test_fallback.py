@@ -82,7 +82,12 @@ def test_strings_are_resolved_at_once():
         Fallback("anthropic:a", "nonsense")
 
 
-@pytest.mark.parametrize("wrap", [lambda model: model, Fallback])
+def of_a_subclass(model):
+    model.__class__ = type("Ours", (type(model),), {"__module__": __name__})
+    return model
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, Fallback, of_a_subclass])
 def test_explore_calls_no_real_model(api, wrap):
     with pytest.raises(ScriptError, match="would call a real model"):
         explore(

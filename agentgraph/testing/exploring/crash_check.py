@@ -15,9 +15,8 @@ from agentgraph.journal.steps import Question, Scope
 from agentgraph.models import Reply
 from agentgraph.replay.replay import show_change
 from agentgraph.state.state import S
-from agentgraph.testing.exploring.choices import Chooser
 from agentgraph.testing.exploring.event_loop import TimelessExecutor
-from agentgraph.testing.exploring.trial import Subject, Trial
+from agentgraph.testing.exploring.trial import Trial
 from agentgraph.testing.exploring.world import Place, Setting, World
 from agentgraph.testing.given import GivenHooks, InTurn, finish
 from agentgraph.testing.paths import plan_of
@@ -66,17 +65,15 @@ def check_crashes(
             "Pass make_deps=, a function that makes new ones."
         )
 
-    what = Subject(graph, [state], {"max_steps": DEFAULT_MAX_STEPS}, make_deps, None, ())
-    setting = Setting(max_writes=_MOST_WRITES, reduces=False)
+    options = {"max_steps": DEFAULT_MAX_STEPS}
+    setting = Setting(graph, [state], options, make_deps, max_writes=_MOST_WRITES, reduces=False)
 
     def play(choices: Mapping[str, str]) -> tuple[Trial, _GivenWorld, dict[str, Any]]:
-        deps = make_deps() if make_deps else None
-        given = GivenHooks(answers, events=events, winner=winner)
-        world = _GivenWorld(setting, Chooser(choices), deps, graph.deps_type, given)
-        (trial := Trial(what, world, executor)).play()
+        world = _GivenWorld(setting, choices, GivenHooks(answers, events=events, winner=winner))
+        trial = Trial(world, executor).play()
         if world.is_too_deep:
             raise ScriptError(f"The run does not end within {_MOST_WRITES:,} writes. Shorten it.")
-        observed = deepcopy(observe(deps)) if observe else None
+        observed = deepcopy(observe(world.deps)) if observe else None
         return trial, world, world.outcome(trial.run.record) | {"observed": observed}
 
     with closing(TimelessExecutor()) as executor:
@@ -132,10 +129,8 @@ class _GivenWorld(World):
 
     ends_waits = False
 
-    def __init__(
-        self, setting: Setting, chooser: Chooser, deps: Any, deps_type: Any, given: GivenHooks
-    ) -> None:
-        super().__init__(setting, chooser, deps, deps_type)
+    def __init__(self, setting: Setting, choices: Mapping[str, str], given: GivenHooks) -> None:
+        super().__init__(setting, choices)
         self.given = given
         self._answers: dict[str, Any] = {}  # by question, to give again one that the crash lost
         self._last_tries: dict[Place, tuple[Any, Exception | None]] = {}  # the result or the error

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 from agentgraph import Agent, AgentGraphWarning, Graph, GraphError
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.support.functions import is_async, name_of
-from agentgraph.testing.exploring.choices import Chooser, Offer, Point
+from agentgraph.testing.exploring.choices import Offer, Point
 from agentgraph.testing.exploring.counterexample import Counterexample
 from agentgraph.testing.exploring.event_loop import TimelessExecutor
-from agentgraph.testing.exploring.trial import Check, Subject, Trial
-from agentgraph.testing.exploring.world import Setting, World
+from agentgraph.testing.exploring.trial import Trial
+from agentgraph.testing.exploring.world import Check, Setting, World
 from agentgraph.testing.scripted import ScriptError
 
 Lists = Mapping[str, Sequence[Any]]
@@ -90,6 +90,12 @@ def explore(
     inputs = given if isinstance(subject, Agent) and isinstance(given, list) else [given]
     options = ({"thread": "explored"} if len(inputs) > 1 else {}) | options
     setting = Setting(
+        subject,
+        inputs,
+        options,
+        make_deps,
+        invariant=invariant,
+        sometimes=conditions,
         answers=Offer("answers", answers),
         events=Offer("events", events),
         errors=Offer("errors", errors),
@@ -97,13 +103,10 @@ def explore(
         any_reply=() if isinstance(replies, Mapping | None) else replies,
         max_writes=max_writes,
         reduces=reduce,
-        has_turns=len(inputs) > 1,
     )
     with closing(TimelessExecutor()) as executor, warnings.catch_warnings():
         warnings.simplefilter("ignore", AgentGraphWarning)  # such as max_iterations, in many trials
-        search = _Search(
-            Subject(subject, inputs, options, make_deps, invariant, conditions), setting, executor
-        )
+        search = _Search(setting, executor)
         found = search.play(choices) if choices is not None else None
         if is_replay := found is not None and (
             found.problem is not None or found.chooser.made == choices
@@ -150,10 +153,9 @@ class _Later(NamedTuple):
 class _Search:
     """Plays a trial, and queues another for each option that it did not take at each of its choices."""
 
-    def __init__(self, what: Subject, setting: Setting, executor: TimelessExecutor) -> None:
+    def __init__(self, setting: Setting, executor: TimelessExecutor) -> None:
         self.trials = 0
         self.cut_short: list[str] = []
-        self._what = what
         self._setting = setting
         self._executor = executor
         self._taken: set[tuple[str, Edge]] = set()
@@ -172,11 +174,7 @@ class _Search:
         return trial
 
     def _played(self, choices: Mapping[str, str]) -> Trial:
-        what = self._what
-        deps = what.make_deps() if what.make_deps else None
-        world = World(self._setting, Chooser(choices), deps, what.subject.deps_type)
-        (trial := Trial(what, world, self._executor)).play()
-        return trial
+        return Trial(World(self._setting, choices), self._executor).play()
 
     def run(self, most_faults: int, max_trials: int, max_seconds: float) -> Trial | None:
         """Search, and give the failing trial with the fewest faults and steps, if there is one."""
@@ -245,7 +243,7 @@ class _Search:
                 offer.check_used()
         self.cut_short += setting.left_out
         why = f" It was cut short: {', and '.join(self.cut_short)}." if self.cut_short else ""
-        for index, condition in enumerate(self._what.sometimes):
+        for index, condition in enumerate(setting.sometimes):
             if index not in self._met:
                 raise ScriptError(
                     f"None of {self.trials:,} trials met sometimes[{index}], {name_of(condition)}.{why}"

@@ -1,16 +1,14 @@
 """One trial: a subject on fresh deps, taken from stop to stop until nothing more can happen."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from agentgraph import (
     Agent,
     AnswerError,
     ConflictError,
     EffectError,
-    Graph,
     ModelError,
     Run,
     StepLimitError,
@@ -28,22 +26,9 @@ from agentgraph.testing.exploring.world import Move, World, is_injected, ran_out
 from agentgraph.testing.given import full_key
 from agentgraph.testing.scripted import ScriptError
 
-Check = Callable[[Any, Any], Any]
 _MOMENT = 0.001
 # What the model's replies, or a person who gave a call up, may rightly end a run with.
 _NOBODYS_FAULT = (ModelError, StepLimitError, TokenLimitError, EffectError)
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What is explored, and what must hold. `inputs` has a graph's state, or an agent's queries."""
-
-    subject: Graph[Any, Any] | Agent
-    inputs: Sequence[Any]
-    options: Mapping[str, Any]
-    make_deps: Callable[[], Any] | None
-    invariant: Check | None
-    sometimes: Sequence[Check]
 
 
 class Trial:
@@ -51,7 +36,7 @@ class Trial:
 
     run: Run[Any]
 
-    def __init__(self, what: Subject, world: World, executor: TimelessExecutor) -> None:
+    def __init__(self, world: World, executor: TimelessExecutor) -> None:
         self.world = world
         self.chooser = world.chooser
         self._deps = world.deps
@@ -59,22 +44,21 @@ class Trial:
         self.problem: Exception | None = None
         self.broke_invariant = False
         self.met: set[int] = set()
-        self._what = what
-        self._setting = world.setting
+        self._setting = setting = world.setting
         self._executor = executor
         self._store = Store(self.world)
-        self._subject = what.subject
+        self._subject = setting.subject
         if isinstance(self._subject, Agent):
             self._subject = unattended(self._subject, self._store)
-        self._plan = what.subject.plan
+        self._plan = setting.subject.plan
         self._wrap: Callable[[Run[Any]], Run[Any]] = lambda run: run
         self._graph_deps: Any = None
-        self._unsent = list(what.inputs)
+        self._unsent = list(setting.inputs)
         self._open: dict[str, Run[Any]] = {}
         self._crashed: set[str] = set()
         self._faults_at_failure: dict[str, int] = {}
 
-    def play(self) -> None:
+    def play(self) -> Self:
         """Go on until nothing more can happen, or something is wrong."""
         self._executor.begin_trial(self.world.release_one, self.world.is_calling)
         while not (self.problem or self.world.is_too_deep) and (moves := list(self._moves())):
@@ -83,6 +67,7 @@ class Trial:
             if text:
                 self.world.tell(text)
             move()
+        return self
 
     def result(self) -> Run[Any]:
         """The run. Raises the error that it failed with, if any."""
@@ -112,8 +97,8 @@ class Trial:
             if first:
                 yield ran_out(first), partial(self._wake_at, run.id, run.wakes_at)
         if self._unsent:
-            has_turns = len(self._what.inputs) > 1
-            yield f"the user said {shown(self._unsent[0])}" if has_turns else "", self._start
+            words = f"the user said {shown(self._unsent[0])}" if self._setting.has_turns else ""
+            yield words, self._start
 
     def _answers(self, run: Run[Any], question: Question) -> Iterator[Move]:
         key = full_key(run.record.scopes[question.scope], question.key)
@@ -159,7 +144,7 @@ class Trial:
         move()
 
     def _start(self) -> None:
-        given, options = self._unsent.pop(0), dict(self._what.options)
+        given, options = self._unsent.pop(0), dict(self._setting.options)
         steps = options.pop("max_steps", self._setting.max_writes + 1)  # so max_writes comes first
         common: dict[str, Any] = {"store": self._store, "max_steps": steps, "hooks": self.world}
         if isinstance(self._subject, Agent):
@@ -256,12 +241,12 @@ class Trial:
         return is_injected(error) and before != now
 
     def _check(self, run: Run[Any]) -> None:
-        what = self._what
+        setting = self._setting
         self.met.update(
-            i for i, condition in enumerate(what.sometimes) if condition(run, self._deps)
+            i for i, condition in enumerate(setting.sometimes) if condition(run, self._deps)
         )
         try:
-            verdict = what.invariant(run, self._deps) if what.invariant else None
+            verdict = setting.invariant(run, self._deps) if setting.invariant else None
             if verdict is not None and not verdict:
                 raise AssertionError(f"it returned {shown(verdict)}")
         except Exception as error:

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -12,7 +12,7 @@ from itertools import count
 from math import inf, nextafter
 from typing import Any, NamedTuple
 
-from agentgraph import AnswerError, ModelError, StateError
+from agentgraph import Agent, AnswerError, Graph, ModelError, StateError
 from agentgraph.agent.approvals import Decision
 from agentgraph.agent.threads import STEER
 from agentgraph.engine.answers import checked_answer
@@ -26,7 +26,8 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.outcomes import outcome_of
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Effect, Question, Scope, Step
-from agentgraph.models import Reply
+from agentgraph.models import AutoModel, Fallback, LocalModel, Reply
+from agentgraph.models.hosted import HostedModel
 from agentgraph.stores.base import News, Position, UnreachableError
 from agentgraph.stores.memory import MemoryBackend
 from agentgraph.support.functions import Function, name_of
@@ -46,6 +47,7 @@ from agentgraph.testing.scripted import ScriptedModel, ScriptError
 from agentgraph.view.diagram import Fault
 
 _MOST_NEW_EVENTS = 2  # of one name, for `ctx.receive_new` in one visit
+Check = Callable[[Any, Any], Any]
 Move = tuple[str, Callable[[], None]]
 Place = tuple[str, int, int, str, str]  # the run, scope, step, key and digest of an effect
 
@@ -88,20 +90,34 @@ def _fates(call: Call, errors: Sequence[Any], has_timer: bool) -> list[Fate]:
 
 @dataclass(frozen=True)
 class Setting:
-    """What all the trials of one search share. With `reduces`, it skips crashes that equal others."""
+    """What all the trials of one search share: what is run, what must hold, and what the test offers.
 
+    `inputs` has a graph's state, or an agent's queries. With `reduces`, crashes that equal others
+    are skipped.
+    """
+
+    subject: Graph[Any, Any] | Agent
+    inputs: Sequence[Any]
+    options: Mapping[str, Any]
+    make_deps: Callable[[], Any] | None
     max_writes: int
     reduces: bool
+    invariant: Check | None = None
+    sometimes: Sequence[Check] = ()
     answers: Offer = field(default_factory=Offer)
     events: Offer = field(default_factory=Offer)
     errors: Offer = field(default_factory=Offer)
     replies: Offer = field(default_factory=Offer)
     any_reply: Sequence[Any] = ()
-    has_turns: bool = False
     left_out: dict[str, None] = field(default_factory=dict)  # what the test gave no way to try
     began: float = field(default_factory=time.time)
     # Trials have the same ids and clock, so most of their lines are the same too.
     read: Callable[[bytes], Write] = field(default_factory=lambda: lru_cache(1024)(Write.of))
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether the inputs are several turns of one thread."""
+        return len(self.inputs) > 1
 
 
 class DeathError(UnreachableError):
@@ -109,13 +125,18 @@ class DeathError(UnreachableError):
 
 
 class World(Hooks, MemoryBackend):
-    """Both the hooks and the store of a trial. `story` tells what it chose, and what came of that."""
+    """Both the hooks and the store of a trial, with fresh deps. It takes the `choices` that it is given.
+
+    `story` tells what it chose, and what came of that.
+    """
 
     ends_waits = True  # whether a run that has stopped gets answers and events, and its timers end
 
-    def __init__(self, setting: Setting, chooser: Chooser, deps: Any, deps_type: Any) -> None:
+    def __init__(self, setting: Setting, choices: Mapping[str, str]) -> None:
         MemoryBackend.__init__(self)
-        self.deps = deps
+        self.setting = setting
+        self.chooser = Chooser(choices)
+        self.deps = setting.make_deps() if setting.make_deps else None
         self.clock = setting.began
         self.story: list[str] = []
         self.faults: list[Fault] = []
@@ -126,11 +147,9 @@ class World(Hooks, MemoryBackend):
         self.stored_at_crash = 0  # how many of its events the last run to crash had stored
         self.is_too_deep = False
         self.has_hung = False
-        self._deps = OwnDeps(deps, deps_type)
+        self._deps = OwnDeps(self.deps, setting.subject.deps_type)
         self._has_timer = False
         self._models: dict[int, ScriptedModel] = {}
-        self.setting = setting
-        self.chooser = chooser
         self._crashes = CrashPoints(setting.reduces, setting.has_turns)
         self._ids = count(1)
         self._writes = 0
@@ -312,7 +331,7 @@ class World(Hooks, MemoryBackend):
                     self._models[id(script)] = copy.copy(script)
                     self._models[id(script)].requests = []
                 fn.model = self._models[id(script)]
-            elif type(script).__module__.startswith("agentgraph.models"):
+            elif isinstance(script, HostedModel | LocalModel | Fallback | AutoModel):
                 raise Halt(
                     ScriptError(f"{key} would call a real model. Give explore replies=[...].")
                 )
