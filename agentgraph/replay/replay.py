@@ -30,6 +30,8 @@ from agentgraph.support.functions import Function
 from agentgraph.support.secrets import known_secrets, masked, redact
 from agentgraph.support.text import visible
 
+_MOST_LINES = 60  # of a diff
+_WIDEST_LINE = 160
 _ONLY_A_SECRET = "They differ only in a value that the journal masks. Keep secrets in deps."
 
 
@@ -59,30 +61,23 @@ class Playback(Hooks):
 
     def job(self, state: Any, deps: Any, max_steps: int) -> Job:
         """The run again, under the same id, in a store of its own."""
-        record, start, plan = self.record, self.record.start, self.recording.plan
-        first, node = record.top.visits[0], None
+        start = self.record.start
+        same: dict[str, Any] = {"run_id": self.record.id, "nonce": start.nonce, "tags": start.tags}
+        return verbs.start(
+            self.recording.plan, state, deps, None, max_steps, hooks=self, **same, **self._entry()
+        )
+
+    def _entry(self) -> dict[str, Any]:
+        """The node that the run begins at, the error that it finds there, and its breakpoints."""
+        top, start, nodes = self.record.top, self.record.start, self.recording.plan.nodes
+        first, node = top.visits[0], None
         if start.node != start.shape.nodes[0]:
             node = self.recording.name(first, first.node)
-            if node not in plan.nodes:
-                raise divergence(record.id, record.top, first, "is no longer in the graph")
-        return verbs.start(
-            plan,
-            state,
-            deps,
-            None,
-            max_steps,
-            node=node,
-            error=start.error,
-            tags=start.tags,
-            pause_before=[
-                name
-                for n in start.pause_before
-                if (name := record.top.renamed.get(n, n)) in plan.nodes
-            ],
-            run_id=record.id,
-            nonce=start.nonce,
-            hooks=self,
-        )
+            if node not in nodes:
+                raise divergence(self.record.id, top, first, "is no longer in the graph")
+        renamed = (top.renamed.get(name, name) for name in start.pause_before)
+        breakpoints = [name for name in renamed if name in nodes]
+        return {"node": node, "error": start.error, "pause_before": breakpoints}
 
     def _last_outcome(self, scope: Scope, step: Step, effect: Effect, call: Call) -> Any:
         """Return or raise what `effect`, of the recorded `step`, ended with."""
@@ -129,20 +124,11 @@ class Replay(Playback):
         self._scopes = {scope.address: scope for scope in run.record.scopes}
         self._calls: Counter[Effect] = Counter()
         self.now = lambda: run.record.start.at  # so that only the recording lets a deadline pass
-        # Formats 1 and 2 did, so their runs may have failed at a limit that is not reached today.
+        # Formats 1 and 2 counted every step, so a run may have hit a limit that today's would not.
         has_hit_limit = run.error is not None and run.error.name == "StepLimitError"
         self.counts_every_step = has_hit_limit and not run.record.is_at_limit
 
-    async def on(self, executor: Executor, deps: Any) -> Run[Any]:
-        """Run the replay, and give the replayed run."""
-        __tracebackhide__ = True
-        try:
-            run = await self.job(self.first_state(), deps, self.record.max_steps).on(executor)
-        except Exception as error:
-            return self._settle(error)
-        return self._conclude(run)
-
-    def _conclude(self, run: Run[Any], error: Exception | None = None) -> Run[Any]:
+    def conclude(self, run: Run[Any], error: Exception | None) -> Run[Any]:
         """The replayed run, if it stopped where and as the recorded one did. Else raise."""
         __tracebackhide__ = True
         if run.current is None or run.status == "cancelled":
@@ -161,14 +147,6 @@ class Replay(Playback):
             return run
         found.run = run
         raise found from error
-
-    def _settle(self, error: Exception) -> Run[Any]:
-        """The replayed run, if `error` is the very failure that was recorded. Else raise."""
-        __tracebackhide__ = True
-        run: Run[Any] | None = getattr(error, "run", None)
-        if run is None or isinstance(error, ReplayError | DriftError | AbsentDepsError):
-            raise error
-        return self._conclude(run, error)
 
     def _ending(self, recorded: Step | None, run: Run[Any]) -> dict[str, Any]:
         if recorded is None or recorded.index != len(run.steps):
@@ -249,7 +227,7 @@ class Replay(Playback):
             if asked.key == question.key and not asked.in_doubt:
                 change = show_change(_asked(asked), _asked(question))
                 self._diverge(scope, f"asked {question.key!r} differently", diff=change)
-        raise Halt(self._divergence(scope, f"asked {question.key!r}, which was not recorded"))
+        return self._diverge(scope, f"asked {question.key!r}, which was not recorded")
 
     def has_event(self, scope: Scope, name: str, id: str) -> bool:
         return id in self.record.questions
@@ -310,7 +288,18 @@ class ReplayJob(BaseJob[Any]):
         self._wrap = wrap
 
     async def on(self, executor: Executor) -> Any:
-        return self._wrap(await self._replay.on(executor, self._deps))
+        __tracebackhide__ = True
+        replay = self._replay
+        job = replay.job(replay.first_state(), self._deps, replay.record.max_steps)
+        try:
+            run = await job.on(executor)
+        except (ReplayError, DriftError, AbsentDepsError):
+            raise
+        except Exception as error:  # which may be the very failure that was recorded
+            if job.run is None:
+                raise
+            return self._wrap(replay.conclude(job.run, error))
+        return self._wrap(replay.conclude(run, None))
 
     def end(self, error: BaseException | None) -> None:
         __tracebackhide__ = True
@@ -363,10 +352,6 @@ def _way(step: Step) -> dict[str, Any]:
 
 def _asked(question: Question) -> dict[str, Any]:
     return {"prompt": question.prompt, "about": question.about, "answer": question.schema}
-
-
-_MOST_LINES = 60
-_WIDEST_LINE = 160
 
 
 def divergence(run_id: str, scope: Scope, step: Step, what: str, diff: str = "") -> ReplayError:

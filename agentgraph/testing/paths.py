@@ -44,16 +44,8 @@ def run_graph(
         answers, effects, events, OwnDeps(deps, graph.deps_type, may_lack=True), winner
     )
     hooks.stop_before = None if stop_before is None else plan.name_of(stop_before)
-    job = verbs.start(
-        plan,
-        state,
-        deps,
-        None,
-        verbs.DEFAULT_MAX_STEPS,
-        node=None if start is None else plan.name_of(start),
-        error=as_failure(error),
-        hooks=hooks,
-    )
+    node = None if start is None else plan.name_of(start)
+    job = verbs.start(plan, state, deps, None, node=node, error=as_failure(error), hooks=hooks)
     return finish(hooks, job.wait)
 
 

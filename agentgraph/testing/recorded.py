@@ -9,7 +9,6 @@ from agentgraph import Graph, GraphError, Run, load_run, open_store
 from agentgraph.agent import Agent, AgentRun, AgentState
 from agentgraph.agent.agent import unattended
 from agentgraph.agent.options import RunOptions
-from agentgraph.api import verbs
 from agentgraph.api.graph import D
 from agentgraph.engine.answers import checked_answer
 from agentgraph.engine.hooks import UNANSWERED
@@ -174,7 +173,6 @@ class RecordedStep:
                 f"Run {run.id} has no step {index!r}. Give a number from 0 to {len(top.visits) - 1}."
             )
         step = self._step = top.visits[index]
-        self._arrived_by = top.steps[index - 1].error if index else run.record.start.error
         self.node = recording.name(step, step.node)
         if self.node not in self._graph.plan.nodes:
             raise divergence(run.id, top, step, "is no longer in the graph")
@@ -200,20 +198,10 @@ class RecordedStep:
         `answers` and `effects` replace or add to the recorded ones, as `run_node` takes them.
         """
         __tracebackhide__ = True
-        plan, given = self._graph.plan, GivenHooks(answers, effects)
-        job = verbs.start(
-            plan,
-            self.state,
-            self._graph.deps_for(deps, absent=True),
-            None,
-            self._run.record.max_steps,
-            node=self.node,
-            error=self._arrived_by,
-            tags=self._run.tags,
-            run_id=self._run.id,
-            nonce=self._run.record.start.nonce,
-            hooks=_StepReplay(self._run, plan, self._step, given),
-        )
+        given = GivenHooks(answers, effects)
+        replay = _StepReplay(self._run, self._graph.plan, self._step, given)
+        deps = self._graph.deps_for(deps, absent=True)
+        job = replay.job(self.state, deps, self._run.record.max_steps)
         return NodeResult.of(finish(given, job.wait))
 
 
@@ -224,6 +212,11 @@ class _StepReplay(Replay):
         super().__init__(run, plan)
         self._recorded = step
         self._given = given
+
+    def _entry(self) -> dict[str, Any]:
+        step, record = self._recorded, self.record
+        error = record.top.steps[step.index - 1].error if step.index else record.start.error
+        return {"node": self.recording.name(step, step.node), "error": error}
 
     def _step(self, scope: Scope) -> Step:
         return super()._step(scope) if scope.address else self._recorded

@@ -99,8 +99,7 @@ def run_node(
     if deps is None and deps_type is not NoneType:
         deps = agent_deps() if deps_type is AgentDeps else Absent(deps_type)
     hooks = GivenHooks(answers, effects, events, OwnDeps(deps, deps_type, may_lack=True), winner)
-    limit = verbs.DEFAULT_MAX_STEPS
-    job = verbs.start(plan, state, deps, None, limit, error=as_failure(error), hooks=hooks)
+    job = verbs.start(plan, state, deps, None, error=as_failure(error), hooks=hooks)
     return NodeResult.of(finish(hooks, job.wait))
 
 
@@ -136,8 +135,8 @@ def run_hook(
     if deps is None and deps_type is not NoneType:
         deps = Absent(deps_type)
     hooks = GivenHooks(answers, effects, events, OwnDeps(deps, deps_type, may_lack=True))
-    plan, limit = _plan_for(call, State, Any), verbs.DEFAULT_MAX_STEPS
-    run = finish(hooks, verbs.start(plan, State(), deps, None, limit, tags=tags, hooks=hooks).wait)
+    plan = _plan_for(call, State, Any)
+    run = finish(hooks, verbs.start(plan, State(), deps, None, tags=tags, hooks=hooks).wait)
     if run.waits:
         raise ScriptError(f"It waits for {run.waits[0].key!r}. Give that in answers= or events=.")
     return results[-1]  # type: ignore[no-any-return]
