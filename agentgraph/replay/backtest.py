@@ -46,7 +46,7 @@ _MOST_REPEATS = 100  # of one recorded read, or changed code could poll for ever
 _NEVER_ENDED = "The recorded run is {}, so it does not show what came next."
 _READING = {  # of a backend's members
     *("name", "durable", "close", "runs", "graphs", "count_free", "is_asked_to_cancel"),
-    *("read", "read_chain", "read_recent", "find_keys", "mail"),
+    *("read", "read_chain", "read_recent", "find_keys", "mail", "was_deleted"),
 }
 
 
