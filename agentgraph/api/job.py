@@ -95,7 +95,7 @@ class Job(BaseJob[Run[Any]]):
     async def go_on_if_due(self, session: Session) -> Any:
         """`go_on` with a claimed run that is running, or that the clock or an event wakes."""
         record = session.record
-        if record.status not in ENDED and await session.is_cancelled():
+        if record.status not in ENDED and await session.use_store(session.read_own_cancel):
             await stop(session, RunStopped(status="cancelled"))
             return None
         if record.waiting:

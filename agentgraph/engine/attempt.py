@@ -361,7 +361,7 @@ class Attempt:
     ) -> T:
         # The branches of a race are the node's own code, which runs again.
         session = self.session
-        place = Place(self.step.node, session.halt, session.meter, is_journaled=kind != "race")
+        place = Place(self.step.node, session, is_journaled=kind != "race")
         token = inside.set(place)
         try:
             return await work(aside)
@@ -376,11 +376,14 @@ class Attempt:
             self._raised.append((key, error, caller))
             self._unhandled.add(key)
             raise
+        except BaseException:
+            place.is_cut_off = True
+            raise
         finally:
             if self._order and caller and caller not in self._own_tasks and not caller.cancelling():
                 self._order.reserve(label_of(kind, key))
             place.is_running = False
-            if session.meter.calls:
+            if session.model_calls:
                 session.add_model_calls(place, self.scope.number, key if kind == "effect" else None)
             restore(inside, token)
 

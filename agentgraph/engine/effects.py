@@ -57,8 +57,11 @@ class EffectCall:
         read_only: bool,
         by_name: ByName | None,
     ) -> None:
+        place = inside.get()
+        assert place is not None
         self._attempt = attempt
         self._session = attempt.session
+        self._place = place
         self._aside = aside
         fn, args, kwargs = invoke.func, invoke.args, invoke.keywords
         self._fn = fn
@@ -138,9 +141,7 @@ class EffectCall:
             self._let_go()
 
     async def _try(self) -> Any:
-        attempt, session, call = self._attempt, self._session, self._call
-        place = inside.get()
-        assert place is not None
+        attempt, session, call, place = self._attempt, self._session, self._call, self._place
         while True:
             verdict, found = self._verdict or await verdict_on(attempt, call, self._aside)
             self._verdict = None
@@ -148,15 +149,20 @@ class EffectCall:
                 self._add_start()
                 return found
             stand_in = session.hooks.stand_in(attempt.scope, call)
-            if session.starter and not stand_in and call.is_irreversible:
-                session.starter.admit(call.name)
+            starter = session.starter if call.is_irreversible and not stand_in else None
+            if starter:
+                starter.admit(call.name)
             await self._store_start()
-            self._is_open, place.has_acted = True, False
+            if starter:
+                starter.has_acted = True
+            self._is_open, place.has_acted, place.is_cut_off = True, False, False
             try:
                 return await (settled(stand_in()) if stand_in else self._watched())
             except Interrupt:
                 self._is_open = False
             except CutOffError as error:
+                if not (stand_in or await session.is_cancelled()):  # the cancel was another run's
+                    raise
                 await self._fail(error, retrying=True)
                 session.check()
             except InDoubtError as error:
@@ -219,6 +225,7 @@ class EffectCall:
     async def _fail(self, error: Exception, retrying: bool) -> None:
         call, usage, charge = self._call, _usage(vars(error).get("usage")), Charge.of(error)
         self._count(usage, charge)
+        self._place.is_cut_off = isinstance(error, TimeoutError | InDoubtError)
         self._attempt.add(
             EffectFailed(
                 key=call.key,
@@ -237,15 +244,14 @@ class EffectCall:
 
     def _count(self, usage: Usage | None, charge: Charge | None) -> None:
         """Journal the model calls of this try. A `usage` that its outcome states stands for them all."""
-        meter, place = self._session.meter, inside.get()
-        assert place is not None
+        session, place = self._session, self._place
         if usage is None:
-            self._session.add_model_calls(place, self._attempt.scope.number, self._call.key)
-        elif not meter.calls.pop(place, None) and meter.starter:
-            meter.starter.count(usage, charge or Charge())
+            session.add_model_calls(place, self._attempt.scope.number, self._call.key)
+        elif not session.model_calls.pop(place, None) and session.starter:
+            session.starter.count(usage, charge or Charge())
 
     def _outcome(self, error: Exception) -> ErrorOutcome:
-        if (place := inside.get()) and place.has_acted:
+        if self._place.has_acted:
             return "in_doubt"  # a run inside the function did something irreversible
         outcome = outcome_of(error, self._handled)
         return "failed" if outcome == "in_doubt" and self._call.read_only else outcome
@@ -319,10 +325,10 @@ _LOOK_SECONDS = 0.25
 
 
 class CutOffError(Exception):
-    """A call was stopped. `so_far` is what it had produced."""
+    """A cancel stopped a call, or a run that was started in one. `so_far` is what it had produced."""
 
-    def __init__(self, so_far: str) -> None:
-        super().__init__("the run was cancelled")
+    def __init__(self, so_far: str = "", reason: str = "the run was cancelled") -> None:
+        super().__init__(reason)
         self.so_far = so_far
 
 

@@ -10,10 +10,11 @@ from agentgraph.engine.attempt import Attempt
 from agentgraph.engine.context import Context
 from agentgraph.engine.deps import Secrets
 from agentgraph.engine.drift import catch_up, earlier_child
+from agentgraph.engine.effects import CutOffError
 from agentgraph.engine.hooks import NO_HOOKS
 from agentgraph.engine.nesting import Place, inside
 from agentgraph.engine.session import Session
-from agentgraph.engine.signals import Halt, Pause, Stop, Suspend
+from agentgraph.engine.signals import Halt, Pause, Signal, Stop, Suspend
 from agentgraph.engine.waits import pause_before, verdict_on
 from agentgraph.errors import AgentGraphError, DriftError, GraphError, StepLimitError
 from agentgraph.graph.nodes import plain
@@ -44,7 +45,7 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
     stopped: RunStopped | None
     session.keep_progress(plan.needs_loop)
     # A run that a listener or a leftover task starts has the context of a run that it is no part of.
-    foreign = () if session.is_nested else (reader, passed_down)
+    foreign = () if session.starter and session.starter.is_running else (reader, passed_down)
     lifted = [variable.set(None) for variable in foreign if variable.get()]
     try:
         try:
@@ -59,6 +60,8 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
             await _leave_snapshot(session)
         except Stop:
             stopped = RunStopped(status="cancelled")
+            if session.is_cut_off:  # or the code that started it would take half a job for a whole
+                error = CutOffError(reason="the call that started this run was cancelled")
         except (Halt, Exception) as raised:
             error = raised.error if isinstance(raised, Halt) else raised
             stopped = RunStopped(status="failed", error=Failure.of(error))
@@ -123,7 +126,7 @@ async def _take_steps(session: Session, plan: Plan, scope: Scope, state: Any, de
     is_unseen = session.is_private and not (
         plan.takes_context or scope.number or executor.listeners
     )
-    token = inside.set(place := Place("", session.halt, session.meter))
+    token = inside.set(place := Place("", session))
     watched = None if deps is None else in_deps.set(secrets := Secrets(deps))
     try:
         while step := scope.current:
@@ -149,6 +152,7 @@ async def _take_steps(session: Session, plan: Plan, scope: Scope, state: Any, de
                 label, state, patch = await tried
                 edge, error = _edge_for(node, label), None
             except Exception as raised:
+                session.check()  # the error may be that of a nested run, which the cancel stopped
                 if not (way_out := node.edge_for_error(raised)):
                     session.add(_failure(scope, latest, raised, retrying=False))
                     with suppress(AttributeError):  # a frozen exception
@@ -156,7 +160,7 @@ async def _take_steps(session: Session, plan: Plan, scope: Scope, state: Any, de
                     raise
                 edge, error, patch = way_out, raised, []
             finally:
-                if session.meter.calls:
+                if session.model_calls:
                     session.add_model_calls(place, scope.number)
             if latest and latest[0].ahead and not latest[0].has_failed_branch:
                 _refuse_unread_answer(step, latest[0].ahead, error)
@@ -182,8 +186,9 @@ async def _take_steps(session: Session, plan: Plan, scope: Scope, state: Any, de
                 executor.steps_left -= 1
                 if not executor.steps_left:
                     await executor.between_steps()
-    except (Halt, Exception) as raised:
-        if watched:
+    except BaseException as raised:
+        place.is_cut_off = not isinstance(raised, Exception | Signal)
+        if watched and isinstance(raised, Halt | Exception):
             secrets.mark(raised.error if isinstance(raised, Halt) else raised)
         raise
     finally:

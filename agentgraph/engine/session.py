@@ -7,11 +7,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property, partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from agentgraph.engine.executors import Executor
 from agentgraph.engine.hooks import NO_HOOKS, Hooks, confinement
-from agentgraph.engine.nesting import Meter, Place, inside
+from agentgraph.engine.nesting import Place, inside
 from agentgraph.engine.progress import KEEP_PROGRESS, Keeper
 from agentgraph.engine.signals import Halt, Signal, Stop
 from agentgraph.errors import AgentGraphError, EffectError, FatalError
@@ -29,7 +30,7 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Inheritance, Left, Record
 from agentgraph.journal.steps import Effect, known
 from agentgraph.journal.storage import Encoder
-from agentgraph.journal.usage import Usage
+from agentgraph.journal.usage import NOTHING, Charge, Usage
 from agentgraph.stores.base import Backend
 from agentgraph.stores.last_turns import keep_turn
 from agentgraph.stores.loading import load_mail, load_recent
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from tenacity import BaseRetrying
 
 T = TypeVar("T")
+_LOOK_SECONDS = 0.08  # between two looks for a cancel of the run around this one
 
 
 class Session:
@@ -59,9 +61,11 @@ class Session:
         self.executor = executor
         self.run_id = run_id
         self.hooks = hooks if hooks.is_backtest else confinement() or hooks
-        self.starter = inside.get()
-        self.is_nested = bool(self.starter and self.starter.is_running)
-        self.meter = Meter(self.starter)
+        self.starter = inside.get()  # the place in another run that started this one
+        self.is_cut_off = False  # whether it is stopping because that run is
+        self._last_look = 0.0, 0  # at that run: the time, and `Writer.requests`
+        # Those that are no effects of its own, until they are journaled.
+        self.model_calls: dict[Place, list[tuple[Usage, Charge]]] = {}
         self.for_workers = False  # whether a run that it creates is left to them
         self.is_private = False  # whether the run is new, and was given no store and no key
         self.has_created = False
@@ -149,19 +153,22 @@ class Session:
 
     def add_model_calls(self, place: Place, scope: int, key: str | None = None) -> None:
         """Journal the model calls that were made at `place`, within any effect `key`."""
-        for usage, charge in self.meter.calls.pop(place, ()):
+        for usage, charge in self.model_calls.pop(place, ()):
             self.add(TokensUsed(scope=scope, key=key, usage=usage, charge=charge))
 
     @property
     def usage(self) -> Usage:
         """The tokens used so far."""
-        return self.record.usage + self.meter.total()[0] if self.meter.calls else self.record.usage
+        return sum((usage for usage, _ in self._unjournaled_calls()), self.record.usage)
 
     @property
     def known_cost(self) -> Decimal:
         """What those cost, as far as prices are known."""
-        known = self.record.bill.known
-        return known + self.meter.total()[1] if self.meter.calls else known
+        costs = (charge.cost or NOTHING for _, charge in self._unjournaled_calls())
+        return sum(costs, self.record.bill.known)
+
+    def _unjournaled_calls(self) -> list[tuple[Usage, Charge]]:
+        return [call for calls in list(self.model_calls.values()) for call in calls]
 
     def keep_progress(self, has_loop: bool) -> None:
         """From now on, journal what nodes emit, if the run's tags ask for that."""
@@ -192,6 +199,8 @@ class Session:
                 await self.executor.wait_for_store(writer.store_marked)
             if self.executor.listeners:
                 self._publish()
+            if self.starter and self.record.status == "running" and (sync or self._is_look_due()):
+                await self._look_at_starter()
         except Exception as error:
             raise Halt(error) from None
 
@@ -205,7 +214,7 @@ class Session:
         if (
             may_wait
             and (not self._last_flush or self._last_flush.done())
-            and not self.writer.is_due
+            and not (self.writer.is_due or (self.starter and self._is_look_due()))
         ):
             self.writer.defer()
             if self.keeper:
@@ -237,9 +246,28 @@ class Session:
 
     async def is_cancelled(self) -> bool:
         """Ask the store whether the run must stop, as each write does anyway."""
-        if await self.use_store(partial(self.backend.is_asked_to_cancel, self.run_id)):
+        await self._look_at_starter()
+        return self.is_cut_off or await self.use_store(self.read_own_cancel)
+
+    def read_own_cancel(self) -> bool:
+        """Whether the store has a cancel for this very run. It blocks."""
+        if self.backend.is_asked_to_cancel(self.run_id):
             self.writer.cancel_requested = True
         return self.writer.cancel_requested
+
+    def read_cancel(self) -> bool:
+        """Whether this run, or any that it is nested in, was cancelled. It blocks."""
+        return self.read_own_cancel() or bool(self.starter and self.starter.is_cancelled())
+
+    def _is_look_due(self) -> bool:
+        at, requests = self._last_look
+        return monotonic() - at >= _LOOK_SECONDS or requests != Writer.requests
+
+    async def _look_at_starter(self) -> None:
+        """Stop at the next check if the run around this one was cancelled. No commit tells of that."""
+        self._last_look = monotonic(), Writer.requests
+        if self.starter and await self.executor.wait_for_store(self.starter.is_cancelled):
+            self.is_cut_off, self._halted = True, self._halted or Stop()
 
     @property
     def secrets(self) -> list[str]:

@@ -1,10 +1,13 @@
 """A run that a node starts by itself, outside its journal."""
 
 import asyncio
+import subprocess
+import sys
+import threading
 
 import pytest
 
-from agentgraph import Agent, GraphError, tool
+from agentgraph import END, Agent, Graph, GraphError, open_store, tool
 from agentgraph.testing import ScriptedModel, call
 from tests.kit import Box, answer, only
 
@@ -143,3 +146,125 @@ def test_a_listener_may_run_an_agent(payer, paid):
 
     assert only(report).run(Box(), on_event=listener).status == "done"
     assert paid == [1]
+
+
+# A cancel reaches them.
+
+
+def paying_twice(paid, between, **marks):
+    """A graph that pays, calls `between` in an effect that only reads, and pays again."""
+
+    async def pay(state, ctx):
+        if state.count:
+            await ctx.effect("first", paid.append, 1)
+        await ctx.effect("between", between, read_only=True)
+        await ctx.effect("second", paid.append, 2, **marks)
+
+    return only(pay)
+
+
+def around(inner, way="sync"):
+    """A graph whose one effect runs `inner`."""
+
+    def sync(count: int) -> None:
+        inner.run(Box(count=count))
+
+    async def awaited(count: int) -> None:
+        await inner.arun(Box(count=count))
+
+    async def in_a_thread(count: int) -> None:
+        await asyncio.to_thread(sync, count)
+
+    async def outer(state, ctx):
+        fn = {"sync": sync, "awaited": awaited, "in a thread": in_a_thread}[way]
+        await ctx.effect("inner", fn, state.count)
+
+    return only(outer)
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def home(request, tmp_path):
+    with open_store(tmp_path / "runs.db") if request.param == "sqlite" else open_store() as store:
+        yield store
+
+
+def cancelling(store):
+    def cancel() -> None:
+        for run in store.runs(status="running"):
+            store.cancel(run.id)
+
+    return cancel
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("way", ["sync", "awaited", "in a thread"])
+def test_a_cancel_stops_a_run_inside_an_effect(way, is_async, depth, home, paid):
+    graph = paying_twice(paid, cancelling(home))
+    for _ in range(depth):
+        graph = around(graph, way)
+    given = Box(count=1)
+    run = asyncio.run(graph.arun(given, store=home)) if is_async else graph.run(given, store=home)
+    assert (run.status, paid) == ("cancelled", [1])
+    # The effect was half done, so it neither counts as done nor runs again unasked.
+    assert [effect.key for effect in run.in_doubt] == ["inner"]
+    assert (graph.recover(run).status, paid) == ("paused", [1])
+
+
+def test_a_cancel_before_it_has_acted_leaves_no_doubt(home, paid):
+    run = around(paying_twice(paid, cancelling(home))).run(Box(), store=home)
+    assert (run.status, run.in_doubt, paid) == ("cancelled", [], [])
+
+
+def test_a_cancel_by_another_process_stops_it_before_it_writes(tmp_path, paid):
+    with open_store(tmp_path / "runs.db") as store:
+
+        def cancel() -> None:
+            command = ["cancel", store.runs()[0].id, "--store", str(tmp_path / "runs.db")]
+            subprocess.run([sys.executable, "-m", "agentgraph", *command], check=False)
+
+        run = around(paying_twice(paid, cancel)).run(Box(count=1), store=store)
+        assert (run.status, paid) == ("cancelled", [1])
+
+
+def test_a_node_whose_own_run_is_stopped_takes_no_error_edge(home, paid):
+    inner = paying_twice(paid, cancelling(home), read_only=True)
+
+    def look(state) -> None:
+        inner.run(Box())
+
+    run = Graph(Box, {look: {None: END, Exception: END}}).run(Box(), store=home)
+    assert (run.status, run.path, paid) == ("cancelled", [], [])
+
+
+@pytest.mark.parametrize("how", ["effect", "node", "timeout"])
+def test_a_run_in_a_thread_stops_once_nobody_waits_for_it(how, paid):
+    entered, released, ended = threading.Event(), threading.Event(), threading.Event()
+    inner = paying_twice(paid, lambda: entered.set() or released.wait(30))
+
+    def work(state=None) -> None:
+        try:
+            inner.run(Box())
+        finally:
+            ended.set()
+
+    async def timed() -> None:
+        async with asyncio.timeout(None) as limit:
+            thread = asyncio.ensure_future(asyncio.to_thread(work))
+            await asyncio.to_thread(entered.wait, 30)
+            limit.reschedule(0)
+            await thread
+
+    async def outer(state, ctx):
+        await ctx.effect("inner", timed if how == "timeout" else work)
+
+    async def main():
+        task = asyncio.create_task(only(work if how == "node" else outer).arun(Box()))
+        await asyncio.to_thread(entered.wait, 30)
+        if how != "timeout":
+            task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        released.set()
+
+    asyncio.run(main())
+    assert ended.wait(30) and paid == []

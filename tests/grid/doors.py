@@ -159,7 +159,8 @@ class Stream(Sync):
 
     def invoke(self, turn, verb, hear, *args, **options):
         left = []
-        turn.hang_up = lambda: left.append(True)
+        if turn.depth != "own_run":  # whose events are not in this stream, so the store is asked
+            turn.hang_up = lambda: left.append(True)
         method = getattr(turn.subject, "stream" if verb == "run" else f"stream_{verb}")
         try:
             with method(*args, **options) as stream:

@@ -38,7 +38,6 @@ LACKS = {
         "answer": "A plain tool is one effect, which cannot pause.",
         "send": "A plain tool is one effect, which cannot wait.",
         "recover": "A plain tool is one effect, which cannot go on from its middle.",
-        "cancel": "A plain tool is one effect, which finishes once it has begun.",
     },
     "graph": {
         "thread": "Only an agent has threads.",
