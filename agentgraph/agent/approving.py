@@ -2,34 +2,23 @@
 
 import json
 import logging
-from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 from agentgraph.agent.approvals import Decision, NobodyToAskError, ask_user
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.display import Update
-from agentgraph.agent.middleware import (
-    Ruling,
-    ToolUse,
-    rules_for,
-    ruling_on,
-)
+from agentgraph.agent.middleware import Ruling, rules_for, ruling_on
+from agentgraph.agent.pending_call import PendingCall, keyed
 from agentgraph.agent.state import AgentState
 from agentgraph.engine.context import Context
-from agentgraph.errors import (
-    AnswerError,
-)
+from agentgraph.errors import AnswerError
 from agentgraph.journal.failure import Failure
-from agentgraph.models import ToolCall
 from agentgraph.support.functions import ManagedEffect
 from agentgraph.support.read_only import only_reads, reader
-from agentgraph.support.secrets import MASK
-from agentgraph.tools.parameters import ArgumentError, as_shown, json_object, read_arguments
-from agentgraph.tools.tool import Tool
+from agentgraph.tools.parameters import ArgumentError, json_object, read_arguments
 
 _ONLY_READING = (
     "This call did not run. An earlier call is still waiting, and until then only tools that "
@@ -50,27 +39,77 @@ async def approve(state: AgentState, ctx: Context[AgentDeps]) -> Literal["approv
     for key, call in keyed(calls):
         if call.id in state.results or (tool := tools.get(call.name)) is None:
             continue
+        pending = PendingCall(state, ctx, key, call, tool)
         is_handoff = getattr(tool.fn, "stays_inside", False) is True
         is_harmless = tool.read_only or is_handoff
         if state.read_only and not (is_harmless and tool.requires_approval == "never"):
-            refuse_call(state, ctx, call, _ONLY_READING)
+            pending.refuse(_ONLY_READING)
         elif read_only_caller and not (
             tool.delegates or tool.read_only or (tool.idempotent and not tool.uses_key)
         ):
-            refuse_call(state, ctx, call, only_reads(read_only_caller, tool.name))
-        elif (
-            is_ruled or tool.requires_approval != "never" or _repeat_warning(state, ctx, tool, call)
-        ):
-            asking.append(decide(state, ctx, key, call, tool))
+            pending.refuse(only_reads(read_only_caller, tool.name))
+        elif is_ruled or tool.requires_approval != "never" or _repeat_warning(pending):
+            asking.append(decide(pending))
     if asking:
         await ctx.gather(*asking, limit=1)
     return "denied" if all(call.id in state.results for call in calls) else "approved"
 
 
-def _repeat_warning(
-    state: AgentState, ctx: Context[AgentDeps], tool: Tool[..., Any], call: ToolCall
-) -> str:
+async def decide(pending: PendingCall) -> None:
+    """Put the call into `state.approved`, or refuse it. Middleware sees it first, and a person if need be."""
+    state, ctx, key, call, tool = pending
+    if (arguments := await pending.shown()) is None:
+        return None  # there is nothing to approve, and `act` tells the model what is wrong
+    ruling = await _ruling(pending, arguments)
+    # A question that has been asked must be answered, even if a rule has since changed its mind.
+    if not ctx.has_asked(key):
+        if ruling.refusal:
+            return pending.refuse(ruling.refusal)
+        if not (ruling.asks or _repeat_warning(pending) or await _tool_asks(pending, arguments)):
+            state.approved[call.id] = arguments
+            return None
+    try:
+        decision = await _ask(pending, arguments, may_trust=not ruling.asks)
+    except TimeoutError:
+        if tool.approval_timeout is None:  # the approver's own
+            raise
+        return pending.refuse(TOO_LATE)
+    if not decision.approved:
+        return pending.refuse(DENIED + (decision.reason and f" Reason: {decision.reason}"))
+    if decision.arguments is not None:
+        text = json.dumps(decision.arguments, ensure_ascii=False)
+        edited = pending._replace(key=f"edited {key}")
+        arguments = await edited._replace(call=replace(call, arguments=text)).shown()
+        if arguments is None:
+            return pending.refuse("The user changed this call, but it is no longer valid.")
+        ruling = await _ruling(edited, arguments)
+        state.edited.append(call.id)
+        state.remarks.append(f"I changed the arguments of your call of {tool.name} to: {text}")
+    if ruling.refusal:
+        return pending.refuse(ruling.refusal)
+    state.approved[call.id] = arguments
+    if decision.permanent and tool.requires_approval == "once":
+        state.trusted[tool.name] = _trust_scope(pending)
+    if decision.reason:
+        state.remarks.append(f"I approved the call of {tool.name}, and add: {decision.reason}")
+    return None
+
+
+async def _ruling(pending: PendingCall, arguments: dict[str, Any]) -> Ruling:
+    """What middleware says of the call, with the values that `arguments` stand for."""
+    if not rules_for(pending.ctx, "before_tool"):
+        return Ruling()
+    try:
+        values = pending.values_of(arguments)
+    except ArgumentError as error:  # so no rule could see what would run
+        name = pending.tool.name
+        return Ruling(refusal=f"Error: {name} did not run, because of its arguments: {error}")
+    return await ruling_on(pending.ctx, pending.key, pending.as_use(values))
+
+
+def _repeat_warning(pending: PendingCall) -> str:
     """Why this call may be a repeat, if it may. Then only a person can approve it."""
+    state, ctx, _, call, tool = pending
     if tool.name in state.doubts:
         return _IN_DOUBT.format(tool.name)
     with suppress(ArgumentError):
@@ -79,79 +118,12 @@ def _repeat_warning(
     return ""
 
 
-def refuse_call(state: AgentState, ctx: Context[AgentDeps], call: ToolCall, reason: str) -> None:
-    """Keep `call` from running, and tell the model and any listeners why."""
-    state.refuse(call, reason)
-    ctx.emit(Update("result", reason))
-
-
-def keyed(calls: Iterable[ToolCall]) -> Iterable[tuple[str, ToolCall]]:
-    """Each call with the key of its question and effect: `add`, then `add:2` for a second `add`."""
-    counts: dict[str, int] = {}
-    for call in calls:
-        count = counts[call.name] = counts.get(call.name, 0) + 1
-        yield (call.name if count == 1 else f"{call.name}:{count}"), call
-
-
-def _may_hold_mask(state: AgentState, call: ToolCall) -> bool:
-    """Whether a call's arguments have the mask for secrets as plain text: the model has seen none masked."""
-    return MASK in call.arguments and not (
-        MASK in state.window.summary
-        or any(
-            MASK in text
-            for message in state.messages
-            if message.role == "tool" and not message.is_verbatim
-            for text in (message.text, *(document.text for document in message.documents))
-        )
-    )
-
-
-def read_call(
-    state: AgentState, tool: Tool[..., Any], call: ToolCall
-) -> tuple[dict[str, Any], list[str]]:
-    """A call's validated values, and the names that were dropped. Raises `ArgumentError`."""
-    may_drop = tool.read_only and not tool.final
-    return read_arguments(call.arguments, tool.parameters, may_drop, _may_hold_mask(state, call))
-
-
-def values_shown_as(
-    shown: dict[str, Any], state: AgentState, tool: Tool[..., Any], call: ToolCall
-) -> dict[str, Any]:
-    """The values to run a call with, given the JSON that was `shown` of them. Raises `ArgumentError`.
-
-    They are read from the call if they can be, since a validator must not convert a value twice.
-    """
-    values = read_call(state, tool, call)[0]
-    if as_shown(values) != shown:  # they were edited, or have a default such as the time
-        with suppress(ArgumentError):
-            values = tool.parameters.validate(shown)
-        if as_shown(values) != shown:
-            raise ArgumentError("they have not been approved")
-    return values
-
-
-class _Validation(ManagedEffect):
-    """Validates a call's arguments. As an effect, it keeps a default such as the time on resuming."""
-
-    __name__ = "validate"
-    stays_inside = True  # so `explore` gives it no faults
-
-    def __init__(self, state: AgentState, tool: Tool[..., Any], call: ToolCall) -> None:
-        self._read = partial(read_call, state, tool, call)
-
-    async def __call__(self, arguments: str) -> dict[str, Any] | None:
-        try:
-            return as_shown(self._read()[0])
-        except ArgumentError:
-            return None
-
-
-async def validated(
-    state: AgentState, ctx: Context[AgentDeps], key: str, tool: Tool[..., Any], call: ToolCall
-) -> dict[str, Any] | None:
-    """A call's valid arguments as JSON, or None. They are the same each time the node runs."""
-    validation = _Validation(state, tool, call)
-    return await ctx.effect(f"validate {key}", validation, call.arguments, read_only=True)
+async def _tool_asks(pending: PendingCall, arguments: dict[str, Any]) -> bool:
+    """Whether the tool's own `requires_approval` holds for this call."""
+    if pending.tool.predicate is None:
+        return pending.tool.requires_approval != "never"
+    key = f"check {pending.key}"
+    return await pending.ctx.effect(key, _Check(pending), arguments, read_only=True)
 
 
 class _Check(ManagedEffect):
@@ -160,147 +132,59 @@ class _Check(ManagedEffect):
     __name__ = "requires_approval"
     stays_inside = True
 
-    def __init__(
-        self, state: AgentState, ctx: Context[AgentDeps], tool: Tool[..., Any], call: ToolCall
-    ) -> None:
-        self._state = state
-        self._ctx = ctx
-        self._tool = tool
-        self._call = call
+    def __init__(self, pending: PendingCall) -> None:
+        self._pending = pending
 
     async def __call__(self, arguments: dict[str, Any]) -> bool:
-        assert self._tool.predicate is not None
+        ctx, tool = self._pending.ctx, self._pending.tool
+        assert tool.predicate is not None
         try:
-            values = values_shown_as(arguments, self._state, self._tool, self._call)
-            said = await self._ctx.invoke(self._tool.predicate.bind(values, self._ctx.deps.given))
+            values = self._pending.values_of(arguments)
+            said = await ctx.invoke(tool.predicate.bind(values, ctx.deps.given))
             return said is None or bool(said)
         except Exception as error:
             logging.getLogger("agentgraph").warning(
-                "The predicate of %s raised %s, so a person is asked.",
-                self._tool.name,
-                Failure.of(error),
+                "The predicate of %s raised %s, so a person is asked.", tool.name, Failure.of(error)
             )
             return True
 
 
-async def decide(
-    state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall, tool: Tool[..., Any]
-) -> None:
-    """Put the call into `state.approved`, or refuse it. Middleware sees it first, and a person if need be."""
-    arguments = await validated(state, ctx, key, tool, call)
-    if arguments is None:
-        return None  # there is nothing to approve, and `act` tells the model what is wrong
-    ruling = await _ruling(state, ctx, key, call, tool, arguments)
-    # A question that has been put is seen through, even if a rule has since changed its mind.
-    if not ctx.has_asked(key):
-        if ruling.refusal:
-            return refuse_call(state, ctx, call, ruling.refusal)
-        is_risky = ruling.asks or _repeat_warning(state, ctx, tool, call)
-        if not (is_risky or await _needs_approval(state, ctx, key, call, tool, arguments)):
-            state.approved[call.id] = arguments
-            return None
-    try:
-        decision = await _ask(state, ctx, key, call, tool, arguments, may_trust=not ruling.asks)
-    except TimeoutError:
-        if tool.approval_timeout is None:  # the approver's own
-            raise
-        return refuse_call(state, ctx, call, TOO_LATE)
-    if not decision.approved:
-        reason = decision.reason and f" Reason: {decision.reason}"
-        return refuse_call(state, ctx, call, DENIED + reason)
-    if decision.arguments is not None:
-        text = json.dumps(decision.arguments, ensure_ascii=False)
-        arguments = await validated(
-            state, ctx, f"edited {key}", tool, replace(call, arguments=text)
-        )
-        if arguments is None:
-            return refuse_call(
-                state, ctx, call, "The user changed this call, but it is no longer valid."
-            )
-        ruling = await _ruling(state, ctx, f"edited {key}", call, tool, arguments)
-        state.edited.append(call.id)
-        state.remarks.append(f"I changed the arguments of your call of {tool.name} to: {text}")
-    if ruling.refusal:
-        return refuse_call(state, ctx, call, ruling.refusal)
-    state.approved[call.id] = arguments
-    if decision.permanent and tool.requires_approval == "once":
-        state.trusted[tool.name] = _reach(state, ctx, tool)
-    if decision.reason:
-        state.remarks.append(f"I approved the call of {tool.name}, and add: {decision.reason}")
-    return None
-
-
-async def _ruling(
-    state: AgentState,
-    ctx: Context[AgentDeps],
-    key: str,
-    call: ToolCall,
-    tool: Tool[..., Any],
-    arguments: dict[str, Any],
-) -> Ruling:
-    if not rules_for(ctx, "before_tool"):
-        return Ruling()
-    try:
-        values = values_shown_as(arguments, state, tool, call)
-    except ArgumentError as error:  # so no rule could see what would run
-        return Ruling(refusal=f"Error: {tool.name} did not run, because of its arguments: {error}")
-    return await ruling_on(ctx, key, tool_use(state, tool, values))
-
-
-def tool_use(state: AgentState, tool: Tool[..., Any], values: dict[str, Any]) -> ToolUse:
-    """What middleware is shown of a call with these `values`."""
-    return ToolUse(tool, dict(values), tuple(state.messages), state.window.dropped)
-
-
-async def _needs_approval(
-    state: AgentState,
-    ctx: Context[AgentDeps],
-    key: str,
-    call: ToolCall,
-    tool: Tool[..., Any],
-    arguments: dict[str, Any],
-) -> bool:
-    """Whether the tool itself asks for it."""
-    if tool.predicate is None:
-        return tool.requires_approval != "never"
-    check = _Check(state, ctx, tool, call)
-    return await ctx.effect(f"check {key}", check, arguments, read_only=True)
-
-
-def _reach(state: AgentState, ctx: Context[AgentDeps], tool: Tool[..., Any]) -> str:
+def _trust_scope(pending: PendingCall) -> str:
     """How far "approve always" reaches: this agent's function in a whole thread, or else this run."""
-    deps = ctx.deps
+    state, ctx, _, _, tool = pending
     if state.thread:
-        return f"{deps.name} {deps.owner} {tool.origin.module}.{tool.origin.name}"
+        return f"{ctx.deps.name} {ctx.deps.owner} {tool.origin.module}.{tool.origin.name}"
     return f"{ctx.run_id} {state.active}".strip()
 
 
-async def _ask(
-    state: AgentState,
-    ctx: Context[AgentDeps],
-    key: str,
-    call: ToolCall,
-    tool: Tool[..., Any],
-    arguments: dict[str, Any],
-    may_trust: bool,
-) -> Decision:
-    doubt = _repeat_warning(state, ctx, tool, call)
+async def _ask(pending: PendingCall, arguments: dict[str, Any], may_trust: bool) -> Decision:
+    """Put the question to the approver, or pause for a person. "Approve always" counts if it `may_trust`."""
+    state, ctx, key, call, tool = pending
+    doubt = _repeat_warning(pending)
 
     async def respond() -> Decision | None:
+        is_trusted = may_trust and state.trusted.get(tool.name) == _trust_scope(pending)
         if doubt:
             ctx.emit(Update("context", doubt))
-            return (
-                await _ask_approver(ctx, tool, arguments) if ctx.deps.approver is ask_user else None
-            )
-        is_trusted = state.trusted.get(tool.name) == _reach(state, ctx, tool)
-        if may_trust and is_trusted and tool.requires_approval == "once":
+        elif is_trusted and tool.requires_approval == "once":
             return Decision(True)
-        return await _ask_approver(ctx, tool, arguments)
+        approver = ctx.deps.approver
+        if approver is None or (doubt and approver is not ask_user):
+            return None
+        try:
+            given = await ctx.invoke(approver, tool, deepcopy(arguments))
+        except NobodyToAskError:
+            return None
+        if not isinstance(given, Decision | bool | None):
+            raise AnswerError(
+                f"The approver returned a {type(given).__name__}. Return a Decision, a bool or None."
+            )
+        return Decision(given) if isinstance(given, bool) else given
 
     def check(answer: Decision | bool) -> None:
         if isinstance(answer, Decision) and answer.approved and answer.arguments is not None:
             try:
-                text, has_mask = json.dumps(answer.arguments), _may_hold_mask(state, call)
+                text, has_mask = json.dumps(answer.arguments), pending.may_hold_mask()
                 read_arguments(text, tool.parameters, may_drop=False, may_hold_mask=has_mask)
             except ArgumentError as error:
                 raise ValueError(f"its arguments do not fit {tool.name}: {error}") from None
@@ -320,19 +204,3 @@ async def _ask(
         check=check,
     )
     return answer if isinstance(answer, Decision) else Decision(answer)
-
-
-async def _ask_approver(
-    ctx: Context[AgentDeps], tool: Tool[..., Any], arguments: dict[str, Any]
-) -> Decision | None:
-    if ctx.deps.approver is None:
-        return None
-    try:
-        given = await ctx.invoke(ctx.deps.approver, tool, deepcopy(arguments))
-    except NobodyToAskError:
-        return None
-    if not isinstance(given, Decision | bool | None):
-        raise AnswerError(
-            f"The approver returned a {type(given).__name__}. Return a Decision, a bool or None."
-        )
-    return Decision(given) if isinstance(given, bool) else given

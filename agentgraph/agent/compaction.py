@@ -14,21 +14,18 @@ from agentgraph.agent.deps import AgentDeps, with_prompt
 from agentgraph.agent.display import Update
 from agentgraph.agent.history_repair import is_rejection
 from agentgraph.agent.limits import CHARACTERS_PER_TOKEN
-from agentgraph.agent.model_call import (
-    MAX_TRIES,
-    call_model,
-    system_message,
-)
+from agentgraph.agent.model_call import MAX_TRIES, ModelCall, system_message
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.window import (
     LEFT_OUT,
     TOO_LONG,
+    Window,
     cut,
     estimate,
     estimate_request,
     held_to,
-    kept,
     sent_messages,
+    skills_note,
 )
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, ModelError, TokenLimitError
@@ -48,7 +45,6 @@ _SUMMARY_PROMPT = (
     "Summarize this conversation in at most {words} words. Keep the facts, names, numbers and "
     "decisions, and say which actions were taken.\n\n{transcript}"
 )
-Skills = tuple[tuple[str, str | None], ...]
 
 
 async def compact(
@@ -63,9 +59,9 @@ async def compact(
     fixed = (
         estimate_request(Request(system_message(deps.system_prompt), specs)) + deps.reserved_tokens
     )
-    if _size(state, deps) <= budget - fixed:
+    if _size(state, deps, state.window) <= budget - fixed:
         return "fits"
-    before, latest = _in_window(state, deps), _latest(state, replies=0)
+    before, latest = _in_window(state, deps), _first_to_keep(state, replies=0)
     summary_tokens = int(budget * _SUMMARY_SHARE) if deps.limits.summarize else 0
     if not (found := _new_window(state, deps, budget - fixed - summary_tokens, latest)):
         found, summary_tokens = _squeezed(state, deps, budget - fixed, latest, summary_tokens)
@@ -95,23 +91,22 @@ def smallest_request(state: AgentState, fixed: int) -> str:
 async def make_room(state: AgentState, ctx: Context[AgentDeps], key: str, share: float) -> bool:
     """Shrink all that is sent beside the query to this `share`. False if it can be no smaller."""
     deps = ctx.deps
-    size, query = _size(state, deps), estimate(state.messages[state.first])
+    size, query = _size(state, deps, state.window), estimate(state.messages[state.first])
     room, before = query + int((size - query) * share), _in_window(state, deps)
     budget = min(room, deps.limits.context_tokens or room)
     summary_tokens = int(budget * _SUMMARY_SHARE) if deps.limits.summarize else 0
     # ReAct's thought stands between a round's results and the request for its action.
-    found, summary_tokens = _squeezed(state, deps, room, _latest(state, replies=1), summary_tokens)
+    found, summary_tokens = _squeezed(
+        state, deps, room, _first_to_keep(state, replies=1), summary_tokens
+    )
     if _size(state, deps, found) >= size:
         return False
     await _move_window(state, ctx, f"{key} summary", before, found, budget, summary_tokens)
     return True
 
 
-def _size(state: AgentState, deps: AgentDeps, found: tuple[int, Skills] | None = None) -> int:
-    """The tokens of the history as it is sent, or as it would be in a new window with no summary."""
-    window = state.window
-    if found:
-        window = replace(window, start=found[0], skills=found[1], summary="")
+def _size(state: AgentState, deps: AgentDeps, window: Window) -> int:
+    """The tokens of the history as it is sent with this `window`."""
     return sum(map(estimate, sent_messages(state.messages, state.first, window, deps.limits)))
 
 
@@ -119,7 +114,7 @@ def _in_window(state: AgentState, deps: AgentDeps) -> list[Message]:
     return [cut(m, deps.limits.longest_result) for m in state.messages[state.window.start :]]
 
 
-def _latest(state: AgentState, replies: int) -> int:
+def _first_to_keep(state: AgentState, replies: int) -> int:
     """The index from which nothing may be left out, or the model would make its calls again.
 
     It is that of the run's last round, unless more than so many `replies` have followed it.
@@ -134,7 +129,7 @@ def _latest(state: AgentState, replies: int) -> int:
 
 def _squeezed(
     state: AgentState, deps: AgentDeps, room: int, latest: int, summary_tokens: int
-) -> tuple[tuple[int, Skills], int]:
+) -> tuple[Window, int]:
     """Cut long messages, then give a window for `room`, or else the smallest, and its summary's tokens.
 
     The query and the model's own messages are never cut. Of the room beside those, the messages
@@ -158,15 +153,14 @@ def _squeezed(
             if estimate(cut(shorter, longest)) < size:
                 uncut[index], messages[index] = messages[index], shorter
     summary_tokens = min(summary_tokens, free // 4)
-    start, skills = _new_window(state, deps, room - summary_tokens, latest) or (
-        latest,
-        tuple((name, None) for name in _loaded_skills(state, deps)[0]),
-    )
-    if start == state.first + 1 and state.window.start <= state.first:
-        start = state.first  # the query is sent anyway
-    for index in [index for index in uncut if index < start]:  # which are left out whole
+    if not (window := _new_window(state, deps, room - summary_tokens, latest)):
+        skills = tuple((name, None) for name in _loaded_skills(state, deps)[0])
+        window = replace(state.window, start=latest, skills=skills, summary="")
+    if window.start == state.first + 1 and state.window.start <= state.first:
+        window = replace(window, start=state.first)  # the query is sent anyway
+    for index in [index for index in uncut if index < window.start]:  # which are left out whole
         messages[index] = uncut[index]
-    return (start, skills), summary_tokens
+    return window, summary_tokens
 
 
 def _fair_share(sizes: list[int], room: int) -> int:
@@ -183,16 +177,16 @@ async def _move_window(
     ctx: Context[AgentDeps],
     key: str,
     before: list[Message],
-    found: tuple[int, Skills],
+    found: Window,
     budget: int,
     summary_tokens: int,
 ) -> Literal["trimmed", "summarized"]:
     """Leave out what comes before the window that was `found`, and tell listeners what is missing."""
-    (start, skills), summary, is_whole = found, "", False
+    start, summary, is_whole = found.start, "", False
     gone = start - state.window.start
     if summary_tokens >= _FEWEST_SUMMARY_TOKENS:
         summary, is_whole = await _summarize(state, ctx, key, before[:gone], budget, summary_tokens)
-    state.window = replace(state.window, start=start, summary=summary, skills=skills)
+    state.window = replace(found, summary=summary)
     way: Literal["trimmed", "summarized"] = "summarized" if is_whole else "trimmed"
     done = [f"{way} the first {start} of {len(state.messages)} messages"] if start else []
     if shorter := sum(
@@ -203,18 +197,17 @@ async def _move_window(
     return way
 
 
-def _new_window(
-    state: AgentState, deps: AgentDeps, room: int, latest: int
-) -> tuple[int, Skills] | None:
-    """Its start, and the skills from before it. The oldest give way if they take too much room."""
+def _new_window(state: AgentState, deps: AgentDeps, room: int, latest: int) -> Window | None:
+    """A window that fits `room`, with no summary yet. The oldest skills give way if they take too much."""
     texts, places = _loaded_skills(state, deps)
     for oldest in [*(name for name, text in texts.items() if text is not None), None]:
-        size = len(kept(texts.items()).encode()) // CHARACTERS_PER_TOKEN
+        size = len(skills_note(texts.items()).encode()) // CHARACTERS_PER_TOKEN
         counted = [place for name, place in places.items() if texts[name] is not None]
         if size <= room * _SKILLS_SHARE or oldest is None:
             start = _new_start(state, deps, room - size, counted, latest)
             if start is not None:
-                return start, tuple((n, t) for n, t in texts.items() if places.get(n, -1) < start)
+                skills = tuple((n, t) for n, t in texts.items() if places.get(n, -1) < start)
+                return replace(state.window, start=start, skills=skills, summary="")
         if oldest is not None:
             texts[oldest] = None
     return None
@@ -304,7 +297,7 @@ async def _summary_of(
     for number in range(1, MAX_TRIES + 1):
         text = _SUMMARY_PROMPT.format(words=words // number, transcript=transcript)
         request = Request([Message(role="user", text=text)])
-        reply = await call_model(ctx, next(keys), ctx.deps, request)
+        reply = await ModelCall(ctx, next(keys), ctx.deps.model).reply_to(request)
         if reply.finish == "stop" and reply.message.text.strip():
             return reply.message.text
         if reply.finish in ("refusal", "content_filter"):

@@ -9,15 +9,10 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from agentgraph.agent.approving import DENIED, TOO_LATE, keyed
+from agentgraph.agent.approving import DENIED, TOO_LATE
+from agentgraph.agent.pending_call import keyed
 from agentgraph.agent.state import AgentState
-from agentgraph.agent.tool_calls import (
-    already_made,
-    is_screened,
-    observe,
-    record_failure,
-    record_result,
-)
+from agentgraph.agent.tool_calls import already_made, observe, record_failure, record_result
 from agentgraph.agent.window import TOO_LONG, held_to
 from agentgraph.api.run import Run
 from agentgraph.errors import StateError
@@ -207,7 +202,7 @@ def _answer_calls(state: AgentState, current: Step, status: str) -> None:
                 state.refuse(call, _OPEN["waiting" if children else status])
             elif children:
                 done = [effect for child in children for effect in child.binding_effects()]
-                made = already_made(done, is_screened(s.state for c in children for s in c.walk()))
+                made = already_made(done, (s.state for c in children for s in c.walk()))
                 state.refuse(call, f"{_INTERRUPTED}\n{made}".strip())
         elif effect.status == "started":
             state.refuse(call, _INTERRUPTED)

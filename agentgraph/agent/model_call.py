@@ -4,7 +4,7 @@ import json
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar, overload
@@ -36,52 +36,67 @@ _CUT_SHORT = {
 }
 
 
-class _ModelCall(ManagedEffect):
-    """The effect that sends a request to the model, and emits the reply's text as it comes."""
+@dataclass(eq=False, repr=False)
+class ModelCall(ManagedEffect):
+    """One call of a model, as the effect `key`. With a `kind`, its text is emitted as such updates.
+
+    If the reply `is_answer` and its text was cut off, it raises. If the try `is_last`, so do
+    cut-off calls and a blank.
+    """
 
     __name__ = "model"
 
-    def __init__(
-        self,
-        ctx: Context[Any],
-        key: str,
-        deps: AgentDeps,
-        kind: Kind | None,
-        is_answer: bool,
-        output: Output,
-        is_last: bool,
-    ) -> None:
-        self._ctx = ctx
-        self._deps = deps
-        self.model = deps.model
-        self._kind = kind
-        self._is_answer = is_answer
-        self._is_last = is_last
-        self._output = output
-        self._key = key
-        self._above = inherited(ctx)
-        self._is_held = bool(self._above.rules and rules_for(ctx, "after_model"))
+    ctx: Context[Any]
+    key: str
+    model: Model
+    kind: Kind | None = None
+    output: Output = TEXT
+    is_answer: bool = False
+    is_last: bool = False
+
+    def __post_init__(self) -> None:
+        self._agent = self.ctx.deps if isinstance(self.ctx.deps, AgentDeps) else None
+        self._above = inherited(self.ctx)
+        self._is_held = bool(self._above.rules and rules_for(self.ctx, "after_model"))
         self._pieces: list[str] = []
         self._unparsed = self._parsed = 0
         self._value: Any = None
         self.partial_result = partial("".join, self._pieces)
 
+    async def reply_to(self, request: Request) -> Reply:
+        """The model's reply, from the journal or from a call, as any middleware leaves it."""
+        if self._above.rules:
+            reply = await ruled_reply(self.ctx, self.key, request, self._send)
+        else:
+            reply = await self._send(request)
+        self._end(reply.message.text)
+        return reply
+
+    def retract(self, reply: Reply) -> None:
+        """Tell listeners that the text of `reply` will not be used."""
+        if self.kind and reply.message.text:
+            self._emit("retract", "")
+
+    async def _send(self, request: Request) -> Reply:
+        return self._checked(await self.ctx.effect(self.key, self, request, read_only=True))
+
     async def __call__(self, request: Request) -> Reply:
         ceilings = self._above.ceilings
         for limits, run in ceilings:
             check_spending(limits, self.model, run)
-        streams = self._kind and self._deps.streaming and self._ctx.is_heard and not self._is_held
+        may_stream = (self._agent is None or self._agent.streaming) and not self._is_held
+        streams = self.kind and may_stream and self.ctx.is_heard
         reply = await self.model.generate(request, on_text=self._pass_on if streams else None)
         reply = attributed(reply, self.model)
         if reply.cost is None and any(limits.run_cost for limits, _ in ceilings):
             problem = f"{reply.model} gave no usable token counts, so run_cost cannot be kept to."
             raise _with_usage(TokenLimitError(f"{problem} Use max_iterations."), reply)
-        return self.checked(reply)
+        return self._checked(reply)
 
-    def checked(self, reply: Reply) -> Reply:
+    def _checked(self, reply: Reply) -> Reply:
         """Give `reply` back, or raise if it ends the tries. That way `recover` asks again."""
-        is_final = self._is_answer and (self._is_last or not reply.message.tool_calls)
-        is_blank = self._is_answer and self._is_last and reply.is_blank
+        is_final = self.is_answer and (self.is_last or not reply.message.tool_calls)
+        is_blank = self.is_answer and self.is_last and reply.is_blank
         is_full = reply.finish == "context_window"
         if not (is_blank or is_full or (is_final and reply.finish in _CUT_OFF)):
             return reply
@@ -90,73 +105,42 @@ class _ModelCall(ManagedEffect):
         if is_blank:
             raise _with_usage(ModelError(_BLANK, code="blank_reply"), reply)
         if is_full and self._pieces:  # an agent makes room, and another reply follows
-            self.end("")
-            _retract(self._ctx, self._key, self._deps, self._kind, reply)
+            self._end("")
+            self.retract(reply)
         code = TOO_LONG if is_full else reply.finish
         raise _with_usage(ModelError(_cut_short(reply), code=code), reply)
 
-    async def reply_to(self, request: Request) -> Reply:
-        """The model's reply, from the journal or from a call, as any middleware leaves it."""
-
-        async def send(request: Request) -> Reply:
-            return self.checked(await self._ctx.effect(self._key, self, request, read_only=True))
-
-        if self._above.rules:
-            return await ruled_reply(self._ctx, self._key, request, send)
-        return await send(request)
-
     def _emit(self, kind: Kind, text: str, **more: Any) -> None:
-        self._ctx.emit(Update(kind, text, key=self._key, agent=self._deps.name, **more))
+        agent = self._agent.name if self._agent else ""
+        self.ctx.emit(Update(kind, text, key=self.key, agent=agent, **more))
 
     def _pass_on(self, text: str) -> None:
         self._pieces.append(text)
-        self._emit(self._kind or "text", text, more=True)
+        self._emit(self.kind or "text", text, more=True)
         self._unparsed += len(text)
         # Each look parses all the text, so a long reply gets them ever less often.
-        if self._output is not TEXT and self._unparsed > self._parsed // _PARTIAL_SHARE:
+        if self.output is not TEXT and self._unparsed > self._parsed // _PARTIAL_SHARE:
             self._parsed, self._unparsed = self._parsed + self._unparsed, 0
             self._pass_on_value("".join(self._pieces))
 
     def _pass_on_value(self, text: str) -> None:
-        if (value := self._output.so_far(text)) is not None and value != self._value:
+        if (value := self.output.so_far(text)) is not None and value != self._value:
             self._value = value
             self._emit("partial", "", value=value)
 
-    def end(self, text: str) -> None:
+    def _end(self, text: str) -> None:
         """Emit the end of the reply. If it did not stream, that is its whole text."""
-        if self._kind and self._ctx.is_heard:
-            if self._output is not TEXT and self._pieces:
+        if self.kind and self.ctx.is_heard:
+            if self.output is not TEXT and self._pieces:
                 self._pass_on_value(text)
-            self._emit(self._kind, "" if self._pieces else text)
+            self._emit(self.kind, "" if self._pieces else text)
 
 
 def _with_usage(error: Exception, reply: Reply) -> Exception:
     """Put a discarded reply's tokens and cost on `error`, so that the run still counts them."""
-    vars(error).update(
-        usage=reply.usage, model=reply.model, cost=reply.cost, text=reply.message.text
-    )
-    vars(error).update(provider=reply.provider)
+    vars(error).update(usage=reply.usage, model=reply.model, cost=reply.cost)
+    vars(error).update(text=reply.message.text, provider=reply.provider)
     return error
-
-
-async def call_model(
-    ctx: Context[Any],
-    key: str,
-    deps: AgentDeps,
-    request: Request,
-    kind: Kind | None = None,
-    is_answer: bool = False,
-    output: Output = TEXT,
-    is_last: bool = False,
-) -> Reply:
-    """One model call, as an effect. With a `kind`, its text is emitted as updates of that kind.
-
-    An answer whose text was cut off raises. If the try `is_last`, so do cut-off calls and a blank.
-    """
-    call = _ModelCall(ctx, key, deps, kind, is_answer, output, is_last)
-    reply = await call.reply_to(request)
-    call.end(reply.message.text)
-    return reply
 
 
 class UsableReply(NamedTuple):
@@ -170,7 +154,7 @@ class UsableReply(NamedTuple):
 async def usable_reply(
     ctx: Context[Any],
     key: str,
-    deps: AgentDeps,
+    model: Model,
     request: Request,
     kind: Kind | None = None,
     *,
@@ -184,21 +168,19 @@ async def usable_reply(
     is_thought = kind == "thought" and choice == "none"
     for number in range(1, tries + 1):
         own_key = key if number == 1 else f"{key}:{number}"
-        reply = await call_model(
-            ctx, own_key, deps, request, kind, not is_thought, output, number == tries
-        )
-        retract = partial(_retract, ctx, own_key, deps, kind, reply)
+        call = ModelCall(ctx, own_key, model, kind, output, not is_thought, is_last=number == tries)
+        reply = await call.reply_to(request)
         input_tokens = input_tokens or reply.usage.input_tokens
         message = _within_choice(reply.message, choice)
         if reply.finish in _CUT_SHORT and not message.tool_calls:
             is_blank = not (is_thought or message.text.strip())
             if is_blank or output is not TEXT or choice not in ("auto", "none"):
-                retract()
+                call.retract(reply)
                 raise ModelError(_cut_short(reply), code=reply.finish)
             warnings.warn(_cut_short(reply), AgentGraphWarning, stacklevel=1)
         if not (problem := _problem(message, reply, choice, output, kind)):
             return UsableReply(message, number, input_tokens)
-        retract()
+        call.retract(reply)
         said = [Message(role="assistant", text=message.text)] if message.text.strip() else []
         correction = Message(role="user", text=f"That reply cannot be used: {problem}")
         request = replace(request, messages=[*request.messages, *said, correction])
@@ -220,11 +202,6 @@ def _within_choice(message: Message, tool_choice: str) -> Message:
         if allowed == message.tool_calls
         else replace(message, tool_calls=allowed, echo=None)
     )
-
-
-def _retract(ctx: Context[Any], key: str, deps: AgentDeps, kind: Kind | None, reply: Reply) -> None:
-    if kind and reply.message.text:
-        ctx.emit(Update("retract", "", key=key, agent=deps.name))
 
 
 def _cut_short(reply: Reply) -> str:
@@ -332,15 +309,12 @@ async def ask_model(
         )
     output = output_for(response_format)
     is_in_agent = isinstance(ctx.deps, AgentDeps)
-    deps = ctx.deps if is_in_agent else AgentDeps(model, streaming=True)
-    deps, quiet = replace(deps, model=model), quiet or inherited(ctx).quiet
+    quiet = quiet or inherited(ctx).quiet
     kind: Kind | None = None if quiet else "aside" if is_in_agent else "text"
     request = Request(
-        [*system_message(system), *messages],
-        tool_choice="none",
-        response_format=output.format,
+        [*system_message(system), *messages], tool_choice="none", response_format=output.format
     )
-    answer = await usable_reply(ctx, key, deps, request, kind, output=output)
+    answer = await usable_reply(ctx, key, model, request, kind, output=output)
     return output.parse(answer.message.text)
 
 

@@ -10,11 +10,7 @@ from agentgraph.agent.compaction import is_overflow, make_room, smallest_request
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.display import Kind, Update
 from agentgraph.agent.history_repair import hold_back, is_filtered
-from agentgraph.agent.model_call import (
-    MAX_TRIES,
-    UsableReply,
-    usable_reply,
-)
+from agentgraph.agent.model_call import MAX_TRIES, UsableReply, usable_reply
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.window import TOO_LONG, estimate_request, sent_messages
@@ -49,7 +45,7 @@ async def add_reply(
         request = Request(sent, tools, tool_choice, output.format)
         try:
             reply = await usable_reply(
-                ctx, call_key, ctx.deps, request, kind, output=output, tries=tries
+                ctx, call_key, ctx.deps.model, request, kind, output=output, tries=tries
             )
             break
         except ModelError as error:
@@ -61,7 +57,7 @@ async def add_reply(
         elif await make_room(state, ctx, call_key, _RETRIED_SHARE / len(errors)):
             continue
         raise _giving_up(state, errors, estimate_request(Request(preamble, tools)))
-    if errors and any(map(is_overflow, errors)):
+    if any(map(is_overflow, errors)):
         warnings.warn(
             "The conversation outgrew the model's context, so older messages were left out or long "
             "ones cut. To make room ahead of time, set Limits(context_tokens=...) below that size.",

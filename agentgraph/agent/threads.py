@@ -21,7 +21,7 @@ from pydantic_core import from_json, to_json
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.history_repair import close, is_open, state_from
 from agentgraph.agent.state import AgentState, IfBusy, ReplacedCall, Thread
-from agentgraph.agent.tool_calls import already_made, is_screened
+from agentgraph.agent.tool_calls import already_made
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.store import Store, is_withdrawn, withdrawal_of
 from agentgraph.api.verbs import draft_left_by, load_turn
@@ -325,18 +325,18 @@ def _opening(own: AgentState) -> AgentState:
 def _take_over(past: AgentState, thread: Thread, read: Read) -> None:
     """Add to `past` what the turns that this one replaces did that cannot be undone."""
     made: list[Effect] = []
-    hides_results = False
+    states: list[dict[str, Any]] = []
     for run in map(read, thread.replaces):
         made += (effects := run.record.top.binding_effects())
         said = run.record.top.state["thread"].get("said", "")
-        hides_results |= is_screened(scope.state for scope in run.record.scopes)
+        states += (scope.state for scope in run.record.scopes)
         past.replaced_calls = [
             *past.replaced_calls,
             *(ReplacedCall(run.id, effect.name, _arguments(effect), said) for effect in effects),
         ]
         if effects and (run.current or run.in_doubt):
             past.doubts = sorted({*past.doubts, *_left_by(run)[0].doubts})
-    if told := already_made(made, hides_results):
+    if told := already_made(made, states):
         past.messages.append(Message(role="user", text=_REPLACED.format(told)))
 
 

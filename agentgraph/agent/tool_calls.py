@@ -8,15 +8,7 @@ from copy import deepcopy
 from itertools import groupby
 from typing import Any, Literal
 
-from agentgraph.agent.approving import (
-    decide,
-    keyed,
-    read_call,
-    refuse_call,
-    tool_use,
-    validated,
-    values_shown_as,
-)
+from agentgraph.agent.approving import decide
 from agentgraph.agent.deps import AgentDeps, inherited, passing_down
 from agentgraph.agent.display import Update
 from agentgraph.agent.middleware import (
@@ -26,14 +18,10 @@ from agentgraph.agent.middleware import (
     rules_for,
     ruling_on,
 )
+from agentgraph.agent.pending_call import PendingCall, keyed
 from agentgraph.agent.state import FRONT_END, AgentState
 from agentgraph.engine.context import Context
-from agentgraph.errors import (
-    AgentGraphWarning,
-    FatalError,
-    InDoubtError,
-    TokenLimitError,
-)
+from agentgraph.errors import AgentGraphWarning, FatalError, InDoubtError, TokenLimitError
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, ToolCall, ToolSpec
@@ -43,7 +31,7 @@ from agentgraph.support.text import shorten
 from agentgraph.tools.calling import call_tool
 from agentgraph.tools.graphs import NodeBody, NodeCall
 from agentgraph.tools.parameters import ArgumentError, as_shown, json_object
-from agentgraph.tools.results import MAX_RESULT_BYTES, Files, ToolResult, is_too_large
+from agentgraph.tools.results import MAX_RESULT_BYTES, ToolResult, is_too_large
 from agentgraph.tools.signature import CallSite
 from agentgraph.tools.tool import Tool
 from agentgraph.tools.workspace import (
@@ -58,6 +46,10 @@ from agentgraph.tools.workspace import (
 _NO_APPROVALS = "This call did not run. It needs approval, which a front end's tool cannot have."
 _NOT_FINAL = "This call did not run, because another call failed or was refused. Read that first."
 _ALREADY_FINAL = "This call did not run, because an earlier one gave the answer."
+_TOO_MANY_CHANGES = (
+    "The call ran, but its changes to the workspace were lost: "
+    f"they are over the limit of {MAX_RESULT_BYTES >> 20} MiB."
+)
 MAX_CONCURRENT_CALLS = 16
 _MOST_LINES = 20
 _PLAIN = (str, int, float, bool)
@@ -78,7 +70,7 @@ async def act(state: AgentState, ctx: Context[AgentDeps]) -> None:
                 *(_answer(state, ctx, *one) for one in batch), limit=MAX_CONCURRENT_CALLS
             )
     for key, call in finals:
-        await _answer_finally(state, ctx, key, call)
+        await _answer_finally(PendingCall(state, ctx, key, call, tools[call.name]))
     if len(calls) > 1:  # so that the state does not depend on which finished first
         state.results = {call.id: state.results[call.id] for call in calls}
 
@@ -90,12 +82,11 @@ def _side_by_side(tool: Tool[..., Any] | None) -> str | None:
     return None
 
 
-async def _answer_finally(
-    state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall
-) -> None:
+async def _answer_finally(pending: PendingCall) -> None:
     """Call a final tool, unless the round has a result that the model should read first."""
+    state, ctx, key, call, _ = pending
     if state.is_final or any(result.is_error for result in state.results.values()):
-        return refuse_call(state, ctx, call, _ALREADY_FINAL if state.is_final else _NOT_FINAL)
+        return pending.refuse(_ALREADY_FINAL if state.is_final else _NOT_FINAL)
     await _answer(state, ctx, key, call)
     if (result := state.results[call.id]).is_error:
         return None
@@ -111,25 +102,25 @@ async def _answer_finally(
 
 
 async def _answer(state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall) -> None:
+    """Put a result for `call` into `state.results`."""
     tools = ctx.deps.tools
     if spec := next((spec for spec in state.front_end_tools if spec.name == call.name), None):
-        await _ask_front_end(state, ctx, key, call, spec)
+        stand_in = Tool(lambda: None, name=spec.name, description=spec.description)
+        await _ask_front_end(PendingCall(state, ctx, key, call, stand_in), spec)
     elif (tool := tools.get(call.name)) is None:
         others = f"Call one of these: {', '.join(tools)}." if tools else "There are no tools."
         state.refuse(call, f"Error: there is no tool {shorten(call.name, 80)!r}. {others}")
     else:
-        await _answer_with(state, ctx, key, call, tool)
+        await _call_own_tool(PendingCall(state, ctx, key, call, tool))
     if ctx.is_heard:
         ctx.emit(Update("result", state.results[call.id].text))
 
 
-async def _ask_front_end(
-    state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall, spec: ToolSpec
-) -> None:
+async def _ask_front_end(pending: PendingCall, spec: ToolSpec) -> None:
     """Wait for the result of a chat front end's own tool. Middleware sees it as any other."""
+    state, ctx, key, call, _ = pending
     try:
-        stand_in = Tool(lambda: None, name=spec.name, description=spec.description)
-        use = tool_use(state, stand_in, json_object(call.arguments))
+        use = pending.as_use(json_object(call.arguments))
     except ArgumentError as error:
         return state.refuse(call, _bad_arguments(spec, error))
     ruling = await ruling_on(ctx, key, use)
@@ -140,30 +131,27 @@ async def _ask_front_end(
     return None
 
 
-async def _answer_with(
-    state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall, tool: Tool[..., Any]
-) -> None:
+async def _call_own_tool(pending: PendingCall) -> None:
+    """Read the arguments, run one of the agent's tools, and have middleware check the result."""
+    state, ctx, key, call, tool = pending
     try:
-        values, note = _arguments(state, tool, call)
+        values, note = _arguments(pending)
         if call.id not in state.approved and rules_for(ctx, "before_tool"):
-            await decide(state, ctx, key, call, tool)  # the call or the rule came after `approve`
+            await decide(pending)  # the call or the rule came after `approve`
             if call.id in state.results:
                 return
-            values, note = _arguments(state, tool, call)
+            values, note = _arguments(pending)
         # A child goes on only if it is given the same values, random defaults included.
         may_differ = tool.as_node or any(type(value) not in _PLAIN for value in values.values())
         if tool.delegates and may_differ and call.id not in state.approved:
-            shown = await validated(state, ctx, key, tool, call) or {}
-            if tool.as_node:
-                values = values_shown_as(shown, state, tool, call)
-            else:
-                values = tool.parameters.validate(shown)
+            shown = await pending.shown() or {}
+            values = pending.values_of(shown) if tool.as_node else tool.parameters.validate(shown)
     except ArgumentError as error:
         state.refuse(call, _bad_arguments(tool.spec, error))
         return
-    use = tool_use(state, tool, deepcopy(values)) if rules_for(ctx, "after_tool") else None
+    use = pending.as_use(deepcopy(values)) if rules_for(ctx, "after_tool") else None
     with only_reading(tool.name if tool.read_only else reader.get()):
-        await _run(state, ctx, key, call, _Invocation(state, ctx, key, tool, values, note))
+        await _Invocation(pending, values, note).run()
     if use:
         state.results[call.id] = await ruled_result(ctx, key, use, state.results[call.id])
 
@@ -176,14 +164,13 @@ def _bad_arguments(spec: ToolSpec, error: ArgumentError) -> str:
     )
 
 
-def _arguments(
-    state: AgentState, tool: Tool[..., Any], call: ToolCall
-) -> tuple[dict[str, Any], str]:
+def _arguments(pending: PendingCall) -> tuple[dict[str, Any], str]:
     """The values to call a tool with, and a note on any that were dropped.
 
     If the call needed approval, they are exactly those that were approved.
     """
-    values, dropped = read_call(state, tool, call)
+    state, _, _, call, tool = pending
+    values, dropped = pending.read()
     note = ""
     if dropped:
         names = shorten(", ".join(map(repr, dropped)), 200)
@@ -198,66 +185,127 @@ def _arguments(
     if approved is None and tool.requires_approval != "never":
         raise ArgumentError("they have not been approved")
     if approved is not None and as_shown(values) != approved:
-        values = values_shown_as(approved, state, tool, call)
+        values = pending.values_of(approved)
     return values, note
 
 
-async def _run(
-    state: AgentState, ctx: Context[AgentDeps], key: str, call: ToolCall, invocation: "_Invocation"
-) -> None:
-    tool = invocation.tool
-    try:
+class _Invocation(ManagedEffect):
+    """Calls a tool with these `values`, as an effect or a child. `note` goes before its result."""
+
+    def __init__(self, pending: PendingCall, values: dict[str, Any], note: str) -> None:
+        tool = pending.tool
+        self.__name__ = tool.name
+        self.function = tool.fn
+        self.takes_key = tool.uses_key
+        self.stays_inside = getattr(tool.fn, "stays_inside", False)
+        self._pending = pending
+        self._values = values
+        self._note = note
+        self._unstorable: LiveObjectError | None = None
+
+    async def run(self) -> None:
+        """Put the call's result or its error into the state, from the journal if that has it."""
+        state, ctx, key, call, tool = self._pending
         # The model's own words identify the call, since validation may add a random default.
         given = state.approved[call.id] if call.id in state.edited else json_object(call.arguments)
-        if tool.delegates:  # the child journals its own effects
-            result = await _delegate(state, ctx, key, invocation, given)
-        else:
-            with ctx.doubts_by_name():  # `approve` has asked about those of earlier runs
-                result = await ctx.effect(
-                    key,
-                    invocation,
-                    given,
-                    idempotent=tool.idempotent,
-                    read_only=tool.read_only,
-                    retry=tool.retry,
-                )
-    except (FatalError, LiveObjectError, TokenLimitError):
-        raise
-    except Exception as error:
-        if is_from_middleware(error):
+        try:
+            if tool.delegates:  # the child journals its own effects
+                result = await self._as_child(given)
+            else:
+                with ctx.doubts_by_name():  # `approve` has asked about those of earlier runs
+                    result = await ctx.effect(
+                        key,
+                        self,
+                        given,
+                        idempotent=tool.idempotent,
+                        read_only=tool.read_only,
+                        retry=tool.retry,
+                    )
+        except (FatalError, LiveObjectError, TokenLimitError):
             raise
-        is_in_doubt = ctx.outcome_of(key) == "in_doubt"
-        made = already_made(ctx.effects_of(key), is_screened(ctx.states_of(key)))
-        record_failure(state, call, str(Failure.of(error)), is_in_doubt, made)
-    else:
-        if invocation.refusal:
-            raise invocation.refusal
-        record_result(state, call, result)
-
-
-async def _delegate(
-    state: AgentState,
-    ctx: Context[AgentDeps],
-    key: str,
-    invocation: "_Invocation",
-    given: dict[str, Any],
-) -> ToolResult | str:
-    """Run a tool that is a graph, an agent or a node. Calls in doubt need a person inside it too."""
-    tools = ctx.deps.tools
-    # A node knows a tool by its function's name.
-    names = {n: {n, name_of(tools[n].fn)} if n in tools else {n} for n in state.doubts}
-    earlier = {name for same in names.values() for name in same} - {"<lambda>"}
-    with passing_down(inherited(ctx)._replace(doubts=state.doubts)), ctx.doubts_by_name(earlier):
-        if graph := invocation.tool.graph:
-            body = NodeBody(invocation.within, ctx.deps.given)
-            result = (
-                await ctx.call(key, graph, NodeCall(arguments=given), deps=body)
-            ).tool_result or ""
+        except Exception as error:
+            if is_from_middleware(error):
+                raise
+            is_in_doubt = ctx.outcome_of(key) == "in_doubt"
+            made = already_made(ctx.effects_of(key), ctx.states_of(key))
+            record_failure(state, call, str(Failure.of(error)), is_in_doubt, made)
         else:
-            result = await invocation(given)
-    if weighed := {effect.name for effect in ctx.effects_of(key)} & earlier:
-        state.doubts = [name for name in state.doubts if not names[name] & weighed]
-    return result
+            if self._unstorable:
+                raise self._unstorable
+            record_result(state, call, result)
+
+    async def _as_child(self, given: dict[str, Any]) -> ToolResult | str:
+        """Run a tool that is a graph, an agent or a node. Calls in doubt need a person inside it too."""
+        state, ctx, key, _, tool = self._pending
+        tools = ctx.deps.tools
+        # A node knows a tool by its function's name.
+        names = {n: {n, name_of(tools[n].fn)} if n in tools else {n} for n in state.doubts}
+        earlier = {name for same in names.values() for name in same} - {"<lambda>"}
+        passed = inherited(ctx)._replace(doubts=state.doubts)
+        with passing_down(passed), ctx.doubts_by_name(earlier):
+            if tool.graph:
+                body = NodeBody(self._with_workspace, ctx.deps.given)
+                ended = await ctx.call(key, tool.graph, NodeCall(arguments=given), deps=body)
+                result = ended.tool_result or ""
+            else:
+                result = await self(given)
+        if weighed := {effect.name for effect in ctx.effects_of(key)} & earlier:
+            state.doubts = [name for name in state.doubts if not names[name] & weighed]
+        return result
+
+    async def __call__(self, arguments: dict[str, Any]) -> ToolResult | str:
+        return await self._with_workspace(self._pending.ctx)
+
+    async def _with_workspace(self, own: Context[Any]) -> ToolResult | str:
+        """Call the tool on a copy of the workspace. `own` is the context of its node, if it is one."""
+        state, ctx, _, _, tool = self._pending
+        if not tool.uses_workspace:
+            return (await self._call(own, None)).or_text()
+        objects, meanwhile = ctx.deps.objects, ctx.deps.meanwhile
+        values, before = join(state.workspace, state.live, objects), (state.workspace, state.live)
+        if meanwhile:
+            values = meanwhile.upon(values)
+            before = split(values, objects, ctx.durable) if tool.read_only else before
+        result = await self._call(own, workspace := Workspace(values))
+        try:
+            data, handles = split(workspace, objects, ctx.durable, known=state.workspace)
+        except LiveObjectError as error:
+            # The tool has done its work, so the journal must not say that it raised.
+            self._unstorable = error
+            result.text += "\nIts changes to the workspace were lost."
+            return result
+        patch, live = changes(before[0], data), None if handles == before[1] else handles
+        if tool.read_only and (patch or live is not None):
+            raise PermissionError("a read_only tool cannot change the workspace")
+        if patch and is_too_large([result, patch]):
+            result.text = f"{_TOO_MANY_CHANGES}\n{result.text}"
+            return result
+        if meanwhile and not tool.read_only:
+            meanwhile.is_taken_in = True
+        result.workspace, result.live = patch, live
+        return result
+
+    async def _call(self, own: Context[Any], workspace: Workspace | None) -> ToolResult:
+        """Call the tool's function once, within its timeout."""
+        _, ctx, key, _, tool = self._pending
+        # A copy, so that a retry does not see what a failed try did to its arguments.
+        values = deepcopy(self._values) if tool.retry or tool.as_node else self._values
+        site = CallSite(own, key)
+        call = tool.prepare(values, workspace, site, ctx.deps.given, self.idempotency_key)
+        if tool.delegates or tool.timeout is None:  # a child's timeout is its node's
+            result = await call_tool(call, own, self._note)
+            result.is_verbatim &= not tool.delegates  # a secret may have been masked below
+            return result
+        try:
+            async with asyncio.timeout(tool.timeout) as deadline:
+                return await call_tool(call, own, self._note)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            late = f"it timed out after {tool.timeout} s"
+            if tool.idempotent:
+                raise TimeoutError(late) from None
+            raise InDoubtError(late, pause=tool.on_timeout == "ask") from None
 
 
 def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -> None:
@@ -279,11 +327,7 @@ def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -
 
 
 def record_failure(
-    state: AgentState,
-    call: ToolCall,
-    failure: str,
-    is_in_doubt: bool,
-    made: str = "",
+    state: AgentState, call: ToolCall, failure: str, is_in_doubt: bool, made: str = ""
 ) -> None:
     """Tell the model what a call raised, and of any calls that a child behind it had `made`."""
     advice = "Correct the arguments, or try another way."
@@ -292,23 +336,20 @@ def record_failure(
     state.refuse(call, f"Error: {call.name} raised {failure}\n{made or advice}")
 
 
-def is_screened(states: Iterable[dict[str, Any]]) -> bool:
-    """Whether middleware checks the results of any agent among these JSON states."""
-    return any(state.get("is_screened") is True for state in states)
+def already_made(done: Sequence[Effect], states: Iterable[dict[str, Any]]) -> str:
+    """A tool's result that tells the model of irreversible calls, or "" if it need know of none.
 
-
-def already_made(done: Sequence[Effect], is_screened: bool) -> str:
-    """What to tell the model of irreversible calls, or "" if it need know of none.
-
-    If middleware screens results, this has only the calls' names and what a model itself sent.
+    `states` are those of the graphs that made them, as JSON. If middleware checks the results of any
+    agent among those, this has only the calls' names and what a model itself sent.
     """
-    done = [effect for effect in done if not is_made_by_middleware(effect)]
+    if not (done := [effect for effect in done if not is_made_by_middleware(effect)]):
+        return ""
+    is_screened = any(state.get("is_screened") is True for state in states)
     lines = [_as_line(effect, is_screened) for effect in done[:_MOST_LINES]]
-    lines += [f"- and {len(done) - _MOST_LINES} more"] * (len(done) > _MOST_LINES)
+    if len(done) > _MOST_LINES:
+        lines.append(f"- and {len(done) - _MOST_LINES} more")
     return "\n".join(
         ["Before that, it had already made these calls:", *lines, "Do not repeat them."]
-        if done
-        else []
     )
 
 
@@ -323,88 +364,6 @@ def _as_line(effect: Effect, is_screened: bool) -> str:
     outcome = "took effect" if is_screened else f"returned {result}"
     outcome = outcome if effect.status == "done" else "may have taken effect"
     return f"- {effect.name}({arguments}) {outcome}"
-
-
-class _Invocation(ManagedEffect):
-    """The effect that calls a tool once. The tool gets its own copy of the workspace."""
-
-    def __init__(
-        self,
-        state: AgentState,
-        ctx: Context[AgentDeps],
-        key: str,
-        tool: Tool[..., Any],
-        values: dict[str, Any],
-        note: str,
-    ) -> None:
-        self.__name__ = tool.name
-        self.tool = tool
-        self.function = tool.fn
-        self.takes_key = tool.uses_key
-        self.stays_inside = getattr(tool.fn, "stays_inside", False)
-        self._state = state
-        self._ctx = ctx
-        self._key = key
-        self._values = values
-        self._note = note
-        self.refusal: LiveObjectError | None = None
-
-    async def __call__(self, arguments: dict[str, Any]) -> ToolResult | str:
-        return await self.within(self._ctx)
-
-    async def within(self, own: Context[Any]) -> ToolResult | str:
-        """Call the tool. `own` is the context of its node, if it runs as one."""
-        state, ctx, tool = self._state, self._ctx, self.tool
-        if not tool.uses_workspace:
-            text, files = await self._call(own, None)
-            return ToolResult(text=text, **files) if files else text
-        values, meanwhile = join(state.workspace, state.live, ctx.deps.objects), ctx.deps.meanwhile
-        before = state.workspace, state.live
-        if meanwhile:
-            values = meanwhile.upon(values)
-            before = split(values, ctx.deps.objects, ctx.durable) if tool.read_only else before
-        workspace = Workspace(values)
-        text, files = await self._call(own, workspace)
-        try:
-            data, handles = split(workspace, ctx.deps.objects, ctx.durable, known=state.workspace)
-        except LiveObjectError as error:
-            # The tool has done its work, so the journal must not say that it raised.
-            self.refusal = error
-            return ToolResult(text=f"{text}\nIts changes to the workspace were lost.", **files)
-        patch = changes(before[0], data)
-        live = None if handles == before[1] else handles
-        if tool.read_only and (patch or live is not None):
-            raise PermissionError("a read_only tool cannot change the workspace")
-        if patch and is_too_large([text, files, patch]):
-            over = f"they are over the limit of {MAX_RESULT_BYTES >> 20} MiB"
-            return ToolResult(
-                text=f"The call ran, but its changes to the workspace were lost: {over}.\n{text}",
-                **files,
-            )
-        if meanwhile and not tool.read_only:
-            meanwhile.is_taken_in = True
-        return ToolResult(text=text, **files, workspace=patch, live=live)
-
-    async def _call(self, ctx: Context[Any], workspace: Workspace | None) -> tuple[str, Files]:
-        tool, deps = self.tool, self._ctx.deps.given
-        # A copy, so that a retry does not see what a failed try did to its arguments.
-        values = deepcopy(self._values) if tool.retry or tool.as_node else self._values
-        call = tool.prepare(values, workspace, CallSite(ctx, self._key), deps, self.idempotency_key)
-        if tool.delegates:  # any timeout is its node's, and a secret may have been masked below
-            text, files = await call_tool(call, ctx, self._note)
-            return text, {name: part for name, part in files.items() if name != "is_verbatim"}
-        if tool.timeout is None:
-            return await call_tool(call, ctx, self._note)
-        try:
-            async with asyncio.timeout(tool.timeout) as deadline:
-                return await call_tool(call, ctx, self._note)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            late = f"it timed out after {tool.timeout} s"
-            if tool.idempotent:
-                raise TimeoutError(late) from None
-            raise InDoubtError(late, pause=tool.on_timeout == "ask") from None
 
 
 def observe(state: AgentState) -> Literal["continue", "limit"]:

@@ -47,7 +47,7 @@ def sent_messages(
     lead = [cut(messages[first], longest)] if first < window.start else []
     if window.start or window.dropped:
         summary = window.summary and f" A summary of them:\n{window.summary}"
-        lead.insert(0, Message(role="user", text=LEFT_OUT + summary + kept(window.skills)))
+        lead.insert(0, Message(role="user", text=LEFT_OUT + summary + skills_note(window.skills)))
     return lead + [
         m
         if len(m.text) <= longest and not m.documents and m.sent_characters is None
@@ -56,7 +56,7 @@ def sent_messages(
     ]
 
 
-def kept(skills: Iterable[tuple[str, str | None]]) -> str:
+def skills_note(skills: Iterable[tuple[str, str | None]]) -> str:
     """What the model is told of the skills that it loaded before the window."""
     return "".join(
         f"\n\n[You loaded the skill {name}, which no longer fits. Load it again if you need it.]"

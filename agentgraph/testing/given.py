@@ -230,8 +230,7 @@ class GivenHooks(Hooks):
             if codec.hint is Reply:
                 return self._model.reply_for(given)
             if ToolResult in get_args(codec.hint) and not isinstance(given, ToolResult):
-                text, files = render(ResultReader().data(given))
-                return ToolResult(text=text, **files) if files else text
+                return render(ResultReader().data(given)).or_text()
             return codec.settle(given)[0]
         except StateError as error:
             raise StateError(

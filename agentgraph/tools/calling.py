@@ -12,14 +12,14 @@ from agentgraph.engine.context import Context
 from agentgraph.errors import InDoubtError
 from agentgraph.support.functions import defining_function, is_async
 from agentgraph.support.secrets import MASK
-from agentgraph.tools.results import Files, ResultReader, render
+from agentgraph.tools.results import ResultReader, ToolResult, render
 
 
 class _Read(NamedTuple):
     data: Any
 
 
-async def call_tool(call: Callable[[], Any], ctx: Context[Any], note: str) -> tuple[str, Files]:
+async def call_tool(call: Callable[[], Any], ctx: Context[Any], note: str) -> ToolResult:
     """The text and files of what `call` returns, after any `note` for the model."""
     reader = ResultReader()
 
@@ -45,11 +45,11 @@ async def call_tool(call: Callable[[], Any], ctx: Context[Any], note: str) -> tu
         reader.has_masked |= safe != text
         return safe
 
-    text, files = render(data, reader.is_full, redact)
-    texts = [text, *(document.text for document in files.get("documents", ()))]
-    if not reader.has_masked and any(MASK in text for text in texts):
-        files["is_verbatim"] = True
-    return note + text, files
+    result = render(data, reader.is_full, redact)
+    texts = [result.text, *(document.text for document in result.documents)]
+    result.is_verbatim = not reader.has_masked and any(MASK in text for text in texts)
+    result.text = note + result.text
+    return result
 
 
 @contextmanager

@@ -33,8 +33,6 @@ from agentgraph.support.text import encodable
 MAX_RESULT_BYTES = 48 * 2**20
 _SHOWN_OF_TOO_LONG = 10_000
 _ATTACHED = (Image, Document)
-Files = dict[str, Any]
-"""The `images` and `documents` of a `ToolResult` if there are any, and whether it `is_verbatim`."""
 _DEEPEST = 100
 _LEAST_PER_VALUE = 3
 _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]{6,}")
@@ -214,7 +212,7 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
 
 
 class ToolResult(BaseModel):
-    """A result with more than text: files, or changes to the workspace's data and live objects."""
+    """A call's text and files, and its changes to the workspace's data and live objects."""
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
@@ -225,10 +223,12 @@ class ToolResult(BaseModel):
     workspace: Patch = []
     live: dict[str, str] | None = None
 
+    def or_text(self) -> "ToolResult | str":
+        """The text alone if there is no more to say, which is how the journal keeps most results."""
+        return self if self.images or self.documents or self.is_verbatim else self.text
 
-def render(
-    data: Any, is_cut: bool = False, redact: Callable[[str], str] = redact
-) -> tuple[str, Files]:
+
+def render(data: Any, is_cut: bool = False, redact: Callable[[str], str] = redact) -> ToolResult:
     """A result as text, with its files set apart. One that is too large becomes a note."""
     files: list[Image | Document] = []
 
@@ -244,13 +244,13 @@ def render(
         parts = [data]
     text = encodable(redact("\n".join(_text(part, attach) for part in parts)))
     if is_cut or is_too_large([text, files]):
-        return (
-            f"The call ran, but its result is over the limit of {MAX_RESULT_BYTES >> 20} MiB and "
+        return ToolResult(
+            text=f"The call ran, but its result is over the limit of {MAX_RESULT_BYTES >> 20} MiB and "
             f"was not kept. Do not repeat it as it is. The result began:\n{text[:_SHOWN_OF_TOO_LONG]}"
-        ), {}
+        )
     images = tuple(file for file in files if isinstance(file, Image))
     documents = tuple(replace(f, text=redact(f.text)) for f in files if isinstance(f, Document))
-    return text, {"images": images, "documents": documents} if files else {}
+    return ToolResult(text=text, images=images, documents=documents)
 
 
 def is_too_large(result: Any) -> bool:
