@@ -52,7 +52,7 @@ def test_commands_and_urls_with_tools_of_one_name(monkeypatch):
         remote = {"headers": {"Authorization": "Bearer ${TOKEN}"}, "includeTools": ["add"]}
         config = {
             "a": entry("first", autoApprove=["look"]),
-            "b shop": entry("second", disabledTools=["wipe", "gone"]),
+            "b shop": entry("second", disabledTools=["wipe"]),
             "off": {"command": "${UNSET}", "disabled": True},
             "also-off": {"url": 7, "enabled": False},
             "web": {"type": "streamable-http", "url": url, **remote},
@@ -195,6 +195,29 @@ def test_a_bad_entry_is_named(server, message):
     with pytest.raises(GraphError, match=f"'bad' in .*mcp.json.*{message}"):
         MCPServers(path)
     assert list(MCPServers(path, only=["a"]).servers) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "message"),
+    [
+        ({}, {"without": ["wpie"]}, "without .*'wpie'.* tools are: look, wipe"),
+        ({"excludeTools": ["wpie"]}, {}, "excludeTools .*'wpie'.* tools are: look, wipe"),
+        ({"disabledTools": "wipe"}, {}, '"disabledTools" must be a list'),
+        ({"includeTools": "look"}, {}, '"includeTools" must be a list'),
+    ],
+)
+def test_a_mistake_in_hiding_a_tool_is_refused(fields, options, message):
+    with pytest.raises((GraphError, MCPError), match=message):
+        MCPServers({"mcpServers": {"a": entry(**fields)}}, options={"a": options}).connect()
+
+
+def test_every_list_of_tools_to_hide_counts():
+    config = {
+        "a": entry(disabledTools=["look"], excludeTools=["wipe"]),
+        "b": entry(excludeTools=["wipe"]),
+    }
+    with MCPServers({"mcpServers": config}, options={"b": {"without": ["look"]}}) as servers:
+        assert names(servers) == []
 
 
 @pytest.mark.parametrize(

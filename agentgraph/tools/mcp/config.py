@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -99,10 +100,8 @@ class MCPConfig:
             raise ValueError(
                 f"It needs {', '.join(variables.missing)}. Set that in the environment or in .env."
             )
-        return options | {
-            "only": _tool_names(entry, "includeTools"),
-            "without": _tool_names(entry, "disabledTools", "excludeTools") or (),
-        }
+        hidden = (_tool_names(entry, key) or () for key in ("disabledTools", "excludeTools"))
+        return options | {"only": _tool_names(entry, "includeTools"), "without": [*chain(*hidden)]}
 
     def _command(self, entry: Mapping[str, Any], variables: "_Variables") -> dict[str, Any]:
         if str(entry.get("sandboxEnabled")).lower() == "true":
@@ -187,10 +186,11 @@ class _Variables:
         return value or ""
 
 
-def _tool_names(entry: Mapping[str, Any], *keys: str) -> list[str] | None:
-    """The tools that an entry lists under one of `keys`."""
-    lists = map(entry.get, keys)
-    return next((list(map(str, names)) for names in lists if isinstance(names, list)), None)
+def _tool_names(entry: Mapping[str, Any], key: str) -> list[str] | None:
+    """The tools that an entry lists under `key`, if it has that."""
+    if not isinstance(names := entry.get(key), list | tuple | None):
+        raise ValueError(f'Its "{key}" must be a list of names, such as ["search"].')
+    return None if names is None else list(map(str, names))
 
 
 def _setting(name: str) -> str | None:

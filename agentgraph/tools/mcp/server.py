@@ -18,7 +18,7 @@ from agentgraph.support.secrets import redact
 from agentgraph.support.text import visible
 from agentgraph.support.threads import in_thread
 from agentgraph.tools.mcp.config import MCPConfig
-from agentgraph.tools.mcp.tools import Content, MCPToolOptions
+from agentgraph.tools.mcp.tools import Content, MCPToolOptions, is_list
 from agentgraph.tools.tool import Approval, Tool, legal_names
 
 if TYPE_CHECKING:
@@ -209,8 +209,10 @@ class MCPServers(_Connectable):
         for name, prefix in legal_names(file.entries).items():
             if only is None or name in only:
                 try:
-                    given = file.options(name) | shared
-                    given |= {"prefix": f"{prefix}__", **(options or {}).get(name, {})}
+                    stored, own = file.options(name), (options or {}).get(name, {})
+                    given = stored | shared | {"prefix": f"{prefix}__", **own}
+                    if is_list(own.get("without")):  # which adds to what the file hides
+                        given["without"] = [*stored["without"], *own["without"]]
                     self.servers[name] = MCPServer(**given)
                 except (ValueError, GraphError) as error:
                     problems[name] = str(error)

@@ -23,6 +23,10 @@ Sender = Callable[[str, dict[str, Any]], Awaitable[Content]]
 _ONE = {"items", "additionalItems", "additionalProperties", "not", "if", "then", "else", "contains"}
 _MANY = {"items", "prefixItems", "anyOf", "oneOf", "allOf"}
 _NAMED = {"properties", "patternProperties", "$defs", "definitions"}
+_IN_A_CONFIG = {
+    "only": " (or a config's includeTools)",
+    "without": " (or a config's excludeTools or disabledTools)",
+}
 
 
 @dataclass
@@ -70,9 +74,7 @@ class MCPToolOptions:
         others: Any = {"only": NoneType, "without": (), "read_only": bool, "idempotent": bool}
         for option, other_type in others.items():
             names = getattr(self, option)
-            # `in` would match any part of a string, and take a dict's False for a yes.
-            is_list = isinstance(names, Collection) and not isinstance(names, str | Mapping)
-            if not (is_list or isinstance(names, other_type)):
+            if not (is_list(names) or isinstance(names, other_type)):
                 raise GraphError(f'{option} takes a list of names, as in {option}=["search"].')
 
     def tools(self, listing: Listing, send: Sender) -> tuple[Tool[..., Any], ...]:
@@ -95,14 +97,13 @@ class MCPToolOptions:
         return (self.only is None or name in self.only) and name not in self.without
 
     def _check_names(self, known: list[str]) -> None:
-        for option in ("only", "requires_approval", "read_only", "idempotent"):
+        for option in ("only", "without", "requires_approval", "read_only", "idempotent"):
             named = getattr(self, option)
-            if isinstance(named, str | bool | None):
-                continue
-            for name in named:
+            for name in () if isinstance(named, str | bool | None) else named:
                 if name not in known:
                     raise GraphError(
-                        f"{option} names {name!r}, which the MCP server does not have. "
+                        f"{option}{_IN_A_CONFIG.get(option, '')} names {name!r}, which the MCP "
+                        "server does not have. Correct or remove that name. "
                         f"Its tools are: {visible(shorten(', '.join(known), 2000)) or 'none'}."
                     )
 
@@ -126,6 +127,11 @@ class MCPToolOptions:
             idempotent=_covers(self.idempotent, own),
             timeout=self.timeout,
         )
+
+
+def is_list(names: Any) -> bool:
+    """Whether `in` is right for `names`. It matches any part of a string, and a dict's key for False."""
+    return isinstance(names, Collection) and not isinstance(names, str | Mapping)
 
 
 def _covers(choice: bool | Collection[str], name: str) -> bool:
