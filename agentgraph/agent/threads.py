@@ -29,7 +29,7 @@ from agentgraph.engine.context import Context
 from agentgraph.errors import ConflictError, DriftError, GraphError
 from agentgraph.journal.events import Turn
 from agentgraph.journal.steps import Effect
-from agentgraph.models import Message
+from agentgraph.models import Message, ToolCall
 from agentgraph.stores.base import RunInfo
 from agentgraph.support.functions import agree
 from agentgraph.support.secrets import MASK
@@ -40,7 +40,10 @@ from agentgraph.support.text import shorten
 _BYTES_PER_TURN, _BYTES_PER_MESSAGE = 1024, 128
 _BYTES_OF_SETUP = 8192  # the shape, the tools and the prompt, which such a turn stores too
 _CARRIED = ("messages", "workspace", "window", "trusted", "doubts", "active", "heard", "read_only")
-_REPLACED = "[A part of this conversation was withdrawn here. {}]"
+_REPLACED = (
+    "[A part of this conversation was withdrawn here. It made calls that cannot be undone, "
+    "which are listed next. Do not repeat them.]"
+)
 STEER = "steer"
 """The name of the event that brings a message to a running turn."""
 Read = Callable[[str], Run[Any]]
@@ -336,8 +339,14 @@ def _take_over(past: AgentState, thread: Thread, read: Read) -> None:
         ]
         if effects and (run.current or run.in_doubt):
             past.doubts = sorted({*past.doubts, *_left_by(run)[0].doubts})
-    if told := already_made(made, states):
-        past.messages.append(Message(role="user", text=_REPLACED.format(told)))
+    if listing := already_made(made, states):
+        # Arguments and results may hold anyone's words, so they must not come as the user's.
+        call = ToolCall(f"call_{thread.token}", "list_withdrawn_calls")
+        past.messages += [
+            Message(role="user", text=_REPLACED),
+            Message(role="assistant", tool_calls=(call,)),
+            Message(role="tool", text=listing, tool_call_id=call.id),
+        ]
 
 
 def _arguments(effect: Effect) -> dict[str, Any]:

@@ -82,7 +82,8 @@ def test_the_model_is_told_and_the_same_call_asks_over_replacements_and_later_tu
     run = bank.say(PAY)
     for text in ("one", "two"):
         run = bank.say(text, replace=run.id)
-        assert 'pay({"amount": 5}) returned "Paid."' in bank.model.requests[-1].messages[0].text
+        [told] = [message for message in bank.model.requests[-1].messages if "pay" in message.text]
+        assert told.role == "tool" and 'pay({"amount": 5}) returned "Paid."' in told.text
     assert bank.say('pay {"amount": 6}').status == "done"
     run = bank.say('pay {"amount": "5.0", "memo": "rent"}')
     assert "replaced" in run.questions[0].prompt
@@ -232,7 +233,7 @@ def test_a_call_under_way_is_waited_for_and_counted(is_cancelled):
     run = bank.say(PAY) if is_cancelled else bank.agent.recover(id)
     assert (run.status, bank.paid) == ("paused", [5])
     assert "withdrawn" in bank.history()[0]
-    assert bank.history()[1:3] == [PAY, ""]
+    assert bank.history()[3:5] == [PAY, ""]
 
 
 def test_a_key_replaces_once_and_a_bad_request_stops_nothing():
