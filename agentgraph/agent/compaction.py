@@ -12,7 +12,7 @@ from typing import Literal
 
 from agentgraph.agent.deps import AgentDeps, with_prompt
 from agentgraph.agent.display import Update
-from agentgraph.agent.history_repair import is_rejection
+from agentgraph.agent.history_repair import add_way_out, is_rejection
 from agentgraph.agent.limits import CHARACTERS_PER_TOKEN
 from agentgraph.agent.model_call import MAX_TRIES, ModelCall, system_message
 from agentgraph.agent.state import AgentState
@@ -28,7 +28,7 @@ from agentgraph.agent.window import (
     skills_note,
 )
 from agentgraph.engine.context import Context
-from agentgraph.errors import AgentGraphWarning, ModelError, TokenLimitError
+from agentgraph.errors import AgentGraphWarning, ModelError, RefusedError, TokenLimitError
 from agentgraph.models import Message, Request
 from agentgraph.models.messages import with_texts_inline
 from agentgraph.support.text import shorten
@@ -270,6 +270,9 @@ async def _summarize(
         part = f"Earlier: {summary}\n{part}" if summary else part
         try:
             new = await _summary_of(ctx, keys, part, tokens // 2)
+        except (RefusedError, TokenLimitError) as error:
+            add_way_out(error, state, is_summarizing=True)
+            raise
         except ModelError as error:
             if not is_rejection(vars(error)):
                 raise

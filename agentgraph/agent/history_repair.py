@@ -10,12 +10,13 @@ from typing import Any
 from pydantic_core import to_json
 
 from agentgraph.agent.approving import DENIED, TOO_LATE
+from agentgraph.agent.middleware import FAILED_IN
 from agentgraph.agent.pending_call import keyed
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.tool_calls import already_made, observe, record_failure, record_result
 from agentgraph.agent.window import TOO_LONG, held_to
 from agentgraph.api.run import Run
-from agentgraph.errors import StateError
+from agentgraph.errors import RefusedError, StateError, TokenLimitError
 from agentgraph.journal.steps import Effect, Step
 from agentgraph.models import Message
 from agentgraph.models.messages import history_problem
@@ -34,6 +35,14 @@ _FILTERED = (
     "data_inspection_failed",
 )
 _MODEL_ERRORS = {"agentgraph.errors.ModelError", "agentgraph.errors.TokenLimitError"}
+_REFUSED_TWICE = (
+    "{} has refused two turns in a row. If it objects to an earlier message, it will refuse all. "
+    "Have it take that message out of the request, or replace= that turn, or begin a new conversation."
+)
+_NO_TOKENS_FOR_SUMMARY = (
+    "This run had to summarize older messages first. Later turns must too, so they may all stop "
+    "here until you raise the ceiling or leave out summarize=True."
+)
 _KEPT_CHARACTERS = 1000  # of a message that may be why a request was rejected
 _OPEN = {
     "paused": "This call is waiting for a person's approval. It may still run, so do not repeat it.",
@@ -153,13 +162,29 @@ def hold_back(messages: list[Message], end: int, error: Mapping[str, Any]) -> bo
     return has_changed
 
 
+def follows_a_refusal(state: AgentState) -> bool:
+    """Whether the turn before this one was refused, and this one still sends what came before it."""
+    return state.first > state.window.start and state.messages[state.first - 1].sent_characters == 0
+
+
+def add_way_out(error: Exception, state: AgentState, is_summarizing: bool) -> None:
+    """If `error` from a model call may stop every later turn too, add why and what to do."""
+    hook = str(vars(error).get(FAILED_IN))
+    if isinstance(error, RefusedError) and hook.endswith("before_model"):
+        advice = follows_a_refusal(state) and _REFUSED_TWICE.format(hook)
+    else:
+        advice = isinstance(error, TokenLimitError) and is_summarizing and _NO_TOKENS_FOR_SUMMARY
+    if advice:  # in the message, since a run's journal keeps no notes
+        error.args = (f"{error} {advice}".lstrip(),)
+
+
 def _last_error(run: Run[Any]) -> Mapping[str, Any]:
     """The attributes of the error that ended a request of the run's own, or the code of a refusal."""
     if current := run.current:
         if _is_act(current) or not current.failures:
             return {}
         classes, attributes = {*current.failures[-1].classes}, current.failures[-1].attributes
-        hook = str(attributes.get("middleware"))
+        hook = str(attributes.get(FAILED_IN))
         if "agentgraph.errors.RefusedError" in classes and hook.endswith("before_model"):
             return {"code": "refusal"}
         return attributes if classes & _MODEL_ERRORS else {}

@@ -25,7 +25,7 @@ _RETURNS: dict[Method, str] = {
     "before_tool": 'None or "ask", or raise RefusedError. It cannot approve',
     "after_tool": "the Message that the model gets",
 }
-_FAILED_IN = "middleware"  # an attribute of the error, which the journal keeps
+FAILED_IN = "middleware"  # an attribute of the error, which the journal keeps
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def rules_for(ctx: Context[Any], method: Method) -> list[Rule]:
 
 def is_from_middleware(error: Exception) -> bool:
     """Whether a method of middleware raised this. Then it fails the run, at any depth."""
-    return _FAILED_IN in vars(error)
+    return FAILED_IN in vars(error)
 
 
 def is_made_by_middleware(effect: Effect) -> bool:
@@ -156,7 +156,7 @@ class _Hook(NamedTuple):
         except Exception as error:
             if self.method == "before_tool" and isinstance(error, RefusedError):
                 return error
-            vars(error).setdefault(_FAILED_IN, name)
+            vars(error).setdefault(FAILED_IN, name)
             raise
         return value
 

@@ -9,13 +9,13 @@ from operator import attrgetter
 from agentgraph.agent.compaction import is_overflow, make_room, smallest_request
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.display import Kind, Update
-from agentgraph.agent.history_repair import hold_back, is_filtered
+from agentgraph.agent.history_repair import add_way_out, follows_a_refusal, hold_back, is_filtered
 from agentgraph.agent.model_call import MAX_TRIES, UsableReply, usable_reply
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.window import TOO_LONG, estimate_request, sent_messages
 from agentgraph.engine.context import Context
-from agentgraph.errors import AgentGraphWarning, ModelError
+from agentgraph.errors import AgentGraphWarning, ModelError, RefusedError, TokenLimitError
 from agentgraph.models import Message, Request, ToolSpec
 
 _RETRIED_SHARE = 0.8  # of a history that overflowed; then half of that, a third, and so on
@@ -50,6 +50,9 @@ async def add_reply(
             break
         except ModelError as error:
             errors.append(last := error)
+        except (RefusedError, TokenLimitError) as error:
+            add_way_out(error, state, limits.summarize and any(map(is_overflow, errors)))
+            raise
         call_key = f"{key} shorter {len(errors)}"
         if not is_overflow(last):
             if _leave_out_unanswered(state, ctx, last) or _leave_out_history(state, ctx, last):
@@ -105,11 +108,9 @@ def _leave_out_history(state: AgentState, ctx: Context[AgentDeps], error: ModelE
 
     Then it may object to something older. If it is the query after all, the step fails and changes nothing.
     """
-    first, window = state.first, state.window
-    is_second = first > window.start and state.messages[first - 1].sent_characters == 0
-    if state.iterations or not (is_second and is_filtered(vars(error))):
+    if state.iterations or not (follows_a_refusal(state) and is_filtered(vars(error))):
         return False
-    state.window = replace(window, start=first, summary="", skills=())
+    state.window = replace(state.window, start=state.first, summary="", skills=())
     ctx.emit(Update("context", "left out all earlier messages, which a content filter refuses"))
     return True
 

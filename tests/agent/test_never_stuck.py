@@ -286,6 +286,39 @@ def test_what_middleware_refuses_is_not_put_to_it_again():
     assert agent.run("Hello?", thread="t").output == "ok"
 
 
+@pytest.mark.parametrize("limits", [None, Limits(context_tokens=500, summarize=True)])
+def test_a_rule_that_refuses_old_history_says_the_way_out(limits):
+    class Guard(Middleware):
+        async def before_model(self, request, ctx):
+            if "secret" in text_of(request):
+                raise RefusedError("No secrets.")
+            return request
+
+    store = open_store()
+    old = on(Strict(["y" * 3000]), store=store, name="a").run("A secret.", thread="t")
+    agent = on(Strict(), store=store, name="a", middleware=[Guard()], limits=limits)
+    with pytest.raises(RefusedError, match=r"^No secrets\.$"):
+        agent.run("Hello?", thread="t")
+    with pytest.raises(RefusedError) as caught:
+        agent.run("Hello??", thread="t")
+    stored = store.load(caught.value.run.id).error.message
+    assert "Guard.before_model has refused two turns" in stored and "replace=" in stored
+    assert agent.run("Hello!", thread="t", replace=old).output == "ok"
+
+
+@pytest.mark.parametrize("context_tokens", [500, 100_000])  # ahead of time, and after an overflow
+def test_a_ceiling_too_low_for_a_summary_says_the_way_out(context_tokens):
+    store, opening = open_store(), [Message(role, "x" * 900) for role in ["user", "assistant"] * 5]
+
+    def agent(run_tokens):
+        limits = Limits(context_tokens, summarize=True, run_tokens=run_tokens)
+        return on(Strict(density=1), store=store, name="a", messages=opening, limits=limits)
+
+    with pytest.raises(TokenLimitError, match=r"run_tokens=100\..*summarize=True") as caught:
+        agent(100).run("Hello?", thread="t")
+    assert agent(100_000).recover(caught.value.run.id).output == "ok"
+
+
 def test_a_node_that_passes_the_history_to_ask_model_is_not_stuck_either():
     async def screen(state, ctx):
         await ask_model(ctx, "screen", ctx.deps.model, state.messages)
