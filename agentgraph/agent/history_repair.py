@@ -23,6 +23,8 @@ from agentgraph.models.messages import history_problem
 from agentgraph.tools.graphs import result_in
 from agentgraph.tools.results import ToolResult
 
+LIST_WITHDRAWN = "list_withdrawn_calls"
+"""The call that a thread makes up, to give the model what replaced turns did as a tool's result."""
 _INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
 _UNCHECKED = "This call ran. Its result is left out, since the run stopped before it was checked."
 _BAD_REQUEST = (400, 413, 415, 422)
@@ -155,7 +157,10 @@ def hold_back(messages: list[Message], end: int, error: Mapping[str, Any]) -> bo
     characters = 0 if is_filtered(error) else _KEPT_CHARACTERS
     has_changed = False
     for index in reversed(range(end if is_rejection(error) else 0)):
-        if (message := messages[index]).role not in ("user", "tool"):
+        message = messages[index]
+        if [call.name for call in message.tool_calls] == [LIST_WITHDRAWN]:  # which is no reply
+            continue
+        if message.role not in ("user", "tool"):
             break
         messages[index] = held_to(message, characters)
         has_changed |= messages[index] is not message

@@ -19,7 +19,7 @@ from typing import Any, Literal
 from pydantic_core import from_json, to_json
 
 from agentgraph.agent.deps import AgentDeps
-from agentgraph.agent.history_repair import close, is_open, state_from
+from agentgraph.agent.history_repair import LIST_WITHDRAWN, close, is_open, state_from
 from agentgraph.agent.state import AgentState, IfBusy, ReplacedCall, Thread
 from agentgraph.agent.tool_calls import already_made
 from agentgraph.api.run import Run, RunRef
@@ -341,7 +341,7 @@ def _take_over(past: AgentState, thread: Thread, read: Read) -> None:
             past.doubts = sorted({*past.doubts, *_left_by(run)[0].doubts})
     if listing := already_made(made, states):
         # Arguments and results may hold anyone's words, so they must not come as the user's.
-        call = ToolCall(f"call_{thread.token}", "list_withdrawn_calls")
+        call = ToolCall(f"call_{thread.token}", LIST_WITHDRAWN)
         past.messages += [
             Message(role="user", text=_REPLACED),
             Message(role="assistant", tool_calls=(call,)),

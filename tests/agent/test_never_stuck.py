@@ -273,6 +273,16 @@ def test_a_bad_message_that_never_reached_the_model_does_not_fail_the_next(cls):
     assert agent.run("Hello?").output == "ok"
 
 
+def test_nor_does_it_fail_a_turn_that_is_told_of_a_replaced_one():
+    pay = tool(lambda: "Paid.", name="pay")
+    agent = on(ScriptedModel([ModelError("Down.", status=503)]), name="a")
+    with pytest.raises(ModelError):
+        agent.run("Look.", images=[BROKEN], thread="t")
+    agent.model = Strict([call("pay")])
+    paid = agent.run("Pay.", tools=[pay], thread="t")
+    assert agent.run("Hello?", thread="t", replace=paid).output == "ok"
+
+
 def test_what_middleware_refuses_is_not_put_to_it_again():
     class Guard(Middleware):
         async def before_model(self, request, ctx):
@@ -297,8 +307,9 @@ def test_a_rule_that_refuses_old_history_says_the_way_out(limits):
     store = open_store()
     old = on(Strict(["y" * 3000]), store=store, name="a").run("A secret.", thread="t")
     agent = on(Strict(), store=store, name="a", middleware=[Guard()], limits=limits)
-    with pytest.raises(RefusedError, match=r"^No secrets\.$"):
+    with pytest.raises(RefusedError, match="No secrets") as caught:
         agent.run("Hello?", thread="t")
+    assert str(caught.value) == "No secrets."
     with pytest.raises(RefusedError) as caught:
         agent.run("Hello??", thread="t")
     stored = store.load(caught.value.run.id).error.message
