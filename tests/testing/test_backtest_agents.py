@@ -328,7 +328,8 @@ def test_a_replaced_turn_is_not_in_the_history_and_its_repeat_asks_a_person(desk
     model = follower()
     report = backtest(desk.agent(model), [again, first], concurrency=1)
     assert report.outcomes == {"same": 2}
-    assert not any(message.tool_calls for message in model.requests[0].messages)
+    called = [call.name for message in model.requests[0].messages for call in message.tool_calls]
+    assert called == ["list_withdrawn_calls"]
     agent.resume(again, {again.questions[0].id: True}, store=desk.store)
     desk.written.clear()
     result = one(desk.agent(), again.id, store=desk.store)
