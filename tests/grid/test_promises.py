@@ -51,9 +51,9 @@ LACKS = {
 
 
 def needs(*verbs):
-    """Run a test in each cell where these verbs have a meaning."""
+    """Run a test in each cell where these verbs have a meaning. The door "sync" is not slow."""
     cells = [
-        cell
+        pytest.param(*cell, marks=() if cell[0] == "sync" else pytest.mark.slow)
         for cell in product(DOORS, DEPTHS)
         if not any(LACKS.get(name, {}).keys() & {"exist", *verbs} for name in (*cell, cell))
     ]
