@@ -104,24 +104,9 @@ def through_graph(worker):
     return Graph(Task, {work: END}, name="below")
 
 
-def with_own_node(worker):
-    async def first(state, ctx):
-        await ctx.call("below", through_graph(worker), Task())
-
-    table = Agent("auto").graph.table
-    return {"table": {first: next(iter(table)), **table}}, []
-
-
-def in_plain_tool(worker):
+def in_async_tool(worker):
     async def below() -> str:
         return (await worker.arun("Go.")).output
-
-    return {"tools": [below]}, [call("below"), "Done."]
-
-
-def in_sync_tool(worker):
-    def below() -> str:
-        return worker.run("Go.").output
 
     return {"tools": [below]}, [call("below"), "Done."]
 
@@ -145,9 +130,7 @@ DEPTHS = {
     "graph": lambda worker: ({"tools": [through_graph(worker)]}, [call("below"), "Done."]),
     "sub-agent's hand-off": two_deep,
     "node tool": in_node_tool,
-    "plain tool": in_plain_tool,
-    "sync tool": in_sync_tool,
-    "own node": with_own_node,
+    "async tool": in_async_tool,
 }
 
 
@@ -155,13 +138,13 @@ def updates(events):
     return [e.data for e in events if isinstance(getattr(e, "data", None), Update)]
 
 
-@pytest.mark.parametrize("depth", DEPTHS)
-def test_all_four_methods_hold_at_every_depth_and_in_a_replay(depth):
+@pytest.mark.parametrize("depth", ["sub-agent's hand-off", "async tool"])
+def test_all_four_methods_hold_at_the_depths_that_the_grid_lacks(depth):
     paid, heard = [], []
     model = ScriptedModel([call("refund", amount=5000), call("refund", amount=5), "A darn refund."])
     worker = Agent(model, tools=[refunds(paid)], name="worker", display="off")
     options, script = DEPTHS[depth](worker)
-    lead = agent_for(script or ["Done."], Everything(), name="lead", **options)
+    lead = agent_for(script, Everything(), name="lead", **options)
     run = lead.run("Go.", on_event=heard.append)
 
     assert (run.status, paid) == ("done", [5])
