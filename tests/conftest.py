@@ -81,7 +81,7 @@ def pytester(kept_modules, pytester):
 
 # These start processes, browsers or long searches. The README's command leaves them out.
 SLOW = """
-    benchmarks/* distributed/* grid/* docs/test_from_langgraph.py graphs/test_explored.py
+    benchmarks/* distributed/* docs/test_from_langgraph.py graphs/test_explored.py
     agent/test_hosts.py cli/test_every_door.py cli/test_serve.py cli/test_with_workers.py
     docs/test_pages.py durability/test_crashes.py durability/test_threads.py durability/test_worker.py
     engine/test_drafts.py engine/test_explored.py engine/test_quiet.py engine/test_resumed.py
@@ -94,10 +94,18 @@ SLOW = """
 """.split()  # noqa: SIM905
 
 
+def is_slow(path):
+    return any(path.match(f"tests/{pattern}") for pattern in SLOW)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick tests do not wait for the imports of the slow ones."""
+    return (config.option.markexpr == "not slow" and is_slow(collection_path)) or None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    paths = {item.path for item in items}
-    slow = {path for path in paths if any(path.match(f"tests/{pattern}") for pattern in SLOW)}
+    slow = set(filter(is_slow, {item.path for item in items}))
     for item in items:
         if item.path in slow or item.get_closest_marker("local_model"):
             item.add_marker("slow")
@@ -118,6 +126,8 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(params=[":memory:", "runs.db", "postgres"])
 def store(request):
-    location = request.getfixturevalue("database") if request.param == "postgres" else request.param
+    location = (
+        request.getfixturevalue("store_url") if request.param == "postgres" else request.param
+    )
     with open_store(location) as opened:
         yield opened

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
+from tenacity import Retrying, retry_if_result, stop_after_delay, wait_exponential
 
 PATIENCE = 120  # Seconds after which a test that waits for something has failed.
 PASSWORD = "swordfish-0451"
@@ -22,7 +22,7 @@ def eventually(look, patience=PATIENCE):
     """The first true value that `look` gives."""
     waiting = Retrying(
         retry=retry_if_result(lambda value: not value),
-        wait=wait_fixed(0.05),
+        wait=wait_exponential(0.004, max=0.05),
         stop=stop_after_delay(patience),
     )
     return waiting(look)
@@ -79,6 +79,11 @@ class _Server:
 
 
 class Postgres(_Server):
+    """`settings` are those that differ from PostgreSQL's defaults."""
+
+    def __init__(self, *settings):
+        self.settings = settings
+
     @staticmethod
     def programs():
         """The folder of `initdb`: on PATH, or else the newest where Debian keeps it."""
@@ -113,7 +118,8 @@ class Postgres(_Server):
 
     def command(self):
         options = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories="
-        return [self.programs() / "postgres", *options.split()]
+        settings = [f"--{setting}" for setting in self.settings]
+        return [self.programs() / "postgres", *options.split(), *settings]
 
     def is_ready(self):
         options = f"-q -h 127.0.0.1 -p {self.port} -U tester -d postgres"
@@ -171,7 +177,7 @@ def postgres():
         pytest.skip('needs the postgres extra: pip install ".[postgres]"')
     if os.name != "posix" or not Postgres.programs():
         pytest.skip("needs PostgreSQL's initdb, on PATH or in /usr/lib/postgresql")
-    with Postgres() as server:
+    with Postgres("fsync=off") as server:  # which only a power cut would show
         yield server
 
 
@@ -181,6 +187,31 @@ def database(postgres):
     url = postgres.new_database()
     yield url
     sql(postgres.url(), f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+
+_EMPTY_THE_STORE = """
+SET session_replication_role = replica;  -- so that the order of the tables does not matter
+DO $$ DECLARE name text; BEGIN
+    FOR name IN SELECT tablename FROM pg_tables WHERE schemaname = 'agentgraph' LOOP
+        EXECUTE CASE name WHEN 'store' THEN 'UPDATE agentgraph.store SET id = left(md5(id), 8)'
+            ELSE format('DELETE FROM agentgraph.%I', name) END;
+    END LOOP;
+END $$
+"""
+
+
+@pytest.fixture(scope="session")
+def shared_database(postgres):
+    return postgres.new_database()
+
+
+@pytest.fixture
+def store_url(request, shared_database):
+    """The URL of a store with no runs. Its tables are reused, unless the test takes `database` too."""
+    if "database" in request.fixturenames:
+        return request.getfixturevalue("database")
+    sql(shared_database, _EMPTY_THE_STORE)
+    return shared_database
 
 
 @pytest.fixture(scope="session")

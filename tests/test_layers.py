@@ -2,6 +2,7 @@ import ast
 import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import networkx as nx
@@ -31,7 +32,12 @@ LAYERS = [
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 
 
-def imports_of(path, with_types=True):
+@cache
+def imports_of(path, with_types):
+    return list(_imports_in(path, with_types))
+
+
+def _imports_in(path, with_types):
     tree = ast.parse(path.read_text(encoding="utf-8"))
     for block in () if with_types else tree.body:
         if isinstance(block, ast.If) and ast.unparse(block.test) == "TYPE_CHECKING":
@@ -48,7 +54,7 @@ def test_imports_point_down():
     upward = []
     for path in PACKAGE.rglob("*.py"):
         own = DEPTH[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
-        for name in imports_of(path):
+        for name in imports_of(path, True):
             package, part, *_ = [*name.split("."), ""]
             # A name from the top-level namespace may come from as high as the agents.
             if package == "agentgraph" and DEPTH.get(part, DEPTH["agent"]) < own:
@@ -102,7 +108,7 @@ def test_agents_use_only_the_public_names_of_the_core_and_its_jobs():
     private = [
         name
         for path in (PACKAGE / "agent").rglob("*.py")
-        for name in imports_of(path)
+        for name in imports_of(path, True)
         if name.startswith("agentgraph.")
         and not name.removeprefix("agentgraph.").startswith(beside)
         and name.rpartition(".")[2] not in declared

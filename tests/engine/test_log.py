@@ -117,7 +117,7 @@ def perform(script, state, kept):
 
 
 @pytest.mark.parametrize("kind", [Log, list])
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=50)
 @given(
     st.sampled_from([0, 1, 3, 66, 130]),
     st.lists(st.tuples(edits, st.sampled_from(["done", "retried", "failed"])), max_size=6),

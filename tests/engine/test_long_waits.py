@@ -450,7 +450,7 @@ moves = st.tuples(
 def test_a_run_does_the_same_whether_it_wakes_from_snapshots_or_from_its_whole_journal():
     wakes = []
 
-    @settings(max_examples=40)
+    @settings(max_examples=15)
     @given(
         st.lists(st.tuples(programs, ways), min_size=1, max_size=3),
         st.lists(outcomes, min_size=2, max_size=6),

@@ -50,7 +50,7 @@ def test_a_timer_wins(store):
 
 @pytest.mark.parametrize("names", [("finished", "failed"), ("failed", "finished")])
 def test_of_waits_that_are_all_due_the_earliest_wins_and_the_rest_stay_unread(names, store):
-    graph = racing(job(1))
+    graph = racing(job(0.2))
     run = graph.run(Box(), store=store)
     for name in names:
         store.send(run.id, name, "text")

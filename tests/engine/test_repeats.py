@@ -232,7 +232,9 @@ async def in_handler(ctx, work):
 
 
 @pytest.mark.parametrize("where", [directly, in_gather, in_task_group, in_handler])
-def test_renamed_keys_each_ask_wherever_they_are(where):
+def test_renamed_keys_each_ask_wherever_they_are(where, monkeypatch):
+    # A task is given time to come to the old keys, which it never will.
+    monkeypatch.setattr("agentgraph.engine.attempt._MOST_PATIENCE", 0.05)
     bank, stem = Outside(), ["wire"]
 
     async def pay(state, ctx):

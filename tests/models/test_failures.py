@@ -163,7 +163,8 @@ def test_the_default_policy_retries(server):
 
 
 @pytest.mark.parametrize(("status", "attempts"), [(400, 1), (503, 4)])
-def test_the_default_policy_gives_up(server, status, attempts):
+def test_the_default_policy_gives_up(server, status, attempts, monkeypatch):
+    monkeypatch.setattr("agentgraph.models.retry._DEFAULT_POLICY.wait", wait_fixed(0))
     server.then = error_response(status)
     assert (error_of(chat(server, retry=None)).status, len(server.requests)) == (status, attempts)
 

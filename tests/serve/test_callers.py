@@ -55,6 +55,19 @@ def up_to_100(run, question):
     return question.about["arguments"]["amount"] <= 100
 
 
+@pytest.fixture(scope="module")
+def desk(tmp_path_factory):
+    """One server for many tests, each of which puts a caller of its own in `callers`."""
+    pytest.importorskip("agentgraph.serve", reason="needs the serve extra", exc_type=ImportError)
+    paid, callers = [], {}
+    with serving(
+        clerk(paid, "once"),
+        location=str(tmp_path_factory.mktemp("desk") / "runs.db"),
+        authenticate=lambda request: callers[request.headers["authorization"].split()[1]],
+    ) as site:
+        yield site, callers, paid
+
+
 @pytest.mark.parametrize("route", ["own", "ag-ui"])
 @pytest.mark.parametrize(
     ("rules", "answer", "expected"),
@@ -69,17 +82,22 @@ def up_to_100(run, question):
         ({"may_answer": True}, {"permanent": True}, [5]),
     ],
 )
-def test_an_answer_cannot_reach_past_the_callers_rule(route, rules, answer, expected):
-    with serving(clerk(paid := [], "once"), authenticate=everyone(**rules)) as site:
-        interrupt = talk(ada := site["ada"], ASK)[-1]["outcome"]["interrupts"][0]["id"]
-        id, question = interrupt.split(".")
-        if route == "own":
-            reply = ada.post(f"/runs/{id}/answers", {question: {"approved": True, **answer}})
-            assert reply.status_code == (202 if expected else 403)
-        else:
-            payload = {k.replace("arguments", "editedArgs"): v for k, v in answer.items()}
-            resume(ada, interrupt, {"approved": True, **payload})
-        assert (ada.stop(id)["status"], paid) == ("done" if expected else "paused", expected)
+def test_an_answer_cannot_reach_past_the_callers_rule(desk, route, rules, answer, expected):
+    from agentgraph.serve import Caller
+
+    site, callers, paid = desk
+    name = f"user{len(callers)}"
+    callers[name] = Caller(name, **rules)
+    paid.clear()
+    interrupt = talk(user := site[name], ASK)[-1]["outcome"]["interrupts"][0]["id"]
+    id, question = interrupt.split(".")
+    if route == "own":
+        reply = user.post(f"/runs/{id}/answers", {question: {"approved": True, **answer}})
+        assert reply.status_code == (202 if expected else 403)
+    else:
+        payload = {k.replace("arguments", "editedArgs"): v for k, v in answer.items()}
+        resume(user, interrupt, {"approved": True, **payload})
+    assert (user.stop(id)["status"], paid) == ("done" if expected else "paused", expected)
 
 
 def test_a_question_that_is_not_theirs_shows_only_its_id():

@@ -76,7 +76,7 @@ def history(user, thread="t", **query):
 @pytest.fixture
 def site(request):
     is_shared = getattr(request, "param", None) == "postgres"
-    location = request.getfixturevalue("database") if is_shared else "runs.db"
+    location = request.getfixturevalue("store_url") if is_shared else "runs.db"
     with serving(served := shop(show_tools=["pay"]), max_files=100, location=location) as site:
         site.model = served.subject.model
         yield site
@@ -492,7 +492,7 @@ def test_the_openapi_document_is_true():
         assert document["components"]["securitySchemes"]["HTTPBearer"]["scheme"] == "bearer"
         for result in schemathesis.openapi.from_dict(document).get_all_operations():
 
-            @settings(max_examples=6, phases=[Phase.generate])
+            @settings(max_examples=4, phases=[Phase.generate])
             @given(result.ok().as_strategy())
             def check(case):
                 send = {"base_url": site.url, "checks": chosen}

@@ -59,6 +59,14 @@ def site():
         yield site
 
 
+@pytest.fixture(scope="module")
+def empty_site():
+    """One server for the tests that store nothing."""
+    pytest.importorskip("agentgraph.serve", reason="needs the serve extra", exc_type=ImportError)
+    with serving(refunds([]), max_body=10_000, location=":memory:") as site:
+        yield site
+
+
 def test_a_manager_approves_a_customers_refund_after_a_restart():
     with serving(refunds(paid := [])) as site:
         id, question = paused(site["ada"])
@@ -149,11 +157,12 @@ def test_an_error_stays_on_the_server_unless_the_app_opts_in(show_errors):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_bad_input_is_refused_by_name(site, body, status, named):
-    response = site["ada"].http.post(
+def test_bad_input_is_refused_by_name(empty_site, body, status, named):
+    response = empty_site["ada"].http.post(
         "/refund/runs", content=body, headers={"Content-Type": "application/json"}
     )
-    assert (response.status_code, named in response.text, site.store.runs()) == (status, True, [])
+    assert (response.status_code, named in response.text) == (status, True)
+    assert empty_site.store.runs() == []
 
 
 def test_bad_answers_leave_the_run_paused(site):

@@ -37,7 +37,7 @@ def text_of(events):
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 def test_a_dropped_stream_is_rejoined_on_another_server_in_the_middle_of_a_reply(kind, request):
-    location = request.getfixturevalue("database") if kind == "postgres" else "runs.db"
+    location = request.getfixturevalue("store_url") if kind == "postgres" else "runs.db"
     agent = Agent(model := Halting(), "A secret prompt.", name="a")
     with serving(agent, location=location) as one:
         stream = one["ada"].events(id := one["ada"].start("a", "Count."))

@@ -15,7 +15,9 @@ PAUSED = Position("paused", "b", 1, 7)
 
 @pytest.fixture(params=[":memory:", "runs.db", "postgres"])
 def backend(request):
-    location = request.getfixturevalue("database") if request.param == "postgres" else request.param
+    location = (
+        request.getfixturevalue("store_url") if request.param == "postgres" else request.param
+    )
     with open_store(location) as store:
         yield store.backend
 

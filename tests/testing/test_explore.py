@@ -144,7 +144,7 @@ def test_a_tests_own_errors_are_faults_too():
         except PermissionError as error:
             state.value = str(error)
 
-    assert outcomes(only(pay), Box(), errors={"pay": [PermissionError("frozen")]}) == {
+    assert outcomes(only(pay), Box(), errors={"pay": [PermissionError("frozen")]}, faults=1) == {
         None,
         "frozen",
     }
@@ -252,7 +252,7 @@ def test_it_works_inside_an_event_loop_with_timeouts_and_code_that_starts_its_ow
         state.value = await ctx.effect("inner", lambda: "slept", idempotent=True)
 
     async def main():
-        return outcomes(only(work), Box())
+        return outcomes(only(work), Box(), faults=1)
 
     assert asyncio.run(main()) == {"slept"}
     assert outcomes(only(lambda state: asyncio.run(asyncio.sleep(0))), Box()) == {None}
@@ -373,7 +373,7 @@ def test_an_error_with_its_own_constructor_is_raised_as_it_is():
         except DeclinedError as error:
             state.value = f"{error.code} {error}"
 
-    assert outcomes(only(pay), Box(), errors={"pay": [DeclinedError(402, "no")]}) == {
+    assert outcomes(only(pay), Box(), errors={"pay": [DeclinedError(402, "no")]}, faults=1) == {
         None,
         "402 declined: no",
     }
@@ -416,6 +416,7 @@ def test_a_refusal_never_takes_place():
         lambda run, bank: (run.state.value, len(bank.paid)),
         make_deps=Bank,
         errors={"pay": [RefusedError]},
+        faults=1,
     ) == {("receipt", 1), (None, 0)}
 
 

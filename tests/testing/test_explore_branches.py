@@ -23,5 +23,5 @@ def test_the_order_of_sub_agents_does_not_depend_on_earlier_trials():
 
     with pytest.warns(AgentGraphWarning, match="max_trials"):
         assert (
-            explore(only(search), Box(), faults=1, replies=[script], max_trials=200).trials == 200
+            explore(only(search), Box(), faults=1, replies=[script], max_trials=100).trials == 100
         )

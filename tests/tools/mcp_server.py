@@ -27,9 +27,6 @@ PLAIN = ("give", "describe", "refuse", "hang", "die", "shout")
 LISTINGS = {
     "usual": {"add": NUMBERS} | {name: {"type": "object"} for name in PLAIN},
     "endless": {},
-    "odd-names": dict.fromkeys(
-        ["files.read/all", "天气", "时间", "x" * 70 + "1", "x" * 70 + "2"], NUMBERS
-    ),
     "colliding": {"a.b": NUMBERS, "a_b": NUMBERS},
     "odd-schemas": {
         "add": NUMBERS | {"x-vendor": 1},

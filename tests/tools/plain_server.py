@@ -24,6 +24,7 @@ for line in sys.stdin:
             result = {"tools": tools, "nextCursor": cursor and ""}
         case "tools/call", _, _:
             seen = {"arguments": params["arguments"], "argv": sys.argv[2:], "pid": os.getpid()}
+            seen["name"] = params["name"]
             seen |= {"cwd": os.getcwd(), "shop": os.environ.get("SHOP")}  # noqa: PTH109
             result = {"content": [{"type": "text", "text": json.dumps(seen)}]}
     reply = {"result": result} if result else {"error": {"code": -32601, "message": "unknown"}}

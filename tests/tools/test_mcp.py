@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agentgraph import AgentGraphWarning, Context, GraphError, MCPError
+from agentgraph import AgentGraphWarning, Context, GraphError, MCPError, open_store
 from agentgraph.models import Image
 from agentgraph.testing import call
 from agentgraph.tools import MCPServer
 from tests.agent.agents import agent_for, results
 from tests.kit import Box, only
-from tests.tools.servers import COMMAND, calls, http_server, needs_mcp, result_of
+from tests.tools.servers import COMMAND, calls, http_server, needs_mcp, plain_server, result_of
 
 pytestmark = needs_mcp
 
@@ -207,19 +207,22 @@ def test_wrong_options_raise_before_anything_starts(target, options, message):
         MCPServer(target, **options)
 
 
-def test_names_that_providers_reject_are_mapped_and_stay_apart():
-    with MCPServer([*COMMAND, "--listing", "odd-names"]) as server:
+def names_for(*own):
+    """What a model calls a server's tools, each of which is seen to reach the right one."""
+    entries = [{"name": name, "inputSchema": {"type": "object"}} for name in own]
+    with MCPServer(plain_server(*entries)) as server:
         names = [tool.name for tool in server.tools]
-        called = [result_of(server, name, a=1, b=2).text for name in names]
+        assert tuple(json.loads(result_of(server, name).text)["name"] for name in names) == own
+    return names
+
+
+def test_names_that_providers_reject_are_mapped_and_stay_apart():
+    names = names_for("files.read/all", "天气", "时间", "x" * 70 + "1", "x" * 70 + "2")
     assert (names[0], len(names[3])) == ("files_read_all", 64)
-    assert called == ["files.read/all", "天气", "时间", "x" * 70 + "1", "x" * 70 + "2"]
 
 
 def test_names_that_would_collide_stay_apart():
-    with MCPServer([*COMMAND, "--listing", "colliding"]) as server:
-        names = [tool.name for tool in server.tools]
-        assert [result_of(server, name, a=1, b=2).text for name in names] == ["a.b", "a_b"]
-    assert names[1] == "a_b"
+    assert names_for("a.b", "a_b")[1] == "a_b"
 
 
 def test_a_tool_with_a_broken_schema_is_left_out_unless_it_was_asked_for():
@@ -239,25 +242,18 @@ def test_a_list_that_never_ends_raises():
 
 def test_a_paused_approval_resumes_in_a_new_process():
     program = f"""
-import json, sys
+import sys
 from agentgraph import Agent, open_store
-from agentgraph.testing import ScriptedModel, call
+from agentgraph.testing import ScriptedModel
 from agentgraph.tools import MCPServer
 
 with MCPServer({list(map(str, COMMAND))!r}) as server, open_store("runs.db") as store:
-    model = ScriptedModel(["It is 3."] if sys.argv[1:] else [call("add", a=1, b=2)])
-    agent = Agent(model, tools=server.tools, store=store, approver=None, display="off")
-    if sys.argv[1:]:
-        run = agent.resume(sys.argv[1], {{sys.argv[2]: True}})
-        print(json.dumps([run.output, agent.messages[-2].text]))
-    else:
-        run = agent.run("Add.")
-        print(json.dumps([run.id, run.questions[0].id]))
+    agent = Agent(ScriptedModel(["It is 3."]), tools=server.tools, store=store, display="off")
+    print(agent.resume(sys.argv[1], {{sys.argv[2]: True}}).output, agent.messages[-2].text)
 """
-
-    def run(*arguments):
-        return json.loads(subprocess.check_output([sys.executable, "-c", program, *arguments]))
-
-    ids = run()
+    with MCPServer(COMMAND) as server, open_store("runs.db") as store:
+        agent = agent_for([call("add", a=1, b=2)], server.tools, store=store, approver=None)
+        run = agent.run("Add.")
     assert calls() == []
-    assert (run(*ids), calls()) == (["It is 3.", "3"], ["add"])
+    command = [sys.executable, "-c", program, run.id, run.questions[0].id]
+    assert (subprocess.check_output(command, text=True), calls()) == ("It is 3. 3\n", ["add"])
