@@ -27,7 +27,7 @@ _ONLY_READING = (
 DENIED = "The user denied this call."
 TOO_LATE = "This call did not run, because nobody approved it in time."
 _IN_DOUBT = "An earlier call of {} may or may not have taken effect."
-_REPLACED = "A turn that has been replaced already called {}, which cannot be undone."
+REPLACED = "A turn that has been replaced already called {}, which cannot be undone."
 
 
 async def approve(state: AgentState, ctx: Context[AgentDeps]) -> Literal["approved", "denied"]:
@@ -114,7 +114,7 @@ def _repeat_warning(pending: PendingCall) -> str:
         return _IN_DOUBT.format(tool.name)
     with suppress(ArgumentError):
         if not tool.read_only and ctx.repeats_replaced(tool.name, json_object(call.arguments)):
-            return _REPLACED.format(tool.name)
+            return REPLACED.format(tool.name)
     return ""
 
 

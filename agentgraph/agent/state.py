@@ -70,13 +70,15 @@ class FrontEnd:
     """What a chat front end sent with a turn's message.
 
     `message` is the id that it gave the message, and `request` a hash by which a repeat is known.
-    The model gets its `context` and its `tools`, for this turn alone.
+    The model gets its `context` and its `tools`, for this turn alone. Those that are not
+    `idempotent` count as irreversible.
     """
 
     message: str
     request: str
     context: str = ""
     tools: tuple[ToolSpec, ...] = ()
+    idempotent: tuple[str, ...] = ()
 
 
 class AgentState(State):

@@ -8,7 +8,7 @@ from copy import deepcopy
 from itertools import groupby
 from typing import Any, Literal
 
-from agentgraph.agent.approving import decide
+from agentgraph.agent.approving import DENIED, REPLACED, decide
 from agentgraph.agent.deps import AgentDeps, inherited, passing_down
 from agentgraph.agent.display import Update
 from agentgraph.agent.middleware import (
@@ -126,9 +126,40 @@ async def _ask_front_end(pending: PendingCall, spec: ToolSpec) -> None:
     ruling = await ruling_on(ctx, key, use)
     if ruling.refusal or ruling.asks:
         return state.refuse(call, ruling.refusal or _NO_APPROVALS)
+    if not await _hand_over(pending):
+        return state.refuse(call, DENIED)
     record_result(state, call, await ctx.receive(FRONT_END + call.id, str))
     state.results[call.id] = await ruled_result(ctx, key, use, state.results[call.id])
     return None
+
+
+async def _hand_over(pending: PendingCall) -> bool:
+    """Journal a front end's call as an irreversible one. False if a person will not have it repeated.
+
+    The question is no approval, since a page that is shown a call of its own tool runs it at once.
+    """
+    state, ctx, key, call, _ = pending
+    if state.front_end and call.name in state.front_end.idempotent:
+        return True
+    arguments = json_object(call.arguments)
+    if ctx.repeats_replaced(call.name, arguments):
+        prompt = f"{REPLACED.format(call.name)} Have the user's page do it again?"
+        if not await ctx.ask(key, prompt, answer=bool, about={"arguments": arguments}):
+            return False
+    await ctx.effect(f"hand over {key}", _HandOver(call.name), arguments)
+    return True
+
+
+class _HandOver(ManagedEffect):
+    """Stands in the journal for a call that a front end makes."""
+
+    stays_inside = True
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    async def __call__(self, arguments: dict[str, Any]) -> str:
+        return "The user's page was told to do this."
 
 
 async def _call_own_tool(pending: PendingCall) -> None:

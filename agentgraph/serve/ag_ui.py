@@ -13,7 +13,15 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from agentgraph import AgentGraphError
 from agentgraph.models import ToolSpec
 from agentgraph.serve.attachments import Attachment
-from agentgraph.serve.chat import CANCELLED, Chat, ChatRequest, Exchange, StaleError, UserMessage
+from agentgraph.serve.chat import (
+    CANCELLED,
+    Chat,
+    ChatRequest,
+    ChatResponse,
+    Exchange,
+    StaleError,
+    UserMessage,
+)
 from agentgraph.serve.service import as_refusal
 from agentgraph.serve.streams import STREAM_ROUTE, EventStream
 
@@ -34,16 +42,16 @@ def add_ag_ui(router: APIRouter, chat: Chat) -> None:
 
     @router.post(f"/{name}/ag-ui", summary=f"Talk with {name} over AG-UI", **STREAM_ROUTE)
     async def ag_ui(request: Request, body: ag.RunAgentInput) -> Response:
-        exchange, asked = Exchange(chat, request.state.caller), _request(body)
-        writer, files = _Writer(body), chat.checked_message(asked)  # whose faults get a status
+        # A bad message gets a status, and so comes before the refusals that are events.
+        exchange, writer = Exchange(chat, request.state.caller, _request(body)), _Writer(body)
         try:
-            await exchange.take(asked, files)
+            response = await exchange.take()
         except (AgentGraphError, HTTPException) as error:
             refusal = error if isinstance(error, HTTPException) else as_refusal(error)
             if isinstance(error, StaleError) or refusal.status_code in (413, 429, 503):
                 raise refusal from None
             return EventStream(writer.refusal(refusal.detail))
-        return EventStream(writer.events(exchange), exchange)
+        return EventStream(writer.events(response), response)
 
 
 def _request(body: ag.RunAgentInput) -> ChatRequest:
@@ -115,9 +123,9 @@ class _Writer:
         yield self._encode(ag.RunStartedEvent(**self._ids))
         yield self._encode(ag.RunErrorEvent(message=reason, code="refused"))
 
-    async def events(self, exchange: Exchange) -> AsyncGenerator[str, None]:
+    async def events(self, response: ChatResponse) -> AsyncGenerator[str, None]:
         yield self._encode(ag.RunStartedEvent(**self._ids))
-        async with aclosing(exchange.items()) as items:
+        async with aclosing(response.items()) as items:
             async for kind, data in items:
                 if text := "".join(map(self._encode, self._translated(kind, data))):
                     yield text

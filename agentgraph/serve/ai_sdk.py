@@ -13,7 +13,7 @@ from pydantic_core import from_json, to_json
 from agentgraph.models import ToolSpec
 from agentgraph.serve.attachments import Attachment
 from agentgraph.serve.callers import Caller
-from agentgraph.serve.chat import Chat, ChatRequest, Exchange, UserMessage
+from agentgraph.serve.chat import Chat, ChatRequest, ChatResponse, Exchange, UserMessage
 from agentgraph.serve.served import Name, RunId
 from agentgraph.serve.streams import REJOIN_ROUTE, STREAM_ROUTE, EventStream, Item, json_response
 from agentgraph.serve.threads import Limit, Threads
@@ -74,12 +74,16 @@ class UITool(_Part):
 
 
 class UIRequest(_Part):
-    """What `useChat` sends. `id` is the thread. `tools`, `context` and `system` need `trust_client`."""
+    """What `useChat` sends. `id` is the thread, and `requestId` tells a request from a late copy.
+
+    `tools`, `context` and `system` need `trust_client`.
+    """
 
     id: Name
     messages: list[UIMessage]
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = None
+    request_id: str = ""
     tools: dict[str, UITool] = {}
     context: Any = None
     system: str | None = None
@@ -98,9 +102,8 @@ def add_ai_sdk(router: APIRouter, chat: Chat) -> None:
 
     @router.post(path, summary=f"Talk with {chat.served.name} from useChat", **STREAM_ROUTE)
     async def ai_sdk(request: Request, body: UIRequest) -> Response:
-        exchange, asked = Exchange(chat, request.state.caller), _request(body)
-        await exchange.take(asked, chat.checked_message(asked))
-        return EventStream(_stream(exchange), exchange, _HEADERS)
+        response = await Exchange(chat, request.state.caller, _request(body)).take()
+        return EventStream(_stream(response), response, _HEADERS)
 
     @router.get(path + "/{thread:path}/stream", **REJOIN_ROUTE)
     async def resume_stream(request: Request, thread: str) -> Response:
@@ -108,9 +111,9 @@ def add_ai_sdk(router: APIRouter, chat: Chat) -> None:
         last = await in_thread(chat.threads.under_way, request.state.caller, thread)
         if last is None:
             return Response(status_code=204)
-        exchange = Exchange(chat, request.state.caller)
-        exchange.join(*last)
-        return EventStream(_stream(exchange), exchange, _HEADERS)
+        response = ChatResponse(chat, request.state.caller)
+        response.join(*last)
+        return EventStream(_stream(response), response, _HEADERS)
 
     @router.get(path + "/{thread:path}/messages", responses={200: {"model": UIHistory}})
     async def ui_messages(
@@ -147,6 +150,7 @@ def _request(body: UIRequest) -> ChatRequest:
         seen={*(one.id for one in earlier), *(part.tool_call_id for part in parts)},
         texts={one.text for one in earlier if one.role == "user"},
         replies=replies,
+        attempt=body.request_id,
         answers={
             said.id: {"approved": said.approved, "reason": said.reason or ""}
             for part in parts
@@ -168,13 +172,13 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value).decode()
 
 
-async def _stream(exchange: Exchange) -> AsyncGenerator[bytes, None]:
+async def _stream(response: ChatResponse) -> AsyncGenerator[bytes, None]:
     def lines(chunks: Iterable[Chunk]) -> bytes:
         return b"".join(b"data: " + to_json(chunk) + b"\n\n" for chunk in chunks)
 
     writer = _Writer()
-    yield lines([{"type": "start", "messageId": exchange.run_id}, {"type": "start-step"}])
-    async with aclosing(exchange.items()) as items:
+    yield lines([{"type": "start", "messageId": response.run_id}, {"type": "start-step"}])
+    async with aclosing(response.items()) as items:
         async for item in items:
             yield lines(writer.chunks(item))
     yield b"data: [DONE]\n\n"

@@ -156,7 +156,7 @@ def shown_waits(
     with_front_end_calls: bool = False,
 ) -> list[Question]:
     """The earlier waits of a turn whose calls the caller was shown."""
-    ids = {id for stop in stops_of(run) for id in stop.waiting} - {wait.id for wait in run.waits}
+    ids = {wait.id for wait in waits_of(run)} - {wait.id for wait in run.waits}
     return [
         wait
         for wait in (run.record.questions[id] for id in ids.union(answered))
@@ -168,6 +168,12 @@ def shown_waits(
 def stops_of(run: Run[Any]) -> list[ev.RunStopped]:
     """The event for each time that a run has stopped."""
     return [event for event in run.record.events if isinstance(event, ev.RunStopped)]
+
+
+def waits_of(run: Run[Any]) -> list[Question]:
+    """All the questions and events that a run has ever stopped for."""
+    ids = dict.fromkeys(id for stop in stops_of(run) for id in stop.waiting)
+    return [run.record.questions[id] for id in ids]
 
 
 def is_front_end_call(wait: Question) -> bool:

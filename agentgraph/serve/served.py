@@ -19,6 +19,12 @@ from agentgraph.support.functions import name_of as function_name
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 RunId = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 _STRICT = ConfigDict(extra="forbid", val_json_bytes="base64", ser_json_bytes="base64")
+_LISTS = {
+    "output": "fields",
+    "stream": "nodes",
+    "show_tools": "tools",
+    "idempotent_client_tools": "names",
+}
 
 
 class SentImage(BaseModel):
@@ -49,6 +55,7 @@ class Served:
             agent without a `table` of its own streams its replies.
         show_tools: An agent's tools whose calls and results they see.
         trust_client: Give an agent's model the tools and context that a chat front end sends.
+        idempotent_client_tools: Which of those tools Regenerate and Edit may call again unasked.
     """
 
     subject: Subject
@@ -58,13 +65,16 @@ class Served:
     stream: Sequence[Function | str] | None = None
     show_tools: Sequence[Function | str] = ()
     trust_client: bool = False
+    idempotent_client_tools: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if "/" in self.name or "{" in self.name or self.name == "runs":
             raise GraphError(f"{self.name!r} cannot be a part of a URL. Give it another name=.")
-        for option, kind in [("output", "fields"), ("stream", "nodes"), ("show_tools", "tools")]:
+        for option, kind in _LISTS.items():
             if isinstance(given := getattr(self, option), str) or callable(given):
                 raise GraphError(f"{option}= takes a list of {kind}. Put it in brackets.")
+        if self.idempotent_client_tools and not self.trust_client:
+            raise GraphError("A front end's tools are left out. Add trust_client=True.")
         if isinstance(self.subject, Agent):
             if self.input is not None or self.output:
                 raise GraphError(

@@ -198,7 +198,7 @@ class Service:
         if thread:
             options["thread"] = await in_thread(name, "thread", thread)
         # A repeat adds no run, so it needs no room.
-        is_repeat = bool(key) and bool(await in_thread(self._runs, key=options["key"]))
+        is_repeat = bool(key) and bool(await in_thread(self.keyed, options["key"]))
         async with AsyncExitStack() as held:
             if not is_repeat:
                 await held.enter_async_context(self._reserve_place(caller, caller.max_runs))
@@ -207,10 +207,9 @@ class Service:
         self._nudge_worker()
         return id
 
-    def keyed(self, served: Served, caller: Caller, key: Sequence[str]) -> str | None:
-        """The id of the run that the caller started with this key, if there is one."""
-        found = self._runs(key=self.stored_name(served.name, caller, "key", *key))
-        return found[0].id if found else None
+    def keyed(self, key: str) -> str | None:
+        """The id of the run whose key has this `stored_name`, if there is one."""
+        return next((info.id for info in self._runs(key=key)), None)
 
     def stored_name(
         self,

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from random import Random
 
 import pytest
 
@@ -90,8 +91,8 @@ def test_regenerate_edit_and_retry(site, protocol):
     assert say(ada, protocol, "1: a", "2: fail") == ""
     for number in "23":
         assert say(ada, protocol, "1: a", "2: fail", again=True) == f"Reply {number} to fail"
-    for text in ("b", "a", "b"):
-        say(ada, protocol, f"1: {text}", messageId="1")
+    for id, text in enumerate("bab"):
+        say(ada, protocol, f"1: {text}", messageId="1", requestId=str(id))
     assert history(ada) == ["b", "Reply 2 to b"]
     assert [message.text for message in site.model.requests[-1].messages] == ["b"]
     assert ada.http.get("/shop/threads").json()["threads"][0]["title"] == "b"
@@ -171,24 +172,87 @@ def test_a_deleted_threads_message_is_not_regenerated_or_edited_but_a_first_one_
     assert lines("paid") == ["5"]
 
 
-def test_the_same_edit_is_a_copy_only_until_another_message_follows(site):
-    say(ada := site["ada"], "ai-sdk", "1: b")
-    assert {say(ada, "ai-sdk", "1: a", messageId="1") for _ in range(2)} == {"Reply 1 to a"}
-    say(ada, "ai-sdk", "2: c")
+@both
+@pytest.mark.parametrize("how", ["route", "erase", "begun again", "own route"])
+def test_a_bare_regenerate_after_a_deletion_must_reload(site, protocol, how):
+    ada, id = site["ada"], "1"
+    if how == "own route":
+        id = ada.stop(ada.start("shop", "pay 5", thread="t"))["id"] + ".user"
+    else:
+        say(ada, protocol, "1: pay 5")
+    if how == "erase":
+        site.store.erase(tags={"caller": "ada"})
+    else:
+        ada.http.delete("/shop/threads/t")
+    if how == "begun again":
+        say(ada, protocol, "2: b")
+    for again in (True, False):
+        response = ada.post(f"/shop/{protocol}", body(protocol, f"{id}: pay 5", again=again))
+        assert (response.status_code, "Reload" in response.text) == (409, True)
+    assert (lines("paid"), len(site.store.runs())) == (["5"], how == "begun again")
+    assert say(ada, protocol, "3: pay 5") == say(site["bob"], protocol, "1: pay 5") == "So: Paid 5."
+
+
+@pytest.mark.parametrize("first", [{"again": True}, {"messageId": "1"}])
+@pytest.mark.parametrize("then", [{"said": "2: c"}, {"said": "1: c", "messageId": "1"}])
+@pytest.mark.parametrize("id", ["", "r1"])
+def test_a_late_copy_drops_nothing_that_was_written_since(site, first, then, id):
+    say(ada := site["ada"], "ai-sdk", "1: a")
+    request = body("ai-sdk", "1: a" if "again" in first else "1: b", requestId=id, **first)
+    ada.post("/shop/ai-sdk", request)
+    say(ada, "ai-sdk", then["said"], messageId=then.get("messageId"))
+    before = history(ada)
+    assert ada.post("/shop/ai-sdk", request).status_code == (200 if id else 409)
+    assert (history(ada), len(site.store.runs())) == (before, 3)
+    ada.post("/shop/ai-sdk", request | {"requestId": "r2"})
+    assert len(history(ada)) == 2
+
+
+def test_without_ids_the_same_edit_is_one_turn_and_regenerate_can_be_pressed_again(site):
+    say(ada := site["ada"], "ai-sdk", "1: a")
+    assert say(ada, "ai-sdk", "1: a", again=True) == "Reply 2 to a"
+    assert {say(ada, "ai-sdk", "1: b", messageId="1") for _ in range(2)} == {"Reply 1 to b"}
     say(ada, "ai-sdk", "1: a", messageId="1")
-    assert history(ada) == ["a", "Reply 2 to a"]
+    assert say(ada, "ai-sdk", "1: a", again=True) == "Reply 4 to a"
+
+
+def test_no_order_of_copies_pays_twice(site):
+    requests = [
+        body("ai-sdk", "1: pay 5"),
+        body("ai-sdk", "1: pay 5", again=True),
+        body("ai-sdk", "1: now pay 5", messageId="1"),
+        body("ai-sdk", "2: b"),
+        body("ai-sdk", "2: b", again=True),
+        None,  # the thread is deleted
+    ]
+    for seed in range(12):
+        ada, paid, done = site[f"ada{seed}"], len(lines("paid")), []
+        for request in Random(seed).choices(requests, k=10):
+            if request is None:
+                ada.http.delete("/shop/threads/t")
+            else:
+                done.append(ada.post("/shop/ai-sdk", request).status_code)
+        assert set(done) <= {200, 409}
+        assert len(lines("paid")) - paid <= 1, seed
+
+
+def test_a_page_with_ids_of_its_own_regenerates_the_last_turn(site):
+    for text in ("a", "pay 5"):
+        (ada := site["ada"]).stop(ada.start("shop", text, thread="t"))
+    say(ada, "ai-sdk", "x: pay 5", again=True)
+    assert (history(ada)[::2], lines("paid")) == (["a", "pay 5"], ["5"])
 
 
 def test_closing_a_stream_does_not_undo_someone_elses_approval(monkeypatch):
-    from agentgraph.serve.chat import Exchange
+    from agentgraph.serve.chat import ChatResponse
 
-    closed, close = [], Exchange.close
+    closed, close = [], ChatResponse.close
 
     async def note_closing(exchange, is_abandoned):
         await close(exchange, is_abandoned)
         closed.extend([True] * is_abandoned)
 
-    monkeypatch.setattr(Exchange, "close", note_closing)
+    monkeypatch.setattr(ChatResponse, "close", note_closing)
 
     @tool(requires_approval="always")
     async def wire() -> str:
@@ -423,6 +487,27 @@ def test_a_trusted_one_cannot_stand_in_for_the_agents_tools():
         say(ada, "ai-sdk", "1: zoom 2", context="A map.", tools={"zoom": {}})
         assert say(ada, "ai-sdk", "2: b") == "Reply 1 to b"
     assert ["A map." in str(one) and "zoom" in str(one.tools) for one in requests] == [True, False]
+
+
+@both
+@pytest.mark.parametrize("answer", [True, False, "idempotent"])
+def test_regenerate_asks_before_a_front_ends_tool_is_called_again(protocol, answer):
+    tools = {"zoom": {}} if protocol == "ai-sdk" else [{"name": "zoom", "description": ""}]
+    harmless = ["zoom"] * (answer == "idempotent")
+    with serving(served := shop(trust_client=True, idempotent_client_tools=harmless)) as site:
+
+        def is_called(again):
+            request = body(protocol, "1: zoom 2", again=again, tools=tools)
+            return "toolCallId" in site["ada"].post(f"/shop/{protocol}", request).text
+
+        assert (is_called(again=False), is_called(again=True)) == (True, bool(harmless))
+        assert ("withdrawn here" in str(served.subject.model.requests[-1])) != bool(harmless)
+        for asked in site["mia"].http.get("/questions").json()["questions"]:
+            assert "already called zoom" in asked["prompt"]
+            site["mia"].post(f"/runs/{asked['run']}/answers", {asked["id"]: answer})
+        assert site["ada"].stop(site.store.runs()[0].id)["status"] == (
+            "waiting" if answer else "done"
+        )
 
 
 class Limit(Middleware):
