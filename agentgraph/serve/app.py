@@ -37,20 +37,32 @@ from pydantic import BaseModel, Field, ValidationError, create_model
 from pydantic_core import from_json, to_json
 from starlette.types import ASGIApp
 
-from agentgraph import Agent, AgentGraphError, Failure, GraphError, Schedule, StateError, Store
+from agentgraph import (
+    Agent,
+    AgentGraphError,
+    Client,
+    Failure,
+    GraphError,
+    Schedule,
+    StateError,
+    Store,
+)
+from agentgraph.distributed.options import WorkerOptions
 from agentgraph.distributed.subjects import Subject
 from agentgraph.engine.hooks import own_code
 from agentgraph.journal.events import Listener, Status
 from agentgraph.serve.ag_ui import add_ag_ui
 from agentgraph.serve.ai_sdk import add_ai_sdk
-from agentgraph.serve.attachments import Attachment
+from agentgraph.serve.attachments import attachments_in
 from agentgraph.serve.callers import Caller, log
 from agentgraph.serve.chat import Chat
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service, as_refusal
 from agentgraph.serve.streams import REJOIN_ROUTE, EventStream, Feed, json_response
 from agentgraph.serve.threads import Offset, add_threads
+from agentgraph.serve.worker import AppWorker
 from agentgraph.state.codec import check_depth
+from agentgraph.state.schema import load_validator
 from agentgraph.stores.base import impatient
 from agentgraph.stores.loading import step_before
 from agentgraph.support.functions import is_async
@@ -158,23 +170,32 @@ def make_app(
     for option, limit in [("max_runs", max_runs), ("max_body", max_body), ("max_files", max_files)]:
         if type(limit) is not int or limit < 1:
             raise GraphError(f"{option} must be a positive integer, not {limit!r}.")
-    service = Service(
-        served, store, temporal, max_runs, show_errors, concurrency, schedules, on_event
-    )
+    client, options = Client(store, temporal), None
+    if temporal is None:
+        slots = max_runs if concurrency is None else concurrency
+        own = [one.subject for one in served.values()]
+        options = WorkerOptions.checked(own, slots, schedules, on_event)
+    elif concurrency is not None or schedules or on_event:
+        raise GraphError(
+            "With temporal=, the app has no worker of its own. "
+            "Give concurrency, schedules and on_event to the Workers."
+        )
+    worker = AppWorker(store, options)
+    service = Service(served, store, client, worker, max_runs, show_errors)
+    load_validator()  # or the first answer would wait for it
 
     @asynccontextmanager
     async def lifespan(_: Any) -> AsyncIterator[None]:
-        service.start_worker()
+        worker.start()
         try:
-            with _stopping_on_signals(service):
+            with _stopping_on_signals(worker):
                 yield
         finally:
-            await in_thread(service.stop_worker)
-            service.is_stopping = False
+            await in_thread(worker.stop)
 
     app = FastAPI(title=", ".join(served), lifespan=lifespan, redoc_url=None)
     app.add_middleware(_as_own_code)
-    weakref.finalize(app, service.stop_worker, wait=False)
+    weakref.finalize(app, worker.begin_to_stop)
 
     @app.get(
         "/health", response_class=Response, responses={503: {"description": "It cannot take runs."}}
@@ -182,14 +203,14 @@ def make_app(
     async def health() -> Response:
         """200 if the store answers and the worker lives. It needs no sign-in."""
         with impatient():
-            status = 200 if await service.is_healthy() else 503
+            status = 200 if await worker.is_healthy() else 503
         return Response(status_code=status, headers={"Cache-Control": "no-store"})
 
     def router(max_bytes: int) -> APIRouter:
         sign_in = HTTPBearer(
             auto_error=False, description="For `authenticate`, if it takes tokens."
         )
-        route = _authenticated_route(authenticate, service, max_bytes)
+        route = _authenticated_route(authenticate, worker, max_bytes)
         return APIRouter(route_class=route, responses=_REFUSALS, dependencies=[Depends(sign_in)])
 
     plain, with_files = router(max_body), router(max_body + 4 * max_files)
@@ -219,14 +240,14 @@ def _as_own_code(app: ASGIApp) -> ASGIApp:
 
 
 @contextmanager
-def _stopping_on_signals(service: Service) -> Iterator[None]:
-    """Stop `service` on SIGINT or SIGTERM. ASGI would tell of them only once all streams have ended."""
+def _stopping_on_signals(worker: AppWorker) -> Iterator[None]:
+    """Stop `worker` on SIGINT or SIGTERM. ASGI would tell of them only once all streams have ended."""
     loop, numbers = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {n: then for n in numbers if is_main and callable(then := signal.getsignal(n))}
 
     def stop(number: int, frame: Any) -> None:
-        loop.call_soon_threadsafe(setattr, service, "is_stopping", True)
+        loop.call_soon_threadsafe(worker.begin_to_stop)
         handlers[signal.Signals(number)](number, frame)
 
     for number in handlers:
@@ -243,13 +264,7 @@ def _add_start(router: APIRouter, service: Service, served: Served, chat: Chat |
         caller, options = request.state.caller, {n: v for n, v in body if v is not None}
         given, key = options.pop("input"), options.pop("key", None)
         if chat:
-            files = [
-                Attachment(
-                    f"{field}.{index}", **({"url": one} if isinstance(one, str) else dict(one))
-                )
-                for field in ("images", "documents")
-                for index, one in enumerate(options.pop(field))
-            ]
+            files = attachments_in(images=options.pop("images"), documents=options.pop("documents"))
             options |= chat.checked_input(given, files)
         if "replace" in options:
             options["replace"] = (await in_thread(service.own_run, caller, body.replace)).id
@@ -348,7 +363,7 @@ async def _events(
         start = 0
         if after[0] > 0 and not served.shown_tools:
             start = await in_thread(step_before, service.store.backend, id, after[0])
-        async with aclosing(service.follow(id, start)) as events:
+        async with aclosing(service.worker.follow(id, start)) as events:
             async for event in events:
                 for index, item in enumerate(feed.items_for(event)):
                     if (event.seq, index) > after:
@@ -360,7 +375,7 @@ async def _events(
             run = await in_thread(service.typed, served.name, id)
             yield _sse("stop", await in_thread(service.view_of, caller, run), str(stop))
     except AgentGraphError as error:  # the client rejoins, and learns what is wrong
-        if not service.is_stopping:
+        if not service.worker.is_stopping:
             log.error("A stream failed: %s", Failure.of(error))
 
 
@@ -397,7 +412,7 @@ def _is_cross_site_post(request: Request) -> bool:
 
 
 def _authenticated_route(
-    authenticate: Authenticate, service: Service, max_bytes: int
+    authenticate: Authenticate, worker: AppWorker, max_bytes: int
 ) -> type[APIRoute]:
     """A class of route that signs its caller in before it reads a body, and turns errors into 4xx."""
 
@@ -418,11 +433,11 @@ def _authenticated_route(
             handle = super().get_route_handler()
 
             async def guard(given: Request) -> Response:
-                service.start_worker()  # an app that is mounted in another gets no lifespan
+                worker.start()  # an app that is mounted in another gets no lifespan
                 request = _Request(given.scope, given.receive)
                 request.max_bytes = max_bytes
                 request.state.caller = await caller_of(request)
-                if service.is_stopping and request.method != "GET":
+                if worker.is_stopping and request.method != "GET":
                     raise HTTPException(
                         503, "The server is stopping. Try again.", {"Retry-After": "1"}
                     )

@@ -6,11 +6,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastapi import HTTPException
+from pydantic import BaseModel
 
 from agentgraph.models import Document, Image
 
 _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MOST_FILES = 20
+
+
+class SentImage(BaseModel, extra="forbid"):
+    """A PNG, JPEG, GIF or WebP, as a `data:` URL."""
+
+    url: str
+
+
+class SentDocument(BaseModel, extra="forbid"):
+    """A PDF or a text as a `data:` URL, or else a `text`."""
+
+    url: str = ""
+    name: str = ""
+    text: str = ""
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,15 @@ class Attachment:
     url: str = ""
     name: str = ""
     text: str = ""
+
+
+def attachments_in(**fields: Sequence[SentImage | SentDocument | str]) -> list[Attachment]:
+    """The files in these fields of a body that starts a run. A string is a URL."""
+    return [
+        Attachment(f"{field}.{index}", **({"url": one} if isinstance(one, str) else dict(one)))
+        for field, files in fields.items()
+        for index, one in enumerate(files)
+    ]
 
 
 def checked_files(files: Sequence[Attachment], max_bytes: int) -> dict[str, Any]:

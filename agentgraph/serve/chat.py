@@ -211,7 +211,7 @@ class ChatResponse:
         """What the user is to see. The last item is a `stop`, or an `error` of the server's."""
         try:
             for reply in self._replies:
-                async with aclosing(self._service.follow(reply.run_id)) as events:
+                async with aclosing(self._service.worker.follow(reply.run_id)) as events:
                     async for event in events:
                         for item in reply.items_for(event):
                             yield item
@@ -219,7 +219,7 @@ class ChatResponse:
                     if item[0] != "stop" or reply is self._replies[-1]:
                         yield item
         except AgentGraphError as error:
-            is_stopping = self._service.is_stopping
+            is_stopping = self._service.worker.is_stopping
             yield "error", {"text": _STOPPING if is_stopping else as_refusal(error).detail}
 
     def _ending(self, reply: Reply) -> list[Item]:
@@ -238,7 +238,7 @@ class ChatResponse:
         chat.readers -= Counter(ids)
         unread = [id for id in ids if id in chat.abandoned and id not in chat.readers]
         chat.abandoned.difference_update(unread)
-        if is_abandoned and not self._service.is_stopping:
+        if is_abandoned and not self._service.worker.is_stopping:
             for id in unread:
                 await in_thread(self._stop, id)
 

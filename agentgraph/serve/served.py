@@ -12,6 +12,7 @@ from agentgraph import Agent, Graph, GraphError, Run
 from agentgraph.agent.state import IfBusy
 from agentgraph.distributed.subjects import Subject, name_of
 from agentgraph.graph.nodes import node_options
+from agentgraph.serve.attachments import SentDocument, SentImage
 from agentgraph.state.inputs import Inputs
 from agentgraph.support.functions import Function
 from agentgraph.support.functions import name_of as function_name
@@ -25,22 +26,6 @@ _LISTS = {
     "show_tools": "tools",
     "idempotent_client_tools": "names",
 }
-
-
-class SentImage(BaseModel):
-    """A PNG, JPEG, GIF or WebP, as a `data:` URL."""
-
-    model_config = _STRICT
-    url: str
-
-
-class SentDocument(BaseModel):
-    """A PDF or a text as a `data:` URL, or else a `text`."""
-
-    model_config = _STRICT
-    url: str = ""
-    name: str = ""
-    text: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,9 @@
-"""What callers can do with runs, whichever route they come by, and the worker that runs them."""
+"""What callers can do with runs, whichever route they come by."""
 
 import asyncio
-import threading
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from contextvars import copy_context
 from decimal import Decimal
 from functools import partial
 from typing import Any, Literal, NoReturn
@@ -23,16 +21,11 @@ from agentgraph import (
     GraphError,
     Question,
     Run,
-    Schedule,
     StateError,
     Store,
-    StoreError,
 )
 from agentgraph.agent.threads import STEER
-from agentgraph.distributed.embedded import EmbeddedWorker
-from agentgraph.distributed.options import WorkerOptions
-from agentgraph.engine.hooks import own_code
-from agentgraph.journal.events import AnswerRejected, Listener, Status, Stored
+from agentgraph.journal.events import AnswerRejected, Status
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import known
 from agentgraph.serve.callers import (
@@ -47,8 +40,7 @@ from agentgraph.serve.callers import (
     tags_of,
 )
 from agentgraph.serve.served import Served
-from agentgraph.serve.streams import Follower
-from agentgraph.state.schema import load_validator
+from agentgraph.serve.worker import AppWorker
 from agentgraph.stores.base import CALLER, Query, RunInfo
 from agentgraph.stores.last_turns import finished_turn
 from agentgraph.support.numbers import with_digits
@@ -57,47 +49,6 @@ from agentgraph.targets.actions import Action, Answer, Recover, Send
 
 _PAGE = 100
 _PAUSE = 0.05
-_HEALTH_SECONDS = 3
-
-
-class _WorkerThread:
-    """The app's own worker. It has a thread to itself, so the end of a request never stops a run."""
-
-    def __init__(self, worker: EmbeddedWorker) -> None:
-        self.worker = worker
-        self._lock = threading.Lock()
-        self._context = copy_context()  # the app's, and not that of whichever request comes first
-        self._thread: threading.Thread | None = None
-        self._stopping = threading.Event()
-
-    def start(self) -> None:
-        """Start the thread, unless it is running."""
-        with self._lock:
-            if not (self._thread and self._thread.is_alive()):
-                self._stopping.clear()
-                self._thread = threading.Thread(
-                    target=self._context.copy().run, args=[asyncio.run, self._work()], daemon=True
-                )
-                self._thread.start()
-
-    async def _work(self) -> None:
-        async def serve() -> None:
-            try:
-                with own_code():
-                    await self.worker.serve(once=False)
-            except Exception as error:
-                log.error("The worker has died: %s", Failure.of(error))
-
-        serving = asyncio.create_task(serve())
-        await in_thread(self._stopping.wait)
-        serving.cancel()
-        await asyncio.wait([serving])
-
-    def stop(self, wait: bool) -> None:
-        """Let the steps under way finish, and leave their runs to the next worker."""
-        self._stopping.set()
-        if self._thread and wait:
-            self._thread.join()
 
 
 class Service:
@@ -110,77 +61,18 @@ class Service:
         self,
         served: Mapping[str, Served],
         store: Store,
-        temporal: str | None,
+        client: Client,
+        worker: AppWorker,
         max_runs: int,
         show_errors: bool,
-        concurrency: int | None,
-        schedules: Sequence[Schedule],
-        on_event: Listener | None,
     ) -> None:
         self.served = served
         self.store = store
-        self.client = Client(store, temporal)
-        self._follower = Follower(store)
-        load_validator()
-        self._thread: _WorkerThread | None = None
-        if temporal is None:
-            subjects = [one.subject for one in served.values()]
-            slots = max_runs if concurrency is None else concurrency
-            options = WorkerOptions.checked(
-                subjects, slots, schedules, self._follower.hear, on_event
-            )
-            self._thread = _WorkerThread(EmbeddedWorker(options, store))
-        elif concurrency is not None or schedules or on_event:
-            raise GraphError(
-                "With temporal=, the app has no worker of its own. "
-                "Give concurrency, schedules and on_event to the Workers."
-            )
+        self.worker = worker
+        self._client = client
         self._max_runs = max_runs
         self._show_errors = show_errors
         self._starting: Counter[str | None] = Counter()  # by caller, and under None for all
-
-    def start_worker(self) -> None:
-        """Start the app's own worker, unless it is running or Temporal's workers do its job."""
-        if self._thread and not self.is_stopping:
-            self._thread.start()
-
-    @property
-    def is_stopping(self) -> bool:
-        """Whether the server is shutting down. Set it, and streams end and no run is taken up."""
-        return self._follower.is_closed
-
-    @is_stopping.setter
-    def is_stopping(self, is_stopping: bool) -> None:
-        self._follower.close(is_stopping)
-        if is_stopping:
-            self.stop_worker(wait=False)
-
-    def stop_worker(self, wait: bool = True) -> None:
-        """Stop the app's own worker, and `wait` for its steps under way."""
-        if self._thread:
-            self._thread.stop(wait)
-
-    async def is_healthy(self) -> bool:
-        """Whether the store answers, and the app's own worker lives, if it has one."""
-        if self.is_stopping or (self._thread and self._thread.worker.has_ended):
-            return False
-        self.start_worker()
-        try:
-            async with asyncio.timeout(_HEALTH_SECONDS):
-                await in_thread(self.store.backend.runs, Query(limit=1))
-        except (StoreError, TimeoutError):
-            return False
-        return True
-
-    def _nudge_worker(self) -> None:
-        if self._thread:
-            self._thread.worker.nudge()
-
-    def follow(self, id: str, start: int = 0) -> AsyncGenerator[Stored, None]:
-        """A run's events from `start` until it stops."""
-        return self._follower.follow(
-            id, self._thread.worker.has if self._thread else lambda _: False, start
-        )
 
     async def start(
         self,
@@ -203,8 +95,8 @@ class Service:
             if not is_repeat:
                 await held.enter_async_context(self._reserve_place(caller, caller.max_runs))
                 await held.enter_async_context(self._reserve_place(None, self._max_runs))
-            id = await self.client.asubmit(served.subject, given, tags=tags_of(caller), **options)
-        self._nudge_worker()
+            id = await self._client.asubmit(served.subject, given, tags=tags_of(caller), **options)
+        self.worker.nudge()
         return id
 
     def keyed(self, key: str) -> str | None:
@@ -407,8 +299,8 @@ class Service:
         """Hand an action to the workers, unless the caller has `limit` other runs under way."""
         await in_thread(lambda: action.check(run, self.store.info(run.id)))
         async with self._reserve_place(caller, limit, waking=run.id):
-            await in_thread(action.by_workers, run, self.client)
-        self._nudge_worker()
+            await in_thread(action.by_workers, run, self._client)
+        self.worker.nudge()
         return run.id
 
     async def cancel(self, caller: Caller, id: str) -> str:
@@ -417,7 +309,7 @@ class Service:
         is_a_turn = isinstance(self.served[info.graph].subject, Agent)
         if not (is_a_turn or await self._allows(caller.may_cancel, info)):
             raise HTTPException(403, "You may not cancel this run.")
-        await self.client.acancel(info.id)
+        await self._client.acancel(info.id)
         return info.id
 
     async def recover(self, caller: Caller, id: str) -> str:

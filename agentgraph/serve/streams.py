@@ -220,9 +220,9 @@ class Follower:
         self._reading = threading.Semaphore(_READS_AT_ONCE)
         self.is_closed = False
 
-    def close(self, is_closed: bool = True) -> None:
-        """End each `follow` with a `StoreError`. False opens it again."""
-        self.is_closed = is_closed
+    def close(self) -> None:
+        """End each `follow` with a `StoreError`."""
+        self.is_closed = True
         for readers in list(self._readers.values()):
             for reader in readers:
                 reader.wake()
