@@ -32,7 +32,7 @@ from agentgraph.cli.options import (
 )
 from agentgraph.cli.output import UsageError, note, print_json, say, warn
 from agentgraph.cli.questions import decision, find_question, read_answer, read_event
-from agentgraph.cli.reports import Outcome, RunOptions, follow, note_folder, run_json
+from agentgraph.cli.reports import Outcome, RunOptions, follow, in_its_folder, run_json
 from agentgraph.targets.actions import (
     Action,
     Answer,
@@ -42,10 +42,11 @@ from agentgraph.targets.actions import (
     Send,
     Wait,
     goes_to_workers,
+    recovery_of,
     repeats_of,
     run_to_change,
 )
-from agentgraph.targets.target import NoCodeError, target_in_its_folder
+from agentgraph.targets.target import NoCodeError
 
 ReasonOption = Annotated[str, Option(metavar="TEXT", help="Words for the model to read.")]
 ValueArgument = Annotated[
@@ -93,7 +94,7 @@ class CodeOptions(RunOptions):
     def _next_command(self, action: Action, run: Run[Any], info: RunInfo) -> str:
         if info.standing == "running":
             return f"Wait for it, or stop it with: {command_line(self.location, 'cancel', run.id)}"
-        if info.standing not in ("crashed", "failed", "cancelled") or run.recent.is_closed:
+        if (recovery := recovery_of(run.recent, info.standing)) is None or recovery.obstacle:
             return f"Try: {command_line(self.location, 'show', run.id)}"
         if isinstance(action, Recover):
             return ""
@@ -101,8 +102,7 @@ class CodeOptions(RunOptions):
 
     def act_here(self, action: Action, run: Run[Any], info: RunInfo) -> NoReturn:
         """Carry out an action with the run's code, show how the run went, and exit."""
-        note_folder(info, self.code)
-        with target_in_its_folder(info, self.code, self.model) as found:
+        with in_its_folder(info, self.code, self.model) as found:
             target = found.with_mcp(self.mcp, self.here)
             self.advance(target, partial(action.by_code, run, target))
 

@@ -1,12 +1,12 @@
 """`agentgraph backtest`: what today's code would have done on stored runs."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import datetime
-from itertools import count, islice, takewhile
+from functools import partial
+from itertools import chain, count, islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,7 +26,6 @@ from agentgraph.cli.options import (
     read_tags,
 )
 from agentgraph.cli.output import ExitCode, UsageError, note, print_json, say
-from agentgraph.stores.base import RunInfo
 from agentgraph.targets.target import Target, load_target, load_value
 from agentgraph.view.wording import counted
 
@@ -41,6 +40,55 @@ def _text(name: str, metavar: str, help: str) -> Any:
     return Option(name, metavar=metavar, help=help)
 
 
+@dataclass(frozen=True, kw_only=True)
+class RunFilters:
+    """The options that say which stored runs to backtest."""
+
+    ids: Annotated[
+        list[str] | None, _text("--run", "RUN", "Just this run, whatever the filters. Repeatable.")
+    ] = None
+    graph: Annotated[
+        str | None, _text("--graph", "NAME", "Runs of this graph, if not TARGET's own.")
+    ] = None
+    tags: Annotated[
+        list[str] | None, _text("--tag", "NAME=VALUE", "Only runs with this tag. Repeatable.")
+    ] = None
+    thread: Annotated[str | None, _text("--thread", "ID", "Only the turns of this thread.")] = None
+    since: Annotated[str | None, _text("--since", "WHEN", f"Only runs from {_WHEN}")] = None
+    until: Annotated[str | None, _text("--until", "WHEN", f"Only runs before {_WHEN}")] = None
+    limit: Annotated[int, Option(min=1, metavar="N", help="The newest N of those runs.")] = 100
+
+    def chosen(self, store: Store, targets: list[Target]) -> list[str]:
+        """The ids of those runs, of which there must be one."""
+        if self.ids:
+            return [store.find(id).id for id in self.ids]
+        if ids := list(islice(self._matching(store, targets), self.limit)):
+            return ids
+        name = self.graph or targets[0].name
+        raise UsageError(f"No runs of {name} match. See: agentgraph runs, and --graph.")
+
+    def _matching(self, store: Store, targets: list[Target]) -> Iterator[str]:
+        """Newest first. One that is running or was cancelled does not show all that it would have done."""
+        start = _read_moment(self.since) if self.since else 0
+        end, seen = _read_moment(self.until or "0s"), set()
+        page_at = partial(
+            store.runs,
+            status=("done", "failed", "paused", "waiting"),
+            graph=self.graph or targets[-1].name,
+            tags=read_tags(self.tags),
+            thread=self.thread,
+            limit=_PAGE,
+        )
+        pages = takewhile(bool, (page_at(offset=offset) for offset in count(0, _PAGE)))
+        for info in takewhile(lambda info: info.created >= start, chain.from_iterable(pages)):
+            is_its_own = self.graph or any(belongs_to(target, info) for target in targets)
+            if (
+                is_its_own and info.created < end and info.id not in seen
+            ):  # new runs shift the pages
+                seen.add(info.id)
+                yield info.id
+
+
 def backtest(
     name: TargetArgument,
     model: ModelOption = None,
@@ -53,19 +101,6 @@ def backtest(
             "--against-model", "MODEL", "The control's model. Alone, it is TARGET's on that model."
         ),
     ] = None,
-    ids: Annotated[
-        list[str] | None, _text("--run", "RUN", "Just this run, whatever the filters. Repeatable.")
-    ] = None,
-    graph: Annotated[
-        str | None, _text("--graph", "NAME", "Runs of this graph, if not TARGET's own.")
-    ] = None,
-    tags: Annotated[
-        list[str] | None, _text("--tag", "NAME=VALUE", "Only runs with this tag. Repeatable.")
-    ] = None,
-    thread: Annotated[str | None, _text("--thread", "ID", "Only the turns of this thread.")] = None,
-    since: Annotated[str | None, _text("--since", "WHEN", f"Only runs from {_WHEN}")] = None,
-    until: Annotated[str | None, _text("--until", "WHEN", f"Only runs before {_WHEN}")] = None,
-    limit: Annotated[int, Option(min=1, metavar="N", help="The newest N of those runs.")] = 100,
     scorers: Annotated[
         list[str] | None, _text("--scorer", "FILE:NAME", "A scorer, or a judge. Repeatable.")
     ] = None,
@@ -93,6 +128,8 @@ def backtest(
     ] = None,
     location: StoreOption = DEFAULT_STORE,
     as_json: JsonOption = False,
+    *,
+    options: RunFilters,
 ) -> None:
     """See what today's code would have done on stored runs. Models are live, and no write runs."""
     from agentgraph.replay.backtest import Policy
@@ -110,12 +147,7 @@ def backtest(
     policy = Policy(live_reads, reuse_replies, _read_ignored(ignore or []))
     scoring = _load_scorers(scorers or [])
     with existing_store(location) as store:
-        matching = _matching(store, targets, graph, read_tags(tags), thread, since, until)
-        runs = [store.find(id).id for id in ids] if ids else [i.id for i in islice(matching, limit)]
-        if not runs:
-            raise UsageError(
-                f"No runs of {graph or targets[0].name} match. See: agentgraph runs, and --graph."
-            )
+        runs = options.chosen(store, targets)
         runners = [Backtester(t.subject, store, None, policy, t.origin.model) for t in targets]
         batch = BacktestBatch(runners, runs, scoring, trials, concurrency, max_cost, progress=True)
         note(f"Backtesting {targets[0].name} on {counted(len(runs), 'run')}.")
@@ -169,32 +201,7 @@ def _read_moment(text: str) -> float:
             raise UsageError(f"{text!r} is no time. Give {_WHEN}") from None
 
 
-def _matching(
-    store: Store,
-    targets: list[Target],
-    graph: str | None,
-    tags: dict[str, str] | None,
-    thread: str | None,
-    since: str | None,
-    until: str | None,
-) -> Iterator[RunInfo]:
-    """Newest first. One that is running or was cancelled does not show all that it would have done."""
-    start, end = _read_moment(since) if since else 0, _read_moment(until or "0s")
-    name, seen = graph or targets[-1].name, set()
-    statuses: Any = ("done", "failed", "paused", "waiting")
-    pages = (
-        store.runs(status=statuses, graph=name, tags=tags, thread=thread, limit=_PAGE, offset=at)
-        for at in count(0, _PAGE)
-    )
-    listed = (info for page in takewhile(bool, pages) for info in page)
-    for info in takewhile(lambda info: info.created >= start, listed):
-        is_its_own = graph or any(belongs_to(target, info) for target in targets)
-        if is_its_own and info.created < end and info.id not in seen:  # new runs shift the pages
-            seen.add(info.id)
-            yield info
-
-
-def _reasons_to_fail(report: CaseReport, control: CaseReport | None) -> Iterator[str]:
+def _reasons_to_fail(report: "CaseReport", control: "CaseReport | None") -> Iterator[str]:
     if changed := report.outcomes["changed_actions"]:
         yield f"Actions changed in {counted(changed, 'case')}."
     if report.refused:
@@ -211,29 +218,25 @@ def _reasons_to_fail(report: CaseReport, control: CaseReport | None) -> Iterator
             yield f"The scorer {name} failed on every case."
 
 
-def _as_json(report: CaseReport, control: CaseReport | None) -> dict[str, Any]:
+def _as_json(report: "CaseReport", control: "CaseReport | None") -> dict[str, Any]:
     from agentgraph.testing.report import OUTCOMES
 
-    differences = report.compare(control) if control else None
-    return {
+    shown: dict[str, Any] = {
         "outcomes": {outcome: report.outcomes[outcome] for outcome in OUTCOMES},
         "pass_rate": report.pass_rate,
         "always_pass_rate": report.always_pass_rate,
         "means": report.means,
-        "cost": None if report.cost is None else str(report.cost),
+        "cost": report.cost,
         "cut_short": report.cut_short,
         "results": [_result_json(result) for result in report.results],
-    } | (
-        {
-            "control": _as_json(control, None),
-            "compare": {n: d._asdict() | {"verdict": d.verdict} for n, d in differences.items()},
-        }
-        if control and differences
-        else {}
-    )
+    }
+    if control and (differences := report.compare(control)):
+        shown["control"] = _as_json(control, None)
+        shown["compare"] = {n: d._asdict() | {"verdict": d.verdict} for n, d in differences.items()}
+    return shown
 
 
-def _result_json(result: CaseResult) -> dict[str, Any]:
+def _result_json(result: "CaseResult") -> dict[str, Any]:
     names = ("trial", "outcome", "passed", "problem", "scores", "notes", "seconds", "tokens")
     return {
         "id": result.case.id,
@@ -241,5 +244,5 @@ def _result_json(result: CaseResult) -> dict[str, Any]:
         "change": result.change and result.change.title,
         "actions": [action.as_json() for action in result.actions],
         "recorded_actions": [action.as_json() for action in result.recorded_actions],
-        "cost": None if result.cost is None else str(result.cost),
+        "cost": result.cost,
     }

@@ -20,10 +20,10 @@ from agentgraph.cli.options import (
     stored_run,
 )
 from agentgraph.cli.output import ExitCode, flattened, print_json, say
-from agentgraph.cli.reports import note_folder
+from agentgraph.cli.reports import in_its_folder
 from agentgraph.journal.usage import Usage, dollars
 from agentgraph.stores.base import RunInfo
-from agentgraph.targets.target import Origin, Target, load_target, target_in_its_folder
+from agentgraph.targets.target import Origin, Target, load_target
 from agentgraph.view.wording import counted
 
 
@@ -57,8 +57,7 @@ def offline(
 ) -> AbstractContextManager[Target]:
     """A run's target, for a replay. That calls no model, so the model's host may have changed."""
     origin = Origin.of(info)
-    note_folder(info, code)
-    return target_in_its_folder(info, code, model or (origin.model_option if origin else None))
+    return in_its_folder(info, code, model or (origin.model_option if origin else None))
 
 
 def check(
@@ -136,7 +135,7 @@ def check_model(
     failed = sum(result["outcome"] == "failed" for result in results)
     tokens, cost = sum(model.bill.by_model.values(), Usage()).total_tokens, model.bill.cost
     if as_json:
-        spent = {"tokens": tokens, "cost": None if cost is None else str(cost)}
+        spent = {"tokens": tokens, "cost": cost}
         print_json({"model": name, "checks": results, **spent})
     else:
         spent_in_words = f" {counted(tokens, 'token')}, {dollars(cost)}." if tokens else ""

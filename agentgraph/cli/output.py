@@ -81,7 +81,8 @@ def reserve_stdout() -> None:
 def print_json(value: Any) -> None:
     """Print JSON for a script. It is ASCII, so it holds no control characters."""
     diversion.close()
-    print(json.dumps(masked(value, known_secrets(), only_known=True), indent=2), flush=True)
+    safe = masked(value, known_secrets(), only_known=True)
+    print(json.dumps(safe, indent=2, default=str), flush=True)  # so a cost keeps its digits
 
 
 class ExitCode(IntEnum):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -37,8 +37,9 @@ from agentgraph.journal.events import AnswerRejected, Event, RunStarted, StepFin
 from agentgraph.journal.steps import Question
 from agentgraph.journal.usage import dollars
 from agentgraph.support.text import file_stem
-from agentgraph.targets.target import ASKED_FOR, Origin, Target
-from agentgraph.view.conversation import is_approval
+from agentgraph.targets.actions import recovery_of
+from agentgraph.targets.target import ASKED_FOR, Origin, Target, target_in_its_folder
+from agentgraph.view.conversation import is_agent, is_approval
 from agentgraph.view.status import awaited, condition_of, question_state, race_lines
 from agentgraph.view.wording import counted
 
@@ -49,7 +50,12 @@ if TYPE_CHECKING:
 Verb = Callable[..., Run[Any]]
 """A call that starts or advances a run, with all its arguments but `on_event`."""
 
-_QUIET_SECONDS = 3
+_QUIET_SECONDS = 3  # before a command says why no worker takes its run
+_OF_A_QUESTION = (
+    *("id", "key", "node", "prompt", "about", "schema", "in_doubt"),
+    *("answer", "answered_at", "answered_by"),
+    *("waits_for", "event", "deadline", "expired", "races", "lost_race"),
+)
 _EXIT_CODES = {
     "done": ExitCode.DONE,
     "paused": ExitCode.PAUSED,
@@ -138,11 +144,9 @@ class RunOptions:
             note(headline(run, status))
             offer_next_moves(run, status, self.location, via)
             if picture:
-                note(f"Picture: {self._as_typed(picture)}")
+                is_below = picture.is_relative_to(self.here)
+                note(f"Picture: {picture.relative_to(self.here) if is_below else picture}")
         raise Exit(outcome.exit_code)
-
-    def _as_typed(self, path: Path) -> Path:
-        return path.relative_to(self.here) if path.is_relative_to(self.here) else path
 
 
 def announce_model(target: Target) -> None:
@@ -155,15 +159,17 @@ def announce_model(target: Target) -> None:
         note(f"Model: {origin.model}, wherever the graph leaves the choice open")
 
 
-def note_folder(info: RunInfo, code: str | None) -> None:
-    """Say in which folder a run goes on, if it began in another than this one."""
+def in_its_folder(
+    info: RunInfo, code: str | None, model: str | None
+) -> AbstractContextManager[Target]:
+    """`target_in_its_folder`, which says where it works if the run began in another folder."""
     origin, here = Origin.of(info), Path.cwd()
-    if origin is None or Path(origin.folder) == here:
-        return
-    if code is not None:
-        note(f"Working in {here}. The run began in {origin.folder}.")
-    elif Path(origin.folder).is_dir():
-        note(f"Working in {origin.folder}. The run began there.")
+    if origin and Path(origin.folder) != here:
+        if code is not None:
+            note(f"Working in {here}. The run began in {origin.folder}.")
+        elif Path(origin.folder).is_dir():
+            note(f"Working in {origin.folder}. The run began there.")
+    return target_in_its_folder(info, code, model)
 
 
 def _note_progress(target: Target, event: Event) -> None:
@@ -187,11 +193,8 @@ def _agents_text(run: Run[Any]) -> str | None:
 
     if isinstance(run, AgentRun):
         return run.text
-    # Where only workers have the code, its fields alone tell an agent's state from a graph's.
-    state = run.state
-    if isinstance(state, dict) and state.keys() >= {"messages", "max_iterations", "answer"}:
-        return state["answer"] or ""
-    return None
+    top = run.recent.top  # only workers have its code
+    return top.state["answer"] or "" if is_agent(top.shape) else None
 
 
 def _output(run: Run[Any]) -> Any:
@@ -239,10 +242,10 @@ def headline(run: Run[Any], status: str) -> str:
     used = run.usage.total_tokens
     tokens = f", {counted(used, 'token')}, {dollars(run.cost)}" if used else ""
     problems = condition_of(run.recent, {run.id: status}).problems
-    amiss = "".join(f". {problem}" for problem in problems[run.error is not None :])  # that is told
-    return flattened(
-        f"Run {run.id} {status}{where}: {counted(len(run.recent.top.steps), 'step')}{tokens}{amiss}"
-    )
+    if run.error:
+        problems = problems[1:]  # the first is that error, which has been reported
+    steps = counted(len(run.recent.top.steps), "step")
+    return flattened(". ".join([f"Run {run.id} {status}{where}: {steps}{tokens}", *problems]))
 
 
 def run_json(run: Run[Any], status: str) -> dict[str, Any]:
@@ -266,17 +269,14 @@ def run_json(run: Run[Any], status: str) -> dict[str, Any]:
         "passed_over": [{"event": name, "reason": reason} for name, reason in run.passed_over],
         "error": run.error and {"type": run.error.name, "message": run.error.message},
         "usage": asdict(run.usage),
-        "cost": None if run.cost is None else str(run.cost),
+        "cost": run.cost,
         "parent": run.parent and run.parent.id,
     }
 
 
 def question_json(question: Question) -> dict[str, Any]:
     """A question, with all that it takes to answer it, and any answer that it has."""
-    names: tuple[str, ...] = ("id", "key", "node", "prompt", "about", "schema", "in_doubt")
-    names += ("answer", "answered_at", "answered_by", "waits_for", "event", "deadline", "expired")
-    names += ("races", "lost_race")
-    return {name: getattr(question, name) for name in names}
+    return {name: getattr(question, name) for name in _OF_A_QUESTION}
 
 
 def offer_next_moves(run: Run[Any], status: str, location: str, via: Sequence[str] = ()) -> None:
@@ -303,8 +303,10 @@ def offer_next_moves(run: Run[Any], status: str, location: str, via: Sequence[st
     if status == "queued" and not via:
         start, take = command_line(location, "worker"), command_line(location, "recover", run.id)
         note(f"It waits for a worker: {start} TARGET\nOr take it over: {take} --target TARGET")
-    if status in ("crashed", "failed", "cancelled") and can_go_on:
-        note(f"To go on with it: {command_line(location, 'recover', run.id, *via)}")
+    if can_go_on and (recovery := recovery_of(run.recent, status)):
+        limit = ["--max-steps", str(2 * recovery.limit)] if recovery.limit else []
+        command = command_line(location, "recover", run.id, *limit, *via)
+        note(recovery.obstacle or f"To go on with it: {command}")
 
 
 def _question_lines(question: Question) -> Iterator[str]:
@@ -318,6 +320,7 @@ def _question_lines(question: Question) -> Iterator[str]:
 
 
 def _answers(question: Question) -> list[list[str]]:
+    """The commands that answer a question, each as its verb and any further words."""
     if question.in_doubt:
         return [["answer", word] for word in ("retry", '{"result": VALUE}', "fail")]
     if question.waits_for == "breakpoint":

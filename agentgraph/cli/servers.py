@@ -10,7 +10,7 @@ import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,7 +19,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 import agentgraph
-from agentgraph import Graph, open_store
+from agentgraph import Graph, Store, open_store
 from agentgraph.cli.options import (
     DEFAULT_STORE,
     MCPOption,
@@ -39,13 +39,51 @@ from agentgraph.view import Metrics
 
 _LOOPBACK = "127.0.0.1"
 _SHORTEST_TOKEN = 16
-SchedulesOption = Annotated[
-    list[str] | None,
-    Option("--schedule", metavar="MODULE:NAME", help="A Schedule, or a list of them. Repeatable."),
-]
-MetricsOption = Annotated[
-    bool, Option("--metrics", help="Give metrics to OpenTelemetry's global meter provider.")
-]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnattendedOptions:
+    """The options of `serve` and `worker`, which advance runs with nobody at the terminal."""
+
+    schedules: Annotated[
+        list[str] | None,
+        Option(
+            "--schedule", metavar="MODULE:NAME", help="A Schedule, or a list of them. Repeatable."
+        ),
+    ] = None
+    metrics: Annotated[
+        bool, Option("--metrics", help="Give metrics to OpenTelemetry's global meter provider.")
+    ] = False
+    model: ModelOption = None
+    mcp: MCPOption = None
+    location: StoreOption = DEFAULT_STORE
+
+    def load(self, context: Context, names: list[str]) -> list[Any]:
+        """Load these graphs and agents, and take away their standard input.
+
+        Each agent has the tools of the `mcp` config until the command ends.
+        """
+        from agentgraph.models.resolve import settled_auto
+
+        sys.stdin = io.StringIO()  # nobody is there, so code that would prompt must not wait
+        targets = [load_target(name, self.model) for name in names]
+        for target in targets:
+            announce_model(target)
+        # With no agent among them, a graph refuses the config.
+        for target in [target for target in targets if target.agent] or targets:
+            context.with_resource(target.with_mcp(self.mcp).connected())
+        settled_auto.set(targets[0].origin.model)
+        return [target.subject for target in targets]
+
+    def for_worker(self, store: Store) -> dict[str, Any]:
+        """The arguments that a `Worker` and `make_app` take alike."""
+        schedules: list[Any] = []
+        for name in self.schedules or ():
+            if (value := load_value(name, Path.cwd())) is None:
+                raise UsageError(f"{name} is no Schedule. Name one as file.py:name or module:name.")
+            schedules += value if isinstance(value, list | tuple) else [value]
+        on_event = Metrics(store) if self.metrics else None
+        return {"store": store, "schedules": schedules, "on_event": on_event}
 
 
 def ui(
@@ -119,16 +157,13 @@ def serve(
     concurrency: Annotated[
         int | None, Option(min=1, metavar="N", help="The most runs of each target at once.")
     ] = None,
-    schedules: SchedulesOption = None,
-    metrics: MetricsOption = False,
     temporal: TemporalOption = None,
-    model: ModelOption = None,
-    mcp: MCPOption = None,
-    location: StoreOption = DEFAULT_STORE,
+    *,
+    options: UnattendedOptions,
 ) -> None:
     """Serve graphs and agents over HTTP, until SIGTERM."""
     try:
-        from agentgraph.serve import Served, make_app
+        from agentgraph.serve import make_app
     except ImportError as error:
         raise UsageError(str(error)) from None
     import uvicorn
@@ -138,36 +173,30 @@ def serve(
             f"One token is too little for a server on {host}. Add --authenticate MODULE:NAME."
         )
     if temporal is not None:
-        refuse_with_workers(model, mcp)
-        require_shared(location)
-    subjects = _load_unattended(context, names, model, mcp)
-    for index, (name, subject) in enumerate(zip(names, subjects, strict=True)):
-        if isinstance(named := load_value(name, Path.cwd()), Served):
-            subjects[index] = replace(named, subject=subject)
-        elif name.endswith(".py") and (unused := _served_in(name)):
-            raise UsageError(f"{name} says how to serve it. Name that, as in {name}:{unused[0]}.")
-        elif authenticate is None and isinstance(subject, Graph):  # the operator may see all
-            fields, nodes = list(subject.state_type.model_fields), list(subject.plan.nodes)
-            subjects[index] = Served(subject, input=["*"], output=fields, stream=nodes)
+        refuse_with_workers(options.model, options.mcp)
+        require_shared(options.location)
+    subjects = [
+        _as_served(name, subject, shows_all=authenticate is None)
+        for name, subject in zip(names, options.load(context, names), strict=True)
+    ]
     check = _by_token() if authenticate is None else load_value(authenticate, Path.cwd())
     if not callable(check):
         raise UsageError(f"{authenticate} is no function. Name one as file.py:name or module:name.")
     with (
         _logging(logging.WARNING),
-        open_store(location) as store,
+        open_store(options.location) as store,
         listening_socket(host, port) as listener,
     ):
         app = make_app(
             *subjects,
-            store=store,
             authenticate=check,
             temporal=temporal,
             show_errors=authenticate is None,
             concurrency=concurrency,
-            schedules=_load_schedules(schedules),
-            on_event=Metrics(store) if metrics else None,
+            **options.for_worker(store),
         )
-        say(f"http://{host}:{listener.getsockname()[1]}")
+        address = f"[{host}]" if ":" in host else host
+        say(f"http://{address}:{listener.getsockname()[1]}")
         note("Its routes are described at /docs. Ctrl-C stops the server.")
         config = uvicorn.Config(
             app, log_config=None, log_level="warning", ws="none", timeout_graceful_shutdown=1
@@ -175,12 +204,20 @@ def serve(
         uvicorn.Server(config).run([listener])
 
 
-def _served_in(file: str) -> list[str]:
-    """The names of the `Served` objects in a file."""
+def _as_served(name: str, subject: Any, shows_all: bool) -> Any:
+    """How to serve a target: as its `Served` says, if it is one. The operator may see all of a graph."""
     from agentgraph.serve import Served
 
-    members = load_value(f"{file}:__dict__", Path.cwd())
-    return [name for name, value in members.items() if isinstance(value, Served)]
+    if isinstance(named := load_value(name, Path.cwd()), Served):
+        return replace(named, subject=subject)
+    members = load_value(f"{name}:__dict__", Path.cwd()) if name.endswith(".py") else {}
+    for member, value in members.items():
+        if isinstance(value, Served):
+            raise UsageError(f"{name} says how to serve it. Name that, as in {name}:{member}.")
+    if shows_all and isinstance(subject, Graph):
+        fields, nodes = list(subject.state_type.model_fields), list(subject.plan.nodes)
+        return Served(subject, input=["*"], output=fields, stream=nodes)
+    return subject
 
 
 def _by_token() -> Any:
@@ -229,36 +266,22 @@ def worker(
     grace: Annotated[
         float, Option(min=0, metavar="SECONDS", help="How long steps get to finish on SIGTERM.")
     ] = 25,
-    schedules: SchedulesOption = None,
-    metrics: MetricsOption = False,
-    model: ModelOption = None,
-    mcp: MCPOption = None,
-    location: StoreOption = DEFAULT_STORE,
+    *,
+    options: UnattendedOptions,
 ) -> None:
     """Start queued runs, wake due ones and recover crashed ones, until SIGTERM."""
     if temporal is not None:
-        require_shared(location)
-    subjects = _load_unattended(context, names, model, mcp)
-    with _logging(logging.INFO), open_store(location) as store:
+        require_shared(options.location)
+    subjects = options.load(context, names)
+    with _logging(logging.INFO), open_store(options.location) as store:
         agentgraph.Worker(
             *subjects,
-            store=store,
             temporal=temporal,
             concurrency=concurrency,
             grace=grace,
             heartbeat=heartbeat,
-            schedules=_load_schedules(schedules),
-            on_event=Metrics(store) if metrics else None,
+            **options.for_worker(store),
         ).serve(once=once)
-
-
-def _load_schedules(names: list[str] | None) -> list[Any]:
-    schedules: list[Any] = []
-    for name in names or ():
-        if (value := load_value(name, Path.cwd())) is None:
-            raise UsageError(f"{name} is no Schedule. Name one as file.py:name or module:name.")
-        schedules += value if isinstance(value, list | tuple) else [value]
-    return schedules
 
 
 class _LogLines(logging.Handler):
@@ -280,23 +303,3 @@ def _logging(level: int) -> Iterator[None]:
         log.setLevel(logging.NOTSET)
         log.removeHandler(handler)
         log.propagate, logging.lastResort = True, last_resort
-
-
-def _load_unattended(
-    context: Context, names: list[str], model: str | None, mcp: str | None
-) -> list[Any]:
-    """Load the graphs and agents of a server or a worker, and take away their standard input.
-
-    Each agent has the tools of the `mcp` config until the command ends.
-    """
-    from agentgraph.models.resolve import settled_auto
-
-    sys.stdin = io.StringIO()  # nobody is there, so code that would prompt must not wait
-    targets = [load_target(name, model) for name in names]
-    for target in targets:
-        announce_model(target)
-    # With no agent among them, a graph refuses the config.
-    for target in [target for target in targets if target.agent] or targets:
-        context.with_resource(target.with_mcp(mcp).connected())
-    settled_auto.set(targets[0].origin.model)
-    return [target.subject for target in targets]

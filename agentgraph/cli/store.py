@@ -115,7 +115,6 @@ def _info_json(info: RunInfo, standings: Standings) -> dict[str, Any]:
     origin = Origin.of(info)
     fields = asdict(info) | {"status": info.standing, "target": origin and origin.code}
     fields["warnings"] = condition_of(info, standings).warnings
-    fields["cost"] = None if info.cost is None else str(info.cost)
     del fields["owned"], fields["scheduled"]
     return fields
 

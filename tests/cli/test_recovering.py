@@ -1,9 +1,11 @@
+import re
 import signal
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from agentgraph import open_store
 from tests.cli.driving import PATIENCE, cli, cli_json, offered, process, refusal, write
 from tests.cli.samples import SHIPPER
 from tests.loopback import completion
@@ -72,6 +74,16 @@ def test_a_cancelled_run_takes_no_answer_until_it_is_recovered():
     cli("recover", "last", code=3)
     cli("approve", "last")
     assert "nothing to cancel" in refusal("cancel", "last")
+
+
+def test_only_a_recover_that_would_work_is_offered():
+    stopped = cli("run", "refund", "--max-steps", "1", code=1)
+    assert re.search(r"agentgraph recover \w+ --max-steps 2\n", stopped.stderr)
+    id = cli_json("run", "refund", code=3)["id"]
+    with open_store(".agentgraph/runs.db") as store:
+        store.cancel(id, for_good=True)
+    shown = cli("show", id).stderr
+    assert ("agentgraph recover" in shown, "Fork it instead" in shown) == (False, True)
 
 
 def test_a_fork_changes_the_state_and_inherits_no_approval():
