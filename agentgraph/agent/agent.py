@@ -572,9 +572,9 @@ class Agent(Generic[O_co, D, S_co]):
 
     def _as_owner(self, deps: AgentDeps) -> ThreadOwner:
         earlier_names = [migration.renamed_from for migration in self.plan.migrations]
-        return ThreadOwner(self.name, earlier_names, self._makeup(), deps.owner)
+        return ThreadOwner(self.name, earlier_names, self._identity(), deps.owner)
 
-    def _makeup(self) -> str:
+    def _identity(self) -> str:
         """What tells an agent with no name from another: a hash of its prompt, tools and beginning."""
         if self.is_named:
             return ""
@@ -661,7 +661,7 @@ class Agent(Generic[O_co, D, S_co]):
             _check_deps_type(type(middleware).__name__, wanted_deps(middleware), self)
         prompt, skills_prompt = self.system_prompt, self.skills.prompt if self.skills else ""
         fixed = "" if callable(prompt) else "\n\n".join(filter(None, [prompt, skills_prompt]))
-        identity = name_of(prompt) if callable(prompt) else fixed  # of an agent that has no name
+        known_by = name_of(prompt) if callable(prompt) else fixed  # if it has no name
         return AgentDeps(
             self.model,
             tools,
@@ -671,7 +671,7 @@ class Agent(Generic[O_co, D, S_co]):
             limits=self.limits,
             reserved_tokens=self.reserved_tokens() if lead.limits.context_tokens else 0,
             name=self.name,
-            owner=None if self.is_named else crc32(identity.encode(errors="replace")),
+            owner=None if self.is_named else crc32(known_by.encode(errors="replace")),
             prompt=Prompt(prompt, self.name, skills_prompt) if callable(prompt) else None,
             middleware=self._middleware_under(lead),
             chooses_model=self.chooses_model,

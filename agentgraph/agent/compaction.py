@@ -23,9 +23,9 @@ from agentgraph.agent.window import (
     cut,
     estimate,
     estimate_request,
-    held_to,
     sent_messages,
     skills_note,
+    with_send_limit,
 )
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, ModelError, RefusedError, TokenLimitError
@@ -77,11 +77,12 @@ async def compact(
 
 
 def is_overflow(error: ModelError) -> bool:
+    """Whether the provider rejected a request for its length."""
     return error.code == TOO_LONG or error.status == 413
 
 
 def smallest_request(state: AgentState, fixed: int) -> str:
-    """Words for what no request can do without."""
+    """For an error: the parts that every request must have, of which `fixed` tokens never change."""
     return (
         f"The system prompt and the tools (about {fixed} tokens), the query (about "
         f"{estimate(state.messages[state.first])}) and any latest calls"
@@ -149,7 +150,7 @@ def _squeezed(
         if size > (tokens := share if index >= latest else free // 2):
             head = cut(messages[index], longest).text.encode()[: tokens * CHARACTERS_PER_TOKEN]
             characters = max(len(head.decode(errors="ignore")), _FEWEST_CHARACTERS)
-            shorter = held_to(messages[index], characters)
+            shorter = with_send_limit(messages[index], characters)
             if estimate(cut(shorter, longest)) < size:
                 uncut[index], messages[index] = messages[index], shorter
     summary_tokens = min(summary_tokens, free // 4)

@@ -145,7 +145,7 @@ class Conversation:
         is_same_store = last.store is store if store else not last.store.durable
         return last if is_same_store and last.id in last.store else None
 
-    def takes(self, run: Run[AgentState]) -> bool:
+    def may_adopt(self, run: Run[AgentState]) -> bool:
         """Whether to adopt a run that was resumed or forked here. Another user's is never adopted."""
         if self.has(run.id) or (run.parent and self.has(run.parent.id)):
             return True
@@ -180,7 +180,7 @@ class Conversation:
             return self._window
         return replace(self._window, start=0, summary="")
 
-    def absorb(
+    def add_run(
         self,
         run: Run[AgentState],
         user: Any,

@@ -54,7 +54,7 @@ class Prompt:
         return is_named_so or (get_origin(hint) or hint) is Context
 
     async def text(self, run: Running, deps: Any) -> str:
-        """Call it. If it `takes_context`, then `run` is one."""
+        """Call the function for the prompt. If it `takes_context`, `run` must be a `Context`."""
         args, kwargs = [deps] * self.takes_deps, {}
         if self._context and self._is_context_first:
             args.insert(0, run)
@@ -97,11 +97,11 @@ class AgentDeps(ManagedDeps):
     first_state: Callable[[AgentState, Store], AgentState | None] | None = None
 
     def with_given(self, given: Any) -> AgentDeps:
-        """These deps with the caller's."""
+        """A copy that holds `given` as the user's deps."""
         return replace(self, given=given)
 
     def around(self, run: Running, steps: Callable[[Self], Awaitable[Any]]) -> Awaitable[Any]:
-        """Lead a run. Its prompts are made anew, since a bound graph gives every run the same deps."""
+        """Await a run's `steps` with no prompts cached, since a bound graph gives all runs one deps."""
         own = replace(self, prompts={}) if self.prompt or self.members else self
         return own.take_steps(run, steps)
 
@@ -205,7 +205,7 @@ class Inherited(NamedTuple):
 
     @property
     def limits(self) -> Limits:
-        """Those of the agent."""
+        """The limits of the nearest agent above, if there is one."""
         return self.agent.limits if self.agent else _NO_LIMITS
 
     def through(self, agent: AgentDeps, run: Running) -> Inherited:

@@ -14,7 +14,7 @@ from agentgraph.agent.middleware import FAILED_IN
 from agentgraph.agent.pending_call import keyed
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.tool_calls import already_made, observe, record_failure, record_result
-from agentgraph.agent.window import TOO_LONG, held_to
+from agentgraph.agent.window import TOO_LONG, with_send_limit
 from agentgraph.api.run import Run
 from agentgraph.errors import RefusedError, StateError, TokenLimitError
 from agentgraph.journal.steps import Effect, Step
@@ -117,7 +117,7 @@ def close(state: AgentState, run: Run[Any]) -> AgentState:
     # A filter may object to a query only once it sees where that leads.
     for index in range(state.first, len(messages)) if is_filtered(error) else ():
         if messages[index].role == "user":
-            messages[index] = held_to(messages[index], 0)
+            messages[index] = with_send_limit(messages[index], 0)
     doubts, weighed = {effect.name for effect in run.in_doubt}, set[str]()
     for step in [*run.steps, *filter(None, [current])]:
         for child in step.children:
@@ -162,7 +162,7 @@ def hold_back(messages: list[Message], end: int, error: Mapping[str, Any]) -> bo
             continue
         if message.role not in ("user", "tool"):
             break
-        messages[index] = held_to(message, characters)
+        messages[index] = with_send_limit(message, characters)
         has_changed |= messages[index] is not message
     return has_changed
 

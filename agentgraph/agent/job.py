@@ -214,9 +214,9 @@ class AgentJob(BaseJob[AgentRun[Any, Any]]):
             return
         user = conversation.user_of(setup.given, run.tags)
         if self._history is not None or (
-            conversation.takes(run) and conversation.is_for(user, with_secrets=False)
+            conversation.may_adopt(run) and conversation.is_for(user, with_secrets=False)
         ):
-            conversation.absorb(run, user, setup.deps, setup.overridden, self._history)
+            conversation.add_run(run, user, setup.deps, setup.overridden, self._history)
 
 
 class Continuation(AgentJob):
@@ -249,7 +249,7 @@ class Continuation(AgentJob):
 
 
 class Fork(Continuation):
-    """A fork is in no thread, begins from the workspace as it was, and has today's tools."""
+    """Begins a run at a step of a stored one: in no thread, on the workspace of then, with today's tools."""
 
     def __init__(self, setup: Setup, run: RunRef, at: int, changes: Mapping[str, Any]) -> None:
         super().__init__(setup, run, partial(verbs.fork, at=at))
@@ -412,7 +412,7 @@ class Turn(NewRun):
             self._thread,
             if_busy=setup.options.get("if_busy", "queue"),
             token=self._token,
-            agent=self._owner.makeup,
+            agent=self._owner.identity,
             deps=self._deps_marks(),
         )
         own = setup.first_state(

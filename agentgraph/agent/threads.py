@@ -57,22 +57,22 @@ class _BusyError(Exception):
 class ThreadOwner:
     """An agent, as far as that tells its threads from those of another.
 
-    One with no name of its own is known by its `makeup`, a hash of its prompt, tools and beginning.
+    One with no name of its own is known by its `identity`, a hash of its prompt, tools and beginning.
     Threads of format 2 have only the hash of its `prompt`.
     """
 
     name: str
     earlier_names: Collection[str | None]
-    makeup: str
+    identity: str
     prompt: int | None
 
     def has(self, last: Run[Any]) -> bool:
         """Whether the thread with this `last` turn, which is under the agent's name, is its own."""
-        if not self.makeup:
+        if not self.identity:
             return True
         state = last.record.top.state
         if then := state["thread"].get("agent"):
-            return bool(then == self.makeup)
+            return bool(then == self.identity)
         return state.get("owner") in (None, self.prompt)
 
     def check(self, last: Run[Any]) -> None:
@@ -108,18 +108,16 @@ def next_turn(
     what `if_busy` says, unless the message `is_repeat` of one that already has its run.
     A turn that is `replaced` is stopped, with the later ones.
     """
-    own.thread = thread = replace(
-        _thread_of(own), said=sha256(to_json(own.messages[-1])).hexdigest()[:16]
-    )
+    thread, said = _thread_of(own), sha256(to_json(own.messages[-1])).hexdigest()[:16]
     if last is None:
         if replaced is not None:
             raise _no_such_turn(replaced)
+        own.thread = replace(thread, said=said)
         return {"given": own, "turn": Turn(thread.name, 1)}
-    runs = {last.id: load_turn(store, last.id)}
-    owner.check(runs[last.id])
-    title = runs[last.id].record.top.state["thread"].get("title", "")
-    thread = replace(thread, previous=last.id, title=title)
-    own.thread, turn = thread, Turn(thread.name, (last.turn or 0) + 1, in_line=True)
+    owner.check(latest := load_turn(store, last.id))
+    title, runs = _stored_thread(latest).get("title", ""), {last.id: latest}
+    own.thread = thread = replace(thread, said=said, previous=last.id, title=title)
+    turn = Turn(thread.name, (last.turn or 0) + 1, in_line=True)
     if is_repeat():  # its key has a run, which it must not disturb
         return {"given": own, "turn": turn}
     if replaced is not None:
@@ -140,23 +138,23 @@ def next_turn(
             first=len(so_far.messages),
             workspace=so_far.workspace,
         )
-    chain = runs[last.id].record.top.state["thread"]["chain"] + 1
-    size = sum(len(message.text) + _BYTES_PER_MESSAGE for message in state.messages)
-    size += len(to_json(state.workspace)) + _BYTES_OF_SETUP
-    size += sum(_size_of_files(one) for one in state.messages if one.images or one.documents)
-    builds_on = chain * _BYTES_PER_TURN < size
+    chain = _stored_thread(latest)["chain"] + 1
+    builds_on = chain * _BYTES_PER_TURN < _bytes_to_store(state)
     state.thread = replace(_thread_of(state), chain=chain if builds_on else 0)
-    return {
-        "given": state,
-        "turn": turn,
-        "after": runs[last.id] if builds_on else None,
-        "tags": last.tags,
-    }
+    after = runs[last.id] if builds_on else None
+    return {"given": state, "turn": turn, "after": after, "tags": last.tags}
 
 
-def _size_of_files(message: Message) -> int:
-    texts = sum(len(document.url) + len(document.text) for document in message.documents)
-    return texts + sum(len(image.url) for image in message.images)
+def _bytes_to_store(state: AgentState) -> int:
+    """About what a turn takes that stores its whole conversation."""
+    size = _BYTES_OF_SETUP + len(to_json(state.workspace))
+    for message in state.messages:
+        size += _BYTES_PER_MESSAGE + len(message.text)
+        for document in message.documents:
+            size += len(document.url) + len(document.text)
+        for image in message.images:
+            size += len(image.url)
+    return size
 
 
 def state_after_line(own: AgentState, store: Store) -> AgentState | None:
@@ -169,7 +167,7 @@ def state_after_line(own: AgentState, store: Store) -> AgentState | None:
 def _in_place_of(
     replaced: RunRef, own: AgentState, store: Store, runs: dict[str, Run[Any]]
 ) -> Thread:
-    """The thread of `own`, as a turn that replaces another. Raises if it cannot."""
+    """The `Thread` of `own`, for a turn in the place of `replaced`. Raises if it cannot be one."""
     thread, id = _thread_of(own), replaced.id if isinstance(replaced, Run) else replaced
     if not (isinstance(id, str) and id in store and store.info(id).thread == thread.name):
         raise _no_such_turn(replaced)
@@ -197,7 +195,7 @@ def _in_place_of(
 
 def previous_of(turn: Run[Any]) -> str | None:
     """The id of the turn before this one in the history."""
-    return turn.record.top.state["thread"]["previous"]  # type: ignore[no-any-return]
+    return _stored_thread(turn)["previous"]  # type: ignore[no-any-return]
 
 
 def _no_such_turn(replaced: RunRef) -> GraphError:
@@ -211,10 +209,11 @@ def _after_earlier_turns(own: AgentState, store: Store, runs: dict[str, Run[Any]
     thread = _thread_of(own)
     for id in reversed(thread.replaces):  # all are told to stop before any is waited for
         with suppress(_BusyError):
-            _settled(store, "refuse" if thread.if_busy == "refuse" else "interrupt", runs, id)
+            _stopped_turn(store, "refuse" if thread.if_busy == "refuse" else "interrupt", runs, id)
 
     def read(id: str) -> Run[Any]:
-        return _settled(store, "interrupt" if id in thread.replaces else thread.if_busy, runs, id)
+        if_busy = "interrupt" if id in thread.replaces else thread.if_busy
+        return _stopped_turn(store, if_busy, runs, id)
 
     return _with_history(own, read)
 
@@ -257,7 +256,7 @@ def _steer(store: Store, own: AgentState, may_steer: Callable[[Run[Any]], bool])
     return None
 
 
-def _settled(store: Store, if_busy: IfBusy, runs: dict[str, Run[Any]], id: str) -> Run[Any]:
+def _stopped_turn(store: Store, if_busy: IfBusy, runs: dict[str, Run[Any]], id: str) -> Run[Any]:
     """Load a turn that a later one can follow: it has ended for good, or is paused or waiting.
 
     One that crashed or failed is ended here. Raises `_BusyError` for one that is at work.
@@ -288,20 +287,21 @@ def _should_end(run: Run[Any]) -> bool:
     """Whether to end a paused turn: its questions have expired, or it was made beside an open turn."""
     now = time.time()
     is_late = all(question.is_for_a_person and question.is_overdue(now) for question in run.waits)
-    return is_late or bool(run.record.top.state["thread"]["beside"])
+    return is_late or bool(_stored_thread(run)["beside"])
 
 
 def _with_history(own: AgentState, read: Read) -> AgentState:
     """`own` with the history, workspace and approvals that the turns before it have left."""
     thread = _thread_of(own)
-    past, source = (
-        _conversation_until(thread.previous, read) if thread.previous else (_opening(own), "")
-    )
+    if thread.previous:
+        past, source = _conversation_until(thread.previous, read)
+    else:
+        past, source = _before_first_turn(own), ""
     window, earlier, beside = past.window, _thread_of(past).earlier, _thread_of(past).beside
     if window.start and not beside:
         past.messages, earlier = past.messages[window.start :], (source, window.start)
         past.window = replace(window, start=0, dropped=True)
-    _take_over(past, thread, read)
+    _add_replaced_calls(past, thread, read)
     answer = past.heard.get(thread.token)
     if not _add_query(past, own) and answer is None and past.messages[-1].role == "assistant":
         answer = past.messages[-1].text
@@ -320,25 +320,25 @@ def _with_history(own: AgentState, read: Read) -> AgentState:
     )
 
 
-def _opening(own: AgentState) -> AgentState:
+def _before_first_turn(own: AgentState) -> AgentState:
     """What a thread has before its first turn, from the state of one that has not got its history."""
     return _with(own, messages=own.messages[: own.first], heard={})
 
 
-def _take_over(past: AgentState, thread: Thread, read: Read) -> None:
+def _add_replaced_calls(past: AgentState, thread: Thread, read: Read) -> None:
     """Add to `past` what the turns that this one replaces did that cannot be undone."""
     made: list[Effect] = []
     states: list[dict[str, Any]] = []
     for run in map(read, thread.replaces):
         made += (effects := run.record.top.binding_effects())
-        said = run.record.top.state["thread"].get("said", "")
+        said = _stored_thread(run).get("said", "")
         states += (scope.state for scope in run.record.scopes)
         past.replaced_calls = [
             *past.replaced_calls,
             *(ReplacedCall(run.id, effect.name, _arguments(effect), said) for effect in effects),
         ]
         if effects and (run.current or run.in_doubt):
-            past.doubts = sorted({*past.doubts, *_left_by(run)[0].doubts})
+            past.doubts = sorted({*past.doubts, *_history_of(run)[0].doubts})
     if listing := already_made(made, states):
         # Arguments and results may hold anyone's words, so they must not come as the user's.
         call = ToolCall(f"call_{thread.token}", LIST_WITHDRAWN)
@@ -378,17 +378,17 @@ def _conversation_until(id: str, read: Read) -> tuple[AgentState, str]:
     while (run := read(id)).record.is_in_line:
         unbegun.append((own := _state_of(run), is_withdrawn(run)))
         if (previous := _thread_of(own).previous) is None:
-            past, split = _opening(own), 0
+            past, split = _before_first_turn(own), 0
             break
         id = previous
     else:
-        past, split = _left_by(run)
+        past, split = _history_of(run)
     thread, beside = _thread_of(past), None
     if thread.beside:
         main, (_, split, start) = read(thread.beside[0]), thread.beside
         meanwhile, heard, window = past.messages[start:], past.heard, past.window
         calls, doubts, active = past.replaced_calls, past.doubts, past.active
-        past, run = _left_by(main)[0], main
+        past, run = _history_of(main)[0], main
         past.heard |= heard
         past.replaced_calls += [call for call in calls if call not in past.replaced_calls]
         past.doubts = sorted({*past.doubts, *(doubts if calls else ())})
@@ -405,7 +405,7 @@ def _conversation_until(id: str, read: Read) -> tuple[AgentState, str]:
             past.window = replace(past.window, start=past.window.start + len(meanwhile))
     past.thread = replace(thread, beside=beside)
     for own, is_cancelled in reversed(unbegun):
-        _take_over(past, _thread_of(own), read)
+        _add_replaced_calls(past, _thread_of(own), read)
         if is_cancelled:
             past.heard.pop(_thread_of(own).token, None)
         else:
@@ -413,8 +413,8 @@ def _conversation_until(id: str, read: Read) -> tuple[AgentState, str]:
     return past, id
 
 
-def _left_by(run: Run[Any]) -> tuple[AgentState, int]:
-    """A turn's closed state, and how many of its messages come before any call that is open."""
+def _history_of(run: Run[Any]) -> tuple[AgentState, int]:
+    """A turn's state with a result for every call, and how many messages precede any open call."""
     state = _state_of(run)
     if state.first == len(state.messages) - 1 and is_withdrawn(run):
         state.messages.pop()
@@ -441,6 +441,11 @@ def _state_of(run: Run[Any]) -> AgentState:
 
 def _with(own: AgentState, **changes: Any) -> AgentState:
     return own.model_copy(update=changes)
+
+
+def _stored_thread(turn: Run[Any]) -> Any:
+    """The JSON of a turn's `Thread`, which costs no decoding of its state."""
+    return turn.record.top.state["thread"]
 
 
 def _thread_of(state: AgentState) -> Thread:

@@ -86,7 +86,7 @@ def cut(message: Message, longest: int) -> Message:
     return replace(message, text=text, images=(), documents=(), sent_characters=None)
 
 
-def held_to(message: Message, characters: int) -> Message:
+def with_send_limit(message: Message, characters: int) -> Message:
     """`message`, of which no more than `characters` and no files are to be sent from now on."""
     before = message.sent_characters
     if before is None and len(message.text) <= characters:

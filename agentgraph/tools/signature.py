@@ -89,8 +89,7 @@ class Signature:
         self._named = {
             p.name: p for p in every if p.kind is not p.VAR_KEYWORD and p.name not in self._bound
         }
-        self._rest = next((p for p in every if p.kind is p.VAR_KEYWORD), None)
-        self._takes_any = self._rest is not None
+        self._rest = next((p for p in every if p.kind is p.VAR_KEYWORD), None)  # its **kwargs
         self._hints = {name: self._hint(parameter) for name, parameter in self._named.items()}
         self._supplied = {
             n: kind for n, hint in self._hints.items() if (kind := _supplied_kind(hint))
@@ -144,7 +143,7 @@ class Signature:
         return parameters
 
     def _annotated(self, own: Mapping[str, Parameter], entries: Mapping[str, Entry]) -> Parameters:
-        if self._takes_any and list(own) == [self._star] and self._hints[str(self._star)] is Any:
+        if self._rest and list(own) == [self._star] and self._hints[str(self._star)] is Any:
             raise GraphError(
                 f"{self._owner} takes only *{self._star} and keywords, which tell a model nothing. "
                 "If a decorator made it so, give that functools.wraps. Else pass parameters=."
@@ -186,7 +185,7 @@ class Signature:
     def _match(self, parameters: Parameters, own: Mapping[str, Parameter]) -> None:
         names = parameters.passes
         for name in sorted(names - own.keys()):
-            if not self._takes_any or name in self._supplied or name in self._bound:
+            if not self._rest or name in self._supplied or name in self._bound:
                 raise GraphError(
                     f"{self._owner} describes {name!r}, which its function does not take."
                 )
@@ -204,7 +203,7 @@ class Signature:
         kwargs = {
             name: value
             for name, value in values.items()
-            if name in self._named or (self._takes_any and name not in self._bound)
+            if name in self._named or (self._rest and name not in self._bound)
         }
         kwargs = self.withheld | kwargs
         kwargs |= {name: supplies[kind] for name, kind in self._supplied.items()}

@@ -105,13 +105,12 @@ class Tool(Generic[P, R]):
         self.as_node = options.get("as_node", False)
         self.final = options.get("final", False)
         self.parallel = options.get("parallel", False)
-        self._check_options(parameters, example)
+        self._refuse(self._option_problem(parameters, example))
         self._signature = Signature(fn, self.name)
         self.uses_workspace = self._signature.uses_workspace
         self.uses_key = self._signature.uses_key
         self.delegates = self._signature.delegates or self.as_node
-        if problem := self._child_problem():
-            raise GraphError(f"The tool {self.name!r} {problem}")
+        self._refuse(self._child_problem())
         self.graph = node_graph(self.name, self.retry, self.timeout) if self.as_node else None
         # Parameters that are given outright take nothing from the docstring, so it keeps its entries.
         names = self._signature.hidden | (self._signature.shown if parameters is None else set())
@@ -126,34 +125,34 @@ class Tool(Generic[P, R]):
         self.description = summary if description is None else description
         self.spec = ToolSpec(self.name, self.description, self.parameters.schema)
 
-    def _check_options(self, parameters: Any, example: Any) -> None:
-        problem, approval, timeout = (
-            policy_problem(self.retry),
-            self.requires_approval,
-            self.timeout,
-        )
-        if not (isinstance(self.name, str) and LEGAL_NAME.fullmatch(self.name)):
-            problem = (
-                "needs a name of 1 to 64 letters, digits, _ or -. Give one with tool(fn, name=...)."
-            )
-        elif not callable(approval) and approval not in get_args(Approval):
-            problem = f'has requires_approval={approval!r}. Use "never", "once" or "always", or a function.'
-        elif self.on_timeout not in get_args(OnTimeout):
-            problem = f'has on_timeout={self.on_timeout!r}. Use "ask" or "tell".'
-        elif self.on_timeout == "tell" and timeout is None:
-            problem = 'has on_timeout="tell" but no timeout. Give it one.'
-        elif self.approval_timeout is not None and (
-            approval == "never" or not isinstance(self.approval_timeout, int | float | timedelta)
-        ):
-            problem = "has an approval_timeout. That is seconds or a timedelta, and needs requires_approval."
-        elif timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            problem = f"has the timeout {timeout!r}. Give a positive number of seconds."
-        elif parameters is not None and example is not None:
-            problem = "has both parameters and an example. Give one."
-        elif example is not None and not isinstance(example, Mapping):
-            problem = 'needs a dict of arguments as its example, such as {"a": 0}.'
+    def _refuse(self, problem: str | None) -> None:
         if problem:
             raise GraphError(f"The tool {self.name!r} {problem}")
+
+    def _option_problem(self, parameters: Any, example: Any) -> str | None:
+        """What is wrong with its options, whatever its function is."""
+        approval, timeout = self.requires_approval, self.timeout
+        if not (isinstance(self.name, str) and LEGAL_NAME.fullmatch(self.name)):
+            return (
+                "needs a name of 1 to 64 letters, digits, _ or -. Give one with tool(fn, name=...)."
+            )
+        if not callable(approval) and approval not in get_args(Approval):
+            return f'has requires_approval={approval!r}. Use "never", "once" or "always", or a function.'
+        if self.on_timeout not in get_args(OnTimeout):
+            return f'has on_timeout={self.on_timeout!r}. Use "ask" or "tell".'
+        if self.on_timeout == "tell" and timeout is None:
+            return 'has on_timeout="tell" but no timeout. Give it one.'
+        if self.approval_timeout is not None and (
+            approval == "never" or not isinstance(self.approval_timeout, int | float | timedelta)
+        ):
+            return "has an approval_timeout. That is seconds or a timedelta, and needs requires_approval."
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            return f"has the timeout {timeout!r}. Give a positive number of seconds."
+        if parameters is not None and example is not None:
+            return "has both parameters and an example. Give one."
+        if example is not None and not isinstance(example, Mapping):
+            return 'needs a dict of arguments as its example, such as {"a": 0}.'
+        return policy_problem(self.retry)
 
     def _child_problem(self) -> str | None:
         """What is wrong with its options, given whether it runs as a child."""

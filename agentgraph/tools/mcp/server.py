@@ -210,7 +210,7 @@ class MCPServers(_Connectable):
             if only is None or name in only:
                 try:
                     stored, own = file.options(name), (options or {}).get(name, {})
-                    given = stored | shared | {"prefix": f"{prefix}__", **own}
+                    given: dict[str, Any] = stored | shared | {"prefix": f"{prefix}__", **own}
                     if is_list(own.get("without")):  # which adds to what the file hides
                         given["without"] = [*stored["without"], *own["without"]]
                     self.servers[name] = MCPServer(**given)
