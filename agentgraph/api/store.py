@@ -48,8 +48,9 @@ from agentgraph.stores.loading import (
     look_up_keys,
 )
 from agentgraph.stores.memory import MemoryBackend
+from agentgraph.stores.rows import labels_of, position_of
 from agentgraph.stores.search import search_words
-from agentgraph.stores.writing import Writer, labels_of, position_of
+from agentgraph.stores.writing import Writer
 from agentgraph.support.extras import how_to_install
 from agentgraph.support.text import checked_name
 from agentgraph.support.threads import in_thread

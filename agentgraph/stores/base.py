@@ -35,7 +35,7 @@ def impatient() -> Iterator[None]:
 class Position(NamedTuple):
     """A run's status and counts after an append. A store keeps them in the run's row, for lists.
 
-    `writing.position_of` works them out, and `RunInfo` shows them.
+    `rows.position_of` works them out, and `RunInfo` shows them.
     """
 
     status: Status

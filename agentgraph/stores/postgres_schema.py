@@ -8,8 +8,8 @@ from typing import Any
 import psycopg
 
 from agentgraph.errors import StoreError
+from agentgraph.stores.rows import cost_in, labels_in, standings_in
 from agentgraph.stores.search import searchable
-from agentgraph.stores.writing import cost_in, labels_in, standings_in
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 SCHEMA_VERSION = 3

@@ -1,8 +1,6 @@
-"""The tables of a SQLite store, opening and upgrading its file, and its errors in plain words."""
+"""The tables of a SQLite store, and making or upgrading them."""
 
-import os
 import sqlite3
-from contextlib import closing, suppress
 from decimal import Decimal
 from itertools import groupby
 from operator import itemgetter
@@ -11,13 +9,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from agentgraph.errors import StoreError
-from agentgraph.stores.search import is_joined, searchable
-from agentgraph.stores.writing import cost_in, labels_in, standings_in
+from agentgraph.stores.rows import cost_in, labels_in, standings_in
+from agentgraph.stores.search import searchable
 
 APPLICATION_ID = int.from_bytes(b"agph")
 SCHEMA_VERSION = 3
-BUSY_SECONDS = 10.0
-LOG_BYTES = 4 * 2**20
 
 # A new store is made in format 1 and upgraded like any other, so the two cannot differ.
 _FORMAT_1 = f"""
@@ -173,83 +169,30 @@ PRAGMA user_version = 3;
 
 ADD_WORDS = "INSERT INTO words (run, words, outcome, subject, forked_from) VALUES (?, ?, ?, ?, ?)"
 
-# On macOS only a full fsync reaches the disk. Checkpoints are left to `checkpoint`.
-_SETTINGS = f"""
-PRAGMA foreign_keys = ON;
-PRAGMA secure_delete = ON;
-PRAGMA fullfsync = ON;
-PRAGMA wal_autocheckpoint = 0;
-PRAGMA journal_size_limit = {LOG_BYTES};
-"""
 _MAY_BE_AMISS = """
 SELECT id FROM runs WHERE status <> 'done' OR problem NOT NULL
     OR number IN (SELECT run FROM events WHERE instr(line, '"effect_failed"'))
 """
 _LINES = "SELECT CAST(line AS BLOB) FROM events JOIN runs ON run = number WHERE id = ? ORDER BY seq"
 
-_ADVICE = {
-    sqlite3.SQLITE_FULL: "cannot grow: the disk is full. Free some space, then recover the run",
-    sqlite3.SQLITE_IOERR: "cannot be written; the disk may be full. Fix that, then recover the run",
-    sqlite3.SQLITE_BUSY: "is locked by another program. Close that program and try again",
-    sqlite3.SQLITE_NOTADB: "is not an agentgraph store. Choose another file",
-    sqlite3.SQLITE_CORRUPT: "is damaged. Restore it from a copy",
-    sqlite3.SQLITE_READONLY: "is read-only. Check its permissions and its folder's",
-    sqlite3.SQLITE_CANTOPEN: "cannot be opened. Check that it is a file that you may write",
-}
 
-
-def explain(error: sqlite3.Error | OSError, path: Path) -> StoreError:
-    """Turn an error of SQLite's into one that names the cause and the fix."""
-    advice = _ADVICE.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, "cannot be used")
-    return StoreError(f"The store {path} {advice} ({error}).")
-
-
-def _check_library() -> None:
-    """Raise if Python's SQLite cannot make the index of trigrams, before any file is touched."""
-    with closing(sqlite3.connect(":memory:")) as db:
-        options = db.execute("PRAGMA compile_options").fetchall()
-    is_old = sqlite3.sqlite_version_info < (3, 34)
-    if is_old or ("ENABLE_FTS5",) not in options:
-        raise StoreError(
-            f"This Python's SQLite, {sqlite3.sqlite_version}, "
-            f"{'is too old' if is_old else 'lacks FTS5'}. A store needs 3.34 or later with FTS5. "
-            "Use a Python that has one, as from python.org, uv or conda, or use PostgreSQL."
-        )
-
-
-def connect(path: Path, locks: Path) -> sqlite3.Connection:
-    """Open the store, making it if need be. Someone else's file is left as it was."""
-    _check_library()
-    if not path.exists():
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if path.parent.name == ".agentgraph":
-            (path.parent / ".gitignore").write_text("*\n")
-        # Never reopen it by hand: closing any descriptor drops this process's SQLite locks.
-        with suppress(FileExistsError):
-            path.touch(mode=0o600, exist_ok=False)
-    db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-    try:
-        version = _version(db, path)
-        locks.mkdir(mode=0o700, exist_ok=True)
-        # A copy that was restored from a backup has lost its WAL mode.
-        if version < SCHEMA_VERSION or db.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
-            # Two processes that switch to WAL at once fail without waiting for each other.
-            with FileLock(locks / "setup.lock", mode=0o600):
-                if not (version := _version(db, path)):
-                    path.chmod(0o600)
-                db.executescript("PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0;")
-                if version < 1:
-                    db.executescript(_FORMAT_1)
-                if version < 2:
-                    _upgrade_to_2(db)
-                if version < 3:
-                    _upgrade_to_3(db)
-        db.executescript(_SETTINGS)
-        db.create_function("is_joined", 2, is_joined, deterministic=True)
-    except BaseException:
-        db.close()
-        raise
-    return db
+def prepare(db: sqlite3.Connection, path: Path, locks: Path) -> None:
+    """Make or upgrade the tables, if need be."""
+    version = _version(db, path)
+    locks.mkdir(mode=0o700, exist_ok=True)
+    # A copy that was restored from a backup has lost its WAL mode.
+    if version < SCHEMA_VERSION or db.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
+        # Two processes that switch to WAL at once fail without waiting for each other.
+        with FileLock(locks / "setup.lock", mode=0o600):
+            if not (version := _version(db, path)):
+                path.chmod(0o600)
+            db.executescript("PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0;")
+            if version < 1:
+                db.executescript(_FORMAT_1)
+            if version < 2:
+                _upgrade_to_2(db)
+            if version < 3:
+                _upgrade_to_3(db)
 
 
 def _upgrade_to_2(db: sqlite3.Connection) -> None:
@@ -288,20 +231,6 @@ def _upgrade_to_3(db: sqlite3.Connection) -> None:
 def as_text(cost: Decimal | None) -> str | None:
     """A cost as it is stored, since SQLite's numbers would lose digits."""
     return None if cost is None else str(cost)
-
-
-def checkpoint(db: sqlite3.Connection, path: Path) -> None:
-    """Move the write-ahead log into the file, once it has outgrown `LOG_BYTES`.
-
-    Before SQLite 3.51.3, a checkpoint that begins just as another connection restarts the log can
-    lose commits. So `db` holds the write lock, which a restart needs, while a second one does it.
-    """
-    # The commit before this one stands, so a failure here is left for the next write to meet.
-    with suppress(sqlite3.Error, OSError):
-        if os.stat(f"{path}-wal").st_size > LOG_BYTES:  # noqa: PTH116  (making a Path costs more)
-            with db, closing(sqlite3.connect(path, isolation_level=None)) as other:
-                db.execute("BEGIN IMMEDIATE")
-                other.executescript("PRAGMA fullfsync = ON; PRAGMA wal_checkpoint(PASSIVE);")
 
 
 def _version(db: sqlite3.Connection, path: Path) -> int:

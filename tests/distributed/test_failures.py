@@ -65,7 +65,7 @@ def test_an_outage_longer_than_the_stores_patience_fails_no_run(
         id = client.submit(apps.gated, Job())
         eventually(lambda: lines("calls"))
         with monkeypatch.context() as impatient:
-            impatient.setattr("agentgraph.stores.postgres.PATIENCE_SECONDS", 0)
+            impatient.setattr("agentgraph.stores.postgres_connection.PATIENCE_SECONDS", 0)
             postgres.stop()
             try:
                 Path("open").touch()

@@ -40,7 +40,7 @@ def test_health_needs_no_sign_in_and_knows_of_the_store_and_the_worker(monkeypat
 def test_with_the_database_down_requests_are_refused_and_hold_no_thread(
     database, postgres, monkeypatch
 ):
-    monkeypatch.setattr("agentgraph.stores.postgres.PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr("agentgraph.stores.postgres_connection.PATIENCE_SECONDS", 3600)
     with serving(plain, priced([]), location=database) as site, ThreadPoolExecutor(10) as pool:
         id = (ada := site["ada"]).start("plain", {})
         ada.stop(id)

@@ -150,7 +150,7 @@ def test_no_copy_is_left_of_a_row_that_moved_between_pages():
 
 
 def test_a_reader_that_holds_the_wipe_up_is_named_and_it_is_done_later(monkeypatch):
-    monkeypatch.setattr("agentgraph.stores.sqlite_schema.BUSY_SECONDS", 0.05)
+    monkeypatch.setattr("agentgraph.stores.sqlite_connection.BUSY_SECONDS", 0.05)
     with open_store("runs.db") as store, closing(sqlite3.connect("runs.db")) as backup:
         plain.run(Box(value="QZXJ77WVK"), store=store, tags=ADA)
         backup.executescript("BEGIN; SELECT * FROM runs;")
@@ -161,7 +161,7 @@ def test_a_reader_that_holds_the_wipe_up_is_named_and_it_is_done_later(monkeypat
 
 
 def test_a_wipe_that_was_put_off_outlives_its_store(monkeypatch):
-    monkeypatch.setattr("agentgraph.stores.sqlite._QUICK_MEGABYTES", 0)
+    monkeypatch.setattr("agentgraph.stores.sqlite_connection._QUICK_MEGABYTES", 0)
     with open_store("runs.db") as bystander:
         with open_store("runs.db") as store:
             chatter(store).run("QZXJ77WVK", thread="t")
@@ -171,7 +171,7 @@ def test_a_wipe_that_was_put_off_outlives_its_store(monkeypatch):
 
 
 def test_a_writer_waits_for_a_rewrite_of_any_length(monkeypatch):
-    monkeypatch.setattr("agentgraph.stores.sqlite_schema.BUSY_SECONDS", 0.01)
+    monkeypatch.setattr("agentgraph.stores.sqlite_connection.BUSY_SECONDS", 0.01)
     with open_store("runs.db") as store, ThreadPoolExecutor(1) as pool:
         with FileLock("runs.db-locks/rewrite.lock"), closing(sqlite3.connect("runs.db")) as other:
             other.execute("BEGIN IMMEDIATE")

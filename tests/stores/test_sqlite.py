@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from agentgraph import ConflictError, StoreError, open_store
-from agentgraph.stores import sqlite_schema
+from agentgraph.stores import sqlite_connection
 from agentgraph.stores.base import Position
 from tests.kit import Box, Outside, only
 
@@ -173,7 +173,7 @@ def test_a_file_that_was_cut_short_is_named_as_damaged():
 
 
 def test_a_locked_file_stops_the_run_before_its_effect(monkeypatch):
-    monkeypatch.setattr(sqlite_schema, "BUSY_SECONDS", 0.01)
+    monkeypatch.setattr(sqlite_connection, "BUSY_SECONDS", 0.01)
     outside = Outside()
 
     async def work(state, ctx):
