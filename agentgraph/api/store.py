@@ -10,8 +10,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from agentgraph.api.run import Run
 from agentgraph.engine.answers import event_for
@@ -57,6 +56,7 @@ from agentgraph.support.threads import in_thread
 from agentgraph.support.times import Delay, moment
 
 _MOST_TAGS = 32
+_STATUSES = get_args(Status)
 WITHDRAWN = "withdrawn"
 """The name of the event which tells that a turn was cancelled before it began."""
 
@@ -108,7 +108,10 @@ class Store:
         offset: int = 0,
     ) -> list[RunInfo]:
         """The runs that match, newest first. `search` has words of a run's input, output, error or names."""
-        statuses = (status,) if isinstance(status, str) else status
+        statuses = (status,) if isinstance(status, str) else tuple(status)
+        if unknown := [one for one in statuses if one not in _STATUSES]:
+            raise GraphError(f"A status is one of {', '.join(_STATUSES)}, not {unknown[0]!r}.")
+        _check_page(limit, offset)
         if parent is not None and parent in self:
             parent = self.info(parent).id
         return self.backend.runs(
@@ -170,11 +173,12 @@ class Store:
         self, id: str, after: int | None = None, *, workers: bool = False
     ) -> AsyncIterator[Stored]:
         """The async twin of `follow`."""
-        lots = self._batches(id, after, workers)
-        while lot := await in_thread(lambda: next(lots, None)):
-            for event in lot[0]:
+        batches = self._batches(id, after, workers)
+        while batch := await in_thread(lambda: next(batches, None)):
+            events, pause = batch
+            for event in events:
                 yield event
-            await asyncio.sleep(lot[1])
+            await asyncio.sleep(pause)
 
     def _batches(
         self, id: str, after: int | None, workers: bool
@@ -312,6 +316,7 @@ class Store:
         The cost grows with the runs that have the first of `tags`, so put the rarest first.
         """
         tags = checked_tags(tags or {})
+        _check_page(limit, offset)
         last = self.backend.runs(
             Query(graph=graph, tags=tags, limit=limit, offset=offset, is_last_turn=True)
         )
@@ -336,7 +341,7 @@ class Store:
         So do the later turns of its thread. They all go at once, or none does.
         """
         if cascade:
-            return [run.id for run in deleting.with_family(self.backend, lambda: [self.info(id)])]
+            return [run.id for run in deleting.cascade(self.backend, lambda: [self.info(id)])]
         self.backend.delete(id := self.info(id).id)
         forget_turns(self.backend)
         return [id]
@@ -397,12 +402,7 @@ class Store:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def __repr__(self) -> str:
@@ -493,6 +493,11 @@ def _read_journal(path: Path) -> Record:
     if record.start.parent and record.start.parent.events:
         raise StoreError(f"{path} builds on another run. Export it with `agentgraph export`.")
     return record
+
+
+def _check_page(limit: int | None, offset: int) -> None:
+    if not all(isinstance(count, int) and count >= 0 for count in (limit or 0, offset)):
+        raise GraphError(f"limit and offset count runs from 0, so not {limit!r} and {offset!r}.")
 
 
 def checked_tags(tags: Mapping[str, str]) -> dict[str, str]:

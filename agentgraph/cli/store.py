@@ -380,7 +380,7 @@ def delete(
                 f"Run {children[0].id} builds on run {info.id}. Delete it first, or add --cascade."
             )
         if cascade:
-            deleted = deleting.with_family(store.backend, lambda: [info])
+            deleted = deleting.cascade(store.backend, lambda: [info])
         else:
             store.delete(info.id)
             deleted = [info]

@@ -47,7 +47,7 @@ class WorkerOptions:
         if not named or type(concurrency) is not int or concurrency < 1:
             raise GraphError("A worker needs a graph or an agent, and a concurrency of 1 or more.")
         if min(grace, slice_seconds) < 0:
-            raise GraphError("A worker's grace and turn_seconds can be no negative time.")
+            raise GraphError("A worker's grace and turn_seconds are seconds, from 0 up.")
         return cls(
             named, concurrency, schedules, checked_listeners(*listeners), grace, slice_seconds
         )

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
@@ -154,6 +154,8 @@ class RunInfo:
 
 
 COLUMNS = tuple(column.name for column in fields(RunInfo))
+COPIED = tuple(c for c in Position._fields if c in COLUMNS and c not in ("wakes_at", "scheduled"))
+"""The columns that a store takes from a `Position` just as they are."""
 
 
 def lane_of(run: RunInfo) -> str:
@@ -215,10 +217,7 @@ class Query:
 
     @property
     def filters(self) -> list[Filter]:
-        """The conditions that are plain comparisons.
-
-        Each backend adds the others, which need its own indexes.
-        """
+        """Those of its conditions that are plain comparisons."""
         possible: tuple[tuple[str, Any, Any], ...] = (
             ("status", "in", list(self.statuses) or None),
             ("graph", "=", self.graph),
@@ -243,22 +242,6 @@ class Query:
         return self.id is not None or any(
             (self.prefix, self.ids, self.key, self.thread, self.parent, self.parents, self.threads)
         )
-
-    @property
-    def order(self) -> str:
-        """The ORDER BY clause of its SQL. Each is one that an index gives."""
-        if self.due_by is not None:
-            return "wakes_at"
-        if self.is_free:
-            return "number"
-        return "number DESC" if self.thread is None else "turn DESC"
-
-
-IS_RISKY = "coalesce(in_doubt, in_flight, failed_calls) IS NOT NULL"
-IS_LEAF = """
-NOT EXISTS (SELECT 1 FROM {runs} AS r WHERE r.thread = runs.thread AND r.turn > runs.turn)
-AND NOT EXISTS (SELECT 1 FROM {runs} AS r WHERE r.parent = runs.id)
-"""
 
 
 class Backend(Protocol):
@@ -321,6 +304,7 @@ class Backend(Protocol):
 
     def read_chain(self, run_id: str) -> dict[str, list[bytes]]:
         """By id, the lines of a turn and of those that it builds on, where one read beats many."""
+        return {}
 
     def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
         """A run's snapshot and its lines from that `seq` on, or else None and all of its lines."""
@@ -375,6 +359,7 @@ class Backend(Protocol):
 
         Unless it is to `wait`, a wipe that would be slow is done later. A server's files are left.
         """
+        return nullcontext()
 
     def close(self) -> None:
         """Close the connections, and end every claim."""

@@ -13,7 +13,7 @@ from agentgraph.stores.last_turns import forget_turns
 from agentgraph.stores.loading import load_record, read_events
 
 
-def with_family(
+def cascade(
     backend: Backend, find: Callable[[], list[RunInfo]], only_ended: bool = False
 ) -> list[RunInfo]:
     """Delete the runs that `find` gives and all that build on them, at once, and give them."""
@@ -78,7 +78,7 @@ def erase(backend: Backend, tags: Mapping[str, str]) -> list[RunInfo]:
         raise GraphError('Give the tags of the runs to erase, such as {"customer": "17"}.')
     # The wipe is due even if none is found, since they may have been pruned.
     with backend.erasing(wait=True):
-        return with_family(backend, lambda: backend.runs(Query(tags=tags)), only_ended=True)
+        return cascade(backend, lambda: backend.runs(Query(tags=tags)), only_ended=True)
 
 
 def prune(backend: Backend, before: float) -> list[RunInfo]:

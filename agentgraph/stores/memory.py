@@ -4,7 +4,6 @@ import operator
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Reversible, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from math import inf
@@ -104,7 +103,15 @@ def _heads(runs: Iterable[RunInfo], heads: Heads) -> Iterable[RunInfo]:
     return found.values()
 
 
-class MemoryBackend:
+def _unindex(index: dict[Any, dict[Any, Any]], name: object, member: object) -> None:
+    """Take a member out of an index, and with the last one its name, which may be personal data."""
+    if name in index:
+        del index[name][member]
+        if not index[name]:
+            del index[name]
+
+
+class MemoryBackend(base.Backend):
     """A `Backend` whose runs last as long as it does."""
 
     name = "memory"
@@ -112,8 +119,7 @@ class MemoryBackend:
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
-        self._turns: set[tuple[str | None, int | None]] = set()
-        self._threads: dict[str | None, dict[str, None]] = {}
+        self._threads: dict[str | None, dict[int | None, str]] = {}  # the id of each turn
         self._tagged: dict[tuple[str, str], dict[str, None]] = {}
         self._children: dict[str, dict[str, None]] = {}
         self._ticks: dict[str, float] = {}
@@ -136,9 +142,10 @@ class MemoryBackend:
         after_turn: bool = False,
     ) -> int:
         with self._lock:
-            if run_id in self._entries or (labels.thread, labels.turn) in self._turns:
+            turns = self._threads.get(labels.thread, ())
+            if run_id in self._entries or labels.turn in turns:
                 raise base.exists(run_id, self.name)
-            if after_turn and (labels.thread, (labels.turn or 0) - 1) not in self._turns:
+            if after_turn and (labels.turn or 0) - 1 not in turns:
                 raise base.thread_gone(labels.thread)
             if tick := base.tick_of(labels, position):
                 if self._ticks.get(tick[0], inf) >= tick[1]:
@@ -161,8 +168,7 @@ class MemoryBackend:
             )
             entry.mail += [(b"", 0)] * position.mail
             if labels.thread is not None:
-                self._turns.add((labels.thread, labels.turn))
-                self._threads.setdefault(labels.thread, {})[run_id] = None
+                self._threads.setdefault(labels.thread, {})[labels.turn] = run_id
             for tag in labels.tags.items():
                 self._tagged.setdefault(tag, {})[run_id] = None
             return entry.token
@@ -214,9 +220,6 @@ class MemoryBackend:
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         return self._entry(run_id).lines[start:stop]
 
-    def read_chain(self, run_id: str) -> dict[str, list[bytes]]:
-        return {}
-
     def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
         snapshot = self._entry(run_id).snapshot
         return snapshot, self.read(run_id, snapshot.seq if snapshot else 0)
@@ -249,27 +252,11 @@ class MemoryBackend:
 
     def runs(self, query: Query) -> list[RunInfo]:
         with self._lock:
-            entries = self._entries
-            among: Reversible[str] = entries
-            if query.id is not None:
-                among = [query.id] if query.id in entries else []
-            elif query.ids:
-                among = [id for id in query.ids if id in entries]
-            elif query.parents:
-                among = [id for parent in query.parents for id in self._children.get(parent, ())]
-            elif query.thread is not None:
-                among = self._threads.get(query.thread, {})
-            elif query.threads:
-                among = [id for thread in query.threads for id in self._threads.get(thread, ())]
-            elif query.tags:
-                tagged = [self._tagged.get(tag, {}) for tag in query.tags.items()]
-                among = min(tagged, key=len).keys()
-            ids, filters = among if query.is_free else reversed(among), query.filters
-            found: Iterable[RunInfo] = (
-                entries[run_id].info() for run_id in ids if entries[run_id].matches(query, filters)
-            )
+            among, filters = self._candidates(query), query.filters
+            entries = map(self._entries.__getitem__, among if query.is_free else reversed(among))
+            found: Iterable[RunInfo] = (e.info() for e in entries if e.matches(query, filters))
             if query.is_last_turn:
-                found = (i for i in found if i.turn and (i.thread, i.turn + 1) not in self._turns)
+                found = (info for info in found if info.turn and not self._has_next_turn(info))
             if query.is_next:
                 found = filter(self._is_next, found)
             if query.is_leaf:
@@ -280,12 +267,32 @@ class MemoryBackend:
                 found = sorted(found, key=lambda info: info.wakes_at or 0)
             return list(islice(islice(found, query.offset, None), query.limit))
 
+    def _candidates(self, query: Query) -> Reversible[str]:
+        """The ids of the runs that may match, oldest first, from an index if there is one."""
+        if ids := query.ids if query.id is None else [query.id]:
+            return [id for id in ids if id in self._entries]
+        if parents := query.parents if query.parent is None else [query.parent]:
+            return [id for parent in parents for id in self._children.get(parent, ())]
+        if query.thread is not None:
+            return self._turns_of(query.thread)
+        if query.threads:
+            return [id for thread in query.threads for id in self._turns_of(thread)]
+        if query.tags:
+            return min((self._tagged.get(tag, {}) for tag in query.tags.items()), key=len).keys()
+        return self._entries
+
+    def _turns_of(self, thread: str | None) -> Reversible[str]:
+        return self._threads.get(thread, {}).values()
+
+    def _has_next_turn(self, run: RunInfo) -> bool:
+        return (run.turn or 0) + 1 in self._threads.get(run.thread, ())
+
     def _is_next(self, run: RunInfo) -> bool:
-        earlier = takewhile(run.id.__ne__, self._threads.get(run.thread, ()))
+        earlier = takewhile(run.id.__ne__, self._turns_of(run.thread))
         return all(self._entries[id].position.status != "running" for id in earlier)
 
     def _is_leaf(self, run: RunInfo) -> bool:
-        return not (self._children.get(run.id) or (run.thread, (run.turn or 0) + 1) in self._turns)
+        return not (run.id in self._children or self._has_next_turn(run))
 
     def count_free(self, graph: str) -> int:
         return len(self.runs(Query(graph=graph, is_free=True)))
@@ -312,20 +319,13 @@ class MemoryBackend:
             self._deleted_keys.update(base.check_deletion(self.runs, run_ids, updated_before))
             for entry in entries:
                 del self._entries[entry.id]
-                self._children.pop(entry.id, None)
-                self._children.get(entry.parent or "", {}).pop(entry.id, None)
-                self._turns.discard((entry.labels.thread, entry.labels.turn))
-                self._threads.get(entry.labels.thread, {}).pop(entry.id, None)
+                _unindex(self._children, entry.parent, entry.id)
+                _unindex(self._threads, entry.labels.thread, entry.labels.turn)
                 for tag in entry.labels.tags.items():
-                    del self._tagged[tag][entry.id]
-                    if not self._tagged[tag]:
-                        del self._tagged[tag]
+                    _unindex(self._tagged, tag, entry.id)
 
     def was_deleted(self, key: str) -> bool:
         return base.key_hash(key) in self._deleted_keys
-
-    def erasing(self, wait: bool) -> nullcontext[None]:
-        return nullcontext()
 
     def close(self) -> None:
         """There is nothing to let go of: the runs last as long as the store."""

@@ -10,7 +10,6 @@ import re
 import time
 import weakref
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 from uuid import UUID, uuid4
@@ -25,8 +24,10 @@ from agentgraph.stores.base import (
     AT_REST,
     CALLER,
     COLUMNS,
+    COPIED,
     ENDED,
     NO_LABELS,
+    Filter,
     Labels,
     News,
     Position,
@@ -34,6 +35,7 @@ from agentgraph.stores.base import (
     RunInfo,
     Snapshot,
 )
+from agentgraph.stores.listing import Listing, every
 from agentgraph.stores.postgres_connection import IS_FREE, Owner, Rows, Server, Values, fetch
 from agentgraph.stores.postgres_schema import INDEXED_TEXT, Connection, prepare
 from agentgraph.stores.search import SHORTEST_JOINED, spaced_out
@@ -51,16 +53,14 @@ WITH ticked AS (
     WHERE name = %(schedule)s AND tick < %(tick)s RETURNING 1
 ), run AS (
     INSERT INTO agentgraph.runs (
-        id, graph, status, node, steps, tokens, wakes_at, waits_for, mail, parent, events, owner,
-        claim, key, thread, turn, problem, scheduled, untold, cost, caller, in_doubt, in_flight,
-        failed_calls, earlier_doubts
+        id, graph, parent, events, claim, key, thread, turn, caller, wakes_at, mail,
+        owner, scheduled, untold, {", ".join(COPIED)}
     )
     SELECT
-        %(id)s, %(graph)s, %(status)s, %(node)s, %(steps)s, %(tokens)s, %(wakes_at)s, %(waits_for)s,
-        %(mail)s, %(parent)s, %(end)s, CASE WHEN %(scheduled)s THEN NULL ELSE %(me)s END,
-        %(claim)s, %(key)s, %(thread)s, %(turn)s, %(problem)s,
+        %(id)s, %(graph)s, %(parent)s, %(end)s, %(claim)s, %(key)s, %(thread)s, %(turn)s, %(caller)s,
+        %(wakes_at)s, %(mail)s, CASE WHEN %(scheduled)s THEN NULL ELSE %(me)s END,
         coalesce(%(scheduled)s, false), CASE WHEN %(scheduled)s THEN 1 END,
-        %(cost)s, %(caller)s, %(in_doubt)s, %(in_flight)s, %(failed_calls)s, %(earlier_doubts)s
+        {", ".join(f"%({column})s" for column in COPIED)}
     WHERE (%(schedule)s::text IS NULL OR EXISTS (SELECT FROM ticked)) AND (NOT %(after_turn)s OR EXISTS (
         SELECT FROM agentgraph.runs WHERE thread = %(thread)s AND turn = %(turn)s::bigint - 1
         FOR KEY SHARE
@@ -82,16 +82,13 @@ ON CONFLICT (name) DO UPDATE SET tick = schedules.tick RETURNING tick
 APPEND = f"""
 WITH run AS (
     UPDATE agentgraph.runs
-    SET status = %(status)s, node = %(node)s, steps = %(steps)s, tokens = %(tokens)s,
-        cost = %(cost)s, updated = now(), events = greatest(events, %(end)s),
+    SET {", ".join(f"{column} = %({column})s" for column in COPIED)},
+        updated = now(), events = greatest(events, %(end)s),
         scheduled = coalesce(%(scheduled)s, scheduled),
         untold = CASE WHEN NOT %(scheduled)s OR %(status)s IN {ENDED} THEN NULL
             WHEN %(scheduled)s AND NOT leased THEN token + mail ELSE untold END,
         crashes = CASE WHEN %(has_moved)s OR %(status)s <> 'running' THEN 0 ELSE crashes END,
         cancel_requested = cancel_requested AND %(status)s NOT IN {ENDED},
-        waits_for = %(waits_for)s, problem = %(problem)s,
-        in_doubt = %(in_doubt)s, in_flight = %(in_flight)s,
-        failed_calls = %(failed_calls)s, earlier_doubts = %(earlier_doubts)s,
         wakes_at = CASE WHEN (cancel_requested OR mail > %(mail)s) AND %(status)s IN {AT_REST}
             THEN %(now)s::float8 ELSE %(wakes_at)s::float8 END,
         owner = CASE WHEN %(status)s = 'running' THEN owner END
@@ -226,25 +223,9 @@ ORDER BY untold LIMIT %(limit)s
 """
 MARK_TOLD = "UPDATE agentgraph.runs SET untold = NULL WHERE id = %(id)s AND untold = %(untold)s"
 ASKED_TO_CANCEL = "SELECT 1 FROM agentgraph.runs WHERE id = %(id)s AND cancel_requested"
-IS_LAST_TURN = "turn = (SELECT max(turn) FROM agentgraph.runs AS r WHERE r.thread = runs.thread)"
 COUNT_FREE = f"""
 SELECT count(*) FROM agentgraph.runs WHERE graph = %(graph)s AND status = 'running' AND {IS_FREE}
 """
-_FIRST = """(
-    SELECT number FROM agentgraph.runs AS r WHERE status = 'running' AND {} ORDER BY lane, number LIMIT 1
-)"""
-_FIRST_PAST = _FIRST.format(f"graph = %(graph)s AND {IS_FREE} AND lane > {{}}")
-HEADS = f"""number = ANY(ARRAY(
-    WITH RECURSIVE heads (head) AS (
-        SELECT {_FIRST_PAST.format("%(after)s")}
-        UNION ALL SELECT (SELECT {_FIRST_PAST} FROM agentgraph.runs AS last WHERE last.number = head)
-        FROM heads WHERE head IS NOT NULL
-    ) SELECT head FROM heads LIMIT %(limit)s
-))"""
-# With "=" for the lane, other indexes would give the order too.
-IS_NEXT = "(thread IS NULL OR number = {})".format(
-    _FIRST.format("graph = runs.graph AND lane >= runs.lane")
-)
 
 
 class LeaseState(NamedTuple):
@@ -262,7 +243,7 @@ class LeaseState(NamedTuple):
     party: str
 
 
-class PostgresBackend:
+class PostgresBackend(base.Backend):
     """A `Backend` whose runs Temporal's workers can also `lease`. `id` is unique to the store."""
 
     durable = True
@@ -456,20 +437,7 @@ class PostgresBackend:
         return self._server.use(lambda connection: self._list(connection, query))
 
     def _list(self, connection: Connection, query: Query) -> list[RunInfo]:
-        where, values = _conditions(query)
-        values |= {"me": self._owner.key, "limit": query.limit, "offset": query.offset}
-        order = _order_of_poll(query)
-        # With the page's size as a value, a large store's planner would plan each call anew.
-        page = f"LIMIT {'ALL' if query.limit is None else int(query.limit)}"
-        if not (order or query.is_narrow):  # a rare status and a common one need different plans
-            page = "LIMIT %(limit)s"
-        page += " OFFSET %(offset)s" if query.offset else ""
-        statement = f"{LIST} WHERE {where} ORDER BY {order or query.order} {page}"
-        if order:
-            rows = _poll(connection, statement, values)
-        else:  # a rare text and a common one need different plans
-            rows = fetch(connection, statement, values, plans_anew=bool(query.search))
-        return [RunInfo(*row) for row in rows]
+        return [RunInfo(*row) for row in _Listing(query).rows(connection, self._owner.key)]
 
     def count_free(self, graph: str) -> int:
         return int(self._query(COUNT_FREE, graph=graph)[0][0])
@@ -504,55 +472,79 @@ class PostgresBackend:
     def was_deleted(self, key: str) -> bool:
         return bool(self._query(WAS_DELETED, hash=base.key_hash(key)))
 
-    def erasing(self, wait: bool) -> nullcontext[None]:
-        return nullcontext()
-
     def close(self) -> None:
         self._close()
 
 
-def _conditions(query: Query) -> tuple[str, dict[str, Any]]:
-    """A query's WHERE clause, and the values in it."""
-    if query.heads:
-        after, per_caller = query.heads
-        heads = HEADS.format("coalesce(last.caller, '') || chr(2)" if per_caller else "last.lane")
-        return heads, {"graph": query.graph, "after": after}
-    conditions: list[str] = []
-    values: dict[str, Any] = {}
-    for number, (column, operator, value) in enumerate(query.filters):
-        place = f"to_timestamp(%({number})s)" if column == "updated" else f"%({number})s"
-        is_many = operator == "in"
-        conditions.append(f"{column} = ANY({place})" if is_many else f"{column} {operator} {place}")
-        values[str(number)] = list(value) if is_many else value
-    if query.is_free:
-        conditions.append(f"status = 'running' AND {IS_FREE}")
-    if query.is_last_turn:
-        conditions.append(IS_LAST_TURN)
-    if query.is_next:
-        conditions.append(IS_NEXT)
-    if query.is_risky:
-        conditions.append(base.IS_RISKY)
-    if query.is_leaf:
-        conditions.append(base.IS_LEAF.format(runs="agentgraph.runs"))
-    if _is_for_a_callers_threads(query):
-        conditions.append("caller = %(caller)s AND thread IS NOT NULL AND tags @> %(tags)s")
-        values |= {"caller": query.tags[CALLER], "tags": Jsonb(dict(query.tags))}
-    elif query.tags:
-        # With a page's limit, the planner would read everyone's runs until it had found enough.
-        by_index = "number = ANY(ARRAY(SELECT run FROM agentgraph.labels WHERE tags @> %(tags)s))"
-        conditions.append(by_index if query.is_last_turn else "tags @> %(tags)s")
-        values["tags"] = Jsonb(dict(query.tags))
-    for n, word in enumerate(sorted(query.search, key=len)):  # short ones are the cheapest to try
-        part = "%" + re.sub(r"[\\%_]", r"\\\g<0>", word) + "%"
+class _Listing(Listing):
+    """A `Listing` that steers PostgreSQL's planner."""
+
+    RUNS = "agentgraph.runs"
+    PLACEHOLDER = "%({})s"
+    AMONG = "= ANY(ARRAY({}))"
+    HAS_NO_OWNER = IS_FREE
+
+    def rows(self, connection: Connection, me: int) -> Rows:
+        query, where, order = self.query, self.where(), self._order_of_poll()
+        if order or query.is_narrow:  # with a value here, a large store would plan each call anew
+            page = f"LIMIT {'ALL' if query.limit is None else int(query.limit)}"
+        else:  # a rare status and a common one need different plans
+            page = f"LIMIT {self.value(query.limit)}"
+        page += f" OFFSET {self.value(query.offset)}" if query.offset else ""
+        statement = f"{LIST} WHERE {where} ORDER BY {order or self.order()} {page}"
+        values = self.values | {"me": me}
+        if order:
+            return _poll(connection, statement, values)
+        # A rare text and a common one need different plans too.
+        return fetch(connection, statement, values, plans_anew=bool(query.search))
+
+    def _order_of_poll(self) -> str | None:
+        """For a query that workers or servers repeat, an order that only the right index gives.
+
+        Statistics from a time of backlog would otherwise make every poll read the finished runs too.
+        """
+        query = self.query
+        if query.is_next:
+            return "id"
+        if query.heads:
+            return "number"
+        if query.is_narrow or query.search:
+            return None
+        if self.is_for_a_callers_threads:
+            return "caller DESC, graph DESC, number DESC"
+        if query.due_by is not None:
+            return "wakes_at"
+        if query.is_free:
+            return "created, number"
+        return "status DESC, number DESC" if list(query.statuses) == ["running"] else None
+
+    def comparison(self, filter: Filter) -> str:
+        if filter.column == "updated":
+            return f"updated {filter.operator} to_timestamp({self.value(filter.value)})"
+        return super().comparison(filter)
+
+    def is_one_of(self, column: str, values: Collection[str]) -> str:
+        return f"{column} = ANY({self.value(list(values))})"
+
+    def has_tags(self) -> str:
+        has_tags = f"tags @> {self.value(Jsonb(dict(self.query.tags)))}"
+        if self.query.is_last_turn and not self.is_for_a_callers_threads:
+            # With a page's limit, the planner would read everyone's runs until it had found enough.
+            return f"number = ANY(ARRAY(SELECT run FROM agentgraph.labels WHERE {has_tags}))"
+        return has_tags
+
+    def has_words(self) -> str:
+        return every(map(self._has_word, sorted(self.query.search, key=len)))  # the cheapest first
+
+    def _has_word(self, word: str) -> str:
+        pattern = "%" + re.sub(r"[\\%_]", r"\\\g<0>", word) + "%"
         # Bytes are searched twice as fast as text, which counts where no index can help.
-        has = f"textsend(words || outcome) LIKE %(bytes{n})s"
-        values |= {f"part{n}": part, f"bytes{n}": part.encode(), f"spaced{n}": spaced_out(word)}
-        if len(word) >= SHORTEST_JOINED:
-            # In `coalesce`, or the planner would count the word's rarity twice.
-            sure = f"coalesce({has} OR words || outcome ~ %(spaced{n})s, false)"
-            has = f"{INDEXED_TEXT} LIKE %(part{n})s AND {sure}"
-        conditions.append(has)
-    return " AND ".join(conditions) or "true", values
+        has = f"textsend(words || outcome) LIKE {self.value(pattern.encode())}"
+        if len(word) < SHORTEST_JOINED:
+            return has
+        # In `coalesce`, or the planner would count the word's rarity twice.
+        sure = f"coalesce({has} OR words || outcome ~ {self.value(spaced_out(word))}, false)"
+        return f"{INDEXED_TEXT} LIKE {self.value(pattern)} AND {sure}"
 
 
 def _poll(connection: Connection, statement: str, values: Values) -> Rows:
@@ -562,30 +554,6 @@ def _poll(connection: Connection, statement: str, values: Values) -> Rows:
             "SET LOCAL enable_sort = off; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
         )
         return fetch(connection, statement, values)
-
-
-def _order_of_poll(query: Query) -> str | None:
-    """For a query that workers or servers repeat, an order that only the right index gives.
-
-    Statistics from a time of backlog would otherwise make every poll read the finished runs too.
-    """
-    if query.is_next:
-        return "id"
-    if query.heads:
-        return "number"
-    if query.is_narrow or query.search:
-        return None
-    if _is_for_a_callers_threads(query):
-        return "caller DESC, graph DESC, number DESC"
-    if query.due_by is not None:
-        return "wakes_at"
-    if query.is_free:
-        return "created, number"
-    return "status DESC, number DESC" if list(query.statuses) == ["running"] else None
-
-
-def _is_for_a_callers_threads(query: Query) -> bool:
-    return query.is_last_turn and query.graph is not None and CALLER in query.tags
 
 
 def _batch(seq: int, lines: Sequence[bytes], position: Position) -> dict[str, Any]:

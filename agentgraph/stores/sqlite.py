@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
-import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from decimal import Decimal
 from functools import cache, partial
 from pathlib import Path
@@ -24,6 +23,7 @@ from agentgraph.stores.base import (
     AT_REST,
     CALLER,
     COLUMNS,
+    COPIED,
     ENDED,
     NO_LABELS,
     Filter,
@@ -34,39 +34,55 @@ from agentgraph.stores.base import (
     RunInfo,
     Snapshot,
 )
-from agentgraph.stores.sqlite_connection import Owners, Ownership, SharedConnection, Wiper
+from agentgraph.stores.listing import Listing, every
+from agentgraph.stores.sqlite_connection import Owners, SharedConnection, Wiper
 from agentgraph.stores.sqlite_schema import ADD_WORDS, UPTO, as_text
 
-_UPDATE_COUNTS = (
-    "UPDATE runs SET node = ?, steps = ?, tokens = ?, cost = ?, in_doubt = ?, in_flight = ?,"
-    " crashes = crashes * NOT ?,"
-    " scheduled = coalesce(?, scheduled), updated = ?, events = max(events, ?)"
-)
-_FAST_APPEND = (
-    f"{_UPDATE_COUNTS} WHERE id = ? AND token = ? AND events = ?"
-    " AND +status = 'running' AND owner NOT NULL AND NOT cancel_requested AND mail <= ?"
-)
+_COUNTS = """
+crashes = crashes * NOT :has_moved, scheduled = coalesce(:scheduled, scheduled), updated = :now,
+events = max(events, :end)
+"""
+# It names only what changes while a run goes on, since naming a column at all rewrites its indexes.
+_GO_ON = f"""
+UPDATE runs SET node = :node, steps = :steps, tokens = :tokens, cost = :cost,
+    in_doubt = :in_doubt, in_flight = :in_flight, {_COUNTS}
+WHERE id = :id AND token = :token AND events = :seq
+    AND +status = 'running' AND owner NOT NULL AND NOT cancel_requested AND mail <= :mail
+"""
+_UPDATE_RUN = f"""
+UPDATE runs SET {", ".join(f"{column} = :{column}" for column in COPIED)}, {_COUNTS},
+    owner = iif(:status = 'running', owner, NULL), wakes_at = :wakes_at, cancel_requested = :cancel
+WHERE id = :id
+"""
+_SET_OUTCOME = "UPDATE words SET outcome = ?1 WHERE run = ?2 AND outcome <> ?1"
 _WAKE = f"wakes_at = iif(status IN {AT_REST}, min(coalesce(wakes_at, :now), :now), NULL)"
 _ADD_LINES = """
 INSERT OR IGNORE INTO events SELECT number, column1, column2, CAST(column3 AS TEXT)
 FROM runs CROSS JOIN (VALUES {}) WHERE id = ?
 """
 _LINES_AT_ONCE = 16
-_ADD_RUN = """
+_ADD_RUN = f"""
 INSERT INTO runs (
     id, graph, parent, events, owner, created, updated, key, thread, turn, caller,
-    status, node, steps, tokens, cost, wakes_at, waits_for, mail, problem, scheduled,
-    in_doubt, in_flight, failed_calls, earlier_doubts
-) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+    wakes_at, mail, scheduled, {", ".join(COPIED)}
+) VALUES (
+    :id, :graph, :parent, :end, :owner, :now, :now, :key, :thread, :turn, :caller,
+    :wakes_at, :mail, coalesce(:scheduled, 0), {", ".join(f":{column}" for column in COPIED)}
+)
 """
 _OBSTACLES = """
 SELECT EXISTS (SELECT 1 FROM runs WHERE id = ?1 OR thread = ?2 AND turn = ?3),
     EXISTS (SELECT 1 FROM runs WHERE thread = ?2 AND turn = ?3 - 1),
     EXISTS (SELECT 1 FROM runs WHERE id = ?4)
 """
+_HAS_NO_OWNER = "(owner IS NULL OR NOT is_owned(id, owner))"
+_COUNT_FREE = f"""
+SELECT count(*) FROM runs INDEXED BY runs_running
+WHERE graph = ? AND status = 'running' AND {_HAS_NO_OWNER}
+"""
 
 
-class SqliteBackend:
+class SqliteBackend(base.Backend):
     """A `Backend` on one SQLite file, with a connection for writes and one for reads."""
 
     durable = True
@@ -80,12 +96,8 @@ class SqliteBackend:
         self._reader = SharedConnection(self._path, locks)
         self._owners = Owners(locks)
         self._wiper = Wiper(self._path, locks, self._writer)
-        self._claims: dict[str, int] = {}
-        self._claims_lock = threading.RLock()
-        self._ownership = partial(Ownership, self._owners, self._claims)
         # Set once, since a new function makes SQLite compile all its statements again.
-        self._reader.db.create_function("is_owned", 2, is_owned := self._ownership())
-        self._is_owned = is_owned
+        self._reader.db.create_function("is_owned", 2, self._owners.is_owned)
         self._close = weakref.finalize(
             self, _close, os.getpid(), self._wiper, self._reader, self._writer, self._owners
         )
@@ -95,29 +107,6 @@ class SqliteBackend:
         if row is None:
             raise base.missing(run_id, self.name)
         return row
-
-    @contextmanager
-    def _claiming(self, run_id: str) -> Iterator[Callable[[int], int]]:
-        """Remember a claim as this store's before it is committed, and forget it if that fails."""
-        noted = []
-
-        def note(token: int) -> int:
-            noted.append(token)
-            with self._claims_lock:
-                self._claims[run_id] = token
-            return token
-
-        try:
-            yield note
-        except BaseException:
-            if noted:
-                self._forget(run_id, noted[0])
-            raise
-
-    def _forget(self, run_id: str, token: int) -> None:
-        with self._claims_lock:
-            if self._claims.get(run_id) == token:
-                del self._claims[run_id]
 
     def create(
         self,
@@ -143,17 +132,10 @@ class SqliteBackend:
                 "UPDATE schedules SET tick = ? WHERE name = ? AND tick < ?", (tick[1], *tick)
             ).rowcount:
                 raise base.exists(run_id, self.name)
-            now, owner = time.time(), None if position.scheduled else self._owners.enrol()
-            names = labels.key, labels.thread, labels.turn, labels.tags.get(CALLER)
-            counts = position.node, position.steps, position.tokens, as_text(position.cost)
-            waits = position.wakes_at, position.waits_for, position.mail
-            standing = position.status, *counts, *waits, position.problem, bool(position.scheduled)
-            risks = position.failed_calls, position.earlier_doubts
-            doubts = position.in_doubt, position.in_flight, *risks
-            number = db.execute(
-                _ADD_RUN,
-                (run_id, graph, parent, len(lines), owner, now, now, *names, *standing, *doubts),
-            ).lastrowid
+            values = _values(run_id, 0, lines, position) | labels._asdict()
+            values |= {"graph": graph, "parent": parent, "caller": labels.tags.get(CALLER)}
+            values["owner"] = None if position.scheduled else self._owners.enrol()
+            number = db.execute(_ADD_RUN, values).lastrowid
             _insert(db, run_id, 0, lines)
             db.execute(
                 ADD_WORDS,
@@ -165,7 +147,7 @@ class SqliteBackend:
         if position.scheduled:
             self._writer.write(create, sync=True)
             return 1
-        with self._claiming(run_id) as note, self._writer.transaction() as db:
+        with self._owners.claiming(run_id) as note, self._writer.transaction() as db:
             create(db)
             return note(1)
 
@@ -176,9 +158,10 @@ class SqliteBackend:
             return float(tick)
 
     def claim(self, run_id: str, for_workers: bool = False) -> int:
-        with self._claiming(run_id) as note, self._writer.transaction() as db:
+        with self._owners.claiming(run_id) as note, self._writer.transaction() as db:
             owner, last_token = self._row(db, run_id, "owner, token")
-            if self._ownership()(run_id, owner):
+            self._owners.look_anew()
+            if self._owners.is_owned(run_id, owner):
                 raise base.taken(run_id)
             token: int = last_token + 1
             db.execute(
@@ -198,57 +181,34 @@ class SqliteBackend:
         sync: bool,
     ) -> News:
         def append(db: sqlite3.Connection) -> News:
-            now, has_moved = time.time(), stops or position.has_moved
-            counts = position.node, position.steps, position.tokens, as_text(position.cost)
-            doubts = position.in_doubt, position.in_flight
-            move = (*counts, *doubts, has_moved, position.scheduled, now, seq + len(lines))
+            values = _values(run_id, seq, lines, position)
+            values["token"] = token
             # The usual write, by the owner of a run that goes on, needs no look at its row first.
-            expected = run_id, token, seq, position.mail
-            if not stops and db.execute(_FAST_APPEND, move + expected).rowcount:
+            if not stops and db.execute(_GO_ON, values).rowcount:
                 _insert(db, run_id, seq, lines)
                 return None
-            number, status, owner, held, stored, cancel, mail = self._row(
-                db, run_id, "number, status, owner, token, events, cancel_requested, mail"
+            number, owner, held, stored, cancel, mail = self._row(
+                db, run_id, "number, owner, token, events, cancel_requested, mail"
             )
             if owner is None or held != token or seq > stored:
                 raise base.fenced(run_id)
+            values["cancel"] = cancel = cancel and position.status not in ENDED
+            values["has_moved"] |= stops
+            if (cancel or mail > position.mail) and position.status in AT_REST:
+                values["wakes_at"] = values["now"]
             _insert(db, run_id, seq, lines)
-            db.execute(f"{_UPDATE_COUNTS} WHERE number = ?", (*move, number))
-            cancel = cancel and position.status not in ENDED
-            # Apart, since naming these columns at all rewrites their indexes.
-            if status != "running" or stops:
-                is_due = (cancel or mail > position.mail) and position.status in AT_REST
-                wakes_at = now if is_due else position.wakes_at
-                db.execute(
-                    "UPDATE runs SET status = ?, owner = ?, wakes_at = ?, waits_for = ?,"
-                    " problem = ?, failed_calls = ?, earlier_doubts = ?, cancel_requested = ?"
-                    " WHERE number = ?",
-                    (
-                        position.status,
-                        None if stops else owner,
-                        wakes_at,
-                        position.waits_for,
-                        position.problem,
-                        position.failed_calls,
-                        position.earlier_doubts,
-                        cancel,
-                        number,
-                    ),
-                )
-                db.execute(
-                    "UPDATE words SET outcome = :outcome WHERE run = :run AND outcome <> :outcome",
-                    {"outcome": position.outcome, "run": number},
-                )
+            db.execute(_UPDATE_RUN, values)
+            db.execute(_SET_OUTCOME, (position.outcome, number))
             return "cancel" if cancel else "mail" if mail > position.mail else None
 
         stops = position.status != "running"
         news = self._writer.write(append, sync)
         if stops:
-            self._forget(run_id, token)
+            self._owners.forget(run_id, token)
         return news
 
     def release(self, run_id: str, token: int) -> None:
-        self._forget(run_id, token)
+        self._owners.forget(run_id, token)
         with self._writer.transaction() as db:
             db.execute(
                 "UPDATE runs SET owner = NULL, crashes = 0"
@@ -260,9 +220,6 @@ class SqliteBackend:
         with self._reader.transaction("DEFERRED") as db:
             number, stored = self._row(db, run_id, "number, events")
             return self._lines(db, run_id, number, range(stored)[start:stop])
-
-    def read_chain(self, run_id: str) -> dict[str, list[bytes]]:
-        return {}
 
     def read_recent(self, run_id: str) -> tuple[Snapshot | None, list[bytes]]:
         with self._reader.transaction("DEFERRED") as db:
@@ -340,19 +297,27 @@ class SqliteBackend:
             return self._list(db, query)
 
     def _list(self, db: sqlite3.Connection, query: Query) -> list[RunInfo]:
-        is_owned = self._is_owned.anew() if db is self._reader.db else self._ownership()
-        return [info_of(row, is_owned) for row in db.execute(*listing(query)).fetchall()]
+        self._owners.look_anew()
+        listing = _Listing(query)
+        rows = db.execute(listing.statement(), listing.values).fetchall()
+        return [self._info_of(row) for row in rows]
+
+    def _info_of(self, row: Sequence[Any]) -> RunInfo:
+        values = dict(zip(COLUMNS, row, strict=False))
+        owner = values["owned"]
+        values["owned"] = self._owners.is_owned(values["id"], owner)
+        values["crashes"] += owner is not None and not values["owned"]
+        values["scheduled"], values["tags"] = bool(values["scheduled"]), from_json(values["tags"])
+        values["cost"] = values["cost"] and Decimal(values["cost"])
+        return RunInfo(**values)
 
     def count_free(self, graph: str) -> int:
         with self._reader.statement() as db:
-            self._is_owned.anew()
-            counting = (
-                f"SELECT count(*) FROM runs INDEXED BY runs_running WHERE graph = ? AND {_IS_FREE}"
-            )
-            return int(db.execute(counting, [graph]).fetchone()[0])
+            self._owners.look_anew()
+            return int(db.execute(_COUNT_FREE, [graph]).fetchone()[0])
 
     def graphs(self) -> list[str]:
-        with self._reader.transaction("DEFERRED") as db:
+        with self._reader.statement() as db:
             return [name for (name,) in db.execute("SELECT DISTINCT graph FROM runs")]
 
     def request_cancel(self, run_id: str) -> None:
@@ -395,6 +360,15 @@ class SqliteBackend:
         self._close()
 
 
+def _values(run_id: str, seq: int, lines: Sequence[bytes], position: Position) -> dict[str, Any]:
+    """The values for a statement that stores `lines` from `seq` on."""
+    values = position._asdict()
+    values.update(
+        id=run_id, seq=seq, end=seq + len(lines), now=time.time(), cost=as_text(position.cost)
+    )
+    return values
+
+
 def _insert(db: sqlite3.Connection, run_id: str, seq: int, lines: Sequence[bytes]) -> None:
     """Add lines, several to a statement, since each statement hands the GIL to other threads."""
     for start in range(0, len(lines), _LINES_AT_ONCE):
@@ -421,140 +395,93 @@ _COMPUTED = {
     "forked_from": "(SELECT forked_from FROM words WHERE run = number)",
 }
 _COLUMNS = ", ".join(_COMPUTED.get(column, column) for column in COLUMNS)
-_HAS_WORD = """(instr(words, ?) OR instr(outcome, ?)
-    OR instr(replace(words || outcome, ' ', ''), ?) AND is_joined(words || outcome, ?))"""
-_ANY_THAT_BEGINS_SO = """(
+_HAS_WORD = """(instr(words, {0}) OR instr(outcome, {0})
+    OR instr(replace(words || outcome, ' ', ''), {0}) AND is_joined(words || outcome, {0}))"""
+_ANY_TRIGRAM_BETWEEN = """(
     SELECT '(' || coalesce(group_concat('"' || replace(term, '"', '""') || '"', ' OR '), '""') || ')'
-    FROM known_trigrams WHERE term BETWEEN ? AND ?
+    FROM known_trigrams WHERE term BETWEEN {} AND {}
 )"""
 _MOST_TRIGRAMS = 64
 _MOST_SHORT_WORDS = 2
-_IS_FREE = "status = 'running' AND (owner IS NULL OR NOT is_owned(id, owner))"
-_FIRST = """(
-    SELECT number FROM runs AS r INDEXED BY runs_by_lane WHERE {} ORDER BY lane, number LIMIT 1
-)"""
-_FIRST_PAST = _FIRST.format(f"graph = ? AND {_IS_FREE} AND lane > {{}}")
-_HEADS = f"""number IN (
-    WITH RECURSIVE heads (head) AS (
-        SELECT {_FIRST_PAST.format("?")}
-        UNION ALL SELECT {_FIRST_PAST} FROM heads CROSS JOIN runs AS last ON last.number = head LIMIT ?
-    ) SELECT head FROM heads
-)"""
-_IS_NEXT = "(thread IS NULL OR number = {})".format(
-    _FIRST.format("graph = runs.graph AND status = 'running' AND lane = runs.lane")
-)
 
 
-def listing(query: Query) -> tuple[str, list[object]]:
-    """Make the SELECT statement for a query, and its values."""
-    source, order, conditions = "runs", query.order, _conditions(query)
-    # A single letter is likely to be in the first rows.
-    telling = [word for word in query.search if not (len(word) == 1 and "a" <= word <= "z")]
-    if telling and order == "number DESC" and not query.is_narrow:
-        return _search(query, conditions, telling)
-    if query.heads:
-        source, (after, per_caller) = "runs NOT INDEXED", query.heads
-        heads = _HEADS.format("coalesce(last.caller, '') || char(2)" if per_caller else "last.lane")
-        conditions = [(heads, [query.graph, after, query.graph, query.limit])]
-    elif query.is_free and not query.is_narrow:
-        source = "runs INDEXED BY runs_running"
-    elif query.is_last_turn and query.graph and CALLER in query.tags:
-        source = "runs INDEXED BY turns_by_caller"
-        conditions.append(("caller = ? AND thread NOT NULL", [query.tags[CALLER]]))
-    elif query.is_last_turn and query.tags:
-        # The first tag's index gives its runs newest first, so nobody else's are read.
-        source, order = "tags AS first CROSS JOIN runs ON number = first.run", "first.run DESC"
-        conditions.append(("first.name = ? AND first.value = ?", next(iter(query.tags.items()))))
-    where, values = _where(conditions)
-    return (
-        f"SELECT {_COLUMNS} FROM {source} WHERE {where} ORDER BY {order} LIMIT ? OFFSET ?",
-        [*values, *_page(query)],
-    )
+class _Listing(Listing):
+    """A `Listing` that steers SQLite's planner. A "+" before a column keeps it from that index."""
 
+    RUNS = "runs"
+    BY_LANE = "INDEXED BY runs_by_lane"
+    PLACEHOLDER = ":{}"
+    AMONG = "IN ({})"
+    HAS_NO_OWNER = _HAS_NO_OWNER
 
-def _search(
-    query: Query, conditions: list[tuple[str, Sequence[object]]], words: Sequence[str]
-) -> tuple[str, list[object]]:
-    """The newest runs and then the index give candidates newest first, so a page ends the search."""
-    where, values = _where(conditions)
-    match, terms = _candidates(words)
-    return (
-        f"""
-        SELECT {_COLUMNS}, number AS place FROM runs NOT INDEXED
-        WHERE number > {UPTO} AND {where}
-        UNION ALL SELECT {_COLUMNS}, trigrams.rowid
-        FROM trigrams CROSS JOIN runs ON number = trigrams.rowid WHERE {where} AND {match}
-        ORDER BY place DESC LIMIT ? OFFSET ?
-        """,
-        [*values, *values, *terms, *_page(query)],
-    )
+    def statement(self) -> str:
+        query, source, where, order = self.query, "runs", self.where(), self.order()
+        limit = -1 if query.limit is None else query.limit
+        page = f"LIMIT {self.value(limit)} OFFSET {self.value(query.offset)}"
+        # A single letter is likely to be in the first rows.
+        telling = [word for word in query.search if not (len(word) == 1 and "a" <= word <= "z")]
+        if telling and order == "number DESC" and not query.is_narrow:
+            # The newest runs and then the index give candidates in order, so a page ends the search.
+            return f"""
+                SELECT {_COLUMNS}, number AS place FROM runs NOT INDEXED
+                WHERE number > {UPTO} AND {where}
+                UNION ALL SELECT {_COLUMNS}, trigrams.rowid
+                FROM trigrams CROSS JOIN runs ON number = trigrams.rowid
+                WHERE {where} AND {self._may_have(telling)}
+                ORDER BY place DESC {page}
+            """
+        if query.heads:
+            source = "runs NOT INDEXED"
+        elif query.is_free and not query.is_narrow:
+            source = "runs INDEXED BY runs_running"
+        elif self.is_for_a_callers_threads:
+            source = "runs INDEXED BY turns_by_caller"
+        elif query.is_last_turn and query.tags:
+            # The first tag's index gives its runs newest first, so nobody else's are read.
+            source, order = "tags AS first CROSS JOIN runs ON number = first.run", "first.run DESC"
+            name, value = map(self.value, next(iter(query.tags.items())))
+            where += f" AND first.name = {name} AND first.value = {value}"
+        return f"SELECT {_COLUMNS} FROM {source} WHERE {where} ORDER BY {order} {page}"
 
+    def comparison(self, filter: Filter) -> str:
+        query, condition = self.query, super().comparison(filter)
+        if filter.column == "graph" and query.due_by is None and not query.is_free:
+            has_better = (
+                query.statuses or query.is_narrow or (query.tags and not query.is_last_turn)
+            )
+            return f"+{condition}" if has_better else condition
+        return f"+{condition}" if filter.column == "status" and query.threads else condition
 
-def _where(conditions: list[tuple[str, Sequence[object]]]) -> tuple[str, list[object]]:
-    where = " AND ".join([sql for sql, _ in conditions]) or "TRUE"
-    return where, [value for _, group in conditions for value in group]
+    def is_one_of(self, column: str, values: Collection[str]) -> str:
+        if column in ("status", "graph"):
+            return f"{column} IN ({', '.join(map(self.value, values))})"
+        # There may be more than a statement can have values.
+        return f"{column} IN (SELECT value FROM json_each({self.value(json.dumps(list(values)))}))"
 
+    def is_free(self) -> str:
+        return f"+{super().is_free()}" if self.query.is_narrow else super().is_free()
 
-def _page(query: Query) -> tuple[int, int]:
-    return -1 if query.limit is None else query.limit, query.offset
+    def has_tags(self) -> str:
+        query, has_tag = (
+            self.query,
+            "number IN (SELECT run FROM tags WHERE name = {} AND value = {})",
+        )
+        # These runs are few, and those with a tag may be many.
+        if query.is_last_turn or query.is_narrow or list(query.statuses) == ["running"]:
+            has_tag = "(SELECT value FROM tags WHERE run = number AND name = {}) = {}"
+        return every(has_tag.format(*map(self.value, tag)) for tag in query.tags.items())
 
+    def has_words(self) -> str:
+        # As cases, since so many ANDs would nest too deep.
+        cases = (f"WHEN NOT {_HAS_WORD.format(self.value(w))} THEN 0" for w in self.query.search)
+        return f"(SELECT CASE {' '.join(cases)} ELSE 1 END FROM words WHERE run = number)"
 
-def _conditions(query: Query) -> list[tuple[str, Sequence[object]]]:
-    conditions = [_comparison(filter, query) for filter in query.filters]
-    tagged = "number IN (SELECT run FROM tags WHERE name = ? AND value = ?)"
-    # These runs are few, and those with a tag may be many.
-    if query.is_last_turn or query.is_narrow or list(query.statuses) == ["running"]:
-        tagged = "(SELECT value FROM tags WHERE run = number AND name = ?) = ?"
-    conditions += ((tagged, tag) for tag in query.tags.items())
-    if query.is_last_turn:
-        last = "turn = (SELECT max(turn) FROM runs AS r WHERE r.thread = runs.thread)"
-        conditions.append((last, []))
-    if query.is_free:
-        conditions.append((f"+{_IS_FREE}" if query.is_narrow else _IS_FREE, []))
-    if query.is_next:
-        conditions.append((_IS_NEXT, []))
-    if query.is_risky:
-        conditions.append((base.IS_RISKY, []))
-    if query.is_leaf:
-        conditions.append((base.IS_LEAF.format(runs="runs"), []))
-    if query.search:
-        each = f"WHEN NOT {_HAS_WORD} THEN 0 " * len(query.search)  # so many ANDs nest too deep
-        words = [word for word in query.search for _ in range(_HAS_WORD.count("?"))]
-        conditions.append((f"(SELECT CASE {each} ELSE 1 END FROM words WHERE run = number)", words))
-    return conditions
-
-
-def _comparison(filter: Filter, query: Query) -> tuple[str, Sequence[object]]:
-    column, operator, value = filter
-    has_better_index = query.statuses or query.is_narrow or (query.tags and not query.is_last_turn)
-    if column == "graph" and has_better_index and query.due_by is None and not query.is_free:
-        column = "+graph"  # which keeps SQLite from walking all of the graph's runs
-    if column == "status" and query.threads:
-        column = "+status"
-    if operator != "in":
-        return f"{column} {operator} ?", [value]
-    if column in ("id", "parent", "thread"):  # there may be more than a statement can have values
-        return f"{column} IN (SELECT value FROM json_each(?))", [json.dumps(list(value))]
-    return f"{column} IN ({', '.join('?' * len(value))})", value
-
-
-def _candidates(words: Sequence[str]) -> tuple[str, Sequence[object]]:
-    """A condition on the index, which every run that has these words meets."""
-    trigrams = list(dict.fromkeys(w[i : i + 3] for w in words for i in range(len(w) - 2)))
-    spread = trigrams[:: len(trigrams) // _MOST_TRIGRAMS + 1]
-    parts, values = ["?"] * len(spread), ['"' + t.replace('"', '""') + '"' for t in spread]
-    for short in [word for word in words if len(word) < 3][:_MOST_SHORT_WORDS]:
-        parts.append(_ANY_THAT_BEGINS_SO)
-        values += short, short + "\U0010ffff"
-    return "trigrams MATCH ({})".format(" || ' AND ' || ".join(parts)), values
-
-
-def info_of(row: Sequence[Any], is_owned: Callable[[str, str | None], bool]) -> RunInfo:
-    """Make a `RunInfo` from a row of `listing`."""
-    values = dict(zip(COLUMNS, row, strict=False))
-    owner = values["owned"]
-    values["owned"] = is_owned(values["id"], owner)
-    values["crashes"] += owner is not None and not values["owned"]
-    values["scheduled"], values["tags"] = bool(values["scheduled"]), from_json(values["tags"])
-    values["cost"] = values["cost"] and Decimal(values["cost"])
-    return RunInfo(**values)
+    def _may_have(self, words: Sequence[str]) -> str:
+        """A condition on the index of trigrams, which every run that has these words meets."""
+        trigrams = list(dict.fromkeys(w[i : i + 3] for w in words for i in range(len(w) - 2)))
+        spread = trigrams[:: len(trigrams) // _MOST_TRIGRAMS + 1]
+        parts = [self.value('"' + trigram.replace('"', '""') + '"') for trigram in spread]
+        for short in [word for word in words if len(word) < 3][:_MOST_SHORT_WORDS]:
+            ends = self.value(short), self.value(short + "\U0010ffff")
+            parts.append(_ANY_TRIGRAM_BETWEEN.format(*ends))
+        return "trigrams MATCH ({})".format(" || ' AND ' || ".join(parts))

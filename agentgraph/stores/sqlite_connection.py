@@ -8,7 +8,7 @@ import sqlite3
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -129,25 +129,20 @@ class SharedConnection:
         self, mode: str = "IMMEDIATE", sync: bool = False
     ) -> Iterator[sqlite3.Connection]:
         """A transaction of its own. With `sync`, it survives a power cut."""
+        with self.statement(sync) as db:
+            with db:
+                self._begin(f"BEGIN {mode}")
+                yield db
+            if mode == "IMMEDIATE":
+                self._tend_log()
+
+    @contextmanager
+    def statement(self, sync: bool = False) -> Iterator[sqlite3.Connection]:
+        """The connection, for this thread alone and outside any transaction."""
         self._refuse_fork()
         with self._lock:
             try:
                 self._prepare(sync)
-                with self.db:
-                    self._begin(f"BEGIN {mode}")
-                    yield self.db
-                if mode == "IMMEDIATE":
-                    self._tend_log()
-            except (sqlite3.Error, OSError) as error:
-                raise explain(error, self._path) from None
-
-    @contextmanager
-    def statement(self) -> Iterator[sqlite3.Connection]:
-        """The connection for one query, which needs no transaction."""
-        self._refuse_fork()
-        with self._lock:
-            try:
-                self._prepare(sync=False)
                 yield self.db
             except (sqlite3.Error, OSError) as error:
                 raise explain(error, self._path) from None
@@ -170,15 +165,10 @@ class SharedConnection:
 
         `secure_delete` is not enough: a row that has moved may have left a copy in its old page.
         """
-        self._refuse_fork()
-        with self._lock, self._rewriting():
-            try:
-                self._prepare(sync=True)
-                # Until the index is merged, it has a deleted run's trigrams beside notes to skip them.
-                self.db.executescript("INSERT INTO trigrams (trigrams) VALUES ('optimize'); VACUUM")
-                is_empty = any(_empty_log(self.db) for _ in range(2))
-            except (sqlite3.Error, OSError) as error:
-                raise explain(error, self._path) from None
+        with self.statement(sync=True) as db, self._rewriting():
+            # Until the index is merged, it has a deleted run's trigrams beside notes to skip them.
+            db.executescript("INSERT INTO trigrams (trigrams) VALUES ('optimize'); VACUUM")
+            is_empty = any(_empty_log(db) for _ in range(2))
         if not is_empty:
             raise StoreError(f"Another program is reading {self._path}. Let it finish.")
 
@@ -326,27 +316,6 @@ class Wiper:
             timer.cancel()
 
 
-class Ownership:
-    """A test of whether a run, by id and owner, has a live owner. It tries each lock once."""
-
-    def __init__(self, owners: Owners, claims: Collection[str]) -> None:
-        self._owners = owners
-        self._claims = claims
-        self._alive: dict[str, bool] = {}
-
-    def __call__(self, run_id: str, owner: str | None) -> bool:
-        if not owner or self._owners.is_me(owner):
-            return bool(owner) and run_id in self._claims
-        if owner not in self._alive:
-            self._alive[owner] = self._owners.is_alive(owner)
-        return self._alive[owner]
-
-    def anew(self) -> Ownership:
-        """This test, which will try each lock again."""
-        self._alive.clear()
-        return self
-
-
 class Owners:
     """Tells whether the owner of a run is alive.
 
@@ -359,6 +328,9 @@ class Owners:
         self._folder = folder
         self._me = uuid.uuid4().hex
         self._mine = self._lock(self._me)
+        self._claims: dict[str, int] = {}  # the token of each run that this store owns
+        self._claims_lock = threading.RLock()
+        self._alive: dict[str, bool] = {}
 
     def _lock(self, name: str) -> FileLock:
         return FileLock(self._folder / name, mode=0o600, thread_local=False)
@@ -369,11 +341,43 @@ class Owners:
             self._mine.acquire()
         return self._me
 
-    def is_me(self, owner: str | None) -> bool:
-        """Whether `owner` is this store."""
-        return owner == self._me
+    @contextmanager
+    def claiming(self, run_id: str) -> Iterator[Callable[[int], int]]:
+        """Give a function that notes a claim's token before its commit. An error forgets the claim."""
+        noted = []
 
-    def is_alive(self, owner: str) -> bool:
+        def note(token: int) -> int:
+            noted.append(token)
+            with self._claims_lock:
+                self._claims[run_id] = token
+            return token
+
+        try:
+            yield note
+        except BaseException:
+            if noted:
+                self.forget(run_id, noted[0])
+            raise
+
+    def forget(self, run_id: str, token: int) -> None:
+        """Note that a claim of this store's has ended."""
+        with self._claims_lock:
+            if self._claims.get(run_id) == token:
+                del self._claims[run_id]
+
+    def is_owned(self, run_id: str, owner: str | None) -> bool:
+        """Whether a run with this `owner` in its row has a live one. It tries each lock only once."""
+        if not owner or owner == self._me:
+            return bool(owner) and run_id in self._claims
+        if (is_alive := self._alive.get(owner)) is None:
+            is_alive = self._alive[owner] = self._is_alive(owner)
+        return is_alive
+
+    def look_anew(self) -> None:
+        """Have `is_owned` try each lock again."""
+        self._alive.clear()
+
+    def _is_alive(self, owner: str) -> bool:
         """Whether another store of that name is still open."""
         if not (owner.isalnum() and (self._folder / owner).exists()):
             return False

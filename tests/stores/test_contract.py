@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agentgraph import ConflictError, StoreError, open_store
-from agentgraph.stores.base import Position, Query, Snapshot
+from agentgraph import ConflictError, GraphError, StoreError, open_store
+from agentgraph.stores.base import Heads, Labels, Position, Query, Snapshot
 
 RUNNING = Position("running", "a", 0, 0)
 PAUSED = Position("paused", "b", 1, 7)
@@ -191,3 +191,25 @@ def test_a_run_that_is_made_for_workers_is_free_at_once(backend):
     assert [info.standing for info in backend.runs(Query(graph="g", is_free=True))] == ["queued"]
     with pytest.raises(ConflictError):
         backend.append("r", token, 1, [b"1"], RUNNING, False)
+
+
+def test_heads_are_the_oldest_free_run_of_each_lane_or_caller(backend):
+    queued = RUNNING._replace(scheduled=True)
+    for id in ("ax1", "ax2", "ay1", "bz1", "bz2", "cw1"):
+        backend.create(
+            id, "g", None, [b"0"], queued, Labels(None, {"caller": id[0]}, id[1], int(id[2]))
+        )
+    backend.claim("bz1")
+
+    def heads(after, per_caller, limit=9):
+        return ids(backend, graph="g", is_free=True, heads=Heads(after, per_caller), limit=limit)
+
+    assert heads("", False) == ["ax1", "ay1", "bz2", "cw1"]
+    assert (heads("", True, 2), heads("a\2", True)) == (["ax1", "bz2"], ["bz2", "cw1"])
+    assert sorted(ids(backend, ids=["ax1", "ax2", "ay1", "bz2"], is_next=True)) == ["ax1", "ay1"]
+
+
+@pytest.mark.parametrize("bad", [{"status": "finished"}, {"limit": -1}, {"offset": "2"}])
+def test_a_list_that_makes_no_sense_is_refused(bad):
+    with open_store("runs.db") as store, pytest.raises(GraphError, match=next(iter(bad))):
+        store.runs(**bad)

@@ -129,6 +129,14 @@ def test_no_byte_is_left_of_a_run_that_waited_long_or_was_pruned():
         assert store.erase(tags=ADA) == on_disk("secret-news", "secret-key", "listen", run.id) == []
 
 
+def test_a_store_in_memory_keeps_no_name_of_what_was_erased():
+    with open_store() as store:
+        for _ in range(2):
+            chatter(store).run("Hi.", thread="thread-of-ada", tags=ADA)
+        store.erase(tags=ADA)
+        assert not any(index for index in vars(store.backend).values() if isinstance(index, dict))
+
+
 def test_no_copy_is_left_of_a_row_that_moved_between_pages():
     dice, live, gone = random.Random(1), [], []
     with open_store("runs.db") as store:
