@@ -32,6 +32,7 @@ from agentgraph.journal.events import (
 )
 from agentgraph.journal.rules import Call, Verdict, decide
 from agentgraph.journal.steps import Question, Scope, Step
+from agentgraph.journal.suspects import site_of
 from agentgraph.state.codec import Codec
 from agentgraph.state.details import Details, with_details
 from agentgraph.state.patch import diff
@@ -252,11 +253,10 @@ async def verdict_on(attempt: Attempt, call: Call, aside: Aside) -> Verdict:
     ) == "fail":
         raise EffectError(f"{subject} was in doubt, and was given up.")
     attempt.ahead.pop(question.about.get("passed_over"), None)
-    for name in question.about.get("new_keys", ()):
-        holder = record.open_keys.get((*scope.route, step.node, name))
-        if holder and holder.keys[name] == call.keys.get(name):  # the answer came without a pause
-            attempt.has_stale_key = True
-            raise Pause([])
+    still_sent = record.suspects.senders_of(site_of(scope, step), call.keys)
+    if still_sent.keys() & question.about.get("new_keys", ()):  # the answer came without a pause
+        attempt.has_stale_key = True
+        raise Pause([])
     return ("run", None) if choice == "retry" else ("ask", choice.result)
 
 

@@ -11,7 +11,7 @@ from agentgraph.journal.failure import Failure
 from agentgraph.journal.mailbox import Mailbox
 from agentgraph.journal.outcomes import worst
 from agentgraph.journal.steps import Activity, Effect, Mark, Question, Scope, Step, label_of
-from agentgraph.journal.suspects import Suspects
+from agentgraph.journal.suspects import Site, Suspects, site_of
 from agentgraph.journal.usage import Bill, Charge, Usage, total_cost
 from agentgraph.state.copying import clone
 from agentgraph.state.details import surviving
@@ -95,12 +95,7 @@ class Record:
             self.top.change_details(whole(start.details))
         self.scopes = [self.top]
         self.previews: list[ev.CodeChanged] = []
-        # Earlier visits' effects that are in doubt, or whose results the state lacks, by node and key.
-        self.unsettled: dict[tuple[str, ...], Effect] = {}
-        # Those among them whose idempotency key the next visit must use too, by node and name.
-        self.open_keys: dict[tuple[str, ...], Effect] = {}
-        self.suspects = Suspects()
-        self.doubts: dict[Effect, None] = {}  # all that are `in_doubt`, those under way included
+        self.suspects = Suspects(start.format)
 
     @property
     def left(self) -> Left | None:
@@ -219,7 +214,7 @@ class Record:
         step.patch, step.seconds = event.patch, event.at - step.started
         scope.steps.append(step)
         if event.seq > step.events:  # it did more than return
-            self._leave(scope, step, is_dropped=event.error is not None)
+            self.suspects.end_visit(scope, step, is_dropped=event.error is not None)
             if self._woken_by >= step.events:
                 scope.counted_from = step.index + 1
         scope.arrived_by = event.error
@@ -231,57 +226,6 @@ class Record:
             scope.current, scope.ended = None, event.seq
         else:
             scope.current = Step(step.index + 1, event.target, event.at, event.seq + 1)
-
-    def _leave(self, scope: Scope, step: Step, is_dropped: bool) -> None:
-        """Keep what later visits must know. An error drops a node's edits, but not its effects."""
-        place, open_keys = (*scope.route, step.node), dict[str, Effect]()
-        for effect in step.effects:
-            is_untold = effect.is_unseen or (is_dropped and effect.is_binding)
-            if is_untold or effect.in_doubt:
-                self.unsettled[*place, effect.key] = effect
-            elif self.start.format < 3 and not (effect.is_irreversible or effect.read_only):
-                # Those formats do not say whether it sent an idempotency key, so it may have.
-                if effect.risk == "in_doubt":
-                    self.unsettled[*place, effect.key] = effect
-                elif effect.status == "done":
-                    self.unsettled.pop((*place, effect.key), None)
-            if effect.status == "started":
-                self.suspects.add(effect)
-            for name, value in effect.keys.items():
-                held = self.open_keys.get((*place, name))
-                if is_untold or effect.is_suspect:
-                    open_keys[name] = effect
-                elif held and (held.keys[name] != value or _completes(effect, held)):
-                    del self.open_keys[*place, name]
-        self.open_keys |= {(*place, name): effect for name, effect in open_keys.items() if name}
-        for child in step.children:
-            if is_dropped or child.current:
-                for visit in child.visits:
-                    self._leave(child, visit, is_dropped=True)
-
-    def _settle(self, scope: Scope, step: Step, key: str, doubt: Question) -> None:
-        """A person's answer is being acted on, so the effects that it was about are not in doubt."""
-        self.unsettled.pop((*scope.route, step.node, key), None)
-        self._clear([*step.activity.effects.get(key, ()), *doubt.suspects])
-        if doubt.about.get("earlier_run"):
-            self.suspects.weighed.add(doubt.about["effect"])
-
-    def _clear(self, effects: list[Effect]) -> None:
-        for effect in effects:
-            effect.risk, effect.is_unseen = None, False
-            self.doubts.pop(effect, None)
-        if effects and self.unsettled:
-            self.unsettled = {at: e for at, e in self.unsettled.items() if e not in effects}
-
-    def _suspects_of(self, scope: Scope, step: Step, doubt: ev.QuestionAsked) -> list[Effect]:
-        """The effects that an answer to `doubt` settles. Formats 1 and 2 only describe them."""
-        at_its_place = self.unsettled.get((*scope.route, step.node, doubt.key))
-        found = [at_its_place] if at_its_place else []
-        if doubt.suspect is not None:
-            return found + self.suspects.started_at(doubt.suspect)
-        shown = doubt.about.get("effect"), doubt.about.get("arguments")
-        doubts = (effect for effect in self.unsettled.values() if effect.in_doubt)
-        return found + [effect for effect in doubts if (effect.name, effect.arguments) == shown]
 
     def _decide_race(self, activity: Activity, event: ev.RaceDecided) -> None:
         activity.races[event.key] = event
@@ -307,12 +251,11 @@ class Record:
             scope.current.node = event.node
         route, n = scope.route, len(scope.route)
 
-        def today(place: tuple[str, ...]) -> tuple[str, ...]:
+        def today(place: Site) -> Site:
             is_below = len(place) > n and place[:n] == route
             return (*route, renamed.get(place[n], place[n]), *place[n + 1 :]) if is_below else place
 
-        self.unsettled = {today(place): effect for place, effect in self.unsettled.items()}
-        self.open_keys = {today(place): effect for place, effect in self.open_keys.items()}
+        self.suspects.rename(today)
         for below in scope.walk() if scope.number else self.scopes_of_visit():
             below.route = today(below.route)
 
@@ -336,12 +279,13 @@ class Record:
         self.max_steps, self.went_on_at = event.max_steps, event.at
 
     def _note_activity(self, scope: Scope, step: Step, event: ev.Stored) -> None:
+        """Take in an event of the visit under way."""
         activity = step.activity
         activity.has_branches |= getattr(event, "aside", None) is not None
         match event:
             case ev.EffectStarted():
                 if doubt := activity.doubts.pop(("effect", event.key), None):
-                    self._settle(scope, step, event.key, doubt)
+                    self.suspects.clear_by_answer(scope, step, doubt)
                 effect = self._start_effect(activity, event)
                 effect.is_given = doubt is not None and isinstance(doubt.answer, dict)
             case ev.EffectFinished() | ev.EffectFailed():
@@ -352,74 +296,70 @@ class Record:
             case ev.RaceDecided():
                 self._decide_race(activity, event)
             case ev.QuestionAsked():
-                question = Question(
-                    event.id,
-                    event.key,
-                    event.prompt,
-                    event.about,
-                    step.node,
-                    event.schema,
-                    event.in_doubt,
-                    event.at,
-                    event.scope,
-                    scope.shape.version,
-                    event.waits_for,
-                    event.event,
-                    event.deadline,
-                    races=event.races,
-                    seq=event.seq,
-                    aside=event.aside,
-                )
-                if event.in_doubt:
-                    question.suspects = self._suspects_of(scope, step, event)
-                    activity.doubts["call" if "child" in event.about else "effect", event.key] = (
-                        question
-                    )
-                elif event.waits_for != "breakpoint":
-                    activity.asked.setdefault(event.key, []).append(question)
-                self.questions[event.id] = question
-                activity.questions.append(question)
+                self._add_question(scope, step, event)
             case ev.AttemptFailed():
-                activity.errors.append(event.error)
-                activity.culprits = event.culprits
-                activity.gave_up = None if event.retrying else event.error
-                scope.failed_at = scope.ended = None if event.retrying else event.seq
-                if event.retrying:
-                    activity.retries += 1
-                    activity.spent += 1
-                    _release_culprits(activity)
+                _fail_attempt(scope, activity, event)
             case ev.ChildStarted() if event.child == len(self.scopes):
-                shape = (
-                    self.scopes[event.shape].shape if isinstance(event.shape, int) else event.shape
-                )
-                same_key = activity.children.setdefault(event.key, [])
-                activity.doubts.pop(("call", event.key), None)
-                # Another state under the same key makes a new child, with new questions.
-                label = f"{event.key} ({len(same_key) + 1})" if same_key else event.key
-                child = Scope(
-                    shape,
-                    apply({}, event.patch),
-                    Step(0, shape.nodes[0], event.at, event.seq + 1),
-                    event.child,
-                    (*scope.address, (step.index, label)),
-                    prologues={0: event.patch},
-                    route=(*scope.route, step.node, event.key),
-                    seq=event.seq,
-                    aside=event.aside,
-                )
-                if event.details:
-                    child.change_details(whole(event.details))
-                self.scopes.append(child)
-                same_key.append(child)
+                self._start_child(scope, step, event)
             case _:
                 raise ValueError(f"a {event.kind} event cannot come here")
+
+    def _add_question(self, scope: Scope, step: Step, event: ev.QuestionAsked) -> None:
+        question = self.questions[event.id] = Question(
+            id=event.id,
+            key=event.key,
+            prompt=event.prompt,
+            about=event.about,
+            node=step.node,
+            schema=event.schema,
+            in_doubt=event.in_doubt,
+            asked_at=event.at,
+            scope=event.scope,
+            version=scope.shape.version,
+            waits_for=event.waits_for,
+            event=event.event,
+            deadline=event.deadline,
+            races=event.races,
+            seq=event.seq,
+            aside=event.aside,
+        )
+        activity = step.activity
+        activity.questions.append(question)
+        if event.in_doubt:
+            question.suspects = self.suspects.asked_about(site_of(scope, step), event)
+            activity.doubts["call" if "child" in event.about else "effect", event.key] = question
+        elif event.waits_for != "breakpoint":
+            activity.asked.setdefault(event.key, []).append(question)
+
+    def _start_child(self, scope: Scope, step: Step, event: ev.ChildStarted) -> None:
+        shape = self.scopes[event.shape].shape if isinstance(event.shape, int) else event.shape
+        same_key = step.activity.children.setdefault(event.key, [])
+        step.activity.doubts.pop(("call", event.key), None)
+        # Another state under the same key makes a new child, with new questions.
+        label = f"{event.key} ({len(same_key) + 1})" if same_key else event.key
+        child = Scope(
+            shape,
+            apply({}, event.patch),
+            Step(0, shape.nodes[0], event.at, event.seq + 1),
+            event.child,
+            (*scope.address, (step.index, label)),
+            prologues={0: event.patch},
+            route=(*site_of(scope, step), event.key),
+            seq=event.seq,
+            aside=event.aside,
+        )
+        if event.details:
+            child.change_details(whole(event.details))
+        self.scopes.append(child)
+        same_key.append(child)
 
     def _start_effect(self, activity: Activity, event: ev.EffectStarted) -> Effect:
         series, patch = event.series, event.arguments
         self.arguments[series] = apply(self.arguments.get(series), patch, self._copied)
         replaces_all = bool(patch) and patch[0]["op"] == "set" and not patch[0]["path"]
         base = None if replaces_all else self._last_effects.get(series)
-        effect = Effect(
+        # Made even for a later try, since the next arguments of its series patch these.
+        effect = self._last_effects[series] = Effect(
             event.key,
             event.name,
             event.digest,
@@ -429,7 +369,6 @@ class Record:
             patch,
             base,
         )
-        self._last_effects[series] = effect
         if earlier := activity.effect(event.key, event.digest):
             effect = earlier
         else:
@@ -442,14 +381,8 @@ class Record:
         effect.function, effect.holder = event.function, event.holder
         effect.keys, effect.request = event.keys, event.request
         effect.starts, effect.try_ended = effect.starts + 1, inf
-        self._note_doubt(effect)
+        self.suspects.note_risk(effect)
         return effect
-
-    def _note_doubt(self, effect: Effect) -> None:
-        if effect.in_doubt:
-            self.doubts[effect] = None
-        else:
-            self.doubts.pop(effect, None)
 
     def _count(self, usage: Usage, charge: Charge, effect: Effect | None) -> None:
         self.usage += usage
@@ -470,14 +403,9 @@ class Record:
         if isinstance(event, ev.EffectFinished):
             effect.status, effect.result, effect.details = "done", event.result, event.details
             effect.risk, effect.ended = None, event.seq
-            self._note_doubt(effect)
-            if effect.keys:  # the service took all the tries under this key for one
-                earlier = self.suspects.like(effect.name, effect.keys.values())
-                earlier += filter(None, [self.unsettled.get((*scope.route, step.node, event.key))])
-                same_key = step.activity.effects[event.key]
-                self._clear(
-                    [e for e in earlier if e in same_key or _completes(effect, e)],
-                )
+            self.suspects.note_risk(effect)
+            if effect.keys:
+                self.suspects.clear_by_keys(scope, step, effect)
             return
         risk = worst(event.outcome, effect.earlier_risk or "refused")
         effect.risk = None if risk == "refused" else risk
@@ -488,7 +416,7 @@ class Record:
             effect.errors.append(event.error)
             effect.outcomes.append(event.outcome)
             effect.spent += 1
-        self._note_doubt(effect)
+        self.suspects.note_risk(effect)
         self.suspects.add(effect)
 
 
@@ -509,12 +437,15 @@ def _change_state(scope: Scope, event: ev.StateChanged, copied: set[int] | None)
     step.events = event.seq + 1  # so that a fork begins with what the node was given
 
 
-def _completes(effect: Effect, earlier: Effect) -> bool:
-    """Whether `effect` is done, and is the same request as `earlier` under the same keys."""
-    return effect.status == "done" and (effect.request, effect.keys) == (
-        earlier.request,
-        earlier.keys,
-    )
+def _fail_attempt(scope: Scope, activity: Activity, event: ev.AttemptFailed) -> None:
+    activity.errors.append(event.error)
+    activity.culprits = event.culprits
+    activity.gave_up = None if event.retrying else event.error
+    scope.failed_at = scope.ended = None if event.retrying else event.seq
+    if event.retrying:
+        activity.retries += 1
+        activity.spent += 1
+        _release_culprits(activity)
 
 
 def _effects_in(mark: Mark) -> list[Effect]:

@@ -42,7 +42,7 @@ from pydantic import BaseModel
 
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
-from agentgraph.journal.suspects import replaced_call, sign_of
+from agentgraph.journal.suspects import Site, Suspects, replaced_call, sign_of, site_of
 from agentgraph.state.codec import Codec
 from agentgraph.support.text import shorten
 
@@ -129,10 +129,10 @@ def decide(
             about: dict[str, Any] = {"child": call.name, "arguments": call.arguments}
             return "ask", Doubt("already had effects, and is now given another state", about)
     elif call.is_irreversible:
-        place = (*scope.route, step.node)
-        for earlier, where in _obstacles(record, place, activity, call, same, objects):
+        site = site_of(scope, step)
+        for earlier, where in _obstacles(record.suspects, site, activity, call, same, objects):
             if not _is_safe_repeat(earlier, call, is_same_effect=not where):
-                return "ask", _doubt(earlier, where, _stale_keys(record, place, call))
+                return "ask", _doubt(earlier, where, _stale_keys(record.suspects, site, call))
         if call.by_name and call.name in {*call.by_name.earlier} - record.suspects.weighed:
             about = {"effect": call.name, "arguments": call.arguments, "earlier_run": True}
             return "ask", Doubt("may or may not have taken place in an earlier run", about)
@@ -175,13 +175,13 @@ def recorded_calls(activity: Activity) -> dict[str, bool]:
 
 def carried_key(record: Record, scope: Scope, step: Step, name: str) -> str | None:
     """The idempotency key that an earlier visit left open, unless a person has given that call up."""
-    holder = record.open_keys.get((*scope.route, step.node, name))
-    if holder is None or any(
+    sender = record.suspects.open_keys.get((*site_of(scope, step), name))
+    if sender is None or any(
         q.in_doubt and q.answered and q.answer != "fail" and name in q.about.get("new_keys", ())
         for q in step.questions
     ):
         return None
-    return holder.keys[name]
+    return sender.keys[name]
 
 
 def key_of_same_request(record: Record, activity: Activity, call: Call) -> str | None:
@@ -192,37 +192,40 @@ def key_of_same_request(record: Record, activity: Activity, call: Call) -> str |
 
 
 def _obstacles(
-    record: Record,
-    place: tuple[str, ...],
+    suspects: Suspects,
+    site: Site,
     activity: Activity,
     call: Call,
     same: Effect | None,
     objects: Objects,
 ) -> Iterator[tuple[Effect, str]]:
     """The earlier effects that `call` may be a repeat of, each with words for where it was."""
-    for earlier in activity.effects.get(call.key, ()):
+    same_key = activity.effects.get(call.key, ())
+    for earlier in same_key:
         if earlier.risk or (earlier.status == "done" and not same):
             yield earlier, ""
-    if (left := record.unsettled.get((*place, call.key))) and (left.is_irreversible or not same):
+    if (left := suspects.left.get((*site, call.key))) and (left.is_irreversible or not same):
         yield left, " in an earlier visit"
-    for name, value in call.keys.items():
-        holder = record.open_keys.get((*place, name))
-        if holder and holder.name == call.name and holder.keys[name] == value:
-            yield holder, " in an earlier visit"
-    if call.name in record.suspects:
+    for sender in suspects.senders_of(site, call.keys).values() if call.keys else ():
+        if sender.name == call.name:
+            yield sender, " in an earlier visit"
+    if call.name in suspects:
         signs = call.digest, call.alias, call.request, sign_of(call.arguments)
-        for earlier in record.suspects.like(call.name, (*signs, *call.keys.values())):
-            is_own = earlier in activity.effects.get(call.key, ())
-            # Two calls that were under way together are twins, and neither repeats the other.
-            is_twin = same and same.seq < earlier.seq < same.try_ended
-            is_twin = is_twin or (same and earlier.seq < same.seq < earlier.try_ended < inf)
-            if not (is_own or is_twin) and _is_same_function(earlier, call, objects):
+        for earlier in suspects.like(call.name, (*signs, *call.keys.values())):
+            is_apart = earlier not in same_key and not (same and _are_twins(same, earlier))
+            if is_apart and _is_same_function(earlier, call, objects):
                 yield earlier, f" as {earlier.key!r}"
-    for earlier in record.unsettled.values() if call.by_name else ():
-        if call.by_name and earlier.in_doubt and earlier.seq < call.by_name.before:
-            has_its_name = earlier.name == call.name != "<lambda>"
-            if has_its_name or (earlier.function and _is_same_function(earlier, call, objects)):
-                yield earlier, " in an earlier visit"
+    if call.by_name:
+        for earlier in suspects.left.values():
+            if earlier.in_doubt and earlier.seq < call.by_name.before:
+                has_its_name = earlier.name == call.name != "<lambda>"
+                if has_its_name or (earlier.function and _is_same_function(earlier, call, objects)):
+                    yield earlier, " in an earlier visit"
+
+
+def _are_twins(own: Effect, other: Effect) -> bool:
+    """Whether two calls were under way together, so that neither repeats the other."""
+    return own.seq < other.seq < own.try_ended or other.seq < own.seq < other.try_ended < inf
 
 
 def _is_same_function(earlier: Effect, call: Call, objects: Objects) -> bool:
@@ -250,14 +253,10 @@ def _is_safe_repeat(earlier: Effect, call: Call, is_same_effect: bool) -> bool:
     return earlier.keys == call.keys and (is_same_effect or earlier.request == call.request)
 
 
-def _stale_keys(record: Record, place: tuple[str, ...], call: Call) -> list[str]:
+def _stale_keys(suspects: Suspects, site: Site, call: Call) -> list[str]:
     """The names of the keys that `call` has from another request, and must not be sent with."""
-    return [
-        name
-        for name, value in call.keys.items()
-        if (holder := record.open_keys.get((*place, name)))
-        and (holder.keys[name] == value and holder.request != call.request)
-    ]
+    senders = suspects.senders_of(site, call.keys)
+    return [name for name, sender in senders.items() if sender.request != call.request]
 
 
 def _doubt(earlier: Effect, where: str, stale_keys: list[str]) -> Doubt:

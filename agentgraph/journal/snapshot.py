@@ -31,13 +31,13 @@ from agentgraph.state.details import Details
 from agentgraph.state.patch import whole
 
 # Raise it whenever `Carried` or its meaning changes. Older snapshots are then made anew.
-_VERSION = 2
+_VERSION = 3
 _Places = list[tuple[tuple[str, ...], int]]
 
 
 @dataclass(slots=True, kw_only=True)
 class Carried:
-    """Each field is that of the record, its top scope or its mailbox. Effects go by their `seq`."""
+    """Each field is that of the record, its top scope, its suspects or its mailbox. Effects go by their `seq`."""
 
     __pydantic_config__ = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 
@@ -56,7 +56,7 @@ class Carried:
     usage: Usage
     bill: Bill
     effects: list[Effect]
-    unsettled: _Places
+    left: _Places
     open_keys: _Places
     suspects: list[int]
     weighed: set[str]
@@ -79,10 +79,10 @@ def snapshot_of(record: Record, lines: Sequence[bytes]) -> bytes:
 
     `lines` are that event's, and all that the journal has after it.
     """
-    top, mailbox = record.top, record.mailbox
+    top, mailbox, suspects = record.top, record.mailbox, record.suspects
     cited, shapes = _cited_by(lines[1:], record)
-    effects = dict.fromkeys([*record.unsettled.values(), *record.open_keys.values()])
-    effects |= dict.fromkeys(effect for effect in record.suspects.all() if effect.is_suspect)
+    effects = dict.fromkeys([*suspects.left.values(), *suspects.open_keys.values()])
+    effects |= dict.fromkeys(effect for effect in suspects.all() if effect.is_suspect)
     carried = Carried(
         inheritance=record.inheritance(),
         details=top.details,
@@ -99,10 +99,10 @@ def snapshot_of(record: Record, lines: Sequence[bytes]) -> bytes:
         usage=record.usage,
         bill=record.bill,
         effects=[replace(e, patch=whole(e.arguments), base=None) for e in effects],
-        unsettled=[(place, effect.seq) for place, effect in record.unsettled.items()],
-        open_keys=[(place, effect.seq) for place, effect in record.open_keys.items()],
-        suspects=[e.seq for e in dict.fromkeys(record.suspects.all()) if e in effects],
-        weighed=record.suspects.weighed,
+        left=[(place, effect.seq) for place, effect in suspects.left.items()],
+        open_keys=[(place, effect.seq) for place, effect in suspects.open_keys.items()],
+        suspects=[e.seq for e in dict.fromkeys(suspects.all()) if e in effects],
+        weighed=suspects.weighed,
         mail=mailbox.count,
         rejected=list(mailbox.rejected.items()),
     )
@@ -158,13 +158,13 @@ def restore(snapshot: bytes, step_line: bytes) -> Record:
     children = {n: Scope(shape, {}, None, n) for n, shape in carried.shapes.items()}
     record.scopes = Sparse.of(carried.scopes, children | {0: top})
 
-    effects = {effect.seq: effect for effect in carried.effects}
-    record.unsettled = {place: effects[seq] for place, seq in carried.unsettled}
-    record.open_keys = {place: effects[seq] for place, seq in carried.open_keys}
+    effects, suspects = {effect.seq: effect for effect in carried.effects}, record.suspects
+    suspects.left = {place: effects[seq] for place, seq in carried.left}
+    suspects.open_keys = {place: effects[seq] for place, seq in carried.open_keys}
     for seq in carried.suspects:
-        record.suspects.index(effects[seq])
-    record.suspects.weighed = carried.weighed
-    record.doubts = {effects[seq]: None for seq in sorted(effects) if effects[seq].in_doubt}
+        suspects.index(effects[seq])
+    suspects.weighed = carried.weighed
+    suspects.in_doubt = {effects[seq]: None for seq in sorted(effects) if effects[seq].in_doubt}
 
     for event in others:
         if isinstance(event, EventReceived):

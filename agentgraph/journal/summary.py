@@ -69,10 +69,10 @@ def doubts_of(record: Record) -> tuple[str | None, str | None]:
 
     The second are in doubt too, once nobody is running the run.
     """
-    if not record.doubts:
+    if not record.suspects.in_doubt:
         return None, None
     names: tuple[set[str], set[str]] = set(), set()
-    for effect in islice(reversed(record.doubts), _MOST_DOUBTS):
+    for effect in islice(reversed(record.suspects.in_doubt), _MOST_DOUBTS):
         is_left = effect.status != "started" or record.suspects.started_at(effect.seq)
         names[record.status == "running" and not is_left].add(effect.name)
     in_doubt, in_flight = (as_line(", ".join(sorted(some))) or None for some in names)

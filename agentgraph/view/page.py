@@ -246,7 +246,9 @@ def _layout(record: Record, region: Region) -> int:
     """
     changes = sum(type(event) is ev.CodeChanged for event in record.events)
     parts = [(part.id, part.shape.name, part.tools, part.nodes) for part in region.walk()]
-    doubts = [effect.seq for effect in record.doubts if record.suspects.started_at(effect.seq)]
+    doubts = [
+        effect.seq for effect in record.suspects.in_doubt if record.suspects.started_at(effect.seq)
+    ]
     return crc32(ascii([changes, parts, doubts]).encode()) + 1
 
 

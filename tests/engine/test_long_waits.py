@@ -423,7 +423,7 @@ def life_of(steps, outcomes, moves, fewest_events):
             run, ledger.is_dead = store.load(id), False
             woken += bool(run.recent.skipped)
             story.append((run.status, run.passed_over, store.info(id).problem))
-            assert set(run.record.doubts) == set(run.in_doubt)
+            assert set(run.record.suspects.in_doubt) == set(run.in_doubt)
             assert doubts_of(run.record) == (store.info(id).in_doubt, store.info(id).in_flight)
             try:
                 move(run, choice, number)
