@@ -118,7 +118,7 @@ def test_agents_use_only_the_public_names_of_the_core_and_its_jobs():
 
 def test_the_core_has_no_word_of_agents_insides():
     insides = re.compile(
-        r"agentgraph\.agent|\bAgent(State|Deps|Run)?\b|is_agent|take_turn"
+        r"agentgraph\.agent|\bAgent(State|Deps|Run)?\b|is_agent|take_turn|replaced_calls"
         r"|max_iterations|tool_calls|system_prompt|[\"']messages[\"']"
     )
     found = [

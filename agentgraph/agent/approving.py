@@ -113,7 +113,9 @@ def _repeat_warning(pending: PendingCall) -> str:
     if tool.name in state.doubts:
         return _IN_DOUBT.format(tool.name)
     with suppress(ArgumentError):
-        if not tool.read_only and ctx.repeats_replaced(tool.name, json_object(call.arguments)):
+        if not tool.read_only and ctx.deps.replaced_run(
+            ctx.top_state, tool.name, json_object(call.arguments)
+        ):
             return REPLACED.format(tool.name)
     return ""
 

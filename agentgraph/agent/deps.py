@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, get_origin
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, get_origin
 from agentgraph.agent.approvals import Approver, ask_user
 from agentgraph.agent.limits import Limits, Running
 from agentgraph.agent.output import TEXT, Output
-from agentgraph.agent.state import AgentState
+from agentgraph.agent.state import AgentState, may_be_same, overlap
 from agentgraph.api.store import Store
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
@@ -143,6 +143,16 @@ class AgentDeps(ManagedDeps):
             for name, tool in self.every_tool().items()
             if tool.requires_approval != "never"
         }
+
+    def replaced_run(self, state: Mapping[str, Any], name: str, arguments: Any) -> str | None:
+        """The turn whose call this one would repeat, among the `replaced_calls` in a turn's JSON."""
+        for then in state.get("replaced_calls", ()):
+            is_same = overlap if then["shares"] == "one" else may_be_same
+            if then["name"] == name and (
+                then["shares"] == "none" or is_same(then["arguments"], arguments)
+            ):
+                return str(then["run"])
+        return None
 
     def drift_from(self, state: AgentState) -> Iterator[str]:
         """Name each thing that a stored run began with, and that these deps lack."""

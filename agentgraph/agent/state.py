@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, Literal, Self
 
 from agentgraph.agent.window import Window
@@ -12,6 +14,7 @@ from agentgraph.graph.shape import Summary
 from agentgraph.journal.usage import Usage
 from agentgraph.models import Message, ToolCall, ToolSpec
 from agentgraph.state.state import State
+from agentgraph.support.secrets import MASK
 from agentgraph.tools.origin import Origin
 
 IfBusy = Literal["queue", "refuse", "interrupt", "steer"]
@@ -59,6 +62,26 @@ class ReplacedCall:
     arguments: dict[str, Any]
     said: str
     shares: Literal["all", "one", "none"] = "all"
+
+
+def may_be_same(then: Any, now: Any) -> bool:
+    """Whether two calls' arguments may mean the same. What one leaves out or masks may be anything."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return all(may_be_same(then[name], now[name]) for name in then.keys() & now.keys())
+    if isinstance(then, list) and isinstance(now, list):
+        return len(then) == len(now) and all(map(may_be_same, then, now))
+    with suppress(ArithmeticError):  # 5, 5.0 and "5"
+        return Decimal(str(then)) == Decimal(str(now))
+    return MASK in str(then) or str(then).strip().casefold() == str(now).strip().casefold()
+
+
+def overlap(then: Any, now: Any) -> bool:
+    """Whether two calls' arguments may mean the same in any one place, at any depth."""
+    if isinstance(then, list) and isinstance(now, list) and then and now:
+        return any(map(overlap, then, now))
+    if isinstance(then, dict) and isinstance(now, dict) and (names := then.keys() & now.keys()):
+        return any(overlap(then[name], now[name]) for name in names)
+    return may_be_same(then, now)
 
 
 FRONT_END = "front end "

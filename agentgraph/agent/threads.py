@@ -20,7 +20,7 @@ from pydantic_core import from_json, to_json
 
 from agentgraph.agent.deps import AgentDeps
 from agentgraph.agent.history_repair import LIST_WITHDRAWN, close, is_open, state_from
-from agentgraph.agent.state import AgentState, IfBusy, ReplacedCall, Thread
+from agentgraph.agent.state import AgentState, IfBusy, ReplacedCall, Thread, may_be_same
 from agentgraph.agent.tool_calls import already_made
 from agentgraph.api.run import Run, RunRef
 from agentgraph.api.store import Store, is_withdrawn, withdrawal_of
@@ -31,7 +31,6 @@ from agentgraph.journal.events import Turn
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, ToolCall
 from agentgraph.stores.base import RunInfo
-from agentgraph.support.functions import agree
 from agentgraph.support.secrets import MASK
 from agentgraph.support.text import shorten
 
@@ -430,7 +429,7 @@ def _history_of(run: Run[Any]) -> tuple[AgentState, int]:
             call
             for call in state.replaced_calls
             if not (effect.status == "done" and call.name == effect.name)
-            or not agree(call.arguments, _arguments(effect))
+            or not may_be_same(call.arguments, _arguments(effect))
         ]
     return close(state, run), split
 

@@ -142,7 +142,7 @@ async def _hand_over(pending: PendingCall) -> bool:
     if state.front_end and call.name in state.front_end.idempotent:
         return True
     arguments = json_object(call.arguments)
-    if ctx.repeats_replaced(call.name, arguments):
+    if ctx.deps.replaced_run(ctx.top_state, call.name, arguments):
         prompt = f"{REPLACED.format(call.name)} Have the user's page do it again?"
         if not await ctx.ask(key, prompt, answer=bool, about={"arguments": arguments}):
             return False

@@ -24,7 +24,6 @@ from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Aside, Progress
 from agentgraph.journal.rules import ByName, carried_key
 from agentgraph.journal.steps import Effect, Step
-from agentgraph.journal.suspects import replaced_call
 from agentgraph.journal.usage import Usage
 from agentgraph.state.state import S
 from agentgraph.support.context_vars import restore
@@ -362,10 +361,6 @@ class Context(Capability, Generic[D_co]):
         """The state of the run's own graph as JSON, from any depth, as its last step left it."""
         state: Mapping[str, Any] = self._attempt.session.record.top.state
         return state
-
-    def repeats_replaced(self, name: str, arguments: Any) -> bool:
-        """Whether a replaced turn of this run's thread has already made this irreversible call."""
-        return replaced_call(self._attempt.session.record.top.state, name, arguments) is not None
 
     def race(self, **branches: Awaitable[Any]) -> Coroutine[Any, Any, tuple[Any, Any]]:
         """The name and the value of the first branch to finish. It takes whatever `gather` does.

@@ -78,6 +78,8 @@ class EffectCall:
             self._choose_key(fn, deps)
         elif call.is_irreversible:
             call.function, call.holder, call.objects = describe_function(fn, deps)
+            if not isinstance(fn, ManagedEffect):  # whoever made one has asked about it already
+                call.replaced_run = self._session.replaced_run(call.name, call.arguments)
         caller = _on_copies(self._session, key, mutable) if mutable else self._session.invoke
         call.invoke = partial(caller, fn, *args, **kwargs)
         # Python chains this to any error of the function, but it is none of its causes.

@@ -37,6 +37,7 @@ from agentgraph.stores.loading import load_mail, load_recent
 from agentgraph.stores.writing import Writer, create
 from agentgraph.support.context_vars import restore
 from agentgraph.support.functions import is_async
+from agentgraph.support.makers import ManagedDeps
 from agentgraph.support.retrying import settled, with_retries
 from agentgraph.support.secrets import known_secrets, secrets_in_environment
 
@@ -76,6 +77,7 @@ class Session:
         self.latest_arguments: dict[str, dict[str, Any]] = {}
         self.objects: dict[Effect, tuple[object, ...]] = {}  # see `rules.Objects`
         self.issued_keys: dict[int, dict[str, str]] = {}  # by each scope whose visit took some
+        self.managed: ManagedDeps | None = None  # the deps of the run's own graph, if they are such
         self.has_branches = False
         self._last_flush: Future[None] | None = None
         self.muted: set[int] = set()  # the scopes whose progress goes to nobody
@@ -169,6 +171,10 @@ class Session:
 
     def _unjournaled_calls(self) -> list[tuple[Usage, Charge]]:
         return [call for calls in list(self.model_calls.values()) for call in calls]
+
+    def replaced_run(self, name: str, arguments: dict[str, Any]) -> str | None:
+        """The id of a run that this one takes the place of, if that made this irreversible call."""
+        return self.managed and self.managed.replaced_run(self.record.top.state, name, arguments)
 
     def keep_progress(self, has_loop: bool) -> None:
         """From now on, journal what nodes emit, if the run's tags ask for that."""

@@ -42,7 +42,7 @@ from pydantic import BaseModel
 
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Activity, Effect, Question, Scope, Step
-from agentgraph.journal.suspects import Site, Suspects, replaced_call, sign_of, site_of
+from agentgraph.journal.suspects import Site, Suspects, sign_of, site_of
 from agentgraph.state.codec import Codec
 from agentgraph.support.text import shorten
 
@@ -93,6 +93,7 @@ class Call:
     request: str | None = None
     objects: tuple[object, ...] = ()
     by_name: ByName | None = None
+    replaced_run: str | None = None  # one that has made this call, and that this run stands for
     invoke: "partial[Any] | None" = None  # its first argument is the function
 
     @property
@@ -136,11 +137,9 @@ def decide(
         if call.by_name and call.name in {*call.by_name.earlier} - record.suspects.weighed:
             about = {"effect": call.name, "arguments": call.arguments, "earlier_run": True}
             return "ask", Doubt("may or may not have taken place in an earlier run", about)
-        is_a_tool = (call.holder or "").startswith("tool:")  # its agent has asked for an approval
-        if not (same or is_a_tool) and (
-            made := replaced_call(record.top.state, call.name, call.arguments)
-        ):
-            about = {"effect": call.name, "arguments": call.arguments, "replaced_run": made["run"]}
+        if call.replaced_run and not same:
+            about = {"effect": call.name, "arguments": call.arguments}
+            about["replaced_run"] = call.replaced_run
             return "ask", Doubt("was already made by a turn that has been replaced", about)
 
     is_new = same is None if call.is_irreversible else key not in activity.effects

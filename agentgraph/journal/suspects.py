@@ -10,7 +10,6 @@ from typing import Any
 
 from agentgraph.journal.events import QuestionAsked
 from agentgraph.journal.steps import Effect, Question, Scope, Step
-from agentgraph.support.functions import agree
 
 Site = tuple[str, ...]
 """A node, after the route to its graph. Every visit to that node has the same one."""
@@ -160,23 +159,3 @@ def _completes(effect: Effect, earlier: Effect) -> bool:
 def sign_of(arguments: dict[str, Any]) -> str:
     """Arguments as text that is the same whether they were passed by position or by keyword."""
     return json.dumps(arguments, sort_keys=True)
-
-
-def replaced_call(state: dict[str, Any], name: str, arguments: Any) -> dict[str, Any] | None:
-    """The entry that this call would repeat, among the `replaced_calls` in a run's own state."""
-    for then in state.get("replaced_calls", ()):
-        is_same = _overlap if then["shares"] == "one" else agree
-        if then["name"] == name and (
-            then["shares"] == "none" or is_same(then["arguments"], arguments)
-        ):
-            return then  # type: ignore[no-any-return]
-    return None
-
-
-def _overlap(then: Any, now: Any) -> bool:
-    """Whether two calls' arguments agree in any one place, at any depth."""
-    if isinstance(then, list) and isinstance(now, list) and then and now:
-        return any(map(_overlap, then, now))
-    if isinstance(then, dict) and isinstance(now, dict) and (names := then.keys() & now.keys()):
-        return any(_overlap(then[name], now[name]) for name in names)
-    return agree(then, now)

@@ -5,13 +5,11 @@ import inspect
 import logging
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from decimal import Decimal
 from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar, cast, get_type_hints
 
 from agentgraph.errors import GraphError
-from agentgraph.support.secrets import MASK, redact
+from agentgraph.support.secrets import redact
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -114,14 +112,3 @@ def resolve(annotation: Any, fn: Callable[..., Any], names: Mapping[str, Any] | 
                 continue
     holder = SimpleNamespace(__annotations__={"value": annotation})
     return get_type_hints(holder, module, local, include_extras=True)["value"]
-
-
-def agree(then: Any, now: Any) -> bool:
-    """Whether two calls' arguments may mean the same. What one leaves out or masks may be anything."""
-    if isinstance(then, dict) and isinstance(now, dict):
-        return all(agree(then[name], now[name]) for name in then.keys() & now.keys())
-    if isinstance(then, list) and isinstance(now, list):
-        return len(then) == len(now) and all(map(agree, then, now))
-    with suppress(ArithmeticError):  # 5, 5.0 and "5"
-        return Decimal(str(then)) == Decimal(str(now))
-    return MASK in str(then) or str(then).strip().casefold() == str(now).strip().casefold()

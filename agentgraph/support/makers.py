@@ -1,7 +1,7 @@
 """Deps: making them from a run's tags, and telling whether two are the same."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -53,6 +53,10 @@ class ManagedDeps:
     def drift_from(self, state: Any) -> Iterable[str]:
         """Why a stored run with this state cannot go on with these deps, if it cannot."""
         return ()
+
+    def replaced_run(self, state: Mapping[str, Any], name: str, arguments: Any) -> str | None:
+        """The id of a run that has made this irreversible call, and that the run with `state` replaces."""
+        return None
 
 
 @dataclass(frozen=True)
