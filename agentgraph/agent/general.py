@@ -10,6 +10,7 @@ from agentgraph.agent.state import AgentState
 from agentgraph.agent.threads import add_steering
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning
+from agentgraph.support.functions import never_blocks
 
 
 async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", "answer"]:
@@ -35,6 +36,7 @@ async def think(state: AgentState, ctx: Context[AgentDeps]) -> Literal["tools", 
     return "tools" if reply.message.tool_calls else "answer"
 
 
+@never_blocks
 def finalize(state: AgentState) -> None:
     """Take the last reply as the answer unless there is one, or warn that the limit came first."""
     if state.answer is not None:

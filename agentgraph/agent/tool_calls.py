@@ -25,7 +25,7 @@ from agentgraph.errors import AgentGraphWarning, FatalError, InDoubtError, Token
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, ToolCall, ToolSpec
-from agentgraph.support.functions import ManagedEffect, name_of
+from agentgraph.support.functions import ManagedEffect, name_of, never_blocks
 from agentgraph.support.read_only import only_reading, reader
 from agentgraph.support.text import shorten
 from agentgraph.tools.calling import call_tool
@@ -397,6 +397,7 @@ def _as_line(effect: Effect, is_screened: bool) -> str:
     return f"- {effect.name}({arguments}) {outcome}"
 
 
+@never_blocks
 def observe(state: AgentState) -> Literal["continue", "limit"]:
     """Hand the round's results to the model: exactly one for each call."""
     calls = state.calls

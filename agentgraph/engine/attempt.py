@@ -51,8 +51,8 @@ class _Begun(NamedTuple, Generic[T]):
 class Attempt:
     """Makes sure that a node can neither swallow a signal nor leave work running behind it.
 
-    If it has `held` a branch back, the node runs once more, and that attempt is given this one as
-    its `rehearsal`. The node also runs once more if it `has_stale_key`, to take a new idempotency key.
+    If it `is_rehearsal`, the node runs once more, and that attempt is given this one as its
+    `rehearsal`. The node also runs once more if it `has_stale_key`, to take a new idempotency key.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Attempt:
         self.deps = deps
         self.waiting: list[str] = []
         self.awaited: dict[str, Codec] = {}  # the type of each event that it is waiting for
-        self.held = False
+        self._has_held = False
         self.has_stale_key = False
         self.issued_keys: dict[str, str] = {}
         session.issued_keys.pop(scope.number, None)
@@ -101,6 +101,11 @@ class Attempt:
         self._running: dict[asyncio.Future[Any], Task] = {}
         self._raised: list[tuple[str, Exception, Task]] = []
         self._unhandled: set[str] = set()
+
+    @property
+    def is_rehearsal(self) -> bool:
+        """Whether it held a branch back, and no pause kept it from showing what the node comes to."""
+        return self._has_held and not (self.waiting and self.ahead)
 
     def add(self, event: Stored) -> None:
         """Add an event to this graph's part of the journal."""
@@ -144,7 +149,7 @@ class Attempt:
             raise
         forgotten = await self._close()
         self.session.check()
-        if self.waiting or self.held or self.has_stale_key:
+        if self.waiting or self._has_held or self.has_stale_key:
             raise Pause(self.waiting)
         if forgotten:
             self.misuse(f"never awaited {forgotten[0]}. Put `await` before it.")
@@ -423,7 +428,7 @@ class Attempt:
         if not self._workers.get(caller):  # or else its gather does the waiting
             await self._wait_for_tasks(caller is not None)
         if self.ahead and (self._closed or _branch.get()):
-            self.held = True
+            self._has_held = True
             raise Pause([])
 
     async def _wait_for_tasks(self, is_in_one: bool) -> None:
@@ -548,7 +553,7 @@ class Attempt:
             raise first
         if pause:
             self._leave_unused(labels)
-            if self.held and caller not in self._own_tasks and not self._workers.get(caller):
+            if self._has_held and caller not in self._own_tasks and not self._workers.get(caller):
                 await self._wait_for_tasks(is_in_one=True)
             self._pause([], caller, pause.wait)
         return results

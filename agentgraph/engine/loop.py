@@ -111,25 +111,54 @@ async def _leave_snapshot(session: Session) -> None:
 
 def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> Awaitable[Any]:
     """Take steps until `scope` reaches END, and give the last state."""
-    if isinstance(deps, ManagedDeps):
-        return deps.around(session, partial(_take_steps, session, plan, scope, state))
-    return _take_steps(session, plan, scope, state, deps)
+
+    def take_steps(deps: Any) -> Awaitable[Any]:
+        return _Steps(session, plan, scope, deps).take_all(state)
+
+    return deps.around(session, take_steps) if isinstance(deps, ManagedDeps) else take_steps(deps)
 
 
-async def _take_steps(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) -> Any:
-    record, drafts, executor = session.record, plan.drafts, session.executor
-    hooks = None if session.hooks is NO_HOOKS else session.hooks
-    error = scope.arrived_by.rebuild() if scope.arrived_by else None
-    breakpoints = (
-        () if scope.number else [scope.renamed.get(n, n) for n in record.start.pause_before]
-    )
-    # Without `ctx`, nobody can learn the id of such a run before it stops and stores its steps.
-    is_unseen = session.is_private and not (
-        plan.takes_context or scope.number or executor.listeners
-    )
-    token = inside.set(place := Place("", session))
-    watched = None if deps is None else in_deps.set(secrets := Secrets(deps))
-    try:
+class _Steps:
+    """The steps of one graph in a run: its own, or a child's."""
+
+    __slots__ = ("_arrived_by", "_attempt", "_deps", "_plan", "_scope", "_session")
+
+    def __init__(self, session: Session, plan: Plan, scope: Scope, deps: Any) -> None:
+        self._session = session
+        self._plan = plan
+        self._scope = scope
+        self._deps = deps
+        self._arrived_by = scope.arrived_by.rebuild() if scope.arrived_by else None  # `ctx.error`
+        self._attempt: Attempt | None = None  # the present visit's last, if its node takes `ctx`
+
+    async def take_all(self, state: Any) -> Any:
+        """Go from `state` to END. Meanwhile, a node's code can find its run and the deps' secrets."""
+        token = inside.set(place := Place("", self._session))
+        watched = None if self._deps is None else in_deps.set(secrets := Secrets(self._deps))
+        try:
+            return await self._loop(state, place)
+        except BaseException as raised:
+            place.is_cut_off = not isinstance(raised, Exception | Signal)
+            if watched and isinstance(raised, Halt | Exception):
+                secrets.mark(raised.error if isinstance(raised, Halt) else raised)
+            raise
+        finally:
+            place.is_running = False
+            restore(inside, token)
+            if watched:
+                restore(in_deps, watched)
+
+    async def _loop(self, state: Any, place: Place) -> Any:
+        session, plan, scope = self._session, self._plan, self._scope
+        record, drafts, executor = session.record, plan.drafts, session.executor
+        hooks = None if session.hooks is NO_HOOKS else session.hooks
+        breakpoints = (
+            () if scope.number else [scope.renamed.get(n, n) for n in record.start.pause_before]
+        )
+        # Without `ctx`, nobody can learn the id of such a run before it stops and stores its steps.
+        is_unseen = session.is_private and not (
+            plan.takes_context or scope.number or executor.listeners
+        )
         while step := scope.current:
             session.check()
             node = plan.nodes[step.node]
@@ -143,28 +172,22 @@ async def _take_steps(session: Session, plan: Plan, scope: Scope, state: Any, de
                 )
             if breakpoints and step.node in breakpoints:
                 state = await pause_before(session, plan, scope, step, state)
-            before, place.node = state, step.node
             if not node.takes_context and len(record.events) > step.events:
                 _refuse_unread_answer(step, recorded_calls(step.activity))  # it may have had a ctx
-            latest: list[Attempt] = []
-            visit = session, plan, scope, step, before, deps, error, latest
+            before, place.node, self._attempt = state, step.node, None
             try:
-                tried = _try(*visit) if node.options.retry is None else _retry(node, *visit)
-                label, state, patch = await tried
+                visit = self._try if node.options.retry is None else self._retry
+                label, state, patch = await visit(node, step, before)
                 edge, error = _edge_for(node, label), None
             except Exception as raised:
-                session.check()  # the error may be that of a nested run, which the cancel stopped
-                if not (way_out := node.edge_for_error(raised)):
-                    session.add(_failure(scope, latest, raised, retrying=False))
-                    with suppress(AttributeError):  # a frozen exception
-                        raised.add_note(f"in node {step.node!r} of run {session.run_id}")
+                if not (way_out := self._error_edge(node, raised)):
                     raise
                 edge, error, patch = way_out, raised, []
             finally:
                 if session.model_calls:
                     session.add_model_calls(place, scope.number)
-            if latest and latest[0].ahead and not latest[0].has_failed_branch:
-                _refuse_unread_answer(step, latest[0].ahead, error)
+            if (attempt := self._attempt) and attempt.ahead and not attempt.has_failed_branch:
+                _refuse_unread_answer(step, attempt.ahead, error)
             event = StepFinished(
                 scope=scope.number,
                 node=step.node,
@@ -177,6 +200,7 @@ async def _take_steps(session: Session, plan: Plan, scope: Scope, state: Any, de
                 else None,
             )
             session.add(event)
+            self._arrived_by = error
             if not is_unseen:
                 await session.flush_soon()
             if hooks:
@@ -187,95 +211,73 @@ async def _take_steps(session: Session, plan: Plan, scope: Scope, state: Any, de
                 executor.steps_left -= 1
                 if not executor.steps_left:
                     await executor.between_steps()
-    except BaseException as raised:
-        place.is_cut_off = not isinstance(raised, Exception | Signal)
-        if watched and isinstance(raised, Halt | Exception):
-            secrets.mark(raised.error if isinstance(raised, Halt) else raised)
-        raise
-    finally:
-        place.is_running = False
-        restore(inside, token)
-        if watched:
-            restore(in_deps, watched)
-    return state
+        return state
 
+    async def _try(self, node: Node, step: Step, state: Any) -> tuple[Any, Any, Patch]:
+        """Run a node on a fresh draft, and return its label, state and patch."""
+        session, drafts, fn = self._session, self._plan.drafts, node.options.fn
+        attempt = rehearsal = None
+        work: Awaitable[Any] | None = None
+        while True:
+            draft = drafts.draft(state)
+            if node.takes_context:
+                attempt = self._attempt = Attempt(session, self._scope, step, self._deps, rehearsal)
+                ctx: Context[Any] = Context(attempt, self._plan, self._arrived_by, _call_child)
+                work = attempt.run(fn(draft, ctx))
+            elif node.is_async:
+                work = fn(draft)
+            elif node.may_block and not session.executor.is_inline:
+                work = session.executor.call(partial(fn, draft))
+            try:
+                if work is None:
+                    label = fn(draft)
+                else:
+                    label = await (
+                        work if node.options.timeout is None else _within_timeout(node, work)
+                    )
+                state, patch = drafts.commit(state, self._scope.state, draft)
+                return label, state, patch
+            except Pause:
+                if attempt and attempt.has_stale_key:
+                    continue
+                if rehearsal or not (attempt and attempt.is_rehearsal):
+                    raise
+                rehearsal = attempt
 
-async def _try(
-    session: Session,
-    plan: Plan,
-    scope: Scope,
-    step: Step,
-    state: Any,
-    deps: Any,
-    arrived_by: Exception | None,
-    latest: list[Attempt],
-) -> tuple[Any, Any, Patch]:
-    """Run a node on a fresh draft, and return its label, state and patch. `latest` gets its attempt."""
-    node, rehearsal = plan.nodes[step.node], None
-    fn = node.options.fn
-    work: Awaitable[Any] | None = None
-    while True:
-        draft = plan.drafts.draft(state)
-        if node.takes_context:
-            latest[:] = [attempt := Attempt(session, scope, step, deps, rehearsal)]
-            work = attempt.run(fn(draft, Context(attempt, plan, arrived_by, _call_child)))
-        elif node.is_async:
-            work = fn(draft)
-        elif not session.executor.is_inline:
-            work = session.executor.call(partial(fn, draft))
-        try:
-            if work is None:
-                label = fn(draft)
-            else:
-                label = await (
-                    work if node.options.timeout is None else _within_timeout(node, work)
-                )
-            state, patch = plan.drafts.commit(state, scope.state, draft)
-            return label, state, patch
-        except BaseException as raised:
-            if isinstance(raised, Pause) and attempt.has_stale_key:
-                continue
-            # A pause may have cut the rehearsal short, and then it shows nothing.
-            if (
-                not isinstance(raised, Pause)
-                or rehearsal
-                or not attempt.held
-                or (attempt.waiting and attempt.ahead)
-            ):
-                raise
-            rehearsal = attempt
+    async def _retry(self, node: Node, step: Step, before: Any) -> tuple[Any, Any, Patch]:
+        """Run `_try` under the node's retry policy, which sees the label as the result."""
+        assert node.options.retry is not None
+        session, state, patch = self._session, before, Patch()
 
+        async def one_try() -> Any:
+            nonlocal state, patch
+            state, patch = before, []
+            label, state, patch = await self._try(node, step, before)
+            return label
 
-async def _retry(
-    node: Node, session: Session, plan: Plan, scope: Scope, step: Step, *rest: Any
-) -> tuple[Any, Any, Patch]:
-    """Run `_try` under the node's retry policy, which sees the label as the result."""
-    assert node.options.retry is not None
-    before, _, _, latest = rest
-    state, patch = before, Patch()
+        async def retrying(error: Exception) -> None:
+            self._add_failure(error, retrying=True)
+            await session.flush()
+            session.check()
 
-    async def one_try() -> Any:
-        nonlocal state, patch
-        state, patch = before, []
-        label, state, patch = await _try(session, plan, scope, step, *rest)
-        return label
+        label = await session.retry(node.options.retry, one_try, retrying, step.activity.spent)
+        return label, state, patch
 
-    async def retrying(error: Exception) -> None:
-        session.add(_failure(scope, latest, error, retrying=True))
-        await session.flush()
-        session.check()
+    def _error_edge(self, node: Node, error: Exception) -> Edge | None:
+        """The edge that `error` takes. With none, the node has failed, and that is journaled."""
+        self._session.check()  # the error may be that of a nested run, which a cancel stopped
+        if not (edge := node.edge_for_error(error)):
+            self._add_failure(error, retrying=False)
+            with suppress(AttributeError):  # a frozen exception
+                error.add_note(f"in node {node.options.name!r} of run {self._session.run_id}")
+        return edge
 
-    label = await session.retry(node.options.retry, one_try, retrying, step.activity.spent)
-    return label, state, patch
-
-
-def _failure(
-    scope: Scope, latest: list[Attempt], error: Exception, retrying: bool
-) -> AttemptFailed:
-    culprits = latest[0].culprits(error) if latest else []
-    return AttemptFailed(
-        scope=scope.number, error=Failure.of(error), retrying=retrying, culprits=culprits
-    )
+    def _add_failure(self, error: Exception, retrying: bool) -> None:
+        culprits = self._attempt.culprits(error) if self._attempt else []
+        failure, scope = Failure.of(error), self._scope.number
+        self._session.add(
+            AttemptFailed(scope=scope, error=failure, retrying=retrying, culprits=culprits)
+        )
 
 
 async def _within_timeout(node: Node, work: Awaitable[T]) -> T:

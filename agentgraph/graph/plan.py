@@ -15,7 +15,7 @@ from agentgraph.graph.shape import Edge, GuardShape, Shape
 from agentgraph.state.commit import Drafts, drafts_for
 from agentgraph.state.schema import outline
 from agentgraph.state.state import State
-from agentgraph.support.functions import Function, is_async
+from agentgraph.support.functions import Function, is_async, may_block
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,7 @@ class Node:
 
     options: NodeOptions
     is_async: bool
+    may_block: bool
     takes_context: bool
     edges: dict[str | None, Edge]
     error_edges: dict[type, Edge]
@@ -163,7 +164,9 @@ class _Builder:
         name = options.name
         signature = read_signature(options, state, deps)
         self.problems += signature.problems
-        node = Node(options, is_async(options.fn), signature.takes_context, {}, {})
+        node = Node(
+            options, is_async(options.fn), may_block(options.fn), signature.takes_context, {}, {}
+        )
         labels: set[str | None] = set()
         for way, to in (row if isinstance(row, Mapping) else {None: row}).items():
             # A missing target counts as END, so that one mistake is reported once.

@@ -13,6 +13,7 @@ from agentgraph.support.secrets import redact
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
+_never_blocking: list[Function] = []
 
 
 class ManagedEffect:
@@ -47,7 +48,18 @@ def is_async(fn: Function) -> bool:
         return True
     if isinstance(fn, functools.partial):
         return is_async(fn.func)
-    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+    return inspect.iscoroutinefunction(type(fn).__call__) or inspect.iscoroutinefunction(fn)
+
+
+def never_blocks(fn: F) -> F:
+    """Mark a sync node of our own that only computes, so that it needs no thread."""
+    _never_blocking.append(fn)
+    return fn
+
+
+def may_block(fn: Function) -> bool:
+    """Whether `fn` lacks the mark of `never_blocks`, which no wrapper of it inherits."""
+    return fn not in _never_blocking
 
 
 def defining_function(fn: Callable[..., Any]) -> Callable[..., Any]:
