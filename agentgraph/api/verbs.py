@@ -69,9 +69,9 @@ def start(
     _check_limit(max_steps)
     # A turn that follows one which ended in this process is, like a step, a change of that state.
     before = after.recent if isinstance(after, Run) and after.store is store else None
-    left = before.left if before and before.status == "done" else None
-    if before and left and type(left.state) is type(given) is plan.drafts.cls:
-        state, patch = plan.drafts.commit(left.state, before.top.state, given)
+    cached = before.cached if before and before.status == "done" else None
+    if before and cached and type(cached.state) is type(given) is plan.drafts.cls:
+        state, patch = plan.drafts.commit(cached.state, before.top.state, given)
         document = None
     else:
         (state, document), patch = plan.drafts.adopt(given), []
@@ -103,8 +103,8 @@ def start(
             run_tags = earlier.start.tags if own_tags is None else own_tags
             if (then := earlier.start.shape) == plan.shape and then.summary == plan.shape.summary:
                 shape_from = earlier.start.shape_from or earlier.id
-            if earlier.left:
-                session.latest_arguments = dict(earlier.left.arguments)
+            if earlier.cached:
+                session.latest_arguments = dict(earlier.cached.arguments)
         try:
             return await _create(
                 job,
@@ -379,9 +379,9 @@ def load_turn(store: Store, id: str) -> Run[Any]:
 
 def draft_left_by(run: Run[Any], cls: type[S]) -> S | None:
     """A copy of a turn's state, if this process has it at hand as a `cls`."""
-    if (left := run.recent.left) is None or type(left.state) is not cls:
+    if (cached := run.recent.cached) is None or type(cached.state) is not cls:
         return None
-    draft: S = drafts_for(cls).draft(left.state)
+    draft: S = drafts_for(cls).draft(cached.state)
     return draft
 
 

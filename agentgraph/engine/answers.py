@@ -144,7 +144,7 @@ def _details(given: Any, refusal: str) -> Details | None:
         details = details_of(given, "it")
         for part in _walk(given):
             if _is_record(type(part)):
-                codec_for(type(part), "it").settle(part)
+                codec_for(type(part), "it").round_trip(part)
     except StateError as error:
         raise AnswerError(f"{refusal}: {error}") from None
     if count := _unlike_json(given):

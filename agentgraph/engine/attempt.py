@@ -95,9 +95,7 @@ class Attempt:
         self._repeats: dict[str, int] = {}
         self._receivers: dict[str, Task] = {}
         self._unstarted: dict[str, Coroutine[Any, Any, Any]] = {}
-        self._labels: dict[
-            object, list[str]
-        ] = {}  # of the calls that each coroutine gives results of
+        self._labels: dict[object, list[str]] = {}  # of the calls behind each coroutine's result
         self._running: dict[asyncio.Future[Any], Task] = {}
         self._raised: list[tuple[str, Exception, Task]] = []
         self._unhandled: set[str] = set()
@@ -265,7 +263,7 @@ class Attempt:
 
     async def _start(self, call: _Begun[T]) -> T:
         if asyncio.current_task() not in self._own_tasks:
-            self.add_lines(0)
+            self.count_branches(0)
         if not (self._order or self.session.has_branches):
             return await self._perform(call)
         try:
@@ -292,9 +290,8 @@ class Attempt:
         self._unstarted.pop(label, None)
         for contender in own:
             contender.calls[label] = False
-        if (
-            racing and kind != "race"
-        ):  # whose own branches may have used results before this one lost
+        # A race's own branches may have used results before this one lost.
+        if racing and kind != "race":
             self._check_races([c for c in racing if kind in _WAITS or not c.may_begin], label)
         try:
             result = await self._perform(call)
@@ -417,7 +414,7 @@ class Attempt:
         questions = self.session.record.questions
         self.waiting[:] = [id for id in self.waiting if not questions[id].lost_race]
 
-    async def catch_up(self) -> None:
+    async def wait_for_recorded_calls(self) -> None:
         """Hold new work back while other branches may yet come to the calls that are `ahead`.
 
         A branch of `ctx.gather` gives way, and the node runs once more.
@@ -464,11 +461,11 @@ class Attempt:
         self._emitted[_branch.get()] += -1 if self._rehearsed else 1
         return self._rehearsed and self._emitted[_branch.get()] >= 0
 
-    def add_lines(self, lines: int) -> None:
+    def count_branches(self, change: int) -> None:
         """Count the branches that begin to work or, with a negative number, that stop."""
         self.session.has_branches = True
         self._order = self._order or ResultOrder(Activity(), self.patience())
-        self._order.add_lines(lines)
+        self._order.count_branches(change)
 
     @contextmanager
     def in_branch(self, caller: Task, index: int) -> Iterator[None]:
@@ -526,7 +523,7 @@ class Attempt:
                         return
             finally:
                 if at_work := at_work - 1:  # the last one hands over to the caller
-                    self.add_lines(-1)
+                    self.count_branches(-1)
 
         try:
             if caller in self._paused_tasks:
@@ -534,7 +531,7 @@ class Attempt:
             if workers == 1:
                 await work(drain=True)
             elif workers:
-                self.add_lines(workers - 1)
+                self.count_branches(workers - 1)
                 async with asyncio.TaskGroup() as group:
                     for _ in range(workers):
                         group.create_task(work(drain=workers < len(branches)))
@@ -549,7 +546,7 @@ class Attempt:
         if errors:
             first, *others = (errors[index] for index in sorted(errors))
             if isinstance(first, Exception):  # the errors of the other branches count as its causes
-                self._raised += [(key, first, caller) for key in self._behind(others)]
+                self._raised += [(key, first, caller) for key in self._keys_that_raised(others)]
             raise first
         if pause:
             self._leave_unused(labels)
@@ -575,9 +572,9 @@ class Attempt:
         One whose error the node handled by doing something else stays failed. Otherwise a payment
         that failed over to a second bank could go through at both.
         """
-        return sorted({*self._behind([error]), *self._unhandled})
+        return sorted({*self._keys_that_raised([error]), *self._unhandled})
 
-    def _behind(self, errors: list[BaseException]) -> list[str]:
+    def _keys_that_raised(self, errors: list[BaseException]) -> list[str]:
         """The keys of the calls that raised these errors, or their causes."""
         pending, seen = list(errors), set()
         for error in pending:

@@ -20,13 +20,13 @@ TURNS_TO_SETTLE = 8
 class ResultOrder:
     """Gives the branches of a node their results in the journal's order, the first time and again.
 
-    A result waits for the earlier ones while some branch may still ask for them. `lines` counts the
-    branches that are at work. Of the node's own tasks nothing is known, so after `patience` seconds
-    the results that nobody has asked for are passed over.
+    A result waits for the earlier ones while some branch may still ask for them. Of the node's
+    own tasks nothing is known, so after `patience` seconds the results that nobody has asked for are
+    passed over.
     """
 
     def __init__(self, recorded: Activity, patience: float) -> None:
-        self.lines = 1
+        self._at_work = 1  # branches
         self._patience = patience
         self._has_tasks = False
         self._ended = {label_of("race", key): race.seq for key, race in recorded.races.items()}
@@ -51,7 +51,7 @@ class ResultOrder:
     def cancel(self, label: str) -> None:
         """Give up a place that nobody will ask for."""
         self._ended.pop(label, None)
-        self.add_lines(0)
+        self.count_branches(0)
 
     def turn(self, label: str, turns_to_settle: int) -> asyncio.Future[None] | None:
         """What to await, if anything, until the call `label` is next. The rest come some turns later."""
@@ -59,15 +59,15 @@ class ResultOrder:
             place = self._ended.pop(label, None) or next(self._new_places)
             turn = asyncio.get_running_loop().create_future()
             heappush(self._waiting, (place, turns_to_settle, turn))
-            self.add_lines(0)
+            self.count_branches(0)
             return turn
         if turns_to_settle:
             self._turn_after(turns_to_settle)
         return None
 
-    def add_lines(self, lines: int) -> None:
+    def count_branches(self, change: int) -> None:
         """Count branches that begin or, with a negative number, that end or pause."""
-        self.lines += lines
+        self._at_work += change
         if self._waiting and not self._is_turning:
             self._turn_after(0)
 
@@ -77,7 +77,7 @@ class ResultOrder:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        self.add_lines(0)
+        self.count_branches(0)
 
     def _turn_after(self, turns: int) -> None:
         self._is_turning = True
@@ -96,7 +96,7 @@ class ResultOrder:
         if not self._waiting:
             return
         is_early = bool(self._absent) and self._absent[0][0] < self._waiting[0][0]
-        if is_early and (self._has_tasks or len(self._waiting) < self.lines):
+        if is_early and (self._has_tasks or len(self._waiting) < self._at_work):
             loop = asyncio.get_running_loop()
             self._timer = self._timer or loop.call_later(self._patience, self.stop_waiting)
             return

@@ -107,7 +107,7 @@ class Context(Capability, Generic[D_co]):
         """Whether a stream or a listener gets what this node emits."""
         session = self._attempt.session
         return (
-            bool(session.executor.listeners or session.keeper)
+            bool(session.executor.listeners or session.progress)
             and self._attempt.scope.number not in session.muted
         )
 
@@ -123,7 +123,7 @@ class Context(Capability, Generic[D_co]):
         twin._prefix = f"{self._prefix}{prefix}/"
         return twin
 
-    def _own(self, key: str) -> str:
+    def _prefixed(self, key: str) -> str:
         """`key` after any prefix. A bad key is left for the attempt to report."""
         return self._prefix + key if self._prefix and key and isinstance(key, str) else key
 
@@ -174,7 +174,7 @@ class Context(Capability, Generic[D_co]):
         the error shows that it did not take place, or if a person says so. One that is `read_only`
         changes nothing, and so is idempotent.
         """
-        attempt, key = self._attempt, self._own(key)
+        attempt, key = self._attempt, self._prefixed(key)
         if callable(key):
             attempt.misuse('gives ctx.effect no key. Write ctx.effect("name", fn, x).')
         if not callable(fn):
@@ -249,7 +249,7 @@ class Context(Capability, Generic[D_co]):
         `timeout`, this raises `TimeoutError`. If `check` raises a `ValueError` on an answer, the
         question stays open.
         """
-        attempt, key = self._attempt, self._own(key)
+        attempt, key = self._attempt, self._prefixed(key)
         return attempt.begin(
             "ask",
             key,
@@ -260,7 +260,7 @@ class Context(Capability, Generic[D_co]):
 
     def sleep(self, key: str, delay: Delay) -> Coroutine[Any, Any, None]:
         """Wait for seconds, a `timedelta` or an aware `datetime`. The run holds no process meanwhile."""
-        key = self._own(key)
+        key = self._prefixed(key)
         return self._attempt.begin("sleep", key, partial(sleep, self._attempt, key, delay))
 
     @overload
@@ -295,7 +295,7 @@ class Context(Capability, Generic[D_co]):
         It gets `deps`, else those that it is bound to, else this node's. If it is `quiet`, what
         it emits goes to nobody.
         """
-        attempt, key = self._attempt, self._own(key)
+        attempt, key = self._attempt, self._prefixed(key)
         if not hasattr(graph, "deps_for"):
             attempt.misuse(
                 f"gives ctx.call({key!r}) no graph. Write (key, graph, state), "
@@ -317,22 +317,22 @@ class Context(Capability, Generic[D_co]):
 
     def effects_of(self, key: str) -> list[Effect]:
         """The irreversible effects that the child `key` has had, or may have, even if it failed."""
-        children = self._attempt.step.activity.children.get(self._own(key), ())
+        children = self._attempt.step.activity.children.get(self._prefixed(key), ())
         return [effect for child in children for effect in child.binding_effects()]
 
     def steps_of(self, key: str) -> list[Step]:
         """The steps that the child `key` has taken so far, with any that is under way."""
-        children = self._attempt.step.activity.children.get(self._own(key), ())
+        children = self._attempt.step.activity.children.get(self._prefixed(key), ())
         return [step for child in children for step in child.visits]
 
     def states_of(self, key: str) -> list[dict[str, Any]]:
         """The last state of the child `key` and of each child below it, as JSON that must not be edited."""
-        children = self._attempt.step.activity.children.get(self._own(key), ())
+        children = self._attempt.step.activity.children.get(self._prefixed(key), ())
         return [scope.state for child in children for scope in child.walk()]
 
     def outcome_of(self, key: str) -> Literal["done", "refused", "failed", "in_doubt"] | None:
         """How the last try of this visit's effect `key` ended, or None if it has not begun."""
-        attempt, key = self._attempt, self._own(key)
+        attempt, key = self._attempt, self._prefixed(key)
         # A replay makes none of the calls that lost a race.
         recorded = attempt.session.hooks.recorded(attempt.scope, attempt.step).effects.get(key, ())
         tries = attempt.step.activity.effects.get(key) or [e for e in recorded if e.lost_race]
@@ -340,7 +340,7 @@ class Context(Capability, Generic[D_co]):
 
     def has_asked(self, key: str) -> bool:
         """Whether the question `key` has been put in this visit, whether or not it has an answer."""
-        return self._own(key) in self._attempt.step.activity.asked
+        return self._prefixed(key) in self._attempt.step.activity.asked
 
     @contextmanager
     def doubts_by_name(self, earlier: Collection[str] = ()) -> Iterator[None]:
@@ -400,8 +400,8 @@ class Context(Capability, Generic[D_co]):
         attempt = self._attempt
         session = attempt.session
         if self.is_heard and not attempt.is_echo():
-            if session.keeper:
-                session.keeper.put(
+            if session.progress:
+                session.progress.put(
                     attempt.scope.number, data, attempt.emit_place(), session.secrets
                 )
             session.publish(
@@ -421,7 +421,7 @@ class Context(Capability, Generic[D_co]):
 
         It stays the same, in later visits too, until that call is done or every try was refused.
         """
-        attempt, key = self._attempt, self._own(key)
+        attempt, key = self._attempt, self._prefixed(key)
         attempt.session.issued_keys[attempt.scope.number] = attempt.issued_keys
         carried = carried_key(attempt.session.record, attempt.scope, attempt.step, key)
         return attempt.issued_keys.setdefault(key, carried or attempt.identify("idempotency", key))

@@ -63,7 +63,7 @@ def _unordered(data: Any) -> Any:
 def catch_up_all(plan: Plan, record: Record, deps: Any) -> tuple[Any, list[CodeChanged]]:
     """`catch_up` for a run, and for each child under way whose graph its node declares."""
     changes: list[CodeChanged] = []
-    known = record.left.state if record.left else None
+    known = record.cached.state if record.cached else None
     return _descend(plan, record.top, record.id, deps, changes, known), changes
 
 
@@ -125,7 +125,7 @@ def carry_over(
         raise _drift(run_id, f"a migration raised {type(error).__name__}: {error}") from None
     try:
         codec = plan.drafts.whole
-        state, document = codec.settle(codec.decode(data, strict=True if edits else None))
+        state, document = codec.round_trip(codec.decode(data, strict=True if edits else None))
     except StateError as error:
         raise _drift(run_id, str(error)) from None
     patch = list(diff(stored, document, []))

@@ -34,9 +34,8 @@ from agentgraph.journal.rules import ByName, Verdict, key_of_same_request
 from agentgraph.journal.steps import label_of
 from agentgraph.journal.suspects import sign_of
 from agentgraph.journal.usage import Charge, Usage
-from agentgraph.support.functions import Function, ManagedEffect
+from agentgraph.support.functions import Function, ManagedEffect, awaited
 from agentgraph.support.read_only import only_reads, reader
-from agentgraph.support.retrying import settled
 
 if TYPE_CHECKING:
     from tenacity import BaseRetrying
@@ -159,7 +158,7 @@ class EffectCall:
                 starter.has_acted = True
             self._is_open, place.has_acted, place.is_cut_off = True, False, False
             try:
-                return await (settled(stand_in()) if stand_in else self._watched())
+                return await (awaited(stand_in()) if stand_in else self._watched())
             except Interrupt:
                 self._is_open = False
             except CutOffError as error:
@@ -261,7 +260,7 @@ class EffectCall:
     async def _finish(self, value: Any) -> Any:
         call, advice = self._call, " Check its function's return annotation."
         try:
-            result, data = call.result.settle(value)
+            result, data = call.result.round_trip(value)
             usage = _usage(getattr(result, "usage", None))
             event = EffectFinished(
                 key=call.key,

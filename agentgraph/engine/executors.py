@@ -3,9 +3,11 @@
 import asyncio
 import atexit
 import contextvars
+import logging
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
@@ -18,12 +20,13 @@ from typing import Any, TypeVar
 from agentgraph.engine.signals import Signal
 from agentgraph.journal.events import Event, Listener
 from agentgraph.support import greenlets
-from agentgraph.support.functions import checked_listeners, tell
+from agentgraph.support.functions import checked_listeners
+from agentgraph.support.secrets import redact
 from agentgraph.support.threads import (
     Outcome,
     boxed,
     in_thread,
-    seen_through,
+    shielded_in_thread,
     start_in_thread,
     unbox,
 )
@@ -46,8 +49,8 @@ class Executor:
         return await in_thread(fn)
 
     async def wait_for_store(self, fn: Callable[[], T]) -> T:
-        """Make a blocking call to a store. Once begun it is seen through, even if cancelled."""
-        return await seen_through(fn)
+        """Make a blocking call to a store. Once begun it ends, even if its task is cancelled."""
+        return await shielded_in_thread(fn)
 
     async def between_steps(self) -> None:
         """Let other tasks run, and a cancellation arrive, even if no node ever waits."""
@@ -55,8 +58,13 @@ class Executor:
         await asyncio.sleep(0)
 
     def publish(self, event: Event) -> None:
-        """Tell the listeners."""
-        tell(self.listeners, event)
+        """Call each listener. One that raises is logged, since it is no part of the run."""
+        for listener in self.listeners:
+            try:
+                listener(event)
+            except Exception as error:
+                report = redact("".join(traceback.format_exception(error)))
+                logging.getLogger("agentgraph").error("An on_event function raised:\n%s", report)
 
 
 if sys.platform == "win32":
@@ -269,7 +277,7 @@ class DetachedExecutor(InlineExecutor):
         try:
             return unbox(await self._awaited)  # type: ignore[no-any-return]
         except asyncio.CancelledError as cancellation:
-            await seen_through(partial(self._cancel, job, cancellation))
+            await shielded_in_thread(partial(self._cancel, job, cancellation))
             raise
 
     def _drive(self, job: Coroutine[Any, Any, Any]) -> Any:

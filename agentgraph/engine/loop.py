@@ -17,7 +17,7 @@ from agentgraph.engine.session import Session
 from agentgraph.engine.signals import Halt, Pause, Signal, Stop, Suspend
 from agentgraph.engine.waits import pause_before, verdict_on
 from agentgraph.errors import AgentGraphError, DriftError, GraphError, StepLimitError
-from agentgraph.graph.nodes import plain
+from agentgraph.graph.nodes import label_value
 from agentgraph.graph.plan import Node, Plan
 from agentgraph.graph.shape import Edge
 from agentgraph.journal.events import Aside, AttemptFailed, ChildStarted, RunStopped, StepFinished
@@ -82,8 +82,8 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
     finally:
         for token in lifted:
             restore(token.var, token)
-        if session.keeper:
-            session.keeper.close()
+        if session.progress:
+            session.progress.close()
     if error is not None:
         raise error
     if session.record.status == "done":
@@ -292,7 +292,7 @@ async def _within_timeout(node: Node, work: Awaitable[T]) -> T:
 
 def _edge_for(node: Node, label: Any) -> Edge:
     if label is not None and type(label) is not str:
-        label = plain(label)
+        label = label_value(label)
     if (label is None or isinstance(label, str)) and label in node.edges:
         return node.edges[label]
     if isinstance(label, Coroutine):

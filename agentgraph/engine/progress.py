@@ -28,7 +28,7 @@ class ManagedProgress:
         raise NotImplementedError
 
 
-class Keeper:
+class ProgressWriter:
     """Has what is emitted stored at once, but no more often than ten times a second."""
 
     def __init__(self, store: Callable[[], Awaitable[None]]) -> None:

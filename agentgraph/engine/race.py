@@ -55,6 +55,7 @@ class Race:
             )
             for name in branches
         }
+        self._all = list(self._contenders.values())
         self._may_use = set(self._decided.used if self._decided else ())
         for name, contender in self._contenders.items():
             contender.has_lost = winner not in (None, name)
@@ -64,23 +65,23 @@ class Race:
 
     async def run(self) -> tuple[str, Any]:
         """The winner's name and value. Raises its error, or pauses if no branch can finish."""
-        attempt, field = self._attempt, list(self._contenders.values())
+        attempt = self._attempt
         if self._outer:
-            self._outer[0].races.append(field)
+            self._outer[0].races.append(self._all)
         caller = asyncio.current_task()
-        attempt.add_lines(len(field) - 1)
+        attempt.count_branches(len(self._all) - 1)
         tasks = [
             asyncio.create_task(self._run_branch(index, name, caller))
             for index, name in enumerate(self._branches)
         ]
         try:
-            await self._referee(field)
+            await self._referee()
         finally:
-            for contender, task in zip(field, tasks, strict=True):
+            for contender, task in zip(self._all, tasks, strict=True):
                 contender.is_cancelled = task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             if self._outer:
-                self._outer[0].races.remove(field)
+                self._outer[0].races.remove(self._all)
         self._session.check()
         if self._ending is None:
             raise Pause([])
@@ -105,13 +106,13 @@ class Race:
             error = attempt.unwrapped(raised)
         finally:
             contender.has_ended = True
-            is_last = all(c.has_ended for c in self._contenders.values())
-            attempt.add_lines(0 if is_last else -1)
+            is_last = all(c.has_ended for c in self._all)
+            attempt.count_branches(0 if is_last else -1)
             for racing in (contender, *self._outer):
                 racing.changed.set()
         if not (contender.has_lost or isinstance(error, Pause)):
             self._ending = name, value, error
-            for other in self._contenders.values():
+            for other in self._all:
                 if other is not contender:
                     # A wait in one of the node's own tasks may outlive its branch.
                     for _, turn in list(other.every_wait()):
@@ -129,46 +130,51 @@ class Race:
             dropped=[label for label, is_used in calls.items() if not is_used],
         )
 
-    def _is_over(self, field: list[Contender]) -> bool:
-        return _have_ended(field) and not any(
-            contender.writes or (self._may_use and not contender.has_ended) for contender in field
+    def _have_ended(self) -> bool:
+        """Whether each branch that could still win has finished or paused."""
+        return all(contender.has_ended or contender.has_lost for contender in self._all)
+
+    def _is_over(self) -> bool:
+        return self._have_ended() and not any(
+            contender.writes or (self._may_use and not contender.has_ended)
+            for contender in self._all
         )
 
-    async def _referee(self, field: list[Contender]) -> None:
+    async def _referee(self) -> None:
         """Return once the race is over. Meanwhile, give waits their turns."""
         is_outermost = not any(contender.is_open for contender in self._outer)
-        if is_outermost and field[0].is_open:
-            await self._settled(field)
-        while not self._is_over(field):
+        if is_outermost and self._all[0].is_open:
+            await self._until_quiet()
+        while not self._is_over():
             self._changed.clear()
-            if is_outermost and field[0].is_open and self._waits():
-                if (seconds := await self._look(field)) != 0:
+            if is_outermost and self._all[0].is_open and self._waits():
+                if (seconds := await self._look()) != 0:
                     self._has_looked.set()
                     await self._session.hooks.wait_in_race(self._waits(), self._changed, seconds)
                 continue
             self._has_looked.set()
             # Changed code may never come to the results that the losers had used.
-            patience = self._attempt.patience() if self._may_use and _have_ended(field) else None
+            patience = self._attempt.patience() if self._may_use and self._have_ended() else None
             try:
                 async with asyncio.timeout(patience):
                     await self._changed.wait()
             except TimeoutError:
                 self._may_use.clear()
 
-    async def _look(self, field: list[Contender]) -> float | None:
+    async def _look(self) -> float | None:
         """Give the first wait that is due its turn. Returns the seconds until the next look."""
-        await self._settled(field)
+        await self._until_quiet()
         now = self._session.hooks.now()  # before the mail, so that nothing sent in time is missed
         if any(question.event for question in self._waits()):
             await self._session.collect_mail()
-            await self._settled(field)
+            await self._until_quiet()
         if not (waits := self._waits()):
             return 0
         first = min(waits, key=self._due_at)
         if self._due_at(first) <= now or first.answered or self._event_time(first) is not None:
             waits[first].set_result(now)
             return 0
-        if not all(contender.is_stuck for contender in field):
+        if not all(contender.is_stuck for contender in self._all):
             has_events = any(question.event for question in waits)
             seconds = min(self._due_at(first) - now, _MAIL_SECONDS if has_events else inf)
             return None if seconds == inf else seconds
@@ -177,11 +183,11 @@ class Race:
         for question in sorted(waits, key=lambda q: (q.waits_for == "clock", self._due_at(q))):
             if self._ending is None and not waits[question].done():
                 waits[question].set_result(now)
-                await self._settled(field)
+                await self._until_quiet()
         return 0
 
     def _waits(self) -> dict[Question, asyncio.Future[float]]:
-        return {q: turn for c in self._contenders.values() for q, turn in c.every_wait()}
+        return {q: turn for c in self._all for q, turn in c.every_wait()}
 
     def _event_time(self, question: Question) -> float | None:
         event = self._session.record.mailbox.next_for(question)
@@ -191,18 +197,13 @@ class Race:
         times = question.answered_at, self._event_time(question), question.deadline
         return next((time for time in times if time is not None), inf)
 
-    async def _settled(self, field: list[Contender]) -> None:
+    async def _until_quiet(self) -> None:
         """Return once each branch has ended, waits, or is in a call that takes its own time."""
         turns = TURNS_TO_SETTLE
         while turns:
             turns -= 1
             await asyncio.sleep(0)
-            if any(contender.moving for contender in field):
+            if any(contender.moving for contender in self._all):
                 self._changed.clear()
                 await self._changed.wait()
                 turns = TURNS_TO_SETTLE
-
-
-def _have_ended(field: list[Contender]) -> bool:
-    """Whether each branch that could still win has finished or paused."""
-    return all(contender.has_ended or contender.has_lost for contender in field)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from agentgraph.engine.executors import Executor
 from agentgraph.engine.hooks import NO_HOOKS, Hooks, confinement
 from agentgraph.engine.nesting import Place, inside
-from agentgraph.engine.progress import KEEP_PROGRESS, Keeper
+from agentgraph.engine.progress import KEEP_PROGRESS, ProgressWriter
 from agentgraph.engine.signals import Halt, Signal, Stop
 from agentgraph.errors import AgentGraphError, EffectError, FatalError
 from agentgraph.graph.shape import Shape
@@ -27,7 +27,7 @@ from agentgraph.journal.events import (
     encode,
 )
 from agentgraph.journal.failure import Failure
-from agentgraph.journal.fold import Inheritance, Left, Record
+from agentgraph.journal.fold import Cached, Inheritance, Record
 from agentgraph.journal.steps import Effect, known
 from agentgraph.journal.storage import Encoder
 from agentgraph.journal.usage import NOTHING, Charge, Usage
@@ -36,9 +36,9 @@ from agentgraph.stores.last_turns import keep_turn
 from agentgraph.stores.loading import load_mail, load_recent
 from agentgraph.stores.writing import Writer, create
 from agentgraph.support.context_vars import restore
-from agentgraph.support.functions import is_async
+from agentgraph.support.functions import awaited, is_async
 from agentgraph.support.makers import ManagedDeps
-from agentgraph.support.retrying import settled, with_retries
+from agentgraph.support.retrying import with_retries
 from agentgraph.support.secrets import known_secrets, secrets_in_environment
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Session:
         self.has_branches = False
         self._last_flush: Future[None] | None = None
         self.muted: set[int] = set()  # the scopes whose progress goes to nobody
-        self.keeper: Keeper | None = None
+        self.progress: ProgressWriter | None = None
         self._halted: Signal | None = None
         self._encoder = Encoder()
         self._published = 0
@@ -111,8 +111,8 @@ class Session:
                 with suppress(AgentGraphError):
                     backend.release(self.run_id, held)
                 raise
-            if record.left:
-                self.latest_arguments = dict(record.left.arguments)
+            if record.cached:
+                self.latest_arguments = dict(record.cached.arguments)
             self._published, self.waited_for = len(record.events), list(record.waiting)
             self._encoder = Encoder(known(record.events))
 
@@ -121,7 +121,7 @@ class Session:
     def keep_turn(self, state: Any) -> None:
         """If the run is a turn, keep it and its `state` for whoever in this process goes on from here."""
         if self.record.start.turn and not self.record.is_in_line:
-            self.record.left = Left(state, self.latest_arguments)
+            self.record.cached = Cached(state, self.latest_arguments)
             keep_turn(self.backend, self.record)
 
     async def let_rest(self) -> None:
@@ -146,7 +146,7 @@ class Session:
 
     def add(self, event: Stored) -> None:
         """Append `event` to the run's record. The next `flush` stores it."""
-        if self.keeper and self.keeper.pending and type(event) is not Emitted:
+        if self.progress and self.progress.pending and type(event) is not Emitted:
             self._add_progress()
         record = self.record
         event.run_id, event.seq, event.at = self.run_id, len(record.events), self.hooks.now()
@@ -179,10 +179,10 @@ class Session:
     def keep_progress(self, has_loop: bool) -> None:
         """From now on, journal what nodes emit, if the run's tags ask for that."""
         if has_loop and KEEP_PROGRESS in self.record.start.tags:
-            self.keeper = Keeper(self._store_progress)
+            self.progress = ProgressWriter(self._store_progress)
 
     def _add_progress(self) -> None:
-        for event in self.keeper.take(self.secrets) if self.keeper else ():
+        for event in self.progress.take(self.secrets) if self.progress else ():
             self.add(event)
 
     async def _store_progress(self) -> None:
@@ -216,15 +216,15 @@ class Session:
         Branches go on in order, so none passes another's commit. Listeners hear only of what is
         stored, so only a served run, whose events reach them in batches anyway, lets them wait.
         """
-        may_wait = self.durable and (self.keeper or not self.executor.listeners)
+        may_wait = self.durable and (self.progress or not self.executor.listeners)
         if (
             may_wait
             and (not self._last_flush or self._last_flush.done())
             and not (self.writer.is_due or (self.starter and self._is_look_due()))
         ):
             self.writer.defer()
-            if self.keeper:
-                self.keeper.store_later()
+            if self.progress:
+                self.progress.store_later()
         else:
             await self.flush()
 
@@ -288,7 +288,7 @@ class Session:
         """Call a sync or async function, without blocking a shared loop."""
         if is_async(fn):
             return await fn(*args, **kwargs)
-        return await settled(await self.executor.call(partial(fn, *args, **kwargs)))
+        return await awaited(await self.executor.call(partial(fn, *args, **kwargs)))
 
     async def retry(
         self,

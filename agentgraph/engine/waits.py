@@ -1,4 +1,4 @@
-"""Waiting. Timers, events and doubts about a call are all questions, and are settled in one way."""
+"""Waiting. Timers, events and doubts about a call are all questions, and are answered in one way."""
 
 import asyncio
 import logging
@@ -75,8 +75,10 @@ async def ask(
             aside=aside,
             deadline=_deadline(attempt, key, timeout),
         )
-        question = _reworded(attempt, plan, event) or await put(session, attempt.scope, event)
-    return await settle(
+        question = _reworded(attempt, plan, event) or await _journaled(
+            session, attempt.scope, event
+        )
+    return await _answer_to(
         session, attempt.scope, question, partial(read_answer, codec, check=check), responder
     )
 
@@ -97,9 +99,9 @@ async def sleep(attempt: Attempt, key: str, delay: Delay, aside: Aside) -> None:
         deadline=_deadline(attempt, key, delay),
         aside=aside,
     )
-    question = await put(attempt.session, attempt.scope, event)
+    question = await _journaled(attempt.session, attempt.scope, event)
     with suppress(TimeoutError):
-        await settle(attempt.session, attempt.scope, question, lambda *_: None)
+        await _answer_to(attempt.session, attempt.scope, question, lambda *_: None)
 
 
 async def receive(
@@ -113,9 +115,11 @@ async def receive(
         )
     event = _receiving(attempt, key, name, codec, aside)
     event.deadline = _deadline(attempt, name, timeout)
-    question = await put(attempt.session, attempt.scope, event)
+    question = await _journaled(attempt.session, attempt.scope, event)
     try:
-        return await settle(attempt.session, attempt.scope, question, partial(read_event, codec))
+        return await _answer_to(
+            attempt.session, attempt.scope, question, partial(read_event, codec)
+        )
     except Pause:
         attempt.awaited[name] = codec
         raise
@@ -135,7 +139,9 @@ async def receive_new(attempt: Attempt, name: str, hint: Any, since: float) -> l
             attempt.add(asked)
             session.add(_answer_from(event, session.record.questions[asked.id]))
             await session.flush()
-        return await settle(session, attempt.scope, await put(session, attempt.scope, asked), read)
+        return await _answer_to(
+            session, attempt.scope, await _journaled(session, attempt.scope, asked), read
+        )
 
     while True:
         key, event = attempt.next_key(name), None
@@ -217,7 +223,7 @@ async def verdict_on(attempt: Attempt, call: Call, aside: Aside) -> Verdict:
     objects = attempt.session.objects
     verdict, found = decide(record, scope, step, call, attempt.ahead, objects)
     if verdict == "ask" and found and "passed_over" in found.about:
-        await attempt.catch_up()
+        await attempt.wait_for_recorded_calls()
         verdict, found = decide(record, scope, step, call, attempt.ahead, objects)
     if verdict == "raise":
         raise found.rebuild()
@@ -246,10 +252,10 @@ async def verdict_on(attempt: Attempt, call: Call, aside: Aside) -> Verdict:
             suspect=suspect.seq if suspect else None,
             aside=aside,
         )
-        await put(attempt.session, scope, event)
+        await _journaled(attempt.session, scope, event)
     question = step.activity.doubts[call.kind, call.key]
     if (
-        choice := await settle(attempt.session, scope, question, partial(read_answer, codec))
+        choice := await _answer_to(attempt.session, scope, question, partial(read_answer, codec))
     ) == "fail":
         raise EffectError(f"{subject} was in doubt, and was given up.")
     attempt.ahead.pop(question.about.get("passed_over"), None)
@@ -273,8 +279,8 @@ def _choices(result: Codec) -> Codec:
     return Codec(Literal["retry", "fail"] | accept, "the answer")
 
 
-async def put(session: Session, scope: Scope, event: QuestionAsked) -> Question:
-    """Journal a question, unless it has been asked."""
+async def _journaled(session: Session, scope: Scope, event: QuestionAsked) -> Question:
+    """The question of `event`, which is journaled unless it has been asked."""
     if event.id not in session.record.questions:
         event.scope = scope.number
         event.races = tuple(contender.branch for contender in reversed(contenders(session)))
@@ -284,7 +290,7 @@ async def put(session: Session, scope: Scope, event: QuestionAsked) -> Question:
     return session.record.questions[event.id]
 
 
-async def settle(
+async def _answer_to(
     session: Session,
     scope: Scope,
     question: Question,
@@ -294,7 +300,7 @@ async def settle(
     """What `read` makes of the answer. Raises `TimeoutError` if it is too late, and else pauses."""
     racing = contenders(session)
     if any(contender.is_open for contender in racing):
-        await _settle_in_race(session, scope, question, read, responder, racing)
+        await _wait_in_race(session, scope, question, read, responder, racing)
     elif not (question.answered or question.expired):
         now = session.hooks.now()  # before the mail, so that nothing sent in time is missed
         if question.event:
@@ -325,7 +331,7 @@ async def settle(
         raise Halt(refusal, list(dict.fromkeys([*still_open, question.id]))) from None
 
 
-async def _settle_in_race(
+async def _wait_in_race(
     session: Session,
     scope: Scope,
     question: Question,
@@ -436,7 +442,9 @@ async def pause_before(session: Session, plan: Plan, scope: Scope, step: Step, s
     event = QuestionAsked(
         id=id, key=step.node, prompt=prompt, about=None, schema=_SCHEMA, waits_for="breakpoint"
     )
-    after, document = await settle(session, scope, await put(session, scope, event), changed)
+    after, document = await _answer_to(
+        session, scope, await _journaled(session, scope, event), changed
+    )
     details = plan.drafts.detail_changes(state, after, scope.details)
     session.add(StateChanged(patch=list(diff(scope.state, document, [])), details=details))
     return after

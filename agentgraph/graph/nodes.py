@@ -174,13 +174,13 @@ def labels_of(hint: Any) -> list[Any] | None:
     if isinstance(hint, type) and issubclass(hint, Enum):
         return [member.value for member in hint]
     if get_origin(hint) is Literal:
-        return [plain(label) for label in get_args(hint)]
+        return [label_value(label) for label in get_args(hint)]
     if get_origin(hint) in (Union, UnionType):
         parts = [labels_of(part) for part in get_args(hint)]
         return None if None in parts else [label for part in parts for label in part or ()]
     return None
 
 
-def plain(label: Any) -> Any:
+def label_value(label: Any) -> Any:
     """A label, with an enum member replaced by its value."""
     return label.value if isinstance(label, Enum) else label

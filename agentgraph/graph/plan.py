@@ -10,7 +10,15 @@ from pydantic.errors import PydanticUndefinedAnnotation
 
 from agentgraph.errors import GraphError
 from agentgraph.graph.checks import escape, path_problems, read_signature
-from agentgraph.graph.nodes import END, Ensure, Guard, Migration, NodeOptions, node_options, plain
+from agentgraph.graph.nodes import (
+    END,
+    Ensure,
+    Guard,
+    Migration,
+    NodeOptions,
+    label_value,
+    node_options,
+)
 from agentgraph.graph.shape import Edge, GuardShape, Shape
 from agentgraph.state.commit import Drafts, drafts_for
 from agentgraph.state.schema import outline
@@ -173,7 +181,7 @@ class _Builder:
             target = None if to is END else self.find(to, f"{name} leads to")
             if isinstance(way, type) and issubclass(way, Exception):
                 edge = node.error_edges[way] = Edge(name, way.__name__, target, on_error=True)
-            elif (label := plain(way)) is None or isinstance(label, str):
+            elif (label := label_value(way)) is None or isinstance(label, str):
                 edge = node.edges[label] = Edge(name, label, target)
             else:
                 self.problems.append(
@@ -219,7 +227,7 @@ class _Builder:
         for guard in guards:
             source = self.find(guard.node, "A guard names")
             protected = self.find(guard.protects, "A guard protects")
-            label = plain(guard.label)
+            label = label_value(guard.label)
             if source and not any((e.source, e.label) == (source, label) for e in self.edges):
                 self.problems.append(
                     f"A guard names the edge {label!r}, which {source} does not have. "

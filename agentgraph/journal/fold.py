@@ -42,11 +42,10 @@ def _as_it_is(value: Any) -> Any:
     return value
 
 
-class Left(NamedTuple):
-    """What a turn that this process has queued or finished leaves, beside its JSON.
+class Cached(NamedTuple):
+    """The state and the last effect arguments of a turn that this process has queued or finished.
 
-    These are its committed state and its last effect arguments. Later ones share their
-    unchanged parts, which then need not be validated, compared or hashed again.
+    Later turns share their unchanged parts, which need not be validated, compared or hashed again.
     """
 
     state: Any
@@ -80,7 +79,7 @@ class Record:
         self._woken_by = 0  # the `seq` of the last answer, event that was read, or deadline
         # What it inherits is shared with its parent, and copied only as far as it is edited.
         self._copied = set[int]() if inherited.state or inherited.arguments else None
-        self._left: tuple[int, Left | None] = 0, None
+        self._cached: tuple[int, Cached | None] = 0, None
         self.arguments: dict[str, Any] = dict(inherited.arguments)
         self._last_effects: dict[str, Any] = dict(inherited.arguments)
         self.top = Scope(
@@ -98,13 +97,13 @@ class Record:
         self.suspects = Suspects(start.format)
 
     @property
-    def left(self) -> Left | None:
-        """What was left with it, unless it has taken events since."""
-        return self._left[1] if self._left[0] == len(self.events) else None
+    def cached(self) -> Cached | None:
+        """What this process keeps of it as objects, unless it has taken events since."""
+        return self._cached[1] if self._cached[0] == len(self.events) else None
 
-    @left.setter
-    def left(self, left: Left | None) -> None:
-        self._left = len(self.events), left
+    @cached.setter
+    def cached(self, cached: Cached | None) -> None:
+        self._cached = len(self.events), cached
 
     @property
     def waits(self) -> list[Question]:

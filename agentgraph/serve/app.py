@@ -65,9 +65,8 @@ from agentgraph.state.codec import check_depth
 from agentgraph.state.schema import load_validator
 from agentgraph.stores.base import impatient
 from agentgraph.stores.loading import step_before
-from agentgraph.support.functions import is_async
+from agentgraph.support.functions import awaited, is_async
 from agentgraph.support.numbers import exact_json
-from agentgraph.support.retrying import settled
 from agentgraph.support.threads import in_thread
 
 Authenticate = Callable[[Request], Caller | Awaitable[Caller | None] | None]
@@ -417,7 +416,7 @@ def _authenticated_route(
     """A class of route that signs its caller in before it reads a body, and turns errors into 4xx."""
 
     async def caller_of(request: Request) -> Caller:
-        found = await settled(
+        found = await awaited(
             authenticate(request)
             if is_async(authenticate)
             else await in_thread(authenticate, request)

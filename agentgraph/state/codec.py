@@ -96,7 +96,7 @@ class Codec:
         """What the JSON of a valid value does not say."""
         return details_of(value, self.name, not self._is_whole) if self._has_details else {}
 
-    def settle(self, value: Any) -> tuple[Any, Any]:
+    def round_trip(self, value: Any) -> tuple[Any, Any]:
         """Validate `value`, and give it as it comes back from JSON, along with that JSON."""
         if type(value) is self._bare and _is_its_own_json(value):
             return value, value
@@ -104,16 +104,16 @@ class Codec:
             valid = self._validator.validate_python([value], by_alias=False, by_name=True)
         except ValidationError as error:
             raise self._invalid(error) from None
-        decoded, data = self._round_trip(valid)
+        decoded, data = self._through_json(valid)
         if valid != decoded:
             # A model that was edited in place meets its validators only now, and they may tidy it.
             # What they make of it must then be stable.
             self._refuse_loss(valid, decoded, tidy=True)
-            valid, (decoded, data) = decoded, self._round_trip(decoded)
+            valid, (decoded, data) = decoded, self._through_json(decoded)
             self._refuse_loss(valid, decoded, tidy=False)
         return decoded[0], data[0]
 
-    def _round_trip(self, values: list[Any]) -> tuple[list[Any], list[Any]]:
+    def _through_json(self, values: list[Any]) -> tuple[list[Any], list[Any]]:
         try:
             text = self._serializer.to_json(values, by_alias=False, round_trip=True, warnings=False)
             data = from_json(text, allow_inf_nan=False)

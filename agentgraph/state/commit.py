@@ -86,7 +86,7 @@ class Drafts(Generic[S]):
                 f"This graph runs on {self.cls.__name__}, not on {type(state).__name__}. "
                 f"Pass a {self.cls.__name__}."
             )
-        adopted, document = self.whole.settle(state)
+        adopted, document = self.whole.round_trip(state)
         given = state if isinstance(state, dict) else state.__dict__
         for name in self._histories:
             # The same objects as in the last run, so that what is cached for each is found again.
@@ -169,7 +169,7 @@ class Drafts(Generic[S]):
     def _commit_whole(self, state: S, document: Document, draft: S) -> tuple[S, Patch]:
         self._refuse_stray_attributes(draft)
         values = {name: draft.__dict__[name] for name in self._fields}
-        committed, data = self.whole.settle(values | (draft.__pydantic_extra__ or {}))
+        committed, data = self.whole.round_trip(values | (draft.__pydantic_extra__ or {}))
         if runs_code_as_made(self.cls):
             self._refuse_undone_edits(state, draft, committed)
         for name, value in (draft.__pydantic_private__ or {}).items():
@@ -306,7 +306,7 @@ class Part:
         return self._commit_whole(new, data, path, patch)
 
     def _commit_whole(self, new: Any, data: Any, path: Path, patch: Patch) -> Any:
-        valid, fresh = self._codec.settle(new)
+        valid, fresh = self._codec.round_trip(new)
         patch += diff(data, fresh, path)
         return valid
 
@@ -326,7 +326,7 @@ class Part:
             if item is not UNCHANGED:
                 merged[index] = item
         for splice in splices:
-            valid, fresh = self._added.settle(splice.items) if splice.items else ([], [])
+            valid, fresh = self._added.round_trip(splice.items) if splice.items else ([], [])
             if len(valid) != len(splice.items):
                 raise ValueError("a validator left out an item")
             patch.append(spliced(path, splice, fresh))
@@ -358,7 +358,7 @@ class Part:
             if item is not UNCHANGED:
                 merged[key] = item
         if added:
-            valid, fresh = self._codec.settle({key: new[key] for key in added})
+            valid, fresh = self._codec.round_trip({key: new[key] for key in added})
             for key, value in fresh.items():
                 patch.append({"op": "set", "path": [*path, key], "value": value})
             merged.update(zip(added, valid.values(), strict=True))
@@ -388,10 +388,10 @@ class Part:
         """The JSON of what a long text or a set has gained, if that is its only change."""
         if type(new) is str:
             has_grown = SHORT_TEXT < len(old) < len(new) and new.startswith(old)
-            return has_grown and self._codec.settle(new[len(old) :])[1]
+            return has_grown and self._codec.round_trip(new[len(old) :])[1]
         added = new - old
         has_grown = len(old) + len(added) == len(new) and {*map(type, added)} == {self._item}
-        return has_grown and sorted(self._codec.settle(added)[1])
+        return has_grown and sorted(self._codec.round_trip(added)[1])
 
     def _warn_of_copy(self, length: int) -> None:
         self._warns_from = None

@@ -73,7 +73,7 @@ def _fold_whole(backend: Backend, run_id: str, lines: list[bytes]) -> Record:
     inherited = kept.inherited if kept else _inheritance(backend, first, source)
     record = fold(first, events, inherited, source)
     if kept and len(kept.events) == len(events) == 1:  # it is as this process queued it
-        record.left = kept.left
+        record.cached = kept.cached
     return record
 
 

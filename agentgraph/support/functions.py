@@ -1,15 +1,12 @@
-"""Looking through partials, methods and wrappers at the function that they call."""
+"""Users' functions: what their partials and wrappers call, and whether they wait or block."""
 
 import functools
 import inspect
-import logging
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar, cast, get_type_hints
 
 from agentgraph.errors import GraphError
-from agentgraph.support.secrets import redact
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -88,14 +85,9 @@ def layers_of(fn: Any) -> Iterator[Any]:
         )
 
 
-def tell(listeners: Iterable[Callable[[Any], object]], event: object) -> None:
-    """Call each listener. One that raises is logged, since it is no part of the run."""
-    for listener in listeners:
-        try:
-            listener(event)
-        except Exception as error:
-            report = redact("".join(traceback.format_exception(error)))
-            logging.getLogger("agentgraph").error("An on_event function raised:\n%s", report)
+async def awaited(value: Any) -> Any:
+    """`value`, awaited if it can be."""
+    return await value if inspect.isawaitable(value) else value
 
 
 def checked_listeners(*given: F | None) -> list[F]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from agentgraph.support.functions import awaited
 
 if TYPE_CHECKING:
     from tenacity import BaseRetrying, RetryCallState
@@ -34,13 +35,13 @@ async def with_retries(
     async def before(state: RetryCallState) -> None:
         if state.outcome is None and state.attempt_number == 1:
             state.attempt_number += spent
-        await settled(policy.before(state))
+        await awaited(policy.before(state))
 
     async def should_retry(state: RetryCallState) -> bool:
         error = state.outcome.exception() if state.outcome else None
         if error is not None and not (isinstance(error, Exception) and may_retry(error)):
             return False
-        return bool(await settled(policy.retry(state)))
+        return bool(await awaited(policy.retry(state)))
 
     async def before_sleep(state: RetryCallState) -> None:
         error = state.outcome.exception() if state.outcome else None
@@ -48,7 +49,7 @@ async def with_retries(
         if on_retry:
             await on_retry(error if isinstance(error, Exception) else rejected)
         if policy.before_sleep:
-            await settled(policy.before_sleep(state))
+            await awaited(policy.before_sleep(state))
         # A wait that `sleep` skips still counts, or `stop_after_delay` would spin.
         state.start_time -= state.upcoming_sleep
 
@@ -77,11 +78,6 @@ async def with_retries(
         reraise=True,
     )
     return await retrying(one_try)
-
-
-async def settled(value: Any) -> Any:
-    """`value`, awaited if it can be."""
-    return await value if inspect.isawaitable(value) else value
 
 
 def policy_problem(retry: Any) -> str | None:

@@ -120,7 +120,7 @@ async def in_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
     return unbox(await start_in_thread(lambda: fn(*args, **kwargs)))
 
 
-async def seen_through(fn: Callable[[], T]) -> T:
+async def shielded_in_thread(fn: Callable[[], T]) -> T:
     """Like `in_thread`, but a cancellation waits until `fn` has ended."""
     return unbox(await start_in_thread(fn, _Unstoppable))
 

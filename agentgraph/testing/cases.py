@@ -26,9 +26,8 @@ from agentgraph.engine.executors import Executor
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.usage import NOTHING, dollars, total_cost
 from agentgraph.models.prices import as_dollars
-from agentgraph.support.functions import is_async
+from agentgraph.support.functions import awaited, is_async
 from agentgraph.support.makers import Maker
-from agentgraph.support.retrying import settled
 from agentgraph.support.threads import in_thread
 from agentgraph.testing.given import GivenHooks, OwnDeps, full_key
 from agentgraph.testing.report import PASSED, Case, CaseReport, CaseResult
@@ -166,7 +165,7 @@ class Batch(BaseJob[CaseReport]):
                 work = (
                     scorer(result) if is_async(scorer) else await in_thread(partial(scorer, result))
                 )
-                given = await settled(work)
+                given = await awaited(work)
                 result.scores[name] = _as_score(given)
                 note = getattr(given, "reason", "")
             except Exception as error:
@@ -289,7 +288,7 @@ class _RealRunner:
 
 
 async def _invoke(fn: Callable[..., Any], *args: Any) -> Any:
-    return await settled(await in_thread(partial(fn, *args)))
+    return await awaited(await in_thread(partial(fn, *args)))
 
 
 async def _check(case: Case, run: Any) -> str | None:
@@ -306,7 +305,7 @@ async def _check(case: Case, run: Any) -> str | None:
         found = _is_said(case.expect, run.text)
         return None if found else f"{case.expect!r} is not in {run.text!r}"
     try:
-        verdict = await settled(case.expect(run))
+        verdict = await awaited(case.expect(run))
         if isinstance(verdict, Number) and not isinstance(verdict, bool):
             return f"The check gave the number {verdict}. Return a bool, or give it in scorers=."
         if verdict:

@@ -231,7 +231,7 @@ class GivenHooks(Hooks):
                 return self._model.reply_for(given)
             if ToolResult in get_args(codec.hint) and not isinstance(given, ToolResult):
                 return render(ResultReader().data(given)).or_text()
-            return codec.settle(given)[0]
+            return codec.round_trip(given)[0]
         except StateError as error:
             raise StateError(
                 f"{call.name} could not return what is given for {call.key!r}: {error}. "

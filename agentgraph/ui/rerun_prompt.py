@@ -27,7 +27,7 @@ from agentgraph.models import Reply, Request
 from agentgraph.models.resolve import settled_auto
 from agentgraph.replay.replay import Replay, ReplayJob
 from agentgraph.state.patch import whole
-from agentgraph.support.retrying import settled
+from agentgraph.support.functions import awaited
 from agentgraph.targets.actions import Action
 from agentgraph.targets.target import Target
 from agentgraph.view.conversation import kind_of, reply_of
@@ -154,4 +154,4 @@ async def _call_again(found: "partial[Any]", request: Request) -> Any:
         return await model.generate(request)
     args = [request if isinstance(value, Request) else value for value in args]
     named = found.keywords | ({"request": request} if "request" in found.keywords else {})
-    return await settled(fn(*args, **named))
+    return await awaited(fn(*args, **named))

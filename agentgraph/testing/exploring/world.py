@@ -319,7 +319,7 @@ class World(Hooks, MemoryBackend):
             raise
         if call.is_irreversible:
             with suppress(StateError):  # the engine will say so
-                self._truths[place] = {"result": call.result.settle(result)[1]}
+                self._truths[place] = {"result": call.result.round_trip(result)[1]}
         return result
 
     async def _reply(self, call: Call, key: str, place: Place) -> Reply:
