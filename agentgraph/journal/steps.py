@@ -1,6 +1,6 @@
 """What the fold makes of events: steps, with their effects, questions and children."""
 
-from collections.abc import Iterator, Reversible, Sequence
+from collections.abc import Callable, Iterator, Reversible, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from math import inf
@@ -56,6 +56,13 @@ def label_of(verb: str, key: str) -> str:
     return f"ctx.{verb}({key!r})"
 
 
+def _showing(*names: str) -> Callable[[Any], str]:
+    """A `__repr__` with only the fields that tell a reader which one this is."""
+    return lambda self: (
+        f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in names)})"
+    )
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class Mark:
     """Something that a node did through `ctx`, and should come to when it runs again.
@@ -64,15 +71,15 @@ class Mark:
     node's response to an error that may not come again, or if it `lost_race`.
     """
 
-    seq: int = field(default=0, repr=False)
-    aside: Aside = field(default=None, repr=False)
-    expected: bool = field(default=True, repr=False)
-    ended: int | None = field(default=None, repr=False)
-    failed_at: int | None = field(default=None, repr=False)
-    lost_race: bool = field(default=False, repr=False)
+    seq: int = 0
+    aside: Aside = None
+    expected: bool = True
+    ended: int | None = None
+    failed_at: int | None = None
+    lost_race: bool = False
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Effect(Mark):
     """One call to the outside. One that is `started` has not ended, and one that is `due` may run.
 
@@ -83,32 +90,34 @@ class Effect(Mark):
 
     key: str
     name: str
-    digest: str = field(repr=False)
-    alias: str | None = field(repr=False)
-    idempotent: bool = field(repr=False)
-    started: float = field(repr=False)
-    patch: Patch = field(repr=False)
-    base: "Effect | Any" = field(repr=False)
+    digest: str
+    alias: str | None
+    idempotent: bool
+    started: float
+    patch: Patch
+    base: "Effect | Any"
     status: Literal["started", "done", "failed", "due"] = "started"
     result: Any = None
-    errors: list[Failure] = field(default_factory=list, repr=False)
-    usage: Usage | None = field(default=None, repr=False)
-    seconds: float = field(default=0.0, repr=False)
-    starts: int = field(default=0, repr=False)
-    spent: int = field(default=0, repr=False)
-    outcomes: list[ErrorOutcome] = field(default_factory=list, repr=False)  # one for each error
-    risk: ErrorOutcome | None = field(default=None, repr=False)
-    earlier_risk: ErrorOutcome | None = field(default=None, repr=False)  # as its last try began
-    try_ended: float = field(default=inf, repr=False)  # the `seq` that ended its last try
-    is_unseen: bool = field(default=False, repr=False)
-    is_given: bool = field(default=False, repr=False)
-    read_only: bool = field(default=False, repr=False)
-    function: str | None = field(default=None, repr=False)
-    holder: str | None = field(default=None, repr=False)
-    keys: dict[str, str] = field(default_factory=dict, repr=False)
-    request: str | None = field(default=None, repr=False)
-    details: Details | None = field(default=None, repr=False)
-    cost: Decimal | None = field(default=NOTHING, repr=False)
+    errors: list[Failure] = field(default_factory=list)
+    usage: Usage | None = None
+    seconds: float = 0.0
+    starts: int = 0
+    spent: int = 0
+    outcomes: list[ErrorOutcome] = field(default_factory=list)  # one for each error
+    risk: ErrorOutcome | None = None
+    earlier_risk: ErrorOutcome | None = None  # as its last try began
+    try_ended: float = inf  # the `seq` that ended its last try
+    is_unseen: bool = False
+    is_given: bool = False
+    read_only: bool = False
+    function: str | None = None
+    holder: str | None = None
+    keys: dict[str, str] = field(default_factory=dict)
+    request: str | None = None
+    details: Details | None = None
+    cost: Decimal | None = NOTHING
+
+    __repr__ = _showing("key", "name", "status", "result")
 
     @property
     def outcome(self) -> Literal["done"] | ErrorOutcome:
@@ -156,7 +165,7 @@ class Effect(Mark):
         return self.errors[-1] if self.status == "failed" else None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Question(Mark):
     """Something that a node asked. Answer it by `id`, with a value that fits `schema`.
 
@@ -167,23 +176,25 @@ class Question(Mark):
     key: str
     prompt: str
     about: Any
-    node: str = field(repr=False)
-    schema: dict[str, Any] = field(repr=False)
-    in_doubt: str | None = field(repr=False)
-    asked_at: float = field(repr=False)
-    scope: int = field(repr=False)
-    version: int = field(repr=False)
-    waits_for: Source = field(repr=False)
-    event: str | None = field(repr=False)
-    deadline: float | None = field(repr=False)
-    expired: bool = field(default=False, repr=False)
-    answer: Any = field(default=None, repr=False)
-    answered_at: float | None = field(default=None, repr=False)
-    answered_by: str | None = field(default=None, repr=False)
-    event_number: int | None = field(default=None, repr=False)  # of the event that answered it
-    suspects: list[Effect] = field(default_factory=list, repr=False)  # that a doubt is about
-    races: tuple[RaceBranch, ...] = field(default=(), repr=False)  # that it was asked in
-    details: Details | None = field(default=None, repr=False)
+    node: str
+    schema: dict[str, Any]
+    in_doubt: str | None
+    asked_at: float
+    scope: int
+    version: int
+    waits_for: Source
+    event: str | None
+    deadline: float | None
+    expired: bool = False
+    answer: Any = None
+    answered_at: float | None = None
+    answered_by: str | None = None
+    event_number: int | None = None  # of the event that answered it
+    suspects: list[Effect] = field(default_factory=list)  # that a doubt is about
+    races: tuple[RaceBranch, ...] = ()  # that it was asked in
+    details: Details | None = None
+
+    __repr__ = _showing("id", "key", "prompt", "about")
 
     @property
     def answered(self) -> bool:
@@ -236,20 +247,22 @@ class Activity:
             yield from ((label_of(_VERBS[q.waits_for], key), key, q) for q in questions)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Step:
     """One visit to one node. `events` is how many events the run had before it."""
 
     index: int
     node: str
-    started: float = field(repr=False)
-    events: int = field(repr=False)
+    started: float
+    events: int
     edge: str | None = None
-    target: str | None = field(default=None, repr=False)
+    target: str | None = None
     patch: Patch = field(default_factory=list)
-    error: Failure | None = field(default=None, repr=False)
-    seconds: float = field(default=0.0, repr=False)
-    _activity: Activity | None = field(default=None, repr=False)
+    error: Failure | None = None
+    seconds: float = 0.0
+    _activity: Activity | None = None
+
+    __repr__ = _showing("index", "node", "edge", "patch")
 
     @property
     def activity(self) -> Activity:
@@ -301,7 +314,7 @@ class Step:
         return total_cost(*(effect.cost for effect in self.effects), *below)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Scope(Mark):
     """One graph's way through a run: the run's own, or that of a child.
 
@@ -309,25 +322,27 @@ class Scope(Mark):
     `address` is the visit and key of each call that led here, and `route` is their nodes and keys.
     """
 
-    shape: Shape = field(repr=False)
-    state: dict[str, Any] = field(repr=False)
+    shape: Shape
+    state: dict[str, Any]
     current: Step | None
     number: int = 0
     address: tuple[tuple[int, str], ...] = ()
-    steps: list[Step] = field(default_factory=list, repr=False)
+    steps: list[Step] = field(default_factory=list)
     # The patches that came before the step with a given index: the input, and migrations.
-    prologues: dict[int, Patch] = field(default_factory=dict, repr=False)
-    renamed: dict[str, str] = field(default_factory=dict, repr=False)
-    base: dict[str, Any] = field(default_factory=dict, repr=False)
-    first_shape: Shape | None = field(default=None, repr=False)  # if it has changed since
-    route: tuple[str, ...] = field(default=(), repr=False)
-    arrived_by: Failure | None = field(default=None, repr=False)
+    prologues: dict[int, Patch] = field(default_factory=dict)
+    renamed: dict[str, str] = field(default_factory=dict)
+    base: dict[str, Any] = field(default_factory=dict)
+    first_shape: Shape | None = None  # if it has changed since
+    route: tuple[str, ...] = ()
+    arrived_by: Failure | None = None
     # What the state has beyond its JSON, and each change to that with the step that first saw it.
-    details: Details = field(default_factory=dict, repr=False)
-    detail_changes: list[tuple[int, Patch]] = field(default_factory=list, repr=False)
-    counted_from: int = field(default=0, repr=False)  # the first step that counts for `max_steps`
+    details: Details = field(default_factory=dict)
+    detail_changes: list[tuple[int, Patch]] = field(default_factory=list)
+    counted_from: int = 0  # the first step that counts for `max_steps`
     # What `edges_taken` gave for the steps that a snapshot stands for, without repeats.
-    earlier_edges: Sequence[tuple[str, str | None]] = field(default=(), repr=False)
+    earlier_edges: Sequence[tuple[str, str | None]] = ()
+
+    __repr__ = _showing("current", "number", "address")
 
     @property
     def key(self) -> str:
