@@ -66,7 +66,6 @@ class Attempt:
         self.awaited: dict[str, Codec] = {}  # the type of each event that it is waiting for
         self._has_held = False
         self.has_stale_key = False
-        self.issued_keys: dict[str, str] = {}
         session.issued_keys.pop(scope.number, None)
         self.ahead = (
             recorded_calls(step.activity) if len(session.record.events) > step.events else {}

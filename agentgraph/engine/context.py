@@ -23,7 +23,7 @@ from agentgraph.engine.waits import Responder, ask, receive, receive_new, sleep
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Aside, Progress
 from agentgraph.journal.rules import ByName, carried_key
-from agentgraph.journal.steps import Effect, Step
+from agentgraph.journal.steps import Effect, Scope, Step
 from agentgraph.journal.usage import Usage
 from agentgraph.state.state import S
 from agentgraph.support.context_vars import restore
@@ -317,18 +317,18 @@ class Context(Capability, Generic[D_co]):
 
     def effects_of(self, key: str) -> list[Effect]:
         """The irreversible effects that the child `key` has had, or may have, even if it failed."""
-        children = self._attempt.step.activity.children.get(self._prefixed(key), ())
-        return [effect for child in children for effect in child.binding_effects()]
+        return [effect for child in self._children(key) for effect in child.binding_effects()]
 
     def steps_of(self, key: str) -> list[Step]:
         """The steps that the child `key` has taken so far, with any that is under way."""
-        children = self._attempt.step.activity.children.get(self._prefixed(key), ())
-        return [step for child in children for step in child.visits]
+        return [step for child in self._children(key) for step in child.visits]
 
     def states_of(self, key: str) -> list[dict[str, Any]]:
         """The last state of the child `key` and of each child below it, as JSON that must not be edited."""
-        children = self._attempt.step.activity.children.get(self._prefixed(key), ())
-        return [scope.state for child in children for scope in child.walk()]
+        return [scope.state for child in self._children(key) for scope in child.walk()]
+
+    def _children(self, key: str) -> list[Scope]:
+        return self._attempt.step.activity.children.get(self._prefixed(key), [])
 
     def outcome_of(self, key: str) -> Literal["done", "refused", "failed", "in_doubt"] | None:
         """How the last try of this visit's effect `key` ended, or None if it has not begun."""
@@ -422,9 +422,9 @@ class Context(Capability, Generic[D_co]):
         It stays the same, in later visits too, until that call is done or every try was refused.
         """
         attempt, key = self._attempt, self._prefixed(key)
-        attempt.session.issued_keys[attempt.scope.number] = attempt.issued_keys
+        issued = attempt.session.issued_keys.setdefault(attempt.scope.number, {})
         carried = carried_key(attempt.session.record, attempt.scope, attempt.step, key)
-        return attempt.issued_keys.setdefault(key, carried or attempt.identify("idempotency", key))
+        return issued.setdefault(key, carried or attempt.identify("idempotency", key))
 
     def redact(self, text: str) -> str:
         """`text` without the keys that this process knows, for putting outside text into state."""

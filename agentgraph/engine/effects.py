@@ -40,6 +40,8 @@ from agentgraph.support.read_only import only_reads, reader
 if TYPE_CHECKING:
     from tenacity import BaseRetrying
 
+_LOOK_SECONDS = 0.25  # between two looks for a cancel, during a call that may be cut off
+
 
 class EffectCall:
     """One `ctx.effect` in one attempt of its node, through all its tries."""
@@ -95,10 +97,11 @@ class EffectCall:
         if not (issued or takes_its_own):
             return
         text, captured = sign_of(call.arguments), captured_by(fn)
-        call.keys = {name: value for name, value in attempt.issued_keys.items() if value in text}
+        own = self._session.issued_keys.get(attempt.scope.number, {})
+        call.keys = {name: value for name, value in own.items() if value in text}
         nearby = f"{text}{[value for value in captured if isinstance(value, str)]}"
         if not call.keys and (
-            call.key in attempt.issued_keys
+            call.key in own
             or any(value in nearby for value in issued)
             or (takes_its_own and any(isinstance(held, Capability) for held in captured))
         ):
@@ -320,9 +323,6 @@ def _on_copies(session: Session, key: str, mutable: Mutable) -> Function:
 
 def _usage(value: Any) -> Usage | None:
     return value if isinstance(value, Usage) else None
-
-
-_LOOK_SECONDS = 0.25
 
 
 class CutOffError(Exception):

@@ -46,7 +46,7 @@ async def run(session: Session, plan: Plan, state: Any, deps: Any) -> None:
     session.keep_progress(plan.needs_loop)
     session.managed = deps if isinstance(deps, ManagedDeps) else None
     # A run that a listener or a leftover task starts has the context of a run that it is no part of.
-    foreign = () if session.starter and session.starter.is_running else (reader, passed_down)
+    foreign = () if session.starter else (reader, passed_down)
     lifted = [variable.set(None) for variable in foreign if variable.get()]
     try:
         try:

@@ -62,26 +62,32 @@ class Session:
         self.executor = executor
         self.run_id = run_id
         self.hooks = hooks if hooks.is_backtest else confinement() or hooks
-        self.starter = inside.get()  # the place in another run that started this one
+        # Where another run started this one. A task that merely outlives a node is on its own.
+        place = inside.get()
+        self.starter = place if place and (place.is_running or place.is_cut_off) else None
         self.is_cut_off = False  # whether it is stopping because that run is
         self._last_look = 0.0, 0  # at that run: the time, and `Writer.requests`
-        # Those that are no effects of its own, until they are journaled.
-        self.model_calls: dict[Place, list[tuple[Usage, Charge]]] = {}
+
+        # How the run was opened.
         self.for_workers = False  # whether a run that it creates is left to them
         self.is_private = False  # whether the run is new, and was given no store and no key
         self.has_created = False
         self.has_owned = False  # or else it only reads
         self.was_queued = False  # whether a worker found it running, and not asked to stop
-        self.waited_for: list[str] = []
-        self.shapes: dict[int, tuple[int, Shape]] = {}
-        self.latest_arguments: dict[str, dict[str, Any]] = {}
-        self.objects: dict[Effect, tuple[object, ...]] = {}  # see `rules.Objects`
-        self.issued_keys: dict[int, dict[str, str]] = {}  # by each scope whose visit took some
+        self.waited_for: list[str] = []  # the questions that it stood at
         self.managed: ManagedDeps | None = None  # the deps of the run's own graph, if they are such
-        self.has_branches = False
-        self._last_flush: Future[None] | None = None
+
+        # What this process knows beyond the journal.
+        self.model_calls: dict[Place, list[tuple[Usage, Charge]]] = {}  # that are no effects
+        self.shapes: dict[int, tuple[int, Shape]] = {}  # by id, with the first scope to have it
+        self.latest_arguments: dict[str, dict[str, Any]] = {}  # by series
+        self.objects: dict[Effect, tuple[object, ...]] = {}  # see `rules.Objects`
+        self.issued_keys: dict[int, dict[str, str]] = {}  # of each scope's attempt, by name
         self.muted: set[int] = set()  # the scopes whose progress goes to nobody
+        self.has_branches = False
+
         self.progress: ProgressWriter | None = None
+        self._last_flush: Future[None] | None = None
         self._halted: Signal | None = None
         self._encoder = Encoder()
         self._published = 0
@@ -174,7 +180,8 @@ class Session:
 
     def replaced_run(self, name: str, arguments: dict[str, Any]) -> str | None:
         """The id of a run that this one takes the place of, if that made this irreversible call."""
-        return self.managed and self.managed.replaced_run(self.record.top.state, name, arguments)
+        state = self.record.top.state
+        return self.managed.replaced_run(state, name, arguments) if self.managed else None
 
     def keep_progress(self, has_loop: bool) -> None:
         """From now on, journal what nodes emit, if the run's tags ask for that."""
@@ -272,7 +279,9 @@ class Session:
     async def _look_at_starter(self) -> None:
         """Stop at the next check if the run around this one was cancelled. No commit tells of that."""
         self._last_look = monotonic(), Writer.requests
-        if self.starter and await self.executor.wait_for_store(self.starter.is_cancelled):
+        if self.starter is not None and await self.executor.wait_for_store(
+            self.starter.is_cancelled
+        ):
             self.is_cut_off, self._halted = True, self._halted or Stop()
 
     @property

@@ -44,6 +44,7 @@ from agentgraph.support.times import Delay, moment
 T = TypeVar("T")
 Read = Callable[[Any, Details | None], T]
 Responder = Callable[[], Any]
+_GO_ON = {"anyOf": [{"const": True, "type": "boolean"}, {"type": "object"}]}  # at a breakpoint
 
 
 async def ask(
@@ -424,9 +425,6 @@ def _deadline(attempt: Attempt, key: str, delay: Delay | None) -> float | None:
         attempt.misuse(f"waits for {key!r}, but {error}")
 
 
-_SCHEMA = {"anyOf": [{"const": True, "type": "boolean"}, {"type": "object"}]}
-
-
 async def pause_before(session: Session, plan: Plan, scope: Scope, step: Step, state: Any) -> Any:
     """Pause at a breakpoint, then return the state with any changes that the answer made."""
     id, codec = digest_of(session.run_id, step.index, "breakpoint")[:12], plan.drafts.whole
@@ -440,7 +438,7 @@ async def pause_before(session: Session, plan: Plan, scope: Scope, step: Step, s
 
     prompt = f"Go on to {step.node}? Answer true, or an object of the fields to change first."
     event = QuestionAsked(
-        id=id, key=step.node, prompt=prompt, about=None, schema=_SCHEMA, waits_for="breakpoint"
+        id=id, key=step.node, prompt=prompt, about=None, schema=_GO_ON, waits_for="breakpoint"
     )
     after, document = await _answer_to(
         session, scope, await _journaled(session, scope, event), changed

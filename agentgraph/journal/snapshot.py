@@ -37,7 +37,7 @@ _Places = list[tuple[tuple[str, ...], int]]
 
 @dataclass(slots=True, kw_only=True)
 class Carried:
-    """Each field is that of the record, its top scope, its suspects or its mailbox. Effects go by their `seq`."""
+    """The fields of the record, its top scope, suspects and mailbox. Effects go by their `seq`."""
 
     __pydantic_config__ = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 

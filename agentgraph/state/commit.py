@@ -43,6 +43,11 @@ from agentgraph.support.secrets import redact
 
 Document = dict[str, Any]
 _HUGE = 2**63
+UNCHANGED: Any = object()
+_DEEPEST_UNTYPED = 6  # each level is compared anew, and has a validator of its own
+_ACCESS_HOOKS = {"__getattribute__", "__copy__", "__get_pydantic_core_schema__"}
+# The lengths at which copying and comparing a list take some milliseconds.
+_LONG_LIST, _LONG_IMMUTABLE_LIST = 5_000, 100_000
 
 
 class Drafts(Generic[S]):
@@ -214,13 +219,6 @@ class Drafts(Generic[S]):
 def drafts_for(cls: type[S]) -> Drafts[S]:
     """The `Drafts` of a state class, which is built once."""
     return Drafts(cls)
-
-
-UNCHANGED: Any = object()
-_DEEPEST_UNTYPED = 6  # each level is compared anew, and has a validator of its own
-_ACCESS_HOOKS = {"__getattribute__", "__copy__", "__get_pydantic_core_schema__"}
-# The lengths at which copying and comparing a list take some milliseconds.
-_LONG_LIST, _LONG_IMMUTABLE_LIST = 5_000, 100_000
 
 
 class Part:

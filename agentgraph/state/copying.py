@@ -54,8 +54,10 @@ def is_immutable(hint: Any, within: tuple[type, ...] = ()) -> bool:
 def _frozen_fields(cls: type) -> list[Any] | None:
     if issubclass(cls, BaseModel):
         config = cls.model_config
-        if config.get("frozen") and config.get("extra") != "allow":
-            return None if cls.__private_attributes__ else _annotations(cls)
+        if config.get("frozen") and not (
+            config.get("extra") == "allow" or cls.__private_attributes__
+        ):
+            return [field.annotation for field in cls.model_fields.values()]
     elif dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen:  # type: ignore[attr-defined]
         try:
             hints = get_type_hints(cls)
@@ -63,10 +65,6 @@ def _frozen_fields(cls: type) -> list[Any] | None:
             return None
         return [hints[field.name] for field in dataclasses.fields(cls)]
     return None
-
-
-def _annotations(model: type[BaseModel]) -> list[Any]:
-    return [field.annotation for field in model.model_fields.values()]
 
 
 def clone(value: Any) -> Any:

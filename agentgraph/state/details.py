@@ -14,6 +14,7 @@ from functools import lru_cache
 from itertools import compress
 from operator import is_not
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -186,8 +187,6 @@ def _note(value: Any, where: str) -> Any:
 
 
 def _clock_note(value: datetime | time, where: str) -> Details:
-    from zoneinfo import ZoneInfo
-
     zone, note = value.tzinfo, dict[str, Any](fold=1) if value.fold else {}
     if isinstance(zone, ZoneInfo) and zone.key:
         note["zone"] = zone.key
@@ -268,8 +267,6 @@ def _with_parts(value: Any, parts: list[tuple[Any, Any]]) -> Any:
 
 
 def _on_clock(value: datetime | time, note: Details) -> datetime | time:
-    from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
-
     offset, fold = value.utcoffset(), note.get("fold", 0)
     if "zone" in note:
         try:

@@ -20,9 +20,14 @@ _FIELD_VALIDATORS: dict[str, Callable[[Any], Any]] = {
     "plain": PlainValidator,
     "wrap": WrapValidator,
 }
-_CONVERTING = ("function-before", "function-wrap", "function-plain", "json", "chain")
 _TAKEN_AS_THEY_ARE = ("model", "dataclass")
 _OWN_SCOPE = ("model", "dataclass", "typed-dict")
+_Schema = dict[str, Any]
+_CONVERTERS = ("function-before", "function-wrap", "function-plain")
+_RECORDS = ("model", "dataclass", "typed-dict", "named-tuple")
+_NOT_TEXT = (*_RECORDS, "tuple", "frozenset", "none")
+_INNER = ("schema", "lax_schema", "json_schema", "items_schema", "values_schema")
+_KEY_FIX = "Use keys such as str, int or a StrEnum, or a list of records in the place of the dict."
 
 
 def can_take_apart(cls: type[BaseModel]) -> bool:
@@ -62,7 +67,7 @@ def _takes_info(schema: Any, cls: type) -> bool:
 def can_validate_again(cls: type[BaseModel]) -> bool:
     """Whether a field's valid value is valid input too. After a converting validator it may not be."""
     return not cls.model_config.get("use_enum_values") and not any(
-        part.get("type") in _CONVERTING or "serialization" in part
+        part.get("type") in (*_CONVERTERS, "json", "chain") or "serialization" in part
         for part in _own_parts(cls.__pydantic_core_schema__, cls, _TAKEN_AS_THEY_ARE)
     )
 
@@ -114,14 +119,6 @@ def runs_code_as_made(cls: Any) -> bool:
     post_init = inspect.unwrap(cls.model_post_init)
     is_own = post_init.__module__.partition(".")[0] != "pydantic"
     return is_own or bool(cls.__pydantic_custom_init__)
-
-
-_Schema = dict[str, Any]
-_CONVERTERS = ("function-before", "function-wrap", "function-plain")
-_RECORDS = ("model", "dataclass", "typed-dict", "named-tuple")
-_NOT_TEXT = (*_RECORDS, "tuple", "frozenset", "none")
-_INNER = ("schema", "lax_schema", "json_schema", "items_schema", "values_schema")
-_KEY_FIX = "Use keys such as str, int or a StrEnum, or a list of records in the place of the dict."
 
 
 def unstorable_parts(schema: Any, name: str, is_written: bool = True) -> list[str]:

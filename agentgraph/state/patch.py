@@ -17,6 +17,8 @@ _flat = chain.from_iterable
 _MODEL_PARTS = [attrgetter(n) for n in ("__dict__", "__pydantic_extra__", "__pydantic_private__")]
 _FIELDS_SET = attrgetter("__pydantic_fields_set__")
 _MOST_SPLICES = 64  # each moves the rest of the list
+Path = list[str | int]
+SHORT_TEXT = 80
 
 
 def identical(old: Any, new: Any) -> bool:
@@ -177,10 +179,6 @@ def _next_match(
                 if i + a < len(old) and j + b < len(new) and is_same(old[i + a], new[j + b]):
                     return a, b
     return None
-
-
-Path = list[str | int]
-SHORT_TEXT = 80
 
 
 class Change(TypedDict):

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 Schema = dict[str, Any]
 _FORMATS = {"date": date, "date-time": datetime, "time": time, "duration": timedelta, "uuid": UUID}
+_ANYTHING: Schema = {}
 _BOOLEAN = {"type": "boolean"}
 _STRUCTURE = {"type", "format", "$ref", "enum", "const", "required"}
 _NAMED = {"properties", "$defs"}
@@ -136,9 +137,6 @@ def incompatibilities(old: Schema, new: Schema) -> list[str]:
             yield from compare(*pair, f"{path}[{i}]")
 
     return compare(old, new, "")
-
-
-_ANYTHING: Schema = {}
 
 
 def _alternatives(schema: Schema, root: Schema) -> Iterator[Schema]:

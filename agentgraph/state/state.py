@@ -37,7 +37,7 @@ class State(BaseModel):
             name
             for name, field in type(self).model_fields.items()
             if getattr(self, name) != getattr(earlier, name)
-            and (name in chosen or not (field.default_factory and _is_made(getattr(self, name))))
+            and (name in chosen or not (field.default_factory and _may_be_random(vars(self)[name])))
         ]
 
     if not TYPE_CHECKING:  # so that type checkers still refuse it
@@ -48,7 +48,8 @@ class State(BaseModel):
         __setitem__ = __getitem__
 
 
-def _is_made(value: object) -> bool:
+def _may_be_random(value: object) -> bool:
+    """Whether a default factory may give another value each time, as for an id or a time."""
     return not isinstance(value, Collection | BaseModel) or isinstance(value, str)
 
 
