@@ -1,7 +1,7 @@
 """`agentgraph run` and `chat`, which start runs."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Exit, Option
 
 import agentgraph
-from agentgraph import AgentGraphError, Graph, Run, Store, open_store
+from agentgraph import AgentGraphError, Graph, Store, open_store
 from agentgraph.cli.options import (
     DEFAULT_STORE,
     MaxStepsOption,
@@ -30,7 +30,15 @@ from agentgraph.cli.options import (
     stored_run,
 )
 from agentgraph.cli.output import ExitCode, UsageError, note, print_json, report, say
-from agentgraph.cli.reports import Outcome, RunOptions, announce_model, follow, offer_next_moves
+from agentgraph.cli.reports import (
+    Outcome,
+    RunOptions,
+    Verb,
+    announce_model,
+    follow,
+    offer_next_moves,
+)
+from agentgraph.targets.actions import Fork, Recover
 from agentgraph.targets.target import Target, load_target, target_of
 
 _CHAT_HELP = (
@@ -198,7 +206,7 @@ class _Chat:
                 worst = code or before
         return worst
 
-    def _retry(self, store: Store) -> Callable[[], Run[Any]]:
+    def _retry(self, store: Store) -> Verb:
         """Go on with a last turn that failed or was stopped, or ask for another answer to it."""
         from agentgraph.agent.history_repair import state_from
 
@@ -207,7 +215,8 @@ class _Chat:
             raise UsageError("There is no turn to try again.")
         run, target = store.load(id), self._target
         if run.status != "done":
-            return partial(target.advance, self._agent.recover, run)
+            Recover().check(run, store.info(id))
+            return partial(Recover().by_code, run, target)
         if self._thread:
             state = state_from(run.state_before(0))
             said = next(one for one in reversed(state.messages) if one.role == "user")
@@ -217,7 +226,7 @@ class _Chat:
         at = max(
             (s.index for s in run.steps if any(e.name == "model" for e in s.effects)), default=0
         )
-        return partial(target.advance, self._agent.fork, run, at=at)
+        return partial(Fork(at, {}).by_code, run, target)
 
     def _turn(self, line: str, store: Store) -> ExitCode:
         start = partial(self._target.run, line, store=store, after=self._after, thread=self._thread)
