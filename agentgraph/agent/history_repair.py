@@ -13,7 +13,13 @@ from agentgraph.agent.approving import DENIED, TOO_LATE
 from agentgraph.agent.middleware import FAILED_IN
 from agentgraph.agent.pending_call import keyed
 from agentgraph.agent.state import AgentState
-from agentgraph.agent.tool_calls import already_made, observe, record_failure, record_result
+from agentgraph.agent.tool_calls import (
+    HAND_OVER,
+    already_made,
+    observe,
+    record_failure,
+    record_result,
+)
 from agentgraph.agent.window import TOO_LONG, with_send_limit
 from agentgraph.api.run import Run
 from agentgraph.errors import RefusedError, StateError, TokenLimitError
@@ -230,6 +236,8 @@ def _answer_calls(state: AgentState, current: Step, status: str) -> None:
                 state.refuse(call, TOO_LATE)
             elif status in _OPEN:
                 state.refuse(call, _OPEN["waiting" if children else status])
+            elif HAND_OVER + key in effects:
+                state.refuse(call, _INTERRUPTED)
             elif children:
                 done = [effect for child in children for effect in child.binding_effects()]
                 made = already_made(done, (s.state for c in children for s in c.walk()))

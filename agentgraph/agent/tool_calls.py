@@ -50,6 +50,8 @@ _TOO_MANY_CHANGES = (
     "The call ran, but its changes to the workspace were lost: "
     f"they are over the limit of {MAX_RESULT_BYTES >> 20} MiB."
 )
+HAND_OVER = "hand over "
+"""With a call's key, the key of the effect that gives the call to a front end."""
 MAX_CONCURRENT_CALLS = 16
 _MOST_LINES = 20
 _PLAIN = (str, int, float, bool)
@@ -146,7 +148,7 @@ async def _hand_over(pending: PendingCall) -> bool:
         prompt = f"{REPLACED.format(call.name)} Have the user's page do it again?"
         if not await ctx.ask(key, prompt, answer=bool, about={"arguments": arguments}):
             return False
-    await ctx.effect(f"hand over {key}", _HandOver(call.name), arguments)
+    await ctx.effect(HAND_OVER + key, _HandOver(call.name), arguments)
     return True
 
 

@@ -486,6 +486,7 @@ def test_a_trusted_one_cannot_stand_in_for_the_agents_tools():
         )
         say(ada, "ai-sdk", "1: zoom 2", context="A map.", tools={"zoom": {}})
         assert say(ada, "ai-sdk", "2: b") == "Reply 1 to b"
+    assert "may or may not have taken effect" in str(requests[-1])
     assert ["A map." in str(one) and "zoom" in str(one.tools) for one in requests] == [True, False]
 
 
