@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import tempfile
 import uuid
@@ -16,6 +17,8 @@ from tenacity import Retrying, retry_if_result, stop_after_delay, wait_exponenti
 
 PATIENCE = 120  # Seconds after which a test that waits for something has failed.
 PASSWORD = "swordfish-0451"
+# For HTTP clients of loopback servers. Loading certificates would take longer than their requests.
+PLAIN_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 
 
 def eventually(look, patience=PATIENCE):

@@ -7,10 +7,14 @@ import shlex
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from textwrap import dedent
+from types import SimpleNamespace
 
 import psutil
+import pytest
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from agentgraph.cli.app import app
@@ -26,9 +30,21 @@ def forget_modules_in(folder):
             del sys.modules[name]
 
 
+@cache
+def _command():
+    """Built once. `CliRunner.invoke` builds it for each call, which takes longer than most commands."""
+    return get_command(app)
+
+
 def cli(*words, code=0, stdin=None):
     """Run a command in this process, and check its exit `code` unless that is None."""
-    result = CliRunner().invoke(app, words, stdin, prog_name="agentgraph", catch_exceptions=False)
+    with CliRunner().isolation(stdin) as streams:
+        with pytest.raises(SystemExit) as ended:
+            _command().main(words, prog_name="agentgraph")
+        sys.stdout.flush()
+        sys.stderr.flush()
+        stdout, stderr, both = (stream.getvalue().decode() for stream in streams)
+    result = SimpleNamespace(exit_code=ended.value.code, stdout=stdout, stderr=stderr, output=both)
     forget_modules_in(Path.cwd())  # the next command would be a new process
     assert code in (None, result.exit_code), result.output
     return result

@@ -11,7 +11,7 @@ import pytest
 
 from agentgraph import open_store
 from agentgraph.support.listening import listening_socket
-from tests.servers import PATIENCE, eventually
+from tests.servers import PATIENCE, PLAIN_HTTP, eventually
 
 
 def need_npm(*packages):
@@ -42,7 +42,7 @@ def authenticate(request):
 class User:
     def __init__(self, url, name):
         headers = {"Authorization": f"Bearer {name}"} if name else {}
-        self.http = httpx2.Client(base_url=url, headers=headers, timeout=PATIENCE, trust_env=False)
+        self.http = httpx2.Client(base_url=url, headers=headers, timeout=PATIENCE, **PLAIN_HTTP)
 
     def post(self, path, body=None, **options):
         return self.http.post(path, json=body, **options)

@@ -17,14 +17,14 @@ from agentgraph import open_store
 from agentgraph.cli.app import app
 from agentgraph.graphs import refund
 from agentgraph.targets.target import load_target
-from tests.servers import PASSWORD, eventually
+from tests.servers import PASSWORD, PLAIN_HTTP, eventually
 from tests.view import samples
 
 
 def client_for(url):
     address = httpx2.URL(url)
     return httpx2.Client(
-        base_url=address.copy_with(query=None), params=address.params, trust_env=False, timeout=60
+        base_url=address.copy_with(query=None), params=address.params, timeout=60, **PLAIN_HTTP
     )
 
 
