@@ -44,6 +44,7 @@ class Customer:
     is_audit_down: bool = False
     is_bank_down: bool = True
     is_model_down: bool = False
+    banned: str = ""  # a tool that the rules refuse
 
     def __post_init__(self):
         self.name = f"user{next(_numbers)}x"
@@ -124,6 +125,8 @@ class Rules(Middleware[Shop]):
         return replace(message, text=message.text.replace("darn", "d***"))
 
     async def before_tool(self, use, ctx):
+        if use.tool.name == ctx.deps.customer.banned:
+            raise RefusedError("It is banned.")
         if (amount := use.arguments.get("amount", 0)) > 1000:
             raise RefusedError("Payments stop at 1,000.")
         return "ask" if amount > 100 else None

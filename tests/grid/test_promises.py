@@ -335,6 +335,7 @@ def test_a_kill_in_an_irreversible_call_repeats_nothing_and_frees_nothing(door, 
     turn = turn_with(*script, call("pay", amount=6), call("pay", amount=7), usage=DEAR)
     with killed(door, turn):
         assert turn.customer.done == [5]
+        turn.customer.banned = "hold"  # too late, and it must not hide the doubt
     question = asked(door, turn)
     assert question.in_doubt and turn.customer.done == [5]
     door.answer(turn, question, {"result": "Found."})
@@ -355,12 +356,13 @@ def test_a_kill_after_a_rule_has_passed_a_call_loses_no_answer(door, turn_with):
 
 
 @needs("send")
-def test_a_kill_loses_no_event(door, turn_with):
+def test_a_kill_loses_no_event_and_a_new_rule_stops_what_had_not_begun(door, turn_with):
     turn = turn_with(call("pay", amount=500), call("listen"), "Done.")
     with killed(door, turn):
         door.send(turn, "news", 1, "first")
+        turn.customer.banned = "pay"
     stops(door, turn, "done")
-    assert "The news is 1." in turn.customer.sent and turn.customer.done == [500]
+    assert "The news is 1." in turn.customer.sent and turn.customer.done == []
 
 
 @needs("answer", "cancel", "cancel from afar")
