@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from decimal import Decimal
 from functools import partial
 from typing import Any, Literal, NoReturn
@@ -89,12 +89,11 @@ class Service:
             options["key"] = await in_thread(name, "key", *key)
         if thread:
             options["thread"] = await in_thread(name, "thread", thread)
-        # A repeat adds no run, so it needs no room.
-        is_repeat = bool(key) and bool(await in_thread(self.keyed, options["key"]))
-        async with AsyncExitStack() as held:
-            if not is_repeat:
-                await held.enter_async_context(self._reserve_place(caller, caller.max_runs))
-                await held.enter_async_context(self._reserve_place(None, self._max_runs))
+        if key and await in_thread(self.keyed, options["key"]) is not None:
+            own_limit = app_limit = None  # a repeat adds no run, so it needs no room
+        else:
+            own_limit, app_limit = caller.max_runs, self._max_runs
+        async with self._reserve_place(caller, own_limit), self._reserve_place(None, app_limit):
             id = await self._client.asubmit(served.subject, given, tags=tags_of(caller), **options)
         self.worker.nudge()
         return id
