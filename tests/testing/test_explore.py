@@ -60,8 +60,8 @@ def test_a_planted_bug_is_found_with_the_fewest_faults_and_its_twin_is_cleared(b
     assert (again.story, again.run.path) == (found.story, found.run.path)
     assert "in 1 trial:" in str(again)
     twin = {"faults": max(found.faults, 1)} | bug(False)
-    assert explore(**twin).complete
-    assert explore(**twin, choices=found.choices).trials >= 1
+    mended = explore(**twin, choices=found.choices)  # which tries all, if they no longer fit
+    assert (explore(**twin) if mended.trials == 1 else mended).complete
 
 
 def test_the_story_and_the_picture():
