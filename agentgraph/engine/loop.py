@@ -155,9 +155,9 @@ class _Steps:
         breakpoints = (
             () if scope.number else [scope.renamed.get(n, n) for n in record.start.pause_before]
         )
-        # Without `ctx`, nobody can learn the id of such a run before it stops and stores its steps.
+        # Without `ctx`, nobody can see or cancel such a run before it stops and stores its steps.
         is_unseen = session.is_private and not (
-            plan.takes_context or scope.number or executor.listeners
+            plan.takes_context or scope.number or executor.listeners or session.starter
         )
         while step := scope.current:
             session.check()

@@ -1,13 +1,18 @@
 """Agents under gevent, and after a loop over a stream was left."""
 
 import asyncio
+import functools
 import subprocess
 import sys
+import threading
 from itertools import islice
 from pathlib import Path
 
 import pytest
 
+from agentgraph import END, Agent, node
+from agentgraph.agent import general
+from agentgraph.testing import ScriptedModel
 from tests.agent.agents import agent_for
 
 
@@ -51,3 +56,19 @@ def test_greenlets_run_side_by_side(order):
     pytest.importorskip("mcp")
     program = [sys.executable, Path(__file__).with_name("under_gevent.py"), order]
     assert subprocess.check_output(program, text=True, timeout=120).split() == ["ok"] * 6
+
+
+def test_a_wrapper_of_the_agents_own_node_stays_off_the_event_loop():
+    threads = []
+
+    @functools.wraps(general.finalize)
+    def finalize(state):
+        threads.append(threading.current_thread())
+        general.finalize(state)
+
+    table = Agent(ScriptedModel([]), display="off").table
+    table[general.think]["answer"] = finalize
+    table[node(finalize, name="wrapped")] = END
+    agent = Agent(ScriptedModel(["Hi."]), table=table, display="off")
+    assert asyncio.run(agent.arun("Hello.")).output == "Hi."
+    assert threads and threading.main_thread() not in threads

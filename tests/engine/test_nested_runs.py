@@ -227,6 +227,34 @@ def test_a_cancel_by_another_process_stops_it_before_it_writes(tmp_path, paid):
         assert (run.status, paid) == ("cancelled", [1])
 
 
+def test_a_cancel_stops_a_run_without_effects_before_its_next_step(home, paid):
+    def first(state) -> None:
+        cancelling(home)()
+
+    def second(state) -> None:
+        paid.append(1)
+
+    run = around(Graph(Box, {first: second, second: END})).run(Box(), store=home)
+    assert (run.status, paid) == ("cancelled", [])
+
+
+def test_a_tool_that_times_out_takes_its_run_with_it(paid):
+    released, ended = threading.Event(), threading.Event()
+    inner = paying_twice(paid, lambda: released.wait(30))
+
+    @tool(timeout=0.05)
+    def slow() -> None:
+        """Pay in a run of its own."""
+        try:
+            inner.run(Box())
+        finally:
+            ended.set()
+
+    Agent(ScriptedModel([call("slow"), "Done."]), tools=[slow], display="off").run("Pay.")
+    released.set()
+    assert ended.wait(30) and paid == []
+
+
 def test_a_node_whose_own_run_is_stopped_takes_no_error_edge(home, paid):
     inner = paying_twice(paid, cancelling(home), read_only=True)
 
