@@ -1,4 +1,4 @@
-"""Agents under gevent, and after a loop over a stream was left."""
+"""Agents under gevent, on an event loop, and after a loop over a stream was left."""
 
 import asyncio
 import functools
@@ -66,7 +66,7 @@ def test_a_wrapper_of_the_agents_own_node_stays_off_the_event_loop():
         threads.append(threading.current_thread())
         general.finalize(state)
 
-    table = Agent(ScriptedModel([]), display="off").table
+    table = Agent(ScriptedModel([]), display="off").graph.table
     table[general.think]["answer"] = finalize
     table[node(finalize, name="wrapped")] = END
     agent = Agent(ScriptedModel(["Hi."]), table=table, display="off")
