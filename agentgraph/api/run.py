@@ -19,7 +19,7 @@ from agentgraph.state.codec import Codec
 if TYPE_CHECKING:
     from agentgraph.api.store import Store
     from agentgraph.view import Picture
-    from agentgraph.view.page import Finding
+    from agentgraph.view.diagram import Finding
 
 S_co = TypeVar("S_co", covariant=True)
 

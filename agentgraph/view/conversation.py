@@ -1,7 +1,7 @@
 """What a conversation looks like in a journal: messages, model calls and tool calls."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import pairwise, takewhile
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeGuard
@@ -12,14 +12,13 @@ from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply
 from agentgraph.support.hook_keys import hook_key_in
-from agentgraph.view.status import ShownStatus, effect_status, question_status, visit_status
+from agentgraph.view.status import Statuses, question_status
 
 Kind = Literal["model", "tool", "effect"]
 Json = dict[str, Any]
 _SPOKEN = ("role", "text", "reasoning", "is_error", "images", "documents")
 _APPROVALS = {"open": "awaits approval", "approved always": "approved"}
 _MOST_EFFECTS = 8
-_CUE = ("user", "assistant")
 _OF_REPLACED_TURNS = "[A part of this conversation was withdrawn here. "
 _OF_A_CALL = {"id", "name", "arguments"}
 _CHECKS = {("validate", "validate"), ("validate", "edited"), ("requires_approval", "check")}
@@ -102,16 +101,6 @@ def _tool_rulings(effects: list[Effect]) -> dict[str, list[Effect]]:
         if ruling_of(effect) and (key := hook_key_in(effect.key)) and key.method.endswith("tool"):
             notes.setdefault(key.subject.removeprefix("edited "), []).append(effect)
     return notes
-
-
-def doubts_in(scope: Scope, statuses: Mapping[Scope, ShownStatus]) -> bool:
-    """Whether a call in a child, or below it, is in doubt."""
-    return any(
-        effect_status(effect, visit_status(below, step, statuses)) == "in doubt"
-        for below in scope.walk()
-        for step in below.visits
-        for effect in step.effects
-    )
 
 
 def model_of(effect: Effect) -> str | None:
@@ -270,35 +259,29 @@ class Conversation:
     An entry has a `message`, with `calls` if it made any; or it is a system `prompt`, a `heading`,
     a `cue` that agentgraph gives the model, a `ruling` of middleware, an `ending`, or the `child` that a
     graph's step called. `step` is the index of its step, and `changed` that of the last step that
-    added to it. `effect` is a place in the step's shown effects.
+    added to it. A reply or a call has the `effect` that made it, which is the only part that is not JSON.
 
     The messages that the run began with are `earlier`, and are left out unless `with_history`.
     """
 
-    def __init__(
-        self, record: Record, statuses: Mapping[Scope, ShownStatus], with_history: bool = True
-    ) -> None:
-        self._record = record
+    def __init__(self, statuses: Statuses, with_history: bool = True) -> None:
         self._statuses = statuses
         self._with_history = with_history
         self.kinds: dict[Effect, Kind] = {}
         self.unusable: set[Effect] = set()  # the replies that an agent had to ask for again
-        self.entries: dict[int, list[Json]] = {}  # by scope
+        self.entries: dict[Scope, list[Json]] = {}
         self._system_prompts: dict[Effect, str] = {}
         self._new_messages: dict[Effect, list[Json]] = {}
-        self._read_effects(record)
-        for scope in reversed(record.scopes):  # children before their callers
-            if is_agent(scope.shape):
-                entries = [*self._of_agent(scope), *_ending(record, scope, statuses[scope])]
-            else:
-                entries = list(self._of_graph(scope))
-            self.entries[scope.number] = entries
+        self._read_effects(statuses.record)
+        for scope in reversed(statuses.record.scopes):  # children before their callers
+            read = self._of_agent if is_agent(scope.shape) else self._of_graph
+            self.entries[scope] = list(read(scope))
 
     def _read_effects(self, record: Record) -> None:
         of_agents, of_graphs = set[Effect](), set[Effect]()
         for scope in record.scopes:
-            effects = (effect for step in scope.visits for effect in step.effects)
-            (of_agents if is_agent(scope.shape) else of_graphs).update(filter(is_shown, effects))
+            effects = (effect for step in scope.visits for effect in shown_effects(step))
+            (of_agents if is_agent(scope.shape) else of_graphs).update(effects)
         reader = ArgumentReader()
         for effect in sorted(of_agents | of_graphs, key=attrgetter("seq")):
             arguments = reader.read(effect)
@@ -309,87 +292,64 @@ class Conversation:
             elif messages and is_message(messages[0]) and messages[0]["role"] == "system":
                 self._system_prompts[effect] = messages[0]["text"]
 
-    def _model_calls(self, effects: list[Effect]) -> list[tuple[int, Effect]]:
-        return [(i, effect) for i, effect in enumerate(effects) if self.kinds[effect] == "model"]
+    def _calls(self, step: Step, kind: Kind) -> list[Effect]:
+        return [effect for effect in step.effects if self.kinds.get(effect) == kind]
 
     def _of_graph(self, scope: Scope) -> Iterator[Json]:
         for step in scope.visits:
-            if not (step.effects or step.children):
-                continue
             place = {"step": step.index, "changed": step.index}
-            for position, effect in self._model_calls(shown_effects(step)):
+            for effect in self._calls(step, "model"):
                 yield from (_entry(message) | place for message in self._new_messages[effect])
                 if reply := reply_of(effect):
-                    yield _entry(reply) | place | {"effect": position, "speaker": step.node}
+                    yield _entry(reply) | place | {"effect": effect, "speaker": step.node}
             for child in step.children:
-                if is_agent(child.shape) or self.entries[child.number]:
+                if is_agent(child.shape) or self.entries[child]:
                     yield {"child": child.number} | place
 
     def _of_agent(self, scope: Scope) -> list[Json]:
-        state, copied, speaker = first_state(scope), set[int](), None
-        transcript, refusals = _Transcript(self._record, self._statuses), refusals_in(scope)
+        state, copied = first_state(scope), set[int]()
+        transcript, refusals = _Transcript(self._statuses), refusals_in(scope)
         if self._with_history or scope.number:
-            if (state.get("thread") or {}).get("earlier"):
-                transcript.note(
-                    heading="Older messages were trimmed, and are not here", earlier=True
-                )
-            for message in state["messages"][: state["first"]]:
-                if message["role"] == "user" and message["text"].startswith(_OF_REPLACED_TURNS):
-                    transcript.note(cue=message["text"], label="Note to the model", earlier=True)
-                else:
-                    transcript.add(message, earlier=True)
-        for message in state["messages"][state["first"] :]:
-            transcript.add(message, step=0)
-        if state.get("thread") and state["first"] >= len(state["messages"]):
-            transcript.note(heading="Its message steered an earlier turn, which answered it")
-        cued = _react_nodes(scope.shape)
+            transcript.add_history(state)
+        transcript.add_query(state)
+        labels = _react_nodes(scope.shape)
         for step in scope.visits:
-            index = transcript.step = step.index
-            effects = shown_effects(step)
-            # Those with a prefix are the calls of middleware or of a prompt.
-            asked = [
-                (i, effect)
-                for i, effect in self._model_calls(effects)
-                if "/" not in effect.key and "summary" not in effect.key
-            ]
-            for (_, effect), (_, following) in pairwise(asked):
-                # An agent asks again under `key:2` when it cannot use a reply.
-                if following.key.startswith(f"{effect.key.partition(':')[0]}:"):
-                    self.unusable.add(effect)
-            member = step.node.rpartition(".")[0] or name_of(scope)
-            if asked and begins_round(step) and member != speaker:
-                if speaker:
-                    transcript.note(heading=f"{speaker} hands over to {member}")
-                if prompt := self._system_prompts.get(asked[0][1]):
-                    transcript.note(step=index, prompt=prompt, speaker=member)
-                speaker = member
-            if effects or step.questions or step.children or step in refusals:
-                tools = {e.key: i for i, e in enumerate(effects) if self.kinds[e] == "tool"}
-                transcript.follow_calls(step, tools, refusals.get(step, ()))
-            of_calls = {note for notes in _tool_rulings(effects).values() for note in notes}
-            for effect in effects:
-                if (ruling := ruling_of(effect)) and effect not in of_calls:
-                    transcript.note(step=index, ruling=ruling)
+            transcript.step = step.index
+            speaker, asked = step.node.rpartition(".")[0] or name_of(scope), self._replies(step)
+            if asked and begins_round(step):
+                transcript.hand_over(speaker, self._system_prompts.get(asked[0]))
+            if step.effects or step.questions or step.children or step in refusals:
+                transcript.follow_calls(step, self._calls(step, "tool"), refusals.get(step, ()))
             known = len(state["messages"])
             state = apply(state, step.patch, copied)
-            if prologue := scope.prologues.get(index + 1):
-                state, transcript.step = apply(state, prologue, copied), index + 1
-            replies = (position for position, effect in asked if effect not in self.unusable)
-            added: list[Json] = [*state["messages"][known:], {}]
-            for message, after in pairwise(added):
+            if prologue := scope.prologues.get(step.index + 1):
+                state, transcript.step = apply(state, prologue, copied), step.index + 1
+            replies = (effect for effect in asked if effect not in self.unusable)
+            label = labels.get(step.node)
+            for message, following in pairwise([*state["messages"][known:], {}]):
                 if message["role"] == "assistant":
-                    label = "action" if message["tool_calls"] else cued.get(step.node)
-                    more = {"label": label} if step.node in cued else {}
-                    transcript.add(
-                        message, step=index, speaker=member, effect=next(replies, None), **more
-                    )
-                elif step.node in cued and (message["role"], after.get("role")) == _CUE:
-                    transcript.note(step=index, cue=message["text"], label="ReAct's prompt")
+                    more = {"speaker": speaker, "effect": next(replies, None)}
+                    if label:
+                        more["label"] = "action" if message["tool_calls"] else label
+                    transcript.add(message, step=step.index, **more)
+                elif label and (message["role"], following.get("role")) == ("user", "assistant"):
+                    transcript.note(step=step.index, cue=message["text"], label="ReAct's prompt")
                 else:
-                    transcript.add(message, step=index)
+                    transcript.add(message, step=step.index)
             for id, result in state.get("results", {}).items():
-                transcript.add_result(id, result, index)
-        return transcript.entries
+                transcript.add_result(id, result, step.index)
+        return transcript.entries + _ending(scope, self._statuses)
+
+    def _replies(self, step: Step) -> list[Effect]:
+        """The model calls in which an agent speaks. Those that it had to repeat become `unusable`."""
+        # A key with a prefix is that of a call by middleware or by a prompt.
+        calls = [
+            e for e in self._calls(step, "model") if "/" not in e.key and "summary" not in e.key
+        ]
+        for effect, following in pairwise(calls):
+            if following.key.startswith(f"{effect.key.partition(':')[0]}:"):  # as in `model:2`
+                self.unusable.add(effect)
+        return calls
 
 
 def _react_nodes(shape: Shape) -> dict[str | None, str]:
@@ -407,9 +367,9 @@ def name_of(scope: Scope) -> str:
 class _Transcript:
     """An agent's entries so far. A tool's result goes with its call, and `step` is the step at hand."""
 
-    def __init__(self, record: Record, statuses: Mapping[Scope, ShownStatus]) -> None:
-        self._record = record
+    def __init__(self, statuses: Statuses) -> None:
         self._statuses = statuses
+        self._speaker = ""
         self.entries: list[Json] = []
         self.step = 0
         self._calls: dict[str, tuple[Json, Json]] = {}  # by id: the call, and its entry
@@ -417,6 +377,33 @@ class _Transcript:
 
     def note(self, **entry: Any) -> None:
         self.entries.append(entry | {"changed": self.step})
+
+    def add_history(self, state: Json) -> None:
+        """Add the messages that came before the query, for want of the journals of their turns."""
+        if (state.get("thread") or {}).get("earlier"):
+            self.note(heading="Older messages were trimmed, and are not here", earlier=True)
+        for message in state["messages"][: state["first"]]:
+            if message["role"] == "user" and message["text"].startswith(_OF_REPLACED_TURNS):
+                self.note(cue=message["text"], label="Note to the model", earlier=True)
+            else:
+                self.add(message, earlier=True)
+
+    def add_query(self, state: Json) -> None:
+        """Add the query, and in a fork what followed it before the fork's first step."""
+        for message in state["messages"][state["first"] :]:
+            self.add(message, step=0)
+        if state.get("thread") and state["first"] >= len(state["messages"]):
+            self.note(heading="Its message steered an earlier turn, which answered it")
+
+    def hand_over(self, speaker: str, prompt: str | None) -> None:
+        """If `speaker` did not speak last, say so and show its system prompt."""
+        if speaker == self._speaker:
+            return
+        if self._speaker:
+            self.note(heading=f"{self._speaker} hands over to {speaker}")
+        if prompt:
+            self.note(step=self.step, prompt=prompt, speaker=speaker)
+        self._speaker = speaker
 
     def add(self, message: Json, **more: Any) -> None:
         if message["role"] == "tool" and (id := message.get("tool_call_id")) in self._calls:
@@ -430,18 +417,19 @@ class _Transcript:
                 self._calls[made["id"]] = call, entry
 
     def add_result(self, id: str, message: Json, step: int | None) -> None:
-        if id not in self._calls or (result := _spoken(message)) == self._calls[id][0].get(
-            "result"
-        ):
+        result = _spoken(message)
+        if id not in self._calls or result == self._calls[id][0].get("result"):
             return
         call = self._change(id, result=result)
         if message.get("is_error") and step is None:  # only its own turn knows whether it ran
             call["status"] = "error"
 
-    def follow_calls(
-        self, step: Step, tool_effects: dict[str, int], refusals: Iterable[Refusal]
-    ) -> None:
-        """Give the latest calls their approvals, rulings, effects and children from `step`."""
+    def follow_calls(self, step: Step, tools: list[Effect], refusals: Iterable[Refusal]) -> None:
+        """Give the latest calls their approvals, rulings, effects and children from `step`.
+
+        A ruling on a model call gets an entry of its own.
+        """
+        tool_effects = {effect.key: effect for effect in tools}
         approvals = {q.about["call_id"]: q for q in step.questions if is_approval(q)}
         children = {child.route[-1]: child for child in step.children}
         rulings, unrun = _tool_rulings(step.effects), {r.id: r.status for r in refusals}
@@ -449,7 +437,7 @@ class _Transcript:
             call = self._calls[id][0]
             parts: Json = {}
             if question := approvals.get(id):
-                verdict, answer = verdict_of(self._record, question), question.answer
+                verdict, answer = verdict_of(self._statuses.record, question), question.answer
                 parts["approval"] = _APPROVALS.get(verdict, verdict)
                 parts["by"] = question.answered_by
                 parts["edited"] = answer.get("arguments") if isinstance(answer, dict) else None
@@ -463,13 +451,17 @@ class _Transcript:
                 parts |= self._of_child(children[key])
             if parts:
                 self._change(id, step=step.index, **parts)
+        of_calls = {note for notes in rulings.values() for note in notes}
+        for effect in step.effects:
+            if (ruling := ruling_of(effect)) and effect not in of_calls:
+                self.note(step=step.index, ruling=ruling)
 
     def _of_child(self, child: Scope) -> Json:
         """What to say of a call that is an agent, a graph or a node. An agent's talk has its calls."""
-        status = "in doubt" if doubts_in(child, self._statuses) else self._statuses[child]
+        status = "in doubt" if self._statuses.has_doubt(child) else self._statuses[child]
         kind = "Agent" if is_agent(child.shape) else "Tool" if is_node_tool(child) else "Graph"
         effects = [
-            (name_called(effect), effect_status(effect, visit_status(child, step, self._statuses)))
+            (name_called(effect), self._statuses.of_effect(effect))
             for step in (child.visits if kind != "Agent" else ())
             for effect in shown_effects(step)
         ]
@@ -501,10 +493,10 @@ def _since_last_reply(messages: list[Any]) -> list[Json]:
     return [*takewhile(lambda message: message["role"] != "assistant", newest_first)][::-1]
 
 
-def _ending(record: Record, scope: Scope, status: ShownStatus) -> list[Json]:
+def _ending(scope: Scope, statuses: Statuses) -> list[Json]:
     """The entry that says why an agent gave no answer, if it failed or reached its limit."""
-    last = scope.current or scope.steps[-1]
-    error = status == "failed" and next(reversed(last.failures), record.error)
+    last, status = scope.current or scope.steps[-1], statuses[scope]
+    error = status == "failed" and next(reversed(last.failures), statuses.record.error)
     if not error and status != "no answer":
         return []
     text = str(error) if error else "It reached max_iterations with no answer."

@@ -9,13 +9,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from textwrap import wrap
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from agentgraph.graph.shape import Edge, Shape
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Scope, Step
 from agentgraph.journal.summary import open_races
 from agentgraph.view.conversation import (
+    Refusal,
     is_agent,
     is_unnamed,
     name_called,
@@ -25,24 +26,37 @@ from agentgraph.view.conversation import (
     tools_of,
 )
 from agentgraph.view.status import (
-    NO_STANDINGS,
     ShownStatus,
     Standings,
+    Statuses,
     awaited,
     branches_of,
-    condition_of,
     edge_of,
-    effect_status,
     node_of,
     race_result,
-    statuses_of,
-    totals,
-    visit_status,
 )
 from agentgraph.view.wording import counted, duration, one_line, some, times
 
 Tone = Literal["plain", "dim", "taken", "missed", "first", "second"] | ShownStatus
+Fault = tuple[str, str, str]  # its graph, its node, and what happened
 LONGEST_TEXT = 48
+BOLD = 2.0
+_WIDEST = 7.0
+_NUMBERS_KEPT = 4
+_WAIT_LINES = 4
+_EFFECTS_SHOWN = 4
+_TOP = "g"
+_NUMBERING = re.compile(r"[\s:_(-]*\d+\)?$")
+_MOST_URGENT_FIRST: tuple[ShownStatus, ...] = (
+    "failed",
+    "crashed",
+    "paused",
+    "waiting",
+    "running",
+    "queued",
+    "cancelled",
+    "lost the race",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,23 +68,27 @@ class Colours:
     text: str
 
 
+_BLUE = Colours("#0284c7", "#e0f2fe", "#075985")
+_AMBER = Colours("#b45309", "#fef3c7", "#78350f")
+_RED = Colours("#dc2626", "#fee2e2", "#991b1b")
+_GREY = Colours("#475569", "#e2e8f0", "#1e293b")
 PALETTE: dict[Tone, Colours] = {
     "plain": Colours("#64748b", "#f8fafc", "#0f172a"),
     "dim": Colours("#b9c4d4", "#ffffff", "#6b7a90"),
     "taken": Colours("#4f46e5", "#eef2ff", "#312e81"),
     "missed": Colours("#dc2626", "#ffffff", "#b91c1c"),
-    "first": Colours("#0284c7", "#e0f2fe", "#075985"),
+    "first": _BLUE,
     "second": Colours("#ea580c", "#ffedd5", "#9a3412"),
-    "running": Colours("#0284c7", "#e0f2fe", "#075985"),
-    "paused": Colours("#b45309", "#fef3c7", "#78350f"),
+    "running": _BLUE,
+    "paused": _AMBER,
     "waiting": Colours("#0f766e", "#ccfbf1", "#134e4a"),
     "done": Colours("#15803d", "#dcfce7", "#14532d"),
-    "failed": Colours("#dc2626", "#fee2e2", "#991b1b"),
-    "crashed": Colours("#dc2626", "#fee2e2", "#991b1b"),
-    "queued": Colours("#475569", "#e2e8f0", "#1e293b"),
-    "no answer": Colours("#b45309", "#fef3c7", "#78350f"),
-    "cancelled": Colours("#475569", "#e2e8f0", "#1e293b"),
-    "lost the race": Colours("#475569", "#e2e8f0", "#1e293b"),
+    "failed": _RED,
+    "crashed": _RED,
+    "queued": _GREY,
+    "no answer": _AMBER,
+    "cancelled": _GREY,
+    "lost the race": _GREY,
 }
 
 
@@ -146,12 +164,6 @@ class Diagram:
     caption: str = ""
 
 
-_NUMBERS_KEPT = 4
-_WAIT_LINES = 4
-_TOP = "g"
-_NUMBERING = re.compile(r"[\s:_(-]*\d+\)?$")
-
-
 @dataclass(slots=True)
 class Crossings:
     """How often an edge was taken, and the numbers of the first few and the last time."""
@@ -189,8 +201,8 @@ class Visits:
     stops: Counter[ShownStatus] = field(default_factory=Counter)
     waits: list[str] = field(default_factory=list)
 
-    def add(self, step: Step, status: ShownStatus) -> None:
-        """Count a visit that has this status."""
+    def add(self, step: Step, statuses: Statuses, refusals: Iterable[Refusal]) -> None:
+        """Count a visit, with the calls that it refused."""
         self.count += 1
         self.seconds += step.seconds
         self.errors += step.error is not None
@@ -202,13 +214,16 @@ class Visits:
             if ruling := ruling_of(effect):
                 self.rulings[ruling.partition(":")[0]] += 1
                 continue
-            match word := effect_status(effect, status):
+            match word := statuses.of_effect(effect):
                 case "done" | "not finished" | "to run again":
                     self.effects[name_called(effect)] += 1
                 case "cancelled" | "settled by a person":
                     self.effects[f"{name_called(effect)} {word}"] += 1
                 case _:
                     self.troubles[f"{name_called(effect)} {word}"] += 1
+        for call in refusals:
+            if call.status != "refused":  # its rule has a line
+                self.troubles[f"{call.name} {call.status}"] += 1
         for race in step.races:
             self.races[race_result(race)] += 1
 
@@ -305,44 +320,33 @@ class Region:
         for child in self.children.values():
             yield from child.walk()
 
-    def add(self, record: Record, side: int = 0, standings: Standings = NO_STANDINGS) -> "Region":
+    def add(self, statuses: Statuses, side: int = 0) -> "Region":
         """Count a run."""
-        self._add_track(record.top, statuses_of(record, standings), _waits_by_scope(record), side)
+        self._add_scope(statuses.record.top, statuses, _waits_by_scope(statuses.record), side)
         return self
 
-    def _add_track(
-        self,
-        scope: Scope,
-        statuses: dict[Scope, ShownStatus],
-        waits: dict[int, list[str]],
-        side: int,
+    def _add_scope(
+        self, scope: Scope, statuses: Statuses, waits: dict[int, list[str]], side: int
     ) -> None:
         tally, refusals = self.sides[side], refusals_in(scope)
         if scope.number:
             self._keys.add(_NUMBERING.sub("", scope.key) or scope.key)
         self.tools = self.tools or tools_of(scope)
+        tally.starts[node_of(scope, scope.visits[0])] += 1
+        tally.ends += scope.current is None
+        tally.unanswered += statuses[scope] == "no answer"
         for step in scope.visits:
-            name = node_of(scope, step)
-            self.node_id(name)
-            tally.nodes[name].add(step, visit_status(scope, step, statuses))
-            if step in refusals:
-                tally.nodes[name].troubles.update(
-                    f"{call.name} {call.status}"
-                    for call in refusals[step]
-                    if call.status != "refused"  # its rule has a line
-                )
-            if not step.index:
-                tally.starts[name] += 1
+            self.node_id(name := node_of(scope, step))
+            visits = tally.nodes[name]
+            visits.add(step, statuses, refusals.get(step, ()))
             if step is scope.current:
-                tally.nodes[name].stops[statuses[scope]] += 1
-                tally.nodes[name].waits = waits.get(scope.number, [])
+                visits.stops[statuses[scope]] += 1
+                visits.waits = waits.get(scope.number, [])
             else:
                 self.edge_id(edge := edge_of(scope, step))
                 tally.edges[edge].add(step.index + 1)
             for child in step.children:
-                self.child(name, child)._add_track(child, statuses, waits, side)
-        tally.ends += scope.current is None
-        tally.unanswered += statuses[scope] == "no answer"
+                self.child(name, child)._add_scope(child, statuses, waits, side)
 
 
 def _waits_by_scope(record: Record) -> dict[int, list[str]]:
@@ -357,20 +361,11 @@ def _waits_by_scope(record: Record) -> dict[int, list[str]]:
     return lines
 
 
-Fault = tuple[str, str, str]
-BOLD = 2.0
-_WIDEST = 7.0
-_EFFECTS_SHOWN = 4
-_MOST_URGENT_FIRST: tuple[ShownStatus, ...] = (
-    "failed",
-    "crashed",
-    "paused",
-    "waiting",
-    "running",
-    "queued",
-    "cancelled",
-    "lost the race",
-)
+class Finding(NamedTuple):
+    """What makes a run a counterexample: the faults that were brought on it, and the verdict."""
+
+    faults: Sequence[Fault]
+    verdict: str
 
 
 class Marker:
@@ -547,35 +542,27 @@ class CoverageMarker(Marker):
         return Marks("missed", notes=[Note("never taken")], width=BOLD)
 
 
-def graph_diagram(shape: Shape) -> Diagram:
-    """The diagram of a graph alone."""
-    return Diagram(Marker().group(Region(shape)))
-
-
-def run_diagram(record: Record, region: Region, standings: Standings) -> Diagram:
-    """The diagram of a run that `region` has counted."""
-    facts = totals(record)
+def run_diagram(statuses: Statuses, region: Region, finding: Finding | None = None) -> Diagram:
+    """The diagram of a run that `region` has counted, or with a `finding`, of a counterexample."""
+    if finding:
+        faults, verdict = finding
+        badges = [Note("counterexample", "failed"), Note(counted(len(faults), "fault"), "second")]
+        return Diagram(FaultMarker(faults).group(region), badges, one_line(verdict, 70))
+    record, facts = statuses.record, statuses.totals
     if record.status == "failed" and record.error:
         facts.insert(0, record.error.name)
-    badges = [Note(*badge) for badge in condition_of(record, standings).badges]
+    badges = [Note(*badge) for badge in statuses.condition.badges]
     return Diagram(PathMarker().group(region), badges, " · ".join(facts))
-
-
-def fault_diagram(record: Record, region: Region, faults: Sequence[Fault], verdict: str) -> Diagram:
-    """The diagram of a run that went wrong under `faults`."""
-    badges = [Note("counterexample", "failed"), Note(counted(len(faults), "fault"), "second")]
-    return Diagram(FaultMarker(faults).group(region), badges, one_line(verdict, 70))
 
 
 def traffic_diagram(shape: Shape, records: Iterable[Record], standings: Standings) -> Diagram:
     """The diagram of many runs, which are read one at a time."""
-    region, statuses = Region(shape), Counter[Note]()
+    region, counts = Region(shape), Counter[Note]()
     for record in records:
-        region.add(record, standings=standings)
-        condition = condition_of(record, standings)
-        statuses[Note(str(condition), condition.badges[0][1])] += 1
-    badges = [Note(f"{count:,} {note.text}", note.tone) for note, count in statuses.most_common()]
-    return Diagram(TrafficMarker(region).group(region), badges, counted(statuses.total(), "run"))
+        region.add(statuses := Statuses(record, standings))
+        counts[Note(str(statuses.condition), statuses.condition.tone)] += 1
+    badges = [Note(f"{count:,} {note.text}", note.tone) for note, count in counts.most_common()]
+    return Diagram(TrafficMarker(region).group(region), badges, counted(counts.total(), "run"))
 
 
 def coverage_diagram(shape: Shape, taken: Mapping[Edge, int]) -> Diagram:
@@ -591,10 +578,6 @@ def _incidents(visits: Visits) -> list[Note]:
 
 
 def _notes(counts: Counter[str], tone: Tone | None = None) -> list[Note]:
-    notes = [Note(_repeated(text, count), tone) for text, count in counts.items()]
+    notes = [Note(text if n == 1 else f"{text} {times(n)}", tone) for text, n in counts.items()]
     hidden = len(notes) - _EFFECTS_SHOWN
     return notes if hidden < 2 else [*notes[:_EFFECTS_SHOWN], Note(f"and {hidden} more")]
-
-
-def _repeated(text: str, count: int) -> str:
-    return text if count == 1 else f"{text} {times(count)}"

@@ -8,10 +8,10 @@ import json
 import os.path
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from agentgraph.graph.shape import Edge
 from agentgraph.journal.fold import Record
@@ -27,16 +27,13 @@ from agentgraph.view.actions import (
 )
 from agentgraph.view.conversation import is_agent, is_message, reply_of, shown_effects
 from agentgraph.view.diagram import BOLD, Diagram, Marker, Marks, Note, Region, Tone
-from agentgraph.view.status import (
-    NO_STANDINGS,
-    Standings,
-    condition_of,
-    edge_of,
-    node_of,
-    status_line,
-)
+from agentgraph.view.status import NO_STANDINGS, Standings, Statuses, edge_of, node_of
 from agentgraph.view.wording import counted, json_line, one_line, place, times
 
+_SIDES: tuple[tuple[str, Tone], ...] = (("A", "first"), ("B", "second"))
+_MOST_DIFFERENCES = 8
+_MOST_NODES = 12
+_CONTEXT = 20
 _OF_A_MESSAGE = ("role", "text", "is_error", "images", "documents")
 # Fields of an agent's state that have ids, hashes or counts of tokens, or that repeat its messages.
 _BOOKKEEPING = {
@@ -46,8 +43,7 @@ _BOOKKEEPING = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Difference:
+class Difference(NamedTuple):
     """A place in which two JSON values differ. A side that lacks it is `ABSENT`."""
 
     path: Path
@@ -92,11 +88,10 @@ def _state(scope: Scope, index: int) -> Any:
     return _plain({name: part for name, part in state.items() if name not in hidden})
 
 
-@dataclass(frozen=True, slots=True)
-class Parting:
+class Parting(NamedTuple):
     """Where two runs part, perhaps in a child. `trail` is the pair of children at each level down.
 
-    `position` is the place of the pair of top steps that called it, and `index` that of the child's.
+    `position` is the place of the pair of top steps, and `index` that of A's step at the trail's end.
     A child that only one run called has None for its twin.
     """
 
@@ -106,43 +101,40 @@ class Parting:
     found: Sequence[Difference] = ()
 
 
+_Found = tuple[int, list[Difference]]  # after the `seq` of what differs
+
+
 class Comparison:
-    """Two runs, step against step. A fork is laid against the step that it was forked from."""
+    """Two runs or two children, step against step. A's first `lead` steps are left out, or B's."""
 
-    def __init__(self, first: Record, second: Record) -> None:
-        self.scopes = (first.top, second.top)
-        lead = _fork_step(second, first) - _fork_step(first, second)
-        self.starts = (
-            min(max(lead, 0), len(first.top.steps)),
-            min(max(-lead, 0), len(second.top.steps)),
-        )
-        self.steps = (first.top.visits[self.starts[0] :], second.top.visits[self.starts[1] :])
+    def __init__(self, first: Scope, second: Scope, lead: int = 0) -> None:
+        self.scopes = first, second
+        self.starts = min(max(lead, 0), len(first.steps)), min(max(-lead, 0), len(second.steps))
+        self.steps = first.visits[self.starts[0] :], second.visits[self.starts[1] :]
 
-    def states(self, position: int) -> list[Difference]:
-        """How the states differ that the pair of steps at `position` was given."""
-        first, second = (
-            _state(scope, start + position)
-            for scope, start in zip(self.scopes, self.starts, strict=True)
-        )
-        return list(differences(first, second, ["state"]))
+    @classmethod
+    def of_runs(cls, first: Record, second: Record) -> "Comparison":
+        """Compare two runs. A fork is laid against the step that it was forked from."""
+        return cls(first.top, second.top, _fork_step(second, first) - _fork_step(first, second))
 
-    def fork_in_path(self) -> int | None:
-        """The position of the first pair of steps that are not in one node, leaving by one edge."""
-        return _first_other_way(self.scopes, self.steps)
+    def states(self, one: int, other: int) -> list[Difference]:
+        """How the states differ that A's and B's steps with these indexes were given."""
+        return list(differences(_state(self.scopes[0], one), _state(self.scopes[1], other), []))
 
-    def fork_in_children(self) -> Parting | None:
-        """The first place inside a child at which the paths part, unless the runs' own part earlier."""
-        return _parting_below(self.scopes, self.steps)
+    @cached_property
+    def inputs(self) -> list[Difference]:
+        """How the states differ that the first pair of steps was given."""
+        return self.states(*self.starts)
 
     @cached_property
     def first_act(self) -> Parting | None:
         """The first call, result, answer, edge or change of state that differs, at any depth."""
-        return _first_unlike(self.scopes, self.steps, _Acts(same_input=not self.states(0)))
+        return self._first_unlike(in_wording=False)
 
     @cached_property
     def first_wording(self) -> Parting | None:
         """The first prompt or reply that differs, unless that comes of an earlier act."""
-        found, act = _first_unlike(self.scopes, self.steps, _Wording()), self.first_act
+        found, act = self._first_unlike(in_wording=True), self.first_act
         return found if found and not (act and self._when(act) < self._when(found)) else None
 
     def _when(self, parting: Parting) -> int:
@@ -150,118 +142,119 @@ class Comparison:
         assert scope is not None
         return scope.visits[parting.index].events
 
-
-class _Wording:
-    """Compares what models were sent and what they said."""
-
-    def effects(self, scopes: Sequence[Scope], one: Effect, other: Effect) -> list[Difference]:
-        if not (_is_model(one) and _is_model(other)):
-            return []
-        # Writing out every request would cost its square, and those before were the same.
-        is_added_to = all(isinstance(effect.base, Effect | None) for effect in (one, other))
-        is_same = one.digest == other.digest or (
-            is_added_to and _plain(one.patch) == _plain(other.patch)
+    def path_partings(self) -> list[Parting]:
+        """Where the paths of two children first part, if that is no later, and then where these do."""
+        ways = (
+            [node_of(scope, s) if s is scope.current else edge_of(scope, s) for s in steps]
+            for scope, steps in zip(self.scopes, self.steps, strict=True)
         )
-        sent = (
-            ()
-            if is_same
-            else differences(_plain(one.arguments), _plain(other.arguments), ["arguments"])
-        )
-        texts = [(reply_of(effect) or {}).get("text", "") for effect in (one, other)]
-        return [*sent, *differences(texts[0], texts[1], ["reply"])]
+        partings = []
+        for position, (way, other_way) in enumerate(zip_longest(*ways)):
+            if way and other_way and not partings:
+                partings = self._parting_children(position)
+            if way != other_way:
+                return [*partings, Parting(position, [], self.starts[0] + position)]
+        return partings
 
-    def others(self, scopes: Sequence[Scope], steps: Sequence[Step]) -> list["_Found"]:
+    def _parting_children(self, position: int) -> list[Parting]:
+        pair = [steps[position] for steps in self.steps]
+        ones, others = ({(c.key, c.shape.name): c for c in step.children} for step in pair)
+        for key in ones | others if pair[0].node == pair[1].node else ():
+            one, other = ones.get(key), others.get(key)
+            if one is None or other is None:
+                return [Parting(position, [(one, other)], 0)]
+            for inner in Comparison(one, other).path_partings():
+                return [Parting(position, [(one, other), *inner.trail], inner.index)]
         return []
 
-    def outcomes(self, scopes: Sequence[Scope], steps: Sequence[Step]) -> list[Difference]:
-        return []
+    def _first_unlike(self, in_wording: bool) -> Parting | None:
+        """The first pair of steps that differ in wording or else in acts, or the child where they do."""
+        for position, (step, twin) in enumerate(zip(*self.steps, strict=False)):
+            own = [] if in_wording else _unlike_questions(step, twin) + _unpaired(step, twin)
+            compare = _unlike_wording if in_wording else self._unlike_effects
+            effects, others = ({e.key: e for e in shown_effects(s)} for s in (step, twin))
+            for key, one in effects.items():
+                if key in others:
+                    own.append((one.seq, _below(["effects", key], compare(one, others[key]))))
+            own = sorted((found for found in own if found[1]), key=itemgetter(0))
+            children = {child.key: child for child in twin.children}
+            for child in step.children:
+                if (own and own[0][0] < child.seq) or child.key not in children:
+                    continue
+                below = Comparison(child, children[child.key])
+                path: Path = ["children", child.key]
+                if not in_wording and below.inputs:
+                    own.insert(0, (child.seq, _below([*path, "input"], below.inputs)))
+                elif inner := below._first_unlike(in_wording):
+                    found = _below([*path, "steps", inner.position], inner.found)
+                    return Parting(position, [below.scopes, *inner.trail], inner.index, found)
+            found = [difference for _, some in own for difference in some]
+            found += [] if in_wording else self._unlike_endings(step, twin)
+            if found:
+                return Parting(position, [], step.index, found)
+        return None
 
-
-_Found = tuple[int, list[Difference]]  # after the `seq` of what differs
-
-
-@dataclass(frozen=True)
-class _Acts:
-    """Compares all else. States count only if the runs had the `same_input`."""
-
-    same_input: bool
-
-    def effects(self, scopes: Sequence[Scope], one: Effect, other: Effect) -> list[Difference]:
+    def _unlike_effects(self, one: Effect, other: Effect) -> list[Difference]:
+        """How two calls differ, and what came of them. Of model calls, only the second counts."""
         found: list[Difference] = []
         is_same = one.digest == other.digest or (one.request and one.request == other.request)
         if not (_is_model(one) or (is_same and one.function == other.function)):
-            found += _unlike_calls(action_of_call(scopes[0], one), action_of_call(scopes[1], other))
+            found += _unlike_calls(*map(action_of_call, self.scopes, (one, other)))
         return [*found, *differences(_outcome(one), _outcome(other), [])]
 
-    def others(self, scopes: Sequence[Scope], steps: Sequence[Step]) -> list[_Found]:
-        """Questions that differ, and the effects and children that only one of the steps has."""
-        found: list[_Found] = []
-        for one, other in zip_longest(*(sorted(s.questions, key=_name_of) for s in steps)):
-            path: Path = ["questions", _name_of(one or other)]
-            if one and other and _name_of(one) == _name_of(other):
-                asked = action_of_question(steps[0], one), action_of_question(steps[1], other)
-                answers = (
-                    one.answer if one.answered else ABSENT,
-                    other.answer if other.answered else ABSENT,
-                )
-                unlike = [*_unlike_calls(*asked), *differences(*answers, ["answer"])]
-                found.append((one.seq, _below(path, unlike)))
-            else:
-                prompts = [q.prompt or _name_of(q) if q else ABSENT for q in (one, other)]
-                found.append(((one or other).seq, [Difference(path, *prompts)]))
-        calls = [
-            {("effects", e.key): (e.seq, e.name) for e in shown_effects(step)}
-            | {("children", c.key): (c.seq, c.shape.name) for c in step.children}
-            for step in steps
-        ]
-        for key in calls[0].keys() ^ calls[1].keys():
-            names = (side[key][1] if key in side else ABSENT for side in calls)
-            seq, _ = calls[0].get(key) or calls[1][key]
-            found.append((seq, [Difference(list(key), *names)]))
-        return found
-
-    def outcomes(self, scopes: Sequence[Scope], steps: Sequence[Step]) -> list[Difference]:
-        found = list(differences(_ending(steps[0]), _ending(steps[1]), []))
-        sides = list(zip(scopes, steps, strict=True))
-        if self.same_input and not identical(*(_changes(*side) for side in sides)):
-            first, second = (_state(scope, step.index + 1) for scope, step in sides)
-            found += (
-                d for d in differences(first, second, ["state"]) if _counts(scopes[0], d.path[1:])
-            )
+    def _unlike_endings(self, step: Step, twin: Step) -> list[Difference]:
+        """How two steps ended differently. Their changes of state count if the inputs were the same."""
+        found = list(differences(_ending(step), _ending(twin), []))
+        if not self.inputs and not identical(*map(_changes, self.scopes, (step, twin))):
+            after = self.states(step.index + 1, twin.index + 1)
+            found += _below(["state"], [d for d in after if _counts(self.scopes[0], d.path)])
         return found
 
 
-def _first_unlike(
-    scopes: Sequence[Scope], steps: Sequence[list[Step]], judge: _Acts | _Wording
-) -> Parting | None:
-    """The first pair of steps in which `judge` finds differences, or the child in which they begin."""
-    for position, pair in enumerate(zip(*steps, strict=False)):
-        own, inner = judge.others(scopes, pair), None
-        effects = {effect.key: effect for effect in shown_effects(pair[1])}
-        for key, one in {effect.key: effect for effect in shown_effects(pair[0])}.items():
-            if key in effects:
-                own.append(
-                    (one.seq, _below(["effects", key], judge.effects(scopes, one, effects[key])))
-                )
-        own = sorted((found for found in own if found[1]), key=lambda found: found[0])
-        children = {child.key: child for child in pair[1].children}
-        for child in pair[0].children:
-            if (own and own[0][0] < child.seq) or (twin := children.get(child.key)) is None:
-                continue
-            path: Path = ["children", child.key]
-            given = differences(_state(child, 0), _state(twin, 0), [*path, "input"])
-            if isinstance(judge, _Acts) and (inputs := list(given)):
-                own.insert(0, (child.seq, inputs))
-            elif inner := _first_unlike(
-                (child, twin),
-                (child.visits, twin.visits),
-                judge if isinstance(judge, _Wording) else _Acts(True),
-            ):
-                found = _below([*path, "steps", inner.position], inner.found)
-                return Parting(position, [(child, twin), *inner.trail], inner.index, found)
-        if found := [*(d for _, some in own for d in some), *judge.outcomes(scopes, pair)]:
-            return Parting(position, [], pair[0].index, found)
-    return None
+def _unlike_wording(one: Effect, other: Effect) -> list[Difference]:
+    """How two model calls differ in what was sent and what was said."""
+    if not (_is_model(one) and _is_model(other)):
+        return []
+    # Writing out every request would cost its square, and those before were the same.
+    is_added_to = all(isinstance(effect.base, Effect | None) for effect in (one, other))
+    found: list[Difference] = []
+    if one.digest != other.digest and not (
+        is_added_to and _plain(one.patch) == _plain(other.patch)
+    ):
+        found += differences(_plain(one.arguments), _plain(other.arguments), ["arguments"])
+    first, second = ((reply_of(effect) or {}).get("text", "") for effect in (one, other))
+    return [*found, *differences(first, second, ["reply"])]
+
+
+def _unlike_questions(step: Step, twin: Step) -> list[_Found]:
+    """How two steps differ in what they asked, and in the answers."""
+    found: list[_Found] = []
+    for one, other in zip_longest(*(sorted(s.questions, key=_name_of) for s in (step, twin))):
+        path: Path = ["questions", _name_of(one or other)]
+        if one and other and _name_of(one) == _name_of(other):
+            unlike = _unlike_calls(action_of_question(step, one), action_of_question(twin, other))
+            first, second = (q.answer if q.answered else ABSENT for q in (one, other))
+            unlike += differences(first, second, ["answer"])
+            found.append((one.seq, _below(path, unlike)))
+        else:
+            prompts = [q.prompt or _name_of(q) if q else ABSENT for q in (one, other)]
+            found.append(((one or other).seq, [Difference(path, *prompts)]))
+    return found
+
+
+def _unpaired(step: Step, twin: Step) -> list[_Found]:
+    """The effects and children that only one of two steps has."""
+    found: list[_Found] = []
+    calls = [
+        {("effects", e.key): (e.seq, e.name) for e in shown_effects(side)}
+        | {("children", c.key): (c.seq, c.shape.name) for c in side.children}
+        for side in (step, twin)
+    ]
+    for key in sorted(calls[0].keys() ^ calls[1].keys()):
+        names = (side[key][1] if key in side else ABSENT for side in calls)
+        seq, _ = calls[0].get(key) or calls[1][key]
+        found.append((seq, [Difference(list(key), *names)]))
+    return found
 
 
 def _below(path: Path, found: Sequence[Difference]) -> list[Difference]:
@@ -281,15 +274,12 @@ def _unlike_calls(one: Action, other: Action) -> list[Difference]:
         return [Difference(["name"], one.name, other.name)]
     found = []
     for path in call_differences(one, other):
-        if not path:
-            found.append(
-                Difference(
-                    ["function"], *(f"{a.holder or ''} {a.function}".strip() for a in (one, other))
-                )
-            )
+        if path:
+            values = [_plain(value_at(action.arguments, path)) for action in (one, other)]
+            path = path if one.kind == "question" else ["arguments", *path]
         else:
-            values = (_plain(value_at(action.arguments, path)) for action in (one, other))
-            found.append(Difference([*["arguments"] * (one.kind != "question"), *path], *values))
+            values = [f"{a.holder or ''} {a.function}".strip() for a in (one, other)]
+        found.append(Difference(path or ["function"], *values))
     return found
 
 
@@ -321,33 +311,6 @@ def _changes(scope: Scope, step: Step) -> Any:
     return _plain([change for change in step.patch if _counts(scope, change["path"])])
 
 
-def _first_other_way(scopes: Sequence[Scope], steps: Sequence[list[Step]]) -> int | None:
-    ways = (
-        [node_of(scope, s) if s is scope.current else edge_of(scope, s) for s in visits]
-        for scope, visits in zip(scopes, steps, strict=True)
-    )
-    pairs = enumerate(zip_longest(*ways))
-    return next((position for position, (one, other) in pairs if one != other), None)
-
-
-def _parting_below(scopes: Sequence[Scope], steps: Sequence[list[Step]]) -> Parting | None:
-    last = _first_other_way(scopes, steps)
-    for position, pair in enumerate(zip(*steps, strict=False)):
-        if (last is not None and position > last) or pair[0].node != pair[1].node:
-            break
-        ones, others = ({(c.key, c.shape.name): c for c in step.children} for step in pair)
-        for key in ones | others:
-            one, other = ones.get(key), others.get(key)
-            if one is None or other is None:
-                return Parting(position, [(one, other)], 0)
-            visits = one.visits, other.visits
-            if below := _parting_below((one, other), visits):
-                return Parting(position, [(one, other), *below.trail], below.index)
-            if (index := _first_other_way((one, other), visits)) is not None:
-                return Parting(position, [(one, other)], index)
-    return None
-
-
 def _fork_step(fork: Record, other: Record) -> int:
     """The step that `fork` began at, if it is a fork of `other` or of the same run as `other`."""
     parent, others = fork.start.parent, other.start.parent
@@ -357,21 +320,14 @@ def _fork_step(fork: Record, other: Record) -> int:
     return parent.step if parent.id == other.id or is_sibling else 0
 
 
-_SIDES: tuple[tuple[str, Tone], ...] = (("A", "first"), ("B", "second"))
-_MOST_DIFFERENCES = 8
-_MOST_NODES = 12
-_CONTEXT = 20
-
-
 def diff_text(first: Record, second: Record, *, standings: Standings = NO_STANDINGS) -> str:
     """How two runs' inputs differ, the first step that differs, where their paths part, and their ends."""
-    comparison = Comparison(first, second)
+    comparison, sections = Comparison.of_runs(first, second), []
     heading = [
-        f"{name}  {one_line(f'{record.id} {record.top.shape.name}', 100)}: {status_line(record, standings)}"
-        for name, record in zip("AB", (first, second), strict=True)
+        f"{name}  {one_line(f'{run.id} {run.top.shape.name}', 100)}: {Statuses(run, standings)}"
+        for name, run in zip("AB", (first, second), strict=True)
     ]
-    sections = []
-    if inputs := comparison.states(0):
+    if inputs := _below(["state"], comparison.inputs):
         sections.append([f"The states differ going into {_step(comparison, 0)}:", *_list(inputs)])
     for parting, words in (
         (comparison.first_wording, "Their wording first differs"),
@@ -379,18 +335,13 @@ def diff_text(first: Record, second: Record, *, standings: Standings = NO_STANDI
     ):
         if parting:
             sections.append([f"{words} {_where(comparison, parting)}:", *_list(parting.found)])
-    if inner := comparison.fork_in_children():
-        scopes = inner.trail[-1]
-        ways = _rest(scopes, [scope.visits if scope else [] for scope in scopes], inner.index)
-        sections.append([f"The paths part {_inside(comparison, inner)}:", *ways])
-    if (fork := comparison.fork_in_path()) is not None:
-        ways = _rest(comparison.scopes, comparison.steps, fork)
-        sections.append([f"The paths part at {_step(comparison, fork)}:", *ways])
-    elif sections and not inner:
+    for parting in (partings := comparison.path_partings()):
+        where = _where(comparison, parting, "at")
+        sections.append([f"The paths part {where}:", *_ways_on(comparison, parting)])
+    if sections and not partings:
         sections.append(["The paths are the same."])
-    last = [_state(record.top, len(record.top.steps)) for record in (first, second)]
-    if ends := list(differences(last[0], last[1], ["state"])):
-        sections.append(["The last states differ:", *_list(ends)])
+    if ends := comparison.states(len(first.top.steps), len(second.top.steps)):
+        sections.append(["The last states differ:", *_list(_below(["state"], ends))])
     same = ["The runs took the same path, with the same effects, answers and states."]
     return "\n\n".join("\n".join(lines) for lines in [heading, *(sections or [same])])
 
@@ -402,15 +353,10 @@ def _step(comparison: Comparison, position: int) -> str:
     return f"{number} ({one_line(nodes.pop(), 60)})" if len(nodes) == 1 else number
 
 
-def _where(comparison: Comparison, parting: Parting) -> str:
-    if parting.trail:
-        return _inside(comparison, parting)
-    return f"in {_step(comparison, parting.position)}"
-
-
-def _inside(comparison: Comparison, parting: Parting) -> str:
+def _where(comparison: Comparison, parting: Parting, preposition: str = "in") -> str:
+    step = _step(comparison, parting.position)
     keys = " > ".join(one_line(next(filter(None, pair)).key, 40) for pair in parting.trail)
-    return f"inside {keys}, which {_step(comparison, parting.position)} calls"
+    return f"inside {keys}, which {step} calls" if parting.trail else f"{preposition} {step}"
 
 
 def _list(found: Sequence[Difference]) -> Iterator[str]:
@@ -427,19 +373,18 @@ def _list(found: Sequence[Difference]) -> Iterator[str]:
         yield f"  and {counted(len(found) - _MOST_DIFFERENCES, 'more difference')}"
 
 
-def _rest(
-    scopes: Sequence[Scope | None], visits: Sequence[list[Step]], position: int
-) -> Iterator[str]:
-    for name, scope, steps in zip("AB", scopes, visits, strict=True):
+def _ways_on(comparison: Comparison, parting: Parting) -> Iterator[str]:
+    """A line each for the paths that A and B take from where they part."""
+    scopes = parting.trail[-1] if parting.trail else comparison.scopes
+    for name, scope, start in zip("AB", scopes, comparison.starts, strict=True):
         if scope is None:
             yield f"  {name}  (not called)"
             continue
-        rest, way = steps[position:], ""
+        rest, way = scope.visits[parting.index if parting.trail else start + parting.position :], ""
         for step in rest[:_MOST_NODES]:
             arrow = f"--{one_line(step.edge, 40)}-->" if step.edge else "-->"
-            way += (
-                f"{one_line(step.node, 40)} {'(unfinished)' if step is scope.current else arrow} "
-            )
+            way += f"{one_line(step.node, 40)} "
+            way += "(unfinished) " if step is scope.current else f"{arrow} "
         if len(rest) > _MOST_NODES:
             way += f"and {counted(len(rest) - _MOST_NODES, 'more step')}"
         elif scope.current is None:
@@ -496,26 +441,23 @@ def _marks(texts: list[str]) -> Marks:
 
 def diff_diagram(first: Record, second: Record, standings: Standings) -> Diagram:
     """Both runs on the graph of the first, with whatever else the second's has."""
-    region, comparison = Region(first.top.shape), Comparison(first, second)
+    region, comparison = Region(first.top.shape), Comparison.of_runs(first, second)
     region.include(second.top.shape)
-    region.add(first, 0, standings).add(second, 1, standings)
+    sides = Statuses(first, standings), Statuses(second, standings)
+    region.add(sides[0], 0).add(sides[1], 1)
     caption, notes = "the paths are the same", {}
     if unlike := comparison.first_act or comparison.first_wording:
         caption += f", but they first differ {_where(comparison, unlike)}"
         notes[_box(region, comparison, unlike)] = "the first difference is here"
-    elif comparison.states(0) and comparison.steps[0]:
+    elif comparison.inputs and comparison.steps[0]:
         caption += ", but the inputs differ"
         notes[region, node_of(first.top, comparison.steps[0][0])] = "the inputs differ"
-    if inner := comparison.fork_in_children():
-        caption = f"the paths part {_inside(comparison, inner)}"
-        notes[_box(region, comparison, inner)] = "the paths part here"
-    elif (position := comparison.fork_in_path()) is not None:
-        caption = f"the paths part at {_step(comparison, position)}"
-        if position < len(comparison.steps[0]):
-            notes[region, node_of(first.top, comparison.steps[0][position])] = "the paths part here"
+    if partings := comparison.path_partings():
+        caption = f"the paths part {_where(comparison, partings[0], 'at')}"
+        notes[_box(region, comparison, partings[0])] = "the paths part here"
     badges = [
-        Note(f"{name} {record.id[:8]} {condition_of(record, standings)}", tone)
-        for (name, tone), record in zip(_SIDES, (first, second), strict=True)
+        Note(f"{name} {side.record.id[:8]} {side.condition}", tone)
+        for (name, tone), side in zip(_SIDES, sides, strict=True)
     ]
     return Diagram(_DiffMarker(notes).group(region), badges, caption)
 

@@ -10,8 +10,8 @@ import base64
 import hashlib
 import html
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from importlib.resources import files
@@ -30,7 +30,6 @@ from agentgraph.view.conversation import (
     Json,
     Refusal,
     begins_round,
-    doubts_in,
     is_agent,
     is_approval,
     model_of,
@@ -42,34 +41,26 @@ from agentgraph.view.conversation import (
     tools_of,
     verdict_of,
 )
-from agentgraph.view.diagram import Fault, Region, fault_diagram, run_diagram
+from agentgraph.view.diagram import Finding, Region, run_diagram
 from agentgraph.view.status import (
     NO_STANDINGS,
     SETTLED,
-    ShownStatus,
     Standings,
-    condition_of,
+    Statuses,
     edge_of,
-    effect_status,
     focus_of,
     losers_in,
     node_of,
     question_status,
     race_lines,
     race_result,
-    seconds_of,
     shown_tags,
-    statuses_of,
-    time_at_work,
-    totals,
     tries_of,
     unused_events,
-    visit_status,
 )
 from agentgraph.view.text import error_json
 from agentgraph.view.wording import counted, duration, one_line, spending
 
-Place = tuple[int, int]  # a scope's number and a step's index
 Lane = tuple[Any, ...]
 _WAY = ("node", "edge", "target", "box", "arrow")
 _INSIDE = "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}"
@@ -126,25 +117,6 @@ def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-class Finding(NamedTuple):
-    """What makes a run a counterexample: the faults that were brought on it, and the verdict."""
-
-    faults: Sequence[Fault]
-    verdict: str
-
-
-def run_page(
-    record: Record,
-    standings: Standings = NO_STANDINGS,
-    turns: Sequence[Json] = (),
-    finding: Finding | None = None,
-) -> str:
-    """The page that steps through a run, with the `turns` of its conversation."""
-    script = read_assets("agentgraph.view", ["standalone.js"])
-    document = run_document(record, standings, finding=finding) | {"turns": turns}
-    return viewer_page(f"{record.top.shape.name} · run {record.id}", document, script)
-
-
 def notebook_frame(id: str, page: str) -> str:
     """A run's page in a frame, which keeps it and the notebook out of each other's reach."""
     return (
@@ -168,28 +140,24 @@ def run_document(
     """
     from agentgraph.view.dot import to_dot, to_svg
 
-    region = Region(record.top.shape).add(record, standings=standings)
+    statuses = Statuses(record, standings)
+    region = Region(record.top.shape).add(statuses)
     if layout != (layout := _layout(record, region)):
         seen = 0
-    statuses, timing = statuses_of(record, standings), _Timing(record)
-    conversation = Conversation(record, statuses)
-    writer = _TrackWriter(record, statuses, timing, conversation, seen)
-    writer.add_track(record.top, region, timing.last)
-    totals_by = _Totals(record, statuses, timing, conversation)
+    writer = _TrackWriter(statuses, seen)
+    writer.add_track(record.top, region, writer.timing.last)
+    totals = _Totals(statuses, writer.timing, writer.conversation)
     if top := writer.tracks.get(0):
-        top["rounds"] = totals_by.rounds(top["from"])
+        top["rounds"] = totals.rounds(top["from"])
     start, name, focus = record.start, record.top.shape.name, focus_of(record)
-    condition = condition_of(record, standings)
-    badges, problems = condition.badges, [(text, "warning") for text in condition.problems]
+    badges = statuses.condition.badges
+    problems = [(text, "warning") for text in statuses.condition.problems]
     if record.error:
         problems[0] = problems[0][0], "error"
     if finding:
-        diagram = fault_diagram(record, region, *finding)
         badges = [("counterexample", "failed"), *((text, "cancelled") for text, _ in badges)]
         faults = ((f"FAULT in {node}: {text}", "warning") for _, node, text in finding.faults)
         problems[:0] = (finding.verdict, "error"), *faults
-    else:
-        diagram = run_diagram(record, region, standings)
     return {
         "id": record.id,
         "graph": name,
@@ -199,13 +167,13 @@ def run_document(
         "overdue": overdue_waits(record),
         "error": record.error and error_json(record.error),
         "focus": _row_id(focus, focus.visits[-1]),
-        "slowest": totals_by.slowest,
-        "dearest": totals_by.dearest,
-        "totals": totals(record),
-        "by_model": _longest_first(totals_by.models),
-        "by_node": _longest_first(totals_by.nodes),
+        "slowest": totals.slowest,
+        "dearest": totals.dearest,
+        "totals": statuses.totals,
+        "by_model": _longest_first(totals.models),
+        "by_node": _longest_first(totals.nodes),
         "started": start.at,
-        "scale": timing.scale(time_at_work(record)),
+        "scale": writer.timing.scale(statuses.time_at_work),
         "parent": start.parent and {"id": start.parent.id, "step": start.parent.step},
         "key": start.key,
         "thread": start.turn and start.turn.thread,
@@ -214,7 +182,7 @@ def run_document(
         "since": seen,
         "events": len(record.events),
         "layout": layout,
-        "svg": to_svg(to_dot(diagram, for_viewer=True), name),
+        "svg": to_svg(to_dot(run_diagram(statuses, region, finding), for_viewer=True), name),
         "ways": [dict(zip(_WAY, way, strict=True)) for way in writer.ways],
         "tracks": writer.tracks,
         "arguments": _arguments(record, seen),
@@ -226,12 +194,13 @@ def overdue_waits(record: Record) -> int:
     return sum(question.is_overdue(time.time()) for question in record.waits)
 
 
-def talk_tracks(record: Record, standings: Standings, with_history: bool) -> dict[int, Json]:
+def talk_tracks(statuses: Statuses, with_history: bool) -> dict[int, Json]:
     """A document's `tracks`, with only what it takes to show the conversation."""
-    statuses = statuses_of(record, standings)
-    conversation = Conversation(record, statuses, with_history)
-    writer = _TrackWriter(record, statuses, _Timing(record), conversation, 0)
-    return {scope.number: writer.talk_track(scope) for scope in record.scopes}
+    writer = _TrackWriter(statuses, with_history=with_history)
+    return {
+        s.number: writer.heading(s) | {"talk": writer.talk(s)["items"]}
+        for s in statuses.record.scopes
+    }
 
 
 def _row_id(scope: Scope, step: Step) -> str:
@@ -240,9 +209,9 @@ def _row_id(scope: Scope, step: Step) -> str:
 
 
 def _layout(record: Record, region: Region) -> int:
-    """A number that changes whenever the ids in the picture, or the nodes behind them, may have.
+    """A checksum that changes when a reader needs the whole document again.
 
-    So it does when a doubt is settled, which changes a step that the reader has already.
+    That is when the picture's ids or nodes change, or an old step does since its doubt is settled.
     """
     changes = sum(type(event) is ev.CodeChanged for event in record.events)
     parts = [(part.id, part.shape.name, part.tools, part.nodes) for part in region.walk()]
@@ -253,16 +222,14 @@ def _layout(record: Record, region: Region) -> int:
 
 
 def _arguments(record: Record, seen: int) -> dict[int, Json]:
-    """By the number of the event that starts an effect: a patch on an earlier entry, or on nothing."""
+    """Effects' arguments by the `seq` of their start, each a `patch` on the entry that it comes `after`."""
     entries: dict[int, Json] = {}
     latest: dict[str, int] = {}
     for event in record.events:
         if type(event) is ev.EffectStarted:
-            if event.seq < seen:
-                pass
-            elif event.series in latest:
+            if event.seq >= seen and event.series in latest:
                 entries[event.seq] = {"after": latest[event.series], "patch": event.arguments}
-            else:
+            elif event.seq >= seen:
                 inherited = clone(record.inherited.arguments.get(event.series))
                 entries[event.seq] = {"patch": whole(apply(inherited, event.arguments))}
             latest[event.series] = event.seq
@@ -279,32 +246,76 @@ class _Timing:
     """When each thing happened, in seconds since the run began. The fold keeps only some lengths."""
 
     def __init__(self, record: Record) -> None:
+        self._record = record
         self._start = record.start.at
         self.last = self.since_start(record.events[-1].at)
-        self.begins: dict[Place, float] = {(0, 0): 0.0}
-        self.last_events: dict[Place, int] = {}
-        self.failures = defaultdict[Place, list[float]](list)
-        self._tries = defaultdict[tuple[int, int, str, str], list[_Try]](list)
-        self._stops: list[tuple[float, float]] = []  # when the run stopped, and when it went on
-        self._is_stopped = False
-        self._indexes = Counter[int]()
-        before: ev.Stored = record.start
-        for event in record.events:
-            self._take(event, before)
-            before = before if isinstance(event, ev.EventReceived | ev.QuestionAnswered) else event
+        self.last_events: dict[Step, int] = {}
+        self.begins: dict[Step, float] = {}
+        self.ends: dict[Step, float] = {}
+        self.failures = defaultdict[Step, list[float]](list)
+        self.lost_at: dict[Mark, float] = {}  # for those that lost a race
+        self._tries: dict[int, list[_Try]] = {}  # by the `seq` of any of their starts
+        self._read_steps()
+        self._stops = self._read_stops()
+
+    def _read_steps(self) -> None:
+        coming = [iter(scope.visits) for scope in self._record.scopes]
+        at_hand: dict[int, Step] = {}  # by scope
+        calls = defaultdict[tuple[Step, str, str], list[_Try]](list)
+
+        def begin(scope: int, at: float) -> None:
+            if step := next(coming[scope], None):
+                at_hand[scope], self.begins[step] = step, at
+            else:
+                del at_hand[scope]
+
+        begin(0, 0.0)
+        for event in self._record.events:
+            if (step := at_hand.get(event.scope)) is None:
+                continue
+            self.last_events[step], at = event.seq, self.since_start(event.at)
+            match event:
+                case ev.StepFinished():
+                    self.ends[step] = at
+                    begin(event.scope, at)
+                case ev.ChildStarted():
+                    begin(event.child, at)
+                case ev.AttemptFailed():
+                    self.failures[step].append(at)
+                case ev.EffectStarted():
+                    self._tries[event.seq] = calls[step, event.key, event.digest]
+                    self._tries[event.seq].append(_Try(at))
+                case ev.EffectFinished() | ev.EffectFailed():
+                    has_raised = isinstance(event, ev.EffectFailed) and event.error is not None
+                    tries = calls[step, event.key, event.digest]
+                    tries[-1] = _Try(tries[-1].start, at, has_raised)
+        for step in self.begins:
+            for mark, race in losers_in(step).items():
+                self.lost_at[mark] = self.since_start(race.at)
+
+    def _read_stops(self) -> list[tuple[float, float]]:
+        """Each time that the run stopped, and when it went on."""
+        stops, stop, latest = [], None, self._start
+        for event in self._record.events:
+            if type(event) is ev.RunStopped:
+                stop = stop or event.at
+            elif type(event) is ev.RunResumed:  # a run that crashed has no event for its stop
+                stops.append((self.since_start(stop or latest), self.since_start(event.at)))
+                stop = None
+            if type(event) not in (ev.EventReceived, ev.QuestionAnswered):
+                latest = event.at
+        return [*stops, (self.since_start(stop), self.last)] if stop else stops
 
     def since_start(self, at: float) -> float:
         return round(at - self._start, 5)
 
-    def tries(self, scope: Scope, step: Step, effect: Effect) -> list[_Try]:
-        """Its calls. One whose result a person gave without any has that moment in their place."""
-        starts = self._tries[scope.number, step.index, effect.key, effect.digest]
-        return starts[: tries_of(effect) or 1]
+    def tries(self, effect: Effect) -> list[_Try]:
+        """An effect's calls. If it made none, since a person gave its result, that moment."""
+        return self._tries[effect.seq][: tries_of(effect) or 1]
 
-    def seconds(self, scope: Scope, step: Step, effect: Effect) -> float:
+    def seconds(self, effect: Effect) -> float:
         """How long an effect's tries took together, as far as they have ended."""
-        tries = self.tries(scope, step, effect)
-        return sum(end - start for start, end, _ in tries if end is not None)
+        return sum(end - start for start, end, _ in self.tries(effect) if end is not None)
 
     def scale(self, at_work: float) -> Json:
         """How the waterfall lays out time. Stops `shrink`, or a day's wait would hide all work."""
@@ -316,33 +327,6 @@ class _Timing:
             caption += f", {duration(stopped)} stopped{' (drawn shorter)' * (shrink < 1)}"
         return {"stops": self._stops, "last": self.last, "shrink": shrink, "caption": caption}
 
-    def _take(self, event: ev.Stored, before: ev.Stored) -> None:
-        place, at = (event.scope, self._indexes[event.scope]), self.since_start(event.at)
-        self.last_events[place] = event.seq
-        if type(event) is ev.StepFinished:
-            self._indexes[event.scope] += 1
-            self.begins[event.scope, place[1] + 1] = at
-            return
-        match event:
-            case ev.ChildStarted():
-                self.begins[event.child, 0] = at
-            case ev.AttemptFailed():
-                self.failures[place].append(at)
-            case ev.EffectStarted():
-                self._tries[*place, event.key, event.digest].append(_Try(at))
-            case ev.EffectFinished() | ev.EffectFailed():
-                has_raised = isinstance(event, ev.EffectFailed) and event.error is not None
-                tries = self._tries[*place, event.key, event.digest]
-                tries[-1] = _Try(tries[-1].start, at, has_raised)
-            case ev.RunStopped() if not self._is_stopped:
-                self._stops.append((at, self.last))
-                self._is_stopped = True
-            case ev.RunResumed():
-                # A run that crashed has no event for its stop.
-                stop = self._stops.pop()[0] if self._is_stopped else self.since_start(before.at)
-                self._stops.append((stop, at))
-                self._is_stopped = False
-
 
 class _TrackWriter:
     """Writes the steps and the conversation of each scope, as far as a reader has not `seen` them.
@@ -351,35 +335,29 @@ class _TrackWriter:
     waterfall, each a name, a note and bars; a bar is its start, end, tone and tooltip.
     """
 
-    def __init__(
-        self,
-        record: Record,
-        statuses: Mapping[Scope, ShownStatus],
-        timing: _Timing,
-        conversation: Conversation,
-        seen: int,
-    ) -> None:
+    def __init__(self, statuses: Statuses, seen: int = 0, with_history: bool = True) -> None:
+        self._record = record = statuses.record
+        self._statuses = statuses
+        self._seen = seen
+        self.timing = _Timing(record)
+        self.conversation = Conversation(statuses, with_history)
         self.tracks: dict[int, Json] = {}
         self.ways: dict[tuple[str | None, ...], int] = {}
-        self._record = record
-        self._statuses = statuses
-        self._timing = timing
-        self._conversation = conversation
-        self._seen = seen
-        self._lost_at: dict[Mark, float] = {}
+        self._known_facts: dict[Effect, Json] = {}
         self._open_races = defaultdict[Step | None, list[str]](list)
         for (number, _), line in race_lines(record).items():
             self._open_races[record.scopes[number].current].append(f"waits for {line}")
 
     def add_track(self, scope: Scope, region: Region, callers_end: float) -> None:
-        last_events, visits, first = self._timing.last_events, scope.visits, len(scope.steps)
-        while first and last_events[scope.number, first - 1] >= self._seen:
+        """Add the tracks of a scope and its children to `tracks`, if they have anything new."""
+        last_events, visits, first = self.timing.last_events, scope.visits, len(scope.steps)
+        while first and last_events[visits[first - 1]] >= self._seen:
             first -= 1
         if first == len(visits):
             return
         prologues = {index: patch for index, patch in scope.prologues.items() if index >= first}
         # The input is sent again only if something has happened in the first step.
-        if first == 0 and max(last_events.get((scope.number, 0), 0), scope.seq) >= self._seen:
+        if first == 0 and last_events.get(visits[0], scope.seq) >= self._seen:
             prologues[0] = whole(scope.state_before(0))
         else:
             prologues.pop(0, None)
@@ -389,27 +367,11 @@ class _TrackWriter:
         ]
         if (status := self._statuses[scope]) != "done":
             steps[-1]["badge"] = status
-        talk = self._conversation.entries[scope.number]
-        changed = [entry.pop("changed") >= first for entry in talk]
-        self.tracks[scope.number] = self._heading(scope) | {
-            "prologues": prologues,
-            "from": first,
-            "steps": steps,
-            "talk": _tail(talk, changed),
-        }
+        parts = {"prologues": prologues, "from": first, "steps": steps}
+        self.tracks[scope.number] = self.heading(scope) | parts | {"talk": self.talk(scope, first)}
 
-    def talk_track(self, scope: Scope) -> Json:
-        """A scope's conversation, with the facts of the effects that it points at."""
-        talk, steps = self._conversation.entries[scope.number], {}
-        for entry in talk:
-            del entry["changed"]
-        for step in scope.visits:
-            visit = visit_status(scope, step, self._statuses)
-            if effects := [self._facts(scope, step, e, visit) for e in shown_effects(step)]:
-                steps[step.index] = {"effects": effects}
-        return self._heading(scope) | {"steps": steps, "talk": talk}
-
-    def _heading(self, scope: Scope) -> Json:
+    def heading(self, scope: Scope) -> Json:
+        """What a track says of its scope as a whole."""
         return {
             "key": scope.key,
             "graph": name_of(scope),
@@ -417,89 +379,93 @@ class _TrackWriter:
             "tools": tools_of(scope) if is_agent(scope.shape) else None,
         }
 
+    def talk(self, scope: Scope, first_step: int = 0) -> Json:
+        """A scope's conversation as JSON, from the first entry that has changed since that step."""
+        entries = self.conversation.entries[scope]
+        talk = _tail(entries, [entry.pop("changed") >= first_step for entry in entries])
+        for entry in talk["items"]:
+            for part in (entry, *entry.get("calls", ())):
+                if effect := part.get("effect"):
+                    part["effect"] = self._facts(effect)
+        return talk
+
     def _step(
         self, scope: Scope, step: Step, region: Region, refusals: list[Refusal], callers_end: float
     ) -> Json:
         name, is_finished = node_of(scope, step), step is not scope.current
         arrow = region.edge_id(edge_of(scope, step)) if is_finished else None
         way = step.node, step.edge, step.target, region.node_id(name), arrow
-        status = self._statuses[scope]
-        took = duration(seconds_of(self._record, scope, step, status))
-        end = self._end(scope, step, callers_end)
-        lanes = [self._step_lane(scope, step, end, took if is_finished else f"{status}, {took}")]
+        took, end = duration(self._statuses.seconds(step)), self._end(scope, step, callers_end)
+        note = took if is_finished else f"{self._statuses[scope]}, {took}"
+        lanes = [self._step_lane(scope, step, end, note)]
         parts: Json = {"time": took, "patch": step.patch, "lanes": lanes}
         if refusals or not _only_returned(step):
-            for mark, race in losers_in(step).items():
-                self._lost_at[mark] = self._timing.since_start(race.at)
             for child in step.children:
                 self.add_track(child, region.child(name, child), end)
-            parts |= self._activity(scope, step, refusals)
-            lanes += self._call_lanes(scope, step, end)
+            parts |= self._activity(step, refusals)
+            lanes += self._call_lanes(step, end)
         if not parts.get("gist") and step.patch:
             fields = dict.fromkeys(str((change["path"] or ["state"])[0]) for change in step.patch)
             parts["gist"] = f"changes {', '.join(fields)}"
         return {"way": self.ways.setdefault(way, len(self.ways))} | _not_empty(parts)
 
-    def _activity(self, scope: Scope, step: Step, refusals: list[Refusal]) -> Json:
+    def _activity(self, step: Step, refusals: list[Refusal]) -> Json:
         """What a step did through its context, and what went wrong."""
-        effects, visit = shown_effects(step), visit_status(scope, step, self._statuses)
+        effects = shown_effects(step)
         races = [*map(race_result, step.races), *self._open_races.get(step, ())]
         has_tokens = any(effect.usage and effect.usage.total_tokens for effect in effects)
         return {
-            "badge": self._trouble(step, effects, visit, refusals),
+            "badge": self._trouble(step, effects, refusals),
             "gist": self._gist(step, effects, races, refusals)[:_LONGEST_GIST],
             "spent": has_tokens and spending(effects),
             "error": step.error and error_json(step.error),
             "failures": [error_json(failure) for failure in step.failures],
-            "effects": [self._effect(scope, step, effect, visit) for effect in effects],
+            "effects": [self._effect(effect) for effect in effects],
             "refusals": [refusal._asdict() for refusal in refusals],
             "questions": [_question_json(self._record, question) for question in step.questions],
             "races": races,
             "children": [child.number for child in step.children],
         }
 
-    def _effect(self, scope: Scope, step: Step, effect: Effect, visit: ShownStatus) -> Json:
-        parts = {
-            "ruling": ruling_of(effect),
-            "errors": [error_json(failure) for failure in effect.errors],
-        }
+    def _effect(self, effect: Effect) -> Json:
+        errors = [error_json(failure) for failure in effect.errors]
         return {
-            "kind": self._conversation.kinds[effect],
+            "kind": self.conversation.kinds[effect],
             "key": effect.key,
             "name": effect.name,
             "arguments": effect.seq,
             **({"result": effect.result} if effect.status == "done" else {}),
-            **self._facts(scope, step, effect, visit),
-            **_not_empty(parts),
+            **self._facts(effect),
+            **_not_empty({"ruling": ruling_of(effect), "errors": errors}),
         }
 
-    def _facts(self, scope: Scope, step: Step, effect: Effect, visit: ShownStatus) -> Json:
+    def _facts(self, effect: Effect) -> Json:
         """What stands beside an effect's name. One that is plainly done has its time."""
-        status, tries = effect_status(effect, visit), tries_of(effect)
-        parts = {
-            "status": status,
-            "model": model_of(effect),
-            "spent": spending([effect]),
-            "tries": tries > 1 and f"{tries} tries",
-            "time": status == "done" and duration(self._timing.seconds(scope, step, effect)),
-            "unusable": effect in self._conversation.unusable,
-            "lost": effect in self._lost_at,
-        }
-        return _not_empty(parts)
+        if effect not in self._known_facts:
+            status, tries = self._statuses.of_effect(effect), tries_of(effect)
+            parts = {
+                "status": status,
+                "model": model_of(effect),
+                "spent": spending([effect]),
+                "tries": tries > 1 and f"{tries} tries",
+                "time": status == "done" and duration(self.timing.seconds(effect)),
+                "unusable": effect in self.conversation.unusable,
+                "lost": effect in self.timing.lost_at,
+            }
+            self._known_facts[effect] = _not_empty(parts)
+        return self._known_facts[effect]
 
-    def _trouble(
-        self, step: Step, effects: list[Effect], visit: ShownStatus, refusals: list[Refusal]
-    ) -> str:
+    def _trouble(self, step: Step, effects: list[Effect], refusals: list[Refusal]) -> str:
         """The word for the worst that went wrong in a step, if anything did."""
-        words = {effect: effect_status(effect, visit) for effect in effects}
-        if "in doubt" in words.values() or any(doubts_in(c, self._statuses) for c in step.children):
+        words = {effect: self._statuses.of_effect(effect) for effect in effects}
+        if "in doubt" in words.values() or any(map(self._statuses.has_doubt, step.children)):
             return "in doubt"
         if step.error:
             return "error"
         for effect, word in words.items():
             if word == SETTLED or (effect.errors and word != "done"):
                 return word
-        if refusals or not self._conversation.unusable.isdisjoint(effects):
+        if refusals or not self.conversation.unusable.isdisjoint(effects):
             return refusals[0].status if refusals else "rejected"
         for child in step.children:
             if self._statuses[child] not in ("done", "lost the race"):
@@ -512,7 +478,7 @@ class _TrackWriter:
         """The most telling thing that a step did, in a few words."""
         if errors := [step.error] if step.error else step.failures:
             return str(errors[-1])
-        kinds = self._conversation.kinds
+        kinds = self.conversation.kinds
         replies = [reply for e in effects if kinds[e] == "model" and (reply := reply_of(e))]
         return ", ".join(
             races
@@ -528,14 +494,14 @@ class _TrackWriter:
     def _end(self, scope: Scope, step: Step, callers_end: float) -> float:
         """When a step finished, lost a race or failed. Otherwise it lasts as long as its caller."""
         if step is not scope.current:
-            return self._timing.begins[scope.number, step.index + 1]
+            return self.timing.ends[step]
         if self._statuses[scope] == "failed" and step.failures:
-            return self._timing.failures[scope.number, step.index][-1]
-        return self._lost_at.get(scope, callers_end)
+            return self.timing.failures[step][-1]
+        return self.timing.lost_at.get(scope, callers_end)
 
     def _step_lane(self, scope: Scope, step: Step, end: float, note: str) -> Lane:
-        start, bars = self._timing.begins[scope.number, step.index], []
-        for failed_at in self._timing.failures.get((scope.number, step.index), ()):
+        start, bars = self.timing.begins[step], []
+        for failed_at in self.timing.failures.get(step, ()):
             bars.append(_bar(start, failed_at, "failed"))
             start = failed_at
         note += f", {len(bars)} failed" if bars else ""
@@ -543,43 +509,37 @@ class _TrackWriter:
             bars.append(_bar(start, end, "failed" if step.error else "step"))
         return f"{scope.key} {_INSIDE} {step.node}" if scope.number else step.node, note, *bars
 
-    def _call_lanes(self, scope: Scope, step: Step, end: float) -> list[Lane]:
+    def _call_lanes(self, step: Step, end: float) -> list[Lane]:
         """A lane for each of a step's effects and waits, in the order in which they began."""
-        lanes = [
-            self._effect_lane(scope, step, effect, end)
-            for effect in shown_effects(step)
-            if not ruling_of(effect)
-        ]
+        lanes = [self._effect_lane(e, end) for e in shown_effects(step) if not ruling_of(e)]
         lanes += (self._wait_lane(question, end) for question in step.questions)
         return sorted(lanes, key=lambda lane: lane[2][0])
 
-    def _effect_lane(self, scope: Scope, step: Step, effect: Effect, end: float) -> Lane:
-        tries, kind = self._timing.tries(scope, step, effect), self._conversation.kinds[effect]
+    def _effect_lane(self, effect: Effect, steps_end: float) -> Lane:
+        tries, kind = self.timing.tries(effect), self.conversation.kinds[effect]
         if tries[-1].end is None or effect.is_given:
-            notes = [effect_status(effect, visit_status(scope, step, self._statuses))]
+            notes = [self._statuses.of_effect(effect)]
         else:
-            notes = [duration(self._timing.seconds(scope, step, effect))]
+            notes = [duration(self.timing.seconds(effect))]
         if len(tries) > 1:
             notes.append(f"{len(tries)} tries")
         if effect.usage and effect.usage.total_tokens:
             notes.append(counted(effect.usage.total_tokens, "token"))
-        end = self._lost_at.get(effect, end)
+        cut_off = self.timing.lost_at.get(effect, steps_end)
         bars = (
-            _bar(
-                one.start, end if one.end is None else one.end, "failed" if one.has_raised else kind
-            )
-            for one in tries
+            _bar(start, cut_off if end is None else end, "failed" if has_raised else kind)
+            for start, end, has_raised in tries
         )
         return model_of(effect) or effect.key, ", ".join(notes), *bars
 
     def _wait_lane(self, question: Question, end: float) -> Lane:
-        start, note = self._timing.since_start(question.asked_at), ""
-        if question in self._lost_at:
-            end, note = self._lost_at[question], question_status(self._record, question)
+        start, note = self.timing.since_start(question.asked_at), ""
+        if question in self.timing.lost_at:
+            end, note = self.timing.lost_at[question], question_status(self._record, question)
         elif question.answered_at is not None:
-            end = self._timing.since_start(question.answered_at)
+            end = self.timing.since_start(question.answered_at)
         elif question.expired:
-            end = min(max(self._timing.since_start(question.deadline or 0), start), end)
+            end = min(max(self.timing.since_start(question.deadline or 0), start), end)
         else:
             note = question_status(self._record, question)
         what = question.event or ("a timer" if question.waits_for == "clock" else "an answer")
@@ -626,33 +586,23 @@ class _Total:
     effects: list[Effect] = field(default_factory=list)
     changed: int = 0
 
-    def add(self, count: int, seconds: float, effects: list[Effect]) -> None:
-        self.count += count
+    def add(self, seconds: float, effects: list[Effect]) -> None:
+        self.count += 1
         self.seconds += seconds
         self.effects += effects
 
     def cells(self) -> list[str]:
-        return [
-            self.id,
-            self.name,
-            f"{self.count:,}",
-            duration(self.seconds),
-            spending(self.effects),
-        ]
+        figures = f"{self.count:,}", duration(self.seconds), spending(self.effects)
+        return [self.id, self.name, *figures]
 
 
 class _Totals:
     """Where time and tokens went: by node, model and round, and the steps that took most of each."""
 
-    def __init__(
-        self,
-        record: Record,
-        statuses: Mapping[Scope, ShownStatus],
-        timing: _Timing,
-        conversation: Conversation,
-    ) -> None:
-        self._record = record
+    def __init__(self, statuses: Statuses, timing: _Timing, conversation: Conversation) -> None:
         self._statuses = statuses
+        self._timing = timing
+        self._kinds = conversation.kinds
         self.nodes: dict[str, _Total] = {}
         self.models: dict[str, _Total] = {}
         self.slowest: str | None = None
@@ -660,15 +610,13 @@ class _Totals:
         self._rounds: list[_Total] = []
         self._longest = 0.0
         self._highest = Decimal(0), 0
-        self._timing = timing
-        self._kinds = conversation.kinds
-        top, has_rounds = record.top, is_agent(record.top.shape)
+        top = statuses.record.top
         for step in top.visits:
-            if has_rounds and begins_round(step):
+            if begins_round(step) and is_agent(top.shape):
                 self._rounds.append(_Total(f"Round {len(self._rounds) + 1}", str(step.index)))
-            seconds = self._add(top, step)
+            self._add(top, step)
             if self._rounds:
-                self._rounds[-1].add(1, seconds, [])
+                self._rounds[-1].add(statuses.seconds(step), [])
                 self._rounds[-1].changed = step.index
 
     def rounds(self, first_step: int) -> Json:
@@ -676,13 +624,13 @@ class _Totals:
         tail = _tail(self._rounds, [total.changed >= first_step for total in self._rounds])
         return tail | {"items": [total.cells() for total in tail["items"]]}
 
-    def _add(self, scope: Scope, step: Step) -> float:
-        """Count a step and its children, and give its time."""
+    def _add(self, scope: Scope, step: Step) -> None:
+        """Count a step and its children."""
         id, effects = _row_id(scope, step), shown_effects(step)
-        times = [self._timing.seconds(scope, step, effect) for effect in effects]
-        seconds = seconds_of(self._record, scope, step, self._statuses[scope])
+        times = [self._timing.seconds(effect) for effect in effects]
+        seconds = self._statuses.seconds(step)
         name = f"{name_of(scope)} {_INSIDE} {step.node}" if scope.number else step.node
-        _total_for(self.nodes, name, id).add(1, seconds, effects)
+        _total_for(self.nodes, name, id).add(seconds, effects)
         # A step that has children is as slow as they are, so only its own calls count.
         own = max(times, default=0) if step.children else seconds
         if own > self._longest:
@@ -692,14 +640,12 @@ class _Totals:
         for child in step.children:
             for visit in child.visits:
                 self._add(child, visit)
-        return seconds
 
     def _add_calls(self, id: str, effects: list[Effect], times: list[float]) -> None:
         for effect, seconds in zip(effects, times, strict=True):
             if self._kinds[effect] == "model":
-                _total_for(self.models, model_of(effect) or "not recorded", id).add(
-                    1, seconds, [effect]
-                )
+                model = model_of(effect) or "not recorded"
+                _total_for(self.models, model, id).add(seconds, [effect])
         if self._rounds:
             self._rounds[-1].effects += effects
         cost = sum((effect.cost for effect in effects if effect.cost), Decimal(0))

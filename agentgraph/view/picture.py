@@ -16,17 +16,16 @@ from agentgraph.view.diagram import (
     Arrow,
     Box,
     Diagram,
+    Finding,
     Group,
+    Marker,
     Region,
     coverage_diagram,
-    fault_diagram,
-    graph_diagram,
     run_diagram,
     traffic_diagram,
 )
 from agentgraph.view.diff import diff_diagram
-from agentgraph.view.page import Finding
-from agentgraph.view.status import NO_STANDINGS, Standings
+from agentgraph.view.status import NO_STANDINGS, Standings, Statuses
 from agentgraph.view.turns import saved_page
 from agentgraph.view.wording import one_line
 
@@ -116,7 +115,7 @@ def _saved(picture: Picture, path: Destination) -> Picture:
 
 def draw_graph(shape: Shape, path: Destination = None) -> Picture:
     """A graph, with the children that its nodes declare."""
-    return _saved(Picture(graph_diagram(shape)), path)
+    return _saved(Picture(Diagram(Marker().group(Region(shape)))), path)
 
 
 def draw_run(
@@ -133,12 +132,8 @@ def draw_run(
     With the `backend` of its store, the page has the earlier turns of its conversation.
     A counterexample's `finding` puts each fault at its node, and the verdict above.
     """
-    region = Region(record.top.shape).add(record, 0, standings)
-    diagram = (
-        fault_diagram(record, region, *finding)
-        if finding
-        else run_diagram(record, region, standings)
-    )
+    statuses = Statuses(record, standings)
+    diagram = run_diagram(statuses, Region(record.top.shape).add(statuses), finding)
     return _saved(Picture(diagram, partial(saved_page, record, standings, backend, finding)), path)
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
@@ -56,12 +57,15 @@ class Condition(NamedTuple):
         return ", ".join([self.status, *self.warnings])
 
     @property
+    def tone(self) -> ShownStatus:
+        """The status whose colour it has. A run with something amiss has no healthy colour."""
+        is_amiss = self.warnings and self.status not in ("failed", "crashed")
+        return "paused" if is_amiss else self.status
+
+    @property
     def badges(self) -> list[tuple[str, ShownStatus]]:
-        """Each badge's text and tone. A run with something amiss has no healthy colour."""
-        tone = (
-            "paused" if self.warnings and self.status not in ("failed", "crashed") else self.status
-        )
-        return [(self.status, tone), *((warning, "paused") for warning in self.warnings)]
+        """Each badge's text and tone."""
+        return [(self.status, self.tone), *((warning, "paused") for warning in self.warnings)]
 
 
 def standings_of(infos: Sequence[RunInfo], backend: Backend) -> Standings:
@@ -119,7 +123,8 @@ def condition_of(run: Record | RunInfo, standings: Standings = NO_STANDINGS) -> 
     # The problem of a run that is done is in our own words, and a row has only those.
     if run.status == "done" and problem:
         status = "no answer" if problem.startswith("It reached ") else status
-        warnings += ["event passed over"] * problem.startswith("It passed over ")
+        if problem.startswith("It passed over "):
+            warnings.append("event passed over")
     return Condition(status, tuple(dict.fromkeys(warnings)), tuple(dict.fromkeys(problems)))
 
 
@@ -153,27 +158,6 @@ def unused_events(record: Record, most: int) -> list[str]:
 def listed_wait(info: RunInfo) -> str:
     """What a list says that a run waits for. A person or the clock alone goes without saying."""
     return "" if info.waits_for in (None, "clock", "answer") else f"for {info.waits_for}"
-
-
-def visit_status(scope: Scope, step: Step, statuses: Mapping[Scope, ShownStatus]) -> ShownStatus:
-    """The status of the run or child for the step that it stands in, and `done` for the others."""
-    return statuses[scope] if step is scope.current else "done"
-
-
-def effect_status(effect: Effect, visit: ShownStatus) -> str:
-    """How an effect stands, in a `visit` with that status. Only an irreversible one has outcomes."""
-    has_lost = effect.lost_race or visit == "lost the race"
-    if effect.status == "done":
-        return SETTLED if effect.is_given else "done"
-    if effect.status == "started" and not has_lost:
-        return "in doubt" if effect.in_doubt and visit != "running" else "not finished"
-    if effect.is_irreversible and effect.risk:
-        return "in doubt" if effect.in_doubt else "failed"
-    if effect.status != "failed":
-        return "cancelled" if has_lost else "to run again"
-    if not effect.is_irreversible:
-        return "raised"
-    return "was in doubt" if effect.outcome == "in_doubt" else effect.outcome
 
 
 def tries_of(effect: Effect) -> int:
@@ -256,60 +240,10 @@ def shown_status(record: Record, standings: Standings = NO_STANDINGS) -> ShownSt
     return record.status
 
 
-def statuses_of(record: Record, standings: Standings = NO_STANDINGS) -> dict[Scope, ShownStatus]:
-    """The status of a run and of each of its children."""
-    awaited, losers = {record.top}, set[Scope]()
-    scopes = record.scopes_of_visit() if record.skipped else record.scopes
-    for scope in scopes:  # a caller comes before its children
-        if scope in awaited and scope.current:
-            awaited.update(scope.current.children)
-        if scope.lost_race:
-            losers.update(below for below in scope.walk() if below.current)
-    status = shown_status(record, standings)
-    waits = _waits_within(record)
-    return {
-        scope: "lost the race"
-        if scope in losers
-        else _status(scope, record, status, scope in awaited, waits.get(scope, "paused"))
-        for scope in scopes
-    }
-
-
-def _waits_within(record: Record) -> dict[Scope, ShownStatus]:
-    """For each scope with open questions in or below it, whether a person is to answer any."""
-    statuses: dict[Scope, ShownStatus] = {}
-    for question in record.waits:
-        scope = record.scopes[question.scope]
-        if statuses.get(scope) != "paused":
-            statuses[scope] = "paused" if question.is_for_a_person else "waiting"
-    for scope in reversed(record.scopes_of_visit()) if statuses else ():
-        for child in scope.current.children if scope.current else ():
-            if child in statuses and statuses.get(scope) != "paused":
-                statuses[scope] = statuses[child]
-    return statuses
-
-
-def _status(
-    scope: Scope, record: Record, status: ShownStatus, is_awaited: bool, at_rest: ShownStatus
-) -> ShownStatus:
-    step = scope.current
-    if step is None:
-        return "no answer" if has_no_answer(scope) else "done"
-    if scope is record.top:
-        return status
-    if len(step.failures) > step.activity.retries + step.activity.recoveries:
-        return "failed"
-    if not is_awaited:
-        return "cancelled"
-    if record.status == "failed":
-        return "cancelled"
-    return at_rest if record.status == "paused" else status
-
-
 def focus_of(record: Record) -> Scope:
     """The innermost graph that a run failed in, waits in or was last at work in."""
     if record.waits:
-        return record.scopes[(sorted(record.waits, key=lambda q: not q.is_for_a_person))[0].scope]
+        return record.scopes[max(record.waits, key=lambda q: q.is_for_a_person).scope]
     scope = record.top
     while step := scope.current:
         unfinished = [child for child in step.children if child.current and not child.lost_race]
@@ -357,28 +291,143 @@ def race_lines(record: Record) -> dict[tuple[int, str], str]:
     }
 
 
-def seconds_of(record: Record, scope: Scope, step: Step, visit: ShownStatus) -> float:
-    """How long a step has been at work, finished or not. Time spent stopped does not count."""
-    if step is not scope.current:
-        return step.seconds
-    if visit == "failed" and step.failures and scope.failed_at is not None:
-        return max(record.events[scope.failed_at].at - step.started, 0)
-    if scope.number and visit in ("cancelled", "lost the race"):
-        return max((effect.seconds for effect in step.effects), default=0)
-    end = None
+class Statuses:
+    """How a run stands, and each of its children, steps and calls. `statuses[scope]` is a scope's."""
+
+    def __init__(self, record: Record, standings: Standings = NO_STANDINGS) -> None:
+        self.record = record
+        self._standings = standings
+        scopes = record.scopes_of_visit() if record.skipped else record.scopes
+        self._of_scopes = _statuses_of(record, scopes, shown_status(record, standings))
+        # The scope of each step that has not finished, and of that step's effects.
+        self._unfinished: dict[Step | Effect, Scope] = {
+            part: scope
+            for scope in scopes
+            if scope.current
+            for part in (scope.current, *scope.current.effects)
+        }
+
+    def __getitem__(self, scope: Scope) -> ShownStatus:
+        return self._of_scopes[scope]
+
+    @cached_property
+    def condition(self) -> Condition:
+        """The run's status, with all that is amiss."""
+        return condition_of(self.record, self._standings)
+
+    def of_effect(self, effect: Effect) -> str:
+        """How an effect stands. Only an irreversible one has outcomes."""
+        visit = self[self._unfinished[effect]] if effect in self._unfinished else "done"
+        has_lost = effect.lost_race or visit == "lost the race"
+        if effect.status == "done":
+            return SETTLED if effect.is_given else "done"
+        if effect.status == "started" and not has_lost:
+            return "in doubt" if effect.in_doubt and visit != "running" else "not finished"
+        if effect.is_irreversible and effect.risk:
+            return "in doubt" if effect.in_doubt else "failed"
+        if effect.status != "failed":
+            return "cancelled" if has_lost else "to run again"
+        if not effect.is_irreversible:
+            return "raised"
+        return "was in doubt" if effect.outcome == "in_doubt" else effect.outcome
+
+    def has_doubt(self, scope: Scope) -> bool:
+        """Whether a call in a child, or below it, is in doubt."""
+        effects = (effect for step in scope.every_step() for effect in step.effects)
+        return "in doubt" in map(self.of_effect, effects)
+
+    def seconds(self, step: Step) -> float:
+        """How long a step has been at work, finished or not. Time spent stopped does not count."""
+        if (scope := self._unfinished.get(step)) is None:
+            return step.seconds
+        if self[scope] == "failed" and step.failures and scope.failed_at is not None:
+            return max(self.record.events[scope.failed_at].at - step.started, 0)
+        if scope.number and self[scope] in ("cancelled", "lost the race"):
+            return max((effect.seconds for effect in step.effects), default=0)
+        return max(_last_at_work(self.record) - step.started, 0)
+
+    @cached_property
+    def time_at_work(self) -> float:
+        """The seconds that the run's steps have taken, without any wait for a person."""
+        seconds = sum(map(self.seconds, self.record.top.visits))
+        return max(seconds - _time_asking(self.record), 0)
+
+    @property
+    def totals(self) -> list[str]:
+        """The run's steps, time at work, tokens and cost in words."""
+        facts = [counted(len(self.record.top.steps), "step"), duration(self.time_at_work)]
+        if tokens := self.record.usage.total_tokens:
+            facts += counted(tokens, "token"), dollars(self.record.bill.cost)
+        return facts
+
+    def __str__(self) -> str:
+        """The run's status, node, totals and problems, in one line."""
+        status, warnings, problems = self.condition
+        line: str = status
+        if current := self.record.top.current:
+            line += f" in {one_line(current.node, 60)}"
+        if warnings:
+            line += f", {', '.join(warnings)},"
+        line += f" after {', '.join(self.totals)}"
+        if problems:
+            line += f": {'; '.join(one_line(problem, 400) for problem in problems)}"
+        return line
+
+
+def _statuses_of(
+    record: Record, scopes: list[Scope], status: ShownStatus
+) -> dict[Scope, ShownStatus]:
+    """The status of each of these scopes, in a run that has this `status`."""
+    statuses, waits = dict[Scope, ShownStatus](), _waits_within(record)
+    awaited, losers = {record.top}, set[Scope]()
+    for scope in scopes:  # a caller comes before its children
+        if (step := scope.current) is None:
+            statuses[scope] = "no answer" if has_no_answer(scope) else "done"
+            continue
+        if scope in awaited:
+            awaited.update(step.children)
+        if scope.lost_race:
+            losers.update(scope.walk())
+        if scope in losers:
+            statuses[scope] = "lost the race"
+        elif scope is record.top:
+            statuses[scope] = status
+        elif len(step.failures) > step.activity.retries + step.activity.recoveries:
+            statuses[scope] = "failed"
+        elif scope not in awaited or record.status == "failed":
+            statuses[scope] = "cancelled"
+        else:
+            statuses[scope] = waits.get(scope, "paused") if record.status == "paused" else status
+    return statuses
+
+
+def _waits_within(record: Record) -> dict[Scope, ShownStatus]:
+    """For each scope with open questions in or below it, whether a person is to answer any."""
+    statuses: dict[Scope, ShownStatus] = {}
+    for question in record.waits:
+        scope = record.scopes[question.scope]
+        if statuses.get(scope) != "paused":
+            statuses[scope] = "paused" if question.is_for_a_person else "waiting"
+    for scope in reversed(record.scopes_of_visit()) if statuses else ():
+        for child in scope.current.children if scope.current else ():
+            if child in statuses and statuses.get(scope) != "paused":
+                statuses[scope] = statuses[child]
+    return statuses
+
+
+def _last_at_work(record: Record) -> float:
+    """When a run stopped, or else when it last did anything."""
+    stop = None
     for event in reversed(record.events):
         if isinstance(event, RunStopped):  # it may have been cancelled long after it first stopped
-            end = event.at
+            stop = event.at
         elif not isinstance(event, EventReceived | QuestionAnswered | CodeChanged):
             break
-    return max((end or event.at) - step.started, 0)
+    return stop or event.at
 
 
-def time_at_work(record: Record) -> float:
-    """The seconds that a run's steps have taken, without any wait for a person."""
-    top = record.top
-    seconds = sum(seconds_of(record, top, step, record.status) for step in top.visits)
-    # One who is asked in the run's own process, as at a terminal, does not stop the run.
+def _time_asking(record: Record) -> float:
+    """The seconds that a run waited for a person without stopping, as it does at a terminal."""
     asked, waits = dict[str, float](), []
     for event in record.events if record.questions else ():
         if isinstance(event, QuestionAsked) and event.waits_for == "person":
@@ -387,25 +436,8 @@ def time_at_work(record: Record) -> float:
             waits.append((asked.pop(event.id), event.at))
         elif isinstance(event, RunStopped | RunResumed):
             asked.clear()
-    counted_to = 0.0
-    for start, end in sorted(waits):
-        seconds -= max(end - max(start, counted_to), 0)
+    seconds = counted_to = 0.0
+    for start, end in sorted(waits):  # they may overlap
+        seconds += max(end - max(start, counted_to), 0)
         counted_to = max(counted_to, end)
-    return max(seconds, 0)
-
-
-def totals(record: Record) -> list[str]:
-    """A run's steps, time at work, tokens and cost in words."""
-    facts = [counted(len(record.top.steps), "step"), duration(time_at_work(record))]
-    tokens = record.usage.total_tokens
-    return [*facts, counted(tokens, "token"), dollars(record.bill.cost)] if tokens else facts
-
-
-def status_line(record: Record, standings: Standings = NO_STANDINGS) -> str:
-    """A run's status, node, totals and problems, in one line."""
-    current, condition = record.top.current, condition_of(record, standings)
-    where = f" in {one_line(current.node, 60)}" if current else ""
-    amiss = "".join(f", {warning}" for warning in condition.warnings)
-    problems = "; ".join(one_line(problem, 400) for problem in condition.problems)
-    line = f"{condition.status}{where}{amiss}{',' * bool(amiss)} after {', '.join(totals(record))}"
-    return f"{line}: {problems}" if problems else line
+    return seconds

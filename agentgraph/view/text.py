@@ -24,24 +24,20 @@ from agentgraph.view.conversation import (
 from agentgraph.view.status import (
     NO_STANDINGS,
     SETTLED,
-    ShownStatus,
     Standings,
-    effect_status,
+    Statuses,
     focus_of,
     question_status,
     race_result,
-    seconds_of,
     shown_tags,
-    status_line,
-    statuses_of,
     tries_of,
     unused_events,
-    visit_status,
 )
 from agentgraph.view.wording import counted, duration, json_line, one_line, place, some
 
 _HEADINGS = ("step", "node", "edge", "time", "tokens")
 _MOST_CHILDREN = 5
+_MOST_MEMBERS = 10
 _INDENT = " " * 6
 _EFFECT_VERBS = {
     "not finished": "has not finished",
@@ -54,28 +50,25 @@ _EFFECT_VERBS = {
 
 def step_table(record: Record, standings: Standings = NO_STANDINGS) -> str:
     """Every step of a run and of its children, then its status. Long values are cut."""
-    heading = f"Run {record.id} of {record.top.shape.name}"
-    if parent := record.start.parent:
+    start, statuses = record.start, Statuses(record, standings)
+    heading = [f"Run {record.id} of {record.top.shape.name}"]
+    if parent := start.parent:
         is_fork = parent.relation == "fork"
-        heading += (
-            f", forked from step {parent.step} of {parent.id}"
-            if is_fork
-            else f", after {parent.id}"
+        heading.append(
+            f"{f'forked from step {parent.step} of' if is_fork else 'after'} {parent.id}"
         )
-    lines = _Table(record, standings).scope(record.top)
-    labels = {"key": record.start.key} if record.start.key else {}
-    heading += "".join(
-        f", {name}={value}"
-        for name, value in (*labels.items(), *shown_tags(record.start.tags).items())
-    )
-    mail = unused_events(record, most=12)
-    return "\n".join([one_line(heading, 400), *lines, *mail, status_line(record, standings)])
+    if start.key:
+        heading.append(f"key={start.key}")
+    heading += (f"{name}={value}" for name, value in shown_tags(start.tags).items())
+    lines = [*_Table(statuses).scope(record.top), *unused_events(record, most=12)]
+    return "\n".join([one_line(", ".join(heading), 400), *lines, str(statuses)])
 
 
 class _Table:
-    def __init__(self, record: Record, standings: Standings) -> None:
-        self._record = record
-        self._statuses = statuses_of(record, standings)
+    """Writes a row for each step, and beneath it a line for each thing that the step did."""
+
+    def __init__(self, statuses: Statuses) -> None:
+        self._statuses = statuses
         self._arguments = ArgumentReader()
 
     def scope(self, scope: Scope) -> Iterator[str]:
@@ -86,24 +79,20 @@ class _Table:
             yield _aligned(_HEADINGS, widths)
         for step, row in zip(scope.visits, rows, strict=True):
             yield _aligned(row, widths)
-            details = self._details(
-                step, visit_status(scope, step, self._statuses), refusals.get(step, [])
-            )
-            yield from (_INDENT + line for line in details)
+            yield from (_INDENT + line for line in self._details(step, refusals.get(step, [])))
 
     def _row(self, scope: Scope, step: Step) -> tuple[str, ...]:
         if step is scope.current:
             edge = f"({self._statuses[scope]})"
         else:
             edge = f"{step.edge or ''} -> {step.target or 'END'}".strip()
-        time = duration(seconds_of(self._record, scope, step, self._statuses[scope]))
+        name, time = one_line(step.node, 60), duration(self._statuses.seconds(step))
         tokens = step.usage.total_tokens
-        name = one_line(step.node, 60)
         return str(step.index), name, one_line(edge, 80), time, f"{tokens:,}" if tokens else ""
 
-    def _details(self, step: Step, status: ShownStatus, refusals: list[Refusal]) -> Iterator[str]:
-        yield from some([self._effect(effect, status) for effect in shown_effects(step)], "effect")
-        yield from some([_question(self._record, q) for q in step.questions], "question")
+    def _details(self, step: Step, refusals: list[Refusal]) -> Iterator[str]:
+        yield from some([self._effect(effect) for effect in shown_effects(step)], "effect")
+        yield from some([_question(self._statuses.record, q) for q in step.questions], "question")
         yield from some([race_result(race) for race in step.races], "race")
         rejected = [f"{r.status} {r.name}({r.arguments[:60]}): {r.reason}" for r in refusals]
         yield from some([one_line(line, 200) for line in rejected], "rejected call")
@@ -128,7 +117,7 @@ class _Table:
         if hidden := len(children) - len(shown):
             yield f"and {counted(hidden, 'more call')}"
 
-    def _effect(self, effect: Effect, visit: ShownStatus) -> str:
+    def _effect(self, effect: Effect) -> str:
         if ruling := ruling_of(effect):
             return f"rule {one_line(ruling, 200)}"
         arguments = self._arguments.read(effect)
@@ -140,15 +129,14 @@ class _Table:
             line += f" ({tries} tries)"
         if effect.lost_race:
             line += " (lost the race)"
-        if (status := effect_status(effect, visit)) == SETTLED:
+        if (status := self._statuses.of_effect(effect)) == SETTLED:
             line += f" ({status})"
         elif status != "done":
             line += f" {_EFFECT_VERBS.get(status, status)}"
-            if effect.status == "started" or not effect.errors:
-                return line
-            return (
-                f"{line}{'' if status == 'raised' else ':'} {one_line(str(effect.errors[-1]), 200)}"
-            )
+            if effect.errors and effect.status != "started":
+                line += " " if status == "raised" else ": "
+                line += one_line(str(effect.errors[-1]), 200)
+            return line
         if kind == "model" and (reply := reply_of(effect)):
             said = [json_line(reply["text"])] if reply["text"] else []
             calls = (f"{c['name']}({c['arguments']})" for c in reply["tool_calls"])
@@ -157,13 +145,10 @@ class _Table:
 
 
 def _question(record: Record, question: Question) -> str:
-    line = f"question {one_line(question.id, 60)} {json_line(question.prompt)}"
-    if not question.is_for_a_person:
-        line = (
-            f"event {one_line(question.event, 60)}"
-            if question.event
-            else f"timer {one_line(question.key, 60)}"
-        )
+    if question.is_for_a_person:
+        line = f"question {one_line(question.id, 60)} {json_line(question.prompt)}"
+    else:
+        line = f"{'event' if question.event else 'timer'} {one_line(question.event or question.key, 60)}"
     status = question_status(record, question)
     if status in ("withdrawn", "not waited for", "cancelled"):
         return f"{line} was {status}"
@@ -204,11 +189,8 @@ def _aligned(row: tuple[str, ...], widths: list[int]) -> str:
     return "  ".join(cells).rstrip()
 
 
-_MOST_MEMBERS = 10
-
-
 def error_json(failure: Failure) -> dict[str, Any]:
-    """`frames` begins with the line that raised. What is empty is left out."""
+    """An error as JSON, without its empty parts. `frames` begins with the line that raised."""
     parts = {
         "frames": [asdict(frame) for frame in reversed(failure.frames)],
         "cause": failure.cause and error_json(failure.cause),

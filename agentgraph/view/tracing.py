@@ -28,7 +28,7 @@ from agentgraph.view.conversation import (
     reply_of,
     tool_text,
 )
-from agentgraph.view.status import losers_in, statuses_of
+from agentgraph.view.status import Statuses, losers_in
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
@@ -220,7 +220,7 @@ class Spans:
 
     def close(self, at: float) -> None:
         """End every open span."""
-        statuses = statuses_of(self.record)
+        statuses = Statuses(self.record)
         for scope in reversed(list(self._scopes)):
             self._leave(scope, at, statuses[scope])
 

@@ -12,8 +12,9 @@ from agentgraph.journal.usage import dollars
 from agentgraph.stores.base import Backend, Query, RunInfo
 from agentgraph.stores.loading import load_in_order
 from agentgraph.view.conversation import Json, first_state, is_agent
-from agentgraph.view.page import Finding, run_page, talk_tracks
-from agentgraph.view.status import Standings, condition_of, time_at_work
+from agentgraph.view.diagram import Finding
+from agentgraph.view.page import read_assets, run_document, talk_tracks, viewer_page
+from agentgraph.view.status import Standings, Statuses
 from agentgraph.view.wording import duration
 
 
@@ -90,19 +91,15 @@ class Turns:
 
 
 def _turn(record: Record, info: RunInfo, known: set[str]) -> _Turn:
-    top, standings = record.top, {info.id: info.standing}
-    condition, seconds, cost = (
-        condition_of(info),
-        time_at_work(record),
-        record.bill.cost,
-    )
+    top, statuses = record.top, Statuses(record, {info.id: info.standing})
+    seconds, cost = statuses.time_at_work, record.bill.cost
     tokens, steps = record.usage.total_tokens, len(top.steps)
     price = "unknown" if cost is None else dollars(cost)
     row = {
         "id": info.id,
         "turn": info.turn,
         "subject": info.subject,
-        "badges": condition.badges,
+        "badges": statuses.condition.badges,
         "cells": [f"{steps:,}", duration(seconds), f"{tokens:,}", price if tokens else ""],
         "values": [steps, seconds, tokens, float(cost or 0)],
     }
@@ -118,7 +115,7 @@ def _turn(record: Record, info: RunInfo, known: set[str]) -> _Turn:
     source, count = thread.get("earlier") or ("", 0)
     return _Turn(
         row,
-        talk_tracks(record, standings, with_history=previous not in known),
+        talk_tracks(statuses, with_history=previous not in known),
         previous,
         thread.get("replaces", []),
         list(dict.fromkeys(effect.name for effect in top.binding_effects())),
@@ -156,4 +153,6 @@ def saved_page(
             shown.append(turn | {"subject": ""})
         if turn["id"] == record.id:
             break
-    return run_page(record, standings, shown, finding)
+    document = run_document(record, standings, finding=finding) | {"turns": shown}
+    script = read_assets("agentgraph.view", ["standalone.js"])
+    return viewer_page(f"{record.top.shape.name} · run {record.id}", document, script)

@@ -17,7 +17,7 @@ from agentgraph import Failure, GraphError, StoreError
 from agentgraph.state.log import Log
 from agentgraph.support.functions import name_of
 from agentgraph.testing.exploring.trial import Trial
-from agentgraph.view.page import Finding
+from agentgraph.view.diagram import Finding
 from agentgraph.view.picture import Picture
 from agentgraph.view.wording import counted, one_line
 

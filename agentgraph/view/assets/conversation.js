@@ -5,15 +5,13 @@ const MOST_SUBAGENTS_OPEN = 3;
 
 /** The entries of a track of `owner`, which is a run or an earlier turn. Only a run's have an `id`. */
 function talkOf(owner, scope) {
-  const { talk, steps } = owner.tracks[scope];
   const placed = (part) => ({
     ...part,
     turn: owner.number && owner.id,
     id: "step" in part && !owner.number ? rowId(scope, part.step) : undefined,
-    effect: steps[part.step]?.effects?.[part.effect],
     calls: part.calls?.map(placed),
   });
-  return talk.map(placed);
+  return owner.tracks[scope].talk.map(placed);
 }
 
 /** A run's entries after those of its earlier turns, or else after the messages that it began with. */
@@ -115,7 +113,7 @@ class Conversation {
     const [start, end] = this.#range;
     const elements = this.#entries.slice(start, end).map((entry, i) => {
       const tracks = childrenOf(entry).map((scope) => this.#ownerOf(entry).tracks[scope]);
-      const look = JSON.stringify([entry, tracks.map((t) => [t.status, t.steps.at?.(-1)])]);
+      const look = JSON.stringify([entry, tracks.map((t) => [t.status, t.steps?.at(-1)])]);
       if (this.#built.get(start + i)?.look !== look) {
         this.#built.set(start + i, { look, element: this.#entry(entry, tracks.length) });
       }
