@@ -14,7 +14,7 @@ import threading
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from math import inf
 from typing import Any, TextIO
@@ -40,16 +40,17 @@ from agentgraph.targets.actions import (
     NoWorkersError,
     Recover,
     Send,
+    Wait,
     goes_to_workers,
     run_to_change,
 )
 from agentgraph.targets.target import NoCodeError, Origin, target_in_its_folder
 from agentgraph.ui.rerun_prompt import RerunPrompt
+from agentgraph.view.status import is_overdue
 
 Json = dict[str, Any]
 Outcome = Future[dict[str, str]]
 
-_ACTIONS = {cls.__name__: cls for cls in (Answer, Send, Recover, Fork, RerunPrompt)}
 _MOST_KEPT = 1000
 _NAME_THE_CODE = "name its code: agentgraph ui file.py:name"
 _ADD_WORKERS = f"Add --workers to leave it to workers, or {_NAME_THE_CODE}"
@@ -57,11 +58,28 @@ _REACH_WORKERS = (
     "To reach them, start agentgraph ui with --workers, or with --temporal ADDRESS if they use "
     "Temporal."
 )
+_JUST_BEHIND = "Another was just ahead of this request, so this one was dropped."
 _SILENCE = "The run's code exited as it was loaded. See the server's terminal."
 
 
 class Cancel:
     """A request to cancel a run. It is no `Action`, since it needs neither code nor workers."""
+
+
+@dataclass(frozen=True)
+class Wake(Wait):
+    """Go on with a run whose deadline has passed or whose event has come, until it stops again."""
+
+    needs_code = True
+    timeout: float | None = 0
+
+    def check(self, run: Run[Any], info: RunInfo) -> None:
+        """The run must be overdue."""
+        if not is_overdue(info):
+            raise ConflictError(f"Run {info.id} is {info.standing}, and is not overdue.")
+
+
+_ACTIONS = {cls.__name__: cls for cls in (Answer, Send, Recover, Wake, Fork, RerunPrompt)}
 
 
 class Actor:
@@ -83,9 +101,13 @@ class Actor:
         self._outcomes: dict[int, Outcome] = {}
         self._by_key: dict[Hashable, int] = {}
 
-    def obstacles(self, info: RunInfo) -> dict[str, str | None]:
-        """Why a run cannot go on from here, and why it cannot be forked, where that is so."""
-        return {"going_on": self._obstacle(Answer, info), "forking": self._obstacle(Fork, info)}
+    def obstacle(self, action: type[Action], info: RunInfo) -> str | None:
+        """Why this server cannot do that kind of action to a run, if it cannot."""
+        try:
+            self._workers_for(action, info)
+        except ConflictError as error:
+            return str(error)
+        return None
 
     def start(self, id: str, action: Action | Cancel, key: str | None = None) -> Json:
         """Refuse an action, or start it and give the number by which the page asks how it went.
@@ -122,22 +144,15 @@ class Actor:
         action.check(run, info)
         with self._lock:
             if (claim := _claim(action, info) or outcome) in self._under_way:
-                raise ConflictError(
-                    "Another was just ahead of this request, so this one was dropped."
-                )
+                raise ConflictError(_JUST_BEHIND)
             self._under_way.add(claim)
         outcome.add_done_callback(lambda _: self._under_way.remove(claim))
         self._hand_over(action, run, info, workers, outcome)
 
-    def _obstacle(self, action: type[Action], info: RunInfo) -> str | None:
-        try:
-            self._workers_for(action, info)
-        except ConflictError as error:
-            return str(error)
-        return None
-
     def _workers_for(self, action: type[Action], info: RunInfo) -> Client | None:
         """The client to store an action with, or None if the run's own code is to do it."""
+        if action is Wake and info.scheduled:
+            raise ConflictError("It belongs to workers, and none has woken it. Start one.")
         has_workers, has_code = self._workers is not None, info.graph in self._targets
         try:
             is_theirs = goes_to_workers(action, info, has_workers=has_workers, has_code=has_code)
@@ -145,7 +160,8 @@ class Actor:
             if action is Send:  # an event keeps until someone goes on with the run
                 return Client(self._store)
             if action.needs_code:
-                raise ConflictError(f"To fork this run, {_NAME_THE_CODE}") from None
+                verb = "wake" if action is Wake else "fork"
+                raise ConflictError(f"To {verb} this run, {_NAME_THE_CODE}") from None
             advice = _REACH_WORKERS if isinstance(error, NoWorkersError) else _ADD_WORKERS
             raise ConflictError(f"{error} {advice}") from None
         return self._workers if is_theirs else None
@@ -177,7 +193,7 @@ def _claim(action: Action, info: RunInfo) -> Hashable:
     """What two actions have in common if they must not both be under way, as after two clicks."""
     if isinstance(action, Answer):
         return info.id, *action.answers
-    return (info.id, Recover) if isinstance(action, Recover) else None
+    return (info.id, Recover) if isinstance(action, Recover | Wake) else None
 
 
 def _with_patience(action: Action, seconds: float) -> Action:

@@ -6,8 +6,10 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
 
 from agentgraph.api.store import Store
 from agentgraph.errors import StoreError
@@ -15,16 +17,17 @@ from agentgraph.journal import events as ev
 from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Question
 from agentgraph.stores.base import Backend, Query, RunInfo
-from agentgraph.stores.live_status import runs_standing
+from agentgraph.stores.live_status import Standing, runs_standing
 from agentgraph.stores.loading import load_record, read_events, refreshed
 from agentgraph.stores.search import search_words, searchable
-from agentgraph.targets.actions import arguments_schema, recovery_of, repeats_of
-from agentgraph.ui.actions import Actor
+from agentgraph.targets.actions import Answer, Fork, arguments_schema, recovery_of, repeats_of
+from agentgraph.ui.actions import Actor, Wake
 from agentgraph.view.conversation import is_approval, refusal_after
 from agentgraph.view.page import overdue_waits, run_document
 from agentgraph.view.status import (
     Standings,
     condition_of,
+    is_overdue,
     listed_wait,
     question_state,
     race_lines,
@@ -32,7 +35,7 @@ from agentgraph.view.status import (
     shown_tags,
     standings_of,
 )
-from agentgraph.view.turns import Turns
+from agentgraph.view.turns import Turns, saved_page
 
 _PAGE_SIZE = 50
 _MOST_COUNTED = 100
@@ -44,6 +47,44 @@ _SUMMARY = (
 )
 
 Json = dict[str, Any]
+Count = Annotated[int, Field(ge=0, lt=2**40)]
+Text = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
+_Watched = Annotated[
+    list[Text], BeforeValidator(str.split)
+]  # the cards on screen, as `run.question`
+
+
+class ListQuery(BaseModel):
+    """One page of the runs that match. `graph` is any part of a name."""
+
+    status: Standing | Literal["", "doubt"] = ""
+    graph: Text = ""
+    search: Text = ""
+    thread: Text = ""
+    page: Count = 0
+    watch: _Watched = []
+
+
+class RunId(BaseModel):
+    """A run's id, its start, a key, or "last"."""
+
+    id: str
+
+
+class RunQuery(RunId):
+    """What the browser has of a run: how many events it has `seen`, and parts of its document."""
+
+    seen: Count = 0
+    layout: Count = 0
+    status: str = ""
+    overdue: Count = 0
+    watch: _Watched = []
+
+
+class ForkQuery(RunId):
+    """A fork that would begin `at` a step."""
+
+    at: int
 
 
 class Reader:
@@ -63,87 +104,83 @@ class Reader:
         return min(sum(map(self._is_asking, paused)), _MOST_COUNTED)
 
     def _is_asking(self, info: RunInfo) -> bool:
-        if info.wakes_at is not None and info.wakes_at <= time.time():
+        if is_overdue(info):
             with suppress(StoreError):
                 cards = self._cards(info, frozenset())
                 return any(card["state"] == "open" and not card["event"] for card in cards)
         return True
 
-    def runs(self, status: str, graph: str, search: str, thread: str, page: int) -> Json:
-        """One page of the runs that match, newest first. `graph` is any part of a name."""
-        found, has_more = self._page(status, graph, search, thread, page)
-        return {
-            "runs": self._summaries(found),
-            "more": has_more,
-            "words": search_words(search),
-        }
+    def runs(self, query: ListQuery) -> Json:
+        """One page of runs, newest first."""
+        found, has_more = self._page(query, query.status)
+        words = search_words(query.search)
+        return {"runs": self._summaries(found), "more": has_more, "words": words}
 
-    def inbox(self, graph: str, search: str, thread: str, page: int, watched: list[str]) -> Json:
-        """The open questions of one page of paused runs, and those `watched` as `run.question`."""
-        found, has_more = self._page("paused", graph, search, thread, page)
-        infos, wanted = {info.id: info for info in found}, dict[str, set[str]]()
-        for name in watched:
-            id, _, question = name.partition(".")
-            wanted.setdefault(id, set()).add(question)
-        cards, problems = [], []
-        for id in infos | wanted:
+    def inbox(self, query: ListQuery) -> Json:
+        """The open questions of one page of paused runs, and those that the browser watches."""
+        found, has_more = self._page(query, "paused")
+        infos, watched = {info.id: info for info in found}, _by_run(query.watch)
+        cards, problems = list[Json](), []
+        for id in infos | watched:
+            own = frozenset(watched.get(id, ()))
             try:
-                info = infos.get(id) or self._store.info(id)
-                cards += [
-                    card
-                    for card in self._cards(info, frozenset(wanted.get(id, ())))
-                    if card["id"] in wanted.get(id, ()) or (id in infos and not card["event"])
-                ]
+                of_run = self._cards(infos.get(id) or self._store.info(id), own)
+                cards += (c for c in of_run if c["id"] in own or (id in infos and not c["event"]))
             except StoreError as error:
-                problems += [str(error)] * (id in self._store)
+                if id in self._store:  # and so damaged, not deleted
+                    problems.append(str(error))
         return {"questions": cards, "problems": problems, "more": has_more}
 
-    def run(
-        self, id: str, seen: int, layout: int, standing: tuple[str, int], watched: list[str]
-    ) -> Json:
-        """A run's page. Its `document` has only what is new since the browser had `seen` events."""
-        info = self._store.find(id)
+    def run(self, query: RunQuery) -> Json:
+        """A run's page. Its `document` has only what is new to the browser."""
+        info = self._store.find(query.id)
+        obstacle = partial(self._actor.obstacle, info=info)
+        standings = standings_of([info], self._store.backend)
+        offspring = self._store.runs(parent=info.id, limit=_PAGE_SIZE)
         with self._records.latest(info) as record:
-            standings = standings_of([info], self._store.backend)
-            shown = shown_status(record, standings)
-            recovery = recovery_of(record, shown)
-            is_newer = (len(record.events), shown, overdue_waits(record)) != (seen, *standing)
+            status, document = shown_status(record, standings), None
+            now = len(record.events), status, overdue_waits(record)
+            if now != (query.seen, query.status, query.overdue):
+                document = run_document(record, standings, query.seen, query.layout)
+            recovery = recovery_of(record, status)
             return {
                 "summary": _summary(info, standings),
-                "document": run_document(record, standings, seen, layout) if is_newer else None,
-                "questions": self._cards_of(record, info, [w.partition(".")[2] for w in watched]),
+                "document": document,
+                "questions": self._cards_of(record, info, _by_run(query.watch).get(info.id, ())),
                 "recovery": recovery and recovery._asdict(),
+                "waking": is_overdue(info) and {"obstacle": obstacle(Wake)},
                 "is_finished": record.is_finished,
-                "offspring": list(
-                    map(self._child, self._store.runs(parent=info.id, limit=_PAGE_SIZE))
-                ),
-                "obstacles": self._actor.obstacles(info),
+                "offspring": list(map(self._with_step, self._summaries(offspring))),
+                "obstacles": {"going_on": obstacle(Answer), "forking": obstacle(Fork)},
             }
 
-    def repeats(self, id: str, at: int) -> Json:
-        """Where a fork from step `at` begins, and the irreversible calls that it may repeat."""
-        with self._records.latest(self._store.find(id)) as record:
-            return repeats_of(record, at)._asdict()
+    def saved(self, id: str) -> str:
+        """A run's page as one file."""
+        info, backend = self._store.find(id), self._store.backend
+        return saved_page(self._store.load(info.id).record, standings_of([info], backend), backend)
 
-    def past(self, id: str) -> Json:
+    def repeats(self, query: ForkQuery) -> Json:
+        """Where a fork begins, and the irreversible calls that it may repeat."""
+        with self._records.latest(self._store.find(query.id)) as record:
+            return repeats_of(record, query.at)._asdict()
+
+    def past(self, query: RunId) -> Json:
         """The turns of a run's conversation."""
-        info = self._store.find(id)
+        info = self._store.find(query.id)
         return {"turns": self._turns(info.thread or info.id).around(info.id)}
 
-    def _page(
-        self, status: str, graph: str, search: str, thread: str, page: int
-    ) -> tuple[list[RunInfo], bool]:
-        backend, part = self._store.backend, searchable(graph.strip())
+    def _page(self, asked: ListQuery, status: str) -> tuple[list[RunInfo], bool]:
+        """The runs of a page, and whether there are more. Those whose id is searched for come first."""
+        backend, part = self._store.backend, searchable(asked.graph.strip())
         wanted = [status] if status else []
         graphs = [name for name in backend.graphs() if part in searchable(name)] if part else []
         if part and not graphs:
             return [], False
-        query = Query(
-            graphs=graphs, thread=thread or None, limit=_PAGE_SIZE + 1, offset=page * _PAGE_SIZE
-        )
-        found = runs_standing(backend, wanted, replace(query, search=search_words(search)))
+        thread, offset = asked.thread or None, asked.page * _PAGE_SIZE
+        query = Query(graphs=graphs, thread=thread, limit=_PAGE_SIZE + 1, offset=offset)
+        found = runs_standing(backend, wanted, replace(query, search=search_words(asked.search)))
         named = []
-        if not page and re.fullmatch("[0-9a-f]{6,16}", text := search.strip().lower()):
+        if not asked.page and re.fullmatch("[0-9a-f]{6,16}", text := asked.search.strip().lower()):
             named = runs_standing(backend, wanted, replace(query, prefix=text))
         shown = {info.id: info for info in (*named, *found[:_PAGE_SIZE])}
         return list(shown.values()), len(found) > _PAGE_SIZE
@@ -152,10 +189,11 @@ class Reader:
         standings = standings_of(infos, self._store.backend)
         return [_summary(info, standings) for info in infos]
 
-    def _child(self, info: RunInfo) -> Json:
-        (start,) = read_events(self._store.backend, info.id, 0, 1)
+    def _with_step(self, summary: Json) -> Json:
+        """A run's summary, with the `step` of its parent that it was forked from."""
+        (start,) = read_events(self._store.backend, summary["id"], 0, 1)
         assert isinstance(start, ev.RunStarted)
-        return self._summaries([info])[0] | {"step": start.parent and start.parent.step}
+        return summary | {"step": start.parent and start.parent.step}
 
     def _cards(self, info: RunInfo, watched: frozenset[str]) -> list[Json]:
         """A run's cards, which are read anew when it changes or a deadline passes."""
@@ -164,13 +202,22 @@ class Reader:
         return self._kept_cards(info, watched, passed)
 
     def _read_cards(self, info: RunInfo, watched: frozenset[str], passed: int) -> list[Json]:
+        """`passed`, the number of its deadlines that have passed, is only a part of the cache's key."""
         return self._cards_of(self._store.load(info.id).record, info, watched)
 
     def _cards_of(self, record: Record, info: RunInfo, watched: Collection[str]) -> list[Json]:
         (summary,) = self._summaries([info])
-        context = {"run": summary, "obstacle": self._actor.obstacles(info)["going_on"]}
+        context = {"run": summary, "obstacle": self._actor.obstacle(Answer, info)}
         ids = dict.fromkeys([*record.waiting, *watched])
         return [context | question for question in _questions_json(record, ids)] if ids else []
+
+
+def _by_run(watched: list[str]) -> dict[str, list[str]]:
+    """The ids of watched questions, by their runs' ids."""
+    questions: dict[str, list[str]] = {}
+    for run, _, question in (name.partition(".") for name in watched):
+        questions.setdefault(run, []).append(question)
+    return questions
 
 
 def _summary(info: RunInfo, standings: Standings) -> Json:

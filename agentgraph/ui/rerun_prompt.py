@@ -35,7 +35,7 @@ from agentgraph.view.conversation import kind_of, reply_of
 Generate = Callable[[Request], Any]
 
 
-class Retake(State):
+class Rerun(State):
     """The fork's state: the `edited` texts, and the reply that the original call got."""
 
     edited: list[str]
@@ -71,33 +71,40 @@ class RerunPrompt(Action):
 
     def by_code(self, run: Run[Any], target: Target, on_event: Listener) -> Run[Any]:
         """Make the call, and give the fork that holds it."""
-        return _rerun(target, run, self.call, self.texts, on_event)
+        scope, step, effect = _model_call(run.record, self.call)
+        request = self._edited(TypeAdapter(Request).validate_python(effect.arguments["request"]))
+        settled_auto.set(target.origin.model)
+        generate = _find(target, run, (scope.address, step.index, effect.key))
+        state = Rerun(edited=[text for _, text in self.texts], original_reply=reply_of(effect))
+        graph = _asking(generate, request, f"{target.name} (edited prompt)")
+        at = scope.address[0][0] if scope.address else step.index
+        return _fork_as(graph, state, run, at).with_listener(on_event).wait()
+
+    def _edited(self, request: Request) -> Request:
+        messages = list(request.messages)
+        for index, text in self.texts:
+            if not 0 <= index < len(messages):
+                raise AgentGraphError(f"This prompt has no message {index}.")
+            # An echo would bring the old text back.
+            messages[index] = replace(messages[index], text=text, echo=None)
+        return replace(request, messages=messages)
 
 
-def _rerun(
-    target: Target, run: Run[Any], call: int, texts: list[tuple[int, str]], on_event: Listener
-) -> Run[Any]:
-    scope, step, effect = _model_call(run.record, call)
-    request = TypeAdapter(Request).validate_python(effect.arguments["request"])
-    messages = list(request.messages)
-    for index, text in texts:
-        if not 0 <= index < len(messages):
-            raise AgentGraphError(f"This prompt has no message {index}.")
-        # An echo would bring the old text back.
-        messages[index] = replace(messages[index], text=text, echo=None)
-    settled_auto.set(target.origin.model)
-    generate = _find(target, run, (scope.address, step.index, effect.key))
+def _asking(generate: Generate, request: Request, name: str) -> Graph[Rerun, None]:
+    """A graph whose one node makes one model call."""
 
     async def model(request: Request) -> Reply:
         reply: Reply = await generate(request)
         return reply
 
-    async def ask(state: Retake, ctx: Context[None]) -> None:
-        await ctx.effect("model", model, replace(request, messages=messages), read_only=True)
+    async def ask(state: Rerun, ctx: Context[None]) -> None:
+        await ctx.effect("model", model, request, read_only=True)
 
-    graph = Graph(Retake, {ask: END}, name=f"{target.name} (edited prompt)")
-    state = Retake(edited=[text for _, text in texts], original_reply=reply_of(effect))
-    parent = Parent(run.id, 1, "fork", scope.address[0][0] if scope.address else step.index)
+    return Graph(Rerun, {ask: END}, name=name)
+
+
+def _fork_as(graph: Graph[Rerun, None], state: Rerun, run: Run[Any], at: int) -> Job:
+    """A job that runs `graph`, and is stored as a fork from step `at` of `run`."""
 
     async def opening(job: Job, session: Session) -> Any:
         given, document = graph.plan.drafts.adopt(state)
@@ -106,14 +113,13 @@ def _rerun(
             node="ask",
             patch=whole(document),
             max_steps=1,
-            parent=parent,
+            parent=Parent(run.id, 1, "fork", at),
             tags=run.tags,
         )
         await session.create(start, run.record.after(1).inheritance())
         return given
 
-    job = Job(graph.plan, None, run.store, NO_HOOKS.new_id(), opening)
-    return job.with_listener(on_event).wait()
+    return Job(graph.plan, None, run.store, NO_HOOKS.new_id(), opening)
 
 
 def _model_call(record: Record, seq: int) -> tuple[Scope, Step, Effect]:

@@ -2,11 +2,11 @@
 
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import pydantic
 import uvicorn
-from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError
+from pydantic import BaseModel, Field, StrictInt, ValidationError
 from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -17,63 +17,31 @@ from starlette.types import ASGIApp
 
 from agentgraph.api.store import Store
 from agentgraph.errors import AgentGraphError, ConflictError, StoreError
-from agentgraph.stores.live_status import Standing
 from agentgraph.support.listening import listening_socket
 from agentgraph.targets.actions import Action, Answer, Fork, Recover, Send
-from agentgraph.ui.actions import Actor, Cancel
+from agentgraph.ui.actions import Actor, Cancel, Wake
 from agentgraph.ui.auth import Auth
-from agentgraph.ui.pages import Json, Reader
+from agentgraph.ui.pages import Count, ForkQuery, Json, ListQuery, Reader, RunId, RunQuery, Text
 from agentgraph.ui.rerun_prompt import RerunPrompt
 from agentgraph.view.page import read_assets, viewer_page
-from agentgraph.view.status import standings_of
-from agentgraph.view.turns import saved_page
 
 _HOST = "127.0.0.1"
 _SCRIPTS = (
     *("server.js", "fields.js", "form.js", "answers.js", "cards.js", "filters.js"),
-    *("runs.js", "inbox.js", "verbs.js", "retake.js", "run.js", "app.js"),
+    *("runs.js", "inbox.js", "verbs.js", "rerun.js", "run.js", "app.js"),
 )
-_Count = Annotated[int, Field(ge=0, lt=2**40)]
-_Text = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
 M = TypeVar("M", bound=BaseModel)
 N = TypeVar("N", bound="_Body")
-
-
-class _Watched(BaseModel):
-    watch: Annotated[list[_Text], BeforeValidator(str.split)] = []
-
-
-class _ListQuery(_Watched):
-    status: Standing | Literal["", "doubt"] = ""
-    graph: _Text = ""
-    search: _Text = ""
-    thread: _Text = ""
-    page: _Count = 0
-
-
-class _RunId(BaseModel):
-    id: str
-
-
-class _RunQuery(_RunId, _Watched):
-    seen: _Count = 0
-    layout: _Count = 0
-    status: str = ""
-    overdue: _Count = 0
 
 
 class _ActionNumber(BaseModel):
     number: int
 
 
-class _ForkQuery(_RunId):
-    at: int
+class _Body(RunId):
+    """A request to act. A repeat with the same `key` does nothing."""
 
-
-class _Body(_RunId):
-    key: Annotated[_Text, Field(min_length=1)] | None = (
-        None  # a repeat with the same key does nothing
-    )
+    key: Annotated[Text, Field(min_length=1)] | None = None
 
 
 class _AnswerBody(_Body):
@@ -82,7 +50,7 @@ class _AnswerBody(_Body):
 
 
 class _RecoverBody(_Body):
-    max_steps: _Count | None = None
+    max_steps: Count | None = None
 
 
 class _SendBody(_Body):
@@ -137,9 +105,7 @@ def _create_app(store: Store, token: str, actor: Actor) -> ASGIApp:
     )
 
     def download(request: Request) -> Response:
-        info = store.find(request.path_params["id"])
-        standings = standings_of([info], store.backend)
-        page = saved_page(store.load(info.id).record, standings, store.backend)
+        page = reader.saved(request.path_params["id"])
         return HTMLResponse(page, headers={"Content-Disposition": "attachment"})
 
     def get(path: str, model: type[M], handle: Callable[[M], Json]) -> Route:
@@ -153,27 +119,18 @@ def _create_app(store: Store, token: str, actor: Actor) -> ASGIApp:
     routes = [
         Route("/", lambda _: HTMLResponse(shell)),
         Route("/runs/{id}.html", download),
-        get(
-            "runs", _ListQuery, lambda q: reader.runs(q.status, q.graph, q.search, q.thread, q.page)
-        ),
-        get(
-            "inbox",
-            _ListQuery,
-            lambda q: reader.inbox(q.graph, q.search, q.thread, q.page, q.watch),
-        ),
-        get(
-            "runs/{id}",
-            _RunQuery,
-            lambda q: reader.run(q.id, q.seen, q.layout, (q.status, q.overdue), q.watch),
-        ),
-        get("runs/{id}/past", _RunId, lambda q: reader.past(q.id)),
-        get("runs/{id}/repeats", _ForkQuery, lambda q: reader.repeats(q.id, q.at)),
+        get("runs", ListQuery, reader.runs),
+        get("inbox", ListQuery, reader.inbox),
+        get("runs/{id}", RunQuery, reader.run),
+        get("runs/{id}/past", RunId, reader.past),
+        get("runs/{id}/repeats", ForkQuery, reader.repeats),
         get("actions/{number}", _ActionNumber, lambda q: actor.progress(q.number)),
         act("answer", _AnswerBody, lambda q: Answer({q.question: q.answer}, "agentgraph ui")),
         act("recover", _RecoverBody, lambda q: Recover(q.max_steps)),
+        act("wake", _Body, lambda _: Wake()),
         act("send", _SendBody, lambda q: Send(q.name, q.value, q.key)),
         act("fork", _ForkBody, lambda q: Fork(q.at, q.changes)),
-        act("retake", _RerunBody, lambda q: RerunPrompt(q.call, list(q.texts.items()))),
+        act("rerun", _RerunBody, lambda q: RerunPrompt(q.call, list(q.texts.items()))),
         act("cancel", _Body, lambda _: Cancel()),
     ]
     return Auth(Starlette(routes=routes, exception_handlers={AgentGraphError: _refuse}), token)

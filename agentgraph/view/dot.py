@@ -90,10 +90,12 @@ def to_svg(dot: str, title: str) -> str:
 def _add_group(dot: graphviz.Digraph, group: Group) -> None:
     for box in group.boxes:
         dot.node(box.id, id=box.id, **_box_attributes(box))
-    spine = _spine(group)
+    spine, ways = _spine(group), {(arrow.source, arrow.target) for arrow in group.arrows}
     for arrow in group.arrows:
-        weight = "20" if arrow.id in spine else "1"
-        dot.edge(arrow.source, arrow.target, id=arrow.id, weight=weight, **_arrow_attributes(arrow))
+        look = {"weight": "20" if arrow.id in spine else "1"} | _arrow_attributes(arrow)
+        if (arrow.target, arrow.source) in ways:  # or it hugs its twin, and seems to have a label
+            look.setdefault("label", " ")
+        dot.edge(arrow.source, arrow.target, id=arrow.id, **look)
     for caller, child in group.children:
         colours, name = PALETTE[child.tone], f"cluster_{child.id}"
         with dot.subgraph(name=name) as cluster:

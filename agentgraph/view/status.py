@@ -118,7 +118,7 @@ def condition_of(run: Record | RunInfo, standings: Standings = NO_STANDINGS) -> 
         if names:
             warnings.append("earlier call in doubt")
             problems.append(f"In {where}, {may_have_run(names)}")
-    if run.wakes_at is not None and run.wakes_at <= time.time():
+    if is_overdue(run):
         warnings.append("overdue")
     # The problem of a run that is done is in our own words, and a row has only those.
     if run.status == "done" and problem:
@@ -126,6 +126,11 @@ def condition_of(run: Record | RunInfo, standings: Standings = NO_STANDINGS) -> 
         if problem.startswith("It passed over "):
             warnings.append("event passed over")
     return Condition(status, tuple(dict.fromkeys(warnings)), tuple(dict.fromkeys(problems)))
+
+
+def is_overdue(run: Record | RunInfo) -> bool:
+    """Whether a run should have been woken by now."""
+    return run.wakes_at is not None and run.wakes_at <= time.time()
 
 
 def node_of(scope: Scope, step: Step) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from agentgraph.errors import AgentGraphError
+from agentgraph.errors import AgentGraphError, StoreError
 from agentgraph.journal import events as ev
 from agentgraph.journal.events import Event, Progress, RunStopped
 from agentgraph.journal.failure import Failure
@@ -16,8 +17,8 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.journal.summary import has_no_answer
 from agentgraph.journal.usage import Usage
-from agentgraph.stores.base import Backend
-from agentgraph.stores.loading import load_recent
+from agentgraph.stores.base import Backend, impatient
+from agentgraph.stores.loading import load_recent, read_events
 from agentgraph.support.extras import how_to_install
 from agentgraph.view.conversation import (
     calls_by_key,
@@ -32,6 +33,12 @@ from agentgraph.view.status import Statuses, losers_in
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
+
+Attributes = dict[str, Any]
+# The prefixes of model strings for which the conventions have another name.
+_PROVIDERS = {"openai-chat": "openai", "openai-responses": "openai", "gemini": "gcp.gemini"}
+_FINISHES = {"tool_calls": "tool_call"}
+_NO_ANSWER = Failure(("max_iterations",), "the agent reached its limit with no answer")
 
 
 class HasBackend(Protocol):
@@ -56,11 +63,10 @@ def trace_run(
             model and the provider that answered, or that failed to.
         content: Whether to include messages, tool arguments and results, and errors' texts.
     """
-    sender = Sender(provider, model, content)
-    spans = Spans(record.after(1), sender, record.start.at)
+    spans = Spans(record.after(1), Sender(provider, model, content), record.start.at)
     for event in record.events[1:]:
         spans.take(event)
-    spans.close(record.events[-1].at)
+    spans.close()
 
 
 class Tracer:
@@ -98,11 +104,12 @@ class Tracer:
             if event.seq:
                 spans.take(event)
             if isinstance(event, RunStopped):
-                self._runs.pop(event.run_id).close(event.at)
+                self._runs.pop(event.run_id).close()
 
     def _take_up(self, event: Event) -> Spans:
-        if left := self._runs.get(event.run_id):  # others have worked on it since
-            left.close(left.record.events[-1].at)
+        """Begin a run's spans at `event`, and end any from before others worked on the run."""
+        if left := self._runs.get(event.run_id):
+            left.close()
         record = load_recent(self._backend, event.run_id, event.seq or 1)
         spans = self._runs[event.run_id] = Spans(record, self._sender, event.at)
         if not self._is_watching:
@@ -111,21 +118,30 @@ class Tracer:
         return spans
 
     def _watch(self) -> None:
+        """Report work that takes long, and let go of runs that have gone on elsewhere."""
         while True:
             time.sleep(self._patience / 4)
             with self._lock:
-                for spans in self._runs.values():
-                    spans.report_unfinished(time.time() - self._patience, time.time())
+                long_ago = time.time() - self._patience
+                for id, spans in list(self._runs.items()):
+                    if spans.heard_at < long_ago and self._has_missed(spans.record, long_ago):
+                        self._runs.pop(id).close()
+                    else:
+                        spans.report_unfinished(long_ago)
                 if not self._runs:
                     self._is_watching = False
                     return
 
-
-_NO_ANSWER = Failure(("max_iterations",), "the agent reached its limit with no answer")
+    def _has_missed(self, record: Record, before: float) -> bool:
+        """Whether the store has an event that `record` lacks, from before that time."""
+        with suppress(StoreError), impatient():
+            seq = len(record.events)
+            return any(e.at < before for e in read_events(self._backend, record.id, seq, seq + 1))
+        return False
 
 
 class Sender:
-    """Starts and ends spans at the journal's times, and holds the `model` and `content` options."""
+    """Starts spans at the journal's times, and holds the `model` and `content` options."""
 
     def __init__(self, provider: TracerProvider | None, model: str, content: bool) -> None:
         try:
@@ -136,7 +152,8 @@ class Sender:
             ) from None
         self._api = trace
         self._tracer = trace.get_tracer("agentgraph", tracer_provider=provider)
-        self.provider, self.model = _provider_and_name(model)
+        prefix, colon, name = model.partition(":")
+        self.provider, self.model = (_PROVIDERS.get(prefix, prefix), name) if colon else ("", model)
         self.content = content
 
     def start(
@@ -157,7 +174,7 @@ class Sender:
     def end(self, opened: OpenSpan, at: float, error: Failure | None = None) -> None:
         """End a span, which hands it to the exporter."""
         if error:
-            opened.span.set_attribute("error.type", error.name)
+            opened.set({"error.type": error.name})
             text = str(error) if self.content else error.name
             opened.span.set_status(self._api.StatusCode.ERROR, text)
         opened.span.end(round(at * 1e9))
@@ -165,7 +182,7 @@ class Sender:
 
 @dataclass(slots=True, eq=False)
 class OpenSpan:
-    """A span that has not ended."""
+    """A span that has not ended. That of an effect has the effect's `kind`."""
 
     span: Span
     name: str
@@ -174,12 +191,21 @@ class OpenSpan:
     kind: str = ""
     is_reported: bool = False
 
+    def set(self, attributes: Attributes) -> None:
+        """Add those of these attributes that have a value."""
+        self.span.set_attributes(_given(attributes))
+
+    def note(self, name: str, at: float, attributes: Attributes) -> None:
+        """Add a span event."""
+        self.span.add_event(name, _given(attributes), round(at * 1e9))
+
 
 class Spans:
     """The open spans of `record`, which grows by each event that it `take`s."""
 
     def __init__(self, record: Record, sender: Sender, at: float) -> None:
         self.record = record
+        self.heard_at = time.time()
         self._sender = sender
         self._scopes: dict[Scope, OpenSpan] = {}
         self._steps: dict[Scope, OpenSpan] = {}
@@ -190,6 +216,7 @@ class Spans:
     def take(self, event: ev.Stored) -> None:
         """Apply the run's next event, and start or end the spans that it concerns."""
         self.record.apply(event)
+        self.heard_at = time.time()
         scope = self.record.scopes[event.scope]
         match event:
             case ev.ChildStarted():
@@ -203,40 +230,36 @@ class Spans:
                     if isinstance(event, ev.EffectStarted):
                         self._start_effect(scope, effect, event)
             case ev.QuestionAsked() | ev.QuestionAnswered() if scope in self._steps:
-                key = self.record.questions[event.id].key
-                about = {"agentgraph.question.id": event.id, "agentgraph.key": key}
-                self._steps[scope].span.add_event(event.kind, about, round(event.at * 1e9))
+                about = _question_attributes(self.record.questions[event.id])
+                self._steps[scope].note(event.kind, event.at, about)
             case ev.RaceDecided() if scope.current:
                 self._end_race(scope, scope.current, event)
             case ev.EventReceived():
                 self._event_names[event.number] = event.name
             case ev.EventRejected() if scope in self._steps:
                 passed_over = {
-                    "agentgraph.event.name": self._event_names[event.number],
+                    "agentgraph.event.name": self._event_names.get(event.number),
                     "agentgraph.event.reason": event.reason if self._sender.content else None,
                 }
-                span = self._steps[scope].span
-                span.add_event(event.kind, _given(passed_over), round(event.at * 1e9))
+                self._steps[scope].note(event.kind, event.at, passed_over)
 
-    def close(self, at: float) -> None:
-        """End every open span."""
+    def close(self) -> None:
+        """End every open span, at the time of the last event."""
         statuses = Statuses(self.record)
         for scope in reversed(list(self._scopes)):
-            self._leave(scope, at, statuses[scope])
+            self._leave(scope, self.record.events[-1].at, statuses[scope])
 
-    def report_unfinished(self, began_before: float, now: float) -> None:
+    def report_unfinished(self, began_before: float) -> None:
         """Send an `unfinished` span for each innermost span that began before a time and is still open."""
-        opened = [
-            *self._steps.values(),
-            *(o for own in self._effects.values() for o in own.values()),
-        ]
+        effects = (one for own in self._effects.values() for one in own.values())
+        opened = [*self._steps.values(), *effects]
         parents = {scope.parent for scope in self._scopes.values()} | {o.parent for o in opened}
         for one in opened:
             if one.at <= began_before and not one.is_reported and one not in parents:
                 one.is_reported = True
                 attributes = {"agentgraph.run.id": self.record.id, "agentgraph.status": "running"}
                 note = self._sender.start(f"unfinished {one.name}", one, one.at, attributes)
-                self._sender.end(note, now)
+                self._sender.end(note, time.time())
 
     def _enter(self, scope: Scope, parent: OpenSpan | None, at: float) -> None:
         start, name = self.record.start, scope.shape.name
@@ -269,18 +292,17 @@ class Spans:
 
     def _end_race(self, scope: Scope, step: Step, race: ev.RaceDecided) -> None:
         """Name the winner, and end what the other branches were doing."""
-        span, at = self._steps[scope].span, round(race.at * 1e9)
-        span.add_event(
-            race.kind, {"agentgraph.key": race.key, "agentgraph.winner": race.winner}, at
+        opened = self._steps[scope]
+        opened.note(
+            race.kind, race.at, {"agentgraph.key": race.key, "agentgraph.winner": race.winner}
         )
         losers = [mark for mark, lost in losers_in(step).items() if lost is race]
         for question in (mark for mark in losers if isinstance(mark, Question)):
-            about = {"agentgraph.question.id": question.id, "agentgraph.key": question.key}
-            span.add_event("question_withdrawn", about, at)
+            opened.note("question_withdrawn", race.at, _question_attributes(question))
         children = [mark for mark in losers if mark in self._scopes and isinstance(mark, Scope)]
         for effects in (self._effects.get(owner, {}) for owner in (scope, *children)):
             for effect in effects.keys() & losers:
-                effects[effect].span.set_attribute("agentgraph.outcome", "cancelled")
+                effects[effect].set({"agentgraph.outcome": "cancelled"})
                 self._sender.end(effects.pop(effect), race.at)
         # After an error the race may be run anew, and its children then go on.
         for child in reversed(children) if not race.failed else ():
@@ -292,38 +314,35 @@ class Spans:
             if below in self._scopes:
                 has_failed = below.current and below.current.activity.gave_up
                 self._leave(below, event.at, "failed" if has_failed else "cancelled")
-        self._steps[scope].span.set_attributes(_given({"agentgraph.edge": step.edge}))
-        self._end_step(scope, event.at, step.error, len(step.failures))
+        self._end_step(scope, step, event.at, step.error)
         self._begin_step(scope, event.at)
         if scope.current is None and scope.number:
             self._leave(scope, event.at, "done")
 
-    def _end_step(self, scope: Scope, at: float, error: Failure | None, failures: int) -> None:
+    def _end_step(self, scope: Scope, step: Step, at: float, error: Failure | None) -> None:
         for opened in self._effects.pop(scope, {}).values():
             self._sender.end(opened, at)
         opened = self._steps.pop(scope)
-        opened.span.set_attributes(_given({"agentgraph.failed_attempts": failures or None}))
+        failures = len(step.failures) or None
+        opened.set({"agentgraph.edge": step.edge, "agentgraph.failed_attempts": failures})
         self._sender.end(opened, at, error)
 
     def _leave(self, scope: Scope, at: float, status: str) -> None:
         error = _NO_ANSWER if has_no_answer(scope) else None
         if step := scope.current:
             error = step.failures[-1] if status == "failed" and step.failures else None
-            self._end_step(scope, at, error, len(step.failures))
+            self._end_step(scope, step, at, error)
         if status == "failed" and not scope.number:
             error = self.record.error
         opened = self._scopes.pop(scope)
-        opened.span.set_attribute("agentgraph.status", status if scope.current else "done")
+        opened.set({"agentgraph.status": status if scope.current else "done"})
         self._sender.end(opened, at, error)
 
     def _start_effect(self, scope: Scope, effect: Effect, event: ev.EffectStarted) -> None:
         sender, arguments = self._sender, self.record.arguments[event.series]
         kind, name = kind_of(effect, arguments), f"effect {effect.name}"
-        attributes: Attributes = {
-            "agentgraph.key": effect.key,
-            "agentgraph.tries": effect.starts,
-        }
-        if kind == "tool" and not is_agent(scope.shape):
+        attributes: Attributes = {"agentgraph.key": effect.key, "agentgraph.tries": effect.starts}
+        if kind == "tool" and not is_agent(scope.shape):  # a user's effect that looks like one
             kind = "effect"
         if kind == "model":
             name, turn = f"chat {sender.model}".strip(), self.record.start.turn
@@ -342,48 +361,39 @@ class Spans:
     def _end_effect(self, scope: Scope, effect: Effect, event: ev.Stored) -> None:
         if (opened := self._effects.get(scope, {}).pop(effect, None)) is None:
             return
-        sender, span = self._sender, opened.span
-        if opened.kind == "model" and (usage := getattr(event, "usage", None)):
-            span.set_attributes(_usage_attributes(usage))
-        if opened.kind == "model" and (reply := reply_of(effect)):
-            span.set_attributes(_reply_attributes(reply, effect.result["finish"], sender.content))
-            span.set_attributes(_given({"gen_ai.response.model": model_of(effect)}))
-            self._name_model(scope, span, effect.result)
-        elif opened.kind == "model" and isinstance(event, ev.EffectFailed) and event.error:
-            self._name_model(scope, span, event.error.attributes)
-        elif opened.kind == "tool" and sender.content and effect.status == "done":
-            span.set_attribute("gen_ai.tool.call.result", str(tool_text(effect)))
-        if not isinstance(event, ev.EffectStarted):
+        error = event.error if isinstance(event, ev.EffectFailed) else None
+        if isinstance(event, ev.EffectFinished | ev.EffectFailed):
             outcome = event.outcome if isinstance(event, ev.EffectFailed) else "done"
-            span.set_attribute("agentgraph.outcome", outcome)
-        sender.end(opened, event.at, event.error if isinstance(event, ev.EffectFailed) else None)
+            opened.set({"agentgraph.outcome": outcome})
+            if opened.kind == "model" and event.usage:
+                opened.set(_usage_attributes(event.usage))
+        if opened.kind == "model" and reply_of(effect):
+            opened.set(_reply_attributes(effect, self._sender.content))
+            self._name_model(scope, opened, effect.result)
+        elif opened.kind == "model" and error:
+            self._name_model(scope, opened, error.attributes)
+        elif opened.kind == "tool" and self._sender.content and effect.status == "done":
+            opened.span.set_attribute("gen_ai.tool.call.result", str(tool_text(effect)))
+        self._sender.end(opened, event.at, error)
 
-    def _name_model(self, scope: Scope, span: Span, outcome: dict[str, Any]) -> None:
+    def _name_model(self, scope: Scope, opened: OpenSpan, outcome: dict[str, Any]) -> None:
         """Name the model and the provider that a reply or an error states, unless the user has."""
         model, provider = outcome.get("model"), outcome.get("provider")
         if model and not self._sender.model:
-            span.update_name(f"chat {model}")
-            span.set_attribute("gen_ai.request.model", model)
+            opened.span.update_name(f"chat {model}")
+            opened.set({"gen_ai.request.model": model})
         if provider and not self._sender.provider:
-            span.set_attribute("gen_ai.provider.name", provider)
+            opened.set({"gen_ai.provider.name": provider})
             if is_agent(scope.shape):
-                self._scopes[scope].span.set_attribute("gen_ai.provider.name", provider)
+                self._scopes[scope].set({"gen_ai.provider.name": provider})
 
 
 def _given(attributes: Attributes) -> Attributes:
     return {name: value for name, value in attributes.items() if value not in (None, "")}
 
 
-Attributes = dict[str, Any]
-# The prefixes of model strings for which the conventions have another name.
-_PROVIDERS = {"openai-chat": "openai", "openai-responses": "openai", "gemini": "gcp.gemini"}
-_FINISHES = {"tool_calls": "tool_call"}
-
-
-def _provider_and_name(model: str) -> tuple[str, str]:
-    """The parts of `PROVIDER:NAME`, or of a bare name."""
-    provider, colon, name = model.partition(":")
-    return (_PROVIDERS.get(provider, provider), name) if colon else ("", model)
+def _question_attributes(question: Question) -> Attributes:
+    return {"agentgraph.question.id": question.id, "agentgraph.key": question.key}
 
 
 def _request_attributes(request: dict[str, Any], content: bool) -> Attributes:
@@ -409,15 +419,15 @@ def _usage_attributes(usage: Usage) -> Attributes:
     }
 
 
-def _reply_attributes(message: dict[str, Any], finish: str, content: bool) -> Attributes:
+def _reply_attributes(effect: Effect, content: bool) -> Attributes:
     """The attributes of a model call's span that come from its reply."""
-    finish = _FINISHES.get(finish, finish)
-    attributes: Attributes = {"gen_ai.response.finish_reasons": [finish]}
-    if content:
-        attributes["gen_ai.output.messages"] = _json(
-            [_message(message) | {"finish_reason": finish}]
-        )
-    return attributes
+    finish = _FINISHES.get(effect.result["finish"], effect.result["finish"])
+    said = [_message(effect.result["message"]) | {"finish_reason": finish}] if content else None
+    return {
+        "gen_ai.response.finish_reasons": [finish],
+        "gen_ai.response.model": model_of(effect),
+        "gen_ai.output.messages": said and _json(said),
+    }
 
 
 def _tool_attributes(name: str, call_id: str | None, arguments: Any, content: bool) -> Attributes:

@@ -3,8 +3,9 @@
 A turn builds on the one before it, so they are folded in order, and each is read once.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from agentgraph.errors import StoreError
 from agentgraph.journal.fold import Record
@@ -18,22 +19,29 @@ from agentgraph.view.status import Standings, Statuses
 from agentgraph.view.wording import duration
 
 
-@dataclass(frozen=True, slots=True)
-class _Turn:
-    """`previous` is the turn whose history it goes on from, and `first` the place of its message.
+class _History(NamedTuple):
+    """`previous` is the turn that one goes on from, and it `replaces` those after that.
 
-    `dropped` is the turn that has the messages which this one lacks, and their number. `unsent` is
-    how many of those that it has were not sent to the model. `made` names its irreversible calls.
+    `dropped` is the turn that has the messages which this one lacks, and their number.
+    """
+
+    previous: str | None = None
+    replaces: Sequence[str] = ()
+    dropped: tuple[str, int] = ("", 0)
+
+
+class _Turn(NamedTuple):
+    """`made` names its irreversible calls, and `first` is the place of its message.
+
+    `unsent` is how many of the messages that it has were not sent to the model.
     """
 
     row: Json
-    tracks: dict[int, Json] | None
-    previous: str | None
-    replaces: list[str]
-    made: list[str]
-    first: int
-    dropped: tuple[str, int]
-    unsent: int
+    tracks: dict[int, Json] | None = None
+    history: _History = _History()
+    made: Sequence[str] = ()
+    first: int = 0
+    unsent: int = 0
 
 
 class Turns:
@@ -49,13 +57,14 @@ class Turns:
         One that was replaced has no text, but says by which turn, and what it did for good.
         """
         turns = self._read(self._listed(id))
-        history, place = set[str](), turns[id].previous if id in turns else None
+        history, place = set[str](), turns[id].history.previous if id in turns else None
         while place in turns and place not in history:
             history.add(place)
-            place = turns[place].previous
+            place = turns[place].history.previous
         lost = dict[str, int]()  # how many of the conversation's messages each turn lacks
         for other, turn in turns.items():
-            lost[other] = lost.get(turn.dropped[0], 0) + turn.dropped[1]
+            source, count = turn.history.dropped
+            lost[other] = lost.get(source, 0) + count
         rows = {other: turn.row | {"number": n} for n, (other, turn) in enumerate(turns.items(), 1)}
         prompts = dict[str, str]()
         for other, turn in turns.items():
@@ -64,7 +73,7 @@ class Turns:
             if other in history and turn.tracks:
                 is_trimmed = lost[other] + turn.first < lost[id] + turns[id].unsent
                 row |= {"tracks": _with_new_prompts(turn.tracks, prompts), "trimmed": is_trimmed}
-            for gone in rows.keys() & turn.replaces:
+            for gone in rows.keys() & turn.history.replaces:
                 rows[gone].setdefault("replaced_by", row["number"])
                 rows[gone]["made"] = turns[gone].made
                 if gone not in history and gone != id:
@@ -72,25 +81,31 @@ class Turns:
         return list(rows.values())
 
     def _listed(self, id: str) -> list[RunInfo]:
-        """The runs of a thread, or else this one and those that it follows."""
+        """The runs of a thread, or else this one and those that it follows or was forked from."""
         found = self._backend.runs(Query(ids=[id]))
         if found and found[0].thread is not None:
             return self._backend.runs(Query(thread=found[0].thread))[::-1]
-        while found and (last := found[-1]).parent and not last.forked_from:
+        while found and (last := found[-1]).parent and last.thread is None:
             if not (parents := self._backend.runs(Query(ids=[last.parent]))):
                 break
             found += parents
+        if found and (origin := found[-1]).thread is not None:
+            turns = self._backend.runs(Query(thread=origin.thread))
+            found += (info for info in turns if (info.turn or 0) < (origin.turn or 0))
         return found[::-1]
 
     def _read(self, infos: list[RunInfo]) -> dict[str, _Turn]:
-        done, ids = self._done, {info.id for info in infos}
+        """The turns by their runs' ids. A fork stands in the place of its origin."""
+        done, turns = self._done, dict[str, _Turn]()
         records = load_in_order(self._backend, [info.id for info in infos if info not in done])
-        turns = {info: done.get(info) or _turn(next(records), info, ids) for info in infos}
-        self._done = {info: turn for info, turn in turns.items() if info.status == "done"}
-        return {info.id: turn for info, turn in turns.items()}
+        for info in infos:
+            turns[info.id] = done.get(info) or _turn(next(records), info, turns)
+        self._done = {info: turns[info.id] for info in infos if info.status == "done"}
+        origins = {info.forked_from for info in infos}
+        return {id: turn for id, turn in turns.items() if id not in origins}
 
 
-def _turn(record: Record, info: RunInfo, known: set[str]) -> _Turn:
+def _turn(record: Record, info: RunInfo, earlier: dict[str, _Turn]) -> _Turn:
     top, statuses = record.top, Statuses(record, {info.id: info.standing})
     seconds, cost = statuses.time_at_work, record.bill.cost
     tokens, steps = record.usage.total_tokens, len(top.steps)
@@ -104,25 +119,30 @@ def _turn(record: Record, info: RunInfo, known: set[str]) -> _Turn:
         "values": [steps, seconds, tokens, float(cost or 0)],
     }
     if not is_agent(top.shape):
-        return _Turn(row, None, None, [], [], 0, ("", 0), 0)
-    state = first_state(top)
-    if thread := top.state.get("thread"):
-        previous = thread["previous"]
-    else:  # the program may have edited the history between two runs
-        before = record.inherited.state.get("messages")
-        previous = info.parent if before and state["messages"][: len(before)] == before else None
-    thread = thread or {}
-    source, count = thread.get("earlier") or ("", 0)
+        return _Turn(row)
+    history = _history(record, earlier)
     return _Turn(
         row,
-        talk_tracks(statuses, with_history=previous not in known),
-        previous,
-        thread.get("replaces", []),
-        list(dict.fromkeys(effect.name for effect in top.binding_effects())),
-        state["first"],
-        (source, count),
-        top.state.get("window", {}).get("start", 0),
+        talk_tracks(statuses, with_history=history.previous not in earlier),
+        history,
+        made=list(dict.fromkeys(effect.name for effect in top.binding_effects())),
+        first=first_state(top)["first"],
+        unsent=top.state.get("window", {}).get("start", 0),
     )
+
+
+def _history(record: Record, earlier: dict[str, _Turn]) -> _History:
+    if thread := record.top.state.get("thread"):
+        source, count = thread.get("earlier") or ("", 0)
+        return _History(thread["previous"], thread.get("replaces", ()), (source, count))
+    # The program may have edited the messages between two runs, or as it made a fork.
+    state, parent = first_state(record.top), record.start.parent
+    before = record.inherited.state.get("messages")
+    if parent and parent.relation == "fork":
+        is_kept = before and before[: state["first"]] == state["messages"][: state["first"]]
+        return earlier[parent.id].history if is_kept and parent.id in earlier else _History()
+    is_kept = before and state["messages"][: len(before)] == before
+    return _History(parent.id if parent and is_kept else None)
 
 
 def _with_new_prompts(tracks: dict[int, Json], prompts: dict[str, str]) -> dict[int, Json]:

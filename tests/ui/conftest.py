@@ -28,7 +28,8 @@ def url(store, monkeypatch):
     targets = {graph: f"tests.view.samples:{name}" for graph, name in targets.items()}
     targets |= {"support": "tests.view.agents:support", "counter": "tests.view.samples:counter"}
     targets |= {
-        name: f"tests.view.samples:{name}" for name in ("retrying", "looping", "teller", "jobs")
+        name: f"tests.view.samples:{name}"
+        for name in ("retrying", "looping", "teller", "jobs", "napping")
     }
     with serving(store, targets) as at:
         yield at

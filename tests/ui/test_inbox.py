@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from agentgraph import Agent, Context, Limits, StepLimitError
+from agentgraph import Agent, Context, Limits, StepLimitError, Worker
+from agentgraph.distributed import Client
 from agentgraph.engine.progress import KEEP_PROGRESS
 from agentgraph.graphs import order, refund
 from agentgraph.targets.target import load_target
@@ -404,6 +405,20 @@ def test_an_approval_that_expires_on_screen_loses_its_buttons(page, url, store):
     expect(page.locator("tbody .badge")).to_have_text(["paused", "overdue"])
     page.goto(f"{url}#/runs/{run.id}")
     expect(page.locator(".heading .badge")).to_have_text(["paused", "overdue"])
+
+
+def test_an_overdue_run_is_woken_unless_it_belongs_to_workers(page, url, store):
+    run = samples.napping.run(samples.Note(), store=store)
+    page.goto(f"{url}#/runs/{run.id}")
+    page.get_by_role("button", name="Wake it").click()
+    expect(page.locator(".heading .badge")).to_have_text("done", timeout=30_000)
+    expect(page.locator("[data-kind=overdue]")).to_have_count(0)
+
+    id = Client(store).submit(samples.napping, samples.Note())
+    Worker(samples.napping, store=store).serve(once=True)
+    page.goto(f"{url}#/runs/{id}")
+    expect(page.locator("[data-kind=overdue]")).to_contain_text("belongs to workers")
+    expect(page.locator("[data-kind=overdue] button")).to_have_count(0)
 
 
 def test_a_page_that_followed_a_run_has_what_a_fresh_one_has(page, url, store):

@@ -80,7 +80,7 @@ def test_a_request_needs_the_token_and_our_own_host_and_origin(client, store, op
 def test_get_changes_nothing(client, store):
     run = paused_refund(store)
     before, query = store.runs(), {"question": run.questions[0].id, "answer": "true", "at": 0}
-    for verb in ("answer", "recover", "fork", "cancel", "send", "retake"):
+    for verb in ("answer", "recover", "fork", "cancel", "send", "rerun", "wake"):
         assert client.get(f"/api/runs/{run.id}/{verb}", params=query).status_code == 405
     for path in ("/", "/api/runs", "/api/inbox", f"/api/runs/{run.id}", f"/runs/{run.id}.html"):
         assert client.get(path).status_code == 200
@@ -207,15 +207,15 @@ def test_a_graphs_own_model_call_runs_again_while_its_code_comes_to_it(client, s
     Path("poem.py").write_text(ASKING)
     run = load_target("poem.py").run({}, store=store)
 
-    def retake(**texts):
+    def rerun(**texts):
         body = {"call": run.steps[0].effects[0].seq, "texts": texts}
-        return outcome(client, client.post(f"/api/runs/{run.id}/retake", json=body))
+        return outcome(client, client.post(f"/api/runs/{run.id}/rerun", json=body))
 
-    [effect] = stopped(store, retake(**{"0": "violets"})).steps[0].effects
+    [effect] = stopped(store, rerun(**{"0": "violets"})).steps[0].effects
     assert effect.result["message"]["text"] == "VIOLETS"
-    assert retake(**{"5": "x"}) == "This prompt has no message 5."
+    assert rerun(**{"5": "x"}) == "This prompt has no message 5."
     Path("poem.py").write_text(ASKING.replace('"write"', '"compose"'))
-    assert retake().startswith("Today's code does not come to this call")
+    assert rerun().startswith("Today's code does not come to this call")
 
 
 def test_code_that_no_longer_loads_is_reported(client, store):

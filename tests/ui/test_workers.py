@@ -85,8 +85,8 @@ def test_every_action(site):
     )
 
     inner = next(e for e in done.events if isinstance(e, EffectStarted) and e.scope)
-    retake = reaching(act(done, "retake", call=inner.seq, texts={"1": "And theft?"}), "done")
-    [effect] = retake.steps[0].effects
+    rerun = reaching(act(done, "rerun", call=inner.seq, texts={"1": "And theft?"}), "done")
+    [effect] = rerun.steps[0].effects
     assert [m["text"] for m in effect.arguments["request"]["messages"]] == [
         "You know the rules.",
         "And theft?",

@@ -189,6 +189,13 @@ async def await_job(note: Note, ctx: Context[None]) -> str:
 jobs = Graph(Note, {await_job: {"finished": END, "stopped": END, "late": END}}, name="jobs")
 
 
+async def nap(note: Note, ctx: Context[None]) -> None:
+    await ctx.sleep("nap", 2)
+
+
+napping = Graph(Note, {nap: END}, name="napping")
+
+
 def outrun(store=None):
     """Paused after a race that a read, a payment and a waiting child have lost."""
 

@@ -75,7 +75,7 @@ def test_the_waterfall_shows_parallel_calls_waits_and_totals(page, settled):
     billing = page.get_by_label("By node").locator("tr", has_text="billing.think")
     expect(billing).to_contain_text("1,800 tokens in, 60 out")
     expect(page.get_by_label("By round").locator("tbody tr")).to_have_count(5)
-    page.get_by_role("button", name="Dearest").click()
+    page.get_by_role("button", name="Costliest").click()
     expect(page.locator("h2 > bdi")).to_have_text("billing.think")
 
 

@@ -246,6 +246,15 @@ def test_a_resumed_run_sends_no_span_twice_even_from_a_new_tracer():
         ]
 
 
+def test_a_run_that_goes_on_elsewhere_is_not_kept_open():
+    (provider, exporter), store = collector(), open_store()
+    run, tracer = react_run(store), Tracer(store, provider, patience=0.05)
+    for event in run.events[:3]:  # as when a worker hands the run to another
+        tracer(event)
+    [root] = eventually(lambda: named(exporter.get_finished_spans(), "invoke_agent ReActAgent"))
+    assert root.attributes["agentgraph.status"] == "running"
+
+
 def test_a_tracer_can_follow_a_store():
     (provider, exporter), store = collector(), open_store()
     run, tracer = react_run(store), Tracer(store, provider)

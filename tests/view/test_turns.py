@@ -52,6 +52,20 @@ def test_a_call_that_timed_out_in_an_earlier_turn_is_in_doubt(page):
     expect(page.locator(".conversation .card .badge")).to_have_text("error")
 
 
+def test_a_fork_has_the_turns_before_its_origin_unless_it_changed_them(page):
+    model = ScriptedModel([call("transfer", amount=5), "Sorry.", *["Hello."] * 5])
+    agent = Agent(model, tools=[samples.transfer], display="off")
+    first, origin, _ = (agent.run(text, thread="t") for text in ("Pay", "Hi", "Later"))
+    visit(page, agent.fork(agent.fork(origin, at=0), at=0), "#view=conversation")
+    expect(page.locator(".divider")).to_contain_text([first.id[:8], "This turn"])
+    expect(page.locator(".conversation .card .badge")).to_have_text("in doubt")
+    expect(page.locator(".said[data-role=user] .text")).to_have_text(["Pay", "Hi"])
+    messages = origin.record.top.state_before(0)["messages"]
+    messages[0]["text"] = "Pay up"
+    visit(page, agent.fork(origin, at=0, changes={"messages": messages}), "#view=conversation")
+    expect(page.locator(".said[data-role=user] .text")).to_have_text(["Pay up", "Hi"])
+
+
 def test_a_file_has_trimmed_turns_and_their_table_but_no_later_turn(page):
     agent = chatting(open_store(), limits=Limits(context_tokens=250))
     runs = [agent.run(f"Fact {i}. " + "So it is. " * 20, thread="t") for i in range(15)]

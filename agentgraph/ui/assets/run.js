@@ -4,27 +4,23 @@
 function runPage(name, place, signal) {
   let latest = null;
   let run = null;
-  const [relatives, replies, recovering, tools] = [
-    h("div.relatives"),
-    h("div"),
-    h("div.cards"),
-    h("div.tools"),
-  ];
+  const [relatives, replies, tools] = [h("div.relatives"), h("div"), h("div.tools")];
+  const [recovering, waking, verbs] = [h("div.cards"), h("div.cards"), h("div.cards")];
   const cards = new Cards({ showsRun: false });
-  const verbs = h("div.cards");
   const viewer = new Viewer({
     linkTo: (where) => address(runPath(run.id), where),
     linkToRun: (id, view) => address(runPath(id), { view }),
     tools,
     notices: relatives,
     // The cards come first, so that nothing that appears can move them.
-    lead: [h("div.asking", cards.element, recovering, verbs), replies],
+    lead: [h("div.asking", cards.element, recovering, waking, verbs), replies],
     showsQuestion: (question) => !cards.has(run.id, question.id) || "answer" in question,
     actionsFor: (row) => branchForms(run, row, latest.obstacles.forking, signal),
     onSelect: () => cards.dropClosed(),
   });
   const drawRelatives = redrawn(relatives, relativesLines);
   const drawRecovery = redrawn(recovering, recoveryCard);
+  const drawWaking = redrawn(waking, wakingCard);
   const drawTools = redrawn(tools, ({ id, canCancel, isFinished }) => {
     if (!canCancel) verbs.querySelector("[data-kind=cancel]")?.remove();
     const opener = (label, kind, build) =>
@@ -55,15 +51,14 @@ function runPage(name, place, signal) {
       fill(replies, bothReplies(run));
     }
     const { id, node } = summary;
+    drawWaking({ id, node, waking: latest.waking, events: run.events });
     drawTools({ id, canCancel: !recovery && !latest.is_finished, isFinished: latest.is_finished });
     drawRelatives({ parent: run.parent, offspring });
     // With its count of events, a run that has failed again gets a fresh button.
     drawRecovery({ id, node, recovery, obstacle: obstacles.going_on, events: run.events });
     if (isFirst) viewer.visit(place);
-    if (
-      (isFirst || (newer && run.status !== "running")) &&
-      (run.thread || run.parent?.step === null)
-    ) {
+    const hasTurns = run.thread || (run.parent && (run.parent.step === null || run.tracks[0].tools));
+    if (hasTurns && (isFirst || (newer && run.status !== "running"))) {
       viewer.showTurns((await request(`${runPath(id)}/past`, { signal })).turns);
     }
   });
@@ -77,7 +72,7 @@ function branchForms(run, row, obstacle, signal) {
     ...calls.map((effect) =>
       disclosure(
         `Edit the prompt${calls.length > 1 ? ` of ${effect.key}` : ""} and run it again`,
-        unless(() => retakeForm(run, effect, signal)),
+        unless(() => rerunForm(run, effect, signal)),
       ),
     ),
     !row.parent &&

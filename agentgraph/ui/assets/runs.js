@@ -25,32 +25,14 @@ function runsPage(first, signal) {
 
 /** Finds the words of a search, as the server gives them, in text that has its accents and apostrophes. */
 function wordsPattern(words) {
-  const latin = Array.from({ length: 0x190 }, (_, i) => String.fromCharCode(0xc0 + i));
-  const forms = (letter) => [
-    letter,
-    ...latin.filter((form) => form.normalize("NFD")[0] === letter),
-  ];
-  const anyForm = (letter) =>
-    `[${forms(letter)
-      .map((form) => `\\u{${form.codePointAt(0).toString(16)}}`)
-      .join("")}]`;
-  const patterns = words.map((word) => [...word].map(anyForm).join("[\\p{M}'’]*"));
+  const patterns = words.map((word) => letterPatterns(word).join("['’]*"));
   return words.length ? new RegExp(patterns.join("|"), "iu") : null;
 }
 
 function runTable(runs, query) {
-  const head = h(
-    "tr",
-    COLUMNS.map((name) => h("th", name)),
-  );
-  return h(
-    "table.runs",
-    h("thead", head),
-    h(
-      "tbody",
-      runs.map((run) => runLine(run, query)),
-    ),
-  );
+  const headings = COLUMNS.map((name) => h("th", name));
+  const lines = runs.map((run) => runLine(run, query));
+  return h("table.runs", h("thead", h("tr", headings)), h("tbody", lines));
 }
 
 function runLine(run, { status }) {

@@ -1,4 +1,4 @@
-// Recovering, cancelling, sending an event and forking.
+// Recovering, waking, cancelling, sending an event and forking.
 
 /** Fill `form`, with one button. `work(json)` may give a text to show, and the form is then free again. */
 function verbForm(form, { note, above, control, label, tone = "primary" }, work) {
@@ -35,6 +35,18 @@ function recoveryCard({ id, node, recovery, obstacle }) {
     ? h("p.facts", why)
     : verbForm(form, { note, control, label: "Recover" }, recover);
   return card("Stopped", node && `in ${node}`, [], body);
+}
+
+function wakingCard({ id, node, waking }) {
+  if (!waking) return null;
+  const form = new Form(`wake ${id}`);
+  const note =
+    "A deadline has passed or an event has come, and nothing has woken the run. It goes on with today's code, until it stops again.";
+  const wake = async () => void (await form.perform(id, "wake", {}));
+  const body = waking.obstacle
+    ? h("p.facts", waking.obstacle)
+    : verbForm(form, { note, label: "Wake it" }, wake);
+  return card("Overdue", node && `in ${node}`, [], body);
 }
 
 function cancelForm(id) {

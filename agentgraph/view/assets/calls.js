@@ -9,7 +9,10 @@ function effectCard(run, effect, told = []) {
     (error) => failureBlock(error),
   );
   if (effect.ruling) return card("Rule", effect.key, [], textBlock(effect.ruling));
-  if (kind === "model") return card("Model", effect.key, facts, errors, modelCall(run, effect));
+  if (kind === "model") {
+    const title = effect.key !== "model" && effect.key;
+    return card("Model", title, facts, errors, modelCall(run, effect));
+  }
   const given = argumentsOf(run, effect);
   if (kind === "tool") {
     const text =

@@ -15,13 +15,18 @@ const SPELLINGS = Map.groupBy(
   plainLetter,
 );
 
-/** Finds `text` in any letter case, with or without accents. */
-function patternFor(text) {
+/** For each letter of `text`, a pattern that finds it with or without accents. */
+function letterPatterns(text) {
   const escaped = (letter) => `\\u{${letter.codePointAt(0).toString(16)}}`;
-  const letters = [...text.normalize().replace(ACCENTS, "")].map((letter) => {
+  return [...text.normalize().replace(ACCENTS, "")].map((letter) => {
     const spellings = SPELLINGS.get(plainLetter(letter)) ?? [letter];
     return `[${spellings.map(escaped).join("")}]${ACCENTS.source}*`;
   });
+}
+
+/** Finds `text` in any letter case, with or without accents. */
+function patternFor(text) {
+  const letters = letterPatterns(text);
   const { length } = letters;
   return length ? Object.assign(new RegExp(letters.join(""), "iu"), { length }) : null;
 }

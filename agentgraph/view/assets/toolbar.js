@@ -12,7 +12,7 @@ class Toolbar {
   #jumps = {
     failure: button("Failure", () => this.#jump("failure"), "danger"),
     slowest: button("Slowest", () => this.#jump("slowest")),
-    dearest: button("Dearest", () => this.#jump("dearest")),
+    dearest: button("Costliest", () => this.#jump("dearest")),
   };
   search = h("input", {
     type: "search",

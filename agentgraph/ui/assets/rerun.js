@@ -1,8 +1,8 @@
 // Editing a model call's prompt, and seeing the new reply beside the old one.
 
-function retakeForm(run, effect, signal) {
+function rerunForm(run, effect, signal) {
   const { messages } = argumentsOf(run, effect).request;
-  const form = new Form(`retake ${run.id} ${effect.arguments}`);
+  const form = new Form(`rerun ${run.id} ${effect.arguments}`);
   const editor = ([index, message]) => {
     const area = h("textarea.prose", {
       rows: 1,
@@ -13,10 +13,10 @@ function retakeForm(run, effect, signal) {
     return field(message.role, (message.text || !calls.length) && area, calls);
   };
   const replies = h("div");
-  const retake = async () => {
+  const rerun = async () => {
     const entered = messages.map((_, index) => [index, form.draft[`.${index}`]?.entered]);
     const body = { call: effect.arguments, texts: Object.fromEntries(entered) };
-    const id = await form.perform(run.id, "retake", body);
+    const id = await form.perform(run.id, "rerun", body);
     for (let isGoing = true; isGoing;) {
       const fork = merged(null, (await request(runPath(id), { signal })).document);
       fill(replies, bothReplies(fork), h("p.facts", "It is kept as the fork ", runLink(id), "."));
@@ -27,5 +27,5 @@ function retakeForm(run, effect, signal) {
   };
   const note = "The same model is asked once more, in a fork. No tool runs.";
   const above = paged([...messages.entries()], editor);
-  return [verbForm(form, { above, note, label: "Run it again" }, retake), replies];
+  return [verbForm(form, { above, note, label: "Run it again" }, rerun), replies];
 }
