@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import sha256
 from typing import Any, Literal, NamedTuple
 
@@ -165,6 +166,7 @@ def _is_same_function(then: Action, now: Action) -> bool:
     """True unless the two are known to differ. A test's deps may be of another class and module."""
     if then.holder and now.holder and then.holder.partition(":")[2] != now.holder.partition(":")[2]:
         return False
+    # A `function` is a dotted name, then a digest of the values that its closure captured.
     (one, _, captured), (other, _, captures) = (
         (action.function or "").partition(" ") for action in (then, now)
     )
@@ -233,7 +235,7 @@ class Change(NamedTuple):
 _VERBS = {"call": "called", "handoff": "called", "approval": "asked to call", "question": "asked"}
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Placed:
     """An effect or a question, and where in its run it was made.
 
@@ -246,7 +248,6 @@ class Placed:
     within: tuple[str, ...]
     trail: tuple[tuple[Step, Mark, bool], ...]
     is_expected: bool
-    _action: Action | None = None
 
     @property
     def step(self) -> Step:
@@ -273,17 +274,12 @@ class Placed:
         )
         return not is_model and (is_shown(mark) or self.is_tool)
 
-    @property
+    @cached_property
     def action(self) -> Action:
         """It as an `Action`, which is also how a read is compared."""
-        if self._action is None:
-            self._action = (
-                front_end_call(self.scope, self.step, self.mark)
-                or action_of_question(self.step, self.mark, self.within)
-                if isinstance(self.mark, Question)
-                else action_of_call(self.scope, self.mark, self.within)
-            )
-        return self._action
+        if isinstance(self.mark, Question):
+            return action_of_question(self.step, self.mark, self.within)
+        return action_of_call(self.scope, self.mark, self.within)
 
     def precedes(self, other: "Placed") -> bool:
         """Whether it came before `other`, and not by the chance of two branches."""

@@ -326,7 +326,8 @@ class Conversation:
                 state, transcript.step = apply(state, prologue, copied), step.index + 1
             replies = (effect for effect in asked if effect not in self.unusable)
             label = labels.get(step.node)
-            for message, following in pairwise([*state["messages"][known:], {}]):
+            added: list[Json] = [*state["messages"][known:], {}]
+            for message, following in pairwise(added):
                 if message["role"] == "assistant":
                     more = {"speaker": speaker, "effect": next(replies, None)}
                     if label:

@@ -218,12 +218,12 @@ class Visits:
                 case "done" | "not finished" | "to run again":
                     self.effects[name_called(effect)] += 1
                 case "cancelled" | "settled by a person":
-                    self.effects[f"{name_called(effect)} {word}"] += 1
+                    self.effects[_with_status(name_called(effect), word)] += 1
                 case _:
-                    self.troubles[f"{name_called(effect)} {word}"] += 1
+                    self.troubles[_with_status(name_called(effect), word)] += 1
         for call in refusals:
             if call.status != "refused":  # its rule has a line
-                self.troubles[f"{call.name} {call.status}"] += 1
+                self.troubles[_with_status(call.name, call.status)] += 1
         for race in step.races:
             self.races[race_result(race)] += 1
 
@@ -570,6 +570,11 @@ def coverage_diagram(shape: Shape, taken: Mapping[Edge, int]) -> Diagram:
     covered, edges = sum(bool(taken.get(edge)) for edge in shape.edges), len(shape.edges)
     badge = Note(f"{covered} of {edges} edges taken", "done" if covered == edges else "failed")
     return Diagram(CoverageMarker(taken).group(Region(shape)), [badge])
+
+
+def _with_status(name: str, status: str) -> str:
+    """A call's name, cut short enough that its status and a count still fit the line."""
+    return f"{one_line(name, LONGEST_TEXT - len(status) - 6)} {status}"
 
 
 def _incidents(visits: Visits) -> list[Note]:

@@ -91,13 +91,13 @@ def _state(scope: Scope, index: int) -> Any:
 class Parting(NamedTuple):
     """Where two runs part, perhaps in a child. `trail` is the pair of children at each level down.
 
-    `position` is the place of the pair of top steps, and `index` that of A's step at the trail's end.
+    `position` is the place of the pair of top steps, and `step` the index of A's step at the trail's end.
     A child that only one run called has None for its twin.
     """
 
     position: int
     trail: list[tuple[Scope | None, Scope | None]]
-    index: int
+    step: int
     found: Sequence[Difference] = ()
 
 
@@ -140,7 +140,7 @@ class Comparison:
     def _when(self, parting: Parting) -> int:
         scope = parting.trail[-1][0] if parting.trail else self.scopes[0]
         assert scope is not None
-        return scope.visits[parting.index].events
+        return scope.visits[parting.step].events
 
     def path_partings(self) -> list[Parting]:
         """Where the paths of two children first part, if that is no later, and then where these do."""
@@ -148,7 +148,7 @@ class Comparison:
             [node_of(scope, s) if s is scope.current else edge_of(scope, s) for s in steps]
             for scope, steps in zip(self.scopes, self.steps, strict=True)
         )
-        partings = []
+        partings: list[Parting] = []
         for position, (way, other_way) in enumerate(zip_longest(*ways)):
             if way and other_way and not partings:
                 partings = self._parting_children(position)
@@ -164,7 +164,7 @@ class Comparison:
             if one is None or other is None:
                 return [Parting(position, [(one, other)], 0)]
             for inner in Comparison(one, other).path_partings():
-                return [Parting(position, [(one, other), *inner.trail], inner.index)]
+                return [Parting(position, [(one, other), *inner.trail], inner.step)]
         return []
 
     def _first_unlike(self, in_wording: bool) -> Parting | None:
@@ -187,7 +187,7 @@ class Comparison:
                     own.insert(0, (child.seq, _below([*path, "input"], below.inputs)))
                 elif inner := below._first_unlike(in_wording):
                     found = _below([*path, "steps", inner.position], inner.found)
-                    return Parting(position, [below.scopes, *inner.trail], inner.index, found)
+                    return Parting(position, [below.scopes, *inner.trail], inner.step, found)
             found = [difference for _, some in own for difference in some]
             found += [] if in_wording else self._unlike_endings(step, twin)
             if found:
@@ -380,7 +380,7 @@ def _ways_on(comparison: Comparison, parting: Parting) -> Iterator[str]:
         if scope is None:
             yield f"  {name}  (not called)"
             continue
-        rest, way = scope.visits[parting.index if parting.trail else start + parting.position :], ""
+        rest, way = scope.visits[parting.step if parting.trail else start + parting.position :], ""
         for step in rest[:_MOST_NODES]:
             arrow = f"--{one_line(step.edge, 40)}-->" if step.edge else "-->"
             way += f"{one_line(step.node, 40)} "
@@ -472,4 +472,4 @@ def _box(region: Region, comparison: Comparison, parting: Parting) -> tuple[Regi
             return region, called.route[-2]
         region = region.child(node_of(caller, caller.visits[one.address[-1][0]]), one)
         caller = one
-    return region, node_of(caller, caller.visits[min(parting.index, len(caller.visits) - 1)])
+    return region, node_of(caller, caller.visits[min(parting.step, len(caller.visits) - 1)])

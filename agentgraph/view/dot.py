@@ -90,12 +90,10 @@ def to_svg(dot: str, title: str) -> str:
 def _add_group(dot: graphviz.Digraph, group: Group) -> None:
     for box in group.boxes:
         dot.node(box.id, id=box.id, **_box_attributes(box))
-    spine, ways = _spine(group), {(arrow.source, arrow.target) for arrow in group.arrows}
+    spine = _spine(group)
     for arrow in group.arrows:
-        look = {"weight": "20" if arrow.id in spine else "1"} | _arrow_attributes(arrow)
-        if (arrow.target, arrow.source) in ways:  # or it hugs its twin, and seems to have a label
-            look.setdefault("label", " ")
-        dot.edge(arrow.source, arrow.target, id=arrow.id, **look)
+        weight = "20" if arrow.id in spine else "1"
+        dot.edge(arrow.source, arrow.target, id=arrow.id, weight=weight, **_arrow_attributes(arrow))
     for caller, child in group.children:
         colours, name = PALETTE[child.tone], f"cluster_{child.id}"
         with dot.subgraph(name=name) as cluster:
@@ -147,8 +145,15 @@ def _spine(group: Group) -> set[str]:
         leaving[arrow.source].append(arrow)
     at, end = group.boxes[0].id, group.boxes[-1].id
     seen, spine = {at}, set()
+
+    def rank(arrow: Arrow) -> tuple[bool, ...]:
+        only_leads_back = arrow.target != end and all(
+            a.target in seen for a in leaving[arrow.target]
+        )
+        return arrow.on_error, only_leads_back, arrow.target == end
+
     while onward := [arrow for arrow in leaving[at] if arrow.target not in seen]:
-        arrow = min(onward, key=lambda arrow: (arrow.on_error, arrow.target == end))
+        arrow = min(onward, key=rank)
         spine.add(arrow.id)
         seen.add(at := arrow.target)
     return spine

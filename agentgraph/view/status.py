@@ -75,7 +75,7 @@ def standings_of(infos: Sequence[RunInfo], backend: Backend) -> Standings:
     while wanted := {info.forked_from for info in found if info.forked_from} - known.keys():
         found = backend.runs(Query(ids=wanted))
         known |= {info.id: info for info in found}
-    standings = {}
+    standings: dict[str, str] = {}
     for info in infos:
         names, origin = list[str](), info
         while origin.forked_from in known:
@@ -305,12 +305,10 @@ class Statuses:
         scopes = record.scopes_of_visit() if record.skipped else record.scopes
         self._of_scopes = _statuses_of(record, scopes, shown_status(record, standings))
         # The scope of each step that has not finished, and of that step's effects.
-        self._unfinished: dict[Step | Effect, Scope] = {
-            part: scope
-            for scope in scopes
-            if scope.current
-            for part in (scope.current, *scope.current.effects)
-        }
+        self._unfinished: dict[object, Scope] = {}
+        for scope in scopes:
+            if step := scope.current:
+                self._unfinished |= dict.fromkeys([step, *step.effects], scope)
 
     def __getitem__(self, scope: Scope) -> ShownStatus:
         return self._of_scopes[scope]

@@ -1,6 +1,7 @@
 """Working in the inbox, and acting on a run from its page."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -411,11 +412,12 @@ def test_an_overdue_run_is_woken_unless_it_belongs_to_workers(page, url, store):
     run = samples.napping.run(samples.Note(), store=store)
     page.goto(f"{url}#/runs/{run.id}")
     page.get_by_role("button", name="Wake it").click()
-    expect(page.locator(".heading .badge")).to_have_text("done", timeout=30_000)
+    expect(page.locator(".heading .badge")).to_have_text(["done"], timeout=30_000)
     expect(page.locator("[data-kind=overdue]")).to_have_count(0)
 
     id = Client(store).submit(samples.napping, samples.Note())
-    Worker(samples.napping, store=store).serve(once=True)
+    with ThreadPoolExecutor() as apart:  # the browser's driver has this thread's event loop
+        apart.submit(Worker(samples.napping, store=store).serve, once=True).result()
     page.goto(f"{url}#/runs/{id}")
     expect(page.locator("[data-kind=overdue]")).to_contain_text("belongs to workers")
     expect(page.locator("[data-kind=overdue] button")).to_have_count(0)

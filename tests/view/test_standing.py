@@ -93,6 +93,17 @@ def test_a_doubt_outlasts_a_snapshot():
         assert str(condition_of(store.info(run.id))) == "waiting, in doubt"
 
 
+def test_a_long_name_does_not_hide_a_doubt_in_the_picture():
+    def create_a_comment_on_the_review_of_a_pull_request() -> None:
+        raise TimeoutError
+
+    async def post(count: Count, ctx: Context[None]) -> None:
+        await ctx.effect("post", create_a_comment_on_the_review_of_a_pull_request)
+
+    run = Graph(Count, {post: {None: END, TimeoutError: END}}).run(Count())
+    assert re.search(r"create_a_comment\w*… in doubt<", run.draw().dot)
+
+
 def test_traffic_counts_doubts_apart():
     graph = Graph(Count, {pay: {None: END, TimeoutError: END}})
     dot = draw_traffic(graph.shape, [graph.run(Count()).record for _ in range(3)]).dot
