@@ -57,7 +57,7 @@ def test_a_doubt_shows_in_every_view(page, status):
         assert " in doubt </b>" in run.draw().dot
     expect(page.locator(".heading .badge")).to_have_text([status, "in doubt"])
     expect(page.locator(".problems")).to_have_text(DOUBT)
-    assert re.search(f"{status}, in doubt .*{DOUBT}", command("runs"))
+    assert re.search(f"{status}, in doubt .*{DOUBT}", command("runs", "--status", "doubt"))
     assert re.search(f"{status} in \\w+, in doubt, after .*{DOUBT}", command("show", "last"))
 
 
