@@ -82,7 +82,8 @@ def doubts_of(record: Record) -> tuple[str | None, str | None]:
 def other_risks_of(record: Record) -> tuple[str | None, str | None]:
     """The names of irreversible calls that failed, and of those that earlier turns left in doubt."""
     failed = {e.name for e in record.suspects.all() if e.is_suspect and e.risk == "failed"}
-    earlier = record.top.state.get("doubts", ()) if record.top.shape.summary else ()
+    kept = record.top.shape.summary and record.top.state.get("doubts")
+    earlier = [name for name in kept if type(name) is str] if type(kept) is list else []
     return as_line(", ".join(sorted(failed))) or None, as_line(", ".join(earlier)) or None
 
 
