@@ -14,7 +14,6 @@ from agentgraph.agent.middleware import FAILED_IN
 from agentgraph.agent.pending_call import keyed
 from agentgraph.agent.state import AgentState
 from agentgraph.agent.tool_calls import (
-    HAND_OVER,
     already_made,
     observe,
     record_failure,
@@ -26,6 +25,7 @@ from agentgraph.errors import RefusedError, StateError, TokenLimitError
 from agentgraph.journal.steps import Effect, Step
 from agentgraph.models import Message
 from agentgraph.models.messages import history_problem
+from agentgraph.support.agent_keys import HAND_OVER
 from agentgraph.tools.graphs import result_in
 from agentgraph.tools.results import ToolResult
 

@@ -12,8 +12,8 @@ from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError, RefusedError
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, Reply, Request
+from agentgraph.support.agent_keys import HookKey, hook_key_in
 from agentgraph.support.functions import ManagedEffect
-from agentgraph.support.hook_keys import HookKey, hook_key_in
 from agentgraph.support.read_only import only_reading
 from agentgraph.tools.tool import Tool, Tools
 

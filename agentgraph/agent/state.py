@@ -84,10 +84,6 @@ def overlap(then: Any, now: Any) -> bool:
     return may_be_same(then, now)
 
 
-FRONT_END = "front end "
-"""With a call's id, the name of the event that brings the result of a front end's own tool."""
-
-
 @dataclass(frozen=True)
 class FrontEnd:
     """What a chat front end sent with a turn's message.

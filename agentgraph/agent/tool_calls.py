@@ -19,12 +19,13 @@ from agentgraph.agent.middleware import (
     ruling_on,
 )
 from agentgraph.agent.pending_call import PendingCall, keyed
-from agentgraph.agent.state import FRONT_END, AgentState
+from agentgraph.agent.state import AgentState
 from agentgraph.engine.context import Context
 from agentgraph.errors import AgentGraphWarning, FatalError, InDoubtError, TokenLimitError
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.steps import Effect
 from agentgraph.models import Message, ToolCall, ToolSpec
+from agentgraph.support.agent_keys import FRONT_END, HAND_OVER
 from agentgraph.support.functions import ManagedEffect, name_of, never_blocks
 from agentgraph.support.read_only import only_reading, reader
 from agentgraph.support.text import shorten
@@ -50,8 +51,6 @@ _TOO_MANY_CHANGES = (
     "The call ran, but its changes to the workspace were lost: "
     f"they are over the limit of {MAX_RESULT_BYTES >> 20} MiB."
 )
-HAND_OVER = "hand over "
-"""With a call's key, the key of the effect that gives the call to a front end."""
 MAX_CONCURRENT_CALLS = 16
 _MOST_LINES = 20
 _PLAIN = (str, int, float, bool)
@@ -136,19 +135,18 @@ async def _ask_front_end(pending: PendingCall, spec: ToolSpec) -> None:
 
 
 async def _hand_over(pending: PendingCall) -> bool:
-    """Journal a front end's call as an irreversible one. False if a person will not have it repeated.
+    """Journal a front end's call as an effect. False if a person will not have it repeated.
 
     The question is no approval, since a page that is shown a call of its own tool runs it at once.
     """
     state, ctx, key, call, _ = pending
-    if state.front_end and call.name in state.front_end.idempotent:
-        return True
+    idempotent = state.front_end is not None and call.name in state.front_end.idempotent
     arguments = json_object(call.arguments)
-    if ctx.deps.replaced_run(ctx.top_state, call.name, arguments):
+    if not idempotent and ctx.deps.replaced_run(ctx.top_state, call.name, arguments):
         prompt = f"{REPLACED.format(call.name)} Have the user's page do it again?"
         if not await ctx.ask(key, prompt, answer=bool, about={"arguments": arguments}):
             return False
-    await ctx.effect(HAND_OVER + key, _HandOver(call.name), arguments)
+    await ctx.effect(HAND_OVER + key, _HandOver(call.name), arguments, idempotent=idempotent)
     return True
 
 

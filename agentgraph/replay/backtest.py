@@ -25,6 +25,7 @@ from agentgraph.replay.missing_deps import Absent, AbsentDepsError
 from agentgraph.replay.replay import Playback, ending
 from agentgraph.state.patch import Path
 from agentgraph.stores.base import Backend
+from agentgraph.support.agent_keys import FRONT_END
 from agentgraph.support.functions import Function, ManagedEffect
 from agentgraph.support.secrets import known_secrets, masked
 from agentgraph.view.actions import (
@@ -37,7 +38,6 @@ from agentgraph.view.actions import (
     action_of_call,
     action_of_question,
     call_differences,
-    front_end_call,
     placed_in,
 )
 
@@ -330,8 +330,6 @@ class Backtest(Playback):
 
     def _answer(self, scope: Scope, question: Question) -> Any:
         assert scope.current is not None
-        if call := front_end_call(scope, scope.current, question):
-            return self._as_recorded(question, cast(Question, self._take(call, None).mark))
         if question.waits_for != "person":
             if waits := self._waits[_awaited(question)]:
                 return self._as_recorded(question, cast(Question, waits.popleft().mark))
@@ -550,7 +548,9 @@ def _is_write(placed: Placed) -> bool:
 
 
 def _awaited(question: Question) -> tuple[str, str]:
-    return question.waits_for, question.event or question.key
+    name = question.event or question.key
+    # A front end's results come in order, under call ids that a live model never repeats.
+    return question.waits_for, FRONT_END if name.startswith(FRONT_END) else name
 
 
 def _doubted(question: Question) -> str:

@@ -7,13 +7,13 @@ from pydantic_core import to_json
 
 from agentgraph import Question, Run
 from agentgraph.agent.history_repair import close, state_from
-from agentgraph.agent.state import FRONT_END
 from agentgraph.journal import events as ev
 from agentgraph.serve.callers import Caller, allows
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service
 from agentgraph.serve.streams import Feed, Item, messages_added_by
 from agentgraph.stores.base import ENDED
+from agentgraph.support.agent_keys import FRONT_END
 from agentgraph.support.secrets import redact
 from agentgraph.view.conversation import is_approval
 

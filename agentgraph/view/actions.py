@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from hashlib import sha256
 from typing import Any, Literal, NamedTuple
 
 from agentgraph.journal.rules import Call
 from agentgraph.journal.steps import Effect, Mark, Question, Scope, Step
 from agentgraph.state.patch import Path
-from agentgraph.support.secrets import MASK, known_secrets, masked
+from agentgraph.support.agent_keys import HAND_OVER
+from agentgraph.support.secrets import MASK, masked
 from agentgraph.view.conversation import is_agent, is_approval, is_shown, kind_of, reply_of
 from agentgraph.view.wording import json_line, one_line, place
 
@@ -24,7 +24,6 @@ ABSENT: Any = object()
 _KEY = "<idempotency key>"
 _HIDDEN = (MASK, "**********")  # the second is how pydantic writes a secret
 _TRANSFER = "transfer_to_"
-_FRONT_END = "front end "  # and a call's id: the event that brings the result of its own tool
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,24 +89,8 @@ def action_of_question(step: Step, question: Question, within: tuple[str, ...] =
     return Action("approval", name, arguments, within)
 
 
-def front_end_call(scope: Scope, step: Step, question: Question) -> Action | None:
-    """The call that `question` waits for, if a chat front end is to run that tool itself."""
-    if not ((question.event or "").startswith(_FRONT_END) and is_agent(scope.shape)):
-        return None
-    messages = scope.state_before(step.index)["messages"]
-    for call in (call for message in reversed(messages) for call in message["tool_calls"]):
-        if _FRONT_END + call["id"] == question.event:
-            text, sent = call["arguments"], None
-            with suppress(ValueError):
-                sent = json.loads(text.strip() or "{}")
-            sent = sent if isinstance(sent, dict) else {"arguments": text}
-            arguments = masked(sent, known_secrets())
-            return Action("call", call["name"], arguments, (), (sha256(text.encode()).hexdigest(),))
-    return None
-
-
 def _is_tool(scope: Scope, call: Effect | Call) -> bool:
-    return call.key.partition(":")[0] == call.name and is_agent(scope.shape)
+    return call.key.removeprefix(HAND_OVER).partition(":")[0] == call.name and is_agent(scope.shape)
 
 
 def call_differences(
@@ -264,8 +247,7 @@ class Placed:
         """False for reads, model calls, timers, events, breakpoints and doubts."""
         mark = self.mark
         if isinstance(mark, Question):
-            is_asked = mark.waits_for == "person" and not mark.in_doubt
-            return is_asked or front_end_call(self.scope, self.step, mark) is not None
+            return mark.waits_for == "person" and not mark.in_doubt
         if mark.read_only or not mark.idempotent:
             return not mark.read_only
         # Formats 1 and 2 mark an agent's own effects only as idempotent.

@@ -11,7 +11,7 @@ from agentgraph.journal.fold import Record
 from agentgraph.journal.steps import Effect, Question, Scope, Step
 from agentgraph.state.copying import clone
 from agentgraph.state.patch import apply
-from agentgraph.support.hook_keys import hook_key_in
+from agentgraph.support.agent_keys import hook_key_in
 from agentgraph.view.status import Statuses, question_status
 
 Kind = Literal["model", "tool", "effect"]

@@ -569,13 +569,16 @@ def test_runs_of_format_2_are_backtested():
     ],
 )
 @pytest.mark.parametrize("is_answered", [True, False])
-def test_a_front_ends_own_tool_is_matched_as_any_other(desk, rounds, outcome, problem, is_answered):
+@pytest.mark.parametrize("idempotent", [(), ("open_page",)])
+def test_a_front_ends_own_tool_is_matched_as_any_other(
+    desk, rounds, outcome, problem, is_answered, idempotent
+):
     from agentgraph.agent.state import FrontEnd
     from agentgraph.models import ToolSpec
 
     agent, front_end = (
         desk.agent(follower(answer=results_seen)),
-        FrontEnd("", "", "", (ToolSpec("open_page"),)),
+        FrontEnd("", "", "", (ToolSpec("open_page"),), idempotent=idempotent),
     )
     run = desk.record(call("open_page", url="/a"), agent=agent, front_end=front_end)
     if is_answered:

@@ -1,8 +1,12 @@
-"""The keys under which middleware's effects are journaled. Agents write them, and views read them."""
+"""Keys and names in an agent's journal. Agents write them, and views and backtests read them."""
 
 import re
 from typing import NamedTuple
 
+HAND_OVER = "hand over "
+"""With a call's key, the key of the effect that gives the call to a chat front end."""
+FRONT_END = "front end "
+"""With a call's id, the name of the event that brings the result of a front end's own tool."""
 _KEY = re.compile(r"(?:^|/)([^/]+)\.((?:before|after)_(?:model|tool))\((.*?)\)(?:/(.*))?$")
 
 
