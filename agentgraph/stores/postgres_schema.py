@@ -12,7 +12,7 @@ from agentgraph.stores.rows import cost_in, labels_in, standings_in
 from agentgraph.stores.search import searchable
 
 Connection = psycopg.Connection[tuple[Any, ...]]
-SCHEMA_VERSION = 3
+SCHEMA_VERSION = 4
 # Without spaces, so that words which a search writes together are found too.
 INDEXED_TEXT = "replace(words || outcome, ' ', '')"
 _SETUP_LOCK = int.from_bytes(b"agph")
@@ -99,7 +99,6 @@ WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
 CREATE INDEX ON agentgraph.runs (graph, created, number) WHERE status = 'running';
 CREATE INDEX ON agentgraph.runs (graph, untold) WHERE untold IS NOT NULL;
 CREATE TABLE agentgraph.schedules (name text PRIMARY KEY, tick double precision NOT NULL);
-CREATE TABLE agentgraph.deleted_keys (hash bigint PRIMARY KEY);
 CREATE TABLE agentgraph.snapshots (
     run bigint PRIMARY KEY REFERENCES agentgraph.runs (number) ON DELETE CASCADE,
     seq bigint NOT NULL CHECK (seq >= 0),
@@ -115,8 +114,6 @@ ALTER TABLE agentgraph.runs
     ADD cost numeric DEFAULT 0,
     ADD in_doubt text,
     ADD in_flight text,
-    ADD failed_calls text,
-    ADD earlier_doubts text,
     ADD caller text COLLATE "C",
     ADD lane text COLLATE "C"
         GENERATED ALWAYS AS (coalesce(caller, '') || chr(1) || coalesce(thread, '')) STORED;
@@ -126,12 +123,23 @@ CREATE INDEX ON agentgraph.runs (graph, lane, number) WHERE status = 'running';
 CREATE INDEX ON agentgraph.runs (caller, graph, number) WHERE caller IS NOT NULL AND thread IS NOT NULL;
 UPDATE agentgraph.store SET version = 3;
 """
+_TO_FORMAT_4 = """
+ALTER TABLE agentgraph.runs ADD failed_calls text, ADD earlier_doubts text;
+CREATE TABLE agentgraph.deleted_keys (hash bigint PRIMARY KEY);
+UPDATE agentgraph.store SET version = 4;
+"""
 _MAY_BE_AMISS = """
 SELECT id FROM agentgraph.runs WHERE status <> 'done' OR problem IS NOT NULL
     OR number IN (SELECT run FROM agentgraph.events WHERE position('"effect_failed"' IN line) > 0)
+ORDER BY number
 """
 _LINES = """
 SELECT line FROM agentgraph.events JOIN agentgraph.runs ON run = number WHERE id = %s ORDER BY seq
+"""
+# A turn of format 2 may have a copy of its thread's state in the place of a parent.
+_HEIRS = """
+SELECT id FROM agentgraph.runs WHERE parent = %(id)s UNION SELECT id FROM agentgraph.runs
+WHERE (thread, turn) = (SELECT thread, turn + 1 FROM agentgraph.runs WHERE id = %(id)s)
 """
 _ADD_LABELS = """
 WITH noted AS (UPDATE agentgraph.runs SET problem = %s WHERE number = %s)
@@ -174,8 +182,10 @@ def _upgrade(connection: Connection) -> None:
         if _finds(connection, "agentgraph.store WHERE version = 2"):
             connection.execute(_TO_FORMAT_3)
             _add_costs(connection)
-            _add_standings(connection)
             _index_words(connection)
+        if _finds(connection, "agentgraph.store WHERE version = 3"):
+            connection.execute(_TO_FORMAT_4)
+            _add_standings(connection)
 
 
 def _add_labels(connection: Connection) -> None:
@@ -202,6 +212,7 @@ def _add_standings(connection: Connection) -> None:
     standings = standings_in(
         [id for (id,) in connection.execute(_MAY_BE_AMISS)],
         lambda id: [line for (line,) in connection.execute(_LINES, [id])],
+        lambda id: [heir for (heir,) in connection.execute(_HEIRS, {"id": id})],
     )
     connection.cursor().executemany(
         "UPDATE agentgraph.runs SET in_doubt = %s, in_flight = %s, failed_calls = %s,"

@@ -24,6 +24,7 @@ from agentgraph.journal.summary import (
 from agentgraph.journal.usage import total_cost
 from agentgraph.state.patch import Patch
 from agentgraph.stores.base import Backend, Labels, Position
+from agentgraph.stores.last_turns import keep_turn
 from agentgraph.stores.loading import load_record
 from agentgraph.stores.search import searchable
 
@@ -159,6 +160,7 @@ class _OldStore:
     """As much of a `Backend` as `load_record` needs, over a store that is being upgraded."""
 
     name = "the store"
+    durable = False
 
     def __init__(self, lines_of: Callable[[str], list[bytes]]) -> None:
         self._lines_of = lines_of
@@ -171,15 +173,28 @@ class _OldStore:
 
 
 def standings_in(
-    ids: Iterable[str], lines_of: Callable[[str], list[bytes]]
+    ids: Sequence[str],
+    lines_of: Callable[[str], list[bytes]],
+    heirs_of: Callable[[str], list[str]],
 ) -> list[tuple[str | None, ...]]:
-    """For upgrading: each run's four columns of risks, `waits_for` and id. A damaged one is left."""
-    rows: list[tuple[str | None, ...]] = []
-    for id in ids:
+    """For upgrading: the four columns of risks, `waits_for` and id of each run that is not damaged.
+
+    Those are the runs with these `ids`, and the ones to which they may have passed a doubt on.
+    """
+    store, todo = cast("Backend", _OldStore(lines_of)), list(reversed(ids))
+    rows: dict[str, tuple[str | None, ...]] = {}
+    while todo:
+        if (id := todo.pop()) in rows:
+            continue
         with suppress(StoreError):
-            record = load_record(cast("Backend", _OldStore(lines_of)), id)
-            rows.append((*doubts_of(record), *other_risks_of(record), waits_of(record) or None, id))
-    return rows
+            record = load_record(store, id)
+            (in_doubt, in_flight), (failed, earlier) = doubts_of(record), other_risks_of(record)
+            rows[id] = in_doubt, in_flight, failed, earlier, waits_of(record) or None, id
+            if record.start.turn and record.status == "done":
+                keep_turn(store, record)  # or each turn would read all those before it
+            if in_doubt or earlier:
+                todo += heirs_of(id)
+    return list(rows.values())
 
 
 def _words(value: Any) -> str:

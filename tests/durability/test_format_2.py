@@ -7,8 +7,9 @@ The files in format-2/ were made by `record` under that release, and postgres.sq
 import gzip
 import json
 import shutil
+import sqlite3
 from collections import deque
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -155,7 +156,7 @@ def store(request):
 
 def test_on_postgresql_workers_go_on_and_prune_keeps_a_doubt(database):
     with open_store(restored(database)) as store:
-        assert sql(database, "SELECT version FROM agentgraph.store") == [(3,)]
+        assert sql(database, "SELECT version FROM agentgraph.store") == [(4,)]
         client = Client(store)
         client.send("queued", "signed", "Ada")
         Worker(trips(Outside()), store=store).serve(once=True)
@@ -244,6 +245,31 @@ def test_the_upgrade_lets_a_list_say_what_a_journal_says(store):
     standings = {info.id: info.standing for info in store.runs()}
     assert listed == {id: str(condition_of(store.load(id).record, standings)) for id in listed}
     assert "failed, in doubt" in listed.values()
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_tables_of_version_3_gain_the_risks_of_every_turn(kind, request):
+    location = "runs.db" if kind == "sqlite" else request.getfixturevalue("database")
+    with open_store(location) as store:
+        script = [call("charge", cents=1), *["Fine."] * 20]
+        agent = clerk(script, store, Outside(TimeoutError()))
+        for number in range(20):
+            agent.run("Hi.", thread="t", key=str(number), tags={"caller": "ada"})
+        before = store.runs()
+    undo = (
+        "ALTER TABLE runs DROP failed_calls; ALTER TABLE runs DROP earlier_doubts;"
+        "DROP TABLE deleted_keys; UPDATE runs SET parent = NULL WHERE turn = 5;"  # as in format 2
+    )
+    if kind == "sqlite":
+        with closing(sqlite3.connect(location)) as db:
+            db.executescript(f"{undo} PRAGMA user_version = 3")
+    else:
+        sql(location, f"SET search_path = agentgraph; {undo} UPDATE store SET version = 3")
+    with open_store(location) as store:
+        assert store.runs() == [replace(i, parent=None) if i.turn == 5 else i for i in before]
+        assert [info.earlier_doubts for info in before] == ["charge"] * 19 + [None]
+        store.delete(before[0].id)
+        assert store.backend.was_deleted("19")
 
 
 def test_a_call_whose_open_key_was_not_stored_is_not_sent_again_under_a_new_one():

@@ -209,7 +209,7 @@ def test_a_user_needs_no_more_than_a_schema(database):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("UPDATE agentgraph.store SET version = 4", "Upgrade agentgraph"),
+        ("UPDATE agentgraph.store SET version = 99", "Upgrade agentgraph"),
         ("DROP TABLE agentgraph.store", "Another program uses the schema"),
         ("DELETE FROM agentgraph.events WHERE seq = 2", "is damaged: an event was lost"),
     ],
