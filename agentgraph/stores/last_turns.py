@@ -5,6 +5,7 @@ run that is done, but any process may delete it. So each use asks the store whet
 run, and no turn is kept for more than five minutes.
 """
 
+import os
 import time
 from contextlib import suppress
 from threading import RLock, Timer
@@ -62,6 +63,10 @@ class _Turns:
 _turns: WeakKeyDictionary[Backend, _Turns] = WeakKeyDictionary()
 _lock = RLock()
 _sweeper: Timer | None = None
+if hasattr(os, "register_at_fork"):  # a child would wait for ever for a lock that the sweeper held
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def keep_turn(backend: Backend, record: Record) -> None:

@@ -1,7 +1,11 @@
 """A turn builds on the one before it: in the store, and in the process that took that one."""
 
+import os
+import subprocess
+import sys
 from contextlib import ExitStack
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -123,3 +127,29 @@ def test_a_turn_loads_alike_in_a_process_that_took_none(store):
     forget_turns(store.backend)
 
     assert [told(store.load(run.id)) for run in (*runs, fork)] == list(map(told, (*runs, fork)))
+
+
+FORKED_IN_MID_SWEEP = """
+import os, signal, threading, time
+from agentgraph import Agent, open_store
+from agentgraph.stores import last_turns
+from agentgraph.testing import ScriptedModel
+
+def sweep():
+    with last_turns._lock:
+        is_sweeping.set()
+        time.sleep(0.2)
+
+is_sweeping = threading.Event()
+threading.Thread(target=sweep).start()
+is_sweeping.wait()
+is_parent = os.fork()
+signal.alarm(60)
+Agent(ScriptedModel(["Fine."]), "Help.", store=open_store(), display="off").run("Hi.", thread="t")
+raise SystemExit(is_parent and os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_process_that_is_forked_during_a_sweep_can_take_turns():
+    subprocess.run([sys.executable, "-c", FORKED_IN_MID_SWEEP], check=True)
