@@ -11,6 +11,7 @@ from agentgraph.distributed.embedded import EmbeddedWorker
 from agentgraph.distributed.options import GRACE_SECONDS, SLICE_SECONDS, WorkerOptions
 from agentgraph.distributed.schedule import Schedule
 from agentgraph.distributed.subjects import Subject
+from agentgraph.engine.executors import has_running_loop
 from agentgraph.engine.hooks import own_code
 from agentgraph.errors import GraphError, StoreError
 from agentgraph.journal.events import Listener
@@ -60,6 +61,11 @@ class Worker:
 
     def serve(self, *, once: bool = False) -> None:
         """Serve until SIGTERM or Ctrl-C, then drain. With `once`, only until nothing is due."""
+        if has_running_loop():
+            raise GraphError(
+                "serve() cannot run inside an event loop, as in a notebook or an async function. "
+                "Use `await worker.aserve()`, or `asyncio.create_task(worker.aserve())`."
+            )
         with _stopped_by_signals(), suppress(KeyboardInterrupt):
             asyncio.run(self.aserve(once=once))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from agentgraph import END, Client, Graph, Worker, open_store
+from agentgraph import END, Client, Graph, GraphError, Worker, open_store
 from tests.durability.waits import key_trial, kill_trial
 from tests.kit import Box, only
 from tests.servers import eventually
@@ -201,3 +201,11 @@ def test_a_cancel_that_comes_between_two_owners_holds(store, monkeypatch):
     assert store.cancel(id).status == "running"
     backend.release(id, tokens.pop())
     assert graph.recover(id, store=store).status == "cancelled"
+
+
+def test_serving_inside_an_event_loop_says_what_to_do():
+    async def serve():
+        Worker(only(lambda box: None), store=open_store()).serve(once=True)
+
+    with pytest.raises(GraphError, match=r"await worker\.aserve\(\)"):
+        asyncio.run(serve())
