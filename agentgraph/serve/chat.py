@@ -50,6 +50,10 @@ _LONGEST_ID = 200
 _REPLY_ID = re.compile(r"(?:call_)?([0-9a-f]{16})(?:[._]|$)")
 _MESSAGE_ID = re.compile(r"[0-9a-f]{16}\.user")
 _CHANGED = "This conversation was changed or deleted elsewhere. Reload the page."
+_WAS_DELETED = (
+    "This message was deleted, and may have been acted on. "
+    "Reload the page, or send it under a new message id."
+)
 _MAY_BE_LATE = (
     "The same request came before, and this one would drop what has been written since. "
     "Reload the page, or change the message. A page that sends a requestId may repeat itself."
@@ -319,7 +323,7 @@ class Exchange:
         )
         if (first := self._service.keyed(key := name(message.digest))) is None:
             if store.backend.was_deleted(key):  # and with it, the record of what it paid
-                raise StaleError
+                raise StaleError(_WAS_DELETED)
             return message.digest, None
         if self._has_made(store.load(first)):
             return message.digest, first
