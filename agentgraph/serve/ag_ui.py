@@ -13,16 +13,8 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from agentgraph import AgentGraphError
 from agentgraph.models import ToolSpec
 from agentgraph.serve.attachments import Attachment
-from agentgraph.serve.chat import (
-    CANCELLED,
-    Chat,
-    ChatRequest,
-    ChatResponse,
-    Exchange,
-    StaleError,
-    UserMessage,
-)
-from agentgraph.serve.service import as_refusal
+from agentgraph.serve.chat import CANCELLED, Chat, ChatRequest, ChatResponse, Exchange, UserMessage
+from agentgraph.serve.service import StaleError, as_refusal
 from agentgraph.serve.streams import STREAM_ROUTE, EventStream
 
 _APPROVAL = {

@@ -35,7 +35,7 @@ from agentgraph.serve.replies import (
     waits_of,
 )
 from agentgraph.serve.served import Served
-from agentgraph.serve.service import Service, as_json, as_refusal
+from agentgraph.serve.service import Service, StaleError, as_json, as_refusal
 from agentgraph.serve.streams import Item
 from agentgraph.serve.threads import Threads, front_end_of
 from agentgraph.support.threads import in_thread
@@ -50,23 +50,12 @@ _LONGEST_ID = 200
 _REPLY_ID = re.compile(r"(?:call_)?([0-9a-f]{16})(?:[._]|$)")
 _MESSAGE_ID = re.compile(r"[0-9a-f]{16}\.user")
 _CHANGED = "This conversation was changed or deleted elsewhere. Reload the page."
-_WAS_DELETED = (
-    "This message was deleted, and may have been acted on. "
-    "Reload the page, or send it under a new message id."
-)
 _MAY_BE_LATE = (
     "The same request came before, and this one would drop what has been written since. "
     "Reload the page, or change the message. A page that sends a requestId may repeat itself."
 )
 _INTERRUPT: dict[str, Any] = {"if_busy": "interrupt"}
 _STOPPING = "The server is restarting. The turn goes on, so reload the page to see it."
-
-
-class StaleError(HTTPException):
-    """A front end shows what is not in the thread, so its user cannot know what a request would do."""
-
-    def __init__(self, reason: str = _CHANGED) -> None:
-        super().__init__(409, reason)
 
 
 @dataclass(frozen=True)
@@ -317,15 +306,13 @@ class Exchange:
         A message's first turn has the message's key, which the store knows even once the turn is
         deleted. Any further turn for that message has its request's.
         """
-        request, store = self._request, self._service.store
+        request = self._request
         name = partial(
             self._service.stored_name, self._chat.served.name, self._caller, "key", request.thread
         )
-        if (first := self._service.keyed(key := name(message.digest))) is None:
-            if store.backend.was_deleted(key):  # and with it, the record of what it paid
-                raise StaleError(_WAS_DELETED)
+        if (first := self._service.keyed(name(message.digest))) is None:
             return message.digest, None
-        if self._has_made(store.load(first)):
+        if self._has_made(self._service.store.load(first)):
             return message.digest, first
         return request.digest, self._service.keyed(name(request.digest))
 
@@ -361,7 +348,7 @@ class Exchange:
         else:
             is_gone = not replaced and (is_known or self._request.intent == "edit")
         if is_gone or self._is_last_reply_gone():
-            raise StaleError
+            raise StaleError(_CHANGED)
         if replaced:
             return {"replace": replaced.id}
         return _INTERRUPT if self._is_awaited() else {}

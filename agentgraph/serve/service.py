@@ -49,6 +49,17 @@ from agentgraph.targets.actions import Action, Answer, Recover, Send
 
 _PAGE = 100
 _PAUSE = 0.05
+_WAS_DELETED = (
+    "This message was deleted, and may have been acted on. "
+    "Reload the page, or send it under a new key or message id."
+)
+
+
+class StaleError(HTTPException):
+    """A caller builds on what is no longer in the thread, so they cannot know what a request would do."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(409, reason)
 
 
 class Service:
@@ -89,7 +100,7 @@ class Service:
             options["key"] = await in_thread(name, "key", *key)
         if thread:
             options["thread"] = await in_thread(name, "thread", thread)
-        if key and await in_thread(self.keyed, options["key"]) is not None:
+        if key and await in_thread(self._is_repeat, options["key"]):
             own_limit = app_limit = None  # a repeat adds no run, so it needs no room
         else:
             own_limit, app_limit = caller.max_runs, self._max_runs
@@ -101,6 +112,14 @@ class Service:
     def keyed(self, key: str) -> str | None:
         """The id of the run whose key has this `stored_name`, if there is one."""
         return next((info.id for info in self._runs(key=key)), None)
+
+    def _is_repeat(self, key: str) -> bool:
+        """Whether a run has this `stored_name`. That of a deleted turn is refused."""
+        if self.keyed(key) is not None:
+            return True
+        if self.store.backend.was_deleted(key):  # and with it, the record of what it paid
+            raise StaleError(_WAS_DELETED)
+        return False
 
     def stored_name(
         self,

@@ -162,6 +162,16 @@ def test_a_page_that_shows_a_turn_which_has_gone_must_reload(site, protocol, cha
     assert (response.status_code, "Reload" in response.text, lines("paid")) == expected
 
 
+def test_a_deleted_turns_key_starts_no_other(site):
+    ada = site["ada"]
+    ada.stop(ada.start("shop", "pay 5", thread="t", key="k"))
+    ada.http.delete("/shop/threads/t")
+    again = ada.post("/shop/runs", {"input": "pay 5", "thread": "t", "key": "k"})
+    assert (again.status_code, "new key" in again.text, lines("paid")) == (409, True, ["5"])
+    ada.stop(ada.start("shop", "pay 6", thread="t", key="other"))
+    assert lines("paid") == ["5", "6"]
+
+
 def test_a_deleted_threads_message_is_not_regenerated_or_edited_but_a_first_one_is_retried(site):
     ada = site["ada"]
     assert say(ada, "ai-sdk", "1: pay 5", again=True) == "So: Paid 5."
