@@ -491,8 +491,8 @@ class _Untraced(Hooks):
         self.refused.append(attempt)
         return GraphError(
             f"While a backtest runs, a run in a bare thread cannot be told from a case's. {attempt} "
-            "Use asyncio.to_thread or contextvars.copy_context().run, "
-            "or give the backtest a process of its own."
+            "If a node or a tool starts it, have that use asyncio.to_thread. If it is your "
+            "program's own, give it to a Worker, or give the backtest a process of its own."
         )
 
 
