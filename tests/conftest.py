@@ -107,7 +107,8 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(items):
     slow = set(filter(is_slow, {item.path for item in items}))
     for item in items:
-        if item.path in slow or item.get_closest_marker("local_model"):
+        needs_browser = "browser" in getattr(item, "fixturenames", ())
+        if item.path in slow or needs_browser or item.get_closest_marker("local_model"):
             item.add_marker("slow")
 
 

@@ -210,7 +210,7 @@ def test_a_command_that_an_error_offers_ends_its_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     write(
         "traced.py",
-        COUNTER + "from agentgraph.view import trace_run\ntrace_run(graph.run(Count()))",
+        COUNTER + "from agentgraph.view import trace_run\ntrace_run(graph.run(Count()).record)",
     )
     line = refusal("run", "traced.py")
     assert "traced.py, line 12" in line

@@ -174,7 +174,7 @@ def test_options_go_by_the_servers_names(url):
 @pytest.mark.parametrize("option", ["only", "requires_approval", "read_only", "idempotent"])
 def test_a_misspelt_name_raises(url, option):
     names = {"ad": "never"} if option == "requires_approval" else ["ad"]
-    with pytest.raises(GraphError, match=f"{option} names 'ad'.* Its tools are: add, give"):
+    with pytest.raises(GraphError, match=f"^{option} .*names 'ad'.* Its tools are: add, give"):
         MCPServer(url, **{option: names}).connect()
 
 
