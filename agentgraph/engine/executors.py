@@ -43,6 +43,7 @@ class Executor:
     def __init__(self, *listeners: Listener | None) -> None:
         self.listeners = checked_listeners(*listeners)
         self.steps_left = self.steps_per_turn  # until `between_steps`
+        self.caller_thread = threading.get_ident()
 
     async def call(self, fn: Callable[[], T]) -> T:
         """Run a user's sync function."""

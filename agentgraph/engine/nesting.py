@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
+from agentgraph.engine.executors import Executor
 from agentgraph.engine.signals import Halt, Signal
 from agentgraph.errors import GraphError
 from agentgraph.journal.usage import Charge, Usage
@@ -17,6 +18,7 @@ from agentgraph.journal.usage import Charge, Usage
 class Host(Protocol):
     """A `Session`, as the code inside its nodes needs it."""
 
+    executor: Executor
     starter: "Place | None"
     model_calls: dict["Place", list[tuple[Usage, Charge]]]
 
@@ -38,6 +40,14 @@ class Place:
     is_running: bool = True
     is_cut_off: bool = False
     has_acted: bool = False
+
+    def holds(self, executor: Executor) -> bool:
+        """Whether a run that begins on `executor`, in this place's context, is a part of it.
+
+        A task that outlives the place is on its own. Only in another thread can its own code go on.
+        """
+        is_elsewhere = executor.caller_thread != self.host.executor.caller_thread
+        return self.is_running or (self.is_cut_off and is_elsewhere)
 
     def refuse(self, problem: str) -> None:
         """Fail the run with a `GraphError`, unless this node or call has already ended."""

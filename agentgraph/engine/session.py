@@ -62,9 +62,8 @@ class Session:
         self.executor = executor
         self.run_id = run_id
         self.hooks = hooks if hooks.is_backtest else confinement() or hooks
-        # Where another run started this one. A task that merely outlives a node is on its own.
         place = inside.get()
-        self.starter = place if place and (place.is_running or place.is_cut_off) else None
+        self.starter = place if place and place.holds(executor) else None  # in another run
         self.is_cut_off = False  # whether it is stopping because that run is
         self._last_look = 0.0, 0  # at that run: the time, and `Writer.requests`
 

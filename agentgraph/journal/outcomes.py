@@ -19,7 +19,7 @@ _NO_CONNECTION = re.compile(
     "|ClientConnectorError|ConnectionTimeoutError|EndpointConnectionError"  # aiohttp, botocore
 )
 _NO_ANSWER = re.compile(
-    ".*(Timeout|TimedOut|DeadlineExceeded|Disconnected|ConnectionClosed).*|InDoubtError"
+    ".*(Timeout|TimedOut|DeadlineExceeded|Disconnected|ConnectionClosed).*|InDoubtError|CutOffError"
     "|Connection(Reset|Aborted)Error|BrokenPipeError|SSLEOFError|IncompleteRead(Error)?"
     "|ReadError|WriteError|RemoteProtocolError|ClientPayloadError|ChunkedEncodingError"
     "|BrokenResourceError|EndOfStream"

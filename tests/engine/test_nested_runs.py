@@ -4,10 +4,11 @@ import asyncio
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 import pytest
 
-from agentgraph import END, Agent, Graph, GraphError, open_store, tool
+from agentgraph import END, Agent, Client, Graph, GraphError, open_store, tool
 from agentgraph.testing import ScriptedModel, call
 from tests.kit import Box, answer, only
 
@@ -211,9 +212,23 @@ def test_a_cancel_stops_a_run_inside_an_effect(way, is_async, depth, home, paid)
     assert (graph.recover(run).status, paid) == ("paused", [1])
 
 
-def test_a_cancel_before_it_has_acted_leaves_no_doubt(home, paid):
-    run = around(paying_twice(paid, cancelling(home))).run(Box(), store=home)
-    assert (run.status, run.in_doubt, paid) == ("cancelled", [], [])
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_call_whose_run_is_stopped_may_have_acted_by_itself(read_only, home, paid):
+    inner = paying_twice(paid, cancelling(home))
+
+    @tool(read_only=read_only)
+    def pay() -> None:
+        """Pay, then write a receipt."""
+        paid.append(0)
+        inner.run(Box())
+
+    model = ScriptedModel([call("pay")] * 2)
+    agent = Agent(model, tools=[pay], display="off", approver=None)
+    run = agent.run("Pay.", thread="t", store=home)
+    assert (run.status, len(run.in_doubt), paid) == ("cancelled", not read_only, [0])
+    if not read_only:
+        assert (agent.run("Go on.", thread="t", store=home).status, paid) == ("paused", [0])
+        assert "may have taken effect" in model.requests[-1].messages[2].text
 
 
 def test_a_cancel_by_another_process_stops_it_before_it_writes(tmp_path, paid):
@@ -296,3 +311,76 @@ def test_a_run_in_a_thread_stops_once_nobody_waits_for_it(how, paid):
 
     asyncio.run(main())
     assert ended.wait(30) and paid == []
+
+
+@pytest.mark.parametrize("has_context", [False, True])
+@pytest.mark.parametrize("how", ["effect", "node"])
+def test_a_task_that_outlives_an_interrupted_call_may_start_runs(how, has_context, paid):
+    def count(state) -> None:
+        paid.append(2)
+
+    later = paying_twice(paid, lambda: None) if has_context else only(count)
+
+    async def main():
+        entered, over, consumers = asyncio.Event(), asyncio.Event(), []
+
+        async def consume():
+            await over.wait()
+            return await later.arun(Box())
+
+        async def work(state=None) -> None:
+            consumers.append(asyncio.create_task(consume()))
+            entered.set()
+            await over.wait()
+
+        async def outer(state, ctx):
+            await ctx.effect("work", work)
+
+        task = asyncio.create_task(only(work if how == "node" else outer).arun(Box()))
+        await entered.wait()
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        over.set()
+        return await consumers[0]
+
+    assert (asyncio.run(main()).status, paid) == ("done", [2])
+
+
+def test_a_thread_that_nobody_waits_for_starts_no_run(paid):
+    entered, released, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def work() -> None:
+        entered.set()
+        released.wait(30)
+        with suppress(Exception):
+            asyncio.run(paying_twice(paid, lambda: None).arun(Box(count=1)))
+        ended.set()
+
+    async def outer(state, ctx):
+        await ctx.effect("work", work)
+
+    async def main():
+        task = asyncio.create_task(only(outer).arun(Box()))
+        await asyncio.to_thread(entered.wait, 30)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        released.set()
+
+    asyncio.run(main())
+    assert ended.wait(30) and paid == []
+
+
+def test_a_run_that_an_effect_queues_outlives_the_cancel(home, paid):
+    queued, ids = paying_twice(paid, lambda: None), []
+
+    def submit() -> None:
+        [own] = home.runs()
+        ids.append(Client(home).submit(queued, Box()))
+        home.cancel(own.id)
+
+    async def outer(state, ctx):
+        await ctx.effect("submit", submit)
+
+    assert only(outer).run(Box(), store=home).status == "cancelled"
+    assert home.info(ids[0]).standing == "queued"
+    assert (queued.recover(ids[0], store=home).status, paid) == ("done", [2])
