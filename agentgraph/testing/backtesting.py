@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from agentgraph import Graph, GraphError, Run, Store, StoreError, load_run
-from agentgraph.agent import Agent, AgentDeps, AgentState, general, observe
+from agentgraph.agent import Agent, AgentDeps, AgentState
 from agentgraph.agent.threads import whole_history
 from agentgraph.agent.window import Window
 from agentgraph.api.forms import BaseJob, awaitable, blocking
@@ -235,10 +235,7 @@ class Backtester:
 
 
 class _CaseExecutor(Executor):
-    """Uses no thread for an agent's own sync nodes, since a change of thread costs more than they do.
-
-    It waits for the store as the `caller`'s executor does.
-    """
+    """Waits for the store as the `caller`'s executor does."""
 
     def __init__(self, caller: Executor) -> None:
         super().__init__()
@@ -246,10 +243,6 @@ class _CaseExecutor(Executor):
 
     async def wait_for_store(self, fn: Callable[[], T]) -> T:
         return await self._caller.wait_for_store(fn)
-
-    async def call(self, fn: Callable[[], T]) -> T:
-        is_own = getattr(fn, "func", None) in (observe, general.finalize)
-        return fn() if is_own else await super().call(fn)
 
 
 async def _restore_history(state: AgentState, store: Store, executor: Executor) -> None:
