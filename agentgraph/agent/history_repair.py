@@ -31,6 +31,8 @@ from agentgraph.tools.results import ToolResult
 
 LIST_WITHDRAWN = "list_withdrawn_calls"
 """The call that a thread makes up, to give the model what replaced turns did as a tool's result."""
+NOTED = "[I will not repeat those calls.]"
+"""The reply that ends that round. With a round left open, Claude on a budget could not think."""
 _INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
 _UNCHECKED = "This call ran. Its result is left out, since the run stopped before it was checked."
 _BAD_REQUEST = (400, 413, 415, 422)
@@ -164,7 +166,8 @@ def hold_back(messages: list[Message], end: int, error: Mapping[str, Any]) -> bo
     has_changed = False
     for index in reversed(range(end if is_rejection(error) else 0)):
         message = messages[index]
-        if [call.name for call in message.tool_calls] == [LIST_WITHDRAWN]:  # which is no reply
+        calls = [call.name for call in message.tool_calls]
+        if calls == [LIST_WITHDRAWN] or message.text == NOTED:  # no model gave these replies
             continue
         if message.role not in ("user", "tool"):
             break

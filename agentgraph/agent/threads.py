@@ -19,7 +19,7 @@ from typing import Any, Literal
 from pydantic_core import from_json, to_json
 
 from agentgraph.agent.deps import AgentDeps
-from agentgraph.agent.history_repair import LIST_WITHDRAWN, close, is_open, state_from
+from agentgraph.agent.history_repair import LIST_WITHDRAWN, NOTED, close, is_open, state_from
 from agentgraph.agent.state import AgentState, IfBusy, ReplacedCall, Thread, may_be_same
 from agentgraph.agent.tool_calls import already_made
 from agentgraph.api.run import Run, RunRef
@@ -345,6 +345,7 @@ def _add_replaced_calls(past: AgentState, thread: Thread, read: Read) -> None:
             Message(role="user", text=_REPLACED),
             Message(role="assistant", tool_calls=(call,)),
             Message(role="tool", text=listing, tool_call_id=call.id),
+            Message(role="assistant", text=NOTED),
         ]
 
 

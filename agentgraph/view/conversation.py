@@ -19,7 +19,6 @@ Json = dict[str, Any]
 _SPOKEN = ("role", "text", "reasoning", "is_error", "images", "documents")
 _APPROVALS = {"open": "awaits approval", "approved always": "approved"}
 _MOST_EFFECTS = 8
-_OF_REPLACED_TURNS = "[A part of this conversation was withdrawn here. "
 _OF_A_CALL = {"id", "name", "arguments"}
 _CHECKS = {("validate", "validate"), ("validate", "edited"), ("requires_approval", "check")}
 
@@ -383,11 +382,14 @@ class _Transcript:
         """Add the messages that came before the query, for want of the journals of their turns."""
         if (state.get("thread") or {}).get("earlier"):
             self.note(heading="Older messages were trimmed, and are not here", earlier=True)
-        for message in state["messages"][: state["first"]]:
-            if message["role"] == "user" and message["text"].startswith(_OF_REPLACED_TURNS):
-                self.note(cue=message["text"], label="Note to the model", earlier=True)
+        messages, index = state["messages"][: state["first"]], 0
+        while index < len(messages):
+            if note := _note_on_replaced_turns(messages, index):
+                cue = "\n".join(message["text"] for message in note[:-1] if message["text"])
+                self.note(cue=cue, label="Note to the model", earlier=True)
             else:
-                self.add(message, earlier=True)
+                self.add(messages[index], earlier=True)
+            index += len(note) or 1
 
     def add_query(self, state: Json) -> None:
         """Add the query, and in a fork what followed it before the fork's first step."""
@@ -475,6 +477,18 @@ class _Transcript:
         call |= parts
         entry["changed"] = self.step
         return call
+
+
+def _note_on_replaced_turns(messages: list[Json], index: int) -> list[Json]:
+    """The messages of such a note, if one begins at `index`. Trimming may have taken its first.
+
+    A thread makes up all four: a user's message, a call, its result and a reply.
+    """
+    start = index + (messages[index]["role"] == "user")
+    match messages[start : start + 3]:
+        case [{"tool_calls": [{"name": "list_withdrawn_calls"}]}, {"is_error": False}, _]:
+            return messages[index : start + 3]
+    return []
 
 
 def _entry(message: Json) -> Json:

@@ -233,7 +233,7 @@ def test_a_call_under_way_is_waited_for_and_counted(is_cancelled):
     run = bank.say(PAY) if is_cancelled else bank.agent.recover(id)
     assert (run.status, bank.paid) == ("paused", [5])
     assert "withdrawn" in bank.history()[0]
-    assert bank.history()[3:5] == [PAY, ""]
+    assert bank.history()[4:6] == [PAY, ""]
 
 
 def test_a_key_replaces_once_and_a_bad_request_stops_nothing():

@@ -93,6 +93,14 @@ def test_a_budget_waits_for_the_end_of_a_round_that_began_without_thinking(claud
         assert ("thinking" in sent(claude)) == thinks
 
 
+def test_a_turn_that_replaces_one_with_calls_thinks_on_its_budget(claude):
+    claude.play(CALL, Say("Read.", thinking="So."))
+    agent = Agent(claude.model(thinking=2000), tools=[page], display="off")
+    agent.run("Again.", thread="t", replace=agent.run("Read.", thread="t").id)
+    assert "page(" in claude.heard[-1].results[0]
+    assert ("thinking" in sent(claude), claude.refusals) == (True, [])
+
+
 def test_any_edit_of_a_conversation_leaves_a_valid_request(claude):
     model = claude.model(thinking=1024)
 

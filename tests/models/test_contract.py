@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, Field
 from tenacity import Retrying, stop_after_attempt
 
-from agentgraph import Agent, Limits, ReActAgent, tool
+from agentgraph import Agent, Limits, ReActAgent, open_store, tool
 from agentgraph.models import Document, Image, Message, Price, ToolCall, resolve_model
 from tests.loopback import Loopback, Response
 from tests.models.asking import ADD, HELLO, NOW, ask, calling, error_of, result, streamed_or_not
@@ -174,6 +174,19 @@ def test_a_fork_goes_on_with_another_provider(api, other_api):
     fork = agent.fork(run, at=run.path.index("observe"))
     assert (fork.output, list(fork.usage_by_model)) == ("ok", [other_api.name])
     assert (other_api.heard[0].results, other_api.heard[0].thoughts) == (["3"], 0)
+
+
+@pytest.mark.parametrize("has_tools", [False, True])
+def test_the_note_on_a_replaced_turn_is_accepted(api, has_tools):
+    adding = Say(calls=[("add", {"a": 1, "b": 2})], thinking="Hm.")
+    api.play(adding, Say("3."), *[Say(calls=[("now", {})], thinking="So.")] * has_tools)
+    now = tool(lambda: "noon", name="now", read_only=True)
+    with open_store() as store:
+        first = agent_on(api.model(), name="sums").run("Add.", thread="t", store=store)
+        agent = agent_on(api.model(), [now] * has_tools, name="sums")
+        assert agent.run("No.", thread="t", store=store, replace=first.id).output == "ok"
+        assert agent.run("Bye.", thread="t", store=store).output == "ok"
+    assert ("add(" in api.heard[2].results[0], api.refusals) == (True, [])
 
 
 def test_a_trimmed_history_is_accepted_and_keeps_later_thinking(api):

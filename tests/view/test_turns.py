@@ -184,6 +184,8 @@ def test_the_note_on_a_replaced_turn_is_not_the_users(page):
         visit(page, run, "#view=conversation")
         expect(page.locator(".said[data-role=user] .text")).to_have_text(said)
         expect(page.locator(".cue")).to_contain_text("Note to the model [A part of this")
+        expect(page.locator(".cue")).to_contain_text("- echo(")
+        expect(page.get_by_text("list_withdrawn_calls")).to_have_count(0)
 
 
 def test_search_ignores_accents_and_finds_the_words_of_badges(page):
