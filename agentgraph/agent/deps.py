@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, get_origin
 
 from agentgraph.agent.approvals import Approver, ask_user
-from agentgraph.agent.limits import Limits, Running
+from agentgraph.agent.limits import Ceiling, Limits, Running, Spent
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentState, may_be_same, overlap
 from agentgraph.api.store import Store
@@ -83,6 +83,7 @@ class AgentDeps(ManagedDeps):
     streaming: bool = False
     objects: dict[str, Any] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
+    spent_before: Spent = field(default_factory=Spent)  # by the run, when this sub-agent began
     reserved_tokens: int = 0
     given: Any = None
     bound_type: Any = None  # of the deps that its agent is bound to, if those are given
@@ -125,7 +126,7 @@ class AgentDeps(ManagedDeps):
 
     def member(self, name: str) -> AgentDeps:
         """The deps of an agent that was handed the conversation. The run's options stay."""
-        names = ("output", "objects", "limits", "meanwhile", "given", "prompts")
+        names = ("output", "objects", "limits", "spent_before", "meanwhile", "given", "prompts")
         return replace(self.members[name], **{n: getattr(self, n) for n in names}).under(self)
 
     def every_tool(self) -> dict[str, Tool[..., Any]]:
@@ -210,13 +211,8 @@ class Inherited(NamedTuple):
     agent: AgentDeps | None = None
     doubts: list[str] | None = None
     rules: tuple[Rule, ...] = ()
-    ceilings: tuple[tuple[Limits, Running], ...] = ()
+    ceilings: tuple[Ceiling, ...] = ()
     quiet: bool = False
-
-    @property
-    def limits(self) -> Limits:
-        """The limits of the nearest agent above, if there is one."""
-        return self.agent.limits if self.agent else _NO_LIMITS
 
     def through(self, agent: AgentDeps, run: Running) -> Inherited:
         """What holds below one more agent."""
@@ -228,11 +224,8 @@ class Inherited(NamedTuple):
                 name = f"{cls}:{twins + 1}" if twins else cls
                 rules += (Rule(middleware, name, agent.given, reader.get()),)
         if agent.limits.run_tokens or agent.limits.run_cost:
-            ceilings += ((agent.limits, run),)
+            ceilings += (Ceiling(agent.name, agent.limits, run, agent.spent_before),)
         return Inherited(run.run_id, agent, self.doubts, rules, ceilings, self.quiet)
-
-
-_NO_LIMITS = Limits()
 
 
 @contextmanager

@@ -1,9 +1,9 @@
 """What an agent may send and spend, and the checks that hold it to its ceilings."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError, TokenLimitError
@@ -12,6 +12,8 @@ from agentgraph.models import Model
 from agentgraph.models.prices import as_dollars, unpriced
 
 CHARACTERS_PER_TOKEN = 4
+RAISE_IT = " Raise that, then recover the run."
+_CEILING = "ceiling"  # an attribute of the error, which the journal keeps: how many are above it
 
 
 @dataclass(frozen=True)
@@ -65,18 +67,37 @@ class Running(Protocol):
     async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-def limits_below(own: Limits, above: Limits, ctx: Context[Any], key: str) -> Limits:
-    """The limits of the sub-agent `key`. Its ceilings count from its start, and those `above` hold."""
-    tokens, cost, steps = own.run_tokens, own.run_cost, ctx.steps_of(key)
-    # What it spent before a pause or a crash is in the run's total already.
-    if tokens:
-        tokens += ctx.usage.total_tokens - sum(step.usage.total_tokens for step in steps)
-    if cost:
-        cost = Decimal(cost) + ctx.known_cost - sum(step.cost or 0 for step in steps)
-    return replace(
-        own,
-        run_tokens=min(filter(None, [above.run_tokens, tokens]), default=None),
-        run_cost=min(filter(None, [above.run_cost, cost]), default=None),
+class Spent(NamedTuple):
+    """Tokens and US dollars."""
+
+    tokens: int = 0
+    cost: Decimal = Decimal(0)
+
+
+class Ceiling(NamedTuple):
+    """The `limits` of an `agent`, on what `run` has spent beyond what it had `before` that began."""
+
+    agent: str
+    limits: Limits
+    run: Running
+    before: Spent
+
+    def excess(self) -> str | None:
+        """The error to give if it has been reached."""
+        tokens, cost = self.limits.run_tokens, self.limits.run_cost
+        if tokens and (used := self.run.usage.total_tokens - self.before.tokens) >= tokens:
+            return f"{self.agent} has used {used} tokens, and its ceiling is run_tokens={tokens}."
+        if cost and (paid := self.run.known_cost - self.before.cost) >= cost:
+            return f"{self.agent} has cost {dollars(paid)}, and its ceiling is run_cost={cost}."
+        return None
+
+
+def spent_before(ctx: Context[Any], key: str) -> Spent:
+    """What the run has spent apart from the sub-agent `key`, whose ceilings count from its start."""
+    steps = ctx.steps_of(key)  # what it spent before a pause or a crash is in the run's total
+    return Spent(
+        ctx.usage.total_tokens - sum(step.usage.total_tokens for step in steps),
+        ctx.known_cost - sum(step.cost or 0 for step in steps),
     )
 
 
@@ -90,17 +111,17 @@ def price_problem(limits: Limits, model: Model) -> str | None:
     )
 
 
-def check_spending(limits: Limits, model: Model, ctx: Running) -> None:
-    """Raise unless another call of `model` may begin."""
-    if limits.run_tokens is not None and (used := ctx.usage.total_tokens) >= limits.run_tokens:
-        raise TokenLimitError(
-            f"The run has used {used} tokens, and its ceiling is run_tokens={limits.run_tokens}. "
-            "Raise that, then recover the run."
-        )
-    if problem := price_problem(limits, model):
-        raise TokenLimitError(problem)
-    if limits.run_cost is not None and ctx.known_cost >= limits.run_cost:
-        raise TokenLimitError(
-            f"The run has cost {dollars(ctx.known_cost)}, and its ceiling is "
-            f"run_cost={limits.run_cost}. Raise that, then recover the run."
-        )
+def check_spending(ceilings: Sequence[Ceiling], model: Model) -> None:
+    """Raise unless another call of `model` may begin. The outermost ceiling comes first."""
+    for depth, ceiling in enumerate(ceilings):
+        if excess := ceiling.excess():
+            error = TokenLimitError(excess + RAISE_IT)
+            vars(error)[_CEILING] = depth
+            raise error
+        if problem := price_problem(ceiling.limits, model):
+            raise TokenLimitError(problem)
+
+
+def is_from_below(error: TokenLimitError, ceilings: Sequence[Ceiling]) -> bool:
+    """Whether `error` is about the ceiling of an agent below all of these."""
+    return bool(vars(error).get(_CEILING, -1) >= len(ceilings))

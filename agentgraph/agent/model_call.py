@@ -82,13 +82,12 @@ class ModelCall(ManagedEffect):
 
     async def __call__(self, request: Request) -> Reply:
         ceilings = self._above.ceilings
-        for limits, run in ceilings:
-            check_spending(limits, self.model, run)
+        check_spending(ceilings, self.model)
         may_stream = (self._agent is None or self._agent.streaming) and not self._is_held
         streams = self.kind and may_stream and self.ctx.is_heard
         reply = await self.model.generate(request, on_text=self._pass_on if streams else None)
         reply = attributed(reply, self.model)
-        if reply.cost is None and any(limits.run_cost for limits, _ in ceilings):
+        if reply.cost is None and any(ceiling.limits.run_cost for ceiling in ceilings):
             problem = f"{reply.model} gave no usable token counts, so run_cost cannot be kept to."
             raise _with_usage(TokenLimitError(f"{problem} Use max_iterations."), reply)
         return self._checked(reply)

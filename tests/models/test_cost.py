@@ -4,7 +4,16 @@ from decimal import Decimal
 
 import pytest
 
-from agentgraph import Agent, GraphError, Limits, ModelError, TokenLimitError, Usage, open_store
+from agentgraph import (
+    Agent,
+    GraphError,
+    Limits,
+    ModelError,
+    TokenLimitError,
+    Usage,
+    open_store,
+    tool,
+)
 from agentgraph.agent import ask_model
 from agentgraph.journal.usage import dollars
 from agentgraph.models import Anthropic, Fallback, Gemini, Message, OpenAIChat, Price, Reply
@@ -25,8 +34,8 @@ def agent_on(model, *tools, **options):
     return Agent(model, "Help.", [ping, *tools], **{"display": "off"} | options)
 
 
-def helper_on(model, **options):
-    return agent_on(model, name="helper", **options)
+def helper_on(model, *tools, **options):
+    return agent_on(model, *tools, name="helper", **options)
 
 
 def test_a_price_of_your_own_covers_the_cache():
@@ -132,16 +141,49 @@ def test_no_call_begins_past_the_ceiling_and_a_higher_one_recovers_the_run():
     assert (run.output, run.cost) == ("Done.", Decimal("0.05"))
 
 
-@pytest.mark.parametrize(
-    ("above", "own", "calls"), [(0.03, None, 2), (None, 0.03, 3), (0.03, 1, 2)]
-)
-def test_a_sub_agent_keeps_to_its_own_ceiling_and_to_its_callers(above, own, calls):
-    small = ScriptedModel(lambda _: call("ping"), **CENT)
-    lead = ScriptedModel([call("helper", query="Ping.")], **CENT)
-    helper = helper_on(small, limits=Limits(run_cost=own))
-    with pytest.raises(TokenLimitError):
-        agent_on(lead, helper, limits=Limits(run_cost=above)).run("Go.")
+peek = tool(ping, name="peek", read_only=True)
+
+
+@pytest.mark.parametrize(("own", "calls"), [(None, 4), (1, 4), (0.02, 3)])
+def test_a_sub_agent_keeps_to_its_callers_ceiling_however_often_it_is_called(own, calls):
+    small = ScriptedModel(lambda _: call("peek"), **CENT)
+    lead = ScriptedModel(lambda _: call("helper", query="Ping."), **CENT)
+    helper = helper_on(small, peek, limits=Limits(run_cost=own))
+    with pytest.raises(TokenLimitError, match=r"lead has cost \$0.050.*run_cost=0.05\. Raise"):
+        agent_on(lead, helper, name="lead", limits=Limits(run_cost=0.05)).run("Go.")
     assert len(small.requests) == calls
+
+
+@pytest.mark.parametrize("way", ["tool", "graph", "own run"])
+@pytest.mark.parametrize(
+    ("limits", "told"),
+    [
+        (Limits(run_cost=0.02), "helper has cost $0.020, and its ceiling is run_cost=0.02.\n"),
+        (
+            Limits(run_tokens=9000),
+            "helper has used 10000 tokens, and its ceiling is run_tokens=9000.\n",
+        ),
+    ],
+)
+def test_a_sub_agents_own_ceiling_fails_only_that_call(way, limits, told):
+    small = ScriptedModel(lambda _: call("peek"), **CENT)
+    helper = helper_on(small, peek, limits=limits)
+
+    async def in_a_graph(state, ctx):
+        await helper.call(ctx, "help", "Ping.")
+
+    async def on_its_own() -> None:
+        await helper_on(small, peek, limits=limits).arun("Ping.")
+
+    below, asked = {
+        "tool": (helper, call("helper", query="Ping.")),
+        "graph": (only(in_a_graph, name="loop"), call("loop")),
+        "own run": (tool(on_its_own, read_only=True), call("on_its_own")),
+    }[way]
+    lead = ScriptedModel([asked, asked, "Done."], **CENT)
+    run = agent_on(lead, below, limits=Limits(run_cost=1)).run("Go.")
+    assert (run.output, len(small.requests)) == ("Done.", 4)
+    assert all(told in request.messages[-1].text for request in lead.requests[1:])
 
 
 def test_a_ceiling_without_a_price_is_an_error_before_any_run(server):
