@@ -108,10 +108,10 @@ def add_ai_sdk(router: APIRouter, chat: Chat) -> None:
     @router.get(path + "/{thread:path}/stream", **REJOIN_ROUTE)
     async def resume_stream(request: Request, thread: str) -> Response:
         """The thread's last turn from its beginning, for `useChat({ resume: true })`."""
-        last = await in_thread(chat.threads.under_way, request.state.caller, thread)
+        last = await in_thread(chat.threads.resumable, request.state.caller, thread)
         if last is None:
             return Response(status_code=204)
-        response = ChatResponse(chat, request.state.caller)
+        response = ChatResponse(chat, request.state.caller, is_resumed=True)
         response.join(*last)
         return EventStream(_stream(response), response, _HEADERS)
 

@@ -6,6 +6,7 @@ request is closed. Nothing of a front end's history is believed: its ids only sa
 the user can see.
 """
 
+import asyncio
 import re
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from functools import cached_property, partial
 from hashlib import sha256
 from itertools import islice, takewhile
 from typing import Any, Literal
+from uuid import uuid4
 
 from fastapi import HTTPException
 from pydantic_core import to_json
@@ -32,12 +34,14 @@ from agentgraph.serve.replies import (
     is_front_end_call,
     shown_waits,
     stops_of,
+    taker_of,
     waits_of,
 )
 from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service, StaleError, as_json, as_refusal
 from agentgraph.serve.streams import Item
 from agentgraph.serve.threads import Threads, front_end_of
+from agentgraph.support.agent_keys import GIVEN
 from agentgraph.support.threads import in_thread
 from agentgraph.targets.actions import Send
 from agentgraph.tools.tool import LEGAL_NAME
@@ -46,6 +50,7 @@ from agentgraph.view.conversation import is_approval
 CANCELLED: Any = object()
 """The answer to a question that the user has dismissed."""
 _LONGEST_ID = 200
+_LOOKS, _PAUSE = 100, 0.02  # at a turn that has been woken, and the seconds between them
 # The ids that we give to replies, and to messages that came with none. Each holds its turn's.
 _REPLY_ID = re.compile(r"(?:call_)?([0-9a-f]{16})(?:[._]|$)")
 _MESSAGE_ID = re.compile(r"[0-9a-f]{16}\.user")
@@ -176,9 +181,14 @@ class Chat:
 
 
 class ChatResponse:
-    """The items that answer one request: those of the turns that it follows, one after another."""
+    """The items that answer one request: those of the turns that it follows, one after another.
 
-    def __init__(self, chat: Chat, caller: Caller) -> None:
+    One that `is_resumed` answers a page that has only asked how its turn stands.
+    """
+
+    def __init__(self, chat: Chat, caller: Caller, is_resumed: bool = False) -> None:
+        # Other responses share a name, since a request that is sent again never got its reply.
+        self._name = uuid4().hex if is_resumed else "request"
         self._chat = chat
         self._service = chat.service
         self._caller = caller
@@ -208,16 +218,37 @@ class ChatResponse:
                     async for event in events:
                         for item in reply.items_for(event):
                             yield item
-                for item in await in_thread(self._ending, reply):
-                    if item[0] != "stop" or reply is self._replies[-1]:
-                        yield item
+                run = await in_thread(self._service.typed, self._chat.served.name, reply.run_id)
+                ending = reply.ending(self._service, self._caller, run)
+                for kind, data in await in_thread(list, ending):
+                    if kind == "call" and data["is_own"]:
+                        data["is_own"] = await self._take(run, data["id"])
+                    if kind == "stop" and any(map(is_front_end_call, run.waits)):
+                        await self._until_at_rest(run)
+                    if kind != "stop" or reply is self._replies[-1]:
+                        yield kind, data
         except AgentGraphError as error:
             is_stopping = self._service.worker.is_stopping
             yield "error", {"text": _STOPPING if is_stopping else as_refusal(error).detail}
 
-    def _ending(self, reply: Reply) -> list[Item]:
-        run = self._service.typed(self._chat.served.name, reply.run_id)
-        return list(reply.ending(self._service, self._caller, run))
+    async def _take(self, run: Run[Any], call_id: str) -> bool:
+        """Whether this response is the one to have the page run a call of its own tool.
+
+        The turn's mail decides, so it holds across tabs, servers and restarts.
+        """
+        if await in_thread(taker_of, run, call_id) is None:
+            with suppress(ConflictError):  # the turn has just ended
+                await self._service.act(
+                    self._caller, run, Send(GIVEN + call_id, None, self._name), None
+                )
+        return await in_thread(taker_of, run, call_id) == self._name
+
+    async def _until_at_rest(self, run: Run[Any]) -> None:
+        """Mail wakes a turn for a moment, and the page's next request must find it waiting."""
+        for _ in range(_LOOKS):  # such a waking adds no event to follow
+            if not (await in_thread(self._service.store.info, run.id)).is_due:
+                return
+            await asyncio.sleep(_PAUSE)
 
     def open(self) -> None:
         """Note that the response has begun."""

@@ -13,7 +13,8 @@ from agentgraph.serve.served import Served
 from agentgraph.serve.service import Service
 from agentgraph.serve.streams import Feed, Item, messages_added_by
 from agentgraph.stores.base import ENDED
-from agentgraph.support.agent_keys import FRONT_END
+from agentgraph.stores.loading import load_mail
+from agentgraph.support.agent_keys import FRONT_END, GIVEN
 from agentgraph.support.secrets import redact
 from agentgraph.view.conversation import is_approval
 
@@ -179,6 +180,13 @@ def waits_of(run: Run[Any]) -> list[Question]:
 def is_front_end_call(wait: Question) -> bool:
     """Whether a turn waits here for the result of one of the front end's own tools."""
     return not wait.scope and (wait.event or "").startswith(FRONT_END)
+
+
+def taker_of(run: Run[Any], call_id: str) -> str | None:
+    """The first response that set out to give this call to a front end, if any has."""
+    name, record = GIVEN + call_id, run.record
+    mail = [*record.mailbox.named(name), *load_mail(run.store.backend, record)]
+    return next((event.key for event in mail if event.name == name), None)
 
 
 def call_id_of(run: str, wait: Question) -> str:

@@ -13,7 +13,7 @@ from agentgraph.agent.threads import previous_of
 from agentgraph.journal.events import Status
 from agentgraph.journal.fold import Record
 from agentgraph.serve.callers import Caller, owns, scoped_name
-from agentgraph.serve.replies import Reply, shown_waits
+from agentgraph.serve.replies import Reply, call_id_of, is_front_end_call, shown_waits, taker_of
 from agentgraph.serve.served import RunId, Served
 from agentgraph.serve.service import Service
 from agentgraph.serve.streams import Item, json_response
@@ -99,12 +99,20 @@ class Threads:
                 return last
         return None
 
-    def under_way(self, caller: Caller, thread: str) -> tuple[str, bool] | None:
-        """The thread's last turn if it has not stopped, and whether a front end began it."""
+    def resumable(self, caller: Caller, thread: str) -> tuple[str, bool] | None:
+        """The thread's last turn, and whether closing its stream should stop it.
+
+        None if it has stopped, unless that is for a call that no page has been given.
+        """
         last = self.last_turn(caller, thread)
-        if not (last and last.is_due):
+        if not (last and (last.is_due or last.status == "waiting")):
             return None
-        return last.id, bool(front_end_of(self.store.load(last.id)))
+        run = self.store.load(last.id)
+        is_a_pages = bool(front_end_of(run))
+        if last.is_due:
+            return last.id, is_a_pages
+        calls = [call_id_of(run.id, wait) for wait in run.waits if is_front_end_call(wait)]
+        return (last.id, False) if is_a_pages and not all(taker_of(run, c) for c in calls) else None
 
     def _existing(self, caller: Caller, thread: str) -> RunInfo:
         if (last := self.last_turn(caller, thread)) is None:

@@ -7,6 +7,8 @@ HAND_OVER = "hand over "
 """With a call's key, the key of the effect that gives the call to a chat front end."""
 FRONT_END = "front end "
 """With a call's id, the name of the event that brings the result of a front end's own tool."""
+GIVEN = "given to the page "
+"""With a call's id, the name of an event that no node reads: a server has sent that call out."""
 _KEY = re.compile(r"(?:^|/)([^/]+)\.((?:before|after)_(?:model|tool))\((.*?)\)(?:/(.*))?$")
 
 

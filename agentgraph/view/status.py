@@ -30,6 +30,7 @@ from agentgraph.journal.summary import (
 )
 from agentgraph.journal.usage import dollars
 from agentgraph.stores.base import Backend, Query, RunInfo
+from agentgraph.support.agent_keys import GIVEN
 from agentgraph.support.times import as_utc
 from agentgraph.view.wording import counted, duration, json_line, one_line, some
 
@@ -152,7 +153,8 @@ def shown_tags(tags: Mapping[str, str]) -> dict[str, str]:
 def unused_events(record: Record, most: int) -> list[str]:
     """A line for each event that was passed over for its shape, or that no node has read."""
     box = record.mailbox
-    unread = [f"unread event {one_line(e.name, 60)} {json_line(e.value)}" for e in box.unread()]
+    sent = [e for e in box.unread() if not e.name.startswith(GIVEN)]
+    unread = [f"unread event {one_line(e.name, 60)} {json_line(e.value)}" for e in sent]
     passed_over = [
         f"passed over event {one_line(name, 60)}: {one_line(reason, 200)}"
         for (name, _), reason in box.rejected.items()

@@ -521,6 +521,34 @@ def test_regenerate_asks_before_a_front_ends_tool_is_called_again(protocol, answ
         )
 
 
+@pytest.mark.parametrize("tabs", [1, 4])
+def test_a_resumed_stream_gives_a_front_ends_call_once(tabs):
+    def calls(response):
+        sent = [one for one in chunks(response) if one["type"] == "tool-input-available"]
+        return [one["toolCallId"] for one in sent if not one.get("providerExecuted")]
+
+    def resume(_=None):
+        return site["ada"].http.get("/shop/ai-sdk/t/stream")
+
+    def send(**more):
+        request = body("ai-sdk", "1: zoom 2", tools={"zoom": {}}, **more)
+        return calls(site["ada"].post("/shop/ai-sdk", request))
+
+    with serving(shop(trust_client=True)) as site:
+        assert (len(send()), resume().status_code, send(again=True)) == (1, 204, [])
+        [asked] = site["mia"].http.get("/questions").json()["questions"]
+        site["mia"].post(f"/runs/{asked['run']}/answers", {asked["id"]: True})
+        assert site["ada"].stop(asked["run"])["status"] == "waiting"
+        with ThreadPoolExecutor(tabs) as pool:
+            [id] = [id for response in pool.map(resume, range(tabs)) for id in calls(response)]
+    with serving(shop(trust_client=True)) as site:
+        assert resume().status_code == 204
+        part = {"type": "tool-zoom", "toolCallId": id, "state": "output-available", "output": "ok"}
+        reply = {"id": asked["run"], "role": "assistant", "parts": [part]}
+        site["ada"].post("/shop/ai-sdk", {"id": "t", "messages": [reply]})
+        assert site["ada"].stop(asked["run"])["status"] == "done"
+
+
 class Limit(Middleware):
     async def before_tool(self, use, ctx):
         if use.arguments["amount"] > 100:
