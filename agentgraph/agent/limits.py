@@ -12,8 +12,6 @@ from agentgraph.models import Model
 from agentgraph.models.prices import as_dollars, unpriced
 
 CHARACTERS_PER_TOKEN = 4
-RAISE_IT = " Raise that, then recover the run."
-_CEILING = "ceiling"  # an attribute of the error, which the journal keeps: how many are above it
 
 
 @dataclass(frozen=True)
@@ -113,15 +111,8 @@ def price_problem(limits: Limits, model: Model) -> str | None:
 
 def check_spending(ceilings: Sequence[Ceiling], model: Model) -> None:
     """Raise unless another call of `model` may begin. The outermost ceiling comes first."""
-    for depth, ceiling in enumerate(ceilings):
+    for ceiling in ceilings:
         if excess := ceiling.excess():
-            error = TokenLimitError(excess + RAISE_IT)
-            vars(error)[_CEILING] = depth
-            raise error
+            raise TokenLimitError(f"{excess} Raise that, then recover the run.")
         if problem := price_problem(ceiling.limits, model):
             raise TokenLimitError(problem)
-
-
-def is_from_below(error: TokenLimitError, ceilings: Sequence[Ceiling]) -> bool:
-    """Whether `error` is about the ceiling of an agent below all of these."""
-    return bool(vars(error).get(_CEILING, -1) >= len(ceilings))

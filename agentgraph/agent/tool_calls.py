@@ -11,7 +11,6 @@ from typing import Any, Literal
 from agentgraph.agent.approving import DENIED, REPLACED, decide
 from agentgraph.agent.deps import AgentDeps, inherited, passing_down
 from agentgraph.agent.display import Update
-from agentgraph.agent.limits import RAISE_IT, is_from_below
 from agentgraph.agent.middleware import (
     is_from_middleware,
     is_made_by_middleware,
@@ -253,13 +252,14 @@ class _Invocation(ManagedEffect):
                         read_only=tool.read_only,
                         retry=tool.retry,
                     )
+        except (FatalError, LiveObjectError, TokenLimitError):
+            raise
         except Exception as error:
-            if _fails_the_run(error, ctx):
+            if is_from_middleware(error):
                 raise
             is_in_doubt = ctx.outcome_of(key) == "in_doubt"
             made = already_made(ctx.effects_of(key), ctx.states_of(key))
-            failure = str(Failure.of(error)).replace(RAISE_IT, "")  # which a model cannot do
-            record_failure(state, call, failure, is_in_doubt, made)
+            record_failure(state, call, str(Failure.of(error)), is_in_doubt, made)
         else:
             if self._unstorable:
                 raise self._unstorable
@@ -337,13 +337,6 @@ class _Invocation(ManagedEffect):
             if tool.idempotent:
                 raise TimeoutError(late) from None
             raise InDoubtError(late, pause=tool.on_timeout == "ask") from None
-
-
-def _fails_the_run(error: Exception, ctx: Context[AgentDeps]) -> bool:
-    """Whether a tool's error goes past this agent, instead of to its model."""
-    if isinstance(error, (FatalError, LiveObjectError)) or is_from_middleware(error):
-        return True
-    return isinstance(error, TokenLimitError) and not is_from_below(error, inherited(ctx).ceilings)
 
 
 def record_result(state: AgentState, call: ToolCall, result: ToolResult | str) -> None:

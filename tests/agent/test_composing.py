@@ -209,11 +209,11 @@ def test_a_pause_does_not_renew_a_sub_agents_own_ceiling():
     guarded, limits = tool(add, requires_approval="always"), Limits(run_tokens=25)
     script = [call("add", a=1, b=1)] * 9
     inner = agent_for(script, guarded, name="inner", usage=Usage(10, 0), limits=limits)
-    top = agent_for([call("inner", query="Go."), "Done."], inner, usage=Usage(100, 0))
+    top = agent_for([call("inner", query="Go.")], inner, usage=Usage(100, 0))
     run = top.run("Go.")
-    while run.questions:
-        run = answer(top, run, True)
-    assert "inner has used 30 tokens" in top.model.requests[-1].messages[-1].text
+    with pytest.raises(TokenLimitError):
+        while run.questions:
+            run = answer(top, run, True)
     assert len(inner.model.requests) == 3
 
 

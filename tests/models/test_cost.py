@@ -144,8 +144,8 @@ def test_no_call_begins_past_the_ceiling_and_a_higher_one_recovers_the_run():
 peek = tool(ping, name="peek", read_only=True)
 
 
-@pytest.mark.parametrize(("own", "calls"), [(None, 4), (1, 4), (0.02, 3)])
-def test_a_sub_agent_keeps_to_its_callers_ceiling_however_often_it_is_called(own, calls):
+@pytest.mark.parametrize(("own", "calls"), [(None, 4), (1, 4)])
+def test_a_sub_agent_keeps_to_its_callers_ceiling(own, calls):
     small = ScriptedModel(lambda _: call("peek"), **CENT)
     lead = ScriptedModel(lambda _: call("helper", query="Ping."), **CENT)
     helper = helper_on(small, peek, limits=Limits(run_cost=own))
@@ -158,14 +158,14 @@ def test_a_sub_agent_keeps_to_its_callers_ceiling_however_often_it_is_called(own
 @pytest.mark.parametrize(
     ("limits", "told"),
     [
-        (Limits(run_cost=0.02), "helper has cost $0.020, and its ceiling is run_cost=0.02.\n"),
+        (Limits(run_cost=0.02), "helper has cost $0.020, and its ceiling is run_cost=0.02. Raise"),
         (
             Limits(run_tokens=9000),
-            "helper has used 10000 tokens, and its ceiling is run_tokens=9000.\n",
+            "helper has used 10000 tokens, and its ceiling is run_tokens=9000. Raise",
         ),
     ],
 )
-def test_a_sub_agents_own_ceiling_fails_only_that_call(way, limits, told):
+def test_a_sub_agents_own_ceiling_stops_the_run(way, limits, told):
     small = ScriptedModel(lambda _: call("peek"), **CENT)
     helper = helper_on(small, peek, limits=limits)
 
@@ -181,9 +181,9 @@ def test_a_sub_agents_own_ceiling_fails_only_that_call(way, limits, told):
         "own run": (tool(on_its_own, read_only=True), call("on_its_own")),
     }[way]
     lead = ScriptedModel([asked, asked, "Done."], **CENT)
-    run = agent_on(lead, below, limits=Limits(run_cost=1)).run("Go.")
-    assert (run.output, len(small.requests)) == ("Done.", 4)
-    assert all(told in request.messages[-1].text for request in lead.requests[1:])
+    with pytest.raises(TokenLimitError) as raised:
+        agent_on(lead, below, limits=Limits(run_cost=1)).run("Go.")
+    assert (told in str(raised.value), len(small.requests)) == (True, 2)
 
 
 def test_a_ceiling_without_a_price_is_an_error_before_any_run(server):

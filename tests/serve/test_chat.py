@@ -521,8 +521,10 @@ def test_regenerate_asks_before_a_front_ends_tool_is_called_again(protocol, answ
         )
 
 
-@pytest.mark.parametrize("tabs", [1, 4])
-def test_a_resumed_stream_gives_a_front_ends_call_once(tabs):
+@pytest.mark.parametrize(("tabs", "is_shared"), [(1, False), (4, False), (4, True)])
+def test_a_resumed_stream_gives_a_front_ends_call_once(tabs, is_shared, request):
+    location = request.getfixturevalue("store_url") if is_shared else "runs.db"
+
     def calls(response):
         sent = [one for one in chunks(response) if one["type"] == "tool-input-available"]
         return [one["toolCallId"] for one in sent if not one.get("providerExecuted")]
@@ -534,14 +536,14 @@ def test_a_resumed_stream_gives_a_front_ends_call_once(tabs):
         request = body("ai-sdk", "1: zoom 2", tools={"zoom": {}}, **more)
         return calls(site["ada"].post("/shop/ai-sdk", request))
 
-    with serving(shop(trust_client=True)) as site:
+    with serving(shop(trust_client=True), location=location) as site:
         assert (len(send()), resume().status_code, send(again=True)) == (1, 204, [])
         [asked] = site["mia"].http.get("/questions").json()["questions"]
         site["mia"].post(f"/runs/{asked['run']}/answers", {asked["id"]: True})
         assert site["ada"].stop(asked["run"])["status"] == "waiting"
         with ThreadPoolExecutor(tabs) as pool:
             [id] = [id for response in pool.map(resume, range(tabs)) for id in calls(response)]
-    with serving(shop(trust_client=True)) as site:
+    with serving(shop(trust_client=True), location=location) as site:
         assert resume().status_code == 204
         part = {"type": "tool-zoom", "toolCallId": id, "state": "output-available", "output": "ok"}
         reply = {"id": asked["run"], "role": "assistant", "parts": [part]}
