@@ -100,7 +100,7 @@ class Service:
             options["key"] = await in_thread(name, "key", *key)
         if thread:
             options["thread"] = await in_thread(name, "thread", thread)
-        if key and await in_thread(self._is_repeat, options["key"]):
+        if "key" in options and await in_thread(self._is_repeat, options["key"]):
             own_limit = app_limit = None  # a repeat adds no run, so it needs no room
         else:
             own_limit, app_limit = caller.max_runs, self._max_runs
