@@ -90,7 +90,7 @@ SLOW = """
     testing/test_commands.py testing/test_coverage.py testing/test_manual.py testing/test_plugin.py
     tools/test_mcp_config.py tools/test_mcp_failures.py ui/test_clicks.py ui/test_firefox.py
     ui/test_inbox.py ui/test_pages.py ui/test_workers.py view/test_debugging.py view/test_notebook.py
-    view/test_page.py
+    view/test_page.py engine/test_long_waits.py testing/test_explore.py testing/test_explore_branches.py
 """.split()  # noqa: SIM905
 
 
