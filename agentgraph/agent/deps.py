@@ -9,12 +9,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, get_origin
 
 from agentgraph.agent.approvals import Approver, ask_user
-from agentgraph.agent.limits import Ceiling, Limits, Running, Spent
+from agentgraph.agent.limits import Ceiling, Limits, Running
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentState, may_be_same, overlap
 from agentgraph.api.store import Store
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
+from agentgraph.journal.steps import Address
 from agentgraph.models import Model
 from agentgraph.support.context_vars import restore
 from agentgraph.support.functions import is_async, resolve
@@ -83,7 +84,6 @@ class AgentDeps(ManagedDeps):
     streaming: bool = False
     objects: dict[str, Any] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
-    spent_before: Spent = field(default_factory=Spent)  # by the run, when this sub-agent began
     reserved_tokens: int = 0
     given: Any = None
     bound_type: Any = None  # of the deps that its agent is bound to, if those are given
@@ -101,19 +101,23 @@ class AgentDeps(ManagedDeps):
         """A copy that holds `given` as the user's deps."""
         return replace(self, given=given)
 
-    def around(self, run: Running, steps: Callable[[Self], Awaitable[Any]]) -> Awaitable[Any]:
+    def around(
+        self, run: Running, address: Address, steps: Callable[[Self], Awaitable[Any]]
+    ) -> Awaitable[Any]:
         """Await a run's `steps` with no prompts cached, since a bound graph gives all runs one deps."""
         own = replace(self, prompts={}) if self.prompt or self.members else self
-        return own.take_steps(run, steps)
+        return own.take_steps(run, address, steps)
 
-    async def take_steps(self, run: Running, steps: Callable[[Self], Awaitable[Any]]) -> Any:
+    async def take_steps(
+        self, run: Running, address: Address, steps: Callable[[Self], Awaitable[Any]]
+    ) -> Any:
         """Make the system prompt, and have all that its `steps` call inherit from this agent."""
         deps = self
         if self.prompt and not self.prompt.takes_context:
             if self.name not in self.prompts:
                 self.prompts[self.name] = await self.prompt.text(run, self.given)
             deps = replace(self, system_prompt=self.prompts[self.name])
-        with passing_down(_from_above(run).through(deps, run)):
+        with passing_down(_from_above(run).through(deps, run, address)):
             return await steps(deps)
 
     def under(self, above: AgentDeps) -> AgentDeps:
@@ -126,7 +130,7 @@ class AgentDeps(ManagedDeps):
 
     def member(self, name: str) -> AgentDeps:
         """The deps of an agent that was handed the conversation. The run's options stay."""
-        names = ("output", "objects", "limits", "spent_before", "meanwhile", "given", "prompts")
+        names = ("output", "objects", "limits", "meanwhile", "given", "prompts")
         return replace(self.members[name], **{n: getattr(self, n) for n in names}).under(self)
 
     def every_tool(self) -> dict[str, Tool[..., Any]]:
@@ -214,8 +218,8 @@ class Inherited(NamedTuple):
     ceilings: tuple[Ceiling, ...] = ()
     quiet: bool = False
 
-    def through(self, agent: AgentDeps, run: Running) -> Inherited:
-        """What holds below one more agent."""
+    def through(self, agent: AgentDeps, run: Running, address: Address) -> Inherited:
+        """What holds below one more agent, whose graph is at `address`."""
         rules, ceilings = self.rules, self.ceilings
         for middleware in agent.middleware:
             if not any(rule.middleware is middleware for rule in rules):
@@ -224,7 +228,7 @@ class Inherited(NamedTuple):
                 name = f"{cls}:{twins + 1}" if twins else cls
                 rules += (Rule(middleware, name, agent.given, reader.get()),)
         if agent.limits.run_tokens or agent.limits.run_cost:
-            ceilings += (Ceiling(agent.name, agent.limits, run, agent.spent_before),)
+            ceilings += (Ceiling(agent.name, agent.limits, run, address),)
         return Inherited(run.run_id, agent, self.doubts, rules, ceilings, self.quiet)
 
 
@@ -251,7 +255,7 @@ def inherited(ctx: Context[Any]) -> Inherited:
     """What holds for a model, a tool or an agent that the code with this `ctx` calls."""
     above, deps = _from_above(ctx), ctx.deps
     is_own = isinstance(deps, AgentDeps) and deps is not above.agent  # as after `ctx.with_deps`
-    return above.through(deps, ctx) if is_own else above
+    return above.through(deps, ctx, ctx.address) if is_own else above
 
 
 async def with_prompt(ctx: Context[AgentDeps]) -> Context[AgentDeps]:

@@ -113,7 +113,9 @@ def _as_member(
         @functools.wraps(options.fn)
         async def fn(state: AgentState, ctx: Context[AgentDeps]) -> Any:
             deps = ctx.deps.member(member)
-            return await deps.take_steps(ctx, lambda ready: options.fn(state, ctx.with_deps(ready)))
+            return await deps.take_steps(
+                ctx, ctx.address, lambda ready: options.fn(state, ctx.with_deps(ready))
+            )
 
     name = options.name if is_lead else f"{member}.{options.name}"
     return node(fn, name=name, retry=options.retry, timeout=options.timeout, calls=options.calls)

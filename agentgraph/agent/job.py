@@ -19,7 +19,6 @@ from agentgraph.agent.deps import AgentDeps, inherited, passing_down
 from agentgraph.agent.display import Display, Update
 from agentgraph.agent.handoffs import AgentGraph
 from agentgraph.agent.history_repair import check_history, closed_state
-from agentgraph.agent.limits import spent_before
 from agentgraph.agent.options import attachments
 from agentgraph.agent.output import TEXT, AgentRun
 from agentgraph.agent.run_queue import Place
@@ -477,7 +476,7 @@ async def run_as_child(setup: Setup, ctx: Context[Any], key: str, query: str, qu
     turn = ctx.top_state if passed.agent else {}
     doubts = passed.doubts if passed.doubts is not None else list(turn.get("doubts", ()))
     read_only = turn.get("read_only") is True and not reader.get()
-    setup.deps = replace(deps.under(above), spent_before=spent_before(ctx, key))
+    setup.deps = deps.under(above)
     # What the program's own runs left in the workspace is not for this run's user.
     workspace = conversation.first_workspace if conversation.is_used else conversation.workspace
     first = setup.first_state(query, [], workspace, ctx.durable, doubts=doubts, read_only=read_only)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
-from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError, TokenLimitError
-from agentgraph.journal.usage import Usage, dollars
+from agentgraph.journal.steps import Address
+from agentgraph.journal.usage import Spent, dollars
 from agentgraph.models import Model
 from agentgraph.models.prices import as_dollars, unpriced
 
@@ -58,45 +58,27 @@ class Running(Protocol):
 
     @property
     def run_id(self) -> str: ...
-    @property
-    def usage(self) -> Usage: ...
-    @property
-    def known_cost(self) -> Decimal: ...
+    def spent(self, address: Address) -> Spent: ...
     async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-class Spent(NamedTuple):
-    """Tokens and US dollars."""
-
-    tokens: int = 0
-    cost: Decimal = Decimal(0)
-
-
 class Ceiling(NamedTuple):
-    """The `limits` of an `agent`, on what `run` has spent beyond what it had `before` that began."""
+    """The `limits` of an `agent`, on what its graph at `address` in `run` spends."""
 
     agent: str
     limits: Limits
     run: Running
-    before: Spent
+    address: Address
 
     def excess(self) -> str | None:
         """The error to give if it has been reached."""
         tokens, cost = self.limits.run_tokens, self.limits.run_cost
-        if tokens and (used := self.run.usage.total_tokens - self.before.tokens) >= tokens:
+        used, paid = self.run.spent(self.address)
+        if tokens and used >= tokens:
             return f"{self.agent} has used {used} tokens, and its ceiling is run_tokens={tokens}."
-        if cost and (paid := self.run.known_cost - self.before.cost) >= cost:
+        if cost and paid >= cost:
             return f"{self.agent} has cost {dollars(paid)}, and its ceiling is run_cost={cost}."
         return None
-
-
-def spent_before(ctx: Context[Any], key: str) -> Spent:
-    """What the run has spent apart from the sub-agent `key`, whose ceilings count from its start."""
-    steps = ctx.steps_of(key)  # what it spent before a pause or a crash is in the run's total
-    return Spent(
-        ctx.usage.total_tokens - sum(step.usage.total_tokens for step in steps),
-        ctx.known_cost - sum(step.cost or 0 for step in steps),
-    )
 
 
 def price_problem(limits: Limits, model: Model) -> str | None:

@@ -362,7 +362,7 @@ class Attempt:
     ) -> T:
         # The branches of a race are the node's own code, which runs again.
         session = self.session
-        place = Place(self.step.node, session, is_journaled=kind != "race")
+        place = Place(self.step.node, session, self.scope.address, is_journaled=kind != "race")
         token = inside.set(place)
         try:
             return await work(aside)

@@ -23,8 +23,8 @@ from agentgraph.engine.waits import Responder, ask, receive, receive_new, sleep
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Aside, Progress
 from agentgraph.journal.rules import ByName, carried_key
-from agentgraph.journal.steps import Effect, Scope, Step
-from agentgraph.journal.usage import Usage
+from agentgraph.journal.steps import Address, Effect, Scope
+from agentgraph.journal.usage import Spent, Usage
 from agentgraph.state.state import S
 from agentgraph.support.context_vars import restore
 from agentgraph.support.functions import ManagedEffect
@@ -100,7 +100,16 @@ class Context(Capability, Generic[D_co]):
     @property
     def known_cost(self) -> Decimal:
         """The US dollars that the whole run has spent so far, on models whose price is known."""
-        return self._attempt.session.known_cost
+        return self.spent(()).cost
+
+    @property
+    def address(self) -> Address:
+        """The visit and key of each call that led to this node's graph."""
+        return self._attempt.scope.address
+
+    def spent(self, address: Address) -> Spent:
+        """What the graph at `address` has spent so far, with its children."""
+        return self._attempt.session.spent(address)
 
     @property
     def is_heard(self) -> bool:
@@ -318,10 +327,6 @@ class Context(Capability, Generic[D_co]):
     def effects_of(self, key: str) -> list[Effect]:
         """The irreversible effects that the child `key` has had, or may have, even if it failed."""
         return [effect for child in self._children(key) for effect in child.binding_effects()]
-
-    def steps_of(self, key: str) -> list[Step]:
-        """The steps that the child `key` has taken so far, with any that is under way."""
-        return [step for child in self._children(key) for step in child.visits]
 
     def states_of(self, key: str) -> list[dict[str, Any]]:
         """The last state of the child `key` and of each child below it, as JSON that must not be edited."""

@@ -115,7 +115,9 @@ def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) 
     def take_steps(deps: Any) -> Awaitable[Any]:
         return _Steps(session, plan, scope, deps).take_all(state)
 
-    return deps.around(session, take_steps) if isinstance(deps, ManagedDeps) else take_steps(deps)
+    if isinstance(deps, ManagedDeps):
+        return deps.around(session, scope.address, take_steps)
+    return take_steps(deps)
 
 
 class _Steps:
@@ -133,7 +135,7 @@ class _Steps:
 
     async def take_all(self, state: Any) -> Any:
         """Go from `state` to END. Meanwhile, a node's code can find its run and the deps' secrets."""
-        token = inside.set(place := Place("", self._session))
+        token = inside.set(place := Place("", self._session, self._scope.address))
         watched = None if self._deps is None else in_deps.set(secrets := Secrets(self._deps))
         try:
             return await self._loop(state, place)

@@ -12,6 +12,7 @@ from typing import NoReturn, Protocol
 from agentgraph.engine.executors import Executor
 from agentgraph.engine.signals import Halt, Signal
 from agentgraph.errors import GraphError
+from agentgraph.journal.steps import Address
 from agentgraph.journal.usage import Charge, Usage
 
 
@@ -36,6 +37,7 @@ class Place:
 
     node: str
     host: Host
+    address: Address
     is_journaled: bool = False
     is_running: bool = True
     is_cut_off: bool = False

@@ -5,7 +5,6 @@ from __future__ import annotations
 from asyncio import CancelledError, Future, get_running_loop, shield
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from decimal import Decimal
 from functools import cached_property, partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -28,9 +27,9 @@ from agentgraph.journal.events import (
 )
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.fold import Cached, Inheritance, Record
-from agentgraph.journal.steps import Effect, known
+from agentgraph.journal.steps import Address, Effect, known
 from agentgraph.journal.storage import Encoder
-from agentgraph.journal.usage import NOTHING, Charge, Usage
+from agentgraph.journal.usage import Charge, Spent, Usage
 from agentgraph.stores.base import Backend
 from agentgraph.stores.last_turns import keep_turn
 from agentgraph.stores.loading import load_mail, load_recent
@@ -166,16 +165,18 @@ class Session:
     @property
     def usage(self) -> Usage:
         """The tokens used so far."""
-        return sum((usage for usage, _ in self._unjournaled_calls()), self.record.usage)
+        return sum((usage for usage, _ in self._unjournaled_calls(())), self.record.usage)
 
-    @property
-    def known_cost(self) -> Decimal:
-        """What those cost, as far as prices are known."""
-        costs = (charge.cost or NOTHING for _, charge in self._unjournaled_calls())
-        return sum(costs, self.record.bill.known)
+    def spent(self, address: Address) -> Spent:
+        """What the graph at `address` has spent so far, with its children."""
+        spent = self.record.spent(address)
+        for call in self._unjournaled_calls(address):
+            spent = spent.plus(*call)
+        return spent
 
-    def _unjournaled_calls(self) -> list[tuple[Usage, Charge]]:
-        return [call for calls in list(self.model_calls.values()) for call in calls]
+    def _unjournaled_calls(self, address: Address) -> list[tuple[Usage, Charge]]:
+        places = list(self.model_calls.items())  # other threads add to it
+        return [c for at, calls in places if at.address[: len(address)] == address for c in calls]
 
     def replaced_run(self, name: str, arguments: dict[str, Any]) -> str | None:
         """The id of a run that this one takes the place of, if that made this irreversible call."""

@@ -10,9 +10,18 @@ from agentgraph.journal import events as ev
 from agentgraph.journal.failure import Failure
 from agentgraph.journal.mailbox import Mailbox
 from agentgraph.journal.outcomes import worst
-from agentgraph.journal.steps import Activity, Effect, Mark, Question, Scope, Step, label_of
+from agentgraph.journal.steps import (
+    Activity,
+    Address,
+    Effect,
+    Mark,
+    Question,
+    Scope,
+    Step,
+    label_of,
+)
 from agentgraph.journal.suspects import Site, Suspects, site_of
-from agentgraph.journal.usage import Bill, Charge, Usage, total_cost
+from agentgraph.journal.usage import Bill, Charge, Spent, Usage, total_cost
 from agentgraph.state.copying import clone
 from agentgraph.state.details import surviving
 from agentgraph.state.patch import apply, whole
@@ -69,6 +78,7 @@ class Record:
         self.error: Failure | None = None
         self.usage = _NO_USAGE
         self.bill = Bill()
+        self._spent: dict[Address, Spent] = {}  # by each child, with those below it
         self.max_steps = start.max_steps
         self.waiting: dict[str, None] = {}  # the ids of questions, in order
         self.questions: dict[str, Question] = {}
@@ -291,7 +301,7 @@ class Record:
                 self._end_effect(scope, step, event)
             case ev.TokensUsed():
                 tries = activity.effects.get(event.key or "")
-                self._count(event.usage, event.charge, tries[-1] if tries else None)
+                self._count(scope, event.usage, event.charge, tries[-1] if tries else None)
             case ev.RaceDecided():
                 self._decide_race(activity, event)
             case ev.QuestionAsked():
@@ -383,9 +393,18 @@ class Record:
         self.suspects.note_risk(effect)
         return effect
 
-    def _count(self, usage: Usage, charge: Charge, effect: Effect | None) -> None:
+    def spent(self, address: Address) -> Spent:
+        """What the graph at `address` has spent, with its children."""
+        if address:
+            return self._spent.get(address, Spent())
+        return Spent(self.usage.total_tokens, self.bill.known)
+
+    def _count(self, scope: Scope, usage: Usage, charge: Charge, effect: Effect | None) -> None:
         self.usage += usage
         self.bill.add(usage, charge)
+        for depth in range(len(scope.address)):
+            address = scope.address[: depth + 1]
+            self._spent[address] = self.spent(address).plus(usage, charge)
         if effect:
             effect.usage = effect.usage + usage if effect.usage else usage
             effect.cost = total_cost(effect.cost, charge.cost)
@@ -398,7 +417,7 @@ class Record:
             raise ValueError(f"the effect {event.key!r} ends before it starts")
         effect.seconds, effect.try_ended = event.at - effect.started, event.seq
         if event.usage:
-            self._count(event.usage, event.charge or Charge(), effect)
+            self._count(scope, event.usage, event.charge or Charge(), effect)
         if isinstance(event, ev.EffectFinished):
             effect.status, effect.result, effect.details = "done", event.result, event.details
             effect.risk, effect.ended = None, event.seq

@@ -17,6 +17,7 @@ from agentgraph.state.patch import Patch, apply
 
 _VERBS = {"person": "ask", "clock": "sleep", "event": "receive"}
 T = TypeVar("T")
+Address = tuple[tuple[int, str], ...]
 
 
 class Sparse(Sequence[T]):
@@ -326,7 +327,7 @@ class Scope(Mark):
     state: dict[str, Any]
     current: Step | None
     number: int = 0
-    address: tuple[tuple[int, str], ...] = ()
+    address: Address = ()
     steps: list[Step] = field(default_factory=list)
     # The patches that came before the step with a given index: the input, and migrations.
     prologues: dict[int, Patch] = field(default_factory=dict)

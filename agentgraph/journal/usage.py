@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass, field
 from decimal import Decimal
 from functools import partial
 from operator import eq, sub
-from typing import Any
+from typing import Any, NamedTuple
 
 UNKNOWN_MODEL = "unknown"
 NOTHING = Decimal(0)
@@ -87,6 +87,17 @@ class Bill:
             self.is_whole = False
         else:
             self.known += charge.cost
+
+
+class Spent(NamedTuple):
+    """Tokens, and their cost in US dollars as far as prices are known."""
+
+    tokens: int = 0
+    cost: Decimal = NOTHING
+
+    def plus(self, usage: Usage, charge: Charge) -> "Spent":
+        """The same with one more call."""
+        return Spent(self.tokens + usage.total_tokens, self.cost + (charge.cost or NOTHING))
 
 
 def total_cost(*costs: Decimal | None) -> Decimal | None:

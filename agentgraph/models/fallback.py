@@ -7,7 +7,7 @@ from agentgraph.errors import ModelError
 from agentgraph.journal.usage import Usage
 from agentgraph.models.base import Model, OnText, Reply, Request
 from agentgraph.models.errors import NO_CREDIT
-from agentgraph.models.prices import Spent, attributed, name_of_model, usage_before
+from agentgraph.models.prices import Tally, attributed, name_of_model, usage_before
 from agentgraph.models.resolve import resolve_model
 
 _log = logging.getLogger("agentgraph")
@@ -51,11 +51,11 @@ class Fallback:
 
     async def generate(self, request: Request, on_text: OnText | None = None) -> Reply:
         """The first reply, whose `model` says who gave it. With `on_text`, stream its text."""
-        with Spent() as spent:
-            return spent.onto(await self._first_reply(request, on_text, spent))
+        with Tally() as tally:
+            return tally.onto(await self._first_reply(request, on_text, tally))
 
-    async def _first_reply(self, request: Request, on_text: OnText | None, spent: Spent) -> Reply:
-        """Ask each model in turn, and add what those that are passed over have `spent`."""
+    async def _first_reply(self, request: Request, on_text: OnText | None, tally: Tally) -> Reply:
+        """Ask each model in turn, and add to `tally` what those that are passed over have spent."""
         has_spoken = False
         failures: list[str] = []
 
@@ -68,7 +68,7 @@ class Fallback:
         def count(usage: Usage, cost: Decimal | None) -> None:
             # Only as a total, since an agent takes the input's count for the size of its history.
             if usage.total_tokens:
-                spent.add(Usage(total_tokens=usage.total_tokens), cost)
+                tally.add(Usage(total_tokens=usage.total_tokens), cost)
 
         listener = None if on_text is None else pass_on
         for number, model in enumerate(self.members, 1):

@@ -22,7 +22,7 @@ from agentgraph.models.messages import Message
 from agentgraph.models.prices import (
     Price,
     Pricing,
-    Spent,
+    Tally,
     checked_price,
     listed_price,
     report_usage,
@@ -181,12 +181,12 @@ class HostedModel(ABC):
         """Get one whole reply. Where the server pauses it, each part is a request with its own bill."""
         provider, paused = self._served_by, None
         try:
-            with Spent() as spent:
+            with Tally() as tally:
                 for _ in range(_MOST_PARTS):
                     reply, reader = await self._ask_part(request, on_text, paused)
                     if not reader.is_paused:
-                        return spent.onto(reply)
-                    spent.add(reply.usage, reply.cost)
+                        return tally.onto(reply)
+                    tally.add(reply.usage, reply.cost)
                     paused = reader
                 raise ModelError(
                     f"{self.name} paused its reply {_MOST_PARTS} times without ending it. "
@@ -304,10 +304,10 @@ async def _tools_then_format(ask: _Ask, request: Request, on_text: OnText | None
     if gate.is_open or draft.finish != "stop" or _fits(draft.message.text, wanted):
         gate.open()
         return draft
-    with Spent() as spent:
-        spent.add(draft.usage, draft.cost)
+    with Tally() as tally:
+        tally.add(draft.usage, draft.cost)
         again = Request([*messages, draft.message, _AGAIN], (), "none", wanted)
-        return spent.onto(await ask(again, on_text))
+        return tally.onto(await ask(again, on_text))
 
 
 class _JsonGate:

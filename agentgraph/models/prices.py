@@ -143,7 +143,7 @@ def attributed(reply: Reply, model: Model) -> Reply:
     return replace(reply, model=reply.model or name_of_model(model), cost=cost)
 
 
-class Spent:
+class Tally:
     """The tokens and cost of the replies on the way to a last one, which ceilings must count too.
 
     They go onto that reply, or onto a `ModelError` that ends the `with` block.

@@ -46,8 +46,10 @@ class ManagedDeps:
         """A copy of these deps that holds `given` as the user's."""
         raise NotImplementedError
 
-    def around(self, run: Any, steps: Callable[[Self], Awaitable[Any]]) -> Awaitable[Any]:
-        """Await the `steps` of a graph on these deps, or on a copy that was made ready for them."""
+    def around(
+        self, run: Any, address: Any, steps: Callable[[Self], Awaitable[Any]]
+    ) -> Awaitable[Any]:
+        """Await the `steps` of the graph at `address`, on these deps or on a copy made ready for them."""
         return steps(self)
 
     def drift_from(self, state: Any) -> Iterable[str]:

@@ -1,4 +1,5 @@
 import uuid
+from collections import Counter
 from pathlib import Path
 from typing import Literal
 
@@ -7,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from agentgraph import (
     END,
+    Agent,
     Context,
     GraphError,
     Limits,
@@ -21,7 +23,7 @@ from agentgraph import (
 )
 from agentgraph.agent import AgentDeps, AgentState, act, approve, ask_model, general, observe
 from agentgraph.graphs import refund
-from agentgraph.models import Message
+from agentgraph.models import Message, Price
 from agentgraph.testing import ScriptedModel, call
 from tests.agent.agents import add, agent_for, results
 from tests.kit import Box, answer, only
@@ -215,6 +217,46 @@ def test_a_pause_does_not_renew_a_sub_agents_own_ceiling():
         while run.questions:
             run = answer(top, run, True)
     assert len(inner.model.requests) == 3
+
+
+@pytest.mark.parametrize("limits", [Limits(run_tokens=25), Limits(run_cost=25)])
+@pytest.mark.parametrize("rounds", [2, 9])
+def test_sub_agents_side_by_side_have_a_ceiling_each(limits, rounds):
+    asked = Counter()
+
+    def reply(request):
+        asked[query := request.messages[0].text] += 1
+        return call("add", a=1, b=1) if asked[query] <= (rounds if query == "c" else 2) else "Two."
+
+    model = ScriptedModel(reply, usage=Usage(10, 0), price=Price(input=10**6, output=0))
+    inner = Agent(model, tools=[add], name="inner", limits=limits)
+    calls = [call("inner", query=query) for query in "abc"]
+    top = agent_for([calls, "Done."], tool(inner, parallel=True))
+    if rounds == 2:
+        assert top.run("Go.").output == "Done."
+    else:
+        with pytest.raises(TokenLimitError, match=r"inner has (used 30 tokens|cost \$30.00)"):
+            top.run("Go.")
+    assert asked["c"] == 3
+
+
+@pytest.mark.parametrize("how", ["child", "own run", "hand-off"])
+def test_a_sub_agents_ceiling_counts_all_that_is_below_it(how):
+    lowest = agent_for(lambda request: call("add", a=1, b=1), name="lowest", usage=Usage(10, 0))
+
+    def delegate(query: str) -> str:
+        """Ask the lowest."""
+        return lowest.run(query).output
+
+    script, options = {
+        "child": ([call("lowest", query="Go.")], {"tools": [lowest]}),
+        "own run": ([call("delegate", query="Go."), "Done."], {"tools": [delegate]}),
+        "hand-off": ([call("transfer_to_lowest")], {"handoffs": [lowest]}),
+    }[how]
+    inner = agent_for(script, name="inner", limits=Limits(run_tokens=25), **options)
+    with pytest.raises(TokenLimitError, match="inner has used 30 tokens"):
+        agent_for([call("inner", query="Go.")], [inner], usage=Usage(100, 0)).run("Go.")
+    assert len(lowest.model.requests) == 3
 
 
 def test_skills_go_into_the_prompt_and_load_on_demand():
