@@ -12,7 +12,7 @@ from agentgraph.stores.rows import cost_in, labels_in, standings_in
 from agentgraph.stores.search import searchable
 
 Connection = psycopg.Connection[tuple[Any, ...]]
-SCHEMA_VERSION = 4
+SCHEMA_VERSION = 3
 # Without spaces, so that words which a search writes together are found too.
 INDEXED_TEXT = "replace(words || outcome, ' ', '')"
 _SETUP_LOCK = int.from_bytes(b"agph")
@@ -99,6 +99,7 @@ WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
 CREATE INDEX ON agentgraph.runs (graph, created, number) WHERE status = 'running';
 CREATE INDEX ON agentgraph.runs (graph, untold) WHERE untold IS NOT NULL;
 CREATE TABLE agentgraph.schedules (name text PRIMARY KEY, tick double precision NOT NULL);
+CREATE TABLE agentgraph.deleted_keys (hash bigint PRIMARY KEY);
 CREATE TABLE agentgraph.snapshots (
     run bigint PRIMARY KEY REFERENCES agentgraph.runs (number) ON DELETE CASCADE,
     seq bigint NOT NULL CHECK (seq >= 0),
@@ -114,6 +115,8 @@ ALTER TABLE agentgraph.runs
     ADD cost numeric DEFAULT 0,
     ADD in_doubt text,
     ADD in_flight text,
+    ADD failed_calls text,
+    ADD earlier_doubts text,
     ADD caller text COLLATE "C",
     ADD lane text COLLATE "C"
         GENERATED ALWAYS AS (coalesce(caller, '') || chr(1) || coalesce(thread, '')) STORED;
@@ -122,11 +125,6 @@ WHERE run = number AND tags ->> 'caller' IS NOT NULL;
 CREATE INDEX ON agentgraph.runs (graph, lane, number) WHERE status = 'running';
 CREATE INDEX ON agentgraph.runs (caller, graph, number) WHERE caller IS NOT NULL AND thread IS NOT NULL;
 UPDATE agentgraph.store SET version = 3;
-"""
-_TO_FORMAT_4 = """
-ALTER TABLE agentgraph.runs ADD failed_calls text, ADD earlier_doubts text;
-CREATE TABLE agentgraph.deleted_keys (hash bigint PRIMARY KEY);
-UPDATE agentgraph.store SET version = 4;
 """
 _MAY_BE_AMISS = """
 SELECT id FROM agentgraph.runs WHERE status <> 'done' OR problem IS NOT NULL
@@ -182,10 +180,8 @@ def _upgrade(connection: Connection) -> None:
         if _finds(connection, "agentgraph.store WHERE version = 2"):
             connection.execute(_TO_FORMAT_3)
             _add_costs(connection)
-            _index_words(connection)
-        if _finds(connection, "agentgraph.store WHERE version = 3"):
-            connection.execute(_TO_FORMAT_4)
             _add_standings(connection)
+            _index_words(connection)
 
 
 def _add_labels(connection: Connection) -> None:

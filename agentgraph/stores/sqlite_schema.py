@@ -13,7 +13,7 @@ from agentgraph.stores.rows import cost_in, labels_in, standings_in
 from agentgraph.stores.search import searchable
 
 APPLICATION_ID = int.from_bytes(b"agph")
-SCHEMA_VERSION = 4
+SCHEMA_VERSION = 3
 
 # A new store is made in format 1 and upgraded like any other, so the two cannot differ.
 _FORMAT_1 = f"""
@@ -123,6 +123,7 @@ UPDATE runs SET cancel_requested = 0
 WHERE cancel_requested AND status IN ('done', 'failed', 'cancelled');
 CREATE INDEX runs_running ON runs (graph) WHERE status = 'running';
 CREATE TABLE schedules (name TEXT PRIMARY KEY, tick REAL NOT NULL) WITHOUT ROWID;
+CREATE TABLE deleted_keys (hash INTEGER PRIMARY KEY);
 CREATE TABLE snapshots (
     run INTEGER PRIMARY KEY REFERENCES runs (number) ON DELETE CASCADE,
     seq INTEGER NOT NULL CHECK (seq >= 0),
@@ -138,6 +139,8 @@ ALTER TABLE runs ADD COLUMN cost TEXT DEFAULT '0';
 ALTER TABLE runs ADD COLUMN caller TEXT;
 ALTER TABLE runs ADD COLUMN in_doubt TEXT;
 ALTER TABLE runs ADD COLUMN in_flight TEXT;
+ALTER TABLE runs ADD COLUMN failed_calls TEXT;
+ALTER TABLE runs ADD COLUMN earlier_doubts TEXT;
 UPDATE runs SET caller = value FROM tags WHERE run = number AND name = 'caller';
 ALTER TABLE runs ADD COLUMN lane TEXT AS (coalesce(caller, '') || char(1) || coalesce(thread, ''));
 CREATE INDEX runs_by_lane ON runs (graph, lane) WHERE status = 'running';
@@ -162,13 +165,6 @@ CREATE TRIGGER words_changed AFTER UPDATE ON words WHEN new.run <= {UPTO}
 BEGIN {_UNINDEX}; {_INDEX}; END;
 CREATE TRIGGER words_deleted AFTER DELETE ON words WHEN old.run <= {UPTO} BEGIN {_UNINDEX}; END;
 PRAGMA user_version = 3;
-"""
-_TO_FORMAT_4 = """
-BEGIN IMMEDIATE;
-ALTER TABLE runs ADD COLUMN failed_calls TEXT;
-ALTER TABLE runs ADD COLUMN earlier_doubts TEXT;
-CREATE TABLE deleted_keys (hash INTEGER PRIMARY KEY);
-PRAGMA user_version = 4;
 """
 
 ADD_WORDS = "INSERT INTO words (run, words, outcome, subject, forked_from) VALUES (?, ?, ?, ?, ?)"
@@ -203,8 +199,6 @@ def prepare(db: sqlite3.Connection, path: Path, locks: Path) -> None:
                 _upgrade_to_2(db)
             if version < 3:
                 _upgrade_to_3(db)
-            if version < 4:
-                _upgrade_to_4(db)
 
 
 def _upgrade_to_2(db: sqlite3.Connection) -> None:
@@ -229,11 +223,6 @@ def _upgrade_to_3(db: sqlite3.Connection) -> None:
         for run, rows in groupby(charged, itemgetter(0)):
             cost = as_text(cost_in(line for _, line in rows))
             db.execute("UPDATE runs SET cost = ? WHERE number = ?", (cost, run))
-
-
-def _upgrade_to_4(db: sqlite3.Connection) -> None:
-    with db:
-        db.executescript(_TO_FORMAT_4)
         standings = standings_in(
             [id for (id,) in db.execute(_MAY_BE_AMISS)],
             lambda id: [line for (line,) in db.execute(_LINES, [id])],

@@ -1,15 +1,15 @@
 """Runs that were stored in format 2 open whole, and go on.
 
 The files in format-2/ were made by `record` under that release, and postgres.sql.gz by `record`,
-`record_more` and `pg_dump --inserts --no-owner`. Never make them again.
+`record_more` and `pg_dump --inserts --no-owner`. The two named doubt come from `record_doubt`.
+Never make them again.
 """
 
 import gzip
 import json
 import shutil
-import sqlite3
 from collections import deque
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -138,8 +138,17 @@ def record_more(url):
         client.send("queued", "scan", "early")
 
 
-def restored(url):
-    sql(url, gzip.decompress((SAMPLES / "postgres.sql.gz").read_bytes()))
+def record_doubt(location):
+    with open_store(location) as store:
+        script = [call("charge", cents=1), *["Fine."] * 20]
+        agent = clerk(script, store, Outside(TimeoutError()))
+        for number in range(20):
+            query = LABEL * 4 if number == 10 else "Hi."  # from then on, turns have parents
+            agent.run(query, thread="t", key=str(number), tags={"caller": "ada"})
+
+
+def restored(url, dump="postgres.sql.gz"):
+    sql(url, gzip.decompress((SAMPLES / dump).read_bytes()))
     assert sql(url, "SELECT version FROM agentgraph.store") == [(2,)]
     return url
 
@@ -156,7 +165,7 @@ def store(request):
 
 def test_on_postgresql_workers_go_on_and_prune_keeps_a_doubt(database):
     with open_store(restored(database)) as store:
-        assert sql(database, "SELECT version FROM agentgraph.store") == [(4,)]
+        assert sql(database, "SELECT version FROM agentgraph.store") == [(3,)]
         client = Client(store)
         client.send("queued", "signed", "Ada")
         Worker(trips(Outside()), store=store).serve(once=True)
@@ -248,27 +257,17 @@ def test_the_upgrade_lets_a_list_say_what_a_journal_says(store):
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
-def test_tables_of_version_3_gain_the_risks_of_every_turn(kind, request):
-    location = "runs.db" if kind == "sqlite" else request.getfixturevalue("database")
-    with open_store(location) as store:
-        script = [call("charge", cents=1), *["Fine."] * 20]
-        agent = clerk(script, store, Outside(TimeoutError()))
-        for number in range(20):
-            agent.run("Hi.", thread="t", key=str(number), tags={"caller": "ada"})
-        before = store.runs()
-    undo = (
-        "ALTER TABLE runs DROP failed_calls; ALTER TABLE runs DROP earlier_doubts;"
-        "DROP TABLE deleted_keys; UPDATE runs SET parent = NULL WHERE turn = 5;"  # as in format 2
-    )
+def test_the_upgrade_shows_a_doubt_on_every_later_turn(kind, request):
     if kind == "sqlite":
-        with closing(sqlite3.connect(location)) as db:
-            db.executescript(f"{undo} PRAGMA user_version = 3")
+        location = "runs.db"
+        Path(location).write_bytes(gzip.decompress((SAMPLES / "doubt.db.gz").read_bytes()))
     else:
-        sql(location, f"SET search_path = agentgraph; {undo} UPDATE store SET version = 3")
+        location = restored(request.getfixturevalue("database"), "doubt.sql.gz")
     with open_store(location) as store:
-        assert store.runs() == [replace(i, parent=None) if i.turn == 5 else i for i in before]
-        assert [info.earlier_doubts for info in before] == ["charge"] * 19 + [None]
-        store.delete(before[0].id)
+        turns = store.runs()
+        assert [info.earlier_doubts for info in turns] == ["charge"] * 19 + [None]
+        assert {info.parent is None for info in turns[:-1]} == {True, False}
+        store.delete(turns[0].id)
         assert store.backend.was_deleted("19")
 
 
