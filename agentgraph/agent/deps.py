@@ -9,13 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, get_origin
 
 from agentgraph.agent.approvals import Approver, ask_user
-from agentgraph.agent.limits import Ceiling, Limits, Running
+from agentgraph.agent.limits import Ceiling, Limits, Meter, Running
 from agentgraph.agent.output import TEXT, Output
 from agentgraph.agent.state import AgentState, may_be_same, overlap
 from agentgraph.api.store import Store
 from agentgraph.engine.context import Context
 from agentgraph.errors import GraphError
-from agentgraph.journal.steps import Address
 from agentgraph.models import Model
 from agentgraph.support.context_vars import restore
 from agentgraph.support.functions import is_async, resolve
@@ -102,14 +101,14 @@ class AgentDeps(ManagedDeps):
         return replace(self, given=given)
 
     def around(
-        self, run: Running, address: Address, steps: Callable[[Self], Awaitable[Any]]
+        self, run: Running, meter: Meter, steps: Callable[[Self], Awaitable[Any]]
     ) -> Awaitable[Any]:
         """Await a run's `steps` with no prompts cached, since a bound graph gives all runs one deps."""
         own = replace(self, prompts={}) if self.prompt or self.members else self
-        return own.take_steps(run, address, steps)
+        return own.take_steps(run, meter, steps)
 
     async def take_steps(
-        self, run: Running, address: Address, steps: Callable[[Self], Awaitable[Any]]
+        self, run: Running, meter: Meter, steps: Callable[[Self], Awaitable[Any]]
     ) -> Any:
         """Make the system prompt, and have all that its `steps` call inherit from this agent."""
         deps = self
@@ -117,7 +116,7 @@ class AgentDeps(ManagedDeps):
             if self.name not in self.prompts:
                 self.prompts[self.name] = await self.prompt.text(run, self.given)
             deps = replace(self, system_prompt=self.prompts[self.name])
-        with passing_down(_from_above(run).through(deps, run, address)):
+        with passing_down(_from_above(run).through(deps, run, meter)):
             return await steps(deps)
 
     def under(self, above: AgentDeps) -> AgentDeps:
@@ -218,8 +217,8 @@ class Inherited(NamedTuple):
     ceilings: tuple[Ceiling, ...] = ()
     quiet: bool = False
 
-    def through(self, agent: AgentDeps, run: Running, address: Address) -> Inherited:
-        """What holds below one more agent, whose graph is at `address`."""
+    def through(self, agent: AgentDeps, run: Running, meter: Meter) -> Inherited:
+        """What holds below one more agent."""
         rules, ceilings = self.rules, self.ceilings
         for middleware in agent.middleware:
             if not any(rule.middleware is middleware for rule in rules):
@@ -228,7 +227,7 @@ class Inherited(NamedTuple):
                 name = f"{cls}:{twins + 1}" if twins else cls
                 rules += (Rule(middleware, name, agent.given, reader.get()),)
         if agent.limits.run_tokens or agent.limits.run_cost:
-            ceilings += (Ceiling(agent.name, agent.limits, run, address),)
+            ceilings += (Ceiling(agent.name, agent.limits, meter),)
         return Inherited(run.run_id, agent, self.doubts, rules, ceilings, self.quiet)
 
 
@@ -255,7 +254,7 @@ def inherited(ctx: Context[Any]) -> Inherited:
     """What holds for a model, a tool or an agent that the code with this `ctx` calls."""
     above, deps = _from_above(ctx), ctx.deps
     is_own = isinstance(deps, AgentDeps) and deps is not above.agent  # as after `ctx.with_deps`
-    return above.through(deps, ctx, ctx.address) if is_own else above
+    return above.through(deps, ctx, ctx.spent) if is_own else above
 
 
 async def with_prompt(ctx: Context[AgentDeps]) -> Context[AgentDeps]:

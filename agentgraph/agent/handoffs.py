@@ -114,7 +114,7 @@ def _as_member(
         async def fn(state: AgentState, ctx: Context[AgentDeps]) -> Any:
             deps = ctx.deps.member(member)
             return await deps.take_steps(
-                ctx, ctx.address, lambda ready: options.fn(state, ctx.with_deps(ready))
+                ctx, ctx.spent, lambda ready: options.fn(state, ctx.with_deps(ready))
             )
 
     name = options.name if is_lead else f"{member}.{options.name}"

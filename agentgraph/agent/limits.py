@@ -6,12 +6,13 @@ from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
 from agentgraph.errors import GraphError, TokenLimitError
-from agentgraph.journal.steps import Address
 from agentgraph.journal.usage import Spent, dollars
 from agentgraph.models import Model
 from agentgraph.models.prices import as_dollars, unpriced
 
 CHARACTERS_PER_TOKEN = 4
+Meter = Callable[[], Spent]
+"""Gives what one graph of a run has spent so far, with its children."""
 
 
 @dataclass(frozen=True)
@@ -58,22 +59,20 @@ class Running(Protocol):
 
     @property
     def run_id(self) -> str: ...
-    def spent(self, address: Address) -> Spent: ...
     async def invoke(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class Ceiling(NamedTuple):
-    """The `limits` of an `agent`, on what its graph at `address` in `run` spends."""
+    """The `limits` of an `agent`, on what its own graph spends."""
 
     agent: str
     limits: Limits
-    run: Running
-    address: Address
+    meter: Meter
 
     def excess(self) -> str | None:
         """The error to give if it has been reached."""
         tokens, cost = self.limits.run_tokens, self.limits.run_cost
-        used, paid = self.run.spent(self.address)
+        used, paid = self.meter()
         if tokens and used >= tokens:
             return f"{self.agent} has used {used} tokens, and its ceiling is run_tokens={tokens}."
         if cost and paid >= cost:

@@ -23,7 +23,7 @@ from agentgraph.engine.waits import Responder, ask, receive, receive_new, sleep
 from agentgraph.graph.plan import Plan
 from agentgraph.journal.events import Aside, Progress
 from agentgraph.journal.rules import ByName, carried_key
-from agentgraph.journal.steps import Address, Effect, Scope
+from agentgraph.journal.steps import Effect, Scope
 from agentgraph.journal.usage import Spent, Usage
 from agentgraph.state.state import S
 from agentgraph.support.context_vars import restore
@@ -100,16 +100,11 @@ class Context(Capability, Generic[D_co]):
     @property
     def known_cost(self) -> Decimal:
         """The US dollars that the whole run has spent so far, on models whose price is known."""
-        return self.spent(()).cost
+        return self._attempt.session.spent(()).cost
 
-    @property
-    def address(self) -> Address:
-        """The visit and key of each call that led to this node's graph."""
-        return self._attempt.scope.address
-
-    def spent(self, address: Address) -> Spent:
-        """What the graph at `address` has spent so far, with its children."""
-        return self._attempt.session.spent(address)
+    def spent(self) -> Spent:
+        """What this node's graph has spent so far, with its children."""
+        return self._attempt.session.spent(self._attempt.scope.address)
 
     @property
     def is_heard(self) -> bool:

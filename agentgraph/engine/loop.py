@@ -116,7 +116,7 @@ def _advance(session: Session, plan: Plan, scope: Scope, state: Any, deps: Any) 
         return _Steps(session, plan, scope, deps).take_all(state)
 
     if isinstance(deps, ManagedDeps):
-        return deps.around(session, scope.address, take_steps)
+        return deps.around(session, partial(session.spent, scope.address), take_steps)
     return take_steps(deps)
 
 

@@ -47,9 +47,9 @@ class ManagedDeps:
         raise NotImplementedError
 
     def around(
-        self, run: Any, address: Any, steps: Callable[[Self], Awaitable[Any]]
+        self, run: Any, meter: Callable[[], Any], steps: Callable[[Self], Awaitable[Any]]
     ) -> Awaitable[Any]:
-        """Await the `steps` of the graph at `address`, on these deps or on a copy made ready for them."""
+        """Await a graph's `steps` on these deps, or on a copy. `meter` gives what that graph has spent."""
         return steps(self)
 
     def drift_from(self, state: Any) -> Iterable[str]:
